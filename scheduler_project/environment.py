@@ -1,0 +1,100 @@
+"""Turns environment variables into settings. An empty variable counts as unset."""
+
+import os
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import platformdirs
+import tzlocal
+from django.core.exceptions import ImproperlyConfigured
+from environ import Env
+
+from scheduler_project.home import Home
+
+UNPREFIXED_APP_SETTINGS = {"CN_KEEPLOGS", "CN_VERSIONAGE", "KEEP_INBOX_MESSAGES", "NATS_URL"}
+
+SQLITE_OPTIONS = {
+    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+    # A deferred transaction that starts to write fails at once if another has; this kind waits its turn.
+    "transaction_mode": "IMMEDIATE",
+    "timeout": 30,
+}
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def words(name: str) -> list[str]:
+    return text(name).replace(",", " ").split()
+
+
+def app_settings() -> dict[str, str]:
+    """The variables meant for `tasks_app`, which parses and checks them itself."""
+    names = (name for name in os.environ if name.startswith("SCHEDULER_") or name in UNPREFIXED_APP_SETTINGS)
+    return {name: os.environ[name] for name in names if text(name)}
+
+
+def home() -> Home:
+    return Home(Path(text("SCHEDULER_HOME") or platformdirs.user_data_dir("belfry")).expanduser().resolve())
+
+
+def time_zone() -> str:
+    name = text("SCHEDULER_TIME_ZONE") or tzlocal.get_localzone_name() or "UTC"
+    try:
+        return ZoneInfo(name).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ImproperlyConfigured(
+            f"{name!r} is not a time zone. Set SCHEDULER_TIME_ZONE to a name such as Europe/Berlin."
+        ) from None
+
+
+def database(home: Home) -> dict[str, Any]:
+    config: dict[str, Any]
+    if text("DATABASE_URL"):
+        config = Env.db_url_config(_url("DATABASE_URL", "postgres", "postgresql", "sqlite"))
+    else:
+        # SQLite gives its journal files the permissions of this one.
+        config = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(home.file("belfry.sqlite3"))}
+    options = SQLITE_OPTIONS if config["ENGINE"].endswith("sqlite3") else {"connect_timeout": 10}
+    return {
+        "CONN_MAX_AGE": 600,
+        "CONN_HEALTH_CHECKS": True,
+        "DISABLE_SERVER_SIDE_CURSORS": True,  # PgBouncer would lose them between transactions.
+        **config,
+        "OPTIONS": {**options, **config.get("OPTIONS", {})},
+    }
+
+
+def broker(home: Home) -> dict[str, Any]:
+    if url := text("CELERY_BROKER_URL"):
+        return {
+            "CELERY_BROKER_URL": url,
+            # Without these, a frozen Redis blocks its clients until it thaws.
+            "CELERY_BROKER_TRANSPORT_OPTIONS": {
+                "socket_timeout": 5,
+                "socket_connect_timeout": 5,
+                "socket_keepalive": True,
+            },
+        }
+    return {
+        "CELERY_BROKER_URL": "filesystem://localhost",
+        "CELERY_BROKER_TRANSPORT": "scheduler_project.broker:Transport",
+        "CELERY_BROKER_TRANSPORT_OPTIONS": {"folder": str(home.folder("broker"))},
+    }
+
+
+def email() -> dict[str, Any]:
+    if not text("EMAIL_URL"):
+        return {"EMAIL_BACKEND": "django.core.mail.backends.dummy.EmailBackend"}
+    config: dict[str, Any] = Env.email_url_config(_url("EMAIL_URL", *Env.EMAIL_SCHEMES))
+    return {"EMAIL_TIMEOUT": 30} | {name: value for name, value in config.items() if value is not None}
+
+
+def _url(name: str, *schemes: str) -> str:
+    prefixes = tuple(f"{scheme}://" for scheme in schemes)
+    if not text(name).startswith(prefixes):
+        # The value stays out of the message, as it may hold a password.
+        raise ImproperlyConfigured(f"{name} must start with one of {', '.join(prefixes)}")
+    return text(name)

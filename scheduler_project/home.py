@@ -1,0 +1,46 @@
+"""The folder for what Belfry keeps on this machine. Nothing in it is readable by other users."""
+
+import secrets
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.core.exceptions import ImproperlyConfigured
+
+
+@dataclass(frozen=True)
+class Home:
+    """Made on first use, so a deployment that configures every component needs no such folder."""
+
+    path: Path
+
+    def folder(self, name: str) -> Path:
+        folder = self._created() / name
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return folder
+
+    def file(self, name: str) -> Path:
+        file = self._created() / name
+        with suppress(FileExistsError):
+            file.touch(mode=0o600, exist_ok=False)
+        return file
+
+    def secret(self, name: str) -> str:
+        """Return a random value that is the same for every process, even if several start at once."""
+        file = self._created() / name
+        if not file.exists():
+            with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
+                draft.write(secrets.token_urlsafe(48))
+                draft.flush()
+                file.hardlink_to(draft.name)  # Unlike a rename, a link never replaces the winner's.
+        return file.read_text().strip()
+
+    def _created(self) -> Path:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ImproperlyConfigured(
+                f"Cannot create {self.path}: {error.strerror}. Set SCHEDULER_HOME to a writable folder."
+            ) from None
+        return self.path

@@ -1,0 +1,80 @@
+import pytest
+from django.apps import apps
+from django.core.management import call_command
+from django.db import connection, connections, transaction
+from django.test import TransactionTestCase
+
+from tests.support.cluster import Cluster
+from tests.support.plugin import BACKEND
+from tests.support.programs import require
+from tests.support.servers import HOST, Nats, Smtp
+
+FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
+SHOWN_LOG_LENGTH = 20_000
+
+
+@pytest.fixture(scope="session")
+def backend(pytestconfig):
+    """The run's back end: its `name`, its `home` folder, and its `postgres` and `redis` or None."""
+    return pytestconfig.stash[BACKEND]
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(backend, django_test_environment, django_db_blocker):
+    """Use the configured database itself, since other processes have to see it too."""
+    for server in backend.servers:
+        require(server.program)
+    backend.start()
+    with django_db_blocker.unblock():
+        call_command("migrate", run_syncdb=True, verbosity=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", lambda case: delete_all_rows())
+        yield
+    with django_db_blocker.unblock():
+        connections.close_all()
+
+
+def delete_all_rows():
+    """Many times quicker than Django's flush, which truncates and then makes every permission again."""
+    tables = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
+    with transaction.atomic(), connection.cursor() as cursor:
+        for table in sorted(tables.intersection(connection.introspection.table_names()) - FILLED_BY_MIGRATE):
+            cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+
+
+@pytest.fixture
+def cluster(transactional_db, backend, tmp_path_factory):
+    backend.empty_broker()
+    cluster = Cluster(backend, tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.close()
+    backend.start()
+    connections.close_all()  # The test may have cut them.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (cluster := (getattr(item, "funcargs", None) or {}).get("cluster")):
+        report.sections += [(each.log_path.name, each.log[-SHOWN_LOG_LENGTH:]) for each in cluster.processes]
+    return report
+
+
+@pytest.fixture
+def smtp(settings, monkeypatch):
+    """A mail server, which this process and any that are started later send to."""
+    with Smtp() as server:
+        settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
+        settings.EMAIL_HOST, settings.EMAIL_PORT = HOST, server.port
+        monkeypatch.setenv("EMAIL_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def nats(settings, monkeypatch):
+    """A NATS server, which this process and any that are started later know as NATS_URL."""
+    require(Nats.program)
+    with Nats() as server:
+        settings.NATS_URL = server.url
+        monkeypatch.setenv("NATS_URL", server.url)
+        yield server

@@ -1,0 +1,19 @@
+"""Ordinary Celery tasks, which go through the broker and not the database."""
+
+from pathlib import Path
+
+from celery import shared_task
+
+from tests.support.waiting import wait_until
+
+
+@shared_task
+def touch(path):
+    Path(path).touch()
+
+
+@shared_task(acks_late=True)
+def note_start_then_wait(log, gate):
+    with Path(log).open("a") as file:
+        file.write("started\n")
+    wait_until(Path(gate).exists)

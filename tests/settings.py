@@ -1,0 +1,7 @@
+"""Settings of the pytest process and of all that it starts. `support.backend` sets their environment."""
+
+from scheduler_project.settings import *  # noqa: F403
+from scheduler_project.settings import INSTALLED_APPS
+
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -1,0 +1,135 @@
+"""Real Belfry processes on the test run's database and broker."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, Request, build_opener
+
+from tests.support.processes import Process
+from tests.support.servers import HOST, free_port, is_listening
+
+ROOT = Path(__file__).resolve().parents[2]
+CELERY = [sys.executable, "-m", "celery", "-A", "scheduler_project"]
+MANAGE = [sys.executable, str(ROOT / "manage.py")]
+
+
+def open_url(url, credentials=None, data=None):
+    """`urlopen` with HTTP basic authentication ("user:password") and never through a proxy."""
+    headers = (
+        {"Authorization": f"Basic {base64.b64encode(credentials.encode()).decode()}"} if credentials else {}
+    )
+    return build_opener(ProxyHandler({})).open(Request(url, data, headers), timeout=60)
+
+
+class FlowerApi:
+    def __init__(self, url, credentials):
+        self.url = url
+        self.credentials = credentials
+
+    def get(self, path, **query):
+        return self._call(f"{path}?{urlencode(query)}")
+
+    def post(self, path, **form):
+        return self._call(path, urlencode(form).encode())
+
+    def tasks(self, **query):
+        """The tasks that Flower knows, by id."""
+        return self.get("/api/tasks", **query)
+
+    def workers(self):
+        return self.get("/api/workers", refresh=1)
+
+    def revoke(self, task_id, terminate=False):
+        return self.post(f"/api/task/revoke/{task_id}", terminate=str(terminate).lower())
+
+    def _call(self, path, data=None):
+        with open_url(self.url + path, self.credentials, data) as response:
+            is_json = response.headers.get_content_type() == "application/json"
+            return json.load(response) if is_json else response.read().decode()
+
+
+class Cluster:
+    """Each `env` is laid over this process's environment; a value of None removes the variable."""
+
+    def __init__(self, backend, folder):
+        self.postgres = backend.postgres
+        self.redis = backend.redis
+        self.folder = folder
+        self.processes = []
+
+    def worker(self, concurrency=2, queues=None, args=(), env=None, wait=True):
+        """Start a worker, whose Celery node name is its `name`."""
+        name = f"worker{len(self.processes)}@test"
+        options = [f"--hostname={name}", f"--concurrency={concurrency}", "--loglevel=INFO"]
+        options += ["--without-mingle", "--without-gossip"]  # Mingling costs a second at each start.
+        if queues:
+            options += ["--queues", queues if isinstance(queues, str) else ",".join(queues)]
+        worker = self.start("worker", [*CELERY, "worker", *options, *args], env)
+        worker.name = name
+        if wait:
+            worker.wait_for_log(" ready.")
+        return worker
+
+    def beat(self, env=None, args=()):
+        beat = self.start("beat", [*CELERY, "beat", "--loglevel=INFO", *args], env)
+        beat.wait_for_log("beat: Starting")
+        return beat
+
+    def flower(self, env=None):
+        """Start Flower, with its `url` and a client as `api`."""
+        port, credentials = free_port(), "test:test"
+        options = [f"--address={HOST}", f"--port={port}", f"--basic-auth={credentials}"]
+        flower = self._serve("flower", [*CELERY, "flower", *options], port, env)
+        flower.wait_for_log("Connected to")
+        flower.api = FlowerApi(flower.url, credentials)
+        return flower
+
+    def web(self, env=None):
+        """Start the web server, with its `url`."""
+        port = free_port()
+        waitress = [sys.executable, "-m", "waitress", f"--listen={HOST}:{port}"]
+        return self._serve("web", [*waitress, "scheduler_project.wsgi:application"], port, env)
+
+    def manage(self, *args, input=None, env=None):
+        return self.run([*MANAGE, *args], input, env)
+
+    def python(self, code, env=None):
+        """Run a script, which has to `import scheduler_project.setup` itself."""
+        return self.run([sys.executable, "-c", code], env=env)
+
+    def run(self, command, input=None, env=None, cwd=ROOT):
+        """Run any command to its end, and return the `CompletedProcess`, with text output."""
+        return subprocess.run(
+            [str(word) for word in command],
+            input=input or "",
+            env=self.environment(env),
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+
+    def start(self, label, command, env=None, cwd=ROOT):
+        """Start any command, to be killed when the test ends."""
+        log_path = self.folder / f"{label}{len(self.processes)}.log"
+        self.processes.append(Process(command, log_path, self.environment(env), cwd=cwd))
+        return self.processes[-1]
+
+    def environment(self, env=None):
+        merged = {**os.environ, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": 1, **(env or {})}
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+
+    def _serve(self, label, command, port, env):
+        process = self.start(label, command, env)
+        process.url = f"http://{HOST}:{port}"
+        process.wait_until(lambda: is_listening(port))
+        return process

@@ -1,0 +1,54 @@
+"""Chooses the back end, which has to happen before pytest-django reads the settings."""
+
+import sys
+import unittest
+
+import pytest
+
+from tests.support.backend import Backend
+
+BACKEND = pytest.StashKey[Backend]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["sqlite", "postgres"],
+        default="sqlite",
+        help="sqlite with the embedded broker (the default), or postgres with Redis",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config):
+    sys.dont_write_bytecode = False
+    backend = early_config.stash[BACKEND] = Backend(early_config.known_args_namespace.backend)
+    early_config.add_cleanup(backend.close)
+    backend.export()
+    return (yield)
+
+
+def pytest_report_header(config):
+    return f"back end: {config.stash[BACKEND].name}"
+
+
+def pytest_collection_modifyitems(config, items):
+    backend = config.stash[BACKEND].name
+    config.hook.pytest_deselected(items=[item for item in items if backend not in _backends_of(item)])
+    items[:] = [item for item in items if backend in _backends_of(item)]
+
+
+def _backends_of(item):
+    if item.get_closest_marker("postgres"):
+        return {"postgres"}
+    if item.get_closest_marker("once") or not _uses_database(item):
+        return {"sqlite"}
+    return {"sqlite", "postgres"}
+
+
+def _uses_database(item):
+    return bool(
+        item.get_closest_marker("django_db")
+        or {"db", "transactional_db", "live_server"} & set(item.fixturenames)
+        or (item.cls and issubclass(item.cls, unittest.TestCase))
+    )

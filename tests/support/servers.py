@@ -1,0 +1,234 @@
+"""Throw-away servers on loopback. Each is made stopped; `start()` it, or use it in a `with` block.
+
+The benchmarks use these too, so this module imports neither pytest nor Django.
+"""
+
+import email
+import email.policy
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.processes import Process
+
+HOST = "127.0.0.1"
+
+
+def free_port():
+    """Pick from below the range of outgoing connections, which could take the port before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind((HOST, port))
+            except OSError:
+                continue
+        return port
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def find_program(name):
+    """Return a program's path or None, looking also where Debian puts servers."""
+    postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", *map(str, postgres)]))
+
+
+class Server:
+    """Keeps its port and its data from `stop()` to `start()`. `close()` removes the data."""
+
+    program: str
+    ready_message: str
+
+    def __init__(self, port=None):
+        self.port = port or free_port()
+        self.folder = None
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.close()
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.running
+
+    def start(self):
+        if self.running:
+            return self
+        if self.folder is None:
+            self.folder = Path(tempfile.mkdtemp(prefix=f"belfry-{self.program}-"))
+            self._prepare()
+        command = [find_program(self.program) or self.program, *self._arguments()]
+        self.process = Process(command, self.folder / "log", cwd=self.folder, **self._account())
+        self.process.wait_for_log(self.ready_message)
+        return self
+
+    def stop(self):
+        self._end(signal.SIGTERM)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def freeze(self):
+        self.process.freeze()
+
+    def thaw(self):
+        self.process.thaw()
+
+    def close(self):
+        self.stop()
+        if self.folder:
+            shutil.rmtree(self.folder)
+            self.folder = None
+
+    def _end(self, number):
+        if self.running:
+            self.thaw()
+            self.process.signal(number)
+            self.process.wait()
+
+    def _prepare(self):
+        """Fill the new data folder."""
+
+    def _account(self):
+        """The `Popen` options that say whom to run as."""
+        return {}
+
+    def _arguments(self):
+        raise NotImplementedError
+
+
+class Postgres(Server):
+    """`durable=False` turns fsync off. `settings` are passed to the server."""
+
+    program = "postgres"
+    ready_message = "ready to accept connections"
+    SHUTDOWN_SIGNALS = {"smart": signal.SIGTERM, "fast": signal.SIGINT, "immediate": signal.SIGQUIT}
+
+    def __init__(self, port=None, durable=True, settings=None):
+        super().__init__(port)
+        self.url = f"postgres://postgres@{HOST}:{self.port}/postgres"
+        self.settings = {"listen_addresses": HOST, "port": self.port, "unix_socket_directories": ""}
+        self.settings |= ({} if durable else {"fsync": "off"}) | (settings or {})
+
+    def stop(self, mode="fast"):
+        """`mode` is as for pg_ctl: "immediate" is a crash."""
+        self._end(self.SHUTDOWN_SIGNALS[mode])
+
+    def restart(self, mode="fast"):
+        self.stop(mode)
+        self.start()
+
+    def execute(self, statement, parameters=None):
+        """Run a statement on a connection of its own, and return its rows."""
+        import psycopg
+
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else []
+
+    def cut_connections(self):
+        """End every client's connection, the caller's too, and return how many there were."""
+        ended = self.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
+            " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+        return len(ended)
+
+    def _account(self):
+        return {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses to run as root.
+
+    def _prepare(self):
+        if self._account():
+            shutil.chown(self.folder, **self._account())
+        options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
+        command = [find_program("initdb") or "initdb", *options, "data"]
+        subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self._account())
+
+    def _arguments(self):
+        return ["-D", "data", *(f"--{name}={value}" for name, value in self.settings.items())]
+
+
+class Redis(Server):
+    """Saves nothing, so a restart loses all that it held."""
+
+    program = "redis-server"
+    ready_message = "Ready to accept connections"
+
+    @property
+    def url(self):
+        return f"redis://{HOST}:{self.port}/0"
+
+    def client(self):
+        import redis
+
+        return redis.Redis.from_url(self.url)
+
+    def flush(self):
+        with self.client() as client:
+            client.flushall()
+
+    def _arguments(self):
+        return ["--bind", HOST, "--port", self.port, "--save", ""]
+
+
+class Nats(Server):
+    """`args` are passed to the server, such as `["--jetstream"]`."""
+
+    program = "nats-server"
+    ready_message = "Server is ready"
+
+    def __init__(self, port=None, args=()):
+        super().__init__(port)
+        self.url = f"nats://{HOST}:{self.port}"
+        self.args = args
+
+    def _arguments(self):
+        return ["--addr", HOST, "--port", self.port, "--store_dir", self.folder, *self.args]
+
+
+class Smtp:
+    """Collects mail in `messages`, as `EmailMessage`s that also have the envelope's `recipients`."""
+
+    def __init__(self, port=None):
+        self.port = port or free_port()
+        self.url = f"smtp://{HOST}:{self.port}"
+        self.messages = []
+        self._controller = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def start(self):
+        from aiosmtpd.controller import Controller
+
+        if self._controller is None:
+            self._controller = Controller(self, hostname=HOST, port=self.port, ready_timeout=60)
+            self._controller.start()
+        return self
+
+    def stop(self):
+        if self._controller:
+            self._controller.stop()
+            self._controller = None
+
+    async def handle_DATA(self, server, session, envelope):
+        message = email.message_from_bytes(envelope.content, policy=email.policy.default)
+        message.recipients = envelope.rcpt_tos
+        self.messages.append(message)
+        return "250 OK"
