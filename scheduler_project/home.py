@@ -26,12 +26,12 @@ class Home:
             file.touch(mode=0o600, exist_ok=False)
         return file
 
-    def secret(self, name: str) -> str:
-        """Return a random value that is the same for every process, even if several start at once."""
+    def secret(self, name: str, size: int = 48) -> str:
+        """Return `size` random bytes as text, the same for every process even if several start at once."""
         file = self._created() / name
         if not file.exists():
             with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-                draft.write(secrets.token_urlsafe(48))
+                draft.write(secrets.token_urlsafe(size))
                 draft.flush()
                 file.hardlink_to(draft.name)  # Unlike a rename, a link never replaces the winner's.
         return file.read_text().strip()

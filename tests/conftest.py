@@ -22,8 +22,6 @@ def backend(pytestconfig):
 @pytest.fixture(scope="session")
 def django_db_setup(backend, django_test_environment, django_db_blocker):
     """Use the configured database itself, since other processes have to see it too."""
-    for server in backend.servers:
-        require(server.program)
     backend.start()
     with django_db_blocker.unblock():
         call_command("migrate", run_syncdb=True, verbosity=0)

@@ -13,6 +13,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -116,7 +117,8 @@ class Store:
         name = f"{time.time_ns():020}-{uuid4().hex}"
         inboxes = self.sweep()
         owners = [inbox for inbox in inboxes if inbox.queue(queue).exists()]
-        for shelf in owners or [self.shared]:
+        shelves: Sequence[Shelf] = owners
+        for shelf in shelves or [self.shared]:
             self._write(shelf.queue(queue) / name, message)
         for inbox in owners or inboxes:
             inbox.ring()

@@ -14,6 +14,7 @@ from typing import Any
 
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
+from kombu.utils.scheduling import FairCycle
 
 from scheduler_project.broker.store import Inbox, Shelf, Store, list_folder
 
@@ -113,11 +114,12 @@ class Channel(virtual.Channel):
 
     # Consumers. Whatever may let one receive a waiting message rings the connection's own bell.
 
-    def basic_consume(self, queue: str, no_ack: bool, *args: Any, **kwargs: Any) -> None:
+    def basic_consume(self, queue: str, no_ack: bool, *args: Any, **kwargs: Any) -> str:
         if not no_ack:
             self._acknowledging.add(queue)
-        super().basic_consume(queue, no_ack, *args, **kwargs)
+        result = super().basic_consume(queue, no_ack, *args, **kwargs)
         self.connection.inbox.ring()
+        return result
 
     def basic_cancel(self, consumer_tag: str) -> None:
         queue = self._tag_to_queue.get(consumer_tag)
@@ -150,6 +152,8 @@ class Channel(virtual.Channel):
 
 class Transport(virtual.Transport):
     Channel = Channel
+    channels: list[Any]
+    cycle: FairCycle
     driver_type = driver_name = "filesystem"
     default_port = 0
     implements = virtual.Transport.implements.extend(
@@ -190,7 +194,7 @@ class Transport(virtual.Transport):
                 return
         self.inbox.ring()
 
-    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+    def drain_events(self, connection: Any, timeout: float | None = None, **kwargs: Any) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         with selectors.DefaultSelector() as selector:
             selector.register(self._bell, selectors.EVENT_READ)

@@ -6,6 +6,7 @@ import unittest
 import pytest
 
 from tests.support.backend import Backend
+from tests.support.programs import require
 
 BACKEND = pytest.StashKey[Backend]()
 
@@ -36,6 +37,12 @@ def pytest_collection_modifyitems(config, items):
     backend = config.stash[BACKEND].name
     config.hook.pytest_deselected(items=[item for item in items if backend not in _backends_of(item)])
     items[:] = [item for item in items if backend in _backends_of(item)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for server in item.config.stash[BACKEND].servers:
+        require(server.program)
 
 
 def _backends_of(item):

@@ -41,6 +41,7 @@ class Process:
                 **options,
             )
         self.pid = self.popen.pid
+        self._born = psutil.Process(self.pid).create_time()
 
     @property
     def log(self):
@@ -76,11 +77,7 @@ class Process:
 
     def family(self):
         """The process and all that it started, orphans included, as far as they are alive."""
-        marked = [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(FAMILY) == self._family
-        ]
+        marked = [process for process in psutil.process_iter() if self._is_marked(process)]
         own = [psutil.Process(self.pid), *self.children()] if self.running else []
         return [process for process in dict.fromkeys(own + marked) if is_running(process)]
 
@@ -103,6 +100,12 @@ class Process:
 
     def thaw(self):
         self._signal_family(signal.SIGCONT)
+
+    def _is_marked(self, process):
+        try:
+            return process.create_time() >= self._born and process.environ().get(FAMILY) == self._family
+        except psutil.Error:
+            return False
 
     def _signal_family(self, number):
         family = self.family()

@@ -1,0 +1,1 @@
+"""The parts of `manage.py up`, which runs all of Belfry on one machine."""

@@ -1,0 +1,118 @@
+import os
+import runpy
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
+
+from scheduler_project.home import Home
+from tests.support.backend import unconfigured_environment
+from tests.support.cluster import MANAGE, ROOT
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    """Read the settings afresh, with only the given variables set."""
+
+    def load(**variables):
+        env = unconfigured_environment() | {"SCHEDULER_HOME": str(tmp_path / "home")} | variables
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", env)
+            return runpy.run_path(str(ROOT / "scheduler_project" / "settings.py"))
+
+    return load
+
+
+def test_the_defaults_are_embedded_and_private(load, tmp_path):
+    settings = load(DATABASE_URL="", CELERY_BROKER_URL=" ")
+    home = tmp_path / "home"
+
+    assert settings["DEBUG"] is False
+    assert settings["DATABASES"]["default"]["NAME"] == str(home / "belfry.sqlite3")
+    assert settings["CELERY_BROKER_TRANSPORT_OPTIONS"] == {"folder": str(home / "broker")}
+    assert settings["EMAIL_BACKEND"].endswith("dummy.EmailBackend")
+    assert settings["SECRET_KEY"] == load()["SECRET_KEY"]
+    assert len(settings["SECRET_KEY"]) >= 50
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [home, *home.iterdir()]}
+    assert modes == {"home": 0o700, "broker": 0o700, "belfry.sqlite3": 0o600, "secret-key": 0o600}
+
+
+def test_production_needs_no_data_folder(load, tmp_path):
+    settings = load(
+        DATABASE_URL="postgres://belfry:p%40ss@db/jobs?connect_timeout=3",
+        CELERY_BROKER_URL="redis://cache/1",
+        EMAIL_URL="smtp+tls://me:secret@mail:587",
+        SECRET_KEY="$ecret",
+        ALLOWED_HOSTS="web, web.internal",
+        SCHEDULER_BASE_URL="https://jobs.example.org/",
+    )
+    database = settings["DATABASES"]["default"]
+
+    assert (database["PASSWORD"], database["OPTIONS"]) == ("p@ss", {"connect_timeout": 3})
+    assert "CELERY_BROKER_TRANSPORT" not in settings
+    assert (settings["EMAIL_HOST"], settings["EMAIL_USE_TLS"]) == ("mail", True)
+    assert settings["SECRET_KEY"] == "$ecret"
+    assert settings["ALLOWED_HOSTS"] == ["web", "web.internal", "jobs.example.org"]
+    assert settings["SESSION_COOKIE_SECURE"]
+    assert not (tmp_path / "home").exists()
+
+
+def test_the_apps_settings_are_passed_on_as_they_are(load):
+    given = {"SCHEDULER_LOCK_TIMEOUT": "5", "CN_KEEPLOGS": "3", "NATS_URL": "nats://bus"}
+    settings = load(**given, UNRELATED="1")
+    assert given.items() <= settings.items()
+    assert "UNRELATED" not in settings
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DATABASE_URL", "mysql://me:hunter2@db/jobs"),
+        ("EMAIL_URL", "me:hunter2@mail"),
+        ("SCHEDULER_TIME_ZONE", "Berlin"),
+        ("SCHEDULER_TIME_ZONE", "Europe"),
+        ("SCHEDULER_HOME", f"{__file__}/home"),
+    ],
+)
+def test_a_bad_variable_is_named_and_its_password_is_not(load, name, value):
+    with pytest.raises(ImproperlyConfigured, match=name) as refusal:
+        load(**{name: value})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_racing_starts_agree_on_the_secret(tmp_path):
+    with ThreadPoolExecutor(8) as threads:
+        for name in "abcdefgh":
+            (secret,) = set(threads.map(Home(tmp_path).secret, [name] * 8))
+            assert len(secret) == 64
+
+
+@pytest.mark.once
+def test_sqlite_is_durable_and_waits_for_writers(db):
+    with connection.cursor() as cursor:
+        pragmas = ["journal_mode", "synchronous", "busy_timeout"]
+        assert [cursor.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas] == ["wal", 2, 30_000]
+
+
+@pytest.mark.once
+def test_the_command_reports_a_bad_setting_in_one_line(cluster):
+    result = cluster.manage("up", env={"SCHEDULER_TIME_ZONE": "Berlin"})
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("'Berlin' is not a time zone")
+
+
+@pytest.mark.once
+def test_the_command_imports_from_the_working_directory(cluster, tmp_path):
+    (tmp_path / "mine.py").write_text("print('imported')")
+    result = cluster.run([*MANAGE, "shell", "-v0", "-c", "import mine"], cwd=tmp_path)
+    assert result.stdout == "imported\n"
+
+
+@pytest.mark.once
+def test_one_line_sets_up_a_script(cluster):
+    code = "import scheduler_project.setup\n"
+    code += "from django.contrib.auth.models import User; print(User.objects.count())"
+    assert cluster.python(code, env={"DJANGO_SETTINGS_MODULE": None}).stdout == "0\n"
