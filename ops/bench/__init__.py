@@ -1,0 +1,1 @@
+"""Belfry's benchmark. `ops.bench.scenarios` says how to add to it."""

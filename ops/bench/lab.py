@@ -1,0 +1,104 @@
+"""The servers of one benchmark run, and fresh sites on them."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from fnmatch import fnmatchcase
+from itertools import count
+from pathlib import Path
+
+from tests.support.servers import HOST, Postgres, Redis, free_port
+from tests.support.waiting import wait_until
+
+from . import client
+from .processes import Program
+from .site import Site
+from .systems import SYSTEMS, System
+
+# The caller's own DATABASE_URL and the like must never reach a site.
+INHERITED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ")
+
+
+class Lab:
+    def __init__(self, postgres: Postgres, redis: Redis, chosen: Collection[str], scale: float) -> None:
+        self.postgres = postgres
+        self.redis = redis
+        self.scale = scale
+        self._chosen = chosen
+        self._serials = count(1)
+
+    def scaled(self, amount: int) -> int:
+        return max(2, round(amount * self.scale))
+
+    def systems(self, *patterns: str) -> list[System]:
+        """The systems that match a pattern and were chosen on the command line, Belfry first."""
+        return [
+            system
+            for name, system in SYSTEMS.items()
+            if name in self._chosen and any(fnmatchcase(name, pattern) for pattern in patterns)
+        ]
+
+    @contextmanager
+    def site(
+        self,
+        system: System = SYSTEMS["belfry"],
+        *,
+        imports: Sequence[str] = (),
+        embedded: bool = False,
+        distant: bool = False,
+        **environment: str,
+    ) -> Iterator[Site]:
+        """A migrated database and an empty broker, with nothing running yet. All of it ends with the block.
+
+        `imports` are more task modules for Belfry. `embedded` means SQLite and the embedded broker, and
+        `distant` puts PostgreSQL a millisecond away. Other keywords are environment variables.
+        """
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="belfry-bench-")))
+            variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
+            variables["SCHEDULER_HOME"] = str(folder / "home")
+            variables["SCHEDULER_IMPORTS"] = ",".join([system.app, *imports])
+            if not embedded:
+                database = stack.enter_context(self._database())
+                port = stack.enter_context(self._proxy(folder)) if distant else self.postgres.port
+                variables["DATABASE_URL"] = f"postgres://postgres@{HOST}:{port}/{database}"
+                variables["CELERY_BROKER_URL"] = self.redis.url
+                stack.callback(self.redis.flush)
+            site = stack.enter_context(
+                closing(Site(system, folder, {**variables, **system.environment, **environment}))
+            )
+            site.call(client.install)
+            try:
+                yield site
+            except Exception:
+                print(site.logs(), file=sys.stderr)
+                raise
+
+    @contextmanager
+    def _database(self) -> Iterator[str]:
+        name = f"site{next(self._serials)}"
+        self.postgres.execute(f"CREATE DATABASE {name}")
+        try:
+            yield name
+        finally:
+            self.postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    @contextmanager
+    def _proxy(self, folder: Path) -> Iterator[int]:
+        port = free_port()
+        proxy = Program(
+            [f"{__package__}.proxy", str(port), str(self.postgres.port)], os.environ, folder / "proxy"
+        )
+        try:
+            wait_until(lambda: "Listening" in proxy.log.read_text())
+            yield port
+        finally:
+            proxy.kill()
+
+
+@contextmanager
+def open_lab(systems: Collection[str], scale: float) -> Iterator[Lab]:
+    with Postgres() as postgres, Redis() as redis:
+        yield Lab(postgres, redis, systems, scale)

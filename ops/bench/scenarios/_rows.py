@@ -1,0 +1,19 @@
+"""Fills big tables quickly."""
+
+from django.db import connection
+from django.db.models import Model
+
+
+def multiply(model: type[Model], copies: int, **expressions: str) -> None:
+    """Copy a table's first row. A keyword gives a column's SQL, in which `n` counts the copies from 1."""
+    quote = connection.ops.quote_name
+    fields = [field for field in model._meta.concrete_fields if not field.primary_key and not field.generated]
+    values = {str(field.column): quote(str(field.column)) for field in fields} | expressions
+    table = quote(model._meta.db_table)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {table} ({', '.join(map(quote, values))}) SELECT {', '.join(values.values())}"
+            f" FROM (SELECT * FROM {table} LIMIT 1) AS first, generate_series(1, {copies}::bigint) AS n"
+        )
+        if cursor.rowcount != copies:
+            raise RuntimeError(f"{table} has no row to copy.")

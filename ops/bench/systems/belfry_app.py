@@ -1,0 +1,33 @@
+"""Belfry, with its default settings."""
+
+import scheduler_project.setup  # noqa: F401
+
+# isort: split
+from collections.abc import Iterable
+
+from django.core.management import call_command
+from tasks_app.models import WorkerTask
+
+from tasks_app import task
+
+from ..ledger import work
+from . import TYPES, Call
+
+tasks = [task(type=f"bench.work{kind}")(work) for kind in range(TYPES)]
+
+
+def install() -> None:
+    call_command("migrate", verbosity=0)
+
+
+def enqueue_many(calls: Iterable[Call], kind: int = 0) -> None:
+    tasks[kind].enqueue_many(calls)
+
+
+def enqueue_each(numbers: Iterable[int]) -> None:
+    for number in numbers:
+        tasks[0].enqueue(number)
+
+
+def unfinished() -> int:
+    return WorkerTask.objects.count()

@@ -1,0 +1,45 @@
+"""Celery on Redis: by itself, in a Django project, or storing results through django-celery-results."""
+
+import os
+from collections.abc import Iterable
+
+from celery import Celery
+from redis import Redis
+
+from ..ledger import work
+from . import TYPES, Call
+
+RESULTS = os.environ.get("BENCH_RESULTS")
+
+app = Celery("bench", broker=os.environ["CELERY_BROKER_URL"], backend=RESULTS)
+app.conf.update(
+    task_ignore_result=not RESULTS,
+    worker_prefetch_multiplier=64,
+    CELERY_DB_REUSE_MAX=1_000_000,  # Otherwise it reconnects to the database for each task.
+)
+tasks = [app.task(name=f"work{kind}")(work) for kind in range(TYPES)]
+redis = Redis.from_url(os.environ["CELERY_BROKER_URL"])
+
+
+def install() -> None:
+    if RESULTS:
+        import django
+        from django.core.management import call_command
+
+        django.setup()
+        call_command("migrate", "django_celery_results", verbosity=0)
+
+
+def enqueue_many(calls: Iterable[Call], kind: int = 0) -> None:
+    with app.producer_or_acquire() as producer, producer.batch():
+        for call in calls:
+            tasks[kind].apply_async(kwargs=call, producer=producer)
+
+
+def enqueue_each(numbers: Iterable[int]) -> None:
+    for number in numbers:
+        tasks[0].delay(number)
+
+
+def unfinished() -> int:
+    return int(sum(redis.pipeline().llen("celery").hlen("unacked").execute()))
