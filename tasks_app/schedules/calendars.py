@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from tasks_app.schedules.base import Timed, as_bound, resolve
 from tasks_app.schedules.errors import InvalidSchedule, one_of, shown
 from tasks_app.schedules.intervals import Grid
 from tasks_app.schedules.parsing import parse_zone
+from tasks_app.schedules.timed import Timed, as_bound, resolve
 from tasks_app.schedules.wallclock import FixedTimes, Series, wall_time
 
 WEEKDAYS = {
@@ -85,9 +85,12 @@ class Calendar(Timed):
     def _wall_start(self, zone: tzinfo) -> datetime:
         return wall_time(self.start, zone) if self.start.tzinfo else self.start
 
+    def _bounds_in_words(self) -> str:
+        return f", at {self._show(self.start)}" if self.repeat == "none" else super()._bounds_in_words()
+
     def _words(self) -> str:
         if self.repeat == "none":
-            return f"Once, at {self._show(self.start)}" if self.start == self.end else "Once"
+            return "Once"
         unit, _ = REPEATS[self.repeat]
         words = f"Every {unit}" if self.every == 1 else f"Every {self.every:g} {unit}s"
         if self.repeat == "hourly":

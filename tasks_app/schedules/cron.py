@@ -15,8 +15,8 @@ from typing import Self
 from cronsim import CronSim, CronSimError
 from cronsim.cronsim import Field
 
-from tasks_app.schedules.base import Timed
 from tasks_app.schedules.errors import InvalidSchedule, one_of, shown
+from tasks_app.schedules.timed import Timed
 from tasks_app.schedules.wallclock import HORIZON, FixedTimes, RealTimes, Series
 
 MACROS = {

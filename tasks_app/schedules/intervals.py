@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.schedules.base import Timed, as_bound, resolve
 from tasks_app.schedules.errors import InvalidSchedule, shown
 from tasks_app.schedules.parsing import LONGEST_DURATION, format_duration, parse_duration
+from tasks_app.schedules.timed import Timed, as_bound, resolve
 from tasks_app.schedules.wallclock import Series
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -74,7 +74,10 @@ class Once(Timed):
         return Grid(resolve(self.at, zone), timedelta(days=1))
 
     def _words(self) -> str:
-        return f"Once, at {self._show(self.at)}"
+        return "Once"
+
+    def _bounds_in_words(self) -> str:
+        return f", at {self._show(self.at)}"
 
 
 def _interval(value: object) -> timedelta:
