@@ -29,6 +29,13 @@ def list_folder(folder: Path) -> list[Path]:
         return []
 
 
+def make_folder(folder: Path) -> None:
+    """Unlike `mkdir(parents=True)`, keep the parents private too."""
+    if not folder.exists():
+        make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
 def _file_name(name: str) -> str:
     # The suffix disarms "." and "..".
     return quote(name, safe="@") + ".d"
@@ -78,8 +85,8 @@ class Store:
         self.shared = Shelf(path / "shared")
         self._inboxes = path / "inboxes"
         self._drafts = path / "drafts"
-        for folder in (path, self.shared.path, self._inboxes, self._drafts):
-            folder.mkdir(mode=0o700, exist_ok=True)
+        for folder in (self._inboxes, self._drafts):
+            make_folder(folder)
 
     def open_inbox(self) -> tuple[Inbox, int]:
         """Return a new inbox and the descriptor of its bell. The inbox lasts until that is closed."""
@@ -124,7 +131,7 @@ class Store:
             inbox.ring()
 
     def bind(self, shelf: Shelf, exchange: str, binding: Binding) -> None:
-        shelf.exchange(exchange).mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(shelf.exchange(exchange))
         self._write(shelf.binding(exchange, binding), json.dumps(binding))
 
     def bindings(self, exchange: str) -> set[Binding]:

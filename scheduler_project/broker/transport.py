@@ -16,7 +16,7 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 from kombu.utils.scheduling import FairCycle
 
-from scheduler_project.broker.store import Inbox, Shelf, Store, list_folder
+from scheduler_project.broker.store import Inbox, Shelf, Store, list_folder, make_folder
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Channel(virtual.Channel):
     def _new_queue(self, queue: str, auto_delete: bool = False, **kwargs: Any) -> None:
         if auto_delete:
             self.connection.own_queues.add(queue)
-        self._shelf(queue).queue(queue).mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(self._shelf(queue).queue(queue))
 
     def _has_queue(self, queue: str, **kwargs: Any) -> bool:
         return self._shelf(queue).queue(queue).exists()
@@ -107,7 +107,7 @@ class Channel(virtual.Channel):
             if not backlog:
                 raise Empty
             taken = self.connection.inbox.taken(queue)
-            taken.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(taken)
             oldest = backlog.popleft()
             with suppress(FileNotFoundError):
                 return oldest.rename(taken / oldest.name)

@@ -101,6 +101,7 @@ def test_messages_wait_in_order_in_a_queue_of_any_name(connect, folder, name):
 
     assert len(files_in(folder / "shared" / "queues")) == 20
     assert receive(connect(), queue) == list(range(20))
+    assert [path for path in folder.rglob("*") if path.stat().st_mode & 0o077] == []
 
 
 def test_a_message_wakes_a_blocked_reader(connect):

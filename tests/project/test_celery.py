@@ -1,5 +1,8 @@
 """Celery's own features, on each broker."""
 
+import pytest
+from kombu.exceptions import OperationalError
+
 from scheduler_project import celery_app
 from tests.sample import plain_celery
 from tests.support.waiting import wait_until
@@ -19,3 +22,17 @@ def test_a_worker_runs_tasks_answers_commands_and_reports_to_flower(cluster, tmp
     assert worker.stop() == 0
     assert "Traceback" not in worker.log
     wait_until(lambda: not worker.family())
+
+
+@pytest.mark.postgres
+def test_a_frozen_redis_hangs_no_publisher_and_a_worker_outlasts_a_restart(cluster, tmp_path):
+    cluster.worker(concurrency=1)
+    with celery_app.connection_for_write() as connection:
+        cluster.redis.freeze()
+        with pytest.raises(OperationalError, match="Timeout"):
+            connection.ensure_connection(max_retries=0)
+
+    cluster.redis.restart()
+    plain_celery.touch.delay(str(tmp_path / "after"))
+
+    assert wait_until((tmp_path / "after").exists)

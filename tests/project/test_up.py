@@ -37,7 +37,7 @@ def listening_addresses(up):
     return {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}
 
 
-def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, tmp_path):
+def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, backend, tmp_path):
     up = start_up(cluster, env={"PYTHONPATH": None})
     admin_password, flower_password = re.findall(r"user admin, password (\S+)", up.log)
     flower = FlowerApi(f"http://{HOST}:{up.flower_port}", f"admin:{flower_password}")
@@ -49,6 +49,7 @@ def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, tmp
     with pytest.raises(HTTPError, match="401"):
         open_url(flower.url)
     assert not any(flower_password in " ".join(process.cmdline()) for process in up.family())
+    assert [path for path in backend.home.glob("*") if path.stat().st_mode & 0o077] == []
 
     example = cluster.manage(*shlex.split(re.search(r"schedule_task tasks_app.hello .*", up.log)[0]))
     assert (example.returncode, "Ada" in example.stdout) == (0, True), example.stderr
