@@ -1,0 +1,49 @@
+"""Belfry: a durable task queue and job scheduler for Django, run by Celery."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tasks_app.exceptions import (
+    BelfryError,
+    InvalidInput,
+    LimitReached,
+    NotSetUp,
+    Retry,
+    TaskCancelled,
+    TaskFailed,
+    WaitTimeout,
+)
+
+if TYPE_CHECKING:
+    from tasks_app.decorator import Task, task
+    from tasks_app.engine.claimed import current_task
+    from tasks_app.handle import TaskHandle
+
+__all__ = [
+    "BelfryError",
+    "InvalidInput",
+    "LimitReached",
+    "NotSetUp",
+    "Retry",
+    "Task",
+    "TaskCancelled",
+    "TaskFailed",
+    "TaskHandle",
+    "WaitTimeout",
+    "current_task",
+    "task",
+]
+
+# Django imports this package before models can load, so whatever needs them is imported on first use.
+_HOMES = {
+    "Task": "decorator",
+    "task": "decorator",
+    "TaskHandle": "handle",
+    "current_task": "engine.claimed",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

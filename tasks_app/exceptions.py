@@ -1,4 +1,9 @@
-"""The errors that Belfry raises, all of one family."""
+"""The errors that Belfry raises, all of one family, and the exceptions that steer a running task."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from typing import Any
 
 
 class BelfryError(Exception):
@@ -7,3 +12,60 @@ class BelfryError(Exception):
 
 class InvalidInput(BelfryError, ValueError):
     """A value that Belfry cannot accept. Nothing was stored."""
+
+
+class UnknownTaskType(InvalidInput):
+    """No function is registered under this type."""
+
+
+class WrongState(BelfryError):
+    """The action does not apply to the task, run or job as it now stands."""
+
+
+class LimitReached(BelfryError):
+    """`maximum_parallel_instances` refused the task. Nothing was stored."""
+
+
+class NotSetUp(BelfryError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Belfry is not set up. Start your script with `import scheduler_project.setup` "
+            "(in a Django project of your own, call django.setup() first)."
+        )
+
+
+class TaskFailed(BelfryError):
+    """The task that you waited for ended in a failure."""
+
+
+class TaskCancelled(TaskFailed):
+    """The task that you waited for was cancelled."""
+
+
+class WaitTimeout(BelfryError, TimeoutError):
+    """The wait is over, and the task is not. It goes on."""
+
+
+class Retry(Exception):
+    """Raise this in a task to run it again at a time or after a delay, optionally with other arguments.
+
+    It does not count against `attempts`. Use `current_task().attempt` to decide when to give up.
+    """
+
+    def __init__(self, when: datetime | timedelta, *, data: Mapping[str, Any] | None = None) -> None:
+        super().__init__(f"Asked to run again {'at' if isinstance(when, datetime) else 'in'} {when}.")
+        self.when = when
+        self.data = data
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised inside a task that timed out, was cancelled or lost its lock.
+
+    As a KeyboardInterrupt it passes through `except Exception`, and makes psycopg cancel a running query.
+    """
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence to append to an error about `word`, or nothing if no choice comes close."""
+    matches = get_close_matches(word[:200], choices, n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

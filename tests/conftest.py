@@ -4,6 +4,7 @@ from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 
+from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND
 from tests.support.programs import require
@@ -38,6 +39,11 @@ def delete_all_rows():
     with transaction.atomic(), connection.cursor() as cursor:
         for table in sorted(tables.intersection(connection.introspection.table_names()) - FILLED_BY_MIGRATE):
             cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+
+
+@pytest.fixture(autouse=True)
+def empty_journal():
+    journal.clear()
 
 
 @pytest.fixture

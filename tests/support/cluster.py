@@ -9,6 +9,8 @@ from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
+from django.db import transaction
+
 from tests.support.processes import Process
 from tests.support.servers import HOST, free_port, is_listening
 
@@ -119,6 +121,11 @@ class Cluster:
         log_path = self.folder / f"{label}{len(self.processes)}.log"
         self.processes.append(Process(command, log_path, self.environment(env), cwd=cwd))
         return self.processes[-1]
+
+    def freeze_between_writes(self, process):
+        """Freeze it, but not while it has SQLite's one write lock, which would stop everybody."""
+        with transaction.atomic():
+            process.freeze()
 
     def environment(self, env=None):
         merged = {**os.environ, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": 1, **(env or {})}

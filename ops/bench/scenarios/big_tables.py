@@ -29,6 +29,7 @@ def run(lab: Lab) -> Iterator[Figure]:
 
 def fill(number: int, million: int) -> None:
     from django.db import connection
+
     from tasks_app.models import FutureTask, TaskRun
 
     from ..systems.belfry_app import tasks

@@ -6,9 +6,9 @@ import scheduler_project.setup  # noqa: F401
 from collections.abc import Iterable
 
 from django.core.management import call_command
-from tasks_app.models import WorkerTask
 
 from tasks_app import task
+from tasks_app.models import WorkerTask
 
 from ..ledger import work
 from . import TYPES, Call

@@ -1,0 +1,37 @@
+from importlib import import_module
+from typing import Any
+
+from celery.signals import celeryd_init, worker_init
+from django.apps import AppConfig
+
+# Importing these registers their handlers, chores and checks.
+PLUGGED_IN: tuple[str, ...] = ()
+
+_worker_options: dict[str, Any] = {}
+
+
+class TasksAppConfig(AppConfig):
+    name = "tasks_app"
+    verbose_name = "Belfry"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        for module in PLUGGED_IN:
+            import_module(f"{self.name}.{module}")
+        celeryd_init.connect(_note_options)
+        worker_init.connect(_join_worker)
+
+
+def _note_options(options: dict[str, Any], **_: Any) -> None:
+    _worker_options.update(options)
+
+
+def _join_worker(sender: Any, **_: Any) -> None:
+    # Only a worker pays for importing Celery's worker machinery.
+    from tasks_app.worker.lifecycle import join
+
+    try:
+        join(sender, _worker_options)
+    except Exception as error:
+        # Celery would log the error of a signal handler and go on, as a worker that runs nothing.
+        raise SystemExit(f"Belfry cannot start: {error}") from error

@@ -1,0 +1,70 @@
+"""Belfry's settings. Each is declared once, with its type, and may also be given as text."""
+
+from functools import cached_property
+from typing import Annotated, Any, Generic, TypeVar, get_origin
+
+import msgspec
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+from tasks_app.exceptions import BelfryError
+
+T = TypeVar("T")
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**9)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+declared: dict[str, "Setting[Any]"] = {}
+
+
+class InvalidSetting(BelfryError, ImproperlyConfigured):
+    """A setting has a value that Belfry cannot use."""
+
+
+class Setting(Generic[T]):
+    """A Django setting. As text, a list is comma-separated and a dict is JSON."""
+
+    def __init__(self, name: str, kind: Any, default: T) -> None:
+        self.name = name
+        self.kind = kind
+        self.default = default
+        declared[name] = self
+
+    @cached_property
+    def value(self) -> T:
+        raw = getattr(settings, self.name, None)
+        if raw is None or raw == "":
+            return self.default
+        try:
+            value: T = msgspec.convert(self._from_text(raw), self.kind, strict=False)
+        except msgspec.MsgspecError as error:
+            raise InvalidSetting(f"The setting {self.name} cannot be {raw!r}: {error}.") from None
+        return value
+
+    def _from_text(self, raw: Any) -> Any:
+        if not isinstance(raw, str):
+            return raw
+        if get_origin(self.kind) is list:
+            return [item.strip() for item in raw.split(",") if item.strip()]
+        if get_origin(self.kind) is dict:
+            return msgspec.json.decode(raw)
+        return raw.strip()
+
+
+@receiver(setting_changed)
+def _forget(setting: str, **_: Any) -> None:
+    if setting in declared:
+        vars(declared[setting]).pop("value", None)
+
+
+IMPORTS: Setting[list[str]] = Setting("SCHEDULER_IMPORTS", list[str], [])
+NODE_ID = Setting("SCHEDULER_NODE_ID", Annotated[int, msgspec.Meta(ge=1, le=999)], 1)
+LOCK_TIMEOUT = Setting("SCHEDULER_LOCK_TIMEOUT", Annotated[float, msgspec.Meta(ge=1, le=86400)], 30.0)
+STOP_GRACE = Setting("SCHEDULER_STOP_GRACE", Seconds, 5.0)
+UNKNOWN_TYPE_GRACE = Setting("SCHEDULER_UNKNOWN_TYPE_GRACE", Seconds, 600.0)
+MAX_PAYLOAD_BYTES = Setting("SCHEDULER_MAX_PAYLOAD_BYTES", Positive, 1024 * 1024)
+MAX_PAYLOAD_DEPTH = Setting("SCHEDULER_MAX_PAYLOAD_DEPTH", Annotated[int, msgspec.Meta(ge=1, le=300)], 100)
+OUTPUT_EDGE_BYTES = Setting("SCHEDULER_OUTPUT_EDGE_BYTES", Positive, 128 * 1024)
+BASE_URL = Setting("SCHEDULER_BASE_URL", str, "")
+FLOWER_URL = Setting("SCHEDULER_FLOWER_URL", str, "")

@@ -1,0 +1,116 @@
+"""`@task`: turning a function into something that can be enqueued."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import update_wrapper
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+
+from asgiref.sync import sync_to_async
+from msgspec.structs import replace
+
+from tasks_app import registry
+from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_many
+from tasks_app.exceptions import InvalidInput
+from tasks_app.handle import TaskHandle, TaskHandles
+from tasks_app.options import OptionArguments, TaskOptions, checked_label, checked_moment
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Task(Generic[P, R]):
+    """A registered function with the options for its next calls. Calling it runs it here and now."""
+
+    def __init__(self, task_type: registry.TaskType, template: NewTask | None = None) -> None:
+        self.task_type = task_type
+        self.template = template or NewTask(task_type.name, options=task_type.options)
+
+    @classmethod
+    def named(cls, type: str) -> "Task[..., Any]":
+        """Return the task of a type, or raise UnknownTaskType."""
+        return Task(registry.require(type))
+
+    @property
+    def type(self) -> str:
+        return self.task_type.name
+
+    @property
+    def options(self) -> TaskOptions:
+        return self.template.options
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.task_type.function(*args, **kwargs)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<Task {self.type}>"
+
+    def using(
+        self,
+        *,
+        name: str | None = None,
+        run_after: datetime | timedelta | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> Self:
+        """Return this task with other options, a name for its limits, or an earliest time to run."""
+        changes: dict[str, Any] = {"options": self.options.replace(**options)}
+        if name is not None:
+            changes["name"] = checked_label("name", name)
+        if run_after is not None:
+            changes["run_after"] = checked_moment("run_after", run_after)
+        return self.__class__(self.task_type, replace(self.template, **changes))
+
+    def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
+        """Store a call, as part of the caller's transaction if there is one."""
+        return self.enqueue_data(self.task_type.name_arguments(args, kwargs))
+
+    delay = enqueue
+
+    async def aenqueue(self, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
+        return await sync_to_async(self.enqueue)(*args, **kwargs)
+
+    def enqueue_data(self, data: Mapping[str, Any]) -> TaskHandle[R]:
+        """Like `enqueue`, with the arguments as a mapping by name."""
+        return TaskHandle(enqueue(replace(self.template, data=self.task_type.encode(data))))
+
+    def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
+        """Store one task for each mapping of arguments by name: all of them, or none."""
+        return TaskHandles(enqueue_many(self.template, map(self.task_type.encode, calls)))
+
+
+@overload
+def task(function: Callable[P, R], /) -> Task[P, R]: ...
+@overload
+def task(
+    *, type: str | None = None, **options: Unpack[OptionArguments]
+) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+def task(function: Callable[..., Any] | None = None, /, *, type: str | None = None, **options: Any) -> Any:
+    """Register a function as a task. Its type is "module.function" unless `type` gives another."""
+    if "name" in options:
+        raise InvalidInput(
+            "Write @task(type=...) for Celery's name=. A name labels one call: using(name=...)."
+        )
+    if "run_after" in options:
+        raise InvalidInput("run_after belongs to one call: using(run_after=...).")
+    checked = TaskOptions().replace(**options)
+
+    def register(function: Callable[P, R]) -> Task[P, R]:
+        if not callable(function):
+            raise InvalidInput(f"@task takes its options by keyword, as in @task(type={function!r}).")
+        task_type = registry.TaskType(type or default_type(function), function, checked)
+        registered: Task[P, R] = Task(registry.register(task_type))
+        update_wrapper(registered, function, updated=())
+        return registered
+
+    return register if function is None else register(function)
+
+
+def default_type(function: Callable[..., Any]) -> str:
+    module = function.__module__
+    if module == "__main__":
+        # A worker will import the script under its real name.
+        script = sys.modules[module]
+        module = script.__spec__.name if script.__spec__ else Path(getattr(script, "__file__", module)).stem
+    return f"{module}.{function.__name__}"

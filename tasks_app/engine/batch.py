@@ -1,0 +1,78 @@
+"""Running the tasks of one claim in turn, without letting a slow one hold up the others."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import TypeVar
+
+from django.db import connection
+
+from tasks_app.engine import claimed, db, doorbell, events
+from tasks_app.engine.claim import Claim
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.execute import Executor
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle_surely
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 0.1
+# Slow tasks tend to come together, so this many of those that follow one get a claim each.
+SUSPECTS = 16
+
+
+class Batch:
+    """Two threads share the deques, and whichever pops an item deals with it."""
+
+    def __init__(self, queue: str, claim: Claim) -> None:
+        self._queue = queue
+        self._claim = claim
+        self._unstarted = deque(claim.tasks)
+        self._finished: deque[Outcome] = deque()
+        self._current: ClaimedTask | None = None
+
+    def run(self, executor: Executor) -> list[Outcome]:
+        """Run and settle the tasks, and return their outcomes."""
+        relief = threading.Timer(PATIENCE_SECONDS, self._relieve)
+        if len(self._unstarted) == 1:
+            events.started(self._unstarted[0])
+        elif not connection.in_atomic_block:  # Another thread could not see the caller's rows.
+            relief.start()
+        endings = []
+        try:
+            for task in _popped(self._unstarted):
+                self._current = task
+                ending = executor.execute(task, self._claim.clock_offset)
+                self._current = None
+                endings.append(ending)
+                if ending.run_id is None:
+                    self._finished.append(ending)
+        finally:
+            relief.cancel()
+            if relief.is_alive():
+                relief.join()
+            self._release()
+        return endings
+
+    def _relieve(self) -> None:
+        try:
+            if slow := self._current:
+                events.started(slow)
+            self._release()
+        finally:
+            db.disconnect()
+
+    def _release(self) -> None:
+        """Hand back what has not started, and settle what has finished."""
+        if ids := [task.id for task in _popped(self._unstarted)]:
+            db.persistently(lambda: claimed.unlock(ids, self._claim.token, alone=ids[:SUSPECTS]))
+            doorbell.ring(self._queue)
+        settle_surely(list(_popped(self._finished)))
+
+
+def _popped(items: deque[T]) -> Iterator[T]:
+    try:
+        while True:
+            yield items.popleft()
+    except IndexError:
+        return

@@ -1,0 +1,107 @@
+"""Choosing what a process runs next: the head of a queue, as much as should take a moment."""
+
+import os
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from tasks_app import conf
+from tasks_app.engine import claimed, db, limits
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import QUEUES, TASKS
+from tasks_app.engine.outcomes import Outcome
+
+BATCH_SECONDS = 0.05
+BATCH_ROWS = 1000
+BATCH_BYTES = 8 * 1024 * 1024
+SMALLEST_LOOK = 8
+
+
+@dataclass
+class Claim:
+    token: int
+    tasks: list[ClaimedTask] = field(default_factory=list)
+    more_waiting: bool = False
+    # Added to time.monotonic(), this gives the database's clock.
+    clock_offset: float = 0.0
+
+
+class Claimer:
+    """Claims for one process, and remembers how long each type has taken it lately."""
+
+    def __init__(self, worker: str) -> None:
+        self.worker = worker
+        self._seconds: dict[str, float] = {}
+        self._look = SMALLEST_LOOK
+
+    def claim(self, queue: str, token: int) -> Claim:
+        claim = Claim(token)
+        chosen: list[int] = []
+        try:
+            with db.transaction(on_indexes=True):
+                candidates = self._head_of(queue)
+                chosen, blocked = self._choose(candidates)
+                if blocked:
+                    limits.park(blocked)
+                if chosen:
+                    key = claimed.lock_key(conf.NODE_ID.value, os.getpid())
+                    claimed.lock(chosen, token, key, self.worker)
+                    claim.clock_offset = db.now().timestamp() - time.monotonic()
+                handled = len(chosen) + len(blocked)
+                claim.more_waiting = handled < len(candidates) or handled == self._look
+                self._look = min(max(2 * handled, SMALLEST_LOOK), BATCH_ROWS)
+        except db.OUTAGES:
+            if not chosen:
+                raise
+            # The commit may have gone through. The token will tell.
+            claim.more_waiting = True
+            db.disconnect()
+        if chosen:
+            # After the commit: no row stays locked while a slow or frozen process receives its payloads.
+            claim.tasks = db.persistently(lambda: claimed.held(chosen, token))
+        return claim
+
+    def learn(self, outcomes: list[Outcome]) -> None:
+        durations = defaultdict(list)
+        for outcome in outcomes:
+            durations[outcome.task.type].append(outcome.duration or 0.0)
+        for task_type, seconds in durations.items():
+            mean = sum(seconds) / len(seconds)
+            self._seconds[task_type] = (mean + self._seconds.get(task_type, mean)) / 2
+
+    def _head_of(self, queue: str) -> list[db.Row]:
+        sql = db.dialect()
+        return db.query(
+            f"""SELECT id, type, alone, {sql.data_size}, limit_key, name, max_running FROM {TASKS}
+                WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked
+                  AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND paused)
+                ORDER BY priority DESC, id LIMIT %(look)s {sql.skip_locked}""",
+            queue=queue,
+            look=self._look,
+        )
+
+    def _choose(self, candidates: list[db.Row]) -> tuple[list[int], list[int]]:
+        """Return the ids to run, and those to park because their limit is full."""
+        keys = list(dict.fromkeys(row[4] for row in candidates if row[4] is not None))
+        ours = limits.try_lock(keys[: limits.MAX_KEYS_AT_ONCE]) if keys else set()
+        running = limits.count_running() if ours else Counter()
+        ahead: Counter[int] = Counter()
+        chosen: list[int] = []
+        blocked: list[int] = []
+        seconds, size = 0.0, 0
+        for task_id, task_type, alone, data_size, key, name, limit in candidates:
+            if key is not None:
+                if key not in ours:
+                    continue
+                ahead[key] += 1
+                if running[task_type, name] + ahead[key] > limit:
+                    blocked.append(task_id)
+                    continue
+                if ahead[key] > 1:
+                    continue  # A batch runs in turn, so a second place is of more use to another process.
+            seconds += BATCH_SECONDS if alone else self._seconds.get(task_type, BATCH_SECONDS)
+            size += data_size
+            if chosen and (seconds >= BATCH_SECONDS or size > BATCH_BYTES):
+                break
+            chosen.append(task_id)
+        return chosen, blocked

@@ -1,0 +1,105 @@
+"""A task in the hands of whoever holds its lock, and the writes that take and return that lock."""
+
+import secrets
+from collections.abc import Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from itertools import starmap
+
+import msgspec
+
+from tasks_app import payloads
+from tasks_app.engine import db
+from tasks_app.engine.dialects import TASKS
+from tasks_app.exceptions import WrongState
+from tasks_app.options import TaskOptions
+
+
+class ClaimedTask(msgspec.Struct, gc=False):
+    """What `current_task()` returns. A task may set `output` and `exit_code`, which go on its record."""
+
+    id: int
+    type: str
+    name: str | None
+    data: str
+    stored_options: str
+    attempt: int
+    attempts: int
+    crashes: int
+    owner_kind: str | None
+    owner_id: int | None
+    owner_step: int | None
+    limit_key: int | None
+    unknown_since: datetime | None
+    cancelled: bool
+    token: int
+    output: str | None = None
+    exit_code: int | None = None
+
+    @property
+    def options(self) -> TaskOptions:
+        return TaskOptions.from_json(self.stored_options)
+
+    def publish_output(self, output: str) -> None:
+        """Set `output`, and show it in the admin while the task still runs."""
+        self.output = output
+        statement = f"UPDATE {TASKS} SET output = %(output)s WHERE id = %(id)s AND lock_token = %(token)s"
+        db.query(statement, output=payloads.storable(output), id=self.id, token=self.token)
+
+
+_COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
+              limit_key, unknown_since, cancelled, lock_token"""
+
+running: ContextVar[ClaimedTask | None] = ContextVar("running", default=None)
+
+
+def current_task() -> ClaimedTask:
+    """Return the task that is running, with its `id`, `type`, `name` and `attempt`."""
+    if (task := running.get()) is None:
+        raise WrongState("current_task() works only inside a task that Belfry is running.")
+    return task
+
+
+def new_token() -> int:
+    return secrets.randbits(62) + 1
+
+
+def lock_key(node_id: int, pid: int) -> int:
+    """The holder as people read it: a 1, three digits of node id, and eight of pid."""
+    return int(f"1{node_id:03}{pid:08}")
+
+
+def lock(ids: Sequence[int], token: int, key: int, worker: str | None) -> None:
+    """Put the token on those of the tasks that are free. Every later write must show it."""
+    sql = db.dialect()
+    db.query(
+        f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
+                               parked = false, lock_time = {sql.now}, lock_update_time = {sql.now}
+            WHERE id {sql.among("ids")} AND coalesce(lock_token, 0) = 0""",
+        ids=sql.number_list(ids),
+        token=token,
+        key=key,
+        worker=worker,
+    )
+
+
+def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = ()) -> None:
+    """Hand back tasks that were not started. Those in `alone` will get a claim each."""
+    sql = db.dialect()
+    db.query(
+        f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
+                               lock_update_time = NULL, alone = alone OR id {sql.among("alone")}
+            WHERE id {sql.among("ids")} AND lock_token = %(token)s""",
+        ids=sql.number_list(ids),
+        token=token,
+        alone=sql.number_list(alone),
+    )
+
+
+def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:
+    """Return those of the tasks that the token holds, in the order given."""
+    sql = db.dialect()
+    statement = f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {sql.among('ids')} AND lock_token = %(token)s"
+    rows = db.query(statement, ids=sql.number_list(ids), token=token)
+    by_id = {task.id: task for task in starmap(ClaimedTask, rows)}
+    return [by_id[task_id] for task_id in ids if task_id in by_id]

@@ -1,0 +1,119 @@
+"""What users and operators can ask of a task, and do to it."""
+
+from collections.abc import Collection
+from enum import StrEnum
+
+import msgspec
+from django.db import transaction
+from django.db.models import QuerySet
+
+from tasks_app import payloads
+from tasks_app.engine import claimed, db, future, outcomes
+from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
+from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.engine.settle import settle
+from tasks_app.exceptions import WrongState
+from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES
+from tasks_app.options import TaskOptions
+
+CANCEL_CHUNK = 900
+
+
+class TaskStatus(StrEnum):
+    SCHEDULED = "scheduled"
+    WAITING = "waiting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    UNKNOWN = "unknown"  # Never committed, or its history has been purged.
+
+    @property
+    def is_live(self) -> bool:
+        return self in (TaskStatus.SCHEDULED, TaskStatus.WAITING, TaskStatus.RUNNING)
+
+
+def status_of(task_id: int) -> TaskStatus:
+    # One statement, so that a task on its way from one table to another is found in one of them.
+    statement = f"""
+        SELECT coalesce(
+            (SELECT CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END
+             FROM {TASKS} WHERE id = %(id)s),
+            (SELECT 'scheduled' FROM {FUTURE} WHERE id = %(id)s),
+            (SELECT max(status) FROM {RUNS} WHERE task_id = %(id)s AND final),
+            'unknown')
+    """
+    status = db.query(statement, id=task_id)[0][0]
+    return TaskStatus.FAILED if status in FAILURES else TaskStatus(status)
+
+
+def cancel(task_ids: Collection[int]) -> int:
+    """Cancel tasks, and return how many were still live.
+
+    One that waits ends here and now. One that runs is interrupted by its worker within a moment, and
+    may yet succeed first. Neither gets another attempt.
+    """
+    ids = sorted(set(task_ids))
+    count = 0
+    for start in range(0, len(ids), CANCEL_CHUNK):
+        remaining = set(ids[start : start + CANCEL_CHUNK])
+        while remaining:
+            found = _cancel_where_found(remaining)
+            count += len(found)
+            # A task that was moving between the tables can be missed in both.
+            remaining = _still_live(remaining - found)
+    return count
+
+
+def cancel_owned(kind: str, owner_id: int) -> int:
+    def owned(tasks: QuerySet[WorkerTask] | QuerySet[FutureTask]) -> QuerySet[WorkerTask, int]:
+        return tasks.filter(owner_kind=kind, owner_id=owner_id).values_list("id", flat=True)  # type: ignore[return-value]
+
+    return cancel(list(owned(WorkerTask.objects.all()).union(owned(FutureTask.objects.all()))))
+
+
+def _cancel_where_found(ids: set[int]) -> set[int]:
+    with db.transaction():
+        later = FutureTask.objects.filter(id__in=ids).order_by("id").select_for_update()
+        if later_ids := list(later.values_list("id", flat=True)):
+            future.move_in(later_ids)
+        due = WorkerTask.objects.filter(id__in=ids).order_by("id").select_for_update()
+        rows = list(due.values_list("id", "worker"))
+        # No worker will ever answer for a task that is free or locked by hand.
+        unattended = [task_id for task_id, worker in rows if worker is None]
+        token = claimed.new_token()
+        WorkerTask.objects.filter(id__in=[task_id for task_id, _ in rows]).update(cancelled=True)
+        # Without a limit key, settling takes no lock that the caller's transaction could keep from workers.
+        WorkerTask.objects.filter(id__in=unattended).update(lock_token=token, parked=False, limit_key=None)
+        if unattended:
+            settle([outcomes.cancelled(task) for task in claimed.held(unattended, token)])
+    return {task_id for task_id, _ in rows}
+
+
+def _still_live(ids: set[int]) -> set[int]:
+    if not ids:
+        return ids
+    sql = db.dialect()
+    statement = " UNION ".join(
+        f"SELECT id FROM {table} WHERE id {sql.among('ids')}" for table in (TASKS, FUTURE)
+    )
+    return {row[0] for row in db.query(statement, ids=sql.number_list([*ids]))}
+
+
+def retry(run_id: int) -> int:
+    """Enqueue a failed or cancelled task again from its last run, once, and return the new task's id."""
+    with transaction.atomic():
+        run = TaskRun.objects.select_for_update().filter(pk=run_id).first()
+        if run is None:
+            raise WrongState(f"There is no run {run_id}.")
+        if run.status == RunStatus.SUCCEEDED or not run.final:
+            raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
+        if run.owner_kind:
+            raise WrongState(f"Run {run_id} is a step of a {run.owner_kind}. Resume that instead.")
+        if run.retried_as:
+            raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
+        options = msgspec.convert(run.options, TaskOptions)
+        run.retried_as = enqueue(NewTask(run.type, payloads.encode(run.data), options, run.name))
+        run.save(update_fields=["retried_as"])
+        return run.retried_as

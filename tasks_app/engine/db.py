@@ -1,0 +1,175 @@
+"""The engine's way to the database: plain SQL, a set of rows at a time, with no model instances."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
+from django.db import models as orm
+from django.db.transaction import atomic
+
+from tasks_app import conf
+from tasks_app.engine.dialects import DIALECTS, Columns, PostgreSQL
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+# Errors that pass: a lost connection, a lock wait, a deadlock, a full disk, a server that is read-only.
+OUTAGES = (OperationalError, InterfaceError, InternalError)
+
+logger = logging.getLogger("belfry")
+
+
+@cache
+def dialect() -> PostgreSQL:
+    return DIALECTS[connections[DEFAULT_DB_ALIAS].vendor]
+
+
+def query(statement: str, /, **parameters: Any) -> list[Row]:
+    """Run a statement on the caller's connection, inside its transaction if it has one."""
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
+    connection.validate_no_broken_transaction()
+    # The driver's own cursor: with DEBUG on, Django's would keep every batch in memory.
+    with connection.wrap_database_errors:
+        cursor = connection.create_cursor()
+        try:
+            cursor.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else []
+        finally:
+            cursor.close()
+
+
+def script(statements: Sequence[str], /, **parameters: Any) -> list[Row]:
+    """Run statements in order, and return all the rows that they give."""
+    return [row for statement in statements for row in query(statement, **parameters)]
+
+
+def now() -> datetime:
+    return to_datetime(query(f"SELECT {dialect().now}")[0][0])
+
+
+def to_datetime(value: datetime | str) -> datetime:
+    """Return a time from a raw row as an aware datetime. SQLite gives UTC, as text or without a zone."""
+    moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+@contextmanager
+def transaction(*, on_indexes: bool = False) -> Iterator[None]:
+    """A short transaction of the engine's own, or a savepoint in the caller's."""
+    outermost = not connections[DEFAULT_DB_ALIAS].in_atomic_block
+    with atomic():
+        if outermost:
+            guard_transaction(on_indexes=on_indexes)
+        yield
+
+
+def guard_transaction(*, on_indexes: bool = False) -> None:
+    timeout_ms = int(conf.LOCK_TIMEOUT.value * 1000)
+    statement = dialect().guard_transaction_on_indexes if on_indexes else dialect().guard_transaction
+    query(statement, idle_ms=str(timeout_ms), wait_ms=str(timeout_ms // 6))
+
+
+def disconnect() -> None:
+    """Drop this thread's connections with whatever was left open on them. The next query reconnects."""
+    for connection in connections.all(initialized_only=True):
+        connection.in_atomic_block = False
+        connection.atomic_blocks = []
+        with suppress(Error):
+            connection.close()
+
+
+def persistently(action: Callable[[], T]) -> T:
+    """Repeat an action until the database takes it, for as long as an outage lasts."""
+    if connections[DEFAULT_DB_ALIAS].in_atomic_block:
+        return action()  # The caller's transaction would not survive a new connection.
+    pause = 0.05
+    while True:
+        try:
+            return action()
+        except OUTAGES as error:
+            logger.warning("The database is not available; trying again in %.1f s: %s", pause, error)
+            disconnect()
+            time.sleep(pause)
+            pause = min(pause * 2, 2.0)
+
+
+def select_values(
+    columns: Columns, constants: Mapping[str, tuple[str, Any]] = {}
+) -> tuple[str, dict[str, Any]]:
+    """Return a SELECT that yields the given columns, and its parameters. A uniform column travels once."""
+    first = next(iter(columns))
+    count = len(columns[first][1])
+    varying = {name: column for name, column in columns.items() if column[1].count(column[1][0]) < count}
+    if count > 1 and not varying:
+        varying = {first: columns[first]}
+    uniform = {name: (kind, values[0]) for name, (kind, values) in columns.items() if name not in varying}
+    uniform.update(constants)
+    expressions, source, parameters = dialect().table(varying) if varying else ({}, "", {})
+    for name, (kind, value) in uniform.items():
+        expressions[name] = dialect().constant(name, kind)
+        parameters[name] = value
+    selected = ", ".join(f"{expressions[name]} AS {name}" for name in (*columns, *constants))
+    return f"SELECT {selected} FROM {source}" if source else f"SELECT {selected}", parameters
+
+
+def insert(
+    model: type[orm.Model], columns: Mapping[str, Sequence[Any]], shared: Mapping[str, Any] = {}
+) -> list[int]:
+    """Insert rows, given as columns plus the values that all of them share. Return their ids in order.
+
+    Values are as the database holds them, so JSON is text. Omitted columns get their `db_default`.
+    """
+    typed = _typed(model, {name: [value] for name, value in shared.items()})
+    constants = {name: (kind, values[0]) for name, (kind, values) in typed.items()}
+    select, parameters = select_values(_typed(model, columns), constants)
+    names = ", ".join((*columns, *shared))
+    rows = query(f"INSERT INTO {model._meta.db_table} ({names}) {select} RETURNING id", **parameters)
+    return sorted([row[0] for row in rows])
+
+
+def insert_rows(model: type[orm.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Like `insert`, for rows that all have the same keys."""
+    return insert(model, _transposed(rows)) if rows else []
+
+
+def update_rows(model: type[orm.Model], rows: Sequence[Mapping[str, Any]]) -> None:
+    """Give rows, which all have `id` and the same other keys, their own values in one statement."""
+    if not rows:
+        return
+    select, parameters = select_values(_typed(model, _transposed(rows)))
+    changes = ", ".join(f"{name} = new.{name}" for name in rows[0] if name != "id")
+    table = model._meta.db_table
+    query(f"UPDATE {table} SET {changes} FROM ({select}) AS new WHERE {table}.id = new.id", **parameters)
+
+
+def _transposed(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _typed(model: type[orm.Model], columns: Mapping[str, Sequence[Any]]) -> Columns:
+    kinds = _column_kinds(model)
+    typed: Columns = {}
+    for name, values in columns.items():
+        if kinds[name] in ("datetime", "timestamp with time zone"):
+            adapt = connections[DEFAULT_DB_ALIAS].ops.adapt_datetimefield_value
+            adapted = {value: adapt(value) for value in set(values)}
+            values = [adapted[value] for value in values]
+        typed[name] = kinds[name], values
+    return typed
+
+
+@cache
+def _column_kinds(model: type[orm.Model]) -> dict[str, str]:
+    connection = connections[DEFAULT_DB_ALIAS]
+    # Without its length, since a cast to varchar(n) would cut a long value short instead of refusing it.
+    return {
+        str(field.column): str(field.cast_db_type(connection)).partition("(")[0]
+        for field in model._meta.concrete_fields
+    }

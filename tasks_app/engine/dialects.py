@@ -1,0 +1,163 @@
+"""Every statement that differs between PostgreSQL and SQLite, side by side."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+# A column of values, by name: its SQL type, and a value for each row.
+Columns = dict[str, tuple[str, Sequence[Any]]]
+
+TASKS = "tasks_app_workertask"
+FUTURE = "tasks_app_futuretask"
+RUNS = "tasks_app_taskrun"
+QUEUES = "tasks_app_queue"
+WORKERS = "tasks_app_worker"
+BOOKMARKS = "tasks_app_recurrenttask"
+
+_CALL = ("type", "name", "queue", "data", "options", "attempt", "owner_kind", "owner_id", "owner_step")
+_OUTCOME = ("duration", "result", "error", "traceback", "exit_code")
+
+
+def as_json(values: Any) -> str:
+    return msgspec.json.encode(values).decode()
+
+
+def _insert_runs(now: str, started_at: str) -> str:
+    """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries."""
+    return f"""
+        INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME)}, create_time, task_id, worker, output,
+                            started_at, finished_at, final, status)
+        SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME])},
+               t.create_time, t.id, t.worker, coalesce(o.output, t.output),
+               coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
+               CASE WHEN t.cancelled AND o.status <> 'succeeded' THEN 'cancelled' ELSE o.status END
+    """
+
+
+class PostgreSQL:
+    now = "statement_timestamp()"
+    skip_locked = "FOR UPDATE SKIP LOCKED"
+    data_size = "octet_length(data)"
+
+    # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
+    guard_transaction = """
+        SELECT set_config('idle_in_transaction_session_timeout', %(idle_ms)s, true),
+               set_config('lock_timeout', %(wait_ms)s, true)
+    """
+    # The hot tables swing between empty and huge faster than their statistics, which misleads the planner.
+    guard_transaction_on_indexes = f"""{guard_transaction},
+        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+        set_config('enable_sort', 'off', true), set_config('jit', 'off', true)
+    """
+
+    lock_keys = """
+        SELECT key, current_setting('transaction_isolation'), pg_advisory_xact_lock(key)
+        FROM unnest(%(keys)s::bigint[]) AS key
+    """
+    try_lock_keys = "SELECT key FROM unnest(%(keys)s::bigint[]) AS key WHERE pg_try_advisory_xact_lock(key)"
+
+    reserve_ids: tuple[str, ...] = (
+        f"SELECT nextval(pg_get_serial_sequence('{TASKS}', 'id')) FROM generate_series(1, %(count)s)",
+    )
+
+    def number_list(self, numbers: Sequence[int]) -> str:
+        return "{" + as_json(numbers)[1:-1] + "}"
+
+    def numbers(self, parameter: str) -> str:
+        """A `number_list` as a table with the column `value`."""
+        return f"unnest(%({parameter})s::bigint[]) AS {parameter}(value)"
+
+    def among(self, parameter: str) -> str:
+        """The test for membership in a `number_list`."""
+        return f"= ANY(%({parameter})s::bigint[])"
+
+    def table(self, columns: Columns) -> tuple[dict[str, str], str, dict[str, Any]]:
+        """Return an expression for each column, the FROM item that they read, and its parameters."""
+        sources = ", ".join(f"json_array_elements_text(%({name})s::json)" for name in columns)
+        return (
+            {name: f"{name}::{kind}" for name, (kind, _) in columns.items()},
+            f"ROWS FROM ({sources}) AS given({', '.join(columns)})",
+            {name: as_json(values) for name, (_, values) in columns.items()},
+        )
+
+    def constant(self, parameter: str, kind: str) -> str:
+        return f"%({parameter})s::{kind}"
+
+    def record_and_remove(self, outcomes: str) -> tuple[str, ...]:
+        # A full join is never planned as a nested loop, which here would be quadratic.
+        return (
+            f"""
+            WITH t AS (
+                DELETE FROM {TASKS} WHERE id {self.among("ids")} AND lock_token = %(token)s RETURNING *
+            )
+            {_insert_runs(self.now, "to_timestamp(o.started)")}
+            FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0
+            RETURNING task_id, id, status = 'cancelled'
+            """,
+        )
+
+    def transaction_is_open(self, raw: Any) -> bool | None:
+        """Ask the driver's connection, without a round trip. None means that it is closed."""
+        status: int = raw.pgconn.transaction_status
+        return None if status == 4 else status != 0
+
+
+class SQLite(PostgreSQL):
+    """One writer at a time: the write lock stands in for every row lock and advisory lock."""
+
+    now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
+    skip_locked = ""
+    data_size = "length(data)"
+
+    # Any write takes the write lock, whichever transaction mode the project has chosen.
+    guard_transaction = guard_transaction_on_indexes = lock_keys = f"DELETE FROM {QUEUES} WHERE 0"
+    try_lock_keys = "SELECT value FROM json_each(%(keys)s)"
+
+    reserve_ids = (
+        f"""INSERT INTO sqlite_sequence SELECT '{TASKS}', 0
+            WHERE NOT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = '{TASKS}')""",
+        f"UPDATE sqlite_sequence SET seq = seq + %(count)s WHERE name = '{TASKS}'",
+        f"""WITH RECURSIVE back(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM back WHERE n + 1 < %(count)s)
+            SELECT seq - n FROM sqlite_sequence, back WHERE name = '{TASKS}'""",
+    )
+
+    def number_list(self, numbers: Sequence[int]) -> str:
+        return as_json(numbers)
+
+    def numbers(self, parameter: str) -> str:
+        return f"json_each(%({parameter})s) AS {parameter}"
+
+    def among(self, parameter: str) -> str:
+        return f"IN (SELECT value FROM json_each(%({parameter})s))"
+
+    def table(self, columns: Columns) -> tuple[dict[str, str], str, dict[str, Any]]:
+        rows = list(zip(*(values for _, values in columns.values()), strict=True))
+        return (
+            {name: f"json_extract(given.value, '$[{index}]')" for index, name in enumerate(columns)},
+            "json_each(%(given)s) AS given",
+            {"given": as_json(rows)},
+        )
+
+    def constant(self, parameter: str, kind: str) -> str:
+        return f"%({parameter})s"
+
+    def record_and_remove(self, outcomes: str) -> tuple[str, ...]:
+        return (
+            f"""
+            {_insert_runs(self.now, "strftime('%%Y-%%m-%%d %%H:%%M:%%f', o.started, 'unixepoch')")}
+            FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = %(token)s
+            RETURNING task_id, id, status = 'cancelled'
+            """,
+            f"DELETE FROM {TASKS} WHERE id {self.among('ids')} AND lock_token = %(token)s",
+        )
+
+    def transaction_is_open(self, raw: Any) -> bool | None:
+        try:
+            return bool(raw.in_transaction)
+        except sqlite3.ProgrammingError:
+            return None
+
+
+DIALECTS = {"postgresql": PostgreSQL(), "sqlite": SQLite()}

@@ -1,0 +1,39 @@
+"""Telling the workers that a queue has work.
+
+A ring is a broadcast with the queue's name. The broker keeps none, so rings cannot pile up, and a lost
+or doubled one is harmless: upkeep rings again for work that nobody has taken.
+"""
+
+from dataclasses import dataclass
+
+from celery import Celery
+from django.db import connection, transaction
+from kombu import Exchange, Producer
+
+from tasks_app.engine.courier import courier
+
+EXCHANGE = Exchange("belfry.doorbell", type="fanout", durable=False, delivery_mode=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Ring:
+    queue: str
+
+    def __call__(self) -> None:
+        courier.send(self, self._publish)
+
+    def _publish(self, app: Celery, producer: Producer) -> None:
+        producer.publish(self.queue, exchange=EXCHANGE, declare=[EXCHANGE], serializer="json")
+
+
+def ring(queue: str) -> None:
+    """Ring as soon as the caller's transaction, if it has one, is committed."""
+    if connection.in_atomic_block:
+        transaction.on_commit(Ring(queue))
+    else:
+        Ring(queue)()
+
+
+def awaits_commit() -> bool:
+    """Whether the caller's open transaction has enqueued tasks, which no worker can see yet."""
+    return any(isinstance(callback, Ring) for _, callback, *_ in connection.run_on_commit)

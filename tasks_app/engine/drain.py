@@ -1,0 +1,82 @@
+"""What a process does when the bell rings: claim, run and settle, until its turn is over."""
+
+import logging
+import os
+import signal
+import time
+from functools import lru_cache
+from pathlib import Path
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from tasks_app.engine import claimed, db, doorbell
+from tasks_app.engine.batch import Batch
+from tasks_app.engine.board import STOP_SIGNAL, Board
+from tasks_app.engine.claim import Claimer
+from tasks_app.engine.execute import Executor
+from tasks_app.engine.outcomes import Outcome
+
+PAUSE_WHEN_CONTENDED = 0.002
+
+logger = logging.getLogger("belfry")
+
+
+class Drainer:
+    """Without a board that an upkeep watches, tasks run with no timeout and cannot be stopped."""
+
+    def __init__(self, worker: str, board: Board | None = None) -> None:
+        self._board = board or Board()
+        self._claimer = Claimer(worker)
+        self._executor = Executor(self._board)
+        if board:
+            signal.signal(STOP_SIGNAL, self._executor.on_stop_signal)
+
+    @staticmethod
+    def of_this_process(worker: str, folder: Path) -> "Drainer":
+        return _drainer(worker, folder, os.getpid())
+
+    def drain(self, queue: str, seconds: float) -> bool:
+        """Work on a queue for about that long, and return whether it may have more."""
+        deadline = time.monotonic() + seconds
+        try:
+            while (endings := self.run_batch(queue)) is not None:
+                if time.monotonic() >= deadline:
+                    return True
+                if not endings:
+                    time.sleep(PAUSE_WHEN_CONTENDED)
+        except db.OUTAGES as error:
+            logger.warning("Cannot claim tasks, because the database is not available: %s", error)
+        finally:
+            _drop_stale_connections()
+        return False
+
+    def run_batch(self, queue: str) -> list[Outcome] | None:
+        """Run one claim and return its outcomes, or None if the queue has nothing ready."""
+        self._board.token = token = claimed.new_token()
+        try:
+            try:
+                claim = self._claimer.claim(queue, token)
+            except db.OUTAGES:
+                db.disconnect()  # It may only have gone stale while this process was idle.
+                claim = self._claimer.claim(queue, token)
+            if not claim.tasks:
+                return [] if claim.more_waiting else None
+            if claim.more_waiting:
+                doorbell.ring(queue)
+            endings = Batch(queue, claim).run(self._executor)
+        finally:
+            self._board.token = 0  # From here on, upkeep rescues whatever the token still holds.
+        self._claimer.learn(endings)
+        return endings
+
+
+@lru_cache(maxsize=1)
+def _drainer(worker: str, folder: Path, pid: int) -> Drainer:
+    return Drainer(worker, Board.create(folder))
+
+
+def _drop_stale_connections() -> None:
+    """Treat a turn as Django treats a request, but keep the connection that the next claim needs."""
+    for connection in connections.all(initialized_only=True):
+        if connection.alias != DEFAULT_DB_ALIAS:
+            connection.close_if_unusable_or_obsolete()

@@ -1,0 +1,139 @@
+"""Storing tasks, in the caller's transaction if there is one."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import msgspec
+from django.db import transaction
+
+from tasks_app import signals
+from tasks_app.engine import db, doorbell, limits
+from tasks_app.models import FutureTask, WorkerTask
+from tasks_app.options import TaskOptions
+
+CHUNK_ROWS = 10_000
+CHUNK_BYTES = 4 * 1024 * 1024
+
+
+class Owner(NamedTuple):
+    """Whom a task works for, such as a step of a job's run. See `hooks.owner`."""
+
+    kind: str
+    id: int
+    step: int = 0
+
+
+class NewTask(msgspec.Struct, frozen=True):
+    """A task whose parts have been checked. `data` is a JSON object, from `TaskType.encode`."""
+
+    type: str
+    data: str = "{}"
+    options: TaskOptions = TaskOptions()
+    name: str | None = None
+    run_after: datetime | timedelta | None = None
+    owner: Owner | None = None
+
+
+def enqueue(task: NewTask, counting: limits.Scope = limits.Scope.LIVE) -> int:
+    """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
+    if task.run_after is None and not task.options.maximum_parallel_instances:
+        return _store(task, [task.data], counting)[0]
+    with transaction.atomic():
+        return _store(task, [task.data], counting)[0]
+
+
+def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
+    """Store a task like `template` for each payload, all or none, without holding them all in memory."""
+    ids = array("q")
+    with transaction.atomic():
+        for chunk in _chunks(payloads):
+            ids.extend(_store(template, chunk, limits.Scope.LIVE))
+    return ids
+
+
+def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
+    """Store unlike tasks in the caller's transaction. None is refused: over a limit, it waits its turn."""
+    due = [task for task in tasks if task.run_after is None]
+    rows = [{"data": task.data, **_columns(task)} for task in due]
+    due_ids = db.insert_rows(WorkerTask, rows)
+    for queue in {task.options.queue for task in due}:
+        doorbell.ring(queue)
+    remaining = iter(due_ids)
+    ids = [
+        next(remaining) if task.run_after is None else _store_for_later(task, [task.data])[0]
+        for task in tasks
+    ]
+    for task, task_id in zip(tasks, ids, strict=True):
+        _announce(task, [task_id])
+    return ids
+
+
+def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[int]:
+    if limit := task.options.maximum_parallel_instances:
+        limits.admit(task.type, task.name, limit, len(payloads), counting)
+    if task.run_after is None:
+        ids = db.insert(WorkerTask, {"data": payloads}, _given(_columns(task)))
+        doorbell.ring(task.options.queue)
+    else:
+        ids = _store_for_later(task, payloads)
+    _announce(task, ids)
+    return ids
+
+
+def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
+    when = db.now() + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
+    ids = sorted(row[0] for row in db.script(db.dialect().reserve_ids, count=len(payloads)))
+    return db.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
+
+
+def _columns(task: NewTask) -> dict[str, Any]:
+    by_options = _option_columns(task.options)
+    owner_kind, owner_id, owner_step = task.owner or (None, None, None)
+    return {
+        "type": task.type,
+        "name": task.name,
+        "limit_key": limits.running_key(task.type, task.name) if by_options["max_running"] else None,
+        "owner_kind": owner_kind,
+        "owner_id": owner_id,
+        "owner_step": owner_step,
+        **by_options,
+    }
+
+
+@lru_cache(maxsize=1024)
+def _option_columns(options: TaskOptions) -> dict[str, Any]:
+    """The options whole, and again as columns those that SQL must see."""
+    return {
+        "options": options.to_json(),
+        "queue": options.queue,
+        "priority": options.priority,
+        "attempts": options.attempts,
+        "alone": options.goes_alone,
+        "max_running": options.running_limit,
+    }
+
+
+def _given(columns: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in columns.items() if value is not None}
+
+
+def _chunks(payloads: Iterable[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    size = 0
+    for payload in payloads:
+        chunk.append(payload)
+        size += len(payload)
+        if size >= CHUNK_BYTES or len(chunk) >= CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _announce(task: NewTask, ids: list[int]) -> None:
+    if signals.task_enqueued.receivers:
+        for task_id in ids:
+            transaction.on_commit(partial(signals.task_enqueued.send_robust, task.type, task_id=task_id))

@@ -1,0 +1,170 @@
+"""Running one task, and turning whatever it does into an outcome."""
+
+import signal
+import time
+from collections.abc import Coroutine
+from types import CoroutineType, FrameType
+from typing import Any
+
+import msgspec
+from asgiref.sync import async_to_sync
+from billiard.common import terminate_handler_fired
+from celery.exceptions import WorkerShutdown, WorkerTerminate
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+
+from tasks_app import payloads, registry, signals
+from tasks_app.engine import claimed, db, outcomes
+from tasks_app.engine.board import Board, Reason
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle
+from tasks_app.exceptions import Interrupted, Retry
+from tasks_app.models import RunStatus
+from tasks_app.options import TaskOptions
+
+# On SQLite an atomic task keeps every other writer waiting.
+SQLITE_ATOMIC_TIMEOUT = 10.0
+
+_decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def timeout_of(options: TaskOptions) -> float | None:
+    if options.atomic and not options.timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+        return SQLITE_ATOMIC_TIMEOUT
+    return options.timeout
+
+
+def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
+    if reason is Reason.TIMEOUT:
+        return outcomes.failed(task, f"Timed out after {timeout_of(task.options):g} s.", RunStatus.TIMED_OUT)
+    return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
+
+
+class Executor:
+    """Runs tasks on the calling thread, showing each on the board."""
+
+    def __init__(self, board: Board) -> None:
+        self.board = board
+        self._interruptible = False
+        self._stopped_for: Reason | None = None
+        self._connection = connections[DEFAULT_DB_ALIAS]
+        self._transaction_is_open = db.dialect().transaction_is_open
+
+    def on_stop_signal(self, signal_number: int, frame: FrameType | None) -> None:
+        if self._interruptible and (reason := self.board.stop_order()):
+            self._interruptible = False
+            self._stopped_for = reason
+            raise Interrupted(reason.name.lower())
+
+    def execute(self, task: ClaimedTask, clock_offset: float) -> Outcome:
+        """Run the task. The outcome of an atomic success is settled already, which its `run_id` shows."""
+        if task.cancelled:
+            return outcomes.cancelled(task)
+        if task.attempt > task.attempts:
+            return outcomes.given_up(task, "Worker lost: its last lock expired.", RunStatus.LOST)
+        in_callers_transaction = self._connection.in_atomic_block
+        began = time.monotonic()
+        try:
+            task_type = registry.lookup(task.type)
+            if task_type is None:
+                return outcomes.unknown_type(task)
+            options = task.options
+            if options.atomic:
+                outcome = self._run_atomically(task, task_type, options, began, clock_offset)
+            else:
+                outcome = self._run(task, task_type, options, began)
+        except BaseException as error:
+            if _ends_the_process(error):
+                raise
+            outcome = self._outcome_of(task, error)
+        self._stopped_for = None
+        if not in_callers_transaction and self._left_a_transaction_open() and not outcome.error:
+            outcome = outcomes.failed(task, "The task left a transaction open, which was rolled back.")
+        outcome.started, outcome.duration = began + clock_offset, time.monotonic() - began
+        return outcome
+
+    def _run(
+        self, task: ClaimedTask, task_type: registry.TaskType, options: TaskOptions, began: float
+    ) -> Outcome:
+        try:
+            arguments = _decode_arguments(task.data)
+        except msgspec.DecodeError as error:
+            return outcomes.given_up(task, f"The task's data is not a JSON object: {error}.")
+        if signals.task_started.receivers:
+            signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
+        timeout = timeout_of(options)
+        context = claimed.running.set(task)
+        try:
+            self._interruptible = True
+            self.board.begin(task.id, began + timeout if timeout else 0)
+            result = task_type.call(arguments)
+            if isinstance(result, CoroutineType):
+                result = async_to_sync(_await)(result)
+        finally:
+            self._interruptible = False
+            self.board.end()
+            claimed.running.reset(context)
+        if self._stopped_for:
+            raise Interrupted  # The task swallowed it.
+        return Outcome(
+            task, RunStatus.SUCCEEDED, None if result is None else payloads.encode(result, "result")
+        )
+
+    def _run_atomically(
+        self,
+        task: ClaimedTask,
+        task_type: registry.TaskType,
+        options: TaskOptions,
+        began: float,
+        offset: float,
+    ) -> Outcome:
+        outermost, session = not self._connection.in_atomic_block, self._connection.connection
+        try:
+            with transaction.atomic():
+                depth = len(self._connection.atomic_blocks)
+                outcome = self._run(task, task_type, options, began)
+                if len(self._connection.atomic_blocks) != depth:
+                    raise transaction.TransactionManagementError("The task left a transaction open.")
+                outcome.started, outcome.duration = began + offset, time.monotonic() - began
+                if outermost:
+                    db.guard_transaction()
+                if not settle([outcome]):
+                    transaction.set_rollback(True)
+        except db.OUTAGES:
+            if self._connection.connection is session and self._connection.is_usable():
+                raise
+            # Either all of it was committed, and this outcome will be refused, or none of it was.
+            return outcomes.crashed(task, "its database connection broke", own=True)
+        return outcome
+
+    def _outcome_of(self, task: ClaimedTask, error: BaseException) -> Outcome:
+        self.board.end()
+        if self._stopped_for:
+            db.disconnect()  # The interruption may have cut a conversation with the database short.
+            outcome = stopped(task, self._stopped_for)
+            outcome.traceback = outcomes.given_up(task, error).traceback
+            return outcome
+        if isinstance(error, Retry):
+            return outcomes.postponed(task, error)
+        return outcomes.failed(task, error)
+
+    def _left_a_transaction_open(self) -> bool:
+        """Leave the next task a clean connection, whatever this one did to it."""
+        connection = self._connection
+        on_the_wire = self._transaction_is_open(connection.connection) if connection.connection else False
+        left_open = bool(on_the_wire) or connection.in_atomic_block
+        if left_open or on_the_wire is None or not connection.autocommit:
+            db.disconnect()
+        return left_open
+
+
+async def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    return await coroutine
+
+
+def _ends_the_process(error: BaseException) -> bool:
+    """Tell an order to shut down from a task that merely calls sys.exit()."""
+    ctrl_c = (
+        type(error) is KeyboardInterrupt and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    return ctrl_c or terminate_handler_fired() or isinstance(error, WorkerShutdown | WorkerTerminate)

@@ -1,0 +1,46 @@
+"""The sign of life of a worker or a beat."""
+
+import time
+from datetime import datetime, timedelta
+
+from django.db.models.functions import Now
+
+from tasks_app import conf
+from tasks_app.engine import db
+from tasks_app.models.services import Service
+
+FORGET_AFTER = timedelta(hours=1)
+
+
+class Heartbeat:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._due = 0.0
+        self._last: datetime | None = None
+        self._unbroken_since: datetime | None = None
+
+    def beat_if_due(self) -> bool:
+        if time.monotonic() < self._due:
+            return False
+        service, timeout = self._service, conf.LOCK_TIMEOUT.value
+        rows = type(service).objects
+        if not rows.filter(pk=service.pk).update(last_seen=Now()):
+            rows.filter(last_seen__lt=Now() - FORGET_AFTER).delete()
+            rows.bulk_create([service], ignore_conflicts=True)
+        # By the database's clock, which also shows a gap that this machine slept through.
+        now = db.now()
+        if self._last is None or (now - self._last).total_seconds() > timeout / 2:
+            self._unbroken_since = now
+        self._last = now
+        self._due = time.monotonic() + timeout / 6
+        return True
+
+    @property
+    def may_judge_others(self) -> bool:
+        """After an outage every worker looks silent, so each first gives the rest a timeout to report."""
+        if self._last is None or self._unbroken_since is None:
+            return False
+        return (self._last - self._unbroken_since).total_seconds() >= conf.LOCK_TIMEOUT.value
+
+    def sign_off(self) -> None:
+        type(self._service).objects.filter(pk=self._service.pk).delete()

@@ -1,0 +1,105 @@
+"""The ways in which an attempt can end, and whether another one follows."""
+
+import random
+import traceback
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from tasks_app import conf, payloads
+from tasks_app.engine import db
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.exceptions import BelfryError, Retry
+from tasks_app.models import RunStatus
+from tasks_app.options import checked_moment
+
+MAX_CRASHES = 3
+MAX_BACKOFF_SECONDS = 3600
+
+
+class Sequel(msgspec.Struct):
+    """When a task that is not over runs again, and which of its columns change."""
+
+    when: datetime | timedelta
+    changes: dict[str, Any]
+    on_record: bool = True
+
+
+class Outcome(msgspec.Struct, gc=False):
+    task: ClaimedTask
+    status: RunStatus
+    result: str | None = None  # JSON
+    error: str = ""
+    traceback: str = ""
+    sequel: Sequel | None = None
+    started: float | None = None  # Seconds since the epoch, by the database's clock.
+    duration: float | None = None
+    run_id: int | None = None  # Set when it is settled.
+
+
+def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
+    """A failure that costs an attempt. The pause before the next doubles each time, with jitter."""
+    outcome = given_up(task, error, status)
+    if task.attempt < task.attempts:
+        backoff = task.options.backoff
+        failures_before = task.options.attempts - (task.attempts - task.attempt) - 1
+        pause = min(backoff * 2 ** min(failures_before, 30), max(backoff, MAX_BACKOFF_SECONDS))
+        delay = timedelta(seconds=pause * random.uniform(1, 1.25))
+        outcome.sequel = Sequel(delay, {"attempt": task.attempt + 1})
+    return outcome
+
+
+def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
+    """An ending that no other attempt follows, however many are left."""
+    if isinstance(error, str):
+        return Outcome(task, status, error=payloads.storable(error))
+    trace = traceback.TracebackException.from_exception(error)
+    # Belfry's own messages are written to stand alone.
+    summary = str(error) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
+    return Outcome(
+        task,
+        status,
+        error=payloads.storable(summary.strip(), edge=1000),
+        traceback=payloads.storable("".join(trace.format())),
+    )
+
+
+def cancelled(task: ClaimedTask) -> Outcome:
+    return given_up(task, "Cancelled.", RunStatus.CANCELLED)
+
+
+def postponed(task: ClaimedTask, request: Retry) -> Outcome:
+    changes: dict[str, Any] = {"attempt": task.attempt + 1, "attempts": task.attempts + 1}
+    try:
+        when = checked_moment("The time of a Retry", request.when)
+        if request.data is not None:
+            changes["data"] = payloads.decode(payloads.encode(request.data))
+    except BelfryError as error:
+        return failed(task, error)
+    outcome = given_up(task, request.__cause__ or str(request), RunStatus.POSTPONED)
+    outcome.sequel = Sequel(when, changes)
+    return outcome
+
+
+def crashed(task: ClaimedTask, cause: str, *, own: bool) -> Outcome:
+    """A crash costs no attempt. It is the task's `own` if no other task shared its claim."""
+    crashes = task.crashes + own
+    if task.options.on_crash == "fail":
+        return given_up(task, f"Worker lost: {cause}. It may not be safe to repeat the task.", RunStatus.LOST)
+    if crashes >= MAX_CRASHES:
+        return given_up(task, f"Worker lost: {cause}, {crashes} times with this task.", RunStatus.LOST)
+    outcome = given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)
+    outcome.sequel = Sequel(timedelta(0), {"crashes": crashes, "alone": True})
+    return outcome
+
+
+def unknown_type(task: ClaimedTask) -> Outcome:
+    """During a rolling deploy another worker may know the type, so the task is offered again for a while."""
+    now = db.persistently(db.now)
+    since = db.to_datetime(task.unknown_since or now)
+    waited, grace = (now - since).total_seconds(), conf.UNKNOWN_TYPE_GRACE.value
+    if waited >= grace:
+        return given_up(task, f"No worker knew the task type {task.type!r} within {grace:g} seconds.")
+    delay = timedelta(seconds=min(max(waited / 4, 1), 15, grace - waited))
+    return Outcome(task, RunStatus.POSTPONED, sequel=Sequel(delay, {"unknown_since": since}, on_record=False))

@@ -1,0 +1,38 @@
+"""Questions about queues, and pausing them."""
+
+from tasks_app.engine import db, doorbell
+from tasks_app.engine.dialects import QUEUES, TASKS
+from tasks_app.models import Queue, Worker
+from tasks_app.options import checked_queue
+
+
+def with_ready_tasks() -> list[str]:
+    """Return the queues that have work and are not paused, at the cost of one index probe for each."""
+    first = f"SELECT min(queue) FROM {TASKS} WHERE lock_token IS NULL AND NOT parked"
+    rows = db.query(f"""
+        WITH RECURSIVE found(name) AS (
+            SELECT ({first})
+            UNION ALL
+            SELECT ({first} AND queue > found.name) FROM found WHERE name IS NOT NULL
+        )
+        SELECT name FROM found WHERE name IS NOT NULL AND name NOT IN (SELECT name FROM {QUEUES} WHERE paused)
+    """)
+    return [row[0] for row in rows]
+
+
+def is_served(queue: str) -> bool:
+    return any(worker.serves(queue) for worker in Worker.objects.alive())
+
+
+def is_paused(queue: str) -> bool:
+    return Queue.objects.filter(name=queue, paused=True).exists()
+
+
+def pause(queue: str) -> None:
+    """Let no worker claim from the queue. Tasks that are claimed finish, and new ones are accepted."""
+    Queue.objects.update_or_create(name=checked_queue(queue), defaults={"paused": True})
+
+
+def resume(queue: str) -> None:
+    Queue.objects.filter(name=checked_queue(queue)).update(paused=False)
+    doorbell.ring(queue)

@@ -1,0 +1,113 @@
+"""The one ending. Success, failure, timeout, crash, cancel and unknown type all come through here."""
+
+import logging
+from collections import defaultdict
+from functools import partial
+
+from django.db import transaction
+
+from tasks_app import payloads, signals
+from tasks_app.engine import db, events, future, hooks, limits, outcomes
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.models.runs import FAILURES
+
+logger = logging.getLogger("belfry")
+
+
+def settle(endings: list[Outcome], *, tell_features: bool = True) -> list[Outcome]:
+    """End attempts that share a claim, in one transaction, and return those that went on record.
+
+    The outcome of a task whose lock has been lost is refused, and changes nothing.
+    """
+    token = endings[0].task.token
+    with db.transaction():
+        if sequels := {ending.task.id: ending.sequel for ending in endings if ending.sequel}:
+            future.copy_out(sequels, token)
+            unrecorded = [task_id for task_id, sequel in sequels.items() if not sequel.on_record]
+            WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
+        recorded = _record_and_remove(endings, token)
+        if keys := {ending.task.limit_key for ending in endings if ending.task.limit_key}:
+            limits.free_places(keys)
+        if tell_features:
+            _tell_features([ending for ending in recorded if not ending.sequel])
+        transaction.on_commit(partial(_announce, recorded))
+    return recorded
+
+
+def settle_surely(endings: list[Outcome]) -> None:
+    """Settle through any outage, and keep an outcome that cannot be settled from harming the others."""
+    if endings and (error := _try_to_settle(endings)):
+        if len(endings) > 1:
+            for ending in endings:
+                settle_surely([ending])
+            return
+        logger.error("Task %s could not be settled.", endings[0].task.id, exc_info=error)
+        failure = [outcomes.given_up(endings[0].task, error)]
+        if _try_to_settle(failure):
+            db.persistently(lambda: settle(failure, tell_features=False))
+
+
+def _try_to_settle(endings: list[Outcome]) -> Exception | None:
+    try:
+        db.persistently(lambda: settle(endings))
+    except Exception as error:
+        return error
+    return None
+
+
+def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
+    sql = db.dialect()
+    ids = [ending.task.id for ending in endings]
+    given, parameters = db.select_values(
+        {
+            "id": ("bigint", ids),
+            "status": ("text", [ending.status for ending in endings]),
+            "final": ("boolean", [not ending.sequel for ending in endings]),
+            "started": ("float8", [ending.started for ending in endings]),
+            "duration": ("float8", [ending.duration for ending in endings]),
+            "result": ("text", [ending.result for ending in endings]),
+            "error": ("text", [ending.error for ending in endings]),
+            "traceback": ("text", [ending.traceback for ending in endings]),
+            "output": ("text", [e.task.output and payloads.storable(e.task.output) for e in endings]),
+            "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
+        }
+    )
+    runs = db.script(sql.record_and_remove(given), ids=sql.number_list(ids), token=token, **parameters)
+    by_id = dict(zip(ids, endings, strict=True))
+    recorded = []
+    for task_id, run_id, was_cancelled in runs:
+        ending = by_id[task_id]
+        ending.run_id = run_id
+        if was_cancelled:
+            ending.status, ending.sequel = RunStatus.CANCELLED, None
+        recorded.append(ending)
+    return recorded
+
+
+def _tell_features(final: list[Outcome]) -> None:
+    owned = defaultdict(list)
+    for ending in final:
+        if ending.task.owner_kind:
+            owned[ending.task.owner_kind].append(ending)
+    for kind in sorted(owned):
+        hooks.owners[kind](owned[kind])
+    if final:
+        for observer in hooks.observers:
+            observer(final)
+
+
+def _announce(recorded: list[Outcome]) -> None:
+    events.ended(recorded)
+    for ending in recorded:
+        task = ending.task
+        if ending.error and ending.status in FAILURES:
+            logger.warning("Task %s #%s failed: %s", task.type, task.id, ending.traceback or ending.error)
+            signals.task_failed.send_robust(
+                task.type, task_id=task.id, attempt=task.attempt, error=ending.error, final=not ending.sequel
+            )
+        elif signals.task_succeeded.receivers and ending.status is RunStatus.SUCCEEDED:
+            result = ending.result and payloads.decode(ending.result)
+            signals.task_succeeded.send_robust(
+                task.type, task_id=task.id, attempt=task.attempt, result=result
+            )

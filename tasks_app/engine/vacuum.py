@@ -1,0 +1,21 @@
+"""Keeping PostgreSQL's hot tables clean. Autovacuum looks once a minute, which is millions of tasks."""
+
+from django.db import connection
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import BOOKMARKS, FUTURE, TASKS
+
+DEAD_ROWS = 50_000
+
+
+def vacuum_hot_tables() -> None:
+    if connection.vendor != "postgresql":
+        return
+    littered = db.query(f"""
+        SELECT name FROM unnest(ARRAY['{TASKS}', '{FUTURE}', '{BOOKMARKS}']) AS name
+        WHERE pg_stat_get_dead_tuples(name::regclass)
+              > {DEAD_ROWS} + pg_stat_get_live_tuples(name::regclass) / 5
+    """)
+    for (table,) in littered:
+        # Truncating would lock the table; that is left to autovacuum, which gives way.
+        db.query(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, TRUNCATE OFF, PARALLEL 0) {table}")

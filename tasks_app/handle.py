@@ -1,0 +1,83 @@
+"""Following a task from the outside."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, overload
+
+from tasks_app.engine import control, doorbell
+from tasks_app.engine.control import TaskStatus
+from tasks_app.exceptions import TaskCancelled, TaskFailed, WaitTimeout, WrongState
+from tasks_app.models import RunStatus, TaskRun
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class TaskHandle(Generic[R]):
+    """It holds only the id, so `TaskHandle(id)` finds the task again from anywhere."""
+
+    id: int
+
+    @property
+    def status(self) -> TaskStatus:
+        return control.status_of(self.id)
+
+    @property
+    def run(self) -> TaskRun | None:
+        """The record of the last attempt, once the task is over."""
+        return TaskRun.objects.filter(task_id=self.id, final=True).first()
+
+    def wait(self, timeout: float | None = None) -> R:
+        """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout` seconds."""
+        wait_for(lambda: not self.status.is_live, timeout, f"Task {self.id}")
+        if (run := self.run) is None:
+            raise WrongState(f"There is no task {self.id}: it was rolled back, or its history was purged.")
+        if run.status == RunStatus.CANCELLED:
+            raise TaskCancelled(f"Task {self.id} was cancelled.")
+        if run.status != RunStatus.SUCCEEDED:
+            raise TaskFailed(f"Task {self.id} failed: {run.error}")
+        result: R = run.result
+        return result
+
+    def cancel(self) -> bool:
+        """End the task, interrupting it if it runs. Return False if it was over already."""
+        return bool(control.cancel([self.id]))
+
+    def retry(self) -> "TaskHandle[R]":
+        """Enqueue a failed or cancelled task again, as a new task."""
+        if (run := self.run) is None:
+            raise WrongState(f"Task {self.id} is {self.status}; only one that has failed can be retried.")
+        return TaskHandle(control.retry(run.pk))
+
+
+class TaskHandles(Sequence[TaskHandle[R]]):
+    """The handles of many tasks, made only when they are asked for."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @overload
+    def __getitem__(self, index: int) -> TaskHandle[R]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "TaskHandles[R]": ...
+    def __getitem__(self, index: int | slice) -> "TaskHandle[R] | TaskHandles[R]":
+        return TaskHandles(self._ids[index]) if isinstance(index, slice) else TaskHandle(self._ids[index])
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} task handles>"
+
+
+def wait_for(is_over: Callable[[], bool], timeout: float | None, subject: str) -> None:
+    """Ask the database, eagerly at first, until something that workers are doing is over."""
+    began = time.monotonic()
+    while not is_over():
+        if doorbell.awaits_commit():
+            raise WrongState(f"{subject} cannot be awaited before the transaction that enqueued it commits.")
+        waited = time.monotonic() - began
+        if timeout is not None and waited >= timeout:
+            raise WaitTimeout(f"{subject} is not over after {timeout:g} s.")
+        time.sleep(min(0.002 + waited / 10, 0.25))

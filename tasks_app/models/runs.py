@@ -1,0 +1,50 @@
+"""The history of tasks."""
+
+from django.db import models
+from django.db.models import Q
+
+from tasks_app.models.fields import JSONTextField
+from tasks_app.models.tasks import Call
+
+
+class RunStatus(models.TextChoices):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out", "Timed out"
+    LOST = "lost", "Worker lost"
+    CANCELLED = "cancelled"
+    POSTPONED = "postponed"
+
+
+FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
+
+
+class TaskRun(Call):
+    """The record of one finished attempt at a task."""
+
+    task_id = models.BigIntegerField(db_index=True)
+    status = models.CharField(max_length=10, choices=RunStatus)
+    final = models.BooleanField(help_text="No further attempt follows.")
+    worker = models.TextField(null=True, blank=True)
+    started_at = models.DateTimeField(null=True, blank=True)
+    finished_at = models.DateTimeField(db_index=True)
+    duration = models.FloatField(null=True, blank=True, help_text="In seconds.")
+    result = JSONTextField(null=True, blank=True)
+    error = models.TextField(db_default="", blank=True)
+    traceback = models.TextField(db_default="", blank=True)
+    output = models.TextField(null=True, blank=True)
+    exit_code = models.IntegerField(null=True, blank=True)
+    retried_as = models.BigIntegerField(
+        null=True, blank=True, help_text="The task that was made to retry it."
+    )
+
+    class Meta:
+        indexes = [
+            models.Index(
+                name="belfry_run_unsuccessful", fields=["finished_at"], condition=~Q(status="succeeded")
+            ),
+            models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.type} #{self.task_id}, attempt {self.attempt}"

@@ -1,0 +1,60 @@
+"""The processes that serve Belfry, as they last reported, and the queues that operators have paused."""
+
+from datetime import timedelta
+from typing import Self, TypeVar
+
+from django.db import models
+from django.db.models.functions import Now
+
+from tasks_app import conf
+from tasks_app.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
+
+S = TypeVar("S", bound="Service")
+
+
+class ServiceQuerySet(models.QuerySet[S]):
+    def alive(self) -> Self:
+        return self.filter(last_seen__gte=Now() - timedelta(seconds=conf.LOCK_TIMEOUT.value))
+
+
+class Service(models.Model):
+    id = models.CharField(primary_key=True, max_length=400, help_text="New at every start.")
+    host = models.CharField(max_length=255)
+    pid = models.IntegerField()
+    started_at = models.DateTimeField(db_default=Now())
+    last_seen = models.DateTimeField(db_default=Now())
+
+    objects = ServiceQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class Worker(Service):
+    concurrency = models.IntegerField(default=1)
+    queues = models.JSONField(default=list, help_text="Empty for every queue but other hosts' own.")
+    excluded_queues = models.JSONField(default=list)
+
+    def serves(self, queue: str) -> bool:
+        if queue in self.excluded_queues:
+            return False
+        if self.queues:
+            return queue in self.queues
+        return not queue.startswith(HOST_QUEUE_PREFIX) or queue == HOST_QUEUE_PREFIX + self.host
+
+
+class Beat(Service):
+    pass
+
+
+class Queue(models.Model):
+    """A queue needs no row to exist. It has one from the first time that it is paused."""
+
+    name = models.CharField(primary_key=True, max_length=MAX_LABEL_LENGTH)
+    paused = models.BooleanField(default=False)
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,111 @@
+"""The hot tables: tasks that are due or running, tasks for later, and the bookmarks of schedules."""
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+
+from tasks_app.models.fields import JSONTextField
+from tasks_app.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
+
+READY = Q(lock_token__isnull=True, parked=False)
+RUNNING = Q(lock_token__isnull=False)
+PARKED = Q(parked=True)
+
+
+class Call(models.Model):
+    """What was asked for. A task carries it from table to table, and into its history."""
+
+    type = models.CharField(max_length=MAX_LABEL_LENGTH)
+    name = models.CharField(max_length=MAX_LABEL_LENGTH, null=True, blank=True)
+    queue = models.CharField(max_length=MAX_LABEL_LENGTH, db_default=DEFAULT_QUEUE)
+    data = JSONTextField()
+    options = JSONTextField(default=dict)
+    attempt = models.IntegerField(db_default=1)
+    owner_kind = models.CharField(max_length=20, null=True, blank=True)
+    owner_id = models.BigIntegerField(null=True, blank=True)
+    owner_step = models.IntegerField(null=True, blank=True)
+    create_time = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        abstract = True
+
+
+class LiveTask(Call):
+    priority = models.IntegerField(db_default=0)
+    attempts = models.IntegerField(db_default=1, help_text="The number of the last attempt allowed.")
+    crashes = models.SmallIntegerField(db_default=0)
+    alone = models.BooleanField(db_default=False, help_text="Never claimed together with another task.")
+    max_running = models.IntegerField(null=True, blank=True)
+    limit_key = models.BigIntegerField(null=True, blank=True)
+    unknown_since = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"{self.type} #{self.pk}"
+
+
+class WorkerTask(LiveTask):
+    """A task that is due. It is ready, parked behind a full limit, or locked by whoever runs it."""
+
+    id = models.BigAutoField(primary_key=True)
+    parked = models.BooleanField(db_default=False)
+    cancelled = models.BooleanField(db_default=False, help_text="Asked to stop while it was running.")
+    lock_token = models.BigIntegerField(null=True, blank=True)
+    lock_key = models.BigIntegerField(db_default=0)
+    lock_time = models.DateTimeField(null=True, blank=True)
+    lock_update_time = models.DateTimeField(null=True, blank=True)
+    worker = models.TextField(null=True, blank=True, help_text="Empty for a lock taken by hand.")
+    output = models.TextField(null=True, blank=True)
+
+    class Meta:
+        indexes = [
+            models.Index(name="belfry_ready", fields=["queue", "-priority", "id"], condition=READY),
+            models.Index(name="belfry_ready_by_type", fields=["type", "name"], condition=READY),
+            models.Index(name="belfry_running", fields=["type", "name"], condition=RUNNING),
+            models.Index(
+                name="belfry_parked", fields=["limit_key", "queue", "-priority", "id"], condition=PARKED
+            ),
+            models.Index(name="belfry_parked_by_type", fields=["type", "name"], condition=PARKED),
+            models.Index(name="belfry_task_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
+        ]
+        constraints = [
+            models.CheckConstraint(name="parked_task_is_not_locked", condition=~(PARKED & RUNNING))
+        ]
+
+
+class FutureTask(LiveTask):
+    """A task that is not yet due. It has its id from the worker table, and keeps it."""
+
+    id = models.BigIntegerField(primary_key=True)
+    execution_time = models.DateTimeField(db_index=True)
+    is_retry = models.BooleanField(db_default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(name="belfry_future_by_type", fields=["type", "name"]),
+            models.Index(
+                name="belfry_future_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)
+            ),
+        ]
+
+
+class RecurrentTask(models.Model):
+    """A schedule's bookmark: the last slot that was handed out, and when to look again."""
+
+    name = models.CharField(max_length=MAX_LABEL_LENGTH)
+    type = models.CharField(max_length=MAX_LABEL_LENGTH)
+    last_execution_time = models.DateTimeField(null=True, blank=True)
+    next_execution_time = models.DateTimeField(null=True, blank=True, db_index=True)
+    last_worker_task_id = models.BigIntegerField(null=True, blank=True, db_index=True)
+    last_worker_status = models.SmallIntegerField(null=True, blank=True)
+    last_worker_running_time = models.FloatField(null=True, blank=True)
+    create_time = models.DateTimeField(db_default=Now())
+    change_time = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_bookmark_per_schedule", fields=["type", "name"])]
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.name}"

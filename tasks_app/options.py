@@ -1,0 +1,119 @@
+"""The options of a task: one definition, with its checks, for every way to enqueue."""
+
+import re
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+import msgspec
+from msgspec import Meta
+
+from tasks_app.exceptions import InvalidInput, did_you_mean
+
+DEFAULT_QUEUE = "default"
+HOST_QUEUE_PREFIX = "host."
+MAX_LABEL_LENGTH = 200
+
+_Count = Annotated[int, Meta(ge=1, le=10**9)]
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+class OptionArguments(TypedDict, total=False):
+    """`TaskOptions` as keyword arguments."""
+
+    queue: str
+    priority: int
+    attempts: int
+    backoff: float | timedelta
+    timeout: float | timedelta | None
+    on_crash: Literal["rerun", "fail"]
+    atomic: bool
+    maximum_parallel_instances: int | None
+    max_running: int | None
+
+
+class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Build these with `TaskOptions().replace(...)`, which checks the values. Times are in seconds."""
+
+    queue: str = DEFAULT_QUEUE
+    priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
+    attempts: _Count = 1
+    backoff: Annotated[float, Meta(ge=0, le=10**9)] = 5.0
+    timeout: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    on_crash: Literal["rerun", "fail"] = "rerun"
+    atomic: bool = False
+    maximum_parallel_instances: _Count | None = None
+    max_running: _Count | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **{key: _checked(key, value) for key, value in changes.items()})
+
+    @property
+    def running_limit(self) -> int | None:
+        return min(filter(None, (self.max_running, self.maximum_parallel_instances)), default=None)
+
+    @property
+    def goes_alone(self) -> bool:
+        """Whether the task must not share a claim, because a crash has to be laid at its own door."""
+        return self.atomic or self.on_crash == "fail"
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def from_json(text: str) -> "TaskOptions":
+        return msgspec.json.decode(text, type=TaskOptions)
+
+
+_KINDS = {field.name: field.type for field in msgspec.structs.fields(TaskOptions)}
+
+
+def _checked(option: str, value: Any) -> Any:
+    if option not in _KINDS:
+        hint = did_you_mean(option, _KINDS) or f" The options are {', '.join(_KINDS)}."
+        raise InvalidInput(f"There is no task option {option!r}.{hint}")
+    if option == "queue":
+        return checked_queue(value)
+    if isinstance(value, timedelta) and option in ("timeout", "backoff"):
+        value = value.total_seconds()
+    if option == "maximum_parallel_instances" and value == 0:
+        return None
+    try:
+        return msgspec.convert(value, _KINDS[option])
+    except msgspec.ValidationError as error:
+        reason = "it is 'rerun' or 'fail'" if option == "on_crash" else error
+        raise InvalidInput(f"The option {option} cannot be {value!r}: {reason}.") from None
+
+
+def checked_label(what: str, value: Any) -> str:
+    """Return a type or a name that fits its column and one line of a log."""
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidInput(f"The {what} must be text that is not empty, not {value!r}.")
+    if len(value) > MAX_LABEL_LENGTH:
+        raise InvalidInput(f"The {what} has {len(value):,} characters; the limit is {MAX_LABEL_LENGTH}.")
+    if _CONTROL_CHARACTER.search(value):
+        raise InvalidInput(f"The {what} {value!r} holds a control character.")
+    return value
+
+
+def checked_queue(value: Any) -> str:
+    queue = checked_label("queue", value)
+    if re.search(r"[,\s]", queue):
+        raise InvalidInput(f"The queue {queue!r} holds a space or a comma, so `worker -Q` could not name it.")
+    return queue
+
+
+def checked_moment(what: str, value: Any) -> datetime | timedelta:
+    """Return a point in time, given as an aware datetime or as a delay from now."""
+    if isinstance(value, timedelta):
+        if abs(value.days) > 365_000:
+            raise InvalidInput(f"{what} is more than a thousand years away.")
+        return value
+    if not isinstance(value, datetime):
+        raise InvalidInput(f"{what} must be a timedelta or an aware datetime, not {value!r}.")
+    if value.utcoffset() is None:
+        raise InvalidInput(f"{what} is {value}, which has no time zone. Use an aware datetime.")
+    if not 1000 < value.year < 9000:
+        raise InvalidInput(f"{what} is in the year {value.year}, which is out of range.")
+    return value

@@ -1,0 +1,72 @@
+"""Arguments and results as stored JSON. A value that would not come back the same is refused."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from tasks_app import conf
+from tasks_app.exceptions import InvalidInput
+
+_encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder().decode
+
+
+def encode(value: Any, what: str = "data") -> str:
+    """Return `value` as JSON, or raise InvalidInput naming the part of it that JSON cannot hold."""
+    try:
+        encoded = _encode(value)
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        raise InvalidInput(_first_fault(value, what) or f"The {what} is not JSON: {error}.") from None
+    size, limit = len(encoded), conf.MAX_PAYLOAD_BYTES.value
+    if size > limit:
+        raise InvalidInput(
+            f"The {what} takes {size:,} bytes; the limit is {limit:,} (SCHEDULER_MAX_PAYLOAD_BYTES). "
+            "Store it elsewhere and pass a reference."
+        )
+    depth = conf.MAX_PAYLOAD_DEPTH.value
+    may_be_deep = size > 2 * depth and encoded.count(b"[") + encoded.count(b"{") > depth
+    if (may_be_deep or decode(encoded) != value) and (fault := _first_fault(value, what)):
+        raise InvalidInput(fault)
+    return encoded.decode()
+
+
+def _first_fault(value: Any, what: str, path: tuple[str | int, ...] = ()) -> str | None:
+    if isinstance(value, dict | list):
+        if len(path) >= (depth := conf.MAX_PAYLOAD_DEPTH.value):
+            return (
+                f"{_place(what, path[:1])} is nested more than {depth} levels deep "
+                "(SCHEDULER_MAX_PAYLOAD_DEPTH)."
+            )
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                return f"{_place(what, path)} has the key {key!r}, and JSON keys must be text."
+            if fault := _first_fault(item, what, (*path, key)):
+                return fault
+        return None
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"{_place(what, path)} is {value}, which JSON cannot hold."
+    if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+        return f"{_place(what, path)} holds a lone surrogate, which is not valid Unicode."
+    if value is None or isinstance(value, str | int | float):
+        return None
+    advice = "a list" if isinstance(value, tuple | set | frozenset) else "an id, a number or text"
+    return (
+        f"{_place(what, path)} is of type {type(value).__name__}, "
+        f"which would not come back the same from JSON. Use {advice}."
+    )
+
+
+def _place(what: str, path: tuple[str | int, ...]) -> str:
+    if not path:
+        return f"The {what}"
+    return f"In the {what}, {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def storable(text: str, edge: int | None = None) -> str:
+    """Return text that every database takes, keeping `edge` characters at each end of a long one."""
+    edge = edge or conf.OUTPUT_EDGE_BYTES.value
+    # The margin spares text that was cut already.
+    if (surplus := len(text) - 2 * edge) > 100:
+        text = f"{text[:edge]}\n[… {surplus:,} characters left out …]\n{text[-edge:]}"
+    return text.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()

@@ -1,0 +1,126 @@
+"""Which function a task type stands for. Only what is registered here can run from a payload."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from inspect import Parameter
+from typing import Any
+
+from django.utils.module_loading import autodiscover_modules
+
+from tasks_app import conf, payloads
+from tasks_app.exceptions import InvalidInput, UnknownTaskType, did_you_mean
+from tasks_app.options import TaskOptions, checked_label
+
+
+class TaskType:
+    """A registered function. Its calls are stored as a JSON object of arguments by name."""
+
+    def __init__(self, name: str, function: Callable[..., Any], options: TaskOptions) -> None:
+        self.name = checked_label("task type", name)
+        self.function = function
+        self.options = options
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
+        named = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
+        self._allowed = frozenset(p.name for p in named)
+        self._required = frozenset(
+            p.name for p in named if p.default is Parameter.empty and p.kind is not Parameter.VAR_POSITIONAL
+        )
+        self._takes_any_name = len(named) < len(parameters)
+        self._positional = [p for p in named if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+        self._rest = next((p.name for p in named if p.kind is Parameter.VAR_POSITIONAL), None)
+        self._needs_positions = bool(self._rest) or any(p.kind is Parameter.POSITIONAL_ONLY for p in named)
+
+    def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name. Those of `*args` become a list under that name."""
+        data = {parameter.name: value for parameter, value in zip(self._positional, args, strict=False)}
+        if surplus := list(args[len(data) :]):
+            if self._rest is None:
+                raise self._misfit(f"takes at most {len(data)} arguments by position, not {len(args)}.")
+            data[self._rest] = surplus
+        if twice := data.keys() & kwargs.keys():
+            raise self._misfit(f"got the argument {min(twice)!r} twice.")
+        return {**data, **kwargs}
+
+    def encode(self, data: Any) -> str:
+        """Return arguments by name as JSON, if they fit the function."""
+        if not isinstance(data, dict):
+            if not isinstance(data, Mapping):
+                raise self._misfit(f"needs a mapping of arguments by name, not {type(data).__name__}.")
+            data = dict(data)
+        names = data.keys()
+        if not (self._takes_any_name or names <= self._allowed):
+            unknown = str(next(name for name in data if name not in self._allowed))
+            raise self._misfit(f"has no argument {unknown!r}.{did_you_mean(unknown, self._allowed)}")
+        if not names >= self._required:
+            raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
+        return payloads.encode(data)
+
+    def call(self, data: dict[str, Any]) -> Any:
+        if not self._needs_positions:
+            return self.function(**data)
+        given = [p for p in self._positional if p.name in data or p.default is not Parameter.empty]
+        args = [data.pop(p.name, p.default) for p in given]
+        rest = data.pop(self._rest, []) if self._rest else []
+        return self.function(*args, *rest, **data)
+
+    def _misfit(self, complaint: str) -> InvalidInput:
+        return InvalidInput(f"{self.name}({', '.join(self.signature.parameters)}) {complaint}")
+
+
+_types: dict[str, TaskType] = {}
+
+# Each adopter offers the tasks of another system, such as Celery's own: it returns them by type.
+adopters: list[Callable[[], Mapping[str, Callable[[], TaskType]]]] = []
+
+
+def register(task_type: TaskType) -> TaskType:
+    earlier = _types.get(task_type.name)
+    if earlier and _origin(earlier) != _origin(task_type):
+        raise InvalidInput(f"The task type {task_type.name!r} already belongs to {_origin(earlier)}.")
+    _types[task_type.name] = task_type
+    return task_type
+
+
+def _origin(task_type: TaskType) -> str:
+    """Say where a function was written, the same whether its file is imported or run as a script."""
+    function = inspect.unwrap(task_type.function)
+    return f"{function.__qualname__} in {inspect.getfile(function)}"
+
+
+@cache
+def discover() -> None:
+    """Import the modules that define tasks: each app's `tasks`, and SCHEDULER_IMPORTS."""
+    autodiscover_modules("tasks")
+    for module in conf.IMPORTS.value:
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise conf.InvalidSetting(f"SCHEDULER_IMPORTS names {module!r}, but: {error}.") from error
+
+
+def lookup(name: str) -> TaskType | None:
+    if name not in _types:
+        discover()
+    if name not in _types:
+        for adopter in adopters:
+            if adopt := adopter().get(name):
+                return _types.setdefault(name, adopt())
+    return _types.get(name)
+
+
+def require(name: str) -> TaskType:
+    if task_type := lookup(name):
+        return task_type
+    known = names()
+    same_function = [other for other in known if other.endswith(f".{name}")]
+    hint = f" Did you mean {same_function[0]!r}?" if same_function else did_you_mean(name, known)
+    hint = hint or " Define it with @task in an app's tasks.py, or in a module named in SCHEDULER_IMPORTS."
+    raise UnknownTaskType(f"There is no task type {name!r}.{hint}")
+
+
+def names() -> list[str]:
+    discover()
+    return sorted({*_types, *(name for adopter in adopters for name in adopter())})

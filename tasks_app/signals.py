@@ -1,0 +1,11 @@
+"""Django signals about tasks. The sender is the task's type, so compare it in the receiver.
+
+A receiver's error is logged and changes nothing. All but `task_started` follow the commit.
+"""
+
+from django.dispatch import Signal
+
+task_enqueued = Signal()  # task_id
+task_started = Signal()  # task_id, attempt
+task_succeeded = Signal()  # task_id, attempt, result
+task_failed = Signal()  # task_id, attempt, error, final

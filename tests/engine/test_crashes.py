@@ -1,0 +1,163 @@
+"""Tasks on real workers, when processes and servers fail."""
+
+import os
+import signal
+
+import pytest
+from django.contrib.auth.models import Group
+from django.db import connection
+
+from tasks_app import TaskFailed
+from tasks_app.models import TaskRun, WorkerTask
+from tests.sample.basics import add, create_group, die, mark
+from tests.support import journal
+from tests.support.processes import is_running
+from tests.support.waiting import wait_until
+
+IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
+
+
+def statuses(handle):
+    return list(TaskRun.objects.filter(task_id=handle.id).order_by("id").values_list("status", flat=True))
+
+
+def test_a_crash_costs_no_attempt(cluster):
+    cluster.worker()
+    handle = die.enqueue(times=2)
+
+    handle.wait(60)
+
+    assert statuses(handle) == ["lost", "lost", "succeeded"]
+    assert handle.run.attempt == 1
+
+
+def test_a_poison_task_fails_at_its_third_crash_and_spares_its_neighbours(cluster):
+    cluster.worker()
+    poison = die.enqueue()
+    others = add.enqueue_many({"a": number} for number in range(50))
+
+    with pytest.raises(TaskFailed, match=r"Worker lost.*3 times"):
+        poison.wait(60)
+
+    assert len(journal.entries("die")) == 3
+    assert [handle.wait(60) for handle in others] == list(range(50))
+
+
+def test_a_task_that_must_not_repeat_is_recorded_as_lost(cluster):
+    cluster.worker()
+    handle = die.using(on_crash="fail", attempts=3).enqueue()
+
+    with pytest.raises(TaskFailed, match="may not be safe to repeat"):
+        handle.wait(60)
+
+    assert len(journal.entries("die")) == 1
+
+
+@pytest.mark.parametrize("then", ["fail", "die"])
+def test_an_atomic_task_writes_exactly_once(cluster, then):
+    cluster.worker()
+
+    create_group.using(attempts=2).enqueue("once", then=then).wait(60)
+
+    assert len(journal.entries("created")) == 2
+    assert Group.objects.count() == 1
+
+
+def test_another_worker_takes_over_after_a_power_cut(cluster):
+    first = cluster.worker(env=IMPATIENT)
+    handle = mark.enqueue(gate="second")
+    journal.wait_for("start")
+
+    first.kill()
+    journal.open_gate("second")
+    cluster.worker(env=IMPATIENT)
+
+    handle.wait(60)
+    assert statuses(handle) == ["lost", "succeeded"]
+
+
+def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(cluster):
+    worker = cluster.worker()
+    handle = mark.enqueue(gate="never")
+    journal.wait_for("start")
+
+    worker.signal(signal.SIGKILL)
+
+    wait_until(lambda: not worker.family())
+    assert statuses(handle) == ["lost"]
+    assert handle.status.is_live
+
+
+def test_the_late_result_of_a_frozen_worker_changes_nothing(cluster):
+    frozen = cluster.worker(env=IMPATIENT)
+    handle = mark.enqueue(gate="late")
+    journal.wait_for("start")
+    cluster.freeze_between_writes(frozen)
+    journal.open_gate("late")
+    successor = cluster.worker(env=IMPATIENT)
+    result = handle.wait(60)
+    successor.stop()
+
+    frozen.thaw()
+
+    assert add.enqueue(1).wait(60) == 1
+    frozen.stop()
+    assert statuses(handle) == ["lost", "succeeded"]
+    assert handle.wait() == result == journal.entries("start")[1].pid
+
+
+def test_a_dead_upkeep_is_replaced(cluster):
+    worker = cluster.worker(concurrency=1)
+    pool_pid = mark.enqueue().wait(60)
+    (upkeep,) = [child.pid for child in worker.children() if child.pid != pool_pid]
+
+    os.kill(upkeep, signal.SIGKILL)
+
+    with pytest.raises(TaskFailed, match="Timed out"):
+        mark.using(timeout=0.1).enqueue(gate="never").wait(60)
+    assert not is_running(upkeep)
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("outage", ["stop", "freeze"])
+def test_enqueueing_needs_no_broker(cluster, outage):
+    cluster.worker()
+    getattr(cluster.redis, outage)()
+
+    handles = [add.enqueue(number) for number in range(20)]
+
+    cluster.redis.start().thaw()
+    assert [handle.wait(60) for handle in handles] == list(range(20))
+
+
+@pytest.mark.postgres
+def test_a_worker_goes_on_after_redis_restarts_empty(cluster):
+    cluster.worker()
+    handles = mark.enqueue_many({"gate": "redis"} for _ in range(100))
+    journal.wait_for("start", 2)
+    for _ in range(3):
+        cluster.redis.stop()
+        cluster.redis.start()
+
+    journal.open_gate("redis")
+
+    wait_until(lambda: not WorkerTask.objects.exists())
+    assert sorted(entry.id for entry in journal.entries("start")) == [handle.id for handle in handles]
+    assert add.enqueue(1).wait(60) == 1
+
+
+@pytest.mark.postgres
+def test_a_task_outlasts_a_database_outage_longer_than_its_lock(cluster):
+    workers = [cluster.worker(env=IMPATIENT), cluster.worker(env=IMPATIENT)]
+    handle = mark.enqueue(gate="outage")
+    journal.wait_for("start")
+    cluster.postgres.stop()
+    connection.close()
+    journal.open_gate("outage")
+    wait_until(lambda: any("trying again in 2.0 s" in worker.log for worker in workers))
+
+    cluster.postgres.start()
+
+    handle.wait(60)
+    assert statuses(handle) == ["succeeded"]
+    assert add.enqueue(1).wait(60) == 1
