@@ -5,7 +5,7 @@ from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
 
 # Importing these registers their handlers, chores and checks.
-PLUGGED_IN: tuple[str, ...] = ()
+PLUGGED_IN = ("jobs",)
 
 _worker_options: dict[str, Any] = {}
 

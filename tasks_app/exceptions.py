@@ -22,6 +22,18 @@ class WrongState(BelfryError):
     """The action does not apply to the task, run or job as it now stands."""
 
 
+class NotFound(BelfryError, LookupError):
+    """There is no such job, version or run."""
+
+
+class VersionConflict(WrongState):
+    """The job is not at the version that the writer expected. Nothing was stored."""
+
+
+class AlreadyExists(VersionConflict):
+    """A job of that name exists. Nothing was stored."""
+
+
 class LimitReached(BelfryError):
     """`maximum_parallel_instances` refused the task. Nothing was stored."""
 

@@ -33,6 +33,12 @@ class TaskType:
         self._rest = next((p.name for p in named if p.kind is Parameter.VAR_POSITIONAL), None)
         self._needs_positions = bool(self._rest) or any(p.kind is Parameter.POSITIONAL_ONLY for p in named)
 
+    @property
+    def origin(self) -> str:
+        """Where the function was written, the same whether its file is imported or run as a script."""
+        function = inspect.unwrap(self.function)
+        return f"{function.__qualname__} in {inspect.getfile(function)}"
+
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name. Those of `*args` become a list under that name."""
         data = {parameter.name: value for parameter, value in zip(self._positional, args, strict=False)}
@@ -78,16 +84,10 @@ adopters: list[Callable[[], Mapping[str, Callable[[], TaskType]]]] = []
 
 def register(task_type: TaskType) -> TaskType:
     earlier = _types.get(task_type.name)
-    if earlier and _origin(earlier) != _origin(task_type):
-        raise InvalidInput(f"The task type {task_type.name!r} already belongs to {_origin(earlier)}.")
+    if earlier and earlier.origin != task_type.origin:
+        raise InvalidInput(f"The task type {task_type.name!r} already belongs to {earlier.origin}.")
     _types[task_type.name] = task_type
     return task_type
-
-
-def _origin(task_type: TaskType) -> str:
-    """Say where a function was written, the same whether its file is imported or run as a script."""
-    function = inspect.unwrap(task_type.function)
-    return f"{function.__qualname__} in {inspect.getfile(function)}"
 
 
 @cache

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
 from django.db import models as orm
+from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
 from tasks_app import conf
@@ -74,6 +75,22 @@ def guard_transaction(*, on_indexes: bool = False) -> None:
     timeout_ms = int(conf.LOCK_TIMEOUT.value * 1000)
     statement = dialect().guard_transaction_on_indexes if on_indexes else dialect().guard_transaction
     query(statement, idle_ms=str(timeout_ms), wait_ms=str(timeout_ms // 6))
+
+
+def take_write_lock() -> None:
+    """Begin a caller's read-then-write on SQLite, where `select_for_update` does nothing."""
+    if connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+        guard_transaction()
+
+
+def in_transaction() -> bool:
+    return connections[DEFAULT_DB_ALIAS].in_atomic_block
+
+
+def listed(numbers: Sequence[int]) -> RawSQL:
+    """Ids for the ORM's `__in`, as one parameter however many they are."""
+    source = dialect().numbers("listed").replace("%(listed)s", "%s")
+    return RawSQL(f"SELECT value FROM {source}", [dialect().number_list(numbers)])
 
 
 def disconnect() -> None:

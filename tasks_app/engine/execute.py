@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from asgiref.sync import async_to_sync
-from billiard.common import terminate_handler_fired
+from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 

@@ -22,6 +22,10 @@ class Heartbeat:
     def beat_if_due(self) -> bool:
         if time.monotonic() < self._due:
             return False
+        self.beat()
+        return True
+
+    def beat(self) -> None:
         service, timeout = self._service, conf.LOCK_TIMEOUT.value
         rows = type(service).objects
         if not rows.filter(pk=service.pk).update(last_seen=Now()):
@@ -33,7 +37,6 @@ class Heartbeat:
             self._unbroken_since = now
         self._last = now
         self._due = time.monotonic() + timeout / 6
-        return True
 
     @property
     def may_judge_others(self) -> bool:

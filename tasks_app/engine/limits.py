@@ -74,6 +74,11 @@ def _lock(keys: Collection[int]) -> list[db.Row]:
     return db.query(db.dialect().lock_keys, keys=db.dialect().number_list(sorted(keys)))
 
 
+def lock_named(name: str) -> None:
+    """Wait for a lock that is held until the commit."""
+    _lock([_key("named", name)])
+
+
 def try_lock(keys: Collection[int]) -> set[int]:
     """Take those of the locks that are free, until the commit."""
     return {row[0] for row in db.query(db.dialect().try_lock_keys, keys=db.dialect().number_list([*keys]))}

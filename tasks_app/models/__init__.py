@@ -7,8 +7,24 @@ from tasks_app.exceptions import NotSetUp
 if not apps.apps_ready:
     raise NotSetUp
 
+from tasks_app.models.job_runs import JobRun
+from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.runs import RunStatus, TaskRun
-from tasks_app.models.services import Beat, Queue, Worker
+from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
 
-__all__ = ["Beat", "FutureTask", "Queue", "RecurrentTask", "RunStatus", "TaskRun", "Worker", "WorkerTask"]
+__all__ = [
+    "Beat",
+    "FutureTask",
+    "Job",
+    "JobRun",
+    "JobVersion",
+    "Queue",
+    "RecurrentTask",
+    "RunStatus",
+    "Suspension",
+    "TaskRun",
+    "Tenant",
+    "Worker",
+    "WorkerTask",
+]

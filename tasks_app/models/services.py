@@ -1,8 +1,11 @@
-"""The processes that serve Belfry, as they last reported, and the queues that operators have paused."""
+"""The processes that serve Belfry, as they last reported, and what operators have paused."""
 
+import os
+import socket
 from datetime import timedelta
 from typing import Self, TypeVar
 
+import psutil
 from django.db import models
 from django.db.models.functions import Now
 
@@ -32,6 +35,12 @@ class Service(models.Model):
     def __str__(self) -> str:
         return self.id
 
+    def is_gone(self) -> bool:
+        """Whether this machine knows the process to be dead, without waiting for its silence to last."""
+        return self.host == socket.gethostname() and (
+            self.pid == os.getpid() or not psutil.pid_exists(self.pid)
+        )
+
 
 class Worker(Service):
     concurrency = models.IntegerField(default=1)
@@ -58,3 +67,14 @@ class Queue(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Suspension(models.Model):
+    """A stretch of time in which no schedule fires. The scheduler is suspended while one is open."""
+
+    began_at = models.DateTimeField(db_default=Now())
+    ended_at = models.DateTimeField(null=True, blank=True)
+    by = models.CharField(max_length=MAX_LABEL_LENGTH, blank=True)
+
+    def __str__(self) -> str:
+        return f"Suspended at {self.began_at}"

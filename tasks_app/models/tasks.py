@@ -96,6 +96,8 @@ class RecurrentTask(models.Model):
 
     name = models.CharField(max_length=MAX_LABEL_LENGTH)
     type = models.CharField(max_length=MAX_LABEL_LENGTH)
+    owner_kind = models.CharField(max_length=20, null=True, blank=True)
+    owner_id = models.BigIntegerField(null=True, blank=True)
     last_execution_time = models.DateTimeField(null=True, blank=True)
     next_execution_time = models.DateTimeField(null=True, blank=True, db_index=True)
     last_worker_task_id = models.BigIntegerField(null=True, blank=True, db_index=True)
@@ -105,7 +107,10 @@ class RecurrentTask(models.Model):
     change_time = models.DateTimeField(db_default=Now())
 
     class Meta:
-        constraints = [models.UniqueConstraint(name="one_bookmark_per_schedule", fields=["type", "name"])]
+        constraints = [
+            models.UniqueConstraint(name="one_bookmark_per_schedule", fields=["type", "name"]),
+            models.UniqueConstraint(name="one_bookmark_per_owner", fields=["owner_kind", "owner_id"]),
+        ]
 
     def __str__(self) -> str:
         return f"{self.type}: {self.name}"

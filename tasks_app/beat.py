@@ -1,0 +1,99 @@
+"""The beat scheduler. It keeps no schedule in memory, so any number of beats can run, with no leader."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from django_celery_beat.schedulers import DatabaseScheduler
+
+from tasks_app import registry
+from tasks_app.engine import db, recurrence
+from tasks_app.engine.heartbeat import Heartbeat
+from tasks_app.jobs import service
+from tasks_app.models import Beat
+
+# How soon a beat notices a schedule that is due earlier than any it knew of.
+LOOK_SECONDS = 0.5
+PAUSE_WHEN_CONTENDED = 0.05
+REVIEW_SECONDS = 5.0
+
+logger = logging.getLogger("belfry")
+
+
+class Scheduler(DatabaseScheduler):  # type: ignore[misc]
+    def setup_schedule(self) -> None:
+        registry.discover()
+        self._signed_on = False
+        self._reviewed_id = 0
+        self._next_review = 0.0
+
+    @cached_property
+    def _beat(self) -> Beat:
+        host = socket.gethostname()
+        return Beat(id=f"beat@{host}/{secrets.token_hex(4)}", host=host, pid=os.getpid())
+
+    @cached_property
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(self._beat)
+
+    def tick(self, *_: Any, **__: Any) -> float:
+        """Fire what is due, and return the seconds until the next tick. No failure ends the beat."""
+        try:
+            return self._tick()
+        except db.OUTAGES as error:
+            logger.warning("Beat cannot use the database: %s", error)
+        except Exception:
+            logger.exception("Beat failed.")
+        db.disconnect()
+        return 2 * LOOK_SECONDS
+
+    def _tick(self) -> float:
+        if not self._signed_on:
+            declare()
+            service.sign_on(self._beat, self._heartbeat)
+            self._signed_on = True
+        self._heartbeat.beat_if_due()
+        wait = recurrence.seconds_until_due()
+        if wait is not None and wait <= 0:
+            return 0 if recurrence.fire_due() else PAUSE_WHEN_CONTENDED
+        if wait is not None and wait < LOOK_SECONDS:
+            return wait
+        if time.monotonic() < self._next_review:
+            return LOOK_SECONDS
+        self._next_review = time.monotonic() + REVIEW_SECONDS
+        self._reviewed_id = service.review(self._reviewed_id)
+        return 0
+
+    def sync(self) -> None:
+        """There is nothing to save: each firing is stored by the transaction that makes it."""
+
+    def close(self) -> None:
+        # Celery calls this from its signal handler too, perhaps in the middle of a transaction.
+        if getattr(self, "_signed_on", False) and not db.in_transaction():
+            with suppress(*db.OUTAGES):
+                self._heartbeat.sign_off()
+
+    @property
+    def info(self) -> str:
+        return "    . slots -> claimed in the database, so further beats are safe"
+
+
+def declare() -> None:
+    """Define what settings and code declare. A fault in one declaration stops no schedule."""
+    for declarer in service.declarers:
+        _contained(declarer)
+
+
+def _contained(duty: Callable[[], None]) -> None:
+    try:
+        duty()
+    except db.OUTAGES:
+        raise
+    except Exception:
+        logger.exception("Beat failed in %s.", duty.__name__)

@@ -1,0 +1,150 @@
+"""Turning the slots of schedules into tasks: lock due bookmarks, advance them and enqueue, all at once.
+
+Any number of processes may do so at once. What a bookmark's schedule means is up to its owner's `source`.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from itertools import islice, starmap
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import BOOKMARKS
+from tasks_app.engine.enqueue import NewTask, enqueue_all
+from tasks_app.models import RecurrentTask, Suspension
+
+FIRE_ROWS = 2500
+PAUSE_AFTER_ERROR = timedelta(minutes=1)
+
+logger = logging.getLogger("belfry")
+
+
+class Bookmark(NamedTuple):
+    id: int
+    owner_kind: str
+    owner_id: int
+    last_execution_time: datetime | None
+    next_execution_time: datetime
+    last_worker_task_id: int | None
+
+
+class Move(NamedTuple):
+    """Where a bookmark goes, and the tasks for the slots that it passes."""
+
+    bookmark: Bookmark
+    last_execution_time: datetime | None
+    next_execution_time: datetime | None
+    tasks: Sequence[NewTask] = ()
+
+
+class Tick(NamedTuple):
+    now: datetime
+    # No slot up to this moment may run, because the scheduler is or was suspended.
+    suspended_until: datetime | None
+
+
+# A source may leave a bookmark out of its answer. That one stays due.
+Source = Callable[[list[Bookmark], Tick], list[Move]]
+_sources: dict[str, Source] = {}
+
+
+def source(owner_kind: str) -> Callable[[Source], Source]:
+    """Register what moves the due bookmarks with an owner of this kind. It runs while they are locked."""
+
+    def register(function: Source) -> Source:
+        _sources[owner_kind] = function
+        return function
+
+    return register
+
+
+def seconds_until_due() -> float | None:
+    """One look at the head of an index, which is all that an idle beat costs."""
+    [(now, due)] = db.query(f"SELECT {db.dialect().now}, (SELECT min(next_execution_time) FROM {BOOKMARKS})")
+    return None if due is None else (db.to_datetime(due) - db.to_datetime(now)).total_seconds()
+
+
+def fire_due(among: QuerySet[RecurrentTask] | None = None) -> list[Move]:
+    """Move up to `FIRE_ROWS` due bookmarks that nobody else is moving, the earliest first."""
+    with db.transaction(on_indexes=True):
+        now = db.now()
+        due = (RecurrentTask.objects.all() if among is None else among).filter(next_execution_time__lte=now)
+        owned = defaultdict(list)
+        for bookmark in locked(due.order_by("next_execution_time"), skip_locked=True):
+            owned[bookmark.owner_kind].append(bookmark)
+        if not owned:
+            return []
+        tick = Tick(now, _suspended_until(now))
+        return [move for bookmarks in owned.values() for move in _fire_contained(bookmarks, tick)]
+
+
+def locked(bookmarks: QuerySet[RecurrentTask], *, skip_locked: bool = False) -> list[Bookmark]:
+    rows = bookmarks.select_for_update(skip_locked=skip_locked).values_list(*Bookmark._fields)
+    return list(starmap(Bookmark, rows[:FIRE_ROWS]))
+
+
+def advance(moves: Sequence[Move], now: datetime) -> None:
+    """Enqueue the tasks and move the bookmarks, which the caller's transaction has `locked`."""
+    ids = iter(enqueue_all([task for move in moves for task in move.tasks]))
+    rows = [
+        {
+            "id": move.bookmark.id,
+            "last_execution_time": move.last_execution_time,
+            "next_execution_time": move.next_execution_time,
+            "last_worker_task_id": max(
+                islice(ids, len(move.tasks)), default=move.bookmark.last_worker_task_id
+            ),
+            "change_time": now,
+        }
+        for move in moves
+    ]
+    db.update_rows(RecurrentTask, rows)
+
+
+def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
+    """Halve a set that fails until the bookmark at fault stands alone, so that it stops no other."""
+    try:
+        with transaction.atomic():
+            moves = _sources[bookmarks[0].owner_kind](bookmarks, tick)
+            advance(moves, tick.now)
+            return moves
+    except db.OUTAGES:
+        raise
+    except Exception:
+        if middle := len(bookmarks) // 2:
+            return _fire_contained(bookmarks[:middle], tick) + _fire_contained(bookmarks[middle:], tick)
+        [bookmark] = bookmarks
+        logger.exception("Cannot fire the %s %s.", bookmark.owner_kind, bookmark.owner_id)
+        moves = [Move(bookmark, bookmark.last_execution_time, tick.now + PAUSE_AFTER_ERROR)]
+        advance(moves, tick.now)
+        return moves
+
+
+def suspension() -> Suspension | None:
+    """Return the suspension that is in force, if there is one."""
+    return Suspension.objects.filter(ended_at=None).first()
+
+
+def suspend(by: str = "") -> bool:
+    """Let no schedule fire until `resume`. Tasks and runs by hand go on. Return False if none could."""
+    with db.transaction():
+        if suspension():
+            return False
+        Suspension.objects.exclude(ended_at=None).delete()
+        Suspension.objects.create(by=by)
+        return True
+
+
+def resume() -> bool:
+    """Let schedules fire from their next slots on. Return False if they were not suspended."""
+    return bool(Suspension.objects.filter(ended_at=None).update(ended_at=Now()))
+
+
+def _suspended_until(now: datetime) -> datetime | None:
+    return max((end or now for end in Suspension.objects.values_list("ended_at", flat=True)), default=None)

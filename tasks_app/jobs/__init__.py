@@ -1,0 +1,27 @@
+"""Jobs: named, versioned lists of steps with a schedule. Every face changes them through these verbs."""
+
+from tasks_app.jobs import firing as firing
+from tasks_app.jobs.definitions import activate, deactivate, define, define_many, delete, get, restore, update
+from tasks_app.jobs.runs import cancel, get_run, resume, run, wait
+from tasks_app.jobs.status import JobStatus, statuses
+from tasks_app.jobs.steps import Call, Step
+
+__all__ = [
+    "Call",
+    "JobStatus",
+    "Step",
+    "activate",
+    "cancel",
+    "deactivate",
+    "define",
+    "define_many",
+    "delete",
+    "get",
+    "get_run",
+    "restore",
+    "resume",
+    "run",
+    "statuses",
+    "update",
+    "wait",
+]

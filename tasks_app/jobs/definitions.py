@@ -1,0 +1,205 @@
+"""Defining, finding, changing and deleting jobs."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+from uuid import UUID, uuid4
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import as_json
+from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
+from tasks_app.jobs import bookmarks, fields, versions
+from tasks_app.jobs.fields import Audit
+from tasks_app.models import Job, JobVersion, Tenant
+from tasks_app.models.jobs import ChangeReason
+
+CHUNK = 5000
+# Operators set these, so a definition that leaves them out does not undo their work.
+KEPT_UNLESS_GIVEN = ("is_active", "notify")
+
+JobReference = Job | int | UUID | str
+TenantReference = Tenant | int | str | None
+
+
+class _Request(NamedTuple):
+    tenant_id: int | None
+    columns: dict[str, Any]
+    expected_version: int | None
+    uuid: UUID | None
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        return self.tenant_id, self.columns["name"]
+
+
+def define(
+    name: str, *, by: Any = None, reason: str | None = None, comment: str = "", **definition: Any
+) -> Job:
+    """Create the job, or replace the definition of the one with that name. See `define_many`."""
+    return define_many([{"name": name, **definition}], by=by, reason=reason, comment=comment)[0]
+
+
+def define_many(
+    definitions: Iterable[Mapping[str, Any]], *, by: Any = None, reason: str | None = None, comment: str = ""
+) -> list[Job]:
+    """Define jobs, all or none, and return them in order. One that has not changed gets no new version.
+
+    A definition has `name` and `steps`, and may have `schedule`, any other field of a job, task options
+    for all its steps, `tenant`, `uuid` for a new job, and `expected_version` (0: it must not exist).
+    """
+    audit = Audit(by, reason, comment)
+    audit.columns(ChangeReason.UPDATE)
+    requests = _requests(definitions)
+    try:
+        return _upsert(requests, audit)
+    except IntegrityError:
+        pass  # Someone else has just created one of them, so now it is there to be updated.
+    try:
+        return _upsert(requests, audit)
+    except IntegrityError as error:
+        raise AlreadyExists(f"Another job has the same name or UUID: {error}") from None
+
+
+def _requests(definitions: Iterable[Mapping[str, Any]]) -> list[_Request]:
+    requests: dict[tuple[int | None, str], _Request] = {}
+    tenants: dict[TenantReference, int | None] = {}
+    for definition in definitions:
+        if not isinstance(definition, Mapping):
+            raise InvalidInput(
+                f"A job's definition is a mapping with name and steps, not {definition!r:.80}."
+            )
+        given = {"name": None, "steps": None, **definition}
+        tenant, expected, uuid = (given.pop(key, None) for key in ("tenant", "expected_version", "uuid"))
+        if tenant not in tenants:
+            tenants[tenant] = fields.tenant_id(tenant)
+        try:
+            request = _Request(tenants[tenant], fields.checked(given), expected, uuid)
+        except InvalidInput as error:
+            if requests:
+                error.args = (f"In the job {given['name']!r:.80}: {error}",)
+            raise
+        if requests.setdefault(request.key, request) is not request:
+            raise InvalidInput(f"The job {request.key[1]!r} is defined twice.")
+    return list(requests.values())
+
+
+@transaction.atomic
+def _upsert(requests: list[_Request], audit: Audit) -> list[Job]:
+    db.take_write_lock()
+    remaining, stored = iter(requests), []
+    while chunk := list(islice(remaining, CHUNK)):
+        named = Job.objects.filter(name__in={request.key[1] for request in chunk})
+        known = {
+            (job.tenant_id, job.name): job for job in named.order_by("id").select_for_update(no_key=True)
+        }
+        defaults, new, changes = fields.defaults(), [], []
+        for request in chunk:
+            job = known.get(request.key)
+            _expect(job, request.key[1], request.expected_version)
+            if job is None:
+                identity = {"uuid": request.uuid or uuid4(), "tenant_id": request.tenant_id}
+                new.append({**defaults, **request.columns, **identity})
+                continue
+            columns = defaults | {name: getattr(job, name) for name in KEPT_UNLESS_GIVEN} | request.columns
+            if _differs(job, columns):
+                changes.append((job, columns))
+        versions.create(new, audit)
+        versions.revise(changes, audit)
+        written = {(job.tenant_id, job.name): job for job in named.with_next_run()}
+        stored += [written[request.key] for request in chunk]
+    return stored
+
+
+def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
+    """Return a job as it is now, by its id, its UUID, or its name in the tenant. Raise NotFound."""
+    if isinstance(job, Job | int):
+        which = Q(pk=job.pk if isinstance(job, Job) else job)
+    elif isinstance(job, UUID):
+        which = Q(uuid=job)
+    else:
+        which = Q(name=fields.checked({"name": job})["name"], tenant=fields.tenant_id(tenant))
+    if found := Job.objects.with_next_run().filter(which).first():
+        return found
+    peers = Job.objects.filter(tenant=fields.tenant_id(tenant)).values_list("name", flat=True)
+    hint = did_you_mean(job, peers[:2000]) if isinstance(job, str) else ""
+    raise NotFound(f"There is no job {job if isinstance(job, int) else str(job)!r}.{hint}")
+
+
+def lock(job: JobReference) -> Job:
+    """Return the job, locked until the commit. Its runs start and end, and it changes, under this lock."""
+    db.take_write_lock()
+    pk = job.pk if isinstance(job, Job) else get(job).pk
+    if locked := Job.objects.select_for_update(no_key=True).filter(pk=pk).first():
+        return locked
+    raise NotFound(f"The job {str(job)!r} has been deleted.")
+
+
+def update(
+    job: JobReference,
+    *,
+    expected_version: int | None = None,
+    by: Any = None,
+    reason: str | None = None,
+    comment: str = "",
+    **changes: Any,
+) -> Job:
+    """Change the given fields and keep the others. Task options given by name join those that it has."""
+    with transaction.atomic():
+        current = lock(job)
+        _expect(current, current.name, expected_version)
+        columns = fields.checked({"options": current.options, **changes})
+        namesakes = Job.objects.filter(tenant=current.tenant_id, name=columns.get("name", current.name))
+        if namesakes.exclude(pk=current.pk).exists():
+            raise AlreadyExists(f"The job {columns['name']!r} exists already.")
+        if _differs(current, columns):
+            versions.revise([(current, columns)], Audit(by, reason, comment))
+        return get(current)
+
+
+def activate(job: JobReference, **audit: Any) -> Job:
+    return update(job, is_active=True, **audit)
+
+
+def deactivate(job: JobReference, **audit: Any) -> Job:
+    """Switch a job off. A run that is under way goes on."""
+    return update(job, is_active=False, **audit)
+
+
+def restore(job: JobReference, version: int, **audit: Any) -> Job:
+    """Make an earlier definition current, as a new version. The job stays as active or inactive as it is."""
+    earlier = JobVersion.objects.filter(job=get(job), version=version).first()
+    if earlier is None:
+        raise NotFound(f"The job {str(job)!r} has no version {version}.")
+    definition = {name: getattr(earlier, name) for name in fields.NAMES if name != "is_active"}
+    audit = {"reason": ChangeReason.RESTORE, "comment": f"Back to version {version}.", **audit}
+    return update(job, **definition, **audit)
+
+
+def delete(job: JobReference, *, expected_version: int | None = None) -> None:
+    """End the job and free its name. Its versions and runs stay, and a run that is under way goes on."""
+    with transaction.atomic():
+        current = lock(job)
+        _expect(current, current.name, expected_version)
+        end = versions.after(current, db.now())
+        Job.objects.filter(pk=current.pk).update(deleted_at=end)
+        current.versions.filter(valid_to=None).update(valid_to=end)
+        bookmarks.remove(current)
+
+
+def _differs(job: Job, columns: Mapping[str, Any]) -> bool:
+    return any(as_json(getattr(job, name)) != as_json(value) for name, value in columns.items())
+
+
+def _expect(job: Job | None, name: str, version: int | None) -> None:
+    if version is None or version == (job.version if job else 0):
+        return
+    if job is None:
+        raise NotFound(f"There is no job {name!r}, so it is not at version {version}.")
+    if version == 0:
+        raise AlreadyExists(f"The job {name!r} exists already.")
+    raise VersionConflict(
+        f"The job {name!r} is at version {job.version}, not {version}: {job.modified_by} has changed it."
+    )

@@ -1,0 +1,153 @@
+"""Checking what a writer says about a job, and turning it into the values of its columns."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+from uuid import UUID
+
+import msgspec
+from django.conf import settings
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.core.validators import validate_email
+from django.db.models import TextChoices
+
+from tasks_app import payloads, registry
+from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
+from tasks_app.jobs.steps.base import Step, checked_options
+from tasks_app.models import Tenant
+from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
+from tasks_app.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
+from tasks_app.schedules import Cron, Manual, Schedule
+
+MAX_STEPS = 1000
+SYSTEM = "system"
+
+NAMES = [field.name for field in Definition._meta.fields]
+_TASK_OPTIONS = TaskOptions.__struct_fields__
+
+
+def defaults() -> dict[str, Any]:
+    by_model = {field.name: field.get_default() for field in Definition._meta.fields}
+    return {**by_model, "schedule": Manual().to_json()}
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns for the given fields. Task options may stand among them, and become `options`."""
+    columns = {}
+    for name, value in given.items():
+        if name in _CHECKS:
+            columns[name] = _CHECKS[name](value)
+        elif name not in _TASK_OPTIONS:
+            raise InvalidInput(f"A job has no field {name!r}.{did_you_mean(name, [*NAMES, *_TASK_OPTIONS])}")
+    if options := {name: value for name, value in given.items() if name in _TASK_OPTIONS}:
+        columns["options"] = checked_options({**columns.get("options", {}), **options})
+    return columns
+
+
+def _schedule(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = Cron(value)
+    schedule = value if isinstance(value, Schedule) else Schedule.from_json(value or Manual().to_json())
+    return schedule.with_default_zone(settings.TIME_ZONE).to_json()
+
+
+def _steps(value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_STEPS:
+        raise InvalidInput(f"A job needs a list of 1 to {MAX_STEPS:,} steps, such as [jobs.Shell('date')].")
+    return [_step(step) for step in value]
+
+
+def _step(step: Any) -> dict[str, Any]:
+    if not isinstance(step, Step | dict):
+        raise InvalidInput(f"{step!r} is not a step. Use jobs.Call(task, ...), jobs.Shell(...) or the like.")
+    stored = (step if isinstance(step, Step) else Step.from_json(step)).to_json()
+    return {**stored, "data": payloads.decode(registry.require(stored["type"]).encode(stored["data"]))}
+
+
+def _addresses(value: Any) -> list[str]:
+    listed = value.replace(";", ",").split(",") if isinstance(value, str) else value or []
+    addresses = [address.strip() for address in _typed("notify", list[str], listed) if address.strip()]
+    for address in addresses:
+        try:
+            validate_email(address)
+        except ValidationError:
+            raise InvalidInput(f"{address!r} is not a mail address.") from None
+    return addresses
+
+
+def _text(what: str, value: Any) -> str:
+    text: str = _typed(what, Annotated[str, msgspec.Meta(max_length=100_000)], value)
+    if payloads.storable(text, edge=len(text) + 1) != text:
+        raise InvalidInput(f"The {what} holds a NUL or a lone surrogate, which a database cannot store.")
+    return text
+
+
+def _choice(what: str, choices: type[TextChoices], value: Any) -> str:
+    if value not in choices.values:
+        raise InvalidInput(f"{what} cannot be {value!r}: it is one of {', '.join(choices.values)}.")
+    return str(value)
+
+
+def _typed(what: str, kind: Any, value: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"A job's {what} cannot be {value!r:.80}: {error}.") from None
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "name": lambda value: checked_label("job's name", value).strip(),
+    "description": partial(_text, "description"),
+    "schedule": _schedule,
+    "steps": _steps,
+    "options": lambda value: checked_options(_typed("options", dict[str, Any], value)),
+    "is_active": partial(_typed, "is_active", bool),
+    "missed": partial(_choice, "missed", Missed),
+    "overlap": partial(_choice, "overlap", Overlap),
+    "max_parallel_runs": partial(_typed, "max_parallel_runs", Annotated[int, msgspec.Meta(ge=1, le=10**9)]),
+    "notify": _addresses,
+    "party_id": partial(_typed, "party_id", UUID | None),
+    "origin": partial(_text, "origin"),
+}
+
+
+class Audit(NamedTuple):
+    """Who changes a job (a user or a username; None for the system), and why."""
+
+    by: Any = None
+    reason: str | None = None
+    comment: str = ""
+
+    def columns(self, usual_reason: ChangeReason) -> dict[str, str]:
+        return {
+            "modified_by": username(self.by),
+            "performed_by": " ".join(Path(word).name for word in sys.argv[:1])[:MAX_LABEL_LENGTH] or "python",
+            "change_reason_code": _choice("The reason", ChangeReason, self.reason or usual_reason),
+            "change_commentary": _text("commentary", self.comment),
+        }
+
+
+def username(account: Any) -> str:
+    if account is None or account == SYSTEM:
+        return SYSTEM
+    if not isinstance(account, str):
+        return str(account.get_username())[:MAX_LABEL_LENGTH]
+    users = get_user_model()
+    if not users._default_manager.filter(
+        **{users.USERNAME_FIELD: checked_label("account", account)}
+    ).exists():
+        raise InvalidInput(f"There is no account {account!r}.")
+    return account
+
+
+def tenant_id(tenant: Tenant | str | int | None) -> int | None:
+    """Accept a tenant, its name or its id. None stands for the system."""
+    if tenant is None or isinstance(tenant, Tenant):
+        return tenant.pk if tenant else None
+    found = Tenant.objects.filter(**{"name" if isinstance(tenant, str) else "pk": tenant}).first()
+    if found is None:
+        raise NotFound(f"There is no tenant {tenant!r}.")
+    return found.pk

@@ -1,0 +1,174 @@
+"""The one firing path: from the due bookmarks of jobs to their runs, a set at a time."""
+
+from collections import defaultdict
+from datetime import datetime
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from django.db.models import OuterRef, Subquery, TextField
+from django.db.models.functions import Cast
+
+from tasks_app.engine import db, recurrence
+from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.recurrence import Bookmark, Move, Tick
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs import bookmarks, launch, reporting, runs, slots, versions
+from tasks_app.jobs.slots import Stretch
+from tasks_app.models import Job, JobRun
+from tasks_app.models.jobs import JOB, Missed, Overlap
+from tasks_app.schedules import Schedule
+
+Status = JobRun.Status
+
+
+class DueJob(NamedTuple):
+    id: int
+    name: str
+    version: int
+    schedule_text: str
+    steps: list[dict[str, Any]]
+    options: dict[str, Any]
+    missed: str
+    overlap: str
+    max_parallel_runs: int
+    is_active: bool
+    on_record: bool
+
+
+@recurrence.source(JOB)
+def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
+    by_job = {bookmark.owner_id: bookmark for bookmark in due}
+    jobs = _lock(list(by_job))
+    if edited := [job.id for job in jobs if not job.on_record]:
+        versions.record_external_changes(Job.objects.filter(id__in=edited))
+    firing = _Firing([job.id for job in jobs], tick)
+    moves = {job.id: firing.pass_slots(job, by_job.pop(job.id)) for job in jobs if job.on_record}
+    tasks = firing.write()
+    # What is left was edited, is being edited and stays due, or has lost its job.
+    gone = by_job.keys() - set(Job.objects.filter(id__in=by_job).values_list("id", flat=True))
+    return [
+        *(move._replace(tasks=tasks[job_id]) for job_id, move in moves.items()),
+        *(Move(by_job[job_id], by_job[job_id].last_execution_time, None) for job_id in gone),
+    ]
+
+
+def _lock(ids: list[int]) -> list[DueJob]:
+    jobs = Job.objects.filter(id__in=db.listed(ids)).select_for_update(skip_locked=True, no_key=True)
+    rows = jobs.annotate(schedule_text=Cast("schedule", TextField()), on_record=versions.is_on_record())
+    return [DueJob(*row) for row in rows.values_list(*DueJob._fields)]
+
+
+class _Firing:
+    """Decides job by job, and then writes for all of them at once."""
+
+    def __init__(self, job_ids: list[int], tick: Tick) -> None:
+        self._now = tick.now
+        self._plan = cache(partial(slots.plan, tick=tick))
+        self._unfinished: dict[int, list[JobRun]] = defaultdict(list)
+        for run in JobRun.objects.unfinished().filter(job__in=db.listed(job_ids)).order_by("id"):
+            self._unfinished[run.job_id].append(run)
+        self._new: list[tuple[DueJob, datetime, str]] = []
+        self._skipped: list[tuple[DueJob, Stretch]] = []
+        self._superseded: list[int] = []
+
+    def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
+        if not job.is_active:
+            return Move(bookmark, bookmark.last_execution_time, None)
+        try:
+            schedule = bookmarks.schedule_from(job.schedule_text)
+            _first_task(job, 0)
+        except (InvalidInput, LookupError, TypeError, AttributeError) as error:
+            self._flag(job, error)
+            return Move(bookmark, bookmark.last_execution_time, None)
+        plan = self._plan(schedule, job.missed, bookmark.next_execution_time)
+        self._skipped += [(job, stretch) for stretch in plan.skipped]
+        if plan.to_run:
+            self._admit(job, plan.to_run)
+            self._report_overruns(job, schedule)
+        return Move(bookmark, plan.last_slot or bookmark.last_execution_time, plan.next_slot)
+
+    def _admit(self, job: DueJob, to_run: tuple[datetime, ...]) -> None:
+        unfinished = self._unfinished.get(job.id, ())
+        waiting = [run for run in unfinished if run.status == Status.DUE]
+        free = runs.room(job.overlap, job.max_parallel_runs, len(unfinished))
+        if job.missed != Missed.ALL and free <= 0:
+            for run in waiting:
+                if run.slot and run.started_at is None:
+                    self._superseded.append(run.pk)
+                    self._skipped.append((job, Stretch(JobRun.SkipReason.OVERLAP, run.slot, run.slot)))
+        # Slots that catch up together take turns, whatever the policy for meeting an earlier run.
+        may_wait = job.overlap == Overlap.WAIT or free > 0
+        for index, slot in enumerate(to_run):
+            if index < free:
+                self._new.append((job, slot, Status.RUNNING))
+            elif may_wait and len(waiting) + index < slots.MAX_CATCH_UP:
+                self._new.append((job, slot, Status.DUE))
+            else:
+                stretch = Stretch(JobRun.SkipReason.OVERLAP, slot, to_run[-1], len(to_run) - index)
+                self._skipped.append((job, stretch))
+                break
+
+    def _report_overruns(self, job: DueJob, schedule: Schedule) -> None:
+        if job.overlap == Overlap.ALLOW:
+            return
+        for run in self._unfinished.get(job.id, ()):
+            if run.status != Status.RUNNING or run.overrun_reported:
+                continue
+            later = schedule.upcoming(run.admitted_at or run.triggered_at, 2)
+            if len(later) == 2 and later[1] <= self._now:
+                JobRun.objects.filter(pk=run.pk).update(overrun_reported=True)
+                reporting.overrun(run)
+
+    def _flag(self, job: DueJob, error: Exception) -> None:
+        """A job that was damaged in the database stops, on record, until it is written again."""
+        cause = str(error) if isinstance(error, InvalidInput) else f"The job's steps are damaged: {error!r}"
+        ended = {"status": Status.FAILED, "error": cause, "finished_at": self._now}
+        Job.objects.filter(pk=job.id).update(last_status=Status.FAILED, last_error=cause)
+        reporting.damaged(JobRun.objects.create(job_id=job.id, version=job.version, **ended))
+
+    def write(self) -> dict[int, list[NewTask]]:
+        """Store the runs and the skipped slots, and return the first tasks of the runs that start, by job."""
+        if self._superseded:
+            JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
+        if self._skipped:
+            self._write_skipped()
+        rows = [
+            {"job_id": job.id, "version": job.version, "slot": slot, "status": str(status)}
+            for job, slot, status in self._new
+        ]
+        tasks = defaultdict(list)
+        for (job, _, status), run_id in zip(self._new, db.insert_rows(JobRun, rows), strict=True):
+            if status == Status.RUNNING:
+                tasks[job.id].append(_first_task(job, run_id))
+        return tasks
+
+    def _write_skipped(self) -> None:
+        """A stretch that follows one with the same reason makes that longer."""
+        newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
+        jobs = Job.objects.filter(id__in=db.listed([job.id for job, _ in self._skipped]))
+        latest = JobRun.objects.filter(pk__in=jobs.values(run=Subquery(newest.values("pk")[:1])))
+        stretches = {run.job_id: run for run in latest.filter(status=Status.SKIPPED)}
+        longer, new = {}, []
+        for job, stretch in sorted(self._skipped, key=lambda entry: entry[1].first):
+            before = stretches.get(job.id)
+            end = {"last_slot": stretch.last, "finished_at": self._now}
+            if before and before.skip_reason == stretch.reason:
+                before.slot_count += stretch.slots
+                longer[before.pk] = {"id": before.pk, "slot_count": before.slot_count, **end}
+            else:
+                stretches.pop(job.id, None)
+                row = {"job_id": job.id, "version": job.version, "status": str(Status.SKIPPED), **end}
+                new.append(
+                    {
+                        **row,
+                        "skip_reason": str(stretch.reason),
+                        "slot": stretch.first,
+                        "slot_count": stretch.slots,
+                    }
+                )
+        db.update_rows(JobRun, list(longer.values()))
+        db.insert_rows(JobRun, new)
+
+
+def _first_task(job: DueJob, run_id: int) -> NewTask:
+    return launch.task_for(job.steps[0], job.name, job.options, Owner(JOB, run_id))

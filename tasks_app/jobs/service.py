@@ -1,0 +1,54 @@
+"""What the scheduler service does for jobs besides firing them."""
+
+from collections.abc import Callable
+
+from django.db.models import Exists, OuterRef
+
+from tasks_app.engine import db, limits, recurrence
+from tasks_app.engine.heartbeat import Heartbeat
+from tasks_app.jobs import bookmarks, runs, versions
+from tasks_app.models import Beat, Job, JobRun, RecurrentTask
+from tasks_app.models.jobs import JOB
+from tasks_app.schedules import Autorun
+
+REVIEW_ROWS = 2000
+
+# Called when a beat starts and by `scheduler tick`, to define the jobs that settings or code declare.
+declarers: list[Callable[[], None]] = []
+
+
+def declarer(function: Callable[[], None]) -> Callable[[], None]:
+    declarers.append(function)
+    return function
+
+
+def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:
+    """Announce a beat. The service starts, and autorun jobs run, with the first beat that finds no other.
+
+    A job that names a host runs with the first beat on that host.
+    """
+    with db.transaction():
+        limits.lock_named("the start of the scheduler service")
+        others = {other.host for other in Beat.objects.alive().exclude(pk=beat.pk) if not other.is_gone()}
+        heartbeat.beat()
+        if beat.host in others or recurrence.suspension():
+            return
+        hosts = [beat.host] if others else [beat.host, None]
+        wanted = Job.objects.filter(is_active=True, schedule__in=[Autorun(host).to_json() for host in hosts])
+        for job in wanted.order_by("id"):
+            runs.run(job, trigger=JobRun.Trigger.AUTORUN)
+
+
+def review(after_id: int) -> int:
+    """Catch up with what was done to the next few jobs behind Belfry's back. Return where to go on."""
+    page = Job.objects.filter(id__gt=after_id).order_by("id").values_list("id", flat=True)
+    last_id = page[REVIEW_ROWS - 1 :].first()
+    jobs = Job.objects.filter(id__gt=after_id, **({"id__lte": last_id} if last_id else {}))
+    if jobs.filter(~versions.is_on_record()).exists():
+        versions.record_external_changes(jobs)
+    unmarked = jobs.filter(~Exists(RecurrentTask.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"))))
+    if unmarked.exists():
+        with db.transaction():
+            ids = unmarked.select_for_update(skip_locked=True, no_key=True).values_list("id", flat=True)
+            bookmarks.place(list(ids), db.now())
+    return last_id or 0

@@ -1,0 +1,60 @@
+"""Which of a job's overdue slots run, and which are skipped and why. Nothing here touches the database."""
+
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from tasks_app.engine.recurrence import Tick
+from tasks_app.models import JobRun
+from tasks_app.models.jobs import Missed
+from tasks_app.schedules import Schedule
+from tasks_app.schedules.wallclock import TICK
+
+MAX_CATCH_UP = 100
+# How late a slot may be found and still be on time: by a scheduler that is busy, and by one that was away.
+GRACE = timedelta(minutes=1)
+GRACE_AFTER_ABSENCE = timedelta(seconds=5)
+
+
+class Stretch(NamedTuple):
+    reason: str
+    first: datetime
+    last: datetime
+    slots: int = 1
+
+
+class Plan(NamedTuple):
+    skipped: tuple[Stretch, ...]
+    to_run: tuple[datetime, ...]
+    last_slot: datetime | None
+    next_slot: datetime | None
+
+
+def plan(schedule: Schedule, missed: str, first_unhandled: datetime, tick: Tick) -> Plan:
+    now, since = tick.now, first_unhandled - TICK
+    latest = schedule.previous(now)
+    if latest is None or latest <= since:
+        return Plan((), (), None, schedule.next_after(now))
+    skipped = []
+    if tick.suspended_until and tick.suspended_until > since:
+        until = min(tick.suspended_until, now)
+        skipped.append(_stretch(schedule, JobRun.SkipReason.SUSPENDED, since, until))
+        since = until
+    to_run = _to_run(schedule, missed, since, now)
+    skipped.append(_stretch(schedule, JobRun.SkipReason.MISSED, since, to_run[0] - TICK if to_run else now))
+    return Plan(tuple(filter(None, skipped)), to_run, latest, schedule.next_after(now))
+
+
+def _to_run(schedule: Schedule, missed: str, since: datetime, now: datetime) -> tuple[datetime, ...]:
+    newest = [
+        slot for slot in schedule.past(now, MAX_CATCH_UP if missed == Missed.ALL else 2) if slot > since
+    ]
+    if missed == Missed.ALL:
+        return tuple(reversed(newest))
+    grace = GRACE if len(newest) == 1 else GRACE_AFTER_ABSENCE
+    return tuple(slot for slot in newest[:1] if missed == Missed.LATEST or now - slot <= grace)
+
+
+def _stretch(schedule: Schedule, reason: str, after: datetime, until: datetime) -> Stretch | None:
+    if until <= after or (first := schedule.next_after(after)) is None or first > until:
+        return None
+    return Stretch(reason, first, schedule.previous(until) or first, schedule.count_between(after, until))

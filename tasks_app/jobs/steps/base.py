@@ -1,0 +1,187 @@
+"""What every step has in common. Stored, a step is a call of a task: its type, its data and its options."""
+
+import inspect
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import Field, dataclass, field, fields
+from datetime import timedelta
+from typing import Any, ClassVar, Self, Unpack
+
+import msgspec
+
+from tasks_app import payloads, registry
+from tasks_app.decorator import Task
+from tasks_app.exceptions import InvalidInput, did_you_mean
+from tasks_app.masking import preview
+from tasks_app.options import OptionArguments, TaskOptions, checked_label
+
+# The kinds other than `Call`, by their task type.
+kinds: dict[str, type["Step"]] = {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """To add a kind, write a frozen dataclass with JSON fields and a `run` method:
+
+    @dataclass(frozen=True)
+    class Ping(Step, type="shop.ping"):
+        url: str
+
+        def run(self): ...
+
+    Check values in `__post_init__`, calling this class's too, and raise InvalidInput.
+    """
+
+    task_type: ClassVar[str]
+    # Whether the step can do whatever the service can, so that writing one takes a permission of its own.
+    privileged: ClassVar[bool] = False
+
+    timeout: float | None = field(default=None, kw_only=True)
+    options: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def __init_subclass__(cls, type: str | None = None) -> None:
+        if type is not None:
+            cls.task_type = type
+            kinds[type] = cls
+            registry.register(_StepType(cls))
+
+    def __post_init__(self) -> None:
+        timeout: object = self.timeout
+        if isinstance(timeout, timedelta):
+            vars(self)["timeout"] = timeout.total_seconds()
+
+    def run(self) -> Any:
+        """Do the work, in a worker. Raise to fail. `current_task()` takes `output` and `exit_code`."""
+        raise InvalidInput(f"The step kind {type(self).__name__} has no `run` method.")
+
+    def describe(self) -> str:
+        """One line for lists and mail, with no secret in it."""
+        stored = self.to_json()
+        return f"{stored['type']} {preview(payloads.encode(stored['data']))}".removesuffix(" {}")
+
+    @property
+    def is_privileged(self) -> bool:
+        return self.privileged
+
+    def using(self, *, name: str | None = None, **options: Unpack[OptionArguments]) -> Self:
+        """Return this step with other task options, or with a name under which it shares a limit."""
+        merged = checked_options({**self._all_options(), **options, **({"name": name} if name else {})})
+        step = copy(self)
+        vars(step).update(timeout=merged.pop("timeout", None), options=merged)
+        return step
+
+    def as_task(self) -> Task[..., Any]:
+        """Return the step's task with the step's options. Give `data` to its `enqueue_data`."""
+        return Task.named(self.task_type).using(**self._all_options())
+
+    @property
+    def data(self) -> dict[str, Any]:
+        values = {own.name: getattr(self, own.name) for own in self.own_fields()}
+        try:
+            data: dict[str, Any] = payloads.decode(msgspec.json.encode(values))
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"The step {type(self).__name__} cannot be stored as JSON: {error}.") from None
+        return data
+
+    @classmethod
+    def own_fields(cls) -> list[Field[Any]]:
+        """The fields that the kind adds, which are its task's data."""
+        return [own for own in fields(cls) if own.name not in ("timeout", "options")]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": self.task_type, "data": self.data, "options": checked_options(self._all_options())}
+
+    @staticmethod
+    def from_json(stored: Any) -> "Step":
+        try:
+            parts = msgspec.convert(stored, StoredStep)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"This is not a step: {error}.") from None
+        registry.discover()
+        kind = kinds.get(parts.type)
+        step = kind.from_data(parts.data) if kind else Call(parts.type, **parts.data)
+        return step.using(**parts.options)
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Self:
+        known = [own.name for own in cls.own_fields()]
+        if unknown := data.keys() - known:
+            name = min(unknown)
+            raise InvalidInput(f"The step {cls.__name__} has no field {name!r}.{did_you_mean(name, known)}")
+        try:
+            return msgspec.convert(data, cls)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"The step {cls.__name__} is not valid: {str(error).rstrip('.')}.") from None
+
+    def _all_options(self) -> dict[str, Any]:
+        return self.options if self.timeout is None else {**self.options, "timeout": self.timeout}
+
+
+class StoredStep(msgspec.Struct, forbid_unknown_fields=True):
+    type: str
+    data: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+
+
+class Call(Step):
+    """A call of a registered task, given as the task or as its type, with its arguments by name."""
+
+    def __init__(self, task: Task[..., Any] | str, /, **arguments: Any) -> None:
+        if not isinstance(task, Task | str):
+            # Celery's tasks go by their name.
+            if not isinstance(getattr(task, "name", None), str):
+                raise InvalidInput(f"jobs.Call needs a task or its type, not {task!r}. Is @task missing?")
+            task = task.name
+        vars(self).update(task_type=task if isinstance(task, str) else task.type, arguments=arguments)
+        vars(self).update(timeout=None, options={})
+        if isinstance(task, Task):
+            chosen, usual = msgspec.structs.asdict(task.options), task.task_type.options
+            changed = {option: value for option, value in chosen.items() if value != getattr(usual, option)}
+            vars(self).update(vars(self.using(name=task.template.name, **changed)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"<Call {self.describe()}>"
+
+    @property
+    def data(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = vars(self)["arguments"]
+        return arguments
+
+    @property
+    def is_privileged(self) -> bool:
+        return is_privileged(self.task_type)
+
+
+def is_privileged(task_type: str) -> bool:
+    """Whether a task of this type is a privileged step, by whichever way it is enqueued."""
+    registry.discover()
+    return task_type in kinds and kinds[task_type].privileged
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return task options, which may include a `name`, in the form in which they are stored."""
+    given = dict(options)
+    name = {"name": checked_label("name", given.pop("name"))} if "name" in given else {}
+    checked = TaskOptions().replace(**given)
+    return {option: getattr(checked, option) for option in sorted(given)} | name
+
+
+class _StepType(registry.TaskType):
+    def __init__(self, kind: type[Step]) -> None:
+        def run(**data: Any) -> Any:
+            return kind.from_data(data).run()
+
+        self._kind = kind
+        super().__init__(kind.task_type, run, TaskOptions(on_crash="fail"))
+
+    @property
+    def origin(self) -> str:
+        return f"{self._kind.__qualname__} in {inspect.getfile(self._kind)}"
+
+    def encode(self, data: Any) -> str:
+        encoded = super().encode(data)
+        self._kind.from_data(data)
+        return encoded

@@ -1,0 +1,93 @@
+"""The one way in which a job's row changes: with a new version, and with its bookmark kept in step."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from django.db import connection
+from django.db.models import Exists, OuterRef, Q
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import as_json
+from tasks_app.jobs import bookmarks, fields
+from tasks_app.models import Job, JobVersion
+from tasks_app.models.fields import JSONTextField
+from tasks_app.models.jobs import ChangeReason, JobQuerySet, Revision
+
+Columns = dict[str, Any]
+
+_JOBS, _VERSIONS = Job._meta.db_table, JobVersion._meta.db_table
+_REVISION = ", ".join(field.name for field in Revision._meta.fields)
+_JSON_COLUMNS = {field.name for field in Revision._meta.fields if isinstance(field, JSONTextField)}
+
+
+def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
+    """Store new jobs, each given with its `uuid` and `tenant_id`, and return their ids in order."""
+    if not definitions:
+        return []
+    now, stamp = db.now(), audit.columns(ChangeReason.NEW_RECORD)
+    stamp = {**stamp, "created_by": stamp["modified_by"]}
+    rows = [{**each, **stamp, "version": 1, "valid_from": now, "created_at": now} for each in definitions]
+    ids = db.insert_rows(Job, [_as_stored(row) for row in rows])
+    _open_versions(ids)
+    bookmarks.place(ids, now)
+    return ids
+
+
+def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit, *, restart: bool = False) -> None:
+    """Give jobs, which the caller has locked, a new version with these columns changed."""
+    if not changes:
+        return
+    now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
+    rows, rescheduled = [], []
+    for job, columns in changes:
+        row = {name: getattr(job, name) for name in fields.NAMES} | columns
+        if restart or (row["schedule"], row["is_active"]) != (job.schedule, job.is_active):
+            rescheduled.append(job.pk)
+        rows.append({"id": job.pk, **row, **stamp, "version": job.version + 1, "valid_from": after(job, now)})
+    db.update_rows(Job, [_as_stored(row) for row in rows])
+    ids = [job.pk for job, _ in changes]
+    sql = db.dialect()
+    db.query(
+        f"""UPDATE {_VERSIONS} SET valid_to = job.valid_from FROM {_JOBS} AS job
+            WHERE job.id {sql.among("ids")} AND job_id = job.id AND valid_to IS NULL""",
+        ids=sql.number_list(ids),
+    )
+    _open_versions(ids)
+    bookmarks.place(ids, now, keep_slots_of=set(ids) - set(rescheduled))
+
+
+def after(job: Job, now: datetime) -> datetime:
+    """When the job's current version ends: later than it began whatever the clock."""
+    return max(now, job.valid_from + timedelta(microseconds=1))
+
+
+def is_on_record() -> Exists:
+    """Whether a job's row is its current version. Someone may have changed it with update() or with SQL."""
+    same = Q(**{name: OuterRef(name) for name in fields.NAMES if name != "party_id"})
+    return Exists(JobVersion.objects.filter(same, job=OuterRef("pk"), version=OuterRef("version")))
+
+
+def record_external_changes(jobs: JobQuerySet) -> None:
+    """Make a version of each change that bypassed `revise`. The job starts afresh, as after any edit."""
+    with db.transaction():
+        changed = jobs.filter(~is_on_record()).select_for_update(skip_locked=True)
+        revise([(job, {}) for job in changed], fields.Audit(reason=ChangeReason.EXTERNAL), restart=True)
+
+
+def _open_versions(ids: Sequence[int]) -> None:
+    sql = db.dialect()
+    db.query(
+        f"""INSERT INTO {_VERSIONS} (job_id, {_REVISION})
+            SELECT id, {_REVISION} FROM {_JOBS} WHERE id {sql.among("ids")}""",
+        ids=sql.number_list(ids),
+    )
+
+
+def _as_stored(row: Mapping[str, Any]) -> Columns:
+    stored = {name: as_json(value) if name in _JSON_COLUMNS else value for name, value in row.items()}
+    for name in ("uuid", "party_id"):
+        if isinstance(stored.get(name), UUID):
+            stored[name] = Job._meta.get_field(name).get_db_prep_value(stored[name], connection)  # type: ignore[union-attr]
+    return stored

@@ -1,0 +1,691 @@
+import uuid
+
+import django.db.models.deletion
+import django.db.models.functions.datetime
+from django.conf import settings
+from django.db import migrations, models
+
+import tasks_app.models.fields
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = [
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
+    ]
+
+    operations = [
+        migrations.CreateModel(
+            name="Beat",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        help_text="New at every start.", max_length=400, primary_key=True, serialize=False
+                    ),
+                ),
+                ("host", models.CharField(max_length=255)),
+                ("pid", models.IntegerField()),
+                ("started_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("last_seen", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+            ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.CreateModel(
+            name="Queue",
+            fields=[
+                ("name", models.CharField(max_length=200, primary_key=True, serialize=False)),
+                ("paused", models.BooleanField(default=False)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Suspension",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("began_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("ended_at", models.DateTimeField(blank=True, null=True)),
+                ("by", models.CharField(blank=True, max_length=200)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Worker",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        help_text="New at every start.", max_length=400, primary_key=True, serialize=False
+                    ),
+                ),
+                ("host", models.CharField(max_length=255)),
+                ("pid", models.IntegerField()),
+                ("started_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("last_seen", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("concurrency", models.IntegerField(default=1)),
+                (
+                    "queues",
+                    models.JSONField(default=list, help_text="Empty for every queue but other hosts' own."),
+                ),
+                ("excluded_queues", models.JSONField(default=list)),
+            ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.CreateModel(
+            name="FutureTask",
+            fields=[
+                ("type", models.CharField(max_length=200)),
+                ("name", models.CharField(blank=True, max_length=200, null=True)),
+                ("queue", models.CharField(db_default="default", max_length=200)),
+                ("data", tasks_app.models.fields.JSONTextField()),
+                ("options", tasks_app.models.fields.JSONTextField(default=dict)),
+                ("attempt", models.IntegerField(db_default=1)),
+                ("owner_kind", models.CharField(blank=True, max_length=20, null=True)),
+                ("owner_id", models.BigIntegerField(blank=True, null=True)),
+                ("owner_step", models.IntegerField(blank=True, null=True)),
+                ("create_time", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("priority", models.IntegerField(db_default=0)),
+                (
+                    "attempts",
+                    models.IntegerField(db_default=1, help_text="The number of the last attempt allowed."),
+                ),
+                ("crashes", models.SmallIntegerField(db_default=0)),
+                (
+                    "alone",
+                    models.BooleanField(
+                        db_default=False, help_text="Never claimed together with another task."
+                    ),
+                ),
+                ("max_running", models.IntegerField(blank=True, null=True)),
+                ("limit_key", models.BigIntegerField(blank=True, null=True)),
+                ("unknown_since", models.DateTimeField(blank=True, null=True)),
+                ("id", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("execution_time", models.DateTimeField(db_index=True)),
+                ("is_retry", models.BooleanField(db_default=False)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(fields=["type", "name"], name="belfry_future_by_type"),
+                    models.Index(
+                        condition=models.Q(("owner_id__isnull", False)),
+                        fields=["owner_id"],
+                        name="belfry_future_owner",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="RecurrentTask",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("type", models.CharField(max_length=200)),
+                ("owner_kind", models.CharField(blank=True, max_length=20, null=True)),
+                ("owner_id", models.BigIntegerField(blank=True, null=True)),
+                ("last_execution_time", models.DateTimeField(blank=True, null=True)),
+                ("next_execution_time", models.DateTimeField(blank=True, db_index=True, null=True)),
+                ("last_worker_task_id", models.BigIntegerField(blank=True, db_index=True, null=True)),
+                ("last_worker_status", models.SmallIntegerField(blank=True, null=True)),
+                ("last_worker_running_time", models.FloatField(blank=True, null=True)),
+                ("create_time", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("change_time", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("type", "name"), name="one_bookmark_per_schedule"),
+                    models.UniqueConstraint(fields=("owner_kind", "owner_id"), name="one_bookmark_per_owner"),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="TaskRun",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("type", models.CharField(max_length=200)),
+                ("name", models.CharField(blank=True, max_length=200, null=True)),
+                ("queue", models.CharField(db_default="default", max_length=200)),
+                ("data", tasks_app.models.fields.JSONTextField()),
+                ("options", tasks_app.models.fields.JSONTextField(default=dict)),
+                ("attempt", models.IntegerField(db_default=1)),
+                ("owner_kind", models.CharField(blank=True, max_length=20, null=True)),
+                ("owner_id", models.BigIntegerField(blank=True, null=True)),
+                ("owner_step", models.IntegerField(blank=True, null=True)),
+                ("create_time", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("task_id", models.BigIntegerField(db_index=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("timed_out", "Timed out"),
+                            ("lost", "Worker lost"),
+                            ("cancelled", "Cancelled"),
+                            ("postponed", "Postponed"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                ("final", models.BooleanField(help_text="No further attempt follows.")),
+                ("worker", models.TextField(blank=True, null=True)),
+                ("started_at", models.DateTimeField(blank=True, null=True)),
+                ("finished_at", models.DateTimeField(db_index=True)),
+                ("duration", models.FloatField(blank=True, help_text="In seconds.", null=True)),
+                ("result", tasks_app.models.fields.JSONTextField(blank=True, null=True)),
+                ("error", models.TextField(blank=True, db_default="")),
+                ("traceback", models.TextField(blank=True, db_default="")),
+                ("output", models.TextField(blank=True, null=True)),
+                ("exit_code", models.IntegerField(blank=True, null=True)),
+                (
+                    "retried_as",
+                    models.BigIntegerField(
+                        blank=True, help_text="The task that was made to retry it.", null=True
+                    ),
+                ),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("status", "succeeded"), _negated=True),
+                        fields=["finished_at"],
+                        name="belfry_run_unsuccessful",
+                    ),
+                    models.Index(
+                        condition=models.Q(("owner_id__isnull", False)),
+                        fields=["owner_id"],
+                        name="belfry_run_owner",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Tenant",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200, unique=True)),
+                (
+                    "members",
+                    models.ManyToManyField(
+                        blank=True, related_name="belfry_tenants", to=settings.AUTH_USER_MODEL
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("description", models.TextField(blank=True)),
+                ("schedule", tasks_app.models.fields.JSONTextField()),
+                ("steps", tasks_app.models.fields.JSONTextField()),
+                (
+                    "options",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="Task options for every step."
+                    ),
+                ),
+                ("is_active", models.BooleanField(default=True)),
+                (
+                    "missed",
+                    models.CharField(
+                        choices=[
+                            ("latest", "Catch up with one run"),
+                            ("skip", "Skip them"),
+                            ("all", "Run every one"),
+                        ],
+                        default="latest",
+                        max_length=10,
+                        verbose_name="missed slots",
+                    ),
+                ),
+                (
+                    "overlap",
+                    models.CharField(
+                        choices=[
+                            ("wait", "The newest slot waits"),
+                            ("skip", "Skip the slot"),
+                            ("allow", "Run side by side"),
+                        ],
+                        default="wait",
+                        max_length=10,
+                    ),
+                ),
+                (
+                    "max_parallel_runs",
+                    models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap."),
+                ),
+                (
+                    "notify",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=list, help_text="Further addresses for failure mail."
+                    ),
+                ),
+                ("party_id", models.UUIDField(blank=True, null=True)),
+                (
+                    "origin",
+                    models.TextField(
+                        blank=True, help_text="What maintains the job, such as settings or a crontab."
+                    ),
+                ),
+                ("version", models.PositiveIntegerField()),
+                ("valid_from", models.DateTimeField()),
+                ("modified_by", models.CharField(max_length=200)),
+                ("performed_by", models.CharField(max_length=200)),
+                (
+                    "change_reason_code",
+                    models.CharField(
+                        choices=[
+                            ("system.new_record", "Created"),
+                            ("system.update", "Changed"),
+                            ("system.import", "Imported"),
+                            ("system.restore", "Restored an earlier version"),
+                            ("system.external_change", "Changed directly in the database"),
+                            ("common.correction", "Corrected a mistake"),
+                            ("common.maintenance", "Maintenance"),
+                            ("common.other", "Other"),
+                        ],
+                        max_length=40,
+                    ),
+                ),
+                ("change_commentary", models.TextField(blank=True)),
+                ("uuid", models.UUIDField(default=uuid.uuid4, unique=True)),
+                ("created_by", models.CharField(max_length=200)),
+                ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("deleted_at", models.DateTimeField(blank=True, null=True)),
+                ("run_count", models.BigIntegerField(db_default=0)),
+                ("total_duration", models.FloatField(db_default=0.0)),
+                ("last_run_at", models.DateTimeField(blank=True, null=True)),
+                ("last_status", models.CharField(blank=True, db_default="", max_length=10)),
+                ("last_duration", models.FloatField(blank=True, null=True)),
+                ("last_error", models.TextField(blank=True, db_default="")),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        blank=True,
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="jobs",
+                        to="tasks_app.tenant",
+                    ),
+                ),
+            ],
+            options={
+                "permissions": [
+                    ("operate", "Can run, retry, cancel, pause and suspend"),
+                    ("write_privileged_steps", "Can write shell, SQL, command and generic agent steps"),
+                    ("use_control_api", "Can use the control API"),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="WorkerTask",
+            fields=[
+                ("type", models.CharField(max_length=200)),
+                ("name", models.CharField(blank=True, max_length=200, null=True)),
+                ("queue", models.CharField(db_default="default", max_length=200)),
+                ("data", tasks_app.models.fields.JSONTextField()),
+                ("options", tasks_app.models.fields.JSONTextField(default=dict)),
+                ("attempt", models.IntegerField(db_default=1)),
+                ("owner_kind", models.CharField(blank=True, max_length=20, null=True)),
+                ("owner_id", models.BigIntegerField(blank=True, null=True)),
+                ("owner_step", models.IntegerField(blank=True, null=True)),
+                ("create_time", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("priority", models.IntegerField(db_default=0)),
+                (
+                    "attempts",
+                    models.IntegerField(db_default=1, help_text="The number of the last attempt allowed."),
+                ),
+                ("crashes", models.SmallIntegerField(db_default=0)),
+                (
+                    "alone",
+                    models.BooleanField(
+                        db_default=False, help_text="Never claimed together with another task."
+                    ),
+                ),
+                ("max_running", models.IntegerField(blank=True, null=True)),
+                ("limit_key", models.BigIntegerField(blank=True, null=True)),
+                ("unknown_since", models.DateTimeField(blank=True, null=True)),
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("parked", models.BooleanField(db_default=False)),
+                (
+                    "cancelled",
+                    models.BooleanField(db_default=False, help_text="Asked to stop while it was running."),
+                ),
+                ("lock_token", models.BigIntegerField(blank=True, null=True)),
+                ("lock_key", models.BigIntegerField(db_default=0)),
+                ("lock_time", models.DateTimeField(blank=True, null=True)),
+                ("lock_update_time", models.DateTimeField(blank=True, null=True)),
+                (
+                    "worker",
+                    models.TextField(blank=True, help_text="Empty for a lock taken by hand.", null=True),
+                ),
+                ("output", models.TextField(blank=True, null=True)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("lock_token__isnull", True), ("parked", False)),
+                        fields=["queue", "-priority", "id"],
+                        name="belfry_ready",
+                    ),
+                    models.Index(
+                        condition=models.Q(("lock_token__isnull", True), ("parked", False)),
+                        fields=["type", "name"],
+                        name="belfry_ready_by_type",
+                    ),
+                    models.Index(
+                        condition=models.Q(("lock_token__isnull", False)),
+                        fields=["type", "name"],
+                        name="belfry_running",
+                    ),
+                    models.Index(
+                        condition=models.Q(("parked", True)),
+                        fields=["limit_key", "queue", "-priority", "id"],
+                        name="belfry_parked",
+                    ),
+                    models.Index(
+                        condition=models.Q(("parked", True)),
+                        fields=["type", "name"],
+                        name="belfry_parked_by_type",
+                    ),
+                    models.Index(
+                        condition=models.Q(("owner_id__isnull", False)),
+                        fields=["owner_id"],
+                        name="belfry_task_owner",
+                    ),
+                ],
+                "constraints": [
+                    models.CheckConstraint(
+                        condition=models.Q(("parked", True), ("lock_token__isnull", False), _negated=True),
+                        name="parked_task_is_not_locked",
+                    )
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="JobRun",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("version", models.PositiveIntegerField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("due", "Due"),
+                            ("running", "Running"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                            ("skipped", "Skipped"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                (
+                    "trigger",
+                    models.CharField(
+                        choices=[("schedule", "Schedule"), ("manual", "Manual"), ("autorun", "Autorun")],
+                        db_default="schedule",
+                        max_length=10,
+                    ),
+                ),
+                ("triggered_by", models.CharField(blank=True, db_default="", max_length=200)),
+                (
+                    "triggered_at",
+                    models.DateTimeField(db_default=django.db.models.functions.datetime.Now(), db_index=True),
+                ),
+                (
+                    "slot",
+                    models.DateTimeField(
+                        blank=True, help_text="For a skipped stretch, its first slot.", null=True
+                    ),
+                ),
+                ("last_slot", models.DateTimeField(blank=True, null=True)),
+                ("slot_count", models.BigIntegerField(db_default=1)),
+                (
+                    "skip_reason",
+                    models.CharField(
+                        blank=True,
+                        choices=[
+                            ("missed", "No scheduler was running"),
+                            ("overlap", "An earlier run was still going"),
+                            ("suspended", "The scheduler was suspended"),
+                            ("inactive", "The job was switched off while the run waited"),
+                        ],
+                        db_default="",
+                        max_length=10,
+                    ),
+                ),
+                (
+                    "step",
+                    models.IntegerField(
+                        db_default=0, help_text="The step that it is at or ended at, counted from 0."
+                    ),
+                ),
+                (
+                    "admitted_at",
+                    models.DateTimeField(blank=True, help_text="If it was held back or resumed.", null=True),
+                ),
+                (
+                    "started_at",
+                    models.DateTimeField(
+                        blank=True, help_text="Known once the first step has ended.", null=True
+                    ),
+                ),
+                ("finished_at", models.DateTimeField(blank=True, null=True)),
+                (
+                    "duration",
+                    models.FloatField(blank=True, help_text="The seconds that its steps took.", null=True),
+                ),
+                ("exit_code", models.IntegerField(blank=True, null=True)),
+                ("error", models.TextField(blank=True, db_default="")),
+                ("cancel_requested", models.BooleanField(db_default=False)),
+                ("overrun_reported", models.BooleanField(db_default=False)),
+                (
+                    "counted_duration",
+                    models.FloatField(blank=True, help_text="Its share of the job's counters.", null=True),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="runs",
+                        to="tasks_app.job",
+                    ),
+                ),
+            ],
+            options={
+                "indexes": [
+                    models.Index(fields=["job", "-id"], name="belfry_runs_of_job"),
+                    models.Index(
+                        condition=models.Q(("finished_at", None)),
+                        fields=["job"],
+                        name="belfry_unfinished_runs",
+                    ),
+                ],
+                "constraints": [
+                    models.UniqueConstraint(fields=("job", "slot"), name="one_run_per_slot"),
+                    models.CheckConstraint(
+                        condition=models.Q(
+                            models.Q(("status__in", ["due", "running"]), ("finished_at", None)),
+                            models.Q(
+                                models.Q(("status__in", ["due", "running"]), _negated=True),
+                                models.Q(("finished_at", None), _negated=True),
+                            ),
+                            _connector="OR",
+                        ),
+                        name="run_is_over_when_it_has_an_end",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="JobVersion",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("description", models.TextField(blank=True)),
+                ("schedule", tasks_app.models.fields.JSONTextField()),
+                ("steps", tasks_app.models.fields.JSONTextField()),
+                (
+                    "options",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="Task options for every step."
+                    ),
+                ),
+                ("is_active", models.BooleanField(default=True)),
+                (
+                    "missed",
+                    models.CharField(
+                        choices=[
+                            ("latest", "Catch up with one run"),
+                            ("skip", "Skip them"),
+                            ("all", "Run every one"),
+                        ],
+                        default="latest",
+                        max_length=10,
+                        verbose_name="missed slots",
+                    ),
+                ),
+                (
+                    "overlap",
+                    models.CharField(
+                        choices=[
+                            ("wait", "The newest slot waits"),
+                            ("skip", "Skip the slot"),
+                            ("allow", "Run side by side"),
+                        ],
+                        default="wait",
+                        max_length=10,
+                    ),
+                ),
+                (
+                    "max_parallel_runs",
+                    models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap."),
+                ),
+                (
+                    "notify",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=list, help_text="Further addresses for failure mail."
+                    ),
+                ),
+                ("party_id", models.UUIDField(blank=True, null=True)),
+                (
+                    "origin",
+                    models.TextField(
+                        blank=True, help_text="What maintains the job, such as settings or a crontab."
+                    ),
+                ),
+                ("version", models.PositiveIntegerField()),
+                ("valid_from", models.DateTimeField()),
+                ("modified_by", models.CharField(max_length=200)),
+                ("performed_by", models.CharField(max_length=200)),
+                (
+                    "change_reason_code",
+                    models.CharField(
+                        choices=[
+                            ("system.new_record", "Created"),
+                            ("system.update", "Changed"),
+                            ("system.import", "Imported"),
+                            ("system.restore", "Restored an earlier version"),
+                            ("system.external_change", "Changed directly in the database"),
+                            ("common.correction", "Corrected a mistake"),
+                            ("common.maintenance", "Maintenance"),
+                            ("common.other", "Other"),
+                        ],
+                        max_length=40,
+                    ),
+                ),
+                ("change_commentary", models.TextField(blank=True)),
+                (
+                    "valid_to",
+                    models.DateTimeField(blank=True, help_text="Empty while it is current.", null=True),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="versions",
+                        to="tasks_app.job",
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("job", "version"), name="one_row_per_version"),
+                    models.UniqueConstraint(
+                        condition=models.Q(("valid_to", None)), fields=("job",), name="one_current_version"
+                    ),
+                    models.CheckConstraint(
+                        condition=models.Q(("valid_to__gt", models.F("valid_from"))),
+                        name="version_has_a_period",
+                    ),
+                ],
+            },
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["name"], name="belfry_job_name"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(
+                condition=models.Q(("origin", ""), _negated=True), fields=["origin"], name="belfry_job_origin"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("deleted_at", None)), fields=("tenant", "name"), name="one_job_per_name"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("deleted_at", None), ("tenant", None)),
+                fields=("name",),
+                name="one_system_job_per_name",
+            ),
+        ),
+    ]

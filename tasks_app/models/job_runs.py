@@ -1,0 +1,98 @@
+"""The history of jobs: every run, and every stretch of slots that did not run."""
+
+from typing import Self
+
+from django.db import models
+from django.db.models import Exists, OuterRef, Q
+from django.db.models.functions import Now
+
+from tasks_app.models.jobs import JOB, Job, JobVersion
+from tasks_app.models.runs import TaskRun
+from tasks_app.models.tasks import WorkerTask
+from tasks_app.options import MAX_LABEL_LENGTH
+
+UNFINISHED = Q(finished_at=None)
+
+
+class JobRunQuerySet(models.QuerySet["JobRun"]):
+    def unfinished(self) -> Self:
+        return self.filter(UNFINISHED)
+
+    def with_progress(self) -> Self:
+        """Annotate `has_begun`, which is false while the first step still waits for a worker."""
+        at_work = WorkerTask.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"), lock_token__isnull=False)
+        on_record = TaskRun.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"))
+        return self.annotate(has_begun=Exists(at_work) | Exists(on_record))
+
+
+class JobRun(models.Model):
+    class Status(models.TextChoices):
+        DUE = "due"  # Held back by an earlier run of the job.
+        RUNNING = "running"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+        SKIPPED = "skipped"
+
+    class Trigger(models.TextChoices):
+        SCHEDULE = "schedule"
+        MANUAL = "manual"
+        AUTORUN = "autorun"
+
+    class SkipReason(models.TextChoices):
+        MISSED = "missed", "No scheduler was running"
+        OVERLAP = "overlap", "An earlier run was still going"
+        SUSPENDED = "suspended", "The scheduler was suspended"
+        INACTIVE = "inactive", "The job was switched off while the run waited"
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="runs", db_index=False)
+    version = models.PositiveIntegerField()
+    status = models.CharField(max_length=10, choices=Status)
+    trigger = models.CharField(max_length=10, choices=Trigger, db_default=Trigger.SCHEDULE.value)
+    triggered_by = models.CharField(max_length=MAX_LABEL_LENGTH, db_default="", blank=True)
+    triggered_at = models.DateTimeField(db_default=Now(), db_index=True)
+    slot = models.DateTimeField(null=True, blank=True, help_text="For a skipped stretch, its first slot.")
+    last_slot = models.DateTimeField(null=True, blank=True)
+    slot_count = models.BigIntegerField(db_default=1)
+    skip_reason = models.CharField(max_length=10, choices=SkipReason, db_default="", blank=True)
+    step = models.IntegerField(db_default=0, help_text="The step that it is at or ended at, counted from 0.")
+    admitted_at = models.DateTimeField(null=True, blank=True, help_text="If it was held back or resumed.")
+    started_at = models.DateTimeField(null=True, blank=True, help_text="Known once the first step has ended.")
+    finished_at = models.DateTimeField(null=True, blank=True)
+    duration = models.FloatField(null=True, blank=True, help_text="The seconds that its steps took.")
+    exit_code = models.IntegerField(null=True, blank=True)
+    error = models.TextField(db_default="", blank=True)
+    cancel_requested = models.BooleanField(db_default=False)
+    overrun_reported = models.BooleanField(db_default=False)
+    counted_duration = models.FloatField(null=True, blank=True, help_text="Its share of the job's counters.")
+
+    objects = JobRunQuerySet.as_manager()
+
+    has_begun: bool  # From `with_progress`.
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(name="one_run_per_slot", fields=["job", "slot"]),
+            models.CheckConstraint(
+                name="run_is_over_when_it_has_an_end",
+                condition=Q(status__in=["due", "running"]) & UNFINISHED
+                | ~Q(status__in=["due", "running"]) & ~UNFINISHED,
+            ),
+        ]
+        indexes = [
+            models.Index(name="belfry_runs_of_job", fields=["job", "-id"]),
+            models.Index(name="belfry_unfinished_runs", fields=["job"], condition=UNFINISHED),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job} #{self.pk}"
+
+    @property
+    def definition(self) -> JobVersion:
+        """The version that it runs, whatever has become of the job since."""
+        return JobVersion.objects.get(job=self.job_id, version=self.version)
+
+    @property
+    def step_runs(self) -> models.QuerySet[TaskRun]:
+        """Every finished attempt at its steps, in order. `owner_step` says which step."""
+        return TaskRun.objects.filter(owner_kind=JOB, owner_id=self.pk).order_by("id")
