@@ -1,0 +1,48 @@
+"""What Belfry's management commands share."""
+
+import json
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import Error, OperationalError, ProgrammingError, connection
+
+from tasks_app.engine import db
+from tasks_app.exceptions import BelfryError
+
+
+class BelfryCommand(BaseCommand):
+    """A command that reports a refusal, an outage or missing tables in one line, and exits with status 1."""
+
+    # The system checks would import the admin and every view on each call. `manage.py check` runs them.
+    requires_system_checks = []
+
+    def execute(self, *args: Any, **options: Any) -> str | None:
+        try:
+            return super().execute(*args, **options)
+        except BelfryError as error:
+            raise CommandError(error) from error
+        except (*db.OUTAGES, ProgrammingError) as error:
+            if isinstance(error, OperationalError | ProgrammingError) and _lacks_migrations():
+                raise CommandError(
+                    "Belfry's tables are missing or out of date. Run the `migrate` command first."
+                ) from error
+            if isinstance(error, ProgrammingError):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise CommandError(f"The database is not available: {cause}") from error
+
+    def write_json(self, value: Any) -> None:
+        self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=False, indent=2))
+
+
+def _lacks_migrations() -> bool:
+    if connection.connection is None:
+        return False  # Asking would only wait for the server a second time.
+    from django.db.migrations.executor import MigrationExecutor
+
+    try:
+        executor = MigrationExecutor(connection)
+        return bool(executor.migration_plan(executor.loader.graph.leaf_nodes("tasks_app")))
+    except Error:
+        return False
