@@ -375,6 +375,13 @@ class Migration(migrations.Migration):
                 ("limit_key", models.BigIntegerField(blank=True, null=True)),
                 ("unknown_since", models.DateTimeField(blank=True, null=True)),
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                (
+                    "due_time",
+                    models.DateTimeField(
+                        db_default=django.db.models.functions.datetime.Now(),
+                        help_text="When this attempt began to wait.",
+                    ),
+                ),
                 ("parked", models.BooleanField(db_default=False)),
                 (
                     "cancelled",

@@ -50,6 +50,7 @@ class WorkerTask(LiveTask):
     """A task that is due. It is ready, parked behind a full limit, or locked by whoever runs it."""
 
     id = models.BigAutoField(primary_key=True)
+    due_time = models.DateTimeField(db_default=Now(), help_text="When this attempt began to wait.")
     parked = models.BooleanField(db_default=False)
     cancelled = models.BooleanField(db_default=False, help_text="Asked to stop while it was running.")
     lock_token = models.BigIntegerField(null=True, blank=True)
