@@ -1,0 +1,120 @@
+"""Whether Belfry is doing its work. It is judged by progress, since a process can be up and do nothing."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+
+from celery import current_app
+from django.db import Error as DatabaseError
+from django.db.models import QuerySet
+
+from tasks_app import conf
+from tasks_app.engine import courier, db, queues
+from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
+from tasks_app.models.jobs import JOB
+from tasks_app.models.tasks import READY, RUNNING
+
+MAX_SCHEDULE_DELAY = conf.Setting("SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY", conf.Seconds, 60.0)
+MAX_QUEUE_WAIT = conf.Setting("SCHEDULER_HEALTH_MAX_QUEUE_WAIT", conf.Seconds, 300.0)
+
+MOST_NAMED = 5
+MOST_COUNTED = 1000
+RUNS_SEARCHED = 50_000
+
+
+def check() -> list[str]:
+    """Return the problems, one line each. They name the jobs and queues of every tenant."""
+    return database_problems() + broker_problems()
+
+
+def database_problems() -> list[str]:
+    """All that the database can tell, which is everything but the state of the broker."""
+    try:
+        now = db.now()
+        return [problem for examine in _EXAMINATIONS for problem in examine(now)]
+    except DatabaseError as error:
+        return [f"The database cannot be used: {_first_line(error)}"]
+
+
+def broker_problems() -> list[str]:
+    try:
+        with current_app.connection_for_write(transport_options=courier.TRANSPORT_OPTIONS) as broker:
+            broker.ensure_connection(max_retries=0)
+    except Exception as error:  # Each transport has errors of its own.
+        return [f"The broker cannot be reached: {_first_line(error)}"]
+    return []
+
+
+def next_in_line(queue: str) -> datetime | None:
+    """When the task that a worker would take next became due."""
+    ready = WorkerTask.objects.filter(READY, queue=queue).order_by("-priority", "id")
+    return ready.values_list("due_time", flat=True).first()
+
+
+def _overdue_schedules(now: datetime) -> Iterator[str]:
+    deadline = now - timedelta(seconds=MAX_SCHEDULE_DELAY.value)
+    overdue = RecurrentTask.objects.filter(next_execution_time__lt=deadline, owner_kind__isnull=False)
+    earliest = list(overdue.order_by("next_execution_time")[:MOST_NAMED])
+    if not earliest:
+        return
+    # The bookmark of a tenant's job goes by the job's UUID.
+    jobs = Job.objects.filter(id__in=[each.owner_id for each in earliest if each.owner_kind == JOB])
+    job_names = {(JOB, pk): name for pk, name in jobs.values_list("id", "name")}
+    names = [repr(job_names.get((each.owner_kind or "", each.owner_id or 0), each.name)) for each in earliest]
+    cause = "Beat is not keeping up." if Beat.objects.alive().exists() else "No beat is running."
+    delay = _since(earliest[0].next_execution_time or deadline, now)
+    yield f"Schedules overdue by up to {delay} ({_count(overdue)}): {', '.join(names)}. {cause}"
+
+
+def _stalled_queues(now: datetime) -> Iterator[str]:
+    deadline = now - timedelta(seconds=MAX_QUEUE_WAIT.value)
+    for queue in queues.with_ready_tasks():
+        due = next_in_line(queue)
+        if due and due < deadline and not _has_moved(queue, since=deadline):
+            cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
+            yield f"Queue {queue!r} is not moving: its next task has waited {_since(due, now)}. {cause}"
+
+
+def _has_moved(queue: str, since: datetime) -> bool:
+    """A long queue is healthy for as long as workers take from it."""
+    if WorkerTask.objects.filter(RUNNING, queue=queue, lock_time__gte=since).exists():
+        return True
+    recent = TaskRun.objects.filter(finished_at__gte=since)
+    newest_first = recent.order_by("-finished_at").values_list("finished_at", flat=True)
+    horizon = newest_first[RUNS_SEARCHED:].first() or since
+    return recent.filter(finished_at__gte=horizon, queue=queue, worker__isnull=False).exists()
+
+
+def _late_future_tasks(now: datetime) -> Iterator[str]:
+    late = FutureTask.objects.filter(execution_time__lt=now - timedelta(seconds=MAX_QUEUE_WAIT.value))
+    if earliest := late.order_by("execution_time").values_list("execution_time", flat=True).first():
+        cause = "Workers are not keeping up." if Worker.objects.alive().exists() else "No worker is running."
+        yield f"Deferred tasks overdue by up to {_since(earliest, now)} ({_count(late)}). {cause}"
+
+
+def _abandoned_tasks(now: datetime) -> Iterator[str]:
+    deadline = now - timedelta(seconds=conf.LOCK_TIMEOUT.value + MAX_QUEUE_WAIT.value)
+    held = WorkerTask.objects.filter(RUNNING, lock_time__lt=deadline, worker__isnull=False)
+    abandoned = held.exclude(worker__in=Worker.objects.filter(last_seen__gte=deadline).values("id"))
+    if abandoned.exists():
+        yield f"Tasks held by workers that have gone silent ({_count(abandoned)}). None has taken them over."
+
+
+_EXAMINATIONS: tuple[Callable[[datetime], Iterator[str]], ...] = (
+    _overdue_schedules,
+    _stalled_queues,
+    _late_future_tasks,
+    _abandoned_tasks,
+)
+
+
+def _count(rows: QuerySet[RecurrentTask] | QuerySet[FutureTask] | QuerySet[WorkerTask]) -> str:
+    count = rows.values("id")[: MOST_COUNTED + 1].count()
+    return f"more than {MOST_COUNTED:,}" if count > MOST_COUNTED else f"{count} in all"
+
+
+def _since(moment: datetime, now: datetime) -> timedelta:
+    return timedelta(seconds=round((now - moment).total_seconds()))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
