@@ -1,0 +1,148 @@
+"""Lists whose cost does not grow with their table: counts are capped, and scans go a window at a time."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ChangeList
+from django.core.exceptions import ValidationError
+from django.core.paginator import Paginator
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+    AnyPaginator = Paginator[Any]
+else:
+    ModelAdmin, AnyPaginator = admin.ModelAdmin, Paginator
+
+COUNT_CAP = 10_000
+SCAN_ROWS = 100_000
+
+
+def capped_count(rows: QuerySet[Any]) -> int:
+    return rows.order_by().values("pk")[:COUNT_CAP].count()
+
+
+class CappedPaginator(AnyPaginator):
+    @cached_property
+    def count(self) -> int:
+        rows: Any = self.object_list
+        return capped_count(rows)
+
+
+class Filter(admin.SimpleListFilter):
+    @property
+    def is_indexed(self) -> bool:
+        """Whether an index finds the matches in the list's order, however rare they are."""
+        return False
+
+
+class Choice(Filter):
+    """A filter with a few fixed choices: `conditions` has the label and the condition of each value."""
+
+    conditions: ClassVar[Mapping[str, tuple[str, Q]]]
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(value, label) for value, (label, _) in self.conditions.items()]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if (value := self.value()) is None:
+            return queryset
+        return queryset.filter(self.conditions[value][1]) if value in self.conditions else queryset.none()
+
+
+def linked(parameter: str, lookup: str = "", *, indexed: bool = False) -> type[Filter]:
+    """A filter that links lead to. It shows only while it is set, since listing its values would be a scan."""
+
+    class Linked(Filter):
+        title = parameter.replace("_", " ")
+        parameter_name = parameter
+        is_indexed = indexed
+
+        def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+            return [(value, value)] if (value := self.value()) else []
+
+        def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+            try:
+                return queryset.filter(**{lookup or parameter: self.value()})
+            except (ValueError, ValidationError) as error:
+                raise IncorrectLookupParameters(error) from None
+
+    return Linked
+
+
+class WindowedChangeList(ChangeList):
+    model_admin: "BoundedList"
+    older_url = ""
+
+    def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
+        if any("\0" in value for value in request.GET.values()):
+            raise IncorrectLookupParameters
+        rows: QuerySet[Any] = super().get_queryset(request, exclude_parameters)
+        rows = rows.defer(*self.model_admin.list_defer)
+        cursor = self.model_admin.scan_by
+        in_use = list(self._filters_in_use())
+        searches = bool(self.query) and not self.model_admin.is_indexed_search(self.query)
+        if cursor is None or not (searches or any(not each.is_indexed for each in in_use)):
+            return rows
+        candidates = self.root_queryset
+        for each in in_use:
+            if each.is_indexed:
+                candidates = each.queryset(request, candidates)
+        edge = candidates.order_by(f"-{cursor}").values_list(cursor, flat=True)[SCAN_ROWS:].first()
+        if edge is None:
+            return rows
+        self.older_url = self.get_query_string(
+            {"before": edge.isoformat() if isinstance(edge, datetime) else edge}
+        )
+        return rows.filter(**{f"{cursor}__gte": edge})
+
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        self.is_capped = self.result_count == COUNT_CAP
+        self.model_admin.prepare(request, list(self.result_list))
+
+    def _filters_in_use(self) -> Iterator[Filter]:
+        return (each for each in self.filter_specs if isinstance(each, Filter) and each.value() is not None)
+
+
+class BoundedList(ModelAdmin):
+    # The indexed field, newest last, along which searches and filters without an index go back.
+    scan_by: str | None = None
+    # Large fields that the list does not show.
+    list_defer: tuple[str, ...] = ()
+    empty_text = "Nothing here yet."
+
+    list_per_page = 50
+    paginator = CappedPaginator
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    sortable_by = ()
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return WindowedChangeList
+
+    def get_list_filter(self, request: HttpRequest) -> list[Any]:
+        older = [linked("before", f"{self.scan_by}__lt", indexed=True)] if self.scan_by else []
+        return [*self.list_filter, *older]
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """Only the list's own filters. Django would allow any field, and so a guess at a masked value."""
+        assert request is not None
+        own = self.get_list_filter(request)
+        fields = {
+            each[0] if isinstance(each, tuple) else each for each in own if isinstance(each, str | tuple)
+        }
+        return lookup.rpartition("__")[0] in fields or any(
+            lookup == getattr(each, "parameter_name", each) for each in own
+        )
+
+    def is_indexed_search(self, term: str) -> bool:
+        return False
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        """Fetch, for all rows of one page at once, whatever else their columns show."""
