@@ -4,12 +4,15 @@ from tasks_app.jobs import firing as firing
 from tasks_app.jobs.definitions import activate, deactivate, define, define_many, delete, get, restore, update
 from tasks_app.jobs.runs import cancel, get_run, resume, run, wait
 from tasks_app.jobs.status import JobStatus, statuses
-from tasks_app.jobs.steps import Call, Step
+from tasks_app.jobs.steps import Call, Command, Shell, Step, StepFailed
 
 __all__ = [
     "Call",
+    "Command",
     "JobStatus",
+    "Shell",
     "Step",
+    "StepFailed",
     "activate",
     "cancel",
     "deactivate",

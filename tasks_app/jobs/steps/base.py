@@ -1,22 +1,28 @@
 """What every step has in common. Stored, a step is a call of a task: its type, its data and its options."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
-from typing import Any, ClassVar, Self, Unpack
+from functools import cache
+from typing import Any, ClassVar, Self, Unpack, get_type_hints
 
 import msgspec
 
 from tasks_app import payloads, registry
 from tasks_app.decorator import Task
-from tasks_app.exceptions import InvalidInput, did_you_mean
+from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
 from tasks_app.masking import preview
 from tasks_app.options import OptionArguments, TaskOptions, checked_label
 
 # The kinds other than `Call`, by their task type.
 kinds: dict[str, type["Step"]] = {}
+
+
+class StepFailed(BelfryError):
+    """Raise this in a step to fail it with a message that stands alone."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,16 @@ class Step:
         timeout: object = self.timeout
         if isinstance(timeout, timedelta):
             vars(self)["timeout"] = timeout.total_seconds()
+        for name, kind in _field_types(type(self)).items():
+            value = getattr(self, name)
+            try:
+                vars(self)[name] = msgspec.convert(
+                    os.fspath(value) if isinstance(value, os.PathLike) else value, kind
+                )
+            except msgspec.ValidationError as error:
+                raise InvalidInput(
+                    f"The {name} of a {type(self).__name__} step is not valid: {error}."
+                ) from None
 
     def run(self) -> Any:
         """Do the work, in a worker. Raise to fail. `current_task()` takes `output` and `exit_code`."""
@@ -111,10 +127,23 @@ class Step:
         try:
             return msgspec.convert(data, cls)
         except msgspec.ValidationError as error:
+            if isinstance(error.__cause__, InvalidInput):
+                raise error.__cause__ from None
             raise InvalidInput(f"The step {cls.__name__} is not valid: {str(error).rstrip('.')}.") from None
 
     def _all_options(self) -> dict[str, Any]:
         return self.options if self.timeout is None else {**self.options, "timeout": self.timeout}
+
+
+@cache
+def _field_types(kind: type[Step]) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {own.name: hints[own.name] for own in kind.own_fields()}
+
+
+def one_line(text: str, length: int = 256) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= length else line[:length] + "…"
 
 
 class StoredStep(msgspec.Struct, forbid_unknown_fields=True):

@@ -1,0 +1,126 @@
+import os
+import pwd
+import tracemalloc
+
+import psutil
+import pytest
+
+from tasks_app import jobs
+from tasks_app.exceptions import InvalidInput
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.once
+
+
+def test_a_command_gets_its_directory_variables_and_input(run_step, tmp_path):
+    step = jobs.Shell('pwd\r\necho "$WORD" >&2\r\ncat', cwd=tmp_path, env={"WORD": "a $b"}, stdin="Grüße\n")
+    run = run_step(step)
+    assert (run.status, run.exit_code, run.output) == ("succeeded", 0, f"{tmp_path}\na $b\nGrüße\n")
+
+
+def test_input_that_nobody_reads_blocks_nothing(run_step):
+    assert run_step(jobs.Shell("true", stdin="x" * 500_000)).status == "succeeded"
+
+
+def test_the_shell_is_the_steps_and_never_the_workers(run_step, monkeypatch):
+    monkeypatch.setenv("SHELL", "/bin/false")
+    assert run_step(jobs.Shell("echo $0")).output == "/bin/sh\n"
+    assert run_step(jobs.Shell("echo {a,b}", env={"SHELL": "/bin/bash"})).output == "a b\n"
+
+
+def test_only_harmless_and_named_variables_are_inherited(run_step, monkeypatch, settings):
+    for name in ("SECRET_KEY", "PGPASSWORD", "ANYTHING_ELSE"):
+        monkeypatch.setenv(name, "hush")
+    monkeypatch.setenv("WANTED", "yes")
+    settings.SCHEDULER_SHELL_PASS_ENV = "WANTED"
+    output = run_step(jobs.Shell("env")).output
+    assert "hush" not in output
+    assert "SCHEDULER_" not in output
+    assert {"WANTED=yes", f"PATH={os.environ['PATH']}"} <= set(output.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("step", "code", "error"),
+    [
+        (jobs.Shell("exit 3"), 3, "The command exited with code 3."),
+        (jobs.Shell("kill 0"), 143, "The command was ended by signal 15"),
+        (jobs.Shell("true", env={"SHELL": "/no/shell"}), 127, "exited with code 127"),
+        (jobs.Shell("true", cwd="/no/folder"), None, "cannot start in '/no/folder': No such file"),
+        (jobs.Shell("true", run_as="no-such-user"), None, "There is no user 'no-such-user'"),
+        (jobs.Command("check", cwd="/no/folder"), None, "cannot start in '/no/folder'"),
+    ],
+)
+def test_a_failure_names_its_cause(run_step, step, code, error):
+    run = run_step(step)
+    assert (run.status, run.exit_code) == ("failed", code)
+    assert error in run.error
+
+
+def test_run_as_switches_user_or_says_that_it_may_not(run_step):
+    nobody = pwd.getpwnam("nobody")
+    run = run_step(jobs.Shell("id -u; id -G; echo $USER $HOME >/dev/stderr", run_as="nobody"))
+    if os.geteuid() == 0:
+        assert run.output.split() == [str(nobody.pw_uid), str(nobody.pw_gid), "nobody", nobody.pw_dir]
+    else:
+        assert "as 'nobody': Operation not permitted" in run.error
+
+
+def test_a_finished_command_may_leave_a_process_in_the_background(run_step):
+    run = run_step(jobs.Shell("sleep 100 & echo $!"))
+    left = psutil.Process(int(run.output))
+    try:
+        assert run.status == "succeeded"
+        assert left.status() != psutil.STATUS_ZOMBIE
+    finally:
+        left.kill()
+
+
+def test_a_step_leaves_no_process_or_descriptor_behind(run_step):
+    run_step(jobs.Shell("true"))
+    me = psutil.Process()
+    children, descriptors = set(me.children()), me.num_fds()
+    run_step(jobs.Shell("echo"))
+    run_step(jobs.Shell("echo", cwd="/no/folder"))
+    assert set(me.children()) <= children
+    wait_until(lambda: me.num_fds() <= descriptors, timeout=5)
+
+
+def test_output_takes_flat_memory(run_step):
+    tracemalloc.start()
+    run = run_step(jobs.Shell("echo first; head -c 50000000 /dev/zero | tr '\\0' x; echo last"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    edge = 128 * 1024
+    marker = f"\n[… {50_000_011 - 2 * edge:,} bytes left out …]\n"
+    assert run.output == "first\n".ljust(edge, "x") + marker + "last\n".rjust(edge, "x")
+    assert peak < 10_000_000
+
+
+def test_a_management_command_gets_its_arguments_settings_and_directory(run_step, tmp_path, monkeypatch):
+    (tmp_path / "other_settings.py").write_text("from tests.settings import *\nCOLOUR = 'green'\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    code = "import os, django.conf; print(django.conf.settings.COLOUR, os.getcwd(), '$HOME'); exit(4)"
+    run = run_step(jobs.Command("shell", ["-v0", "-c", code], config="other_settings", cwd=tmp_path))
+    assert (run.status, run.exit_code, run.output) == ("failed", 4, f"green {tmp_path} $HOME\n")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: jobs.Shell(" \n"), "needs a command"),
+        (lambda: jobs.Shell(["ls", "-l"]), "The command of a Shell step is not valid: Expected `str`"),
+        (lambda: jobs.Shell("a\0b"), "NUL"),
+        (lambda: jobs.Shell("x" * 200_000), "at most 131,071 bytes"),
+        (lambda: jobs.Shell("true", env={"A=B": "c"}), "name of an environment variable"),
+        (lambda: jobs.Shell("true", env={"PORT": 80}), "The env of a Shell step"),
+        (lambda: jobs.Command("migrate --plan"), "Its arguments go in `args`"),
+        (lambda: jobs.Command("migrate", "--plan"), "The args of a Command step"),
+        (
+            lambda: jobs.Step.from_json({"type": "belfry.shell", "data": {"command": ""}}),
+            "^A shell step needs",
+        ),
+    ],
+)
+def test_bad_steps_are_refused_when_they_are_written(make, message):
+    with pytest.raises(InvalidInput, match=message):
+        make()
