@@ -439,6 +439,120 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="WorkflowRun",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("key", models.CharField(max_length=32, verbose_name="id")),
+                ("store", models.CharField(max_length=200)),
+                ("revision", models.IntegerField(db_default=1)),
+                ("status", models.TextField(help_text="A hook may set any text.")),
+                ("message", tasks_app.models.fields.JSONTextField()),
+                ("workflow", models.TextField(blank=True, db_default="")),
+                (
+                    "step",
+                    models.TextField(
+                        blank=True, db_default="", help_text="The step that it is at or ended at."
+                    ),
+                ),
+                ("waits_for", models.TextField(blank=True, db_default="")),
+                ("deadline", models.DateTimeField(blank=True, null=True)),
+                (
+                    "task_id",
+                    models.BigIntegerField(
+                        blank=True, help_text="It has the lock as long as it lives.", null=True
+                    ),
+                ),
+                (
+                    "locked_by",
+                    models.TextField(
+                        blank=True, db_default="", help_text="Who took the lock outside any task."
+                    ),
+                ),
+                ("locked_until", models.DateTimeField(blank=True, null=True)),
+                ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("updated_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("finished_at", models.DateTimeField(blank=True, null=True)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("finished_at__isnull", False)),
+                        fields=["finished_at"],
+                        name="belfry_finished_flows",
+                    )
+                ],
+                "constraints": [models.UniqueConstraint(fields=("key", "store"), name="one_document_per_id")],
+            },
+        ),
+        migrations.CreateModel(
+            name="WorkflowKey",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("view", models.CharField(max_length=200)),
+                ("digest", models.CharField(help_text="Of the store, the view and the key.", max_length=32)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="keys",
+                        to="tasks_app.workflowrun",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="WorkflowEvent",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("event_id", models.CharField(max_length=200)),
+                ("data", tasks_app.models.fields.JSONTextField(blank=True, null=True)),
+                ("received_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("used", models.BooleanField(db_default=False)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="tasks_app.workflowrun",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="WorkflowView",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("store", models.CharField(max_length=200)),
+                ("name", models.CharField(max_length=200)),
+            ],
+            options={
+                "constraints": [models.UniqueConstraint(fields=("store", "name"), name="view_is_built_once")],
+            },
+        ),
+        migrations.CreateModel(
             name="JobRun",
             fields=[
                 (
@@ -694,5 +808,17 @@ class Migration(migrations.Migration):
                 fields=("name",),
                 name="one_system_job_per_name",
             ),
+        ),
+        migrations.AddIndex(
+            model_name="workflowkey",
+            index=models.Index(fields=["digest", "run"], name="belfry_view_keys"),
+        ),
+        migrations.AddConstraint(
+            model_name="workflowkey",
+            constraint=models.UniqueConstraint(fields=("run", "view"), name="one_key_per_view"),
+        ),
+        migrations.AddConstraint(
+            model_name="workflowevent",
+            constraint=models.UniqueConstraint(fields=("run", "name", "event_id"), name="event_arrives_once"),
         ),
     ]

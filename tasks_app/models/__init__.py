@@ -12,6 +12,7 @@ from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
+from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
     "Beat",
@@ -27,4 +28,8 @@ __all__ = [
     "Tenant",
     "Worker",
     "WorkerTask",
+    "WorkflowEvent",
+    "WorkflowKey",
+    "WorkflowRun",
+    "WorkflowView",
 ]

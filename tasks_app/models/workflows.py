@@ -1,0 +1,130 @@
+"""The documents of workflows, the events sent to them, and the keys by which they are found."""
+
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+
+from tasks_app.models.fields import JSONTextField
+from tasks_app.models.runs import TaskRun
+from tasks_app.options import MAX_LABEL_LENGTH
+
+WORKFLOW = "workflow"  # The owner kind of the tasks that work on a run.
+
+
+class WorkflowRunQuerySet(models.QuerySet["WorkflowRun"]):
+    def unfinished(self) -> Self:
+        return self.filter(finished_at=None)
+
+
+class WorkflowRun(models.Model):
+    """One passage of a message through a workflow. `JobQueue` calls it a job."""
+
+    class Status(models.TextChoices):
+        NEW = "new"
+        PENDING = "pending"
+        DONE = "done"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    OVER = frozenset({Status.DONE, Status.FAILED, Status.CANCELLED})
+
+    key = models.CharField("id", max_length=32)
+    store = models.CharField(max_length=MAX_LABEL_LENGTH)
+    revision = models.IntegerField(db_default=1)
+    status = models.TextField(help_text="A hook may set any text.")
+    message = JSONTextField()
+    workflow = models.TextField(db_default="", blank=True)
+    step = models.TextField(db_default="", blank=True, help_text="The step that it is at or ended at.")
+    waits_for = models.TextField(db_default="", blank=True)
+    deadline = models.DateTimeField(null=True, blank=True)
+    task_id = models.BigIntegerField(null=True, blank=True, help_text="It has the lock as long as it lives.")
+    locked_by = models.TextField(db_default="", blank=True, help_text="Who took the lock outside any task.")
+    locked_until = models.DateTimeField(null=True, blank=True)
+    created_at = models.DateTimeField(db_default=Now())
+    updated_at = models.DateTimeField(db_default=Now())
+    finished_at = models.DateTimeField(null=True, blank=True)
+
+    objects = WorkflowRunQuerySet.as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_document_per_id", fields=["key", "store"])]
+        indexes = [
+            models.Index(
+                name="belfry_finished_flows", fields=["finished_at"], condition=Q(finished_at__isnull=False)
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.workflow or 'Job'} {self.key}"
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        meta: dict[str, Any] = self.message["meta"]
+        return meta
+
+    @property
+    def error(self) -> str:
+        return str(self.message.get("error") or "")
+
+    @property
+    def document(self) -> dict[str, Any]:
+        return {
+            "_id": self.key,
+            "_rev": self.revision,
+            "created": int(self.created_at.timestamp()),
+            "updated": int(self.updated_at.timestamp()),
+            "status": self.status,
+            "message": self.message,
+        }
+
+    @property
+    def step_runs(self) -> models.QuerySet[TaskRun]:
+        """Every finished attempt at its steps, in order."""
+        return TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id=self.pk).order_by("id")
+
+
+class WorkflowEvent(models.Model):
+    """An event for a run. It is kept after use, so that a second delivery is known for what it is."""
+
+    run = models.ForeignKey(WorkflowRun, models.CASCADE, related_name="events", db_index=False)
+    name = models.CharField(max_length=MAX_LABEL_LENGTH)
+    event_id = models.CharField(max_length=MAX_LABEL_LENGTH)
+    data = JSONTextField(null=True, blank=True)
+    received_at = models.DateTimeField(db_default=Now())
+    used = models.BooleanField(db_default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="event_arrives_once", fields=["run", "name", "event_id"])]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.event_id}"
+
+
+class WorkflowView(models.Model):
+    """A view whose keys have been worked out for the documents that are older than it."""
+
+    store = models.CharField(max_length=MAX_LABEL_LENGTH)
+    name = models.CharField(max_length=MAX_LABEL_LENGTH)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="view_is_built_once", fields=["store", "name"])]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class WorkflowKey(models.Model):
+    """The key under which a view holds a run."""
+
+    run = models.ForeignKey(WorkflowRun, models.CASCADE, related_name="keys", db_index=False)
+    view = models.CharField(max_length=MAX_LABEL_LENGTH)
+    digest = models.CharField(max_length=32, help_text="Of the store, the view and the key.")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_key_per_view", fields=["run", "view"])]
+        indexes = [models.Index(name="belfry_view_keys", fields=["digest", "run"])]
+
+    def __str__(self) -> str:
+        return f"{self.view} {self.digest}"
