@@ -5,7 +5,10 @@ from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
 
 # Importing these registers their handlers, chores and checks.
-PLUGGED_IN = ("jobs",)
+PLUGGED_IN = (
+    "notifications",
+    "jobs",
+)
 
 _worker_options: dict[str, Any] = {}
 

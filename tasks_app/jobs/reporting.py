@@ -2,16 +2,57 @@
 
 import logging
 
+from tasks_app import notifications, payloads
+from tasks_app.engine import db
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import JobRun
+from tasks_app.models.jobs import JOB
+from tasks_app.models.runs import FAILURES
 
 logger = logging.getLogger("belfry")
 
 
 def overrun(run: JobRun) -> None:
     """Called once, in the firing's transaction, for a run that is still going two slots later."""
-    logger.warning("%s is still going two slots later.", run)
+    text = f"{run} is still going two slots later."
+    logger.warning(text)
+    notifications.report_warning(JOB, _subject(run), text)
 
 
 def damaged(run: JobRun) -> None:
     """Called in the firing's transaction with the failed run that stands for a job that cannot fire."""
     logger.error("%s cannot fire: %s", run.job, run.error)
+    notifications.report_failure(JOB, _subject(run), f"It cannot fire until it is mended. {run.error}")
+
+
+@notifications.describer(JOB)
+def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
+    ids = db.listed([ending.task.owner_id or 0 for ending in endings])
+    runs = {run.pk: run for run in JobRun.objects.filter(pk__in=ids).select_related("job")}
+    return {
+        ending.task.id: _subject(run, _command(ending) if ending.status in FAILURES else "")
+        for ending in endings
+        if (run := runs.get(ending.task.owner_id or 0))
+    }
+
+
+def _subject(run: JobRun, command: str = "") -> notifications.Subject:
+    return notifications.Subject(
+        key=run.job_id,
+        name=run.job.name,
+        command=command,
+        recipients=run.job.notify,
+        tenant_id=run.job.tenant_id,
+        run=run,
+        started_at=run.started_at,
+        run_succeeded=run.status == JobRun.Status.SUCCEEDED,
+    )
+
+
+def _command(ending: Outcome) -> str:
+    """The step in its own words. Without them, the mail shows its task's type and arguments."""
+    try:
+        return kinds[ending.task.type].from_data(payloads.decode(ending.task.data)).describe()
+    except Exception:  # A plain call, or a step so damaged that this is why it failed.
+        return ""

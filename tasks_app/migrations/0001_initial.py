@@ -80,6 +80,30 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="AlertTally",
+            fields=[
+                ("subject_key", models.TextField(primary_key=True, serialize=False)),
+                (
+                    "scope",
+                    models.TextField(help_text="As much of the subject as a task shows without a look-up."),
+                ),
+                ("failing", models.BooleanField(default=False)),
+                ("hour_ends_at", models.DateTimeField()),
+                (
+                    "alerts",
+                    models.IntegerField(default=0, help_text="Those of this hour that were sent one by one."),
+                ),
+                ("digest_sent_early", models.BooleanField(default=False)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("failing", True)), fields=["scope"], name="belfry_failing"
+                    )
+                ],
+            },
+        ),
+        migrations.CreateModel(
             name="FutureTask",
             fields=[
                 ("type", models.CharField(max_length=200)),
@@ -782,6 +806,87 @@ class Migration(migrations.Migration):
                         condition=models.Q(("valid_to__gt", models.F("valid_from"))),
                         name="version_has_a_period",
                     ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Notification",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("failure", "Failure"),
+                            ("warning", "Warning"),
+                            ("digest", "Digest"),
+                            ("recovery", "Recovery"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                ("subject_key", models.TextField(help_text="What it is about, such as job:12.")),
+                ("title", models.TextField()),
+                ("body", models.TextField()),
+                (
+                    "count",
+                    models.BigIntegerField(default=1, help_text="The alerts that a digest stands for."),
+                ),
+                (
+                    "facts",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="The values of the mail's placeholders."
+                    ),
+                ),
+                ("run_model", models.CharField(blank=True, max_length=100)),
+                ("run_id", models.CharField(blank=True, max_length=100)),
+                (
+                    "created_at",
+                    models.DateTimeField(db_default=django.db.models.functions.datetime.Now(), db_index=True),
+                ),
+                ("read_at", models.DateTimeField(blank=True, null=True)),
+                ("extra_recipients", tasks_app.models.fields.JSONTextField(blank=True, default=list)),
+                (
+                    "delivery",
+                    models.CharField(
+                        choices=[
+                            ("held", "Held until the hour is over"),
+                            ("pending", "Waiting to be mailed"),
+                            ("sent", "Mailed"),
+                            ("refused", "Refused by the mail server"),
+                            ("not_mailed", "Not mailed"),
+                        ],
+                        default="pending",
+                        max_length=10,
+                    ),
+                ),
+                ("send_after", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("sent_at", models.DateTimeField(blank=True, null=True)),
+                ("delivery_error", models.TextField(blank=True)),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        blank=True,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="notifications",
+                        to="tasks_app.tenant",
+                    ),
+                ),
+            ],
+            options={
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("delivery__in", ["held", "pending"])),
+                        fields=["send_after"],
+                        name="belfry_unsent",
+                    ),
+                    models.Index(fields=["subject_key", "delivery"], name="belfry_notification_subject"),
                 ],
             },
         ),

@@ -9,17 +9,20 @@ if not apps.apps_ready:
 
 from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
+from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
+    "AlertTally",
     "Beat",
     "FutureTask",
     "Job",
     "JobRun",
     "JobVersion",
+    "Notification",
     "Queue",
     "RecurrentTask",
     "RunStatus",

@@ -1,0 +1,93 @@
+"""What people are told about failures: the admin's inbox, which is also the outbox for mail."""
+
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.urls import NoReverseMatch, reverse
+
+from tasks_app.models.fields import JSONTextField
+from tasks_app.models.jobs import Tenant, tenants_of
+
+UNSENT = Q(delivery__in=["held", "pending"])
+
+
+class NotificationQuerySet(models.QuerySet["Notification"]):
+    def unsent(self) -> Self:
+        return self.filter(UNSENT)
+
+    def unread(self) -> Self:
+        return self.filter(read_at=None)
+
+    def visible_to(self, user: Any) -> Self:
+        tenants = tenants_of(user)
+        return self if tenants is None else self.filter(tenant__in=tenants)
+
+
+class Notification(models.Model):
+    class Kind(models.TextChoices):
+        FAILURE = "failure"
+        WARNING = "warning"
+        DIGEST = "digest"
+        RECOVERY = "recovery"
+
+    class Delivery(models.TextChoices):
+        HELD = "held", "Held until the hour is over"
+        PENDING = "pending", "Waiting to be mailed"
+        SENT = "sent", "Mailed"
+        REFUSED = "refused", "Refused by the mail server"
+        NOT_MAILED = "not_mailed", "Not mailed"
+
+    kind = models.CharField(max_length=10, choices=Kind)
+    subject_key = models.TextField(help_text="What it is about, such as job:12.")
+    tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, blank=True, related_name="notifications")
+    title = models.TextField()
+    body = models.TextField()
+    count = models.BigIntegerField(default=1, help_text="The alerts that a digest stands for.")
+    facts = JSONTextField(default=dict, blank=True, help_text="The values of the mail's placeholders.")
+    run_model = models.CharField(max_length=100, blank=True)
+    run_id = models.CharField(max_length=100, blank=True)
+    created_at = models.DateTimeField(db_default=Now(), db_index=True)
+    read_at = models.DateTimeField(null=True, blank=True)
+    extra_recipients = JSONTextField(default=list, blank=True)
+    delivery = models.CharField(max_length=10, choices=Delivery, default=Delivery.PENDING)
+    send_after = models.DateTimeField(db_default=Now())
+    sent_at = models.DateTimeField(null=True, blank=True)
+    delivery_error = models.TextField(blank=True)
+
+    objects = NotificationQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(name="belfry_unsent", fields=["send_after"], condition=UNSENT),
+            models.Index(name="belfry_notification_subject", fields=["subject_key", "delivery"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.title
+
+    @property
+    def link(self) -> str:
+        """The path of the run's page, or nothing in a project that has no admin."""
+        try:
+            return reverse(f"admin:tasks_app_{self.run_model}_change", args=[self.run_id])
+        except NoReverseMatch:
+            return ""
+
+
+class AlertTally(models.Model):
+    """What has been said lately about one job or task type. Whoever says more locks this row first."""
+
+    subject_key = models.TextField(primary_key=True)
+    scope = models.TextField(help_text="As much of the subject as a task shows without a look-up.")
+    failing = models.BooleanField(default=False)
+    hour_ends_at = models.DateTimeField()
+    alerts = models.IntegerField(default=0, help_text="Those of this hour that were sent one by one.")
+    digest_sent_early = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [models.Index(name="belfry_failing", fields=["scope"], condition=Q(failing=True))]
+
+    def __str__(self) -> str:
+        return self.subject_key

@@ -1,0 +1,21 @@
+"""Telling people about failures.
+
+The `observer` sees every final outcome and finds its subject among the `subjects`. The `ledger` decides
+what to say, in the `wording` that is free of secrets, and stores it in the transaction that settles the task.
+Each worker's upkeep sees to the `delivery` of the `mail`.
+"""
+
+from tasks_app.notifications.delivery import send_pending
+from tasks_app.notifications.mail import is_mail_configured, send_test_mail
+from tasks_app.notifications.observer import report_failure, report_warning
+from tasks_app.notifications.subjects import Subject, describer
+
+__all__ = [
+    "Subject",
+    "describer",
+    "is_mail_configured",
+    "report_failure",
+    "report_warning",
+    "send_pending",
+    "send_test_mail",
+]

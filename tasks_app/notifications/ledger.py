@@ -1,0 +1,113 @@
+"""Deciding what to say: five alerts an hour for one subject, the rest in a digest, and then its recovery.
+
+However many events and subjects there are, it takes the same few statements.
+"""
+
+from collections import defaultdict
+from datetime import datetime, timedelta
+
+from django.db import transaction
+
+from tasks_app import conf
+from tasks_app.engine import db
+from tasks_app.models import AlertTally, Notification
+from tasks_app.notifications import wording
+from tasks_app.notifications.wording import Event
+
+Kind, Delivery = Notification.Kind, Notification.Delivery
+
+ALERTS_PER_HOUR = conf.Setting("SCHEDULER_FAILURE_MAILS_PER_HOUR", conf.Positive, 5)
+HOUR = timedelta(hours=1)
+
+_CHANGING = ("title", "body", "count", "facts", "run_model", "run_id", "read_at", "delivery", "send_after")
+
+
+def enter(events: list[Event]) -> None:
+    """Turn events, given in the order in which they happened, into notifications."""
+    by_subject = defaultdict(list)
+    for event in events:
+        by_subject[event.subject_key].append(event)
+    with transaction.atomic(savepoint=False):
+        now = db.now()
+        if not (tallies := _lock_tallies(by_subject, now)):
+            return
+        held = Notification.objects.filter(subject_key__in=tallies, delivery=Delivery.HELD)
+        entry = _Entry(list(held.select_for_update()), now)
+        for key, tally in tallies.items():
+            if alerts := [event for event in by_subject[key] if event.kind != Kind.RECOVERY]:
+                entry.alert(tally, alerts)
+            if tally.failing and (last := by_subject[key][-1]).kind == Kind.RECOVERY:
+                entry.recover(tally, last)
+        entry.write()
+        state = ("failing", "hour_ends_at", "alerts", "digest_sent_early")
+        AlertTally.objects.bulk_create(
+            tallies.values(), update_conflicts=True, unique_fields=["subject_key"], update_fields=state
+        )
+
+
+def _lock_tallies(by_subject: dict[str, list[Event]], now: datetime) -> dict[str, AlertTally]:
+    """Lock the tallies that the events will change, in one order for all, so that no two writers deadlock."""
+    alerted = [key for key in sorted(by_subject) if any(e.kind != Kind.RECOVERY for e in by_subject[key])]
+    AlertTally.objects.bulk_create(
+        [AlertTally(subject_key=key, scope=by_subject[key][0].scope, hour_ends_at=now) for key in alerted],
+        ignore_conflicts=True,
+    )
+    tallies = AlertTally.objects.filter(pk__in=alerted) | AlertTally.objects.filter(
+        pk__in=by_subject, failing=True
+    )
+    return {tally.pk: tally for tally in tallies.order_by("pk").select_for_update()}
+
+
+class _Entry:
+    """Decides subject by subject, and then writes for all of them at once."""
+
+    def __init__(self, held: list[Notification], now: datetime) -> None:
+        self._now = now
+        self._held = {(each.subject_key, each.kind): each for each in held}
+        self._new: list[Notification] = []
+        self._outdated: list[int] = []
+
+    def alert(self, tally: AlertTally, alerts: list[Event]) -> None:
+        if tally.hour_ends_at <= self._now:
+            tally.hour_ends_at, tally.alerts, tally.digest_sent_early = self._now + HOUR, 0, False
+        if any(event.kind == Kind.FAILURE for event in alerts):
+            tally.failing = True
+            if premature := self._held.pop((tally.pk, Kind.RECOVERY), None):
+                self._outdated.append(premature.pk)
+        room = max(ALERTS_PER_HOUR.value - tally.alerts, 0)
+        one_by_one, surplus = alerts[:room], alerts[room:]
+        tally.alerts += len(one_by_one)
+        self._new += [wording.alert(event, self._now) for event in one_by_one]
+        if surplus:
+            earlier = self._held.get((tally.pk, Kind.DIGEST))
+            digest = wording.digest(surplus, earlier, self._now)
+            digest.pk = earlier.pk if earlier else None
+            self._hold(digest, earlier.send_after if earlier else tally.hour_ends_at)
+
+    def recover(self, tally: AlertTally, event: Event) -> None:
+        """A recovery brings the digest forward, but only once an hour, or a flapping subject would flood."""
+        tally.failing = False
+        notice = wording.recovery(event, self._now)
+        digest = self._held.get((tally.pk, Kind.DIGEST))
+        if digest and tally.digest_sent_early:
+            self._hold(notice, digest.send_after)
+            return
+        if digest:
+            tally.digest_sent_early = True
+            digest.delivery, digest.send_after = Delivery.PENDING, self._now
+        self._new.append(notice)
+
+    def write(self) -> None:
+        if self._outdated:
+            Notification.objects.filter(pk__in=self._outdated).delete()
+        stored = [each for each in self._held.values() if each.pk]
+        Notification.objects.bulk_create(
+            stored, update_conflicts=True, unique_fields=["id"], update_fields=_CHANGING
+        )
+        Notification.objects.bulk_create(self._new)
+
+    def _hold(self, notification: Notification, until: datetime) -> None:
+        notification.delivery, notification.send_after = Delivery.HELD, until
+        self._held[notification.subject_key, notification.kind] = notification
+        if notification.pk is None:
+            self._new.append(notification)

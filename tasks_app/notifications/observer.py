@@ -1,0 +1,62 @@
+"""Finding the failures and the recoveries among final outcomes. This is on the hot path."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from tasks_app.engine import db, hooks
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import AlertTally, Notification, RunStatus
+from tasks_app.models.runs import FAILURES
+from tasks_app.notifications import ledger
+from tasks_app.notifications.subjects import Subject, describers
+from tasks_app.notifications.wording import Event
+
+Kind = Notification.Kind
+
+
+def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
+    """Report a failure that is no task's outcome, in the caller's transaction."""
+    ledger.enter([Event(Kind.FAILURE, owner_kind, subject, error)])
+
+
+def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
+    """Like `report_failure`, for trouble that no recovery notice follows."""
+    ledger.enter([Event(Kind.WARNING, owner_kind, subject, text)])
+
+
+@hooks.observer
+def _observe(endings: list[Outcome]) -> None:
+    by_origin = defaultdict(list)
+    for ending in endings:
+        if ending.status is not RunStatus.CANCELLED:
+            by_origin[ending.task.owner_kind, ending.task.type].append(ending)
+    by_scope: dict[str, list[Outcome]] = defaultdict(list)
+    for (owner_kind, task_type), group in by_origin.items():
+        by_scope[owner_kind if owner_kind and owner_kind in describers else f"task:{task_type}"] += group
+    troubled = {scope for scope, group in by_scope.items() if any(e.status in FAILURES for e in group)}
+    troubled |= _failing(by_scope.keys() - troubled)
+    if events := [event for scope in troubled for event in _events(scope, by_scope[scope])]:
+        ledger.enter(events)
+
+
+def _failing(scopes: Collection[str]) -> set[str]:
+    """Return the scopes in which a success could be a recovery. This is all that a healthy batch costs."""
+    if not scopes:
+        return set()
+    given, parameters = db.select_values({"scope": ("text", [*scopes])})
+    tally = f"SELECT 1 FROM {AlertTally._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
+    statement = f"SELECT scope FROM ({given}) AS seen WHERE ({tally}) IS NOT NULL"
+    return {row[0] for row in db.query(statement, **parameters)}
+
+
+def _events(scope: str, endings: list[Outcome]) -> list[Event]:
+    described = describers[scope](endings) if scope in describers else {}
+    by_type = {task_type: Subject("", task_type) for task_type in {ending.task.type for ending in endings}}
+    events = []
+    for ending in endings:
+        subject = described.get(ending.task.id) or by_type[ending.task.type]
+        if ending.status in FAILURES:
+            events.append(Event(Kind.FAILURE, scope, subject, ending.error, ending))
+        elif subject.run_succeeded:
+            events.append(Event(Kind.RECOVERY, scope, subject, "", ending))
+    return events

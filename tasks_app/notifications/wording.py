@@ -1,0 +1,121 @@
+"""The text of notifications. It is written while a task is settled, so no setting for mail may matter."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from django.utils import timezone
+
+from tasks_app import masking, payloads
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import Notification
+from tasks_app.notifications.scrubbing import Scrubber
+from tasks_app.notifications.subjects import Subject
+
+Kind = Notification.Kind
+
+OUTPUT_EDGE = 10_000
+ERRORS_IN_DIGEST = 10
+
+FAILURE_BODY = """{name} has failed: {error}
+
+Command: {cmd}
+Exit code: {returnvalue}
+Started: {starttime}
+Ended: {endtime}
+
+Output:
+{output}"""
+
+
+class Event(NamedTuple):
+    kind: Notification.Kind
+    scope: str
+    subject: Subject
+    error: str
+    outcome: Outcome | None = None
+
+    @property
+    def subject_key(self) -> str:
+        return f"{self.scope}:{self.subject.key}".removesuffix(":")
+
+
+def alert(event: Event, now: datetime) -> Notification:
+    facts = _facts(event, now)
+    if event.kind == Kind.WARNING:
+        return _about(event, now, Kind.WARNING, "Scheduler Warning", facts["error"])
+    notification = _about(event, now, Kind.FAILURE, "Scheduler Run Failed", FAILURE_BODY.format_map(facts))
+    notification.facts = facts
+    return notification
+
+
+def digest(events: list[Event], earlier: Notification | None, now: datetime) -> Notification:
+    """Return a digest of the events and of all that the earlier one stands for."""
+    count = len(events) + (earlier.count if earlier else 0)
+    since = earlier.facts["since"] if earlier else _time(now)
+    errors = Counter[str](earlier.facts["errors"] if earlier else {})
+    for event in events:
+        line = _scrubber(event)(event.error).partition("\n")[0][:200]
+        if line in errors or len(errors) < ERRORS_IN_DIGEST:
+            errors[line] += 1
+    lines = [f"{times:,} times: {line}" for line, times in errors.most_common()]
+    if others := count - errors.total():
+        lines.append(f"{others:,} times: other errors")
+    amount = f"{count:,} more alert{'' if count == 1 else 's'}"
+    body = f"{events[-1].subject.name} had {amount} from {since} to {_time(now)}.\n\n" + "\n".join(lines)
+    notification = _about(events[-1], now, Kind.DIGEST, f"Scheduler Digest, {amount}", body)
+    notification.count, notification.facts = count, {"since": since, "errors": errors}
+    return notification
+
+
+def recovery(event: Event, now: datetime) -> Notification:
+    body = f"{event.subject.name} has succeeded again, at {_time(now)}."
+    return _about(event, now, Kind.RECOVERY, "Scheduler Run Recovered", body)
+
+
+def _about(event: Event, now: datetime, kind: Notification.Kind, heading: str, body: str) -> Notification:
+    subject = event.subject
+    notification = Notification(
+        kind=kind,
+        subject_key=event.subject_key,
+        tenant_id=subject.tenant_id,
+        title=f"{heading}: {subject.name}",
+        body=body,
+        extra_recipients=subject.recipients,
+        send_after=now,
+    )
+    if subject.run:
+        notification.run_model, notification.run_id = str(subject.run._meta.model_name), str(subject.run.pk)
+    elif event.outcome:
+        notification.run_model, notification.run_id = "taskrun", str(event.outcome.run_id)
+    return notification
+
+
+def _facts(event: Event, now: datetime) -> dict[str, str]:
+    subject, scrub = event.subject, _scrubber(event)
+    key, command, started, exit_code, output = subject.key, subject.command, subject.started_at, None, ""
+    if outcome := event.outcome:
+        task = outcome.task
+        key, exit_code = key or task.id, task.exit_code
+        command = command or f"{task.type} {masking.preview(task.data)}".removesuffix(" {}")
+        output = outcome.traceback if task.output is None else task.output
+        if started is None and outcome.started:
+            started = datetime.fromtimestamp(outcome.started, UTC)
+    return {
+        "id": str(key),
+        "name": subject.name,
+        "cmd": scrub(command) or "none",
+        "returnvalue": "none" if exit_code is None else str(exit_code),
+        "error": scrub(event.error),
+        "output": payloads.storable(scrub(output or event.error), OUTPUT_EDGE),
+        "starttime": _time(started) if started else "unknown",
+        "endtime": _time(now),
+    }
+
+
+def _scrubber(event: Event) -> Scrubber:
+    return Scrubber(event.outcome.task.data if event.outcome else "")
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
