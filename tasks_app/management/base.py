@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from django.core.management import BaseCommand, CommandError
+from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, OperationalError, ProgrammingError, connection
 
@@ -16,6 +16,13 @@ class BelfryCommand(BaseCommand):
 
     # The system checks would import the admin and every view on each call. `manage.py check` runs them.
     requires_system_checks = []
+
+    def create_parser(self, *args: Any, **kwargs: Any) -> CommandParser:
+        parser = super().create_parser(*args, **kwargs)
+        if parser.called_from_command_line:
+            # argparse would put a screen of usage before the cause.
+            vars(parser)["error"] = lambda cause: parser.exit(2, f"{parser.prog}: {cause}. See --help.\n")
+        return parser
 
     def execute(self, *args: Any, **options: Any) -> str | None:
         try:
@@ -31,6 +38,9 @@ class BelfryCommand(BaseCommand):
                 raise
             cause = str(error).partition("\n")[0]
             raise CommandError(f"The database is not available: {cause}") from error
+
+    def warn(self, message: str) -> None:
+        self.stderr.write(message, self.style.WARNING)
 
     def write_json(self, value: Any) -> None:
         self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=False, indent=2))

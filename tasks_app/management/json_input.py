@@ -1,0 +1,51 @@
+"""JSON as it is given to a command: typed out, as @FILE, or as - for standard input."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tasks_app import conf
+from tasks_app.exceptions import InvalidInput
+
+# Indentation and escapes can make the text several times the size of the payload that it becomes.
+SLACK = 8
+EXAMPLE = """'{"name": "Ada"}'"""
+
+
+def read_object(option: str, given: str) -> dict[str, Any]:
+    source = _read(option, given) if given == "-" or given.startswith("@") else given
+    try:
+        value = json.loads(source, object_pairs_hook=_without_repeats)
+    except InvalidInput:
+        raise
+    except RecursionError:
+        depth = conf.MAX_PAYLOAD_DEPTH.value
+        raise InvalidInput(f"{option} is nested more than {depth} levels deep.") from None
+    except ValueError as error:
+        raise InvalidInput(f"{option} is not valid JSON: {error}. Write it like {EXAMPLE}.") from None
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{option} must be a JSON object of arguments by name, like {EXAMPLE}.")
+    return value
+
+
+def _read(option: str, given: str) -> bytes:
+    limit = conf.MAX_PAYLOAD_BYTES.value
+    try:
+        with sys.stdin.buffer if given == "-" else Path(given[1:]).expanduser().open("rb") as file:
+            content = file.read(SLACK * limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"{option} cannot read {given[1:]!r}: {error.strerror}.") from None
+    if len(content) > SLACK * limit:
+        raise InvalidInput(f"{option} is over the limit of {limit:,} bytes (SCHEDULER_MAX_PAYLOAD_BYTES).")
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidInput(
+            f"The JSON has the key {key!r:.80} twice, and only one of its values could be kept."
+        )
+    return mapping
