@@ -5,6 +5,8 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from django.db import transaction
+
 from tasks_app import conf
 from tasks_app.engine import claimed, db, limits
 from tasks_app.engine.claimed import ClaimedTask
@@ -33,20 +35,27 @@ class Claimer:
         self.worker = worker
         self._seconds: dict[str, float] = {}
         self._look = SMALLEST_LOOK
+        self._skew: float | None = None
+
+    def set_clock(self) -> None:
+        """Compare this machine's clock with the database's, at a moment when no task waits for it."""
+        self._skew = db.now().timestamp() - time.time()
 
     def claim(self, queue: str, token: int) -> Claim:
-        claim = Claim(token)
+        if self._skew is None:
+            self.set_clock()
+        claim = Claim(token, clock_offset=(self._skew or 0) + time.time() - time.monotonic())
         chosen: list[int] = []
         try:
-            with db.transaction(on_indexes=True):
-                candidates = self._head_of(queue)
+            guard = () if db.in_transaction() else db.guard(on_indexes=True)
+            with transaction.atomic():
+                candidates = db.script((*guard, _head_of_queue()), queue=queue, look=self._look)
                 chosen, blocked = self._choose(candidates)
                 if blocked:
                     limits.park(blocked)
                 if chosen:
                     key = claimed.lock_key(conf.NODE_ID.value, os.getpid())
                     claimed.lock(chosen, token, key, self.worker)
-                    claim.clock_offset = db.now().timestamp() - time.monotonic()
                 handled = len(chosen) + len(blocked)
                 claim.more_waiting = handled < len(candidates) or handled == self._look
                 self._look = min(max(2 * handled, SMALLEST_LOOK), BATCH_ROWS)
@@ -68,17 +77,6 @@ class Claimer:
         for task_type, seconds in durations.items():
             mean = sum(seconds) / len(seconds)
             self._seconds[task_type] = (mean + self._seconds.get(task_type, mean)) / 2
-
-    def _head_of(self, queue: str) -> list[db.Row]:
-        sql = db.dialect()
-        return db.query(
-            f"""SELECT id, type, alone, {sql.data_size}, limit_key, name, max_running FROM {TASKS}
-                WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked
-                  AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND paused)
-                ORDER BY priority DESC, id LIMIT %(look)s {sql.skip_locked}""",
-            queue=queue,
-            look=self._look,
-        )
 
     def _choose(self, candidates: list[db.Row]) -> tuple[list[int], list[int]]:
         """Return the ids to run, and those to park because their limit is full."""
@@ -105,3 +103,13 @@ class Claimer:
                 break
             chosen.append(task_id)
         return chosen, blocked
+
+
+def _head_of_queue() -> str:
+    sql = db.dialect()
+    return f"""
+        SELECT id, type, alone, {sql.data_size}, limit_key, name, max_running FROM {TASKS}
+        WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked
+          AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND paused)
+        ORDER BY priority DESC, id LIMIT %(look)s {sql.skip_locked}
+    """

@@ -5,7 +5,6 @@ from enum import StrEnum
 
 import msgspec
 from django.db import transaction
-from django.db.models import QuerySet
 
 from tasks_app import payloads
 from tasks_app.engine import claimed, db, future, outcomes
@@ -67,10 +66,9 @@ def cancel(task_ids: Collection[int]) -> int:
 
 
 def cancel_owned(kind: str, owner_id: int) -> int:
-    def owned(tasks: QuerySet[WorkerTask] | QuerySet[FutureTask]) -> QuerySet[WorkerTask, int]:
-        return tasks.filter(owner_kind=kind, owner_id=owner_id).values_list("id", flat=True)  # type: ignore[return-value]
-
-    return cancel(list(owned(WorkerTask.objects.all()).union(owned(FutureTask.objects.all()))))
+    owned = {"owner_kind": kind, "owner_id": owner_id}
+    due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
+    return cancel([row["id"] for row in due.values("id").union(later.values("id"))])
 
 
 def _cancel_where_found(ids: set[int]) -> set[int]:

@@ -15,9 +15,9 @@ from django.db.transaction import atomic
 
 from tasks_app import conf
 from tasks_app.engine.dialects import DIALECTS, Columns, PostgreSQL
+from tasks_app.engine.dialects import Row as Row
 
 T = TypeVar("T")
-Row = tuple[Any, ...]
 
 # Errors that pass: a lost connection, a lock wait, a deadlock, a full disk, a server that is read-only.
 OUTAGES = (OperationalError, InterfaceError, InternalError)
@@ -32,23 +32,19 @@ def dialect() -> PostgreSQL:
 
 def query(statement: str, /, **parameters: Any) -> list[Row]:
     """Run a statement on the caller's connection, inside its transaction if it has one."""
-    connection: Any = connections[DEFAULT_DB_ALIAS]
-    connection.close_if_health_check_failed()
-    connection.ensure_connection()
-    connection.validate_no_broken_transaction()
-    # The driver's own cursor: with DEBUG on, Django's would keep every batch in memory.
-    with connection.wrap_database_errors:
-        cursor = connection.create_cursor()
-        try:
-            cursor.execute(statement, parameters)
-            return cursor.fetchall() if cursor.description else []
-        finally:
-            cursor.close()
+    return script((statement,), **parameters)
 
 
 def script(statements: Sequence[str], /, **parameters: Any) -> list[Row]:
-    """Run statements in order, and return all the rows that they give."""
-    return [row for statement in statements for row in query(statement, **parameters)]
+    """Like `query`, for statements in order. Return all the rows that they give."""
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    connection.close_if_health_check_failed()
+    if connection.connection is None:
+        connection.ensure_connection()
+    connection.validate_no_broken_transaction()
+    # The driver's own cursor: with DEBUG on, Django's would keep every batch in memory.
+    with connection.wrap_database_errors:
+        return dialect().run(connection, statements, parameters)
 
 
 def now() -> datetime:
@@ -72,9 +68,12 @@ def transaction(*, on_indexes: bool = False) -> Iterator[None]:
 
 
 def guard_transaction(*, on_indexes: bool = False) -> None:
-    timeout_ms = int(conf.LOCK_TIMEOUT.value * 1000)
-    statement = dialect().guard_transaction_on_indexes if on_indexes else dialect().guard_transaction
-    query(statement, idle_ms=str(timeout_ms), wait_ms=str(timeout_ms // 6))
+    script(guard(on_indexes=on_indexes))
+
+
+def guard(*, on_indexes: bool = False) -> tuple[str, ...]:
+    """The statements with which every transaction of the engine's own begins."""
+    return dialect().guard(int(conf.LOCK_TIMEOUT.value * 1000), on_indexes)
 
 
 def take_write_lock() -> None:

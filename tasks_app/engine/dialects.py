@@ -1,11 +1,13 @@
 """Every statement that differs between PostgreSQL and SQLite, side by side."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import msgspec
 
+Row = tuple[Any, ...]
 # A column of values, by name: its SQL type, and a value for each row.
 Columns = dict[str, tuple[str, Sequence[Any]]]
 
@@ -41,16 +43,24 @@ class PostgreSQL:
     skip_locked = "FOR UPDATE SKIP LOCKED"
     data_size = "octet_length(data)"
 
-    # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
-    guard_transaction = """
-        SELECT set_config('idle_in_transaction_session_timeout', %(idle_ms)s, true),
-               set_config('lock_timeout', %(wait_ms)s, true)
-    """
-    # The hot tables swing between empty and huge faster than their statistics, which misleads the planner.
-    guard_transaction_on_indexes = f"""{guard_transaction},
-        set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-        set_config('enable_sort', 'off', true), set_config('jit', 'off', true)
-    """
+    def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
+        """Send the statements in one round trip, and return all the rows that they give."""
+        from psycopg import ClientCursor
+
+        cursor = ClientCursor(connection.connection).execute(";".join(statements), parameters)
+        rows: list[Row] = []
+        while True:
+            if cursor.rownumber is not None:
+                rows += cursor.fetchall()
+            if not cursor.nextset():
+                return rows
+
+    def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
+        # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
+        limits = [f"idle_in_transaction_session_timeout = {timeout_ms}", f"lock_timeout = {timeout_ms // 6}"]
+        # The hot tables swing from empty to huge faster than their statistics, which misleads the planner.
+        plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")]
+        return tuple(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes)
 
     lock_keys = """
         SELECT key, current_setting('transaction_isolation'), pg_advisory_xact_lock(key)
@@ -111,8 +121,15 @@ class SQLite(PostgreSQL):
     skip_locked = ""
     data_size = "length(data)"
 
+    def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
+        with closing(connection.create_cursor()) as cursor:
+            return [row for statement in statements for row in cursor.execute(statement, parameters)]
+
+    def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
+        return (self.lock_keys,)
+
     # Any write takes the write lock, whichever transaction mode the project has chosen.
-    guard_transaction = guard_transaction_on_indexes = lock_keys = f"DELETE FROM {QUEUES} WHERE 0"
+    lock_keys = f"DELETE FROM {QUEUES} WHERE 0"
     try_lock_keys = "SELECT value FROM json_each(%(keys)s)"
 
     reserve_ids = (

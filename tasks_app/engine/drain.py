@@ -39,11 +39,11 @@ class Drainer:
         """Work on a queue for about that long, and return whether it may have more."""
         deadline = time.monotonic() + seconds
         try:
-            while (endings := self.run_batch(queue)) is not None:
-                if time.monotonic() >= deadline:
-                    return True
+            while (endings := self.run_batch(queue)) is not None and time.monotonic() < deadline:
                 if not endings:
                     time.sleep(PAUSE_WHEN_CONTENDED)
+            self._claimer.set_clock()
+            return endings is not None
         except db.OUTAGES as error:
             logger.warning("Cannot claim tasks, because the database is not available: %s", error)
         finally:

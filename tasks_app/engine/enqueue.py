@@ -12,10 +12,13 @@ from django.db import transaction
 from tasks_app import signals
 from tasks_app.engine import db, doorbell, limits
 from tasks_app.models import FutureTask, WorkerTask
+from tasks_app.models.tasks import LiveTask
 from tasks_app.options import TaskOptions
 
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 4 * 1024 * 1024
+
+_COLUMN_DEFAULTS = {field.name: field.db_default for field in LiveTask._meta.fields if field.has_db_default()}
 
 
 class Owner(NamedTuple):
@@ -117,7 +120,8 @@ def _option_columns(options: TaskOptions) -> dict[str, Any]:
 
 
 def _given(columns: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in columns.items() if value is not None}
+    """Leave out what the table would fill in anyway."""
+    return {name: value for name, value in columns.items() if value != _COLUMN_DEFAULTS.get(name)}
 
 
 def _chunks(payloads: Iterable[str]) -> Iterator[list[str]]:

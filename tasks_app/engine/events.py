@@ -30,10 +30,10 @@ def speak_as(hostname: str | None) -> None:
 
 
 def started(task: ClaimedTask) -> None:
-    """Announce a task that may take a while. A quick one is announced together with its end."""
+    """Announce a task that may take a while. For a quick one, the event of its end says it all."""
     if _hostname:
         _announced.add(task.id)
-        received = _received(task, time.time())
+        received = {**_description(task, time.time()), "type": "task-received"}
         _send([received, {**received, "type": "task-started"}])
 
 
@@ -44,12 +44,11 @@ def ended(endings: list[Outcome]) -> None:
     batch = []
     for ending in endings:
         task = ending.task
-        event: Event = {"uuid": str(task.id), "hostname": _hostname, "timestamp": now}
+        event = _description(task, now)
         if task.id in _announced:
             _announced.discard(task.id)
         else:
-            event["started"] = now - (ending.duration or 0)
-            batch.append(_received(task, event["started"]))
+            event["received"] = event["started"] = now - (ending.duration or 0)
         output = task.output[-SHOWN_OUTPUT:] if task.output else ""
         if ending.status is RunStatus.SUCCEEDED:
             event["type"] = "task-succeeded"
@@ -65,9 +64,8 @@ def ended(endings: list[Outcome]) -> None:
     _send(batch)
 
 
-def _received(task: ClaimedTask, timestamp: float) -> Event:
+def _description(task: ClaimedTask, timestamp: float) -> Event:
     return {
-        "type": "task-received",
         "uuid": str(task.id),
         "hostname": _hostname,
         "timestamp": timestamp,

@@ -51,6 +51,8 @@ def settle_surely(endings: list[Outcome]) -> None:
 def _try_to_settle(endings: list[Outcome]) -> Exception | None:
     try:
         db.persistently(lambda: settle(endings))
+    except db.OUTAGES:
+        raise  # Only inside a caller's transaction, and no fault of the outcome's.
     except Exception as error:
         return error
     return None

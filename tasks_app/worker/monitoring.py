@@ -8,8 +8,8 @@ from celery.worker.control import Panel
 
 from tasks_app.engine import control, db
 
-# Flower asks for events every five seconds, and does not say when it leaves.
-MONITOR_SILENCE_SECONDS = 15.0
+# Flower asks for events every five seconds, unless it is catching up, and does not say when it leaves.
+MONITOR_SILENCE_SECONDS = 120.0
 
 _monitored_until = 0.0
 _celerys_own: dict[str, Any] = dict(Panel.data)

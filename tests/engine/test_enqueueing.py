@@ -1,0 +1,71 @@
+from datetime import datetime
+from decimal import Decimal
+from functools import reduce
+
+import pytest
+
+from tasks_app import InvalidInput, Task, task
+from tasks_app.engine.drain import Drainer
+from tasks_app.engine.inline import run_due
+from tasks_app.models import FutureTask, WorkerTask
+from tests.sample import basics
+
+
+def nested(depth):
+    return reduce(lambda inner, _: [inner], range(depth), 0)
+
+
+REFUSED = {
+    "has no argument 'bb'. Did you mean 'b'": lambda: basics.add.enqueue(1, bb=2),
+    "needs the argument 'a'": lambda: basics.add.enqueue(b=2),
+    "at most 2 arguments": lambda: basics.add.enqueue(1, 2, 3),
+    "the argument 'a' twice": lambda: basics.add.enqueue(1, a=2),
+    "'value' is of type tuple": lambda: basics.echo.enqueue((1, 2)),
+    "'value' is of type Decimal": lambda: basics.echo.enqueue(Decimal(1)),
+    r"'value'\[0\] is nan": lambda: basics.echo.enqueue([float("nan")]),
+    "keys must be text": lambda: basics.echo.enqueue({1: 2}),
+    "lone surrogate": lambda: basics.echo.enqueue("\ud800"),
+    "the limit is 1,048,576": lambda: basics.echo.enqueue("x" * 2**20),
+    "more than 100 levels": lambda: basics.echo.enqueue(nested(5000)),
+    "has no argument 'c'": lambda: basics.add.enqueue_many([{"a": 1}, {"c": 1}]),
+    "has no time zone": lambda: basics.add.using(run_after=datetime(2030, 1, 1)),  # noqa: DTZ001
+    "Did you mean 'attempts'": lambda: basics.add.using(atempts=2),
+    "attempts cannot be 0": lambda: basics.add.using(attempts=0),
+    "a space or a comma": lambda: basics.add.using(queue="a,b"),
+    "Did you mean 'tests.sample.basics.add'": lambda: Task.named("tests.sample.basic.add"),
+    r"@task\(type=": lambda: task(name="celery.style"),
+}
+
+
+@pytest.mark.once
+def test_bad_input_is_named_and_nothing_is_stored(db):
+    for message, attempt in REFUSED.items():
+        with pytest.raises(InvalidInput, match=message):
+            attempt()
+    assert not WorkerTask.objects.exists()
+    assert not FutureTask.objects.exists()
+
+
+def test_values_come_back_the_same(transactional_db):
+    values = [
+        "nul \0",
+        "%s %(x)s ' \" \\",
+        "日本語 🔔",
+        2**80,
+        -0.1,
+        1e300,
+        {"b": 1, "a": [None, True]},
+        nested(90),
+    ]
+    singly = [basics.echo.enqueue(value) for value in values]
+    together = basics.echo.enqueue_many({"value": value} for value in values)
+    run_due(Drainer("test"))
+    assert [handle.wait(0) for handle in [*singly, *together]] == values * 2
+
+
+@pytest.mark.once
+def test_a_script_that_forgets_the_set_up_is_shown_the_line(cluster):
+    script = "from tasks_app import task"
+    forgotten = cluster.python(script, env={"DJANGO_SETTINGS_MODULE": None})
+    assert forgotten.returncode != 0
+    assert "import scheduler_project.setup" in forgotten.stderr.splitlines()[-1]
