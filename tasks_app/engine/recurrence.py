@@ -84,6 +84,15 @@ def fire_due(among: QuerySet[RecurrentTask] | None = None) -> list[Move]:
         return [move for bookmarks in owned.values() for move in _fire_contained(bookmarks, tick)]
 
 
+def fire_all_due(among: QuerySet[RecurrentTask] | None = None) -> int:
+    """Fire what is due at this moment, for a caller that is no beat. Return how many tasks that made."""
+    due = (RecurrentTask.objects.all() if among is None else among).filter(next_execution_time__lte=db.now())
+    count = 0
+    while moves := fire_due(due):
+        count += sum(len(move.tasks) for move in moves)
+    return count
+
+
 def locked(bookmarks: QuerySet[RecurrentTask], *, skip_locked: bool = False) -> list[Bookmark]:
     rows = bookmarks.select_for_update(skip_locked=skip_locked).values_list(*Bookmark._fields)
     return list(starmap(Bookmark, rows[:FIRE_ROWS]))

@@ -28,12 +28,16 @@ def rescue_own(worker: str, living: Callable[[], Iterable[Board]], dead: Iterabl
         _rescue(mine, token, "its process died", last_words.get(token))
 
 
-def rescue_from_silent_workers() -> None:
-    """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
+def held_by_silent_workers() -> QuerySet[WorkerTask]:
     long_ago = Now() - timedelta(seconds=conf.LOCK_TIMEOUT.value)
-    orphans = WorkerTask.objects.filter(RUNNING, worker__isnull=False, lock_time__lt=long_ago).exclude(
+    return WorkerTask.objects.filter(RUNNING, worker__isnull=False, lock_time__lt=long_ago).exclude(
         worker__in=Worker.objects.alive().values("id")
     )
+
+
+def rescue_from_silent_workers() -> None:
+    """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
+    orphans = held_by_silent_workers()
     for token in _tokens(orphans):
         _rescue(orphans, token, "its worker fell silent")
 

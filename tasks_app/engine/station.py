@@ -26,7 +26,13 @@ logger = logging.getLogger("belfry")
 
 class Station:
     def __init__(
-        self, name: str, *, concurrency: int = 1, queues: Sequence[str] = (), excluded: Sequence[str] = ()
+        self,
+        name: str,
+        *,
+        concurrency: int = 1,
+        queues: Sequence[str] = (),
+        excluded: Sequence[str] = (),
+        does_chores: bool = True,
     ) -> None:
         self.name = name
         self.worker = Worker(
@@ -39,6 +45,8 @@ class Station:
         )
         self.folder = Path(tempfile.mkdtemp(prefix="belfry-"))
         self._duty_marker = self.folder / "on-duty"
+        self._does_chores = does_chores
+        self._forked = threading.Event()
         self._closing = threading.Event()
         self._keeper = threading.Thread(target=self._keep_upkeep, name="keeper", daemon=True)
 
@@ -48,6 +56,9 @@ class Station:
         self._folder_lock = os.open(self.folder, os.O_RDONLY)
         fcntl.flock(self._folder_lock, fcntl.LOCK_SH)
         self._keeper.start()
+        # A child forked in the middle of the caller's write would find SQLite locked for ever.
+        while self._keeper.is_alive() and not self._forked.wait(RESTART_SECONDS):
+            pass
 
     def close(self) -> None:
         self._closing.set()
@@ -69,6 +80,7 @@ class Station:
             # Database connections belong to threads, so the child inherits none that it could use.
             if (pid := os.fork()) == 0:
                 self._become_upkeep()
+            self._forked.set()
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
             if self._closing.wait(RESTART_SECONDS):
@@ -81,7 +93,7 @@ class Station:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
                 signal.signal(number, signal.SIG_IGN)
             events.speak_as(self.name)
-            Upkeep(self.worker, self.folder).run(self._on_duty)
+            Upkeep(self.worker, self.folder).run(self._on_duty, does_chores=self._does_chores)
             courier.flush()
             if os.getppid() != self.worker.pid:
                 shutil.rmtree(self.folder, ignore_errors=True)

@@ -37,10 +37,11 @@ class Upkeep:
         self._leaving = threading.Event()
         self._next_sweep = 0.0
 
-    def run(self, on_duty: Callable[[], bool]) -> None:
+    def run(self, on_duty: Callable[[], bool], *, does_chores: bool) -> None:
         rounds = threading.Thread(target=self._do_rounds, name="rounds", daemon=True)
         rounds.start()
-        threading.Thread(target=self._do_chores, name="chores", daemon=True).start()
+        if does_chores:
+            threading.Thread(target=self._do_chores, name="chores", daemon=True).start()
         while on_duty() and rounds.is_alive():
             if self._watch.look():
                 self._wake.set()
