@@ -35,6 +35,108 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("description", models.TextField(blank=True)),
+                ("schedule", tasks_app.models.fields.JSONTextField()),
+                ("steps", tasks_app.models.fields.JSONTextField()),
+                (
+                    "options",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="Task options for every step."
+                    ),
+                ),
+                ("is_active", models.BooleanField(default=True)),
+                (
+                    "missed",
+                    models.CharField(
+                        choices=[
+                            ("latest", "Catch up with one run"),
+                            ("skip", "Skip them"),
+                            ("all", "Run every one"),
+                        ],
+                        default="latest",
+                        max_length=10,
+                        verbose_name="missed slots",
+                    ),
+                ),
+                (
+                    "overlap",
+                    models.CharField(
+                        choices=[
+                            ("wait", "The newest slot waits"),
+                            ("skip", "Skip the slot"),
+                            ("allow", "Run side by side"),
+                        ],
+                        default="wait",
+                        max_length=10,
+                    ),
+                ),
+                (
+                    "max_parallel_runs",
+                    models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap."),
+                ),
+                (
+                    "notify",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=list, help_text="Further addresses for failure mail."
+                    ),
+                ),
+                ("party_id", models.UUIDField(blank=True, null=True)),
+                (
+                    "origin",
+                    models.TextField(
+                        blank=True, help_text="What maintains the job, such as settings or a crontab."
+                    ),
+                ),
+                ("version", models.PositiveIntegerField()),
+                ("valid_from", models.DateTimeField()),
+                ("modified_by", models.CharField(max_length=200)),
+                ("performed_by", models.CharField(max_length=200)),
+                (
+                    "change_reason_code",
+                    models.CharField(
+                        choices=[
+                            ("system.new_record", "Created"),
+                            ("system.update", "Changed"),
+                            ("system.import", "Imported"),
+                            ("system.restore", "Restored an earlier version"),
+                            ("system.external_change", "Changed directly in the database"),
+                            ("common.correction", "Corrected a mistake"),
+                            ("common.maintenance", "Maintenance"),
+                            ("common.other", "Other"),
+                        ],
+                        max_length=40,
+                    ),
+                ),
+                ("change_commentary", models.TextField(blank=True)),
+                ("uuid", models.UUIDField(default=uuid.uuid4, unique=True)),
+                ("created_by", models.CharField(max_length=200)),
+                ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("deleted_at", models.DateTimeField(blank=True, null=True)),
+                ("run_count", models.BigIntegerField(db_default=0)),
+                ("total_duration", models.FloatField(db_default=0.0)),
+                ("last_run_at", models.DateTimeField(blank=True, null=True)),
+                ("last_status", models.CharField(blank=True, db_default="", max_length=10)),
+                ("last_duration", models.FloatField(blank=True, null=True)),
+                ("last_error", models.TextField(blank=True, db_default="")),
+            ],
+            options={
+                "permissions": [
+                    ("operate", "Can run, retry, cancel, pause and suspend"),
+                    ("write_privileged_steps", "Can write shell, SQL, command and generic agent steps"),
+                    ("use_control_api", "Can use the control API"),
+                ],
+            },
+        ),
+        migrations.CreateModel(
             name="Queue",
             fields=[
                 ("name", models.CharField(max_length=200, primary_key=True, serialize=False)),
@@ -145,6 +247,34 @@ class Migration(migrations.Migration):
                     ),
                 ],
             },
+        ),
+        migrations.CreateModel(
+            name="AgentCursor",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "key",
+                    models.CharField(
+                        help_text="A digest of the job's id and the step.", max_length=64, unique=True
+                    ),
+                ),
+                ("position", models.TextField(help_text="The row's primary key.")),
+                (
+                    "job",
+                    models.ForeignKey(
+                        blank=True,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="tasks_app.job",
+                    ),
+                ),
+            ],
         ),
         migrations.CreateModel(
             name="RecurrentTask",
@@ -258,117 +388,16 @@ class Migration(migrations.Migration):
                 ),
             ],
         ),
-        migrations.CreateModel(
-            name="Job",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("name", models.CharField(max_length=200)),
-                ("description", models.TextField(blank=True)),
-                ("schedule", tasks_app.models.fields.JSONTextField()),
-                ("steps", tasks_app.models.fields.JSONTextField()),
-                (
-                    "options",
-                    tasks_app.models.fields.JSONTextField(
-                        blank=True, default=dict, help_text="Task options for every step."
-                    ),
-                ),
-                ("is_active", models.BooleanField(default=True)),
-                (
-                    "missed",
-                    models.CharField(
-                        choices=[
-                            ("latest", "Catch up with one run"),
-                            ("skip", "Skip them"),
-                            ("all", "Run every one"),
-                        ],
-                        default="latest",
-                        max_length=10,
-                        verbose_name="missed slots",
-                    ),
-                ),
-                (
-                    "overlap",
-                    models.CharField(
-                        choices=[
-                            ("wait", "The newest slot waits"),
-                            ("skip", "Skip the slot"),
-                            ("allow", "Run side by side"),
-                        ],
-                        default="wait",
-                        max_length=10,
-                    ),
-                ),
-                (
-                    "max_parallel_runs",
-                    models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap."),
-                ),
-                (
-                    "notify",
-                    tasks_app.models.fields.JSONTextField(
-                        blank=True, default=list, help_text="Further addresses for failure mail."
-                    ),
-                ),
-                ("party_id", models.UUIDField(blank=True, null=True)),
-                (
-                    "origin",
-                    models.TextField(
-                        blank=True, help_text="What maintains the job, such as settings or a crontab."
-                    ),
-                ),
-                ("version", models.PositiveIntegerField()),
-                ("valid_from", models.DateTimeField()),
-                ("modified_by", models.CharField(max_length=200)),
-                ("performed_by", models.CharField(max_length=200)),
-                (
-                    "change_reason_code",
-                    models.CharField(
-                        choices=[
-                            ("system.new_record", "Created"),
-                            ("system.update", "Changed"),
-                            ("system.import", "Imported"),
-                            ("system.restore", "Restored an earlier version"),
-                            ("system.external_change", "Changed directly in the database"),
-                            ("common.correction", "Corrected a mistake"),
-                            ("common.maintenance", "Maintenance"),
-                            ("common.other", "Other"),
-                        ],
-                        max_length=40,
-                    ),
-                ),
-                ("change_commentary", models.TextField(blank=True)),
-                ("uuid", models.UUIDField(default=uuid.uuid4, unique=True)),
-                ("created_by", models.CharField(max_length=200)),
-                ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ("deleted_at", models.DateTimeField(blank=True, null=True)),
-                ("run_count", models.BigIntegerField(db_default=0)),
-                ("total_duration", models.FloatField(db_default=0.0)),
-                ("last_run_at", models.DateTimeField(blank=True, null=True)),
-                ("last_status", models.CharField(blank=True, db_default="", max_length=10)),
-                ("last_duration", models.FloatField(blank=True, null=True)),
-                ("last_error", models.TextField(blank=True, db_default="")),
-                (
-                    "tenant",
-                    models.ForeignKey(
-                        blank=True,
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="jobs",
-                        to="tasks_app.tenant",
-                    ),
-                ),
-            ],
-            options={
-                "permissions": [
-                    ("operate", "Can run, retry, cancel, pause and suspend"),
-                    ("write_privileged_steps", "Can write shell, SQL, command and generic agent steps"),
-                    ("use_control_api", "Can use the control API"),
-                ],
-            },
+        migrations.AddField(
+            model_name="job",
+            name="tenant",
+            field=models.ForeignKey(
+                blank=True,
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="jobs",
+                to="tasks_app.tenant",
+            ),
         ),
         migrations.CreateModel(
             name="WorkerTask",

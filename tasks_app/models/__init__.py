@@ -7,6 +7,7 @@ from tasks_app.exceptions import NotSetUp
 if not apps.apps_ready:
     raise NotSetUp
 
+from tasks_app.models.agents import AgentCursor
 from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
@@ -16,6 +17,7 @@ from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
+    "AgentCursor",
     "AlertTally",
     "Beat",
     "FutureTask",

@@ -1,6 +1,21 @@
 """The kinds of step. Each is a task type of its own, so a step runs, retries and ends like any task."""
 
+from tasks_app.jobs.steps.agent import GenericAgent
 from tasks_app.jobs.steps.base import Call, Step, StepFailed
+from tasks_app.jobs.steps.nats import NatsPublish
 from tasks_app.jobs.steps.programs import Command, Shell
+from tasks_app.jobs.steps.sql import SQL
+from tasks_app.jobs.steps.switches import Pause, Resume
 
-__all__ = ["Call", "Command", "Shell", "Step", "StepFailed"]
+__all__ = [
+    "SQL",
+    "Call",
+    "Command",
+    "GenericAgent",
+    "NatsPublish",
+    "Pause",
+    "Resume",
+    "Shell",
+    "Step",
+    "StepFailed",
+]

@@ -66,6 +66,9 @@ class Step:
                     f"The {name} of a {type(self).__name__} step is not valid: {error}."
                 ) from None
 
+    def check(self) -> None:
+        """Raise InvalidInput if the step does not fit this project. Called on writing, not on reading."""
+
     def run(self) -> Any:
         """Do the work, in a worker. Raise to fail. `current_task()` takes `output` and `exit_code`."""
         raise InvalidInput(f"The step kind {type(self).__name__} has no `run` method.")
@@ -212,5 +215,5 @@ class _StepType(registry.TaskType):
 
     def encode(self, data: Any) -> str:
         encoded = super().encode(data)
-        self._kind.from_data(data)
+        self._kind.from_data(data).check()
         return encoded

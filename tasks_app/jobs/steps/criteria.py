@@ -1,0 +1,82 @@
+"""Stored criteria and changes, as arguments for Django's `filter` and `update`."""
+
+import re
+from collections.abc import Mapping
+from datetime import date, datetime
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.db import models
+from django.utils import timezone
+
+from tasks_app.exceptions import InvalidInput, did_you_mean
+from tasks_app.schedules.parsing import parse_duration
+
+_AGE = re.compile(r"(older|newer) than (.+)")
+_MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
+
+
+def lookups(model: type[models.Model], criteria: Mapping[str, Any], now: datetime) -> list[tuple[str, Any]]:
+    """Return lookups with their values. Only a date or time field reads text as a relative time."""
+    resolved = []
+    for path, value in criteria.items():
+        field, rest = _follow(model, path)
+        if isinstance(field, models.DateField):
+            if not rest and (age := _AGE.fullmatch(_words(value))):
+                path, value = f"{path}__{'lt' if age[1] == 'older' else 'gt'}", f"{age[2]} ago"
+            value = _moments(field, value, now)
+        if rest[-1:] in (["in"], ["range"]) and not isinstance(value, list):
+            raise InvalidInput(f"The criterion {path!r} needs a list, not {value!r:.80}.")
+        if rest[-1:] == ["isnull"] and not isinstance(value, bool):
+            raise InvalidInput(f"The criterion {path!r} is True or False, not {value!r:.80}.")
+        resolved.append((path, value))
+    return resolved
+
+
+def assignments(model: type[models.Model], changes: Mapping[str, Any], now: datetime) -> dict[str, Any]:
+    resolved = {}
+    for name, value in changes.items():
+        field, rest = _follow(model, name)
+        if rest or field not in model._meta.concrete_fields or field.primary_key:
+            raise InvalidInput(f"An agent cannot change {name!r}: name a column other than the primary key.")
+        if value is None and not field.null:
+            raise InvalidInput(f"The field {name!r} cannot be null.")
+        if isinstance(field, models.DateField):
+            value = _moments(field, value, now)
+        try:
+            resolved[field.attname] = field.to_python(value)
+            field.run_validators(resolved[field.attname])
+        except ValidationError as error:
+            raise InvalidInput(f"The field {name!r} cannot be {value!r:.80}: {error.messages[0]}") from None
+    return resolved
+
+
+def _follow(model: type[models.Model], path: str) -> tuple[Any, list[str]]:
+    """Return the field that a path such as `order__created__lt` leads to, and the words that remain."""
+    field: Any = None
+    words = path.split("__")
+    while words and (owner := model if field is None else field.related_model):
+        try:
+            field = owner._meta.pk if words[0] == "pk" else owner._meta.get_field(words[0])
+        except FieldDoesNotExist:
+            if field is not None:
+                break
+            hint = did_you_mean(words[0], [each.name for each in model._meta.get_fields()])
+            raise InvalidInput(f"{model._meta.label} has no field {words[0]!r}.{hint}") from None
+        del words[0]
+    return field, words
+
+
+def _moments(field: "models.DateField[Any, Any]", value: Any, now: datetime) -> Any:
+    if isinstance(value, list):
+        return [_moments(field, item, now) for item in value]
+    if not (relative := _MOMENT.fullmatch(_words(value))):
+        return value
+    moment = now + parse_duration(relative["ahead"] or "0") - parse_duration(relative["ago"] or "0")
+    local: date = timezone.make_naive(moment)
+    return moment if settings.USE_TZ and isinstance(field, models.DateTimeField) else field.to_python(local)
+
+
+def _words(value: Any) -> str:
+    return " ".join(value.lower().split()) if isinstance(value, str) else ""

@@ -1,0 +1,100 @@
+"""A step that runs SQL, on a connection that nothing else uses."""
+
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+from django.db import DEFAULT_DB_ALIAS, Error, connections
+
+from tasks_app import conf
+from tasks_app.engine.claimed import current_task
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs.steps.base import Step, StepFailed, one_line
+
+DATABASES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SQL_DATABASES", list[str], [])
+
+# PostgreSQL counts its timeout in milliseconds, in 32 bits.
+Timeout = Annotated[float, msgspec.Meta(gt=0, le=2_000_000)]
+
+
+@dataclass(frozen=True)
+class SQL(Step, type="belfry.sql"):
+    """Run SQL statements and discard any rows. An error rolls all of them back."""
+
+    privileged = True
+
+    command: str = field(metadata={"help": "One statement, or several with ; between.", "multiline": True})
+    database: str = field(default=DEFAULT_DB_ALIAS, metadata={"help": "A name in the DATABASES setting."})
+    statement_timeout: Timeout = field(default=300.0, metadata={"help": "In seconds."})
+    transaction: bool = field(
+        default=True, metadata={"help": "Switch off for what cannot run in a transaction, such as VACUUM."}
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.command.strip():
+            raise InvalidInput("An SQL step needs a command.")
+        if "\0" in self.command:
+            raise InvalidInput("SQL cannot hold a NUL character.")
+
+    def check(self) -> None:
+        allowed = [name for name in connections if not DATABASES.value or name in DATABASES.value]
+        if self.database not in allowed:
+            raise InvalidInput(
+                f"SQL steps cannot use the database {self.database!r}. They can use: {', '.join(allowed)}."
+            )
+        if connections[self.database].vendor not in ("postgresql", "sqlite"):
+            raise InvalidInput(f"SQL steps run on PostgreSQL and SQLite, and {self.database!r} is neither.")
+
+    def describe(self) -> str:
+        return one_line(self.command)
+
+    def run(self) -> None:
+        self.check()
+        connection = connections.create_connection(self.database)
+        execute = self._on_sqlite if connection.vendor == "sqlite" else self._on_postgresql
+        try:
+            connection.ensure_connection()
+            with connection.wrap_database_errors:
+                current_task().output = execute(connection.connection)
+        except Error as error:
+            raise StepFailed(f"The SQL failed: {error}") from error
+        finally:
+            connection.close()  # Which rolls back what was not committed.
+
+    def _on_postgresql(self, session: Any) -> str:
+        if self.transaction:
+            with session.transaction():
+                session.execute(f"SET LOCAL statement_timeout = {math.ceil(self.statement_timeout * 1000)}")
+                return _statuses(session.execute(self.command))
+        # Behind PgBouncer, a setting for the whole session would reach other clients.
+        timer = threading.Timer(self.statement_timeout, session.cancel_safe)
+        timer.start()
+        try:
+            return _statuses(session.execute(self.command))
+        finally:
+            timer.cancel()
+
+    def _on_sqlite(self, session: Any) -> str:
+        deadline = time.monotonic() + self.statement_timeout
+        # Calling into Python also lets a cancel's signal through.
+        session.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+        try:
+            session.executescript(f"BEGIN IMMEDIATE; {self.command}" if self.transaction else self.command)
+        except session.OperationalError as error:
+            if time.monotonic() > deadline:
+                raise session.OperationalError("cancelled by the statement timeout") from error
+            raise
+        session.commit()
+        return f"Rows changed: {session.total_changes}\n"
+
+
+def _statuses(cursor: Any) -> str:
+    """One line for each statement, such as `DELETE 3`."""
+    lines = [cursor.statusmessage]
+    while cursor.nextset():
+        lines.append(cursor.statusmessage)
+    return "".join(f"{line}\n" for line in lines if line)

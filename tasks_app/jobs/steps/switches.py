@@ -1,0 +1,46 @@
+"""Steps that switch another job off or on."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tasks_app.jobs.steps.base import Step, StepFailed
+from tasks_app.jobs.steps.context import current_run
+from tasks_app.options import checked_label
+
+
+@dataclass(frozen=True)
+class _Switch(Step):
+    activates: ClassVar[bool]
+
+    job: str = field(metadata={"help": "The name of a job of the same tenant."})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_label("job's name", self.job)
+
+    def describe(self) -> str:
+        return f"{type(self).__name__} {self.job}"
+
+    def run(self) -> None:
+        from tasks_app.jobs import definitions  # It imports the steps.
+
+        if (run := current_run()) is None:
+            raise StepFailed(
+                f"{type(self).__name__} works only as a step of a job, whose tenant it keeps to."
+            )
+        target = definitions.get(self.job, tenant=run.job.tenant_id)
+        definitions.update(target, is_active=self.activates, comment=f"Switched by the run {run}.")
+
+
+@dataclass(frozen=True)
+class Pause(_Switch, type="belfry.pause"):
+    """Deactivate a job. A run of it that is under way goes on."""
+
+    activates = False
+
+
+@dataclass(frozen=True)
+class Resume(_Switch, type="belfry.resume"):
+    """Activate a job, from its next slot on."""
+
+    activates = True
