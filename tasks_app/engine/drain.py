@@ -24,10 +24,10 @@ logger = logging.getLogger("belfry")
 class Drainer:
     """Without a board that an upkeep watches, tasks run with no timeout and cannot be stopped."""
 
-    def __init__(self, worker: str, board: Board | None = None) -> None:
+    def __init__(self, worker: str, board: Board | None = None, executor: type[Executor] = Executor) -> None:
         self._board = board or Board()
         self._claimer = Claimer(worker)
-        self._executor = Executor(self._board)
+        self._executor = executor(self._board)
         if board:
             signal.signal(STOP_SIGNAL, self._executor.on_stop_signal)
 
