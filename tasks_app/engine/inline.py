@@ -2,9 +2,26 @@
 
 from collections.abc import Callable
 
-from tasks_app.engine import future, limits, queues
+from django.db import DatabaseError, transaction
+
+from tasks_app.engine import db, future, limits, queues
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.drain import Drainer
+from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
+
+
+class SavepointExecutor(Executor):
+    """For the caller's transaction, which has to outlive a task whose query fails."""
+
+    def execute(self, task: ClaimedTask, clock_offset: float) -> Outcome:
+        with transaction.atomic():
+            outcome = super().execute(task, clock_offset)
+            try:
+                db.query("SELECT 1")
+            except DatabaseError:
+                transaction.set_rollback(True)
+        return outcome
 
 
 def run_due(drainer: Drainer, serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:

@@ -1,0 +1,125 @@
+"""For your own tests: see what was enqueued, and run it in the test's process. It needs only the database."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+from unittest.mock import patch
+
+from django.db.models import F
+from django.test import TestCase
+
+from tasks_app import registry
+from tasks_app.decorator import Task
+from tasks_app.engine import db, inline
+from tasks_app.engine.courier import courier
+from tasks_app.engine.drain import Drainer
+from tasks_app.engine.execute import Executor
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import InvalidInput, TaskFailed
+from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES
+
+__all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
+
+__unittest = __tracebackhide__ = True  # A failed assertion points at the test, in unittest and in pytest.
+
+AnyTask = Task[..., Any] | str
+
+
+@dataclass(frozen=True)
+class Enqueued:
+    id: int
+    type: str
+    arguments: dict[str, Any]
+    name: str | None
+    queue: str
+    priority: int
+    run_after: datetime | None = None
+
+
+def enqueued(task: AnyTask | None = None) -> list[Enqueued]:
+    """Return the tasks that are not over, of one type or of all, in the order in which they were enqueued."""
+    chosen = {} if task is None else {"type": _type_of(task).name}
+    columns = ("id", "type", "data", "name", "queue", "priority")
+    due = WorkerTask.objects.filter(**chosen).values_list(*columns)
+    later = FutureTask.objects.filter(**chosen).values_list(*columns, "execution_time")
+    return sorted((Enqueued(*row) for row in (*due, *later)), key=lambda each: each.id)
+
+
+def assert_enqueued(task: AnyTask, /, *args: Any, **kwargs: Any) -> Enqueued:
+    """Assert that exactly one such task waits, and return it. With no arguments, any call of it counts."""
+    found = _calls(task, args, kwargs)
+    if len(found) != 1:
+        raise AssertionError(_complaint("once", len(found), task, args, kwargs))
+    return found[0]
+
+
+def assert_not_enqueued(task: AnyTask, /, *args: Any, **kwargs: Any) -> None:
+    """Assert that no such task waits. With no arguments, any call of it counts."""
+    if found := _calls(task, args, kwargs):
+        raise AssertionError(_complaint("never", len(found), task, args, kwargs))
+
+
+def run_due(
+    queue: str | None = None, *, after: timedelta | None = None, allow_failures: bool = False
+) -> list[TaskRun]:
+    """Run what is due, and all that it makes due, and return the record of each attempt in order.
+
+    `after` first brings the tasks for later that much nearer. If a task has failed for good, this raises
+    TaskFailed once all have run, unless `allow_failures` is set.
+    """
+    if after:
+        FutureTask.objects.update(execution_time=F("execution_time") - after)
+    drainer = Drainer("test", executor=inline.SavepointExecutor if db.in_transaction() else Executor)
+    endings: list[Outcome] = []
+    with patch.object(courier, "send"):
+        while more := _run_and_commit(drainer, queue):
+            endings += more
+    for ending in endings:
+        if ending.status in FAILURES and not ending.sequel and not allow_failures:
+            task = ending.task
+            raise TaskFailed(f"Task {task.type} #{task.id} failed: {ending.error}\n\n{ending.traceback}")
+        if ending.sequel and not ending.sequel.on_record:
+            registry.require(ending.task.type)  # A worker would wait for a deploy that brings the type.
+    run_ids = db.listed([ending.run_id for ending in endings if ending.run_id])
+    return list(TaskRun.objects.filter(pk__in=run_ids).order_by("id"))
+
+
+def _run_and_commit(drainer: Drainer, queue: str | None) -> list[Outcome]:
+    """A TestCase never commits, so what waits for a commit is called here. It may enqueue more."""
+    with TestCase.captureOnCommitCallbacks(execute=True) if db.in_transaction() else nullcontext():
+        return inline.run_due(drainer, lambda name: queue in (None, name))
+
+
+def _type_of(task: AnyTask) -> registry.TaskType:
+    if isinstance(task, Task):
+        return task.task_type
+    if isinstance(task, str):
+        return registry.require(task)
+    raise InvalidInput(f"Expected a task or its type, not {task!r}. Is @task missing?")
+
+
+def _calls(task: AnyTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Enqueued]:
+    if not (args or kwargs):
+        return enqueued(task)
+    task_type = _type_of(task)
+    wanted = task_type.name_arguments(args, kwargs)
+    task_type.encode(wanted)  # A call that cannot be enqueued would make `assert_not_enqueued` always pass.
+    parameters = task_type.signature.parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    return [each for each in enqueued(task) if defaults | each.arguments == defaults | wanted]
+
+
+def _complaint(
+    expected: str, times: int, task: AnyTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> str:
+    task_type = _type_of(task)
+    wanted = _call(task_type.name, task_type.name_arguments(args, kwargs))
+    waiting = "".join(f"\n  {_call(each.type, each.arguments)}" for each in enqueued()[:20]) or " nothing"
+    return f"Expected {wanted} to be enqueued {expected}, but found {times}. Waiting:{waiting}"
+
+
+def _call(task_type: str, arguments: Mapping[str, Any]) -> str:
+    return f"{task_type}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
