@@ -8,6 +8,7 @@ from django.apps import AppConfig
 PLUGGED_IN = (
     "notifications",
     "jobs",
+    "scheduler_db",
 )
 
 _worker_options: dict[str, Any] = {}

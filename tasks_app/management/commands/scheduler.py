@@ -1,0 +1,113 @@
+import shutil
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management import CommandError
+
+from tasks_app import health, summaries
+from tasks_app.engine import recurrence
+from tasks_app.exceptions import InvalidInput
+from tasks_app.management.base import BelfryCommand
+from tasks_app.options import checked_queue
+
+MAX_ROWS = 10_000
+WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
+
+
+class Command(BelfryCommand):
+    help = "Look at the scheduler, suspend or resume it, or give it one turn."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        summary = actions.add_parser("summary", help="show the future, recurrent and worker tasks")
+        summary.add_argument("group", nargs="?", choices=summaries.GROUPS, help="only this group")
+        summary.add_argument(
+            "--limit",
+            type=int,
+            default=summaries.ROWS,
+            metavar="N",
+            help="rows per table (default: %(default)s)",
+        )
+        check = actions.add_parser(
+            "health", help="list the problems, and exit with status 1 if there are any"
+        )
+        actions.add_parser("suspend", help="let no schedule fire; tasks and runs by hand go on")
+        actions.add_parser("resume", help="let schedules fire again, from their next slots on")
+        tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
+        tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
+        tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
+        for action in (summary, check, tick):
+            action.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def handle(self, *, action: str, **given: Any) -> None:
+        getattr(self, action)(**given)
+
+    def summary(self, *, group: str | None, limit: int, json: bool, **_: Any) -> None:
+        if not 0 <= limit <= MAX_ROWS:
+            raise InvalidInput(f"--limit must be from 0 to {MAX_ROWS:,}, not {limit}.")
+        tables = summaries.GROUPS[group](limit) if group else summaries.everything(limit)
+        suspension = recurrence.suspension()
+        if json:
+            self.write_json({"suspended": suspension is not None, "tables": tables})
+            return
+        if suspension:
+            self.stdout.write(
+                f"The scheduler is suspended, since {summaries.time_to_string(suspension.began_at)}.\n\n"
+            )
+        self.stdout.write("\n\n".join(map(_drawn, tables)))
+
+    def health(self, *, json: bool, **_: Any) -> None:
+        problems = health.check()
+        if json:
+            self.write_json({"healthy": not problems, "problems": problems})
+        else:
+            self.stdout.write("\n".join(problems) or "Belfry is healthy.")
+        if problems:
+            raise CommandError("Belfry is not healthy.")
+
+    def suspend(self, **_: Any) -> None:
+        state = "now" if recurrence.suspend(by="the command line") else "already"
+        self.stdout.write(f"The scheduler is {state} suspended. No schedule fires until `scheduler resume`.")
+
+    def resume(self, **_: Any) -> None:
+        resumed = recurrence.resume()
+        self.stdout.write(
+            "Schedules fire again from their next slots." if resumed else "The scheduler was not suspended."
+        )
+
+    def tick(self, *, queues: str | None, quiet: bool, json: bool, **_: Any) -> None:
+        from tasks_app.management.tick import tick  # Only a tick pays for importing the beat and the worker.
+
+        report = tick([] if queues is None else [checked_queue(name.strip()) for name in queues.split(",")])
+        if json:
+            self.write_json(report._asdict())
+        elif not quiet:
+            self.stdout.write(
+                f"Slots fired: {report.fired}. Tasks run: {report.ran}, of which failed: {report.failed}. "
+                f"Mails sent: {report.mailed}."
+            )
+
+
+def _drawn(table: summaries.Table) -> str:
+    """Fit a table to the terminal. What is too long for its column goes on in the next line."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    lines = [table["header"]]
+    if table["rows"]:
+        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+        for column in table["columns"]:
+            grid.add_column(column["label"], overflow="fold")
+        for row in table["rows"]:
+            grid.add_row(*(row[column["key"]] for column in table["columns"]))
+        width = shutil.get_terminal_size(fallback=(WIDTH_IN_A_PIPE, 0)).columns
+        console = Console(width=width, markup=False, emoji=False, highlight=False, color_system=None)
+        with console.capture() as capture:
+            console.print(grid)
+        lines += [line.rstrip() for line in capture.get().splitlines()]
+    if table["left_out"]:
+        lines.append(f" {table['left_out']:,} more left out. --limit shows more.")
+    elif not table["rows"]:
+        lines.append(f" {table['no_data_message']}")
+    return "\n".join(lines)

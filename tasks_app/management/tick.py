@@ -1,0 +1,55 @@
+"""One turn of a beat and a worker, in a process that then exits."""
+
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.db import connections
+
+from tasks_app import beat, conf, notifications, registry
+from tasks_app.engine import hooks, inline, recurrence, rescue
+from tasks_app.engine.drain import Drainer
+from tasks_app.engine.station import Station
+from tasks_app.jobs import service
+from tasks_app.models.runs import FAILURES
+
+LOOK_SECONDS = 0.25
+
+
+class Report(NamedTuple):
+    fired: int
+    ran: int
+    failed: int
+    mailed: int
+
+
+def tick(queues: Sequence[str] = ()) -> Report:
+    registry.discover()
+    beat.declare()
+    reviewed_id = 0
+    while reviewed_id := service.review(reviewed_id):
+        pass
+    fired = recurrence.fire_all_due()
+    rescue.free_expired_hand_locks()
+    connections.close_all()  # The station forks.
+    # Upkeep would be cut short in the middle of a chore, such as sending a mail, so those are done below.
+    with Station(f"tick@{socket.gethostname()}", queues=queues, does_chores=False) as station:
+        drainer = Drainer.of_this_process(station.worker.id, station.folder)
+        endings = inline.run_due(drainer, station.worker.serves)
+        if _stay_for_rescue():
+            endings += inline.run_due(drainer, station.worker.serves)
+    mailed = notifications.send_pending()
+    for chore in hooks.chores:
+        chore()
+    ran = [ending for ending in endings if ending.run_id]
+    return Report(fired, len(ran), sum(ending.status in FAILURES for ending in ran), mailed)
+
+
+def _stay_for_rescue() -> bool:
+    """Upkeep takes over from the dead only after a lock timeout on duty, which few ticks would last."""
+    deadline, stayed = time.monotonic() + 2 * conf.LOCK_TIMEOUT.value, False
+    while rescue.held_by_silent_workers().exists() and time.monotonic() < deadline:
+        time.sleep(LOOK_SECONDS)
+        stayed = True
+    return stayed

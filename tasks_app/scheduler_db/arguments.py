@@ -1,0 +1,85 @@
+"""Reading arguments as the original takes them, where a number may come as text and 0 means none."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from django.utils import timezone
+
+from tasks_app import payloads, registry
+from tasks_app.engine import claimed, db
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.exceptions import InvalidInput
+from tasks_app.options import TaskOptions, checked_label, checked_moment
+from tasks_app.schedules.errors import shown
+from tasks_app.schedules.parsing import parse_time
+from tasks_app.schedules.wallclock import first_instant
+
+# Epoch seconds, text such as "2027-03-01 09:00:00", or a datetime. With no zone, it is in the configured one.
+Moment = datetime | str | float
+
+_SHOWN_FORM = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+
+
+def identifier(what: str, value: object, highest: int = 2**63 - 1) -> int:
+    number = whole(value)
+    if not isinstance(number, int) or not 0 < number <= highest:
+        raise InvalidInput(f"{what} must be a whole number from 1 to {highest}, not {shown(value)}.")
+    return number
+
+
+def whole(value: object) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,20}", value.strip()):
+        return int(value)
+    return value if isinstance(value, int) and not isinstance(value, bool) else None
+
+
+def holder(node_id: object, pid: object) -> int:
+    return claimed.lock_key(identifier("node_id", node_id, 999), identifier("pid", pid, 99_999_999))
+
+
+def of_type(type: str | None) -> dict[str, str]:
+    """The filter of a list."""
+    return {"type": checked_label("type", type)} if type else {}
+
+
+def new_task(
+    type: str, data: Mapping[str, Any], name: str | None, attempts: object, limit: object
+) -> NewTask:
+    """Any type will do, since a worker may know it. One that is known here lends its checks and options."""
+    known = registry.lookup(checked_label("type", type))
+    if not isinstance(data, Mapping):
+        raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
+    options = known.options if known else TaskOptions()
+    options = options.replace(
+        attempts=identifier("attempts", attempts, 10**9) if attempts and whole(attempts) != 0 else 1
+    )
+    if (instances := whole(limit) or 0) > 0:
+        options = options.replace(maximum_parallel_instances=instances)
+    encoded = known.encode(data) if known else payloads.encode(dict(data))
+    return NewTask(type, encoded, options, None if name in (None, "") else checked_label("name", name))
+
+
+def moment(what: str, value: Moment) -> datetime:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{9,11}", value.strip()):
+        value = int(value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 10**11:
+        return datetime.fromtimestamp(value, UTC)
+    if isinstance(value, datetime) and timezone.is_naive(value):
+        value = value.isoformat()
+    if isinstance(value, str):
+        value = parse_time(value, now=db.now(), tz=timezone.get_default_timezone())
+    if not isinstance(value, datetime):
+        raise InvalidInput(f"{what} must be a datetime, a time as text or epoch seconds, not {shown(value)}.")
+    checked_moment(what, value)
+    return value.astimezone(UTC)
+
+
+def event(what: str, value: Moment) -> datetime:
+    """Like `moment`, but a time as this package writes it is never ambiguous: a repeated hour counts once."""
+    if isinstance(value, str) and _SHOWN_FORM.fullmatch(value):
+        with suppress(ValueError, OverflowError):
+            value = first_instant(datetime.fromisoformat(value), timezone.get_default_timezone())
+    return moment(what, value)

@@ -1,0 +1,137 @@
+"""Recurrent tasks: bookmarks of the last event that was handed out for a type and a name."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Now
+from msgspec.structs import replace
+
+from tasks_app import summaries
+from tasks_app.engine import db, hooks, limits, recurrence
+from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import InvalidInput, WrongState
+from tasks_app.jobs.from_settings import five_field_cron
+from tasks_app.models import RecurrentTask, RunStatus
+from tasks_app.options import checked_label
+from tasks_app.scheduler_db import arguments
+from tasks_app.scheduler_db.arguments import Moment
+from tasks_app.schedules.errors import shown
+from tasks_app.summaries import time_to_string
+
+# The tasks of a hand-made bookmark have it as their owner, so no other task pays for recording a result.
+BOOKMARK = "recurrent task"
+
+
+def recurrent_task_execute(
+    node_id: int,
+    pid: int,
+    task_name: str,
+    task_type: str,
+    previous_event_timestamp: Moment,
+    data: Mapping[str, Any],
+    maximum_parallel_instances: int | None = 0,
+) -> bool:
+    """Add one task if the event is later than the bookmark's, however many callers report it.
+
+    The first call only makes the bookmark. At the limit it stays where it is, so a later call tries again.
+    """
+    arguments.holder(node_id, pid)
+    name = checked_label("task name", task_name)
+    task = arguments.new_task(task_type, data, name, 1, maximum_parallel_instances)
+    event = arguments.event("previous_event_timestamp", previous_event_timestamp)
+    found, _ = RecurrentTask.objects.get_or_create(
+        type=task.type, name=name, defaults={"last_execution_time": event}
+    )
+    if found.owner_kind:
+        raise WrongState(f"The bookmark {found} belongs to a {found.owner_kind}, which has its own schedule.")
+    behind = RecurrentTask.objects.filter(pk=found.pk).exclude(last_execution_time__gte=event)
+    with db.transaction():
+        for bookmark in recurrence.locked(behind, skip_locked=True):
+            tasks = [] if recurrence.suspension() else [replace(task, owner=Owner(BOOKMARK, bookmark.id))]
+            if all(map(_has_room, tasks)):
+                recurrence.advance([recurrence.Move(bookmark, event, None, tasks)], db.now())
+    return True
+
+
+def recurrent_task_get(task_id: int) -> dict[str, Any]:
+    """Return the bookmark, or {} if there is none."""
+    bookmark = _in_use().filter(pk=arguments.identifier("task_id", task_id)).first()
+    return _as_dict(bookmark) if bookmark else {}
+
+
+def recurrent_task_list(type: str | None = None) -> list[dict[str, Any]]:
+    """Return the bookmarks by id: those made by hand, and those of jobs that have a coming slot."""
+    return [_as_dict(bookmark) for bookmark in _in_use().filter(**arguments.of_type(type)).order_by("id")]
+
+
+def recurrent_task_delete(task_id: int) -> bool:
+    """Forget a bookmark, so that its next event counts as a first. Its queued tasks stay."""
+    RecurrentTask.objects.filter(pk=arguments.identifier("task_id", task_id)).delete()
+    return True
+
+
+def recurrent_task_summary(
+    type: str, display_type: str, task_lookup: Mapping[str, str]
+) -> list[summaries.Table]:
+    """Return a table of the bookmarks of a type that `task_lookup` maps to their cron schedules."""
+    if not isinstance(task_lookup, Mapping):
+        raise InvalidInput(f"task_lookup must map names to cron schedules, not be {shown(task_lookup)}.")
+    schedules = {checked_label("name", name): five_field_cron(text) for name, text in task_lookup.items()}
+    return summaries.recurrent(
+        checked_label("type", type), checked_label("display type", display_type), schedules
+    )
+
+
+def recurrent_task_worker_info_set(
+    last_worker_task_id: int, last_worker_status: object = 0, last_worker_running_time: float | None = 0
+) -> bool:
+    """Record a result on the bookmark whose latest task this is, if there is one. Workers do this too."""
+    seconds = last_worker_running_time or 0
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise InvalidInput(f"last_worker_running_time must be a number of seconds, not {shown(seconds)}.")
+    task_id = arguments.identifier("last_worker_task_id", last_worker_task_id)
+    RecurrentTask.objects.filter(last_worker_task_id=task_id).update(
+        last_worker_status=int(bool(last_worker_status)), last_worker_running_time=seconds, change_time=Now()
+    )
+    return True
+
+
+def recurrent_task_unlock_expired(type: str) -> bool:
+    """Has nothing to free: a bookmark's lock is the database's, and ends with its transaction."""
+    checked_label("type", type)
+    return True
+
+
+@hooks.owner(BOOKMARK)
+def _record_results(endings: list[Outcome]) -> None:
+    for ending in sorted(endings, key=lambda ending: ending.task.owner_id or 0):
+        # Whoever runs a task by hand records its result, and then deletes it.
+        if ending.status is not RunStatus.CANCELLED:
+            recurrent_task_worker_info_set(
+                ending.task.id, ending.status is RunStatus.SUCCEEDED, ending.duration
+            )
+
+
+def _has_room(task: NewTask) -> bool:
+    limit = task.options.maximum_parallel_instances
+    return limit is None or limits.try_admit(task.type, task.name, limit, limits.Scope.DUE_OR_RETRYING)
+
+
+def _in_use() -> QuerySet[RecurrentTask]:
+    return RecurrentTask.objects.filter(Q(owner_kind=None) | Q(next_execution_time__isnull=False))
+
+
+def _as_dict(bookmark: RecurrentTask) -> dict[str, Any]:
+    return {
+        "task_id": bookmark.pk,
+        "name": bookmark.name,
+        "type": bookmark.type,
+        "last_execution_time": time_to_string(bookmark.last_execution_time),
+        "lock_key": 0,
+        "lock_time": "",
+        "create_time": time_to_string(bookmark.create_time),
+        "change_time": time_to_string(bookmark.change_time),
+    }
