@@ -1,0 +1,108 @@
+"""Two worker hosts, each a network namespace with its own host name, on one PostgreSQL and Redis."""
+
+import os
+import secrets
+import subprocess
+
+import pytest
+from django.db import connections
+
+from tasks_app.models import TaskRun, Worker, WorkerTask
+from tests.sample import basics
+from tests.support import journal
+from tests.support.cluster import CELERY
+from tests.support.programs import require
+from tests.support.servers import HOST
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.postgres
+
+
+def ip(words):
+    subprocess.run([require("ip"), *words.split()], check=True)
+
+
+class Host:
+    """Joined to this machine, which it knows as `gateway`, by a cable of its own."""
+
+    def __init__(self):
+        self.name = f"belfry{secrets.token_hex(3)}"
+        network = f"198.18.{secrets.randbelow(256)}.{{}}"  # Reserved for tests of networks.
+        first = 4 * secrets.randbelow(64)
+        self.gateway, address = network.format(first + 1), network.format(first + 2)
+        ip(f"netns add {self.name}")
+        ip(f"link add {self.name} type veth peer name cable netns {self.name}")
+        ip(f"address add {self.gateway}/30 dev {self.name}")
+        ip(f"-netns {self.name} address add {address}/30 dev cable")
+        ip(f"-netns {self.name} link set cable up")
+        self.plug("up")
+
+    def plug(self, state):
+        ip(f"link set {self.name} {state}")
+
+    def start_worker(self, cluster):
+        inside = [require("ip"), "netns", "exec", self.name, "unshare", "--uts"]
+        named = ["sh", "-c", 'hostname "$0" && exec "$@"', self.name]
+        environment = {
+            "DATABASE_URL": cluster.postgres.url.replace(HOST, self.gateway),
+            "CELERY_BROKER_URL": cluster.redis.url.replace(HOST, self.gateway),
+            "SCHEDULER_LOCK_TIMEOUT": 3,
+        }
+        worker = [*CELERY, "worker", "--concurrency=1", "--without-mingle"]
+        return cluster.start(self.name, [*inside, *named, *worker], environment)
+
+
+@pytest.fixture
+def hosts(cluster):
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    postgres, redis = cluster.postgres, cluster.redis.client()
+
+    def listen_on(*addresses):
+        postgres.settings["listen_addresses"] = ",".join(addresses)
+        postgres.restart()
+        connections.close_all()
+        redis.config_set("bind", " ".join(addresses))
+        redis.config_set("protected-mode", "yes" if addresses == (HOST,) else "no")
+
+    pair = Host(), Host()
+    with (postgres.folder / "data" / "pg_hba.conf").open("a") as rules:
+        rules.write("host all all 198.18.0.0/16 trust\n")
+    listen_on(HOST, *(host.gateway for host in pair))
+    yield {host.name: host for host in pair}
+    cluster.close()
+    listen_on(HOST)
+    for host in pair:
+        ip(f"link delete {host.name}")
+        ip(f"netns delete {host.name}")
+
+
+def host_of(worker):
+    return Worker.objects.get(pk=worker).host
+
+
+def test_work_spreads_over_both_hosts_and_one_takes_over_when_the_other_is_cut_off(cluster, hosts):
+    for host in hosts.values():
+        host.start_worker(cluster)
+    both = basics.mark.enqueue_many([{"gate": "both"}] * 2)
+    journal.wait_for("start", 2)
+    journal.open_gate("both")
+    assert {handle.wait(30) and host_of(handle.run.worker) for handle in both} == set(hosts)
+
+    handle = basics.mark.enqueue(gate="late")
+    journal.wait_for("start", 3)
+    cut_off = hosts.pop(host_of(WorkerTask.objects.get().worker))
+    cut_off.plug("down")
+    successor = journal.wait_for("start", 4)[-1]
+    journal.open_gate("late")
+    assert handle.wait(30) == successor.pid
+
+    cut_off.plug("up")
+    again = basics.add.using(queue=f"host.{cut_off.name}").enqueue(1, 2)
+    assert again.wait(60) == 3
+    wait_until(lambda: not WorkerTask.objects.exists())
+    history = TaskRun.objects.filter(task_id=handle.id).order_by("id")
+    assert [(run.status, host_of(run.worker)) for run in history] == [
+        ("lost", cut_off.name),
+        ("succeeded", *hosts),
+    ]
