@@ -1,8 +1,9 @@
 """Settings for running Belfry on its own. With no environment at all, every component is embedded."""
 
+from datetime import timedelta
 from urllib.parse import urlsplit
 
-from scheduler_project import environment
+from scheduler_project import environment, logs
 
 HOME = environment.home()
 
@@ -19,6 +20,7 @@ USE_TZ = True
 INSTALLED_APPS = [
     "scheduler_project",
     "tasks_app",
+    "axes",
     "django_celery_beat",
     "django.contrib.admin",
     "django.contrib.auth",
@@ -52,6 +54,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "axes.middleware.AxesMiddleware",
 ]
 
 TEMPLATES = [
@@ -86,10 +89,21 @@ if _site.scheme == "https":
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
     SECURE_HSTS_SECONDS = 365 * 24 * 60 * 60
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_REDIRECT_EXEMPT = ["^(healthz|metrics)/?$"]  # Monitors reach them without the proxy.
 
 # Browsers share cookies between ports, so Django's usual names would clash with other local projects.
 CSRF_COOKIE_NAME = "belfry_csrftoken"
 SESSION_COOKIE_NAME = "belfry_sessionid"
+
+AUTHENTICATION_BACKENDS = ["scheduler_project.logins.Throttle", "django.contrib.auth.backends.ModelBackend"]
+AXES_FAILURE_LIMIT = 5
+AXES_COOLOFF_TIME = timedelta(minutes=15)
+# Both together, so that a stranger can lock out neither an account nor everyone behind one address.
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_RESET_ON_SUCCESS = True
+AXES_DISABLE_ACCESS_LOG = True  # Nothing would purge it.
+AXES_VERBOSE = False
 
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
@@ -100,6 +114,12 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "level": "ERROR"}},
-    "loggers": {"django": {"handlers": ["stderr"]}},
+    "handlers": {
+        "errors": {"class": "logging.StreamHandler", "level": "ERROR"},
+        "requests": {"class": "logging.StreamHandler", "filters": [logs.without_query]},
+    },
+    "loggers": {
+        "django": {"handlers": ["errors"]},
+        "django.server": {"handlers": ["requests"], "level": "INFO", "propagate": False},
+    },
 }

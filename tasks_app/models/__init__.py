@@ -14,11 +14,13 @@ from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
+from tasks_app.models.tokens import ApiToken
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
     "AgentCursor",
     "AlertTally",
+    "ApiToken",
     "Beat",
     "FutureTask",
     "Job",

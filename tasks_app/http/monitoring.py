@@ -1,0 +1,50 @@
+"""/healthz and /metrics."""
+
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from django.db import Error as DatabaseError
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.views.decorators.http import require_safe
+
+from tasks_app import health
+from tasks_app.engine import db
+from tasks_app.http import access
+from tasks_app.models.jobs import tenants_of
+
+TEXT = "text/plain; charset=utf-8"
+
+
+@access.endpoint
+@require_safe
+def healthz(request: HttpRequest) -> HttpResponse:
+    """Anyone may learn whether all is well. Only an operator learns what is not."""
+    problems = health.check()
+    answer: dict[str, Any] = {"healthy": not problems}
+    with suppress(DatabaseError):  # Without the database, nobody can be recognised.
+        user = access.token_owner(access.from_header(request)) or getattr(request, "user", None)
+        if user and _sees_everything(user):
+            answer["problems"] = problems
+    return JsonResponse(answer, status=HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK)
+
+
+@access.endpoint
+@require_safe
+def metrics(request: HttpRequest) -> HttpResponse:
+    from tasks_app.http import gauges
+
+    try:
+        user = access.token_owner(access.from_header(request))
+        if user is None:
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return HttpResponse("Give an API token.\n", TEXT, HTTPStatus.UNAUTHORIZED, headers=challenge)
+        if not _sees_everything(user):
+            return HttpResponse("This account may not view all jobs.\n", TEXT, HTTPStatus.FORBIDDEN)
+        return HttpResponse(gauges.exposition(), gauges.CONTENT_TYPE)
+    except db.OUTAGES:
+        return HttpResponse("The database is not available.\n", TEXT, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _sees_everything(user: Any) -> bool:
+    return bool(user.has_perm("tasks_app.view_job")) and tenants_of(user) is None

@@ -1,0 +1,12 @@
+from django.urls import re_path
+
+from tasks_app.http import control, monitoring
+
+app_name = "belfry"
+
+# No redirect adds or removes a slash, because it would repeat the query and turn a POST into a GET.
+urlpatterns = [
+    re_path(r"^\.Node/?$", control.control, name="control"),
+    re_path(r"^healthz/?$", monitoring.healthz, name="healthz"),
+    re_path(r"^metrics/?$", monitoring.metrics, name="metrics"),
+]

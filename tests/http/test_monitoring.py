@@ -1,0 +1,172 @@
+import json
+from datetime import timedelta
+from urllib.error import HTTPError
+
+import pytest
+from django.utils import timezone
+from prometheus_client.parser import text_string_to_metric_families
+
+from tasks_app import health, jobs
+from tasks_app.engine import future, inline, queues
+from tasks_app.engine.drain import Drainer
+from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
+from tasks_app.schedules import Cron, Every
+from tests.sample.basics import add, fail, mark
+from tests.support import journal
+from tests.support.cluster import open_url
+from tests.support.waiting import wait_until
+
+STEPS = [jobs.Call(add, a=1)]
+
+
+def ago(**length):
+    return timezone.now() - timedelta(**length)
+
+
+def ask(web, user=None, path="/healthz"):
+    try:
+        response = open_url(web.url + path, user and f":{user.token}")
+    except HTTPError as refusal:
+        response = refusal
+    with response:
+        return response.status, response.read().decode()
+
+
+def problems(web, user):
+    status, body = ask(web, user)
+    found = json.loads(body)["problems"]
+    assert status == (503 if found else 200)
+    return "\n".join(found)
+
+
+def test_overdue_jobs_are_named_but_not_all_of_them(db):
+    tenant = Tenant.objects.create(name="acme")
+    definition = {"schedule": Cron("0 3 1 1 *"), "steps": STEPS, "tenant": tenant}
+    first, *_ = jobs.define_many({"name": f"job {number}", **definition} for number in range(8))
+    RecurrentTask.objects.update(next_execution_time=ago(seconds=5))
+    assert health.check() == []
+
+    RecurrentTask.objects.update(next_execution_time=ago(minutes=2))
+    RecurrentTask.objects.filter(owner_id=first.pk).update(next_execution_time=ago(hours=1))
+    [problem] = health.check()
+    assert problem.startswith("Schedules overdue by up to 1:00:")
+    assert "(8 in all): 'job 0', " in problem
+    assert (problem.count("'job "), problem.endswith("No beat is running.")) == (5, True)
+
+
+def test_a_long_queue_is_healthy_while_it_moves_or_is_paused(db):
+    add.enqueue(1)
+    inline.run_due(Drainer("test"))
+    add.enqueue(2)
+    WorkerTask.objects.update(due_time=ago(hours=1))
+    assert health.check() == []
+
+    TaskRun.objects.update(finished_at=ago(minutes=6))
+    [problem] = health.check()
+    assert problem.startswith("Queue 'default' is not moving")
+    assert problem.endswith("No worker serves it.")
+
+    queues.pause("default")
+    assert health.check() == []
+
+
+def test_a_deferred_task_waits_only_from_its_time(db):
+    add.using(run_after=timedelta(hours=1)).enqueue(1)
+    FutureTask.objects.update(create_time=ago(days=1))
+    assert health.check() == []
+
+    FutureTask.objects.update(execution_time=ago(hours=1))
+    [problem] = health.check()
+    assert problem.endswith("(1 in all). No worker is running.")
+
+    future.move_due()
+    assert health.check() == []
+
+
+def test_a_long_task_is_healthy_while_its_worker_lives(db):
+    add.enqueue(1)
+    WorkerTask.objects.update(lock_token=1, lock_time=ago(hours=1), worker="one")
+    Worker.objects.create(id="one", host="here", pid=1)
+    assert health.check() == []
+
+    Worker.objects.update(last_seen=ago(minutes=10))
+    assert "gone silent" in health.check()[0]
+
+
+@pytest.mark.once
+def test_only_an_operator_learns_the_details(client, ada, account):
+    member = account("bob", "view_job", tenant=Tenant.objects.create(name="acme"))
+    outsider = account("eve")
+    assert client.get("/healthz").json() == {"healthy": True}
+    jobs.define("payroll", schedule=Cron("0 3 1 1 *"), steps=STEPS)
+    RecurrentTask.objects.update(next_execution_time=ago(hours=1))
+
+    for headers, refusal in ((None, 401), (member.bearer, 403), (outsider.bearer, 403)):
+        response = client.get("/healthz", headers=headers)
+        assert (response.status_code, response.json()) == (503, {"healthy": False})
+        assert client.get("/metrics", headers=headers).status_code == refusal
+    assert "payroll" in client.get("/healthz", headers=ada.bearer).json()["problems"][0]
+    client.force_login(ada)
+    assert "payroll" in client.get("/healthz").json()["problems"][0]
+    assert client.get("/metrics").status_code == 401
+
+
+def test_metrics_describe_queues_runs_and_jobs(client, ada):
+    jobs.run(jobs.define("broken", steps=[jobs.Call(fail)]))
+    add.enqueue(1)
+    inline.run_due(Drainer("test"))
+    add.using(queue="mail").enqueue_many([{"a": 1}, {"a": 2}])
+    add.using(run_after=timedelta(hours=1)).enqueue(1)
+    WorkerTask.objects.filter(queue="mail").update(due_time=ago(hours=1))
+    queues.pause("slow")
+
+    families = text_string_to_metric_families(client.get("/metrics", headers=ada.bearer).text)
+    values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+    assert values["belfry_queue_wait_seconds", "mail"] >= 3599
+    assert (
+        values.items()
+        >= {
+            ("belfry_healthy",): 0,
+            ("belfry_workers",): 0,
+            ("belfry_tasks", "mail", "ready"): 2,
+            ("belfry_tasks", "default", "deferred"): 1,
+            ("belfry_queue_paused", "slow"): 1,
+            ("belfry_runs_last_minute", "default", "succeeded"): 1,
+            ("belfry_runs_last_minute", "default", "failed"): 1,
+            ("belfry_jobs_failing",): 1,
+        }.items()
+    )
+
+
+@pytest.mark.postgres
+def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, ada):
+    web = cluster.web(env={"SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY": 1, "SCHEDULER_HEALTH_MAX_QUEUE_WAIT": 1})
+    worker, beat = cluster.worker(concurrency=1), cluster.beat()
+    job = jobs.define("pulse", schedule=Every(timedelta(seconds=1)), steps=[jobs.Call(mark)])
+    journal.wait_for("end")
+    wait_until(lambda: not problems(web, ada))
+
+    beat.freeze()
+    wait_until(lambda: "'pulse'" in problems(web, ada))
+    beat.thaw()
+    wait_until(lambda: not problems(web, ada))
+    jobs.deactivate(job)
+    beat.kill()
+
+    worker.freeze()
+    add.using(queue="mail").enqueue(1)
+    wait_until(lambda: "Queue 'mail' is not moving" in problems(web, ada))
+    worker.thaw()
+    wait_until(lambda: not problems(web, ada))
+    worker.kill()
+
+    cluster.redis.stop()
+    assert "The broker cannot be reached" in problems(web, ada)
+    cluster.redis.start()
+
+    cluster.postgres.stop()
+    assert ask(web, ada) == (503, '{"healthy": false}')
+    assert [ask(web, ada, path)[0] for path in ("/metrics", "/.Node/?do=875&action=resume")] == [503, 503]
+    cluster.postgres.start()
+    wait_until(lambda: not problems(web, ada))
