@@ -11,9 +11,10 @@ from tasks_app.schedules.errors import shown
 from tasks_app.schedules.parsing import parse_zone
 
 LONGEST_CRONTAB = 1024 * 1024
-# Each job carries its own copy of the variables, so both are bounded.
+# Each job carries its own copy of the variables, so all three are bounded.
 MOST_JOBS = 10_000
 MOST_VARIABLES = 1_000
+MOST_COPIED_CHARACTERS = 20_000_000
 
 _ASSIGNMENT = re.compile(r"""(["']?)([^\s="'@*][^\s="']*)\1\s*=(.*)""")
 _USER = re.compile(r"\w[\w.@-]*\$?")
@@ -65,9 +66,10 @@ class CrontabEntry:
 def parse_crontab(text: str, *, system: bool = False) -> list[CrontabEntry]:
     """Read every job, or raise InvalidCrontab at the first bad line. System lines name a user."""
     if len(text) > LONGEST_CRONTAB:
-        raise InvalidInput(f"A crontab has at most {LONGEST_CRONTAB:,} characters; this has {len(text):,}.")
+        raise InvalidInput(f"A crontab has at most {LONGEST_CRONTAB:,} characters.")
     entries: list[CrontabEntry] = []
     env: dict[str, str] = {}
+    copied = 0
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), start=1):
         line = raw.lstrip()
         if not line or line.startswith("#"):
@@ -79,9 +81,14 @@ def parse_crontab(text: str, *, system: bool = False) -> list[CrontabEntry]:
                 _assign(env, name=assignment[2], value=assignment[3].strip())
             else:
                 entries.append(_entry(number, line, env, system))
+                copied += sum(map(len, env)) + sum(map(len, env.values()))
             if len(entries) > MOST_JOBS or len(env) > MOST_VARIABLES:
                 raise InvalidInput(
                     f"A crontab has at most {MOST_JOBS:,} jobs and {MOST_VARIABLES:,} variables."
+                )
+            if copied > MOST_COPIED_CHARACTERS:
+                raise InvalidInput(
+                    f"The variables, counted once for each job, exceed {MOST_COPIED_CHARACTERS:,} characters."
                 )
         except InvalidInput as error:
             raise InvalidCrontab(number, str(error)) from None

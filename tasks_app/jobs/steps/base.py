@@ -55,7 +55,7 @@ class Step:
         timeout: object = self.timeout
         if isinstance(timeout, timedelta):
             vars(self)["timeout"] = timeout.total_seconds()
-        for name, kind in _field_types(type(self)).items():
+        for name, kind in self._field_types().items():
             value = getattr(self, name)
             try:
                 vars(self)[name] = msgspec.convert(
@@ -134,14 +134,14 @@ class Step:
                 raise error.__cause__ from None
             raise InvalidInput(f"The step {cls.__name__} is not valid: {str(error).rstrip('.')}.") from None
 
+    @classmethod
+    @cache
+    def _field_types(cls) -> dict[str, Any]:
+        hints = get_type_hints(cls, include_extras=True)
+        return {own.name: hints[own.name] for own in cls.own_fields()}
+
     def _all_options(self) -> dict[str, Any]:
         return self.options if self.timeout is None else {**self.options, "timeout": self.timeout}
-
-
-@cache
-def _field_types(kind: type[Step]) -> dict[str, Any]:
-    hints = get_type_hints(kind, include_extras=True)
-    return {own.name: hints[own.name] for own in kind.own_fields()}
 
 
 def one_line(text: str, length: int = 256) -> str:

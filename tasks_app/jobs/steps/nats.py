@@ -76,12 +76,12 @@ class NatsPublish(Step, type="belfry.nats"):
             )
 
     async def _send(self, message: bytes, reported: list[Exception]) -> None:
-        import nats
+        from nats.aio.client import Client
 
         async def note(error: Exception) -> None:
             reported.append(error)
 
-        client = nats.NATS()
+        client = Client()
         async with asyncio.timeout(TIMEOUT.value):
             try:
                 await client.connect(

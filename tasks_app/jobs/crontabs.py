@@ -1,0 +1,214 @@
+"""Turning the lines of a crontab on this host into jobs, and keeping the two in step."""
+
+import hashlib
+import pwd
+import re
+import socket
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import msgspec
+import tzlocal
+from django.conf import settings
+from django.db import transaction
+from django.utils.text import slugify
+
+from tasks_app.engine import db, limits
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs import definitions, fields
+from tasks_app.jobs.steps import Shell
+from tasks_app.models import Job
+from tasks_app.models.jobs import ChangeReason, Missed
+from tasks_app.options import HOST_QUEUE_PREFIX
+from tasks_app.schedules import Autorun
+from tasks_app.schedules.crontab import CrontabEntry, InvalidCrontab
+
+CRON_PATH = "/usr/bin:/bin"
+
+
+@dataclass(frozen=True)
+class Crontab:
+    """`source` tells it from the host's other crontabs. `owner` runs the lines that name no user."""
+
+    source: str
+    entries: Sequence[CrontabEntry]
+    owner: str = ""
+
+    @property
+    def origin(self) -> str:
+        owner = f" of {self.owner}" if self.owner else ""
+        return f"the crontab {self.source}{owner} on {socket.gethostname()}"
+
+    def user_of(self, entry: CrontabEntry) -> str:
+        return entry.user or self.owner
+
+
+class Line(NamedTuple):
+    """A line, the job that an earlier import made of it, and what that job is to be now."""
+
+    entry: CrontabEntry
+    earlier: Job | None
+    definition: dict[str, Any]
+
+    @property
+    def change(self) -> str:
+        if self.earlier is None:
+            return "created"
+        same = all(getattr(self.earlier, name) == value for name, value in self.definition.items())
+        return "unchanged" if same else "updated"
+
+
+class Plan(NamedTuple):
+    lines: list[Line]
+    removed: list[Job]
+
+
+def imported(crontab: Crontab) -> list[Job]:
+    return list(Job.objects.filter(origin=crontab.origin, tenant=None).order_by("-is_active", "id"))
+
+
+def plan(crontab: Crontab, known: Sequence[Job], *, queue: str | None = None, activate: bool = False) -> Plan:
+    """Work out what importing would do to the jobs that are `known`. What a crontab cannot say is kept."""
+    zone = tzlocal.get_localzone_name() or settings.TIME_ZONE  # Cron goes by the machine's clock.
+    wanted = [_said_by(entry, crontab.user_of(entry), zone) for entry in crontab.entries]
+    earlier = _pair(wanted, known)
+    names, lines = {job.name for job in known}, []
+    for index, (entry, said) in enumerate(zip(crontab.entries, wanted, strict=True)):
+        job = earlier.get(index)
+        kept = {name: getattr(job, name) for name in fields.NAMES} if job else _new(crontab, entry, names)
+        chosen = {"queue": queue} if queue else {}
+        options = fields.checked({"options": kept["options"], **chosen})
+        lines.append(Line(entry, job, kept | said | options | {"is_active": activate or kept["is_active"]}))
+    paired = {job.pk for job in earlier.values()}
+    return Plan(lines, [job for job in known if job.is_active and job.pk not in paired])
+
+
+@transaction.atomic
+def apply(crontab: Crontab, *, queue: str | None = None, activate: bool = False) -> tuple[Plan, list[Job]]:
+    """Import all lines or none. Return what was done, and the job of each line."""
+    if errors := unknown_users(crontab):
+        raise errors[0]
+    db.take_write_lock()
+    limits.lock_named(crontab.origin)
+    changes = plan(crontab, imported(crontab), queue=queue, activate=activate)
+    # The version keeps a new line from replacing some other job of its name, or an edit made meanwhile.
+    jobs = definitions.define_many(
+        [
+            {**line.definition, "expected_version": line.earlier.version if line.earlier else 0}
+            for line in changes.lines
+        ],
+        reason=ChangeReason.IMPORT,
+    )
+    for job in changes.removed:
+        definitions.deactivate(job, reason=ChangeReason.IMPORT, comment="Its line has left the crontab.")
+    return changes, jobs
+
+
+def unknown_users(crontab: Crontab) -> list[InvalidCrontab]:
+    hint = "For a user's crontab, leave out --system."
+    return [
+        InvalidCrontab(entry.line, f"There is no user {entry.user!r} on this host. {hint}")
+        for entry in crontab.entries
+        if entry.user and not is_user(entry.user)
+    ]
+
+
+def is_user(name: str) -> bool:
+    try:
+        pwd.getpwnam(name)
+    except KeyError:
+        return False
+    return True
+
+
+def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
+    schedule = Autorun(socket.gethostname()) if isinstance(entry.schedule, Autorun) else entry.schedule
+    recipients = re.findall(r"[^\s,;]+", entry.env.get("MAILTO", ""))
+    try:
+        step = Shell(
+            entry.command,
+            cwd="" if user else "~",
+            env={"PATH": CRON_PATH, **entry.env},
+            stdin=entry.stdin or "",
+            run_as=user,
+        )
+        said = fields.checked({"schedule": schedule.with_default_zone(zone), "steps": [step]})
+    except InvalidInput as error:
+        raise InvalidCrontab(entry.line, str(error)) from None
+    try:
+        notify = [name if "@" in name else f"{name}@localhost" for name in recipients]
+        return said | fields.checked({"notify": notify})
+    except InvalidInput as error:
+        raise InvalidCrontab(entry.line, f"In the MAILTO above it, {error}") from None
+
+
+def _new(crontab: Crontab, entry: CrontabEntry, names: set[str]) -> dict[str, Any]:
+    host = socket.gethostname()
+    program = slugify(PurePath(_program(entry.command)).stem)[:40] or "cron"
+    for twin in count():
+        # Equal lines are told apart by their place.
+        identity = f"{crontab.origin} {entry.command} {entry.line + twin if twin else ''}"
+        name = f"{host.partition('.')[0]}-{program}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        if name not in names:
+            break
+    names.add(name)
+    return {
+        "name": name,
+        "origin": crontab.origin,
+        "description": f"Imported from {crontab.origin}.",
+        "options": {"queue": HOST_QUEUE_PREFIX + host},
+        "missed": Missed.SKIP,
+        "is_active": False,
+    }
+
+
+def _program(command: str) -> str:
+    """The first word that is neither a `cd` nor the assignment of a variable."""
+    words = re.sub(r"^cd\s+[^;&]*(?:&&|;)", "", command).split()
+    return next((word for word in words if "=" not in word), "")
+
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class _Traits(NamedTuple):
+    user: str
+    command: str
+    schedule: bytes
+    step: bytes
+
+    @classmethod
+    def of(cls, steps: Any, schedule: Any) -> "_Traits":
+        data = steps[0]["data"]
+        user, command = (str(data.get(name, "")) for name in ("run_as", "command"))
+        return cls(user, command, _canonical(schedule), _canonical(data))
+
+
+# A line has no name, so it is recognised by what has stayed the same, the closest likeness first.
+_LIKENESSES: list[Callable[[_Traits], Hashable]] = [
+    lambda it: it,
+    lambda it: (it.user, it.command, it.schedule),
+    lambda it: (it.user, it.command),
+    lambda it: (it.command, it.schedule),
+    lambda it: (it.user, _program(it.command), it.schedule),
+]
+
+
+def _pair(wanted: Sequence[dict[str, Any]], known: Sequence[Job]) -> dict[int, Job]:
+    """Return the known job for each line that has one, by the line's index."""
+    lines = {index: _Traits.of(said["steps"], said["schedule"]) for index, said in enumerate(wanted)}
+    unpaired = {job: _Traits.of(job.steps, job.schedule) for job in known}
+    pairs = {}
+    for likeness in _LIKENESSES:
+        alike: dict[Hashable, deque[Job]] = defaultdict(deque)
+        for job, traits in unpaired.items():
+            alike[likeness(traits)].append(job)
+        for index, traits in list(lines.items()):
+            if candidates := alike[likeness(traits)]:
+                pairs[index] = candidates.popleft()
+                del lines[index], unpaired[pairs[index]]
+    return pairs

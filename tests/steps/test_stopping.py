@@ -1,0 +1,92 @@
+"""Steps in real workers that are cut short, or that flood their output."""
+
+import signal
+
+import psutil
+import pytest
+
+from tasks_app import jobs
+from tasks_app.models import WorkerTask
+from tests.steps.test_sql import ENDLESS, groups, insert
+from tests.support.processes import is_running
+from tests.support.waiting import wait_until
+
+# The shell cleans up when it is asked to stop. Its grandchild has to be killed.
+STUBBORN = """
+trap 'echo cleaned up; exit' TERM
+sh -c 'sh -c "trap \\"\\" TERM; echo $1 \\$\\$ >pids; exec sleep 100"; :' sh $$ &
+echo waiting
+wait
+"""
+QUICK = {"SCHEDULER_STOP_GRACE": 2}
+
+
+def start_stubborn_job(folder, **options):
+    """Return the run, with its shell and the grandchild, once both are up."""
+    pids = folder / "pids"
+    pids.unlink(missing_ok=True)
+    steps = [jobs.Shell(STUBBORN, cwd=folder, **options), jobs.Shell("touch later", cwd=folder)]
+    run = jobs.run(jobs.define("stubborn", steps=steps))
+    return run, [int(pid) for pid in wait_until(lambda: pids.exists() and pids.read_text().split())]
+
+
+def is_alive(pid):
+    try:
+        return is_running(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return False
+
+
+def ending_of(run, pids, folder):
+    step = jobs.wait(run, timeout=60).step_runs.get()
+    wait_until(lambda: not any(map(is_alive, pids)), timeout=20)
+    assert not (folder / "later").exists()
+    return step
+
+
+@pytest.mark.once
+def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_path):
+    worker = cluster.worker(concurrency=1, env=QUICK)
+
+    step = ending_of(*start_stubborn_job(tmp_path, timeout=2), tmp_path)
+    assert step.status == "timed_out"
+    assert step.output.startswith("waiting\n")
+
+    run, pids = start_stubborn_job(tmp_path)
+    wait_until(WorkerTask.objects.filter(output="waiting\n").exists)
+    jobs.cancel(run)
+    step = ending_of(run, pids, tmp_path)
+    assert (step.status, step.output) == ("cancelled", "waiting\ncleaned up\n")
+
+    run, pids = start_stubborn_job(tmp_path)
+    wait_until(WorkerTask.objects.filter(output="waiting\n").exists)
+    psutil.Process(pids[0]).parent().kill()
+    step = ending_of(run, pids, tmp_path)
+    assert (step.status, step.output) == ("lost", "waiting\n")
+
+    run, pids = start_stubborn_job(tmp_path)
+    assert all(map(is_alive, pids))
+    worker.signal(signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, pids)), timeout=20)
+
+
+def test_a_flood_of_binary_output_is_capped_stored_and_mailed_and_sql_can_be_stopped(cluster, smtp):
+    cluster.worker(concurrency=1, env={"SCHEDULER_JOB_FAILURE_EMAIL_TO": "ops@example.com"})
+    flood = r"""
+        printf 'first\0\377\376'
+        head -c 50000000 /dev/zero
+        head -c 50000000 /dev/zero | tr '\0' '\377' >&2
+        printf '\0last'; exit 3
+    """
+    run = jobs.wait(jobs.run(jobs.define("flood", steps=[jobs.Shell(flood)])), timeout=60)
+    output = run.step_runs.get().output
+    assert (run.status, run.exit_code) == ("failed", 3)
+    assert (output[:8], output[-5:]) == ("first\ufffd\ufffd\ufffd", "\ufffdlast")
+    assert f"{100_000_013 - 256 * 1024:,} bytes left out" in output
+    assert len(output) < 257 * 1024
+    assert "flood" in wait_until(lambda: smtp.messages)[0]["Subject"]
+
+    endless = jobs.define("endless", steps=[jobs.SQL(insert("a") + ENDLESS, timeout=0.5)])
+    step = jobs.wait(jobs.run(endless), timeout=60).step_runs.get()
+    assert (step.status, groups()) == ("timed_out", set())
+    assert "sql.py" in step.traceback  # It stopped by itself, and did not have to be killed.
