@@ -8,7 +8,7 @@ a row's own page alike, write an `operation` and name it in `actions`:
         jobs.cancel(run)
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +21,15 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from tasks_app.admin.lists import COUNT_CAP, BoundedList
-from tasks_app.exceptions import BelfryError
-from tasks_app.jobs.steps.base import is_privileged
+from tasks_app import registry
+from tasks_app.admin.lists import COUNT_CAP, BoundedList, capped_count
+from tasks_app.exceptions import BelfryError, InvalidInput
+from tasks_app.jobs.steps.base import is_privileged, kinds
 from tasks_app.models.jobs import tenants_of
 
 OPERATE = "tasks_app.operate"
 WRITE_PRIVILEGED = "tasks_app.write_privileged_steps"
+NOT_PRIVILEGED = "Shell, SQL, command and generic agent steps take a permission that you do not have."
 REASONS_SHOWN = 3
 
 
@@ -52,6 +54,17 @@ def may(request: HttpRequest, permission: str) -> bool:
 def may_write(request: HttpRequest, task_types: Iterable[str]) -> bool:
     """Whether the user may decide what tasks or steps of these types are given to do."""
     return may(request, WRITE_PRIVILEGED) or not any(map(is_privileged, task_types))
+
+
+def writable_types(request: HttpRequest) -> list[str]:
+    """The task types to suggest in a form. The kinds of step have forms of their own."""
+    return [name for name in registry.names() if name not in kinds and may_write(request, [name])]
+
+
+def check_steps(request: HttpRequest, steps: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse steps, in their stored form, that the user may not write."""
+    if not may_write(request, [step["type"] for step in steps]):
+        raise InvalidInput(NOT_PRIVILEGED)
 
 
 def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:
@@ -113,7 +126,7 @@ def operation(
 
 
 class BelfryAdmin(BoundedList):
-    """Rows that are only read, and changed by operations. Tenants' members see none without `tenant_field`."""
+    """Rows that only operations change. Without a `tenant_field`, tenants' members see none."""
 
     # The lookup that leads from a row to its tenant.
     tenant_field: str | None = None
@@ -168,6 +181,10 @@ class BelfryAdmin(BoundedList):
             raise Http404(f"There is no such {self.opts.verbose_name}. It may have been purged.")
         return row
 
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        self.find(request, object_id)
+        return super().history_view(request, object_id, extra_context)
+
     def buttons(self, request: HttpRequest, row: Any) -> dict[str, str]:
         """The labels, by action, of the operations that the user may apply to the row as it stands."""
         allowed = {name: entry[0] for name, entry in self.get_actions(request).items() if entry}
@@ -179,8 +196,11 @@ class BelfryAdmin(BoundedList):
         shared = {**self.admin_site.each_context(request), "opts": self.opts}
         return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
 
+    def fragment(self, request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
+        return TemplateResponse(request, f"admin/tasks_app/{template}", context)
+
     def ask(self, request: HttpRequest, spec: Operation, queryset: QuerySet[Any]) -> HttpResponse:
-        count = queryset.order_by().values("pk")[:COUNT_CAP].count()
+        count = capped_count(queryset)
         context = {
             "title": f"{spec.label} {count:,} {model_ngettext(self.opts, count)}?",
             "label": spec.label,

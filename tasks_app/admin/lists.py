@@ -11,7 +11,8 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.utils.text import capfirst
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -56,7 +57,7 @@ class Choice(Filter):
 
 
 def linked(parameter: str, lookup: str = "", *, indexed: bool = False) -> type[Filter]:
-    """A filter that links lead to. It shows only while it is set, since listing its values would be a scan."""
+    """A filter that links lead to. It shows only while it is set, since finding its values takes a scan."""
 
     class Linked(Filter):
         title = parameter.replace("_", " ")
@@ -77,6 +78,8 @@ def linked(parameter: str, lookup: str = "", *, indexed: bool = False) -> type[F
 
 class WindowedChangeList(ChangeList):
     model_admin: "BoundedList"
+    is_windowed = False
+    window = SCAN_ROWS
     older_url = ""
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
@@ -96,15 +99,19 @@ class WindowedChangeList(ChangeList):
         edge = candidates.order_by(f"-{cursor}").values_list(cursor, flat=True)[SCAN_ROWS:].first()
         if edge is None:
             return rows
-        self.older_url = self.get_query_string(
-            {"before": edge.isoformat() if isinstance(edge, datetime) else edge}
-        )
+        self.is_windowed, self.older_url = True, self._url_from(edge)
         return rows.filter(**{f"{cursor}__gte": edge})
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         self.is_capped = self.result_count == COUNT_CAP
-        self.model_admin.prepare(request, list(self.result_list))
+        rows = list(self.result_list)
+        if self.is_capped and rows and self.model_admin.scan_by:
+            self.older_url = self._url_from(getattr(rows[-1], self.model_admin.scan_by))
+        self.model_admin.prepare(request, rows)
+
+    def _url_from(self, edge: datetime | int) -> str:
+        return self.get_query_string({"before": edge.isoformat() if isinstance(edge, datetime) else edge})
 
     def _filters_in_use(self) -> Iterator[Filter]:
         return (each for each in self.filter_specs if isinstance(each, Filter) and each.value() is not None)
@@ -127,7 +134,7 @@ class BoundedList(ModelAdmin):
         return WindowedChangeList
 
     def get_list_filter(self, request: HttpRequest) -> list[Any]:
-        older = [linked("before", f"{self.scan_by}__lt", indexed=True)] if self.scan_by else []
+        older = [linked("before", f"{self.scan_by}__lte", indexed=True)] if self.scan_by else []
         return [*self.list_filter, *older]
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
@@ -140,6 +147,10 @@ class BoundedList(ModelAdmin):
         return lookup.rpartition("__")[0] in fields or any(
             lookup == getattr(each, "parameter_name", each) for each in own
         )
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        title = {"title": capfirst(self.opts.verbose_name_plural)}
+        return super().changelist_view(request, title | (extra_context or {}))
 
     def is_indexed_search(self, term: str) -> bool:
         return False

@@ -1,0 +1,44 @@
+"""Columns that several lists have."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib import admin
+from django.urls import reverse
+from django.utils.html import format_html
+from django.utils.text import Truncator
+
+from tasks_app.templatetags.belfry_admin import NOTHING
+
+
+def url_of(model_name: str, pk: object) -> str:
+    return reverse(f"admin:tasks_app_{model_name}_change", args=[pk])
+
+
+def list_url(model_name: str, **filters: object) -> str:
+    return f"{reverse(f'admin:tasks_app_{model_name}_changelist')}?{urlencode(filters)}".removesuffix("?")
+
+
+def column(field: str, title: str, present: Callable[[Any], str]) -> Any:
+    def cell(row: Any) -> str:
+        return present(attrgetter(field)(row))
+
+    cell.__name__ = field
+    return admin.display(cell, description=title)
+
+
+def narrowing(field: str) -> Any:
+    """A column whose values lead to the rows that have the same."""
+
+    def link(value: str | None) -> str:
+        if not value:
+            return NOTHING
+        return format_html('<a class="plain" href="?{}">{}</a>', urlencode({field: value}), value)
+
+    return column(field, field, link)
+
+
+def brief(text: str) -> str:
+    return Truncator(text[:200].strip().partition("\n")[0]).chars(90)

@@ -1,0 +1,138 @@
+"""Form fields for JSON values, which show a secret masked and keep it if the mask is left alone."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+from django import forms
+from django.core.exceptions import ValidationError
+
+from tasks_app.exceptions import BelfryError
+from tasks_app.masking import MASK
+from tasks_app.schedules.parsing import format_duration, parse_duration
+
+
+@contextmanager
+def refusals_as_errors() -> Iterator[None]:
+    try:
+        yield
+    except BelfryError as refusal:
+        raise ValidationError("%s", params=(refusal,)) from None  # type: ignore[arg-type]
+
+
+def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
+    """Put the stored secrets back wherever the typed value still has the mask that it was shown with."""
+    if typed == shown:
+        return stored
+    if typed == MASK:
+        raise ValidationError("A masked value cannot be moved to another place. Type it again.")
+    if isinstance(typed, dict):
+        before, seen = (each if isinstance(shown, dict) else {} for each in (stored, shown))
+        return {key: unmasked(item, before.get(key), seen.get(key)) for key, item in typed.items()}
+    if isinstance(typed, list):
+        # An item may have moved, so it keeps its secrets only if it is unchanged.
+        untouched = list(zip(stored, shown, strict=True)) if isinstance(shown, list) else []
+        items = []
+        for item in typed:
+            origin = next((pair for pair in untouched if pair[1] == item), None)
+            if origin:
+                untouched.remove(origin)
+            items.append(unmasked(item, *origin or (None, None)))
+        return items
+    return typed
+
+
+def text_area(rows: int = 2, **attributes: str) -> forms.Textarea:
+    return forms.Textarea({"rows": rows, "class": "code", "spellcheck": "false", **attributes})
+
+
+class Text(forms.CharField):
+    def to_python(self, value: Any) -> str:
+        return str(super().to_python(value)).replace("\r\n", "\n")
+
+
+class Structured(forms.Field):
+    """A value that is typed as text. The initial value is the value itself."""
+
+    widget = text_area()
+
+    def write(self, value: Any) -> str:
+        return json.dumps(value, indent=2, ensure_ascii=False)
+
+    def read(self, text: str) -> Any:
+        try:
+            return msgspec.json.decode(text) if text.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise ValidationError(f"{error}.") from None
+
+    def bound_data(self, data: Any, initial: Any) -> Any:
+        return _Typed(data or "")
+
+    def prepare_value(self, value: Any) -> str:
+        return value if isinstance(value, _Typed) else "" if value in (None, [], {}) else self.write(value)
+
+    def to_python(self, value: Any) -> Any:
+        with refusals_as_errors():
+            return self.read((value or "").replace("\r\n", "\n"))
+
+
+class _Typed(str):
+    pass
+
+
+class Lines(Structured):
+    def write(self, value: list[str]) -> str:
+        return "\n".join(value)
+
+    def read(self, text: str) -> list[str]:
+        return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+class Pairs(Lines):
+    def write(self, value: Any) -> str:
+        return "\n".join(f"{name}={item}" for name, item in value.items())
+
+    def read(self, text: str) -> Any:
+        pairs = [line.partition("=") for line in super().read(text)]
+        if bad := [name for name, equals, _ in pairs if not equals]:
+            raise ValidationError(f"Write each line as NAME=value, unlike {bad[0]!r:.80}.")
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+class Seconds(Structured):
+    widget: Any = forms.TextInput
+
+    def write(self, value: float) -> str:
+        return format_duration(timedelta(seconds=value)) if value else "0"
+
+    def read(self, text: str) -> float | None:
+        if text.strip() in ("", "0"):
+            return 0 if text.strip() else None
+        return parse_duration(text).total_seconds()
+
+
+def field_for(kind: Any, value: Any, *, multiline: bool = False, **common: Any) -> forms.Field:
+    """The plainest field that fits the type and can show the present value without changing it."""
+    if kind is str:
+        widget = text_area(3) if multiline or "\n" in (value or "") else None
+        return Text(widget=widget, strip=widget is None and (value or "") == (value or "").strip(), **common)
+    if kind is bool:
+        return forms.BooleanField(**common | {"required": False})
+    if kind in (int, float) and value != MASK:
+        return (forms.IntegerField if kind is int else forms.FloatField)(**common)
+    if get_origin(kind) is Literal and all(isinstance(each, str) for each in get_args(kind)):
+        return forms.ChoiceField(choices=[(each, each) for each in get_args(kind)], **common)
+    for fitting, field, hint in (list[str], Lines, "One on each line."), (dict[str, str], Pairs, "NAME=value."):
+        if kind == fitting and (not value or _survives(field(), value)):
+            return field(**common | {"help_text": f"{common['help_text']} {hint}"})
+    return Structured(**common | {"help_text": f"{common['help_text']} As JSON."})
+
+
+def _survives(field: Structured, value: Any) -> bool:
+    try:
+        return value != MASK and bool(field.read(field.write(value)) == value)
+    except ValidationError:
+        return False

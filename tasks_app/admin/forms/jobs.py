@@ -1,0 +1,103 @@
+"""A whole job: its own fields, its schedule, its steps and their options."""
+
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest
+
+from tasks_app import jobs, registry
+from tasks_app.admin import access, diagnosis
+from tasks_app.admin.forms.fields import Text, refusals_as_errors
+from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
+from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
+from tasks_app.admin.forms.tasks import OptionsForm
+from tasks_app.jobs import fields
+from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
+from tasks_app.jobs.steps.base import kinds
+from tasks_app.models import Job, Tenant
+from tasks_app.models.jobs import ChangeReason, Missed, Overlap
+
+NEW_KEY = "__key__"
+COLUMNS = ("name", "description", "is_active", "missed", "overlap", "max_parallel_runs", "notify")
+REASONS = [(each.value, each.label) for each in ChangeReason if each.startswith("common.")]
+
+
+class JobForm(forms.Form):
+    name = forms.CharField()
+    description = Text(required=False, widget=forms.Textarea({"rows": 2}))
+    tenant = forms.CharField(required=False, help_text="Its name, or nothing for a system job.")
+    is_active = forms.BooleanField(label="Active", required=False)
+    missed = forms.ChoiceField(label="Missed slots", choices=Missed.choices)
+    overlap = forms.ChoiceField(label="While a run is going", choices=Overlap.choices)
+    max_parallel_runs = forms.IntegerField(label="Runs at once", min_value=1)
+    notify = forms.CharField(
+        label="Mail failures also to", required=False, help_text="Addresses, separated by commas."
+    )
+    reason = forms.ChoiceField(required=False, choices=[("", "Changed"), *REASONS])
+    comment = Text(required=False, help_text="Kept with this version.")
+    expected_version = forms.IntegerField(widget=forms.HiddenInput, min_value=0)
+
+    sections = {
+        "about": ("name", "description", "tenant", "is_active"),
+        "policy": ("missed", "overlap", "max_parallel_runs", "notify"),
+        "audit": ("reason", "comment"),
+    }
+
+    def __init__(self, request: HttpRequest, job: Job | None, *, as_agent: bool = False) -> None:
+        registry.discover()
+        posted = request.POST or None
+        stored = {name: getattr(job, name) for name in fields.NAMES} if job else fields.defaults()
+        initial = stored | {"notify": ", ".join(stored["notify"]), "expected_version": job.version if job else 0}
+        super().__init__(posted, initial=initial, use_required_attribute=False)
+        self.request, self.job = request, job
+        self.schedule = ScheduleForm(posted, job.schedule if job else {"kind": LISTS if as_agent else "cron"})
+        self.options = OptionsForm(posted, initial=stored["options"], prefix="options")
+        self.steps = self._step_forms(as_agent)
+        self._offer_tenants()
+
+    def _step_forms(self, as_agent: bool) -> list[StepForm]:
+        stored = {str(n): step for n, step in enumerate(diagnosis.stored_steps(self.job and self.job.steps))}
+        if self.is_bound:
+            chosen = [entry.partition(" ") for entry in self.request.POST.getlist("steps")]
+            return [StepForm(key, kind, self.data, stored.get(key)) for key, _, kind in chosen]
+        if self.job is None:
+            return [StepForm("first", GENERIC_AGENT_STEP)] if as_agent else []
+        return [StepForm(key, kind_of(step), None, step) for key, step in stored.items()]
+
+    def _offer_tenants(self) -> None:
+        if self.job or not Tenant.objects.exists():
+            del self.fields["tenant"]
+        elif confined_to := access.tenants(self.request):
+            names = Tenant.objects.filter(id__in=confined_to).order_by("name").values_list("name", "name")
+            self.fields["tenant"] = forms.ChoiceField(choices=list(names))
+
+    def grouped(self) -> dict[str, list[forms.BoundField]]:
+        return {key: [self[name] for name in names if name in self.fields] for key, names in self.sections.items()}
+
+    def blank_steps(self) -> list[StepForm]:
+        """A step of each kind that the user may write, for the page to copy."""
+        return [StepForm(NEW_KEY, kind) for kind in [CALL, *kinds] if access.may_write(self.request, [kind])]
+
+    def clean(self) -> None:
+        parts: list[Any] = [self.schedule, self.options, *self.steps]
+        if not all([part.is_valid() for part in parts]):  # noqa: C419
+            raise ValidationError("Please correct the errors below.")
+        if not self.steps:
+            raise ValidationError("A job needs at least one step.")
+        with refusals_as_errors():
+            access.check_steps(self.request, [step.to_json() for step in self.steps])
+
+    def save(self) -> Job:
+        typed = self.cleaned_data
+        definition = {
+            **{name: typed[name] for name in (*COLUMNS, "expected_version", "comment")},
+            "schedule": self.schedule.cleaned_data,
+            "steps": [step.to_json() for step in self.steps],
+            "options": self.options.cleaned_data,
+            "reason": typed["reason"] or None,
+            "by": self.request.user,
+        }
+        if self.job:
+            return jobs.update(self.job, **definition)
+        return jobs.define(**definition | {"expected_version": 0}, tenant=typed.get("tenant") or None)

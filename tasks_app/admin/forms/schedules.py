@@ -1,0 +1,92 @@
+"""A job's schedule. The page shows only the fields of the chosen kind."""
+
+from dataclasses import fields
+from datetime import datetime
+from typing import Any
+
+from django import forms
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+
+from tasks_app.admin.forms.fields import Seconds, refusals_as_errors
+from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once, Schedule
+from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
+from tasks_app.schedules.parsing import parse_time, parse_zone
+
+LISTS = "lists"
+KINDS = {
+    Cron: "By a cron expression",
+    Every: "At an interval",
+    Calendar: "By the calendar",
+    Once: "Once",
+    Autorun: "When the scheduler starts",
+    Manual: "Only by hand",
+}
+FIELDS = {kind.kind: [field.name for field in fields(kind)] for kind in KINDS}
+FIELDS[LISTS] = ["minutes", "hours", "weekdays", "tz"]
+NEEDED = ("expression", "interval", "at", "minutes", "hours", "weekdays")
+TIMES = ("at", "start", "end")
+
+
+def _ticks(choices: Any) -> forms.MultipleChoiceField:
+    return forms.MultipleChoiceField(choices=choices, widget=forms.CheckboxSelectMultiple({"class": "ticks"}))
+
+
+class ScheduleForm(forms.Form):
+    kind = forms.ChoiceField(
+        label="Runs",
+        choices=[*((kind.kind, label) for kind, label in KINDS.items()), (LISTS, "At chosen minutes, hours and days")],
+    )
+    expression = forms.CharField(
+        widget=forms.TextInput({"class": "code", "placeholder": "30 2 * * *"}),
+        help_text="Minute, hour, day of the month, month and day of the week, or a macro such as @daily.",
+    )
+    interval = Seconds(label="Every", help_text="Such as 30s, 15m or 1h30m.")
+    at = forms.CharField(help_text="Such as 09:00 or 2027-03-01 09:00.")
+    repeat = forms.ChoiceField(choices=[(each, each.capitalize()) for each in REPEATS], initial="daily")
+    every = forms.FloatField(initial=1, help_text="So many hours, days, weeks, months or years apart.")
+    days = _ticks([(key, name[:3]) for key, name in WEEKDAYS.items()])
+    minutes = _ticks([(minute, f"{minute:02}") for minute in range(0, 60, 5)])
+    hours = _ticks([(hour, f"{hour:02}") for hour in range(24)])
+    weekdays = _ticks([(number % 7, name[:3]) for number, name in enumerate(WEEKDAYS.values(), start=1)])
+    start = forms.CharField(label="From", help_text="Such as 2027-03-01 09:00.")
+    end = forms.CharField(label="Until")
+    tz = forms.CharField(label="Time zone", help_text="Such as Europe/Berlin.")
+    host = forms.CharField(help_text="Empty for whichever host starts first.")
+
+    def __init__(self, posted: Any, stored: Any) -> None:
+        self.stored = stored if isinstance(stored, dict) else {}
+        initial = {"tz": settings.TIME_ZONE} | {name: value for name, value in self.stored.items() if value}
+        initial |= {name: str(initial[name]).replace("T", " ") for name in TIMES if name in initial}
+        super().__init__(posted, initial=initial, prefix="schedule", use_required_attribute=False)
+        for name, field in self.fields.items():
+            field.required = name == "kind"
+            vars(field)["shown_for"] = " ".join(kind for kind, own in FIELDS.items() if name in own)
+        if self.is_bound:
+            # What was typed for another kind is out of sight, so it must not count.
+            self.data = posted.copy()
+            for name in self.fields.keys() - {"kind", *FIELDS.get(self["kind"].data, ())}:
+                self.data.pop(self.add_prefix(name), None)
+
+    def clean(self) -> Any:
+        if self.errors:
+            return None
+        kind = self.cleaned_data["kind"]
+        given = {name: value for name in FIELDS[kind] if (value := self.cleaned_data[name]) not in (None, "", [])}
+        needed = [name for name in FIELDS[kind] if name in NEEDED or (kind, name) == (Calendar.kind, "start")]
+        if missing := {name: "This field is required." for name in needed if name not in given}:
+            raise ValidationError(missing)
+        with refusals_as_errors():
+            given["tz"] = parse_zone(given.get("tz", settings.TIME_ZONE)).key
+            given |= {name: self._time(name, given["tz"]) for name in TIMES if name in given}
+            if kind == LISTS:
+                return Cron.from_lists(**given).to_json()
+            own = {name: value for name, value in given.items() if name in FIELDS[kind]}
+            return Schedule.from_json({"kind": kind, **own}).to_json()
+
+    def _time(self, name: str, zone: str) -> datetime | str:
+        text = self.cleaned_data[name]
+        if text == self.initial.get(name):
+            return str(self.stored[name])
+        return parse_time(text, now=timezone.now(), tz=zone)

@@ -1,0 +1,81 @@
+"""One step of a job. The form of a kind follows from the fields of its dataclass."""
+
+from dataclasses import MISSING, Field
+from typing import Any, get_type_hints
+
+from django import forms
+from django.core.exceptions import ValidationError
+
+from tasks_app.admin import wording
+from tasks_app.admin.forms.fields import field_for, refusals_as_errors, unmasked
+from tasks_app.admin.forms.tasks import CallForm, OptionsForm
+from tasks_app.jobs.steps.base import Step, kinds
+from tasks_app.masking import masked
+
+CALL = "call"
+
+
+class KindForm(forms.Form):
+    def __init__(self, kind: type[Step], posted: Any, stored: dict[str, Any], prefix: str) -> None:
+        self.kind = kind
+        self.stored = {own.name: _default(own) for own in kind.own_fields()} | stored.get("data", {})
+        shown = {name: value and masked({name: value})[name] for name, value in self.stored.items()}
+        super().__init__(posted, initial=shown, prefix=prefix, use_required_attribute=False)
+        types = get_type_hints(kind)
+        for own in kind.own_fields():
+            self.fields[own.name] = field_for(
+                types[own.name],
+                shown[own.name],
+                multiline=own.metadata.get("multiline", False),
+                label=own.metadata.get("label"),
+                help_text=own.metadata.get("help", ""),
+                required=own.default is MISSING and own.default_factory is MISSING,
+            )
+
+    def clean(self) -> None:
+        if self.errors:
+            return
+        for own in self.kind.own_fields():
+            typed = self.cleaned_data[own.name]
+            try:
+                value = unmasked(typed, self.stored[own.name], self.initial[own.name])
+            except ValidationError as error:
+                raise ValidationError({own.name: error}) from None
+            self.cleaned_data[own.name] = _default(own) if value is None else value
+        with refusals_as_errors():
+            self.step()
+
+    def step(self) -> Step:
+        return self.kind.from_data({own.name: self.cleaned_data[own.name] for own in self.kind.own_fields()})
+
+    def call(self) -> dict[str, Any]:
+        return {"type": self.kind.task_type, "data": self.step().data}
+
+
+def _default(own: Field[Any]) -> Any:
+    if own.default_factory is not MISSING:
+        return own.default_factory()
+    return None if own.default is MISSING else own.default
+
+
+class StepForm:
+    """A step's `key` is its place in the stored job, or something else for a new one. It survives moves."""
+
+    def __init__(self, key: str, kind: str, posted: Any = None, stored: dict[str, Any] | None = None) -> None:
+        stored = stored if stored and kind == kind_of(stored) else {}
+        self.key, self.kind, self.label = key, kind, wording.kind_label(kind)
+        prefix = f"step-{key}"
+        self.form: KindForm | CallForm = (
+            KindForm(kinds[kind], posted, stored, prefix) if kind in kinds else CallForm(posted, stored, prefix)
+        )
+        self.options = OptionsForm(posted, initial=stored.get("options"), prefix=f"options-{key}")
+
+    def is_valid(self) -> bool:
+        return all([self.form.is_valid(), self.options.is_valid()])
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.form.call(), "options": self.options.cleaned_data}
+
+
+def kind_of(stored: dict[str, Any]) -> str:
+    return str(stored["type"]) if stored["type"] in kinds else CALL

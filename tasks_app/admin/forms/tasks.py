@@ -1,0 +1,94 @@
+"""A call of a task: its type, its arguments and its options."""
+
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest
+from django.utils import timezone
+
+from tasks_app.admin import access
+from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
+from tasks_app.decorator import Task
+from tasks_app.jobs.steps.base import checked_options
+from tasks_app.masking import masked
+from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.schedules.parsing import parse_time
+
+
+class OptionsForm(forms.Form):
+    """Task options. One that is left empty is as the task declares it."""
+
+    queue = forms.CharField(required=False)
+    timeout = Seconds(required=False, help_text="Such as 90s, 10m or 2h.")
+    attempts = forms.IntegerField(required=False, min_value=1)
+    backoff = Seconds(required=False, help_text="The wait before the second attempt. It grows with each.")
+    priority = forms.IntegerField(required=False, help_text="Higher goes first.")
+    on_crash = forms.ChoiceField(
+        required=False, label="If its worker dies", choices=[("", ""), ("fail", "Fail"), ("rerun", "Run it again")]
+    )
+    atomic = forms.NullBooleanField(widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")]))
+    max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
+    maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
+    name = forms.CharField(required=False, help_text="Limits count the tasks of one type and name.")
+
+    def clean(self) -> dict[str, Any]:
+        # A stored None lifts a declared timeout or limit, and shows as empty too.
+        lifted = {name: None for name, value in self.initial.items() if value is None}
+        given = {name: value for name, value in self.cleaned_data.items() if value not in (None, "")}
+        with refusals_as_errors():
+            return checked_options(lifted | given)
+
+
+class CallForm(forms.Form):
+    type = forms.CharField(label="Task type", widget=forms.TextInput({"list": "task-types", "class": "code"}))
+    arguments = Structured(
+        required=False, widget=text_area(3), help_text='By name, as JSON: {"order_id": 42}'
+    )
+
+    def __init__(self, posted: Any, stored: dict[str, Any], prefix: str | None = None) -> None:
+        self.stored = stored
+        initial = {"type": stored.get("type"), "arguments": masked(stored.get("data"))}
+        super().__init__(posted, initial=initial, prefix=prefix, use_required_attribute=False)
+
+    def clean_arguments(self) -> Any:
+        typed = self.cleaned_data["arguments"]
+        # Handed to another task, a secret could be read in its result.
+        is_same_task = self.cleaned_data.get("type") == self.stored.get("type")
+        earlier = (self.stored.get("data"), self.initial["arguments"]) if is_same_task else (None, None)
+        return {} if typed is None else unmasked(typed, *earlier)
+
+    def clean(self) -> None:
+        if not self.errors:
+            with refusals_as_errors():
+                Task.named(self.cleaned_data["type"]).task_type.encode(self.cleaned_data["arguments"])
+
+    def call(self) -> dict[str, Any]:
+        return {"type": self.cleaned_data["type"], "data": self.cleaned_data["arguments"]}
+
+
+class EnqueueForm(CallForm):
+    run_after = forms.CharField(label="Not before", required=False, help_text="Such as 09:00 or 2027-03-01 09:00.")
+
+    def __init__(self, request: HttpRequest, earlier: TaskRun | None) -> None:
+        posted = request.POST or None
+        super().__init__(posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
+        self.request = request
+        options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
+        self.options = OptionsForm(posted, initial=options, prefix="options")
+
+    def clean_type(self) -> str:
+        if not access.may_write(self.request, [self.cleaned_data["type"]]):
+            raise ValidationError(access.NOT_PRIVILEGED)
+        return str(self.cleaned_data["type"])
+
+    def clean_run_after(self) -> Any:
+        text = self.cleaned_data["run_after"]
+        with refusals_as_errors():
+            return parse_time(text, now=timezone.now(), tz=timezone.get_current_timezone()) if text else None
+
+    def enqueue(self) -> WorkerTask:
+        """Store the task, and return a stand-in for its row, which a worker may have taken already."""
+        task = Task.named(self.cleaned_data["type"])
+        chosen = task.using(run_after=self.cleaned_data["run_after"], **self.options.cleaned_data)
+        return WorkerTask(id=chosen.enqueue_data(self.cleaned_data["arguments"]).id, type=task.type)

@@ -1,0 +1,86 @@
+"""The inbox: every failure that was reported, and what became of its mail."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+from django.utils.html import format_html
+from django.views.decorators.http import require_POST
+
+from tasks_app import notifications
+from tasks_app.admin import access
+from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.columns import brief, column, list_url
+from tasks_app.admin.lists import Choice
+from tasks_app.engine import db
+from tasks_app.exceptions import BelfryError
+from tasks_app.models import Notification
+from tasks_app.templatetags.belfry_admin import badge, when
+
+
+class Read(Choice):
+    title = parameter_name = "read"
+    conditions = {"no": ("Unread", Q(read_at=None)), "yes": ("Read", ~Q(read_at=None))}
+
+
+class Kind(Choice):
+    title = parameter_name = "kind"
+    conditions = {each.value: (each.label, Q(kind=each)) for each in Notification.Kind}
+
+
+class Mail(Choice):
+    title = parameter_name = "mail"
+    conditions = {each.value: (each.label, Q(delivery=each)) for each in Notification.Delivery}
+
+
+@admin.register(Notification)
+class NotificationAdmin(BelfryAdmin):
+    actions = ["mark_read"]
+    detail_template = "notification.html"
+    empty_text = "Nothing has failed."
+    list_defer = ("body", "facts")
+    list_display = ["subject", column("kind", "kind", badge), column("created_at", "reported", when), "mail"]
+    list_filter = [Read, Kind, Mail]
+    ordering = ["-id"]
+    scan_by = "id"
+    search_fields = ["title"]
+    tenant_field = "tenant"
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(require_POST(self.test_mail_view))
+        return [path("test-mail/", view, name="tasks_app_test_mail"), *super().get_urls()]
+
+    @admin.display
+    def subject(self, row: Notification) -> str:
+        return format_html('<span class="{}">{}</span>', "read" if row.read_at else "unread", row.title)
+
+    @admin.display
+    def mail(self, row: Notification) -> str:
+        return format_html("{} {}", badge(row.delivery, row.get_delivery_display()), brief(row.delivery_error))
+
+    @operation("Mark as read", done="Marked as read", offered=lambda row: not row.read_at, together=True)
+    def mark_read(self, request: HttpRequest, rows: list[Notification]) -> None:
+        Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"title": "Inbox", "may_test": self._may_test(request)}
+        return super().changelist_view(request, context | {"is_mail_configured": notifications.is_mail_configured()})
+
+    def _may_test(self, request: HttpRequest) -> bool:
+        return access.is_operator(request) and self.has_operate_permission(request)
+
+    def test_mail_view(self, request: HttpRequest) -> HttpResponse:
+        if not self._may_test(request):
+            raise PermissionDenied
+        try:
+            done = f"Sent a test mail to {', '.join(notifications.send_test_mail())}."
+        except BelfryError as refusal:
+            messages.error(request, str(refusal))
+        else:
+            access.log(request, [Notification(id=0, title="Test mail")], done)
+            messages.success(request, done)
+        return access.back(request, otherwise=list_url("notification"))

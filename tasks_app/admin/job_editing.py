@@ -1,0 +1,137 @@
+"""The pages that write a job: its form, its versions and its deletion."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.models import ADDITION, CHANGE
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_POST
+
+from tasks_app import jobs
+from tasks_app.admin import access, diagnosis, versions, wording
+from tasks_app.admin.access import BelfryAdmin
+from tasks_app.admin.columns import url_of
+from tasks_app.admin.forms.jobs import JobForm
+from tasks_app.admin.forms.schedules import ScheduleForm
+from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
+from tasks_app.models import Job
+
+
+class JobEditing(BelfryAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        views: dict[str, tuple[str, Any]] = {
+            "add_agent": ("add/agent/", self.add_agent_view),
+            "preview_schedule": ("preview/schedule/", require_POST(self.preview_schedule_view)),
+            "edit": ("<int:job_id>/edit/", self.edit_view),
+            "restore": ("<int:job_id>/restore/<int:version>/from/<int:current>/", require_POST(self.restore_view)),
+        }
+        own = [
+            path(route, self.admin_site.admin_view(view), name=f"tasks_app_job_{name}")
+            for name, (route, view) in views.items()
+        ]
+        return own + super().get_urls()
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request) and admin.ModelAdmin.has_add_permission(self, request)
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return admin.ModelAdmin.has_change_permission(self, request) and _may_rewrite(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return admin.ModelAdmin.has_delete_permission(self, request) and _may_rewrite(request, obj)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"may_add_agent": self._may_add_agent(request)})
+
+    def _may_add_agent(self, request: HttpRequest) -> bool:
+        return self.has_add_permission(request) and access.may(request, access.WRITE_PRIVILEGED)
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        if not self.has_add_permission(request):
+            raise PermissionDenied
+        return self._write(request, "Add a job", JobForm(request, None))
+
+    def add_agent_view(self, request: HttpRequest) -> HttpResponse:
+        if not self._may_add_agent(request):
+            raise PermissionDenied
+        return self._write(request, "Add a generic agent", JobForm(request, None, as_agent=True))
+
+    def edit_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
+        job = self._changeable(request, job_id)
+        return self._write(request, f"Edit {job}", JobForm(request, job))
+
+    def _changeable(self, request: HttpRequest, job_id: int) -> Job:
+        job: Job = self.find(request, str(job_id))
+        if not self.has_change_permission(request, job):
+            raise PermissionDenied
+        return job
+
+    def _write(self, request: HttpRequest, title: str, form: JobForm) -> HttpResponse:
+        is_stale = False
+        if form.is_valid():
+            try:
+                return self._saved(request, form.job, form.save())
+            except BelfryError as refusal:
+                is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
+                form.add_error(None, str(refusal))
+        context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
+        return self.page(request, "job_form.html", context | {"task_types": access.writable_types(request)})
+
+    def _saved(self, request: HttpRequest, before: Job | None, job: Job) -> HttpResponse:
+        if before and before.version == job.version:
+            messages.info(request, "Nothing was changed.")
+        else:
+            access.log(request, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION)
+            messages.success(request, f"Saved “{job}” as version {job.version}.")
+        return HttpResponseRedirect(url_of("job", job.pk))
+
+    def preview_schedule_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        form = ScheduleForm(request.POST, {})
+        context: dict[str, Any] = {"form": form}
+        if form.is_valid():
+            context |= {"words": wording.schedule(form.cleaned_data), "times": wording.next_times(form.cleaned_data)}
+        return self.fragment(request, "parts/schedule_preview.html", context)
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        job = self.find(request, object_id)
+        before = request.GET.get("before", "")
+        history = versions.history(job, int(before[:9]) if before.isdecimal() else None)
+        context = {
+            "title": f"Versions of {job}",
+            "row": job,
+            "history": history,
+            "older": len(history) == versions.PAGE_ROWS and history[-1][0].version,
+            "may_change": self.has_change_permission(request, job),
+        }
+        return self.page(request, "job_versions.html", context)
+
+    def restore_view(self, request: HttpRequest, job_id: int, version: int, current: int) -> HttpResponse:
+        job = self._changeable(request, job_id)
+        if (earlier := job.versions.filter(version=version).first()) is None:
+            raise Http404(f"The job has no version {version}. It may have been purged.")
+        try:
+            access.check_steps(request, diagnosis.stored_steps(earlier.steps))
+            return self._saved(request, job, jobs.restore(job, version, by=request.user, expected_version=current))
+        except BelfryError as refusal:
+            messages.error(request, str(refusal))
+            return HttpResponseRedirect(url_of("job", job.pk))
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        """A deleted job keeps its versions and runs, so nothing goes with it."""
+        return [str(job) for job in objs], {"jobs": len(objs)}, set(), []
+
+    def delete_model(self, request: HttpRequest, obj: Job) -> None:
+        jobs.delete(obj)
+
+    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        actions = super().get_actions(request)
+        actions.pop("delete_selected", None)  # Django's own would erase the history too.
+        return actions
+
+
+def _may_rewrite(request: HttpRequest, job: Job | None) -> bool:
+    return job is None or access.may_write(request, diagnosis.step_types(job.steps))

@@ -1,0 +1,106 @@
+"""The runs of jobs, and the slots that were skipped."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from tasks_app import jobs
+from tasks_app.admin import diagnosis, wording
+from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.columns import brief, column, url_of
+from tasks_app.admin.lists import Choice, linked
+from tasks_app.exceptions import WrongState
+from tasks_app.models import JobRun
+from tasks_app.models.job_runs import UNFINISHED
+from tasks_app.templatetags.belfry_admin import badge, duration, when
+
+ATTEMPTS_SHOWN = 200
+Status = JobRun.Status
+
+
+class RunState(Choice):
+    title = parameter_name = "status"
+    conditions = {
+        "unfinished": ("Due or running", UNFINISHED),
+        **{each.value: (each.label, Q(status=each)) for each in Status if each not in ("due", "running")},
+    }
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.value() == "unfinished"
+
+
+def remark(run: JobRun) -> str:
+    if run.status != Status.SKIPPED:
+        return brief(run.error)
+    slots = f" ({run.slot_count:,} slots)" if run.slot_count > 1 else ""
+    return run.get_skip_reason_display() + slots
+
+
+@admin.register(JobRun)
+class JobRunAdmin(BelfryAdmin):
+    actions = ["resume", "run_again", "cancel"]
+    detail_template = "job_run.html"
+    empty_text = "No job has run yet."
+    list_defer = ("job__steps", "job__description", "job__last_error")
+    list_display = [
+        column("id", "run", str),
+        column("status", "status", badge),
+        *("job_link", "trigger"),
+        column("triggered_at", "triggered", when),
+        column("duration", "duration", duration),
+        remark,
+    ]
+    list_filter = [RunState, linked("job", indexed=True)]
+    list_select_related = ["job"]
+    ordering = ["-id"]
+    scan_by = "id"
+    search_fields = ["job__name"]
+    search_help_text = "Part of a job's name."
+    tenant_field = "job__tenant"
+
+    @admin.display(description="job")
+    def job_link(self, run: JobRun) -> str:
+        if run.job.deleted_at:
+            return f"{run.job} (deleted)"
+        return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job)
+
+    @operation("Resume", done="Resumed", offered=lambda run: run.status in (Status.FAILED, Status.CANCELLED))
+    def resume(self, request: HttpRequest, run: JobRun) -> None:
+        jobs.resume(run)
+
+    @operation("Retry from the start", done="Retried", offered=lambda run: run.finished_at and run.job.is_active)
+    def run_again(self, request: HttpRequest, run: JobRun) -> None:
+        jobs.run(run.job, by=request.user)
+
+    @operation("Cancel", done="Cancelled", confirm=True, offered=lambda run: not run.finished_at)
+    def cancel(self, request: HttpRequest, run: JobRun) -> None:
+        if not jobs.cancel(run):
+            raise WrongState(f"Run {run.pk} was over already.")
+
+    def details(self, request: HttpRequest, run: JobRun) -> dict[str, Any]:
+        live = diagnosis.live_step(run.pk)
+        attempts = list(run.step_runs.reverse()[:ATTEMPTS_SHOWN])[::-1]
+        version = run.job.versions.filter(version=run.version).first()
+        # Once its version is purged, a run knows its steps by their attempts alone.
+        texts = dict(enumerate(wording.steps(version.steps))) if version else {}
+        for attempt in attempts:
+            if attempt.owner_step not in texts:
+                [texts[attempt.owner_step or 0]] = wording.steps([{"type": attempt.type, "data": attempt.data}])
+        timeline = [
+            {
+                "text": text,
+                "attempts": [attempt for attempt in attempts if attempt.owner_step == number],
+                "live": live if live and live.owner_step == number else None,
+            }
+            for number, text in sorted(texts.items())
+        ]
+        held = ["It waits for an earlier run of the job to end."] if run.status == Status.DUE else []
+        return {
+            "job_link": self.job_link(run),
+            "timeline": [] if run.status == Status.SKIPPED else timeline,
+            "obstacles": diagnosis.of_task(live) if live else held,
+        }

@@ -1,0 +1,210 @@
+"""Tasks that wait or run, tasks for later, and the history of their attempts."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.models import ADDITION
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+
+from tasks_app.admin import access, diagnosis
+from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.columns import brief, column, narrowing, url_of
+from tasks_app.admin.forms.tasks import EnqueueForm
+from tasks_app.admin.lists import Choice, linked
+from tasks_app.engine import control
+from tasks_app.exceptions import BelfryError, WrongState
+from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import PARKED, READY, RUNNING
+from tasks_app.templatetags.belfry_admin import badge, duration, when
+
+ATTEMPTS_SHOWN = 50
+# The index of unsuccessful runs serves only a query that repeats its condition.
+UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
+FAILED = UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
+OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
+
+
+class State(Choice):
+    title = parameter_name = "state"
+    is_indexed = True
+    conditions = {
+        "running": ("Running", RUNNING),
+        "waiting": ("Waiting", READY),
+        "held": ("Held by a limit", PARKED),
+    }
+
+
+class Outcome(Choice):
+    title = parameter_name = "outcome"
+    conditions = {
+        "failures": ("Any failure", FAILED),
+        "final": ("Failed for good", FAILED & Q(final=True, retried_as=None)),
+        **{
+            status.value: (status.label, Q(status=status) & (Q() if status == "succeeded" else UNSUCCESSFUL))
+            for status in RunStatus
+        },
+    }
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.value() == "failures"
+
+
+class TaskPages(BelfryAdmin):
+    """A task has one id in three tables, and the same page in each."""
+
+    detail_template = "task.html"
+    id_field = "id"
+    list_defer: tuple[str, ...] = ("data",)
+    search_fields = ["type", "name"]
+    search_help_text = "A task's id, or part of its type or name."
+
+    def is_indexed_search(self, term: str) -> bool:
+        return _is_id(term.strip().lstrip("#"))
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        if self.is_indexed_search(search_term):
+            return queryset.filter(**{self.id_field: search_term.strip().lstrip("#")}), False
+        return super().get_search_results(request, queryset, search_term)
+
+    def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        task_id = getattr(row, self.id_field)
+        attempts = TaskRun.objects.filter(task_id=task_id).order_by("-id")[:ATTEMPTS_SHOWN]
+        live = diagnosis.live_task(Q(id=task_id))
+        owner_page = OWNER_PAGES.get(row.owner_kind)
+        may_enqueue = self.has_operate_permission(request) and access.may_write(request, [row.type])
+        return {
+            "title": f"{row.type} #{task_id}",
+            "attempts": list(attempts)[::-1],
+            "live": live,
+            "obstacles": diagnosis.of_task(live) if live else [],
+            "owner_url": owner_page and url_of(owner_page, row.owner_id),
+            "may_copy": may_enqueue and isinstance(row, TaskRun) and not row.owner_kind,
+        }
+
+
+class LiveTaskPages(TaskPages):
+    actions = ["cancel"]
+    list_filter: Any = [linked("queue"), linked("type"), linked("name")]
+
+    @operation("Cancel", done="Cancelled", confirm=True, together=True)
+    def cancel(self, request: HttpRequest, tasks: list[WorkerTask | FutureTask]) -> None:
+        if not control.cancel([task.pk for task in tasks]):
+            raise WrongState("Nothing was left to cancel.")
+
+    @admin.display(description="state")
+    def state(self, task: WorkerTask | FutureTask) -> str:
+        return badge(diagnosis.state_of(task))
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            return super().change_view(request, object_id, *args, **kwargs)
+        except Http404:
+            if _is_id(object_id) and (url := _page_of_task(int(object_id))):
+                return HttpResponseRedirect(url)
+            raise
+
+
+@admin.register(WorkerTask)
+class WorkerTaskAdmin(LiveTaskPages):
+    empty_text = "No task is waiting or running. Those that have ended are under Task runs."
+    list_defer = ("data", "output")
+    list_display = [
+        *("id", "state", narrowing("type"), narrowing("name"), narrowing("queue"), "priority", "attempt"),
+        column("due_time", "due", when),
+        column("lock_time", "taken", when),
+    ]
+    list_filter = [State, *LiveTaskPages.list_filter, linked("worker")]
+    ordering = ["-id"]
+    scan_by = "id"
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return self.has_operate_permission(request)
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        if not self.has_add_permission(request):
+            raise PermissionDenied
+        like = request.GET.get("like")
+        earlier = TaskRunAdmin(TaskRun, self.admin_site).find(request, like) if like else None
+        form = EnqueueForm(request, earlier)
+        if form.is_valid() and form.options.is_valid():
+            try:
+                task = form.enqueue()
+            except BelfryError as refusal:
+                form.add_error(None, str(refusal))
+            else:
+                access.log(request, [task], "Enqueued.", ADDITION)
+                messages.success(request, f"Enqueued “{task}”.")
+                return HttpResponseRedirect(url_of("workertask", task.pk))
+        context = {"title": "Enqueue a task", "form": form, "task_types": access.writable_types(request)}
+        return self.page(request, "enqueue.html", context)
+
+
+@admin.register(FutureTask)
+class FutureTaskAdmin(LiveTaskPages):
+    empty_text = "No task is waiting for its time or for another attempt."
+    list_display = [
+        *("id", "state", narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
+        column("execution_time", "due", when),
+    ]
+    ordering = ["-id"]
+    scan_by = "id"
+
+
+@admin.register(TaskRun)
+class TaskRunAdmin(TaskPages):
+    actions = ["retry"]
+    empty_text = "No task has run yet."
+    id_field = "task_id"
+    list_defer = ("data", "result", "traceback", "output")
+    list_display = [
+        column("task_id", "task", str),
+        *("outcome", narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
+        column("finished_at", "finished", when),
+        column("duration", "duration", duration),
+        column("error", "error", brief),
+    ]
+    list_filter = [Outcome, *LiveTaskPages.list_filter, linked("since", "finished_at__gte", indexed=True)]
+    ordering = ["-finished_at", "-id"]
+    scan_by = "finished_at"
+
+    @admin.display
+    def outcome(self, run: TaskRun) -> str:
+        return badge(run.status, run.get_status_display().lower())
+
+    @operation(
+        "Retry",
+        done="Retried",
+        offered=lambda run: run.final and run.status != "succeeded" and not (run.owner_kind or run.retried_as),
+    )
+    def retry(self, request: HttpRequest, run: TaskRun) -> None:
+        control.retry(run.pk)
+
+
+@admin.register(RecurrentTask)
+class RecurrentTaskAdmin(BelfryAdmin):
+    empty_text = "Nothing is scheduled."
+    list_display = [
+        *("name", "type"),
+        column("last_execution_time", "last slot", when),
+        column("next_execution_time", "next slot", when),
+    ]
+    list_display_links = None
+    ordering = ["next_execution_time", "id"]
+    search_fields = ["name"]
+
+
+def _is_id(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
+def _page_of_task(task_id: int) -> str | None:
+    if live := diagnosis.live_task(Q(id=task_id)):
+        return url_of(str(live._meta.model_name), task_id)
+    last_run = TaskRun.objects.filter(task_id=task_id).order_by("id").values_list("id", flat=True).last()
+    return url_of("taskrun", last_run) if last_run else None

@@ -1,0 +1,78 @@
+"""Tenants and their members, which only operators may see and change."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from tasks_app.admin import access
+from tasks_app.admin.columns import list_url
+from tasks_app.admin.lists import BoundedList
+from tasks_app.models import Job, Tenant
+
+MEMBERS_HELP = "One account on each line. An account that is in no tenant sees the jobs of every tenant."
+
+
+class Usernames(forms.CharField):
+    """Accounts by name. That needs neither a list of every user nor an admin for the user model."""
+
+    widget = forms.Textarea(attrs={"rows": 6})
+
+    def prepare_value(self, value: Any) -> Any:
+        return "\n".join(user.get_username() for user in value) if isinstance(value, list) else value
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return _lines(self.prepare_value(initial)) != _lines(data)
+
+    def clean(self, value: Any) -> list[Any]:
+        names, users = _lines(super().clean(value)), get_user_model()
+        found = list(users._default_manager.filter(**{f"{users.USERNAME_FIELD}__in": names}))
+        if unknown := names - {str(user.get_username()) for user in found}:
+            raise ValidationError(f"There is no account {min(unknown)!r}.")
+        return found
+
+
+def _lines(text: str | None) -> set[str]:
+    return {line.strip() for line in (text or "").splitlines()} - {""}
+
+
+@admin.register(Tenant)
+class TenantAdmin(BoundedList):
+    actions = None
+    empty_text = "There are no tenants. A tenant confines its members to its own jobs, runs and notifications."
+    list_display = ["name", "jobs"]
+    ordering = ["name"]
+    search_fields = ["name"]
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "members":
+            return Usernames(required=False, help_text=MEMBERS_HELP)
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    @admin.display
+    def jobs(self, tenant: Tenant) -> str:
+        return format_html('<a href="{}">Show its jobs</a>', list_url("job", tenant=tenant.name))
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        """Name a few of the jobs that keep a tenant from being deleted, where Django would list them all."""
+        in_the_way = [f"Job: {job}" for job in Job.with_deleted.filter(tenant__in=objs)[:10]]
+        # Whoever is in no tenant is an operator, so the last members must not be set free in passing.
+        members = get_user_model()._default_manager.filter(belfry_tenants__in=objs)[:10]
+        in_the_way += [f"Member: {user.get_username()}" for user in members]
+        return [str(tenant) for tenant in objs], {}, set(), in_the_way
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return access.is_operator(request) and super().has_view_permission(request, obj)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return access.is_operator(request) and super().has_add_permission(request)
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return access.is_operator(request) and super().has_change_permission(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return access.is_operator(request) and super().has_delete_permission(request, obj)

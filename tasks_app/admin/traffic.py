@@ -1,0 +1,114 @@
+"""How much waits, runs and fails, at a cost that the size of the tables does not change."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import NamedTuple
+
+from django.db import connection
+from django.db.models import QuerySet
+
+from tasks_app.admin.lists import COUNT_CAP
+from tasks_app.admin.tasks import FAILED
+from tasks_app.engine import db, queues
+from tasks_app.engine.dialects import RUNS, TASKS
+from tasks_app.models import Queue, TaskRun, Worker, WorkerTask
+from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import PARKED, RUNNING
+from tasks_app.options import DEFAULT_QUEUE
+
+BAR_CAP = 1000
+
+
+class Tally(NamedTuple):
+    number: int
+    is_capped: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.number:,}{'+' if self.is_capped else ''}"
+
+
+def total(tallies: list[Tally]) -> Tally:
+    return Tally(sum(each.number for each in tallies), any(each.is_capped for each in tallies))
+
+
+@dataclass
+class QueueState:
+    name: str
+    paused: bool
+    workers: int
+    waiting: Tally
+    oldest: datetime | None
+    held: Tally
+    running: Tally
+    failed: Tally
+
+
+def queue_states(failed_since: datetime) -> list[QueueState]:
+    workers = list(Worker.objects.alive())
+    paused = set(Queue.objects.filter(paused=True).values_list("name", flat=True))
+    running = _by_queue(WorkerTask.objects.filter(RUNNING))
+    held = _by_queue(WorkerTask.objects.filter(PARKED))
+    failed = _by_queue(TaskRun.objects.filter(FAILED, finished_at__gte=failed_since).order_by("-finished_at"))
+    with_work = {*queues.with_ready_tasks(), *paused}
+    named = {name for worker in workers for name in worker.queues}
+    return [
+        QueueState(
+            name,
+            name in paused,
+            sum(worker.serves(name) for worker in workers),
+            *(_ready(name) if name in with_work else (Tally(0), None)),
+            *(Tally(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
+        )
+        for name in sorted({DEFAULT_QUEUE, *with_work, *named, *running, *held, *failed})
+    ]
+
+
+def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
+    return Counter(rows.values_list("queue", flat=True)[:COUNT_CAP])
+
+
+def _ready(queue: str) -> tuple[Tally, datetime | None]:
+    [(count, oldest)] = db.query(
+        f"""SELECT count(*), min(due_time) FROM (
+                SELECT due_time FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = %(queue)s
+                ORDER BY priority DESC, id LIMIT {COUNT_CAP}) AS head""",
+        queue=queue,
+    )
+    return Tally(count, count == COUNT_CAP), oldest and db.to_datetime(oldest)
+
+
+class Bar(NamedTuple):
+    start: datetime
+    end: datetime
+    runs: int
+    is_exact: bool
+
+
+def bars(now: datetime, width: timedelta, number: int) -> tuple[list[Bar], list[Bar]]:
+    """Return the finished and the failed attempts in each of the last stretches of this width.
+
+    A busy stretch is not counted through. Its size follows from its first and last ids, which rise with time.
+    """
+    end = now - (now - datetime(2000, 1, 1, tzinfo=UTC)) % width + width
+    edges = [end - width * back for back in range(number, -1, -1)]
+    stretches = ", ".join(f"({n}, %(edge{n})s, %(edge{n + 1})s)" for n in range(number))
+    within = f"FROM {RUNS} WHERE finished_at >= low AND finished_at < high"
+    failures = ", ".join(f"'{status}'" for status in FAILURES)
+    rows = db.query(
+        f"""WITH stretch(n, low, high) AS (VALUES {stretches})
+            SELECT (SELECT count(*) FROM (SELECT 1 {within} ORDER BY finished_at LIMIT {BAR_CAP}) AS head),
+                   (SELECT id {within} ORDER BY finished_at DESC LIMIT 1)
+                       - (SELECT id {within} ORDER BY finished_at LIMIT 1) + 1,
+                   (SELECT count(*) FROM (
+                       SELECT 1 {within} AND NOT (status = 'succeeded') AND status IN ({failures})
+                       ORDER BY finished_at LIMIT {BAR_CAP}) AS head)
+            FROM stretch ORDER BY n""",
+        **{f"edge{n}": connection.ops.adapt_datetimefield_value(edge) for n, edge in enumerate(edges)},
+    )
+    finished, failed = [], []
+    for (start, stop), (count, span, failure_count) in zip(pairwise(edges), rows, strict=True):
+        finished.append(Bar(start, stop, count if count < BAR_CAP else max(count, span), count < BAR_CAP))
+        failed.append(Bar(start, stop, failure_count, failure_count < BAR_CAP))
+    return finished, failed

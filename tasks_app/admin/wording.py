@@ -1,0 +1,59 @@
+"""Stored schedules and steps in words. One that can no longer be read still gets its line."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from django.utils import timezone
+from django.utils.text import camel_case_to_spaces, capfirst
+
+from tasks_app.admin.diagnosis import stored_steps
+from tasks_app.exceptions import BelfryError
+from tasks_app.jobs.steps.base import Step, kinds
+from tasks_app.schedules import Schedule
+
+TIMES_PREVIEWED = 5
+
+
+class StepText(NamedTuple):
+    kind: str
+    line: str
+    stored: dict[str, Any]
+
+
+def schedule(stored: Any) -> str:
+    try:
+        return Schedule.from_json(stored).describe()
+    except BelfryError as error:
+        return f"Not valid: {error}"
+
+
+def next_times(stored: Any) -> list[tuple[str, datetime]]:
+    """The coming slots, each also as it reads in the schedule's own zone."""
+    try:
+        slots = Schedule.from_json(stored).upcoming(timezone.now(), TIMES_PREVIEWED)
+    except BelfryError:
+        return []
+    zone = ZoneInfo(stored["tz"]) if stored.get("tz") else None
+    return [(f"{timezone.localtime(slot, zone):%a %Y-%m-%d %H:%M:%S %Z}", slot) for slot in slots]
+
+
+def kind_label(task_type: str) -> str:
+    if task_type not in kinds:
+        return "Task"
+    name = kinds[task_type].__name__
+    return {"Sql": "SQL", "Http": "HTTP", "Nats": "NATS"}.get(name) or (
+        name if name.isupper() else capfirst(camel_case_to_spaces(name))
+    )
+
+
+def steps(stored: Any) -> list[StepText]:
+    lines = [(step, _line(step)) for step in stored_steps(stored)]
+    return [StepText(kind_label(step["type"]), line, step) for step, line in lines]
+
+
+def _line(step: dict[str, Any]) -> str:
+    try:
+        return Step.from_json(step).describe()
+    except BelfryError:
+        return str(step["type"])

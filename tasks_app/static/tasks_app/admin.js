@@ -1,0 +1,104 @@
+"use strict";
+
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+
+// Pages that refresh themselves
+
+function isBusy(page) {
+  return document.hidden || page.querySelector("input:focus, :active") || !getSelection().isCollapsed;
+}
+
+function replaceKeepingPlace(page, fresh) {
+  const folds = all("details[id]", page).map(({ id, open }) => ({ id, open }));
+  const scrolled = all("pre[id]", page)
+    .filter((box) => box.scrollHeight - box.scrollTop > box.clientHeight + 20)
+    .map(({ id, scrollTop }) => ({ id, scrollTop }));
+  const sideways = all(".scroll", page).map((box) => box.scrollLeft);
+  const focused = all("a, button, summary", page).indexOf(document.activeElement);
+  const focusedText = document.activeElement.textContent;
+  page.replaceWith(fresh);
+  for (const { id, open } of folds) document.getElementById(id)?.toggleAttribute("open", open);
+  followOutput();
+  for (const { id, scrollTop } of scrolled) document.getElementById(id)?.scrollTo(0, scrollTop);
+  all(".scroll", fresh).forEach((box, index) => box.scrollTo(sideways[index] ?? 0, 0));
+  const successor = all("a, button, summary", fresh)[focused];
+  if (successor?.textContent === focusedText) successor.focus({ preventScroll: true });
+}
+
+function followOutput() {
+  for (const box of all("pre.output")) box.scrollTop = box.scrollHeight;
+}
+
+async function keepFresh() {
+  for (let page; (page = document.querySelector("#page[data-refresh]")); ) {
+    await new Promise((resolve) => setTimeout(resolve, page.dataset.refresh * 1000));
+    if (isBusy(page)) continue;
+    const text = await fetch(location.href).then((response) => response.text(), () => "");
+    const fresh = new DOMParser().parseFromString(text, "text/html").getElementById("page");
+    document.getElementById("stale").hidden = Boolean(fresh);
+    if (fresh && !isBusy(page)) replaceKeepingPlace(page, fresh);
+  }
+}
+
+// The job form
+
+function showChosenKinds() {
+  for (const group of all("[data-kinds]")) {
+    const kind = group.querySelector("select[name$='-kind'], select[name$='-action']")?.value;
+    for (const field of all("[data-shown-for]", group)) {
+      field.hidden = !field.dataset.shownFor.split(" ").includes(kind);
+    }
+  }
+}
+
+async function preview(section, extra = {}) {
+  const body = new FormData(section.closest("form"));
+  for (const [name, value] of Object.entries(extra)) body.set(name, value);
+  const asked = (section.asked = Symbol());
+  const response = await fetch(section.dataset.preview, { method: "POST", body }).catch(() => null);
+  const html = response?.ok && !response.redirected ? await response.text() : "The preview is not available.";
+  if (section.asked === asked) section.querySelector(".preview").innerHTML = html;
+}
+
+function addStep(button) {
+  const key = `new${crypto.getRandomValues(new Uint32Array(1))[0]}`;
+  const steps = document.getElementById("steps");
+  steps.insertAdjacentHTML("beforeend", button.nextElementSibling.innerHTML.replaceAll("__key__", key));
+  showChosenKinds();
+  steps.lastElementChild.querySelector(".field :is(input, textarea, select)")?.focus();
+}
+
+function moveStep(button) {
+  const step = button.closest(".step");
+  if (button.dataset.move === "up") step.previousElementSibling?.before(step);
+  else step.nextElementSibling?.after(step);
+  button.focus();
+}
+
+const clicks = {
+  "[data-add]": addStep,
+  "[data-move]": moveStep,
+  "[data-remove]": (button) => button.closest(".step").remove(),
+  "[data-matches]": (button) => preview(button.closest("[data-preview]"), { key: button.dataset.matches }),
+  "[data-back]": () => history.back(),
+};
+
+document.addEventListener("click", ({ target }) => {
+  for (const [selector, act] of Object.entries(clicks)) if (target.matches(selector)) act(target);
+});
+document.addEventListener("change", showChosenKinds);
+
+const schedule = document.getElementById("schedule");
+if (schedule) {
+  let pause;
+  schedule.addEventListener("input", () => {
+    clearTimeout(pause);
+    pause = setTimeout(preview, 200, schedule);
+  });
+  preview(schedule);
+}
+
+showChosenKinds();
+followOutput();
+document.querySelector(".tabs [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+keepFresh();

@@ -1,0 +1,85 @@
+"""How the admin writes times, counts, states and arguments."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.utils import timezone
+from django.utils.html import format_html
+
+from tasks_app.masking import masked
+
+register = template.Library()
+
+NOTHING = "–"  # noqa: RUF001
+TABS = (
+    *("Job", "JobRun", "WorkerTask", "FutureTask", "TaskRun", "WorkflowRun"),
+    *("Queue", "Worker", "Notification", "Tenant"),
+)
+WITHOUT_TAB = ("Beat", "RecurrentTask")
+
+
+@register.filter
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    for unit, size in ("d", 86400), ("h", 3600), ("min", 60), ("s", 1):
+        if seconds >= size:
+            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f}".removesuffix(".0") + f"\xa0{unit}"
+    return f"{max(seconds, 0) * 1000:.0f}\xa0ms" if seconds >= 0.001 else "<\xa01\xa0ms"
+
+
+@register.filter
+def age(moment: datetime | None) -> str:
+    return duration(max(round((timezone.now() - moment).total_seconds()), 1)) if moment else NOTHING
+
+
+@register.filter
+def exactly(moment: datetime | None) -> str:
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else NOTHING
+
+
+@register.filter
+def when(moment: datetime | None) -> str:
+    """How long ago or how soon, with the exact time as its tooltip."""
+    if not moment:
+        return NOTHING
+    ahead = round((moment - timezone.now()).total_seconds())
+    words = "just now" if not ahead else f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead)} ago"
+    return format_html('<time datetime="{}" title="{}">{}</time>', moment.isoformat(), exactly(moment), words)
+
+
+@register.filter
+def badge(state: str, label: str = "") -> str:
+    return format_html('<span class="badge {}">{}</span>', state, label or state.replace("_", " "))
+
+
+@register.filter
+def pretty(value: Any) -> str:
+    """JSON to read, with its secrets masked."""
+    return json.dumps(masked(value), indent=2, ensure_ascii=False)
+
+
+@register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
+def belfry_tabs(context: template.Context) -> dict[str, Any]:
+    from tasks_app.admin.action_log import may_read
+
+    apps = [app for app in context.get("available_apps") or [] if app["app_label"] == "tasks_app"]
+    pages = {page["object_name"]: page for app in apps for page in app["models"] if page["admin_url"]}
+    names = [name for name in dict.fromkeys([*TABS, *pages]) if name in pages and name not in WITHOUT_TAB]
+    request = context["request"]
+    tabs = [("Overview", app["app_url"]) for app in apps]
+    tabs += [(pages[name]["name"], pages[name]["admin_url"]) for name in names]
+    if "Job" in pages and may_read(request):
+        tabs.append(("Action log", pages["Job"]["admin_url"] + "actions/"))
+    return {"tabs": tabs, "current": max((url for _, url in tabs if request.path.startswith(url)), default="")}
+
+
+@register.simple_tag(takes_context=True)
+def belfry_overview(context: template.Context) -> Any:
+    # Django loads every tag library, also in a project that has no admin.
+    from tasks_app.admin.overview import Overview
+
+    pages = {page["object_name"] for app in context["app_list"] for page in app["models"]}
+    return Overview(context["request"], pages)
