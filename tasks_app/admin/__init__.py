@@ -1,8 +1,8 @@
 """Belfry's pages in Django's admin. Importing a module registers its pages; `access` is what they share."""
 
+from tasks_app.admin import inbox as inbox
 from tasks_app.admin import job_runs as job_runs
 from tasks_app.admin import jobs as jobs
 from tasks_app.admin import services as services
 from tasks_app.admin import tasks as tasks
 from tasks_app.admin import tenants as tenants
-from tasks_app.admin import inbox as inbox

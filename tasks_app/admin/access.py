@@ -29,7 +29,10 @@ from tasks_app.models.jobs import tenants_of
 
 OPERATE = "tasks_app.operate"
 WRITE_PRIVILEGED = "tasks_app.write_privileged_steps"
-NOT_PRIVILEGED = "Shell, SQL, command and generic agent steps take a permission that you do not have."
+NOT_PRIVILEGED = (
+    "Shell, SQL, command and generic agent steps, and Belfry's own tasks, take a further permission."
+)
+MACHINERY = ("belfry.", "celery.")
 REASONS_SHOWN = 3
 
 
@@ -53,12 +56,17 @@ def may(request: HttpRequest, permission: str) -> bool:
 
 def may_write(request: HttpRequest, task_types: Iterable[str]) -> bool:
     """Whether the user may decide what tasks or steps of these types are given to do."""
-    return may(request, WRITE_PRIVILEGED) or not any(map(is_privileged, task_types))
+    return may(request, WRITE_PRIVILEGED) or not any(map(_is_guarded, task_types))
 
 
-def writable_types(request: HttpRequest) -> list[str]:
+def _is_guarded(task_type: str) -> bool:
+    """Belfry's own machinery trusts its arguments, and would pass them on to any task or tenant."""
+    return is_privileged(task_type) or (task_type.startswith(MACHINERY) and task_type not in kinds)
+
+
+def suggested_types() -> list[str]:
     """The task types to suggest in a form. The kinds of step have forms of their own."""
-    return [name for name in registry.names() if name not in kinds and may_write(request, [name])]
+    return [name for name in registry.names() if not (name in kinds or _is_guarded(name))]
 
 
 def check_steps(request: HttpRequest, steps: Sequence[Mapping[str, Any]]) -> None:

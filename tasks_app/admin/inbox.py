@@ -60,7 +60,9 @@ class NotificationAdmin(BelfryAdmin):
 
     @admin.display
     def mail(self, row: Notification) -> str:
-        return format_html("{} {}", badge(row.delivery, row.get_delivery_display()), brief(row.delivery_error))
+        return format_html(
+            "{} {}", badge(row.delivery, row.get_delivery_display()), brief(row.delivery_error)
+        )
 
     @operation("Mark as read", done="Marked as read", offered=lambda row: not row.read_at, together=True)
     def mark_read(self, request: HttpRequest, rows: list[Notification]) -> None:
@@ -68,7 +70,9 @@ class NotificationAdmin(BelfryAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {"title": "Inbox", "may_test": self._may_test(request)}
-        return super().changelist_view(request, context | {"is_mail_configured": notifications.is_mail_configured()})
+        return super().changelist_view(
+            request, context | {"is_mail_configured": notifications.is_mail_configured()}
+        )
 
     def _may_test(self, request: HttpRequest) -> bool:
         return access.is_operator(request) and self.has_operate_permission(request)

@@ -15,6 +15,7 @@ from tasks_app.admin.access import BelfryAdmin
 from tasks_app.admin.columns import url_of
 from tasks_app.admin.forms.jobs import JobForm
 from tasks_app.admin.forms.schedules import ScheduleForm
+from tasks_app.admin.forms.steps import AgentForm
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
 from tasks_app.models import Job
 
@@ -24,8 +25,12 @@ class JobEditing(BelfryAdmin):
         views: dict[str, tuple[str, Any]] = {
             "add_agent": ("add/agent/", self.add_agent_view),
             "preview_schedule": ("preview/schedule/", require_POST(self.preview_schedule_view)),
+            "preview_matches": ("preview/matches/", require_POST(self.preview_matches_view)),
             "edit": ("<int:job_id>/edit/", self.edit_view),
-            "restore": ("<int:job_id>/restore/<int:version>/from/<int:current>/", require_POST(self.restore_view)),
+            "restore": (
+                "<int:job_id>/restore/<int:version>/from/<int:current>/",
+                require_POST(self.restore_view),
+            ),
         }
         own = [
             path(route, self.admin_site.admin_view(view), name=f"tasks_app_job_{name}")
@@ -77,7 +82,7 @@ class JobEditing(BelfryAdmin):
                 is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
                 form.add_error(None, str(refusal))
         context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
-        return self.page(request, "job_form.html", context | {"task_types": access.writable_types(request)})
+        return self.page(request, "job_form.html", context | {"task_types": access.suggested_types()})
 
     def _saved(self, request: HttpRequest, before: Job | None, job: Job) -> HttpResponse:
         if before and before.version == job.version:
@@ -93,8 +98,23 @@ class JobEditing(BelfryAdmin):
         form = ScheduleForm(request.POST, {})
         context: dict[str, Any] = {"form": form}
         if form.is_valid():
-            context |= {"words": wording.schedule(form.cleaned_data), "times": wording.next_times(form.cleaned_data)}
+            context |= {
+                "words": wording.schedule(form.cleaned_data),
+                "times": wording.next_times(form.cleaned_data),
+            }
         return self.fragment(request, "parts/schedule_preview.html", context)
+
+    def preview_matches_view(self, request: HttpRequest) -> HttpResponse:
+        if not (self.has_view_permission(request) and access.may(request, access.WRITE_PRIVILEGED)):
+            raise PermissionDenied
+        job = self.find(request, request.GET["job"]) if request.GET.get("job") else None
+        forms = {step.key: step.form for step in JobForm(request, job).steps}
+        if not isinstance(form := forms.get(request.POST.get("key", "")), AgentForm):
+            raise Http404
+        try:
+            return self.fragment(request, "parts/matches.html", {"preview": form.preview()})
+        except BelfryError as refusal:
+            return self.fragment(request, "parts/matches.html", {"refusal": refusal})
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         job = self.find(request, object_id)
@@ -115,7 +135,9 @@ class JobEditing(BelfryAdmin):
             raise Http404(f"The job has no version {version}. It may have been purged.")
         try:
             access.check_steps(request, diagnosis.stored_steps(earlier.steps))
-            return self._saved(request, job, jobs.restore(job, version, by=request.user, expected_version=current))
+            return self._saved(
+                request, job, jobs.restore(job, version, by=request.user, expected_version=current)
+            )
         except BelfryError as refusal:
             messages.error(request, str(refusal))
             return HttpResponseRedirect(url_of("job", job.pk))

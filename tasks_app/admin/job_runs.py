@@ -72,7 +72,9 @@ class JobRunAdmin(BelfryAdmin):
     def resume(self, request: HttpRequest, run: JobRun) -> None:
         jobs.resume(run)
 
-    @operation("Retry from the start", done="Retried", offered=lambda run: run.finished_at and run.job.is_active)
+    @operation(
+        "Retry from the start", done="Retried", offered=lambda run: run.finished_at and run.job.is_active
+    )
     def run_again(self, request: HttpRequest, run: JobRun) -> None:
         jobs.run(run.job, by=request.user)
 
@@ -89,7 +91,9 @@ class JobRunAdmin(BelfryAdmin):
         texts = dict(enumerate(wording.steps(version.steps))) if version else {}
         for attempt in attempts:
             if attempt.owner_step not in texts:
-                [texts[attempt.owner_step or 0]] = wording.steps([{"type": attempt.type, "data": attempt.data}])
+                [texts[attempt.owner_step or 0]] = wording.steps(
+                    [{"type": attempt.type, "data": attempt.data}]
+                )
         timeline = [
             {
                 "text": text,

@@ -96,7 +96,10 @@ class Overview:
 
     def charts(self) -> list[Chart]:
         finished, failed = traffic.bars(self.now, *PERIODS[self.period])
-        return [_chart("Throughput", "succeeded", finished), _chart("Failures", "failed", failed, outcome="failures")]
+        return [
+            _chart("Throughput", "succeeded", finished),
+            _chart("Failures", "failed", failed, outcome="failures"),
+        ]
 
     def workers(self) -> list[tuple[Worker, str]]:
         shown = list(Worker.objects.order_by("-last_seen")[:50])
@@ -117,7 +120,10 @@ class Overview:
     def summaries(self) -> list[tuple[Any, list[list[str]]]]:
         """Asked for by a link, since they count whole tables."""
         tables = summaries.everything(SUMMARY_ROWS)
-        return [(each, [[row[column["key"]] for column in each["columns"]] for row in each["rows"]]) for each in tables]
+        return [
+            (each, [[row[column["key"]] for column in each["columns"]] for row in each["rows"]])
+            for each in tables
+        ]
 
     @property
     def sees_summaries(self) -> bool:
@@ -136,7 +142,10 @@ def _tally(rows: Any) -> Tally:
 def _chart(title: str, style: str, bars: list[Bar], **filters: str) -> Chart:
     runs = list_url("taskrun")
     linked = [
-        (bar, f"{runs}?{urlencode({**filters, 'since': bar.start.isoformat(), 'before': bar.end.isoformat()})}")
+        (
+            bar,
+            f"{runs}?{urlencode({**filters, 'since': bar.start.isoformat(), 'before': bar.end.isoformat()})}",
+        )
         for bar in bars
     ]
     total = traffic.total([Tally(bar.runs, not bar.is_exact) for bar in bars])

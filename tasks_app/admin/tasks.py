@@ -141,7 +141,7 @@ class WorkerTaskAdmin(LiveTaskPages):
                 access.log(request, [task], "Enqueued.", ADDITION)
                 messages.success(request, f"Enqueued “{task}”.")
                 return HttpResponseRedirect(url_of("workertask", task.pk))
-        context = {"title": "Enqueue a task", "form": form, "task_types": access.writable_types(request)}
+        context = {"title": "Enqueue a task", "form": form, "task_types": access.suggested_types()}
         return self.page(request, "enqueue.html", context)
 
 
@@ -180,7 +180,9 @@ class TaskRunAdmin(TaskPages):
     @operation(
         "Retry",
         done="Retried",
-        offered=lambda run: run.final and run.status != "succeeded" and not (run.owner_kind or run.retried_as),
+        offered=lambda run: (
+            run.final and run.status != "succeeded" and not (run.owner_kind or run.retried_as)
+        ),
     )
     def retry(self, request: HttpRequest, run: TaskRun) -> None:
         control.retry(run.pk)

@@ -43,7 +43,9 @@ def _lines(text: str | None) -> set[str]:
 @admin.register(Tenant)
 class TenantAdmin(BoundedList):
     actions = None
-    empty_text = "There are no tenants. A tenant confines its members to its own jobs, runs and notifications."
+    empty_text = (
+        "There are no tenants. A tenant confines its members to its own jobs, runs and notifications."
+    )
     list_display = ["name", "jobs"]
     ordering = ["name"]
     search_fields = ["name"]

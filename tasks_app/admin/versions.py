@@ -30,7 +30,9 @@ def _changes(earlier: JobVersion | None, version: JobVersion) -> list[Change]:
     for name in NAMES:
         old, new = getattr(earlier, name, None), getattr(version, name)
         if old != new and (earlier or new):
-            lines = list(islice(unified_diff(_lines(name, old), _lines(name, new), lineterm="", n=2), 2, None))
+            lines = list(
+                islice(unified_diff(_lines(name, old), _lines(name, new), lineterm="", n=2), 2, None)
+            )
             shown = [" …" if line.startswith("@@") else line for line in lines[1:]]
             label = str(JobVersion._meta.get_field(name).verbose_name)  # type: ignore[union-attr]
             changes.append(Change(label, shown or [" Only something that is not shown, such as a secret."]))

@@ -42,9 +42,7 @@ def kind_label(task_type: str) -> str:
     if task_type not in kinds:
         return "Task"
     name = kinds[task_type].__name__
-    return {"Sql": "SQL", "Http": "HTTP", "Nats": "NATS"}.get(name) or (
-        name if name.isupper() else capfirst(camel_case_to_spaces(name))
-    )
+    return name if name.isupper() else capfirst(camel_case_to_spaces(name)).replace("Nats", "NATS")
 
 
 def steps(stored: Any) -> list[StepText]:

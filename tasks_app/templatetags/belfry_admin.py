@@ -73,7 +73,10 @@ def belfry_tabs(context: template.Context) -> dict[str, Any]:
     tabs += [(pages[name]["name"], pages[name]["admin_url"]) for name in names]
     if "Job" in pages and may_read(request):
         tabs.append(("Action log", pages["Job"]["admin_url"] + "actions/"))
-    return {"tabs": tabs, "current": max((url for _, url in tabs if request.path.startswith(url)), default="")}
+    return {
+        "tabs": tabs,
+        "current": max((url for _, url in tabs if request.path.startswith(url)), default=""),
+    }
 
 
 @register.simple_tag(takes_context=True)

@@ -1,7 +1,7 @@
 """Form fields for JSON values, which show a secret masked and keep it if the mask is left alone."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal, get_args, get_origin
@@ -43,6 +43,16 @@ def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
             items.append(unmasked(item, *origin or (None, None)))
         return items
     return typed
+
+
+def show_by_choice(form: forms.Form, chooser: str, fields: Mapping[str, Sequence[str]]) -> None:
+    """Have the page show each of these fields only with its choices. What is out of sight does not count."""
+    data = form.data = form.data.copy()  # type: ignore[attr-defined]
+    chosen = fields.get(form[chooser].data, ())
+    for name in {name for names in fields.values() for name in names}:
+        vars(form.fields[name])["shown_for"] = " ".join(key for key, names in fields.items() if name in names)
+        if name not in chosen:
+            data.pop(form.add_prefix(name), None)
 
 
 def text_area(rows: int = 2, **attributes: str) -> forms.Textarea:
@@ -125,7 +135,10 @@ def field_for(kind: Any, value: Any, *, multiline: bool = False, **common: Any) 
         return (forms.IntegerField if kind is int else forms.FloatField)(**common)
     if get_origin(kind) is Literal and all(isinstance(each, str) for each in get_args(kind)):
         return forms.ChoiceField(choices=[(each, each) for each in get_args(kind)], **common)
-    for fitting, field, hint in (list[str], Lines, "One on each line."), (dict[str, str], Pairs, "NAME=value."):
+    for fitting, field, hint in (
+        (list[str], Lines, "One on each line."),
+        (dict[str, str], Pairs, "NAME=value."),
+    ):
         if kind == fitting and (not value or _survives(field(), value)):
             return field(**common | {"help_text": f"{common['help_text']} {hint}"})
     return Structured(**common | {"help_text": f"{common['help_text']} As JSON."})

@@ -48,7 +48,10 @@ class JobForm(forms.Form):
         registry.discover()
         posted = request.POST or None
         stored = {name: getattr(job, name) for name in fields.NAMES} if job else fields.defaults()
-        initial = stored | {"notify": ", ".join(stored["notify"]), "expected_version": job.version if job else 0}
+        initial = stored | {
+            "notify": ", ".join(stored["notify"]),
+            "expected_version": job.version if job else 0,
+        }
         super().__init__(posted, initial=initial, use_required_attribute=False)
         self.request, self.job = request, job
         self.schedule = ScheduleForm(posted, job.schedule if job else {"kind": LISTS if as_agent else "cron"})
@@ -73,7 +76,9 @@ class JobForm(forms.Form):
             self.fields["tenant"] = forms.ChoiceField(choices=list(names))
 
     def grouped(self) -> dict[str, list[forms.BoundField]]:
-        return {key: [self[name] for name in names if name in self.fields] for key, names in self.sections.items()}
+        return {
+            key: [self[name] for name in names if name in self.fields] for key, names in self.sections.items()
+        }
 
     def blank_steps(self) -> list[StepForm]:
         """A step of each kind that the user may write, for the page to copy."""

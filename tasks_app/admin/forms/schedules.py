@@ -9,7 +9,7 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
-from tasks_app.admin.forms.fields import Seconds, refusals_as_errors
+from tasks_app.admin.forms.fields import Seconds, refusals_as_errors, show_by_choice
 from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once, Schedule
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
 from tasks_app.schedules.parsing import parse_time, parse_zone
@@ -36,7 +36,10 @@ def _ticks(choices: Any) -> forms.MultipleChoiceField:
 class ScheduleForm(forms.Form):
     kind = forms.ChoiceField(
         label="Runs",
-        choices=[*((kind.kind, label) for kind, label in KINDS.items()), (LISTS, "At chosen minutes, hours and days")],
+        choices=[
+            *((kind.kind, label) for kind, label in KINDS.items()),
+            (LISTS, "At chosen minutes, hours and days"),
+        ],
     )
     expression = forms.CharField(
         widget=forms.TextInput({"class": "code", "placeholder": "30 2 * * *"}),
@@ -62,18 +65,15 @@ class ScheduleForm(forms.Form):
         super().__init__(posted, initial=initial, prefix="schedule", use_required_attribute=False)
         for name, field in self.fields.items():
             field.required = name == "kind"
-            vars(field)["shown_for"] = " ".join(kind for kind, own in FIELDS.items() if name in own)
-        if self.is_bound:
-            # What was typed for another kind is out of sight, so it must not count.
-            self.data = posted.copy()
-            for name in self.fields.keys() - {"kind", *FIELDS.get(self["kind"].data, ())}:
-                self.data.pop(self.add_prefix(name), None)
+        show_by_choice(self, "kind", FIELDS)
 
     def clean(self) -> Any:
         if self.errors:
             return None
         kind = self.cleaned_data["kind"]
-        given = {name: value for name in FIELDS[kind] if (value := self.cleaned_data[name]) not in (None, "", [])}
+        given = {
+            name: value for name in FIELDS[kind] if (value := self.cleaned_data[name]) not in (None, "", [])
+        }
         needed = [name for name in FIELDS[kind] if name in NEEDED or (kind, name) == (Calendar.kind, "start")]
         if missing := {name: "This field is required." for name in needed if name not in given}:
             raise ValidationError(missing)

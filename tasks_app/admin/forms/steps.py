@@ -4,11 +4,15 @@ from dataclasses import MISSING, Field
 from typing import Any, get_type_hints
 
 from django import forms
+from django.apps import apps
 from django.core.exceptions import ValidationError
 
+from tasks_app import registry
 from tasks_app.admin import wording
-from tasks_app.admin.forms.fields import field_for, refusals_as_errors, unmasked
+from tasks_app.admin.forms.fields import field_for, refusals_as_errors, show_by_choice, unmasked
 from tasks_app.admin.forms.tasks import CallForm, OptionsForm
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs.steps.agent import GenericAgent, Preview
 from tasks_app.jobs.steps.base import Step, kinds
 from tasks_app.masking import masked
 
@@ -33,23 +37,45 @@ class KindForm(forms.Form):
             )
 
     def clean(self) -> None:
-        if self.errors:
-            return
         for own in self.kind.own_fields():
-            typed = self.cleaned_data[own.name]
             try:
-                value = unmasked(typed, self.stored[own.name], self.initial[own.name])
+                value = unmasked(
+                    self.cleaned_data.get(own.name), self.stored[own.name], self.initial[own.name]
+                )
             except ValidationError as error:
-                raise ValidationError({own.name: error}) from None
-            self.cleaned_data[own.name] = _default(own) if value is None else value
-        with refusals_as_errors():
-            self.step()
+                self.add_error(own.name, error)
+            else:
+                self.cleaned_data[own.name] = _default(own) if value is None else value
+        if not self.errors:
+            with refusals_as_errors():
+                registry.require(self.kind.task_type).encode(self.step().data)
 
     def step(self) -> Step:
         return self.kind.from_data({own.name: self.cleaned_data[own.name] for own in self.kind.own_fields()})
 
     def call(self) -> dict[str, Any]:
         return {"type": self.kind.task_type, "data": self.step().data}
+
+
+class AgentForm(KindForm):
+    template = "admin/tasks_app/parts/agent_fields.html"
+
+    def __init__(self, kind: type[Step], posted: Any, stored: dict[str, Any], prefix: str) -> None:
+        super().__init__(kind, posted, stored, prefix)
+        self.fields["model"].widget.attrs["list"] = f"{prefix}-models"
+        self.fields["task"].widget.attrs["list"] = "task-types"
+        self.models = sorted(model._meta.label for model in apps.get_models())
+        show_by_choice(self, "action", {"update": ["changes"], "call": ["task", "arguments"]})
+
+    def preview(self) -> Preview:
+        """The rows that match so far, whatever is still missing about the action."""
+        finders = ("model", "criteria", "exclude")
+        for name in finders:
+            if errors := self.errors.get(name):
+                raise InvalidInput(f"{self[name].label}: {errors[0]}")
+        return GenericAgent.from_data(
+            {name: self.cleaned_data[name] for name in finders} | {"action": "delete"}
+        ).preview()
 
 
 def _default(own: Field[Any]) -> Any:
@@ -65,9 +91,13 @@ class StepForm:
         stored = stored if stored and kind == kind_of(stored) else {}
         self.key, self.kind, self.label = key, kind, wording.kind_label(kind)
         prefix = f"step-{key}"
-        self.form: KindForm | CallForm = (
-            KindForm(kinds[kind], posted, stored, prefix) if kind in kinds else CallForm(posted, stored, prefix)
-        )
+        self.form: KindForm | CallForm
+        if kind in kinds:
+            self.form = (AgentForm if kinds[kind] is GenericAgent else KindForm)(
+                kinds[kind], posted, stored, prefix
+            )
+        else:
+            self.form = CallForm(posted, stored, prefix)
         self.options = OptionsForm(posted, initial=stored.get("options"), prefix=f"options-{key}")
 
     def is_valid(self) -> bool:

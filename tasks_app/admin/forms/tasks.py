@@ -25,7 +25,9 @@ class OptionsForm(forms.Form):
     backoff = Seconds(required=False, help_text="The wait before the second attempt. It grows with each.")
     priority = forms.IntegerField(required=False, help_text="Higher goes first.")
     on_crash = forms.ChoiceField(
-        required=False, label="If its worker dies", choices=[("", ""), ("fail", "Fail"), ("rerun", "Run it again")]
+        required=False,
+        label="If its worker dies",
+        choices=[("", ""), ("fail", "Fail"), ("rerun", "Run it again")],
     )
     atomic = forms.NullBooleanField(widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")]))
     max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
@@ -68,7 +70,9 @@ class CallForm(forms.Form):
 
 
 class EnqueueForm(CallForm):
-    run_after = forms.CharField(label="Not before", required=False, help_text="Such as 09:00 or 2027-03-01 09:00.")
+    run_after = forms.CharField(
+        label="Not before", required=False, help_text="Such as 09:00 or 2027-03-01 09:00."
+    )
 
     def __init__(self, request: HttpRequest, earlier: TaskRun | None) -> None:
         posted = request.POST or None
