@@ -32,7 +32,7 @@ WRITE_PRIVILEGED = "tasks_app.write_privileged_steps"
 NOT_PRIVILEGED = (
     "Shell, SQL, command and generic agent steps, and Belfry's own tasks, take a further permission."
 )
-MACHINERY = ("belfry.", "celery.")
+MACHINERY = ("belfry.", "jobqueue.", "workflow.")
 REASONS_SHOWN = 3
 
 
