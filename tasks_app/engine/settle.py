@@ -15,7 +15,7 @@ from tasks_app.models.runs import FAILURES
 logger = logging.getLogger("belfry")
 
 
-def settle(endings: list[Outcome], *, tell_features: bool = True) -> list[Outcome]:
+def settle(endings: list[Outcome], *, tell_owners: bool = True, tell_observers: bool = True) -> list[Outcome]:
     """End attempts that share a claim, in one transaction, and return those that went on record.
 
     The outcome of a task whose lock has been lost is refused, and changes nothing.
@@ -29,8 +29,12 @@ def settle(endings: list[Outcome], *, tell_features: bool = True) -> list[Outcom
         recorded = _record_and_remove(endings, token)
         if keys := {ending.task.limit_key for ending in endings if ending.task.limit_key}:
             limits.free_places(keys)
-        if tell_features:
-            _tell_features([ending for ending in recorded if not ending.sequel])
+        final = [ending for ending in recorded if not ending.sequel]
+        if tell_owners:
+            _tell_owners(final)
+        if tell_observers and final:
+            for observer in hooks.observers:
+                observer(final)
         transaction.on_commit(partial(_announce, recorded))
     return recorded
 
@@ -44,13 +48,13 @@ def settle_surely(endings: list[Outcome]) -> None:
             return
         logger.error("Task %s could not be settled.", endings[0].task.id, exc_info=error)
         failure = [outcomes.given_up(endings[0].task, error)]
-        if _try_to_settle(failure):
-            db.persistently(lambda: settle(failure, tell_features=False))
+        if _try_to_settle(failure) and _try_to_settle(failure, tell_owners=False):
+            db.persistently(lambda: settle(failure, tell_owners=False, tell_observers=False))
 
 
-def _try_to_settle(endings: list[Outcome]) -> Exception | None:
+def _try_to_settle(endings: list[Outcome], *, tell_owners: bool = True) -> Exception | None:
     try:
-        db.persistently(lambda: settle(endings))
+        db.persistently(lambda: settle(endings, tell_owners=tell_owners))
     except db.OUTAGES:
         raise  # Only inside a caller's transaction, and no fault of the outcome's.
     except Exception as error:
@@ -87,16 +91,13 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
     return recorded
 
 
-def _tell_features(final: list[Outcome]) -> None:
+def _tell_owners(final: list[Outcome]) -> None:
     owned = defaultdict(list)
     for ending in final:
         if ending.task.owner_kind:
             owned[ending.task.owner_kind].append(ending)
     for kind in sorted(owned):
         hooks.owners[kind](owned[kind])
-    if final:
-        for observer in hooks.observers:
-            observer(final)
 
 
 def _announce(recorded: list[Outcome]) -> None:
