@@ -9,6 +9,7 @@ PLUGGED_IN = (
     "notifications",
     "jobs",
     "scheduler_db",
+    "workflows",
 )
 
 _worker_options: dict[str, Any] = {}

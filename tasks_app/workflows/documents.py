@@ -1,0 +1,237 @@
+"""The half of `JobQueue` that deals with documents, their locks and their items."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+import msgspec
+from django.db import transaction
+
+from tasks_app import conf
+from tasks_app.engine import claimed, db
+from tasks_app.exceptions import InvalidInput
+from tasks_app.models import WorkflowRun
+from tasks_app.options import checked_label, checked_queue
+from tasks_app.workflows import items, locks, logs, messages, store, views
+from tasks_app.workflows.mailbox import Delivery
+from tasks_app.workflows.messages import Envelope, Message
+from tasks_app.workflows.store import Status
+
+REMEMBERED_REVISIONS = 10_000
+
+logger = logging.getLogger("belfry")
+
+
+class Document(dict[str, Any]):
+    """A job's document. `duplicate` is true if `create_job` found it instead of making it."""
+
+    duplicate = False
+
+
+class Desk(threading.local):
+    """What one thread is working on, so that threads can share a `JobQueue`."""
+
+    def __init__(self) -> None:
+        self.in_loop = False
+        self.clear()
+
+    def clear(self) -> None:
+        self.job: dict[str, Any] = {}
+        self.locked: dict[str, int] = {}  # The runs whose locks it has, by id.
+        self.revisions: dict[str, int] = {}  # Of the documents that it has read.
+        self.envelope = Envelope()
+        self.delivery: Delivery | None = None
+        self.stopped = False
+
+
+class Documents:
+    def __init__(self, name: str = "jobqueue", *, debug: bool = False) -> None:
+        self.name = checked_queue(name)
+        self.debug = debug
+        self.jobqueue_db = store.DEFAULT_STORE
+        self.jobqueue_sync_delay = 1.0
+        self.items_key = "domains"
+        self.item_key = "domain"
+        self._desk = Desk()
+        self.configure()
+
+    @property
+    def job(self) -> dict[str, Any]:
+        """The current job: a whole document, or just its `message` after a dequeue."""
+        return self._desk.job
+
+    @job.setter
+    def job(self, job: dict[str, Any]) -> None:
+        self._desk.job = job
+
+    @property
+    def job_locked(self) -> bool:
+        return bool(self._desk.locked)
+
+    def configure(self) -> None:
+        """Take `db` and `sync_delay` from SCHEDULER_JOBQUEUE, where it has them."""
+        try:
+            section = msgspec.convert(store.SECTION.value, store.Section, strict=False)
+        except msgspec.ValidationError as error:
+            raise conf.InvalidSetting(f"The setting {store.SECTION.name} is not valid: {error}.") from None
+        self.jobqueue_db = checked_label("name of a store", section.get("db", self.jobqueue_db))
+        self.jobqueue_sync_delay = section.get("sync_delay", self.jobqueue_sync_delay)
+
+    def log(self, text: str) -> None:
+        with logs.about(self._meta):
+            logger.info("%s", text)
+
+    def get_job(self, id: str | None = None) -> Document | None:
+        if run := store.named(self.jobqueue_db, id).first():
+            return self._make_current(run)
+        logger.warning("There is no job %r.", id)
+        return None
+
+    def create_job(self, msg: Any) -> Document | None:
+        """Store and lock a new job, or return the one that the same user made of the same data just now."""
+        if not isinstance(msg, dict):
+            logger.warning("A job cannot be made of %s.", type(msg).__name__)
+            return None
+        if self.debug:
+            msg.setdefault("data", {}).setdefault("options", {})["testmode"] = 1
+        message = messages.checked(msg)
+        with transaction.atomic():
+            run, is_new = store.create(self.jobqueue_db, messages.id_for(message, time.time()), message)
+            if is_new:
+                msg.setdefault("meta", {})["id"] = run.key
+                self._lock(run.key)
+        document = self._make_current(run)
+        document.duplicate = not is_new
+        return document
+
+    def update_job(self, msg: Any, status: str | None = None) -> Document | None:
+        """Replace a job's message. Refused if another has its lock, or has written since it was read here."""
+        if not (key := messages.job_id(msg)):
+            return None
+        message = messages.checked(msg)
+        with transaction.atomic():
+            run = self._for_update(key)
+            if run is None or self._obstacle(run):
+                logger.warning(
+                    "Job %r was not saved: %s.", key, self._obstacle(run) if run else "it is unknown"
+                )
+                return None
+            run.message, run.status = message, status or run.status
+            store.save([run], db.now())
+        return self._make_current(run)
+
+    def job_done(self, msg: Any) -> Document | None:
+        return self.update_job(msg, Status.DONE.value)
+
+    def job_failed(self, msg: Any) -> Document | None:
+        return self.update_job(msg, Status.FAILED.value)
+
+    def job_pending(self, msg: Any) -> Document | None:
+        return self.update_job(msg, Status.PENDING.value)
+
+    def view(self, name: str, key_of: views.KeyOf) -> None:
+        """Declare a view. `key_of(document)` gives its key, or None or a KeyError to leave it out."""
+        views.register(self.jobqueue_db, name, key_of)
+
+    def rebuild_view(self, name: str) -> None:
+        """Work out a view's keys again, after its function has changed."""
+        views.rebuild(self.jobqueue_db, name)
+
+    def find_job(self, view: str, key: Any) -> Document | None:
+        run = views.find(self.jobqueue_db, view, key).first()
+        return self._make_current(run) if run else None
+
+    def find_all_jobs(self, view: str, key: Any) -> list[Document]:
+        return [self._read(run) for run in views.find(self.jobqueue_db, view, key)]
+
+    def lock_job(self, msg: Any, mode: str = "lock") -> bool:
+        """Take or extend a job's lock, trying twice. Failing that, say why in the message's `error`."""
+        if mode == "unlock":
+            return self.unlock_job(msg)
+        if mode != "lock":
+            raise InvalidInput(f"The mode is 'lock' or 'unlock', not {mode!r}.")
+        if not (key := messages.job_id(msg)) or self._lock(key):
+            return True
+        time.sleep(self.jobqueue_sync_delay)
+        if self._lock(key):
+            return True
+        run = store.named(self.jobqueue_db, key).first()
+        reason = f"{locks.holder_of(run) or 'another'} has its lock" if run else "it is unknown"
+        msg["error"] = f"Job {key} cannot be locked: {reason}."
+        return False
+
+    def unlock_job(self, msg: Any) -> bool:
+        if key := messages.job_id(msg):
+            self._unlock(key)
+        return True
+
+    def find_item_index(self, data: dict[str, Any], name: Any) -> int | None:
+        for index, item in enumerate(data.get(self.items_key) or ()):
+            if isinstance(item, dict) and self.item_key in item and item[self.item_key] == name:
+                return index
+        return None
+
+    def remove_items(self, data: dict[str, Any], *names: Any) -> list[Any]:
+        removed = []
+        for name in names:
+            if (index := self.find_item_index(data, name)) is not None:
+                removed.append(data[self.items_key].pop(index))
+        if removed:
+            data.setdefault(f"removed_{self.items_key}", []).extend(removed)
+        return removed
+
+    def recalculate(self) -> bool | None:
+        """Write `total`, and `net` and `tax_amount` if there is tax, into the current job's options."""
+        options = messages.part(messages.part(self.job.get("message"), "data"), "options")
+        if not isinstance(listed := options.get(self.items_key), list) or not listed:
+            logger.warning("The job has no %s to add up.", self.items_key)
+            return None
+        items.write_totals(options, listed)
+        return True
+
+    @property
+    def _meta(self) -> Message:
+        return messages.part(self.job.get("message"), "meta")
+
+    @property
+    def _holder(self) -> locks.Holder:
+        delivery = self._desk.delivery
+        return locks.Holder(self.name, delivery.task if delivery else claimed.running.get())
+
+    def _for_update(self, key: str) -> WorkflowRun | None:
+        return next(iter(store.for_update(store.named(self.jobqueue_db, key))), None)
+
+    def _lock(self, key: str) -> bool:
+        self._desk.locked.pop(key, None)
+        with transaction.atomic():
+            if (run := self._for_update(key)) and self._holder.take(run):
+                self._desk.locked[key] = run.pk
+        return key in self._desk.locked
+
+    def _unlock(self, key: str) -> None:
+        self._desk.locked.pop(key, None)
+        with transaction.atomic():
+            if run := self._for_update(key):
+                self._holder.release(run)
+
+    def _obstacle(self, run: WorkflowRun) -> str | None:
+        if not self._holder.may_write(run):
+            return "another has its lock"
+        if self._desk.revisions.get(run.key, run.revision) != run.revision:
+            return "it has changed since it was read"
+        if run.status == Status.CANCELLED and run.task_id and self._holder.holds(run):
+            return "it has been cancelled"
+        return None
+
+    def _read(self, run: WorkflowRun) -> Document:
+        revisions = self._desk.revisions
+        revisions.pop(run.key, None)
+        revisions[run.key] = run.revision
+        if len(revisions) > REMEMBERED_REVISIONS:
+            del revisions[next(iter(revisions))]
+        return Document(run.document)
+
+    def _make_current(self, run: WorkflowRun) -> Document:
+        self.job = document = self._read(run)
+        return document

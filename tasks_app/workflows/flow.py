@@ -1,0 +1,67 @@
+"""What a step's function is given."""
+
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+from tasks_app.engine import db
+from tasks_app.exceptions import InvalidInput
+from tasks_app.options import checked_label, checked_moment
+from tasks_app.workflows import messages
+from tasks_app.workflows.messages import Message
+
+WAIT_KEYS = ("wait_for", "wait_seconds", "on_deadline", "event_id")
+
+
+class Flow:
+    """A run, as one step sees it. Its changes are saved if the step succeeds, and only then."""
+
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.stopped = False
+
+    @property
+    def id(self) -> str:
+        return str(self.meta["id"])
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return messages.part(self.message, "meta")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options: dict[str, Any] = self.message["data"].setdefault("options", {})
+        return options
+
+    @options.setter
+    def options(self, options: dict[str, Any]) -> None:
+        self.message["data"]["options"] = options
+
+    @property
+    def result(self) -> Any:
+        """What the step before returned."""
+        return messages.part(self.message, "response").get("result")
+
+    @property
+    def event(self) -> Any:
+        """The data of the event that ended the last wait, or None if its deadline did."""
+        return messages.part(self.message, "response").get("event")
+
+    def wait_for(
+        self,
+        event: str,
+        *,
+        deadline: datetime | timedelta | None = None,
+        on_deadline: Literal["fail", "continue"] = "fail",
+        event_id: str | None = None,
+    ) -> None:
+        """Once this step has returned, start no other until the event has come. No worker is held."""
+        if on_deadline not in ("fail", "continue"):
+            raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
+        self.meta["wait_for"] = checked_label("event", event)
+        if event_id is not None:
+            self.meta["event_id"] = checked_label("event id", str(event_id))
+        if deadline is not None:
+            moment = checked_moment("The deadline", deadline)
+            delay = moment if isinstance(moment, timedelta) else moment - db.now()
+            self.meta.update(wait_seconds=max(delay.total_seconds(), 0), on_deadline=on_deadline)
+        self.stopped = True

@@ -1,0 +1,134 @@
+"""Following a run from the outside, and what may be done to it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import msgspec
+from django.db.models import QuerySet
+
+from tasks_app import payloads
+from tasks_app.engine import control
+from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
+from tasks_app.handle import wait_for
+from tasks_app.models import RunStatus, WorkflowRun
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.options import TaskOptions, checked_label
+from tasks_app.workflows import locks, messages
+from tasks_app.workflows import store as documents
+from tasks_app.workflows.progress import is_awaited, progressing
+from tasks_app.workflows.store import Status
+
+
+@dataclass(frozen=True)
+class WorkflowHandle:
+    """It holds only the id, so `WorkflowHandle(id)` finds the run again from anywhere."""
+
+    id: str
+    store: str = field(default_factory=documents.default)
+
+    @classmethod
+    def of(cls, run: WorkflowRun) -> Self:
+        return cls(run.key, run.store)
+
+    @property
+    def run(self) -> WorkflowRun:
+        return self._only(list(self._rows()))
+
+    @property
+    def status(self) -> str:
+        return self.run.status
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options as the last finished step left them."""
+        return messages.part(messages.part(self.run.message, "data"), "options")
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Return what the last step returned, or else the options. Raise TaskFailed or WaitTimeout."""
+        run = self.wait_until_over(timeout)
+        if run.status == Status.CANCELLED:
+            raise TaskCancelled(f"{run} was cancelled.")
+        if run.status != Status.DONE:
+            raise TaskFailed(f"{run} failed: {run.error}")
+        result = messages.part(run.message, "response").get("result")
+        return self.options if result is None else result
+
+    def wait_until_over(self, timeout: float | None = None) -> WorkflowRun:
+        wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"Job {self.id}")
+        return self.run
+
+    def send_event(
+        self, name: str, data: Any = None, *, event_id: str | None = None, reopen: bool = False
+    ) -> bool:
+        """Deliver an event, which is kept until the run waits for it.
+
+        Return False if it has been delivered before, going by its id or else by its data, or if the run is
+        done. With `reopen`, a run that is done takes the event and repeats its last step.
+        """
+        checked_label("event", name)
+        data = {} if data is None else payloads.decode(payloads.encode(data, "event"))
+        identity = messages.digest(data) if event_id is None else checked_label("event id", str(event_id))
+        with progressing() as progress:
+            run = self._only(documents.for_update(self._rows()))
+            is_done = run.status == Status.DONE
+            if (is_done and not reopen) or run.events.filter(name=name, event_id=identity).exists():
+                return False
+            event = run.events.create(name=name, event_id=identity, data=data)
+            if is_done:
+                run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name)
+                run.status = Status.PENDING.value
+                progress.touch(run)
+            if is_awaited(event, run) and run.status not in WorkflowRun.OVER:
+                if locks.holder_of(run):
+                    progress.wake(run)
+                else:
+                    progress.wait(run)
+        return True
+
+    def resume(self) -> None:
+        """Take up a failed or cancelled run at the step where it ended. One that was waiting waits anew."""
+        with progressing() as progress:
+            run = self._only(documents.for_update(self._rows()))
+            if run.status not in (Status.FAILED, Status.CANCELLED):
+                raise WrongState(f"{run} is {run.status}; only a failed or cancelled one resumes.")
+            if holder := locks.holder_of(run):
+                raise WrongState(f"{run} is still locked by {holder}. Try again in a moment.")
+            run.message.pop("error", None)
+            run.status = Status.PENDING.value
+            if run.meta.get("wait_for"):
+                progress.wait(run)
+            elif run.workflow:
+                progress.advance(run)
+            else:
+                progress.hand_to(run, _last_message_again(run))
+
+    def cancel(self) -> bool:
+        """End the run, interrupting its step. No later step starts. Return False if it was over already."""
+        with progressing() as progress:
+            run = self._only(documents.for_update(self._rows()))
+            if run.finished_at:
+                return False
+            progress.end(run, Status.CANCELLED)
+        # Afterwards, since settling takes its locks in the other order: first the task, then the run.
+        control.cancel_owned(WORKFLOW, run.pk)
+        return True
+
+    def _rows(self) -> QuerySet[WorkflowRun]:
+        return documents.named(self.store, self.id)
+
+    def _only(self, found: list[WorkflowRun]) -> WorkflowRun:
+        if not found:
+            raise NotFound(f"There is no workflow run {self.id!r}.")
+        return found[0]
+
+
+def _last_message_again(run: WorkflowRun) -> NewTask:
+    """For a job outside any workflow, the step is the message that was not handled."""
+    last = run.step_runs.filter(final=True).exclude(status=RunStatus.SUCCEEDED).last()
+    if last is None:
+        raise WrongState(
+            f"{run} belongs to no workflow and no hook failed on it, so it has no step to resume."
+        )
+    options = msgspec.convert(last.options, TaskOptions)
+    return NewTask(last.type, payloads.encode(last.data), options, owner=Owner(WORKFLOW, run.pk))

@@ -1,0 +1,264 @@
+"""`JobQueue`: a named worker that sends messages, and answers them with hooks."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from django.db import transaction
+
+from tasks_app import payloads, registry
+from tasks_app.engine import db
+from tasks_app.engine.claimed import ClaimedTask, current_task
+from tasks_app.engine.dialects import as_json
+from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import InvalidInput, NotFound, Retry, TaskCancelled, TaskFailed
+from tasks_app.handle import TaskHandle
+from tasks_app.models import RunStatus
+from tasks_app.options import TaskOptions, checked_queue
+from tasks_app.workflows import locks, logs, mailbox, messages, store
+from tasks_app.workflows.documents import Documents
+from tasks_app.workflows.handle import WorkflowHandle
+from tasks_app.workflows.messages import PRIORITIES, ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.router import JobFailed
+from tasks_app.workflows.store import Status
+
+Hook = Callable[[Message], Any]
+
+POLL_SECONDS = 0.1
+INHERITED = ("user", "account", "session")
+
+logger = logging.getLogger("belfry")
+
+
+@dataclass(frozen=True)
+class Tag:
+    """A message that was sent, by which to wait for its answer."""
+
+    task: TaskHandle[Any]
+    store: str
+
+    def wait(self, timeout: float | None = None) -> Message | None:
+        """Return the answer, which may hold an `error`, or None if the hook gave none."""
+        began = time.monotonic()
+        try:
+            result = self.task.wait(timeout)
+        except TaskCancelled:
+            raise
+        except TaskFailed:
+            if (run := self.task.run) is None:
+                raise
+            return messages.with_error(Envelope.open(as_json(run.data)).message, run.error)
+        verdict = result and msgspec.convert(result, Verdict)
+        if not verdict or verdict.stopped:
+            return None
+        answer: Message = verdict.message
+        if (run := self.task.run) and run.type == messages.type_for(ROUTER):
+            left = timeout and max(timeout - (time.monotonic() - began), 0)
+            answer = WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left).message
+        return answer
+
+
+class JobQueue(Documents):
+    """Its `name` is its queue, and its entry in the logs of jobs."""
+
+    def __init__(self, name: str = "jobqueue", *, debug: bool = False) -> None:
+        super().__init__(name, debug=debug)
+        self.log_worker_enabled = True
+        self._hooks: dict[str, Hook] = {}
+        self._stopping = threading.Event()
+
+    def queue(self, name: str, msg: Any, reply_queue: str | None = None, exchange: str | None = None) -> Tag:
+        """Send a message, as part of the caller's transaction. Forwarding a job gives up its lock."""
+        inherited = {key: self._meta[key] for key in INHERITED if key in self._meta}
+        if inherited and isinstance(msg, dict) and isinstance(msg.get("meta", {}), dict):
+            msg = {**msg, "meta": {**inherited, **msg.get("meta", {})}}
+        payloads.encode(msg, "message")
+        address = messages.address_for(f"{exchange}.{name}" if exchange else checked_queue(name), msg)
+        reply_to = reply_queue and checked_queue(messages.address_for(reply_queue, msg))
+        envelope = Envelope(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
+        with transaction.atomic():
+            if run := self._for_update(messages.job_id(msg) or ""):
+                envelope.revision = self._desk.revisions.get(run.key, run.revision)
+                self._unlock(run.key)
+            task_id = enqueue(messages.letter(address, envelope, run.pk if run else None))
+        return Tag(TaskHandle(task_id), self.jobqueue_db)
+
+    def start_job(
+        self, workflow: str | None = None, options: Message | None = None, priority: str | None = None
+    ) -> None:
+        """Ask the router to start a workflow."""
+        if not workflow:
+            logger.warning("No job was started, because no workflow was named.")
+            return
+        data = {"command": workflow, "options": options or {}}
+        meta = {"lang": "en", "user": messages.part(data, "options").get("user_id")}
+        if parent := self._meta.get("id"):
+            meta["created_by"] = parent
+        if priority in PRIORITIES:
+            meta["priority"] = priority
+        self.queue(ROUTER, {"meta": meta, "data": data})
+
+    def hooks(self, **table: Hook) -> dict[str, Hook]:
+        """Replace the table from command to hook. Every Celery worker that imports this call runs them."""
+        if table:
+            if wrong := [command for command, hook in table.items() if not callable(hook)]:
+                raise InvalidInput(f"The hook for {wrong[0]!r} is not callable.")
+            options = TaskOptions(queue=self.name)
+            registry.register(registry.TaskType(messages.type_for(self.name), self._run_on_worker, options))
+            self._hooks = table
+        return self._hooks
+
+    def log_worker(self, msg: Message) -> Message:
+        if messages.job_id(msg):
+            messages.log_worker(msg, msg["meta"].get("worker") or self.name)
+        return msg
+
+    def dont_log_worker(self) -> None:
+        self.log_worker_enabled = False
+
+    def stop_here(self) -> None:
+        """Send no reply to the current job, so that its workflow goes no further."""
+        if self._meta.get("id"):
+            self._desk.stopped = True
+
+    def dequeue(self, tag: Tag | None = None, timeout: float | None = None) -> Message | None:
+        """Wait for a message, make it current and lock it; or, with a tag, only wait for that answer.
+
+        Return None if no message has come after `timeout` seconds, or if `stop` was called meanwhile.
+        """
+        if tag:
+            return tag.wait(timeout)
+        self._stopping.clear()
+        return self._next_message(timeout)
+
+    def ack(self) -> None:
+        """Be done with the current message, saving nothing."""
+        self._acknowledge(None)
+
+    def start(self, callback: Hook | None = None) -> None:
+        """Handle messages in this process, with the callback or else the hooks, until `stop` is called."""
+        self._stopping.clear()
+        if callback is not None and not callable(callback):
+            logger.error("%s cannot start: the callback %r is not callable.", self.name, callback)
+            self.stop()
+        self._desk.in_loop = True
+        try:
+            while (message := self._next_message(None)) is not None:
+                self._process_here(message, callback)
+        finally:
+            self._desk.in_loop = False
+            self._put_down()
+
+    def stop(self) -> None:
+        """Give up what this thread holds. A loop in `start` ends after the message that it is handling."""
+        self._stopping.set()
+        if not self._desk.in_loop:
+            self._put_down()
+
+    def _next_message(self, timeout: float | None) -> Message | None:
+        if unacknowledged := self._desk.delivery:
+            unacknowledged.drop()
+        self._desk.clear()
+        began = time.monotonic()
+        while not self._stopping.is_set():
+            if delivery := db.persistently(lambda: mailbox.receive(self.name)):
+                self._desk.delivery = delivery
+                if (message := db.persistently(lambda: self._accept(delivery.task))) is not None:
+                    return message
+                delivery.requeue(locks.REQUEUE_DELAY)
+                self._desk.clear()
+            elif timeout is not None and time.monotonic() - began >= timeout:
+                break
+            else:
+                self._stopping.wait(POLL_SECONDS)
+        return None
+
+    def _accept(self, task: ClaimedTask) -> Message | None:
+        """Make a task's message current. Return None if it is a job whose lock another has."""
+        self._desk.envelope = Envelope.open(task.data)
+        message = self._desk.envelope.message
+        if not isinstance(message, dict):
+            message = {"error": f"A message must be a mapping, not {type(message).__name__}."}
+        key = messages.job_id(message)
+        if key and not self._lock(key) and store.named(self.jobqueue_db, key).exists():
+            return None
+        self.job = {"message": message}
+        return message
+
+    def _run_on_worker(self, **_: Any) -> dict[str, Any] | None:
+        self._desk.clear()
+        try:
+            if (message := self._accept(current_task())) is None:
+                raise Retry(locks.REQUEUE_DELAY)
+            return self._process(message, None)
+        finally:
+            self._desk.clear()
+
+    def _process_here(self, message: Message, callback: Hook | None) -> None:
+        try:
+            self._process(message, callback)
+        except Exception as error:
+            if delivery := self._desk.delivery:
+                delivery.fail(error)
+            self._desk.clear()
+
+    def _process(self, message: Message, callback: Hook | None) -> dict[str, Any] | None:
+        if not isinstance(self._desk.envelope.message, dict):
+            raise InvalidInput(message["error"])
+        with logs.about(self._meta):
+            if message.get("error"):
+                return self._finish_processing(message)
+            command = messages.command(message)
+            if command != "graph":
+                self.log(f"[{command}]")
+            if not (hook := callback or self._hooks.get(command) or self._hooks.get("default")):
+                raise NotFound(f"{self.name} has no hook for the command {command!r}.")
+            return self._finish_processing(hook(message))
+
+    def _finish_processing(self, msg: Any) -> dict[str, Any] | None:
+        """Save, unlock, reply and acknowledge, all in the transaction that ends the message's task."""
+        desk = self._desk
+        step = None if desk.stopped else desk.envelope.step
+        if not isinstance(msg, dict):
+            if step and desk.locked:
+                raise JobFailed(f"The hook of the step {step!r} neither returned the message nor stopped.")
+            return self._acknowledge(None)
+        if msg.get("error"):
+            self.log(f"ERROR: {msg['error']}")
+        reply_to = desk.envelope.reply_to
+        if (awaited := messages.part(msg, "meta").get("wait_for")) and (desk.stopped or not reply_to):
+            self.log(f"waiting for {awaited}")
+        status = msg.pop("status", None)
+        run_id = desk.locked.get(messages.job_id(msg) or "")
+        has_failed = status == Status.FAILED or bool(step and msg.get("error"))
+        if run_id and desk.envelope.step and has_failed:
+            self.update_job(msg)
+            raise JobFailed(str(msg.get("error") or "Its hook marked the job as failed."))
+        if step and run_id:
+            messages.log_worker(msg, step)  # The router goes by the log, whatever this worker's habits.
+        elif run_id and self.log_worker_enabled:
+            self.log_worker(msg)
+        else:
+            run_id = None
+        message = messages.checked(msg) if run_id else msg
+        return self._acknowledge(Verdict(message, run_id, status and str(status), reply_to, desk.stopped))
+
+    def _acknowledge(self, verdict: Verdict | None) -> dict[str, Any] | None:
+        result = verdict.as_result() if verdict else None
+        if delivery := self._desk.delivery:
+            encoded = None if result is None else payloads.encode(result, "result")
+            delivery.settle(Outcome(delivery.task, RunStatus.SUCCEEDED, encoded))
+        self._desk.clear()
+        return result
+
+    def _put_down(self) -> None:
+        for key in list(self._desk.locked):
+            self._unlock(key)
+        if delivery := self._desk.delivery:
+            delivery.requeue()
+        self._desk.clear()

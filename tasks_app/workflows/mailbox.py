@@ -1,0 +1,97 @@
+"""Receiving messages outside a Celery worker, under the engine's locks by hand."""
+
+import os
+import threading
+import time
+from datetime import timedelta
+
+from django.db.models import F
+from django.db.models.functions import Now
+
+from tasks_app import conf
+from tasks_app.engine import claimed, db, future, limits, outcomes, rescue
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle_surely
+from tasks_app.exceptions import Retry
+from tasks_app.models import Queue, WorkerTask
+from tasks_app.models.tasks import READY
+from tasks_app.workflows import messages
+
+RENEW_SECONDS = rescue.HAND_LOCK_TIMEOUT.total_seconds() / 10
+
+
+class Delivery:
+    """A message in hand. Its lock is renewed until it is settled or dropped."""
+
+    def __init__(self, task: ClaimedTask) -> None:
+        self.task = task
+        self._started, self._began = db.now().timestamp(), time.monotonic()
+        self._over = threading.Event()
+        threading.Thread(target=self._renew, name="belfry-delivery", daemon=True).start()
+
+    def settle(self, outcome: Outcome) -> None:
+        outcome.started, outcome.duration = self._started, time.monotonic() - self._began
+        if outcome.sequel:  # It did not crash, so what `_claim` set aside for that is taken back.
+            unspent = {"attempts": self.task.attempts, "crashes": self.task.crashes}
+            outcome.sequel.changes = {**unspent, **outcome.sequel.changes}
+        settle_surely([outcome])
+        self.drop()
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, Retry):
+            self.settle(outcomes.postponed(self.task, error))
+        else:
+            self.settle(outcomes.failed(self.task, error))
+
+    def requeue(self, delay: timedelta = timedelta(0)) -> None:
+        self.fail(Retry(delay))
+
+    def drop(self) -> None:
+        """Let the lock run out, after which the message is delivered again."""
+        self._over.set()
+
+    def _renew(self) -> None:
+        ours = WorkerTask.objects.filter(id=self.task.id, lock_token=self.task.token)
+        while not self._over.wait(RENEW_SECONDS):
+            db.persistently(lambda: ours.update(lock_update_time=Now()))
+            db.disconnect()
+
+
+def receive(queue: str) -> Delivery | None:
+    """Take the next message for a queue, of any priority. It does the chores that no worker may be doing."""
+    future.move_due()
+    if not (task := _claim(queue)):
+        rescue.free_expired_hand_locks()
+        limits.promote_where_there_is_room()
+        return None
+    delivery = Delivery(task)
+    if task.attempt > task.attempts:
+        delivery.settle(outcomes.crashed(task, "its last lock expired", own=True))
+        return receive(queue)
+    return delivery
+
+
+def _claim(queue: str) -> ClaimedTask | None:
+    ready = WorkerTask.objects.filter(READY, type=messages.type_for(queue))
+    ready = ready.exclude(queue__in=Queue.objects.filter(paused=True).values("name"))
+    with db.transaction(on_indexes=True):
+        for address in (f"{queue}.high", queue, f"{queue}.low"):
+            head = ready.filter(queue=address).order_by("-priority", "id").select_for_update(skip_locked=True)
+            if (row := head.first()) and _has_room(row):
+                token = claimed.new_token()
+                claimed.lock([row.pk], token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), None)
+                task = claimed.held([row.pk], token)[0]
+                if task.options.on_crash == "rerun" and task.crashes + 1 < outcomes.MAX_CRASHES:
+                    # A lock by hand that runs out costs an attempt, and a crash should cost none.
+                    ours = WorkerTask.objects.filter(id=task.id)
+                    ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
+                return task
+    return None
+
+
+def _has_room(row: WorkerTask) -> bool:
+    if row.limit_key is None or row.max_running is None:
+        return True
+    is_ours_to_count = bool(limits.try_lock([row.limit_key]))
+    return is_ours_to_count and limits.count_running()[row.type, row.name] < row.max_running

@@ -1,0 +1,134 @@
+"""Messages, and how they travel: each is the data of a task, whose result says what is to follow."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from tasks_app import payloads
+from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.exceptions import InvalidInput
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.options import TaskOptions, checked_label
+
+Message = dict[str, Any]
+
+ROUTER = "workflow"
+MESSAGE = "message"  # The owner kind of the tasks that carry a message with no document.
+PRIORITIES = {"high": 1, "low": -1}
+DUPLICATE_WINDOW_SECONDS = 120
+
+
+class Envelope(msgspec.Struct, omit_defaults=True):
+    message: Any = {}
+    reply_to: str | None = None
+    step: str | None = None  # If a workflow sent it.
+    store: str | None = None
+    revision: int | None = None  # Of the job's document when the message was sent.
+    sent_at: float = 0
+
+    @staticmethod
+    def open(data: str) -> "Envelope":
+        try:
+            return msgspec.json.decode(data, type=Envelope)
+        except msgspec.DecodeError:
+            return Envelope()
+
+
+class Verdict(msgspec.Struct, omit_defaults=True):
+    """What a task made of its message. It takes effect in the transaction that settles the task."""
+
+    message: Message = {}
+    save_to: int | None = None  # The run, which the task must still hold.
+    status: str | None = None
+    reply_to: str | None = None
+    stopped: bool = False
+
+    def as_result(self) -> dict[str, Any]:
+        # Not by msgspec's conversion, which would let a date in the message pass as text.
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+
+
+def part(message: Any, name: str) -> dict[str, Any]:
+    """Return a part that should be a mapping, or an empty one in its place."""
+    found = message.get(name) if isinstance(message, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def job_id(message: Any) -> str | None:
+    found = part(message, "meta").get("id")
+    return str(found) if found else None
+
+
+def priority(message: Any) -> str | None:
+    found = str(part(message, "meta").get("priority"))
+    return found if found in PRIORITIES else None
+
+
+def command(message: Message) -> str:
+    if found := part(message, "data").get("command"):
+        return checked_label("command", found)
+    raise InvalidInput("The message has no command: data.command is missing or empty.")
+
+
+def checked(message: Any) -> Message:
+    """Return a copy of a message that is fit to be stored."""
+    if not isinstance(message, dict):
+        raise InvalidInput(f"A message must be a mapping, not {type(message).__name__}.")
+    copy: Message = payloads.decode(payloads.encode(message, "message"))
+    if not isinstance(copy.setdefault("meta", {}), dict):
+        raise InvalidInput("The message's meta must be a mapping.")
+    if not isinstance(copy["meta"].get("log", []), list):
+        raise InvalidInput("The message's meta.log must be a list.")
+    return copy
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.md5(msgspec.json.encode(parts, order="sorted"), usedforsecurity=False).hexdigest()
+
+
+def id_for(message: Message, epoch_seconds: float) -> str:
+    """Equal data from one user and account within one fixed window is one job."""
+    meta, window = message["meta"], int(epoch_seconds // DUPLICATE_WINDOW_SECONDS)
+    return digest(message.get("data"), meta.get("user"), meta.get("account"), window)
+
+
+def log_worker(message: Message, worker: str) -> None:
+    log = message["meta"].setdefault("log", [])
+    if log[-1:] != [worker]:
+        log.append(worker)
+
+
+def respond(message: Message, **entries: Any) -> None:
+    message["response"] = {**part(message, "response"), **entries}
+
+
+def type_for(address: str) -> str:
+    """The type of the tasks that carry messages to a queue, whatever their priority."""
+    name, _, suffix = address.rpartition(".")
+    return checked_label("task type", f"jobqueue.{name if name and suffix in PRIORITIES else address}")
+
+
+def address_for(queue: str, message: Any) -> str:
+    """The queue for the message's priority."""
+    return f"{queue}.{level}" if (level := priority(message)) else queue
+
+
+def task_for(
+    task_type: str, envelope: Envelope, options: TaskOptions, run_id: int | None, step: int = 0
+) -> NewTask:
+    if level := priority(envelope.message):
+        options = msgspec.structs.replace(options, priority=options.priority + PRIORITIES[level])
+    owner = Owner(WORKFLOW, run_id, step) if run_id else Owner(MESSAGE, 0)
+    return NewTask(task_type, msgspec.json.encode(envelope).decode(), options, owner=owner)
+
+
+def letter(address: str, envelope: Envelope, run_id: int | None) -> NewTask:
+    """The task that carries a message to a queue."""
+    task_type = type_for(address)
+    options = TaskOptions(atomic=task_type == type_for(ROUTER)).replace(queue=address)
+    return task_for(task_type, envelope, options, run_id)
+
+
+def with_error(message: Any, error: str) -> Message:
+    return {**message, "error": error} if isinstance(message, dict) else {"error": error}

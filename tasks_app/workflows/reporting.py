@@ -1,0 +1,32 @@
+"""Failures are reported under their workflow, with a link to the run."""
+
+from tasks_app.engine import db
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import WorkflowRun
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.notifications import Subject, describer
+from tasks_app.workflows import steps
+
+
+@describer(WORKFLOW)
+def _describe(endings: list[Outcome]) -> dict[int, Subject]:
+    owners = db.listed([ending.task.owner_id or 0 for ending in endings])
+    runs = {run.pk: run for run in WorkflowRun.objects.filter(pk__in=owners).defer("message")}
+    return {
+        ending.task.id: _subject(run, ending)
+        for ending in endings
+        if (run := runs.get(ending.task.owner_id or 0))
+    }
+
+
+def _subject(run: WorkflowRun, ending: Outcome) -> Subject:
+    # Senders choose the names of unknown workflows, and each name would bring its own share of mail.
+    name = run.workflow if run.workflow in steps.plans else ending.task.type
+    return Subject(
+        key=name,
+        name=name,
+        command=f"step {run.step} of job {run.key}" if run.step else f"job {run.key}",
+        run=run,
+        started_at=run.created_at,
+        run_succeeded=run.status == WorkflowRun.Status.DONE or not run.workflow,
+    )

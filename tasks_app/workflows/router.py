@@ -1,0 +1,96 @@
+"""The two tasks on the queue `workflow`: one takes messages, and one ends waits."""
+
+from typing import Any
+
+import msgspec
+from django.db import transaction
+
+from tasks_app.decorator import task
+from tasks_app.engine import db
+from tasks_app.engine.claimed import current_task
+from tasks_app.exceptions import BelfryError, NotFound, Retry
+from tasks_app.models import WorkflowRun
+from tasks_app.workflows import locks, messages, steps, store
+from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.progress import WAKE, Progress, is_awaited, progressing
+from tasks_app.workflows.store import Status
+
+DUPLICATE_POLLS = 20
+
+
+class JobFailed(BelfryError):
+    """A job cannot go on, for the reason given."""
+
+
+@task(type=messages.type_for(ROUTER), queue=ROUTER, atomic=True)
+def route(**parts: Any) -> dict[str, Any]:
+    """Make a job of a new message, or take a job to the step after the last one in its log."""
+    envelope = msgspec.convert(parts, Envelope)
+    message, store_name = messages.checked(envelope.message), envelope.store or store.default()
+    with progressing() as progress:
+        if key := messages.job_id(message):
+            if not (found := store.for_update(store.named(store_name, key))):
+                raise NotFound(f"There is no job {key!r}.")
+            run = _take_up(progress, found[0], message, envelope)
+        else:
+            run = _begin(progress, store_name, message, envelope)
+    return Verdict(run.message).as_result()
+
+
+def _begin(progress: Progress, store_name: str, message: Message, envelope: Envelope) -> WorkflowRun:
+    key = messages.id_for(message, envelope.sent_at or progress.now.timestamp())
+    meta = message["meta"]
+    meta["workflow"] = meta.get("workflow") or messages.part(message, "data").get("command")
+    if reply_to := envelope.reply_to or meta.get("reply_to"):
+        meta["reply_to"] = reply_to
+    run, is_new = store.create(store_name, key, message)
+    if is_new and meta["workflow"] and not message.get("error"):
+        progress.advance(run)
+    elif is_new:
+        progress.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
+    elif reply_to:
+        if not run.finished_at and current_task().attempt <= DUPLICATE_POLLS:
+            raise Retry(locks.REQUEUE_DELAY)
+        progress.reply(reply_to, run.message)
+    return run
+
+
+def _take_up(progress: Progress, run: WorkflowRun, message: Message, envelope: Envelope) -> WorkflowRun:
+    is_latest = envelope.revision in (None, run.revision)
+    if run.status in (Status.DONE, Status.CANCELLED) or (run.finished_at and not is_latest):
+        return run
+    _lock(run)
+    run.task_id = None
+    if is_latest:
+        run.message = message
+    elif run.waits_for:
+        progress.wait(run)  # The job has moved on since this was sent, and its wait is not this one's to end.
+        return run
+    if run.error:
+        raise JobFailed(run.error)
+    run.meta["workflow"] = run.meta.get("workflow") or messages.command(run.message)
+    steps.plan_of(run.meta["workflow"]).position(run)
+    progress.advance(run)
+    return run
+
+
+@task(type=WAKE, queue=ROUTER)
+def wake(run_id: int) -> dict[str, Any] | None:
+    """End a wait whose deadline has passed, or whose event came while the job was locked."""
+    with transaction.atomic():
+        found = store.for_update(WorkflowRun.objects.filter(pk=run_id).exclude(waits_for=""))
+        if not found:
+            return None
+        _lock(run := found[0])
+    has_come = any(is_awaited(event, run) for event in run.events.filter(used=False))
+    if has_come or run.deadline is None or run.deadline > db.now():
+        return None  # As the holder ends, the run is given any event that it waits for.
+    if run.meta.get("on_deadline") != "continue":
+        raise JobFailed(f"The event {run.waits_for!r} did not come before its deadline.")
+    messages.respond(run.message, event=None)
+    return Verdict(run.message, run.pk, reply_to=ROUTER).as_result()
+
+
+def _lock(run: WorkflowRun) -> None:
+    if not locks.Holder(ROUTER, current_task()).take(run):
+        raise Retry(locks.REQUEUE_DELAY)

@@ -1,0 +1,124 @@
+"""Steps, and which of them each workflow has."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from asgiref.sync import async_to_sync
+
+from tasks_app import payloads, registry
+from tasks_app.decorator import Task
+from tasks_app.engine.claimed import current_task
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
+from tasks_app.models import WorkflowRun
+from tasks_app.options import OptionArguments, TaskOptions, checked_label
+from tasks_app.workflows import logs, messages
+from tasks_app.workflows.flow import Flow
+from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+
+StepFunction = Callable[[Flow], Any]
+
+
+class Step:
+    """A function that takes the flow, or the command of a `JobQueue` hook, with task options of its own."""
+
+    def __init__(
+        self, action: StepFunction | str, *, name: str | None = None, **options: Unpack[OptionArguments]
+    ) -> None:
+        self.options: dict[str, Any] = dict(options)
+        if isinstance(action, Task):
+            self.options = {**payloads.decode(action.options.to_json()), **options}
+            action = action.task_type.function
+        if isinstance(action, str):
+            if "queue" not in options:
+                raise InvalidInput(f"The step {action!r} is a command, so it needs the queue of its hook.")
+        else:
+            _check_signature(action)
+        name = name or (action if isinstance(action, str) else getattr(action, "__name__", None))
+        if name in (None, "<lambda>"):
+            raise InvalidInput(f"The step {action!r} has no name. Write Step(function, name=...).")
+        self.name = checked_label("name of a step", name)
+        self.action = action
+
+
+def _check_signature(function: Any) -> None:
+    try:
+        inspect.signature(function).bind("flow")
+    except TypeError:
+        raise InvalidInput(f"A step is a function of one argument, the flow; {function!r} is not.") from None
+
+
+class Plan:
+    """The steps of one workflow."""
+
+    def __init__(self, name: str, steps: Sequence[Step], shared: OptionArguments) -> None:
+        self.name = checked_label("name of a workflow", name)
+        self.steps = steps
+        self.names = [step.name for step in steps]
+        if not steps:
+            raise InvalidInput(f"The workflow {name!r} needs at least one step.")
+        if twice := [each for each in self.names if self.names.count(each) > 1]:
+            raise InvalidInput(
+                f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
+            )
+        self._options = [TaskOptions().replace(**{**shared, **step.options}) for step in steps]
+
+    @property
+    def origins(self) -> list[tuple[str, str | None]]:
+        """The same whether the file that declares it is imported or run as a script."""
+        return [(step.name, getattr(step.action, "__qualname__", None)) for step in self.steps]
+
+    def position(self, run: WorkflowRun) -> int:
+        """The index of the step after the last entry of the run's log."""
+        if not (log := run.meta.get("log")):
+            return 0
+        if log[-1] not in self.names:
+            raise NotFound(f"The workflow {self.name!r} has no step {log[-1]!r}, so nothing follows it.")
+        return self.names.index(log[-1]) + 1
+
+    def send(self, run: WorkflowRun, index: int) -> NewTask:
+        """Address the run's message to a step, and return the task that takes it there."""
+        step, options = self.steps[index], self._options[index]
+        run.step = run.meta["worker"] = step.name
+        command, task_type = step.name, self._type(step)
+        if isinstance(step.action, str):
+            command, task_type = step.action, messages.type_for(options.queue)
+            options = options.replace(queue=messages.address_for(options.queue, run.message))
+        run.message["data"] = {**messages.part(run.message, "data"), "command": command}
+        envelope = Envelope(run.message, ROUTER, step.name, run.store)
+        return messages.task_for(task_type, envelope, options, run.pk, index)
+
+    def register(self) -> None:
+        if (earlier := plans.get(self.name)) and earlier.origins != self.origins:
+            raise InvalidInput(f"There is a workflow {self.name!r} already, with other steps.")
+        for step, options in zip(self.steps, self._options, strict=True):
+            if not isinstance(step.action, str):
+                registry.register(registry.TaskType(self._type(step), _as_task(step.action), options))
+        plans[self.name] = self
+
+    def _type(self, step: Step) -> str:
+        return f"workflow.{self.name}.{step.name}"
+
+
+plans: dict[str, Plan] = {}
+
+
+def plan_of(workflow: Any) -> Plan:
+    registry.discover()
+    if plan := plans.get(str(workflow)):
+        return plan
+    raise NotFound(f"There is no workflow {workflow!r}.{did_you_mean(str(workflow), plans)}")
+
+
+def _as_task(function: StepFunction) -> Callable[..., dict[str, Any]]:
+    call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
+
+    def run_step(message: Message, step: str, **_: Any) -> dict[str, Any]:
+        flow = Flow(message)
+        with logs.about(flow.meta):
+            messages.respond(message, result=call(flow))
+        messages.log_worker(message, step)
+        return Verdict(message, current_task().owner_id, reply_to=ROUTER, stopped=flow.stopped).as_result()
+
+    return run_step

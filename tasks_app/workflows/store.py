@@ -1,0 +1,117 @@
+"""Reading and writing the documents of runs, a set at a time."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypedDict
+
+from django.db import IntegrityError, transaction
+from django.db.models import QuerySet
+
+from tasks_app import conf, payloads
+from tasks_app.engine import db
+from tasks_app.engine.dialects import as_json
+from tasks_app.models import WorkflowRun
+from tasks_app.workflows import views
+from tasks_app.workflows.messages import Message
+
+Status = WorkflowRun.Status
+
+
+class Section(TypedDict, total=False):
+    db: str
+    sync_delay: float
+
+
+SECTION: conf.Setting[Section] = conf.Setting("SCHEDULER_JOBQUEUE", dict[str, Any], {})
+DEFAULT_STORE = "jobqueue"
+
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def default() -> str:
+    return SECTION.value.get("db", DEFAULT_STORE)
+
+
+def named(store: str, key: Any) -> QuerySet[WorkflowRun]:
+    """The run with this id, if there is one. The id may be anything that a message held."""
+    if isinstance(key, str) and _ID.fullmatch(key):
+        return WorkflowRun.objects.filter(key=key, store=store)
+    return WorkflowRun.objects.none()
+
+
+def for_update(runs: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
+    """Read runs, and keep other writers from their rows until the commit."""
+    db.take_write_lock()
+    return list(runs.order_by("id").select_for_update(no_key=True))
+
+
+def create_all(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
+    """Store messages under their ids, in the caller's transaction."""
+    now = db.now()
+    runs = []
+    for key, message in messages.items():
+        message["meta"]["id"] = key
+        runs.append(
+            WorkflowRun(
+                key=key,
+                store=store,
+                message=message,
+                status=Status.NEW.value,
+                revision=0,
+                step="",
+                locked_by="",
+                created_at=now,
+            )
+        )
+    rows = [{"key": run.key, "store": store, "created_at": now, **_revise(run, now)} for run in runs]
+    for run, run_id in zip(runs, db.insert_rows(WorkflowRun, rows), strict=True):
+        run.pk = run_id
+    views.update(runs)
+    return runs
+
+
+def create(store: str, key: str, message: Message) -> tuple[WorkflowRun, bool]:
+    """Return the run with this id, and whether it is new. Among racing callers the unique index decides."""
+    db.take_write_lock()
+    if known := named(store, key).first():
+        return known, False
+    try:
+        with transaction.atomic():
+            return create_all(store, {key: message})[0], True
+    except IntegrityError:
+        return named(store, key).get(), False
+
+
+def save(runs: Sequence[WorkflowRun], now: datetime) -> None:
+    """Write runs that were read `for_update`, as their next revision."""
+    db.update_rows(WorkflowRun, [{"id": run.pk, **_revise(run, now)} for run in runs])
+    views.update(runs)
+
+
+def _revise(run: WorkflowRun, now: datetime) -> dict[str, Any]:
+    """Make the columns that follow from the document agree with it, and return all that may have changed."""
+    run.revision += 1
+    run.updated_at = now
+    run.finished_at = (run.finished_at or now) if run.status in WorkflowRun.OVER else None
+    run.workflow = _text(run.meta.get("workflow"))
+    run.waits_for = "" if run.finished_at else _text(run.meta.get("wait_for"))
+    if not run.waits_for:
+        run.deadline = None
+    return {
+        "message": as_json(run.message),
+        "revision": run.revision,
+        "status": _text(run.status),
+        "workflow": run.workflow,
+        "step": run.step,
+        "waits_for": run.waits_for,
+        "deadline": run.deadline,
+        "task_id": run.task_id,
+        "locked_by": "" if run.task_id else run.locked_by,  # A lease that ran out must not come back to life.
+        "updated_at": now,
+        "finished_at": run.finished_at,
+    }
+
+
+def _text(value: Any) -> str:
+    return payloads.storable(str(value)) if value else ""

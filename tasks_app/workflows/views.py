@@ -1,0 +1,85 @@
+"""Named views. The key of each document in each view is worked out when it is saved, and kept in an index."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from tasks_app import registry
+from tasks_app.engine import db
+from tasks_app.exceptions import NotFound, did_you_mean
+from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
+from tasks_app.options import checked_label
+from tasks_app.workflows.messages import digest
+
+KeyOf = Callable[[dict[str, Any]], Any]
+
+REBUILD_ROWS = 2000
+
+logger = logging.getLogger("belfry")
+_views: dict[str, dict[str, KeyOf]] = {}
+
+
+def register(store: str, view: str, key_of: KeyOf) -> None:
+    _views.setdefault(store, {})[checked_label("view", view)] = key_of
+
+
+def find(store: str, view: str, key: Any) -> QuerySet[WorkflowRun]:
+    """The runs that a view holds under a key, the oldest first."""
+    if not WorkflowView.objects.filter(store=store, name=view).exists():
+        rebuild(store, view)
+    return WorkflowRun.objects.filter(keys__digest=digest(store, view, key)).order_by("keys__run")
+
+
+def rebuild(store: str, view: str) -> None:
+    """Work out the keys of all stored documents, a few at a time so that their steps can go on."""
+    if view not in _of(store):
+        hint = did_you_mean(view, _of(store)) or " Declare it with JobQueue.view()."
+        raise NotFound(f"There is no view {view!r}.{hint}")
+    runs, last = WorkflowRun.objects.filter(store=store).order_by("id").select_for_update(no_key=True), 0
+    while True:
+        with transaction.atomic():
+            db.take_write_lock()
+            if not (chunk := list(runs.filter(id__gt=last)[:REBUILD_ROWS])):
+                break
+            update(chunk)
+        last = chunk[-1].pk
+    WorkflowView.objects.get_or_create(store=store, name=view)
+
+
+def update(runs: Sequence[WorkflowRun]) -> None:
+    """Bring the keys of locked runs up to date, writing only those that changed."""
+    wanted = {
+        (run.pk, view): _digest(run, view, key_of) for run in runs for view, key_of in _of(run.store).items()
+    }
+    if not wanted:
+        return
+    stored = WorkflowKey.objects.filter(run__in=db.listed([run.pk for run in runs]))
+    outdated = []
+    for key_id, run_id, view, old in stored.values_list("id", "run", "view", "digest"):
+        if wanted.get((run_id, view), old) == old:
+            wanted.pop((run_id, view), None)
+        else:
+            outdated.append(key_id)
+    if outdated:
+        WorkflowKey.objects.filter(id__in=db.listed(outdated)).delete()
+    rows = [{"run_id": run_id, "view": view, "digest": new} for (run_id, view), new in wanted.items() if new]
+    db.insert_rows(WorkflowKey, rows)
+
+
+def _of(store: str) -> dict[str, KeyOf]:
+    registry.discover()
+    return _views.get(store, {})
+
+
+def _digest(run: WorkflowRun, view: str, key_of: KeyOf) -> str | None:
+    try:
+        key = key_of(run.document)
+        return None if key is None else digest(run.store, view, key)
+    except LookupError:
+        return None
+    except Exception:
+        logger.exception("The view %r cannot read job %s, and leaves it out.", view, run.key)
+        return None

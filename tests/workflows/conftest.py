@@ -1,0 +1,18 @@
+import pytest
+from django.db.models.functions import Now
+
+from tasks_app.engine import inline
+from tasks_app.engine.drain import Drainer
+from tasks_app.models import FutureTask
+
+
+@pytest.fixture
+def work(db):
+    """Run what is due in this process, on every queue but `spare`. With `hurry`, later tasks are due too."""
+
+    def run(spare=(), hurry=False):
+        if hurry:
+            FutureTask.objects.update(execution_time=Now())
+        inline.run_due(Drainer("test"), lambda queue: queue.partition(".")[0] not in spare)
+
+    return run

@@ -1,0 +1,315 @@
+"""Workflows declared as functions."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
+
+from tasks_app import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, registry, task
+from tasks_app.engine import db as engine_db
+from tasks_app.engine.drain import Drainer
+from tasks_app.exceptions import NotFound, WrongState
+from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
+from tasks_app.workflows import JobQueue, Step, Workflow, WorkflowHandle, steps
+from tests.sample.flows import first, last, mixed, patient, plain, twice
+from tests.support import journal
+
+pytestmark = pytest.mark.django_db
+
+
+def test_steps_pass_the_document_along_in_order(work):
+    handle = plain.start({"n": 1})
+
+    work()
+
+    assert handle.wait(0) == {"n": 1, "trail": ["first", "fragile", "last"]}
+    assert handle.run.meta["log"] == ["first", "fragile", "last"]
+    assert handle.run.finished_at
+    assert plain.get(handle.id) == handle == WorkflowHandle(handle.id)
+
+
+def test_the_result_is_what_the_last_step_returns(work):
+    handle = plain.start({"result": 0})
+    work()
+    assert handle.wait(0) == 0
+
+
+def test_a_run_exists_only_if_its_transaction_commits():
+    with transaction.atomic():
+        plain.start()
+        transaction.set_rollback(True)
+
+    assert not WorkflowRun.objects.exists()
+    assert not WorkerTask.objects.exists()
+
+
+def test_only_a_key_makes_two_starts_one_run():
+    assert plain.start({"a": 1}) != plain.start({"a": 1})
+    assert plain.start({"a": 1}, key=7) == plain.start({"a": 2}, key=7) == plain.get(7)
+    assert WorkerTask.objects.count() == 3
+    with pytest.raises(NotFound):
+        patient.get(7)
+
+
+def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
+    raw, query = [], engine_db.query
+    monkeypatch.setattr(engine_db, "query", lambda sql, **given: raw.append(sql) or query(sql, **given))
+    monkeypatch.setattr("tasks_app.engine.claim.BATCH_SECONDS", 1000)
+    drainer = Drainer("test")
+    patient.start_many({"order": number} for number in range(200))
+    costs = {}
+    while len(costs) < 4:
+        raw.clear()
+        with CaptureQueriesContext(connection) as captured:
+            size = len(drainer.run_batch("default"))
+        costs[size] = len(raw) + len(captured)
+
+    assert max(costs) >= 32
+    assert costs[max(costs)] <= costs[min(costs)]
+
+
+def test_a_failed_run_is_reported_and_resumes_at_its_step(work):
+    handle = plain.start({"failures": 2})
+    work()
+
+    with pytest.raises(TaskFailed, match="ValueError: It broke"):
+        handle.wait(0)
+    assert (handle.run.step, handle.options["trail"]) == ("fragile", ["first"])
+    assert "plain" in str(Notification.objects.get())
+
+    handle.resume()
+    work()
+
+    assert handle.wait(0)["trail"] == ["first", "fragile", "last"]
+    with pytest.raises(WrongState, match="is done"):
+        handle.resume()
+
+
+def test_a_step_that_spoils_the_document_fails_and_the_document_is_kept(work):
+    def spoil(flow):
+        flow.options["when"] = datetime.now(UTC)
+
+    handle = Workflow("spoilt", [spoil]).start({"a": 1})
+    work()
+
+    assert "'when'" in handle.run.error
+    assert (handle.status, handle.options) == ("failed", {"a": 1})
+
+
+@pytest.mark.parametrize("parked", [False, True])
+def test_a_cancelled_run_goes_no_further_until_it_is_resumed(work, parked):
+    handle = patient.start({"seconds": 60})
+    if parked:
+        work()
+
+    assert handle.cancel()
+    handle.send_event("go")
+    work()
+
+    assert not handle.cancel()
+    assert not journal.entries("woken")
+    assert not FutureTask.objects.exists()
+    with pytest.raises(TaskCancelled):
+        handle.wait(0)
+    handle.resume()
+    work()
+    assert handle.status == "done"
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_an_event_resumes_a_run_once_whenever_it_comes(work, early):
+    handle = twice.start({"seconds": 60})
+    if not early:
+        work()
+        assert (handle.run.waits_for, WorkerTask.objects.count()) == ("go", 0)
+
+    assert handle.send_event("go", {"n": 1})
+    work()
+    assert not handle.send_event("go", {"n": 1})
+    work()
+
+    assert (handle.run.step, handle.run.waits_for, FutureTask.objects.count()) == ("again", "go", 1)
+    handle.send_event("go", {"n": 2})
+    work()
+    assert handle.wait(0) == {"event": {"n": 2}}
+    assert not FutureTask.objects.exists()
+
+
+def test_other_events_leave_a_run_waiting(work):
+    handle = patient.start({"event_id": "b"})
+    work()
+
+    handle.send_event("stop", event_id="b")
+    handle.send_event("go", event_id="a")
+    work()
+    assert handle.run.waits_for == "go"
+
+    handle.send_event("go", "yes", event_id="b")
+    work()
+    assert handle.wait(0) == {"event": "yes"}
+
+
+def test_a_run_that_is_done_takes_an_event_only_to_reopen(work):
+    handle = patient.start()
+    handle.send_event("go", 1)
+    work()
+
+    assert not handle.send_event("go", 2)
+    assert handle.send_event("go", 2, reopen=True)
+    work()
+
+    assert handle.wait(0) == {"event": 2}
+    assert handle.run.meta["log"] == ["park", "woken"]
+
+
+def test_an_event_for_a_locked_run_takes_effect_when_the_lock_is_gone(work):
+    handle, jobs = patient.start(), JobQueue()
+    work()
+    jobs.lock_job(handle.run.message)
+
+    handle.send_event("go")
+    work()
+    assert handle.status == "pending"
+
+    jobs.unlock_job(handle.run.message)
+    work(hurry=True)
+    assert handle.status == "done"
+
+
+def test_a_deadline_fails_the_run_and_a_late_event_serves_its_resumption(work):
+    handle = patient.start({"seconds": 0})
+    work()
+
+    assert handle.run.error == "The event 'go' did not come before its deadline."
+    assert Notification.objects.count() == 1
+    handle.send_event("go", "late")
+    assert handle.status == "failed"
+    handle.resume()
+    work()
+    assert handle.wait(0) == {"event": "late"}
+
+
+def test_a_deadline_may_let_the_run_continue(work):
+    handle = patient.start({"seconds": 0, "on_deadline": "continue"})
+    work()
+    assert handle.wait(0) == {"event": None}
+
+
+def test_a_removed_step_fails_its_runs_and_keeps_their_documents(work, monkeypatch, settings):
+    settings.SCHEDULER_UNKNOWN_TYPE_GRACE = 1e-6
+    parked = patient.start({"a": 1})
+    work()
+    queued = patient.start({"a": 2})
+    monkeypatch.delitem(registry._types, "workflow.patient.park")
+    monkeypatch.setitem(steps.plans, "patient", steps.Plan("patient", [Step(last)], {}))
+
+    parked.send_event("go")
+    work()
+    work(hurry=True)
+
+    assert "has no step 'park'" in parked.run.error
+    assert "workflow.patient.park" in queued.run.error
+    assert [(each.status, each.options) for each in (parked, queued)] == [
+        ("failed", {"a": 1}),
+        ("failed", {"a": 2}),
+    ]
+
+
+def test_a_process_without_the_code_leaves_the_next_step_to_the_router(work, monkeypatch):
+    handle = patient.start()
+    work()
+    with monkeypatch.context() as patch:
+        patch.delitem(steps.plans, "patient")
+        handle.send_event("go")
+    work()
+    assert handle.status == "done"
+
+
+def test_a_step_may_be_a_hook_on_another_queue(work):
+    handle = mixed.start(priority="high")
+    work(spare=["billing"])
+    assert WorkerTask.objects.get().queue == "billing.high"
+
+    work()
+
+    assert handle.wait(0)["trail"] == handle.run.meta["log"] == ["first", "bill", "last"]
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"), [("error", "No credit."), ("raise", "It broke."), ("forget", "neither returned")]
+)
+def test_a_hook_that_does_not_get_through_fails_its_workflow(work, then, reason):
+    handle = mixed.start({"then": then})
+    work()
+
+    assert (handle.status, handle.run.meta["log"]) == ("failed", ["first"])
+    assert reason in handle.run.error
+
+
+def test_log_lines_carry_the_job_and_whose_it_is(work, caplog):
+    handle = plain.start(user="100%\nsure", session="s", account=0)
+    work()
+    assert f"job={handle.id} session=s user='100%\\nsure' account=0 First of 2." in caplog.messages
+
+
+def test_a_step_has_its_own_options_before_the_workflows():
+    @task(priority=3, queue="own")
+    def declared(flow): ...
+
+    Workflow("layered", [Step(declared, queue="step")], attempts=4, priority=1).start()
+
+    assert WorkerTask.objects.values_list("queue", "priority", "attempts").get() == ("step", 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda: Workflow("w", []), "at least one step"),
+        (lambda: Workflow("w", [first, first]), "twice"),
+        (lambda: Workflow("w", [lambda flow: None]), "has no name"),
+        (lambda: Workflow("w", [divmod]), "one argument"),
+        (lambda: Workflow("w", [Step("bill")]), "needs the queue"),
+        (lambda: Workflow("w", [Step(first, atempts=2)]), "Did you mean 'attempts'"),
+        (lambda: Workflow("plain", [last]), "already"),
+        (lambda: plain.start([1]), "must be a mapping"),
+        (lambda: plain.start({"a": {1}}), "'a'"),
+        (lambda: plain.start_many([{}, {"a": {1}}]), "'a'"),
+        (lambda: plain.start(priority=5), "'high' or 'low'"),
+    ],
+)
+def test_mistakes_are_named(mistake, complaint):
+    with pytest.raises(InvalidInput, match=complaint):
+        mistake()
+    assert not WorkflowRun.objects.exists()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_waiting_for_a_parked_run_times_out(work):
+    handle = patient.start()
+    work()
+    with pytest.raises(WaitTimeout):
+        handle.wait(0.01)
+
+
+def test_the_example_in_the_manual(work, mailoutbox):
+    manual = (Path(__file__).parents[2] / "docs" / "workflows.md").read_text()
+    declare, start, pay, collect, hooks, ask = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    names = {"__name__": "shop.tasks"}
+
+    exec(declare + start, names)
+    work()
+    assert names["checkout"].get(42).run.waits_for == "payment"
+    exec(pay + pay, names)
+    work()
+    exec(collect, names)
+
+    assert names["outcome"] == {"shipped": 42, "payment": "pay_81"}
+    assert [mail.subject for mail in mailoutbox] == ["Please pay for order 42", "Order 42 is on its way"]
+
+    exec(hooks + ask, names)
+    work()
+    assert names["tag"].wait(0)["data"]["options"]["total"] == 25.88
+    assert names["pricing"].find_job("by_customer", "ada")["status"] == "done"
