@@ -31,7 +31,7 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
         registry.discover()
         self._signed_on = False
         self._reviewed_id = 0
-        self._next_review = 0.0
+        self._next_review = time.monotonic()
 
     @cached_property
     def _beat(self) -> Beat:
@@ -60,15 +60,15 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
             self._signed_on = True
         self._heartbeat.beat_if_due()
         wait = recurrence.seconds_until_due()
+        # The review makes way for a slot that is near, but on a busy schedule not for ever.
+        slot_is_near = wait is not None and wait < LOOK_SECONDS
+        if time.monotonic() >= self._next_review + (REVIEW_SECONDS if slot_is_near else 0):
+            self._next_review = time.monotonic() + REVIEW_SECONDS
+            self._reviewed_id = service.review(self._reviewed_id)
+            return 0
         if wait is not None and wait <= 0:
             return 0 if recurrence.fire_due() else PAUSE_WHEN_CONTENDED
-        if wait is not None and wait < LOOK_SECONDS:
-            return wait
-        if time.monotonic() < self._next_review:
-            return LOOK_SECONDS
-        self._next_review = time.monotonic() + REVIEW_SECONDS
-        self._reviewed_id = service.review(self._reviewed_id)
-        return 0
+        return LOOK_SECONDS if wait is None else min(wait, LOOK_SECONDS)
 
     def sync(self) -> None:
         """There is nothing to save: each firing is stored by the transaction that makes it."""

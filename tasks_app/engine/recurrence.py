@@ -51,14 +51,19 @@ class Tick(NamedTuple):
 
 # A source may leave a bookmark out of its answer. That one stays due.
 Source = Callable[[list[Bookmark], Tick], list[Move]]
+FaultHandler = Callable[[Bookmark, Exception, Tick], None]
 _sources: dict[str, Source] = {}
+_fault_handlers: dict[str, FaultHandler | None] = {}
 
 
-def source(owner_kind: str) -> Callable[[Source], Source]:
-    """Register what moves the due bookmarks with an owner of this kind. It runs while they are locked."""
+def source(owner_kind: str, on_fault: FaultHandler | None = None) -> Callable[[Source], Source]:
+    """Register what moves the due bookmarks with an owner of this kind. It runs while they are locked.
+
+    If it raises, the bookmark at fault is put off for a while, and `on_fault` can put that on record.
+    """
 
     def register(function: Source) -> Source:
-        _sources[owner_kind] = function
+        _sources[owner_kind], _fault_handlers[owner_kind] = function, on_fault
         return function
 
     return register
@@ -125,11 +130,13 @@ def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
             return moves
     except db.OUTAGES:
         raise
-    except Exception:
+    except Exception as error:
         if middle := len(bookmarks) // 2:
             return _fire_contained(bookmarks[:middle], tick) + _fire_contained(bookmarks[middle:], tick)
         [bookmark] = bookmarks
         logger.exception("Cannot fire the %s %s.", bookmark.owner_kind, bookmark.owner_id)
+        if on_fault := _fault_handlers.get(bookmark.owner_kind):
+            on_fault(bookmark, error, tick)
         moves = [Move(bookmark, bookmark.last_execution_time, tick.now + PAUSE_AFTER_ERROR)]
         advance(moves, tick.now)
         return moves
@@ -141,7 +148,7 @@ def suspension() -> Suspension | None:
 
 
 def suspend(by: str = "") -> bool:
-    """Let no schedule fire until `resume`. Tasks and runs by hand go on. Return False if none could."""
+    """Let no schedule fire until `resume`. Tasks and runs by hand go on. Return False if none can now."""
     with db.transaction():
         if suspension():
             return False

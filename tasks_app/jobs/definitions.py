@@ -1,6 +1,6 @@
 """Defining, finding, changing and deleting jobs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
@@ -48,24 +48,35 @@ def define_many(
     """Define jobs, all or none, and return them in order. One that has not changed gets no new version.
 
     A definition has `name` and `steps`, and may have `schedule`, any other field of a job, task options
-    for all its steps, `tenant`, `uuid` for a new job, and `expected_version` (0: it must not exist).
+    for all its steps, `tenant`, `uuid` (a known one renames its job), and
+    `expected_version` (0: it must not exist).
     """
-    audit = Audit(by, reason, comment)
+    return store(definitions, Audit(by, reason, comment))
+
+
+def store(
+    definitions: Iterable[Mapping[str, Any]],
+    audit: Audit,
+    *,
+    kept: Collection[str] = KEPT_UNLESS_GIVEN,
+    even_if_unchanged: bool = False,
+) -> list[Job]:
+    """`define_many`, with a say in which fields an existing job keeps when they are left out."""
     audit.columns(ChangeReason.UPDATE)
     requests = _requests(definitions)
     try:
-        return _upsert(requests, audit)
+        return _upsert(requests, audit, kept, even_if_unchanged)
     except IntegrityError:
         pass  # Someone else has just created one of them, so now it is there to be updated.
     try:
-        return _upsert(requests, audit)
+        return _upsert(requests, audit, kept, even_if_unchanged)
     except IntegrityError as error:
         raise AlreadyExists(f"Another job has the same name or UUID: {error}") from None
 
 
 def _requests(definitions: Iterable[Mapping[str, Any]]) -> list[_Request]:
     requests: dict[tuple[int | None, str], _Request] = {}
-    tenants: dict[TenantReference, int | None] = {}
+    tenants: dict[str, int | None] = {}
     for definition in definitions:
         if not isinstance(definition, Mapping):
             raise InvalidInput(
@@ -73,39 +84,51 @@ def _requests(definitions: Iterable[Mapping[str, Any]]) -> list[_Request]:
             )
         given = {"name": None, "steps": None, **definition}
         tenant, expected, uuid = (given.pop(key, None) for key in ("tenant", "expected_version", "uuid"))
-        if tenant not in tenants:
-            tenants[tenant] = fields.tenant_id(tenant)
+        if repr(tenant) not in tenants:
+            tenants[repr(tenant)] = fields.tenant_id(tenant)
         try:
-            request = _Request(tenants[tenant], fields.checked(given), expected, uuid)
+            columns = fields.checked(given)
+            request = _Request(tenants[repr(tenant)], columns, fields.version(expected), fields.uuid(uuid))
         except InvalidInput as error:
             if requests:
                 error.args = (f"In the job {given['name']!r:.80}: {error}",)
             raise
         if requests.setdefault(request.key, request) is not request:
             raise InvalidInput(f"The job {request.key[1]!r} is defined twice.")
+    uuids = [request.uuid for request in requests.values() if request.uuid]
+    if len(set(uuids)) < len(uuids):
+        raise InvalidInput("Two of the jobs have the same UUID.")
     return list(requests.values())
 
 
 @transaction.atomic
-def _upsert(requests: list[_Request], audit: Audit) -> list[Job]:
+def _upsert(
+    requests: list[_Request], audit: Audit, kept: Collection[str], even_if_unchanged: bool
+) -> list[Job]:
     db.take_write_lock()
     remaining, stored = iter(requests), []
     while chunk := list(islice(remaining, CHUNK)):
         named = Job.objects.filter(name__in={request.key[1] for request in chunk})
-        known = {
-            (job.tenant_id, job.name): job for job in named.order_by("id").select_for_update(no_key=True)
-        }
+        meant = named | Job.objects.filter(uuid__in={request.uuid for request in chunk if request.uuid})
+        locked = meant.order_by("id").select_for_update(no_key=True)
+        by_name = {(job.tenant_id, job.name): job for job in locked}
+        by_uuid = {(job.tenant_id, job.uuid): job for job in locked}
         defaults, new, changes = fields.defaults(), [], []
         for request in chunk:
-            job = known.get(request.key)
+            identified = by_uuid.get((request.tenant_id, request.uuid)) if request.uuid else None
+            job = identified or by_name.get(request.key)
             _expect(job, request.key[1], request.expected_version)
             if job is None:
                 identity = {"uuid": request.uuid or uuid4(), "tenant_id": request.tenant_id}
                 new.append({**defaults, **request.columns, **identity})
                 continue
-            columns = defaults | {name: getattr(job, name) for name in KEPT_UNLESS_GIVEN} | request.columns
-            if _differs(job, columns):
+            columns = defaults | {name: getattr(job, name) for name in kept} | request.columns
+            if by_name.get(request.key, job) is not job:
+                raise AlreadyExists(f"The job {request.key[1]!r} exists already.")
+            if even_if_unchanged or _differs(job, columns):
                 changes.append((job, columns))
+        if len({job.pk for job, _ in changes}) < len(changes):
+            raise InvalidInput("A job is defined twice: once by its name, and once by its UUID.")
         versions.create(new, audit)
         versions.revise(changes, audit)
         written = {(job.tenant_id, job.name): job for job in named.with_next_run()}
@@ -149,7 +172,7 @@ def update(
     """Change the given fields and keep the others. Task options given by name join those that it has."""
     with transaction.atomic():
         current = lock(job)
-        _expect(current, current.name, expected_version)
+        _expect(current, current.name, fields.version(expected_version))
         columns = fields.checked({"options": current.options, **changes})
         namesakes = Job.objects.filter(tenant=current.tenant_id, name=columns.get("name", current.name))
         if namesakes.exclude(pk=current.pk).exists():
@@ -182,7 +205,7 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
     """End the job and free its name. Its versions and runs stay, and a run that is under way goes on."""
     with transaction.atomic():
         current = lock(job)
-        _expect(current, current.name, expected_version)
+        _expect(current, current.name, fields.version(expected_version))
         end = versions.after(current, db.now())
         Job.objects.filter(pk=current.pk).update(deleted_at=end)
         current.versions.filter(valid_to=None).update(valid_to=end)

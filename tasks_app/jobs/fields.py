@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -20,7 +21,7 @@ from tasks_app.jobs.steps.base import Step, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
 from tasks_app.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
-from tasks_app.schedules import Cron, Manual, Schedule
+from tasks_app.schedules import Cron, Every, Manual, Schedule
 
 MAX_STEPS = 1000
 SYSTEM = "system"
@@ -50,6 +51,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 def _schedule(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         value = Cron(value)
+    elif isinstance(value, timedelta):
+        value = Every(value)
     schedule = value if isinstance(value, Schedule) else Schedule.from_json(value or Manual().to_json())
     return schedule.with_default_zone(settings.TIME_ZONE).to_json()
 
@@ -111,7 +114,20 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
     "origin": partial(_text, "origin"),
+    "metadata": lambda value: payloads.decode(payloads.encode(_typed("metadata", dict[str, Any], value))),
 }
+
+
+def uuid(value: Any) -> UUID | None:
+    given: UUID | None = _typed("UUID", UUID | None, value)
+    if given is not None and given.int == 0:
+        raise InvalidInput("A job's UUID cannot be nil.")
+    return given
+
+
+def version(value: Any) -> int | None:
+    given: int | None = _typed("expected version", Annotated[int, msgspec.Meta(ge=0)] | None, value)
+    return given
 
 
 class Audit(NamedTuple):
@@ -147,6 +163,8 @@ def tenant_id(tenant: Tenant | str | int | None) -> int | None:
     """Accept a tenant, its name or its id. None stands for the system."""
     if tenant is None or isinstance(tenant, Tenant):
         return tenant.pk if tenant else None
+    if not isinstance(tenant, int):
+        checked_label("tenant", tenant)
     found = Tenant.objects.filter(**{"name" if isinstance(tenant, str) else "pk": tenant}).first()
     if found is None:
         raise NotFound(f"There is no tenant {tenant!r}.")

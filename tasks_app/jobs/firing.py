@@ -5,14 +5,16 @@ from datetime import datetime
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from django.db.models import OuterRef, Subquery, TextField
+from django.db.models import TextField
 from django.db.models.functions import Cast
 
+from tasks_app import payloads
 from tasks_app.engine import db, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, launch, reporting, runs, slots, versions
+from tasks_app.jobs import bookmarks, launch, reporting, runs, skips, slots, versions
+from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB, Missed, Overlap
@@ -35,7 +37,14 @@ class DueJob(NamedTuple):
     on_record: bool
 
 
-@recurrence.source(JOB)
+def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> None:
+    for job_id, version in Job.objects.filter(pk=bookmark.owner_id).values_list("id", "version"):
+        _flag(
+            job_id, version, f"The slot at {bookmark.next_execution_time} could not fire: {error!r}", tick.now
+        )
+
+
+@recurrence.source(JOB, on_fault=_could_not_fire)
 def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
     by_job = {bookmark.owner_id: bookmark for bookmark in due}
     jobs = _lock(list(by_job))
@@ -68,7 +77,7 @@ class _Firing:
         for run in JobRun.objects.unfinished().filter(job__in=db.listed(job_ids)).order_by("id"):
             self._unfinished[run.job_id].append(run)
         self._new: list[tuple[DueJob, datetime, str]] = []
-        self._skipped: list[tuple[DueJob, Stretch]] = []
+        self._skipped: list[Skip] = []
         self._superseded: list[int] = []
 
     def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
@@ -78,10 +87,14 @@ class _Firing:
             schedule = bookmarks.schedule_from(job.schedule_text)
             _first_task(job, 0)
         except (InvalidInput, LookupError, TypeError, AttributeError) as error:
-            self._flag(job, error)
+            # A job that was damaged in the database stops, on record, until it is written again.
+            cause = (
+                str(error) if isinstance(error, InvalidInput) else f"The job's steps are damaged: {error!r}"
+            )
+            _flag(job.id, job.version, cause, self._now)
             return Move(bookmark, bookmark.last_execution_time, None)
         plan = self._plan(schedule, job.missed, bookmark.next_execution_time)
-        self._skipped += [(job, stretch) for stretch in plan.skipped]
+        self._skipped += [Skip(job.id, job.version, stretch) for stretch in plan.skipped]
         if plan.to_run:
             self._admit(job, plan.to_run)
             self._report_overruns(job, schedule)
@@ -95,7 +108,7 @@ class _Firing:
             for run in waiting:
                 if run.slot and run.started_at is None:
                     self._superseded.append(run.pk)
-                    self._skipped.append((job, Stretch(JobRun.SkipReason.OVERLAP, run.slot, run.slot)))
+                    self._skip_overlapping(job, (run.slot,))
         # Slots that catch up together take turns, whatever the policy for meeting an earlier run.
         may_wait = job.overlap == Overlap.WAIT or free > 0
         for index, slot in enumerate(to_run):
@@ -104,9 +117,12 @@ class _Firing:
             elif may_wait and len(waiting) + index < slots.MAX_CATCH_UP:
                 self._new.append((job, slot, Status.DUE))
             else:
-                stretch = Stretch(JobRun.SkipReason.OVERLAP, slot, to_run[-1], len(to_run) - index)
-                self._skipped.append((job, stretch))
+                self._skip_overlapping(job, to_run[index:])
                 break
+
+    def _skip_overlapping(self, job: DueJob, blocked: tuple[datetime, ...]) -> None:
+        stretch = Stretch(JobRun.SkipReason.OVERLAP, blocked[0], blocked[-1], len(blocked))
+        self._skipped.append(Skip(job.id, job.version, stretch))
 
     def _report_overruns(self, job: DueJob, schedule: Schedule) -> None:
         if job.overlap == Overlap.ALLOW:
@@ -119,19 +135,11 @@ class _Firing:
                 JobRun.objects.filter(pk=run.pk).update(overrun_reported=True)
                 reporting.overrun(run)
 
-    def _flag(self, job: DueJob, error: Exception) -> None:
-        """A job that was damaged in the database stops, on record, until it is written again."""
-        cause = str(error) if isinstance(error, InvalidInput) else f"The job's steps are damaged: {error!r}"
-        ended = {"status": Status.FAILED, "error": cause, "finished_at": self._now}
-        Job.objects.filter(pk=job.id).update(last_status=Status.FAILED, last_error=cause)
-        reporting.damaged(JobRun.objects.create(job_id=job.id, version=job.version, **ended))
-
     def write(self) -> dict[int, list[NewTask]]:
         """Store the runs and the skipped slots, and return the first tasks of the runs that start, by job."""
         if self._superseded:
             JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
-        if self._skipped:
-            self._write_skipped()
+        skips.record(self._skipped, self._now)
         rows = [
             {"job_id": job.id, "version": job.version, "slot": slot, "status": str(status)}
             for job, slot, status in self._new
@@ -142,32 +150,14 @@ class _Firing:
                 tasks[job.id].append(_first_task(job, run_id))
         return tasks
 
-    def _write_skipped(self) -> None:
-        """A stretch that follows one with the same reason makes that longer."""
-        newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
-        jobs = Job.objects.filter(id__in=db.listed([job.id for job, _ in self._skipped]))
-        latest = JobRun.objects.filter(pk__in=jobs.values(run=Subquery(newest.values("pk")[:1])))
-        stretches = {run.job_id: run for run in latest.filter(status=Status.SKIPPED)}
-        longer, new = {}, []
-        for job, stretch in sorted(self._skipped, key=lambda entry: entry[1].first):
-            before = stretches.get(job.id)
-            end = {"last_slot": stretch.last, "finished_at": self._now}
-            if before and before.skip_reason == stretch.reason:
-                before.slot_count += stretch.slots
-                longer[before.pk] = {"id": before.pk, "slot_count": before.slot_count, **end}
-            else:
-                stretches.pop(job.id, None)
-                row = {"job_id": job.id, "version": job.version, "status": str(Status.SKIPPED), **end}
-                new.append(
-                    {
-                        **row,
-                        "skip_reason": str(stretch.reason),
-                        "slot": stretch.first,
-                        "slot_count": stretch.slots,
-                    }
-                )
-        db.update_rows(JobRun, list(longer.values()))
-        db.insert_rows(JobRun, new)
+
+def _flag(job_id: int, version: int, cause: str, now: datetime) -> None:
+    error = payloads.storable(cause, edge=1000)
+    Job.objects.filter(pk=job_id).update(last_status=Status.FAILED, last_error=error)
+    failure = JobRun.objects.create(
+        job_id=job_id, version=version, status=Status.FAILED, error=error, finished_at=now
+    )
+    reporting.damaged(failure)
 
 
 def _first_task(job: DueJob, run_id: int) -> NewTask:

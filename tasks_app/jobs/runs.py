@@ -10,9 +10,10 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.handle import wait_for
-from tasks_app.jobs import definitions, fields, launch
+from tasks_app.jobs import definitions, fields, launch, reporting, versions
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
+from tasks_app.models.job_runs import JobRunQuerySet
 from tasks_app.models.jobs import JOB, Overlap
 
 Status, Trigger = JobRun.Status, JobRun.Trigger
@@ -22,7 +23,9 @@ _ENDINGS = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.C
 def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> JobRun:
     """Run an active job as soon as it has room. Asking again while that run is held back adds no other."""
     with transaction.atomic():
-        current = definitions.lock(job)
+        pk = definitions.lock(job).pk
+        versions.record_external_changes(Job.objects.filter(pk=pk))
+        current = Job.objects.get(pk=pk)
         if not current.is_active:
             raise WrongState(f"The job {current.name!r} is inactive. Activate it first.")
         requested = current.runs.unfinished().filter(status=Status.DUE, slot=None).first() or (
@@ -73,8 +76,24 @@ def cancel(run: JobRun | int) -> bool:
             return True
         if not unfinished.update(cancel_requested=True):
             return False
-    control.cancel_owned(JOB, found.pk)
+    if not control.cancel_owned(JOB, found.pk):
+        end_abandoned(JobRun.objects.filter(pk=found.pk))
     return True
+
+
+def end_abandoned(among: JobRunQuerySet) -> None:
+    """End the runs whose task was removed without an outcome. They would hold their jobs back for ever."""
+    if not (job_ids := set(among.abandoned().values_list("job", flat=True))):
+        return
+    with db.transaction():
+        jobs = _lock_jobs(job_ids)
+        for each in among.abandoned().filter(job__in=job_ids):
+            each.status = Status.CANCELLED if each.cancel_requested else Status.FAILED
+            each.error = f"The task of step {each.step + 1} was removed before it ended."
+            each.started_at, each.finished_at = each.started_at or each.triggered_at, db.now()
+            _finish(jobs[each.job_id], each)
+            if each.status == Status.FAILED:
+                reporting.damaged(each)
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:
@@ -95,8 +114,7 @@ def start_waiting(job: Job, even_if_off: int | None = None) -> None:
             each.status, each.admitted_at = Status.RUNNING, db.now()
             if each.started_at is None:
                 each.version = job.version  # It has waited, and the job may have been mended meanwhile.
-            definition = job if each.version == job.version else each.definition
-            enqueue_all([launch.step_task(definition, each.pk, each.step)])
+            enqueue_all([launch.step_task(each.definition, each.pk, each.step)])
         else:
             continue
         each.save(update_fields=["status", "skip_reason", "admitted_at", "finished_at", "version"])
@@ -143,6 +161,10 @@ def _go_on(job: Job, run: JobRun, ending: Outcome, now: datetime) -> None:
                 run.save()
                 return
     run.finished_at, run.error, run.exit_code = now, ending.error, ending.task.exit_code
+    _finish(job, run)
+
+
+def _finish(job: Job, run: JobRun) -> None:
     if run.started_at:
         _count(job, run)
     run.save()

@@ -51,4 +51,6 @@ def review(after_id: int) -> int:
         with db.transaction():
             ids = unmarked.select_for_update(skip_locked=True, no_key=True).values_list("id", flat=True)
             bookmarks.place(list(ids), db.now())
+    of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
+    runs.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     return last_id or 0

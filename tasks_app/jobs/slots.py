@@ -6,7 +6,9 @@ from typing import NamedTuple
 from tasks_app.engine.recurrence import Tick
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import Missed
-from tasks_app.schedules import Schedule
+from tasks_app.schedules import Calendar, Cron, Every, Schedule
+from tasks_app.schedules.parsing import parse_zone
+from tasks_app.schedules.timed import resolve
 from tasks_app.schedules.wallclock import TICK
 
 MAX_CATCH_UP = 100
@@ -37,11 +39,18 @@ def plan(schedule: Schedule, missed: str, first_unhandled: datetime, tick: Tick)
     skipped = []
     if tick.suspended_until and tick.suspended_until > since:
         until = min(tick.suspended_until, now)
-        skipped.append(_stretch(schedule, JobRun.SkipReason.SUSPENDED, since, until))
+        skipped.append(stretch(schedule, JobRun.SkipReason.SUSPENDED, since, until))
         since = until
-    to_run = _to_run(schedule, missed, since, now)
-    skipped.append(_stretch(schedule, JobRun.SkipReason.MISSED, since, to_run[0] - TICK if to_run else now))
+    to_run = () if _has_ended(schedule, now - GRACE) else _to_run(schedule, missed, since, now)
+    skipped.append(stretch(schedule, JobRun.SkipReason.MISSED, since, to_run[0] - TICK if to_run else now))
     return Plan(tuple(filter(None, skipped)), to_run, latest, schedule.next_after(now))
+
+
+def _has_ended(schedule: Schedule, moment: datetime) -> bool:
+    """Nothing catches up after the end that a schedule was given."""
+    if not isinstance(schedule, Calendar | Cron | Every) or schedule.end is None:
+        return False
+    return resolve(schedule.end, parse_zone(schedule.tz or "UTC")) < moment
 
 
 def _to_run(schedule: Schedule, missed: str, since: datetime, now: datetime) -> tuple[datetime, ...]:
@@ -54,7 +63,7 @@ def _to_run(schedule: Schedule, missed: str, since: datetime, now: datetime) -> 
     return tuple(slot for slot in newest[:1] if missed == Missed.LATEST or now - slot <= grace)
 
 
-def _stretch(schedule: Schedule, reason: str, after: datetime, until: datetime) -> Stretch | None:
+def stretch(schedule: Schedule, reason: str, after: datetime, until: datetime) -> Stretch | None:
     if until <= after or (first := schedule.next_after(after)) is None or first > until:
         return None
     return Stretch(reason, first, schedule.previous(until) or first, schedule.count_between(after, until))

@@ -35,27 +35,26 @@ def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
     return ids
 
 
-def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit, *, restart: bool = False) -> None:
+def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
     """Give jobs, which the caller has locked, a new version with these columns changed."""
     if not changes:
         return
     now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
-    rows, rescheduled = [], []
+    rows = []
     for job, columns in changes:
         row = {name: getattr(job, name) for name in fields.NAMES} | columns
-        if restart or (row["schedule"], row["is_active"]) != (job.schedule, job.is_active):
-            rescheduled.append(job.pk)
         rows.append({"id": job.pk, **row, **stamp, "version": job.version + 1, "valid_from": after(job, now)})
     db.update_rows(Job, [_as_stored(row) for row in rows])
     ids = [job.pk for job, _ in changes]
     sql = db.dialect()
-    db.query(
+    closed = db.query(
         f"""UPDATE {_VERSIONS} SET valid_to = job.valid_from FROM {_JOBS} AS job
-            WHERE job.id {sql.among("ids")} AND job_id = job.id AND valid_to IS NULL""",
+            WHERE job.id {sql.among("ids")} AND job_id = job.id AND valid_to IS NULL
+            RETURNING job_id, {_VERSIONS}.version, {_VERSIONS}.schedule, {_VERSIONS}.is_active""",
         ids=sql.number_list(ids),
     )
     _open_versions(ids)
-    bookmarks.place(ids, now, keep_slots_of=set(ids) - set(rescheduled))
+    bookmarks.place(ids, now, {job_id: bookmarks.Timing(*timing) for job_id, *timing in closed})
 
 
 def after(job: Job, now: datetime) -> datetime:
@@ -70,10 +69,10 @@ def is_on_record() -> Exists:
 
 
 def record_external_changes(jobs: JobQuerySet) -> None:
-    """Make a version of each change that bypassed `revise`. The job starts afresh, as after any edit."""
+    """Make a version of each change that bypassed `revise`."""
     with db.transaction():
-        changed = jobs.filter(~is_on_record()).select_for_update(skip_locked=True)
-        revise([(job, {}) for job in changed], fields.Audit(reason=ChangeReason.EXTERNAL), restart=True)
+        changed = jobs.filter(~is_on_record()).select_for_update(skip_locked=True, no_key=True)
+        revise([(job, {}) for job in changed], fields.Audit(reason=ChangeReason.EXTERNAL))
 
 
 def _open_versions(ids: Sequence[int]) -> None:

@@ -97,6 +97,12 @@ class Migration(migrations.Migration):
                         blank=True, help_text="What maintains the job, such as settings or a crontab."
                     ),
                 ),
+                (
+                    "metadata",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="Kept for the writer. No run reads it."
+                    ),
+                ),
                 ("version", models.PositiveIntegerField()),
                 ("valid_from", models.DateTimeField()),
                 ("modified_by", models.CharField(max_length=200)),
@@ -817,6 +823,12 @@ class Migration(migrations.Migration):
                     "origin",
                     models.TextField(
                         blank=True, help_text="What maintains the job, such as settings or a crontab."
+                    ),
+                ),
+                (
+                    "metadata",
+                    tasks_app.models.fields.JSONTextField(
+                        blank=True, default=dict, help_text="Kept for the writer. No run reads it."
                     ),
                 ),
                 ("version", models.PositiveIntegerField()),

@@ -8,7 +8,7 @@ from django.db.models.functions import Now
 
 from tasks_app.models.jobs import JOB, Job, JobVersion
 from tasks_app.models.runs import TaskRun
-from tasks_app.models.tasks import WorkerTask
+from tasks_app.models.tasks import FutureTask, WorkerTask
 from tasks_app.options import MAX_LABEL_LENGTH
 
 UNFINISHED = Q(finished_at=None)
@@ -17,6 +17,12 @@ UNFINISHED = Q(finished_at=None)
 class JobRunQuerySet(models.QuerySet["JobRun"]):
     def unfinished(self) -> Self:
         return self.filter(UNFINISHED)
+
+    def abandoned(self) -> Self:
+        """Runs that are under way, yet have no task."""
+        owned = Q(owner_kind=JOB, owner_id=OuterRef("pk"))
+        due, later = WorkerTask.objects.filter(owned), FutureTask.objects.filter(owned)
+        return self.unfinished().filter(~Exists(due), ~Exists(later), status=JobRun.Status.RUNNING)
 
     def with_progress(self) -> Self:
         """Annotate `has_begun`, which is false while the first step still waits for a worker."""

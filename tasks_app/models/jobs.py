@@ -62,6 +62,7 @@ class Definition(models.Model):
     notify = JSONTextField(default=list, blank=True, help_text="Further addresses for failure mail.")
     party_id = models.UUIDField(null=True, blank=True)
     origin = models.TextField(blank=True, help_text="What maintains the job, such as settings or a crontab.")
+    metadata = JSONTextField(default=dict, blank=True, help_text="Kept for the writer. No run reads it.")
 
     class Meta:
         abstract = True
@@ -154,11 +155,19 @@ class Job(Revision):
         return self.total_duration / self.run_count if self.run_count else None
 
 
+class JobVersionQuerySet(models.QuerySet["JobVersion"]):
+    def as_of(self, moment: datetime) -> Self:
+        """The versions that were current at the moment, those of jobs deleted since included."""
+        return self.filter(Q(valid_to=None) | Q(valid_to__gt=moment), valid_from__lte=moment)
+
+
 class JobVersion(Revision):
     """A revision as it was written. It was current from `valid_from` until just before `valid_to`."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="versions", db_index=False)
     valid_to = models.DateTimeField(null=True, blank=True, help_text="Empty while it is current.")
+
+    objects = JobVersionQuerySet.as_manager()
 
     class Meta:
         constraints = [

@@ -1,0 +1,45 @@
+"""Putting the slots that did not run on record, one row for a stretch of them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django.db.models import OuterRef, Subquery
+
+from tasks_app.engine import db
+from tasks_app.jobs.slots import Stretch
+from tasks_app.models import Job, JobRun
+
+
+class Skip(NamedTuple):
+    job_id: int
+    version: int
+    stretch: Stretch
+
+
+def record(skips: Sequence[Skip], now: datetime) -> None:
+    """A stretch that follows one with the same reason, in the same version, makes that one longer."""
+    if not skips:
+        return
+    open_ended = _last_rows_if_skipped([skip.job_id for skip in skips])
+    longer, new = {}, []
+    for job_id, version, stretch in sorted(skips, key=lambda skip: skip.stretch.first):
+        before = open_ended.get(job_id)
+        end = {"last_slot": stretch.last, "finished_at": now}
+        if before and (before.skip_reason, before.version) == (stretch.reason, version):
+            before.slot_count += stretch.slots
+            longer[before.pk] = {"id": before.pk, "slot_count": before.slot_count, **end}
+        else:
+            open_ended.pop(job_id, None)
+            why = {"status": str(JobRun.Status.SKIPPED), "skip_reason": str(stretch.reason)}
+            extent = {"slot": stretch.first, "slot_count": stretch.slots, **end}
+            new.append({"job_id": job_id, "version": version, **why, **extent})
+    db.update_rows(JobRun, list(longer.values()))
+    db.insert_rows(JobRun, new)
+
+
+def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
+    newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
+    jobs = Job.objects.filter(id__in=db.listed(job_ids))
+    latest = JobRun.objects.filter(pk__in=jobs.values(run=Subquery(newest.values("pk")[:1])))
+    return {run.job_id: run for run in latest.filter(status=JobRun.Status.SKIPPED)}
