@@ -173,7 +173,7 @@ def _typed(model: type[orm.Model], columns: Mapping[str, Sequence[Any]]) -> Colu
     kinds = _column_kinds(model)
     typed: Columns = {}
     for name, values in columns.items():
-        if kinds[name] in ("datetime", "timestamp with time zone"):
+        if isinstance(model._meta.get_field(name), orm.DateTimeField):
             adapt = connections[DEFAULT_DB_ALIAS].ops.adapt_datetimefield_value
             adapted = {value: adapt(value) for value in set(values)}
             values = [adapted[value] for value in values]
