@@ -30,9 +30,8 @@ def states():
     return list(Notification.objects.order_by("id").values_list("delivery", flat=True))
 
 
-def test_the_default_mail_says_what_failed_and_links_to_the_run(smtp, settings, monkeypatch):
+def test_the_default_mail_says_what_failed_and_links_to_the_run(smtp, settings):
     settings.SCHEDULER_BASE_URL = "https://jobs.example.com/"
-    monkeypatch.setattr("tasks_app.models.notifications.reverse", lambda view, args: f"/{view}/{args[0]}/")
     run = fail_job("echo Größe; exit 3", notify=["owner@example.com"])
 
     assert (send_pending(), send_pending()) == (1, 0)
@@ -42,7 +41,14 @@ def test_the_default_mail_says_what_failed_and_links_to_the_run(smtp, settings, 
     assert message.recipients == ["ops@example.com", "owner@example.com"]
     assert "Command: echo Größe; exit 3\nExit code: 3\n" in text_of(message)
     assert "Output:\nGröße" in text_of(message)
-    assert f"https://jobs.example.com/admin:tasks_app_jobrun_change/{run.pk}/" in text_of(message)
+    assert f"https://jobs.example.com/admin/tasks_app/jobrun/{run.pk}/change/" in text_of(message)
+
+
+def test_the_link_of_a_plain_task_opens_its_run(admin_client):
+    maybe_fail.enqueue("Out of paper.")
+    run_due(allow_failures=True)
+
+    assert "Out of paper." in admin_client.get(Notification.objects.get().link).text
 
 
 def test_every_placeholder_expands_once_and_the_subject_is_one_line(smtp, settings):
