@@ -116,6 +116,12 @@ def test_a_piped_crontab_does_not_switch_off_the_jobs_of_another(pipe):
 
 
 @pytest.mark.once
+def test_a_no_break_space_is_kept_and_pointed_out(load):
+    assert "line 2: Its command or a variable holds a no-break space" in load("\n@daily ls\xa0-l\n")
+    assert states() == {"ls\xa0-l": False}
+
+
+@pytest.mark.once
 def test_root_imports_a_file_for_its_owner(load, tmp_path):
     (tmp_path / "crontab").touch()
     owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else ME

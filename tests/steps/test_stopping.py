@@ -18,7 +18,6 @@ sh -c 'sh -c "trap \\"\\" TERM; echo $1 \\$\\$ >pids; exec sleep 100"; :' sh $$ 
 echo waiting
 wait
 """
-QUICK = {"SCHEDULER_STOP_GRACE": 2}
 
 
 def start_stubborn_job(folder, **options):
@@ -46,7 +45,7 @@ def ending_of(run, pids, folder):
 
 @pytest.mark.once
 def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_path):
-    worker = cluster.worker(concurrency=1, env=QUICK)
+    worker = cluster.worker(concurrency=1)
 
     step = ending_of(*start_stubborn_job(tmp_path, timeout=2), tmp_path)
     assert step.status == "timed_out"

@@ -43,7 +43,7 @@ class Command(BelfryCommand):
         crontab = _read(options["file"], options["system"], options["user"], options["source"])
         queue = None if options["queue"] is None else checked_queue(options["queue"])
         choices = {"queue": queue, "activate": options["activate"]}
-        self._warn_of_user_names(crontab)
+        self._warn_of_slips(crontab)
         if options["dry_run"]:
             self._rehearse(crontab, choices, options["json"])
             return
@@ -73,13 +73,18 @@ class Command(BelfryCommand):
             self._show(crontab, changes)
             self.stdout.write("This was a dry run: nothing was stored.")
 
-    def _warn_of_user_names(self, crontab: Crontab) -> None:
+    def _warn_of_slips(self, crontab: Crontab) -> None:
         for entry in crontab.entries:
             word, *rest = entry.command.split()
             path = entry.env.get("PATH", crontabs.CRON_PATH)
             if not entry.user and rest and crontabs.is_user(word) and not shutil.which(word, path=path):
                 self.stderr.write(
                     f"Crontab line {entry.line}: {word!r} is a user, not a program. Is --system missing?"
+                )
+            if any("\xa0" in text for text in (entry.command, *entry.env.values())):
+                self.stderr.write(
+                    f"Crontab line {entry.line}: Its command or a variable holds a no-break space, "
+                    "as pasted text often does. A shell does not split words there."
                 )
 
     def _show(self, crontab: Crontab, changes: Plan) -> None:
@@ -102,7 +107,8 @@ class Command(BelfryCommand):
         if others := sorted({crontab.user_of(entry) for entry in crontab.entries} - {_login(os.geteuid())}):
             steps.append(f"Make sure that the worker may run commands as {', '.join(others)}. Root may.")
         if not all(job.is_active for job in jobs):
-            again = ["import_crontab", options["file"], *["--system"] * options["system"]]
+            file = options["file"] if Path(options["file"]).is_file() else "-"
+            again = ["import_crontab", file, *["--system"] * options["system"]]
             again += [f"--{name}={options[name]}" for name in ("user", "source", "queue") if options[name]]
             steps.append(f"Between two slots, switch the jobs on: {shlex.join([*again, '--activate'])}")
         if jobs:
