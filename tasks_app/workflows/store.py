@@ -33,11 +33,13 @@ def default() -> str:
     return SECTION.value.get("db", DEFAULT_STORE)
 
 
+def is_id(key: Any) -> bool:
+    return isinstance(key, str) and bool(_ID.fullmatch(key))
+
+
 def named(store: str, key: Any) -> QuerySet[WorkflowRun]:
     """The run with this id, if there is one. The id may be anything that a message held."""
-    if isinstance(key, str) and _ID.fullmatch(key):
-        return WorkflowRun.objects.filter(key=key, store=store)
-    return WorkflowRun.objects.none()
+    return WorkflowRun.objects.filter(key=key, store=store) if is_id(key) else WorkflowRun.objects.none()
 
 
 def for_update(runs: QuerySet[WorkflowRun]) -> list[WorkflowRun]:

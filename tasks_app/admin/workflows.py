@@ -1,0 +1,127 @@
+"""The runs of workflows: each one's document, what it waits for, and how it got there."""
+
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from tasks_app.admin import diagnosis
+from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.columns import column, narrowing
+from tasks_app.admin.lists import Choice, linked
+from tasks_app.exceptions import NotFound, WrongState
+from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
+from tasks_app.models.tasks import Call
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.templatetags.belfry_admin import NOTHING, badge, when
+from tasks_app.workflows import WorkflowHandle, locks, messages, steps, store
+from tasks_app.workflows.progress import WAKE
+
+ENTRIES_SHOWN = 100
+Status = WorkflowRun.Status
+TONES: dict[str, str] = {
+    Status.PENDING: "running",
+    Status.DONE: "succeeded",
+    Status.FAILED: "failed",
+    Status.CANCELLED: "cancelled",
+}
+
+
+class FlowState(Choice):
+    title = parameter_name = "status"
+    conditions = {
+        "unfinished": ("Unfinished", Q(finished_at=None)),
+        "waiting": ("Waiting for an event", ~Q(waits_for="")),
+        **{each.value: (each.label, Q(status=each)) for each in Status if each in WorkflowRun.OVER},
+    }
+
+
+def status(run: WorkflowRun) -> str:
+    return badge("waiting") if run.waits_for else badge(TONES.get(run.status, "waiting"), run.status)
+
+
+@admin.register(WorkflowRun)
+class WorkflowRunAdmin(BelfryAdmin):
+    actions = ["resume", "cancel"]
+    detail_template = "workflow_run.html"
+    empty_text = "No workflow has been started yet."
+    list_defer = ("message",)
+    list_display = [
+        column("key", "run", lambda key: key[:12]),
+        status,
+        narrowing("workflow"),
+        column("step", "step", lambda step: step or NOTHING),
+        column("waits_for", "waits for", lambda event: event or NOTHING),
+        column("deadline", "deadline", when),
+        column("updated_at", "updated", when),
+    ]
+    list_filter = [FlowState, linked("workflow")]
+    ordering = ["-id"]
+    scan_by = "id"
+    search_fields = ["workflow", "^key"]
+    search_help_text = "A run's id or its beginning, or part of a workflow's name."
+
+    def is_indexed_search(self, term: str) -> bool:
+        return store.is_id(term.strip())
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        if self.is_indexed_search(search_term):
+            return queryset.filter(key=search_term.strip()), False
+        return super().get_search_results(request, queryset, search_term)
+
+    @operation("Resume", done="Resumed", offered=lambda run: run.status in (Status.FAILED, Status.CANCELLED))
+    def resume(self, request: HttpRequest, run: WorkflowRun) -> None:
+        WorkflowHandle.of(run).resume()
+
+    @operation("Cancel", done="Cancelled", confirm=True, offered=lambda run: not run.finished_at)
+    def cancel(self, request: HttpRequest, run: WorkflowRun) -> None:
+        if not WorkflowHandle.of(run).cancel():
+            raise WrongState(f"{run} was over already.")
+
+    def details(self, request: HttpRequest, run: WorkflowRun) -> dict[str, Any]:
+        live = diagnosis.live_task(Q(owner_kind=WORKFLOW, owner_id=run.pk))
+        return {
+            "status": status(run),
+            "holder": locks.holder_of(run),
+            "obstacles": diagnosis.of_task(live) if live else [],
+            "timeline": _timeline(run, live if live and live.type != WAKE else None),
+        }
+
+
+def _timeline(run: WorkflowRun, live: Call | None) -> list[dict[str, Any]]:
+    """What has happened, in order, then what is happening, then the steps to come."""
+    attempts = list(run.step_runs.reverse()[:ENTRIES_SHOWN])[::-1]
+    for attempt in attempts:
+        attempt.result = messages.part(messages.part(attempt.result, "message"), "response").get("result")
+    past: list[TaskRun | WorkflowEvent] = [*attempts, *run.events.order_by("-id")[:ENTRIES_SHOWN]]
+    past.sort(key=lambda each: each.finished_at if isinstance(each, TaskRun) else each.received_at)
+    entries: list[dict[str, Any]] = []
+    for title, group in groupby([*past, live] if live else past, _title):
+        parts = list(group)
+        entries.append(
+            {
+                "title": title,
+                "attempts": [each for each in parts if isinstance(each, TaskRun)],
+                "events": [each for each in parts if isinstance(each, WorkflowEvent)],
+                "live": live if parts[-1] is live else None,
+            }
+        )
+    with suppress(NotFound):
+        plan = steps.plan_of(run.workflow)
+        ahead = plan.names[plan.position(run) :]
+        entries += [{"title": name, "is_ahead": True} for name in ahead if name != run.step]
+    return entries
+
+
+def _title(entry: Call | WorkflowEvent) -> str:
+    if isinstance(entry, WorkflowEvent):
+        return f"Event “{entry.name}”"
+    if entry.type == WAKE:
+        return "Check on the wait"
+    step = entry.data.get("step") if isinstance(entry.data, dict) else None
+    return str(step or entry.type)
