@@ -15,6 +15,7 @@ from tasks_app.jobs import service
 from tasks_app.models.runs import FAILURES
 
 LOOK_SECONDS = 0.25
+LONGEST_STAY = 5  # In lock timeouts. A gap in the heartbeats makes upkeep start counting again.
 
 
 class Report(NamedTuple):
@@ -48,7 +49,7 @@ def tick(queues: Sequence[str] = ()) -> Report:
 
 def _stay_for_rescue() -> bool:
     """Upkeep takes over from the dead only after a lock timeout on duty, which few ticks would last."""
-    deadline, stayed = time.monotonic() + 2 * conf.LOCK_TIMEOUT.value, False
+    deadline, stayed = time.monotonic() + LONGEST_STAY * conf.LOCK_TIMEOUT.value, False
     while rescue.held_by_silent_workers().exists() and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS)
         stayed = True

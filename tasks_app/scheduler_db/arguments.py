@@ -52,10 +52,8 @@ def new_task(
     known = registry.lookup(checked_label("type", type))
     if not isinstance(data, Mapping):
         raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
-    options = known.options if known else TaskOptions()
-    options = options.replace(
-        attempts=identifier("attempts", attempts, 10**9) if attempts and whole(attempts) != 0 else 1
-    )
+    count = 1 if attempts is None or whole(attempts) == 0 else identifier("attempts", attempts, 10**9)
+    options = (known.options if known else TaskOptions()).replace(attempts=count)
     if (instances := whole(limit) or 0) > 0:
         options = options.replace(maximum_parallel_instances=instances)
     encoded = known.encode(data) if known else payloads.encode(dict(data))

@@ -92,7 +92,10 @@ class TestInput:
             ([echo.type, "--every", "0"], "at least"),
             ([echo.type, "--every", "1h", "--wait"], "runs once"),
             ([echo.type, "--every", "1h", "--name", " "], "name must be text"),
-            ([echo.type, "--every", "1h", "--maximum-parallel-instances", "-1"], "maximum_parallel_instances"),
+            (
+                [echo.type, "--every", "1h", "--maximum-parallel-instances", "-1"],
+                "maximum_parallel_instances",
+            ),
             ([echo.type, "--tz", "Berlin"], "Did you mean 'Europe/Berlin'"),
             ([echo.type, "--attempts", "0"], "attempts cannot be 0"),
             ([echo.type, "--queue", "a,b"], "comma"),

@@ -1,4 +1,5 @@
 import json
+import signal
 from datetime import timedelta
 
 import pytest
@@ -9,7 +10,7 @@ from tasks_app import jobs, scheduler_db
 from tasks_app.engine import claimed, recurrence
 from tasks_app.models import RecurrentTask, Tenant, WorkerTask
 from tasks_app.schedules import Every
-from tests.sample.basics import add, echo, fail, mark
+from tests.sample.basics import add, die, echo, fail, mark
 
 
 @pytest.fixture
@@ -98,7 +99,14 @@ def test_a_tick_alone_fires_runs_stops_rescues_and_mails(cluster, smtp):
         "SCHEDULER_LOCK_TIMEOUT": 3,
         "SCHEDULER_JOB_FAILURE_EMAIL_TO": "ops@example.com",
         "SCHEDULER_CRON_TASKS": json.dumps(
-            {"a": {"task_name": "declared", "schedule": "@yearly", "module": "tasks_app.tasks", "function": "hello"}}
+            {
+                "a": {
+                    "task_name": "declared",
+                    "schedule": "@yearly",
+                    "module": "tasks_app.tasks",
+                    "function": "hello",
+                }
+            }
         ),
     }
 
@@ -111,3 +119,13 @@ def test_a_tick_alone_fires_runs_stops_rescues_and_mails(cluster, smtp):
     assert jobs.get("declared").next_run_at
     assert json.loads(result.stdout) == {"fired": 1, "ran": 5, "failed": 2, "mailed": 2}
     assert len(smtp.messages) == 2
+
+
+@pytest.mark.once
+def test_a_task_that_kills_its_tick_is_run_by_the_next(cluster):
+    handle = die.enqueue(times=1)
+    assert cluster.manage("scheduler", "tick").returncode == -signal.SIGKILL
+    assert handle.status.is_live
+
+    result = cluster.manage("scheduler", "tick", "--quiet")
+    assert (result.returncode, result.stdout, handle.status) == (0, "", "succeeded")

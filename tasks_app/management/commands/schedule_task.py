@@ -119,10 +119,10 @@ class Command(BelfryCommand):
 
     def define(self, step: jobs.Step, name: str | None, schedule: Schedule, options: dict[str, Any]) -> None:
         name = _default_name(step, schedule) if name is None else name
+        queue = step.as_task().using(name=name, **options).options.queue
         # A job counts its own runs. As a task option, the limit would count all tasks of the step's type.
         limit = options.pop("maximum_parallel_instances", None)
         step = step.using(name=name, **options) if "max_running" in options else step.using(**options)
-        queue = step.as_task().using(name=name).options.queue
         earlier = Job.objects.filter(name=name.strip(), tenant=None).first()
         if earlier and earlier.origin:
             raise WrongState(f"The job {name!r} is maintained by {earlier.origin}. Choose another --name.")

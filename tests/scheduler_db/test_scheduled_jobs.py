@@ -1,11 +1,13 @@
 from datetime import timedelta
 
 import pytest
+from django.contrib.auth.models import Group
 from django.utils import timezone
 
 from tasks_app import beat, jobs
 from tasks_app import scheduler_db as tasks
 from tasks_app.models import Job, RecurrentTask, TaskRun
+from tasks_app.schedules import Cron
 from tests.sample.basics import echo
 
 pytestmark = pytest.mark.django_db
@@ -48,7 +50,10 @@ def test_an_entry_fires_once_from_its_next_event_on(declare, run_due):
     ran = TaskRun.objects.order_by("name").values_list("result", "queue")
     assert list(ran) == [("Hello, Ada!", "default"), (7, "housekeeping")]
     [table] = tasks.cron_task_summary()
-    assert {row["name"]: row["last_worker_status"] for row in table["rows"]} == {"Ada": "Success", "sweep": "Success"}
+    assert {row["name"]: row["last_worker_status"] for row in table["rows"]} == {
+        "Ada": "Success",
+        "sweep": "Success",
+    }
 
 
 def test_a_removed_entry_stops_keeps_its_history_and_can_come_back(declare, run_due):
@@ -121,3 +126,24 @@ def test_only_cleanup_stops_the_job_of_an_entry_that_has_gone_wrong(declare):
     assert active() == ["A"]
     assert tasks.cron_task_cleanup()
     assert active() == tasks.recurrent_task_list("Cron") == []
+
+
+def test_generic_agents_fire_and_leave_the_summary_when_switched_off(run_due):
+    Group.objects.create(name="stale")
+    step = jobs.GenericAgent("auth.Group", {"name": "stale"}, "delete")
+    jobs.define("tidy", schedule=Cron.from_lists([40, 5], range(24), range(7)), steps=[step])
+    jobs.define("unscheduled", steps=[step])
+    jobs.define("other", schedule="@hourly", steps=[jobs.Call(echo)])
+    make_overdue()
+
+    assert tasks.generic_agent_task_to_execute(1, 1)
+    assert [task["name"] for task in tasks.task_list()] == ["tidy"]
+    run_due()
+    assert not Group.objects.exists()
+    [row] = tasks.generic_agent_task_summary()[0]["rows"]
+    assert (row["name"], row["last_worker_status"]) == ("tidy", "Success")
+
+    tasks.recurrent_task_execute(1, 1, "left over", "GenericAgent", 1800000000, {})
+    jobs.deactivate("tidy")
+    assert tasks.generic_agent_task_cleanup()
+    assert tasks.recurrent_task_list("GenericAgent") == tasks.generic_agent_task_summary()[0]["rows"] == []
