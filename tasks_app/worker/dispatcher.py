@@ -50,6 +50,11 @@ class Dispatcher(bootsteps.ConsumerStep):
         self._in_line = False
         super().start(parent)
 
+    def stop(self, parent: Any) -> None:
+        # Without a connection, as while the broker stays down, there is no consumer left to cancel.
+        if parent.connection is not None:
+            super().stop(parent)
+
     def get_consumers(self, channel: Any) -> list[Consumer]:
         name = f"{doorbell.EXCHANGE.name}.{self._station.folder.name}.{self._station.worker.pid}"
         bell = Queue(name, doorbell.EXCHANGE, durable=False, exclusive=True, auto_delete=True)

@@ -18,6 +18,10 @@ def pytest_addoption(parser):
         default="sqlite",
         help="sqlite with the embedded broker (the default), or postgres with Redis",
     )
+    campaign = parser.getgroup("fault campaign")
+    campaign.addoption("--seed", type=int, default=1)
+    campaign.addoption("--tasks", type=int, default=3000)
+    campaign.addoption("--faults", type=int, default=25)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,119 @@
+"""Judging a campaign by what its tasks wrote down, against what Belfry accepted and what it has on record.
+
+Each check returns what it found wrong.
+"""
+
+from collections import Counter
+from itertools import accumulate
+
+from django.contrib.auth.models import Group
+from django.db.models import Sum
+
+from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
+from tests.campaign.load import SLOT
+from tests.sample import campaign
+from tests.support import journal
+
+FAILED = ("failed", "timed_out", "lost")
+
+
+def findings(load, fleet):
+    found = {
+        "lost tasks": lost_tasks(load),
+        "atomic effects not exactly once": atomic_effects(load),
+        "started twice": started_twice(),
+        "over the limit": over_the_limit(),
+        "slots not exactly once": slots(load),
+        "workflows gone wrong": workflows(load),
+        "unreported failures": unreported_failures(),
+        "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
+        "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
+    }
+    return {guarantee: wrong[:10] for guarantee, wrong in found.items() if wrong}
+
+
+def lost_tasks(load):
+    """A task has one ending. Either it did its work, or its failure is one that the guarantees allow."""
+    done = {entry.id for entry in journal.entries("done")}
+    endings = {}
+    for task_id, *ending in TaskRun.objects.filter(final=True).values_list("task_id", "status", "error"):
+        endings.setdefault(task_id, []).append(ending)
+
+    def is_accounted_for(task_type, task_id):
+        match endings.get(task_id):
+            case [["succeeded", _]]:
+                return task_id in done
+            case [["lost", error]]:
+                return task_type == campaign.unrepeatable.type or "3 times" in error
+            case [["failed", _]]:
+                return task_type == campaign.doomed.type
+        return False
+
+    accepted = ((task_type, task_id) for task_type, ids in load.tasks.items() for task_id in ids)
+    return [(*task, endings.get(task[1])) for task in accepted if not is_accounted_for(*task)]
+
+
+def atomic_effects(load):
+    effects = Counter(int(name.split()[0]) for name in Group.objects.values_list("name", flat=True))
+    succeeded = TaskRun.objects.filter(type=campaign.atomic.type, status="succeeded")
+    expected = Counter(succeeded.values_list("task_id", flat=True))
+    return [*(effects - expected), *(expected - effects)]
+
+
+def started_twice():
+    starts = Counter(entry.id for entry in journal.entries("unrepeatable"))
+    return [task_id for task_id, count in starts.items() if count > 1]
+
+
+def most_at_once():
+    held = journal.entries("held")
+    changes = sorted([(entry.began, 1) for entry in held] + [(entry.ended, -1) for entry in held])
+    return max(accumulate(change for _, change in changes), default=0)
+
+
+def over_the_limit():
+    return [most] if (most := most_at_once()) > campaign.LIMIT else []
+
+
+def slots(load):
+    """A job's rows cover its slots with no gap and no overlap, and a run that succeeded ran once."""
+    steps = Counter(entry.run for entry in journal.entries("job step"))
+    wrong = [("never fired", job) for job in load.first_slots if not JobRun.objects.filter(job=job).exists()]
+    for job, expected in load.first_slots.items():
+        for run in JobRun.objects.filter(job=job).order_by("slot"):
+            last = run.last_slot or run.slot
+            covers = run.slot == expected and last - run.slot == (run.slot_count - 1) * SLOT
+            allowed_steps = {"succeeded": [1], "skipped": [0], "failed": [0, 1]}.get(run.status, [])
+            if not covers or steps[run.pk] not in allowed_steps:
+                wrong.append((job, str(expected), str(run.slot), run.status, steps[run.pk]))
+            expected = last + SLOT
+    return wrong
+
+
+def workflows(load):
+    trails = {entry.number: entry.trail for entry in journal.entries("flow")}
+    crashed_out = {
+        run.message["data"]["options"]["number"]
+        for run in WorkflowRun.objects.filter(status="failed")
+        if "3 times" in run.error
+    }
+    return [
+        (number, trails.get(number))
+        for number in load.workflows
+        if trails.get(number) != ["first", "second"] and number not in crashed_out
+    ]
+
+
+def unreported_failures():
+    """Each has an alert of its own, or is counted in a digest."""
+    failures = TaskRun.objects.filter(final=True, status__in=FAILED).count()
+    alerts = Notification.objects.exclude(kind__in=["recovery", "warning"])
+    reported = alerts.aggregate(total=Sum("count", default=0))["total"]
+    return [f"{reported} of {failures}"] if reported < failures else []
+
+
+def unmailed(smtp):
+    """What is on record as mailed has arrived, and all else is a digest that waits for its hour to end."""
+    arrived = Counter(message["Subject"] for message in smtp.messages)
+    due = Counter(Notification.objects.exclude(delivery="held").values_list("title", flat=True))
+    return list(due - arrived)

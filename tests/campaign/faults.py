@@ -1,0 +1,116 @@
+"""What goes wrong. Each fault is a generator: it strikes, yields how many seconds it lasts, and heals."""
+
+import signal
+from contextlib import suppress
+
+import psutil
+
+from tests.campaign.fleet import LOCK_TIMEOUT
+
+BRIEF, LONG = 0.5, LOCK_TIMEOUT + 1.5
+
+
+class Faults:
+    def __init__(self, fleet, smtp, chance):
+        self.fleet, self.smtp, self.chance = fleet, smtp, chance
+        self.postgres, self.redis = fleet.cluster.postgres, fleet.cluster.redis
+
+    def menu(self):
+        """Each fault with its weight, under the name of what it takes. That can have one at a time."""
+        faults = [
+            ("pool", self.end_a_pool_process, 6),
+            ("pool", self.freeze_a_pool_process, 2),
+            ("worker", self.end_a_worker, 2),
+            ("worker", self.cut_a_workers_power, 1),
+            ("worker", self.freeze_a_worker, 2),
+            ("beat", self.end_a_beat, 2),
+            ("beat", self.freeze_a_beat, 2),
+            ("mail", self.take_the_mail_server_away, 1),
+        ]
+        if self.postgres:
+            faults += [
+                ("redis", self.restart_redis, 1),
+                ("redis", self.freeze_redis, 1),
+                ("redis", self.empty_redis, 1),
+                ("postgres", self.crash_postgres, 2),
+                ("postgres", self.cut_connections, 2),
+            ]
+        return faults
+
+    def end_a_pool_process(self):
+        self._signal(self._pool_process(), self.chance.choice([signal.SIGKILL, signal.SIGTERM]))
+        yield 0
+
+    def freeze_a_pool_process(self):
+        victim = self._pool_process()
+        self._signal(victim, signal.SIGSTOP)
+        yield self._a_while()
+        self._signal(victim, signal.SIGCONT)
+
+    def end_a_worker(self):
+        yield from self._end(self.fleet.workers)
+
+    def cut_a_workers_power(self):
+        victim = self.chance.choice(self.fleet.workers)
+        self.fleet.told_to_end.add(victim)
+        victim.kill()
+        yield 0
+
+    def freeze_a_worker(self):
+        yield from self._freeze(self.chance.choice(self.fleet.workers))
+
+    def end_a_beat(self):
+        yield from self._end(self.fleet.beats)
+
+    def freeze_a_beat(self):
+        yield from self._freeze(self.chance.choice(self.fleet.beats))
+
+    def take_the_mail_server_away(self):
+        self.smtp.stop()
+        yield LONG
+        self.smtp.start()
+
+    def restart_redis(self):
+        self.redis.stop()
+        yield self._a_while()
+        self.redis.start()
+
+    def freeze_redis(self):
+        yield from self._freeze(self.redis)
+
+    def empty_redis(self):
+        self.redis.flush()
+        yield 0
+
+    def crash_postgres(self):
+        self.postgres.stop("immediate")
+        yield self._a_while()
+        self.postgres.start()
+
+    def cut_connections(self):
+        self.postgres.cut_connections()
+        yield 0
+
+    def _a_while(self):
+        return self.chance.choice([BRIEF, BRIEF, LONG])
+
+    def _pool_process(self):
+        """Any child of a worker, so upkeep too."""
+        children = [child for worker in self.fleet.workers for child in worker.children(recursive=False)]
+        return children[int(self.chance.random() * len(children))] if children else None
+
+    def _signal(self, process, number):
+        if process:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def _end(self, group):
+        victim = self.chance.choice(group)
+        self.fleet.told_to_end.add(victim)
+        victim.signal(self.chance.choice([signal.SIGKILL, signal.SIGTERM]))
+        yield 0
+
+    def _freeze(self, victim):
+        victim.freeze()
+        yield self._a_while()
+        victim.thaw()

@@ -1,0 +1,137 @@
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from tasks_app import TaskFailed, WaitTimeout, jobs
+from tasks_app.engine import db
+from tasks_app.models import Beat, FutureTask, JobRun, Notification, TaskRun, WorkerTask
+from tests.campaign import checker
+from tests.campaign.faults import Faults
+from tests.campaign.fleet import POOL_PROCESSES, Fleet
+from tests.campaign.load import Load
+from tests.sample import campaign
+from tests.support.processes import Process
+from tests.support.waiting import wait_until
+
+SECONDS_BETWEEN_FAULTS = 1.2
+
+
+def rage(faults, load, fault_count, task_count):
+    """Strike at a steady pace, with faults overlapping, while the load comes in. Return what struck."""
+    struck = Counter()
+    lasting = {}
+    next_strike = time.monotonic()
+    while struck.total() < fault_count or lasting or len(load) < task_count:
+        for target, (until, fault) in list(lasting.items()):
+            if time.monotonic() >= until:
+                next(fault, None)
+                del lasting[target]
+        faults.fleet.replace_the_dead()
+        menu = [entry for entry in faults.menu() if entry[0] not in lasting]
+        if menu and struck.total() < fault_count and time.monotonic() >= next_strike:
+            [(target, strike, _)] = faults.chance.choices(menu, [weight for *_, weight in menu])
+            fault = strike()
+            lasting[target] = time.monotonic() + next(fault), fault
+            struck[strike.__name__] += 1
+            next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS
+        # A frozen process may hold SQLite's write lock, and only this loop can thaw it.
+        if faults.postgres or not lasting:
+            load.feed(task_count * struck.total() // fault_count - len(load))
+        time.sleep(0.1)
+    return struck
+
+
+def come_to_rest(load, fleet, timeout):
+    def is_at_rest():
+        fleet.replace_the_dead()
+        ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
+        return not (ending or FutureTask.objects.exists() or WorkerTask.objects.exists())
+
+    db.disconnect()
+    for job in load.first_slots:
+        db.persistently(lambda job=job: jobs.deactivate(job))
+    wait_until(lambda: is_at_rest() and is_at_rest() and not JobRun.objects.unfinished().exists(), timeout)
+
+
+def not_working(fleet, timeout=60):
+    """Return the workers with a pool process that takes no task, and the beats that show no sign of life."""
+    silent = []
+    for place, worker in enumerate(fleet.workers):
+        roll_call = campaign.roll_call.using(queue=f"roll-call.{place}")
+        try:
+            for handle in [roll_call.enqueue(place, POOL_PROCESSES) for _ in range(POOL_PROCESSES)]:
+                handle.wait(timeout)
+        except (TaskFailed, WaitTimeout):
+            silent.append(worker.log_path.name)
+    since = db.now()
+    for beat in fleet.beats:
+        try:
+            wait_until(Beat.objects.filter(pid=beat.pid, last_seen__gt=since).exists, timeout)
+        except AssertionError:
+            silent.append(beat.log_path.name)
+    return silent
+
+
+@pytest.mark.timeout(7200)
+def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
+    seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
+    load, fleet = Load(seed), Fleet(cluster)
+    load.define_jobs()
+    for worker in fleet.workers:
+        worker.wait_for_log(" ready.")
+
+    struck = rage(Faults(fleet, smtp, random.Random(seed)), load, fault_count, tasks)
+    come_to_rest(load, fleet, timeout=120 + tasks / 200)
+
+    assert not_working(fleet) == []
+    # A failed send is tried again after a pause, which the campaign need not sit out.
+    Notification.objects.filter(delivery="pending").update(send_after=db.now())
+    wait_until(lambda: not checker.unmailed(smtp))
+    with suppress(AssertionError):
+        wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)
+    assert checker.findings(load, fleet) == {}
+    print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
+    print(f"Faults: {dict(struck)}")
+    print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
+    print(f"Job runs: {dict(Counter(JobRun.objects.values_list('status', flat=True)))}")
+    print(f"Most limited tasks at once: {checker.most_at_once()}; mails: {len(smtp.messages)}")
+
+
+@pytest.mark.once
+def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster):
+    load, fleet = Load(0), Fleet(cluster, workers=1, beats=1)
+    load.define_jobs()
+    stray = cluster.worker(concurrency=campaign.LIMIT + 1)
+    for kind, calls in [
+        (campaign.atomic.using(atomic=False), [{"fail_first": True}]),
+        (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
+        (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
+        (campaign.doomed, [{}]),
+        (campaign.plain.using(queue="nowhere"), [{}]),
+    ]:
+        load.accept(kind, kind.enqueue_many(calls))
+    WorkerTask.objects.filter(queue="nowhere").delete()
+    load.workflows.append(1)
+    wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
+    come_to_rest(load, fleet, timeout=60)
+    JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
+    Notification.objects.all().delete()
+    fleet.ended.append(stray)
+
+    assert list(checker.findings(load, fleet)) == [
+        "lost tasks",
+        "atomic effects not exactly once",
+        "started twice",
+        "over the limit",
+        "slots not exactly once",
+        "workflows gone wrong",
+        "unreported failures",
+        "orphans",
+        "ended unasked",
+    ]
+    for process in [*fleet.workers, *fleet.beats, stray]:
+        cluster.freeze_between_writes(process)
+    assert len(not_working(fleet, timeout=0.5)) == 2

@@ -1,0 +1,102 @@
+"""The mixed load of the fault campaign. Each task writes down what it did, for the checker to judge."""
+
+import os
+import time
+from uuid import uuid4
+
+from django.contrib.auth.models import Group
+from tasks_app.workflows import Workflow
+
+from tasks_app import current_task, task
+from tasks_app.engine import db
+from tasks_app.models import WorkerTask
+from tests.support import journal
+
+LIMIT = 3
+WORK_SECONDS = 0.02
+
+if hours := os.environ.get("WRONG_CLOCK_HOURS"):
+    import time_machine
+
+    time_machine.travel(time.time() + 3600 * int(hours)).start()
+
+
+def note(event, **facts):
+    journal.note(event, id=current_task().id, **facts)
+
+
+@task
+def plain(seconds=0):
+    time.sleep(seconds)
+    note("done")
+
+
+@task(max_running=LIMIT)
+def limited(seconds=WORK_SECONDS):
+    began = time.monotonic()
+    time.sleep(seconds)
+    ended = time.monotonic()
+    me = current_task()
+    # A lock never comes back, so a task that has it now has had it all along.
+    if db.persistently(WorkerTask.objects.filter(id=me.id, lock_token=me.token).exists):
+        note("held", began=began, ended=ended)
+    note("done")
+
+
+@task(atomic=True, attempts=5, backoff=0.1)
+def atomic(seconds=0, fail_first=False):
+    Group.objects.create(name=f"{current_task().id} {uuid4()}")
+    time.sleep(seconds)
+    if fail_first and current_task().attempt == 1:
+        raise ValueError("After the write.")
+    note("done")
+
+
+@task(on_crash="fail")
+def unrepeatable(seconds=WORK_SECONDS, then=None):
+    note("unrepeatable")
+    if then and current_task().attempt == 1:
+        raise ValueError(then)
+    time.sleep(seconds)
+    note("done")
+
+
+@task(attempts=3, backoff=0.1)
+def retrying():
+    if current_task().attempt == 1:
+        raise ValueError("Only the first time.")
+    note("done")
+
+
+@task
+def doomed():
+    raise ValueError("Every time.")
+
+
+@task
+def job_step():
+    note("unrepeatable")
+    note("job step", run=current_task().owner_id)
+
+
+@task(timeout=30)
+def roll_call(worker, processes):
+    """Return only when each of the worker's pool processes is running one."""
+    journal.note("present", worker=worker)
+    while len({entry.pid for entry in journal.entries("present") if entry.worker == worker}) < processes:
+        time.sleep(0.1)
+
+
+def first(flow):
+    flow.options["trail"] = ["first"]
+
+
+def second(flow):
+    flow.options["trail"].append("second")
+
+
+def third(flow):
+    journal.note("flow", number=flow.options["number"], trail=flow.options["trail"])
+
+
+three_steps = Workflow("campaign", steps=[first, second, third])
