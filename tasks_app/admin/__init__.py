@@ -6,4 +6,5 @@ from tasks_app.admin import jobs as jobs
 from tasks_app.admin import services as services
 from tasks_app.admin import tasks as tasks
 from tasks_app.admin import tenants as tenants
+from tasks_app.admin import tokens as tokens
 from tasks_app.admin import workflows as workflows
