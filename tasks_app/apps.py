@@ -10,6 +10,8 @@ PLUGGED_IN = (
     "jobs",
     "scheduler_db",
     "workflows",
+    "health",
+    "retention",
 )
 
 _worker_options: dict[str, Any] = {}

@@ -5,3 +5,4 @@ from scheduler_project.settings import INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.

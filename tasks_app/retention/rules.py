@@ -1,0 +1,83 @@
+"""What has expired. Nothing that is live or current ever has, whatever its age."""
+
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import msgspec
+from dateutil.relativedelta import relativedelta
+from django.apps import apps
+from django.db.models import Exists, F, OuterRef, Q
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+
+from tasks_app import conf
+from tasks_app.models import FutureTask, JobRun, JobVersion, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.jobs import JOB
+from tasks_app.models.notifications import UNSENT, AlertTally, Notification
+from tasks_app.models.workflows import WORKFLOW, WorkflowRun
+from tasks_app.retention.sweep import Expired
+
+Months = Annotated[int, msgspec.Meta(ge=1, le=1200)]
+Days = Annotated[int, msgspec.Meta(ge=1, le=36500)]
+
+KEEP_LOGS = conf.Setting("CN_KEEPLOGS", Months, 12)
+KEEP_VERSIONS = conf.Setting("CN_VERSIONAGE", Months, 12)
+KEEP_MESSAGES = conf.Setting("KEEP_INBOX_MESSAGES", Months, 12)
+KEEP_SUCCESSES = conf.Setting("SCHEDULER_KEEP_SUCCESSFUL_DAYS", Days, 7)
+
+
+def expired_logs(now: datetime) -> list[Expired]:
+    cutoff = _months_before(now, KEEP_LOGS)
+    return [
+        _job_runs(cutoff),
+        Expired("workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW),
+        _task_runs(cutoff, success_cutoff=max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))),
+        *([_admin_actions(cutoff)] if apps.is_installed("django.contrib.admin") else []),
+    ]
+
+
+def expired_versions(now: datetime) -> list[Expired]:
+    """A version ages from when it was replaced. A job keeps its newest, even when it has been deleted."""
+    in_use = JobRun.objects.unfinished().filter(job=OuterRef("job"), version=OuterRef("version"))
+    # The join also locks the job, so that no run is resumed in a version that is being deleted.
+    replaced = JobVersion.objects.filter(version__lt=F("job__version"))
+    old = replaced.filter(~Exists(in_use), valid_to__lt=_months_before(now, KEEP_VERSIONS))
+    return [Expired("job versions", old)]
+
+
+def expired_messages(now: datetime) -> list[Expired]:
+    cutoff = _months_before(now, KEEP_MESSAGES)
+    return [
+        Expired("notifications", Notification.objects.filter(~UNSENT, created_at__lt=cutoff)),
+        Expired("alert counters", AlertTally.objects.filter(failing=False, hour_ends_at__lt=cutoff)),
+    ]
+
+
+def _job_runs(cutoff: datetime) -> Expired:
+    finished = JobRun.objects.filter(finished_at__isnull=False, triggered_at__lt=cutoff)
+    old = finished.alias(began=Coalesce("started_at", "triggered_at")).filter(began__lt=cutoff)
+    # A stretch of skipped slots grows for as long as its cause lasts.
+    return Expired("job runs", old.exclude(status=JobRun.Status.SKIPPED, finished_at__gte=cutoff), JOB)
+
+
+def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
+    """The attempts of tasks that are over. Steps stay for as long as the run that they belong to."""
+    old = TaskRun.objects.filter(
+        Q(status=RunStatus.SUCCEEDED) | Q(finished_at__lt=cutoff),
+        ~Exists(WorkerTask.objects.filter(pk=OuterRef("task_id"))),
+        ~Exists(FutureTask.objects.filter(pk=OuterRef("task_id"))),
+        finished_at__lt=success_cutoff,
+    )
+    return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)))
+
+
+def _admin_actions(cutoff: datetime) -> Expired:
+    from django.contrib.admin.models import LogEntry
+    from django.contrib.contenttypes.models import ContentType
+
+    ours = ContentType.objects.filter(app_label=TaskRun._meta.app_label)
+    return Expired("logged actions", LogEntry.objects.filter(content_type__in=ours, action_time__lt=cutoff))
+
+
+def _months_before(now: datetime, months: conf.Setting[int]) -> datetime:
+    return now.astimezone(timezone.get_default_timezone()) - relativedelta(months=months.value)
