@@ -26,6 +26,7 @@ class OptionArguments(TypedDict, total=False):
     attempts: int
     backoff: float | timedelta
     timeout: float | timedelta | None
+    expires: float | timedelta | None
     on_crash: Literal["rerun", "fail"]
     atomic: bool
     maximum_parallel_instances: int | None
@@ -40,6 +41,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     attempts: _Count = 1
     backoff: Annotated[float, Meta(ge=0, le=10**9)] = 5.0
     timeout: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    expires: Annotated[float, Meta(gt=0, le=10**9)] | None = None  # How long an attempt may wait to start.
     on_crash: Literal["rerun", "fail"] = "rerun"
     atomic: bool = False
     maximum_parallel_instances: _Count | None = None
@@ -75,7 +77,7 @@ def _checked(option: str, value: Any) -> Any:
         raise InvalidInput(f"There is no task option {option!r}.{hint}")
     if option == "queue":
         return checked_queue(value)
-    if isinstance(value, timedelta) and option in ("timeout", "backoff"):
+    if isinstance(value, timedelta) and option in ("timeout", "expires", "backoff"):
         value = value.total_seconds()
     if option == "maximum_parallel_instances" and value == 0:
         return None

@@ -39,6 +39,11 @@ class TaskType:
         function = inspect.unwrap(self.function)
         return f"{function.__qualname__} in {inspect.getfile(function)}"
 
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        """Whether that is known, and not merely assumed as it is for a plain task."""
+        return self.options.atomic
+
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name. Those of `*args` become a list under that name."""
         data = {parameter.name: value for parameter, value in zip(self._positional, args, strict=False)}
@@ -67,10 +72,17 @@ class TaskType:
     def call(self, data: dict[str, Any]) -> Any:
         if not self._needs_positions:
             return self.function(**data)
+        args, kwargs = self.place_arguments(data)
+        return self.function(*args, **kwargs)
+
+    def place_arguments(self, data: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Undo `name_arguments`, as far as the function needs positions."""
+        if not self._needs_positions:
+            return [], data
         given = [p for p in self._positional if p.name in data or p.default is not Parameter.empty]
         args = [data.pop(p.name, p.default) for p in given]
         rest = data.pop(self._rest, []) if self._rest else []
-        return self.function(*args, *rest, **data)
+        return [*args, *rest], data
 
     def _misfit(self, complaint: str) -> InvalidInput:
         return InvalidInput(f"{self.name}({', '.join(self.signature.parameters)}) {complaint}")

@@ -107,7 +107,7 @@ def retry(run_id: int) -> int:
             raise WrongState(f"There is no run {run_id}.")
         if run.status == RunStatus.SUCCEEDED or not run.final:
             raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
-        if run.owner_kind:
+        if run.owner_step is not None:
             raise WrongState(f"Run {run_id} is a step of a {run.owner_kind}. Resume that instead.")
         if run.retried_as:
             raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")

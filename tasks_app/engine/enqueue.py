@@ -26,7 +26,7 @@ class Owner(NamedTuple):
 
     kind: str
     id: int
-    step: int = 0
+    step: int | None = 0  # None for a task that stands alone, and so may be retried alone.
 
 
 class NewTask(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Coroutine
+from datetime import timedelta
 from types import CoroutineType, FrameType
 from typing import Any
 
@@ -11,6 +12,7 @@ from asgiref.sync import async_to_sync
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db.models.functions import Now
 
 from tasks_app import payloads, registry, signals
 from tasks_app.engine import claimed, db, outcomes
@@ -19,7 +21,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import Interrupted, Retry
-from tasks_app.models import RunStatus
+from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.options import TaskOptions
 
 # On SQLite an atomic task keeps every other writer waiting.
@@ -69,6 +71,8 @@ class Executor:
             if task_type is None:
                 return outcomes.unknown_type(task)
             options = task.options
+            if options.expires and _has_waited(task, options.expires):
+                return outcomes.given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
             if options.atomic:
                 outcome = self._run_atomically(task, task_type, options, began, clock_offset)
             else:
@@ -156,6 +160,11 @@ class Executor:
         if left_open or on_the_wire is None or not connection.autocommit:
             db.disconnect()
         return left_open
+
+
+def _has_waited(task: ClaimedTask, seconds: float) -> bool:
+    overdue = WorkerTask.objects.filter(id=task.id, due_time__lt=Now() - timedelta(seconds=seconds))
+    return db.persistently(overdue.exists)
 
 
 async def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:

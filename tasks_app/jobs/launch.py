@@ -30,6 +30,5 @@ def step_task(definition: Definition, run_id: int, step: int) -> NewTask:
 def _options(task_type: str, chosen: tuple[tuple[str, Any], ...]) -> TaskOptions:
     known = registry.lookup(task_type)
     declared = known.options if known else TaskOptions()
-    # Only an atomic task is known to be safe to repeat.
-    usual = declared if declared.atomic else declared.replace(on_crash="fail")
+    usual = declared if known and known.is_safe_to_repeat else declared.replace(on_crash="fail")
     return usual.replace(**dict(chosen))
