@@ -12,6 +12,9 @@ PLUGGED_IN = (
     "workflows",
     "health",
     "retention",
+    "celery_tasks",
+    "periodic",
+    "checks",
 )
 
 _worker_options: dict[str, Any] = {}

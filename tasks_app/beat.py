@@ -17,6 +17,7 @@ from tasks_app.engine import db, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import service
 from tasks_app.models import Beat
+from tasks_app.periodic.bookmarks import Watcher
 
 # How soon a beat notices a schedule that is due earlier than any it knew of.
 LOOK_SECONDS = 0.5
@@ -32,6 +33,7 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
         self._signed_on = False
         self._reviewed_id = 0
         self._next_review = time.monotonic()
+        self._periodic_tasks = Watcher()
 
     @cached_property
     def _beat(self) -> Beat:
@@ -59,6 +61,7 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
             service.sign_on(self._beat, self._heartbeat)
             self._signed_on = True
         self._heartbeat.beat_if_due()
+        _contained(self._periodic_tasks.keep_up)
         wait = recurrence.seconds_until_due()
         # The review makes way for a slot that is near, but on a busy schedule not for ever.
         slot_is_near = wait is not None and wait < LOOK_SECONDS
@@ -68,6 +71,8 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
             return 0
         if wait is not None and wait <= 0:
             return 0 if recurrence.fire_due() else PAUSE_WHEN_CONTENDED
+        if self._periodic_tasks.is_behind:
+            return 0
         return LOOK_SECONDS if wait is None else min(wait, LOOK_SECONDS)
 
     def sync(self) -> None:

@@ -6,3 +6,10 @@ from scheduler_project.settings import INSTALLED_APPS
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
+TASKS = {
+    "default": {"BACKEND": "tasks_app.django_tasks_backend.BelfryBackend", "QUEUES": []},
+    "patient": {
+        "BACKEND": "tasks_app.django_tasks_backend.BelfryBackend",
+        "OPTIONS": {"attempts": 2, "backoff": 0},
+    },
+}

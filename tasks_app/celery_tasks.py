@@ -1,0 +1,215 @@
+"""A project's own Celery tasks as task types. They run in Celery's tracer, with their hooks and signals."""
+
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
+from importlib import import_module
+from types import FrameType
+from typing import Any
+from uuid import NAMESPACE_OID, uuid5
+
+import celery
+from celery import exceptions
+from celery.utils.saferepr import saferepr
+from celery.utils.time import maybe_make_aware
+from kombu.utils import json as celery_json
+from kombu.utils.functional import maybe_list
+
+from tasks_app import payloads, registry
+from tasks_app.engine.claimed import current_task
+from tasks_app.exceptions import InvalidInput, Retry
+from tasks_app.options import DEFAULT_QUEUE, TaskOptions
+
+# In a task's data, this key holds what a Celery message has besides keyword arguments.
+MESSAGE = "__celery__"
+PAUSE_AFTER_REJECT = timedelta(seconds=1)
+SHOWN_RESULT_LENGTH = 1024
+
+# Its configuration decides the attributes of a Celery app, so it has no useful static type.
+app: Any = celery.current_app
+
+
+class CeleryTaskType(registry.TaskType):
+    def __init__(self, task: Any) -> None:
+        self.task = task
+        self._soft_time_limit = task.soft_time_limit or app.conf.task_soft_time_limit
+        try:
+            route = self.route((), {})
+        except LookupError:  # A router may look for arguments, and a type's options hold for all calls.
+            route = None
+        options = TaskOptions().replace(
+            **route or {},
+            timeout=task.time_limit or app.conf.task_time_limit or None,
+            on_crash="rerun" if task.acks_late else "fail",
+        )
+        super().__init__(task.name, task.run, options)
+
+    @property
+    def origin(self) -> str:
+        return f"a Celery task in {self.task.__module__}"
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        return bool(self.task.acks_late)
+
+    def route(self, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
+        """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
+        options = {**routing_of(self.task), **chosen}
+        names_only_an_exchange = "queue" not in options and bool(options.keys() & {"exchange", "routing_key"})
+        route = app.amqp.router.route(options, self.task.name, args, kwargs, self.task)
+        queue = route.get("queue")
+        if names_only_an_exchange or queue is None or (queue.exchange and queue.exchange.type == "fanout"):
+            return None
+        return {"queue": belfry_queue(queue.name), "priority": belfry_priority(route.get("priority"))}
+
+    def encode(self, data: Any) -> str:
+        return super().encode(tagged(data) if isinstance(data, Mapping) else data)
+
+    def call(self, data: dict[str, Any]) -> Any:
+        kwargs = untagged(data)
+        message = kwargs.pop(MESSAGE, {})
+        args, kwargs = (message["args"], kwargs) if message else self.place_arguments(kwargs)
+        request = self._request(message.get("headers", {}))
+        with self._quiet_retries() as retries, _soft_time_limit(self._soft_time_limit):
+            result, trouble, *_ = self._tracer(request["id"], args, kwargs, request)
+        error = trouble.retval if trouble else None
+        if isinstance(retry := next(iter(retries), error), exceptions.Retry):
+            raise _postponement(retry, request["headers"]) from retry.exc
+        if isinstance(error, exceptions.Reject) and error.requeue:  # type: ignore[attr-defined]
+            raise Retry(PAUSE_AFTER_REJECT) from error
+        if isinstance(error, exceptions.Ignore):
+            return None
+        if error is not None:
+            raise error
+        return _storable(result)
+
+    @cached_property
+    def _tracer(self) -> Callable[..., Any]:
+        trace: Any = import_module("celery.app.trace")
+        tracer: Callable[..., Any] = trace.build_tracer(self.name, self.task, app=self.task.app)
+        return tracer
+
+    def _request(self, headers: Mapping[str, Any]) -> dict[str, Any]:
+        running = current_task()
+        request_id = str(uuid5(NAMESPACE_OID, f"{running.type}#{running.id}"))
+        return {
+            **headers,
+            "headers": dict(headers),
+            "id": request_id,
+            "root_id": request_id,
+            "task": self.name,
+            "retries": running.attempt - 1,
+            "hostname": socket.gethostname(),
+            "timelimit": (running.options.timeout, self._soft_time_limit),
+            "ignore_result": self.task.ignore_result,
+            "delivery_info": {"exchange": "", "routing_key": running.options.queue},
+            # So `retry` publishes nothing, and Celery leaves the database connection open.
+            "is_eager": True,
+        }
+
+    @contextmanager
+    def _quiet_retries(self) -> Iterator[list[exceptions.Retry]]:
+        """Collect the retries that are asked for with `throw=False`, which the tracer never sees."""
+        retries: list[exceptions.Retry] = []
+        retry = self.task.retry
+
+        def noting(*args: Any, **kwargs: Any) -> exceptions.Retry:
+            retries.append(retry(*args, **kwargs))
+            return retries[-1]
+
+        self.task.retry = noting
+        try:
+            yield retries
+        finally:
+            self.task.retry = retry
+
+
+def message_data(args: Sequence[Any], kwargs: Mapping[str, Any], headers: Mapping[str, Any]) -> Any:
+    """Return the data for a call whose arguments reach the task exactly as a Celery message would."""
+    return tagged({**kwargs, MESSAGE: {"args": args, "headers": headers}})
+
+
+def tagged(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return arguments as plain JSON values, with Celery's tags on a datetime, a Decimal or a UUID."""
+    plain = {}
+    for name, value in data.items():
+        try:
+            plain[name] = celery_json.loads(celery_json.dumps(value), object_hook=dict)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"Celery cannot serialize the argument {name!r}: {error}.") from None
+    return plain
+
+
+def untagged(data: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = celery_json.loads(celery_json.dumps(data))
+    return values
+
+
+def routing_of(holder: object) -> dict[str, Any]:
+    """Return the routing options that are set on a Celery task, or on a row of django-celery-beat."""
+    given = {key: getattr(holder, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
+    return {key: value for key, value in given.items() if value not in (None, "")}
+
+
+def belfry_queue(celery_queue: str) -> str:
+    return DEFAULT_QUEUE if celery_queue == app.conf.task_default_queue else celery_queue
+
+
+def belfry_priority(celery_priority: int | None) -> int:
+    """On Redis Celery serves the lowest number first. Elsewhere, like Belfry, it serves the highest."""
+    if celery_priority and app.connection_for_write().transport.driver_type == "redis":
+        return -celery_priority
+    return celery_priority or 0
+
+
+def _postponement(retry: Any, headers: Mapping[str, Any]) -> Retry:
+    if isinstance(retry.when, datetime):
+        when: datetime | timedelta = maybe_make_aware(retry.when, UTC)
+    else:
+        when = timedelta(seconds=retry.when or 0)
+    return Retry(when, data=retry.sig and message_data(retry.sig.args, retry.sig.kwargs, headers))
+
+
+def _storable(result: Any) -> Any:
+    """A task whose result Celery ignores may return anything, which must not turn it into a failure."""
+    with suppress(InvalidInput):
+        return payloads.decode(payloads.encode(tagged({"result": result})["result"]))
+    return payloads.storable(saferepr(result, SHOWN_RESULT_LENGTH))
+
+
+@contextmanager
+def _soft_time_limit(seconds: float | None) -> Iterator[None]:
+    """Celery's pool would time a whole turn of tasks. This sends the same signal for one of them."""
+    if not seconds or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(signal_number: int, frame: FrameType | None) -> None:
+        if not is_over:
+            raise exceptions.SoftTimeLimitExceeded
+
+    is_over = False
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    earlier = signal.signal(signal.SIGUSR1, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        is_over = True
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def _offer() -> dict[str, Callable[[], registry.TaskType]]:
+    for module in (*maybe_list(app.conf.imports), *maybe_list(app.conf.include)):
+        import_module(module)
+    own = {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
+    return {name: partial(CeleryTaskType, task) for name, task in own.items()}
+
+
+registry.adopters.append(_offer)

@@ -1,0 +1,210 @@
+"""A backend for Django's Tasks API: `django.tasks` from Django 6 on, and django-tasks before that."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from traceback import format_exception
+from typing import TYPE_CHECKING, Any
+
+import django
+from django.db import transaction
+from django.utils import timezone
+
+from tasks_app import conf, payloads, registry
+from tasks_app.engine import control
+from tasks_app.engine.claimed import current_task
+from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.options import TaskOptions
+
+if TYPE_CHECKING or django.VERSION < (6, 0):
+    from django_tasks import base, exceptions, signals, utils
+    from django_tasks.backends.base import BaseTaskBackend
+else:
+    from django.tasks import base, exceptions, signals
+    from django.tasks.backends.base import BaseTaskBackend
+    from django.utils import json as utils
+
+# In a task's data, this key holds what the API knows about a call besides its keyword arguments.
+CALL = "__django__"
+
+Status = base.TaskResultStatus
+if TYPE_CHECKING:
+    Task = base.Task[..., Any]
+    Result = base.TaskResult[Any]
+else:
+    Task, Result = base.Task, base.TaskResult  # Django's own classes take no parameters.
+
+_defined: dict[str, Task] = {}
+
+
+class BelfryBackend(BaseTaskBackend):
+    """`OPTIONS` are task options, such as `attempts` and `timeout`, for every task of the backend."""
+
+    supports_async_task = supports_defer = supports_get_result = supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        self.task_options = TaskOptions().replace(**self.options)
+
+    def validate_task(self, task: Task) -> None:
+        """Django calls this for every task that is defined, which is how a worker comes to know them."""
+        super().validate_task(task)
+        _defined.setdefault(task.module_path, task)
+
+    def enqueue(self, task: Task, args: Any, kwargs: Any) -> Result:
+        self.validate_task(task)
+        args, kwargs = utils.normalize_json(args), utils.normalize_json(kwargs)
+        call = {
+            "args": args,
+            "backend": self.alias,
+            "run_after": task.run_after and task.run_after.isoformat(),
+        }
+        data = payloads.encode({**kwargs, CALL: call})
+        task_id = enqueue(NewTask(task.module_path, data, _options(task, self), run_after=task.run_after))
+        result = _new_result(task, task_id, args, kwargs, timezone.now())
+        transaction.on_commit(partial(signals.task_enqueued.send_robust, type(self), task_result=result))
+        return result
+
+    def get_result(self, result_id: str) -> Result:
+        if not re.fullmatch(r"[0-9]{1,18}", str(result_id)):
+            raise exceptions.TaskResultDoesNotExist(result_id)
+        return _read_result(int(result_id))
+
+
+class DjangoTaskType(registry.TaskType):
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        without_context = partial(task.func, None) if task.takes_context else task.func
+        super().__init__(task.module_path, without_context, _options(task, task.get_backend()))
+
+    @property
+    def origin(self) -> str:
+        return f"a Django task in {self.task.func.__module__}"
+
+    def call(self, data: dict[str, Any]) -> Any:
+        running = current_task()
+        result = _read_result(running.id)
+        task, sender = result.task, type(result.task.get_backend())
+        signals.task_started.send_robust(sender, task_result=result)
+        context = [base.TaskContext(task_result=result)] if task.takes_context else []
+        try:
+            value = utils.normalize_json(task.call(*context, *result.args, **result.kwargs))
+        except BaseException as error:
+            if running.attempt >= running.attempts:
+                errors = [*result.errors, _raised(error)]
+                failed = replace(result, status=Status.FAILED, finished_at=timezone.now(), errors=errors)
+                signals.task_finished.send_robust(sender, task_result=failed)
+            raise
+        signals.task_finished.send_robust(sender, task_result=_succeeded(result, value, timezone.now()))
+        return value
+
+
+def _options(task: Task, backend: BaseTaskBackend) -> TaskOptions:
+    usual = backend.task_options if isinstance(backend, BelfryBackend) else TaskOptions()
+    return usual.replace(queue=task.queue_name, priority=int(task.priority))
+
+
+def _new_result(
+    task: Task, task_id: int, args: Sequence[Any], kwargs: Mapping[str, Any], enqueued_at: datetime
+) -> Result:
+    return base.TaskResult(
+        task=task,
+        id=str(task_id),
+        status=Status.READY,
+        enqueued_at=enqueued_at,
+        started_at=None,
+        last_attempted_at=None,
+        finished_at=None,
+        args=list(args),
+        kwargs=dict(kwargs),
+        backend=task.backend,
+        errors=[],
+        worker_ids=[],
+    )
+
+
+def _read_result(task_id: int) -> Result:
+    live, runs = _find(task_id)
+    row = live or (runs[-1] if runs else None)
+    task_type = row and registry.lookup(row.type)
+    if row is None or not isinstance(task_type, DjangoTaskType):
+        raise exceptions.TaskResultDoesNotExist(str(task_id))
+
+    kwargs = dict(row.data)
+    call = kwargs.pop(CALL, {})
+    args, kwargs = (call["args"], kwargs) if call else task_type.place_arguments(kwargs)
+    task = copy(task_type.task)
+    as_enqueued = {
+        "backend": call.get("backend", task.backend),
+        "queue_name": row.queue,
+        "priority": row.options.get("priority", 0),
+        "run_after": call.get("run_after") and datetime.fromisoformat(call["run_after"]),
+    }
+    # Not by `using`, which would refuse a queue or a priority that Belfry's own faces have given the task.
+    for name, value in as_enqueued.items():
+        object.__setattr__(task, name, value)
+
+    attempts = [(run.started_at, run.worker or "") for run in runs if run.started_at]
+    is_running = isinstance(live, WorkerTask) and live.lock_token is not None
+    if isinstance(live, WorkerTask) and live.lock_time:
+        attempts.append((live.lock_time, live.worker or ""))
+    result = replace(
+        _new_result(task, task_id, args, kwargs, row.create_time),
+        status=Status.RUNNING if is_running else Status.READY,
+        started_at=attempts[0][0] if attempts else None,
+        last_attempted_at=attempts[-1][0] if attempts else None,
+        worker_ids=[worker for _, worker in attempts],
+        errors=[_error(run) for run in runs if run.status not in (RunStatus.SUCCEEDED, RunStatus.POSTPONED)],
+    )
+    if live:
+        return result
+    if runs[-1].status == RunStatus.SUCCEEDED:
+        return _succeeded(result, runs[-1].result, runs[-1].finished_at)
+    return replace(result, status=Status.FAILED, finished_at=runs[-1].finished_at)
+
+
+def _find(task_id: int) -> tuple[WorkerTask | FutureTask | None, list[TaskRun]]:
+    """Return the task's row unless it is over, and its runs. It may move between the looks."""
+    while True:
+        live = WorkerTask.objects.filter(id=task_id).first() or FutureTask.objects.filter(id=task_id).first()
+        runs = list(TaskRun.objects.filter(task_id=task_id).order_by("id"))
+        if runs and runs[-1].final:
+            return None, runs
+        if live or control.status_of(task_id) is control.TaskStatus.UNKNOWN:
+            return live, runs if live else []
+
+
+def _succeeded(result: Result, value: Any, finished_at: datetime) -> Result:
+    succeeded = replace(result, status=Status.SUCCESSFUL, finished_at=finished_at)
+    object.__setattr__(succeeded, "_return_value", value)
+    return succeeded
+
+
+def _error(run: TaskRun) -> base.TaskError:
+    """A run's error starts with the name of the exception, unless Belfry itself ended the attempt."""
+    named = re.match(r"([\w.]+)(:|$)", run.error, re.MULTILINE)
+    path = named[1] if named and f"\n{named[0]}" in run.traceback else "tasks_app.exceptions.TaskFailed"
+    return base.TaskError(
+        exception_class_path=path if "." in path else f"builtins.{path}", traceback=run.traceback or run.error
+    )
+
+
+def _raised(error: BaseException) -> base.TaskError:
+    path = f"{type(error).__module__}.{type(error).__qualname__}"
+    return base.TaskError(exception_class_path=path, traceback="".join(format_exception(error)))
+
+
+def _offer() -> dict[str, Callable[[], registry.TaskType]]:
+    # A task of another backend may reach this one by `using(backend=...)`, in some other process.
+    homes = [name for name in list(sys.modules) if name.endswith(".tasks") or name in conf.IMPORTS.value]
+    members = [member for home in homes for member in vars(sys.modules[home]).values()]
+    found = {member.module_path: member for member in members if issubclass(type(member), base.Task)}
+    return {name: partial(DjangoTaskType, task) for name, task in (_defined | found).items()}
+
+
+registry.adopters.append(_offer)

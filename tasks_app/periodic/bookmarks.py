@@ -1,0 +1,88 @@
+"""Keeping one bookmark for each row, a page of rows at a time, so that no tick grows with the table.
+
+A bookmark that is wrong is only made due. Firing then looks at the row under a lock, and puts it right.
+"""
+
+import time
+from datetime import datetime
+
+from django.db.models.functions import Now
+from django_celery_beat.models import PeriodicTask, PeriodicTasks
+
+from tasks_app.engine import db
+from tasks_app.models import RecurrentTask
+from tasks_app.periodic import timing
+from tasks_app.periodic.timing import KIND
+
+PAGE_ROWS = 500
+LOOK_SECONDS = 0.5
+# `update()` and `bulk_create()` announce nothing, so an idle beat also reads on at this pace.
+PAGE_SECONDS = 2.5
+
+
+class Watcher:
+    """A beat's place in the table. It hurries through every row when django-celery-beat notes a change."""
+
+    def __init__(self) -> None:
+        self._seen_change: datetime | None = None
+        self._after_id = 0
+        self._ends_to_reach = 0
+        self._next_look = self._next_page = 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._ends_to_reach)
+
+    def keep_up(self) -> None:
+        """Do what is due, which is at most one page."""
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + LOOK_SECONDS
+            if (change := PeriodicTasks.last_change()) != self._seen_change:
+                self._seen_change = change
+                self._ends_to_reach = 2 if self._after_id else 1
+        if self._ends_to_reach or now >= self._next_page:
+            self._next_page = now + PAGE_SECONDS
+            owed, self._ends_to_reach = self._ends_to_reach, 0  # After an error there is no hurry.
+            self._after_id = review(self._after_id)
+            self._ends_to_reach = owed if self._after_id else max(owed - 1, 0)
+
+
+def review_all() -> None:
+    after_id = review(0)
+    while after_id:
+        after_id = review(after_id)
+
+
+def review(after_id: int) -> int:
+    """Bring the bookmarks of the next page of rows in step. Return where to go on, or 0 at the end."""
+    page = list(timing.rows().filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
+    last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
+    ours = RecurrentTask.objects.filter(owner_kind=KIND)
+    in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
+    found = in_range.values_list("owner_id", "last_execution_time", "next_execution_time")
+    times = {row_id: (last, following) for row_id, last, following in found}
+
+    if missing := [_new_bookmark(row) for row in page if row.pk not in times]:
+        RecurrentTask.objects.bulk_create(missing, ignore_conflicts=True)
+    if wrong := [row.pk for row in page if row.pk in times and not _is_right(row, *times[row.pk])]:
+        ours.filter(owner_id__in=db.listed(wrong)).update(next_execution_time=Now())
+    if gone := times.keys() - {row.pk for row in page}:
+        # Another beat may have marked a row that is newer than the page.
+        in_range.filter(owner_id__in=db.listed([*filter(None, gone)])).exclude(
+            owner_id__in=PeriodicTask.objects.values("id")
+        ).delete()
+    return last_id
+
+
+def _new_bookmark(row: PeriodicTask) -> RecurrentTask:
+    return RecurrentTask(
+        type="PeriodicTask", name=str(row.pk), owner_kind=KIND, owner_id=row.pk, next_execution_time=Now()
+    )
+
+
+def _is_right(row: PeriodicTask, passed: datetime | None, next_look: datetime | None) -> bool:
+    try:
+        return timing.next_look(row, passed) == next_look
+    except Exception:  # Firing reports a broken schedule once, and then leaves the bookmark without a time.
+        return next_look is None

@@ -1,0 +1,85 @@
+"""Moving the due bookmarks of rows. The row decides what is due; its bookmark only says when to look."""
+
+from datetime import datetime, timedelta
+
+from django_celery_beat.models import PeriodicTask
+
+from tasks_app import notifications
+from tasks_app.engine import db, hooks, recurrence
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.recurrence import Bookmark, Move, Tick
+from tasks_app.periodic import calls, timing
+from tasks_app.periodic.timing import KIND
+
+LOOK_AGAIN = timedelta(seconds=1)
+
+
+@recurrence.source(KIND)
+def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
+    wanted = timing.rows().filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
+    existing = set(wanted.values_list("id", flat=True))
+    # Somebody's open transaction may hold a row, and beat must not wait for it.
+    free = {row.pk: row for row in wanted.select_for_update(of=["self"], skip_locked=True)}
+    before = {row.pk: _progress(row) for row in free.values()}
+    moves = []
+    for bookmark in bookmarks:
+        if row := free.get(bookmark.owner_id):
+            moves.append(_move(row, bookmark, tick))
+        else:
+            again = tick.now + LOOK_AGAIN if bookmark.owner_id in existing else None
+            moves.append(Move(bookmark, bookmark.last_execution_time, again))
+    db.update_rows(
+        PeriodicTask, [_progress(row) for row in free.values() if _progress(row) != before[row.pk]]
+    )
+    return moves
+
+
+def _progress(row: PeriodicTask) -> dict[str, object]:
+    return {name: getattr(row, name) for name in ("id", "enabled", "last_run_at", "total_run_count")}
+
+
+def _move(row: PeriodicTask, bookmark: Bookmark, tick: Tick) -> Move:
+    """Decide for one row, and note on it what django-celery-beat would."""
+    passed = bookmark.last_execution_time
+    if row.enabled and timing.is_spent(row):
+        row.enabled, row.total_run_count = False, 0
+    if not row.enabled or (row.expires and row.expires <= tick.now):
+        row.enabled = False
+        return Move(bookmark, passed, None)
+    try:
+        slot = timing.next_slot(row, passed)
+    except Exception as error:
+        return Move(bookmark, passed, None, [calls.failure_for(row, error)])
+
+    tasks = []
+    if slot and tick.suspended_until and slot <= tick.suspended_until and not (row.one_off or row.clocked_id):
+        passed = tick.suspended_until
+    elif slot and slot <= tick.now:
+        if tick.suspended_until == tick.now:  # It has no later slot, so it waits for the resumption.
+            return Move(bookmark, passed, tick.now + LOOK_AGAIN)
+        tasks = [_task(row, tick.now)]
+        row.last_run_at = passed = tick.now
+        row.enabled, row.total_run_count = (False, 0) if row.one_off else (True, row.total_run_count + 1)
+    return Move(bookmark, passed, timing.next_look(row, passed), tasks)
+
+
+def _task(row: PeriodicTask, now: datetime) -> NewTask:
+    try:
+        return calls.task_for(row, now)
+    except Exception as error:  # Besides the row's own fields, the project's routers have a say.
+        return calls.failure_for(row, error)
+
+
+@hooks.owner(KIND)
+def _ended(endings: list[Outcome]) -> None:
+    """Nothing follows a row's task. It has an owner so that its history and its alerts are the row's."""
+
+
+@notifications.describer(KIND)
+def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
+    rows = PeriodicTask.objects.filter(id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
+    subjects = {
+        row_id: notifications.Subject(row_id, name) for row_id, name in rows.values_list("id", "name")
+    }
+    return {e.task.id: subjects[e.task.owner_id] for e in endings if e.task.owner_id in subjects}

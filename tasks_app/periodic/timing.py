@@ -1,0 +1,104 @@
+"""When a row is due, with the meaning that django-celery-beat gives its fields."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, time, timedelta, tzinfo
+from functools import lru_cache
+from typing import Any
+
+from celery import schedules
+from django.conf import settings
+from django.db.models import QuerySet
+from django_celery_beat.models import PeriodicTask
+
+from tasks_app.celery_tasks import app
+from tasks_app.schedules import Cron, InvalidSchedule
+
+KIND = "periodic"
+
+_INSTANT = timedelta(microseconds=1)
+# Computed again from just after it, a solar event can come out a moment later and so fire twice.
+_SOLAR_MARGIN = timedelta(minutes=1)
+
+
+def rows() -> QuerySet[PeriodicTask]:
+    with_schedules: QuerySet[PeriodicTask] = PeriodicTask.objects.select_related(
+        "interval", "crontab", "solar", "clocked"
+    )
+    return with_schedules
+
+
+def next_look(row: PeriodicTask, passed: datetime | None) -> datetime | None:
+    """Return when the row next needs a beat: to fire, or to be disabled."""
+    if not row.enabled:
+        return None
+    if is_spent(row):
+        return datetime.fromtimestamp(0, UTC)
+    return min(filter(None, (next_slot(row, passed), row.expires)), default=None)
+
+
+def is_spent(row: PeriodicTask) -> bool:
+    """django-celery-beat disables a one-off row only some time after its run."""
+    return bool(row.one_off and row.total_run_count)
+
+
+def next_slot(row: PeriodicTask, passed: datetime | None) -> datetime | None:
+    """Return the first slot after the last run. A stale `save()` cannot undo what the bookmark `passed`."""
+    ran: datetime | None = max(filter(None, (row.last_run_at, passed)), default=None)
+    start: datetime | None = row.start_time
+    if row.clocked_id:
+        moment: datetime = max(row.clocked.clocked_time, start or row.clocked.clocked_time)
+        return moment if row.one_off or not ran or ran < moment else None
+    after = _successor(row)
+    if row.last_run_at is None:
+        if start and (ran is None or ran < start):
+            return _first_from(row, start)
+        return after(max(filter(None, (ran, row.date_changed))) + _margin(row, ran))
+    slot = after((ran or row.last_run_at) + _margin(row, ran))
+    return _first_from(row, start) if slot and start and slot < start else slot
+
+
+def _margin(row: PeriodicTask, ran: datetime | None) -> timedelta:
+    return _SOLAR_MARGIN if row.solar_id and ran else timedelta(0)
+
+
+def _first_from(row: PeriodicTask, start: datetime) -> datetime | None:
+    return start if row.interval_id else _successor(row)(start - _INSTANT)
+
+
+def _successor(row: PeriodicTask) -> Callable[[datetime], datetime | None]:
+    if interval := row.interval:
+        period = timedelta(**{interval.period: interval.every})
+        if period <= timedelta(0):
+            raise InvalidSchedule(f"The interval {interval} is not longer than zero.")
+        return lambda moment: moment + period
+    if crontab := row.crontab:
+        zone = crontab.timezone if getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True) else app.timezone
+        fields = crontab.minute, crontab.hour, crontab.day_of_week, crontab.day_of_month
+        return _crontab(zone, *fields, crontab.month_of_year)
+    if solar := row.solar:
+        return lambda moment: _solar_event(solar.event, solar.latitude, solar.longitude, moment)
+    raise InvalidSchedule("It has no interval, crontab, solar or clocked schedule.")
+
+
+@lru_cache(maxsize=4096)
+def _crontab(zone: tzinfo, *fields: str) -> Callable[[datetime], datetime | None]:
+    """Celery reads the fields. Unlike cron, it wants both the day of the month and the weekday to match."""
+    parsed: Any = schedules.crontab(*fields)
+    sets = (parsed.minute, 60), (parsed.hour, 24), (parsed.day_of_month, 31), (parsed.month_of_year, 12)
+    words = ("*" if len(chosen) == size else ",".join(map(str, sorted(chosen))) for chosen, size in sets)
+    on_any_weekday = Cron(f"{' '.join(words)} *", tz=zone)
+
+    def after(moment: datetime) -> datetime | None:
+        while slot := on_any_weekday.next_after(moment):
+            day = slot.astimezone(zone).date()
+            if day.isoweekday() % 7 in parsed.day_of_week:
+                return slot.astimezone(UTC)
+            moment = datetime.combine(day, time.max.replace(fold=1), zone)
+        return None
+
+    return after
+
+
+def _solar_event(event: str, latitude: float, longitude: float, moment: datetime) -> datetime:
+    sun = schedules.solar(event, latitude, longitude, nowfun=lambda: moment)  # type: ignore[arg-type]
+    return moment + sun.remaining_estimate(moment)

@@ -1,0 +1,199 @@
+"""A project's `@shared_task` functions, run by Belfry without an edit."""
+
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from uuid import UUID
+
+import pytest
+from celery import current_app
+from celery.app.routes import MapRoute
+from django.contrib.auth.models import Group
+from django.core.management import call_command
+from django.utils import timezone
+
+from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry
+from tasks_app.celery_tasks import CeleryTaskType
+from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tests.sample import adopted
+from tests.support import journal
+
+RICH = {"at": datetime(2027, 3, 1, 9, tzinfo=UTC), "sum": Decimal("1.10"), "ids": [UUID(int=7)]}
+
+
+def durable(celery_task):
+    return Task.named(celery_task.name)
+
+
+def statuses(handle):
+    return list(TaskRun.objects.filter(task_id=handle.id).order_by("id").values_list("status", flat=True))
+
+
+def test_datetimes_decimals_and_uuids_arrive_as_they_were(run_due):
+    handle = durable(adopted.reprs).enqueue(1, RICH["sum"], **RICH)
+    jobs.define("rich", steps=[jobs.Call(adopted.reprs, **RICH)])
+    jobs.run("rich")
+    run_due()
+
+    assert handle.wait(0) == [repr((1, RICH["sum"])), repr(RICH)]
+    assert TaskRun.objects.get(owner_kind="job").result == ["()", repr(RICH)]
+
+
+@pytest.mark.once
+def test_schedule_task_takes_a_celery_task(run_due):
+    call_command("schedule_task", adopted.double.name, "--data", '{"amount": 21}')
+    run_due()
+
+    assert TaskRun.objects.values_list("type", "result").get() == (adopted.double.name, 42)
+
+
+@pytest.mark.once
+def test_calls_are_checked_and_limited(db):
+    with pytest.raises(InvalidInput, match="has no argument 'amonut'"):
+        durable(adopted.double).enqueue(amonut=1)
+    with pytest.raises(InvalidInput, match="cannot serialize the argument 'amount'"):
+        durable(adopted.double).enqueue(object())
+    alone = durable(adopted.double).using(maximum_parallel_instances=1)
+    alone.enqueue(1)
+    with pytest.raises(LimitReached):
+        alone.enqueue(2)
+    assert not [name for name in registry.names() if name.startswith("celery.")]
+
+
+@pytest.mark.once
+def test_a_result_that_is_not_json_is_no_failure(run_due):
+    handle = durable(adopted.give_a_model).using(atomic=True).enqueue("staff")
+    run_due()
+
+    assert handle.wait(0) == "<Group: staff>"
+    assert Group.objects.count() == 1
+
+
+@pytest.mark.once
+def test_a_bound_task_has_its_request(run_due):
+    first, second = durable(adopted.describe_request).enqueue_many([{}, {}])
+    run_due()
+
+    seen = first.wait(0)
+    assert (seen["directly"], seen["current"]) == (False, adopted.describe_request.name)
+    assert UUID(seen["id"]) != UUID(second.wait(0)["id"])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("quietly", [False, True])
+def test_retry_keeps_the_task_and_takes_new_arguments(run_due, quietly):
+    handle = durable(adopted.count_down).enqueue(2, quietly=quietly)
+    run_due()
+
+    assert handle.wait(0) == "lift-off"
+    assert statuses(handle) == ["postponed", "postponed", "succeeded"]
+    assert [(each.left, each.retries) for each in journal.entries("count")] == [(2, 0), (1, 1), (0, 2)]
+    assert len({each.id for each in journal.entries("count")}) == 1
+
+
+@pytest.mark.once
+def test_max_retries_ends_with_the_given_error(run_due):
+    handle = durable(adopted.count_down).enqueue(9)
+    run_due()
+
+    assert statuses(handle) == ["postponed", "postponed", "failed"]
+    assert handle.run.error == "KeyError: 'not yet'"
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("by_eta", [False, True])
+def test_a_retry_waits_in_the_database(run_due, by_eta):
+    handle = durable(adopted.come_back_in_an_hour).enqueue(by_eta)
+    run_due()
+
+    wait = FutureTask.objects.get(id=handle.id).execution_time - timezone.now()
+    assert timedelta(minutes=57) < wait <= timedelta(hours=1)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((2,), ["postponed", "postponed", "succeeded"]),
+        ((3,), ["postponed", "postponed", "failed"]),
+        ((1, "ValueError"), ["failed"]),
+    ],
+)
+def test_autoretry_for(run_due, arguments, expected):
+    handle = durable(adopted.flaky).enqueue(*arguments)
+    run_due()
+
+    assert statuses(handle) == expected
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("how", "expected"), [("ignore", "succeeded"), ("requeue", "postponed"), ("reject", "failed")]
+)
+def test_ignore_and_reject(run_due, how, expected):
+    handle = durable(adopted.steer).enqueue(how)
+    run_due()
+
+    assert statuses(handle)[0] == expected
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("ending", ["success", "failure"])
+def test_hooks_and_signals_fire_as_under_celery(run_due, ending):
+    durable(adopted.hooked).enqueue(succeed=ending == "success")
+    run_due()
+
+    assert [entry.name for entry in journal.entries("hook")] == [
+        *("task_prerun", "before_start", "on_retry", "task_retry", "task_postrun"),
+        *("task_prerun", "before_start", f"on_{ending}", f"task_{ending}", "task_postrun"),
+    ]
+
+
+def test_routes_choose_the_queue_and_the_priority(db, backend, monkeypatch):
+    def by_first_argument(name, args, *_, **__):
+        return {"queue": args[0]} if name == adopted.reprs.name else None
+
+    by_pattern = MapRoute({"*.double": {"queue": "sums", "priority": 3}})
+    monkeypatch.setattr(current_app.amqp.router, "routes", [by_first_argument, by_pattern])
+    monkeypatch.setattr(adopted.flaky, "queue", "reports", raising=False)
+
+    routed = CeleryTaskType(adopted.double).options
+    assert (routed.queue, routed.priority) == ("sums", -3 if backend.redis else 3)
+    assert CeleryTaskType(adopted.flaky).options.queue == "reports"
+    assert CeleryTaskType(adopted.note).options.queue == "default"
+    by_argument = CeleryTaskType(adopted.reprs)
+    assert (by_argument.options.queue, by_argument.route(["north"], {})["queue"]) == ("default", "north")
+    assert by_argument.route(["north"], {}, exchange="elsewhere") is None
+
+
+@pytest.mark.once
+def test_a_job_s_step_repeats_after_a_crash_only_with_acks_late(db):
+    for task in (adopted.die_once, adopted.die_once_acking_late):
+        jobs.define(task.__name__, steps=[jobs.Call(task)])
+        jobs.run(task.__name__)
+
+    on_crash = {task.name: task.options.get("on_crash", "rerun") for task in WorkerTask.objects.all()}
+    assert on_crash == {"die_once": "fail", "die_once_acking_late": "rerun"}
+
+
+@pytest.mark.once
+def test_time_limits_and_crashes_on_a_real_worker(cluster):
+    cluster.worker()
+    soft, hard, early, late = (
+        durable(task).enqueue()
+        for task in (
+            adopted.tidy_up_in_time,
+            adopted.overstay,
+            adopted.die_once,
+            adopted.die_once_acking_late,
+        )
+    )
+    atomic = durable(adopted.give_a_model).using(atomic=True).enqueue("staff")
+
+    assert soft.wait(60) == "tidied up"
+    with pytest.raises(TaskFailed, match=r"Timed out after 0\.2 s"):
+        hard.wait(60)
+    with pytest.raises(TaskFailed, match="Worker lost"):
+        early.wait(60)
+    assert late.wait(60) == "survived"
+    assert (len(journal.entries("die")), len(journal.entries("die late"))) == (1, 2)
+    assert atomic.wait(60) == "<Group: staff>"

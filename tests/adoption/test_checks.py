@@ -1,0 +1,102 @@
+"""Each wrong set-up is explained by a system check."""
+
+import pytest
+from celery import Celery
+from django.core.checks import run_checks
+from django.db import connection
+from kombu.transport import memory
+from psycopg import IsolationLevel
+
+from tasks_app import checks, conf
+from tasks_app.beat import Scheduler
+
+
+class OwnScheduler(Scheduler):
+    pass
+
+
+class Mute(memory.Transport):
+    """Like the SQLAlchemy transport, which needs a package that Belfry does not."""
+
+    implements = memory.Transport.implements.extend(exchange_type=frozenset(["direct", "topic"]))
+
+
+class ReplicaRouter:
+    def db_for_read(self, model, **_):
+        return "replica"
+
+
+class NoMigrationRouter:
+    def allow_migrate(self, db, app_label, **_):
+        return app_label != "tasks_app"
+
+
+def found():
+    return {message.id: f"{message.msg} {message.hint}" for message in run_checks(tags=["belfry"])}
+
+
+@pytest.fixture
+def app(monkeypatch):
+    app = Celery(set_as_current=False, fixups=[], broker="memory://")
+    app.conf.beat_scheduler = checks.SCHEDULER
+    monkeypatch.setattr(checks, "app", app)
+    return app
+
+
+def test_a_right_set_up_is_silent(db):
+    assert run_checks(tags=["belfry", "database"], databases=["default"]) == []
+
+
+@pytest.mark.parametrize("scheduler", ["celery.beat:PersistentScheduler", "django", "no.such:Thing"])
+def test_the_wrong_beat_scheduler(app, scheduler):
+    app.conf.beat_scheduler = scheduler
+    assert "CELERY_BEAT_SCHEDULER = 'tasks_app.beat.Scheduler'" in found()["belfry.W001"]
+
+
+@pytest.mark.parametrize("scheduler", ["tasks_app.beat:Scheduler", OwnScheduler])
+def test_other_ways_to_name_the_right_scheduler(app, scheduler):
+    app.conf.beat_scheduler = scheduler
+    assert found() == {}
+
+
+def test_an_unsupported_database(monkeypatch):
+    monkeypatch.setattr(connection, "vendor", "mysql")
+    assert "Use PostgreSQL" in found()["belfry.E002"]
+
+
+@pytest.mark.postgres
+def test_another_isolation_level(db, monkeypatch):
+    with connection.cursor() as cursor:
+        cursor.execute("SET LOCAL default_transaction_isolation = 'repeatable read'")
+    [on_the_server] = run_checks(tags=["database"], databases=["default"])
+    assert (on_the_server.id, "'repeatable read'" in on_the_server.hint) == ("belfry.E003", True)
+
+    monkeypatch.setitem(connection.settings_dict["OPTIONS"], "isolation_level", IsolationLevel.SERIALIZABLE)
+    assert "Remove 'isolation_level'" in found()["belfry.E003"]
+
+
+@pytest.mark.parametrize("router", [ReplicaRouter(), NoMigrationRouter()])
+def test_a_router_that_moves_belfry(settings, router):
+    settings.DATABASE_ROUTERS = [router]
+    assert "off the default database" in found()["belfry.E004"]
+
+
+def test_time_zones_switched_off(settings):
+    settings.USE_TZ = False
+    assert "USE_TZ = True" in found()["belfry.E005"]
+
+
+def test_every_bad_setting_is_named(settings):
+    for name in conf.declared:
+        setattr(settings, name, object())
+    messages = [message.msg for message in run_checks(tags=["belfry"]) if message.id == "belfry.E006"]
+    assert [message.split()[2] for message in messages] == list(conf.declared)
+
+
+@pytest.mark.parametrize(
+    ("transport", "expected"),
+    [("redis", set()), ("pyamqp", set()), (Mute, {"belfry.E007"}), ("pigeon", {"belfry.W002"})],
+)
+def test_the_broker_must_broadcast(app, transport, expected):
+    app.conf.broker_transport = transport
+    assert found().keys() == expected

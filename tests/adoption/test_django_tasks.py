@@ -1,0 +1,111 @@
+"""Belfry as the backend of Django's Tasks API."""
+
+from datetime import timedelta
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import transaction
+from django.utils import timezone
+
+from tasks_app import Task, TaskFailed, TaskHandle
+from tasks_app.models import FutureTask, WorkerTask
+from tests.sample.basics import add
+from tests.sample.django_api import OutOfStock, api, exceptions, own_state, sell, signals, total, total_later
+from tests.support import journal
+
+Status = api.TaskResultStatus
+
+
+def test_a_result_follows_its_task(run_due):
+    result = total.using(queue_name="sums", priority=7).enqueue(1, b=2)
+    result.refresh()
+    assert (result.status, result.attempts, result.started_at) == (Status.READY, 0, None)
+
+    run_due()
+    found = total.get_result(result.id)
+    assert (found.status, found.return_value) == (Status.SUCCESSFUL, {"total": [3, "units"]})
+    assert (found.args, found.kwargs, found.attempts, found.errors) == ([1], {"b": 2}, 1, [])
+    assert (found.task.queue_name, found.task.priority) == ("sums", 7)
+    assert found.enqueued_at <= found.finished_at
+    assert found.started_at == found.last_attempted_at is not None
+
+
+@pytest.mark.once
+def test_priority_and_deferral(run_due):
+    tomorrow = timezone.now() + timedelta(days=1)
+    deferred = total.using(run_after=tomorrow, priority=100).enqueue(100)
+    for priority in (0, -5, 5):
+        total.using(priority=priority).enqueue(priority)
+    run_due()
+
+    assert [entry.a for entry in journal.entries("total")] == [5, 0, -5]
+    assert FutureTask.objects.get().execution_time == tomorrow
+    found = total.get_result(deferred.id)
+    assert (found.status, found.task.run_after) == (Status.READY, tomorrow)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("error", [OutOfStock, ValueError])
+def test_each_failed_attempt_is_an_error(run_due, error):
+    result = sell.enqueue(builtin=error is ValueError)
+    run_due()
+    result.refresh()
+
+    assert (result.status, result.attempts, result.backend) == (Status.FAILED, 2, "patient")
+    assert [each.exception_class for each in result.errors] == [error, error]
+    assert "in sell" in result.errors[0].traceback
+
+
+@pytest.mark.once
+def test_a_cancelled_task_has_failed(db):
+    result = total.enqueue(1)
+    TaskHandle(int(result.id)).cancel()
+    result.refresh()
+
+    assert (result.status, result.errors[0].exception_class) == (Status.FAILED, TaskFailed)
+
+
+@pytest.mark.once
+def test_context_coroutines_and_belfry_s_own_faces(run_due):
+    stateful = own_state.enqueue("a")
+    awaited = async_to_sync(total_later.aenqueue)(1, 2)
+    by_name = Task.named(own_state.module_path).enqueue(label="b")
+    run_due()
+
+    assert own_state.get_result(stateful.id).return_value == ["a", 1, stateful.id, "RUNNING"]
+    assert async_to_sync(total_later.aget_result)(awaited.id).return_value == 3
+    assert by_name.wait(0)[0] == "b"
+
+
+@pytest.mark.once
+def test_signals_and_a_rollback(run_due):
+    heard = []
+
+    def hear(signal, task_result, **_):
+        heard.append((signal, task_result.task.name, task_result.status))
+
+    every = (signals.task_enqueued, signals.task_started, signals.task_finished)
+    for signal in every:
+        signal.connect(hear)
+    with transaction.atomic():
+        total.enqueue(0)
+        transaction.set_rollback(True)
+    assert not WorkerTask.objects.exists()
+    total.enqueue(1)
+    run_due()
+    assert heard == [
+        (signal, "total", s) for signal, s in zip(every, ("READY", "RUNNING", "SUCCESSFUL"), strict=True)
+    ]
+
+    sell.enqueue()
+    run_due()
+    assert [status for signal, _, status in heard[3:] if signal is signals.task_finished] == ["FAILED"]
+
+
+@pytest.mark.once
+def test_what_is_not_a_result(db):
+    for result_id in ("12345678", "abc", "9" * 30, "", str(add.enqueue(1).id)):
+        with pytest.raises(exceptions.TaskResultDoesNotExist):
+            api.default_task_backend.get_result(result_id)
+    with pytest.raises(TypeError):
+        total.enqueue(timezone.now())

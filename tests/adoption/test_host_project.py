@@ -1,0 +1,92 @@
+"""Belfry in a project with its own Celery app, user model, admin site and time zone, behind PgBouncer."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import ROOT
+from tests.support.programs import require
+from tests.support.servers import HOST, Server, free_port
+
+DJANGO = [sys.executable, "-m", "django"]
+CELERY = [sys.executable, "-m", "celery", "-A", "host"]
+
+
+class PgBouncer(Server):
+    """It has fewer connections than clients, and wipes each after every transaction."""
+
+    program = "pgbouncer"
+    ready_message = "process up"
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.postgres = postgres
+
+    def _prepare(self):
+        self.folder.chmod(0o755)
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\nhost = host={HOST} port={self.postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+        )
+
+    def _account(self):
+        return {"user": "nobody"} if os.geteuid() == 0 else {}  # PgBouncer refuses to run as root.
+
+    def _arguments(self):
+        return ["pgbouncer.ini"]
+
+
+def host_environment(database_port, broker_url):
+    return {
+        "DJANGO_SETTINGS_MODULE": "host.settings",
+        "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, ROOT])),
+        "DATABASE_URL": None,
+        "CELERY_BROKER_URL": None,
+        "HOST_DATABASE_PORT": database_port,
+        "HOST_BROKER_URL": broker_url,
+    }
+
+
+@pytest.fixture
+def host(cluster):
+    require(PgBouncer.program)
+    cluster.postgres.execute("CREATE DATABASE host")
+    with PgBouncer(cluster.postgres) as bouncer:
+        yield host_environment(bouncer.port, cluster.redis.url)
+        cluster.close()
+    cluster.postgres.execute("DROP DATABASE host WITH (FORCE)")
+
+
+@pytest.mark.postgres
+def test_two_apps_a_scheduler_and_a_migration_are_all_it_takes(cluster, host):
+    migrated = cluster.run([*DJANGO, "migrate"], env=host)
+    assert (migrated.returncode, migrated.stderr) == (0, "")
+    worker = [*CELERY, "worker", "--concurrency=1", "--queues=shop,billing", "--without-mingle"]
+    services = [cluster.start("worker", worker, host), cluster.start("beat", [*CELERY, "beat"], host)]
+
+    day = cluster.run([*DJANGO, "shell", "--verbosity=0", "--command", "import host.day"], env=host)
+
+    assert day.returncode == 0, day.stderr
+    seen = json.loads(day.stdout)
+    assert seen["orders"] == [500, "billed 5"]
+    assert seen["bills"] == [["billing", {"amount": 5}]]
+    assert (seen["zone"], seen["author"]) == ("Asia/Kolkata", "boss@example.com")
+    assert seen["pages"]["taskrun"]
+    assert all(seen["pages"].values()), day.stderr
+    assert seen["unsuccessful"] == []
+    assert not [service.log for service in services if "Traceback" in service.log]
+
+
+@pytest.mark.once
+def test_a_missing_django_celery_beat_is_explained(cluster):
+    env = {**host_environment(free_port(), "memory://"), "HOST_NEW_APPS": "tasks_app"}
+
+    checked = cluster.run([*DJANGO, "check"], env=env)
+
+    assert "(belfry.E001)" in checked.stderr
+    assert "Add 'django_celery_beat' to INSTALLED_APPS" in checked.stderr

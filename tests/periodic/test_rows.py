@@ -1,0 +1,270 @@
+"""django-celery-beat's rows and CELERY_BEAT_SCHEDULE under Belfry's scheduler."""
+
+import json
+from datetime import timedelta
+from decimal import Decimal
+
+import psycopg
+import pytest
+from celery import current_app
+from celery.schedules import crontab
+from django.db import connection
+from django.db.models import F
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+from django_celery_beat.models import ClockedSchedule, CrontabSchedule, IntervalSchedule, PeriodicTask
+from django_celery_beat.schedulers import ModelEntry
+
+from tasks_app import TaskHandle, jobs, notifications
+from tasks_app.engine import inline, recurrence
+from tasks_app.engine.drain import Drainer
+from tasks_app.models import RecurrentTask, TaskRun, WorkerTask
+from tasks_app.periodic import bookmarks, declared
+from tests.sample import adopted
+from tests.sample.basics import add
+from tests.support import journal
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+
+HOUR = timedelta(hours=1)
+
+
+def hourly():
+    return IntervalSchedule.objects.get_or_create(every=1, period="hours")[0]
+
+
+def overdue(name="row", task=adopted.describe_request.name, **fields):
+    """An hourly row that django-celery-beat last ran five hours ago."""
+    fields = {"interval": hourly(), "last_run_at": timezone.now() - 5 * HOUR, **fields}
+    return PeriodicTask.objects.create(name=name, task=task, **fields)
+
+
+def fire():
+    bookmarks.review_all()
+    recurrence.fire_all_due()
+
+
+def fire_and_run():
+    fire()
+    inline.run_due(Drainer("inline"))
+
+
+def test_missed_slots_fire_once_with_the_row_s_arguments_and_queue():
+    row = overdue(args='[1, "a"]', kwargs='{"b": 2}', headers='{"tenant": "x"}', queue="reports")
+    overdue("recent", last_run_at=timezone.now() - HOUR / 2)
+    fire_and_run()
+    fire_and_run()
+
+    run = TaskRun.objects.get()
+    assert (run.type, run.name, run.queue, run.owner_id) == (row.task, "row", "reports", row.pk)
+    assert (run.result["args"], run.result["kwargs"]) == ([1, "a"], {"b": 2})
+    assert run.result["headers"] == {"tenant": "x", "periodic_task_name": "row"}
+
+
+def test_a_bookmark_that_has_moved_comes_due_again():
+    overdue(interval=IntervalSchedule.objects.create(every=20_000, period="microseconds"))
+    overdue("another")
+
+    wait_until(lambda: fire() or WorkerTask.objects.filter(name="row").count() >= 3)
+
+
+def test_switching_back_or_a_stale_save_repeats_nothing():
+    stale = overdue(total_run_count=4)
+    assert ModelEntry(stale).is_due().is_due
+    fire()
+
+    row = PeriodicTask.objects.get()
+    assert row.total_run_count == 5
+    assert not ModelEntry(row).is_due().is_due
+    assert RecurrentTask.objects.get().next_execution_time == row.last_run_at + HOUR
+
+    stale.save()
+    fire()
+    assert WorkerTask.objects.count() == 1
+
+
+@pytest.mark.once
+def test_a_row_may_name_a_belfry_task():
+    overdue(task=add.type, args="[1]", kwargs='{"b": 2}', queue="celery")
+    fire_and_run()
+
+    assert TaskRun.objects.values_list("result", "queue").get() == (3, "default")
+
+
+def test_one_off_and_clocked_rows_fire_once_and_are_disabled():
+    past, future = (ClockedSchedule.objects.create(clocked_time=timezone.now() + n * HOUR) for n in (-1, 1))
+    overdue("interval", one_off=True)
+    overdue("clocked", one_off=True, interval=None, clocked=past, last_run_at=None)
+    overdue("later", one_off=True, interval=None, clocked=future, last_run_at=None)
+    overdue("ran before the switch", one_off=True, interval=None, clocked=past, total_run_count=1)
+    fire()
+    fire()
+
+    assert sorted(WorkerTask.objects.values_list("name", flat=True)) == ["clocked", "interval"]
+    assert PeriodicTask.objects.get(enabled=True).name == "later"
+
+
+def test_expiry_ends_a_row_and_a_task_that_waited_too_long():
+    overdue("over", expires=timezone.now() - HOUR)
+    overdue("stale", expire_seconds=3600)
+    overdue("patient", expires=timezone.now() + 9 * HOUR)
+    fire()
+    WorkerTask.objects.update(due_time=F("due_time") - 2 * HOUR)
+    fire_and_run()
+
+    assert dict(TaskRun.objects.values_list("name", "status")) == {
+        "stale": "cancelled",
+        "patient": "succeeded",
+    }
+    assert PeriodicTask.objects.get(enabled=False).name == "over"
+
+
+def test_changes_that_announce_nothing_are_followed(monkeypatch):
+    monkeypatch.setattr(bookmarks, "PAGE_ROWS", 2)
+    recently = timezone.now() - HOUR / 2
+    PeriodicTask.objects.bulk_create(
+        PeriodicTask(name=name, task=add.type, args="[1]", interval=hourly(), last_run_at=recently)
+        for name in "abcde"
+    )
+    fire()
+    assert (RecurrentTask.objects.count(), WorkerTask.objects.count()) == (5, 0)
+
+    IntervalSchedule.objects.update(every=10, period="minutes")
+    PeriodicTask.objects.filter(name="a").update(enabled=False)
+    PeriodicTask.objects.filter(name__in="be").delete()
+    fire()
+    assert sorted(WorkerTask.objects.values_list("name", flat=True)) == ["c", "d"]
+    assert RecurrentTask.objects.count() == 3
+
+
+@pytest.mark.once
+def test_a_row_that_was_just_disabled_does_not_fire():
+    overdue()
+    bookmarks.review_all()
+    PeriodicTask.objects.update(enabled=False)
+    recurrence.fire_due()
+
+    assert not WorkerTask.objects.exists()
+
+
+@pytest.mark.once
+def test_an_idle_beat_reads_one_page_and_hurries_only_after_a_change(monkeypatch):
+    for name, value in {"PAGE_ROWS": 2, "LOOK_SECONDS": 0, "PAGE_SECONDS": 3600}.items():
+        monkeypatch.setattr(bookmarks, name, value)
+    rows = [overdue(str(number)) for number in range(7)]
+    watcher = bookmarks.Watcher()
+    for marked in (2, 4, 6, 7):
+        watcher.keep_up()
+        assert (RecurrentTask.objects.count(), watcher.is_behind) == (marked, marked < 7)
+
+    with CaptureQueriesContext(connection) as queries:
+        watcher.keep_up()
+    assert len(queries) == 1
+
+    rows[-1].delete()
+    for _ in range(4):
+        watcher.keep_up()
+    assert RecurrentTask.objects.count() == 6
+
+
+@pytest.mark.once
+def test_a_suspension_skips_slots_but_holds_one_off_rows():
+    overdue("skipped")
+    overdue("held", one_off=True)
+    recurrence.suspend()
+    fire()
+    assert not WorkerTask.objects.exists()
+
+    recurrence.resume()
+    fire()
+    assert WorkerTask.objects.get().name == "held"
+
+
+@pytest.mark.postgres
+def test_a_row_in_somebody_s_transaction_stops_no_other(backend):
+    overdue("held")
+    overdue("free")
+    with psycopg.connect(backend.postgres.url) as other:
+        other.execute("UPDATE django_celery_beat_periodictask SET description = 'x' WHERE name = 'held'")
+        fire()
+        assert WorkerTask.objects.get().name == "free"
+    fire()
+    assert WorkerTask.objects.count() == 2
+
+
+@pytest.mark.once
+def test_a_broken_row_is_on_record_and_stops_no_other():
+    overdue("sound")
+    overdue("json", args="[1,")
+    overdue("shape", kwargs="[1]")
+    overdue("minute", interval=None, crontab=CrontabSchedule.objects.create(minute="61"))
+    overdue("misfit", task=add.type)
+    overdue("shell", task=jobs.Shell.task_type, kwargs='{"command": "true"}')
+    fire_and_run()
+    fire_and_run()
+
+    errors = dict(TaskRun.objects.values_list("name", "error"))
+    assert TaskRun.objects.count() == 6
+    assert errors["sound"] == ""
+    assert errors["json"].startswith("The periodic task 'json' cannot run: Its args are not a JSON list")
+    assert "Its kwargs are not a JSON dict" in errors["shape"]
+    assert "61" in errors["minute"]
+    assert "needs the argument 'a'" in errors["misfit"]
+    assert "only a job may run it" in errors["shell"]
+
+
+@pytest.mark.once
+def test_a_failure_is_mailed_under_the_row_s_name_and_can_be_retried(settings, smtp):
+    settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = ["ops@example.com"]
+    overdue("bad sums", task=adopted.double.name, args="[null]")
+    overdue("good sums", task=adopted.double.name, args="[1]")
+    fire_and_run()
+    notifications.send_pending()
+
+    [mail] = smtp.messages
+    assert "bad sums" in mail["Subject"]
+    assert TaskHandle(TaskRun.objects.get(status="failed").task_id).retry().status == "waiting"
+
+
+@pytest.mark.once
+def test_the_beat_schedule_setting_becomes_rows(monkeypatch):
+    schedule = {
+        "broken": {"task": "x", "schedule": "never"},
+        "nightly": {"task": "x", "schedule": crontab("0", "3"), "options": {"queue": "q", "expires": 1.5}},
+        "often": {"task": adopted.reprs.name, "schedule": 3600, "args": (Decimal("1.5"),)},
+    }
+    monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_SCHEDULE", schedule)
+    declared.store_beat_schedule()
+    PeriodicTask.objects.filter(name="often").update(date_changed=timezone.now() - 2 * HOUR)
+    declared.store_beat_schedule()  # A restart does not postpone the first run.
+    fire_and_run()
+
+    nightly = PeriodicTask.objects.get(name="nightly")
+    assert (nightly.crontab.hour, nightly.queue, nightly.expire_seconds) == ("3", "q", 2)
+    assert TaskRun.objects.get(name="often").result == ["(Decimal('1.5'),)", "{}"]
+    assert PeriodicTask.objects.count() == 2
+
+
+@pytest.mark.postgres
+def test_two_beats_fire_each_slot_once_and_publish_what_is_unknown(cluster):
+    cluster.worker(queues="celery")
+    cluster.beat()
+    cluster.beat()
+    for number in range(30):
+        overdue(f"row {number}", adopted.note.name, args=json.dumps([f"row {number}"]))
+    overdue("foreign", "other.project.task", args="[1]", queue="theirs", expire_seconds=600)
+    second = IntervalSchedule.objects.create(every=1, period="seconds")
+    overdue("pulse", adopted.note.name, args='["pulse"]', interval=second)
+
+    journal.wait_for("pulse", 2)
+    wait_until(lambda: TaskRun.objects.exclude(name="pulse").count() >= 31)
+
+    fired = sorted(entry.event for entry in journal.entries() if entry.event != "pulse")
+    assert fired == sorted(f"row {number}" for number in range(30))
+    assert set(PeriodicTask.objects.exclude(name="pulse").values_list("total_run_count", flat=True)) == {1}
+    with current_app.connection_for_read() as broker, broker.SimpleQueue("theirs", no_ack=True) as queue:
+        message = queue.get(timeout=30)
+    assert (message.headers["task"], message.payload[0]) == ("other.project.task", [1])
+    assert message.headers["id"] == TaskRun.objects.get(name="foreign").result
+    assert message.headers["expires"]

@@ -1,0 +1,129 @@
+"""Celery tasks as a project had them before Belfry."""
+
+import os
+import signal
+import threading
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import celery
+from celery import shared_task, signals
+from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+from django.contrib.auth.models import Group
+
+from tests.support import journal
+
+
+@shared_task
+def reprs(*args, **kwargs):
+    return [repr(args), repr(kwargs)]
+
+
+@shared_task
+def double(amount: Decimal):
+    return amount * 2
+
+
+@shared_task
+def give_a_model(name):
+    return Group.objects.create(name=name)
+
+
+@shared_task(bind=True)
+def describe_request(self, *args, **kwargs):
+    request = self.request
+    facts = {"id": request.id, "headers": request.headers, "directly": request.called_directly}
+    return {**facts, "args": args, "kwargs": kwargs, "current": celery.current_task.name}
+
+
+@shared_task(bind=True, max_retries=2)
+def count_down(self, left, quietly=False):
+    journal.note("count", left=left, retries=self.request.retries, id=self.request.id)
+    if left:
+        self.retry(args=[left - 1], countdown=0, exc=KeyError("not yet"), throw=not quietly)
+    return "lift-off"
+
+
+@shared_task(bind=True)
+def come_back_in_an_hour(self, by_eta):
+    eta = datetime.now(UTC) + timedelta(hours=1)
+    raise self.retry(eta=eta) if by_eta else self.retry(countdown=3600)
+
+
+@shared_task(autoretry_for=(ConnectionError,), max_retries=2, default_retry_delay=0)
+def flaky(failures, kind="ConnectionError"):
+    journal.note("flaky")
+    if len(journal.entries("flaky")) <= failures:
+        raise {"ConnectionError": ConnectionError, "ValueError": ValueError}[kind]("no luck")
+    return "at last"
+
+
+@shared_task(bind=True)
+def steer(self, how):
+    if not self.request.retries:
+        raise {"ignore": Ignore(), "requeue": Reject("busy", requeue=True), "reject": Reject("bad")}[how]
+
+
+@shared_task(soft_time_limit=0.05, time_limit=150)
+def tidy_up_in_time():
+    try:
+        threading.Event().wait(120)
+    except SoftTimeLimitExceeded:
+        return "tidied up"
+
+
+@shared_task(time_limit=0.2)
+def overstay():
+    journal.wait_at("never")
+
+
+def _die_once(event):
+    journal.note(event)
+    if len(journal.entries(event)) == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "survived"
+
+
+@shared_task
+def die_once():
+    return _die_once("die")
+
+
+@shared_task(acks_late=True)
+def die_once_acking_late():
+    return _die_once("die late")
+
+
+class Hooked(celery.Task):
+    def before_start(self, *_):
+        journal.note("hook", name="before_start")
+
+    def on_success(self, *_):
+        journal.note("hook", name="on_success")
+
+    def on_retry(self, *_):
+        journal.note("hook", name="on_retry")
+
+    def on_failure(self, *_):
+        journal.note("hook", name="on_failure")
+
+
+@shared_task(base=Hooked, bind=True)
+def hooked(self, succeed):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return 1 / succeed
+
+
+def _note_signal(signal, sender, **_):
+    if sender.name == hooked.name:
+        journal.note("hook", name=signal.name)
+
+
+for _name in ("prerun", "postrun", "success", "retry", "failure"):
+    getattr(signals, f"task_{_name}").connect(_note_signal)
+
+
+@shared_task
+def note(event):
+    journal.note(event)

@@ -1,0 +1,39 @@
+"""Tasks of Django's Tasks API."""
+
+import django
+
+from tests.support import journal
+
+if django.VERSION < (6, 0):
+    import django_tasks as api
+    from django_tasks import exceptions, signals
+else:
+    from django import tasks as api
+    from django.tasks import exceptions, signals
+
+__all__ = ["api", "exceptions", "signals"]
+
+
+class OutOfStock(Exception):
+    pass
+
+
+@api.task
+def total(a, b=0):
+    journal.note("total", a=a)
+    return {"total": (a + b, "units")}
+
+
+@api.task
+async def total_later(a, b):
+    return a + b
+
+
+@api.task(takes_context=True)
+def own_state(context, label):
+    return [label, context.attempt, context.task_result.id, context.task_result.status]
+
+
+@api.task(backend="patient")
+def sell(builtin=False):
+    raise ValueError("bad order") if builtin else OutOfStock("none left")
