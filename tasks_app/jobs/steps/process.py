@@ -32,8 +32,9 @@ class Output:
         self._kept = bytearray()
         self._lock = threading.Lock()
         self.size = 0
-        self.reader = threading.Thread(target=self._read, args=[descriptor], daemon=True)
-        self.reader.start()
+        # Not the thread's `join`: once that is interrupted, Python takes the thread for finished.
+        self.ended = threading.Event()
+        threading.Thread(target=self._read, args=[descriptor], daemon=True).start()
 
     def _read(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb", buffering=0) as stream:
@@ -42,6 +43,7 @@ class Output:
                     self.size += len(chunk)
                     self._kept += chunk
                     del self._kept[self._edge : -self._edge]
+        self.ended.set()
 
     def text(self) -> str:
         with self._lock:
@@ -133,14 +135,14 @@ def _follow(process: subprocess.Popen[bytes], output: Output, task: ClaimedTask)
         _stop(process, output)
         raise
     finally:
-        output.reader.join(PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
+        output.ended.wait(PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
         task.output = output.text()
     return process.returncode
 
 
 def _ends_soon(process: subprocess.Popen[bytes], output: Output) -> bool:
-    if output.reader.is_alive():
-        output.reader.join(PUBLISH_SECONDS)
+    if not output.ended.is_set():
+        output.ended.wait(PUBLISH_SECONDS)
     else:
         with suppress(subprocess.TimeoutExpired):
             process.wait(PUBLISH_SECONDS)
@@ -159,7 +161,7 @@ def _stop(process: subprocess.Popen[bytes], output: Output) -> None:
     patience = conf.STOP_GRACE.value / 4
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGTERM)
-        output.reader.join(patience)
+        output.ended.wait(patience)
         with suppress(subprocess.TimeoutExpired):
             process.wait(patience)
         os.killpg(process.pid, signal.SIGKILL)
