@@ -1,6 +1,6 @@
 from django.urls import re_path
 
-from tasks_app.http import control, monitoring
+from tasks_app.http import control, job_views, monitoring
 
 app_name = "belfry"
 
@@ -9,4 +9,6 @@ urlpatterns = [
     re_path(r"^\.Node/?$", control.control, name="control"),
     re_path(r"^healthz/?$", monitoring.healthz, name="healthz"),
     re_path(r"^metrics/?$", monitoring.metrics, name="metrics"),
+    re_path(r"^jobs/instances/?$", job_views.instances, name="job_instances"),
+    re_path(r"^jobs/status/?$", job_views.status, name="job_status"),
 ]

@@ -1,8 +1,10 @@
 """Jobs: named, versioned lists of steps with a schedule. Every face changes them through these verbs."""
 
 from tasks_app.jobs import firing as firing
+from tasks_app.jobs import records
 from tasks_app.jobs.agents import define_agent
 from tasks_app.jobs.definitions import activate, deactivate, define, define_many, delete, get, restore, update
+from tasks_app.jobs.records import read_all_active
 from tasks_app.jobs.runs import cancel, get_run, resume, run, wait
 from tasks_app.jobs.status import JobStatus, statuses
 from tasks_app.jobs.steps import (
@@ -39,6 +41,8 @@ __all__ = [
     "delete",
     "get",
     "get_run",
+    "read_all_active",
+    "records",
     "restore",
     "resume",
     "run",

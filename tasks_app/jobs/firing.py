@@ -39,9 +39,8 @@ class DueJob(NamedTuple):
 
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> None:
     for job_id, version in Job.objects.filter(pk=bookmark.owner_id).values_list("id", "version"):
-        _flag(
-            job_id, version, f"The slot at {bookmark.next_execution_time} could not fire: {error!r}", tick.now
-        )
+        cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
+        runs.report_fault(_flag(job_id, version, cause, tick.now))
 
 
 @recurrence.source(JOB, on_fault=_could_not_fire)
@@ -91,7 +90,7 @@ class _Firing:
             cause = (
                 str(error) if isinstance(error, InvalidInput) else f"The job's steps are damaged: {error!r}"
             )
-            _flag(job.id, job.version, cause, self._now)
+            reporting.damaged(_flag(job.id, job.version, cause, self._now))
             return Move(bookmark, bookmark.last_execution_time, None)
         plan = self._plan(schedule, job.missed, bookmark.next_execution_time)
         self._skipped += [Skip(job.id, job.version, stretch) for stretch in plan.skipped]
@@ -151,13 +150,12 @@ class _Firing:
         return tasks
 
 
-def _flag(job_id: int, version: int, cause: str, now: datetime) -> None:
+def _flag(job_id: int, version: int, cause: str, now: datetime) -> JobRun:
     error = payloads.storable(cause, edge=1000)
     Job.objects.filter(pk=job_id).update(last_status=Status.FAILED, last_error=error)
-    failure = JobRun.objects.create(
+    return JobRun.objects.create(
         job_id=job_id, version=version, status=Status.FAILED, error=error, finished_at=now
     )
-    reporting.damaged(failure)
 
 
 def _first_task(job: DueJob, run_id: int) -> NewTask:

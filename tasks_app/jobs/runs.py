@@ -5,12 +5,13 @@ from typing import Any
 
 from django.db import transaction
 
+from tasks_app import notifications
 from tasks_app.engine import control, db, hooks, recurrence
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.handle import wait_for
-from tasks_app.jobs import definitions, fields, launch, reporting, versions
+from tasks_app.jobs import definitions, fields, launch, versions
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
 from tasks_app.models.job_runs import JobRunQuerySet
@@ -93,7 +94,16 @@ def end_abandoned(among: JobRunQuerySet) -> None:
             each.started_at, each.finished_at = each.started_at or each.triggered_at, db.now()
             _finish(jobs[each.job_id], each)
             if each.status == Status.FAILED:
-                reporting.damaged(each)
+                report_fault(each)
+
+
+def report_fault(run: JobRun) -> None:
+    """Report a failure that no step's outcome stands for."""
+    job = run.job
+    subject = notifications.Subject(
+        key=job.pk, name=job.name, recipients=job.notify, tenant_id=job.tenant_id, run=run
+    )
+    notifications.report_failure(JOB, subject, run.error)
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:

@@ -1,0 +1,81 @@
+"""manage.py jobs."""
+
+import json
+from io import StringIO
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from tasks_app import jobs
+from tasks_app.models import Job, Tenant
+from tests.sample.resumable import fail_once
+from tests.support.jobs import STEPS, work
+
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.once]
+
+
+def manage(*args):
+    out = StringIO()
+    call_command("jobs", *map(str, args), stdout=out, stderr=out)
+    return out.getvalue()
+
+
+def test_listing_showing_and_switching(clock):
+    assert manage("list") == "There are no jobs.\n"
+    job = jobs.define("nightly", schedule="0 3 * * *", steps=[jobs.Shell("backup.sh")])
+    own = jobs.define(str(job.pk), steps=STEPS, tenant=Tenant.objects.create(name="acme"))
+
+    assert "waiting  At 03:00 every day (UTC)  2027-01-05 03:00:00 UTC" in manage("list")
+    assert [each["id"] for each in json.loads(manage("list", "--tenant", "acme", "--json"))] == [own.pk]
+    assert manage("show", "nightly") == manage("show", job.pk) == manage("show", job.uuid)
+    assert json.loads(manage("show", job.pk, "--json"))["steps"] == ["backup.sh"]
+    assert json.loads(manage("show", job.pk, "--tenant", "acme", "--json"))["id"] == own.pk
+    assert manage("deactivate", "nightly") == "The job 'nightly' is inactive.\n"
+    assert "next run is at 2027-01-05 03:00:00 UTC" in manage("activate", "nightly")
+    jobs.update(job, schedule="@hourly")
+    assert "03:00" in manage("restore", "nightly", 1)
+    assert len(manage("versions", "nightly").splitlines()) == 6
+    with pytest.raises(CommandError, match="Did you mean 'nightly'"):
+        manage("delete", "nighly")
+    with pytest.raises(CommandError, match="no job"):
+        manage("delete", job.uuid, "--tenant", "acme")
+    manage("delete", "nightly")
+    assert list(Job.objects.all()) == [own]
+
+
+def test_history_shows_runs_and_skipped_slots(clock):
+    jobs.define("job", schedule="* * * * *", steps=STEPS)
+    clock.fire_at("12:05")
+    work()
+
+    run, skipped = json.loads(manage("history", "job", "--json"))
+
+    assert (run["status"], skipped["skip_reason"], skipped["skipped_slots"]) == ("succeeded", "missed", 4)
+    assert len(manage("history", "job", "--limit", 1).splitlines()) == 2
+    assert "No worker serves the queue 'default'" in manage("run", "job")
+    assert "Cancelled run" in manage("cancel", run["id"] + 1)
+    with pytest.raises(CommandError, match="over already"):
+        manage("cancel", run["id"])
+
+
+def test_a_damaged_job_can_still_be_shown():
+    jobs.define("job", steps=STEPS)
+    Job.objects.update(schedule="nonsense", steps=7)
+
+    assert manage("show", "job").count("damaged") == 2
+
+
+def test_waiting_for_a_run_shows_its_output_and_fails_with_it(cluster):
+    job = jobs.define("job", steps=[jobs.Shell("echo hello"), jobs.Call(fail_once)])
+    cluster.worker(concurrency=1)
+
+    failed = cluster.manage("jobs", "run", "job", "--wait")
+
+    assert (failed.returncode, "hello" in failed.stdout, "The first time" in failed.stderr) == (1, True, True)
+    manage("resume", job.runs.get().pk, "--wait")
+    steps = json.loads(manage("output", job.runs.get().pk, "--json"))["steps"]
+    assert [(step["step"], step["status"]) for step in steps] == [
+        (1, "succeeded"),
+        (2, "failed"),
+        (2, "succeeded"),
+    ]
