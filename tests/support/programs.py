@@ -2,7 +2,12 @@ import pytest
 
 from tests.support.servers import find_program
 
-DEBIAN_PACKAGES = {"postgres": "postgresql", "initdb": "postgresql", "ip": "iproute2"}
+DEBIAN_PACKAGES = {
+    "postgres": "postgresql",
+    "initdb": "postgresql",
+    "ip": "iproute2",
+    "systemd-analyze": "systemd",
+}
 
 
 def require(program):
