@@ -5,7 +5,6 @@ messages and hooks. Both send `messages` as tasks, whose endings `progress` turn
 write to the `store`. What cannot be decided on the spot goes to the `router`.
 """
 
-from tasks_app.workflows import reporting as reporting
 from tasks_app.workflows import router as router
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.handle import WorkflowHandle

@@ -13,7 +13,7 @@ from tasks_app.engine import claimed, db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.options import checked_label, checked_queue
-from tasks_app.workflows import items, locks, logs, messages, store, views
+from tasks_app.workflows import items, locks, logs, messages, reporting, store, views
 from tasks_app.workflows.mailbox import Delivery
 from tasks_app.workflows.messages import Envelope, Message
 from tasks_app.workflows.store import Status
@@ -117,7 +117,8 @@ class Documents:
                     "Job %r was not saved: %s.", key, self._obstacle(run) if run else "it is unknown"
                 )
                 return None
-            run.message, run.status = message, status or run.status
+            run.message = message
+            reporting.set_status(run, status, messages.type_for(self.name))
             store.save([run], db.now())
         return self._make_current(run)
 

@@ -18,7 +18,7 @@ from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry, TaskCancelled, TaskFailed
 from tasks_app.handle import TaskHandle
-from tasks_app.models import RunStatus
+from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.options import TaskOptions, checked_queue
 from tasks_app.workflows import locks, logs, mailbox, messages, store
 from tasks_app.workflows.documents import Documents
@@ -223,30 +223,33 @@ class JobQueue(Documents):
     def _finish_processing(self, msg: Any) -> dict[str, Any] | None:
         """Save, unlock, reply and acknowledge, all in the transaction that ends the message's task."""
         desk = self._desk
-        step = None if desk.stopped else desk.envelope.step
+        step, reply_to = desk.envelope.step, desk.envelope.reply_to
         if not isinstance(msg, dict):
-            if step and desk.locked:
+            if step and desk.locked and not desk.stopped and self._stored_status() not in WorkflowRun.OVER:
                 raise JobFailed(f"The hook of the step {step!r} neither returned the message nor stopped.")
             return self._acknowledge(None)
         if msg.get("error"):
             self.log(f"ERROR: {msg['error']}")
-        reply_to = desk.envelope.reply_to
         if (awaited := messages.part(msg, "meta").get("wait_for")) and (desk.stopped or not reply_to):
             self.log(f"waiting for {awaited}")
         status = msg.pop("status", None)
         run_id = desk.locked.get(messages.job_id(msg) or "")
-        has_failed = status == Status.FAILED or bool(step and msg.get("error"))
-        if run_id and desk.envelope.step and has_failed:
-            self.update_job(msg)
-            raise JobFailed(str(msg.get("error") or "Its hook marked the job as failed."))
-        if step and run_id:
-            messages.log_worker(msg, step)  # The router goes by the log, whatever this worker's habits.
+        if run_id and step:
+            if Status.FAILED in (status, self._stored_status()) or (msg.get("error") and not desk.stopped):
+                status = Status.FAILED  # The step stays out of the log, so that resuming repeats it.
+            else:
+                messages.log_worker(msg, step)  # The router goes by the log, whatever this worker's habits.
         elif run_id and self.log_worker_enabled:
             self.log_worker(msg)
         else:
             run_id = None
         message = messages.checked(msg) if run_id else msg
         return self._acknowledge(Verdict(message, run_id, status and str(status), reply_to, desk.stopped))
+
+    def _stored_status(self) -> str | None:
+        """The status of the job that was received, which its hook may have set."""
+        received = store.named(self.jobqueue_db, messages.job_id(self._desk.envelope.message))
+        return received.values_list("status", flat=True).first()
 
     def _acknowledge(self, verdict: Verdict | None) -> dict[str, Any] | None:
         result = verdict.as_result() if verdict else None

@@ -17,7 +17,7 @@ from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions
-from tasks_app.workflows import locks, messages, steps, store
+from tasks_app.workflows import locks, messages, reporting, steps, store
 from tasks_app.workflows.flow import WAIT_KEYS
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Envelope, Verdict
 from tasks_app.workflows.store import Status
@@ -173,7 +173,7 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict
         progress.touch(run)
         run.message = verdict.message
         if not was_cancelled:
-            run.status = verdict.status or run.status
+            reporting.set_status(run, verdict.status, ending.task.type)
     if was_cancelled:
         return
     if ending.status is RunStatus.CANCELLED:
@@ -181,6 +181,8 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict
             progress.end(run, Status.CANCELLED)
     elif ending.status is not RunStatus.SUCCEEDED:
         _failed(progress, run, ending, blame_run=True)
+    elif run.status == Status.FAILED and verdict and verdict.reply_to == ROUTER:
+        progress.end(run, Status.FAILED)
     elif verdict and verdict.reply_to == ROUTER and verdict.save_to and not verdict.stopped:
         progress.advance(run)
     elif run.meta.get("wait_for") and run.status not in WorkflowRun.OVER and not _replies(verdict):

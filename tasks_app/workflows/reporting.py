@@ -4,8 +4,17 @@ from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.notifications import Subject, describer
+from tasks_app.notifications import Subject, describer, report_failure
 from tasks_app.workflows import steps
+
+NO_REASON = "It was marked as failed, with no error given."
+
+
+def set_status(run: WorkflowRun, status: str | None, by: str) -> None:
+    """Set a status that a user's code chose. No task fails with it, so `failed` is reported here."""
+    if status == WorkflowRun.Status.FAILED and run.status != status:
+        report_failure(WORKFLOW, _subject(run, by), run.error or NO_REASON)
+    run.status = status or run.status
 
 
 @describer(WORKFLOW)
@@ -13,20 +22,20 @@ def _describe(endings: list[Outcome]) -> dict[int, Subject]:
     owners = db.listed([ending.task.owner_id or 0 for ending in endings])
     runs = {run.pk: run for run in WorkflowRun.objects.filter(pk__in=owners).defer("message")}
     return {
-        ending.task.id: _subject(run, ending)
+        ending.task.id: _subject(run, ending.task.type)
         for ending in endings
         if (run := runs.get(ending.task.owner_id or 0))
     }
 
 
-def _subject(run: WorkflowRun, ending: Outcome) -> Subject:
+def _subject(run: WorkflowRun, otherwise: str) -> Subject:
     # Senders choose the names of unknown workflows, and each name would bring its own share of mail.
-    name = run.workflow if run.workflow in steps.plans else ending.task.type
+    name = run.workflow if run.workflow in steps.plans else otherwise
     return Subject(
         key=name,
         name=name,
         command=f"step {run.step} of job {run.key}" if run.step else f"job {run.key}",
         run=run,
         started_at=run.created_at,
-        run_succeeded=run.status == WorkflowRun.Status.DONE or not run.workflow,
+        run_succeeded=run.status == WorkflowRun.Status.DONE,
     )

@@ -83,6 +83,12 @@ def bill(message):
             raise ValueError("It broke.")
         case "forget":
             return None
+        case "give up":
+            billing.job_failed(message | {"error": "No credit."})
+            return None
+        case "mark failed":
+            message["error"] = "No credit."
+            billing.job_failed(message)
         case "finish":
             message["status"] = "done"
     return message

@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 
 from tasks_app import InvalidInput
 from tasks_app.exceptions import NotFound
-from tasks_app.models import WorkflowRun
+from tasks_app.models import Notification, WorkflowRun
 from tasks_app.workflows import JobQueue, views
 
 pytestmark = pytest.mark.django_db
@@ -105,6 +105,7 @@ def test_an_update_replaces_the_message_and_takes_any_status(jobs):
         assert update(replacement) == jobs.get_job(key)
         assert (jobs.job["status"], jobs.job["message"]) == (status, replacement)
         assert WorkflowRun.objects.unfinished().exists() != is_over
+    assert "So what." in Notification.objects.get().body
 
 
 def test_an_update_overwrites_neither_a_locked_job_nor_a_newer_one(jobs):
@@ -156,7 +157,7 @@ def test_views_find_by_exactly_the_key_and_follow_updates(jobs):
 
 
 def test_a_new_view_covers_older_documents_and_a_broken_one_harms_none(jobs):
-    old = jobs.create_job(message())
+    old = jobs.create_job(message(order=1))
     jobs.view("by_status", lambda document: [document["status"]])
     jobs.view("broken", lambda document: 1 / 0)
 

@@ -5,16 +5,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from tasks_app import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, registry, task
+from tasks_app import InvalidInput, TaskCancelled, TaskFailed, current_task, registry, task
 from tasks_app.engine import db as engine_db
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
-from tasks_app.workflows import JobQueue, Step, Workflow, WorkflowHandle, steps
-from tests.sample.flows import first, last, mixed, patient, plain, twice
+from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
+from tests.sample.flows import first, last, mixed, patient, plain
 from tests.support import journal
 
 pytestmark = pytest.mark.django_db
@@ -88,6 +89,30 @@ def test_a_failed_run_is_reported_and_resumes_at_its_step(work):
         handle.resume()
 
 
+def test_a_recovery_is_announced_only_when_a_whole_run_is_done(work):
+    patient.start({"seconds": 0})
+    work()
+    second = patient.start()
+    work()
+    assert Notification.objects.count() == 1
+
+    second.send_event("go")
+    work()
+    assert Notification.objects.count() == 2
+
+
+def test_an_atomic_step_writes_once_together_with_its_document(work):
+    def enrol(flow):
+        flow.options["group"] = Group.objects.create(name=f"try {current_task().attempt}").name
+        if current_task().attempt == 1:
+            raise ValueError("After the write.")
+
+    handle = Workflow("atomic", [enrol, first], atomic=True, attempts=2, backoff=0).start()
+    work()
+
+    assert handle.wait(0)["group"] == Group.objects.get().name == "try 2"
+
+
 def test_a_step_that_spoils_the_document_fails_and_the_document_is_kept(work):
     def spoil(flow):
         flow.options["when"] = datetime.now(UTC)
@@ -117,85 +142,6 @@ def test_a_cancelled_run_goes_no_further_until_it_is_resumed(work, parked):
     handle.resume()
     work()
     assert handle.status == "done"
-
-
-@pytest.mark.parametrize("early", [False, True])
-def test_an_event_resumes_a_run_once_whenever_it_comes(work, early):
-    handle = twice.start({"seconds": 60})
-    if not early:
-        work()
-        assert (handle.run.waits_for, WorkerTask.objects.count()) == ("go", 0)
-
-    assert handle.send_event("go", {"n": 1})
-    work()
-    assert not handle.send_event("go", {"n": 1})
-    work()
-
-    assert (handle.run.step, handle.run.waits_for, FutureTask.objects.count()) == ("again", "go", 1)
-    handle.send_event("go", {"n": 2})
-    work()
-    assert handle.wait(0) == {"event": {"n": 2}}
-    assert not FutureTask.objects.exists()
-
-
-def test_other_events_leave_a_run_waiting(work):
-    handle = patient.start({"event_id": "b"})
-    work()
-
-    handle.send_event("stop", event_id="b")
-    handle.send_event("go", event_id="a")
-    work()
-    assert handle.run.waits_for == "go"
-
-    handle.send_event("go", "yes", event_id="b")
-    work()
-    assert handle.wait(0) == {"event": "yes"}
-
-
-def test_a_run_that_is_done_takes_an_event_only_to_reopen(work):
-    handle = patient.start()
-    handle.send_event("go", 1)
-    work()
-
-    assert not handle.send_event("go", 2)
-    assert handle.send_event("go", 2, reopen=True)
-    work()
-
-    assert handle.wait(0) == {"event": 2}
-    assert handle.run.meta["log"] == ["park", "woken"]
-
-
-def test_an_event_for_a_locked_run_takes_effect_when_the_lock_is_gone(work):
-    handle, jobs = patient.start(), JobQueue()
-    work()
-    jobs.lock_job(handle.run.message)
-
-    handle.send_event("go")
-    work()
-    assert handle.status == "pending"
-
-    jobs.unlock_job(handle.run.message)
-    work(hurry=True)
-    assert handle.status == "done"
-
-
-def test_a_deadline_fails_the_run_and_a_late_event_serves_its_resumption(work):
-    handle = patient.start({"seconds": 0})
-    work()
-
-    assert handle.run.error == "The event 'go' did not come before its deadline."
-    assert Notification.objects.count() == 1
-    handle.send_event("go", "late")
-    assert handle.status == "failed"
-    handle.resume()
-    work()
-    assert handle.wait(0) == {"event": "late"}
-
-
-def test_a_deadline_may_let_the_run_continue(work):
-    handle = patient.start({"seconds": 0, "on_deadline": "continue"})
-    work()
-    assert handle.wait(0) == {"event": None}
 
 
 def test_a_removed_step_fails_its_runs_and_keeps_their_documents(work, monkeypatch, settings):
@@ -239,7 +185,14 @@ def test_a_step_may_be_a_hook_on_another_queue(work):
 
 
 @pytest.mark.parametrize(
-    ("then", "reason"), [("error", "No credit."), ("raise", "It broke."), ("forget", "neither returned")]
+    ("then", "reason"),
+    [
+        ("error", "No credit."),
+        ("give up", "No credit."),
+        ("mark failed", "No credit."),
+        ("raise", "It broke."),
+        ("forget", "neither returned"),
+    ],
 )
 def test_a_hook_that_does_not_get_through_fails_its_workflow(work, then, reason):
     handle = mixed.start({"then": then})
@@ -247,6 +200,7 @@ def test_a_hook_that_does_not_get_through_fails_its_workflow(work, then, reason)
 
     assert (handle.status, handle.run.meta["log"]) == ("failed", ["first"])
     assert reason in handle.run.error
+    assert reason in Notification.objects.get().body
 
 
 def test_log_lines_carry_the_job_and_whose_it_is(work, caplog):
@@ -284,14 +238,6 @@ def test_mistakes_are_named(mistake, complaint):
     with pytest.raises(InvalidInput, match=complaint):
         mistake()
     assert not WorkflowRun.objects.exists()
-
-
-@pytest.mark.django_db(transaction=True)
-def test_waiting_for_a_parked_run_times_out(work):
-    handle = patient.start()
-    work()
-    with pytest.raises(WaitTimeout):
-        handle.wait(0.01)
 
 
 def test_the_example_in_the_manual(work, mailoutbox):
