@@ -56,6 +56,8 @@ mixed = Workflow("mixed", steps=[first, Step("bill", queue="billing"), last])
 def relay_step(index):
     def step(flow):
         journal.note("enter", run=flow.id, step=index)
+        if flow.meta.get("priority"):
+            journal.wait_at("relay")
         time.sleep(0.002)
         flow.options["trail"].append(index)
         journal.note("leave", run=flow.id, step=index)

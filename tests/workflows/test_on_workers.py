@@ -44,16 +44,19 @@ while not answers.empty():
 
 def test_workflows_finish_in_order_while_workers_are_killed_and_the_broker_is_emptied(cluster, backend):
     workers = [cluster.worker(env=IMPATIENT) for _ in range(2)]
-    handles = relay.start_many({"trail": []} for _ in range(300))
+    handles = relay.start_many({"trail": []} for _ in range(299))
 
     os.kill(journal.wait_for("enter", 150)[-1].pid, signal.SIGKILL)
     journal.wait_for("enter", 400)
     workers[0].kill()
     backend.empty_broker()
     journal.wait_for("enter", 700)
+    # It waits at a gate, so that one step is sure to be cut short however quick the workers are.
+    handles.append(relay.start({"trail": []}, priority="high"))
+    wait_until(lambda: any(entry.run == handles[-1].id for entry in journal.entries()))
     workers[1].kill()
     backend.empty_broker()
-    assert WorkflowRun.objects.unfinished().exists()
+    journal.open_gate("relay")
     cluster.worker(env=IMPATIENT)
 
     assert [handle.wait(120) for handle in handles] == [{"trail": [0, 1, 2, 3, 4]}] * 300
