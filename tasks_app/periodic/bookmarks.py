@@ -60,13 +60,18 @@ def review(after_id: int) -> int:
     last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
     ours = RecurrentTask.objects.filter(owner_kind=KIND)
     in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
-    found = in_range.values_list("owner_id", "last_execution_time", "next_execution_time")
-    times = {row_id: (last, following) for row_id, last, following in found}
+    found = in_range.values_list("owner_id", "name", "last_execution_time", "next_execution_time")
+    names = {row_id: name for row_id, name, _, _ in found}
+    times = {row_id: (last, following) for row_id, _, last, following in found}
 
     if missing := [_new_bookmark(row) for row in page if row.pk not in times]:
         RecurrentTask.objects.bulk_create(missing, ignore_conflicts=True)
-    if wrong := [row.pk for row in page if row.pk in times and not _is_right(row, *times[row.pk])]:
+    marked = [row for row in page if row.pk in times]
+    if wrong := [row.pk for row in marked if not _is_right(row, *times[row.pk])]:
         ours.filter(owner_id__in=db.listed(wrong)).update(next_execution_time=Now())
+    for row in marked:
+        if names[row.pk] != _label(row):
+            ours.filter(owner_id=row.pk).update(name=_label(row))
     if gone := times.keys() - {row.pk for row in page}:
         # Another beat may have marked a row that is newer than the page.
         in_range.filter(owner_id__in=db.listed([*filter(None, gone)])).exclude(
@@ -77,8 +82,13 @@ def review(after_id: int) -> int:
 
 def _new_bookmark(row: PeriodicTask) -> RecurrentTask:
     return RecurrentTask(
-        type="PeriodicTask", name=str(row.pk), owner_kind=KIND, owner_id=row.pk, next_execution_time=Now()
+        type="PeriodicTask", name=_label(row), owner_kind=KIND, owner_id=row.pk, next_execution_time=Now()
     )
+
+
+def _label(row: PeriodicTask) -> str:
+    """The id keeps it unique while rows trade names."""
+    return f"{row.name[:170]} (#{row.pk})"
 
 
 def _is_right(row: PeriodicTask, passed: datetime | None, next_look: datetime | None) -> bool:

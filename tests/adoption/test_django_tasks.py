@@ -109,3 +109,14 @@ def test_what_is_not_a_result(db):
             api.default_task_backend.get_result(result_id)
     with pytest.raises(TypeError):
         total.enqueue(timezone.now())
+
+
+@pytest.mark.postgres
+def test_on_a_real_worker(cluster):
+    cluster.worker(concurrency=1)
+    result = own_state.enqueue("far")
+    TaskHandle(int(result.id)).wait(60)
+    result.refresh()
+
+    assert result.return_value == ["far", 1, result.id, "RUNNING"]
+    assert result.worker_ids[0].startswith("worker0@test")

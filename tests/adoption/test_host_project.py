@@ -75,6 +75,8 @@ def test_two_apps_a_scheduler_and_a_migration_are_all_it_takes(cluster, host):
     seen = json.loads(day.stdout)
     assert seen["orders"] == [500, "billed 5"]
     assert seen["bills"] == [["billing", {"amount": 5}]]
+    assert seen["in the result backend"]
+    assert seen["rows"] == ["celery.backend_cleanup", "hourly", "pulse"]
     assert (seen["zone"], seen["author"]) == ("Asia/Kolkata", "boss@example.com")
     assert seen["pages"]["taskrun"]
     assert all(seen["pages"].values()), day.stderr

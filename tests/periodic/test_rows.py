@@ -131,11 +131,11 @@ def test_changes_that_announce_nothing_are_followed(monkeypatch):
     assert (RecurrentTask.objects.count(), WorkerTask.objects.count()) == (5, 0)
 
     IntervalSchedule.objects.update(every=10, period="minutes")
-    PeriodicTask.objects.filter(name="a").update(enabled=False)
+    PeriodicTask.objects.filter(name="a").update(enabled=False, name="off")
     PeriodicTask.objects.filter(name__in="be").delete()
     fire()
     assert sorted(WorkerTask.objects.values_list("name", flat=True)) == ["c", "d"]
-    assert RecurrentTask.objects.count() == 3
+    assert sorted(each.name.split()[0] for each in RecurrentTask.objects.all()) == ["c", "d", "off"]
 
 
 @pytest.mark.once

@@ -6,6 +6,7 @@ from django.contrib import admin
 from django.contrib.auth import get_user_model
 from django.test import Client
 from django.urls import reverse
+from django_celery_beat.models import PeriodicTask
 
 from host.shop import tasks
 from tasks_app import TaskHandle, jobs
@@ -24,7 +25,7 @@ billed = TaskHandle(int(client.get("/order/5/").content)).wait(60)
 jobs.define("nightly", schedule=Cron("0 3 * * *"), steps=[jobs.Call(tasks.note, event="job")], by=boss)
 jobs.run("nightly")
 journal.wait_for("job")
-wait_until(TaskRun.objects.filter(name="pulse", status="succeeded").exists)
+pulse_id = wait_until(TaskRun.objects.filter(name="pulse", status="succeeded").first).result
 
 tasks.churn.enqueue_many([{}] * 20)
 journal.wait_for("churn", 40)
@@ -40,8 +41,10 @@ pages = {
 seen = {
     "orders": [refused.status_code, billed],
     "bills": list(TaskRun.objects.filter(type=tasks.bill.name).values_list("queue", "data")),
+    "in the result backend": tasks.own_id.AsyncResult(pulse_id).result == pulse_id,
+    "rows": sorted(PeriodicTask.objects.values_list("name", flat=True)),
     "zone": Job.objects.get(name="nightly").schedule["tz"],
-    "author": JobVersion.objects.get().modified_by,
+    "author": JobVersion.objects.get(name="nightly").modified_by,
     "pages": {
         name: page.status_code == 200 and b"The back office" in page.content for name, page in pages.items()
     },

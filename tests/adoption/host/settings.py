@@ -44,10 +44,10 @@ DATABASES = {
     }
 }
 
-CELERY_BROKER_URL = os.environ["HOST_BROKER_URL"]
+CELERY_BROKER_URL = CELERY_RESULT_BACKEND = os.environ["HOST_BROKER_URL"]
 CELERY_TASK_DEFAULT_QUEUE = "shop"
 CELERY_TASK_ROUTES = {"host.shop.tasks.bill": {"queue": "billing"}}
-CELERY_BEAT_SCHEDULE = {"pulse": {"task": "host.shop.tasks.note", "schedule": 1, "args": ["pulse"]}}
+CELERY_BEAT_SCHEDULE = {"pulse": {"task": "host.shop.tasks.own_id", "schedule": 1}}
 
 # All that Belfry asks for.
 INSTALLED_APPS += os.environ.get("HOST_NEW_APPS", "tasks_app django_celery_beat").split()

@@ -9,6 +9,11 @@ def note(event):
     journal.note(event)
 
 
+@shared_task(bind=True)
+def own_id(self):
+    return self.request.id
+
+
 @shared_task
 def bill(amount):
     return f"billed {amount}"
