@@ -63,7 +63,7 @@ def _take_parameters(request: HttpRequest) -> QueryDict:
     except (BadRequest, MultiPartParserError, SuspiciousOperation):
         raise InvalidInput("The parameters are too many, too long or not form data in UTF-8.") from None
     finally:
-        request.GET = request.POST = QueryDict()  # type: ignore[assignment]
+        request.GET = request.POST = QueryDict()
         request.META["QUERY_STRING"] = ""
         request.META.update(dict.fromkeys(request.META.keys() & {"RAW_URI", "REQUEST_URI"}, request.path))
 
@@ -125,4 +125,4 @@ def _log(user: Any, subject: Model, done: str) -> None:
     if apps.is_installed("django.contrib.admin"):
         from django.contrib.admin.models import CHANGE, LogEntry
 
-        LogEntry.objects.log_actions(user.pk, [subject], CHANGE, message)  # type: ignore[arg-type]
+        LogEntry.objects.log_actions(user.pk, [subject], CHANGE, message)
