@@ -2,8 +2,11 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
+admin.site.site_header = admin.site.site_title = "Belfry"
+admin.site.site_url = None
+
 urlpatterns = [
-    path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("", RedirectView.as_view(pattern_name="admin:app_list"), {"app_label": "tasks_app"}),
     path("admin/", admin.site.urls),
     path("", include("tasks_app.http.urls")),
 ]

@@ -77,7 +77,7 @@ def check_steps(request: HttpRequest, steps: Sequence[Mapping[str, Any]]) -> Non
 
 def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:
     user: Any = request.user
-    LogEntry.objects.log_actions(user.pk, rows, flag, message)  # type: ignore[arg-type]
+    LogEntry.objects.log_actions(user.pk, rows, flag, message)
 
 
 def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:

@@ -23,7 +23,7 @@ from tasks_app.templatetags.belfry_admin import badge, when
 
 
 class Read(Choice):
-    title = parameter_name = "read"
+    title, parameter_name = "state", "read"
     conditions = {"no": ("Unread", Q(read_at=None)), "yes": ("Read", ~Q(read_at=None))}
 
 
@@ -60,16 +60,17 @@ class NotificationAdmin(BelfryAdmin):
 
     @admin.display
     def mail(self, row: Notification) -> str:
-        return format_html(
-            "{} {}", badge(row.delivery, row.get_delivery_display()), brief(row.delivery_error)
-        )
+        state = badge(row.delivery, row.get_delivery_display())
+        if row.delivery == Notification.Delivery.NOT_MAILED:
+            return format_html('<span title="{}">{}</span>', row.delivery_error, state)
+        return format_html("{} {}", state, brief(row.delivery_error))
 
     @operation("Mark as read", done="Marked as read", offered=lambda row: not row.read_at, together=True)
     def mark_read(self, request: HttpRequest, rows: list[Notification]) -> None:
         Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = {"title": "Inbox", "may_test": self._may_test(request)}
+        context = {"may_test": self._may_test(request)}
         return super().changelist_view(
             request, context | {"is_mail_configured": notifications.is_mail_configured()}
         )

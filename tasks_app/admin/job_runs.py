@@ -73,7 +73,7 @@ class JobRunAdmin(BelfryAdmin):
         jobs.resume(run)
 
     @operation(
-        "Retry from the start", done="Retried", offered=lambda run: run.finished_at and run.job.is_active
+        "Run the job again", done="Repeated", offered=lambda run: run.finished_at and run.job.is_active
     )
     def run_again(self, request: HttpRequest, run: JobRun) -> None:
         jobs.run(run.job, by=request.user)

@@ -92,7 +92,7 @@ class WindowedChangeList(ChangeList):
         searches = bool(self.query) and not self.model_admin.is_indexed_search(self.query)
         if cursor is None or not (searches or any(not each.is_indexed for each in in_use)):
             return rows
-        candidates = self.root_queryset
+        candidates: Any = self.root_queryset
         for each in in_use:
             if each.is_indexed:
                 candidates = each.queryset(request, candidates)

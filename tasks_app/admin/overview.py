@@ -91,7 +91,7 @@ class Overview:
             tiles.append(Tile("Failing jobs", _tally(failing), list_url("job", state="failing"), is_bad=True))
         if "Notification" in self.pages:
             unread = Notification.objects.visible_to(self.request.user).unread()
-            tiles.append(Tile("Unread in the inbox", _tally(unread), list_url("notification", read="no")))
+            tiles.append(Tile("Unread notifications", _tally(unread), list_url("notification", read="no")))
         return tiles
 
     def charts(self) -> list[Chart]:
@@ -114,7 +114,7 @@ class Overview:
         if not self.is_operator:
             bookmarks = bookmarks.filter(owner_id__in=self._jobs.values("id"))
         first = list(bookmarks.order_by("next_execution_time").values_list("owner_id", flat=True)[:ROWS])
-        soonest = self._jobs.filter(id__in=first).with_next_run().order_by("next_run_at")
+        soonest = self._jobs.filter(id__in=first).with_next_run().order_by("next_run_at", "name")
         return [(job, wording.schedule(job.schedule)) for job in soonest]
 
     def summaries(self) -> list[tuple[Any, list[list[str]]]]:

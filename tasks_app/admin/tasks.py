@@ -24,6 +24,7 @@ ATTEMPTS_SHOWN = 50
 # The index of unsuccessful runs serves only a query that repeats its condition.
 UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
 FAILED = UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
+BY_CALL = [linked("queue"), linked("type"), linked("name")]
 OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
 
 
@@ -90,7 +91,7 @@ class TaskPages(BelfryAdmin):
 
 class LiveTaskPages(TaskPages):
     actions = ["cancel"]
-    list_filter: Any = [linked("queue"), linked("type"), linked("name")]
+    list_filter = BY_CALL
 
     @operation("Cancel", done="Cancelled", confirm=True, together=True)
     def cancel(self, request: HttpRequest, tasks: list[WorkerTask | FutureTask]) -> None:
@@ -119,7 +120,7 @@ class WorkerTaskAdmin(LiveTaskPages):
         column("due_time", "due", when),
         column("lock_time", "taken", when),
     ]
-    list_filter = [State, *LiveTaskPages.list_filter, linked("worker")]
+    list_filter = [State, *BY_CALL, linked("worker")]
     ordering = ["-id"]
     scan_by = "id"
 
@@ -169,7 +170,7 @@ class TaskRunAdmin(TaskPages):
         column("duration", "duration", duration),
         column("error", "error", brief),
     ]
-    list_filter = [Outcome, *LiveTaskPages.list_filter, linked("since", "finished_at__gte", indexed=True)]
+    list_filter = [Outcome, *BY_CALL, linked("since", "finished_at__gte", indexed=True)]
     ordering = ["-finished_at", "-id"]
     scan_by = "finished_at"
 

@@ -44,7 +44,7 @@ def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, bac
 
     assert listening_addresses(up) == {(HOST, up.port), (HOST, up.flower_port)}
     assert User.objects.get(username="admin", is_superuser=True).check_password(admin_password)
-    assert open_url(f"http://{HOST}:{up.port}/").url.endswith("/admin/login/?next=/admin/")
+    assert open_url(f"http://{HOST}:{up.port}/").url.endswith("/admin/login/?next=/admin/tasks_app/")
     assert open_url(f"http://{HOST}:{up.port}/static/admin/css/base.css").status == 200
     with pytest.raises(HTTPError, match="401"):
         open_url(flower.url)

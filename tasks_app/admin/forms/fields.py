@@ -10,6 +10,7 @@ import msgspec
 from django import forms
 from django.core.exceptions import ValidationError
 
+from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
 from tasks_app.masking import MASK
 from tasks_app.schedules.parsing import format_duration, parse_duration
@@ -25,19 +26,19 @@ def refusals_as_errors() -> Iterator[None]:
 
 def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
     """Put the stored secrets back wherever the typed value still has the mask that it was shown with."""
-    if typed == shown:
+    if as_json(typed) == as_json(shown):
         return stored
     if typed == MASK:
         raise ValidationError("A masked value cannot be moved to another place. Type it again.")
     if isinstance(typed, dict):
-        before, seen = (each if isinstance(shown, dict) else {} for each in (stored, shown))
+        before, seen = (stored, shown) if isinstance(shown, dict) else ({}, {})
         return {key: unmasked(item, before.get(key), seen.get(key)) for key, item in typed.items()}
     if isinstance(typed, list):
         # An item may have moved, so it keeps its secrets only if it is unchanged.
         untouched = list(zip(stored, shown, strict=True)) if isinstance(shown, list) else []
         items = []
         for item in typed:
-            origin = next((pair for pair in untouched if pair[1] == item), None)
+            origin = next((pair for pair in untouched if as_json(pair[1]) == as_json(item)), None)
             if origin:
                 untouched.remove(origin)
             items.append(unmasked(item, *origin or (None, None)))
@@ -67,6 +68,7 @@ class Text(forms.CharField):
 class Structured(forms.Field):
     """A value that is typed as text. The initial value is the value itself."""
 
+    hint = "As JSON."
     widget = text_area()
 
     def write(self, value: Any) -> str:
@@ -82,7 +84,7 @@ class Structured(forms.Field):
         return _Typed(data or "")
 
     def prepare_value(self, value: Any) -> str:
-        return value if isinstance(value, _Typed) else "" if value in (None, [], {}) else self.write(value)
+        return value if isinstance(value, _Typed) else "" if value is None else self.write(value)
 
     def to_python(self, value: Any) -> Any:
         with refusals_as_errors():
@@ -94,6 +96,8 @@ class _Typed(str):
 
 
 class Lines(Structured):
+    hint = "One on each line."
+
     def write(self, value: list[str]) -> str:
         return "\n".join(value)
 
@@ -102,6 +106,8 @@ class Lines(Structured):
 
 
 class Pairs(Lines):
+    hint = "One NAME=value on each line."
+
     def write(self, value: Any) -> str:
         return "\n".join(f"{name}={item}" for name, item in value.items())
 
@@ -130,18 +136,15 @@ def field_for(kind: Any, value: Any, *, multiline: bool = False, **common: Any) 
         widget = text_area(3) if multiline or "\n" in (value or "") else None
         return Text(widget=widget, strip=widget is None and (value or "") == (value or "").strip(), **common)
     if kind is bool:
-        return forms.BooleanField(**common | {"required": False})
+        return forms.BooleanField(required=False, label=common["label"], help_text=common["help_text"])
     if kind in (int, float) and value != MASK:
         return (forms.IntegerField if kind is int else forms.FloatField)(**common)
     if get_origin(kind) is Literal and all(isinstance(each, str) for each in get_args(kind)):
         return forms.ChoiceField(choices=[(each, each) for each in get_args(kind)], **common)
-    for fitting, field, hint in (
-        (list[str], Lines, "One on each line."),
-        (dict[str, str], Pairs, "NAME=value."),
-    ):
-        if kind == fitting and (not value or _survives(field(), value)):
-            return field(**common | {"help_text": f"{common['help_text']} {hint}"})
-    return Structured(**common | {"help_text": f"{common['help_text']} As JSON."})
+    plain = {list[str]: Lines, dict[str, str]: Pairs}.get(kind)
+    field = (plain if plain and (not value or _survives(plain(), value)) else Structured)(**common)
+    field.help_text = f"{field.help_text} {field.hint}"
+    return field
 
 
 def _survives(field: Structured, value: Any) -> bool:

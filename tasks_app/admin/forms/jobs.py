@@ -14,6 +14,7 @@ from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.jobs import fields
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
+from tasks_app.jobs.steps import SQL, Command, Shell
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
@@ -82,7 +83,8 @@ class JobForm(forms.Form):
 
     def blank_steps(self) -> list[StepForm]:
         """A step of each kind that the user may write, for the page to copy."""
-        return [StepForm(NEW_KEY, kind) for kind in [CALL, *kinds] if access.may_write(self.request, [kind])]
+        offered = dict.fromkeys([CALL, Shell.task_type, Command.task_type, SQL.task_type, *kinds])
+        return [StepForm(NEW_KEY, kind) for kind in offered if access.may_write(self.request, [kind])]
 
     def clean(self) -> None:
         parts: list[Any] = [self.schedule, self.options, *self.steps]
@@ -95,7 +97,7 @@ class JobForm(forms.Form):
 
     def save(self) -> Job:
         typed = self.cleaned_data
-        definition = {
+        definition: dict[str, Any] = {
             **{name: typed[name] for name in (*COLUMNS, "expected_version", "comment")},
             "schedule": self.schedule.cleaned_data,
             "steps": [step.to_json() for step in self.steps],
@@ -105,4 +107,5 @@ class JobForm(forms.Form):
         }
         if self.job:
             return jobs.update(self.job, **definition)
-        return jobs.define(**definition | {"expected_version": 0}, tenant=typed.get("tenant") or None)
+        definition |= {"expected_version": 0, "tenant": typed.get("tenant") or None}
+        return jobs.define(**definition)

@@ -15,7 +15,7 @@ from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
 from tasks_app.schedules.parsing import parse_time, parse_zone
 
 LISTS = "lists"
-KINDS = {
+KINDS: dict[type[Schedule], str] = {
     Cron: "By a cron expression",
     Every: "At an interval",
     Calendar: "By the calendar",

@@ -17,6 +17,7 @@ from tasks_app.jobs.steps.base import Step, kinds
 from tasks_app.masking import masked
 
 CALL = "call"
+LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}
 
 
 class KindForm(forms.Form):
@@ -31,7 +32,7 @@ class KindForm(forms.Form):
                 types[own.name],
                 shown[own.name],
                 multiline=own.metadata.get("multiline", False),
-                label=own.metadata.get("label"),
+                label=own.metadata.get("label", LABELS.get(own.name)),
                 help_text=own.metadata.get("help", ""),
                 required=own.default is MISSING and own.default_factory is MISSING,
             )
@@ -64,6 +65,7 @@ class AgentForm(KindForm):
         super().__init__(kind, posted, stored, prefix)
         self.fields["model"].widget.attrs["list"] = f"{prefix}-models"
         self.fields["task"].widget.attrs["list"] = "task-types"
+        self.order_fields(["model", "criteria", "exclude"])
         self.models = sorted(model._meta.label for model in apps.get_models())
         show_by_choice(self, "action", {"update": ["changes"], "call": ["task", "arguments"]})
 

@@ -1,0 +1,169 @@
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from html import unescape
+
+import pytest
+from django.contrib.auth.models import Group
+
+from tasks_app import jobs
+from tasks_app.masking import MASK
+from tasks_app.models import Job
+from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once
+from tests.sample.admin_pages import sign_in
+from tests.sample.basics import add, echo
+from tests.support.pages import form_of, post, read
+
+pytestmark = pytest.mark.once
+
+START = datetime(2090, 3, 1, 9, 0, 0, 500, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Ring(jobs.Step, type="tests.ring"):
+    bell: str
+    times: int = 1
+    muffled: bool = True
+    api_key: str = ""
+    pattern: list[float] = field(default_factory=list)
+
+
+def save(client, job, **changes):
+    path = f"job/{job.pk}/edit/"
+    typed = {name.replace("__", "-"): value for name, value in changes.items()}
+    return unescape(post(client, path, form_of(client, path) | typed).text)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        Cron("30 2 * * 1-5", tz="Europe/Berlin", end=START),
+        Every(90.5, start=START),
+        Calendar(START.replace(tzinfo=None), "weekly", 2, ["mon", "sat"], tz="Asia/Tokyo"),
+        Once(START),
+        Autorun("web1"),
+        Manual(),
+    ],
+    ids=lambda schedule: schedule.kind,
+)
+def test_saving_an_untouched_schedule_changes_nothing(admin_client, schedule):
+    job = jobs.define("nightly", schedule=schedule, steps=[jobs.Call(add, a=1)])
+
+    assert "Nothing was changed" in save(admin_client, job)
+
+
+def test_saving_untouched_steps_changes_nothing(admin_client):
+    steps = [
+        jobs.Shell(" a\n\nb ", env={"DB_PASSWORD": "p", "X": " two\nlines"}, stdin="\n", timeout=0.25),
+        jobs.Command("check", args=["", "--tag x"]),
+        jobs.SQL("SELECT 1"),
+        jobs.NatsPublish("a.b", body=[]),
+        jobs.GenericAgent("auth.Group", {"name": "x"}, "update", changes={"name": "y"}),
+        jobs.Call(sign_in, user="é\0", password=["p"]).using(
+            name="n", atomic=False, backoff=0, max_running=None
+        ),
+        Ring("tenor", muffled=False, api_key="k", pattern=[1.5]),
+    ]
+    job = jobs.define("all", steps=steps, description="a\nb", notify="a@b.org", queue="q", origin="settings")
+
+    assert "Nothing was changed" in save(admin_client, job)
+
+
+def test_a_secret_survives_edits_and_moves_but_goes_to_no_other_task(admin_client):
+    steps = [
+        jobs.Call(sign_in, user="ada", password="hunter2", extra=1),
+        jobs.Shell("date", env={"TOKEN": "t"}),
+    ]
+    job = jobs.define("login", steps=steps)
+
+    moved = f'{{"value": {{"password": "{MASK}"}}}}'
+    assert "Type it again" in save(admin_client, job, step__0__type=echo.type, step__0__arguments=moved)
+    save(
+        admin_client,
+        job,
+        steps=["1 belfry.shell", "0 call"],
+        step__0__arguments=f'{{"user": "bob", "password": "{MASK}", "extra": true}}',
+        step__1__env=f"TOKEN={MASK}\r\nLANG = C\r\n",
+    )
+
+    shell, call = jobs.get(job).steps
+    assert shell["data"]["env"] == {"TOKEN": "t", "LANG": "C"}
+    assert call["data"] == {"user": "bob", "password": "hunter2", "extra": True}
+    assert call["data"]["extra"] is True
+
+
+@pytest.mark.parametrize(
+    ("typed", "complaint"),
+    [
+        ({"schedule__expression": "61 * * * *"}, "minute"),
+        ({"schedule__tz": "Europe/Berln"}, "Europe/Berlin"),
+        ({"schedule__kind": "every", "schedule__interval": "1 month"}, "Months and years vary"),
+        ({"schedule__kind": "calendar"}, "This field is required"),
+        ({"step__0__arguments": "{'a': 1}"}, "JSON is malformed"),
+        ({"step__0__arguments": "[1]"}, "needs a mapping"),
+        ({"step__0__arguments": '{"c": 1}'}, "has no argument 'c'"),
+        ({"step__0__type": "add"}, f"Did you mean '{add.type}'"),
+        ({"options__0__queue": "a b"}, "holds a space"),
+        ({"steps": []}, "at least one step"),
+        ({"notify": "100%"}, "'100%' is not a mail address"),
+        ({"name": "other"}, "exists already"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_stored(admin_client, typed, complaint):
+    job, _ = (jobs.define(name, schedule="@daily", steps=[jobs.Call(add, a=1)]) for name in ("one", "other"))
+
+    page = save(admin_client, job, description="Still here", **typed)
+
+    assert 'role="alert">' in page
+    assert complaint in page
+    assert "Still here" in page
+    assert jobs.get(job).version == 1
+
+
+def test_it_refuses_to_overwrite_another_edit_or_another_job(admin_client):
+    job = jobs.define("nightly", steps=[jobs.Call(add, a=1)])
+    form = form_of(admin_client, f"job/{job.pk}/edit/")
+    jobs.update(job, description="Theirs")
+
+    assert "at version 2, not 1" in post(admin_client, f"job/{job.pk}/edit/", form).text
+    assert "exists already" in post(admin_client, "job/add/", form | {"expected_version": 2}).text
+    assert "at version 2, not 1" in post(admin_client, f"job/{job.pk}/restore/1/from/1/").text
+    assert jobs.get(job).description == "Theirs"
+
+
+def test_versions_tell_what_changed_and_can_be_restored(admin_client):
+    job = jobs.define("nightly", schedule=Cron("0 3 * * *", "UTC"), steps=[jobs.Call(add, a=1)])
+    save(admin_client, job, schedule__expression="0 4 * * *", reason="common.correction", comment="Too early")
+
+    page = read(admin_client, f"job/{job.pk}/history/")
+    for text in "-At 03:00 every day", "+At 04:00 every day", "Corrected a mistake: “Too early”", "by admin":
+        assert text in page
+
+    post(admin_client, f"job/{job.pk}/restore/1/from/2/")
+    assert (jobs.get(job).version, jobs.get(job).schedule) == (3, job.schedule)
+
+
+def test_deleting_keeps_the_history(admin_client):
+    run = jobs.run(jobs.define("nightly", steps=[jobs.Call(add, a=1)]))
+
+    assert "Delete nightly?" in read(admin_client, f"job/{run.job_id}/delete/")
+    post(admin_client, f"job/{run.job_id}/delete/", {"post": "yes"})
+
+    assert not Job.objects.exists()
+    assert "nightly (deleted)" in read(admin_client, f"jobrun/{run.pk}/change/")
+
+
+def test_an_agent_is_previewed_and_scheduled_by_lists(admin_client):
+    Group.objects.bulk_create(Group(name=name) for name in ("old one", "old two", "new"))
+    form = form_of(admin_client, "job/add/agent/") | {"key": "first", "step-first-model": "auth.Group"}
+    assert "Criteria: This field is required" in post(admin_client, "job/preview/matches/", form).text
+
+    form["step-first-criteria"] = '{"name__startswith": "old"}'
+    preview = post(admin_client, "job/preview/matches/", form).text
+    assert "2 rows match" in preview
+    assert "old two" in preview
+
+    form |= {"name": "tidy", "step-first-action": "delete", "step-first-changes": "left over"}
+    form |= {"schedule-minutes": [0, 30], "schedule-hours": [4], "schedule-weekdays": [0, 1]}
+    post(admin_client, "job/add/agent/", form)
+    assert jobs.get("tidy").schedule["expression"] == "0,30 4 * * 1,7"
+    assert Group.objects.count() == 3

@@ -1,0 +1,6 @@
+from tasks_app import task
+
+
+@task
+def sign_in(user, password, extra=None):
+    return {"user": user, "session_token": password[::-1]}
