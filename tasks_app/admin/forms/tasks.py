@@ -29,7 +29,9 @@ class OptionsForm(forms.Form):
         label="If its worker dies",
         choices=[("", ""), ("fail", "Fail"), ("rerun", "Run it again")],
     )
-    atomic = forms.NullBooleanField(widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")]))
+    atomic = forms.NullBooleanField(
+        required=False, widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")])
+    )
     max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
     maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
     name = forms.CharField(required=False, help_text="Limits count the tasks of one type and name.")
