@@ -394,7 +394,7 @@ class Migration(migrations.Migration):
                 "indexes": [
                     models.Index(
                         condition=models.Q(("status", "succeeded"), _negated=True),
-                        fields=["finished_at"],
+                        fields=["finished_at", "id", "status", "queue"],
                         name="belfry_run_unsuccessful",
                     ),
                     models.Index(

@@ -40,8 +40,11 @@ class TaskRun(Call):
 
     class Meta:
         indexes = [
+            # Failures lie scattered among the other runs, so they are counted from the index alone.
             models.Index(
-                name="belfry_run_unsuccessful", fields=["finished_at"], condition=~Q(status="succeeded")
+                name="belfry_run_unsuccessful",
+                fields=["finished_at", "id", "status", "queue"],
+                condition=~Q(status="succeeded"),
             ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
         ]
