@@ -29,10 +29,20 @@ def capped_count(rows: QuerySet[Any]) -> int:
 
 
 class CappedPaginator(AnyPaginator):
+    """One pass finds the keys of the first matches. That counts them, and any page is then a look-up."""
+
+    object_list: Any
+
+    @cached_property
+    def keys(self) -> list[Any]:
+        return list(self.object_list.values_list("pk", flat=True)[:COUNT_CAP])
+
     @cached_property
     def count(self) -> int:
-        rows: Any = self.object_list
-        return capped_count(rows)
+        return len(self.keys)
+
+    def rows(self, page: int) -> Any:
+        return self.object_list.filter(pk__in=self.keys[(page - 1) * self.per_page : page * self.per_page])
 
 
 class Filter(admin.SimpleListFilter):
@@ -105,6 +115,8 @@ class WindowedChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         self.is_capped = self.result_count == COUNT_CAP
+        paginator: Any = self.paginator
+        self.result_list = paginator.rows(self.page_num if self.multi_page else 1)
         rows = list(self.result_list)
         if self.is_capped and rows and self.model_admin.scan_by:
             self.older_url = self._url_from(getattr(rows[-1], self.model_admin.scan_by))
@@ -124,6 +136,7 @@ class BoundedList(ModelAdmin):
     list_defer: tuple[str, ...] = ()
     empty_text = "Nothing here yet."
 
+    list_max_show_all = 0
     list_per_page = 50
     paginator = CappedPaginator
     show_facets = admin.ShowFacets.NEVER

@@ -144,6 +144,15 @@ def test_a_search_goes_back_a_window_at_a_time(admin_client, monkeypatch):
 
 
 @pytest.mark.once
+def test_pages_follow_one_another(admin_client):
+    ids = [handle.id for handle in add.enqueue_many([{"a": 1}] * 70)]
+
+    pages = [admin_client.get(f"{ROOT}workertask/?p={number}").context["cl"].result_list for number in (1, 2)]
+
+    assert [task.pk for page in pages for task in page] == ids[::-1]
+
+
+@pytest.mark.once
 def test_more_rows_take_no_more_queries(admin_client):
     def queries_after_adding(names):
         for name in names:

@@ -1,6 +1,7 @@
 """Open every admin page and call the control API beside 5 million runs, a million tasks and 100,000 jobs."""
 
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -58,12 +59,12 @@ def run(lab: Lab) -> Iterator[Figure]:
             for measure, visit in (PAGE, open_pages), (CALL, call_the_api):
                 times = site.call(visit, ids)
                 for name in sorted(times, key=times.__getitem__)[-5:]:
-                    print(f"{times[name]:6.0f} ms  {name}")
+                    print(f"{times[name]:6.0f} ms  {name}", file=sys.stderr)
                 yield measure.of("belfry", max(times.values()))
 
 
 def fill(million: int) -> dict[str, int]:
-    """Return the id of a real row of each model. One in fifty runs has failed, and all are of the last day."""
+    """Return the id of a real row of each model. The runs are of the last day; one in fifty failed."""
     from django.contrib.auth.models import Permission, User
     from django.db import connection
 

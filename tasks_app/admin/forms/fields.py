@@ -21,7 +21,7 @@ def refusals_as_errors() -> Iterator[None]:
     try:
         yield
     except BelfryError as refusal:
-        raise ValidationError("%s", params=(refusal,)) from None  # type: ignore[arg-type]
+        raise ValidationError(str(refusal)) from None
 
 
 def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
