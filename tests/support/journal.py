@@ -40,7 +40,7 @@ def open_gate(gate):
 
 
 def clear():
-    _folder().mkdir(exist_ok=True)
+    _folder().mkdir(mode=0o700, exist_ok=True)
     for path in _folder().iterdir():
         path.unlink()
     (_folder() / "entries").touch()
