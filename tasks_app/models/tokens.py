@@ -6,10 +6,12 @@ from datetime import timedelta
 from typing import Any, Self
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models.functions import Now
 from django.utils import timezone
 
+from tasks_app.exceptions import InvalidInput
 from tasks_app.options import MAX_LABEL_LENGTH, checked_label
 
 PREFIX = "belfry_"  # Lets a secret scanner recognise a token.
@@ -59,6 +61,12 @@ class ApiToken(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    def clean(self) -> None:
+        try:
+            checked_label("token's name", self.name or "unnamed")  # The field itself refuses an empty one.
+        except InvalidInput as error:
+            raise ValidationError({"name": str(error)}) from None
 
     def issue(self) -> str:
         """Save this new token, and return its secret, which can never be read again."""

@@ -15,7 +15,7 @@ def revoke(client, token):
 
 
 def test_a_token_is_shown_once_and_can_be_revoked(admin_client, ada, api):
-    assert admin_client.get(f"{TOKENS}add/").status_code == 200
+    assert "control character" in admin_client.post(f"{TOKENS}add/", {"name": "a\tb", "user": ada.pk}).text
     page = admin_client.post(f"{TOKENS}add/", {"name": "<b>deploys", "user": ada.pk})
     [secret] = re.findall(r"belfry_[\w-]{43}", page.text)
     token = ApiToken.objects.get(name="<b>deploys")
