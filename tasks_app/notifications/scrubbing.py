@@ -14,15 +14,21 @@ from tasks_app.masking import MASK, SECRET_NAME
 SHORTEST_SECRET = 4
 MAX_SECRETS = 1000
 
-_ASSIGNED = re.compile(
-    rf"""((?:{SECRET_NAME.pattern})[\w-]{{0,40}}=)(?:"[^"\n]{{0,500}}"|'[^'\n]{{0,500}}'|[^\s&]+)""",
-    re.IGNORECASE,
+_NAME = rf"(?:{SECRET_NAME.pattern})[\w-]{{0,40}}"
+_QUOTED = r""""[^"\n]{0,500}"|'[^'\n]{0,500}'"""
+_INTRODUCTIONS = (
+    r"authorization: ?(?:(?:bearer|basic|token) )?",  # HTTP headers
+    r"\bx-[\w-]{0,40}(?:token|key|secret): ?",
+    rf"{_NAME}=",
+    rf"--[\w-]{{0,40}}?{_NAME} (?!-)",
+    rf"""{_NAME}["']? ?[:=] ?(?=["'])""",  # JSON, a dictionary, or a line of a traceback
 )
+_ASSIGNED = re.compile(rf"({'|'.join(_INTRODUCTIONS)})(?:{_QUOTED}|[^\s&]+)", re.IGNORECASE)
 _IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,500}(?=@)")
 
 
 class Scrubber:
-    """Masks the values of a task's secret arguments, `PASSWORD=...`, and the password in a URL."""
+    """Masks a task's secret arguments, a value that follows a secret's name, and the password in a URL."""
 
     def __init__(self, stored_arguments: str) -> None:
         found: set[str] = set()
