@@ -2,7 +2,7 @@
 
 The `observer` sees every final outcome and finds its subject among the `subjects`. The `ledger` decides
 what to say, in the `wording` that is free of secrets, and stores it in the transaction that settles the task.
-Each worker's upkeep sees to the `delivery` of the `mail`.
+Each worker's upkeep sees to the `delivery` of the `mail`, within each recipient's `allowance`.
 """
 
 from tasks_app.notifications.delivery import send_pending

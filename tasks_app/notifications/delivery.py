@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from smtplib import SMTPDataError, SMTPRecipientsRefused
 
@@ -13,7 +13,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from tasks_app import conf, payloads
 from tasks_app.engine import db, hooks
 from tasks_app.models import Notification
-from tasks_app.notifications import mail
+from tasks_app.notifications import allowance, mail
 
 Delivery = Notification.Delivery
 
@@ -74,16 +74,33 @@ def _claim_next(due: QuerySet[Notification]) -> Notification | None:
 def _send(notification: Notification, connection: BaseEmailBackend) -> bool:
     row = Notification.objects.filter(pk=notification.pk)
     message = mail.compose(notification)
-    if not message.to:
+    if allowance.is_overflow(notification):
+        message.to = notification.extra_recipients
+    if not (everybody := message.to):
         row.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_RECIPIENT)
         return False
     try:
         connection.open()
     except Exception as error:
         raise _ServerUnavailable(_cause(error)) from error
-    connection.send_messages([message])
-    db.persistently(lambda: row.update(delivery=Delivery.SENT, sent_at=db.now(), delivery_error=""))
-    return True
+    with nullcontext(everybody) if allowance.is_overflow(notification) else allowance.spent(everybody) as to:
+        message.to = to
+        if to:
+            connection.send_messages([message])
+    passed_over = [address for address in everybody if address not in to]
+    db.persistently(lambda: _record(notification, passed_over, was_sent=bool(to)))
+    return bool(to)
+
+
+def _record(notification: Notification, passed_over: list[str], *, was_sent: bool) -> None:
+    row = Notification.objects.filter(pk=notification.pk)
+    with db.transaction():
+        if passed_over:
+            allowance.hold_back(notification, passed_over)
+        if was_sent:
+            row.update(delivery=Delivery.SENT, sent_at=db.now(), delivery_error="")
+        else:
+            row.update(delivery=Delivery.NOT_MAILED, delivery_error=allowance.USED_UP)
 
 
 def _postpone(notifications: QuerySet[Notification], cause: str) -> None:

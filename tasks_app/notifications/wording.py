@@ -16,6 +16,7 @@ Kind = Notification.Kind
 
 OUTPUT_EDGE = 10_000
 ERRORS_IN_DIGEST = 10
+TITLES_IN_OVERFLOW = 50
 
 FAILURE_BODY = """{name} has failed: {error}
 
@@ -55,17 +56,46 @@ def digest(events: list[Event], earlier: Notification | None, now: datetime) -> 
     since = earlier.facts["since"] if earlier else _time(now)
     errors = Counter[str](earlier.facts["errors"] if earlier else {})
     for event in events:
-        line = _scrubber(event)(event.error).partition("\n")[0][:200]
-        if line in errors or len(errors) < ERRORS_IN_DIGEST:
-            errors[line] += 1
-    lines = [f"{times:,} times: {line}" for line, times in errors.most_common()]
-    if others := count - errors.total():
-        lines.append(f"{others:,} times: other errors")
+        _count_error(errors, _scrubber(event)(event.error))
+    lines = _by_frequency(errors, count)
     amount = f"{count:,} more alert{'' if count == 1 else 's'}"
     body = f"{events[-1].subject.name} had {amount} from {since} to {_time(now)}.\n\n" + "\n".join(lines)
     notification = _about(events[-1], now, Kind.DIGEST, f"Scheduler Digest, {amount}", body)
     notification.count, notification.facts = count, {"since": since, "errors": errors}
     return notification
+
+
+def add_to_overflow(overflow: Notification, withheld: Notification, now: datetime) -> None:
+    """Extend a recipient's digest of the mails that went past the allowance."""
+    facts = overflow.facts or {"since": _time(now), "kinds": {}, "errors": {}, "titles": []}
+    kinds, errors = Counter[str](facts["kinds"]), Counter[str](facts["errors"])
+    kinds[str(withheld.kind)] += 1
+    if withheld.kind == Kind.FAILURE:
+        _count_error(errors, withheld.facts.get("error", ""))
+    titles = [*dict.fromkeys([*facts["titles"], withheld.title])][:TITLES_IN_OVERFLOW]
+    amount = f"{kinds.total():,} more notification{'' if kinds.total() == 1 else 's'}"
+    paragraphs = (
+        [f"From {facts['since']} to {_time(now)} there was too much to mail. See the admin's inbox."],
+        [f"{kind.capitalize()}: {times:,}" for kind, times in kinds.most_common()],
+        _by_frequency(errors, kinds[Kind.FAILURE]),
+        ["The first of them:", *titles],
+    )
+    overflow.title = f"Scheduler Digest, {amount}"
+    overflow.body = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    overflow.facts = {**facts, "kinds": kinds, "errors": errors, "titles": titles}
+
+
+def _count_error(errors: Counter[str], error: str) -> None:
+    line = error.partition("\n")[0][:200]
+    if line in errors or len(errors) < ERRORS_IN_DIGEST:
+        errors[line] += 1
+
+
+def _by_frequency(errors: Counter[str], total: int) -> list[str]:
+    lines = [f"{times:,} times: {line}" for line, times in errors.most_common()]
+    if others := total - errors.total():
+        lines.append(f"{others:,} times: other errors")
+    return lines
 
 
 def recovery(event: Event, now: datetime) -> Notification:

@@ -1,0 +1,66 @@
+"""One cause that makes many subjects fail floods no inbox."""
+
+from datetime import timedelta
+
+import pytest
+from django.db.models import F
+
+from tasks_app.models import AlertTally, Notification
+from tasks_app.notifications import Subject, report_failure, send_pending
+
+pytestmark = pytest.mark.django_db
+
+
+def fail_jobs(numbers, recipients=()):
+    for number in numbers:
+        report_failure("job", Subject(number, f"job {number}", recipients=recipients), "The disk is full.")
+
+
+def an_hour_passes():
+    AlertTally.objects.update(hour_ends_at=F("hour_ends_at") - timedelta(hours=1))
+    Notification.objects.update(send_after=F("send_after") - timedelta(hours=1))
+
+
+def test_each_recipient_gets_twenty_mails_and_one_digest(smtp):
+    fail_jobs(range(1, 80))
+    fail_jobs([80], recipients=["dba@example.com", "Operations <OPS@example.com>"])
+
+    assert send_pending() == 21
+    assert [each.recipients for each in smtp.messages] == [["ops@example.com"]] * 20 + [["dba@example.com"]]
+    assert Notification.objects.filter(kind="failure", delivery="not_mailed").count() == 59
+
+    an_hour_passes()
+    fail_jobs([81])
+
+    assert send_pending() == 2
+    digest, next_hour = smtp.messages[21:]
+    assert digest["Subject"] == "Scheduler Digest, 60 more notifications"
+    assert digest.recipients == ["ops@example.com"]
+    assert "60 times: The disk is full." in digest.get_content()
+    assert digest.get_content().count("Scheduler Run Failed: job") == 50
+    assert next_hour["Subject"] == "Scheduler Run Failed: job 81"
+
+
+@pytest.mark.once
+def test_a_digest_goes_to_its_recipient_alone(smtp, settings):
+    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
+    fail_jobs([1, 2], recipients=["dba@example.com"])
+    send_pending()
+    an_hour_passes()
+
+    send_pending()
+
+    assert sorted(each.recipients for each in smtp.messages[1:]) == [["dba@example.com"], ["ops@example.com"]]
+
+
+@pytest.mark.once
+def test_a_mail_that_could_not_be_sent_costs_no_allowance(smtp, settings):
+    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
+    settings.SCHEDULER_JOB_FAILURE_EMAIL = {"from": "not\nan address"}
+    fail_jobs([1])
+    assert send_pending() == 0
+
+    settings.SCHEDULER_JOB_FAILURE_EMAIL = {}
+    Notification.objects.update(send_after=F("send_after") - timedelta(minutes=1))
+
+    assert send_pending() == 1
