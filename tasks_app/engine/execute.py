@@ -2,13 +2,11 @@
 
 import signal
 import time
-from collections.abc import Coroutine
 from datetime import timedelta
 from types import CoroutineType, FrameType
 from typing import Any
 
 import msgspec
-from asgiref.sync import async_to_sync
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
@@ -18,6 +16,7 @@ from tasks_app import payloads, registry, signals
 from tasks_app.engine import claimed, db, outcomes
 from tasks_app.engine.board import Board, Reason
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.coroutines import CoroutineRun
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import Interrupted, Retry
@@ -49,6 +48,7 @@ class Executor:
         self.board = board
         self._interruptible = False
         self._stopped_for: Reason | None = None
+        self._coroutine: CoroutineRun | None = None
         self._connection = connections[DEFAULT_DB_ALIAS]
         self._transaction_is_open = db.dialect().transaction_is_open
 
@@ -56,7 +56,9 @@ class Executor:
         if self._interruptible and (reason := self.board.stop_order()):
             self._interruptible = False
             self._stopped_for = reason
-            raise Interrupted(reason.name.lower())
+            if self._coroutine is None:
+                raise Interrupted(reason.name.lower())
+            self._coroutine.cancel()
 
     def execute(self, task: ClaimedTask, clock_offset: float) -> Outcome:
         """Run the task. The outcome of an atomic success is settled already, which its `run_id` shows."""
@@ -103,9 +105,11 @@ class Executor:
             self.board.begin(task.id, began + timeout if timeout else 0)
             result = task_type.call(arguments)
             if isinstance(result, CoroutineType):
-                result = async_to_sync(_await)(result)
+                self._coroutine = CoroutineRun(result)
+                result = self._coroutine.result()
         finally:
             self._interruptible = False
+            self._coroutine = None
             self.board.end()
             claimed.running.reset(context)
         if self._stopped_for:
@@ -165,10 +169,6 @@ class Executor:
 def _has_waited(task: ClaimedTask, seconds: float) -> bool:
     overdue = WorkerTask.objects.filter(id=task.id, due_time__lt=Now() - timedelta(seconds=seconds))
     return db.persistently(overdue.exists)
-
-
-async def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    return await coroutine
 
 
 def _ends_the_process(error: BaseException) -> bool:
