@@ -34,6 +34,17 @@ def ring(queue: str) -> None:
         Ring(queue)()
 
 
+def note_later_task() -> None:
+    """A task for later needs no ring, but `awaits_commit` has to know of it."""
+    transaction.on_commit(_silence)
+
+
+def _silence() -> None:
+    pass
+
+
 def awaits_commit() -> bool:
     """Whether the caller's open transaction has enqueued tasks, which no worker can see yet."""
-    return any(isinstance(callback, Ring) for _, callback, *_ in connection.run_on_commit)
+    return any(
+        isinstance(callback, Ring) or callback is _silence for _, callback, *_ in connection.run_on_commit
+    )

@@ -88,6 +88,7 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
 
 def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
     when = db.now() + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
+    doorbell.note_later_task()
     ids = sorted(row[0] for row in db.script(db.dialect().reserve_ids, count=len(payloads)))
     return db.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
 
