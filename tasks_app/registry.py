@@ -44,6 +44,11 @@ class TaskType:
         """Whether that is known, and not merely assumed as it is for a plain task."""
         return self.options.atomic
 
+    @property
+    def default_timeout(self) -> float | None:
+        """What this worker allows a task of the type that was enqueued without a timeout."""
+        return None
+
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name. Those of `*args` become a list under that name."""
         data = {parameter.name: value for parameter, value in zip(self._positional, args, strict=False)}

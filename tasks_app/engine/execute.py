@@ -29,15 +29,17 @@ SQLITE_ATOMIC_TIMEOUT = 10.0
 _decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-def timeout_of(options: TaskOptions) -> float | None:
-    if options.atomic and not options.timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
+    timeout = options.timeout or (task_type.default_timeout if task_type else None)
+    if options.atomic and not timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
         return SQLITE_ATOMIC_TIMEOUT
-    return options.timeout
+    return timeout
 
 
 def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
     if reason is Reason.TIMEOUT:
-        return outcomes.failed(task, f"Timed out after {timeout_of(task.options):g} s.", RunStatus.TIMED_OUT)
+        timeout = timeout_of(task.options, registry.lookup(task.type))
+        return outcomes.failed(task, f"Timed out after {timeout:g} s.", RunStatus.TIMED_OUT)
     return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
 
 
@@ -98,7 +100,7 @@ class Executor:
             return outcomes.given_up(task, f"The task's data is not a JSON object: {error}.")
         if signals.task_started.receivers:
             signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
-        timeout = timeout_of(options)
+        timeout = timeout_of(options, task_type)
         context = claimed.running.set(task)
         try:
             self._interruptible = True
