@@ -24,7 +24,7 @@ ATTEMPTS_SHOWN = 50
 # The index of unsuccessful runs serves only a query that repeats its condition.
 UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
 FAILED = UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
-BY_CALL = [linked("queue"), linked("type"), linked("name")]
+BY_CALL: list[Any] = [linked("queue"), linked("type"), linked("name")]
 OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
 
 

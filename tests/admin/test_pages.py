@@ -121,9 +121,10 @@ def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
     assert "3 or more" in read(admin_client, "workertask/")
     testing.run_due()
     now = timezone.now()
-    TaskRun.objects.update(finished_at=now)
+    for seconds, run in enumerate(TaskRun.objects.order_by("id")):
+        TaskRun.objects.filter(pk=run.pk).update(finished_at=now.replace(second=seconds))
     [bar], _ = traffic.bars(now, timedelta(minutes=1), 1)
-    assert (bar.runs in (3, 4, 5), bar.is_exact) == (True, False)
+    assert (bar.runs, bar.is_exact) == (5, False)
 
 
 def test_a_search_goes_back_a_window_at_a_time(admin_client, monkeypatch):
