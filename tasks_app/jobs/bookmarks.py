@@ -44,9 +44,9 @@ def place(job_ids: Sequence[int], now: datetime, earlier: Mapping[int, Timing] =
 
     A job whose timing is what it was `earlier` keeps its place, even if that is overdue.
     """
-    found = RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=db.listed(job_ids)).select_for_update()
+    found = RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=job_ids).select_for_update()
     existing = {bookmark.owner_id: bookmark for bookmark in found}
-    jobs = Job.objects.filter(id__in=db.listed(job_ids)).annotate(text=Cast("schedule", TextField()))
+    jobs = Job.objects.filter(id__in=job_ids).annotate(text=Cast("schedule", TextField()))
     first_slot = lru_cache(maxsize=None)(_first_slot)
     new, moved, passed_over = [], [], []
     for job_id, name, uuid, tenant, origin, steps, active, text in jobs.values_list(

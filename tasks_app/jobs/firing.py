@@ -1,11 +1,14 @@
 """The one firing path: from the due bookmarks of jobs to their runs, a set at a time."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from django.db.models import TextField
+import msgspec
+from django.db.models import BooleanField, TextField
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast
 
 from tasks_app import payloads
@@ -21,6 +24,9 @@ from tasks_app.models.jobs import JOB, Missed, Overlap
 from tasks_app.schedules import Schedule
 
 Status = JobRun.Status
+# Each report takes several statements. When workers stop, thousands fall due, and must not hold up the beat.
+OVERRUN_REPORTS_AT_ONCE = 20
+_NOBODY_YET = Owner(JOB, 0)
 
 
 class DueJob(NamedTuple):
@@ -66,6 +72,13 @@ def _lock(ids: list[int]) -> list[DueJob]:
     return [DueJob(*row) for row in rows.values_list(*DueJob._fields)]
 
 
+def _unfinished_runs(job_ids: list[int]) -> Iterable[JobRun]:
+    """No join and no order: the table's statistics lag behind a burst, and either would be planned badly."""
+    sql = db.dialect()
+    test = "job_id " + sql.among("ids").replace("%(ids)s", "%s")
+    return JobRun.objects.unfinished().filter(RawSQL(test, [sql.number_list(job_ids)], BooleanField()))
+
+
 class _Firing:
     """Decides job by job, and then writes for all of them at once."""
 
@@ -73,18 +86,20 @@ class _Firing:
         self._now = tick.now
         self._plan = cache(partial(slots.plan, tick=tick))
         self._unfinished: dict[int, list[JobRun]] = defaultdict(list)
-        for run in JobRun.objects.unfinished().filter(job__in=db.listed(job_ids)).order_by("id"):
+        for run in _unfinished_runs(job_ids):
             self._unfinished[run.job_id].append(run)
+        self._first_tasks: dict[int, NewTask] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []
         self._skipped: list[Skip] = []
         self._superseded: list[int] = []
+        self._reports_left = OVERRUN_REPORTS_AT_ONCE
 
     def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
         if not job.is_active:
             return Move(bookmark, bookmark.last_execution_time, None)
         try:
             schedule = bookmarks.schedule_from(job.schedule_text)
-            _first_task(job, 0)
+            self._first_tasks[job.id] = launch.task_for(job.steps[0], job.name, job.options, _NOBODY_YET)
         except (InvalidInput, LookupError, TypeError, AttributeError) as error:
             # A job that was damaged in the database stops, on record, until it is written again.
             cause = (
@@ -127,17 +142,18 @@ class _Firing:
         if job.overlap == Overlap.ALLOW:
             return
         for run in self._unfinished.get(job.id, ()):
-            if run.status != Status.RUNNING or run.overrun_reported:
+            if run.status != Status.RUNNING or run.overrun_reported or not self._reports_left:
                 continue
             later = schedule.upcoming(run.admitted_at or run.triggered_at, 2)
             if len(later) == 2 and later[1] <= self._now:
                 JobRun.objects.filter(pk=run.pk).update(overrun_reported=True)
+                self._reports_left -= 1
                 reporting.overrun(run)
 
     def write(self) -> dict[int, list[NewTask]]:
         """Store the runs and the skipped slots, and return the first tasks of the runs that start, by job."""
         if self._superseded:
-            JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
+            JobRun.objects.filter(pk__in=self._superseded).delete()
         skips.record(self._skipped, self._now)
         rows = [
             {"job_id": job.id, "version": job.version, "slot": slot, "status": str(status)}
@@ -146,7 +162,9 @@ class _Firing:
         tasks = defaultdict(list)
         for (job, _, status), run_id in zip(self._new, db.insert_rows(JobRun, rows), strict=True):
             if status == Status.RUNNING:
-                tasks[job.id].append(_first_task(job, run_id))
+                tasks[job.id].append(
+                    msgspec.structs.replace(self._first_tasks[job.id], owner=Owner(JOB, run_id))
+                )
         return tasks
 
 
@@ -156,7 +174,3 @@ def _flag(job_id: int, version: int, cause: str, now: datetime) -> JobRun:
     return JobRun.objects.create(
         job_id=job_id, version=version, status=Status.FAILED, error=error, finished_at=now
     )
-
-
-def _first_task(job: DueJob, run_id: int) -> NewTask:
-    return launch.task_for(job.steps[0], job.name, job.options, Owner(JOB, run_id))

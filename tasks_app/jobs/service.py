@@ -11,7 +11,7 @@ from tasks_app.models import Beat, Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules import Autorun
 
-REVIEW_ROWS = 2000
+REVIEW_ROWS = 1000
 
 # Called when a beat starts and by `scheduler tick`, to define the jobs that settings or code declare.
 declarers: list[Callable[[], None]] = []

@@ -40,6 +40,8 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
 
 def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
     newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
-    jobs = Job.objects.filter(id__in=db.listed(job_ids))
-    latest = JobRun.objects.filter(pk__in=jobs.values(run=Subquery(newest.values("pk")[:1])))
+    jobs = Job.objects.filter(id__in=set(job_ids))
+    latest = JobRun.objects.filter(
+        pk__in=list(jobs.values_list(Subquery(newest.values("pk")[:1]), flat=True))
+    )
     return {run.job_id: run for run in latest.filter(status=JobRun.Status.SKIPPED)}

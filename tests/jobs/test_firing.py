@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from tasks_app import jobs
 from tasks_app.engine import recurrence
-from tasks_app.jobs import reporting, service
+from tasks_app.jobs import firing, reporting, service
 from tasks_app.models import Job, JobRun, RecurrentTask, Suspension, WorkerTask
 from tasks_app.schedules import Cron, Every, Once
 from tests.support.jobs import STEPS, history, utc, work
@@ -115,6 +115,18 @@ def test_a_run_that_is_still_going_two_slots_later_is_reported_once(clock, monke
         clock.fire_at(f"12:0{minute}")
 
     assert reported == ["12:03"]
+
+
+def test_reports_of_many_overruns_are_spread_over_slots(clock, monkeypatch):
+    monkeypatch.setattr(firing, "OVERRUN_REPORTS_AT_ONCE", 2)
+    for name in "abc":
+        minutely(name)
+    clock.fire_at("12:01")
+    JobRun.objects.update(triggered_at=clock.now)
+
+    for time, reported in ("12:03", 2), ("12:04", 3):
+        clock.fire_at(time)
+        assert JobRun.objects.filter(overrun_reported=True).count() == reported
 
 
 def test_a_waiting_run_is_skipped_when_its_job_is_switched_off(clock):
