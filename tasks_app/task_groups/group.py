@@ -113,7 +113,7 @@ class TaskGroup(Properties):
         if not self._tasks or not all(isinstance(task, GroupTask) for task in self._tasks):
             raise InvalidInput("A group needs tasks from new_task(), appended to get_tasks().")
         timing, job = Timing.of(self), self._job
-        fields = {
+        fields: dict[str, Any] = {
             "schedule": self._schedule(),
             "steps": [task.to_step() for task in self._tasks],
             "is_active": self._enabled,

@@ -62,9 +62,9 @@ class GroupTask(Properties):
             if getattr(self, name):
                 raise InvalidInput(f"A task of type {self.type} takes no {name}.")
         step = self._program() if self.type == BBJ_PROGRAM else self._other(stored)
-        options = (stored.options if stored else {}) | (
-            {} if self.timeout is None else {"timeout": self.timeout}
-        )
+        options = dict(stored.options) if stored else {}
+        if self.timeout is not None:
+            options["timeout"] = self.timeout
         return step.using(**options)
 
     def _other(self, stored: jobs.Step | None) -> jobs.Step:

@@ -4,8 +4,6 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
-from django.db.models import OuterRef, Subquery
-
 from tasks_app.jobs.records.reading import PAGE_SIZE, sliced
 from tasks_app.jobs.records.record import Action, schedule_of
 from tasks_app.models import Job, JobRun, JobVersion
@@ -21,13 +19,12 @@ def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) 
     runs = JobRun.objects.filter(status__in=_HAS_FIRED)
     if user is not None and (tenants := tenants_of(user)) is not None:
         runs = runs.filter(job__tenant__in=tenants)
-    ran = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
-    ordered = (
-        runs.annotate(ran=Subquery(ran.values("pk"))).select_related("job").order_by("-triggered_at", "-id")
+    page = list(sliced(runs.select_related("job").order_by("-triggered_at", "-id"), offset, limit))
+    candidates = JobVersion.objects.filter(
+        job__in={run.job_id for run in page}, version__in={run.version for run in page}
     )
-    page = list(sliced(ordered, offset, limit))
-    versions = JobVersion.objects.in_bulk({run.ran for run in page})
-    instances = [_instance(run, versions.get(run.ran)) for run in page]
+    versions = {(each.job_id, each.version): each for each in candidates}
+    instances = [_instance(run, versions.get((run.job_id, run.version))) for run in page]
     return {"success": True, "message": "", "instances": instances, "total_available_count": runs.count()}
 
 
