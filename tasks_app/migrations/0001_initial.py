@@ -547,6 +547,12 @@ class Migration(migrations.Migration):
                         blank=True, db_default="", help_text="The step that it is at or ended at."
                     ),
                 ),
+                (
+                    "queue",
+                    models.TextField(
+                        db_default="workflow", help_text="Where its deadline and its routing run."
+                    ),
+                ),
                 ("waits_for", models.TextField(blank=True, db_default="")),
                 ("deadline", models.DateTimeField(blank=True, null=True)),
                 (

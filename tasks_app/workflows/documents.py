@@ -9,13 +9,14 @@ import msgspec
 from django.db import transaction
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db
+from tasks_app.engine import claimed
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.options import checked_label, checked_queue
 from tasks_app.workflows import items, locks, logs, messages, reporting, store, views
 from tasks_app.workflows.mailbox import Delivery
 from tasks_app.workflows.messages import Envelope, Message
+from tasks_app.workflows.progress import is_step, progressing
 from tasks_app.workflows.store import Status
 
 REMEMBERED_REVISIONS = 10_000
@@ -43,6 +44,7 @@ class Desk(threading.local):
         self.envelope = Envelope()
         self.delivery: Delivery | None = None
         self.stopped = False
+        self.forwarded = False
 
 
 class Documents:
@@ -110,7 +112,7 @@ class Documents:
         if not (key := messages.job_id(msg)):
             return None
         message = messages.checked(msg)
-        with transaction.atomic():
+        with progressing() as progress:
             run = self._for_update(key)
             if run is None or self._obstacle(run):
                 logger.warning(
@@ -119,7 +121,11 @@ class Documents:
                 return None
             run.message = message
             reporting.set_status(run, status, messages.type_for(self.name))
-            store.save([run], db.now())
+            progress.touch(run)
+            task = self._holder.task
+            is_our_step = task and task.id == run.task_id and is_step(task)
+            if run.status in WorkflowRun.OVER and not run.finished_at and not is_our_step:
+                progress.end(run, Status(run.status))
         return self._make_current(run)
 
     def job_done(self, msg: Any) -> Document | None:

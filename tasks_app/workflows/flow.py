@@ -3,13 +3,17 @@
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.options import checked_label, checked_moment
 from tasks_app.workflows import messages
 from tasks_app.workflows.messages import Message
 
-WAIT_KEYS = ("wait_for", "wait_seconds", "on_deadline", "event_id")
+WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id")
+
+
+def forget_wait(meta: dict[str, Any]) -> None:
+    for key in WAIT_KEYS:
+        meta.pop(key, None)
 
 
 class Flow:
@@ -57,11 +61,16 @@ class Flow:
         """Once this step has returned, start no other until the event has come. No worker is held."""
         if on_deadline not in ("fail", "continue"):
             raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
-        self.meta["wait_for"] = checked_label("event", event)
+        wait: dict[str, Any] = {"wait_for": checked_label("event", event)}
         if event_id is not None:
-            self.meta["event_id"] = checked_label("event id", str(event_id))
+            wait["event_id"] = checked_label("event id", str(event_id))
         if deadline is not None:
             moment = checked_moment("The deadline", deadline)
-            delay = moment if isinstance(moment, timedelta) else moment - db.now()
-            self.meta.update(wait_seconds=max(delay.total_seconds(), 0), on_deadline=on_deadline)
+            if isinstance(moment, timedelta):
+                wait["wait_seconds"] = max(moment.total_seconds(), 0)
+            else:
+                wait["wait_until"] = moment.timestamp()
+            wait["on_deadline"] = on_deadline
+        forget_wait(self.meta)
+        self.meta.update(wait)
         self.stopped = True

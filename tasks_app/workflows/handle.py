@@ -76,7 +76,7 @@ class WorkflowHandle:
                 return False
             event = run.events.create(name=name, event_id=identity, data=data)
             if is_done:
-                run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name)
+                run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name, event_id=identity)
                 run.status = Status.PENDING.value
                 progress.touch(run)
             if is_awaited(event, run) and run.status not in WorkflowRun.OVER:

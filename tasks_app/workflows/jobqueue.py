@@ -1,5 +1,6 @@
 """`JobQueue`: a named worker that sends messages, and answers them with hooks."""
 
+import inspect
 import logging
 import threading
 import time
@@ -20,7 +21,7 @@ from tasks_app.exceptions import InvalidInput, NotFound, Retry, TaskCancelled, T
 from tasks_app.handle import TaskHandle
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.options import TaskOptions, checked_queue
-from tasks_app.workflows import locks, logs, mailbox, messages, store
+from tasks_app.workflows import locks, logs, mailbox, messages, reporting, store
 from tasks_app.workflows.documents import Documents
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, ROUTER, Envelope, Message, Verdict
@@ -59,7 +60,7 @@ class Tag:
         answer: Message = verdict.message
         if (run := self.task.run) and run.type == messages.type_for(ROUTER):
             left = timeout and max(timeout - (time.monotonic() - began), 0)
-            answer = WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left).message
+            answer = reporting.answer(WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left))
         return answer
 
 
@@ -86,6 +87,10 @@ class JobQueue(Documents):
                 envelope.revision = self._desk.revisions.get(run.key, run.revision)
                 self._unlock(run.key)
             task_id = enqueue(messages.letter(address, envelope, run.pk if run else None))
+        desk = self._desk
+        if run and desk.envelope.step and run.key == messages.job_id(desk.envelope.message):
+            desk.forwarded = True
+            desk.stopped |= ROUTER in (name, reply_queue)  # Or the router would hear of this step twice.
         return Tag(TaskHandle(task_id), self.jobqueue_db)
 
     def start_job(
@@ -218,14 +223,20 @@ class JobQueue(Documents):
                 self.log(f"[{command}]")
             if not (hook := callback or self._hooks.get(command) or self._hooks.get("default")):
                 raise NotFound(f"{self.name} has no hook for the command {command!r}.")
-            return self._finish_processing(hook(message))
+            if inspect.iscoroutine(returned := hook(message)):
+                returned.close()
+                raise InvalidInput(f"The hook for {command!r} is async. Only a workflow's functions may be.")
+            return self._finish_processing(returned)
 
     def _finish_processing(self, msg: Any) -> dict[str, Any] | None:
         """Save, unlock, reply and acknowledge, all in the transaction that ends the message's task."""
         desk = self._desk
         step, reply_to = desk.envelope.step, desk.envelope.reply_to
-        if not isinstance(msg, dict):
-            if step and desk.locked and not desk.stopped and self._stored_status() not in WorkflowRun.OVER:
+        key = messages.job_id(msg)
+        if not isinstance(msg, dict) or (
+            step and not (key and key == messages.job_id(desk.envelope.message))
+        ):
+            if step and not (desk.forwarded or desk.stopped or self._stored_status() in WorkflowRun.OVER):
                 raise JobFailed(f"The hook of the step {step!r} neither returned the message nor stopped.")
             return self._acknowledge(None)
         if msg.get("error"):
@@ -233,10 +244,11 @@ class JobQueue(Documents):
         if (awaited := messages.part(msg, "meta").get("wait_for")) and (desk.stopped or not reply_to):
             self.log(f"waiting for {awaited}")
         status = msg.pop("status", None)
-        run_id = desk.locked.get(messages.job_id(msg) or "")
-        if run_id and step:
+        run_id = desk.locked.get(key or "")
+        if step:
             if Status.FAILED in (status, self._stored_status()) or (msg.get("error") and not desk.stopped):
                 status = Status.FAILED  # The step stays out of the log, so that resuming repeats it.
+                msg["error"] = msg.get("error") or reporting.NO_REASON
             else:
                 messages.log_worker(msg, step)  # The router goes by the log, whatever this worker's habits.
         elif run_id and self.log_worker_enabled:

@@ -9,7 +9,7 @@ from tasks_app import payloads
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.options import TaskOptions, checked_label
+from tasks_app.options import TaskOptions, checked_label, checked_queue
 
 Message = dict[str, Any]
 
@@ -80,6 +80,8 @@ def checked(message: Any) -> Message:
         raise InvalidInput("The message's meta must be a mapping.")
     if not isinstance(copy["meta"].get("log", []), list):
         raise InvalidInput("The message's meta.log must be a list.")
+    if address := copy["meta"].get("reply_to"):
+        type_for(checked_queue(address))  # Or the run could never end, since ending sends the answer.
     return copy
 
 
@@ -123,10 +125,10 @@ def task_for(
     return NewTask(task_type, msgspec.json.encode(envelope).decode(), options, owner=owner)
 
 
-def letter(address: str, envelope: Envelope, run_id: int | None) -> NewTask:
-    """The task that carries a message to a queue."""
+def letter(address: str, envelope: Envelope, run_id: int | None, via: str | None = None) -> NewTask:
+    """The task that carries a message to an address, on the queue of that name unless `via` is another."""
     task_type = type_for(address)
-    options = TaskOptions(atomic=task_type == type_for(ROUTER)).replace(queue=address)
+    options = TaskOptions(atomic=task_type == type_for(ROUTER)).replace(queue=via or address)
     return task_for(task_type, envelope, options, run_id)
 
 

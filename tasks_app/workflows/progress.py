@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
 from django.db import transaction
 
 from tasks_app.engine import db, hooks
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
@@ -18,7 +19,7 @@ from tasks_app.models import FutureTask, RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions
 from tasks_app.workflows import locks, messages, reporting, steps, store
-from tasks_app.workflows.flow import WAIT_KEYS
+from tasks_app.workflows.flow import forget_wait
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Envelope, Verdict
 from tasks_app.workflows.store import Status
 
@@ -42,8 +43,7 @@ class Progress:
 
     def advance(self, run: WorkflowRun) -> None:
         """Start the step after the last one in the log, or end the run."""
-        for key in WAIT_KEYS:
-            run.meta.pop(key, None)
+        forget_wait(run.meta)
         self._set_status(run, Status.PENDING)
         if not run.meta.get("workflow"):
             return
@@ -60,7 +60,7 @@ class Progress:
 
     def hand_to_router(self, run: WorkflowRun) -> None:
         """Let the router find the next step. If there is none it fails, and is reported like any task."""
-        self.hand_to(run, messages.letter(ROUTER, Envelope(run.message, store=run.store), run.pk))
+        self.hand_to(run, messages.letter(ROUTER, Envelope(run.message, store=run.store), run.pk, run.queue))
 
     def hand_to(self, run: WorkflowRun, task: NewTask) -> None:
         """Enqueue a task that has the run's lock from the start."""
@@ -74,20 +74,21 @@ class Progress:
 
     def end(self, run: WorkflowRun, status: Status) -> None:
         self._set_status(run, status)
-        if run.meta.get("workflow") and isinstance(address := run.meta.get("reply_to"), str):
-            self.reply(address, run.message)
+        if run.meta.get("workflow") and (address := run.meta.get("reply_to")):
+            self.reply(address, reporting.answer(run))
 
     def reply(self, address: str, message: Any, run: WorkflowRun | None = None) -> None:
         """With a run, the reply is cancelled with it, and a failure of the reply fails it."""
         envelope = Envelope(message, sent_at=self.now.timestamp())
         if run:
             envelope.store, envelope.revision = run.store, run.revision
-        self._tasks.append((messages.letter(address, envelope, run.pk if run else None), None))
+        via = run.queue if run and address == ROUTER else None
+        self._tasks.append((messages.letter(address, envelope, run.pk if run else None, via), None))
 
-    def wake(self, run: WorkflowRun, after: timedelta | None = None) -> None:
+    def wake(self, run: WorkflowRun, at: datetime | None = None) -> None:
         """Have a task look whether the run's wait is over."""
-        data, options = as_json({"run_id": run.pk}), TaskOptions(queue=ROUTER)
-        self._tasks.append((NewTask(WAKE, data, options, None, after, Owner(WORKFLOW, run.pk)), None))
+        data, options = as_json({"run_id": run.pk}), TaskOptions(queue=run.queue)
+        self._tasks.append((NewTask(WAKE, data, options, None, at, Owner(WORKFLOW, run.pk)), None))
 
     def write(self) -> None:
         self._hand_out_events()
@@ -125,10 +126,19 @@ class Progress:
                 run.message.pop("error", None)
                 messages.respond(run.message, event=event.data)
                 self.advance(run)
-            elif run.deadline is None and (seconds := run.meta.get("wait_seconds")) is not None:
-                run.deadline = self.now + timedelta(seconds=seconds)
-                self.wake(run, after=timedelta(seconds=seconds))
+            elif run.deadline is None and (deadline := self._deadline_for(run)):
+                run.deadline = deadline
+                self.wake(run, at=deadline)
         db.update_rows(WorkflowEvent, used)
+
+    def _deadline_for(self, run: WorkflowRun) -> datetime | None:
+        """A date holds as long as it lies ahead. A run that is resumed after it waits as long again."""
+        if (until := run.meta.get("wait_until")) is not None:
+            run.meta.setdefault("wait_seconds", max(until - self.now.timestamp(), 0))
+            if until > self.now.timestamp():
+                return datetime.fromtimestamp(until, UTC)
+        seconds = run.meta.get("wait_seconds")
+        return None if seconds is None else self.now + timedelta(seconds=seconds)
 
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:
@@ -180,23 +190,33 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict
         if not run.finished_at:
             progress.end(run, Status.CANCELLED)
     elif ending.status is not RunStatus.SUCCEEDED:
+        if run.status == Status.DONE and is_step(ending.task):
+            progress.end(run, Status.DONE)
         _failed(progress, run, ending, blame_run=True)
     elif run.status == Status.FAILED and verdict and verdict.reply_to == ROUTER:
         progress.end(run, Status.FAILED)
     elif verdict and verdict.reply_to == ROUTER and verdict.save_to and not verdict.stopped:
         progress.advance(run)
-    elif run.meta.get("wait_for") and run.status not in WorkflowRun.OVER and not _replies(verdict):
-        progress.wait(run)
-    elif verdict:
+    else:
+        if run.status in WorkflowRun.OVER:
+            if not run.finished_at or is_step(ending.task):
+                progress.end(run, Status(run.status))
+        elif run.meta.get("wait_for") and not _replies(verdict):
+            progress.wait(run)
         _pass_on(progress, run, verdict)
+
+
+def is_step(task: ClaimedTask) -> bool:
+    """The run of a step is answered when the step ends, whatever status is set before then."""
+    return Envelope.open(task.data).step is not None
 
 
 def _replies(verdict: Verdict | None) -> bool:
     return bool(verdict and verdict.reply_to and not verdict.stopped)
 
 
-def _pass_on(progress: Progress, run: WorkflowRun | None, verdict: Verdict) -> None:
-    if verdict.reply_to and not verdict.stopped:
+def _pass_on(progress: Progress, run: WorkflowRun | None, verdict: Verdict | None) -> None:
+    if verdict and verdict.reply_to and not verdict.stopped:
         progress.reply(verdict.reply_to, verdict.message, run)
 
 

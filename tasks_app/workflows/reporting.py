@@ -1,4 +1,4 @@
-"""Failures are reported under their workflow, with a link to the run."""
+"""Telling how a run ended. Failures are reported under their workflow, with a link to the run."""
 
 from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
@@ -6,6 +6,7 @@ from tasks_app.models import WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.notifications import Subject, describer, report_failure
 from tasks_app.workflows import steps
+from tasks_app.workflows.messages import Message, with_error
 
 NO_REASON = "It was marked as failed, with no error given."
 
@@ -15,6 +16,15 @@ def set_status(run: WorkflowRun, status: str | None, by: str) -> None:
     if status == WorkflowRun.Status.FAILED and run.status != status:
         report_failure(WORKFLOW, _subject(run, by), run.error or NO_REASON)
     run.status = status or run.status
+
+
+def answer(run: WorkflowRun) -> Message:
+    """The message for whoever asked for the run. Only an `error` tells them that it did not get through."""
+    if run.status == WorkflowRun.Status.CANCELLED:
+        return with_error(run.message, "It was cancelled.")
+    if run.status == WorkflowRun.Status.FAILED:
+        return with_error(run.message, run.error or NO_REASON)
+    return run.message
 
 
 @describer(WORKFLOW)

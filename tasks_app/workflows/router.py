@@ -1,4 +1,4 @@
-"""The two tasks on the queue `workflow`: one takes messages, and one ends waits."""
+"""The router, which takes the messages for `workflow`, and the task that ends waits."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tasks_app.engine import db
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import locks, messages, steps, store
+from tasks_app.workflows import locks, messages, reporting, steps, store
 from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
 from tasks_app.workflows.progress import WAKE, Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
@@ -51,7 +51,7 @@ def _begin(progress: Progress, store_name: str, message: Message, envelope: Enve
     elif reply_to:
         if not run.finished_at and current_task().attempt <= DUPLICATE_POLLS:
             raise Retry(locks.REQUEUE_DELAY)
-        progress.reply(reply_to, run.message)
+        progress.reply(reply_to, reporting.answer(run))
     return run
 
 

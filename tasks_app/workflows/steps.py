@@ -63,6 +63,12 @@ class Plan:
                 f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
             )
         self._options = [TaskOptions().replace(**{**shared, **step.options}) for step in steps]
+        # A hook's queue may be served by `JobQueue.start` alone, which takes nothing but messages.
+        self._worker_queues = [
+            options.queue
+            for step, options in zip(steps, self._options, strict=True)
+            if not isinstance(step.action, str)
+        ]
 
     @property
     def origins(self) -> list[tuple[str, str | None]]:
@@ -74,6 +80,8 @@ class Plan:
         if not (log := run.meta.get("log")):
             return 0
         if log[-1] not in self.names:
+            if run.step in self.names and run.step not in log:
+                return self.names.index(run.step)  # Only a step that it had left behind is gone.
             raise NotFound(f"The workflow {self.name!r} has no step {log[-1]!r}, so nothing follows it.")
         return self.names.index(log[-1]) + 1
 
@@ -85,6 +93,10 @@ class Plan:
         if isinstance(step.action, str):
             command, task_type = step.action, messages.type_for(options.queue)
             options = options.replace(queue=messages.address_for(options.queue, run.message))
+        else:
+            run.queue = options.queue
+        if run.queue not in self._worker_queues:
+            run.queue = next(iter(self._worker_queues), ROUTER)
         run.message["data"] = {**messages.part(run.message, "data"), "command": command}
         envelope = Envelope(run.message, ROUTER, step.name, run.store)
         return messages.task_for(task_type, envelope, options, run.pk, index)

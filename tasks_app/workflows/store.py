@@ -13,7 +13,7 @@ from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import views
-from tasks_app.workflows.messages import Message
+from tasks_app.workflows.messages import ROUTER, Message
 
 Status = WorkflowRun.Status
 
@@ -62,6 +62,7 @@ def create_all(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]
                 status=Status.NEW.value,
                 revision=0,
                 step="",
+                queue=ROUTER,
                 locked_by="",
                 created_at=now,
             )
@@ -106,6 +107,7 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, Any]:
         "status": _text(run.status),
         "workflow": run.workflow,
         "step": run.step,
+        "queue": run.queue,
         "waits_for": run.waits_for,
         "deadline": run.deadline,
         "task_id": run.task_id,

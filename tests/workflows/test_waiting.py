@@ -1,11 +1,13 @@
 """Runs that wait for an event."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
 from tasks_app import WaitTimeout
 from tasks_app.models import FutureTask, Notification, WorkerTask
-from tasks_app.workflows import JobQueue
-from tests.sample.flows import patient, twice
+from tasks_app.workflows import JobQueue, Workflow, steps
+from tests.sample.flows import park, patient, twice, woken
 
 pytestmark = pytest.mark.django_db
 
@@ -95,3 +97,56 @@ def test_waiting_for_a_parked_run_times_out(work):
     work()
     with pytest.raises(WaitTimeout):
         handle.wait(0.01)
+
+
+@pytest.mark.parametrize("queue", ["default", "orders"])
+def test_a_workflow_needs_no_queue_but_those_of_its_steps(work, monkeypatch, queue):
+    workflow = Workflow(f"on {queue}", [park, woken], queue=queue)
+    late, paid = workflow.start({"seconds": 0, "on_deadline": "continue"}), workflow.start()
+    others = {"workflow", "default"} - {queue}
+    work(spare=others)
+    with monkeypatch.context() as patch:
+        patch.delitem(steps.plans, workflow.name)
+        paid.send_event("go", "paid")
+    work(spare=others)
+
+    assert [late.wait(0), paid.wait(0)] == [{"event": None}, {"event": "paid"}]
+
+
+def test_a_deadline_on_a_date_is_kept_exactly_even_from_an_async_step_and_after_a_resumption(work):
+    date = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
+
+    async def until(flow):
+        flow.wait_for("go", deadline=date)
+
+    handle = Workflow("dated", [until]).start()
+    work()
+    assert (handle.run.error, handle.run.deadline) == ("", date)
+
+    handle.cancel()
+    handle.resume()
+    assert handle.run.deadline == FutureTask.objects.get().execution_time == date
+
+
+def test_a_second_wait_in_one_step_replaces_the_first(work):
+    def waver(flow):
+        flow.wait_for("stop", deadline=timedelta(0), event_id="a")
+        flow.wait_for("go")
+
+    handle = Workflow("wavering", [waver, woken]).start()
+    work()
+    handle.send_event("go", 1)
+    work()
+    assert handle.wait(0) == {"event": 1}
+
+
+def test_a_run_is_reopened_with_the_event_given_and_not_with_a_leftover(work):
+    handle = patient.start()
+    handle.send_event("go", "used")
+    handle.send_event("go", "left over")
+    work()
+
+    handle.send_event("go", "new", reopen=True)
+    work()
+
+    assert handle.wait(0) == {"event": "new"}
