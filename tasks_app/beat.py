@@ -1,5 +1,6 @@
 """The beat scheduler. It keeps no schedule in memory, so any number of beats can run, with no leader."""
 
+import gc
 import logging
 import os
 import secrets
@@ -60,6 +61,9 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
             declare()
             service.sign_on(self._beat, self._heartbeat)
             self._signed_on = True
+            # A burst of jobs sets off full collections, which need not walk through Django and Celery.
+            gc.collect()
+            gc.freeze()
         self._heartbeat.beat_if_due()
         _contained(self._periodic_tasks.keep_up)
         wait = recurrence.seconds_until_due()
