@@ -96,7 +96,7 @@ class Documents:
             logger.warning("A job cannot be made of %s.", type(msg).__name__)
             return None
         if self.debug:
-            msg.setdefault("data", {}).setdefault("options", {})["testmode"] = 1
+            messages.options(msg)["testmode"] = 1
         message = messages.checked(msg)
         with transaction.atomic():
             run, is_new = store.create(self.jobqueue_db, messages.id_for(message, time.time()), message)

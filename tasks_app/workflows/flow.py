@@ -33,8 +33,7 @@ class Flow:
 
     @property
     def options(self) -> dict[str, Any]:
-        options: dict[str, Any] = self.message["data"].setdefault("options", {})
-        return options
+        return messages.options(self.message)
 
     @options.setter
     def options(self, options: dict[str, Any]) -> None:

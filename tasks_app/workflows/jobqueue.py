@@ -34,6 +34,7 @@ POLL_SECONDS = 0.1
 INHERITED = ("user", "account", "session")
 
 logger = logging.getLogger("belfry")
+_hooked: dict[str, "JobQueue"] = {}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ class JobQueue(Documents):
             msg = {**msg, "meta": {**inherited, **msg.get("meta", {})}}
         payloads.encode(msg, "message")
         address = messages.address_for(f"{exchange}.{name}" if exchange else checked_queue(name), msg)
-        reply_to = reply_queue and checked_queue(messages.address_for(reply_queue, msg))
+        reply_to = reply_queue
+        if reply_queue and reply_queue != ROUTER:  # Such a reply is acted on at once, and passes no queue.
+            reply_to = checked_queue(messages.address_for(reply_queue, msg))
         envelope = Envelope(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
         with transaction.atomic():
             if run := self._for_update(messages.job_id(msg) or ""):
@@ -104,7 +107,7 @@ class JobQueue(Documents):
         meta = {"lang": "en", "user": messages.part(data, "options").get("user_id")}
         if parent := self._meta.get("id"):
             meta["created_by"] = parent
-        if priority in PRIORITIES:
+        if str(priority) in PRIORITIES:
             meta["priority"] = priority
         self.queue(ROUTER, {"meta": meta, "data": data})
 
@@ -113,9 +116,14 @@ class JobQueue(Documents):
         if table:
             if wrong := [command for command, hook in table.items() if not callable(hook)]:
                 raise InvalidInput(f"The hook for {wrong[0]!r} is not callable.")
+            # The same commands again are one file imported twice, as a script is.
+            if (other := _hooked.get(self.name, self)) is not self and other._hooks.keys() != table.keys():
+                raise InvalidInput(
+                    f"Another JobQueue has the hooks of {self.name!r}. Use it, or another name."
+                )
             options = TaskOptions(queue=self.name)
             registry.register(registry.TaskType(messages.type_for(self.name), self._run_on_worker, options))
-            self._hooks = table
+            self._hooks, _hooked[self.name] = table, self
         return self._hooks
 
     def log_worker(self, msg: Message) -> Message:
@@ -251,12 +259,22 @@ class JobQueue(Documents):
                 msg["error"] = msg.get("error") or reporting.NO_REASON
             else:
                 messages.log_worker(msg, step)  # The router goes by the log, whatever this worker's habits.
+        elif run_id and self._is_overtaken(run_id):
+            logger.warning("The message was not saved: its workflow has moved on since it was sent.")
+            run_id, reply_to = None, None if reply_to == ROUTER else reply_to
         elif run_id and self.log_worker_enabled:
             self.log_worker(msg)
         else:
             run_id = None
         message = messages.checked(msg) if run_id else msg
         return self._acknowledge(Verdict(message, run_id, status and str(status), reply_to, desk.stopped))
+
+    def _is_overtaken(self, run_id: int) -> bool:
+        """Whether saving the message would turn a workflow back to where it was when the message was sent."""
+        desk = self._desk
+        known = desk.revisions.get(messages.job_id(desk.envelope.message) or "", desk.envelope.revision)
+        received = store.named(self.jobqueue_db, messages.job_id(desk.envelope.message)).filter(pk=run_id)
+        return known is not None and received.exclude(workflow="").exclude(revision=known).exists()
 
     def _stored_status(self) -> str | None:
         """The status of the job that was received, which its hook may have set."""

@@ -55,6 +55,17 @@ def part(message: Any, name: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def options(message: Message) -> dict[str, Any]:
+    """Return the message's own options, to read or change. Absent ones are added."""
+    if not isinstance(data := message.setdefault("data", {}), dict):
+        raise InvalidInput(f"The message's data must be a mapping, not {type(data).__name__}.")
+    if data.get("options") is None:
+        data["options"] = {}
+    if not isinstance(found := data["options"], dict):
+        raise InvalidInput(f"The message's options must be a mapping, not {type(found).__name__}.")
+    return found
+
+
 def job_id(message: Any) -> str | None:
     found = part(message, "meta").get("id")
     return str(found) if found else None

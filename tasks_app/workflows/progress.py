@@ -82,6 +82,8 @@ class Progress:
         envelope = Envelope(message, sent_at=self.now.timestamp())
         if run:
             envelope.store, envelope.revision = run.store, run.revision
+            if run.pk in self._changed:
+                envelope.revision += 1  # It is about to be saved with this very message.
         via = run.queue if run and address == ROUTER else None
         self._tasks.append((messages.letter(address, envelope, run.pk if run else None, via), None))
 

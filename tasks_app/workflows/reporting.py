@@ -24,7 +24,7 @@ def answer(run: WorkflowRun) -> Message:
         return with_error(run.message, "It was cancelled.")
     if run.status == WorkflowRun.Status.FAILED:
         return with_error(run.message, run.error or NO_REASON)
-    return run.message
+    return dict(run.message)
 
 
 @describer(WORKFLOW)

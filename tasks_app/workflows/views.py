@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from tasks_app import registry
 from tasks_app.engine import db
-from tasks_app.exceptions import NotFound, did_you_mean
+from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
 from tasks_app.options import checked_label
 from tasks_app.workflows.messages import digest
@@ -23,6 +23,8 @@ _views: dict[str, dict[str, KeyOf]] = {}
 
 
 def register(store: str, view: str, key_of: KeyOf) -> None:
+    if not callable(key_of):
+        raise InvalidInput(f"The view {view!r} needs a function from a document to its key, not {key_of!r}.")
     _views.setdefault(store, {})[checked_label("view", view)] = key_of
 
 

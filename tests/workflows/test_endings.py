@@ -5,6 +5,7 @@ import pytest
 from tasks_app.models import WorkerTask, WorkflowRun
 from tasks_app.workflows import JobQueue, Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, fragile, last, mixed, plain
+from tests.support import journal
 
 pytestmark = pytest.mark.django_db
 
@@ -159,3 +160,29 @@ def test_a_limit_on_a_step_loses_no_run(work, limit):
     handles = narrow.start_many([{}] * 3)
     work()
     assert [handle.status for handle in handles] == ["done"] * 3
+
+
+@pytest.mark.parametrize("reply_queue", [None, "workflow"])
+def test_a_message_that_a_workflow_has_overtaken_is_handled_but_cannot_turn_it_back(work, reply_queue):
+    handle, jobs = plain.start({"result": 7}, priority="high"), JobQueue()
+    message = jobs.get_job(handle.id)["message"]
+    message["data"]["command"] = "bill"
+    jobs.queue("billing", message, reply_queue)
+
+    work(spare=["billing"])
+    work()
+
+    assert (handle.wait(0), handle.run.meta["log"]) == (7, ["first", "fragile", "last"])
+    assert [len(journal.entries(event)) for event in ("bill", "fragile")] == [1, 1]
+
+
+def test_a_reply_is_as_new_as_the_document_that_was_saved_with_it(work):
+    handle, jobs = plain.start(), JobQueue()
+    work()
+    message = jobs.get_job(handle.id)["message"]
+    message["data"]["command"] = "bill"
+
+    jobs.queue("billing", message, reply_queue="billing")
+    work()
+
+    assert handle.options["trail"][-2:] == ["bill", "bill"]

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 from django.db.models.functions import Now
 
+from tasks_app import InvalidInput
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.workflows import JobQueue, WorkflowHandle, mailbox
 from tests.sample.flows import billing, mixed
@@ -254,7 +255,27 @@ def test_start_refuses_what_is_not_callable(desk, caplog):
     assert "not callable" in caplog.text
 
 
-def test_hooks_replace_the_table(desk):
+def test_a_second_jobqueue_cannot_displace_the_hooks_of_a_queue():
+    with pytest.raises(InvalidInput, match="Another JobQueue has the hooks of 'billing'"):
+        JobQueue("billing").hooks(refund=print)
+
+
+def test_a_view_needs_a_function(client):
+    with pytest.raises(InvalidInput, match="needs a function"):
+        client.view("by_customer", "customer")
+
+
+@pytest.mark.parametrize(
+    ("options", "error"), [(None, None), ([1], "The message's options must be a mapping, not list.")]
+)
+def test_null_options_are_empty_and_others_must_be_a_mapping(client, work, options, error):
+    tag = client.queue("workflow", {"data": {"command": "plain", "options": options}})
+    work()
+    assert tag.wait(0).get("error") == error
+
+
+def test_hooks_replace_the_table(desk, monkeypatch):
+    monkeypatch.setattr("tasks_app.workflows.jobqueue._hooked", {})
     desk.hooks(a=print)
     assert desk.hooks(b=repr) == desk.hooks() == {"b": repr}
 
