@@ -5,11 +5,11 @@ import time
 from uuid import uuid4
 
 from django.contrib.auth.models import Group
-from tasks_app.workflows import Workflow
 
 from tasks_app import current_task, task
 from tasks_app.engine import db
 from tasks_app.models import WorkerTask
+from tasks_app.workflows import Workflow
 from tests.support import journal
 
 LIMIT = 3
