@@ -37,7 +37,7 @@ def test_the_readme_the_tutorial_and_the_page_on_tasks(cluster):
     for name, code in [*modules.items(), ("shop", *blocks("docs/tutorial.md", "python"))]:
         (cluster.folder / f"{name}.py").write_text(code)
     env = {"SCHEDULER_IMPORTS": ",".join([*modules, "shop"]), "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
-    cluster.worker(env=env, queues="default")
+    cluster.worker(env=env)
 
     assert "Filesystem" in run_commands(cluster, "README.md", env)
     tutorial = run_commands(cluster, "docs/tutorial.md", env)
