@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 from uuid import NAMESPACE_OID, uuid5
 
 import celery
@@ -34,16 +34,15 @@ app: Any = celery.current_app
 
 
 class CeleryTaskType(registry.TaskType):
+    # The `--time-limit` and `--soft-time-limit` of this worker, for tasks that have none.
+    worker_time_limit: ClassVar[float | None] = None
+    worker_soft_time_limit: ClassVar[float | None] = None
+
     def __init__(self, task: Any) -> None:
         self.task = task
-        self._soft_time_limit = task.soft_time_limit or app.conf.task_soft_time_limit
-        try:
-            route = self.route((), {})
-        except LookupError:  # A router may look for arguments, and a type's options hold for all calls.
-            route = None
         options = TaskOptions().replace(
-            **route or {},
-            timeout=task.time_limit or app.conf.task_time_limit or None,
+            **_usual_route(task),
+            timeout=task.time_limit or None,
             on_crash="rerun" if task.acks_late else "fail",
         )
         super().__init__(task.name, task.run, options)
@@ -56,15 +55,13 @@ class CeleryTaskType(registry.TaskType):
     def is_safe_to_repeat(self) -> bool:
         return bool(self.task.acks_late)
 
-    def route(self, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
-        """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
-        options = {**routing_of(self.task), **chosen}
-        names_only_an_exchange = "queue" not in options and bool(options.keys() & {"exchange", "routing_key"})
-        route = app.amqp.router.route(options, self.task.name, args, kwargs, self.task)
-        queue = route.get("queue")
-        if names_only_an_exchange or queue is None or (queue.exchange and queue.exchange.type == "fanout"):
-            return None
-        return {"queue": belfry_queue(queue.name), "priority": belfry_priority(route.get("priority"))}
+    @property
+    def default_timeout(self) -> float | None:
+        return self.task.time_limit or self.worker_time_limit
+
+    @property
+    def _soft_time_limit(self) -> float | None:
+        return self.task.soft_time_limit or self.worker_soft_time_limit
 
     def encode(self, data: Any) -> str:
         return super().encode(tagged(data) if isinstance(data, Mapping) else data)
@@ -74,7 +71,7 @@ class CeleryTaskType(registry.TaskType):
         message = kwargs.pop(MESSAGE, {})
         args, kwargs = (message["args"], kwargs) if message else self.place_arguments(kwargs)
         request = self._request(message.get("headers", {}))
-        with self._quiet_retries() as retries, _soft_time_limit(self._soft_time_limit):
+        with self._quiet_retries() as retries, self._real_replace(), _soft_time_limit(self._soft_time_limit):
             result, trouble, *_ = self._tracer(request["id"], args, kwargs, request)
         error = trouble.retval if trouble else None
         if isinstance(retry := next(iter(retries), error), exceptions.Retry):
@@ -104,7 +101,7 @@ class CeleryTaskType(registry.TaskType):
             "task": self.name,
             "retries": running.attempt - 1,
             "hostname": socket.gethostname(),
-            "timelimit": (running.options.timeout, self._soft_time_limit),
+            "timelimit": (running.options.timeout or self.default_timeout, self._soft_time_limit),
             "ignore_result": self.task.ignore_result,
             "delivery_info": {"exchange": "", "routing_key": running.options.queue},
             # So `retry` publishes nothing, and Celery leaves the database connection open.
@@ -127,10 +124,29 @@ class CeleryTaskType(registry.TaskType):
         finally:
             self.task.retry = retry
 
+    @contextmanager
+    def _real_replace(self) -> Iterator[None]:
+        """Have `replace` publish its signature. An eager one would run it here, and fail to get its result."""
+        replace = self.task.replace
+
+        def publishing(*args: Any, **kwargs: Any) -> Any:
+            request = self.task.request
+            request.is_eager = False
+            try:
+                return replace(*args, **kwargs)
+            finally:
+                request.is_eager = True
+
+        self.task.replace = publishing
+        try:
+            yield
+        finally:
+            self.task.replace = replace
+
 
 def message_data(args: Sequence[Any], kwargs: Mapping[str, Any], headers: Mapping[str, Any]) -> Any:
     """Return the data for a call whose arguments reach the task exactly as a Celery message would."""
-    return tagged({**kwargs, MESSAGE: {"args": args, "headers": headers}})
+    return {**kwargs, MESSAGE: {"args": args, "headers": headers}}
 
 
 def tagged(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,14 +165,41 @@ def untagged(data: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
+    """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
+    options = {**routing_of(task), **chosen}
+    names_only_an_exchange = "queue" not in options and bool(options.keys() & {"exchange", "routing_key"})
+    found = task.app.amqp.router.route(options, task.name, args, kwargs, task)
+    queue = found.get("queue")
+    if names_only_an_exchange or queue is None or (queue.exchange and queue.exchange.type == "fanout"):
+        return None
+    return {"queue": belfry_queue(queue.name), "priority": belfry_priority(found.get("priority"))}
+
+
+def _usual_route(task: Any) -> dict[str, Any]:
+    try:
+        return route(task, (), {}) or {}
+    except (LookupError, TypeError, ValueError):  # A router may need arguments, and a type has none.
+        return {}
+
+
+def routed_queues() -> set[str]:
+    """Return the queues that the project's Celery tasks go to."""
+    return {_usual_route(task).get("queue", DEFAULT_QUEUE) for task in _own_tasks().values()}
+
+
 def routing_of(holder: object) -> dict[str, Any]:
     """Return the routing options that are set on a Celery task, or on a row of django-celery-beat."""
     given = {key: getattr(holder, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
     return {key: value for key, value in given.items() if value not in (None, "")}
 
 
-def belfry_queue(celery_queue: str) -> str:
-    return DEFAULT_QUEUE if celery_queue == app.conf.task_default_queue else celery_queue
+def belfry_queue(queue: str) -> str:
+    return DEFAULT_QUEUE if queue == app.conf.task_default_queue else queue
+
+
+def celery_queue(queue: str) -> str:
+    return str(app.conf.task_default_queue) if queue == DEFAULT_QUEUE else queue
 
 
 def belfry_priority(celery_priority: int | None) -> int:
@@ -171,7 +214,7 @@ def _postponement(retry: Any, headers: Mapping[str, Any]) -> Retry:
         when: datetime | timedelta = maybe_make_aware(retry.when, UTC)
     else:
         when = timedelta(seconds=retry.when or 0)
-    return Retry(when, data=retry.sig and message_data(retry.sig.args, retry.sig.kwargs, headers))
+    return Retry(when, data=retry.sig and tagged(message_data(retry.sig.args, retry.sig.kwargs, headers)))
 
 
 def _storable(result: Any) -> Any:
@@ -205,11 +248,14 @@ def _soft_time_limit(seconds: float | None) -> Iterator[None]:
         signal.signal(signal.SIGUSR1, earlier)
 
 
-def _offer() -> dict[str, Callable[[], registry.TaskType]]:
+def _own_tasks() -> dict[str, Any]:
     for module in (*maybe_list(app.conf.imports), *maybe_list(app.conf.include)):
         import_module(module)
-    own = {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
-    return {name: partial(CeleryTaskType, task) for name, task in own.items()}
+    return {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
+
+
+def _offer() -> dict[str, Callable[[], registry.TaskType]]:
+    return {name: partial(CeleryTaskType, task) for name, task in _own_tasks().items()}
 
 
 registry.adopters.append(_offer)

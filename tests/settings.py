@@ -1,13 +1,18 @@
 """Settings of the pytest process and of all that it starts. `support.backend` sets their environment."""
 
+import django
+
 from scheduler_project.settings import *  # noqa: F403
 from scheduler_project.settings import INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
+CELERY_TASK_ROUTES = {"tests.sample.adopted.render": {"queue": "gpu"}}
+_TASKS_API = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
 TASKS = {
     "default": {"BACKEND": "tasks_app.django_tasks_backend.BelfryBackend", "QUEUES": []},
+    "idle": {"BACKEND": f"{_TASKS_API}.backends.dummy.DummyBackend"},
     "patient": {
         "BACKEND": "tasks_app.django_tasks_backend.BelfryBackend",
         "OPTIONS": {"attempts": 2, "backoff": 0},

@@ -12,6 +12,7 @@ from django_celery_beat.models import PeriodicTask, PeriodicTasks
 from tasks_app.engine import db
 from tasks_app.models import RecurrentTask
 from tasks_app.periodic import timing
+from tasks_app.periodic.rows import Row, read
 from tasks_app.periodic.timing import KIND
 
 PAGE_ROWS = 500
@@ -56,7 +57,7 @@ def review_all() -> None:
 
 def review(after_id: int) -> int:
     """Bring the bookmarks of the next page of rows in step. Return where to go on, or 0 at the end."""
-    page = list(timing.rows().filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
+    page = read(PeriodicTask.objects.filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
     last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
     ours = RecurrentTask.objects.filter(owner_kind=KIND)
     in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
@@ -80,18 +81,18 @@ def review(after_id: int) -> int:
     return last_id
 
 
-def _new_bookmark(row: PeriodicTask) -> RecurrentTask:
+def _new_bookmark(row: Row) -> RecurrentTask:
     return RecurrentTask(
         type="PeriodicTask", name=_label(row), owner_kind=KIND, owner_id=row.pk, next_execution_time=Now()
     )
 
 
-def _label(row: PeriodicTask) -> str:
+def _label(row: Row) -> str:
     """The id keeps it unique while rows trade names."""
     return f"{row.name[:170]} (#{row.pk})"
 
 
-def _is_right(row: PeriodicTask, passed: datetime | None, next_look: datetime | None) -> bool:
+def _is_right(row: Row, passed: datetime | None, next_look: datetime | None) -> bool:
     try:
         return timing.next_look(row, passed) == next_look
     except Exception:  # Firing reports a broken schedule once, and then leaves the bookmark without a time.

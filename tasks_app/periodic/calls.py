@@ -1,10 +1,11 @@
 """The durable task that a row's slot becomes."""
 
+import json
 from datetime import datetime, timedelta
+from functools import cache, cached_property
 from typing import Any
 
-from django_celery_beat.models import PeriodicTask
-from kombu.utils import json as celery_json
+from celery.app.routes import MapRoute
 from msgspec import ValidationError, convert
 
 from tasks_app import payloads, registry
@@ -14,6 +15,7 @@ from tasks_app.celery_tasks import (
     belfry_priority,
     belfry_queue,
     message_data,
+    route,
     routing_of,
     tagged,
     untagged,
@@ -22,6 +24,9 @@ from tasks_app.decorator import task
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged
+from tasks_app.models import Worker
+from tasks_app.options import DEFAULT_QUEUE, TaskOptions
+from tasks_app.periodic.rows import Row
 from tasks_app.periodic.timing import KIND
 
 LONGEST_EXPIRY = 10**9
@@ -40,48 +45,84 @@ def _fail(reason: str) -> None:
     raise InvalidInput(reason)
 
 
-def failure_for(row: PeriodicTask, error: Exception) -> NewTask:
+def failure_for(row: Row, error: Exception) -> NewTask:
     """A row that cannot fire fails like any other task, so it is on record and somebody is told."""
     reason = payloads.storable(f"The periodic task {row.name!r} cannot run: {error}", edge=1000)
     return NewTask(_fail.type, payloads.encode({"reason": reason}), name=row.name, owner=_owner(row))
 
 
-def task_for(row: PeriodicTask, now: datetime) -> NewTask:
-    if is_privileged(row.task):
-        raise InvalidInput(f"{row.task} takes a permission of its own, so only a job may run it.")
-    expires = row.expires or (now + timedelta(seconds=row.expire_seconds) if row.expire_seconds else None)
-    task_type, data, chosen = _call(row, expires)
-    if expires:
-        chosen["expires"] = min((expires - now).total_seconds(), LONGEST_EXPIRY)
-    options = task_type.options.replace(**chosen)
-    # A name narrows a limit, which must go on counting every task of the type.
-    name = None if options.running_limit else row.name
-    return NewTask(task_type.name, data, options, name, owner=_owner(row))
+class Caller:
+    """Makes the tasks of one firing. What its rows have in common is worked out once."""
+
+    def __init__(self, now: datetime) -> None:
+        self._now = now
+        self._workers = list(Worker.objects.alive())
+        self._routers_read_arguments = not all(type(each) is MapRoute for each in app.amqp.router.routes)
+        self._known = cache(_known)
+        self._options = cache(TaskOptions.replace)
+        self._routes: dict[tuple[Any, ...], dict[str, Any] | None] = {}
+
+    def task_for(self, row: Row) -> NewTask:
+        now = self._now
+        expires = row.expires or (now + timedelta(seconds=row.expire_seconds) if row.expire_seconds else None)
+        task_type, data, chosen = self._call(row, expires)
+        if expires:
+            chosen = {**chosen, "expires": min((expires - now).total_seconds(), LONGEST_EXPIRY)}
+        options = self._options(task_type.options, **chosen)
+        # A name narrows a limit, which must go on counting every task of the type.
+        name = None if options.running_limit else row.name
+        return NewTask(task_type.name, data, options, name, owner=_owner(row))
+
+    def _call(self, row: Row, expires: datetime | None) -> tuple[registry.TaskType, str, dict[str, Any]]:
+        """Return the type, the data and the options that the row chooses."""
+        known = self._known(row.task)
+        args, kwargs = _parsed(row, "args", list), _parsed(row, "kwargs", dict)
+        headers = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
+        if isinstance(known, CeleryTaskType):
+            if chosen := self._route(row, known, args, kwargs):
+                return known, payloads.encode(message_data(args, kwargs, headers)), chosen
+        elif known:
+            priority = known.options.priority if row.priority is None else belfry_priority(row.priority)
+            chosen = {"queue": belfry_queue(row.queue or known.options.queue), "priority": priority}
+            return known, known.encode(untagged(known.name_arguments(args, kwargs))), chosen
+        options = {**routing_of(row), "headers": headers, **(tagged({"expires": expires}) if expires else {})}
+        message = {"task": row.task, "args": args, "kwargs": kwargs, "options": options}
+        return publish.task_type, payloads.encode(message), {"queue": self._publishing_queue}
+
+    def _route(self, row: Row, known: CeleryTaskType, args: Any, kwargs: Any) -> dict[str, Any] | None:
+        arguments = (row.args, row.kwargs) if self._routers_read_arguments else ()
+        key = row.task, row.queue, row.exchange, row.routing_key, row.priority, *arguments
+        if key not in self._routes:
+            found = route(known.task, **untagged({"args": args, "kwargs": kwargs}), **routing_of(row))
+            self._routes[key] = None if found and self._would_stray(found["queue"]) else found
+        return self._routes[key]
+
+    def _would_stray(self, queue: str) -> bool:
+        """Whether a worker without `-Q`, too old to know the queue, would take what Celery keeps from it."""
+        is_everybody_s = queue == DEFAULT_QUEUE or queue in app.amqp.queues.consume_from
+        return not is_everybody_s and any(not each.queues and each.serves(queue) for each in self._workers)
+
+    @cached_property
+    def _publishing_queue(self) -> str:
+        """Any worker can publish, and a project need not have one for the default queue."""
+        if any(worker.serves(DEFAULT_QUEUE) for worker in self._workers):
+            return DEFAULT_QUEUE
+        return min((queue for worker in self._workers for queue in worker.queues), default=DEFAULT_QUEUE)
 
 
-def _call(row: PeriodicTask, expires: datetime | None) -> tuple[registry.TaskType, str, dict[str, Any]]:
-    """Return the type, the data and the options that the row chooses."""
-    args, kwargs = _parsed(row, "args", list), _parsed(row, "kwargs", dict)
-    headers = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
-    known = registry.lookup(row.task)
-    if isinstance(known, CeleryTaskType):
-        if route := known.route(args, kwargs, **routing_of(row)):
-            return known, payloads.encode(message_data(args, kwargs, headers)), route
-    elif known:
-        priority = known.options.priority if row.priority is None else belfry_priority(row.priority)
-        route = {"queue": belfry_queue(row.queue or known.options.queue), "priority": priority}
-        return known, known.encode(known.name_arguments(args, kwargs)), route
-    options = {**routing_of(row), "headers": headers, **({"expires": expires} if expires else {})}
-    message = tagged({"task": row.task, "args": args, "kwargs": kwargs, "options": options})
-    return publish.task_type, payloads.encode(message), {}
+def _known(name: str) -> registry.TaskType | None:
+    if is_privileged(name):
+        raise InvalidInput(f"{name} takes a permission of its own, so only a job may run it.")
+    return registry.lookup(name)
 
 
-def _owner(row: PeriodicTask) -> Owner:
+def _owner(row: Row) -> Owner:
     return Owner(KIND, row.pk, step=None)
 
 
-def _parsed(row: PeriodicTask, field: str, kind: type[list[Any] | dict[str, Any]]) -> Any:
+def _parsed(row: Row, field: str, kind: type[list[Any] | dict[str, Any]]) -> Any:
+    """Celery's tags stay on the values."""
     try:
-        return convert(celery_json.loads(getattr(row, field) or "null") or kind(), kind)
+        return convert(json.loads(getattr(row, field) or "null") or kind(), kind)
     except (ValueError, ValidationError) as error:
         raise InvalidInput(f"Its {field} are not a JSON {kind.__name__}: {error}.") from None

@@ -1,6 +1,6 @@
 """Moving the due bookmarks of rows. The row decides what is due; its bookmark only says when to look."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from django_celery_beat.models import PeriodicTask
 
@@ -10,6 +10,7 @@ from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.periodic import calls, timing
+from tasks_app.periodic.rows import Row, read
 from tasks_app.periodic.timing import KIND
 
 LOOK_AGAIN = timedelta(seconds=1)
@@ -17,15 +18,16 @@ LOOK_AGAIN = timedelta(seconds=1)
 
 @recurrence.source(KIND)
 def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
-    wanted = timing.rows().filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
+    wanted = PeriodicTask.objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
     existing = set(wanted.values_list("id", flat=True))
     # Somebody's open transaction may hold a row, and beat must not wait for it.
-    free = {row.pk: row for row in wanted.select_for_update(of=["self"], skip_locked=True)}
+    free = {row.pk: row for row in read(wanted.select_for_update(skip_locked=True))}
     before = {row.pk: _progress(row) for row in free.values()}
+    caller = calls.Caller(tick.now)
     moves = []
     for bookmark in bookmarks:
         if row := free.get(bookmark.owner_id):
-            moves.append(_move(row, bookmark, tick))
+            moves.append(_move(row, bookmark, tick, caller))
         else:
             again = tick.now + LOOK_AGAIN if bookmark.owner_id in existing else None
             moves.append(Move(bookmark, bookmark.last_execution_time, again))
@@ -35,11 +37,11 @@ def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
     return moves
 
 
-def _progress(row: PeriodicTask) -> dict[str, object]:
+def _progress(row: Row) -> dict[str, object]:
     return {name: getattr(row, name) for name in ("id", "enabled", "last_run_at", "total_run_count")}
 
 
-def _move(row: PeriodicTask, bookmark: Bookmark, tick: Tick) -> Move:
+def _move(row: Row, bookmark: Bookmark, tick: Tick, caller: calls.Caller) -> Move:
     """Decide for one row, and note on it what django-celery-beat would."""
     passed = bookmark.last_execution_time
     if row.enabled and timing.is_spent(row):
@@ -58,15 +60,15 @@ def _move(row: PeriodicTask, bookmark: Bookmark, tick: Tick) -> Move:
     elif slot and slot <= tick.now:
         if tick.suspended_until == tick.now:  # It has no later slot, so it waits for the resumption.
             return Move(bookmark, passed, tick.now + LOOK_AGAIN)
-        tasks = [_task(row, tick.now)]
+        tasks = [_task(row, caller)]
         row.last_run_at = passed = tick.now
         row.enabled, row.total_run_count = (False, 0) if row.one_off else (True, row.total_run_count + 1)
     return Move(bookmark, passed, timing.next_look(row, passed), tasks)
 
 
-def _task(row: PeriodicTask, now: datetime) -> NewTask:
+def _task(row: Row, caller: calls.Caller) -> NewTask:
     try:
-        return calls.task_for(row, now)
+        return caller.task_for(row)
     except Exception as error:  # Besides the row's own fields, the project's routers have a say.
         return calls.failure_for(row, error)
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from celery import schedules
 from django.conf import settings
-from django.db.models import QuerySet
-from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery_tasks import app
+from tasks_app.periodic.rows import Row
 from tasks_app.schedules import Cron, InvalidSchedule
 
 KIND = "periodic"
@@ -20,14 +19,7 @@ _INSTANT = timedelta(microseconds=1)
 _SOLAR_MARGIN = timedelta(minutes=1)
 
 
-def rows() -> QuerySet[PeriodicTask]:
-    with_schedules: QuerySet[PeriodicTask] = PeriodicTask.objects.select_related(
-        "interval", "crontab", "solar", "clocked"
-    )
-    return with_schedules
-
-
-def next_look(row: PeriodicTask, passed: datetime | None) -> datetime | None:
+def next_look(row: Row, passed: datetime | None) -> datetime | None:
     """Return when the row next needs a beat: to fire, or to be disabled."""
     if not row.enabled:
         return None
@@ -36,12 +28,12 @@ def next_look(row: PeriodicTask, passed: datetime | None) -> datetime | None:
     return min(filter(None, (next_slot(row, passed), row.expires)), default=None)
 
 
-def is_spent(row: PeriodicTask) -> bool:
+def is_spent(row: Row) -> bool:
     """django-celery-beat disables a one-off row only some time after its run."""
     return bool(row.one_off and row.total_run_count)
 
 
-def next_slot(row: PeriodicTask, passed: datetime | None) -> datetime | None:
+def next_slot(row: Row, passed: datetime | None) -> datetime | None:
     """Return the first slot after the last run. A stale `save()` cannot undo what the bookmark `passed`."""
     ran: datetime | None = max(filter(None, (row.last_run_at, passed)), default=None)
     start: datetime | None = row.start_time
@@ -57,15 +49,15 @@ def next_slot(row: PeriodicTask, passed: datetime | None) -> datetime | None:
     return _first_from(row, start) if slot and start and slot < start else slot
 
 
-def _margin(row: PeriodicTask, ran: datetime | None) -> timedelta:
+def _margin(row: Row, ran: datetime | None) -> timedelta:
     return _SOLAR_MARGIN if row.solar_id and ran else timedelta(0)
 
 
-def _first_from(row: PeriodicTask, start: datetime) -> datetime | None:
+def _first_from(row: Row, start: datetime) -> datetime | None:
     return start if row.interval_id else _successor(row)(start - _INSTANT)
 
 
-def _successor(row: PeriodicTask) -> Callable[[datetime], datetime | None]:
+def _successor(row: Row) -> Callable[[datetime], datetime | None]:
     if interval := row.interval:
         period = timedelta(**{interval.period: interval.every})
         if period <= timedelta(0):

@@ -1,6 +1,7 @@
 """Opening a station when a Celery worker starts, and closing it when the worker's last task has ended."""
 
 import logging
+import threading
 from typing import Any
 
 from celery import signals
@@ -8,21 +9,27 @@ from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
 from tasks_app import registry
+from tasks_app.celery_tasks import CeleryTaskType, belfry_queue, routed_queues
 from tasks_app.engine.courier import courier
 from tasks_app.engine.station import Station
 from tasks_app.options import DEFAULT_QUEUE
+from tasks_app.periodic import relay, rows
 from tasks_app.worker import monitoring
 from tasks_app.worker.dispatcher import Dispatcher
+
+RELAY_FAREWELL_SECONDS = 5
 
 logger = logging.getLogger("belfry")
 
 
 def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
-    if not issubclass(get_implementation(worker.pool_cls), prefork.TaskPool | solo.TaskPool):
-        logger.warning("This worker runs no Belfry tasks: only the prefork and solo pools can stop a task.")
-        return
     registry.discover()
+    if not issubclass(get_implementation(worker.pool_cls), prefork.TaskPool | solo.TaskPool):
+        signals.worker_ready.connect(_start_relay)
+        return
+    CeleryTaskType.worker_time_limit = worker.time_limit
+    CeleryTaskType.worker_soft_time_limit = worker.soft_time_limit
     monitoring.install()
     worker.app.steps["consumer"].add(Dispatcher)
     worker.belfry_station = Station(
@@ -42,8 +49,31 @@ def _queue_names(worker: Any, option: Any) -> list[str]:
 
 
 def _open(instance: Any, **_: Any) -> None:
-    instance.belfry_station.worker.concurrency = instance.concurrency
+    worker = instance.belfry_station.worker
+    worker.concurrency = instance.concurrency
+    if not worker.queues:
+        # What Celery would keep from this worker, Belfry keeps from it too.
+        foreign = (routed_queues() | rows.celery_queues()) - _consumed(instance.app) - {DEFAULT_QUEUE}
+        worker.excluded_queues = sorted({*worker.excluded_queues, *foreign})
     instance.belfry_station.open()
+
+
+def _consumed(app: Any) -> set[str]:
+    return {belfry_queue(name) for name in app.amqp.queues.consume_from}
+
+
+def _start_relay(sender: Any, **_: Any) -> None:
+    logger.warning("This worker runs only Celery's own tasks: Belfry's need the prefork or the solo pool.")
+    stopping = threading.Event()
+    arguments = sender.hostname, _consumed(sender.app), stopping
+    thread = threading.Thread(target=relay.keep_relaying, args=arguments, name="relay", daemon=True)
+
+    def stop(**_: Any) -> None:
+        stopping.set()
+        thread.join(RELAY_FAREWELL_SECONDS)
+
+    signals.worker_shutdown.connect(stop, weak=False)
+    thread.start()
 
 
 def _close(sender: Any, **_: Any) -> None:

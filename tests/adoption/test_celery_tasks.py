@@ -10,12 +10,15 @@ from celery.app.routes import MapRoute
 from django.contrib.auth.models import Group
 from django.core.management import call_command
 from django.utils import timezone
+from django_celery_beat.models import PeriodicTask
 
 from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry
-from tasks_app.celery_tasks import CeleryTaskType
-from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.celery_tasks import CeleryTaskType, route
+from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted
+from tests.sample.basics import add
 from tests.support import journal
+from tests.support.waiting import wait_until
 
 RICH = {"at": datetime(2027, 3, 1, 9, tzinfo=UTC), "sum": Decimal("1.10"), "ids": [UUID(int=7)]}
 
@@ -150,7 +153,10 @@ def test_hooks_and_signals_fire_as_under_celery(run_due, ending):
 
 def test_routes_choose_the_queue_and_the_priority(db, backend, monkeypatch):
     def by_first_argument(name, args, *_, **__):
-        return {"queue": args[0]} if name == adopted.reprs.name else None
+        if name != adopted.reprs.name:
+            return None
+        [region] = args
+        return {"queue": region}
 
     by_pattern = MapRoute({"*.double": {"queue": "sums", "priority": 3}})
     monkeypatch.setattr(current_app.amqp.router, "routes", [by_first_argument, by_pattern])
@@ -160,9 +166,9 @@ def test_routes_choose_the_queue_and_the_priority(db, backend, monkeypatch):
     assert (routed.queue, routed.priority) == ("sums", -3 if backend.redis else 3)
     assert CeleryTaskType(adopted.flaky).options.queue == "reports"
     assert CeleryTaskType(adopted.note).options.queue == "default"
-    by_argument = CeleryTaskType(adopted.reprs)
-    assert (by_argument.options.queue, by_argument.route(["north"], {})["queue"]) == ("default", "north")
-    assert by_argument.route(["north"], {}, exchange="elsewhere") is None
+    assert CeleryTaskType(adopted.reprs).options.queue == "default"
+    assert route(adopted.reprs, ["north"], {})["queue"] == "north"
+    assert route(adopted.reprs, ["north"], {}, exchange="elsewhere") is None
 
 
 @pytest.mark.once
@@ -176,8 +182,16 @@ def test_a_job_s_step_repeats_after_a_crash_only_with_acks_late(db):
 
 
 @pytest.mark.once
-def test_time_limits_and_crashes_on_a_real_worker(cluster):
-    cluster.worker()
+def test_time_limits_crashes_and_routes_on_a_real_worker(cluster):
+    PeriodicTask.objects.bulk_create(
+        PeriodicTask(name=queue, task=task, queue=queue, enabled=False)
+        for queue, task in {"scans": adopted.note.name, "sums": add.type}.items()
+    )
+    cluster.worker(args=["--time-limit=4", "--soft-time-limit=2"])
+    past_the_soft_limit = durable(adopted.linger).enqueue(stubborn=False)
+    past_the_hard_limit = durable(adopted.linger).enqueue(stubborn=True)
+    replaced = durable(adopted.delegate).enqueue("stand-in")
+    routed_away = durable(adopted.render).enqueue()
     soft, hard, early, late = (
         durable(task).enqueue()
         for task in (
@@ -197,3 +211,10 @@ def test_time_limits_and_crashes_on_a_real_worker(cluster):
     assert late.wait(60) == "survived"
     assert (len(journal.entries("die")), len(journal.entries("die late"))) == (1, 2)
     assert atomic.wait(60) == "<Group: staff>"
+    assert past_the_soft_limit.wait(60) == "tidied up"
+    with pytest.raises(TaskFailed, match="Timed out after 4 s"):
+        past_the_hard_limit.wait(60)
+    assert replaced.wait(60) is None
+    journal.wait_for("stand-in")
+    assert routed_away.status == "waiting"
+    assert wait_until(Worker.objects.first).excluded_queues == ["gpu", "scans"]

@@ -10,7 +10,17 @@ from django.utils import timezone
 from tasks_app import Task, TaskFailed, TaskHandle
 from tasks_app.models import FutureTask, WorkerTask
 from tests.sample.basics import add
-from tests.sample.django_api import OutOfStock, api, exceptions, own_state, sell, signals, total, total_later
+from tests.sample.django_api import (
+    OutOfStock,
+    api,
+    exceptions,
+    own_state,
+    sell,
+    signals,
+    total,
+    total_later,
+    visitor,
+)
 from tests.support import journal
 
 Status = api.TaskResultStatus
@@ -54,6 +64,19 @@ def test_each_failed_attempt_is_an_error(run_due, error):
     assert (result.status, result.attempts, result.backend) == (Status.FAILED, 2, "patient")
     assert [each.exception_class for each in result.errors] == [error, error]
     assert "in sell" in result.errors[0].traceback
+
+
+@pytest.mark.once
+def test_using_another_backend_takes_its_options(run_due):
+    hasty, kept_out = sell.using(backend="default").enqueue(), sell.using(backend="idle").enqueue()
+    patient = total.using(backend="patient").enqueue(1, None)
+    assert WorkerTask.objects.count() == 2
+    run_due()
+
+    for result in (hasty, patient):
+        result.refresh()
+    assert [(each.backend, each.attempts) for each in (hasty, patient)] == [("default", 1), ("patient", 2)]
+    assert kept_out.status == Status.READY
 
 
 @pytest.mark.once
@@ -120,3 +143,4 @@ def test_on_a_real_worker(cluster):
 
     assert result.return_value == ["far", 1, result.id, "RUNNING"]
     assert result.worker_ids[0].startswith("worker0@test")
+    assert TaskHandle(int(visitor.using(backend="default").enqueue().id)).wait(60) == "from another backend"

@@ -18,7 +18,7 @@ from django_celery_beat.schedulers import ModelEntry
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.engine import inline, recurrence
 from tasks_app.engine.drain import Drainer
-from tasks_app.models import RecurrentTask, TaskRun, WorkerTask
+from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.periodic import bookmarks, declared
 from tests.sample import adopted
 from tests.sample.basics import add
@@ -244,6 +244,60 @@ def test_the_beat_schedule_setting_becomes_rows(monkeypatch):
     assert (nightly.crontab.hour, nightly.queue, nightly.expire_seconds) == ("3", "q", 2)
     assert TaskRun.objects.get(name="often").result == ["(Decimal('1.5'),)", "{}"]
     assert PeriodicTask.objects.count() == 2
+
+
+@pytest.mark.once
+def test_rows_that_fire_together_keep_their_own_routes(monkeypatch):
+    monkeypatch.setattr(current_app.amqp.router, "routes", [lambda _, args, *__, **___: {"queue": args[0]}])
+    overdue("a", args='["north"]')
+    overdue("b", args='["south"]')
+    overdue("c", args='["south"]', queue="west", expire_seconds=60)
+    overdue("d", args='["south"]', queue="west")
+    fire()
+
+    assert {task.name: (task.queue, task.options.get("expires")) for task in WorkerTask.objects.all()} == {
+        "a": ("north", None),
+        "b": ("south", None),
+        "c": ("west", 60),
+        "d": ("west", None),
+    }
+
+
+@pytest.mark.once
+def test_a_queue_that_is_new_to_a_worker_without_queues_is_left_to_the_broker():
+    Worker.objects.create(id="any", host="here", pid=1, excluded_queues=["known"])
+    overdue("known", queue="known")
+    overdue("new", queue="new")
+    fire()
+
+    assert dict(WorkerTask.objects.values_list("name", "queue")) == {"known": "known", "new": "default"}
+    assert WorkerTask.objects.get(name="new").data["options"]["queue"] == "new"
+
+
+@pytest.mark.once
+def test_publishing_needs_no_worker_of_the_default_queue():
+    Worker.objects.create(id="any", host="here", pid=1, queues=["mail"])
+    overdue(task="other.project.task")
+    fire()
+
+    assert WorkerTask.objects.get().queue == "mail"
+
+
+def test_rows_run_where_there_are_only_thread_workers(cluster):
+    overdue("plain", adopted.note.name, args='["plain"]', expire_seconds=600)
+    overdue("routed", adopted.note.name, kwargs='{"event": "routed"}', queue="io", priority=3)
+    overdue("by key", adopted.note.name, args='["by key"]', routing_key="celery")
+    overdue("elsewhere", adopted.note.name, args='["elsewhere"]', queue="other")
+    overdue("stale", adopted.note.name, args='["stale"]', expire_seconds=1)
+    fire()
+    WorkerTask.objects.filter(name="stale").update(due_time=F("due_time") - HOUR)
+    for _ in range(2):
+        cluster.worker(queues="celery,io", args=["--pool=threads"], wait=False)
+
+    wait_until(lambda: len(journal.entries()) >= 3 and TaskRun.objects.count() >= 4)
+    assert sorted(entry.event for entry in journal.entries()) == ["by key", "plain", "routed"]
+    assert WorkerTask.objects.get().name == "elsewhere"
+    assert TaskRun.objects.get(name="stale").status == "cancelled"
 
 
 @pytest.mark.postgres

@@ -77,6 +77,26 @@ def overstay():
     journal.wait_at("never")
 
 
+@shared_task
+def linger(stubborn):
+    try:
+        threading.Event().wait(120)
+    except SoftTimeLimitExceeded:
+        if stubborn:
+            journal.wait_at("never")
+        return "tidied up"
+
+
+@shared_task(bind=True)
+def delegate(self, event):
+    return self.replace(note.s(event))
+
+
+@shared_task
+def render():
+    return "rendered"
+
+
 def _die_once(event):
     journal.note(event)
     if len(journal.entries(event)) == 1:

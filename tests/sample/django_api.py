@@ -37,3 +37,8 @@ def own_state(context, label):
 @api.task(backend="patient")
 def sell(builtin=False):
     raise ValueError("bad order") if builtin else OutOfStock("none left")
+
+
+@api.task(backend="idle")
+def visitor():
+    return "from another backend"
