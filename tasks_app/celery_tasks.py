@@ -126,7 +126,7 @@ class CeleryTaskType(registry.TaskType):
 
     @contextmanager
     def _real_replace(self) -> Iterator[None]:
-        """Have `replace` publish its signature. An eager one would run it here, and fail to get its result."""
+        """Have `replace` publish its signature. An eager one would run it here and then fail."""
         replace = self.task.replace
 
         def publishing(*args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from traceback import format_exception
 from typing import TYPE_CHECKING, Any
 
 import django
+from django.apps import apps
 from django.db import transaction
 from django.utils import timezone
 
@@ -201,8 +202,10 @@ def _raised(error: BaseException) -> base.TaskError:
 
 def _offer() -> dict[str, Callable[[], registry.TaskType]]:
     # A task of another backend may reach this one by `using(backend=...)`, in some other process.
-    homes = [name for name in list(sys.modules) if name.endswith(".tasks") or name in conf.IMPORTS.value]
-    members = [member for home in homes for member in vars(sys.modules[home]).values()]
+    packages = (*(config.name for config in apps.get_app_configs()), *conf.IMPORTS.value)
+    prefixes = tuple(f"{package}." for package in packages)
+    homes = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(prefixes)]
+    members = [member for home in homes for member in list(vars(home).values())]
     found = {member.module_path: member for member in members if issubclass(type(member), base.Task)}
     return {name: partial(DjangoTaskType, task) for name, task in (_defined | found).items()}
 
