@@ -4,19 +4,20 @@ from collections.abc import Collection
 from enum import StrEnum
 
 import msgspec
-from django.db import transaction
+from django.db import connection, transaction
 
 from tasks_app import payloads
-from tasks_app.engine import claimed, db, future, outcomes
+from tasks_app.engine import claimed, db, future, hooks, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import WrongState
-from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.options import TaskOptions
 
 CANCEL_CHUNK = 900
+REQUEST_SECONDS = 2.0
 
 
 class TaskStatus(StrEnum):
@@ -57,6 +58,10 @@ def cancel(task_ids: Collection[int]) -> int:
     count = 0
     for start in range(0, len(ids), CANCEL_CHUNK):
         remaining = set(ids[start : start + CANCEL_CHUNK])
+        if db.in_transaction() and connection.vendor == "postgresql":
+            requested = _request_where_running(remaining)
+            count += len(requested)
+            remaining -= requested
         while remaining:
             found = _cancel_where_found(remaining)
             count += len(found)
@@ -69,6 +74,22 @@ def cancel_owned(kind: str, owner_id: int) -> int:
     owned = {"owner_kind": kind, "owner_id": owner_id}
     due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
     return cancel([row["id"] for row in due.values("id").union(later.values("id"))])
+
+
+def _request_where_running(ids: set[int]) -> set[int]:
+    """Marking a running task would lock its row, and its worker would wait for the caller's commit."""
+    running = set(WorkerTask.objects.filter(id__in=ids, worker__isnull=False).values_list("id", flat=True))
+    if running:
+        CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
+        transaction.on_commit(_grant_requests, robust=True)
+    return running
+
+
+@hooks.every(REQUEST_SECONDS)  # In case the caller dies right after its commit.
+def _grant_requests() -> None:
+    if requests := dict(CancelRequest.objects.values_list("id", "task_id")):
+        cancel([*requests.values()])
+        CancelRequest.objects.filter(id__in=db.listed([*requests])).delete()
 
 
 def _cancel_where_found(ids: set[int]) -> set[int]:

@@ -13,7 +13,7 @@ from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
-from tasks_app.models.tasks import FutureTask, RecurrentTask, WorkerTask
+from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, WorkerTask
 from tasks_app.models.tokens import ApiToken
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
@@ -22,6 +22,7 @@ __all__ = [
     "AlertTally",
     "ApiToken",
     "Beat",
+    "CancelRequest",
     "FutureTask",
     "Job",
     "JobRun",

@@ -92,6 +92,15 @@ class FutureTask(LiveTask):
         ]
 
 
+class CancelRequest(models.Model):
+    """The cancel of a running task, between the commit that asked for it and its mark on the task."""
+
+    task_id = models.BigIntegerField()
+
+    def __str__(self) -> str:
+        return f"Cancel task {self.task_id}"
+
+
 class RecurrentTask(models.Model):
     """A schedule's bookmark: the last slot that was handed out, and when to look again."""
 

@@ -58,12 +58,9 @@ def task_delete(task_id: int, node_id: int | None = None, pid: int | None = None
     task_id = arguments.identifier("task_id", task_id)
     own_key = _callers_key(task_id, node_id, pid)
     with db.transaction():
-        key = (
-            WorkerTask.objects.filter(id=task_id)
-            .select_for_update()
-            .values_list("lock_key", flat=True)
-            .first()
-        )
+        keys = WorkerTask.objects.filter(id=task_id).values_list("lock_key", flat=True)
+        # A worker's row is left unlocked, or the worker would wait for the caller's commit.
+        key = keys.filter(worker__isnull=False).first() or keys.select_for_update().first()
         if key and own_key and key != own_key:
             return False
         if key is not None or FutureTask.objects.filter(id=task_id, is_retry=True).exists():

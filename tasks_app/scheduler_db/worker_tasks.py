@@ -9,7 +9,7 @@ from tasks_app import summaries
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.engine.limits import Scope
 from tasks_app.exceptions import LimitReached
-from tasks_app.models import WorkerTask
+from tasks_app.models import CancelRequest, WorkerTask
 from tasks_app.scheduler_db import arguments
 from tasks_app.summaries import time_to_string
 
@@ -64,6 +64,11 @@ def task_list_unlocked() -> list[int]:
 def task_summary() -> list[summaries.Table]:
     """Return a table of the free tasks, and one of the locked."""
     return summaries.worker()
+
+
+def seconds_to_string(seconds: float | str) -> str:
+    """Write a duration in the largest unit that fits, such as `1.5 Minute(s)`."""
+    return summaries.seconds_to_string(arguments.seconds("seconds", seconds))
 
 
 def store(task: NewTask, counting: Scope) -> int:
