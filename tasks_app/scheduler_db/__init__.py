@@ -38,13 +38,13 @@ from tasks_app.scheduler_db.scheduled_jobs import (
     generic_agent_task_to_execute,
 )
 from tasks_app.scheduler_db.worker_tasks import (
+    seconds_to_string,
     task_add,
     task_get,
     task_list,
     task_list_unlocked,
     task_summary,
 )
-from tasks_app.summaries import seconds_to_string
 
 __all__ = [
     "cron_task_cleanup",

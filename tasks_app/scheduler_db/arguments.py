@@ -1,5 +1,6 @@
 """Reading arguments as the original takes them, where a number may come as text and 0 means none."""
 
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,7 +34,17 @@ def identifier(what: str, value: object, highest: int = 2**63 - 1) -> int:
 def whole(value: object) -> int | None:
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,20}", value.strip()):
         return int(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     return value if isinstance(value, int) and not isinstance(value, bool) else None
+
+
+def seconds(what: str, value: object) -> float:
+    if isinstance(value, int | float | str):
+        with suppress(ValueError, OverflowError):
+            if 0 <= (number := float(value)) < math.inf:
+                return number
+    raise InvalidInput(f"{what} must be a number of seconds, not {shown(value)}.")
 
 
 def holder(node_id: object, pid: object) -> int:

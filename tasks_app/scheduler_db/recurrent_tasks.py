@@ -1,6 +1,5 @@
 """Recurrent tasks: bookmarks of the last event that was handed out for a type and a name."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,12 +88,12 @@ def recurrent_task_worker_info_set(
     last_worker_task_id: int, last_worker_status: object = 0, last_worker_running_time: float | None = 0
 ) -> bool:
     """Record a result on the bookmark whose latest task this is, if there is one. Workers do this too."""
-    seconds = last_worker_running_time or 0
-    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-        raise InvalidInput(f"last_worker_running_time must be a number of seconds, not {shown(seconds)}.")
+    seconds = arguments.seconds("last_worker_running_time", last_worker_running_time or 0)
+    # As text, "0" is a failure too.
+    succeeded = bool(last_worker_status) and arguments.whole(last_worker_status) != 0
     task_id = arguments.identifier("last_worker_task_id", last_worker_task_id)
     RecurrentTask.objects.filter(last_worker_task_id=task_id).update(
-        last_worker_status=int(bool(last_worker_status)), last_worker_running_time=seconds, change_time=Now()
+        last_worker_status=int(succeeded), last_worker_running_time=seconds, change_time=Now()
     )
     return True
 

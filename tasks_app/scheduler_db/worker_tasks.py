@@ -80,4 +80,5 @@ def store(task: NewTask, counting: Scope) -> int:
 
 def _present() -> QuerySet[WorkerTask]:
     # A task that is deleted while it runs keeps its row, and its place under a limit, until it has stopped.
-    return WorkerTask.objects.filter(cancelled=False).order_by("id")
+    requested = CancelRequest.objects.values("task_id")
+    return WorkerTask.objects.filter(cancelled=False).exclude(id__in=requested).order_by("id")
