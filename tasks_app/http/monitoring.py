@@ -11,6 +11,7 @@ from django.views.decorators.http import require_safe
 from tasks_app import health
 from tasks_app.engine import db
 from tasks_app.http import access
+from tasks_app.http.deadline import promptly
 from tasks_app.models.jobs import tenants_of
 
 TEXT = "text/plain; charset=utf-8"
@@ -19,6 +20,23 @@ TEXT = "text/plain; charset=utf-8"
 @access.endpoint
 @require_safe
 def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        answer = promptly(lambda: _health(request))
+    except db.OUTAGES:
+        answer = {"healthy": False}
+    return JsonResponse(answer, status=HTTPStatus.OK if answer["healthy"] else HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+@access.endpoint
+@require_safe
+def metrics(request: HttpRequest) -> HttpResponse:
+    try:
+        return promptly(lambda: _metrics(request))
+    except db.OUTAGES:
+        return HttpResponse("The database is not available.\n", TEXT, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _health(request: HttpRequest) -> dict[str, Any]:
     """Anyone may learn whether all is well. Only an operator learns what is not."""
     problems = health.check()
     answer: dict[str, Any] = {"healthy": not problems}
@@ -26,24 +44,20 @@ def healthz(request: HttpRequest) -> HttpResponse:
         user = access.token_owner(access.from_header(request)) or getattr(request, "user", None)
         if user and _sees_everything(user):
             answer["problems"] = problems
-    return JsonResponse(answer, status=HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK)
+    return answer
 
 
-@access.endpoint
-@require_safe
-def metrics(request: HttpRequest) -> HttpResponse:
+def _metrics(request: HttpRequest) -> HttpResponse:
     from tasks_app.http import gauges
 
-    try:
-        user = access.token_owner(access.from_header(request))
-        if user is None:
-            challenge = {"WWW-Authenticate": "Bearer"}
-            return HttpResponse("Give an API token.\n", TEXT, HTTPStatus.UNAUTHORIZED, headers=challenge)
-        if not _sees_everything(user):
-            return HttpResponse("This account may not view all jobs.\n", TEXT, HTTPStatus.FORBIDDEN)
-        return HttpResponse(gauges.exposition(), gauges.CONTENT_TYPE)
-    except db.OUTAGES:
-        return HttpResponse("The database is not available.\n", TEXT, HTTPStatus.SERVICE_UNAVAILABLE)
+    user = access.token_owner(access.from_header(request))
+    if user is None:
+        challenge = {"WWW-Authenticate": "Bearer"}
+        return HttpResponse("Give an API token.\n", TEXT, HTTPStatus.UNAUTHORIZED, headers=challenge)
+    if not _sees_everything(user):
+        refusal = "This account may not view the jobs of every tenant.\n"
+        return HttpResponse(refusal, TEXT, HTTPStatus.FORBIDDEN)
+    return HttpResponse(gauges.exposition(), gauges.CONTENT_TYPE)
 
 
 def _sees_everything(user: Any) -> bool:

@@ -152,6 +152,7 @@ class Migration(migrations.Migration):
                     ("operate", "Can run, retry, cancel, pause and suspend"),
                     ("write_privileged_steps", "Can write shell, SQL, command and generic agent steps"),
                     ("use_control_api", "Can use the control API"),
+                    ("access_all_tenants", "Can access system jobs, tasks and every tenant"),
                 ],
             },
         ),
