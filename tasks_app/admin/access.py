@@ -10,6 +10,7 @@ a row's own page alike, write an `operation` and name it in `actions`:
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from django.contrib import admin, messages
@@ -21,7 +22,7 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from tasks_app import registry
+from tasks_app import conf, registry
 from tasks_app.admin.lists import COUNT_CAP, BoundedList, capped_count
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
@@ -33,7 +34,11 @@ NOT_PRIVILEGED = (
     "Shell, SQL, command and generic agent steps, and Belfry's own tasks, take a further permission."
 )
 MACHINERY = ("belfry.", "jobqueue.", "workflow.")
+# These keep to the tenant of the job that they are a step of.
+TENANT_SAFE = ("belfry.pause", "belfry.resume", "belfry.nats")
 REASONS_SHOWN = 3
+
+TENANT_TASK_TYPES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_TENANT_TASK_TYPES", list[str], [])
 
 
 def tenants(request: HttpRequest) -> list[int] | None:
@@ -55,8 +60,31 @@ def may(request: HttpRequest, permission: str) -> bool:
 
 
 def may_write(request: HttpRequest, task_types: Iterable[str]) -> bool:
-    """Whether the user may decide what tasks or steps of these types are given to do."""
-    return may(request, WRITE_PRIVILEGED) or not any(map(_is_guarded, task_types))
+    """Whether the user may decide what steps of these types are given to do."""
+    return not any(objection(request, task_type) for task_type in task_types)
+
+
+def may_enqueue(request: HttpRequest, task_type: str) -> bool:
+    """Outside a job, no tenant confines a step."""
+    return may_write(request, [task_type]) and (task_type not in kinds or may(request, WRITE_PRIVILEGED))
+
+
+def objection(request: HttpRequest, task_type: str) -> str | None:
+    """Why the user may not write a step of this type."""
+    if may(request, WRITE_PRIVILEGED):
+        return None
+    if _is_guarded(task_type):
+        return NOT_PRIVILEGED
+    if is_operator(request) or _is_open_to_tenants(task_type):
+        return None
+    return (
+        f"The task type {task_type!r} is not open to tenants. {TENANT_TASK_TYPES.name} lists those that are."
+    )
+
+
+def _is_open_to_tenants(task_type: str) -> bool:
+    """A project's tasks act on whatever their arguments name, whichever tenant that belongs to."""
+    return any(fnmatchcase(task_type, pattern) for pattern in (*TENANT_SAFE, *TENANT_TASK_TYPES.value))
 
 
 def _is_guarded(task_type: str) -> bool:
@@ -64,15 +92,17 @@ def _is_guarded(task_type: str) -> bool:
     return is_privileged(task_type) or (task_type.startswith(MACHINERY) and task_type not in kinds)
 
 
-def suggested_types() -> list[str]:
+def suggested_types(request: HttpRequest) -> list[str]:
     """The task types to suggest in a form. The kinds of step have forms of their own."""
-    return [name for name in registry.names() if not (name in kinds or _is_guarded(name))]
+    plain = (name for name in registry.names() if not (name in kinds or _is_guarded(name)))
+    return [name for name in plain if may_write(request, [name])]
 
 
 def check_steps(request: HttpRequest, steps: Sequence[Mapping[str, Any]]) -> None:
     """Refuse steps, in their stored form, that the user may not write."""
-    if not may_write(request, [step["type"] for step in steps]):
-        raise InvalidInput(NOT_PRIVILEGED)
+    for step in steps:
+        if reason := objection(request, step["type"]):
+            raise InvalidInput(reason)
 
 
 def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:

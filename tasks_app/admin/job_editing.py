@@ -39,7 +39,8 @@ class JobEditing(BelfryAdmin):
         return own + super().get_urls()
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and admin.ModelAdmin.has_add_permission(self, request)
+        has_a_place = self.has_view_permission(request) and access.tenants(request) != []
+        return has_a_place and admin.ModelAdmin.has_add_permission(self, request)
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return admin.ModelAdmin.has_change_permission(self, request) and _may_rewrite(request, obj)
@@ -82,7 +83,7 @@ class JobEditing(BelfryAdmin):
                 is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
                 form.add_error(None, str(refusal))
         context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
-        return self.page(request, "job_form.html", context | {"task_types": access.suggested_types()})
+        return self.page(request, "job_form.html", context | {"task_types": access.suggested_types(request)})
 
     def _saved(self, request: HttpRequest, before: Job | None, job: Job) -> HttpResponse:
         if before and before.version == job.version:

@@ -46,6 +46,7 @@ class Overview:
         self.request = request
         self.pages = pages
         self.is_operator = access.is_operator(request)
+        self.is_outsider = access.tenants(request) == []
         self.may_switch = "Queue" in pages and access.may(request, access.OPERATE)
         self.period = "day" if request.GET.get("period") == "day" else "hour"
         self.now = timezone.now()

@@ -78,14 +78,14 @@ class TaskPages(BelfryAdmin):
         attempts = TaskRun.objects.filter(task_id=task_id).order_by("-id")[:ATTEMPTS_SHOWN]
         live = diagnosis.live_task(Q(id=task_id))
         owner_page = OWNER_PAGES.get(row.owner_kind)
-        may_enqueue = self.has_operate_permission(request) and access.may_write(request, [row.type])
+        may_enqueue = self.has_operate_permission(request) and access.may_enqueue(request, row.type)
         return {
             "title": f"{row.type} #{task_id}",
             "attempts": list(attempts)[::-1],
             "live": live,
             "obstacles": diagnosis.of_task(live) if live else [],
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
-            "may_copy": may_enqueue and isinstance(row, TaskRun) and not row.owner_kind,
+            "may_copy": may_enqueue and isinstance(row, TaskRun) and row.owner_step is None,
         }
 
 
@@ -142,7 +142,7 @@ class WorkerTaskAdmin(LiveTaskPages):
                 access.log(request, [task], "Enqueued.", ADDITION)
                 messages.success(request, f"Enqueued “{task}”.")
                 return HttpResponseRedirect(url_of("workertask", task.pk))
-        context = {"title": "Enqueue a task", "form": form, "task_types": access.suggested_types()}
+        context = {"title": "Enqueue a task", "form": form, "task_types": access.suggested_types(request)}
         return self.page(request, "enqueue.html", context)
 
 
@@ -182,7 +182,7 @@ class TaskRunAdmin(TaskPages):
         "Retry",
         done="Retried",
         offered=lambda run: (
-            run.final and run.status != "succeeded" and not (run.owner_kind or run.retried_as)
+            run.final and run.status != "succeeded" and run.owner_step is None and not run.retried_as
         ),
     )
     def retry(self, request: HttpRequest, run: TaskRun) -> None:

@@ -13,8 +13,9 @@ from tasks_app.admin import access
 from tasks_app.admin.columns import list_url
 from tasks_app.admin.lists import BoundedList
 from tasks_app.models import Job, Tenant
+from tasks_app.models.jobs import ALL_TENANTS
 
-MEMBERS_HELP = "One account on each line. An account that is in no tenant sees the jobs of every tenant."
+MEMBERS_HELP = "One account on each line. Each sees only the jobs, runs and notifications of its tenants."
 
 
 class Usernames(forms.CharField):
@@ -62,7 +63,7 @@ class TenantAdmin(BoundedList):
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         """Name a few of the jobs that keep a tenant from being deleted, where Django would list them all."""
         in_the_way = [f"Job: {job}" for job in Job.with_deleted.filter(tenant__in=objs)[:10]]
-        # Whoever is in no tenant is an operator, so the last members must not be set free in passing.
+        # Without any tenant everyone is an operator, so the last members must not be set free in passing.
         members = get_user_model()._default_manager.filter(belfry_tenants__in=objs)[:10]
         in_the_way += [f"Member: {user.get_username()}" for user in members]
         return [str(tenant) for tenant in objs], {}, set(), in_the_way
@@ -71,7 +72,9 @@ class TenantAdmin(BoundedList):
         return access.is_operator(request) and super().has_view_permission(request, obj)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return access.is_operator(request) and super().has_add_permission(request)
+        """Whoever adds the first tenant must still be an operator afterwards."""
+        stays_operator = access.is_operator(request) and access.may(request, ALL_TENANTS)
+        return stays_operator and super().has_add_permission(request)
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return access.is_operator(request) and super().has_change_permission(request, obj)

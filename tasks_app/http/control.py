@@ -79,7 +79,7 @@ def _caller(request: HttpRequest, parameters: QueryDict) -> Any:
 def _act(user: Any, parameters: QueryDict) -> HttpResponse:
     action = _single(parameters, "action").lower() or "status"
     if action in SCHEDULER_ACTIONS and tenants_of(user) is not None:
-        raise Forbidden(f"A tenant's member cannot {action} the scheduler, which serves every tenant.")
+        raise Forbidden(f"Only an operator may {action} the scheduler, which serves every tenant.")
     if _single(parameters, "do") != MODULE:
         raise InvalidInput(f"The parameter 'do' must be {MODULE}.")
     if action not in ACTIONS:

@@ -14,6 +14,7 @@ from tasks_app.models.tasks import RecurrentTask
 from tasks_app.options import MAX_LABEL_LENGTH
 
 JOB = "job"  # The owner kind of a job's bookmark and of its steps' tasks.
+ALL_TENANTS = "tasks_app.access_all_tenants"
 
 
 class Tenant(models.Model):
@@ -94,10 +95,15 @@ class JobQuerySet(models.QuerySet["Job"]):
 
 
 def tenants_of(user: Any) -> list[int] | None:
-    """Return the ids of the tenants that a user is confined to, or None for an operator, who sees all."""
+    """Return the ids of the tenants that a user is confined to, or None for an operator, who sees all.
+
+    Once there are tenants, an account that is in none sees nothing unless it holds `ALL_TENANTS`.
+    """
     if user.is_superuser:
         return None
-    return list(Tenant.objects.filter(members=user).values_list("id", flat=True)) or None
+    if own := list(Tenant.objects.filter(members=user).values_list("id", flat=True)):
+        return own
+    return None if user.has_perm(ALL_TENANTS) or not Tenant.objects.exists() else []
 
 
 class _CurrentJobs(models.Manager["Job"]):
@@ -145,6 +151,7 @@ class Job(Revision):
             ("operate", "Can run, retry, cancel, pause and suspend"),
             ("write_privileged_steps", "Can write shell, SQL, command and generic agent steps"),
             ("use_control_api", "Can use the control API"),
+            ("access_all_tenants", "Can access system jobs, tasks and every tenant"),
         ]
 
     def __str__(self) -> str:

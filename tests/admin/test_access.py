@@ -154,6 +154,55 @@ def test_a_members_job_belongs_to_its_tenant_and_pauses_no_other(staff):
     assert all(jobs.get(job).is_active for job in others)
 
 
+def test_leaving_the_last_tenant_shows_nothing_rather_than_everything(staff):
+    runs = [failed_run("payroll", "acme"), failed_run("systems")]
+    leaver = staff(*WRITER, tenant="acme")
+    Tenant.objects.get().members.clear()
+
+    for path in "", "job/", "jobrun/", "notification/", "/jobs/status/", "/jobs/instances/":
+        page = read(leaver, path)
+        assert ("payroll" in page, "systems" in page) == (False, False), path
+    for path in *OPERATORS_PAGES, "job/add/":
+        read(leaver, path, 403)
+    for run in runs:
+        read(leaver, f"job/{run.job_id}/change/", 404)
+    assert "Your account is in no tenant" in read(leaver, "")
+    everything = read(staff("view", "access_all_tenants"), "job/")
+    assert ("payroll" in everything, "systems" in everything) == (True, True)
+
+
+def test_a_member_calls_only_the_tasks_that_are_open_to_tenants(staff, settings):
+    member = staff(*WRITER, tenant="acme")
+    form = with_step(form_of(member, "job/add/"), "call", type=add.type, arguments='{"a": 1}')
+
+    assert "is not open to tenants" in post(member, "job/add/", form).text
+    assert add.type not in post(member, "job/add/", form | {"step-new-type": add.type[:-1]}).text
+    assert not Job.objects.exists()
+
+    settings.SCHEDULER_TENANT_TASK_TYPES = add.type[:-1] + "*"
+    post(member, "job/add/", form)
+    job = jobs.update(Job.objects.get(), steps=[jobs.Call(fail)])
+    read(member, f"job/{job.pk}/edit/", 403)
+    job = jobs.update(job, steps=[jobs.Call(add, a=2)])
+    assert "is not open to tenants" in post(member, f"job/{job.pk}/restore/2/from/3/").text
+
+
+def test_a_step_outside_a_job_takes_the_further_permission(staff):
+    typed = {"type": "belfry.nats", "arguments": '{"subject": "tenant.2.orders"}'}
+
+    assert "take a further permission" in post(staff("view", "operate"), "workertask/add/", typed).text
+    assert not WorkerTask.objects.exists()
+
+
+@pytest.mark.parametrize(("owner_step", "is_offered"), [(None, True), (0, False)])
+def test_retry_is_offered_unless_the_task_is_a_step(staff, owner_step, is_offered):
+    fail.enqueue()
+    [run] = testing.run_due(allow_failures=True)
+    TaskRun.objects.update(owner_kind="periodic", owner_id=1, owner_step=owner_step)
+
+    assert ('value="retry"' in read(staff("view", "operate"), f"taskrun/{run.pk}/change/")) == is_offered
+
+
 def test_a_tenant_takes_members_by_name_and_is_not_deleted_from_under_them(admin_client, django_user_model):
     ada = django_user_model.objects.create_user("ada")
 

@@ -5,6 +5,7 @@ import pytest
 from django.conf import settings
 from playwright.sync_api import expect, sync_playwright
 
+from tasks_app import jobs
 from tests.support.pages import ROOT
 from tests.support.programs import require
 
@@ -113,3 +114,17 @@ def test_an_operators_day(cluster, in_browser, tmp_path):
         preview_an_agent(page)
 
     in_browser(visit)
+
+
+def test_a_job_with_more_fields_than_django_takes_is_saved(in_browser):
+    steps = [jobs.Shell(f"echo 'é & {number}=%20+'\ndate") for number in range(80)]
+    job = jobs.define("long", steps=steps)
+
+    def edit(page):
+        page.goto(f"job/{job.pk}/edit/")
+        page.fill("#id_description", "Edited.")
+        press(page, "Save")
+        expect(page.get_by_text("as version 2")).to_be_visible()
+
+    in_browser(edit)
+    assert jobs.get(job).steps == job.steps

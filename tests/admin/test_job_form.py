@@ -8,6 +8,7 @@ from django.contrib.auth.models import Group
 from tasks_app import jobs
 from tasks_app.masking import MASK
 from tasks_app.models import Job
+from tasks_app.options import TaskOptions
 from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, echo
@@ -167,3 +168,13 @@ def test_an_agent_is_previewed_and_scheduled_by_lists(admin_client):
     post(admin_client, "job/add/agent/", form)
     assert jobs.get("tidy").schedule["expression"] == "0,30 4 * * 1,7"
     assert Group.objects.count() == 3
+
+
+def test_every_task_option_survives_an_edit(admin_client):
+    options = {"queue": "mail", "priority": 3, "attempts": 2, "backoff": 0.5, "timeout": 90, "expires": 600}
+    options |= {"on_crash": "fail", "atomic": False, "maximum_parallel_instances": 4, "max_running": 2}
+    assert options.keys() == set(TaskOptions.__struct_fields__)
+    job = jobs.define("tuned", steps=[jobs.Call(add, a=1).using(**options)], options=options)
+
+    assert "as version 2" in save(admin_client, job, description="Edited.")
+    assert (jobs.get(job).options, jobs.get(job).steps) == (options, job.steps)

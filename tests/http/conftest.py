@@ -24,7 +24,9 @@ def account(db):
 
 @pytest.fixture
 def ada(account):
-    return account("ada", "use_control_api", "view_job", first_name="Ada", last_name="Lovelace")
+    return account(
+        "ada", "use_control_api", "view_job", "access_all_tenants", first_name="Ada", last_name="Lovelace"
+    )
 
 
 @pytest.fixture

@@ -96,12 +96,12 @@ def test_a_long_task_is_healthy_while_its_worker_lives(db):
 @pytest.mark.once
 def test_only_an_operator_learns_the_details(client, ada, account):
     member = account("bob", "view_job", tenant=Tenant.objects.create(name="acme"))
-    outsider = account("eve")
+    outsider, in_no_tenant = account("eve", "access_all_tenants"), account("sam", "view_job")
     assert client.get("/healthz").json() == {"healthy": True}
     jobs.define("payroll", schedule=Cron("0 3 1 1 *"), steps=STEPS)
     RecurrentTask.objects.update(next_execution_time=ago(hours=1))
 
-    for headers, refusal in ((None, 401), (member.bearer, 403), (outsider.bearer, 403)):
+    for headers, refusal in (None, 401), *((each.bearer, 403) for each in (member, outsider, in_no_tenant)):
         response = client.get("/healthz", headers=headers)
         assert (response.status_code, response.json()) == (503, {"healthy": False})
         assert client.get("/metrics", headers=headers).status_code == refusal
@@ -164,6 +164,13 @@ def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, 
     cluster.redis.stop()
     assert "The broker cannot be reached" in problems(web, ada)
     cluster.redis.start()
+
+    cluster.postgres.freeze()
+    try:
+        assert [ask(web, ada, path)[0] for path in ("/healthz", "/metrics")] == [503, 503]
+    finally:
+        cluster.postgres.thaw()
+    wait_until(lambda: not problems(web, ada))
 
     cluster.postgres.stop()
     assert ask(web, ada) == (503, '{"healthy": false}')

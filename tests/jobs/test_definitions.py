@@ -207,6 +207,8 @@ def test_each_tenant_has_its_own_names_and_members_see_only_theirs(django_user_m
 
     assert [jobs.get("report", tenant=tenant) for tenant in (None, acme, other.pk)] == [system, own, foreign]
     assert list(Job.objects.visible_to(member)) == [own]
+    assert not Job.objects.visible_to(operator).exists()
+    operator.is_superuser = True
     assert Job.objects.visible_to(operator).count() == 3
     with pytest.raises(IntegrityError):
         Job.objects.filter(pk=own.pk).update(tenant=None)

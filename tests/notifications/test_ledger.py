@@ -175,7 +175,10 @@ def test_a_tenant_sees_only_its_own_notifications():
     assert [each.title for each in Notification.objects.visible_to(member)] == [
         "Scheduler Run Failed: theirs"
     ]
-    assert Notification.objects.visible_to(User.objects.create(username="operator")).count() == 2
+    assert (
+        Notification.objects.visible_to(User.objects.create(username="operator", is_superuser=True)).count()
+        == 2
+    )
 
 
 def fire_a_slot():

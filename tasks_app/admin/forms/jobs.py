@@ -1,10 +1,11 @@
 """A whole job: its own fields, its schedule, its steps and their options."""
 
 from typing import Any
+from urllib.parse import parse_qsl
 
 from django import forms
-from django.core.exceptions import ValidationError
-from django.http import HttpRequest
+from django.core.exceptions import BadRequest, ValidationError
+from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs, registry
 from tasks_app.admin import access, diagnosis
@@ -20,6 +21,7 @@ from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
 
 NEW_KEY = "__key__"
+MOST_STEP_FIELDS = 50_000
 COLUMNS = ("name", "description", "is_active", "missed", "overlap", "max_parallel_runs", "notify")
 REASONS = [(each.value, each.label) for each in ChangeReason if each.startswith("common.")]
 
@@ -47,7 +49,7 @@ class JobForm(forms.Form):
 
     def __init__(self, request: HttpRequest, job: Job | None, *, as_agent: bool = False) -> None:
         registry.discover()
-        posted = request.POST or None
+        posted = _unpacked(request.POST) or None
         stored = {name: getattr(job, name) for name in fields.NAMES} if job else fields.defaults()
         initial = stored | {
             "notify": ", ".join(stored["notify"]),
@@ -57,17 +59,17 @@ class JobForm(forms.Form):
         self.request, self.job = request, job
         self.schedule = ScheduleForm(posted, job.schedule if job else {"kind": LISTS if as_agent else "cron"})
         self.options = OptionsForm(posted, initial=stored["options"], prefix="options")
-        self.steps = self._step_forms(as_agent)
+        self.steps = self._step_forms(posted, as_agent)
         self._offer_tenants()
 
-    def _step_forms(self, as_agent: bool) -> list[StepForm]:
+    def _step_forms(self, posted: QueryDict | None, as_agent: bool) -> list[StepForm]:
         stored = {str(n): step for n, step in enumerate(diagnosis.stored_steps(self.job and self.job.steps))}
-        if self.is_bound:
-            chosen = [entry.partition(" ") for entry in self.request.POST.getlist("steps")]
-            return [StepForm(key, kind, self.data, stored.get(key)) for key, _, kind in chosen]
+        if posted:
+            chosen = [entry.partition(" ") for entry in posted.getlist("steps")]
+            return [StepForm(self.request, key, kind, posted, stored.get(key)) for key, _, kind in chosen]
         if self.job is None:
-            return [StepForm("first", GENERIC_AGENT_STEP)] if as_agent else []
-        return [StepForm(key, kind_of(step), None, step) for key, step in stored.items()]
+            return [StepForm(self.request, "first", GENERIC_AGENT_STEP)] if as_agent else []
+        return [StepForm(self.request, key, kind_of(step), None, step) for key, step in stored.items()]
 
     def _offer_tenants(self) -> None:
         if self.job or not Tenant.objects.exists():
@@ -83,8 +85,10 @@ class JobForm(forms.Form):
 
     def blank_steps(self) -> list[StepForm]:
         """A step of each kind that the user may write, for the page to copy."""
-        offered = dict.fromkeys([CALL, Shell.task_type, Command.task_type, SQL.task_type, *kinds])
-        return [StepForm(NEW_KEY, kind) for kind in offered if access.may_write(self.request, [kind])]
+        in_order = dict.fromkeys([Shell.task_type, Command.task_type, SQL.task_type, *kinds])
+        calls = [CALL] if access.suggested_types(self.request) else []
+        offered = calls + [kind for kind in in_order if access.may_write(self.request, [kind])]
+        return [StepForm(self.request, NEW_KEY, kind) for kind in offered]
 
     def clean(self) -> None:
         parts: list[Any] = [self.schedule, self.options, *self.steps]
@@ -109,3 +113,15 @@ class JobForm(forms.Form):
             return jobs.update(self.job, **definition)
         definition |= {"expected_version": 0, "tenant": typed.get("tenant") or None}
         return jobs.define(**definition)
+
+
+def _unpacked(posted: QueryDict) -> QueryDict:
+    """The page sends the fields of all steps as one, since Django refuses a form with many fields."""
+    try:
+        packed = parse_qsl(posted.get("packed", ""), keep_blank_values=True, max_num_fields=MOST_STEP_FIELDS)
+    except ValueError:
+        raise BadRequest(f"The steps have more than {MOST_STEP_FIELDS:,} fields.") from None
+    unpacked = posted.copy()
+    for name, value in packed:
+        unpacked.appendlist(name, value)
+    return unpacked

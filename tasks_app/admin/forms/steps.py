@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 from django import forms
 from django.apps import apps
 from django.core.exceptions import ValidationError
+from django.http import HttpRequest
 
 from tasks_app import registry
 from tasks_app.admin import wording
@@ -89,7 +90,14 @@ def _default(own: Field[Any]) -> Any:
 class StepForm:
     """A step's `key` is its place in the stored job, or something else for a new one. It survives moves."""
 
-    def __init__(self, key: str, kind: str, posted: Any = None, stored: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        request: HttpRequest,
+        key: str,
+        kind: str,
+        posted: Any = None,
+        stored: dict[str, Any] | None = None,
+    ) -> None:
         stored = stored if stored and kind == kind_of(stored) else {}
         self.key, self.kind, self.label = key, kind, wording.kind_label(kind)
         prefix = f"step-{key}"
@@ -99,7 +107,7 @@ class StepForm:
                 kinds[kind], posted, stored, prefix
             )
         else:
-            self.form = CallForm(posted, stored, prefix)
+            self.form = CallForm(request, posted, stored, prefix)
         self.options = OptionsForm(posted, initial=stored.get("options"), prefix=f"options-{key}")
 
     def is_valid(self) -> bool:

@@ -21,6 +21,7 @@ class OptionsForm(forms.Form):
 
     queue = forms.CharField(required=False)
     timeout = Seconds(required=False, help_text="Such as 90s, 10m or 2h.")
+    expires = Seconds(required=False, help_text="How long an attempt may wait to start.")
     attempts = forms.IntegerField(required=False, min_value=1)
     backoff = Seconds(required=False, help_text="The wait before the second attempt. It grows with each.")
     priority = forms.IntegerField(required=False, help_text="Higher goes first.")
@@ -50,10 +51,18 @@ class CallForm(forms.Form):
         required=False, widget=text_area(3), help_text='By name, as JSON: {"order_id": 42}'
     )
 
-    def __init__(self, posted: Any, stored: dict[str, Any], prefix: str | None = None) -> None:
-        self.stored = stored
+    def __init__(
+        self, request: HttpRequest, posted: Any, stored: dict[str, Any], prefix: str | None = None
+    ) -> None:
+        self.request, self.stored = request, stored
         initial = {"type": stored.get("type"), "arguments": masked(stored.get("data"))}
         super().__init__(posted, initial=initial, prefix=prefix, use_required_attribute=False)
+
+    def clean_type(self) -> str:
+        """Refused before it is looked up, since the hints for a wrong call name tasks and their arguments."""
+        if reason := access.objection(self.request, self.cleaned_data["type"]):
+            raise ValidationError(reason)
+        return str(self.cleaned_data["type"])
 
     def clean_arguments(self) -> Any:
         typed = self.cleaned_data["arguments"]
@@ -78,13 +87,12 @@ class EnqueueForm(CallForm):
 
     def __init__(self, request: HttpRequest, earlier: TaskRun | None) -> None:
         posted = request.POST or None
-        super().__init__(posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
-        self.request = request
+        super().__init__(request, posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
         options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
         self.options = OptionsForm(posted, initial=options, prefix="options")
 
     def clean_type(self) -> str:
-        if not access.may_write(self.request, [self.cleaned_data["type"]]):
+        if not access.may_enqueue(self.request, self.cleaned_data["type"]):
             raise ValidationError(access.NOT_PRIVILEGED)
         return str(self.cleaned_data["type"])
 

@@ -75,6 +75,16 @@ function moveStep(button) {
   button.focus();
 }
 
+// Django refuses a form with more than 1,000 fields, so those of the steps travel as one.
+function packSteps({ formData }) {
+  const packed = new URLSearchParams();
+  for (const [name, value] of formData) {
+    if (/^(steps$|step-|options-)/.test(name)) packed.append(name, value);
+  }
+  for (const name of new Set(packed.keys())) formData.delete(name);
+  formData.set("packed", packed);
+}
+
 const clicks = {
   "[data-add]": addStep,
   "[data-move]": moveStep,
@@ -90,6 +100,7 @@ document.addEventListener("change", showChosenKinds);
 
 const schedule = document.getElementById("schedule");
 if (schedule) {
+  schedule.closest("form").addEventListener("formdata", packSteps);
   let pause;
   schedule.addEventListener("input", () => {
     clearTimeout(pause);
