@@ -25,8 +25,13 @@ def define_agent(
     or empty there is no combination, and the job runs only by hand.
     """
     rule = {own.name: given.pop(own.name) for own in GenericAgent.own_fields() if own.name in given}
-    if "schedule" in given and (minutes or hours or weekdays):
-        raise InvalidInput("Give an agent either a schedule or minutes, hours and weekdays.")
+    for what, numbers in {"minutes": minutes, "hours": hours, "weekdays": weekdays}.items():
+        if isinstance(numbers, int | str):
+            raise InvalidInput(f"An agent's {what} are a list of numbers, not {numbers!r:.80}.")
+    if "schedule" in given and (minutes or hours or weekdays or tz):
+        raise InvalidInput(
+            "Give an agent either a schedule, with its own zone, or minutes, hours, weekdays and tz."
+        )
     if minutes and hours and weekdays:
         given["schedule"] = Cron.from_lists(minutes, hours, weekdays, tz)
     return define(name, steps=[GenericAgent.from_data(rule)], **given)

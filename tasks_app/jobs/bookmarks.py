@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from django.db.models import Q, TextField
+from django.db.models import Q, QuerySet, TextField
 from django.db.models.functions import Cast
 
 from tasks_app import payloads
@@ -72,8 +72,21 @@ def place(job_ids: Sequence[int], now: datetime, earlier: Mapping[int, Timing] =
     db.insert_rows(RecurrentTask, new)
 
 
+def of(job: Job) -> QuerySet[RecurrentTask]:
+    return RecurrentTask.objects.filter(owner_kind=JOB, owner_id=job.pk)
+
+
+def rewind(job: Job, slot: datetime) -> None:
+    """Make a locked job due at a past slot, unless that was fired or skipped, or the job has run since."""
+    on_record = job.runs.filter(Q(slot__gte=slot) | Q(last_slot__gte=slot))
+    if (job.last_run_at and job.last_run_at >= slot) or on_record.exists():
+        return
+    ahead = of(job).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=slot)
+    ahead.update(next_execution_time=slot)
+
+
 def remove(job: Job) -> None:
-    RecurrentTask.objects.filter(owner_kind=JOB, owner_id=job.pk).delete()
+    of(job).delete()
 
 
 def _first_slot(text: str, after: datetime, now: datetime) -> datetime | None:

@@ -137,16 +137,19 @@ def _upsert(
 
 
 def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
-    """Return a job as it is now, by its id, its UUID, or its name in the tenant. Raise NotFound."""
+    """Return a job as it is now, by its id, UUID or name, within the tenant if given. Raise NotFound."""
+    tenant_id = fields.tenant_id(tenant)
     if isinstance(job, Job | int):
         which = Q(pk=job.pk if isinstance(job, Job) else job)
     elif isinstance(job, UUID):
         which = Q(uuid=job)
     else:
-        which = Q(name=fields.checked({"name": job})["name"], tenant=fields.tenant_id(tenant))
+        which = Q(name=fields.checked({"name": job})["name"], tenant=tenant_id)
+    if tenant_id is not None:
+        which &= Q(tenant=tenant_id)
     if found := Job.objects.with_next_run().filter(which).first():
         return found
-    peers = Job.objects.filter(tenant=fields.tenant_id(tenant)).values_list("name", flat=True)
+    peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
     hint = did_you_mean(job, peers[:2000]) if isinstance(job, str) else ""
     raise NotFound(f"There is no job {job if isinstance(job, int) else str(job)!r}.{hint}")
 
@@ -206,7 +209,7 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
     with transaction.atomic():
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
-        end = versions.after(current, db.now())
+        end = versions.after(current.valid_from, db.now())
         Job.objects.filter(pk=current.pk).update(deleted_at=end)
         current.versions.filter(valid_to=None).update(valid_to=end)
         bookmarks.remove(current)

@@ -53,6 +53,10 @@ def _schedule(value: Any) -> dict[str, Any]:
         value = Cron(value)
     elif isinstance(value, timedelta):
         value = Every(value)
+    elif not isinstance(value, Schedule | dict | None):
+        raise InvalidInput(
+            f"A schedule is a cron expression, a timedelta or one of tasks_app.schedules, not {value!r:.80}."
+        )
     schedule = value if isinstance(value, Schedule) else Schedule.from_json(value or Manual().to_json())
     return schedule.with_default_zone(settings.TIME_ZONE).to_json()
 
@@ -149,14 +153,14 @@ class Audit(NamedTuple):
 def username(account: Any) -> str:
     if account is None or account == SYSTEM:
         return SYSTEM
-    if not isinstance(account, str):
+    if hasattr(account, "get_username"):
         return str(account.get_username())[:MAX_LABEL_LENGTH]
     users = get_user_model()
     if not users._default_manager.filter(
         **{users.USERNAME_FIELD: checked_label("account", account)}
     ).exists():
         raise InvalidInput(f"There is no account {account!r}.")
-    return account
+    return str(account)
 
 
 def tenant_id(tenant: Tenant | str | int | None) -> int | None:

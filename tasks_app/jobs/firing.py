@@ -46,7 +46,7 @@ class DueJob(NamedTuple):
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> None:
     for job_id, version in Job.objects.filter(pk=bookmark.owner_id).values_list("id", "version"):
         cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
-        runs.report_fault(_flag(job_id, version, cause, tick.now))
+        reporting.fault(_flag(job_id, version, cause, tick.now))
 
 
 @recurrence.source(JOB, on_fault=_could_not_fire)

@@ -20,6 +20,11 @@ def overrun(run: JobRun) -> None:
     notifications.report_warning(JOB, _subject(run), text)
 
 
+def fault(run: JobRun) -> None:
+    """Report a failure that no step's outcome stands for."""
+    notifications.report_failure(JOB, _subject(run), run.error)
+
+
 def damaged(run: JobRun) -> None:
     """Called in the firing's transaction with the failed run that stands for a job that cannot fire."""
     logger.error("%s cannot fire: %s", run.job, run.error)

@@ -5,13 +5,12 @@ from typing import Any
 
 from django.db import transaction
 
-from tasks_app import notifications
 from tasks_app.engine import control, db, hooks, recurrence
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.handle import wait_for
-from tasks_app.jobs import definitions, fields, launch, versions
+from tasks_app.jobs import definitions, fields, launch, reporting, versions
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
 from tasks_app.models.job_runs import JobRunQuerySet
@@ -29,10 +28,9 @@ def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> 
         current = Job.objects.get(pk=pk)
         if not current.is_active:
             raise WrongState(f"The job {current.name!r} is inactive. Activate it first.")
-        requested = current.runs.unfinished().filter(status=Status.DUE, slot=None).first() or (
-            current.runs.create(
-                version=current.version, status=Status.DUE, trigger=trigger, triggered_by=fields.username(by)
-            )
+        held_back = current.runs.unfinished().filter(status=Status.DUE, slot=None, started_at=None)
+        requested = held_back.first() or current.runs.create(
+            version=current.version, status=Status.DUE, trigger=trigger, triggered_by=fields.username(by)
         )
         start_waiting(current)
         return get_run(requested)
@@ -94,16 +92,7 @@ def end_abandoned(among: JobRunQuerySet) -> None:
             each.started_at, each.finished_at = each.started_at or each.triggered_at, db.now()
             _finish(jobs[each.job_id], each)
             if each.status == Status.FAILED:
-                report_fault(each)
-
-
-def report_fault(run: JobRun) -> None:
-    """Report a failure that no step's outcome stands for."""
-    job = run.job
-    subject = notifications.Subject(
-        key=job.pk, name=job.name, recipients=job.notify, tenant_id=job.tenant_id, run=run
-    )
-    notifications.report_failure(JOB, subject, run.error)
+                reporting.fault(each)
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:

@@ -6,7 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from django.db import connection
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, Max, OuterRef, Q
+from django.db.models.lookups import IsNull
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
@@ -40,12 +41,16 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
     if not changes:
         return
     now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
+    ids = [job.pk for job, _ in changes]
+    # The save() of an outdated copy takes a job's row back to an earlier number, so the history counts.
+    history = JobVersion.objects.filter(job__in=db.listed(ids)).values_list("job")
+    newest = {pk: latest for pk, *latest in history.annotate(Max("version"), Max("valid_from"))}
     rows = []
     for job, columns in changes:
         row = {name: getattr(job, name) for name in fields.NAMES} | columns
-        rows.append({"id": job.pk, **row, **stamp, "version": job.version + 1, "valid_from": after(job, now)})
+        version, began = newest.get(job.pk, (job.version, job.valid_from))
+        rows.append({"id": job.pk, **row, **stamp, "version": version + 1, "valid_from": after(began, now)})
     db.update_rows(Job, [_as_stored(row) for row in rows])
-    ids = [job.pk for job, _ in changes]
     sql = db.dialect()
     closed = db.query(
         f"""UPDATE {_VERSIONS} SET valid_to = job.valid_from FROM {_JOBS} AS job
@@ -57,15 +62,17 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
     bookmarks.place(ids, now, {job_id: bookmarks.Timing(*timing) for job_id, *timing in closed})
 
 
-def after(job: Job, now: datetime) -> datetime:
-    """When the job's current version ends: later than it began whatever the clock."""
-    return max(now, job.valid_from + timedelta(microseconds=1))
+def after(began: datetime, now: datetime) -> datetime:
+    """When a version ends: later than it began whatever the clock."""
+    return max(now, began + timedelta(microseconds=1))
 
 
 def is_on_record() -> Exists:
     """Whether a job's row is its current version. Someone may have changed it with update() or with SQL."""
     same = Q(**{name: OuterRef(name) for name in fields.NAMES if name != "party_id"})
-    return Exists(JobVersion.objects.filter(same, job=OuterRef("pk"), version=OuterRef("version")))
+    same &= Q(party_id=OuterRef("party_id")) | Q(IsNull(OuterRef("party_id"), True), party_id=None)
+    current = JobVersion.objects.filter(job=OuterRef("pk"), version=OuterRef("version"), valid_to=None)
+    return Exists(current.filter(same))
 
 
 def record_external_changes(jobs: JobQuerySet) -> None:

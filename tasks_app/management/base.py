@@ -1,6 +1,9 @@
 """What Belfry's management commands share."""
 
 import json
+import os
+import sys
+from io import TextIOWrapper
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
@@ -24,6 +27,18 @@ class BelfryCommand(BaseCommand):
             vars(parser)["error"] = lambda cause: parser.exit(2, f"{parser.prog}: {cause}. See --help.\n")
         return parser
 
+    def run_from_argv(self, argv: list[str]) -> None:
+        if isinstance(sys.stdout, TextIOWrapper):
+            # As on standard error, a character that the locale lacks becomes an escape.
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            super().run_from_argv(argv)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # A reader such as `head` has seen enough. Python's last flush must not fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
+
     def execute(self, *args: Any, **options: Any) -> str | None:
         try:
             return super().execute(*args, **options)
@@ -43,7 +58,7 @@ class BelfryCommand(BaseCommand):
         self.stderr.write(message, self.style.WARNING)
 
     def write_json(self, value: Any) -> None:
-        self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=False, indent=2))
+        self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, indent=2))
 
 
 def _lacks_migrations() -> bool:

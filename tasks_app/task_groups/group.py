@@ -12,9 +12,8 @@ from django.conf import settings
 from tasks_app import jobs, payloads
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import bookmarks
-from tasks_app.models import Job, JobRun, RecurrentTask
-from tasks_app.models.jobs import JOB
+from tasks_app.jobs import bookmarks, definitions
+from tasks_app.models import Job, JobRun
 from tasks_app.schedules import Autorun, Schedule
 from tasks_app.task_groups import constants
 from tasks_app.task_groups.group_tasks import TAKES, GroupTask
@@ -129,12 +128,19 @@ class TaskGroup(Properties):
         """Start the committed group if an occurrence is due and it is not running. See `wait`."""
         if self._job is None:
             return False
-        job = jobs.get(self._job)
-        end = properties_of(_schedule_of(job)).get("end_date")
-        if job.runs.unfinished().exists() or (end and end < (milliseconds(db.now()) or 0)):
-            return False
-        moves = recurrence.fire_due(RecurrentTask.objects.filter(owner_kind=JOB, owner_id=job.pk))
-        return any(move.tasks for move in moves)
+        with db.transaction():
+            job, now = definitions.lock(self._job), db.now()
+            schedule = _schedule_of(job)
+            end = properties_of(schedule).get("end_date")
+            if (
+                not job.is_active
+                or job.runs.unfinished().exists()
+                or (end and end < (milliseconds(now) or 0))
+            ):
+                return False
+            if occurrence := schedule.previous(now):
+                bookmarks.rewind(job, occurrence)
+            return any(move.tasks for move in recurrence.fire_due(bookmarks.of(job)))
 
     def execute_if_autorun(self) -> None:
         job = jobs.get(self._job) if self._job else None

@@ -9,6 +9,7 @@ from django.core.management import CommandError, call_command
 from tasks_app import jobs
 from tasks_app.models import Job, Tenant
 from tests.sample.resumable import fail_once
+from tests.support.cluster import MANAGE
 from tests.support.jobs import STEPS, work
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.once]
@@ -79,3 +80,17 @@ def test_waiting_for_a_run_shows_its_output_and_fails_with_it(cluster):
         (2, "failed"),
         (2, "succeeded"),
     ]
+
+
+def test_a_terminal_that_knows_only_ascii_gets_escapes(cluster, monkeypatch):
+    jobs.define("größe 📏", steps=STEPS)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+
+    assert json.loads(cluster.manage("jobs", "list", "--json").stdout)[0]["name"] == "größe 📏"
+    assert r"gr\xf6\xdfe" in cluster.manage("jobs", "list").stdout
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(cluster):
+    piped = cluster.run(["sh", "-c", '"$@" jobs list | true', "sh", *MANAGE])
+
+    assert piped.stderr == ""

@@ -212,3 +212,24 @@ def test_each_tenant_has_its_own_names_and_members_see_only_theirs(django_user_m
     assert Job.objects.visible_to(operator).count() == 3
     with pytest.raises(IntegrityError):
         Job.objects.filter(pk=own.pk).update(tenant=None)
+
+
+@pytest.mark.once
+def test_a_lookup_in_a_tenant_finds_no_other_s_job(db):
+    job = jobs.define("job", steps=STEPS, tenant=Tenant.objects.create(name="acme"))
+    Tenant.objects.create(name="other")
+
+    for reference in job.pk, job.uuid:
+        assert jobs.get(reference) == jobs.get(reference, tenant="acme") == job
+        with pytest.raises(NotFound):
+            jobs.get(reference, tenant="other")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"schedule": 0}, "a timedelta"), ({"schedule": 60}, "a timedelta"), ({"by": 7}, "account")],
+)
+def test_a_number_is_neither_a_schedule_nor_an_account(db, given, message):
+    with pytest.raises(InvalidInput, match=message):
+        jobs.define("job", steps=STEPS, **given)

@@ -150,3 +150,15 @@ def test_on_a_worker_a_run_outlasts_an_edit_and_a_delete_but_not_a_cancel(cluste
     assert (jobs.wait(going_on, 60).status, jobs.get_run(going_on).version) == ("succeeded", 1)
     assert jobs.wait(stopped, 60).status == "cancelled"
     assert started()[2:] == ["after edited"]
+
+
+def test_a_resumed_run_that_waits_does_not_stand_in_for_a_new_one(transactional_db):
+    job = jobs.define("job", steps=[jobs.Shell("true"), jobs.Shell("false")])
+    failed = jobs.run(job)
+    work()
+    jobs.run(job)
+    assert jobs.resume(failed).status == "due"
+
+    requested = jobs.run(job)
+
+    assert (requested.pk != failed.pk, requested.step) == (True, 0)

@@ -179,3 +179,41 @@ def test_a_bad_group_is_refused_with_the_cause(tasks, properties, message):
     with pytest.raises(InvalidInput, match=message):
         committed(*tasks, **properties)
     assert not Job.objects.exists()
+
+
+@pytest.mark.parametrize("repeat_type", [api.NONE, api.DAILY])
+def test_an_occurrence_from_before_the_commit_runs_once_and_only_on_request(clock, repeat_type):
+    group = committed(start_date=ms("2027-01-04 12:00"), repeat_type=repeat_type)
+    assert clock.fire_at("12:10") == []
+    group.set_enabled(False)
+    group.commit()
+    assert not group.execute_if_appropriate()
+    group.set_enabled(True)
+    group.commit()
+
+    assert group.execute_if_appropriate()
+    work()
+
+    assert not group.execute_if_appropriate()
+    assert history(jobs.get("group")) == ["12:00 succeeded"]
+    assert group.next_run == (ms("2027-01-05 12:00") if repeat_type == api.DAILY else None)
+
+
+def test_an_occurrence_that_is_on_record_as_skipped_stays_so(clock):
+    group = committed(start_date=ms("2027-01-04 13:00"), repeat_type=api.DAILY)
+    clock.set("13:10")
+    jobs.activate(jobs.deactivate("group"))
+
+    assert not group.execute_if_appropriate()
+    assert history(jobs.get("group")) == ["13:00-13:00 missed x1"]
+
+
+@pytest.mark.once
+def test_a_task_s_timeout_can_be_taken_away():
+    committed((api.SCALL, {"command": "date", "timeout": 5}))
+    group = stored()
+
+    group.get_tasks()[0].timeout = None
+    group.commit()
+
+    assert stored().get_tasks()[0].timeout is None

@@ -133,3 +133,24 @@ def test_an_agent_is_scheduled_by_three_lists(db):
 def test_a_rule_that_cannot_work_is_refused_when_it_is_written(db, rule, message):
     with pytest.raises(InvalidInput, match=message):
         jobs.define_agent("a", **{"model": "auth.User", "criteria": OLD, "action": "delete", **rule})
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("timing", "message"),
+    [
+        ({"minutes": 0, "hours": [8], "weekdays": [1]}, "minutes are a list"),
+        ({"minutes": [0], "hours": "15", "weekdays": [1]}, "hours are a list"),
+        ({"schedule": "0 3 * * *", "tz": "Asia/Tokyo"}, "either a schedule"),
+    ],
+)
+def test_timing_that_would_be_misread_is_refused(db, timing, message):
+    with pytest.raises(InvalidInput, match=message):
+        jobs.define_agent("agent", model="auth.Group", criteria={"name": "x"}, action="delete", **timing)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("criteria", [{"date_joined": "older than 30"}, {"date_joined__lt": "1.5 ago"}])
+def test_an_age_without_a_unit_is_refused(db, criteria):
+    with pytest.raises(InvalidInput, match="needs a unit"):
+        jobs.define_agent("agent", model="auth.User", criteria=criteria, action="delete")

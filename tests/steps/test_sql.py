@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 from django.contrib.auth.models import Group
 from django.db import connection
@@ -58,3 +60,18 @@ def test_only_known_and_allowed_databases_are_accepted(db, settings):
     settings.SCHEDULER_SQL_DATABASES = "reports"
     with pytest.raises(InvalidInput, match="cannot use the database 'default'"):
         jobs.define("sql", steps=[jobs.SQL("SELECT 1")])
+
+
+@pytest.mark.postgres
+def test_rows_are_discarded_as_they_arrive(run_step):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    run = run_step(jobs.SQL("SELECT 1; SELECT repeat('x', 100000) FROM generate_series(1, 3000)"))
+    assert run.output == "SELECT 1\nSELECT 3000\n"
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100 * 1024
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("direction", ["TO STDOUT", "FROM STDIN"])
+def test_a_copy_through_the_worker_is_refused(run_step, direction):
+    assert "COPY" in run_step(jobs.SQL(insert("a") + f"COPY auth_group {direction}")).error
+    assert groups() == set()

@@ -73,6 +73,9 @@ def _moments(field: "models.DateField[Any, Any]", value: Any, now: datetime) -> 
         return [_moments(field, item, now) for item in value]
     if not (relative := _MOMENT.fullmatch(_words(value))):
         return value
+    if (span := relative["ahead"] or relative["ago"]) and not any(map(str.isalpha, span)):
+        # Elsewhere a bare number is seconds. Read so, "older than 30" would match nearly every row.
+        raise InvalidInput(f"The relative time {span!r:.80} needs a unit, as in '30 days'.")
     moment = now + parse_duration(relative["ahead"] or "0") - parse_duration(relative["ago"] or "0")
     local: date = timezone.make_naive(moment)
     return moment if settings.USE_TZ and isinstance(field, models.DateTimeField) else field.to_python(local)

@@ -69,12 +69,12 @@ class SQL(Step, type="belfry.sql"):
         if self.transaction:
             with session.transaction():
                 session.execute(f"SET LOCAL statement_timeout = {math.ceil(self.statement_timeout * 1000)}")
-                return _statuses(session.execute(self.command))
+                return _stream(session, self.command)
         # Behind PgBouncer, a setting for the whole session would reach other clients.
         timer = threading.Timer(self.statement_timeout, session.cancel_safe)
         timer.start()
         try:
-            return _statuses(session.execute(self.command))
+            return _stream(session, self.command)
         finally:
             timer.cancel()
 
@@ -92,9 +92,25 @@ class SQL(Step, type="belfry.sql"):
         return f"Rows changed: {session.total_changes}\n"
 
 
-def _statuses(cursor: Any) -> str:
-    """One line for each statement, such as `DELETE 3`."""
-    lines = [cursor.statusmessage]
-    while cursor.nextset():
-        lines.append(cursor.statusmessage)
-    return "".join(f"{line}\n" for line in lines if line)
+def _stream(session: Any, command: str) -> str:
+    """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`.
+
+    A cursor either keeps every row or takes only one statement, so this speaks to libpq.
+    """
+    from psycopg import errors, generators, pq
+
+    libpq, encoding = session.pgconn, session.info.encoding
+    libpq.send_query(command.encode(encoding))
+    libpq.set_single_row_mode()
+    session.wait(generators.send(libpq))
+    lines, failure = [], None
+    while result := session.wait(generators.fetch(libpq)):
+        if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+            raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            failure = failure or errors.error_from_result(result, encoding)
+        elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
+            lines.append(f"{result.command_status.decode()}\n")
+    if failure:
+        raise failure
+    return "".join(lines)

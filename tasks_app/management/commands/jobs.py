@@ -147,9 +147,9 @@ def _job(options: Options) -> Job:
         return jobs.get(given, tenant=tenant)
     except NotFound:
         with suppress(ValueError, NotFound):
-            job = jobs.get(int(given) if given.isdecimal() and len(given) < 32 else UUID(given))
-            if tenant in (None, job.tenant_id):
-                return job
+            return jobs.get(
+                int(given) if given.isdecimal() and len(given) < 32 else UUID(given), tenant=tenant
+            )
         raise
 
 
