@@ -84,5 +84,5 @@ def belfry_overview(context: template.Context) -> Any:
     # Django loads every tag library, also in a project that has no admin.
     from tasks_app.admin.overview import Overview
 
-    pages = {page["object_name"] for app in context["app_list"] for page in app["models"]}
-    return Overview(context["request"], pages)
+    listed = [page for app in context["app_list"] for page in app["models"]]
+    return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})

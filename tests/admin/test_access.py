@@ -60,6 +60,9 @@ def test_the_overview_shows_only_what_the_user_may_list(staff):
     assert "No worker is running" in page
     assert "nightly" not in page
     assert "payroll" not in page
+    assert "No beat is running" not in page
+    assert "No beat is running" in read(staff("view_beat"), "")
+    assert "nightly" not in read(staff("delete_job"), "")
 
 
 @pytest.mark.parametrize(
@@ -201,6 +204,11 @@ def test_retry_is_offered_unless_the_task_is_a_step(staff, owner_step, is_offere
     TaskRun.objects.update(owner_kind="periodic", owner_id=1, owner_step=owner_step)
 
     assert ('value="retry"' in read(staff("view", "operate"), f"taskrun/{run.pk}/change/")) == is_offered
+
+
+def test_the_first_tenant_cannot_be_added_by_one_whom_it_would_shut_out(staff):
+    read(staff("view", "add_tenant"), "tenant/add/", 403)
+    read(staff("view", "add_tenant", "access_all_tenants"), "tenant/add/")
 
 
 def test_a_tenant_takes_members_by_name_and_is_not_deleted_from_under_them(admin_client, django_user_model):

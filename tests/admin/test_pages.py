@@ -247,3 +247,13 @@ def test_the_test_mail_arrives_or_says_why_not(admin_client, settings, smtp):
     assert "Sent a test mail to ops@example.org" in post(admin_client, "notification/test-mail/").text
     assert len(smtp.messages) == 1
     assert "No mail is configured" not in read(admin_client, "")
+
+
+def test_a_traceback_is_unfolded_unless_an_exit_code_tells_the_story(admin_client):
+    fail.enqueue()
+    [run] = testing.run_due(allow_failures=True)
+    unfolded = f'id="traceback-{run.pk}" open'
+
+    assert unfolded in read(admin_client, f"taskrun/{run.pk}/change/")
+    TaskRun.objects.update(exit_code=3)
+    assert unfolded not in read(admin_client, f"taskrun/{run.pk}/change/")

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from urllib.error import HTTPError
 
@@ -34,7 +35,7 @@ def ask(web, user=None, path="/healthz"):
 
 def problems(web, user):
     status, body = ask(web, user)
-    found = json.loads(body)["problems"]
+    found = json.loads(body).get("problems", ["No answer in time."])
     assert status == (503 if found else 200)
     return "\n".join(found)
 
@@ -167,7 +168,8 @@ def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, 
 
     cluster.postgres.freeze()
     try:
-        assert [ask(web, ada, path)[0] for path in ("/healthz", "/metrics")] == [503, 503]
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(lambda path: ask(web, ada, path)[0], ("/healthz", "/metrics"))) == [503, 503]
     finally:
         cluster.postgres.thaw()
     wait_until(lambda: not problems(web, ada))
