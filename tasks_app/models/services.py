@@ -48,10 +48,12 @@ class Worker(Service):
     excluded_queues = models.JSONField(default=list)
 
     def serves(self, queue: str) -> bool:
-        if queue in self.excluded_queues:
-            return False
+        # A workflow's urgent and idle messages go to queues of their own, which belong with the plain one.
+        names = {queue, queue.removesuffix(".high").removesuffix(".low")}
+        if names.intersection(self.excluded_queues):
+            return queue in self.queues and queue not in self.excluded_queues
         if self.queues:
-            return queue in self.queues
+            return not names.isdisjoint(self.queues)
         return not queue.startswith(HOST_QUEUE_PREFIX) or queue == HOST_QUEUE_PREFIX + self.host
 
 

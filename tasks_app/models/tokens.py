@@ -44,7 +44,7 @@ class ApiTokenQuerySet(models.QuerySet["ApiToken"]):
 
 
 class ApiToken(models.Model):
-    """Stands in for its user's password at the control API, /healthz and /metrics, and nowhere else."""
+    """Stands in for its user's password at the HTTP APIs, but never in the admin."""
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="belfry_tokens")
     name = models.CharField(max_length=MAX_LABEL_LENGTH, help_text="What will use it.")

@@ -9,8 +9,8 @@ from django.utils import timezone
 from tasks_app import masking, payloads
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
-from tasks_app.notifications.scrubbing import Scrubber
 from tasks_app.notifications.subjects import Subject
+from tasks_app.scrubbing import Scrubber
 
 Kind = Notification.Kind
 

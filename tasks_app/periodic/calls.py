@@ -23,7 +23,7 @@ from tasks_app.celery_tasks import (
 from tasks_app.decorator import task
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.steps.base import is_privileged
+from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
 from tasks_app.options import DEFAULT_QUEUE, TaskOptions
 from tasks_app.periodic.rows import Row
@@ -111,8 +111,11 @@ class Caller:
 
 
 def _known(name: str) -> registry.TaskType | None:
-    if is_privileged(name):
-        raise InvalidInput(f"{name} takes a permission of its own, so only a job may run it.")
+    registry.discover()
+    if name in kinds:
+        raise InvalidInput(
+            f"{name} is a kind of step, with permissions of its own, so only a job may run it."
+        )
     return registry.lookup(name)
 
 

@@ -8,7 +8,9 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
+from tasks_app.engine.dialects import as_json
 from tasks_app.masking import masked
+from tasks_app.scrubbing import Scrubber
 
 register = template.Library()
 
@@ -59,6 +61,12 @@ def badge(state: str, label: str = "") -> str:
 def pretty(value: Any) -> str:
     """JSON to read, with its secrets masked."""
     return json.dumps(masked(value), indent=2, ensure_ascii=False)
+
+
+@register.filter
+def scrubbed(text: str, arguments: Any = None) -> str:
+    """An error or output, without the secrets that it repeats."""
+    return Scrubber(as_json(arguments))(text)
 
 
 @register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)

@@ -49,6 +49,8 @@ def test_every_page_opens_keeps_text_as_text_and_hides_secrets(admin_client):
     jobs.update(job, steps=steps[:2], comment=MARKUP)
     act(admin_client, "job", "run_now", job)
     sign_in.enqueue(**secret)
+    fail.enqueue(message=secret)
+    jobs.run(jobs.define("leaky", steps=[jobs.Shell("echo $TOKEN; exit 1", env={"TOKEN": "hunter2"})]))
     testing.run_due(allow_failures=True)
     sign_in.using(queue=MARKUP, name=MARKUP).enqueue(**secret)
     sign_in.using(run_after=timedelta(hours=1)).enqueue(**secret)

@@ -7,7 +7,7 @@ import pytest
 from tasks_app import InvalidInput, Task, task
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.inline import run_due
-from tasks_app.models import FutureTask, WorkerTask
+from tasks_app.models import FutureTask, Worker, WorkerTask
 from tests.sample import basics
 
 
@@ -69,3 +69,10 @@ def test_a_script_that_forgets_the_set_up_is_shown_the_line(cluster):
     forgotten = cluster.python(script, env={"DJANGO_SETTINGS_MODULE": None})
     assert forgotten.returncode != 0
     assert "import scheduler_project.setup" in forgotten.stderr.splitlines()[-1]
+
+
+def test_a_queue_is_served_together_with_its_priorities():
+    queues = ["billing", "billing.high", "billing.low", "billing.other"]
+    assert list(filter(Worker(queues=["billing"]).serves, queues)) == queues[:3]
+    assert list(filter(Worker(queues=["billing.high"]).serves, queues)) == ["billing.high"]
+    assert list(filter(Worker(excluded_queues=["billing"]).serves, queues)) == ["billing.other"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tasks_app.notifications.scrubbing import Scrubber
+from tasks_app.scrubbing import Scrubber
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Keeping secrets out of mail, where a command, an error or output repeats them."""
+"""Keeping secrets out of mail, Flower and the admin, where a command, an error or output repeats them."""
 
 import re
 from collections.abc import Iterator
