@@ -62,6 +62,10 @@ class PostgreSQL:
         plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")]
         return tuple(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes)
 
+    def in_index_order(self, statement: str) -> tuple[str, ...]:
+        """Keep the planner from sorting a table that its statistics take for empty."""
+        return "SET LOCAL enable_sort = off", statement, "SET LOCAL enable_sort TO DEFAULT"
+
     lock_keys = """
         SELECT key, current_setting('transaction_isolation'), pg_advisory_xact_lock(key)
         FROM unnest(%(keys)s::bigint[]) AS key
@@ -127,6 +131,9 @@ class SQLite(PostgreSQL):
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         return (self.lock_keys,)
+
+    def in_index_order(self, statement: str) -> tuple[str, ...]:
+        return (statement,)
 
     # Any write takes the write lock, whichever transaction mode the project has chosen.
     lock_keys = f"DELETE FROM {QUEUES} WHERE 0"

@@ -132,8 +132,7 @@ def _promote(keys: Collection[int]) -> None:
     sql = db.dialect()
     first_parked = f"SELECT id FROM {TASKS} WHERE parked AND {{}} ORDER BY queue, priority DESC, id LIMIT 1"
     first_parked += f" {sql.skip_locked}"
-    heads = db.query(
-        f"""
+    find_heads = f"""
         WITH RECURSIVE heads(id) AS (
             SELECT ({first_parked.format("limit_key = keys.value")})
             FROM {sql.numbers("keys")}
@@ -142,10 +141,8 @@ def _promote(keys: Collection[int]) -> None:
             FROM heads JOIN {TASKS} AS head ON head.id = heads.id
         )
         SELECT id FROM heads WHERE id IS NOT NULL
-        """,
-        keys=sql.number_list([*keys]),
-    )
-    if heads:
+    """
+    if heads := db.script(sql.in_index_order(find_heads), keys=sql.number_list([*keys])):
         statement = f"UPDATE {TASKS} SET parked = false WHERE id {sql.among('ids')} RETURNING queue"
         for (queue,) in set(db.query(statement, ids=sql.number_list([row[0] for row in heads]))):
             doorbell.ring(queue)
