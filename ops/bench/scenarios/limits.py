@@ -22,7 +22,8 @@ def run(lab: Lab) -> Iterator[Figure]:
     for system in lab.systems("belfry"):
         for subject, held in ("belfry", lab.scaled(100_000)), ("belfry, none held", 0):
             with lab.site() as site:
-                yield HELD.of(subject, drain_beside_held(site, held, lab.scaled(system.load)))
+                # The usual load lasts two seconds, in which one vacuum more or less makes 5%.
+                yield HELD.of(subject, drain_beside_held(site, held, lab.scaled(3 * system.load)))
         with lab.site() as site:
             trial = Trial(site)
             yield REFILL.of("belfry", percentile(refill_times(trial), 95))
