@@ -1,5 +1,6 @@
 """Chooses the back end, which has to happen before pytest-django reads the settings."""
 
+import signal
 import sys
 import unittest
 
@@ -27,6 +28,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config):
     sys.dont_write_bytecode = False
+    # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     backend = early_config.stash[BACKEND] = Backend(early_config.known_args_namespace.backend)
     early_config.add_cleanup(backend.close)
     backend.export()
