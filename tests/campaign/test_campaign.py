@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
+from django.db import transaction
 
 from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.engine import db
@@ -110,10 +111,11 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster):
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
         (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
         (campaign.doomed, [{}]),
-        (campaign.plain.using(queue="nowhere"), [{}]),
     ]:
         load.accept(kind, kind.enqueue_many(calls))
-    WorkerTask.objects.filter(queue="nowhere").delete()
+    with transaction.atomic():
+        load.accept(campaign.plain, [campaign.plain.enqueue()])
+        WorkerTask.objects.filter(type=campaign.plain.type).delete()
     load.workflows.append(1)
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
     come_to_rest(load, fleet, timeout=60)
