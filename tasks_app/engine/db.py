@@ -60,7 +60,7 @@ def to_datetime(value: datetime | str) -> datetime:
 @contextmanager
 def transaction(*, on_indexes: bool = False) -> Iterator[None]:
     """A short transaction of the engine's own, or a savepoint in the caller's."""
-    outermost = not connections[DEFAULT_DB_ALIAS].in_atomic_block
+    outermost = not in_transaction()
     with atomic():
         if outermost:
             guard_transaction(on_indexes=on_indexes)
@@ -103,7 +103,7 @@ def disconnect() -> None:
 
 def persistently(action: Callable[[], T]) -> T:
     """Repeat an action until the database takes it, for as long as an outage lasts."""
-    if connections[DEFAULT_DB_ALIAS].in_atomic_block:
+    if in_transaction():
         return action()  # The caller's transaction would not survive a new connection.
     pause = 0.05
     while True:

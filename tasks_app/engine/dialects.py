@@ -15,7 +15,6 @@ TASKS = "tasks_app_workertask"
 FUTURE = "tasks_app_futuretask"
 RUNS = "tasks_app_taskrun"
 QUEUES = "tasks_app_queue"
-WORKERS = "tasks_app_worker"
 BOOKMARKS = "tasks_app_recurrenttask"
 
 _CALL = ("type", "name", "queue", "data", "options", "attempt", "owner_kind", "owner_id", "owner_step")

@@ -76,7 +76,7 @@ class Executor:
                 return outcomes.unknown_type(task)
             options = task.options
             if options.expires and _has_waited(task, options.expires):
-                return outcomes.given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
+                return outcomes.expired(task)
             if options.atomic:
                 outcome = self._run_atomically(task, task_type, options, began, clock_offset)
             else:

@@ -72,6 +72,10 @@ def cancelled(task: ClaimedTask) -> Outcome:
     return given_up(task, "Cancelled.", RunStatus.CANCELLED)
 
 
+def expired(task: ClaimedTask) -> Outcome:
+    return given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
+
+
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     changes: dict[str, Any] = {"attempt": task.attempt + 1, "attempts": task.attempts + 1}
     try:

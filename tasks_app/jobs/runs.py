@@ -10,9 +10,9 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.handle import wait_for
-from tasks_app.jobs import definitions, fields, launch, reporting, versions
+from tasks_app.jobs import bookmarks, definitions, fields, launch, reporting, versions
 from tasks_app.jobs.definitions import JobReference
-from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
+from tasks_app.models import Job, JobRun, RunStatus
 from tasks_app.models.job_runs import JobRunQuerySet
 from tasks_app.models.jobs import JOB, Overlap
 
@@ -181,7 +181,7 @@ def _count(job: Job, run: JobRun) -> None:
         job.last_run_at, job.last_duration = run.started_at, duration
         job.last_status, job.last_error = run.status, run.error
         changed += ["last_run_at", "last_duration", "last_status", "last_error"]
-        RecurrentTask.objects.filter(owner_kind=JOB, owner_id=job.pk).update(
+        bookmarks.of(job).update(
             last_worker_status=int(run.status == Status.SUCCEEDED), last_worker_running_time=duration
         )
     job.save(update_fields=changed)

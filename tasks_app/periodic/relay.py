@@ -60,7 +60,7 @@ def relay(worker: str, queues: Collection[str]) -> bool:
 def _hand_over(task: ClaimedTask, due_time: datetime) -> outcomes.Outcome:
     expires = due_time + timedelta(seconds=task.options.expires) if task.options.expires else None
     if expires and expires < db.now():
-        return outcomes.given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
+        return outcomes.expired(task)
     try:
         message_id = calls.publish(**_message(task, expires))
     except BrokerDown:

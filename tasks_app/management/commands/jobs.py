@@ -8,11 +8,12 @@ from uuid import UUID
 from django.core.management import CommandError
 
 from tasks_app import jobs
+from tasks_app.engine import queues
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.jobs import fields
 from tasks_app.management import job_listing as listing
 from tasks_app.management.base import BelfryCommand
-from tasks_app.models import Job, JobRun, Worker, WorkerTask
+from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.models.jobs import JOB
 
 ON_A_JOB = {
@@ -111,7 +112,7 @@ class Command(BelfryCommand):
         for queue in WorkerTask.objects.filter(owner_kind=JOB, owner_id=run.pk).values_list(
             "queue", flat=True
         ):
-            if not any(worker.serves(queue) for worker in Worker.objects.alive()):
+            if not queues.is_served(queue):
                 self.stderr.write(f"No worker serves the queue {queue!r}, so the run waits for one.")
         if not options["wait"]:
             state = "waits for an earlier run" if run.status == JobRun.Status.DUE else "is queued"
