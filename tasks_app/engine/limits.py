@@ -12,6 +12,7 @@ from hashlib import blake2b
 from tasks_app.engine import db, doorbell
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.exceptions import BelfryError, LimitReached
+from tasks_app.models import WorkerTask
 
 # PostgreSQL keeps all locks in one small table, so a transaction must not take thousands.
 MAX_KEYS_AT_ONCE = 128
@@ -93,6 +94,13 @@ def count_running() -> Counter[tuple[str, str | None]]:
         if name is not None:
             running[task_type, name] += count
     return running
+
+
+def has_room(task: WorkerTask) -> bool:
+    """Whether a task may be locked by hand. As in a claim, whoever is counting now has the first say."""
+    if task.limit_key is None or task.max_running is None:
+        return True
+    return bool(try_lock([task.limit_key])) and count_running()[task.type, task.name] < task.max_running
 
 
 def park(ids: list[int]) -> None:

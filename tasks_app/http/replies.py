@@ -1,16 +1,15 @@
 """The XML that the control API answers with."""
 
 import re
-from datetime import datetime
 from http import HTTPStatus
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from django.contrib.auth import get_user_model
 from django.http import HttpResponse
-from django.utils import timezone
 
 from tasks_app import jobs
 from tasks_app.models import Job, JobRun
+from tasks_app.summaries import time_to_string
 
 DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
 # XML 1.0 has no way to write these, not even as a character reference.
@@ -42,10 +41,10 @@ def _describe(job: Job) -> dict[str, str]:
         "name": job.name,
         "description": job.description,
         "creator": _display_name(job.created_by),
-        "created": _local_time(job.created_at),
+        "created": time_to_string(job.created_at),
         "editor": _display_name(job.modified_by),
-        "edited": _local_time(job.valid_from),
-        "lastrun": _local_time(job.last_run_at),
+        "edited": time_to_string(job.valid_from),
+        "lastrun": time_to_string(job.last_run_at),
         "lastrun_status": outcome if job.last_status else "",
         "lastrun_duration": _duration(job.last_duration),
         "runs": str(job.run_count),
@@ -58,10 +57,6 @@ def _display_name(login: str) -> str:
     users = get_user_model()
     user = users._default_manager.filter(**{users.USERNAME_FIELD: login}).first()
     return (user.get_full_name() if user and hasattr(user, "get_full_name") else "") or login
-
-
-def _local_time(moment: datetime | None) -> str:
-    return f"{moment.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S}" if moment else ""
 
 
 def _duration(seconds: float | None) -> str:

@@ -90,11 +90,8 @@ def task_cleanup() -> bool:
 
 
 def _take(task: WorkerTask, key: int) -> bool:
-    if task.limit_key is not None and task.max_running is not None:
-        # As in a claim: whoever is counting under this limit at the moment has the first say.
-        counted = limits.try_lock([task.limit_key])
-        if not counted or limits.count_running()[task.type, task.name] >= task.max_running:
-            return False
+    if not limits.has_room(task):
+        return False
     token = claimed.new_token()
     claimed.lock([task.pk], token, key, worker=None)
     if task.attempt > task.attempts:

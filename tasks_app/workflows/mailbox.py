@@ -78,7 +78,7 @@ def _claim(queue: str) -> ClaimedTask | None:
     with db.transaction(on_indexes=True):
         for address in (f"{queue}.high", queue, f"{queue}.low"):
             head = ready.filter(queue=address).order_by("-priority", "id").select_for_update(skip_locked=True)
-            if (row := head.first()) and _has_room(row):
+            if (row := head.first()) and limits.has_room(row):
                 token = claimed.new_token()
                 claimed.lock([row.pk], token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), None)
                 task = claimed.held([row.pk], token)[0]
@@ -88,10 +88,3 @@ def _claim(queue: str) -> ClaimedTask | None:
                     ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
                 return task
     return None
-
-
-def _has_room(row: WorkerTask) -> bool:
-    if row.limit_key is None or row.max_running is None:
-        return True
-    is_ours_to_count = bool(limits.try_lock([row.limit_key]))
-    return is_ours_to_count and limits.count_running()[row.type, row.name] < row.max_running
