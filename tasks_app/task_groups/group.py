@@ -1,6 +1,5 @@
 """A task group: a draft of a job, which `commit` makes its next version."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 from uuid import uuid4
@@ -9,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 import msgspec
 from django.conf import settings
 
-from tasks_app import jobs, payloads
+from tasks_app import jobs, payloads, xml_text
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs import bookmarks, definitions
@@ -21,7 +20,6 @@ from tasks_app.task_groups.properties import Properties
 from tasks_app.task_groups.timing import Timing, milliseconds, properties_of
 
 KEY = "task_group"  # In a job's metadata: the properties that its schedule ignores.
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class TaskGroup(Properties):
@@ -197,4 +195,4 @@ def _attributes(values: dict[str, Any]) -> dict[str, str]:
     texts = {
         name: value if isinstance(value, str) else payloads.encode(value) for name, value in given.items()
     }
-    return {name: _NOT_IN_XML.sub("\ufffd", text) for name, text in texts.items()}
+    return {name: xml_text.writable(text) for name, text in texts.items()}
