@@ -1,5 +1,6 @@
 """What every schedule can do, and the two kinds that have no slots."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
@@ -19,7 +20,7 @@ _kinds: dict[str, type["Schedule"]] = {}
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(ABC):
     """The times at which a job is due, called its slots.
 
     Moments must be aware. Slots come back in UTC, except that a schedule with no zone of its own
@@ -35,9 +36,9 @@ class Schedule:
     def __str__(self) -> str:
         return self.describe()
 
+    @abstractmethod
     def describe(self) -> str:
         """The schedule in words, with its zone."""
-        raise NotImplementedError
 
     def next_after(self, moment: datetime) -> datetime | None:
         """The first slot strictly after the moment."""

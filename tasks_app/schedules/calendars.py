@@ -1,5 +1,6 @@
 """Schedules that repeat from a start, the way appointments do."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from calendar import monthrange
 from collections.abc import Iterable
@@ -106,14 +107,15 @@ class Calendar(Timed):
         return f"{words} at {start.time().isoformat('seconds' if start.second else 'minutes')}"
 
 
-class _Numbered:
+class _Numbered(ABC):
     """A series whose points can be reached by number, however far from number 0."""
 
-    def nth(self, number: int) -> datetime:
-        raise NotImplementedError
+    @abstractmethod
+    def nth(self, number: int) -> datetime: ...
 
+    @abstractmethod
     def number_until(self, point: datetime) -> int:
-        raise NotImplementedError
+        """The number of the last point at or before this one."""
 
     def after(self, point: datetime) -> datetime:
         return self.nth(self.number_until(point) + 1)

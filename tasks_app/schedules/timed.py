@@ -1,5 +1,6 @@
 """What the schedules that have slots share: a zone, a start and an end."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from datetime import UTC, datetime, tzinfo
 from typing import Any, Self
@@ -18,12 +19,13 @@ class Timed(Schedule):
     start: datetime | None
     end: datetime | None
 
+    @abstractmethod
     def _series(self, zone: tzinfo) -> Series:
         """The instants at which it would fire if it had no start and no end."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _words(self) -> str:
-        raise NotImplementedError
+        """The series in words."""
 
     def next_after(self, moment: datetime) -> datetime | None:
         instant, zone = as_instant(moment), self._zone(moment)
