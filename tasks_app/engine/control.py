@@ -48,6 +48,14 @@ def status_of(task_id: int) -> TaskStatus:
     return TaskStatus.FAILED if status in FAILURES else TaskStatus(status)
 
 
+def live_task(task_id: int) -> WorkerTask | FutureTask | None:
+    """Return the task's row, from whichever table has it, or None if the task is over."""
+    while True:
+        row = WorkerTask.objects.filter(id=task_id).first() or FutureTask.objects.filter(id=task_id).first()
+        if row or not _still_live({task_id}):
+            return row
+
+
 def cancel(task_ids: Collection[int]) -> int:
     """Cancel tasks, and return how many were still live.
 

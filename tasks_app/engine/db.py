@@ -87,9 +87,8 @@ def in_transaction() -> bool:
 
 
 def listed(numbers: Sequence[int]) -> RawSQL:
-    """Ids for the ORM's `__in`, as one parameter however many they are."""
-    source = dialect().numbers("listed").replace("%(listed)s", "%s")
-    return RawSQL(f"SELECT value FROM {source}", [dialect().number_list(numbers)])
+    """Ids for the ORM's `__in`, which would spend a parameter and some microseconds on each."""
+    return RawSQL(",".join([f"{number:d}" for number in numbers]) or "SELECT 0 WHERE false", ())
 
 
 def disconnect() -> None:
