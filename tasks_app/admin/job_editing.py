@@ -18,6 +18,7 @@ from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
 from tasks_app.models import Job
+from tasks_app.notation import parse_id
 
 
 class JobEditing(BelfryAdmin):
@@ -119,8 +120,7 @@ class JobEditing(BelfryAdmin):
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         job = self.find(request, object_id)
-        before = request.GET.get("before", "")
-        history = versions.history(job, int(before[:9]) if before.isdecimal() else None)
+        history = versions.history(job, parse_id(request.GET.get("before", "")))
         context = {
             "title": f"Versions of {job}",
             "row": job,

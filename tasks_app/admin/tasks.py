@@ -18,6 +18,7 @@ from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, READY, RUNNING
+from tasks_app.notation import parse_id
 from tasks_app.templatetags.belfry_admin import badge, duration, when
 
 ATTEMPTS_SHOWN = 50
@@ -64,13 +65,13 @@ class TaskPages(BelfryAdmin):
     search_help_text = "A task's id, or part of its type or name."
 
     def is_indexed_search(self, term: str) -> bool:
-        return _is_id(term.strip().lstrip("#"))
+        return parse_id(term) is not None
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         if self.is_indexed_search(search_term):
-            return queryset.filter(**{self.id_field: search_term.strip().lstrip("#")}), False
+            return queryset.filter(**{self.id_field: parse_id(search_term)}), False
         return super().get_search_results(request, queryset, search_term)
 
     def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class LiveTaskPages(TaskPages):
         try:
             return super().change_view(request, object_id, *args, **kwargs)
         except Http404:
-            if _is_id(object_id) and (url := _page_of_task(int(object_id))):
+            if (task_id := parse_id(object_id)) and (url := _page_of_task(task_id)):
                 return HttpResponseRedirect(url)
             raise
 
@@ -200,10 +201,6 @@ class RecurrentTaskAdmin(BelfryAdmin):
     list_display_links = None
     ordering = ["next_execution_time", "id"]
     search_fields = ["name"]
-
-
-def _is_id(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 19
 
 
 def _page_of_task(task_id: int) -> str | None:

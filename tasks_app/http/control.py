@@ -1,7 +1,6 @@
 """The control API: `/.Node/?do=875&login=…&password=…&id=…&action=…`."""
 
 import logging
-import re
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -22,6 +21,7 @@ from tasks_app.http.replies import reply
 from tasks_app.jobs.fields import username
 from tasks_app.models import Job, Suspension
 from tasks_app.models.jobs import tenants_of
+from tasks_app.notation import parse_id
 
 MODULE = "875"
 
@@ -111,12 +111,12 @@ def _single(parameters: QueryDict, name: str) -> str:
     return values.pop() if values else ""
 
 
-def _job(user: Any, job_id: str) -> Job:
-    if not re.fullmatch(r"-?[0-9]{1,40}", job_id):
+def _job(user: Any, given: str) -> Job:
+    if (job_id := parse_id(given)) is None:
         raise InvalidInput("The parameter 'id' must be the number of a job.")
-    if job := Job.objects.visible_to(user).with_next_run().filter(pk=int(job_id)).first():
+    if job := Job.objects.visible_to(user).with_next_run().filter(pk=job_id).first():
         return job
-    raise NotFound(f"There is no job {int(job_id)}.")
+    raise NotFound(f"There is no job {job_id}.")
 
 
 def _log(user: Any, subject: Model, done: str) -> None:

@@ -7,6 +7,7 @@ from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
 
 from tasks_app.engine import control, db
+from tasks_app.notation import parse_id
 
 # Flower asks for events every five seconds, unless it is catching up, and does not say when it leaves.
 MONITOR_SILENCE_SECONDS = 120.0
@@ -31,8 +32,7 @@ def _enable_events(state: Any) -> Any:
 
 def _revoke(state: Any, task_id: Any, **options: Any) -> Any:
     # Belfry's ids are numbers, and Celery's are UUIDs.
-    texts = [str(one) for one in maybe_list(task_id) or ()]
-    if ids := [int(text) for text in texts if text.isdecimal() and len(text) < 19]:
+    if ids := [number for one in maybe_list(task_id) or () if (number := parse_id(str(one)))]:
         try:
             control.cancel(ids)
         finally:

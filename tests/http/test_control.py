@@ -120,7 +120,7 @@ def test_suspending_and_resuming_may_be_repeated(api):
         ({"id": [1, 2]}, 400, "more than once"),
         ({"id": list(range(2000))}, 400, "too many"),
         ({"id": 0}, 404, "no job 0"),
-        ({"id": 10**30}, 404, "no job"),
+        ({"id": 10**17}, 404, "no job"),
     ],
 )
 def test_a_refusal_names_its_cause(api, parameters, code, words):

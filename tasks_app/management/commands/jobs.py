@@ -15,6 +15,7 @@ from tasks_app.management import job_listing as listing
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.models.jobs import JOB
+from tasks_app.notation import parse_id
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",
@@ -148,9 +149,7 @@ def _job(options: Options) -> Job:
         return jobs.get(given, tenant=tenant)
     except NotFound:
         with suppress(ValueError, NotFound):
-            return jobs.get(
-                int(given) if given.isdecimal() and len(given) < 32 else UUID(given), tenant=tenant
-            )
+            return jobs.get(parse_id(given) or UUID(given), tenant=tenant)
         raise
 
 
