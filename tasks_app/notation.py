@@ -1,5 +1,9 @@
 """How every face reads an id and writes a time."""
 
+from datetime import datetime, tzinfo
+
+from django.utils import timezone
+
 MOST_DIGITS = 18  # More might not fit a database's integer.
 
 
@@ -7,3 +11,14 @@ def parse_id(text: str) -> int | None:
     """Return the number in `42` or `#42`, or None for text that is not the id of any row."""
     digits = text.strip().removeprefix("#")
     return int(digits) if digits.isdecimal() and len(digits) <= MOST_DIGITS else None
+
+
+def time_to_string(moment: datetime | None, zone: tzinfo | None = None) -> str:
+    """Write `YYYY-MM-DD HH:MM:SS`, by default in the configured time zone, or nothing for no time."""
+    return f"{moment.astimezone(zone or timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S}" if moment else ""
+
+
+def time_with_zone(moment: datetime, zone: tzinfo | None = None) -> str:
+    """The same with the zone's short name, which tells the two halves of a repeated hour apart."""
+    local = moment.astimezone(zone or timezone.get_default_timezone())
+    return f"{time_to_string(local, local.tzinfo)} {local.tzname()}"

@@ -6,13 +6,13 @@ from operator import attrgetter
 from typing import Any, TypedDict, TypeVar
 
 from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
-from django.utils import timezone
 
 from tasks_app.engine import db
 from tasks_app.jobs.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
+from tasks_app.notation import time_to_string
 from tasks_app.schedules import Schedule
 
 M = TypeVar("M", bound=Model)
@@ -58,11 +58,6 @@ def seconds_to_string(seconds: float) -> str:
         if seconds >= length:
             return f"{seconds / length:.1f}".removesuffix(".0") + f" {unit}(s)"
     return "< 1 Second"
-
-
-def time_to_string(moment: datetime | None) -> str:
-    """Write `YYYY-MM-DD HH:MM:SS` in the configured time zone, or nothing for no time."""
-    return f"{moment.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S}" if moment else ""
 
 
 def worker(limit: int = ROWS) -> list[Table]:

@@ -10,6 +10,7 @@ from django.utils.text import camel_case_to_spaces, capfirst
 from tasks_app.admin.diagnosis import stored_steps
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs.steps.base import Step, kinds
+from tasks_app.notation import time_with_zone
 from tasks_app.schedules import Schedule
 
 TIMES_PREVIEWED = 5
@@ -34,8 +35,8 @@ def next_times(stored: Any) -> list[tuple[str, datetime]]:
         slots = Schedule.from_json(stored).upcoming(timezone.now(), TIMES_PREVIEWED)
     except BelfryError:
         return []
-    zone = ZoneInfo(stored["tz"]) if stored.get("tz") else None
-    return [(f"{timezone.localtime(slot, zone):%a %Y-%m-%d %H:%M:%S %Z}", slot) for slot in slots]
+    zone = ZoneInfo(stored["tz"]) if stored.get("tz") else timezone.get_current_timezone()
+    return [(f"{slot.astimezone(zone):%a} {time_with_zone(slot, zone)}", slot) for slot in slots]
 
 
 def kind_label(task_type: str) -> str:

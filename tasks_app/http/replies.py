@@ -9,7 +9,7 @@ from django.http import HttpResponse
 
 from tasks_app import jobs
 from tasks_app.models import Job, JobRun
-from tasks_app.summaries import time_to_string
+from tasks_app.notation import time_to_string
 
 DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
 # XML 1.0 has no way to write these, not even as a character reference.

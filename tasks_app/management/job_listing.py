@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
-
 from tasks_app import jobs, payloads
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
+from tasks_app.notation import time_with_zone
 
 Facts = dict[str, Any]
 
@@ -107,7 +106,7 @@ def text(value: Any) -> str:
         case None | "":
             return "-"
         case datetime():
-            return f"{timezone.localtime(value):%Y-%m-%d %H:%M:%S %Z}"
+            return time_with_zone(value)
         case bool():
             return "yes" if value else "no"
         case float():

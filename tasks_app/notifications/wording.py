@@ -4,11 +4,10 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from django.utils import timezone
-
 from tasks_app import masking, payloads
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
+from tasks_app.notation import time_with_zone
 from tasks_app.notifications.subjects import Subject
 from tasks_app.scrubbing import Scrubber
 
@@ -53,13 +52,14 @@ def alert(event: Event, now: datetime) -> Notification:
 def digest(events: list[Event], earlier: Notification | None, now: datetime) -> Notification:
     """Return a digest of the events and of all that the earlier one stands for."""
     count = len(events) + (earlier.count if earlier else 0)
-    since = earlier.facts["since"] if earlier else _time(now)
+    since = earlier.facts["since"] if earlier else time_with_zone(now)
     errors = Counter[str](earlier.facts["errors"] if earlier else {})
     for event in events:
         _count_error(errors, _scrubber(event)(event.error))
     lines = _by_frequency(errors, count)
     amount = f"{count:,} more alert{'' if count == 1 else 's'}"
-    body = f"{events[-1].subject.name} had {amount} from {since} to {_time(now)}.\n\n" + "\n".join(lines)
+    headline = f"{events[-1].subject.name} had {amount} from {since} to {time_with_zone(now)}."
+    body = "\n".join([headline, "", *lines])
     notification = _about(events[-1], now, Kind.DIGEST, f"Scheduler Digest, {amount}", body)
     notification.count, notification.facts = count, {"since": since, "errors": errors}
     return notification
@@ -67,15 +67,16 @@ def digest(events: list[Event], earlier: Notification | None, now: datetime) -> 
 
 def add_to_overflow(overflow: Notification, withheld: Notification, now: datetime) -> None:
     """Extend a recipient's digest of the mails that went past the allowance."""
-    facts = overflow.facts or {"since": _time(now), "kinds": {}, "errors": {}, "titles": []}
+    facts = overflow.facts or {"since": time_with_zone(now), "kinds": {}, "errors": {}, "titles": []}
     kinds, errors = Counter[str](facts["kinds"]), Counter[str](facts["errors"])
     kinds[str(withheld.kind)] += 1
     if withheld.kind == Kind.FAILURE:
         _count_error(errors, withheld.facts.get("error", ""))
     titles = [*dict.fromkeys([*facts["titles"], withheld.title])][:TITLES_IN_OVERFLOW]
     amount = f"{kinds.total():,} more notification{'' if kinds.total() == 1 else 's'}"
+    period = f"From {facts['since']} to {time_with_zone(now)}"
     paragraphs = (
-        [f"From {facts['since']} to {_time(now)} there was too much to mail. See the admin's inbox."],
+        [f"{period} there was too much to mail. See the admin's inbox."],
         [f"{kind.capitalize()}: {times:,}" for kind, times in kinds.most_common()],
         _by_frequency(errors, kinds[Kind.FAILURE]),
         ["The first of them:", *titles],
@@ -99,7 +100,7 @@ def _by_frequency(errors: Counter[str], total: int) -> list[str]:
 
 
 def recovery(event: Event, now: datetime) -> Notification:
-    body = f"{event.subject.name} has succeeded again, at {_time(now)}."
+    body = f"{event.subject.name} has succeeded again, at {time_with_zone(now)}."
     return _about(event, now, Kind.RECOVERY, "Scheduler Run Recovered", body)
 
 
@@ -138,14 +139,10 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
         "returnvalue": "none" if exit_code is None else str(exit_code),
         "error": scrub(event.error),
         "output": payloads.storable(scrub(output or event.error), OUTPUT_EDGE),
-        "starttime": _time(started) if started else "unknown",
-        "endtime": _time(now),
+        "starttime": time_with_zone(started) if started else "unknown",
+        "endtime": time_with_zone(now),
     }
 
 
 def _scrubber(event: Event) -> Scrubber:
     return Scrubber(event.outcome.task.data if event.outcome else "")
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"

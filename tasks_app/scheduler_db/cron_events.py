@@ -4,9 +4,9 @@ from datetime import datetime
 
 from tasks_app.engine import db
 from tasks_app.jobs.from_settings import five_field_cron
+from tasks_app.notation import time_to_string
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment
-from tasks_app.summaries import time_to_string
 
 
 def next_event_get(schedule: str, start_time: Moment | None = None) -> str:

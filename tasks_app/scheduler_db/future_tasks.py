@@ -9,9 +9,9 @@ from tasks_app import summaries
 from tasks_app.engine import control, db, future
 from tasks_app.engine.limits import Scope
 from tasks_app.models import FutureTask
+from tasks_app.notation import time_to_string
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment
-from tasks_app.summaries import time_to_string
 
 
 def future_task_add(

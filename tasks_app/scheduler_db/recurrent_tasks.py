@@ -14,11 +14,11 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.from_settings import five_field_cron
 from tasks_app.models import RecurrentTask, RunStatus
+from tasks_app.notation import time_to_string
 from tasks_app.options import checked_label
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment
 from tasks_app.schedules.errors import shown
-from tasks_app.summaries import time_to_string
 
 # The tasks of a hand-made bookmark have it as their owner, so no other task pays for recording a result.
 BOOKMARK = "recurrent task"

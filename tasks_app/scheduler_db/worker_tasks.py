@@ -10,8 +10,8 @@ from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.engine.limits import Scope
 from tasks_app.exceptions import LimitReached
 from tasks_app.models import CancelRequest, WorkerTask
+from tasks_app.notation import time_to_string
 from tasks_app.scheduler_db import arguments
-from tasks_app.summaries import time_to_string
 
 LIMIT_REACHED = -1
 

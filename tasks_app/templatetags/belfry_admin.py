@@ -10,6 +10,7 @@ from django.utils.html import format_html
 
 from tasks_app.engine.dialects import as_json
 from tasks_app.masking import masked
+from tasks_app.notation import time_with_zone
 from tasks_app.scrubbing import Scrubber
 
 register = template.Library()
@@ -39,7 +40,7 @@ def age(moment: datetime | None) -> str:
 
 @register.filter
 def exactly(moment: datetime | None) -> str:
-    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else NOTHING
+    return time_with_zone(moment, timezone.get_current_timezone()) if moment else NOTHING
 
 
 @register.filter

@@ -3,11 +3,11 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.utils import timezone
 
 from tasks_app.exceptions import NotFound
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import ApiToken
+from tasks_app.notation import time_with_zone
 from tasks_app.options import checked_label
 
 
@@ -52,6 +52,4 @@ class Command(BelfryCommand):
 
 
 def _use(moment: datetime | None) -> str:
-    if moment is None:
-        return "never used"
-    return f"last used {moment.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M %Z}"
+    return f"last used {time_with_zone(moment)}" if moment else "never used"

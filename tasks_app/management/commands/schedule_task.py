@@ -16,6 +16,7 @@ from tasks_app.handle import TaskHandle, wait_for
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Beat, Job, RunStatus, TaskRun
+from tasks_app.notation import time_to_string
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.parsing import parse_duration, parse_time, parse_zone
 
@@ -170,7 +171,7 @@ class Command(BelfryCommand):
             self.stdout.flush()
 
     def shown(self, moment: datetime) -> str:
-        return f"{moment.astimezone(self.zone):%Y-%m-%d %H:%M:%S} {self.zone.key}"
+        return f"{time_to_string(moment, self.zone)} {self.zone.key}"
 
 
 def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.Step:

@@ -8,6 +8,7 @@ from tasks_app import health, summaries
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput
 from tasks_app.management.base import BelfryCommand
+from tasks_app.notation import time_to_string
 from tasks_app.options import checked_queue
 
 MAX_ROWS = 10_000
@@ -51,9 +52,7 @@ class Command(BelfryCommand):
             self.write_json({"suspended": suspension is not None, "tables": tables})
             return
         if suspension:
-            self.stdout.write(
-                f"The scheduler is suspended, since {summaries.time_to_string(suspension.began_at)}.\n\n"
-            )
+            self.stdout.write(f"The scheduler is suspended, since {time_to_string(suspension.began_at)}.\n\n")
         self.stdout.write("\n\n".join(map(_drawn, tables)))
 
     def health(self, *, json: bool, **_: Any) -> None:
