@@ -12,9 +12,8 @@ from kombu import Producer
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.courier import courier
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.masking import preview
+from tasks_app.masking import masked_text, preview
 from tasks_app.models import RunStatus
-from tasks_app.scrubbing import Scrubber
 
 Event = dict[str, Any]
 SHOWN_OUTPUT = 1024
@@ -50,7 +49,7 @@ def ended(endings: list[Outcome]) -> None:
             _announced.discard(task.id)
         else:
             event["received"] = event["started"] = now - (ending.duration or 0)
-        output = Scrubber(task.data)(task.output)[-SHOWN_OUTPUT:] if task.output else ""
+        output = masked_text(task.output, task.data)[-SHOWN_OUTPUT:] if task.output else ""
         if ending.status is RunStatus.SUCCEEDED:
             event["type"] = "task-succeeded"
             event["result"] = preview(ending.result) if ending.result else output or None

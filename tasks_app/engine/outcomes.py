@@ -11,9 +11,9 @@ from tasks_app import conf, payloads
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import BelfryError, Retry
+from tasks_app.masking import masked_text
 from tasks_app.models import RunStatus
 from tasks_app.options import checked_moment
-from tasks_app.scrubbing import Scrubber
 
 MAX_CRASHES = 3
 MAX_BACKOFF_SECONDS = 3600
@@ -54,17 +54,16 @@ def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = Ru
 def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
     """An ending that no other attempt follows, however many are left."""
     # An error is copied to many places, so it is rid of the task's secrets here, before it is stored.
-    scrub = Scrubber(task.data)
     if isinstance(error, str):
-        return Outcome(task, status, error=scrub(error))
+        return Outcome(task, status, error=masked_text(error, task.data))
     trace = traceback.TracebackException.from_exception(error)
     # Belfry's own messages are written to stand alone.
     summary = str(error) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
     return Outcome(
         task,
         status,
-        error=payloads.storable(scrub(summary.strip()), edge=1000),
-        traceback=scrub("".join(trace.format())),
+        error=payloads.storable(masked_text(summary.strip(), task.data), edge=1000),
+        traceback=masked_text("".join(trace.format()), task.data),
     )
 
 

@@ -21,6 +21,7 @@ from tasks_app.engine import db, limits
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import definitions, fields
 from tasks_app.jobs.steps import Shell
+from tasks_app.masking import masked_text
 from tasks_app.models import Job
 from tasks_app.models.jobs import ChangeReason, Missed
 from tasks_app.options import HOST_QUEUE_PREFIX
@@ -148,7 +149,7 @@ def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
 
 def _new(crontab: Crontab, entry: CrontabEntry, names: set[str]) -> dict[str, Any]:
     host = socket.gethostname()
-    program = slugify(PurePath(_program(entry.command)).stem)[:40] or "cron"
+    program = slugify(PurePath(_program(masked_text(entry.command))).stem)[:40] or "cron"
     for twin in count():
         # Equal lines are told apart by their place.
         identity = f"{crontab.origin} {entry.command} {entry.line + twin if twin else ''}"

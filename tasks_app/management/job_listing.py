@@ -5,9 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from tasks_app import jobs, payloads
+from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks
 from tasks_app.jobs.steps.base import one_line
+from tasks_app.masking import masked_text
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
 from tasks_app.notation import time_with_zone
@@ -70,9 +72,10 @@ def of_run(run: JobRun) -> Facts:
 
 
 def step_runs(run: JobRun) -> list[Facts]:
-    shown = ("status", "attempt", "duration", "exit_code", "error", "output")
+    shown = ("status", "attempt", "duration", "exit_code", "error")
     return [
         {"step": (each.owner_step or 0) + 1, **{name: getattr(each, name) for name in shown}}
+        | {"output": each.output and masked_text(each.output, as_json(each.data))}
         for each in run.step_runs
     ]
 

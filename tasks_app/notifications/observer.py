@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tasks_app.engine import db, hooks
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.masking import masked_text
 from tasks_app.models import AlertTally, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
 from tasks_app.notifications import ledger
@@ -16,12 +17,12 @@ Kind = Notification.Kind
 
 def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
     """Report a failure that is no task's outcome, in the caller's transaction."""
-    ledger.enter([Event(Kind.FAILURE, owner_kind, subject, error)])
+    ledger.enter([Event(Kind.FAILURE, owner_kind, subject, masked_text(error))])
 
 
 def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
     """Like `report_failure`, for trouble that no recovery notice follows."""
-    ledger.enter([Event(Kind.WARNING, owner_kind, subject, text)])
+    ledger.enter([Event(Kind.WARNING, owner_kind, subject, masked_text(text))])
 
 
 @hooks.observer

@@ -9,7 +9,6 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
 from tasks_app.notation import time_with_zone
 from tasks_app.notifications.subjects import Subject
-from tasks_app.scrubbing import Scrubber
 
 Kind = Notification.Kind
 
@@ -32,7 +31,7 @@ class Event(NamedTuple):
     kind: Notification.Kind
     scope: str
     subject: Subject
-    error: str
+    error: str  # Masked.
     outcome: Outcome | None = None
 
     @property
@@ -55,7 +54,7 @@ def digest(events: list[Event], earlier: Notification | None, now: datetime) -> 
     since = earlier.facts["since"] if earlier else time_with_zone(now)
     errors = Counter[str](earlier.facts["errors"] if earlier else {})
     for event in events:
-        _count_error(errors, _scrubber(event)(event.error))
+        _count_error(errors, event.error)
     lines = _by_frequency(errors, count)
     amount = f"{count:,} more alert{'' if count == 1 else 's'}"
     headline = f"{events[-1].subject.name} had {amount} from {since} to {time_with_zone(now)}."
@@ -123,26 +122,22 @@ def _about(event: Event, now: datetime, kind: Notification.Kind, heading: str, b
 
 
 def _facts(event: Event, now: datetime) -> dict[str, str]:
-    subject, scrub = event.subject, _scrubber(event)
+    subject = event.subject
     key, command, started, exit_code, output = subject.key, subject.command, subject.started_at, None, ""
     if outcome := event.outcome:
         task = outcome.task
         key, exit_code = key or task.id, task.exit_code
         command = command or f"{task.type} {masking.preview(task.data)}".removesuffix(" {}")
-        output = outcome.traceback if task.output is None else task.output
+        output = outcome.traceback if task.output is None else masking.masked_text(task.output, task.data)
         if started is None and outcome.started:
             started = datetime.fromtimestamp(outcome.started, UTC)
     return {
         "id": str(key),
         "name": subject.name,
-        "cmd": scrub(command) or "none",
+        "cmd": command or "none",
         "returnvalue": "none" if exit_code is None else str(exit_code),
-        "error": scrub(event.error),
-        "output": payloads.storable(scrub(output or event.error), OUTPUT_EDGE),
+        "error": event.error,
+        "output": payloads.storable(output or event.error, OUTPUT_EDGE),
         "starttime": time_with_zone(started) if started else "unknown",
         "endtime": time_with_zone(now),
     }
-
-
-def _scrubber(event: Event) -> Scrubber:
-    return Scrubber(event.outcome.task.data if event.outcome else "")

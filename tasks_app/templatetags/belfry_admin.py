@@ -9,9 +9,8 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from tasks_app.engine.dialects import as_json
-from tasks_app.masking import masked
+from tasks_app.masking import masked, masked_text
 from tasks_app.notation import time_with_zone
-from tasks_app.scrubbing import Scrubber
 
 register = template.Library()
 
@@ -67,7 +66,7 @@ def pretty(value: Any) -> str:
 @register.filter
 def scrubbed(text: str, arguments: Any = None) -> str:
     """An error or output, without the secrets that it repeats."""
-    return Scrubber(as_json(arguments))(text)
+    return masked_text(text, as_json(arguments))
 
 
 @register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)

@@ -4,6 +4,7 @@ from tasks_app import jobs
 from tasks_app.engine import inline
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs.steps.base import is_privileged
 from tasks_app.models import Tenant
 from tests.sample.step_kinds import Greet
 
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.once
 def test_every_kind_is_stored_described_and_marked(step, description, privileged):
     assert jobs.Step.from_json(step.to_json()) == step
     assert step.describe() == description
-    assert step.is_privileged == jobs.Call(step.task_type).is_privileged == privileged
+    assert is_privileged(step.task_type) == privileged
 
 
 def test_a_kind_of_ones_own_is_checked_and_run(run_step):

@@ -15,7 +15,7 @@ from tasks_app.admin.forms.tasks import CallForm, OptionsForm
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.agent import GenericAgent, Preview
 from tasks_app.jobs.steps.base import Step, kinds
-from tasks_app.masking import masked
+from tasks_app.masking import masked_by_name
 
 CALL = "call"
 LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}
@@ -25,7 +25,7 @@ class KindForm(forms.Form):
     def __init__(self, kind: type[Step], posted: Any, stored: dict[str, Any], prefix: str) -> None:
         self.kind = kind
         self.stored = {own.name: _default(own) for own in kind.own_fields()} | stored.get("data", {})
-        shown = {name: value and masked({name: value})[name] for name, value in self.stored.items()}
+        shown = {name: value and masked_by_name({name: value})[name] for name, value in self.stored.items()}
         super().__init__(posted, initial=shown, prefix=prefix, use_required_attribute=False)
         types = get_type_hints(kind)
         for own in kind.own_fields():

@@ -11,7 +11,7 @@ from tasks_app.admin import access
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
 from tasks_app.decorator import Task
 from tasks_app.jobs.steps.base import checked_options
-from tasks_app.masking import masked
+from tasks_app.masking import masked_by_name
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.schedules.parsing import parse_time
 
@@ -55,7 +55,7 @@ class CallForm(forms.Form):
         self, request: HttpRequest, posted: Any, stored: dict[str, Any], prefix: str | None = None
     ) -> None:
         self.request, self.stored = request, stored
-        initial = {"type": stored.get("type"), "arguments": masked(stored.get("data"))}
+        initial = {"type": stored.get("type"), "arguments": masked_by_name(stored.get("data"))}
         super().__init__(posted, initial=initial, prefix=prefix, use_required_attribute=False)
 
     def clean_type(self) -> str:

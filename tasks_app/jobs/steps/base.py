@@ -2,11 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from typing import Any, ClassVar, Self, Unpack, get_type_hints
 
 import msgspec
@@ -14,7 +14,7 @@ import msgspec
 from tasks_app import payloads, registry
 from tasks_app.decorator import Task
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
-from tasks_app.masking import preview
+from tasks_app.masking import masked_text, preview
 from tasks_app.options import OptionArguments, TaskOptions, checked_label
 
 # The kinds other than `Call`, by their task type.
@@ -46,6 +46,8 @@ class Step:
     options: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __init_subclass__(cls, type: str | None = None) -> None:
+        if "describe" in vars(cls):
+            cls.describe = _fit_to_show(cls.describe)  # type: ignore[method-assign, assignment]
         if type is not None:
             cls.task_type = type
             kinds[type] = cls
@@ -74,13 +76,9 @@ class Step:
         raise InvalidInput(f"The step kind {type(self).__name__} has no `run` method.")
 
     def describe(self) -> str:
-        """One line for lists and mail, with no secret in it."""
+        """Say what the step does, for lists and mail. What a kind returns is masked and cut to one line."""
         stored = self.to_json()
         return f"{stored['type']} {preview(payloads.encode(stored['data']))}".removesuffix(" {}")
-
-    @property
-    def is_privileged(self) -> bool:
-        return self.privileged
 
     def using(self, *, name: str | None = None, **options: Unpack[OptionArguments]) -> Self:
         """Return this step with other task options, or with a name under which it shares a limit."""
@@ -149,6 +147,14 @@ def one_line(text: str, length: int = 256) -> str:
     return line if len(line) <= length else line[:length] + "…"
 
 
+def _fit_to_show(describe: Callable[[Step], str]) -> Callable[[Step], str]:
+    @wraps(describe)
+    def fitted(step: Step) -> str:
+        return one_line(masked_text(describe(step), msgspec.json.encode(step.data).decode()))
+
+    return fitted
+
+
 class StoredStep(msgspec.Struct, forbid_unknown_fields=True):
     type: str
     data: dict[str, Any] = {}
@@ -181,10 +187,6 @@ class Call(Step):
     def data(self) -> dict[str, Any]:
         arguments: dict[str, Any] = vars(self)["arguments"]
         return arguments
-
-    @property
-    def is_privileged(self) -> bool:
-        return is_privileged(self.task_type)
 
 
 def is_privileged(task_type: str) -> bool:

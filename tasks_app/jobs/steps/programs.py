@@ -11,7 +11,8 @@ from django.conf import settings
 from tasks_app import conf
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps import process
-from tasks_app.jobs.steps.base import Step, StepFailed, one_line
+from tasks_app.jobs.steps.base import Step, StepFailed
+from tasks_app.masking import masked
 
 PASS_ENV: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SHELL_PASS_ENV", list[str], [])
 # Any other variable of the worker may hold a secret.
@@ -57,7 +58,7 @@ class Shell(Step, type="belfry.shell"):
         _check_arguments(self.command, self.cwd, self.run_as)
 
     def describe(self) -> str:
-        return one_line(self.command)
+        return self.command
 
     def run(self) -> None:
         env = {name: os.environ[name] for name in (*HARMLESS, *PASS_ENV.value) if name in os.environ}
@@ -98,7 +99,7 @@ class Command(Step, type="belfry.command"):
         _check_arguments(self.command, *self.args, self.config, self.cwd, self.run_as)
 
     def describe(self) -> str:
-        return one_line(shlex.join(["manage.py", self.command, *self.args]))
+        return shlex.join(["manage.py", self.command, *masked(self.args)])
 
     def run(self) -> None:
         module = self.config or os.environ.get("DJANGO_SETTINGS_MODULE") or settings.SETTINGS_MODULE

@@ -12,7 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections
 from tasks_app import conf
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.steps.base import Step, StepFailed, one_line
+from tasks_app.jobs.steps.base import Step, StepFailed
 
 DATABASES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SQL_DATABASES", list[str], [])
 
@@ -50,7 +50,7 @@ class SQL(Step, type="belfry.sql"):
             raise InvalidInput(f"SQL steps run on PostgreSQL and SQLite, and {self.database!r} is neither.")
 
     def describe(self) -> str:
-        return one_line(self.command)
+        return self.command
 
     def run(self) -> None:
         self.check()

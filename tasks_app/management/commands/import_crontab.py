@@ -16,6 +16,7 @@ from tasks_app.jobs import crontabs
 from tasks_app.jobs.crontabs import Crontab, Plan
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.management.base import BelfryCommand
+from tasks_app.masking import masked_text
 from tasks_app.models import Job
 from tasks_app.options import DEFAULT_QUEUE, checked_label, checked_queue
 from tasks_app.schedules.crontab import LONGEST_CRONTAB, parse_crontab
@@ -95,7 +96,7 @@ class Command(BelfryCommand):
             when = entry.expression + (f" ({zone})" if (zone := job["schedule"].get("tz")) else "")
             state, user = "active" if job["is_active"] else "inactive", crontab.user_of(entry) or "the worker"
             self.stdout.write(f"  {line.change:<11} {job['name']} ({state})")
-            self.stdout.write(f"  {'':<11} {when} as {user}: {one_line(entry.command, 80)}")
+            self.stdout.write(f"  {'':<11} {when} as {user}: {one_line(masked_text(entry.command), 80)}")
         for removed in changes.removed:
             self.stdout.write(f"  deactivated {removed.name}, whose line is gone")
 

@@ -1,0 +1,87 @@
+import json
+from dataclasses import dataclass
+from io import StringIO
+
+import pytest
+from django.core.management import call_command
+
+from tasks_app import jobs
+from tasks_app.masking import masked, masked_text, preview
+from tasks_app.models import Notification, TaskRun
+from tasks_app.testing import run_due
+from tests.support.pages import read
+
+pytestmark = pytest.mark.once
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("PGPASSWORD=hunter2 psql", "PGPASSWORD=******** psql"),
+        ("dump --db-password hunter2 shop", "dump --db-password ******** shop"),
+        ("> Authorization: Bearer hunter2\n> Host: shop", "> Authorization: Bearer ********\n> Host: shop"),
+        ("> X-Api-Key: hunter2", "> X-Api-Key: ********"),
+        ('{"password": "hunter 2", "id": 7}', '{"password": ********, "id": 7}'),
+        ("    api_key = 'hunter2'", "    api_key = ********"),
+        ("curl -H 'PRIVATE-TOKEN: hunter2' -H 'A: b'", "curl -H 'PRIVATE-TOKEN: ********' -H 'A: b'"),
+        ("curl -fsu me:hunter2 shop; ls", "curl -fsu me:******** shop; ls"),
+        ("mysqldump -P3306 -phunter2 shop", "mysqldump -P3306 -p******** shop"),
+        ("sshpass -p hunter2 ssh shop", "sshpass -p ******** ssh shop"),
+        ("psql postgres://me:hunter2@db/shop", "psql postgres://me:********@db/shop"),
+        ("ALTER ROLE me PASSWORD 'hunter''s 2';", "ALTER ROLE me PASSWORD ********;"),
+        ("CREATE USER me IDENTIFIED BY 'hunter2'", "CREATE USER me IDENTIFIED BY ********"),
+        (f"TOKEN='{'hunter 2' * 100}' sync", "TOKEN=******** sync"),
+        ("mysql -p shop; mkdir -pv a", "mysql -p shop; mkdir -pv a"),
+        ("pg_dump --no-password shop", "pg_dump --no-password shop"),
+        ("Invalid token: it has expired", "Invalid token: it has expired"),
+    ],
+)
+def test_a_value_that_follows_the_name_of_a_secret_is_masked(text, shown):
+    assert masked_text(text) == shown
+    assert (
+        masked({"command": text}) == json.loads(preview(json.dumps({"command": text}))) == {"command": shown}
+    )
+
+
+def test_a_kind_of_ones_own_is_masked_whatever_it_says_of_itself():
+    @dataclass(frozen=True)
+    class LogIn(jobs.Step):
+        password: str
+
+        def describe(self):
+            return f"Log in\nwith {self.password}"
+
+    assert LogIn("hunter2").describe() == "Log in with ********"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        jobs.Shell("TOKEN='my hunter2'; echo $TOKEN $DB; exit 1", env={"DB": "redis://:hunter22@db"}),
+        jobs.Command("check", ["--password", "it's hunter2", "--token=my hunter2"], cwd="/absent"),
+        jobs.SQL("ALTER ROLE absent PASSWORD 'hunter2'"),
+    ],
+    ids=["shell", "command", "sql"],
+)
+def test_a_secret_typed_into_a_step_shows_only_in_the_form_that_edits_it(
+    step, admin_client, transactional_db, caplog
+):
+    run = jobs.run(job := jobs.define("sync", steps=[step]))
+    run_due(allow_failures=True)
+    waiting = step.as_task().enqueue_data(step.data)
+
+    pages = [f"job/{job.pk}/change/", f"job/{job.pk}/history/", f"jobrun/{run.pk}/change/"]
+    pages += [f"taskrun/{TaskRun.objects.get().pk}/change/", f"workertask/{waiting.id}/change/"]
+    shown = {page: read(admin_client, page) for page in pages}
+    for arguments in ("show", "sync"), ("output", str(run.pk)):
+        call_command("jobs", *arguments, stdout=(output := StringIO()))
+        shown[arguments[0]] = output.getvalue()
+    shown |= {
+        "flower": preview(json.dumps(step.data)),
+        "mail": Notification.objects.get().body,
+        "log": caplog.text,
+    }
+
+    assert [place for place, text in shown.items() if "hunter" in text] == []
+    assert "********" in shown["show"]
+    assert "hunter2" in admin_client.get(f"/admin/tasks_app/job/{job.pk}/edit/").text
