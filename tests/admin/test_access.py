@@ -102,6 +102,7 @@ def test_a_privileged_task_may_be_retried_as_it_was_but_not_written(staff):
     for path in "workertask/add/", f"workertask/add/?like={run.pk}":
         typed = {"type": "belfry.shell", "arguments": '{"command": "date"}'}
         assert "take a further permission" in post(operator, path, typed).text
+        assert "exit 1" not in operator.get(ROOT + path).text
     assert not WorkerTask.objects.exists()
 
     act(operator, "taskrun", "retry", run)

@@ -87,6 +87,8 @@ class EnqueueForm(CallForm):
 
     def __init__(self, request: HttpRequest, earlier: TaskRun | None) -> None:
         posted = request.POST or None
+        if earlier and not access.may_enqueue(request, earlier.type):
+            earlier = None  # The form would show the secrets in its command.
         super().__init__(request, posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
         options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
         self.options = OptionsForm(posted, initial=options, prefix="options")
