@@ -1,4 +1,6 @@
-"""The workflow and the view that the scenario `workflows` measures."""
+"""What the scenarios `workflows` and `documents` measure."""
+
+from datetime import timedelta
 
 from tasks_app.workflows import Flow, JobQueue, Step, Workflow
 
@@ -18,3 +20,11 @@ workflow = Workflow("bench", [_step(index) for index in range(STEPS)])
 orders = JobQueue("orders")
 orders.jobqueue_db = "orders"
 orders.view("by_order", lambda document: document["message"]["data"]["options"]["order"])
+
+
+def ask_for_payment(flow: Flow) -> None:
+    flow.wait_for("payment", deadline=timedelta(days=14))
+
+
+checkout = Workflow("checkout", [ask_for_payment, _step(0)], queue="checkout")
+shop = JobQueue("shop")
