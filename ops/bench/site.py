@@ -96,6 +96,7 @@ def app() -> App:
 
 
 def _enter(environment: Mapping[str, str]) -> None:
+    os.setsid()  # Ended by a signal to the group, it would leave its pool waiting for ever.
     os.environ.clear()
     os.environ.update(environment)
 
