@@ -5,8 +5,6 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from django.db import transaction
-
 from tasks_app import conf
 from tasks_app.engine import claimed, db, limits
 from tasks_app.engine.claimed import ClaimedTask
@@ -47,26 +45,24 @@ class Claimer:
         claim = Claim(token, clock_offset=(self._skew or 0) + time.time() - time.monotonic())
         chosen: list[int] = []
         try:
-            guard = () if db.in_transaction() else db.guard(on_indexes=True)
-            with transaction.atomic():
-                candidates = db.script((*guard, _head_of_queue()), queue=queue, look=self._look)
+            with db.hurried_transaction() as (begin, commit):
+                candidates = db.script((*begin, _head_of_queue()), queue=queue, look=self._look)
                 chosen, blocked = self._choose(candidates)
+                handled = len(chosen) + len(blocked)
+                claim.more_waiting = handled < len(candidates) or handled == self._look
+                self._look = min(max(2 * handled, SMALLEST_LOOK), BATCH_ROWS)
                 if blocked:
                     limits.park(blocked)
                 if chosen:
                     key = claimed.lock_key(conf.NODE_ID.value, os.getpid())
-                    claimed.lock(chosen, token, key, self.worker)
-                handled = len(chosen) + len(blocked)
-                claim.more_waiting = handled < len(candidates) or handled == self._look
-                self._look = min(max(2 * handled, SMALLEST_LOOK), BATCH_ROWS)
+                    claim.tasks = claimed.lock(chosen, token, key, self.worker, commit)
+                else:
+                    db.script(commit)
         except db.OUTAGES:
             if not chosen:
                 raise
             # The commit may have gone through. The token will tell.
             claim.more_waiting = True
-            db.disconnect()
-        if chosen:
-            # After the commit: no row stays locked while a slow or frozen process receives its payloads.
             claim.tasks = db.persistently(lambda: claimed.held(chosen, token))
         return claim
 
@@ -76,7 +72,8 @@ class Claimer:
             durations[outcome.task.type].append(outcome.duration or 0.0)
         for task_type, seconds in durations.items():
             mean = sum(seconds) / len(seconds)
-            self._seconds[task_type] = (mean + self._seconds.get(task_type, mean)) / 2
+            # Slowness is believed at once, and speed by degrees.
+            self._seconds[task_type] = max(mean, (mean + self._seconds.get(task_type, mean)) / 2)
 
     def _choose(self, candidates: list[db.Row]) -> tuple[list[int], list[int]]:
         """Return the ids to run, and those to park because their limit is full."""

@@ -69,37 +69,38 @@ def lock_key(node_id: int, pid: int) -> int:
     return int(f"1{node_id:03}{pid:08}")
 
 
-def lock(ids: Sequence[int], token: int, key: int, worker: str | None) -> None:
-    """Put the token on those of the tasks that are free. Every later write must show it."""
-    sql = db.dialect()
-    db.query(
-        f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
-                               parked = false, lock_time = {sql.now}, lock_update_time = {sql.now}
-            WHERE id {sql.among("ids")} AND coalesce(lock_token, 0) = 0""",
-        ids=sql.number_list(ids),
-        token=token,
-        key=key,
-        worker=worker,
-    )
+def lock(
+    ids: Sequence[int], token: int, key: int, worker: str | None, commit: db.Statements = ()
+) -> list[ClaimedTask]:
+    """Put the token on those of the tasks that are free, and return them. Every later write must show it."""
+    now, among = db.dialect().now, db.among(ids)
+    locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
+                                     parked = false, lock_time = {now}, lock_update_time = {now}
+                  WHERE id {among} AND coalesce(lock_token, 0) = 0"""
+    # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
+    rows = db.script((locking, *commit, _reading(among)), token=token, key=key, worker=worker)
+    return _in_order(ids, rows)
 
 
 def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = ()) -> None:
     """Hand back tasks that were not started. Those in `alone` will get a claim each."""
-    sql = db.dialect()
     db.query(
         f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
-                               lock_update_time = NULL, alone = alone OR id {sql.among("alone")}
-            WHERE id {sql.among("ids")} AND lock_token = %(token)s""",
-        ids=sql.number_list(ids),
+                               lock_update_time = NULL, alone = alone OR id {db.among(alone)}
+            WHERE id {db.among(ids)} AND lock_token = %(token)s""",
         token=token,
-        alone=sql.number_list(alone),
     )
 
 
 def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:
     """Return those of the tasks that the token holds, in the order given."""
-    sql = db.dialect()
-    statement = f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {sql.among('ids')} AND lock_token = %(token)s"
-    rows = db.query(statement, ids=sql.number_list(ids), token=token)
+    return _in_order(ids, db.query(_reading(db.among(ids)), token=token))
+
+
+def _reading(among: str) -> str:
+    return f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {among} AND lock_token = %(token)s"
+
+
+def _in_order(ids: Sequence[int], rows: list[db.Row]) -> list[ClaimedTask]:
     by_id = {task.id: task for task in starmap(ClaimedTask, rows)}
     return [by_id[task_id] for task_id in ids if task_id in by_id]

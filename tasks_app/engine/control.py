@@ -121,11 +121,8 @@ def _cancel_where_found(ids: set[int]) -> set[int]:
 def _still_live(ids: set[int]) -> set[int]:
     if not ids:
         return ids
-    sql = db.dialect()
-    statement = " UNION ".join(
-        f"SELECT id FROM {table} WHERE id {sql.among('ids')}" for table in (TASKS, FUTURE)
-    )
-    return {row[0] for row in db.query(statement, ids=sql.number_list([*ids]))}
+    looks = [f"SELECT id FROM {table} WHERE id {db.among(ids)}" for table in (TASKS, FUTURE)]
+    return {row[0] for row in db.query(" UNION ".join(looks))}
 
 
 def retry(run_id: int) -> int:

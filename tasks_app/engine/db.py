@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
+from operator import index
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
@@ -18,9 +19,11 @@ from tasks_app.engine.dialects import DIALECTS, Columns, PostgreSQL
 from tasks_app.engine.dialects import Row as Row
 
 T = TypeVar("T")
+Statements = tuple[str, ...]
 
 # Errors that pass: a lost connection, a lock wait, a deadlock, a full disk, a server that is read-only.
 OUTAGES = (OperationalError, InterfaceError, InternalError)
+SHORTEST_SWEEP = 16
 
 logger = logging.getLogger("belfry")
 
@@ -67,11 +70,27 @@ def transaction(*, on_indexes: bool = False) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def hurried_transaction() -> Iterator[tuple[Statements, Statements]]:
+    """Like `transaction(on_indexes=True)`, with no round trips of its own.
+
+    It yields the statements that begin and commit it, for the block to send with its first and its last.
+    """
+    if in_transaction():
+        yield (), ()
+        return
+    try:
+        yield (dialect().begin, *_guard(on_indexes=True)), ("COMMIT",)
+    except BaseException:
+        disconnect()
+        raise
+
+
 def guard_transaction(*, on_indexes: bool = False) -> None:
-    script(guard(on_indexes=on_indexes))
+    script(_guard(on_indexes=on_indexes))
 
 
-def guard(*, on_indexes: bool = False) -> tuple[str, ...]:
+def _guard(*, on_indexes: bool) -> Statements:
     """The statements with which every transaction of the engine's own begins."""
     return dialect().guard(int(conf.LOCK_TIMEOUT.value * 1000), on_indexes)
 
@@ -84,6 +103,15 @@ def take_write_lock() -> None:
 
 def in_transaction() -> bool:
     return connections[DEFAULT_DB_ALIAS].in_atomic_block
+
+
+def among(ids: Collection[int]) -> str:
+    """What follows a column in SQL to test that it is one of the ids."""
+    ordered = sorted({*map(index, ids)})
+    # Tasks that were enqueued together are consecutive, and one sweep of an index beats a probe for each.
+    if len(ordered) > SHORTEST_SWEEP and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"BETWEEN {ordered[0]} AND {ordered[-1]}"
+    return dialect().among(ordered)
 
 
 def listed(numbers: Sequence[int]) -> RawSQL:
@@ -141,12 +169,21 @@ def insert(
 
     Values are as the database holds them, so JSON is text. Omitted columns get their `db_default`.
     """
-    typed = _typed(model, {name: [value] for name, value in shared.items()})
-    constants = {name: (kind, values[0]) for name, (kind, values) in typed.items()}
+    kinds, row = _column_kinds(model), dict(shared)
+    if len(next(iter(columns.values()))) == 1:
+        row.update((name, values[0]) for name, values in columns.items())
+        return [query(_insert_one(model, *row), **_as_stored(row))[0][0]]
+    constants = {name: (kinds[name], value) for name, value in _as_stored(row).items()}
     select, parameters = select_values(_typed(model, columns), constants)
     names = ", ".join((*columns, *shared))
     rows = query(f"INSERT INTO {model._meta.db_table} ({names}) {select} RETURNING id", **parameters)
     return sorted([row[0] for row in rows])
+
+
+@cache
+def _insert_one(model: type[orm.Model], *names: str) -> str:
+    values = ", ".join(f"%({name})s" for name in names)
+    return f"INSERT INTO {model._meta.db_table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
 
 
 def insert_rows(model: type[orm.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -168,13 +205,22 @@ def _transposed(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
+def _as_stored(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _stored_time(value) if isinstance(value, datetime) else value for name, value in row.items()
+    }
+
+
+def _stored_time(moment: datetime | None) -> Any:
+    return connections[DEFAULT_DB_ALIAS].ops.adapt_datetimefield_value(moment)
+
+
 def _typed(model: type[orm.Model], columns: Mapping[str, Sequence[Any]]) -> Columns:
     kinds = _column_kinds(model)
     typed: Columns = {}
     for name, values in columns.items():
         if isinstance(model._meta.get_field(name), orm.DateTimeField):
-            adapt = connections[DEFAULT_DB_ALIAS].ops.adapt_datetimefield_value
-            adapted = {value: adapt(value) for value in set(values)}
+            adapted = {value: _stored_time(value) for value in set(values)}
             values = [adapted[value] for value in values]
         typed[name] = kinds[name], values
     return typed

@@ -39,6 +39,7 @@ def _insert_runs(now: str, started_at: str) -> str:
 
 class PostgreSQL:
     now = "statement_timestamp()"
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     data_size = "octet_length(data)"
 
@@ -71,8 +72,11 @@ class PostgreSQL:
     """
     try_lock_keys = "SELECT key FROM unnest(%(keys)s::bigint[]) AS key WHERE pg_try_advisory_xact_lock(key)"
 
+    # Each row is a stretch of task ids, from its first to its last, and the time.
     reserve_ids: tuple[str, ...] = (
-        f"SELECT nextval(pg_get_serial_sequence('{TASKS}', 'id')) FROM generate_series(1, %(count)s)",
+        f"""WITH new(id) AS MATERIALIZED (
+                SELECT nextval('{TASKS}_id_seq') FROM generate_series(1, %(count)s)
+            ) SELECT id, id, {now} FROM new""",
     )
 
     def number_list(self, numbers: Sequence[int]) -> str:
@@ -82,9 +86,8 @@ class PostgreSQL:
         """A `number_list` as a table with the column `value`."""
         return f"unnest(%({parameter})s::bigint[]) AS {parameter}(value)"
 
-    def among(self, parameter: str) -> str:
-        """The test for membership in a `number_list`."""
-        return f"= ANY(%({parameter})s::bigint[])"
+    def among(self, numbers: Sequence[int]) -> str:
+        return f"= ANY('{self.number_list(numbers)}'::bigint[])"
 
     def table(self, columns: Columns) -> tuple[dict[str, str], str, dict[str, Any]]:
         """Return an expression for each column, the FROM item that they read, and its parameters."""
@@ -98,12 +101,12 @@ class PostgreSQL:
     def constant(self, parameter: str, kind: str) -> str:
         return f"%({parameter})s::{kind}"
 
-    def record_and_remove(self, outcomes: str) -> tuple[str, ...]:
+    def record_and_remove(self, outcomes: str, among: str) -> tuple[str, ...]:
         # A full join is never planned as a nested loop, which here would be quadratic.
         return (
             f"""
             WITH t AS (
-                DELETE FROM {TASKS} WHERE id {self.among("ids")} AND lock_token = %(token)s RETURNING *
+                DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s RETURNING *
             )
             {_insert_runs(self.now, "to_timestamp(o.started)")}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0
@@ -121,6 +124,7 @@ class SQLite(PostgreSQL):
     """One writer at a time: the write lock stands in for every row lock and advisory lock."""
 
     now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
+    begin = "BEGIN"
     skip_locked = ""
     data_size = "length(data)"
 
@@ -141,9 +145,8 @@ class SQLite(PostgreSQL):
     reserve_ids = (
         f"""INSERT INTO sqlite_sequence SELECT '{TASKS}', 0
             WHERE NOT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = '{TASKS}')""",
-        f"UPDATE sqlite_sequence SET seq = seq + %(count)s WHERE name = '{TASKS}'",
-        f"""WITH RECURSIVE back(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM back WHERE n + 1 < %(count)s)
-            SELECT seq - n FROM sqlite_sequence, back WHERE name = '{TASKS}'""",
+        f"""UPDATE sqlite_sequence SET seq = seq + %(count)s WHERE name = '{TASKS}'
+            RETURNING seq - %(count)s + 1, seq, {now}""",
     )
 
     def number_list(self, numbers: Sequence[int]) -> str:
@@ -152,8 +155,8 @@ class SQLite(PostgreSQL):
     def numbers(self, parameter: str) -> str:
         return f"json_each(%({parameter})s) AS {parameter}"
 
-    def among(self, parameter: str) -> str:
-        return f"IN (SELECT value FROM json_each(%({parameter})s))"
+    def among(self, numbers: Sequence[int]) -> str:
+        return f"IN ({as_json(numbers)[1:-1]})"
 
     def table(self, columns: Columns) -> tuple[dict[str, str], str, dict[str, Any]]:
         rows = list(zip(*(values for _, values in columns.values()), strict=True))
@@ -166,14 +169,14 @@ class SQLite(PostgreSQL):
     def constant(self, parameter: str, kind: str) -> str:
         return f"%({parameter})s"
 
-    def record_and_remove(self, outcomes: str) -> tuple[str, ...]:
+    def record_and_remove(self, outcomes: str, among: str) -> tuple[str, ...]:
         return (
             f"""
             {_insert_runs(self.now, "strftime('%%Y-%%m-%%d %%H:%%M:%%f', o.started, 'unixepoch')")}
             FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = %(token)s
             RETURNING task_id, id, status = 'cancelled'
             """,
-            f"DELETE FROM {TASKS} WHERE id {self.among('ids')} AND lock_token = %(token)s",
+            f"DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s",
         )
 
     def transaction_is_open(self, raw: Any) -> bool | None:

@@ -42,7 +42,7 @@ class NewTask(msgspec.Struct, frozen=True):
 
 def enqueue(task: NewTask, counting: limits.Scope = limits.Scope.LIVE) -> int:
     """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
-    if task.run_after is None and not task.options.maximum_parallel_instances:
+    if not task.options.maximum_parallel_instances:
         return _store(task, [task.data], counting)[0]
     with transaction.atomic():
         return _store(task, [task.data], counting)[0]
@@ -87,9 +87,11 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
 
 
 def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
-    when = db.now() + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
+    stretches = db.script(db.dialect().reserve_ids, count=len(payloads))
+    ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
+    now = db.to_datetime(stretches[0][2])
+    when = now + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
     doorbell.note_later_task()
-    ids = sorted(row[0] for row in db.script(db.dialect().reserve_ids, count=len(payloads)))
     return db.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
 
 

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import Any
 
 import msgspec
 from celery import Celery
@@ -15,8 +14,29 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.masking import masked_text, preview
 from tasks_app.models import RunStatus
 
-Event = dict[str, Any]
 SHOWN_OUTPUT = 1024
+
+_KINDS = {RunStatus.SUCCEEDED: "task-succeeded", RunStatus.CANCELLED: "task-revoked"}
+
+
+class Event(msgspec.Struct, omit_defaults=True, gc=False):
+    """The fields of Celery's own task events."""
+
+    type: str
+    uuid: str
+    hostname: str | None
+    timestamp: float
+    name: str
+    args: str
+    kwargs: str
+    retries: int
+    received: float | None = None
+    started: float | None = None
+    runtime: float | None = None
+    result: str | None = None
+    exception: str | None = None
+    traceback: str | None = None
+
 
 _hostname: str | None = None
 _announced: set[int] = set()
@@ -33,47 +53,34 @@ def started(task: ClaimedTask) -> None:
     """Announce a task that may take a while. For a quick one, the event of its end says it all."""
     if _hostname:
         _announced.add(task.id)
-        received = {**_description(task, time.time()), "type": "task-received"}
-        _send([received, {**received, "type": "task-started"}])
+        _send([_event(kind, task, time.time()) for kind in ("task-received", "task-started")])
 
 
 def ended(endings: list[Outcome]) -> None:
-    if not _hostname or not endings:
-        return
-    now = time.time()
-    batch = []
-    for ending in endings:
-        task = ending.task
-        event = _description(task, now)
-        if task.id in _announced:
-            _announced.discard(task.id)
-        else:
-            event["received"] = event["started"] = now - (ending.duration or 0)
-        output = masked_text(task.output, task.data)[-SHOWN_OUTPUT:] if task.output else ""
-        if ending.status is RunStatus.SUCCEEDED:
-            event["type"] = "task-succeeded"
-            event["result"] = preview(ending.result) if ending.result else output or None
-            event["runtime"] = ending.duration
-        elif ending.status is RunStatus.CANCELLED:
-            event["type"] = "task-revoked"
-        else:
-            event["type"] = "task-retried" if ending.sequel else "task-failed"
-            event["exception"] = ending.error
-            event["traceback"] = output or ending.traceback
-        batch.append(event)
-    _send(batch)
+    if _hostname and endings:
+        now = time.time()
+        _send([_ending(ending, now) for ending in endings])
 
 
-def _description(task: ClaimedTask, timestamp: float) -> Event:
-    return {
-        "uuid": str(task.id),
-        "hostname": _hostname,
-        "timestamp": timestamp,
-        "name": task.type,
-        "args": "()",
-        "kwargs": preview(task.data),
-        "retries": task.attempt - 1,
-    }
+def _ending(ending: Outcome, now: float) -> Event:
+    task = ending.task
+    event = _event(
+        _KINDS.get(ending.status) or ("task-retried" if ending.sequel else "task-failed"), task, now
+    )
+    if task.id in _announced:
+        _announced.discard(task.id)
+    else:
+        event.received = event.started = now - (ending.duration or 0)
+    output = masked_text(task.output, task.data)[-SHOWN_OUTPUT:] if task.output else None
+    if event.type == "task-succeeded":
+        event.result, event.runtime = preview(ending.result) if ending.result else output, ending.duration
+    elif event.type != "task-revoked":
+        event.exception, event.traceback = ending.error, output or ending.traceback
+    return event
+
+
+def _event(kind: str, task: ClaimedTask, now: float) -> Event:
+    return Event(kind, str(task.id), _hostname, now, task.type, "()", preview(task.data), task.attempt - 1)
 
 
 def _send(batch: list[Event]) -> None:

@@ -28,10 +28,8 @@ def move_due() -> int:
 
 def move_in(ids: Sequence[int]) -> None:
     """Move future rows, which the caller has locked, to the worker table."""
-    sql, columns = db.dialect(), ", ".join(_CARRIED)
-    chosen = f"FROM {FUTURE} WHERE id {sql.among('ids')}"
-    statements = (f"INSERT INTO {TASKS} ({columns}) SELECT {columns} {chosen}", f"DELETE {chosen}")
-    db.script(statements, ids=sql.number_list(ids))
+    columns, chosen = ", ".join(_CARRIED), f"FROM {FUTURE} WHERE id {db.among(ids)}"
+    db.script((f"INSERT INTO {TASKS} ({columns}) SELECT {columns} {chosen}", f"DELETE {chosen}"))
 
 
 def copy_out(sequels: dict[int, Sequel], token: int) -> None:

@@ -105,8 +105,7 @@ def has_room(task: WorkerTask) -> bool:
 
 def park(ids: list[int]) -> None:
     """Move tasks out of the ready index. The caller holds their limits' locks."""
-    sql = db.dialect()
-    db.query(f"UPDATE {TASKS} SET parked = true WHERE id {sql.among('ids')}", ids=sql.number_list(ids))
+    db.query(f"UPDATE {TASKS} SET parked = true WHERE id {db.among(ids)}")
 
 
 def free_places(keys: Collection[int]) -> None:
@@ -151,6 +150,6 @@ def _promote(keys: Collection[int]) -> None:
         SELECT id FROM heads WHERE id IS NOT NULL
     """
     if heads := db.script(sql.in_index_order(find_heads), keys=sql.number_list([*keys])):
-        statement = f"UPDATE {TASKS} SET parked = false WHERE id {sql.among('ids')} RETURNING queue"
-        for (queue,) in set(db.query(statement, ids=sql.number_list([row[0] for row in heads]))):
+        among = db.among([row[0] for row in heads])
+        for (queue,) in set(db.query(f"UPDATE {TASKS} SET parked = false WHERE id {among} RETURNING queue")):
             doorbell.ring(queue)

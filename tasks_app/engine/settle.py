@@ -63,7 +63,6 @@ def _try_to_settle(endings: list[Outcome], *, tell_owners: bool = True) -> Excep
 
 
 def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
-    sql = db.dialect()
     ids = [ending.task.id for ending in endings]
     given, parameters = db.select_values(
         {
@@ -79,7 +78,7 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
             "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
         }
     )
-    runs = db.script(sql.record_and_remove(given), ids=sql.number_list(ids), token=token, **parameters)
+    runs = db.script(db.dialect().record_and_remove(given, db.among(ids)), token=token, **parameters)
     by_id = dict(zip(ids, endings, strict=True))
     recorded = []
     for task_id, run_id, was_cancelled in runs:

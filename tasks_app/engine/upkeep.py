@@ -108,9 +108,8 @@ class Upkeep:
         busy = [(watched, *watched.board.current()[:2]) for watched in self._watch.living()]
         if not (busy := [entry for entry in busy if entry[2]]):
             return
-        sql = db.dialect()
-        statement = f"SELECT id, lock_token, cancelled FROM {TASKS} WHERE id {sql.among('ids')}"
-        rows = db.query(statement, ids=sql.number_list([task_id for _, _, task_id in busy]))
+        among = db.among([task_id for _, _, task_id in busy])
+        rows = db.query(f"SELECT id, lock_token, cancelled FROM {TASKS} WHERE id {among}")
         cancelled = {(token, task_id): flag for task_id, token, flag in rows}
         for watched, token, task_id in busy:
             if watched.board.current()[:2] != (token, task_id):

@@ -7,8 +7,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
-from django.db.models import BooleanField, TextField
-from django.db.models.expressions import RawSQL
+from django.db.models import TextField
 from django.db.models.functions import Cast
 
 from tasks_app import payloads
@@ -74,9 +73,7 @@ def _lock(ids: list[int]) -> list[DueJob]:
 
 def _unfinished_runs(job_ids: list[int]) -> Iterable[JobRun]:
     """No join and no order: the table's statistics lag behind a burst, and either would be planned badly."""
-    sql = db.dialect()
-    test = "job_id " + sql.among("ids").replace("%(ids)s", "%s")
-    return JobRun.objects.unfinished().filter(RawSQL(test, [sql.number_list(job_ids)], BooleanField()))
+    return JobRun.objects.unfinished().filter(job__in=db.listed(job_ids))
 
 
 class _Firing:

@@ -51,12 +51,10 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
         version, began = newest.get(job.pk, (job.version, job.valid_from))
         rows.append({"id": job.pk, **row, **stamp, "version": version + 1, "valid_from": after(began, now)})
     db.update_rows(Job, [_as_stored(row) for row in rows])
-    sql = db.dialect()
     closed = db.query(
         f"""UPDATE {_VERSIONS} SET valid_to = job.valid_from FROM {_JOBS} AS job
-            WHERE job.id {sql.among("ids")} AND job_id = job.id AND valid_to IS NULL
-            RETURNING job_id, {_VERSIONS}.version, {_VERSIONS}.schedule, {_VERSIONS}.is_active""",
-        ids=sql.number_list(ids),
+            WHERE job.id {db.among(ids)} AND job_id = job.id AND valid_to IS NULL
+            RETURNING job_id, {_VERSIONS}.version, {_VERSIONS}.schedule, {_VERSIONS}.is_active"""
     )
     _open_versions(ids)
     bookmarks.place(ids, now, {job_id: bookmarks.Timing(*timing) for job_id, *timing in closed})
@@ -83,11 +81,9 @@ def record_external_changes(jobs: JobQuerySet) -> None:
 
 
 def _open_versions(ids: Sequence[int]) -> None:
-    sql = db.dialect()
     db.query(
         f"""INSERT INTO {_VERSIONS} (job_id, {_REVISION})
-            SELECT id, {_REVISION} FROM {_JOBS} WHERE id {sql.among("ids")}""",
-        ids=sql.number_list(ids),
+            SELECT id, {_REVISION} FROM {_JOBS} WHERE id {db.among(ids)}"""
     )
 
 

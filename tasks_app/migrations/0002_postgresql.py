@@ -15,7 +15,9 @@ def tune(apps: Any, schema_editor: Any) -> None:
         ALTER TABLE tasks_app_jobversion ADD CONSTRAINT versions_do_not_overlap
         EXCLUDE USING gist (int8range(job_id, job_id, '[]') WITH &&, tstzrange(valid_from, valid_to) WITH &&)
     """)
-    # Claiming a task adds a second entry for its id, and its entry among the running is soon gone again.
+    # Claiming a task writes its row again, which logs only the changes if it fits on the same page. It also
+    # adds a second entry for its id, and one among the running that is soon gone again.
+    schema_editor.execute("ALTER TABLE tasks_app_workertask SET (fillfactor = 48)")
     schema_editor.execute("ALTER INDEX tasks_app_workertask_pkey SET (fillfactor = 45)")
     schema_editor.execute("ALTER INDEX belfry_running SET (deduplicate_items = off)")
     for table in HOT_TABLES:

@@ -80,8 +80,9 @@ def _claim(queue: str) -> ClaimedTask | None:
             head = ready.filter(queue=address).order_by("-priority", "id").select_for_update(skip_locked=True)
             if (row := head.first()) and limits.has_room(row):
                 token = claimed.new_token()
-                claimed.lock([row.pk], token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), None)
-                task = claimed.held([row.pk], token)[0]
+                [task] = claimed.lock(
+                    [row.pk], token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), None
+                )
                 if task.options.on_crash == "rerun" and task.crashes + 1 < outcomes.MAX_CRASHES:
                     # A lock by hand that runs out costs an attempt, and a crash should cost none.
                     ours = WorkerTask.objects.filter(id=task.id)

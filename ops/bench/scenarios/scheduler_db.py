@@ -43,7 +43,9 @@ def fill(size: int) -> None:
     RecurrentTask.objects.bulk_create(RecurrentTask(type=TYPE, name=name) for name in names)
     numbers = range(size // TASKS_PER_JOB)
     entry = {"schedule": "0 3 * * *", "module": "ops.bench.ledger", "function": "work", "params": [1]}
-    override_settings(SCHEDULER_CRON_TASKS={n: {"task_name": f"entry {n}", **entry} for n in numbers}).enable()
+    override_settings(
+        SCHEDULER_CRON_TASKS={n: {"task_name": f"entry {n}", **entry} for n in numbers}
+    ).enable()
     scheduler_db.cron_task_to_execute(1, 1)
     agent = {"schedule": "0 3 * * *", "steps": [jobs.GenericAgent("auth.Group", {"name": "old"}, "delete")]}
     jobs.define_many([{"name": f"agent {number}", **agent} for number in numbers])
