@@ -8,7 +8,7 @@ Each worker's upkeep sees to the `delivery` of the `mail`, within each recipient
 from tasks_app.notifications.delivery import send_pending
 from tasks_app.notifications.mail import is_mail_configured, send_test_mail
 from tasks_app.notifications.observer import report_failure, report_warning
-from tasks_app.notifications.subjects import Subject, describer
+from tasks_app.notifications.subjects import Subject, describer, type_scope
 
 __all__ = [
     "Subject",
@@ -18,4 +18,5 @@ __all__ = [
     "report_warning",
     "send_pending",
     "send_test_mail",
+    "type_scope",
 ]

@@ -21,6 +21,7 @@ RETRY_SECONDS = conf.Setting("SCHEDULER_MAIL_RETRY_SECONDS", conf.Seconds, 30.0)
 # If a sender dies, another takes over its mail after this long.
 LEASE = timedelta(minutes=5)
 CHORE_SECONDS = 2.0
+STORM_ROWS = 200
 
 logger = logging.getLogger("belfry")
 
@@ -32,13 +33,13 @@ def send_pending(seconds: float = math.inf) -> int:
     if not due.exists():
         return 0
     if not mail.has_server():
-        due.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_SERVER)
+        _give_up(due, mail.NO_SERVER)
         return 0
     connection = mail.connection()
     while time.monotonic() < deadline and (notification := _claim_next(due)):
         row = Notification.objects.filter(pk=notification.pk)
         try:
-            sent += _send(notification, connection)
+            was_sent = _send(notification, connection)
         except _ServerUnavailable as error:
             _postpone(row | due.filter(delivery=Delivery.PENDING), str(error))
             break
@@ -49,6 +50,10 @@ def send_pending(seconds: float = math.inf) -> int:
                 row.update(delivery=Delivery.REFUSED, delivery_error=_cause(error))
             else:
                 _postpone(row, _cause(error))
+        else:
+            sent += was_sent
+            if not was_sent:
+                _pass_over_many(due)
     _hang_up(connection)
     return sent
 
@@ -77,7 +82,7 @@ def _send(notification: Notification, connection: BaseEmailBackend) -> bool:
     if allowance.is_overflow(notification):
         message.to = notification.extra_recipients
     if not (everybody := message.to):
-        row.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_RECIPIENT)
+        _give_up(row, mail.NO_RECIPIENT)
         return False
     try:
         connection.open()
@@ -96,11 +101,30 @@ def _record(notification: Notification, passed_over: list[str], *, was_sent: boo
     row = Notification.objects.filter(pk=notification.pk)
     with db.transaction():
         if passed_over:
-            allowance.hold_back(notification, passed_over)
+            allowance.hold_back({notification: passed_over})
         if was_sent:
             row.update(delivery=Delivery.SENT, sent_at=db.now(), delivery_error="")
         else:
-            row.update(delivery=Delivery.NOT_MAILED, delivery_error=allowance.USED_UP)
+            _give_up(row, allowance.USED_UP)
+
+
+def _pass_over_many(due: QuerySet[Notification]) -> None:
+    """In a storm, a mail that nobody will get is followed by many like it. Those take one transaction."""
+    ordinary = due.exclude(subject_key__startswith=f"{allowance.SCOPE}:").order_by("send_after", "pk")
+    with db.transaction():
+        mails = {}
+        for notification in ordinary.defer("body").select_for_update(skip_locked=True)[:STORM_ROWS]:
+            with suppress(Exception):  # One that is damaged says so when its own turn comes.
+                mails[notification] = mail.recipients(notification.extra_recipients or ())
+        if unaddressed := [notification.pk for notification, to in mails.items() if not to]:
+            _give_up(Notification.objects.filter(pk__in=unaddressed), mail.NO_RECIPIENT)
+        if surplus := allowance.beyond(mails):
+            allowance.hold_back(surplus)
+            _give_up(Notification.objects.filter(pk__in=[each.pk for each in surplus]), allowance.USED_UP)
+
+
+def _give_up(notifications: QuerySet[Notification], cause: str) -> None:
+    notifications.update(delivery=Delivery.NOT_MAILED, delivery_error=cause)
 
 
 def _postpone(notifications: QuerySet[Notification], cause: str) -> None:

@@ -4,20 +4,19 @@ However many events and subjects there are, it takes the same few statements.
 """
 
 from collections import defaultdict
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from django.db import transaction
 
 from tasks_app import conf
 from tasks_app.engine import db
 from tasks_app.models import AlertTally, Notification
-from tasks_app.notifications import wording
+from tasks_app.notifications import tallies, wording
 from tasks_app.notifications.wording import Event
 
 Kind, Delivery = Notification.Kind, Notification.Delivery
 
 ALERTS_PER_HOUR = conf.Setting("SCHEDULER_FAILURE_MAILS_PER_HOUR", conf.Positive, 5)
-HOUR = timedelta(hours=1)
 
 _CHANGING = ("title", "body", "count", "facts", "run_model", "run_id", "read_at", "delivery", "send_after")
 
@@ -27,35 +26,20 @@ def enter(events: list[Event]) -> None:
     by_subject = defaultdict(list)
     for event in events:
         by_subject[event.subject_key].append(event)
+    alerted = {event.subject_key: event.scope for event in events if event.kind != Kind.RECOVERY}
     with transaction.atomic(savepoint=False):
         now = db.now()
-        if not (tallies := _lock_tallies(by_subject, now)):
+        if not (locked := tallies.lock(alerted, now, if_failing=by_subject)):
             return
-        held = Notification.objects.filter(subject_key__in=tallies, delivery=Delivery.HELD)
+        held = Notification.objects.filter(subject_key__in=locked, delivery=Delivery.HELD)
         entry = _Entry(list(held.select_for_update()), now)
-        for key, tally in tallies.items():
+        for key, tally in locked.items():
             if alerts := [event for event in by_subject[key] if event.kind != Kind.RECOVERY]:
                 entry.alert(tally, alerts)
             if tally.failing and (last := by_subject[key][-1]).kind == Kind.RECOVERY:
                 entry.recover(tally, last)
         entry.write()
-        state = ("failing", "hour_ends_at", "alerts", "digest_sent_early")
-        AlertTally.objects.bulk_create(
-            tallies.values(), update_conflicts=True, unique_fields=["subject_key"], update_fields=state
-        )
-
-
-def _lock_tallies(by_subject: dict[str, list[Event]], now: datetime) -> dict[str, AlertTally]:
-    """Lock the tallies that the events will change, in one order for all, so that no two writers deadlock."""
-    alerted = [key for key in sorted(by_subject) if any(e.kind != Kind.RECOVERY for e in by_subject[key])]
-    AlertTally.objects.bulk_create(
-        [AlertTally(subject_key=key, scope=by_subject[key][0].scope, hour_ends_at=now) for key in alerted],
-        ignore_conflicts=True,
-    )
-    tallies = AlertTally.objects.filter(pk__in=alerted) | AlertTally.objects.filter(
-        pk__in=by_subject, failing=True
-    )
-    return {tally.pk: tally for tally in tallies.order_by("pk").select_for_update()}
+        tallies.save(locked)
 
 
 class _Entry:
@@ -68,8 +52,6 @@ class _Entry:
         self._outdated: list[int] = []
 
     def alert(self, tally: AlertTally, alerts: list[Event]) -> None:
-        if tally.hour_ends_at <= self._now:
-            tally.hour_ends_at, tally.alerts, tally.digest_sent_early = self._now + HOUR, 0, False
         if any(event.kind == Kind.FAILURE for event in alerts):
             tally.failing = True
             if premature := self._held.pop((tally.pk, Kind.RECOVERY), None):

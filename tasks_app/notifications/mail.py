@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from email.utils import formataddr, getaddresses
+from email.utils import formataddr, getaddresses, parseaddr
 from typing import Any, Literal
 
 from django.conf import settings
 from django.core.mail import EmailMessage, get_connection
 from django.core.mail.backends.base import BaseEmailBackend
+from django.utils.encoding import punycode
 from django.utils.html import escape
 
 from tasks_app import conf
@@ -61,6 +62,7 @@ def compose(notification: Notification) -> EmailMessage:
             shown = {name: escape(value) for name, value in facts.items()} if is_html else facts
             body = _expand(template["body"], shown)
     message = _message(subject, body, recipients(notification.extra_recipients or ()))
+    message.extra_headers["Message-ID"] = _message_id(notification, message.from_email)
     message.content_subtype = "html" if is_html else "plain"
     return message
 
@@ -83,6 +85,12 @@ def _message(subject: str, body: str, to: list[str]) -> EmailMessage:
     one_line = " ".join(subject.split())[:MAX_SUBJECT_LENGTH]
     sender = TEMPLATE.value.get("from") or settings.SERVER_EMAIL
     return EmailMessage(one_line, body, sender, to, headers={"Auto-Submitted": "auto-generated"})
+
+
+def _message_id(notification: Notification, sender: str) -> str:
+    """The same from every worker, so that a mail which is sent again can be known for a copy."""
+    domain = punycode(parseaddr(sender)[1].rpartition("@")[2]) or "localhost"
+    return f"<belfry.{notification.pk}.{notification.created_at.timestamp():f}@{domain}>"
 
 
 def _expand(template: str, facts: Mapping[str, str]) -> str:

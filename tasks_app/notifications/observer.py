@@ -9,7 +9,7 @@ from tasks_app.masking import masked_text
 from tasks_app.models import AlertTally, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
 from tasks_app.notifications import ledger
-from tasks_app.notifications.subjects import Subject, describers
+from tasks_app.notifications.subjects import Subject, describers, type_scope
 from tasks_app.notifications.wording import Event
 
 Kind = Notification.Kind
@@ -33,7 +33,7 @@ def _observe(endings: list[Outcome]) -> None:
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)
     for (owner_kind, task_type), group in by_origin.items():
-        by_scope[owner_kind if owner_kind and owner_kind in describers else f"task:{task_type}"] += group
+        by_scope[owner_kind if owner_kind and owner_kind in describers else type_scope(task_type)] += group
     troubled = {scope for scope, group in by_scope.items() if any(e.status in FAILURES for e in group)}
     troubled |= _failing(by_scope.keys() - troubled)
     if events := [event for scope in troubled for event in _events(scope, by_scope[scope])]:

@@ -13,9 +13,9 @@ from tasks_app.engine.outcomes import Outcome
 class Subject:
     """Alerts with one `key` share their five an hour, their digest and their recovery notice."""
 
-    key: int | str  # Unique within the owner kind, and shown as #id#.
+    key: int | str  # Unique within the owner kind. For an owner, it is shown as #id#.
     name: str
-    command: str = ""  # By default the task's type and its masked arguments.
+    command: str = ""  # By default the task's type and its arguments. It must be masked.
     recipients: Sequence[str] = ()  # On top of those in the settings.
     tenant_id: int | None = None
     run: Model | None = None  # The link leads to its admin page, by default to that of the task's run.
@@ -26,6 +26,11 @@ class Subject:
 Describer = Callable[[list[Outcome]], Mapping[int, Subject]]
 
 describers: dict[str, Describer] = {}
+
+
+def type_scope(task_type: str) -> str:
+    """Give this to `describer`, in the place of an owner kind, to tell apart the tasks of one type."""
+    return f"task:{task_type}"
 
 
 def describer(kind: str) -> Callable[[Describer], Describer]:

@@ -8,7 +8,7 @@ from tasks_app import masking, payloads
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
 from tasks_app.notation import time_with_zone
-from tasks_app.notifications.subjects import Subject
+from tasks_app.notifications.subjects import Subject, type_scope
 
 Kind = Notification.Kind
 
@@ -64,14 +64,15 @@ def digest(events: list[Event], earlier: Notification | None, now: datetime) -> 
     return notification
 
 
-def add_to_overflow(overflow: Notification, withheld: Notification, now: datetime) -> None:
+def add_to_overflow(overflow: Notification, withheld: list[Notification], now: datetime) -> None:
     """Extend a recipient's digest of the mails that went past the allowance."""
     facts = overflow.facts or {"since": time_with_zone(now), "kinds": {}, "errors": {}, "titles": []}
     kinds, errors = Counter[str](facts["kinds"]), Counter[str](facts["errors"])
-    kinds[str(withheld.kind)] += 1
-    if withheld.kind == Kind.FAILURE:
-        _count_error(errors, withheld.facts.get("error", ""))
-    titles = [*dict.fromkeys([*facts["titles"], withheld.title])][:TITLES_IN_OVERFLOW]
+    for each in withheld:
+        kinds[str(each.kind)] += 1
+        if each.kind == Kind.FAILURE:
+            _count_error(errors, each.facts.get("error", ""))
+    titles = [*dict.fromkeys([*facts["titles"], *(each.title for each in withheld)])][:TITLES_IN_OVERFLOW]
     amount = f"{kinds.total():,} more notification{'' if kinds.total() == 1 else 's'}"
     period = f"From {facts['since']} to {time_with_zone(now)}"
     paragraphs = (
@@ -126,7 +127,7 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
     key, command, started, exit_code, output = subject.key, subject.command, subject.started_at, None, ""
     if outcome := event.outcome:
         task = outcome.task
-        key, exit_code = key or task.id, task.exit_code
+        key, exit_code = task.id if event.scope == type_scope(task.type) else key, task.exit_code
         command = command or f"{task.type} {masking.preview(task.data)}".removesuffix(" {}")
         output = outcome.traceback if task.output is None else masking.masked_text(task.output, task.data)
         if started is None and outcome.started:

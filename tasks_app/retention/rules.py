@@ -49,7 +49,7 @@ def expired_messages(now: datetime) -> list[Expired]:
     cutoff = _months_before(now, KEEP_MESSAGES)
     return [
         Expired("notifications", Notification.objects.filter(~UNSENT, created_at__lt=cutoff)),
-        Expired("alert counters", AlertTally.objects.filter(failing=False, hour_ends_at__lt=cutoff)),
+        Expired("alert counters", AlertTally.objects.filter(hour_ends_at__lt=cutoff)),
     ]
 
 

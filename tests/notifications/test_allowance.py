@@ -41,6 +41,20 @@ def test_each_recipient_gets_twenty_mails_and_one_digest(smtp):
     assert next_hour["Subject"] == "Scheduler Run Failed: job 81"
 
 
+@pytest.mark.parametrize("recipient", ["ops@example.com", ""])
+def test_a_storm_takes_no_statement_for_each_mail_that_nobody_gets(
+    settings, recipient, django_assert_max_num_queries
+):
+    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
+    settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = recipient
+    fail_jobs(range(60))
+
+    with django_assert_max_num_queries(55):
+        assert send_pending() == bool(recipient)
+
+    assert not Notification.objects.unsent().filter(kind="failure").exists()
+
+
 @pytest.mark.once
 def test_a_digest_goes_to_its_recipient_alone(smtp, settings):
     settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1

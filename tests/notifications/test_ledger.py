@@ -121,6 +121,23 @@ def test_each_type_has_its_own_allowance_and_recovery():
     assert inbox(kind="recovery") == []
 
 
+def test_a_command_outside_a_job_recovers_only_by_its_own_success(tmp_path):
+    def run(command):
+        handle = jobs.Shell(command).as_task().enqueue(command=command)
+        run_due(allow_failures=True)
+        return handle
+
+    failure = run(check := f"test -e {tmp_path}/a")
+    run(f"touch {tmp_path}/a")
+    alert = Notification.objects.get()
+    assert alert.title.startswith("Scheduler Run Failed: test -e /")
+    assert (alert.facts["cmd"], alert.facts["id"]) == (check, str(failure.id))
+
+    run(check)
+
+    assert inbox() == [FAILURE, RECOVERY]
+
+
 def test_a_healthy_batch_costs_one_query_even_while_another_type_is_failing(monkeypatch):
     happen("Broken.")
     jobs.run(jobs.define("healthy", steps=[jobs.Call(add, a=1)]))

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from django.db.models import F
 from django.db.models.functions import Now
 
 from tasks_app import jobs
@@ -172,6 +173,18 @@ def test_the_mail_of_a_dead_sender_is_taken_over_and_not_overtaken(smtp):
 
     assert send_pending() == 2
     assert [message["Subject"].split()[2] for message in smtp.messages] == ["Failed:", "Recovered:"]
+
+
+def test_a_mail_that_is_sent_again_has_the_same_id_and_no_other_has(smtp):
+    fail_job()
+    send_pending()
+    Notification.objects.update(delivery="pending", send_after=F("created_at"))
+    fail_job()
+
+    send_pending()
+
+    first, again, other = (message["Message-ID"] for message in smtp.messages)
+    assert first == again != other
 
 
 def test_a_test_mail_arrives_or_says_why_not(smtp):

@@ -144,8 +144,8 @@ def test_old_notifications_go_unless_their_mail_is_still_to_be_sent(db):
         ("new", timezone.now(), "sent"),
     ):
         Notification.objects.create(title=title, created_at=created_at, delivery=delivery)
-    for key in ("failing", "recovered"):
-        AlertTally.objects.create(subject_key=key, failing=key == "failing", hour_ends_at=OLD)
+    for key, hour_ends_at in ("failing", timezone.now()), ("failed and was deleted", OLD):
+        AlertTally.objects.create(subject_key=key, failing=True, hour_ends_at=hour_ends_at)
 
     purge("purgemessages")
 

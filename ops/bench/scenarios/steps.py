@@ -74,7 +74,9 @@ def time_a_storm(size: int) -> dict[str, float]:
     def report() -> None:
         for number in range(size):
             with transaction.atomic():
-                notifications.report_failure("job", notifications.Subject(number, f"job {number}"), "Disk full.")
+                notifications.report_failure(
+                    "job", notifications.Subject(number, f"job {number}"), "Disk full."
+                )
 
     times = {"report each failure": milliseconds(report)}
     times["mail them, or count them in a digest"] = milliseconds(notifications.send_pending)

@@ -163,7 +163,7 @@ class _Sweep:
     def _handle(self, keys: list[Any]) -> None:
         """A row that cannot be changed, such as a protected one, holds up no other."""
         try:
-            with transaction.atomic(), transaction.atomic(self._matches.db):
+            with transaction.atomic(), transaction.atomic(self._matches.db, savepoint=False):
                 handled = self._act(keys)
                 self._advance(keys[-1])
             self.handled += handled
@@ -191,6 +191,7 @@ class _Sweep:
         return len(keys)
 
     def _advance(self, key: Any) -> None:
-        AgentCursor.objects.update_or_create(
-            key=self._key, defaults={"job_id": self._job_id, "position": str(key)}
+        cursor = AgentCursor(key=self._key, job_id=self._job_id, position=str(key))
+        AgentCursor.objects.bulk_create(
+            [cursor], update_conflicts=True, unique_fields=["key"], update_fields=["position"]
         )

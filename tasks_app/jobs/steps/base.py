@@ -2,17 +2,21 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
 from functools import cache, wraps
+from hashlib import sha256
 from typing import Any, ClassVar, Self, Unpack, get_type_hints
 
 import msgspec
 
-from tasks_app import payloads, registry
+from tasks_app import notifications, payloads, registry
 from tasks_app.decorator import Task
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
 from tasks_app.masking import masked_text, preview
 from tasks_app.options import OptionArguments, TaskOptions, checked_label
@@ -52,6 +56,7 @@ class Step:
             cls.task_type = type
             kinds[type] = cls
             registry.register(_StepType(cls))
+            notifications.describer(notifications.type_scope(type))(_subjects)
 
     def __post_init__(self) -> None:
         timeout: object = self.timeout
@@ -201,6 +206,24 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     name = {"name": checked_label("name", given.pop("name"))} if "name" in given else {}
     checked = TaskOptions().replace(**given)
     return {option: getattr(checked, option) for option in sorted(given)} | name
+
+
+def description(task: ClaimedTask) -> str:
+    """A task in the words of its kind of step, if it has one."""
+    try:
+        return kinds[task.type].from_data(payloads.decode(task.data)).describe()
+    except Exception:  # A plain call, or a step so damaged that this is why it failed.
+        return ""
+
+
+def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
+    """Outside a job, each command is a subject, since the success of one says nothing about another."""
+    subjects = {}
+    for task in (ending.task for ending in endings):
+        key = sha256(preview(task.data, sys.maxsize).encode()).hexdigest()[:16]
+        line = description(task)
+        subjects[task.id] = notifications.Subject(key, one_line(line, 80) or task.type, line)
+    return subjects
 
 
 class _StepType(registry.TaskType):
