@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from django.db import transaction
 
+from tests.support.forking import ForkedProcess
 from tests.support.processes import Process
 from tests.support.servers import HOST, free_port, is_listening
 
@@ -70,14 +71,14 @@ class Cluster:
         options += ["--without-mingle", "--without-gossip"]  # Mingling costs a second at each start.
         if queues:
             options += ["--queues", queues if isinstance(queues, str) else ",".join(queues)]
-        worker = self.start("worker", [*CELERY, "worker", *options, *args], env)
+        worker = self._fork("worker", [*CELERY, "worker", *options, *args], env)
         worker.name = name
         if wait:
             worker.wait_for_log(" ready.")
         return worker
 
     def beat(self, env=None, args=()):
-        beat = self.start("beat", [*CELERY, "beat", "--loglevel=INFO", *args], env)
+        beat = self._fork("beat", [*CELERY, "beat", "--loglevel=INFO", *args], env)
         beat.wait_for_log("beat: Starting")
         return beat
 
@@ -118,9 +119,7 @@ class Cluster:
 
     def start(self, label, command, env=None, cwd=ROOT):
         """Start any command, to be killed when the test ends."""
-        log_path = self.folder / f"{label}{len(self.processes)}.log"
-        self.processes.append(Process(command, log_path, self.environment(env), cwd=cwd))
-        return self.processes[-1]
+        return self._add(Process, label, command, env, cwd)
 
     def freeze_between_writes(self, process):
         """Freeze it, but not while it has SQLite's one write lock, which would stop everybody."""
@@ -135,8 +134,16 @@ class Cluster:
         for process in self.processes:
             process.kill()
 
+    def _fork(self, label, command, env):
+        return self._add(ForkedProcess, label, command, env, ROOT)
+
+    def _add(self, kind, label, command, env, cwd):
+        log_path = self.folder / f"{label}{len(self.processes)}.log"
+        self.processes.append(kind(command, log_path, self.environment(env), cwd=cwd))
+        return self.processes[-1]
+
     def _serve(self, label, command, port, env):
-        process = self.start(label, command, env)
+        process = self._fork(label, command, env)
         process.url = f"http://{HOST}:{port}"
         process.wait_until(lambda: is_listening(port))
         return process

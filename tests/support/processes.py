@@ -29,19 +29,12 @@ class Process:
         self.command = [str(word) for word in command]
         self.log_path = Path(log_path)
         self._family = uuid4().hex
-        with self.log_path.open("ab") as log:
-            self._log_start = log.tell()
-            self.popen = subprocess.Popen(
-                self.command,
-                env={**(os.environ if env is None else env), FAMILY: self._family},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                **options,
-            )
+        self.log_path.touch()
+        self._log_start = self.log_path.stat().st_size
+        self.popen = self._launch({**(os.environ if env is None else env), FAMILY: self._family}, **options)
         self.pid = self.popen.pid
-        self._born = psutil.Process(self.pid).create_time()
+        self._main = psutil.Process(self.pid)
+        self._born = self._main.create_time()
 
     @property
     def log(self):
@@ -58,7 +51,7 @@ class Process:
         def check():
             running = self.running
             value = condition()
-            assert value or running, f"{self.command} ended with {self.popen.returncode}:\n{self.log}"
+            assert value or running, f"{self.command} ended with {self.popen.poll()}:\n{self.log}"
             return value
 
         return wait_until(check, timeout)
@@ -71,15 +64,14 @@ class Process:
 
     def children(self, recursive=True):
         """Its living descendants, as psutil processes."""
-        if not self.running:
-            return []
-        return [child for child in psutil.Process(self.pid).children(recursive) if is_running(child)]
+        with suppress(psutil.NoSuchProcess):
+            return [child for child in self._main.children(recursive) if is_running(child)]
+        return []
 
     def family(self):
         """The process and all that it started, orphans included, as far as they are alive."""
         marked = [process for process in psutil.process_iter() if self._is_marked(process)]
-        own = [psutil.Process(self.pid), *self.children()] if self.running else []
-        return [process for process in dict.fromkeys(own + marked) if is_running(process)]
+        return list(filter(is_running, dict.fromkeys([self._main, *self.children(), *marked])))
 
     def signal(self, number):
         """Signal the main process alone."""
@@ -100,6 +92,11 @@ class Process:
 
     def thaw(self):
         self._signal_family(signal.SIGCONT)
+
+    def _launch(self, env, **options):
+        with self.log_path.open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return subprocess.Popen(self.command, env=env, start_new_session=True, **streams, **options)
 
     def _is_marked(self, process):
         try:

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 from tests.support.processes import Process
@@ -42,7 +43,7 @@ def find_program(name):
     return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", *map(str, postgres)]))
 
 
-class Server:
+class Server(ABC):
     """Keeps its port and its data from `stop()` to `start()`. `close()` removes the data."""
 
     program: str
@@ -99,15 +100,16 @@ class Server:
             self.process.signal(number)
             self.process.wait()
 
-    def _prepare(self):
+    def _prepare(self):  # noqa: B027
         """Fill the new data folder."""
 
     def _account(self):
         """The `Popen` options that say whom to run as."""
         return {}
 
+    @abstractmethod
     def _arguments(self):
-        raise NotImplementedError
+        """What to pass to the program."""
 
 
 class Postgres(Server):

@@ -1,0 +1,24 @@
+"""What `forking` imports once for all its forks. Nothing here may read the settings or import Belfry."""
+
+import gc
+import zoneinfo
+from importlib import import_module
+
+from django.conf import settings
+
+MODULES = """
+    celery.app.amqp celery.app.control celery.app.log celery.apps.beat celery.apps.worker celery.bin.celery
+    celery.concurrency.prefork celery.fixups.django celery.worker.components celery.worker.consumer
+    celery.worker.strategy cron_descriptor cronsim crontab dateutil.relativedelta django.contrib.admin
+    django.core.management.commands.makemigrations django.core.management.commands.migrate
+    django.db.backends.postgresql.base django.db.backends.sqlite3.base django.template.defaulttags
+    django.utils.feedgenerator environ kombu.transport.redis msgspec platformdirs psutil pytest smtplib
+    waitress whitenoise xml.etree.ElementTree
+""".split()  # noqa: SIM905
+
+for module in MODULES:
+    import_module(module)
+assert not settings.configured
+
+ZONES = [zoneinfo.ZoneInfo(name) for name in zoneinfo.available_timezones()]  # django-celery-beat loads all.
+gc.freeze()
