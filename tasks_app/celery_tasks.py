@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from importlib import import_module
+from itertools import takewhile
 from types import FrameType
 from typing import Any, ClassVar
 from uuid import NAMESPACE_OID, uuid5
@@ -15,7 +16,7 @@ from uuid import NAMESPACE_OID, uuid5
 import celery
 from celery import exceptions
 from celery.utils.saferepr import saferepr
-from celery.utils.time import maybe_make_aware
+from celery.utils.time import maybe_make_aware, rate
 from kombu.utils import json as celery_json
 from kombu.utils.functional import maybe_list
 
@@ -38,8 +39,12 @@ class CeleryTaskType(registry.TaskType):
     worker_time_limit: ClassVar[float | None] = None
     worker_soft_time_limit: ClassVar[float | None] = None
 
+    has_router = True
+
     def __init__(self, task: Any) -> None:
         self.task = task
+        if (per_second := rate(task.rate_limit)) and not task.app.conf.worker_disable_rate_limits:
+            self.interval = timedelta(seconds=1 / per_second)
         options = TaskOptions().replace(
             **_usual_route(task),
             timeout=task.time_limit or None,
@@ -65,6 +70,22 @@ class CeleryTaskType(registry.TaskType):
 
     def encode(self, data: Any) -> str:
         return super().encode(tagged(data) if isinstance(data, Mapping) else data)
+
+    def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "queue" in chosen:
+            return chosen
+        args, kwargs = self.place_arguments(celery_json.loads(data))
+        # A call is kept by name, and a router may look for an argument either by name or by position.
+        args = args or [kwargs[name] for name in takewhile(kwargs.__contains__, self.signature.parameters)]
+        try:
+            found = route(self.task, args, kwargs)
+        except Exception as error:
+            raise InvalidInput(
+                f"Celery's router cannot place this call of {self.name}: {error!r}."
+            ) from error
+        if found is None:
+            raise InvalidInput(f"Celery routes {self.name} to an exchange. Give it the option `queue`.")
+        return {**found, **chosen}
 
     def call(self, data: dict[str, Any]) -> Any:
         kwargs = untagged(data)
@@ -179,7 +200,7 @@ def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: A
 def _usual_route(task: Any) -> dict[str, Any]:
     try:
         return route(task, (), {}) or {}
-    except (LookupError, TypeError, ValueError):  # A router may need arguments, and a type has none.
+    except Exception:  # A router may need arguments, and a type has none.
         return {}
 
 

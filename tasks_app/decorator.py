@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import update_wrapper
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asgiref.sync import sync_to_async
+from django.db import transaction
 from msgspec.structs import replace
 
 from tasks_app import registry
@@ -26,6 +28,7 @@ class Task(Generic[P, R]):
     def __init__(self, task_type: registry.TaskType, template: NewTask | None = None) -> None:
         self.task_type = task_type
         self.template = template or NewTask(task_type.name, options=task_type.options)
+        self._chosen: dict[str, Any] = {}
 
     @classmethod
     def named(cls, type: str) -> "Task[..., Any]":
@@ -60,7 +63,9 @@ class Task(Generic[P, R]):
             changes["name"] = checked_label("name", name)
         if run_after is not None:
             changes["run_after"] = checked_moment("run_after", run_after)
-        return self.__class__(self.task_type, replace(self.template, **changes))
+        changed = self.__class__(self.task_type, replace(self.template, **changes))
+        changed._chosen = {**self._chosen, **options}
+        return changed
 
     def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
         """Store a call, as part of the caller's transaction if there is one."""
@@ -73,11 +78,24 @@ class Task(Generic[P, R]):
 
     def enqueue_data(self, data: Mapping[str, Any]) -> TaskHandle[R]:
         """Like `enqueue`, with the arguments as a mapping by name."""
-        return TaskHandle(enqueue(replace(self.template, data=self.task_type.encode(data))))
+        return TaskHandle(enqueue(self.call_for(data)))
 
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
         """Store one task for each mapping of arguments by name: all of them, or none."""
-        return TaskHandles(enqueue_many(self.template, map(self.task_type.encode, calls)))
+        if not self.task_type.has_router:
+            return TaskHandles(enqueue_many(self.template, map(self.task_type.encode, calls)))
+        ids: list[int] = []
+        with transaction.atomic():
+            for options, alike in groupby(map(self.call_for, calls), lambda call: call.options):
+                ids += enqueue_many(replace(self.template, options=options), (call.data for call in alike))
+        return TaskHandles(ids)
+
+    def call_for(self, data: Mapping[str, Any]) -> NewTask:
+        """Return what `enqueue_data` would store."""
+        call = replace(self.template, data=self.task_type.encode(data))
+        if not self.task_type.has_router:
+            return call
+        return replace(call, options=call.options.replace(**self.task_type.route(call.data, self._chosen)))
 
 
 @overload

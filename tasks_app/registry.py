@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from functools import cache
 from importlib import import_module
 from inspect import Parameter
@@ -16,6 +17,9 @@ from tasks_app.options import TaskOptions, checked_label
 
 class TaskType:
     """A registered function. Its calls are stored as a JSON object of arguments by name."""
+
+    has_router = False  # Whether `route` can make a difference.
+    interval: timedelta | None = None  # The least time from one start to the next, over all workers.
 
     def __init__(self, name: str, function: Callable[..., Any], options: TaskOptions) -> None:
         self.name = checked_label("task type", name)
@@ -73,6 +77,10 @@ class TaskType:
         if not names >= self._required:
             raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
         return payloads.encode(data)
+
+    def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the options that were chosen for an encoded call, and any that its arguments decide."""
+        return chosen
 
     def call(self, data: dict[str, Any]) -> Any:
         if not self._needs_positions:

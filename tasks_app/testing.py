@@ -18,7 +18,7 @@ from tasks_app.engine.drain import Drainer
 from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 
 __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
@@ -72,6 +72,7 @@ def run_due(
     """
     if after:
         FutureTask.objects.update(execution_time=F("execution_time") - after)
+        Pace.objects.update(next_start=F("next_start") - after, end_of_line=F("end_of_line") - after)
     drainer = Drainer("test", executor=inline.SavepointExecutor if db.in_transaction() else Executor)
     endings: list[Outcome] = []
     with patch.object(courier, "send"):

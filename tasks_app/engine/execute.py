@@ -13,7 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.db.models.functions import Now
 
 from tasks_app import payloads, registry, signals
-from tasks_app.engine import claimed, db, outcomes
+from tasks_app.engine import claimed, db, outcomes, pacing
 from tasks_app.engine.board import Board, Reason
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.coroutines import CoroutineRun
@@ -77,6 +77,8 @@ class Executor:
             options = task.options
             if options.expires and _has_waited(task, options.expires):
                 return outcomes.expired(task)
+            if task_type.interval and (early := pacing.hold_back(task, task_type.interval)):
+                return early
             if options.atomic:
                 outcome = self._run_atomically(task, task_type, options, began, clock_offset)
             else:

@@ -1,3 +1,4 @@
+import datetime
 import uuid
 
 import django.db.models.deletion
@@ -155,6 +156,20 @@ class Migration(migrations.Migration):
                     ("access_all_tenants", "Can access system jobs, tasks and every tenant"),
                 ],
             },
+        ),
+        migrations.CreateModel(
+            name="Pace",
+            fields=[
+                ("type", models.CharField(max_length=200, primary_key=True, serialize=False)),
+                (
+                    "next_start",
+                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
+                ),
+                (
+                    "end_of_line",
+                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
+                ),
+            ],
         ),
         migrations.CreateModel(
             name="Queue",

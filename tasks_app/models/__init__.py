@@ -12,7 +12,7 @@ from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.runs import RunStatus, TaskRun
-from tasks_app.models.services import Beat, Queue, Suspension, Worker
+from tasks_app.models.services import Beat, Pace, Queue, Suspension, Worker
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, WorkerTask
 from tasks_app.models.tokens import ApiToken
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
@@ -28,6 +28,7 @@ __all__ = [
     "JobRun",
     "JobVersion",
     "Notification",
+    "Pace",
     "Queue",
     "RecurrentTask",
     "RunStatus",

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Self, TypeVar
 
 import psutil
@@ -13,6 +13,8 @@ from tasks_app import conf
 from tasks_app.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
 
 S = TypeVar("S", bound="Service")
+
+LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 class ServiceQuerySet(models.QuerySet[S]):
@@ -69,6 +71,17 @@ class Queue(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Pace(models.Model):
+    """When the next task of a type with a rate limit may start, and when the last one in line is due."""
+
+    type = models.CharField(primary_key=True, max_length=MAX_LABEL_LENGTH)
+    next_start = models.DateTimeField(default=LONG_AGO)
+    end_of_line = models.DateTimeField(default=LONG_AGO)
+
+    def __str__(self) -> str:
+        return self.type
 
 
 class Suspension(models.Model):

@@ -64,10 +64,13 @@ def new_task(
     if not isinstance(data, Mapping):
         raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
     count = 1 if attempts is None or whole(attempts) == 0 else identifier("attempts", attempts, 10**9)
-    options = (known.options if known else TaskOptions()).replace(attempts=count)
-    if (instances := whole(limit) or 0) > 0:
-        options = options.replace(maximum_parallel_instances=instances)
     encoded = known.encode(data) if known else payloads.encode(dict(data))
+    chosen: dict[str, Any] = {"attempts": count}
+    if (instances := whole(limit) or 0) > 0:
+        chosen["maximum_parallel_instances"] = instances
+    options = (
+        known.options.replace(**known.route(encoded, chosen)) if known else TaskOptions().replace(**chosen)
+    )
     return NewTask(type, encoded, options, None if name in (None, "") else checked_label("name", name))
 
 

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from io import StringIO
 from uuid import UUID
 
 import pytest
@@ -12,7 +13,7 @@ from django.core.management import call_command
 from django.utils import timezone
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry
+from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry, scheduler_db, testing
 from tasks_app.celery_tasks import CeleryTaskType, route
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted
@@ -166,9 +167,47 @@ def test_routes_choose_the_queue_and_the_priority(db, backend, monkeypatch):
     assert (routed.queue, routed.priority) == ("sums", -3 if backend.redis else 3)
     assert CeleryTaskType(adopted.flaky).options.queue == "reports"
     assert CeleryTaskType(adopted.note).options.queue == "default"
-    assert CeleryTaskType(adopted.reprs).options.queue == "default"
     assert route(adopted.reprs, ["north"], {})["queue"] == "north"
     assert route(adopted.reprs, ["north"], {}, exchange="elsewhere") is None
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("pick", [lambda args, kwargs: args[0], lambda args, kwargs: kwargs["event"]])
+def test_a_router_sees_the_arguments_of_every_call(db, monkeypatch, pick):
+    def router(name, args, kwargs, *_, **__):
+        return {"queue": pick(args, kwargs).lower()}
+
+    monkeypatch.setattr(current_app.amqp.router, "routes", [router])
+    note = durable(adopted.note)
+
+    note.enqueue("A")
+    note.enqueue_many({"event": event} for event in "BBC")
+    note.using(queue="default").using(priority=1).enqueue("D")
+    scheduler_db.task_add(note.type, {"event": "E"})
+    call_command("schedule_task", note.type, "--data", '{"event": "F"}', stdout=(said := StringIO()))
+    with pytest.raises(InvalidInput, match=r"router cannot place this call.*AttributeError"):
+        note.enqueue_many([{"event": "G"}, {"event": 7}])
+
+    queues = WorkerTask.objects.order_by("id").values_list("queue", flat=True)
+    assert list(queues) == ["a", "b", "b", "c", "default", "e", "f"]
+    assert "on the queue 'f'" in said.getvalue()
+
+
+@pytest.mark.once
+def test_a_route_to_an_exchange_needs_a_queue(db, monkeypatch):
+    monkeypatch.setattr(current_app.amqp.router, "routes", [MapRoute({"*": {"exchange": "elsewhere"}})])
+    with pytest.raises(InvalidInput, match="to an exchange"):
+        durable(adopted.note).enqueue("a")
+    assert durable(adopted.note).using(queue="here").enqueue("a").status == "waiting"
+
+
+def test_a_rate_limit_spaces_the_starts_at_no_cost_in_attempts(db):
+    durable(adopted.call_the_bank).enqueue_many([{}] * 4)
+
+    results = [testing.run_due(after=timedelta(hours=hours)) for hours in (0, 0.9, 0.2, 10, 1.1, 1.1)]
+
+    assert [[run.result for run in runs] for runs in results] == [[0], [], [0], [0], [0], []]
+    assert TaskRun.objects.count() == 4
 
 
 @pytest.mark.once

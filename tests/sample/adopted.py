@@ -147,3 +147,8 @@ for _name in ("prerun", "postrun", "success", "retry", "failure"):
 @shared_task
 def note(event):
     journal.note(event)
+
+
+@shared_task(rate_limit="1/h", bind=True)
+def call_the_bank(self):
+    return self.request.retries

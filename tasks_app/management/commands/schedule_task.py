@@ -74,7 +74,7 @@ class Command(BelfryCommand):
     ) -> None:
         task = step.as_task().using(name=name, run_after=due, **options)
         handle = task.enqueue_data(step.data)
-        queue = task.options.queue
+        queue = task.call_for(step.data).options.queue
         when = f"scheduled for {self.shown(due)}" if due else "enqueued"
         self.say(f"Task {handle.id} ({task.type}) is {when} on the queue {queue!r}.")
         if due and (db.now() - due).total_seconds() >= 1:
