@@ -51,7 +51,7 @@ class Tick(NamedTuple):
 
 # A source may leave a bookmark out of its answer. That one stays due.
 Source = Callable[[list[Bookmark], Tick], list[Move]]
-FaultHandler = Callable[[Bookmark, Exception, Tick], None]
+FaultHandler = Callable[[Bookmark, Exception, Tick], Move]
 _sources: dict[str, Source] = {}
 _fault_handlers: dict[str, FaultHandler | None] = {}
 
@@ -59,7 +59,7 @@ _fault_handlers: dict[str, FaultHandler | None] = {}
 def source(owner_kind: str, on_fault: FaultHandler | None = None) -> Callable[[Source], Source]:
     """Register what moves the due bookmarks with an owner of this kind. It runs while they are locked.
 
-    If it raises, the bookmark at fault is put off for a while, and `on_fault` can put that on record.
+    If it raises, `on_fault` moves the bookmark at fault. Failing that, the bookmark is put off for a while.
     """
 
     def register(function: Source) -> Source:
@@ -135,11 +135,21 @@ def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
             return _fire_contained(bookmarks[:middle], tick) + _fire_contained(bookmarks[middle:], tick)
         [bookmark] = bookmarks
         logger.exception("Cannot fire the %s %s.", bookmark.owner_kind, bookmark.owner_id)
-        if on_fault := _fault_handlers.get(bookmark.owner_kind):
-            on_fault(bookmark, error, tick)
-        moves = [Move(bookmark, bookmark.last_execution_time, tick.now + PAUSE_AFTER_ERROR)]
+        moves = [_after_fault(bookmark, error, tick)]
         advance(moves, tick.now)
         return moves
+
+
+def _after_fault(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
+    if on_fault := _fault_handlers.get(bookmark.owner_kind):
+        try:
+            with transaction.atomic():
+                return on_fault(bookmark, error, tick)
+        except db.OUTAGES:
+            raise
+        except Exception:
+            logger.exception("Cannot put that on record.")
+    return Move(bookmark, bookmark.last_execution_time, tick.now + PAUSE_AFTER_ERROR)
 
 
 def suspension() -> Suspension | None:

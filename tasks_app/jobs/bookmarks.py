@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
-from django.db.models import Q, QuerySet, TextField
-from django.db.models.functions import Cast
+from django.db.models import Q, QuerySet
 
 from tasks_app import payloads
 from tasks_app.engine import db
+from tasks_app.engine.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import skips, slots
 from tasks_app.models import Job, JobRun, RecurrentTask
-from tasks_app.models.jobs import JOB
+from tasks_app.models.jobs import JOB, Definition
 from tasks_app.schedules import Schedule
 from tasks_app.schedules.wallclock import TICK
 
@@ -39,19 +39,22 @@ def schedule_from(text: str) -> Schedule:
         raise InvalidInput(f"The job's schedule is damaged: {error}") from None
 
 
-def place(job_ids: Sequence[int], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
-    """Point the jobs' bookmarks at their first slots after now, so that no edit fires a past slot.
+def schedule_of(definition: Definition) -> Schedule:
+    return schedule_from(as_json(definition.schedule))
 
-    A job whose timing is what it was `earlier` keeps its place, even if that is overdue.
+
+def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
+    """Point the bookmarks of jobs, given by their columns, at their first slots after now.
+
+    So no edit fires a past slot. A job with the timing that it had `earlier` keeps its place, overdue or not.
     """
-    found = RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=job_ids).select_for_update()
-    existing = {bookmark.owner_id: bookmark for bookmark in found}
-    jobs = Job.objects.filter(id__in=job_ids).annotate(text=Cast("schedule", TextField()))
-    first_slot = lru_cache(maxsize=None)(_first_slot)
-    new, moved, passed_over = [], [], []
-    for job_id, name, uuid, tenant, origin, steps, active, text in jobs.values_list(
-        "id", "name", "uuid", "tenant", "origin", "steps", "is_active", "text"
-    ):
+    found = of(*(job["id"] for job in jobs)).select_for_update()
+    columns = ("id", "owner_id", "type", "name", "last_execution_time", "next_execution_time")
+    existing = {bookmark.owner_id: bookmark for bookmark in found.values_list(*columns, named=True)}
+    first_slot = cache(_first_slot)
+    new, moved, newly_labelled, passed_over = [], [], [], []
+    for job in jobs:
+        job_id, text, active = job["id"], as_json(job["schedule"]), job["is_active"]
         bookmark, was = existing.get(job_id), earlier.get(job_id)
         last_slot = bookmark.last_execution_time if bookmark else None
         next_slot = bookmark.next_execution_time if bookmark else None
@@ -59,21 +62,34 @@ def place(job_ids: Sequence[int], now: datetime, earlier: Mapping[int, Timing] =
             if next_slot and was and (overdue := _overdue(was.schedule_text, next_slot, now)):
                 passed_over.append(skips.Skip(job_id, was.version, overdue))
             next_slot = first_slot(text, max(now, last_slot or now), now) if active else None
-        # Two tenants may use one name.
-        row: dict[str, object] = {"type": _type(origin, steps), "name": str(uuid) if tenant else name}
-        row |= {"next_execution_time": next_slot, "change_time": now}
+        kind, name = label = _label(job)
+        if not bookmark or (bookmark.type, bookmark.name) != label:
+            newly_labelled.append(label)
+        row = {"type": kind, "name": name, "next_execution_time": next_slot, "change_time": now}
         if bookmark:
-            moved.append({"id": bookmark.pk, **row})
+            moved.append({"id": bookmark.id, **row})
         else:
             new.append({"owner_kind": JOB, "owner_id": job_id, **row})
     skips.record(passed_over, now)
-    _make_way({(row["type"], row["name"]) for row in (*new, *moved)}, job_ids)
+    if newly_labelled:
+        _make_way(newly_labelled, keep=[bookmark.id for bookmark in existing.values()])
     db.update_rows(RecurrentTask, moved)
     db.insert_rows(RecurrentTask, new)
 
 
-def of(job: Job) -> QuerySet[RecurrentTask]:
-    return RecurrentTask.objects.filter(owner_kind=JOB, owner_id=job.pk)
+def of(*job_ids: int) -> QuerySet[RecurrentTask]:
+    return RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=db.listed(job_ids))
+
+
+def note_last_runs(job_ids: Sequence[int]) -> None:
+    """Copy how the jobs' last runs went to their bookmarks, where `scheduler_db` shows it."""
+    db.query(
+        f"""UPDATE {BOOKMARKS} SET (last_worker_status, last_worker_running_time) = (
+                SELECT CASE last_status WHEN 'succeeded' THEN 1 ELSE 0 END, last_duration
+                FROM {Job._meta.db_table} AS job WHERE job.id = owner_id AND last_run_at IS NOT NULL)
+            WHERE owner_kind = %(kind)s AND owner_id {db.among(job_ids)}""",
+        kind=JOB,
+    )
 
 
 def rewind(job: Job, slot: datetime) -> None:
@@ -81,12 +97,8 @@ def rewind(job: Job, slot: datetime) -> None:
     on_record = job.runs.filter(Q(slot__gte=slot) | Q(last_slot__gte=slot))
     if (job.last_run_at and job.last_run_at >= slot) or on_record.exists():
         return
-    ahead = of(job).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=slot)
+    ahead = of(job.pk).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=slot)
     ahead.update(next_execution_time=slot)
-
-
-def remove(job: Job) -> None:
-    of(job).delete()
 
 
 def _first_slot(text: str, after: datetime, now: datetime) -> datetime | None:
@@ -97,28 +109,33 @@ def _first_slot(text: str, after: datetime, now: datetime) -> datetime | None:
 
 
 def _overdue(text: str, first_unhandled: datetime, now: datetime) -> slots.Stretch | None:
+    if first_unhandled > now:
+        return None
     try:
         return slots.stretch(schedule_from(text), JobRun.SkipReason.MISSED, first_unhandled - TICK, now)
     except InvalidInput:
         return None
 
 
-def _type(origin: str, steps: object) -> str:
-    match origin, steps:
-        case (str(), _) if origin == SETTINGS_ORIGIN:
-            return CRON
-        case (_, [{"type": step_type}, *_]) if step_type == GENERIC_AGENT_STEP:
-            return GENERIC_AGENT
-    return OTHER
+def _label(job: Mapping[str, Any]) -> tuple[str, str]:
+    """A bookmark's type and name. Two tenants may use one name, so their jobs go by UUID."""
+    name = str(job["uuid"]) if job["tenant_id"] else job["name"]
+    if job["origin"] == SETTINGS_ORIGIN:
+        return CRON, name
+    match job["steps"]:
+        case [{"type": step_type}, *_] if step_type == GENERIC_AGENT_STEP:
+            return GENERIC_AGENT, name
+    return OTHER, name
 
 
-def _make_way(labels: set[tuple[object, object]], job_ids: Sequence[int]) -> None:
+def _make_way(labels: Sequence[tuple[str, str]], keep: Sequence[int]) -> None:
     """A job takes the place of a bookmark that was made by hand, or left behind, under its type and name."""
-    namesakes = RecurrentTask.objects.filter(
-        Q(owner_kind=None) | Q(owner_kind=JOB),
-        type__in={kind for kind, _ in labels},
-        name__in={name for _, name in labels},
-    ).values_list("pk", "owner_id", "type", "name")
-    own = set(job_ids)
-    if taken := [pk for pk, owner, *label in namesakes if owner not in own and tuple(label) in labels]:
-        RecurrentTask.objects.filter(pk__in=taken).delete()
+    sql, (kinds, names) = db.dialect(), zip(*labels, strict=True)
+    given, parameters = db.select_values({"type": ("text", kinds), "name": ("text", names)})
+    db.query(
+        f"""DELETE FROM {BOOKMARKS} WHERE (type, name) IN ({given})
+            AND coalesce(owner_kind, %(kind)s) = %(kind)s AND NOT id {sql.among("keep")}""",
+        kind=JOB,
+        keep=sql.number_list(keep),
+        **parameters,
+    )

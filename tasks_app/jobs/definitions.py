@@ -1,17 +1,17 @@
 """Defining, finding, changing and deleting jobs."""
 
 from collections.abc import Collection, Iterable, Mapping
-from itertools import islice
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
 from django.db import IntegrityError, transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
-from tasks_app.jobs import bookmarks, fields, versions
+from tasks_app.jobs import fields, versions
 from tasks_app.jobs.fields import Audit
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.models.jobs import ChangeReason
@@ -106,61 +106,75 @@ def _upsert(
     requests: list[_Request], audit: Audit, kept: Collection[str], even_if_unchanged: bool
 ) -> list[Job]:
     db.take_write_lock()
-    remaining, stored = iter(requests), []
-    while chunk := list(islice(remaining, CHUNK)):
-        named = Job.objects.filter(name__in={request.key[1] for request in chunk})
-        meant = named | Job.objects.filter(uuid__in={request.uuid for request in chunk if request.uuid})
-        locked = meant.order_by("id").select_for_update(no_key=True)
-        by_name = {(job.tenant_id, job.name): job for job in locked}
-        by_uuid = {(job.tenant_id, job.uuid): job for job in locked}
-        defaults, new, changes = fields.defaults(), [], []
-        for request in chunk:
-            identified = by_uuid.get((request.tenant_id, request.uuid)) if request.uuid else None
-            job = identified or by_name.get(request.key)
-            _expect(job, request.key[1], request.expected_version)
-            if job is None:
-                identity = {"uuid": request.uuid or uuid4(), "tenant_id": request.tenant_id}
-                new.append({**defaults, **request.columns, **identity})
-                continue
-            columns = defaults | {name: getattr(job, name) for name in kept} | request.columns
-            if by_name.get(request.key, job) is not job:
-                raise AlreadyExists(f"The job {request.key[1]!r} exists already.")
-            if even_if_unchanged or _differs(job, columns):
-                changes.append((job, columns))
-        if len({job.pk for job, _ in changes}) < len(changes):
-            raise InvalidInput("A job is defined twice: once by its name, and once by its UUID.")
-        versions.create(new, audit)
-        versions.revise(changes, audit)
-        written = {(job.tenant_id, job.name): job for job in named.with_next_run()}
-        stored += [written[request.key] for request in chunk]
-    return stored
+    chunks = (requests[start : start + CHUNK] for start in range(0, len(requests), CHUNK))
+    return [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged)]
+
+
+def _upsert_chunk(
+    requests: list[_Request], audit: Audit, kept: Collection[str], even_if_unchanged: bool
+) -> list[Job]:
+    meant = Q(name__in={request.key[1] for request in requests})
+    meant |= Q(uuid__in={request.uuid for request in requests if request.uuid})
+    locked = Job.objects.with_next_run().filter(meant).order_by("id").select_for_update(no_key=True)
+    by_name = {(job.tenant_id, job.name): job for job in locked}
+    by_uuid = {(job.tenant_id, job.uuid): job for job in locked}
+    defaults, new, changes = fields.defaults(), [], []
+    for request in requests:
+        identified = by_uuid.get((request.tenant_id, request.uuid)) if request.uuid else None
+        job = identified or by_name.get(request.key)
+        _expect(job, request.key[1], request.expected_version)
+        if job is None:
+            identity = {"uuid": request.uuid or uuid4(), "tenant_id": request.tenant_id}
+            new.append({**defaults, **request.columns, **identity})
+            continue
+        columns = defaults | {name: getattr(job, name) for name in kept} | request.columns
+        if by_name.get(request.key, job) is not job:
+            raise AlreadyExists(f"The job {request.key[1]!r} exists already.")
+        if even_if_unchanged or _differs(job, columns):
+            changes.append((job, columns))
+    changed = {job.pk for job, _ in changes}
+    if len(changed) < len(changes):
+        raise InvalidInput("A job is defined twice: once by its name, and once by its UUID.")
+    created = versions.create(new, audit)
+    versions.revise(changes, audit)
+    if written := [*created, *changed]:
+        stored = Job.objects.with_next_run().filter(id__in=db.listed(written))
+        by_name |= {(job.tenant_id, job.name): job for job in stored}
+    return [by_name[request.key] for request in requests]
 
 
 def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
     """Return a job as it is now, by its id, UUID or name, within the tenant if given. Raise NotFound."""
-    tenant_id = fields.tenant_id(tenant)
-    if isinstance(job, Job | int):
-        which = Q(pk=job.pk if isinstance(job, Job) else job)
-    elif isinstance(job, UUID):
-        which = Q(uuid=job)
-    else:
-        which = Q(name=fields.checked({"name": job})["name"], tenant=tenant_id)
-    if tenant_id is not None:
-        which &= Q(tenant=tenant_id)
-    if found := Job.objects.with_next_run().filter(which).first():
-        return found
-    peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
-    hint = did_you_mean(job, peers[:2000]) if isinstance(job, str) else ""
-    raise NotFound(f"There is no job {job if isinstance(job, int) else str(job)!r}.{hint}")
+    return find(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
 
 
 def lock(job: JobReference) -> Job:
     """Return the job, locked until the commit. Its runs start and end, and it changes, under this lock."""
     db.take_write_lock()
-    pk = job.pk if isinstance(job, Job) else get(job).pk
-    if locked := Job.objects.select_for_update(no_key=True).filter(pk=pk).first():
-        return locked
-    raise NotFound(f"The job {str(job)!r} has been deleted.")
+    return find(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
+
+
+def find(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None) -> Job:
+    """Text is a name first, and otherwise a UUID. With no tenant, a name is that of a system job."""
+    visible = among if tenant_id is None else among.filter(tenant=tenant_id)
+    if isinstance(job, Job):
+        candidates = [visible.filter(pk=job.pk)]
+    elif isinstance(job, UUID):
+        candidates = [visible.filter(uuid=job)]
+    elif isinstance(job, str):
+        candidates = [among.filter(name=fields.checked({"name": job})["name"], tenant=tenant_id)]
+        with suppress(ValueError):
+            candidates.append(visible.filter(uuid=UUID(job.strip())))
+    elif isinstance(job, int) and not isinstance(job, bool):
+        candidates = [visible.filter(pk=job)]
+    else:
+        raise InvalidInput(f"A job goes by its name, its id or its UUID, not {job!r:.80}.")
+    for candidate in candidates:
+        for found in candidate:
+            return found
+    peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
+    hint = did_you_mean(job, peers[:2000]) if isinstance(job, str) else ""
+    raise NotFound(f"There is no job {job if isinstance(job, int) else str(job)!r}.{hint}")
 
 
 def update(
@@ -177,9 +191,9 @@ def update(
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
         columns = fields.checked({"options": current.options, **changes})
-        namesakes = Job.objects.filter(tenant=current.tenant_id, name=columns.get("name", current.name))
-        if namesakes.exclude(pk=current.pk).exists():
-            raise AlreadyExists(f"The job {columns['name']!r} exists already.")
+        name = columns.get("name", current.name)
+        if name != current.name and Job.objects.filter(tenant=current.tenant_id, name=name).exists():
+            raise AlreadyExists(f"The job {name!r} exists already.")
         if _differs(current, columns):
             versions.revise([(current, columns)], Audit(by, reason, comment))
         return get(current)
@@ -196,7 +210,8 @@ def deactivate(job: JobReference, **audit: Any) -> Job:
 
 def restore(job: JobReference, version: int, **audit: Any) -> Job:
     """Make an earlier definition current, as a new version. The job stays as active or inactive as it is."""
-    earlier = JobVersion.objects.filter(job=get(job), version=version).first()
+    version, job = fields.number("A version", version), get(job)
+    earlier = JobVersion.objects.filter(job=job, version=version).first()
     if earlier is None:
         raise NotFound(f"The job {str(job)!r} has no version {version}.")
     definition = {name: getattr(earlier, name) for name in fields.NAMES if name != "is_active"}
@@ -209,14 +224,11 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
     with transaction.atomic():
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
-        end = versions.after(current.valid_from, db.now())
-        Job.objects.filter(pk=current.pk).update(deleted_at=end)
-        current.versions.filter(valid_to=None).update(valid_to=end)
-        bookmarks.remove(current)
+        versions.end([current])
 
 
 def _differs(job: Job, columns: Mapping[str, Any]) -> bool:
-    return any(as_json(getattr(job, name)) != as_json(value) for name, value in columns.items())
+    return as_json([getattr(job, name) for name in columns]) != as_json([*columns.values()])
 
 
 def _expect(job: Job | None, name: str, version: int | None) -> None:

@@ -92,7 +92,7 @@ def _text(what: str, value: Any) -> str:
     return text
 
 
-def _choice(what: str, choices: type[TextChoices], value: Any) -> str:
+def choice(what: str, choices: type[TextChoices], value: Any) -> str:
     if value not in choices.values:
         raise InvalidInput(f"{what} cannot be {value!r}: it is one of {', '.join(choices.values)}.")
     return str(value)
@@ -112,8 +112,8 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "steps": _steps,
     "options": lambda value: checked_options(_typed("options", dict[str, Any], value)),
     "is_active": partial(_typed, "is_active", bool),
-    "missed": partial(_choice, "missed", Missed),
-    "overlap": partial(_choice, "overlap", Overlap),
+    "missed": partial(choice, "missed", Missed),
+    "overlap": partial(choice, "overlap", Overlap),
     "max_parallel_runs": partial(_typed, "max_parallel_runs", Annotated[int, msgspec.Meta(ge=1, le=10**9)]),
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
@@ -134,6 +134,22 @@ def version(value: Any) -> int | None:
     return given
 
 
+def number(what: str, value: Any) -> int:
+    """Accept digits too, as they come from a URL."""
+    try:
+        return msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        raise InvalidInput(f"{what} is a whole number, not {value!r:.80}.") from None
+
+
+def timeout(value: Any) -> float | None:
+    try:
+        seconds: float | None = msgspec.convert(value, float | None)
+    except msgspec.ValidationError:
+        raise InvalidInput(f"The timeout is a number of seconds or None, not {value!r:.80}.") from None
+    return seconds
+
+
 class Audit(NamedTuple):
     """Who changes a job (a user or a username; None for the system), and why."""
 
@@ -145,7 +161,7 @@ class Audit(NamedTuple):
         return {
             "modified_by": username(self.by),
             "performed_by": " ".join(Path(word).name for word in sys.argv[:1])[:MAX_LABEL_LENGTH] or "python",
-            "change_reason_code": _choice("The reason", ChangeReason, self.reason or usual_reason),
+            "change_reason_code": choice("The reason", ChangeReason, self.reason or usual_reason),
             "change_commentary": _text("commentary", self.comment),
         }
 

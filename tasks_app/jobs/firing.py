@@ -1,7 +1,6 @@
 """The one firing path: from the due bookmarks of jobs to their runs, a set at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from datetime import datetime
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,12 +14,13 @@ from tasks_app.engine import db, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, launch, reporting, runs, skips, slots, versions
+from tasks_app.jobs import bookmarks, launch, progress, reporting, skips, slots, versions
 from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB, Missed, Overlap
 from tasks_app.schedules import Schedule
+from tasks_app.schedules.wallclock import TICK
 
 Status = JobRun.Status
 # Each report takes several statements. When workers stop, thousands fall due, and must not hold up the beat.
@@ -39,23 +39,31 @@ class DueJob(NamedTuple):
     overlap: str
     max_parallel_runs: int
     is_active: bool
-    on_record: bool
+    is_on_record: bool
 
 
-def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> None:
-    for job_id, version in Job.objects.filter(pk=bookmark.owner_id).values_list("id", "version"):
-        cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
-        reporting.fault(_flag(job_id, version, cause, tick.now))
+def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
+    """The fault costs the slots that are due, which go on record, and no later one."""
+    job = Job.objects.get(pk=bookmark.owner_id)
+    cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
+    reporting.fault(_flag(job.pk, job.version, cause, tick.now))
+    schedule = bookmarks.schedule_of(job)
+    newest = job.runs.exclude(slot=None).order_by("-slot").values_list("slot", "last_slot").first() or ()
+    since = max(filter(None, (bookmark.next_execution_time - TICK, *newest)))
+    if lost := slots.stretch(schedule, JobRun.SkipReason.ERROR, since, tick.now):
+        skips.record([Skip(job.pk, job.version, lost)], tick.now)
+    last_slot = lost.last if lost else bookmark.last_execution_time
+    return Move(bookmark, last_slot, schedule.next_after(tick.now))
 
 
 @recurrence.source(JOB, on_fault=_could_not_fire)
 def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
     by_job = {bookmark.owner_id: bookmark for bookmark in due}
     jobs = _lock(list(by_job))
-    if edited := [job.id for job in jobs if not job.on_record]:
-        versions.record_external_changes(Job.objects.filter(id__in=edited))
+    if edited := [job.id for job in jobs if not job.is_on_record]:
+        versions.record_external_changes(Job.objects.filter(id__in=db.listed(edited)))
     firing = _Firing([job.id for job in jobs], tick)
-    moves = {job.id: firing.pass_slots(job, by_job.pop(job.id)) for job in jobs if job.on_record}
+    moves = {job.id: firing.pass_slots(job, by_job.pop(job.id)) for job in jobs if job.is_on_record}
     tasks = firing.write()
     # What is left was edited, is being edited and stays due, or has lost its job.
     gone = by_job.keys() - set(Job.objects.filter(id__in=by_job).values_list("id", flat=True))
@@ -67,13 +75,8 @@ def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
 
 def _lock(ids: list[int]) -> list[DueJob]:
     jobs = Job.objects.filter(id__in=db.listed(ids)).select_for_update(skip_locked=True, no_key=True)
-    rows = jobs.annotate(schedule_text=Cast("schedule", TextField()), on_record=versions.is_on_record())
+    rows = jobs.annotate(schedule_text=Cast("schedule", TextField()), is_on_record=versions.ON_RECORD)
     return [DueJob(*row) for row in rows.values_list(*DueJob._fields)]
-
-
-def _unfinished_runs(job_ids: list[int]) -> Iterable[JobRun]:
-    """No join and no order: the table's statistics lag behind a burst, and either would be planned badly."""
-    return JobRun.objects.unfinished().filter(job__in=db.listed(job_ids))
 
 
 class _Firing:
@@ -83,7 +86,7 @@ class _Firing:
         self._now = tick.now
         self._plan = cache(partial(slots.plan, tick=tick))
         self._unfinished: dict[int, list[JobRun]] = defaultdict(list)
-        for run in _unfinished_runs(job_ids):
+        for run in JobRun.objects.unfinished().filter(job__in=db.listed(job_ids)):
             self._unfinished[run.job_id].append(run)
         self._first_tasks: dict[int, NewTask] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []
@@ -96,13 +99,10 @@ class _Firing:
             return Move(bookmark, bookmark.last_execution_time, None)
         try:
             schedule = bookmarks.schedule_from(job.schedule_text)
-            self._first_tasks[job.id] = launch.task_for(job.steps[0], job.name, job.options, _NOBODY_YET)
-        except (InvalidInput, LookupError, TypeError, AttributeError) as error:
+            self._first_tasks[job.id] = launch.task_for(job.name, job.steps, job.options, _NOBODY_YET)
+        except InvalidInput as error:
             # A job that was damaged in the database stops, on record, until it is written again.
-            cause = (
-                str(error) if isinstance(error, InvalidInput) else f"The job's steps are damaged: {error!r}"
-            )
-            reporting.damaged(_flag(job.id, job.version, cause, self._now))
+            reporting.damaged(_flag(job.id, job.version, str(error), self._now))
             return Move(bookmark, bookmark.last_execution_time, None)
         plan = self._plan(schedule, job.missed, bookmark.next_execution_time)
         self._skipped += [Skip(job.id, job.version, stretch) for stretch in plan.skipped]
@@ -114,10 +114,10 @@ class _Firing:
     def _admit(self, job: DueJob, to_run: tuple[datetime, ...]) -> None:
         unfinished = self._unfinished.get(job.id, ())
         waiting = [run for run in unfinished if run.status == Status.DUE]
-        free = runs.room(job.overlap, job.max_parallel_runs, len(unfinished))
+        free = progress.room(job.overlap, job.max_parallel_runs, len(unfinished))
         if job.missed != Missed.ALL and free <= 0:
             for run in waiting:
-                if run.slot and run.started_at is None:
+                if run.slot and not run.was_resumed:
                     self._superseded.append(run.pk)
                     self._skip_overlapping(job, (run.slot,))
         # Slots that catch up together take turns, whatever the policy for meeting an earlier run.
@@ -150,7 +150,7 @@ class _Firing:
     def write(self) -> dict[int, list[NewTask]]:
         """Store the runs and the skipped slots, and return the first tasks of the runs that start, by job."""
         if self._superseded:
-            JobRun.objects.filter(pk__in=self._superseded).delete()
+            JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
         skips.record(self._skipped, self._now)
         rows = [
             {"job_id": job.id, "version": job.version, "slot": slot, "status": str(status)}

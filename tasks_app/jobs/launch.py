@@ -1,29 +1,29 @@
 """The task that carries out a step of a run."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from tasks_app import registry
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner
-from tasks_app.models.jobs import JOB, Definition
+from tasks_app.exceptions import InvalidInput
 from tasks_app.options import TaskOptions
 
 
-def task_for(step: Mapping[str, Any], job_name: str, job_options: Mapping[str, Any], owner: Owner) -> NewTask:
+def task_for(job_name: str, steps: Any, job_options: Any, owner: Owner) -> NewTask:
     """A step's options come before the job's, and those before the ones that its task was declared with."""
-    chosen = {**job_options, **step["options"]}
-    name = chosen.pop("name", None)
-    options = _options(step["type"], tuple(chosen.items()))
+    try:
+        step = steps[owner.step]
+        chosen = {**job_options, **step["options"]}
+        name = chosen.pop("name", None)
+        options = _options(step["type"], tuple(chosen.items()))
+        data = as_json(step["data"])
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InvalidInput(f"The job's steps are damaged: {error!r:.200}") from None
     # A name narrows a limit, which must go on counting every task of the type.
     if name is None and not options.running_limit:
         name = job_name
-    return NewTask(step["type"], as_json(step["data"]), options, name, owner=owner)
-
-
-def step_task(definition: Definition, run_id: int, step: int) -> NewTask:
-    return task_for(definition.steps[step], definition.name, definition.options, Owner(JOB, run_id, step))
+    return NewTask(step["type"], data, options, name, owner=owner)
 
 
 @lru_cache(maxsize=1024)

@@ -36,13 +36,22 @@ def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
     ids = db.listed([ending.task.owner_id or 0 for ending in endings])
     runs = {run.pk: run for run in JobRun.objects.filter(pk__in=ids).select_related("job")}
     return {
-        ending.task.id: _subject(run, _command(ending) if ending.status in FAILURES else "")
+        ending.task.id: _subject_of_step(run, ending)
         for ending in endings
         if (run := runs.get(ending.task.owner_id or 0))
     }
 
 
-def _subject(run: JobRun, command: str = "") -> notifications.Subject:
+def _subject_of_step(run: JobRun, ending: Outcome) -> notifications.Subject:
+    if ending.status in FAILURES:
+        return _subject(run, command=_command(ending))
+    # A run whose job was locked is still at the step that has just ended.
+    held_up = run.finished_at is None and run.step == ending.task.owner_step
+    was_last = run.step + 1 == len(run.definition.steps) if held_up else run.status == JobRun.Status.SUCCEEDED
+    return _subject(run, succeeded=was_last)
+
+
+def _subject(run: JobRun, *, command: str = "", succeeded: bool = False) -> notifications.Subject:
     return notifications.Subject(
         key=run.job_id,
         name=run.job.name,
@@ -51,7 +60,7 @@ def _subject(run: JobRun, command: str = "") -> notifications.Subject:
         tenant_id=run.job.tenant_id,
         run=run,
         started_at=run.started_at,
-        run_succeeded=run.status == JobRun.Status.SUCCEEDED,
+        run_succeeded=succeeded,
     )
 
 

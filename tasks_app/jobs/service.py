@@ -6,7 +6,7 @@ from django.db.models import Exists, OuterRef
 
 from tasks_app.engine import db, limits, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import bookmarks, runs, versions
+from tasks_app.jobs import bookmarks, progress, runs, versions
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules import Autorun
@@ -44,13 +44,14 @@ def review(after_id: int) -> int:
     page = Job.objects.filter(id__gt=after_id).order_by("id").values_list("id", flat=True)
     last_id = page[REVIEW_ROWS - 1 :].first()
     jobs = Job.objects.filter(id__gt=after_id, **({"id__lte": last_id} if last_id else {}))
-    if jobs.filter(~versions.is_on_record()).exists():
+    if jobs.filter(~versions.ON_RECORD).exists():
         versions.record_external_changes(jobs)
     unmarked = jobs.filter(~Exists(RecurrentTask.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"))))
     if unmarked.exists():
         with db.transaction():
-            ids = unmarked.select_for_update(skip_locked=True, no_key=True).values_list("id", flat=True)
-            bookmarks.place(list(ids), db.now())
+            bookmarks.place(
+                list(unmarked.select_for_update(skip_locked=True, no_key=True).values()), db.now()
+            )
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
-    runs.end_abandoned(JobRun.objects.filter(**of_these_jobs))
+    progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     return last_id or 0

@@ -40,8 +40,6 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
 
 def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
     newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
-    jobs = Job.objects.filter(id__in=set(job_ids))
-    latest = JobRun.objects.filter(
-        pk__in=list(jobs.values_list(Subquery(newest.values("pk")[:1]), flat=True))
-    )
-    return {run.job_id: run for run in latest.filter(status=JobRun.Status.SKIPPED)}
+    latest = Job.objects.filter(id__in=db.listed(job_ids)).values_list(Subquery(newest.values("pk")[:1]))
+    rows = JobRun.objects.filter(pk__in=db.listed([pk for (pk,) in latest if pk]))
+    return {run.job_id: run for run in rows.filter(status=JobRun.Status.SKIPPED)}

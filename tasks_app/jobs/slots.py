@@ -6,9 +6,7 @@ from typing import NamedTuple
 from tasks_app.engine.recurrence import Tick
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import Missed
-from tasks_app.schedules import Calendar, Cron, Every, Schedule
-from tasks_app.schedules.parsing import parse_zone
-from tasks_app.schedules.timed import resolve
+from tasks_app.schedules import Schedule
 from tasks_app.schedules.wallclock import TICK
 
 MAX_CATCH_UP = 100
@@ -41,22 +39,16 @@ def plan(schedule: Schedule, missed: str, first_unhandled: datetime, tick: Tick)
         until = min(tick.suspended_until, now)
         skipped.append(stretch(schedule, JobRun.SkipReason.SUSPENDED, since, until))
         since = until
-    to_run = () if _has_ended(schedule, now - GRACE) else _to_run(schedule, missed, since, now)
+    most = MAX_CATCH_UP if missed == Missed.ALL else 2
+    newest = [latest] if latest == first_unhandled else schedule.past(now, most)
+    to_run = _to_run(missed, [slot for slot in newest if slot > since], now)
+    if schedule.has_ended(now - GRACE):
+        to_run = ()  # Nothing catches up after the end that a schedule was given.
     skipped.append(stretch(schedule, JobRun.SkipReason.MISSED, since, to_run[0] - TICK if to_run else now))
     return Plan(tuple(filter(None, skipped)), to_run, latest, schedule.next_after(now))
 
 
-def _has_ended(schedule: Schedule, moment: datetime) -> bool:
-    """Nothing catches up after the end that a schedule was given."""
-    if not isinstance(schedule, Calendar | Cron | Every) or schedule.end is None:
-        return False
-    return resolve(schedule.end, parse_zone(schedule.tz or "UTC")) < moment
-
-
-def _to_run(schedule: Schedule, missed: str, since: datetime, now: datetime) -> tuple[datetime, ...]:
-    newest = [
-        slot for slot in schedule.past(now, MAX_CATCH_UP if missed == Missed.ALL else 2) if slot > since
-    ]
+def _to_run(missed: str, newest: list[datetime], now: datetime) -> tuple[datetime, ...]:
     if missed == Missed.ALL:
         return tuple(reversed(newest))
     grace = GRACE if len(newest) == 1 else GRACE_AFTER_ABSENCE

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from tasks_app.engine import db
+from tasks_app.jobs import bookmarks
 from tasks_app.models import Job, JobRun
 
 
@@ -17,11 +18,16 @@ class JobStatus(StrEnum):
 
 
 def statuses(jobs: Iterable[Job]) -> dict[int, JobStatus]:
-    """Return the status of each job by its id, in two queries. The jobs must come `with_next_run`."""
+    """Return the status of each job by its id. Jobs that come `with_next_run` save a query."""
     by_id = {job.pk: job for job in jobs}
-    unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(list(by_id))).with_progress()
-    held = {run.job_id for run in unfinished}
-    running = {run.job_id for run in unfinished if run.has_begun and run.status == JobRun.Status.RUNNING}
+    if bare := [job.pk for job in by_id.values() if not hasattr(job, "next_run_at")]:
+        next_runs = dict(bookmarks.of(*bare).values_list("owner_id", "next_execution_time"))
+        for job_id in bare:
+            by_id[job_id].next_run_at = next_runs.get(job_id)
+    unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(list(by_id)))
+    runs = list(unfinished.with_progress().only("job", "status"))
+    held = {run.job_id for run in runs}
+    running = {run.job_id for run in runs if run.has_begun and run.status == JobRun.Status.RUNNING}
     now = db.now()
 
     def status_of(job: Job) -> JobStatus:

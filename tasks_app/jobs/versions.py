@@ -1,13 +1,12 @@
 """The one way in which a job's row changes: with a new version, and with its bookmark kept in step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from django.db import connection
-from django.db.models import Exists, Max, OuterRef, Q
-from django.db.models.lookups import IsNull
+from django.db.models import BooleanField
+from django.db.models.expressions import RawSQL
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
@@ -21,6 +20,17 @@ Columns = dict[str, Any]
 _JOBS, _VERSIONS = Job._meta.db_table, JobVersion._meta.db_table
 _REVISION = ", ".join(field.name for field in Revision._meta.fields)
 _JSON_COLUMNS = {field.name for field in Revision._meta.fields if isinstance(field, JSONTextField)}
+_SAME = " AND ".join(
+    f"(v.{name} = {_JOBS}.{name} OR v.{name} IS NULL AND {_JOBS}.{name} IS NULL)"
+    for name in ("version", *fields.NAMES)
+)
+
+# Whether a job's row is its current version. Someone may have changed it with update() or with SQL.
+ON_RECORD = RawSQL(
+    f"EXISTS (SELECT 1 FROM {_VERSIONS} AS v WHERE job_id = {_JOBS}.id AND valid_to IS NULL AND {_SAME})",
+    (),
+    BooleanField(),
+)
 
 
 def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
@@ -28,11 +38,11 @@ def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
     if not definitions:
         return []
     now, stamp = db.now(), audit.columns(ChangeReason.NEW_RECORD)
-    stamp = {**stamp, "created_by": stamp["modified_by"]}
-    rows = [{**each, **stamp, "version": 1, "valid_from": now, "created_at": now} for each in definitions]
-    ids = db.insert_rows(Job, [_as_stored(row) for row in rows])
-    _open_versions(ids)
-    bookmarks.place(ids, now)
+    origin = {"created_by": stamp["modified_by"], "created_at": now, "version": 1, "valid_from": now}
+    columns = {name: [_as_stored(name, each[name]) for each in definitions] for name in definitions[0]}
+    ids = db.insert(Job, columns, stamp | origin)
+    db.query(_open_versions(ids))
+    bookmarks.place([{"id": pk, **each} for pk, each in zip(ids, definitions, strict=True)], now)
     return ids
 
 
@@ -43,53 +53,57 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
     now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
     ids = [job.pk for job, _ in changes]
     # The save() of an outdated copy takes a job's row back to an earlier number, so the history counts.
-    history = JobVersion.objects.filter(job__in=db.listed(ids)).values_list("job")
-    newest = {pk: latest for pk, *latest in history.annotate(Max("version"), Max("valid_from"))}
-    rows = []
-    for job, columns in changes:
-        row = {name: getattr(job, name) for name in fields.NAMES} | columns
-        version, began = newest.get(job.pk, (job.version, job.valid_from))
-        rows.append({"id": job.pk, **row, **stamp, "version": version + 1, "valid_from": after(began, now)})
-    db.update_rows(Job, [_as_stored(row) for row in rows])
-    closed = db.query(
-        f"""UPDATE {_VERSIONS} SET valid_to = job.valid_from FROM {_JOBS} AS job
-            WHERE job.id {db.among(ids)} AND job_id = job.id AND valid_to IS NULL
-            RETURNING job_id, {_VERSIONS}.version, {_VERSIONS}.schedule, {_VERSIONS}.is_active"""
+    newest = db.query(
+        f"""SELECT job_id, valid_from, version, schedule, is_active FROM {_VERSIONS} AS v
+            WHERE job_id {db.among(ids)}
+              AND version = (SELECT max(version) FROM {_VERSIONS} WHERE job_id = v.job_id)"""
     )
-    _open_versions(ids)
-    bookmarks.place(ids, now, {job_id: bookmarks.Timing(*timing) for job_id, *timing in closed})
+    began = {job_id: db.to_datetime(valid_from) for job_id, valid_from, *_ in newest}
+    earlier = {job_id: bookmarks.Timing(*timing) for job_id, _, *timing in newest}
+    revised, rows = [], []
+    for job, columns in changes:
+        definition = {name: getattr(job, name) for name in fields.NAMES} | columns
+        revised.append({"id": job.pk, "uuid": job.uuid, "tenant_id": job.tenant_id, **definition})
+        version = earlier[job.pk].version if job.pk in earlier else job.version
+        period = {"version": version + 1, "valid_from": _after(began.get(job.pk, job.valid_from), now)}
+        stored = {name: _as_stored(name, value) for name, value in definition.items()}
+        rows.append({"id": job.pk, **stored, **stamp, **period})
+    db.update_rows(Job, rows)
+    db.script((_close_versions(ids, at="valid_from"), _open_versions(ids)))
+    bookmarks.place(revised, now, earlier)
 
 
-def after(began: datetime, now: datetime) -> datetime:
-    """When a version ends: later than it began whatever the clock."""
-    return max(now, began + timedelta(microseconds=1))
-
-
-def is_on_record() -> Exists:
-    """Whether a job's row is its current version. Someone may have changed it with update() or with SQL."""
-    same = Q(**{name: OuterRef(name) for name in fields.NAMES if name != "party_id"})
-    same &= Q(party_id=OuterRef("party_id")) | Q(IsNull(OuterRef("party_id"), True), party_id=None)
-    current = JobVersion.objects.filter(job=OuterRef("pk"), version=OuterRef("version"), valid_to=None)
-    return Exists(current.filter(same))
+def end(jobs: Sequence[Job]) -> None:
+    """Delete jobs, which the caller has locked, and keep their history."""
+    ids, now = [job.pk for job in jobs], db.now()
+    db.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
+    db.query(_close_versions(ids, at="deleted_at"))
+    bookmarks.of(*ids).delete()
 
 
 def record_external_changes(jobs: JobQuerySet) -> None:
     """Make a version of each change that bypassed `revise`."""
     with db.transaction():
-        changed = jobs.filter(~is_on_record()).select_for_update(skip_locked=True, no_key=True)
+        changed = jobs.filter(~ON_RECORD).select_for_update(skip_locked=True, no_key=True)
         revise([(job, {}) for job in changed], fields.Audit(reason=ChangeReason.EXTERNAL))
 
 
-def _open_versions(ids: Sequence[int]) -> None:
-    db.query(
-        f"""INSERT INTO {_VERSIONS} (job_id, {_REVISION})
-            SELECT id, {_REVISION} FROM {_JOBS} WHERE id {db.among(ids)}"""
-    )
+def _after(began: datetime, now: datetime) -> datetime:
+    """When a version ends: later than it began whatever the clock."""
+    return max(now, began + timedelta(microseconds=1))
 
 
-def _as_stored(row: Mapping[str, Any]) -> Columns:
-    stored = {name: as_json(value) if name in _JSON_COLUMNS else value for name, value in row.items()}
-    for name in ("uuid", "party_id"):
-        if isinstance(stored.get(name), UUID):
-            stored[name] = Job._meta.get_field(name).get_db_prep_value(stored[name], connection)  # type: ignore[union-attr]
-    return stored
+def _open_versions(ids: Sequence[int]) -> str:
+    return f"""INSERT INTO {_VERSIONS} (job_id, {_REVISION})
+               SELECT id, {_REVISION} FROM {_JOBS} WHERE id {db.among(ids)}"""
+
+
+def _close_versions(ids: Sequence[int], at: str) -> str:
+    return f"""UPDATE {_VERSIONS} SET valid_to = (SELECT job.{at} FROM {_JOBS} AS job WHERE job.id = job_id)
+               WHERE job_id {db.among(ids)} AND valid_to IS NULL"""
+
+
+def _as_stored(name: str, value: Any) -> Any:
+    if name in _JSON_COLUMNS:
+        return as_json(value)
+    return value.hex if isinstance(value, UUID) else value

@@ -179,6 +179,30 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="StepEnding",
+            fields=[
+                ("run_id", models.BigIntegerField(primary_key=True, serialize=False)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("due", "Due"),
+                            ("running", "Running"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                            ("skipped", "Skipped"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                ("started_at", models.DateTimeField(blank=True, null=True)),
+                ("duration", models.FloatField()),
+                ("exit_code", models.IntegerField(blank=True, null=True)),
+                ("error", models.TextField(blank=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Suspension",
             fields=[
                 (
@@ -728,6 +752,7 @@ class Migration(migrations.Migration):
                             ("overlap", "An earlier run was still going"),
                             ("suspended", "The scheduler was suspended"),
                             ("inactive", "The job was switched off while the run waited"),
+                            ("error", "An error kept the job from firing"),
                         ],
                         db_default="",
                         max_length=10,
@@ -757,6 +782,7 @@ class Migration(migrations.Migration):
                 ("exit_code", models.IntegerField(blank=True, null=True)),
                 ("error", models.TextField(blank=True, db_default="")),
                 ("cancel_requested", models.BooleanField(db_default=False)),
+                ("was_resumed", models.BooleanField(db_default=False)),
                 ("overrun_reported", models.BooleanField(db_default=False)),
                 (
                     "counted_duration",

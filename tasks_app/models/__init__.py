@@ -8,7 +8,7 @@ if not apps.apps_ready:
     raise NotSetUp
 
 from tasks_app.models.agents import AgentCursor
-from tasks_app.models.job_runs import JobRun
+from tasks_app.models.job_runs import JobRun, StepEnding
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.runs import RunStatus, TaskRun
@@ -32,6 +32,7 @@ __all__ = [
     "Queue",
     "RecurrentTask",
     "RunStatus",
+    "StepEnding",
     "Suspension",
     "TaskRun",
     "Tenant",

@@ -19,10 +19,12 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
         return self.filter(UNFINISHED)
 
     def abandoned(self) -> Self:
-        """Runs that are under way, yet have no task."""
+        """Runs that are under way, yet have neither a task nor its ending."""
         owned = Q(owner_kind=JOB, owner_id=OuterRef("pk"))
         due, later = WorkerTask.objects.filter(owned), FutureTask.objects.filter(owned)
-        return self.unfinished().filter(~Exists(due), ~Exists(later), status=JobRun.Status.RUNNING)
+        ended = StepEnding.objects.filter(run_id=OuterRef("pk"))
+        under_way = self.unfinished().filter(status=JobRun.Status.RUNNING)
+        return under_way.filter(~Exists(due), ~Exists(later), ~Exists(ended))
 
     def with_progress(self) -> Self:
         """Annotate `has_begun`, which is false while the first step still waits for a worker."""
@@ -50,6 +52,7 @@ class JobRun(models.Model):
         OVERLAP = "overlap", "An earlier run was still going"
         SUSPENDED = "suspended", "The scheduler was suspended"
         INACTIVE = "inactive", "The job was switched off while the run waited"
+        ERROR = "error", "An error kept the job from firing"
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="runs", db_index=False)
     version = models.PositiveIntegerField()
@@ -69,6 +72,7 @@ class JobRun(models.Model):
     exit_code = models.IntegerField(null=True, blank=True)
     error = models.TextField(db_default="", blank=True)
     cancel_requested = models.BooleanField(db_default=False)
+    was_resumed = models.BooleanField(db_default=False)
     overrun_reported = models.BooleanField(db_default=False)
     counted_duration = models.FloatField(null=True, blank=True, help_text="Its share of the job's counters.")
 
@@ -102,3 +106,17 @@ class JobRun(models.Model):
     def step_runs(self) -> models.QuerySet[TaskRun]:
         """Every finished attempt at its steps, in order. `owner_step` says which step."""
         return TaskRun.objects.filter(owner_kind=JOB, owner_id=self.pk).order_by("id")
+
+
+class StepEnding(models.Model):
+    """How the current step of a run ended. It is stored only while somebody else has the job locked."""
+
+    run_id = models.BigIntegerField(primary_key=True)
+    status = models.CharField(max_length=10, choices=JobRun.Status)
+    started_at = models.DateTimeField(null=True, blank=True)
+    duration = models.FloatField()
+    exit_code = models.IntegerField(null=True, blank=True)
+    error = models.TextField(blank=True)
+
+    def __str__(self) -> str:
+        return f"A step of run {self.run_id} has {self.status}"

@@ -133,6 +133,7 @@ class Job(Revision):
     with_deleted = JobQuerySet.as_manager()
 
     next_run_at: datetime | None  # From `with_next_run`.
+    on_record = False  # Whether the row is known to be its current version. See `versions.ON_RECORD`.
 
     class Meta:
         constraints = [

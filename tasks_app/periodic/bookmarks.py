@@ -10,6 +10,7 @@ from django.db.models.functions import Now
 from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
 from tasks_app.engine import db
+from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.models import RecurrentTask
 from tasks_app.periodic import timing
 from tasks_app.periodic.rows import Row, read
@@ -65,8 +66,8 @@ def review(after_id: int) -> int:
     names = {row_id: name for row_id, name, _, _ in found}
     times = {row_id: (last, following) for row_id, _, last, following in found}
 
-    if missing := [_new_bookmark(row) for row in page if row.pk not in times]:
-        RecurrentTask.objects.bulk_create(missing, ignore_conflicts=True)
+    if missing := [row for row in page if row.pk not in times]:
+        _mark(missing)
     marked = [row for row in page if row.pk in times]
     if wrong := [row.pk for row in marked if not _is_right(row, *times[row.pk])]:
         ours.filter(owner_id__in=db.listed(wrong)).update(next_execution_time=Now())
@@ -81,9 +82,16 @@ def review(after_id: int) -> int:
     return last_id
 
 
-def _new_bookmark(row: Row) -> RecurrentTask:
-    return RecurrentTask(
-        type="PeriodicTask", name=_label(row), owner_kind=KIND, owner_id=row.pk, next_execution_time=Now()
+def _mark(rows: list[Row]) -> None:
+    """Give the rows bookmarks that are due, unless another beat has just done so."""
+    given, parameters = db.select_values(
+        {"owner_id": ("bigint", [row.pk for row in rows]), "name": ("text", [_label(row) for row in rows])},
+        {"owner_kind": ("text", KIND), "type": ("text", "PeriodicTask")},
+    )
+    db.query(
+        f"""INSERT INTO {BOOKMARKS} (owner_id, name, owner_kind, type, next_execution_time)
+            SELECT *, {db.dialect().now} FROM ({given}) AS new WHERE true ON CONFLICT DO NOTHING""",
+        **parameters,
     )
 
 

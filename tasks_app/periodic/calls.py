@@ -58,7 +58,7 @@ class Caller:
         self._now = now
         self._workers = list(Worker.objects.alive())
         self._routers_read_arguments = not all(type(each) is MapRoute for each in app.amqp.router.routes)
-        self._known = cache(_known)
+        self._known, self._queue, self._priority = cache(_known), cache(belfry_queue), cache(belfry_priority)
         self._options = cache(TaskOptions.replace)
         self._routes: dict[tuple[Any, ...], dict[str, Any] | None] = {}
 
@@ -82,8 +82,8 @@ class Caller:
             if chosen := self._route(row, known, args, kwargs):
                 return known, payloads.encode(message_data(args, kwargs, headers)), chosen
         elif known:
-            priority = known.options.priority if row.priority is None else belfry_priority(row.priority)
-            chosen = {"queue": belfry_queue(row.queue or known.options.queue), "priority": priority}
+            priority = known.options.priority if row.priority is None else self._priority(row.priority)
+            chosen = {"queue": self._queue(row.queue or known.options.queue), "priority": priority}
             return known, known.encode(untagged(known.name_arguments(args, kwargs))), chosen
         options = {**routing_of(row), "headers": headers, **(tagged({"expires": expires}) if expires else {})}
         message = {"task": row.task, "args": args, "kwargs": kwargs, "options": options}

@@ -19,21 +19,21 @@ LOOK_AGAIN = timedelta(seconds=1)
 @recurrence.source(KIND)
 def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
     wanted = PeriodicTask.objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
-    existing = set(wanted.values_list("id", flat=True))
     # Somebody's open transaction may hold a row, and beat must not wait for it.
     free = {row.pk: row for row in read(wanted.select_for_update(skip_locked=True))}
-    before = {row.pk: _progress(row) for row in free.values()}
+    missing = [bookmark.owner_id for bookmark in bookmarks if bookmark.owner_id not in free]
+    held = set(PeriodicTask.objects.filter(id__in=missing).values_list("id", flat=True))
+    before = [_progress(row) for row in free.values()]
     caller = calls.Caller(tick.now)
     moves = []
     for bookmark in bookmarks:
         if row := free.get(bookmark.owner_id):
             moves.append(_move(row, bookmark, tick, caller))
         else:
-            again = tick.now + LOOK_AGAIN if bookmark.owner_id in existing else None
+            again = tick.now + LOOK_AGAIN if bookmark.owner_id in held else None
             moves.append(Move(bookmark, bookmark.last_execution_time, again))
-    db.update_rows(
-        PeriodicTask, [_progress(row) for row in free.values() if _progress(row) != before[row.pk]]
-    )
+    after = map(_progress, free.values())
+    db.update_rows(PeriodicTask, [new for old, new in zip(before, after, strict=True) if new != old])
     return moves
 
 

@@ -80,6 +80,7 @@ def _crontab(zone: tzinfo, *fields: str) -> Callable[[datetime], datetime | None
     words = ("*" if len(chosen) == size else ",".join(map(str, sorted(chosen))) for chosen, size in sets)
     on_any_weekday = Cron(f"{' '.join(words)} *", tz=zone)
 
+    @lru_cache(maxsize=2)  # Rows that fire together have the same last run, and then the same next one.
     def after(moment: datetime) -> datetime | None:
         while slot := on_any_weekday.next_after(moment):
             day = slot.astimezone(zone).date()

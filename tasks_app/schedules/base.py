@@ -53,6 +53,10 @@ class Schedule(ABC):
         as_period(start, stop)
         return 0
 
+    def has_ended(self, moment: datetime) -> bool:
+        """Whether the moment lies after the `end` that the schedule was given."""
+        return False
+
     def with_default_zone(self, name: str) -> Self:
         """This schedule, in the named zone unless it has its own."""
         return self

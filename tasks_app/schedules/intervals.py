@@ -73,6 +73,9 @@ class Once(Timed):
         # A grid that ends where it starts has one point, whatever its step.
         return Grid(resolve(self.at, zone), timedelta(days=1))
 
+    def has_ended(self, moment: datetime) -> bool:
+        return False  # It was given no end, so its slot can always catch up.
+
     def _words(self) -> str:
         return "Once"
 

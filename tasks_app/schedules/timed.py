@@ -45,6 +45,9 @@ class Timed(Schedule):
         low, high = max(low, first - TICK), min(high, last)
         return self._series(zone).count(low, high) if low < high else 0
 
+    def has_ended(self, moment: datetime) -> bool:
+        return self.end is not None and resolve(self.end, self._zone(moment)) < as_instant(moment)
+
     def with_default_zone(self, name: str) -> Self:
         zone: dict[str, Any] = {"tz": name}
         return self if self.tz else replace(self, **zone)

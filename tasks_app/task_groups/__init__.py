@@ -56,15 +56,16 @@ __all__ = [
 class TaskQueue:
     def get_task_groups(self) -> list[TaskGroup]:
         """The jobs that were committed as groups, by name."""
-        candidates = Job.objects.filter(tenant=None).exclude(metadata={}).order_by("name")
+        candidates = Job.objects.filter(tenant=None, metadata__contains=KEY).order_by("name")
         return [TaskGroup(job) for job in candidates if KEY in job.metadata]
 
     def get_task_group(self, name: str) -> TaskGroup | None:
         """Any system job can be read as a group."""
         try:
-            return TaskGroup(jobs.get(name))
+            job = jobs.get(name)
         except NotFound:
             return None
+        return TaskGroup(job) if job.tenant_id is None else None
 
 
 def new_task_group() -> TaskGroup:

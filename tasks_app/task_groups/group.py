@@ -55,7 +55,7 @@ class TaskGroup(Properties):
         self._job, self._uuid = job, job.uuid if job else uuid4()
         self.name, self._enabled = (job.name, job.is_active) if job else ("", True)
         self._tasks = [GroupTask.of(jobs.Step.from_json(step)) for step in job.steps] if job else []
-        stored = job.metadata.get(KEY, {}) | properties_of(_schedule_of(job)) if job else {}
+        stored = job.metadata.get(KEY, {}) | properties_of(bookmarks.schedule_of(job)) if job else {}
         self._timing = Timing(**stored)
         for name in Timing.__struct_fields__:
             setattr(self, name, getattr(self._timing, name))
@@ -128,21 +128,16 @@ class TaskGroup(Properties):
             return False
         with db.transaction():
             job, now = definitions.lock(self._job), db.now()
-            schedule = _schedule_of(job)
-            end = properties_of(schedule).get("end_date")
-            if (
-                not job.is_active
-                or job.runs.unfinished().exists()
-                or (end and end < (milliseconds(now) or 0))
-            ):
+            schedule = bookmarks.schedule_of(job)
+            if not job.is_active or schedule.has_ended(now) or job.runs.unfinished().exists():
                 return False
             if occurrence := schedule.previous(now):
                 bookmarks.rewind(job, occurrence)
-            return any(move.tasks for move in recurrence.fire_due(bookmarks.of(job)))
+            return any(move.tasks for move in recurrence.fire_due(bookmarks.of(job.pk)))
 
     def execute_if_autorun(self) -> None:
         job = jobs.get(self._job) if self._job else None
-        if job and job.is_active and isinstance(_schedule_of(job), Autorun):
+        if job and job.is_active and isinstance(bookmarks.schedule_of(job), Autorun):
             jobs.run(job, trigger=JobRun.Trigger.AUTORUN)
 
     def wait(self, timeout: float | None = None) -> JobRun:
@@ -164,7 +159,7 @@ class TaskGroup(Properties):
 
     def _schedule(self) -> Schedule:
         """The stored one, whatever its kind, until a scheduling property changes."""
-        timing, stored = Timing.of(self), _schedule_of(self._job) if self._job else None
+        timing, stored = Timing.of(self), bookmarks.schedule_of(self._job) if self._job else None
         if stored and timing == self._timing:
             return stored
         return timing.schedule(getattr(stored, "tz", None) or settings.TIME_ZONE)
@@ -177,10 +172,6 @@ class TaskGroup(Properties):
             .order_by("id")
             .last()
         )
-
-
-def _schedule_of(job: Job) -> Schedule:
-    return bookmarks.schedule_from(payloads.encode(job.schedule))
 
 
 def _as_properties(timing: Timing) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from tasks_app import jobs
 from tasks_app.engine import recurrence
-from tasks_app.jobs import firing, reporting, service
+from tasks_app.jobs import firing, reporting, service, slots
 from tasks_app.models import Job, JobRun, RecurrentTask, Suspension, WorkerTask
 from tasks_app.schedules import Cron, Every, Once
 from tests.support.jobs import STEPS, history, utc, work
@@ -232,6 +232,31 @@ def test_a_slot_that_the_database_refuses_is_on_record_and_stops_no_other(clock)
 
     assert history(sound) == history(broken) == ["12:01 running"]
     assert "could not fire" in broken.runs.get(status="failed").error
+
+
+def test_an_error_in_firing_costs_only_the_slots_that_were_due_and_they_are_on_record(clock, monkeypatch):
+    job = jobs.define("job", schedule=Every("20s"), steps=STEPS)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(slots, "plan", None)
+        clock.fire_at("12:01:00")
+        clock.fire_at("12:01:20")
+    clock.fire_at("12:01:40")
+
+    assert history(job) == ["12:00-12:01 error x3", "12:01 running"]
+    assert job.runs.filter(status="failed").count() == 2
+
+
+def test_a_fault_that_cannot_be_put_on_record_stops_no_other_job(clock, monkeypatch):
+    monkeypatch.setattr(reporting, "fault", None)
+    broken = minutely("broken", overlap="allow")
+    clock.fire_at("12:01")
+    sound = minutely("sound")
+    RecurrentTask.objects.update(next_execution_time=clock.now)
+
+    recurrence.fire_due()
+
+    assert (history(sound), jobs.get(broken).next_run_at) == (["12:01 running"], utc("2027-01-04 12:02"))
 
 
 def test_firing_takes_as_many_queries_for_many_jobs_as_for_one(clock):

@@ -1,8 +1,10 @@
 """A run, from step to step."""
 
+from functools import partial
+
 import pytest
 
-from tasks_app import WaitTimeout, jobs
+from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
 from tasks_app.models import Job, WorkerTask
@@ -162,3 +164,57 @@ def test_a_resumed_run_that_waits_does_not_stand_in_for_a_new_one(transactional_
     requested = jobs.run(job)
 
     assert (requested.pk != failed.pk, requested.step) == (True, 0)
+
+
+def test_a_resumed_run_that_never_began_keeps_its_version_while_it_waits():
+    job = jobs.define("job", steps=marks("old"))
+    cancelled = jobs.run(job)
+    jobs.cancel(cancelled)
+    jobs.run(jobs.update(job, steps=marks("new")))
+
+    jobs.resume(cancelled)
+    work()
+
+    assert started() == ["new", "old"]
+
+
+def test_a_run_keeps_to_its_version_when_steps_are_dropped_directly():
+    jobs.run(jobs.define("job", steps=marks("a", "b")))
+    Job.objects.update(steps=[step.to_json() for step in marks("c")])
+
+    work()
+
+    assert started() == ["a", "b"]
+
+
+def test_damaged_steps_fail_the_run_that_meets_them_and_no_other():
+    job = jobs.define("job", steps=STEPS)
+    sound, waiting = jobs.run(job), jobs.run(job)
+    Job.objects.update(steps=[])
+    service.review(0)
+
+    work()
+
+    assert [jobs.get_run(run).status for run in (sound, waiting)] == ["succeeded", "failed"]
+    assert "steps are damaged" in jobs.run(job).error
+
+
+@pytest.mark.once
+def test_references_are_taken_as_text_and_refused_with_the_cause():
+    job = jobs.define("job", steps=STEPS)
+    run = jobs.run(f" {str(job.uuid).upper()} ")
+    assert (jobs.get_run(str(run.pk)), jobs.statuses(Job.objects.all())) == (run, {job.pk: "due"})
+    namesake = jobs.define(str(job.uuid), steps=STEPS)
+    assert (jobs.get(str(job.uuid)), jobs.get(job.uuid)) == (namesake, job)
+
+    for wrong in "last", None, True, 1.5, job:
+        for action in jobs.get_run, jobs.wait, jobs.cancel, jobs.resume, partial(jobs.restore, job):
+            with pytest.raises(InvalidInput, match="whole number"):
+                action(wrong)
+    for wrong in None, True, run:
+        with pytest.raises(InvalidInput, match="its name, its id or its UUID"):
+            jobs.get(wrong)
+    with pytest.raises(InvalidInput, match="number of seconds"):
+        jobs.wait(run, "5s")
+    with pytest.raises(InvalidInput, match="trigger"):
+        jobs.run(job, trigger="whim")

@@ -33,3 +33,14 @@ def test_a_change_of_the_party_alone_makes_a_version(clock):
         service.review(0)
 
     assert [each.party_id for each in job.versions.order_by("version")] == [None, party, None]
+
+
+def test_saving_an_outdated_copy_of_a_deleted_job_brings_it_back(clock):
+    outdated = jobs.define("job", schedule="0 13 * * *", steps=STEPS)
+    jobs.delete(jobs.update("job", description="Second."))
+    clock.advance(seconds=1)
+    outdated.save()
+
+    service.review(0)
+
+    assert (jobs.get("job").version, jobs.get("job").next_run_at.hour) == (3, 13)

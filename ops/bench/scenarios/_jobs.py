@@ -14,7 +14,7 @@ from tasks_app.engine.drain import Drainer
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
 from tasks_app.periodic import bookmarks
-from tasks_app.schedules import Calendar, Cron
+from tasks_app.schedules import Calendar, Cron, Schedule
 
 from ..sizes import milliseconds
 from ..systems.belfry_app import tasks
@@ -53,11 +53,11 @@ def _all_jobs(size: int) -> Timings:
     yield "define all", milliseconds(partial(define_all, "First."))
     yield "define all, unchanged", milliseconds(partial(define_all, "First."))
     yield "define all, changed", milliseconds(partial(define_all, "Second."))
-    yield "fire all", _fire_since(DAY + timedelta(hours=1), size)
+    yield "fire all", _fire_slots(1)
     drainer = Drainer("bench")
     yield "carry out a run", milliseconds(partial(drainer.run_batch, "default"), min(size, 3 * REPEATS))
     JobRun.objects.update(slot=None)  # So that the same slots can fire again.
-    yield "fire all, late and overlapping", _fire_since(3 * DAY, size)
+    yield "fire all, late and overlapping", _fire_slots(3)
     yield "statuses of all", milliseconds(lambda: jobs.statuses(Job.objects.with_next_run()))
 
 
@@ -146,9 +146,15 @@ def _each(operation: Callable[[int], object]) -> float:
     return milliseconds(lambda: operation(next(numbers)), REPEATS)
 
 
-def _fire_since(absence: timedelta, size: int) -> float:
-    RecurrentTask.objects.update(next_execution_time=db.now() - absence)
+def _fire_slots(count: int) -> float:
+    """Make every job due with its last few slots, and time the firing."""
+    now, schedules = db.now(), dict(Job.objects.values_list("id", "schedule"))
+    rows = [
+        {"id": pk, "next_execution_time": Schedule.from_json(schedules[job_id]).past(now, count)[-1]}
+        for pk, job_id in RecurrentTask.objects.values_list("id", "owner_id")
+    ]
+    db.update_rows(RecurrentTask, rows)
     duration = milliseconds(recurrence.fire_all_due)
-    if (fired := JobRun.objects.exclude(slot=None).values("job").distinct().count()) != size:
-        raise RuntimeError(f"Of {size:,} jobs, {fired:,} have fired.")
+    if (fired := JobRun.objects.exclude(slot=None).values("job").distinct().count()) != len(schedules):
+        raise RuntimeError(f"Of {len(schedules):,} jobs, {fired:,} have fired.")
     return duration

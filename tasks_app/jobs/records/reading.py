@@ -1,7 +1,7 @@
 """Reading records: now, at an earlier moment, or version by version. Each read keeps to one tenant."""
 
 from datetime import datetime
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from django.db.models import Model, QuerySet
@@ -11,12 +11,14 @@ from tasks_app.jobs import fields
 from tasks_app.jobs.definitions import TenantReference
 from tasks_app.jobs.records.record import JobRecord, record_of
 from tasks_app.models import Job, JobVersion
+from tasks_app.models.jobs import JobVersionQuerySet
 from tasks_app.schedules.base import as_instant
 
 PAGE_SIZE = 100
 MAX_PAGE_SIZE = 10_000
 
 M = TypeVar("M", bound=Model)
+Revisions = QuerySet[Job] | QuerySet[JobVersion]
 
 
 class Page(NamedTuple):
@@ -26,18 +28,20 @@ class Page(NamedTuple):
 
 def get(job: UUID | str, *, tenant: TenantReference = None, as_of: datetime | None = None) -> JobRecord:
     """Return a record by its id or its name. Raise NotFound."""
-    return _one(find(_current(tenant, as_of), job), f"There is no job {str(job)!r}.")
+    if found := _find(_revisions(tenant, as_of), job):
+        return _record(found)
+    raise NotFound(f"There is no job {str(job)!r}.")
 
 
 def list_jobs(
     *, tenant: TenantReference = None, as_of: datetime | None = None, offset: int = 0, limit: int = PAGE_SIZE
 ) -> Page:
     """Return the records in the order of their names."""
-    return _page(_current(tenant, as_of).order_by("name", "job_id"), offset, limit)
+    return _page(_revisions(tenant, as_of).order_by("name", "id"), offset, limit)
 
 
 def count(*, tenant: TenantReference = None, as_of: datetime | None = None) -> int:
-    return _current(tenant, as_of).count()
+    return _revisions(tenant, as_of).count()
 
 
 def versions(
@@ -48,26 +52,14 @@ def versions(
 
 
 def version(job: UUID | str, number: int, *, tenant: TenantReference = None) -> JobRecord:
-    found = _history(job, tenant).filter(version=fields.version(number) or 0).first()
-    return _one(found, f"The job {str(job)!r} has no version {number}.")
+    if found := _history(job, tenant).filter(version=fields.number("A version", number)).first():
+        return _record(found)
+    raise NotFound(f"The job {str(job)!r} has no version {number}.")
 
 
 def read_all_active() -> list[JobRecord]:
     """Return the active jobs of every tenant and of the system. Never show this to a tenant."""
     return [record_of(job, job) for job in Job.objects.filter(is_active=True).order_by("id").iterator()]
-
-
-def find(among: QuerySet[JobVersion], job: UUID | str) -> JobVersion | None:
-    """Text is a name first, and otherwise an id."""
-    if isinstance(job, UUID):
-        return among.filter(job__uuid=job).first()
-    if named := among.filter(name=fields.checked({"name": job})["name"]).first():
-        return named
-    try:
-        uuid = UUID(job.strip())
-    except ValueError:
-        return None
-    return find(among, uuid)
 
 
 def sliced(rows: QuerySet[M], offset: int, limit: int) -> QuerySet[M]:
@@ -78,32 +70,44 @@ def sliced(rows: QuerySet[M], offset: int, limit: int) -> QuerySet[M]:
     return rows[offset : offset + (limit or PAGE_SIZE)]
 
 
-def _of_tenant(tenant: TenantReference) -> QuerySet[JobVersion]:
+def _revisions(tenant: TenantReference, as_of: datetime | None) -> Revisions:
+    if as_of is None:
+        return Job.objects.filter(tenant=fields.tenant_id(tenant))
+    return _all_versions(tenant).as_of(as_instant(as_of))
+
+
+def _all_versions(tenant: TenantReference) -> JobVersionQuerySet:
     return JobVersion.objects.filter(job__tenant=fields.tenant_id(tenant)).select_related("job")
 
 
-def _current(tenant: TenantReference, as_of: datetime | None) -> QuerySet[JobVersion]:
-    current = (
-        JobVersion.objects.filter(valid_to=None)
-        if as_of is None
-        else JobVersion.objects.as_of(as_instant(as_of))
-    )
-    return _of_tenant(tenant) & current
+def _find(among: Revisions, job: UUID | str) -> Job | JobVersion | None:
+    """Text is a name first, and otherwise an id."""
+    if isinstance(job, UUID):
+        return among.filter(**{"uuid" if among.model is Job else "job__uuid": job}).first()
+    if named := among.filter(name=fields.checked({"name": job})["name"]).first():
+        return named
+    try:
+        uuid = UUID(job.strip())
+    except ValueError:
+        return None
+    return _find(among, uuid)
 
 
-def _history(job: UUID | str, tenant: TenantReference) -> QuerySet[JobVersion]:
-    everything = _of_tenant(tenant)
-    found = find(_current(tenant, None), job) or find(everything.order_by("-valid_from"), job)
+def _history(job: UUID | str, tenant: TenantReference) -> JobVersionQuerySet:
+    everything = _all_versions(tenant)
+    found = _find(_revisions(tenant, None), job) or _find(everything.order_by("-valid_from"), job)
     if found is None:
         raise NotFound(f"There is no job {str(job)!r}.")
-    return everything.filter(job=found.job_id)
+    return everything.filter(job=_job(found))
 
 
-def _page(rows: QuerySet[JobVersion], offset: int, limit: int) -> Page:
-    return Page([record_of(row, row.job) for row in sliced(rows, offset, limit)], rows.count())
+def _page(rows: QuerySet[Any], offset: int, limit: int) -> Page:
+    return Page([_record(row) for row in sliced(rows, offset, limit)], rows.count())
 
 
-def _one(found: JobVersion | None, otherwise: str) -> JobRecord:
-    if found is None:
-        raise NotFound(otherwise)
-    return record_of(found, found.job)
+def _record(revision: Job | JobVersion) -> JobRecord:
+    return record_of(revision, _job(revision))
+
+
+def _job(revision: Job | JobVersion) -> Job:
+    return revision if isinstance(revision, Job) else revision.job

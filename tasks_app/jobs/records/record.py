@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from tasks_app import payloads
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks
 from tasks_app.jobs.steps import SQL, NatsPublish, Step
@@ -103,7 +102,7 @@ def record_of(revision: Revision, job: Job) -> JobRecord:
 def schedule_of(revision: Revision) -> tuple[str, str | None]:
     """A cron expression as it was typed, or any other schedule in words, and its zone."""
     try:
-        schedule = bookmarks.schedule_from(payloads.encode(revision.schedule))
+        schedule = bookmarks.schedule_of(revision)
     except InvalidInput as error:
         return str(error), None
     if isinstance(schedule, Cron) and not (schedule.start or schedule.end):

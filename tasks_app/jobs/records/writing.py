@@ -12,7 +12,7 @@ from django.db import transaction
 from tasks_app import payloads
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.jobs import definitions, fields
+from tasks_app.jobs import definitions, fields, versions
 from tasks_app.jobs.definitions import TenantReference
 from tasks_app.jobs.fields import Audit
 from tasks_app.jobs.records import reading
@@ -123,12 +123,10 @@ def import_shipped(
     with transaction.atomic():
         db.take_write_lock()
         present = Job.objects.filter(tenant=tenant_id, name__in=[each["name"] for each in batch])
-        known = {job.name: job.version for job in present.order_by("id").select_for_update(no_key=True)}
-        deleted = 0
-        if mode == "replace_all":
-            for job in present:
-                definitions.delete(job)
-            deleted, known = len(known), {}
+        locked = list(present.order_by("id").select_for_update(no_key=True))
+        replaced = locked if mode == "replace_all" else []
+        versions.end(replaced)
+        known = {} if replaced else {job.name: job.version for job in locked}
         new = [each for each in batch if each["name"] not in known]
         updates = [
             {name: each[name] for name in ("name", "tenant", "description", "steps", "metadata")}
@@ -137,7 +135,7 @@ def import_shipped(
         ]
         stored = definitions.store(updates + new, Audit(by, ChangeReason.IMPORT), kept=fields.NAMES)
     updated = sum(job.version != known[job.name] for job in stored[: len(updates)])
-    return ImportReport(len(new), updated, len(batch) - len(new) - updated, deleted)
+    return ImportReport(len(new), updated, len(batch) - len(new) - updated, len(replaced))
 
 
 def _as_fields(record: Given) -> Mapping[str, Any]:

@@ -1,0 +1,83 @@
+"""A caller's open transaction that holds a job keeps no worker and no beat waiting."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db import connection, transaction
+
+from tasks_app import jobs
+from tasks_app.jobs import progress, service
+from tasks_app.models import Notification, StepEnding, TaskRun, WorkerTask
+from tests.sample.basics import add, mark
+from tests.sample.resumable import fail_once
+from tests.support import journal
+from tests.support.jobs import STEPS, history, marks, work
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+
+
+def elsewhere(*actions):
+    """Do these on another connection, which must not wait for this one."""
+
+    def act():
+        try:
+            for action in actions:
+                action()
+        finally:
+            connection.close()
+
+    pool = ThreadPoolExecutor(1)
+    pool.submit(act).result(timeout=30)
+    pool.shutdown()
+
+
+@pytest.mark.parametrize("hold", [jobs.run, lambda job: jobs.update(job, steps=STEPS), jobs.delete])
+def test_only_the_job_s_own_next_step_waits_for_the_commit(clock, hold):
+    held = jobs.define("held", schedule="* * * * *", steps=marks("a", "b"), on_crash="rerun")
+    other = jobs.define("other", schedule="* * * * *", steps=STEPS)
+    run, plain = jobs.run(held), add.enqueue(1)
+
+    with transaction.atomic():
+        hold(held)
+        elsewhere(lambda: clock.fire_at("12:01"), work, progress.take_up_endings, lambda: service.review(0))
+        assert (plain.status, history(other)) == ("succeeded", ["12:01 succeeded"])
+        assert (jobs.get_run(run).status, run.step_runs.count()) == ("running", 1)
+    progress.take_up_endings()
+    work()
+
+    assert (jobs.get_run(run).status, run.step_runs.count()) == ("succeeded", 2)
+    assert not StepEnding.objects.exists()
+
+
+def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
+    settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = ["ops@example.com"]
+    job = jobs.define("job", steps=[jobs.Call(fail_once)])
+
+    for count, ending in enumerate(["failed", "succeeded"], start=1):
+        run = jobs.run(job)
+        with transaction.atomic():
+            jobs.update(job, description="Rolled back.")
+            elsewhere(work)
+            transaction.set_rollback(True)
+        progress.take_up_endings()
+
+        ended, job = jobs.get_run(run), jobs.get(job)
+        assert (ended.status, job.last_status, job.run_count) == (ending, ending, count)
+        assert (ended.error, ended.duration) == run.step_runs.values_list("error", "duration").get()
+    assert [each.kind for each in Notification.objects.order_by("id")] == ["failure", "recovery"]
+
+
+def test_a_worker_goes_on_and_a_cancel_holds_however_late_it_commits(cluster):
+    run = jobs.run(jobs.define("job", steps=[jobs.Call(mark, gate="go"), *marks("never")]))
+    plain = add.using(priority=-1).enqueue(1)
+    cluster.worker(concurrency=1)
+    journal.wait_for("start")
+
+    with transaction.atomic():
+        jobs.cancel(run)
+        journal.open_gate("go")
+        wait_until(lambda: plain.status == "succeeded")
+
+    assert jobs.wait(run, 60).status == "cancelled"
+    assert (TaskRun.objects.count(), WorkerTask.objects.count()) == (2, 0)
