@@ -47,6 +47,7 @@ def test_pause_and_resume_keep_to_their_own_tenant(run_step):
         return [jobs.get(job).is_active for job in namesakes]
 
     assert "There is no job 'sync'" in run_step(jobs.Pause("sync"), tenant=empty).error
+    assert "is a tenant's" in run_step(jobs.Pause(str(namesakes[0].uuid))).error
     alone = jobs.Pause("sync").as_task().enqueue(job="sync")
     inline.run_due(Drainer("test"))
     assert "only as a step of a job" in alone.run.error

@@ -29,6 +29,8 @@ class _Switch(Step):
                 f"{type(self).__name__} works only as a step of a job, whose tenant it keeps to."
             )
         target = definitions.get(self.job, tenant=run.job.tenant_id)
+        if target.tenant_id != run.job.tenant_id:
+            raise StepFailed(f"The job {self.job} is a tenant's, and this is a system job.")
         definitions.update(target, is_active=self.activates, comment=f"Switched by the run {run}.")
 
 
