@@ -1,6 +1,6 @@
 """Each job's bookmark, by which a beat finds it when it is due."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -72,7 +72,7 @@ def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int
             new.append({"owner_kind": JOB, "owner_id": job_id, **row})
     skips.record(passed_over, now)
     if newly_labelled:
-        _make_way(newly_labelled, keep=[bookmark.id for bookmark in existing.values()])
+        _make_way(set(newly_labelled), own=existing.keys())
     db.update_rows(RecurrentTask, moved)
     db.insert_rows(RecurrentTask, new)
 
@@ -128,14 +128,12 @@ def _label(job: Mapping[str, Any]) -> tuple[str, str]:
     return OTHER, name
 
 
-def _make_way(labels: Sequence[tuple[str, str]], keep: Sequence[int]) -> None:
+def _make_way(labels: set[tuple[str, str]], own: Collection[int]) -> None:
     """A job takes the place of a bookmark that was made by hand, or left behind, under its type and name."""
-    sql, (kinds, names) = db.dialect(), zip(*labels, strict=True)
-    given, parameters = db.select_values({"type": ("text", kinds), "name": ("text", names)})
-    db.query(
-        f"""DELETE FROM {BOOKMARKS} WHERE (type, name) IN ({given})
-            AND coalesce(owner_kind, %(kind)s) = %(kind)s AND NOT id {sql.among("keep")}""",
-        kind=JOB,
-        keep=sql.number_list(keep),
-        **parameters,
-    )
+    namesakes = RecurrentTask.objects.filter(
+        Q(owner_kind=None) | Q(owner_kind=JOB),
+        type__in={kind for kind, _ in labels},
+        name__in={name for _, name in labels},
+    ).values_list("pk", "owner_id", "type", "name")
+    if taken := [pk for pk, owner, *label in namesakes if owner not in own and tuple(label) in labels]:
+        RecurrentTask.objects.filter(pk__in=db.listed(taken)).delete()
