@@ -3,7 +3,6 @@ import uuid
 
 import django.db.models.deletion
 import django.db.models.functions.datetime
-import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
 
@@ -163,11 +162,15 @@ class Migration(migrations.Migration):
                 ("type", models.CharField(max_length=200, primary_key=True, serialize=False)),
                 (
                     "next_start",
-                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
+                    models.DateTimeField(
+                        default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)
+                    ),
                 ),
                 (
                     "end_of_line",
-                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
+                    models.DateTimeField(
+                        default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)
+                    ),
                 ),
             ],
         ),
@@ -232,9 +235,12 @@ class Migration(migrations.Migration):
                 ("concurrency", models.IntegerField(default=1)),
                 (
                     "queues",
-                    models.JSONField(default=list, help_text="Empty for every queue but other hosts' own."),
+                    models.JSONField(default=list, help_text="Those that it was told to serve, if any."),
                 ),
-                ("excluded_queues", models.JSONField(default=list)),
+                (
+                    "excluded_queues",
+                    models.JSONField(default=list, help_text="Those that it leaves to other workers."),
+                ),
             ],
             options={
                 "abstract": False,
@@ -276,7 +282,12 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(help_text="What will use it.", max_length=200)),
                 ("hint", models.CharField(editable=False, max_length=11, verbose_name="begins with")),
                 ("digest", models.CharField(editable=False, max_length=64, unique=True)),
-                ("created_at", models.DateTimeField(default=django.utils.timezone.now, editable=False)),
+                (
+                    "created_at",
+                    models.DateTimeField(
+                        db_default=django.db.models.functions.datetime.Now(), editable=False
+                    ),
+                ),
                 ("last_used_at", models.DateTimeField(editable=False, null=True)),
                 ("revoked_at", models.DateTimeField(editable=False, null=True)),
                 (

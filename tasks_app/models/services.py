@@ -46,17 +46,18 @@ class Service(models.Model):
 
 class Worker(Service):
     concurrency = models.IntegerField(default=1)
-    queues = models.JSONField(default=list, help_text="Empty for every queue but other hosts' own.")
-    excluded_queues = models.JSONField(default=list)
+    queues = models.JSONField(default=list, help_text="Those that it was told to serve, if any.")
+    excluded_queues = models.JSONField(default=list, help_text="Those that it leaves to other workers.")
 
     def serves(self, queue: str) -> bool:
-        # A workflow's urgent and idle messages go to queues of their own, which belong with the plain one.
-        names = {queue, queue.removesuffix(".high").removesuffix(".low")}
-        if names.intersection(self.excluded_queues):
-            return queue in self.queues and queue not in self.excluded_queues
-        if self.queues:
-            return not names.isdisjoint(self.queues)
-        return not queue.startswith(HOST_QUEUE_PREFIX) or queue == HOST_QUEUE_PREFIX + self.host
+        # A workflow's urgent and idle queues go with the plain one, unless they are named themselves.
+        for name in queue, queue.removesuffix(".high").removesuffix(".low"):
+            if name in self.excluded_queues:
+                return False
+            if name in self.queues:
+                return True
+        is_another_hosts = queue.startswith(HOST_QUEUE_PREFIX) and queue != HOST_QUEUE_PREFIX + self.host
+        return not self.queues and not is_another_hosts
 
 
 class Beat(Service):
