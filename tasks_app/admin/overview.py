@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from django.http import HttpRequest
-from django.utils import timezone
 
-from tasks_app import conf, health, notifications, summaries
+from tasks_app import clock, conf, health, notifications, summaries
 from tasks_app.admin import access, services, traffic, wording
 from tasks_app.admin.columns import list_url
 from tasks_app.admin.lists import COUNT_CAP, capped_count
@@ -49,7 +48,7 @@ class Overview:
         self.is_outsider = access.tenants(request) == []
         self.may_switch = "Queue" in pages and access.may(request, access.OPERATE)
         self.period = "day" if request.GET.get("period") == "day" else "hour"
-        self.now = timezone.now()
+        self.now = clock.now()
         self.since = self.now - timedelta(days=1)
         self.suspension = recurrence.suspension()
         self.flower_url = conf.FLOWER_URL.value if self.is_operator else ""

@@ -7,10 +7,9 @@ from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
-from django.utils import timezone
 from django.utils.html import format_html
 
-from tasks_app import conf
+from tasks_app import clock, conf
 from tasks_app.admin import access, traffic
 from tasks_app.admin.access import BelfryAdmin
 from tasks_app.admin.columns import column, list_url
@@ -31,7 +30,7 @@ class QueueAdmin(BelfryAdmin):
             return self._switch(request)
         if not self.has_view_permission(request):
             raise PermissionDenied
-        since = timezone.now() - timedelta(days=1)
+        since = clock.now() - timedelta(days=1)
         context = {
             "title": "Queues",
             "queues": traffic.queue_states(since),
@@ -74,7 +73,7 @@ def _flip(switch: str | None, queue: str, user: Any) -> tuple[Any, str]:
 
 
 def state(service: Worker | Beat) -> str:
-    silence = (timezone.now() - service.last_seen).total_seconds()
+    silence = (clock.now() - service.last_seen).total_seconds()
     return badge("alive" if silence <= conf.LOCK_TIMEOUT.value else "silent")
 
 

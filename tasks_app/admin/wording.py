@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 from django.utils import timezone
 from django.utils.text import camel_case_to_spaces, capfirst
 
+from tasks_app import clock
 from tasks_app.admin.diagnosis import stored_steps
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs.steps.base import Step, kinds
@@ -32,7 +33,7 @@ def schedule(stored: Any) -> str:
 def next_times(stored: Any) -> list[tuple[str, datetime]]:
     """The coming slots, each also as it reads in the schedule's own zone."""
     try:
-        slots = Schedule.from_json(stored).upcoming(timezone.now(), TIMES_PREVIEWED)
+        slots = Schedule.from_json(stored).upcoming(clock.now(), TIMES_PREVIEWED)
     except BelfryError:
         return []
     zone = ZoneInfo(stored["tz"]) if stored.get("tz") else timezone.get_current_timezone()

@@ -9,7 +9,6 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models.functions import Now
-from django.utils import timezone
 
 from tasks_app.exceptions import InvalidInput
 from tasks_app.options import MAX_LABEL_LENGTH, checked_label
@@ -34,12 +33,11 @@ class ApiTokenQuerySet(models.QuerySet["ApiToken"]):
 
     def owner_of(self, secret: str) -> Any:
         """Return the active user whose valid token this is, or None."""
-        token = self.valid().select_related("user").filter(digest=_digest(secret)).first()
+        token = self.valid().select_related("user").annotate(now=Now()).filter(digest=_digest(secret)).first()
         if token is None or not token.user.is_active:
             return None
-        now = timezone.now()
-        if token.last_used_at is None or token.last_used_at < now - USE_NOTED_EVERY:
-            self.filter(pk=token.pk).update(last_used_at=now)
+        if token.last_used_at is None or token.last_used_at < token.now - USE_NOTED_EVERY:
+            self.filter(pk=token.pk).update(last_used_at=Now())
         return token.user
 
 
@@ -50,7 +48,7 @@ class ApiToken(models.Model):
     name = models.CharField(max_length=MAX_LABEL_LENGTH, help_text="What will use it.")
     hint = models.CharField("begins with", max_length=HINT_LENGTH, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
-    created_at = models.DateTimeField(default=timezone.now, editable=False)
+    created_at = models.DateTimeField(db_default=Now(), editable=False)
     last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
 

@@ -8,6 +8,7 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
+from tasks_app import clock
 from tasks_app.engine.dialects import as_json
 from tasks_app.masking import masked, masked_text
 from tasks_app.notation import time_with_zone
@@ -34,7 +35,7 @@ def duration(seconds: float | None) -> str:
 
 @register.filter
 def age(moment: datetime | None) -> str:
-    return duration(max(round((timezone.now() - moment).total_seconds()), 1)) if moment else NOTHING
+    return duration(max(round((clock.now() - moment).total_seconds()), 1)) if moment else NOTHING
 
 
 @register.filter
@@ -47,7 +48,7 @@ def when(moment: datetime | None) -> str:
     """How long ago or how soon, with the exact time as its tooltip."""
     if not moment:
         return NOTHING
-    ahead = round((moment - timezone.now()).total_seconds())
+    ahead = round((moment - clock.now()).total_seconds())
     words = "just now" if not ahead else f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead)} ago"
     return format_html('<time datetime="{}" title="{}">{}</time>', moment.isoformat(), exactly(moment), words)
 

@@ -1,5 +1,5 @@
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from html import unescape
 
 import pytest
@@ -10,7 +10,7 @@ from django.utils import timezone
 from tasks_app import jobs, testing
 from tasks_app.admin import lists, traffic
 from tasks_app.engine import queues
-from tasks_app.models import Job, TaskRun, WorkerTask
+from tasks_app.models import Beat, Job, TaskRun, WorkerTask
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, form_of, post, read
@@ -111,6 +111,23 @@ def test_the_overview_counts_by_queue_and_by_minute(admin_client):
     assert "a queue that no worker serves: mail" in read(admin_client, "")
     TaskRun.objects.all().delete()
     assert "Not healthy.</strong> Queue 'mail' is not moving" in read(admin_client, "")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("hours", [-3, 3])
+def test_pages_go_by_the_databases_clock(admin_client, monkeypatch, hours):
+    now = timezone.now()
+    Beat.objects.create(id="here", host="here", pid=1)
+    Beat.objects.create(id="gone", host="gone", pid=1, last_seen=now - timedelta(hours=2))
+    add.enqueue(1)
+    testing.run_due()
+    monkeypatch.setattr(timezone, "now", lambda: datetime.now(UTC) + timedelta(hours=hours))
+
+    beats, overview = read(admin_client, "beat/"), read(admin_client, "")
+
+    assert re.findall(r'class="badge (\w+)', beats) == ["silent", "alive"]
+    assert "2\xa0h ago" in beats
+    assert ">1</a> in the last hour" in overview
 
 
 def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):

@@ -7,8 +7,8 @@ from typing import Any
 from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.utils import timezone
 
+from tasks_app import clock
 from tasks_app.admin.forms.fields import Seconds, refusals_as_errors, show_by_choice
 from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once, Schedule
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
@@ -89,4 +89,4 @@ class ScheduleForm(forms.Form):
         text = self.cleaned_data[name]
         if text == self.initial.get(name):
             return str(self.stored[name])
-        return parse_time(text, now=timezone.now(), tz=zone)
+        return parse_time(text, now=clock.now(), tz=zone)

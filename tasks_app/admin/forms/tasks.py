@@ -7,6 +7,7 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils import timezone
 
+from tasks_app import clock
 from tasks_app.admin import access
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
 from tasks_app.decorator import Task
@@ -101,7 +102,7 @@ class EnqueueForm(CallForm):
     def clean_run_after(self) -> Any:
         text = self.cleaned_data["run_after"]
         with refusals_as_errors():
-            return parse_time(text, now=timezone.now(), tz=timezone.get_current_timezone()) if text else None
+            return parse_time(text, now=clock.now(), tz=timezone.get_current_timezone()) if text else None
 
     def enqueue(self) -> WorkerTask:
         """Store the task, and return a stand-in for its row, which a worker may have taken already."""
