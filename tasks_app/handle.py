@@ -7,7 +7,7 @@ from typing import Generic, TypeVar, overload
 
 from tasks_app.engine import control, doorbell
 from tasks_app.engine.control import TaskStatus
-from tasks_app.exceptions import TaskCancelled, TaskFailed, WaitTimeout, WrongState
+from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
 from tasks_app.models import RunStatus, TaskRun
 
 R = TypeVar("R")
@@ -71,8 +71,14 @@ class TaskHandles(Sequence[TaskHandle[R]]):
         return f"<{len(self)} task handles>"
 
 
+def check_timeout(timeout: object) -> None:
+    if not isinstance(timeout, int | float | None):
+        raise InvalidInput(f"The timeout must be a number of seconds or None, not {timeout!r}.")
+
+
 def wait_for(is_over: Callable[[], bool], timeout: float | None, subject: str) -> None:
     """Ask the database, eagerly at first, until something that workers are doing is over."""
+    check_timeout(timeout)
     began = time.monotonic()
     while not is_over():
         if doorbell.awaits_commit():
