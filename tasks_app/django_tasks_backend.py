@@ -19,7 +19,8 @@ from tasks_app import conf, payloads, registry
 from tasks_app.engine import control
 from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask, enqueue
-from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models import RunStatus, TaskRun, WorkerTask
+from tasks_app.notation import parse_id
 from tasks_app.options import TaskOptions
 
 if TYPE_CHECKING or django.VERSION < (6, 0):
@@ -72,9 +73,9 @@ class BelfryBackend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> Result:
-        if not re.fullmatch(r"[0-9]{1,18}", str(result_id)):
+        if (task_id := parse_id(str(result_id))) is None:
             raise exceptions.TaskResultDoesNotExist(result_id)
-        return _read_result(int(result_id))
+        return _read_result(task_id)
 
 
 class DjangoTaskType(registry.TaskType):
@@ -130,7 +131,12 @@ def _new_result(
 
 
 def _read_result(task_id: int) -> Result:
-    live, runs = _find(task_id)
+    live = control.live_task(task_id)
+    runs = list(TaskRun.objects.filter(task_id=task_id).order_by("id"))
+    if runs and runs[-1].final:
+        live = None  # It has ended between the two looks.
+    elif not live:
+        runs = []  # The record of its end has been purged.
     row = live or (runs[-1] if runs else None)
     task_type = row and registry.lookup(row.type)
     if row is None or not isinstance(task_type, DjangoTaskType):
@@ -167,17 +173,6 @@ def _read_result(task_id: int) -> Result:
     if runs[-1].status == RunStatus.SUCCEEDED:
         return _succeeded(result, runs[-1].result, runs[-1].finished_at)
     return replace(result, status=Status.FAILED, finished_at=runs[-1].finished_at)
-
-
-def _find(task_id: int) -> tuple[WorkerTask | FutureTask | None, list[TaskRun]]:
-    """Return the task's row unless it is over, and its runs. It may move between the looks."""
-    while True:
-        live = WorkerTask.objects.filter(id=task_id).first() or FutureTask.objects.filter(id=task_id).first()
-        runs = list(TaskRun.objects.filter(task_id=task_id).order_by("id"))
-        if runs and runs[-1].final:
-            return None, runs
-        if live or control.status_of(task_id) is control.TaskStatus.UNKNOWN:
-            return live, runs if live else []
 
 
 def _succeeded(result: Result, value: Any, finished_at: datetime) -> Result:
