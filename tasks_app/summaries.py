@@ -8,6 +8,7 @@ from typing import Any, TypedDict, TypeVar
 from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
 
 from tasks_app.engine import db
+from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask
 from tasks_app.models.jobs import JOB
@@ -167,6 +168,8 @@ def _recurrent(
 def _table(
     header: str, if_empty: str, rows: QuerySet[M], limit: int, /, **cells: Callable[[M], str]
 ) -> Table:
+    if not isinstance(limit, int) or not 0 <= limit <= 10**9:
+        raise InvalidInput(f"The limit must be a number of rows, not {limit!r}.")
     shown = list(rows.order_by("id")[:limit])
     return Table(
         header=header,

@@ -20,6 +20,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
 from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
+from tasks_app.options import checked_queue
 
 __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
 
@@ -70,6 +71,10 @@ def run_due(
     `after` first brings the tasks for later that much nearer. If a task has failed for good, this raises
     TaskFailed once all have run, unless `allow_failures` is set.
     """
+    if queue is not None:
+        checked_queue(queue)
+    if not isinstance(after, timedelta | None):
+        raise InvalidInput(f"`after` must be a timedelta, not {after!r}.")
     if after:
         FutureTask.objects.update(execution_time=F("execution_time") - after)
         Pace.objects.update(next_start=F("next_start") - after, end_of_line=F("end_of_line") - after)

@@ -1,8 +1,10 @@
 """Running worker tasks by hand: lock one, show signs of life, and delete it when it is done."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from datetime import timedelta
 
+from django.db import transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
@@ -29,7 +31,8 @@ def task_lock(task_id: int, node_id: int, pid: int) -> bool:
     key = arguments.holder(node_id, pid)
     tasks = WorkerTask.objects.filter(id=arguments.identifier("task_id", task_id), cancelled=False)
     with db.transaction():
-        task = tasks.defer("data").select_for_update().first()
+        # A worker's row is left unlocked, or the worker would wait for the caller's commit.
+        task = tasks.filter(worker=None).defer("data").select_for_update().first()
         if task is None or not (task.lock_key == key if task.lock_token else _take(task, key)):
             return False
     _keys_used[task.pk] = key
@@ -41,11 +44,12 @@ def task_lock_update(task_ids: Collection[int], node_id: int | None = None, pid:
     if not isinstance(task_ids, Collection) or isinstance(task_ids, str | bytes) or not task_ids:
         raise InvalidInput(f"task_ids must be a list of at least one id, not {shown(task_ids)}.")
     ids = [arguments.identifier("A task id", task_id) for task_id in task_ids]
-    by_hand = WorkerTask.objects.filter(RUNNING, id__in=db.listed(ids), worker=None)
-    with db.transaction():
-        holders = by_hand.order_by("id").select_for_update().values_list("id", "lock_key")
-        own = [task_id for task_id, key in holders if _callers_key(task_id, node_id, pid) in (None, key)]
-        by_hand.filter(id__in=db.listed(own)).update(lock_update_time=Now())
+    by_holder = defaultdict(list)
+    for task_id in ids:
+        by_holder[_callers_key(task_id, node_id, pid)].append(task_id)
+    for key, held in by_holder.items():
+        by_hand = WorkerTask.objects.filter(RUNNING, id__in=db.listed(held), worker=None)
+        (by_hand if key is None else by_hand.filter(lock_key=key)).update(lock_update_time=Now())
     return True
 
 
@@ -91,6 +95,7 @@ def task_cleanup() -> bool:
 
 def _take(task: WorkerTask, key: int) -> bool:
     if not limits.has_room(task):
+        transaction.set_rollback(True)  # Or the limit's own lock would be kept until the caller commits.
         return False
     token = claimed.new_token()
     claimed.lock([task.pk], token, key, worker=None)

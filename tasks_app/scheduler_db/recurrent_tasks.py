@@ -1,9 +1,10 @@
 """Recurrent tasks: bookmarks of the last event that was handed out for a type and a name."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.db.models.functions import Now
 from msgspec.structs import replace
 
@@ -46,6 +47,8 @@ def recurrent_task_execute(
     )
     if found.owner_kind:
         raise WrongState(f"The bookmark {found} belongs to a {found.owner_kind}, which has its own schedule.")
+    if found.last_execution_time and found.last_execution_time >= event:
+        return True
     behind = RecurrentTask.objects.filter(pk=found.pk).exclude(last_execution_time__gte=event)
     with db.transaction():
         for bookmark in recurrence.locked(behind, skip_locked=True):
@@ -57,13 +60,12 @@ def recurrent_task_execute(
 
 def recurrent_task_get(task_id: int) -> dict[str, Any]:
     """Return the bookmark, or {} if there is none."""
-    bookmark = _in_use().filter(pk=arguments.identifier("task_id", task_id)).first()
-    return _as_dict(bookmark) if bookmark else {}
+    return next(iter(_described(pk=arguments.identifier("task_id", task_id))), {})
 
 
 def recurrent_task_list(type: str | None = None) -> list[dict[str, Any]]:
     """Return the bookmarks by id: those made by hand, and those of jobs that have a coming slot."""
-    return [_as_dict(bookmark) for bookmark in _in_use().filter(**arguments.of_type(type)).order_by("id")]
+    return _described(**arguments.of_type(type))
 
 
 def recurrent_task_delete(task_id: int) -> bool:
@@ -78,7 +80,11 @@ def recurrent_task_summary(
     """Return a table of the bookmarks of a type that `task_lookup` maps to their cron schedules."""
     if not isinstance(task_lookup, Mapping):
         raise InvalidInput(f"task_lookup must map names to cron schedules, not be {shown(task_lookup)}.")
-    schedules = {checked_label("name", name): five_field_cron(text) for name, text in task_lookup.items()}
+    parsed = cache(five_field_cron)
+    schedules = {
+        checked_label("name", name): parsed(text) if isinstance(text, str) else five_field_cron(text)
+        for name, text in task_lookup.items()
+    }
     return summaries.recurrent(
         checked_label("type", type), checked_label("display type", display_type), schedules
     )
@@ -119,18 +125,21 @@ def _has_room(task: NewTask) -> bool:
     return limit is None or limits.try_admit(task.type, task.name, limit, limits.Scope.DUE_OR_RETRYING)
 
 
-def _in_use() -> QuerySet[RecurrentTask]:
-    return RecurrentTask.objects.filter(Q(owner_kind=None) | Q(next_execution_time__isnull=False))
-
-
-def _as_dict(bookmark: RecurrentTask) -> dict[str, Any]:
-    return {
-        "task_id": bookmark.pk,
-        "name": bookmark.name,
-        "type": bookmark.type,
-        "last_execution_time": time_to_string(bookmark.last_execution_time),
-        "lock_key": 0,
-        "lock_time": "",
-        "create_time": time_to_string(bookmark.create_time),
-        "change_time": time_to_string(bookmark.change_time),
-    }
+def _described(**conditions: object) -> list[dict[str, Any]]:
+    in_use = RecurrentTask.objects.filter(
+        Q(owner_kind=None) | Q(next_execution_time__isnull=False), **conditions
+    )
+    rows = in_use.values_list("id", "name", "type", "last_execution_time", "create_time", "change_time")
+    return [
+        {
+            "task_id": bookmark_id,
+            "name": name,
+            "type": kind,
+            "last_execution_time": time_to_string(executed),
+            "lock_key": 0,
+            "lock_time": "",
+            "create_time": time_to_string(created),
+            "change_time": time_to_string(changed),
+        }
+        for bookmark_id, name, kind, executed, created, changed in rows.order_by("id")
+    ]
