@@ -1,10 +1,19 @@
 """Workflows: a JSON document in the database that passes through named steps.
 
-A `workflow` is declared from `steps`, and followed through a `handle`; `jobqueue` is the same machinery as
-messages and hooks. Both send `messages` as tasks, whose endings `progress` turns into the next task and a
-write to the `store`. What cannot be decided on the spot goes to the `router`.
+The life of a run, in reading order:
+
+    workflow   `start` stores a message as a new run, and asks `progress` for its first step.
+    progress   The moves of a run: advance, wait and end. Saving it and enqueueing what follows is one write.
+    steps      Each step is a task that carries the message. It hands its function a `flow`.
+    endings    In the transaction that settles that task, its verdict becomes the run's next move.
+    router     The tasks for what cannot be decided on the spot: a message from outside, a wait that is over.
+    handle     From the outside: follow a run, send it an event, cancel it, resume it.
+
+Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks`, `logs` and `reporting`.
+`jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
 """
 
+from tasks_app.workflows import endings as endings
 from tasks_app.workflows import router as router
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.handle import WorkflowHandle

@@ -37,7 +37,7 @@ class Flow:
 
     @options.setter
     def options(self, options: dict[str, Any]) -> None:
-        self.message["data"]["options"] = options
+        self.message["data"]["options"] = messages.mapping("The options", options)
 
     @property
     def result(self) -> Any:
@@ -62,7 +62,7 @@ class Flow:
             raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
         wait: dict[str, Any] = {"wait_for": checked_label("event", event)}
         if event_id is not None:
-            wait["event_id"] = checked_label("event id", str(event_id))
+            wait["event_id"] = messages.identity("event id", event_id)
         if deadline is not None:
             moment = checked_moment("The deadline", deadline)
             if isinstance(moment, timedelta):

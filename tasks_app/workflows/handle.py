@@ -1,23 +1,25 @@
 """Following a run from the outside, and what may be done to it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 from django.db.models import QuerySet
 
 from tasks_app import payloads
-from tasks_app.engine import control
+from tasks_app.engine import control, db
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.handle import wait_for
-from tasks_app.models import RunStatus, WorkflowRun
+from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions, checked_label
 from tasks_app.workflows import locks, messages
 from tasks_app.workflows import store as documents
 from tasks_app.workflows.progress import is_awaited, progressing
 from tasks_app.workflows.store import Status
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class WorkflowHandle:
 
     id: str
     store: str = field(default_factory=documents.default)
+
+    def __post_init__(self) -> None:
+        checked_label("name of a store", self.store)
 
     @classmethod
     def of(cls, run: WorkflowRun) -> Self:
@@ -37,12 +42,12 @@ class WorkflowHandle:
 
     @property
     def status(self) -> str:
-        return self.run.status
+        return self._only(list(self._rows().values_list("status", flat=True)))
 
     @property
     def options(self) -> dict[str, Any]:
         """The options as the last finished step left them."""
-        return messages.part(messages.part(self.run.message, "data"), "options")
+        return _options_of(self.run)
 
     def wait(self, timeout: float | None = None) -> Any:
         """Return what the last step returned, or else the options. Raise TaskFailed or WaitTimeout."""
@@ -52,7 +57,7 @@ class WorkflowHandle:
         if run.status != Status.DONE:
             raise TaskFailed(f"{run} failed: {run.error}")
         result = messages.part(run.message, "response").get("result")
-        return self.options if result is None else result
+        return _options_of(run) if result is None else result
 
     def wait_until_over(self, timeout: float | None = None) -> WorkflowRun:
         wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"Job {self.id}")
@@ -68,13 +73,19 @@ class WorkflowHandle:
         """
         checked_label("event", name)
         data = {} if data is None else payloads.decode(payloads.encode(data, "event"))
-        identity = messages.digest(data) if event_id is None else checked_label("event id", str(event_id))
+        identity = messages.digest(data) if event_id is None else messages.identity("event id", event_id)
+        # Locking a run that is at work would keep its step from ending until the caller commits.
+        at_work = self._rows().filter(finished_at=None, waits_for="").only("queue")
+        busy = at_work.first() if db.in_transaction() else None
         with progressing() as progress:
-            run = self._only(documents.for_update(self._rows()))
-            is_done = run.status == Status.DONE
-            if (is_done and not reopen) or run.events.filter(name=name, event_id=identity).exists():
+            run = busy or self._only(progress.lock(self._rows()))
+            is_done = not busy and run.status == Status.DONE
+            event = WorkflowEvent(run=run, name=name, event_id=identity, data=data)
+            if (is_done and not reopen) or not documents.add_event(event):
                 return False
-            event = run.events.create(name=name, event_id=identity, data=data)
+            if busy:
+                progress.wake(run)  # In case it is parked before the event can be seen.
+                return True
             if is_done:
                 run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name, event_id=identity)
                 run.status = Status.PENDING.value
@@ -89,7 +100,7 @@ class WorkflowHandle:
     def resume(self) -> None:
         """Take up a failed or cancelled run at the step where it ended. One that was waiting waits anew."""
         with progressing() as progress:
-            run = self._only(documents.for_update(self._rows()))
+            run = self._only(progress.lock(self._rows()))
             if run.status not in (Status.FAILED, Status.CANCELLED):
                 raise WrongState(f"{run} is {run.status}; only a failed or cancelled one resumes.")
             if holder := locks.holder_of(run):
@@ -106,7 +117,7 @@ class WorkflowHandle:
     def cancel(self) -> bool:
         """End the run, interrupting its step. No later step starts. Return False if it was over already."""
         with progressing() as progress:
-            run = self._only(documents.for_update(self._rows()))
+            run = self._only(progress.lock(self._rows()))
             if run.finished_at:
                 return False
             progress.end(run, Status.CANCELLED)
@@ -117,10 +128,14 @@ class WorkflowHandle:
     def _rows(self) -> QuerySet[WorkflowRun]:
         return documents.named(self.store, self.id)
 
-    def _only(self, found: list[WorkflowRun]) -> WorkflowRun:
+    def _only(self, found: list[T]) -> T:
         if not found:
             raise NotFound(f"There is no workflow run {self.id!r}.")
         return found[0]
+
+
+def _options_of(run: WorkflowRun) -> dict[str, Any]:
+    return messages.part(messages.part(run.message, "data"), "options")
 
 
 def _last_message_again(run: WorkflowRun) -> NewTask:

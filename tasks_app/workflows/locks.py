@@ -10,6 +10,9 @@ import threading
 from datetime import timedelta
 from typing import NamedTuple
 
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
 from tasks_app.engine import claimed, control, db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.models import WorkflowRun
@@ -25,7 +28,7 @@ def holder_of(run: WorkflowRun) -> str | None:
 
 
 class Holder(NamedTuple):
-    """Whoever wants a lock. Each method takes a run that was read for update."""
+    """Whoever wants a lock. A run that it is given must have been read for update."""
 
     name: str
     task: ClaimedTask | None
@@ -45,21 +48,20 @@ class Holder(NamedTuple):
     def take(self, run: WorkflowRun) -> bool:
         if not self.may_write(run):
             return False
-        if self.task:
-            _write(run, task_id=self.task.id)
-        else:
-            _write(run, lessee=self.signature)
+        row = WorkflowRun.objects.filter(pk=run.pk)
+        if self.task is None:
+            run.task_id, run.locked_by = None, self.signature
+            row.update(task_id=None, locked_by=run.locked_by, locked_until=Now() + LEASE)
+        elif run.task_id != self.task.id:
+            run.task_id, run.locked_by = self.task.id, ""
+            row.update(task_id=run.task_id, locked_by="", locked_until=None)
         return True
 
-    def release(self, run: WorkflowRun) -> None:
-        if self.holds(run):
-            _write(run)
+    def release(self, runs: QuerySet[WorkflowRun]) -> None:
+        if self._is_current():
+            ours = runs.filter(task_id=self.task.id) if self.task else runs.filter(locked_by=self.signature)
+            ours.update(task_id=None, locked_by="", locked_until=None)
 
     def _is_current(self) -> bool:
         """False for a process that was given up for dead, and whose task has gone to another."""
         return self.task is None or bool(claimed.held([self.task.id], self.task.token))
-
-
-def _write(run: WorkflowRun, task_id: int | None = None, lessee: str = "") -> None:
-    run.task_id, run.locked_by, run.locked_until = task_id, lessee, db.now() + LEASE if lessee else None
-    run.save(update_fields=["task_id", "locked_by", "locked_until"])

@@ -1,13 +1,17 @@
 """Messages, and how they travel: each is the data of a task, whose result says what is to follow."""
 
 import hashlib
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any
+from uuid import UUID
 
 import msgspec
 
 from tasks_app import payloads
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import NewTask, Owner
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions, checked_label, checked_queue
 
@@ -49,6 +53,14 @@ class Verdict(msgspec.Struct, omit_defaults=True):
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
 
 
+class _Meta(msgspec.Struct):
+    """The keys of `meta` that Belfry computes with."""
+
+    log: list[Any] = []
+    wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**11)] | None = None
+    wait_until: Annotated[float, msgspec.Meta(le=25 * 10**10)] | None = None
+
+
 def part(message: Any, name: str) -> dict[str, Any]:
     """Return a part that should be a mapping, or an empty one in its place."""
     found = message.get(name) if isinstance(message, dict) else None
@@ -57,13 +69,23 @@ def part(message: Any, name: str) -> dict[str, Any]:
 
 def options(message: Message) -> dict[str, Any]:
     """Return the message's own options, to read or change. Absent ones are added."""
-    if not isinstance(data := message.setdefault("data", {}), dict):
-        raise InvalidInput(f"The message's data must be a mapping, not {type(data).__name__}.")
+    data = mapping("The message's data", message.setdefault("data", {}))
     if data.get("options") is None:
         data["options"] = {}
-    if not isinstance(found := data["options"], dict):
-        raise InvalidInput(f"The message's options must be a mapping, not {type(found).__name__}.")
-    return found
+    return mapping("The message's options", data["options"])
+
+
+def mapping(what: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{what} must be a mapping, not {type(value).__name__}.")
+    return value
+
+
+def identity(what: str, value: Any) -> str:
+    """Return a key or an event's id as text. The text of other objects may be the same for two of them."""
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise InvalidInput(f"The {what} must be text, a whole number or a UUID, not {type(value).__name__}.")
+    return checked_label(what, str(value))
 
 
 def job_id(message: Any) -> str | None:
@@ -84,13 +106,11 @@ def command(message: Message) -> str:
 
 def checked(message: Any) -> Message:
     """Return a copy of a message that is fit to be stored."""
-    if not isinstance(message, dict):
-        raise InvalidInput(f"A message must be a mapping, not {type(message).__name__}.")
-    copy: Message = payloads.decode(payloads.encode(message, "message"))
-    if not isinstance(copy.setdefault("meta", {}), dict):
-        raise InvalidInput("The message's meta must be a mapping.")
-    if not isinstance(copy["meta"].get("log", []), list):
-        raise InvalidInput("The message's meta.log must be a list.")
+    copy: Message = payloads.decode(payloads.encode(mapping("A message", message), "message"))
+    try:
+        msgspec.convert(mapping("The message's meta", copy.setdefault("meta", {})), _Meta)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"The message's meta is not valid: {error}.") from None
     if address := copy["meta"].get("reply_to"):
         type_for(checked_queue(address))  # Or the run could never end, since ending sends the answer.
     return copy
@@ -107,7 +127,8 @@ def id_for(message: Message, epoch_seconds: float) -> str:
 
 
 def log_worker(message: Message, worker: str) -> None:
-    log = message["meta"].setdefault("log", [])
+    if not isinstance(log := message["meta"].setdefault("log", []), list):
+        raise InvalidInput("The message's meta.log must be a list.")
     if log[-1:] != [worker]:
         log.append(worker)
 
@@ -141,6 +162,21 @@ def letter(address: str, envelope: Envelope, run_id: int | None, via: str | None
     task_type = type_for(address)
     options = TaskOptions(atomic=task_type == type_for(ROUTER)).replace(queue=via or address)
     return task_for(task_type, envelope, options, run_id)
+
+
+@contextmanager
+def retrying_with_options(task: ClaimedTask) -> Iterator[None]:
+    """The `data` of a step's or a hook's Retry are the options for its next attempt."""
+    try:
+        yield
+    except Retry as retry:
+        if retry.data is not None:
+            if not isinstance(retry.data, Mapping):
+                raise InvalidInput("The data of a Retry must be a mapping of options.") from None
+            envelope = payloads.decode(task.data)
+            envelope["message"]["data"]["options"] = dict(retry.data)
+            retry.data = envelope
+        raise
 
 
 def with_error(message: Any, error: str) -> Message:

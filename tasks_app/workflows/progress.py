@@ -1,42 +1,57 @@
 """Moving runs along. Saving a step's document and enqueueing what follows it is one transaction."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any
 
-import msgspec
 from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
 
-from tasks_app.engine import db, hooks
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
-from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound
-from tasks_app.models import FutureTask, RunStatus, WorkflowEvent, WorkflowRun
+from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions
-from tasks_app.workflows import locks, messages, reporting, steps, store
+from tasks_app.workflows import messages, reporting, steps, store
 from tasks_app.workflows.flow import forget_wait
-from tasks_app.workflows.messages import MESSAGE, ROUTER, Envelope, Verdict
+from tasks_app.workflows.messages import ROUTER, Envelope, Message
 from tasks_app.workflows.store import Status
 
 WAKE = "jobqueue.workflow.wake"
-
-_decode_verdict = msgspec.json.Decoder(Verdict).decode
 
 
 class Progress:
     """Changes to runs that were read for update, gathered so that a batch of them costs a few statements."""
 
     def __init__(self) -> None:
-        self.now = db.now()
         self._changed: dict[int, WorkflowRun] = {}
         self._waiting: list[WorkflowRun] = []
         self._deadlines_met: list[int] = []
         self._tasks: list[tuple[NewTask, WorkflowRun | None]] = []  # Each with the run that it is to hold.
+
+    @cached_property
+    def now(self) -> datetime:
+        """The database's time. `create` and `lock` learn it on the way, which saves a round trip."""
+        return db.now()
+
+    def create(self, store_name: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
+        """Make a run of each message under its id, and return those whose id was not taken."""
+        runs = store.reserve(store_name, messages)
+        for run in runs:
+            self.now = run.created_at
+            self.touch(run)
+        return runs
+
+    def lock(self, wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
+        if runs := store.for_update(wanted.annotate(read_at=Now())):
+            self.now = vars(runs[0])["read_at"]
+        return runs
 
     def touch(self, run: WorkflowRun) -> None:
         self._changed[run.pk] = run
@@ -97,13 +112,13 @@ class Progress:
         if self._deadlines_met:
             # One that is skipped is falling due right now, and will find nothing to do.
             alarms = FutureTask.objects.filter(type=WAKE, owner_id__in=db.listed(self._deadlines_met))
-            free = list(alarms.select_for_update(skip_locked=True).values_list("id", flat=True))
-            FutureTask.objects.filter(id__in=db.listed(free)).delete()
+            FutureTask.objects.filter(id__in=alarms.select_for_update(skip_locked=True).values("id")).delete()
         task_ids = enqueue_all([task for task, _ in self._tasks])
         for (_, run), task_id in zip(self._tasks, task_ids, strict=True):
             if run:
                 run.task_id = task_id
-        store.save(list(self._changed.values()), self.now)
+        if self._changed:
+            store.save(list(self._changed.values()), self.now)
 
     def _set_status(self, run: WorkflowRun, status: Status) -> None:
         self.touch(run)
@@ -155,77 +170,3 @@ def progressing() -> Iterator[Progress]:
         progress = Progress()
         yield progress
         progress.write()
-
-
-@hooks.owner(WORKFLOW)
-@hooks.owner(MESSAGE)
-def _tasks_ended(endings: list[Outcome]) -> None:
-    verdicts = [_decode_verdict(ending.result) if ending.result else None for ending in endings]
-    run_ids = [
-        (verdict and verdict.save_to) or ending.task.owner_id or 0
-        for ending, verdict in zip(endings, verdicts, strict=True)
-    ]
-    runs = {run.pk: run for run in store.for_update(WorkflowRun.objects.filter(pk__in=db.listed(run_ids)))}
-    progress = Progress()
-    for ending, verdict, run_id in zip(endings, verdicts, run_ids, strict=True):
-        run = runs.get(run_id)
-        if run and run.task_id == ending.task.id:
-            run.task_id = None
-            _holder_ended(progress, run, ending, verdict)
-        elif verdict:
-            _pass_on(progress, run, verdict)
-        elif ending.status not in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
-            _failed(progress, run, ending, blame_run=run is not None and not locks.holder_of(run))
-    progress.write()
-
-
-def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict: Verdict | None) -> None:
-    was_cancelled = run.status == Status.CANCELLED
-    if verdict and verdict.save_to:
-        progress.touch(run)
-        run.message = verdict.message
-        if not was_cancelled:
-            reporting.set_status(run, verdict.status, ending.task.type)
-    if was_cancelled:
-        return
-    if ending.status is RunStatus.CANCELLED:
-        if not run.finished_at:
-            progress.end(run, Status.CANCELLED)
-    elif ending.status is not RunStatus.SUCCEEDED:
-        if run.status == Status.DONE and is_step(ending.task):
-            progress.end(run, Status.DONE)
-        _failed(progress, run, ending, blame_run=True)
-    elif run.status == Status.FAILED and verdict and verdict.reply_to == ROUTER:
-        progress.end(run, Status.FAILED)
-    elif verdict and verdict.reply_to == ROUTER and verdict.save_to and not verdict.stopped:
-        progress.advance(run)
-    else:
-        if run.status in WorkflowRun.OVER:
-            if not run.finished_at or is_step(ending.task):
-                progress.end(run, Status(run.status))
-        elif run.meta.get("wait_for") and not _replies(verdict):
-            progress.wait(run)
-        _pass_on(progress, run, verdict)
-
-
-def is_step(task: ClaimedTask) -> bool:
-    """The run of a step is answered when the step ends, whatever status is set before then."""
-    return Envelope.open(task.data).step is not None
-
-
-def _replies(verdict: Verdict | None) -> bool:
-    return bool(verdict and verdict.reply_to and not verdict.stopped)
-
-
-def _pass_on(progress: Progress, run: WorkflowRun | None, verdict: Verdict | None) -> None:
-    if verdict and verdict.reply_to and not verdict.stopped:
-        progress.reply(verdict.reply_to, verdict.message, run)
-
-
-def _failed(progress: Progress, run: WorkflowRun | None, ending: Outcome, *, blame_run: bool) -> None:
-    if run and blame_run and run.status not in (Status.DONE, Status.CANCELLED):
-        run.message["error"] = ending.error
-        progress.end(run, Status.FAILED)
-    envelope = Envelope.open(ending.task.data)
-    if envelope.reply_to and envelope.step is None:
-        progress.reply(envelope.reply_to, messages.with_error(envelope.message, ending.error), run)

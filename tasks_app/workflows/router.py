@@ -29,7 +29,7 @@ def route(**parts: Any) -> dict[str, Any]:
     message, store_name = messages.checked(envelope.message), envelope.store or store.default()
     with progressing() as progress:
         if key := messages.job_id(message):
-            if not (found := store.for_update(store.named(store_name, key))):
+            if not (found := progress.lock(store.named(store_name, key))):
                 raise NotFound(f"There is no job {key!r}.")
             run = _take_up(progress, found[0], message, envelope)
         else:
@@ -43,12 +43,14 @@ def _begin(progress: Progress, store_name: str, message: Message, envelope: Enve
     meta["workflow"] = meta.get("workflow") or messages.part(message, "data").get("command")
     if reply_to := envelope.reply_to or meta.get("reply_to"):
         meta["reply_to"] = reply_to
-    run, is_new = store.create(store_name, key, message)
-    if is_new and meta["workflow"] and not message.get("error"):
-        progress.advance(run)
-    elif is_new:
-        progress.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
-    elif reply_to:
+    for run in progress.create(store_name, {key: message}):
+        if meta["workflow"] and not message.get("error"):
+            progress.advance(run)
+        else:
+            progress.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
+        return run
+    run = store.named(store_name, key).get()
+    if reply_to:
         if not run.finished_at and current_task().attempt <= DUPLICATE_POLLS:
             raise Retry(locks.REQUEUE_DELAY)
         progress.reply(reply_to, reporting.answer(run))
@@ -76,10 +78,11 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, envelope: E
 
 @task(type=WAKE, queue=ROUTER)
 def wake(run_id: int) -> dict[str, Any] | None:
-    """End a wait whose deadline has passed, or whose event came while the job was locked."""
+    """End a wait whose deadline has passed, or whose event came while the run was in other hands."""
     with transaction.atomic():
-        found = store.for_update(WorkflowRun.objects.filter(pk=run_id).exclude(waits_for=""))
-        if not found:
+        found = store.for_update(WorkflowRun.objects.filter(pk=run_id))
+        # Not as a filter, which would pass over a run that is just being parked.
+        if not found or not found[0].waits_for:
             return None
         _lock(run := found[0])
     has_come = any(is_awaited(event, run) for event in run.events.filter(used=False))

@@ -45,7 +45,7 @@ class Step:
 def _check_signature(function: Any) -> None:
     try:
         inspect.signature(function).bind("flow")
-    except TypeError:
+    except (TypeError, ValueError):
         raise InvalidInput(f"A step is a function of one argument, the flow; {function!r} is not.") from None
 
 
@@ -127,10 +127,10 @@ def _as_task(function: StepFunction) -> Callable[..., dict[str, Any]]:
     call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
 
     def run_step(message: Message, step: str, **_: Any) -> dict[str, Any]:
-        flow = Flow(message)
-        with logs.about(flow.meta):
+        flow, task = Flow(message), current_task()
+        with logs.about(flow.meta), messages.retrying_with_options(task):
             messages.respond(message, result=call(flow))
         messages.log_worker(message, step)
-        return Verdict(message, current_task().owner_id, reply_to=ROUTER, stopped=flow.stopped).as_result()
+        return Verdict(message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped).as_result()
 
     return run_step

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict
 
-from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 
 from tasks_app import conf, payloads
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
-from tasks_app.models import WorkflowRun
+from tasks_app.models import WorkflowEvent, WorkflowRun
 from tasks_app.workflows import views
 from tasks_app.workflows.messages import ROUTER, Message
 
@@ -27,6 +26,13 @@ SECTION: conf.Setting[Section] = conf.Setting("SCHEDULER_JOBQUEUE", dict[str, An
 DEFAULT_STORE = "jobqueue"
 
 _ID = re.compile(r"[0-9a-f]{32}")
+_UNSAVED = {
+    "revision": 0,
+    "status": Status.NEW.value,
+    "queue": ROUTER,
+    "updated_at": None,
+    **dict.fromkeys(("workflow", "step", "waits_for", "locked_by"), ""),
+}
 
 
 def default() -> str:
@@ -48,46 +54,33 @@ def for_update(runs: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
     return list(runs.order_by("id").select_for_update(no_key=True))
 
 
-def create_all(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
-    """Store messages under their ids, in the caller's transaction."""
-    now = db.now()
+def reserve(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
+    """Return a new run, yet to be saved, for each id that is free. Among racing callers the index decides."""
+    keys, parameters = db.select_values({"key": ("text", [*messages])}, {"store": ("text", store)})
+    rows = db.query(
+        f"""INSERT INTO {WorkflowRun._meta.db_table} (key, store, status, message)
+            SELECT key, store, '', '' FROM ({keys}) AS wanted WHERE true
+            ON CONFLICT DO NOTHING RETURNING id, key, created_at""",
+        **parameters,
+    )
     runs = []
-    for key, message in messages.items():
-        message["meta"]["id"] = key
-        runs.append(
-            WorkflowRun(
-                key=key,
-                store=store,
-                message=message,
-                status=Status.NEW.value,
-                revision=0,
-                step="",
-                queue=ROUTER,
-                locked_by="",
-                created_at=now,
-            )
-        )
-    rows = [{"key": run.key, "store": store, "created_at": now, **_revise(run, now)} for run in runs]
-    for run, run_id in zip(runs, db.insert_rows(WorkflowRun, rows), strict=True):
-        run.pk = run_id
-    views.update(runs)
+    for run_id, key, created_at in sorted(rows):
+        messages[key]["meta"]["id"] = key
+        own = {"id": run_id, "key": key, "message": messages[key], "created_at": db.to_datetime(created_at)}
+        runs.append(WorkflowRun(store=store, **own, **_UNSAVED))
     return runs
 
 
-def create(store: str, key: str, message: Message) -> tuple[WorkflowRun, bool]:
-    """Return the run with this id, and whether it is new. Among racing callers the unique index decides."""
-    db.take_write_lock()
-    if known := named(store, key).first():
-        return known, False
-    try:
-        with transaction.atomic():
-            return create_all(store, {key: message})[0], True
-    except IntegrityError:
-        return named(store, key).get(), False
+def add_event(event: WorkflowEvent) -> bool:
+    """Store an event, unless its run has had one of that name and id."""
+    statement = f"""INSERT INTO {WorkflowEvent._meta.db_table} (run_id, name, event_id, data)
+                    VALUES (%(run)s, %(name)s, %(id)s, %(data)s) ON CONFLICT DO NOTHING RETURNING id"""
+    data = as_json(event.data)
+    return bool(db.query(statement, run=event.run_id, name=event.name, id=event.event_id, data=data))
 
 
 def save(runs: Sequence[WorkflowRun], now: datetime) -> None:
-    """Write runs that were read `for_update`, as their next revision."""
+    """Write runs that were reserved or read `for_update`, as their next revision."""
     db.update_rows(WorkflowRun, [{"id": run.pk, **_revise(run, now)} for run in runs])
     views.update(runs)
 

@@ -20,6 +20,7 @@ REBUILD_ROWS = 2000
 
 logger = logging.getLogger("belfry")
 _views: dict[str, dict[str, KeyOf]] = {}
+_built: set[tuple[str, str]] = set()
 
 
 def register(store: str, view: str, key_of: KeyOf) -> None:
@@ -30,14 +31,20 @@ def register(store: str, view: str, key_of: KeyOf) -> None:
 
 def find(store: str, view: str, key: Any) -> QuerySet[WorkflowRun]:
     """The runs that a view holds under a key, the oldest first."""
-    if not WorkflowView.objects.filter(store=store, name=view).exists():
-        rebuild(store, view)
-    return WorkflowRun.objects.filter(keys__digest=digest(store, view, key)).order_by("keys__run")
+    try:
+        wanted = digest(store, view, key)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"No view can have this key: {error}.") from None
+    if (store, checked_label("view", view)) not in _built:
+        if not WorkflowView.objects.filter(store=store, name=view).exists():
+            rebuild(store, view)
+        transaction.on_commit(lambda: _built.add((store, view)))
+    return WorkflowRun.objects.filter(keys__digest=wanted).order_by("keys__run")
 
 
 def rebuild(store: str, view: str) -> None:
     """Work out the keys of all stored documents, a few at a time so that their steps can go on."""
-    if view not in _of(store):
+    if checked_label("view", view) not in _of(store):
         hint = did_you_mean(view, _of(store)) or " Declare it with JobQueue.view()."
         raise NotFound(f"There is no view {view!r}.{hint}")
     runs, last = WorkflowRun.objects.filter(store=store).order_by("id").select_for_update(no_key=True), 0
@@ -46,19 +53,20 @@ def rebuild(store: str, view: str) -> None:
             db.take_write_lock()
             if not (chunk := list(runs.filter(id__gt=last)[:REBUILD_ROWS])):
                 break
-            update(chunk)
+            update(chunk, rebuilding=True)
         last = chunk[-1].pk
     WorkflowView.objects.get_or_create(store=store, name=view)
 
 
-def update(runs: Sequence[WorkflowRun]) -> None:
+def update(runs: Sequence[WorkflowRun], *, rebuilding: bool = False) -> None:
     """Bring the keys of locked runs up to date, writing only those that changed."""
     wanted = {
         (run.pk, view): _digest(run, view, key_of) for run in runs for view, key_of in _of(run.store).items()
     }
     if not wanted:
         return
-    stored = WorkflowKey.objects.filter(run__in=db.listed([run.pk for run in runs]))
+    older = [run.pk for run in runs if rebuilding or run.revision > 1]
+    stored = WorkflowKey.objects.filter(run__in=db.listed(older)) if older else WorkflowKey.objects.none()
     outdated = []
     for key_id, run_id, view, old in stored.values_list("id", "run", "view", "digest"):
         if wanted.get((run_id, view), old) == old:

@@ -4,16 +4,19 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Unpack
+from uuid import UUID
 
 from django.db import transaction
 
 from tasks_app.exceptions import InvalidInput, NotFound
-from tasks_app.options import OptionArguments, checked_label
+from tasks_app.options import OptionArguments
 from tasks_app.workflows import messages, store
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
 from tasks_app.workflows.progress import progressing
 from tasks_app.workflows.steps import Plan, Step, StepFunction
+
+Key = str | int | UUID
 
 START_ROWS = 1000
 
@@ -24,6 +27,8 @@ class Workflow:
     def __init__(
         self, name: str, steps: Sequence[Step | StepFunction], **options: Unpack[OptionArguments]
     ) -> None:
+        if not isinstance(steps, Iterable) or isinstance(steps, str):
+            raise InvalidInput(f"The steps of a workflow must be a list, not {type(steps).__name__}.")
         self.name = name
         Plan(name, [step if isinstance(step, Step) else Step(step) for step in steps], options).register()
 
@@ -34,7 +39,7 @@ class Workflow:
         self,
         options: Mapping[str, Any] | None = None,
         *,
-        key: str | int | None = None,
+        key: Key | None = None,
         priority: str | None = None,
         user: Any = None,
         account: Any = None,
@@ -44,37 +49,39 @@ class Workflow:
         if priority not in (None, *PRIORITIES):
             raise InvalidInput(f"The priority of a run is 'high' or 'low', not {priority!r}.")
         message = self._message(options, priority=priority, user=user, account=account, session=session)
-        with progressing() as progress:
-            run, is_new = store.create(store.default(), self._id_for(key), message)
-            if is_new:
-                progress.advance(run)
-        return WorkflowHandle.of(run)
+        return self._start_all({self._id_for(key): message})[0]
 
     def start_many(self, each_options: Iterable[Mapping[str, Any]]) -> list[WorkflowHandle]:
         """Start a run for each mapping: all of them, or none."""
+        if not isinstance(each_options, Iterable) or isinstance(each_options, Mapping):
+            raise InvalidInput(f"start_many takes a list of mappings, not {type(each_options).__name__}.")
         handles = []
         remaining = iter(each_options)
         with transaction.atomic():
             while chunk := {
                 self._id_for(None): self._message(each) for each in islice(remaining, START_ROWS)
             }:
-                with progressing() as progress:
-                    for run in store.create_all(store.default(), chunk):
-                        progress.advance(run)
-                        handles.append(WorkflowHandle.of(run))
+                handles += self._start_all(chunk)
         return handles
 
-    def get(self, key: str | int) -> WorkflowHandle:
+    def get(self, key: Key) -> WorkflowHandle:
         """Return the run that was started with this key, or that has this id."""
-        for candidate in (self._id_for(key), key):
-            if run := store.named(store.default(), candidate).filter(workflow=self.name).first():
-                return WorkflowHandle.of(run)
+        for candidate in (self._id_for(messages.identity("key", key)), str(key)):
+            if store.named(store.default(), candidate).filter(workflow=self.name).exists():
+                return WorkflowHandle(candidate)
         raise NotFound(f"The workflow {self.name!r} has no run {key!r}.")
 
-    def _id_for(self, key: str | int | None) -> str:
+    def _start_all(self, by_id: Mapping[str, Message]) -> list[WorkflowHandle]:
+        store_name = store.default()
+        with progressing() as progress:
+            for run in progress.create(store_name, by_id):
+                progress.advance(run)
+        return [WorkflowHandle(run_id, store_name) for run_id in by_id]
+
+    def _id_for(self, key: Key | None) -> str:
         if key is None:
             return secrets.token_hex(16)
-        return messages.digest(self.name, checked_label("key", str(key)))
+        return messages.digest(self.name, messages.identity("key", key))
 
     def _message(self, options: Mapping[str, Any] | None, **meta: Any) -> Message:
         if not isinstance(options, Mapping | None):

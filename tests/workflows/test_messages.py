@@ -8,7 +8,8 @@ from django.db.models.functions import Now
 
 from tasks_app import InvalidInput
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask, WorkflowRun
-from tasks_app.workflows import JobQueue, WorkflowHandle, mailbox
+from tasks_app.workflows import JobQueue, WorkflowHandle
+from tasks_app.workflows.jobqueue import mailbox
 from tests.sample.flows import billing, mixed
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -275,7 +276,7 @@ def test_null_options_are_empty_and_others_must_be_a_mapping(client, work, optio
 
 
 def test_hooks_replace_the_table(desk, monkeypatch):
-    monkeypatch.setattr("tasks_app.workflows.jobqueue._hooked", {})
+    monkeypatch.setattr("tasks_app.workflows.jobqueue.messaging._hooked", {})
     desk.hooks(a=print)
     assert desk.hooks(b=repr) == desk.hooks() == {"b": repr}
 

@@ -1,7 +1,7 @@
 """Workflows declared as functions."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -9,13 +9,13 @@ from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from tasks_app import InvalidInput, TaskCancelled, TaskFailed, current_task, registry, task
+from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, registry, task
 from tasks_app.engine import db as engine_db
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
-from tests.sample.flows import first, last, mixed, patient, plain
+from tests.sample.flows import billing, first, last, mixed, patient, plain
 from tests.support import journal
 
 pytestmark = pytest.mark.django_db
@@ -99,6 +99,21 @@ def test_a_recovery_is_announced_only_when_a_whole_run_is_done(work):
     second.send_event("go")
     work()
     assert Notification.objects.count() == 2
+
+
+@pytest.mark.parametrize("as_hook", [False, True])
+def test_the_data_of_a_retry_are_the_options_of_the_next_attempt(work, monkeypatch, as_hook):
+    def poll(options):
+        options["spoilt"] = options["page"] < 3
+        if options["spoilt"]:
+            raise Retry(timedelta(0), data={"page": options["page"] + 1})
+
+    monkeypatch.setitem(billing.hooks(), "bill", lambda message: poll(message["data"]["options"]) or message)
+    step = Step("bill", queue="billing") if as_hook else Step(lambda flow: poll(flow.options), name="poll")
+    handle = Workflow(f"polling {as_hook}", [step]).start({"page": 1, "dropped": True})
+    work()
+
+    assert handle.wait(0) == {"page": 3, "spoilt": False}
 
 
 def test_an_atomic_step_writes_once_together_with_its_document(work):
@@ -231,6 +246,7 @@ def test_a_step_has_its_own_options_before_the_workflows():
         (lambda: plain.start([1]), "must be a mapping"),
         (lambda: plain.start({"a": {1}}), "'a'"),
         (lambda: plain.start_many([{}, {"a": {1}}]), "'a'"),
+        (lambda: plain.start(key=object()), "text, a whole number or a UUID"),
         (lambda: plain.start(priority=5), "'high' or 'low'"),
     ],
 )

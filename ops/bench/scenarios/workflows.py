@@ -57,9 +57,8 @@ def start_chains(numbers: range) -> None:
 
 
 def store_orders(numbers: range) -> None:
-    from django.db import transaction
-
-    from tasks_app.workflows import messages, store
+    from tasks_app.workflows import messages
+    from tasks_app.workflows.progress import progressing
 
     from ._workflows import orders
 
@@ -69,8 +68,8 @@ def store_orders(numbers: range) -> None:
             messages.digest(number): {"meta": {}, "data": {"command": "order", "options": {"order": number}}}
             for number in numbers[start : start + FILL_ROWS]
         }
-        with transaction.atomic():
-            store.create_all(orders.jobqueue_db, documents)
+        with progressing() as progress:
+            progress.create(orders.jobqueue_db, documents)
 
 
 def time_look_ups(size: int) -> float:

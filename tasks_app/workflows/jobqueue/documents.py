@@ -7,16 +7,19 @@ from typing import Any
 
 import msgspec
 from django.db import transaction
+from django.db.models import QuerySet
 
 from tasks_app import conf
 from tasks_app.engine import claimed
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.options import checked_label, checked_queue
-from tasks_app.workflows import items, locks, logs, messages, reporting, store, views
-from tasks_app.workflows.mailbox import Delivery
+from tasks_app.workflows import locks, logs, messages, reporting, store, views
+from tasks_app.workflows.endings import is_step
+from tasks_app.workflows.jobqueue import items
+from tasks_app.workflows.jobqueue.mailbox import Delivery
 from tasks_app.workflows.messages import Envelope, Message
-from tasks_app.workflows.progress import is_step, progressing
+from tasks_app.workflows.progress import progressing
 from tasks_app.workflows.store import Status
 
 REMEMBERED_REVISIONS = 10_000
@@ -65,7 +68,7 @@ class Documents:
 
     @job.setter
     def job(self, job: dict[str, Any]) -> None:
-        self._desk.job = job
+        self._desk.job = messages.mapping("A job", job)
 
     @property
     def job_locked(self) -> bool:
@@ -85,7 +88,7 @@ class Documents:
             logger.info("%s", text)
 
     def get_job(self, id: str | None = None) -> Document | None:
-        if run := store.named(self.jobqueue_db, id).first():
+        if run := self._named(id).first():
             return self._make_current(run)
         logger.warning("There is no job %r.", id)
         return None
@@ -98,13 +101,13 @@ class Documents:
         if self.debug:
             messages.options(msg)["testmode"] = 1
         message = messages.checked(msg)
-        with transaction.atomic():
-            run, is_new = store.create(self.jobqueue_db, messages.id_for(message, time.time()), message)
-            if is_new:
-                msg.setdefault("meta", {})["id"] = run.key
-                self._lock(run.key)
-        document = self._make_current(run)
-        document.duplicate = not is_new
+        key = messages.id_for(message, time.time())
+        with progressing() as progress:
+            if created := progress.create(self.jobqueue_db, {key: message}):
+                msg.setdefault("meta", {})["id"] = key
+                self._take(created[0])
+        document = self._make_current(created[0] if created else self._named(key).get())
+        document.duplicate = not created
         return document
 
     def update_job(self, msg: Any, status: str | None = None) -> Document | None:
@@ -112,12 +115,13 @@ class Documents:
         if not (key := messages.job_id(msg)):
             return None
         message = messages.checked(msg)
+        if not isinstance(status, str | None):
+            raise InvalidInput(f"A status must be text, not {type(status).__name__}.")
         with progressing() as progress:
-            run = self._for_update(key)
-            if run is None or self._obstacle(run):
-                logger.warning(
-                    "Job %r was not saved: %s.", key, self._obstacle(run) if run else "it is unknown"
-                )
+            run = next(iter(progress.lock(self._named(key))), None)
+            if run is None or (obstacle := self._obstacle(run)):
+                logger.warning("Job %r was not saved: %s.", key, obstacle if run else "it is unknown")
+                _let_go()
                 return None
             run.message = message
             reporting.set_status(run, status, messages.type_for(self.name))
@@ -163,7 +167,7 @@ class Documents:
         time.sleep(self.jobqueue_sync_delay)
         if self._lock(key):
             return True
-        run = store.named(self.jobqueue_db, key).first()
+        run = self._named(key).first()
         reason = f"{locks.holder_of(run) or 'another'} has its lock" if run else "it is unknown"
         msg["error"] = f"Job {key} cannot be locked: {reason}."
         return False
@@ -174,7 +178,8 @@ class Documents:
         return True
 
     def find_item_index(self, data: dict[str, Any], name: Any) -> int | None:
-        for index, item in enumerate(data.get(self.items_key) or ()):
+        listed = messages.mapping("The data", data).get(self.items_key)
+        for index, item in enumerate(listed if isinstance(listed, list) else ()):
             if isinstance(item, dict) and self.item_key in item and item[self.item_key] == name:
                 return index
         return None
@@ -206,21 +211,24 @@ class Documents:
         delivery = self._desk.delivery
         return locks.Holder(self.name, delivery.task if delivery else claimed.running.get())
 
-    def _for_update(self, key: str) -> WorkflowRun | None:
-        return next(iter(store.for_update(store.named(self.jobqueue_db, key))), None)
+    def _named(self, key: Any) -> QuerySet[WorkflowRun]:
+        return store.named(self.jobqueue_db, key)
 
     def _lock(self, key: str) -> bool:
         self._desk.locked.pop(key, None)
         with transaction.atomic():
-            if (run := self._for_update(key)) and self._holder.take(run):
-                self._desk.locked[key] = run.pk
+            if not any(map(self._take, store.for_update(self._named(key)))):
+                _let_go()
         return key in self._desk.locked
+
+    def _take(self, run: WorkflowRun) -> bool:
+        if taken := self._holder.take(run):
+            self._desk.locked[run.key] = run.pk
+        return taken
 
     def _unlock(self, key: str) -> None:
         self._desk.locked.pop(key, None)
-        with transaction.atomic():
-            if run := self._for_update(key):
-                self._holder.release(run)
+        self._holder.release(self._named(key))
 
     def _obstacle(self, run: WorkflowRun) -> str | None:
         if not self._holder.may_write(run):
@@ -242,3 +250,8 @@ class Documents:
     def _make_current(self, run: WorkflowRun) -> Document:
         self.job = document = self._read(run)
         return document
+
+
+def _let_go() -> None:
+    """After a refusal, free the row, or its step could not end until the caller's transaction does."""
+    transaction.set_rollback(True)

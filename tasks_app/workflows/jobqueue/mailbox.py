@@ -11,6 +11,7 @@ from django.db.models.functions import Now
 from tasks_app import conf
 from tasks_app.engine import claimed, db, future, limits, outcomes, rescue
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 from tasks_app.exceptions import Retry
@@ -19,6 +20,7 @@ from tasks_app.models.tasks import READY
 from tasks_app.workflows import messages
 
 RENEW_SECONDS = rescue.HAND_LOCK_TIMEOUT.total_seconds() / 10
+_IN_TURN = "ORDER BY priority DESC, id"
 
 
 class Delivery:
@@ -60,10 +62,15 @@ class Delivery:
 
 def receive(queue: str) -> Delivery | None:
     """Take the next message for a queue, of any priority. It does the chores that no worker may be doing."""
-    future.move_due()
-    if not (task := _claim(queue)):
-        rescue.free_expired_hand_locks()
-        limits.promote_where_there_is_room()
+    task_type, addresses = messages.type_for(queue), (f"{queue}.high", queue, f"{queue}.low")
+    is_due, is_stuck, *heads = _survey(task_type, addresses)
+    if is_due:
+        future.move_due()
+    task = _claim(task_type, [each for each, head in zip(addresses, heads, strict=True) if head or is_due])
+    if task is None:
+        if is_stuck:
+            rescue.free_expired_hand_locks()
+            limits.promote_where_there_is_room()
         return None
     delivery = Delivery(task)
     if task.attempt > task.attempts:
@@ -72,11 +79,26 @@ def receive(queue: str) -> Delivery | None:
     return delivery
 
 
-def _claim(queue: str) -> ClaimedTask | None:
-    ready = WorkerTask.objects.filter(READY, type=messages.type_for(queue))
+def _survey(task_type: str, addresses: tuple[str, str, str]) -> db.Row:
+    """One look at a few indexes, which is all that an empty mailbox costs."""
+    sql, mine = db.dialect(), f"FROM {TASKS} WHERE type = %(type)s"
+    head = f"(SELECT id {mine} AND queue = %({{}})s AND lock_token IS NULL AND NOT parked {_IN_TURN} LIMIT 1)"
+    statement = f"""
+        SELECT (SELECT min(execution_time) FROM {FUTURE}) <= {sql.now},
+               EXISTS (SELECT 1 {mine} AND lock_token IS NOT NULL) OR EXISTS (SELECT 1 {mine} AND parked),
+               {head.format("high")}, {head.format("plain")}, {head.format("low")}
+    """
+    high, plain, low = addresses
+    return db.script(sql.in_index_order(statement), type=task_type, high=high, plain=plain, low=low)[0]
+
+
+def _claim(task_type: str, addresses: list[str]) -> ClaimedTask | None:
+    if not addresses:
+        return None
+    ready = WorkerTask.objects.filter(READY, type=task_type).defer("data")
     ready = ready.exclude(queue__in=Queue.objects.filter(paused=True).values("name"))
     with db.transaction(on_indexes=True):
-        for address in (f"{queue}.high", queue, f"{queue}.low"):
+        for address in addresses:
             head = ready.filter(queue=address).order_by("-priority", "id").select_for_update(skip_locked=True)
             if (row := head.first()) and limits.has_room(row):
                 token = claimed.new_token()

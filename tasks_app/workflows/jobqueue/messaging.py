@@ -5,25 +5,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
 from typing import Any
 
-import msgspec
 from django.db import transaction
 
 from tasks_app import payloads, registry
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask, current_task
-from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.exceptions import InvalidInput, NotFound, Retry, TaskCancelled, TaskFailed
-from tasks_app.handle import TaskHandle
+from tasks_app.exceptions import InvalidInput, NotFound, Retry
+from tasks_app.handle import TaskHandle, check_timeout
 from tasks_app.models import RunStatus, WorkflowRun
-from tasks_app.options import TaskOptions, checked_queue
-from tasks_app.workflows import locks, logs, mailbox, messages, reporting, store
-from tasks_app.workflows.documents import Documents
-from tasks_app.workflows.handle import WorkflowHandle
+from tasks_app.options import TaskOptions, checked_label, checked_queue
+from tasks_app.workflows import locks, logs, messages, reporting
+from tasks_app.workflows.jobqueue import mailbox
+from tasks_app.workflows.jobqueue.documents import Documents
+from tasks_app.workflows.jobqueue.tag import Tag
 from tasks_app.workflows.messages import PRIORITIES, ROUTER, Envelope, Message, Verdict
 from tasks_app.workflows.router import JobFailed
 from tasks_app.workflows.store import Status
@@ -35,34 +34,6 @@ INHERITED = ("user", "account", "session")
 
 logger = logging.getLogger("belfry")
 _hooked: dict[str, "JobQueue"] = {}
-
-
-@dataclass(frozen=True)
-class Tag:
-    """A message that was sent, by which to wait for its answer."""
-
-    task: TaskHandle[Any]
-    store: str
-
-    def wait(self, timeout: float | None = None) -> Message | None:
-        """Return the answer, which may hold an `error`, or None if the hook gave none."""
-        began = time.monotonic()
-        try:
-            result = self.task.wait(timeout)
-        except TaskCancelled:
-            raise
-        except TaskFailed:
-            if (run := self.task.run) is None:
-                raise
-            return messages.with_error(Envelope.open(as_json(run.data)).message, run.error)
-        verdict = result and msgspec.convert(result, Verdict)
-        if not verdict or verdict.stopped:
-            return None
-        answer: Message = verdict.message
-        if (run := self.task.run) and run.type == messages.type_for(ROUTER):
-            left = timeout and max(timeout - (time.monotonic() - began), 0)
-            answer = reporting.answer(WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left))
-        return answer
 
 
 class JobQueue(Documents):
@@ -80,16 +51,18 @@ class JobQueue(Documents):
         if inherited and isinstance(msg, dict) and isinstance(msg.get("meta", {}), dict):
             msg = {**msg, "meta": {**inherited, **msg.get("meta", {})}}
         payloads.encode(msg, "message")
-        address = messages.address_for(f"{exchange}.{name}" if exchange else checked_queue(name), msg)
-        reply_to = reply_queue
+        queue = ".".join(map(checked_queue, (exchange, name) if exchange else (name,)))
+        address, reply_to = messages.address_for(queue, msg), reply_queue or None
         if reply_queue and reply_queue != ROUTER:  # Such a reply is acted on at once, and passes no queue.
-            reply_to = checked_queue(messages.address_for(reply_queue, msg))
+            reply_to = checked_queue(messages.address_for(checked_queue(reply_queue), msg))
         envelope = Envelope(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
-        with transaction.atomic():
-            if run := self._for_update(messages.job_id(msg) or ""):
-                envelope.revision = self._desk.revisions.get(run.key, run.revision)
+        if run := self._named(messages.job_id(msg)).only("key", "revision").first():
+            envelope.revision = self._desk.revisions.get(run.key, run.revision)
+            with transaction.atomic():
                 self._unlock(run.key)
-            task_id = enqueue(messages.letter(address, envelope, run.pk if run else None))
+                task_id = enqueue(messages.letter(address, envelope, run.pk))
+        else:
+            task_id = enqueue(messages.letter(address, envelope, None))
         desk = self._desk
         if run and desk.envelope.step and run.key == messages.job_id(desk.envelope.message):
             desk.forwarded = True
@@ -103,8 +76,8 @@ class JobQueue(Documents):
         if not workflow:
             logger.warning("No job was started, because no workflow was named.")
             return
-        data = {"command": workflow, "options": options or {}}
-        meta = {"lang": "en", "user": messages.part(data, "options").get("user_id")}
+        data = {"command": checked_label("name of a workflow", workflow), "options": options}
+        meta = {"lang": "en", "user": messages.options({"data": data}).get("user_id")}
         if parent := self._meta.get("id"):
             meta["created_by"] = parent
         if str(priority) in PRIORITIES:
@@ -144,8 +117,11 @@ class JobQueue(Documents):
 
         Return None if no message has come after `timeout` seconds, or if `stop` was called meanwhile.
         """
-        if tag:
+        if isinstance(tag, Tag):
             return tag.wait(timeout)
+        if tag is not None:
+            raise InvalidInput(f"A tag is what `queue` returns, not {type(tag).__name__}.")
+        check_timeout(timeout)
         self._stopping.clear()
         return self._next_message(timeout)
 
@@ -198,7 +174,7 @@ class JobQueue(Documents):
         if not isinstance(message, dict):
             message = {"error": f"A message must be a mapping, not {type(message).__name__}."}
         key = messages.job_id(message)
-        if key and not self._lock(key) and store.named(self.jobqueue_db, key).exists():
+        if key and not self._lock(key) and self._named(key).exists():
             return None
         self.job = {"message": message}
         return message
@@ -206,17 +182,20 @@ class JobQueue(Documents):
     def _run_on_worker(self, **_: Any) -> dict[str, Any] | None:
         self._desk.clear()
         try:
-            if (message := self._accept(current_task())) is None:
+            if (message := self._accept(task := current_task())) is None:
                 raise Retry(locks.REQUEUE_DELAY)
-            return self._process(message, None)
+            with messages.retrying_with_options(task):
+                return self._process(message, None)
         finally:
             self._desk.clear()
 
     def _process_here(self, message: Message, callback: Hook | None) -> None:
+        delivery = self._desk.delivery
         try:
-            self._process(message, callback)
+            with messages.retrying_with_options(delivery.task) if delivery else nullcontext():
+                self._process(message, callback)
         except Exception as error:
-            if delivery := self._desk.delivery:
+            if delivery := self._desk.delivery:  # The hook may have acknowledged it.
                 delivery.fail(error)
             self._desk.clear()
 
@@ -273,12 +252,12 @@ class JobQueue(Documents):
         """Whether saving the message would turn a workflow back to where it was when the message was sent."""
         desk = self._desk
         known = desk.revisions.get(messages.job_id(desk.envelope.message) or "", desk.envelope.revision)
-        received = store.named(self.jobqueue_db, messages.job_id(desk.envelope.message)).filter(pk=run_id)
+        received = self._named(messages.job_id(desk.envelope.message)).filter(pk=run_id)
         return known is not None and received.exclude(workflow="").exclude(revision=known).exists()
 
     def _stored_status(self) -> str | None:
         """The status of the job that was received, which its hook may have set."""
-        received = store.named(self.jobqueue_db, messages.job_id(self._desk.envelope.message))
+        received = self._named(messages.job_id(self._desk.envelope.message))
         return received.values_list("status", flat=True).first()
 
     def _acknowledge(self, verdict: Verdict | None) -> dict[str, Any] | None:

@@ -1,0 +1,42 @@
+"""Waiting for the answer to a message."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tasks_app.engine.dialects import as_json
+from tasks_app.exceptions import TaskCancelled, TaskFailed
+from tasks_app.handle import TaskHandle
+from tasks_app.workflows import messages, reporting
+from tasks_app.workflows.handle import WorkflowHandle
+from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+
+
+@dataclass(frozen=True)
+class Tag:
+    """A message that was sent, by which to wait for its answer."""
+
+    task: TaskHandle[Any]
+    store: str
+
+    def wait(self, timeout: float | None = None) -> Message | None:
+        """Return the answer, which may hold an `error`, or None if the hook gave none."""
+        began = time.monotonic()
+        try:
+            result = self.task.wait(timeout)
+        except TaskCancelled:
+            raise
+        except TaskFailed:
+            if (run := self.task.run) is None:
+                raise
+            return messages.with_error(Envelope.open(as_json(run.data)).message, run.error)
+        verdict = result and msgspec.convert(result, Verdict)
+        if not verdict or verdict.stopped:
+            return None
+        answer: Message = verdict.message
+        if (run := self.task.run) and run.type == messages.type_for(ROUTER):
+            left = timeout and max(timeout - (time.monotonic() - began), 0)
+            answer = reporting.answer(WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left))
+        return answer

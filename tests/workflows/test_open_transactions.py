@@ -1,0 +1,108 @@
+"""What a caller's open transaction does to the workers. SQLite has one writer at a time, whatever we do."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db import connections, transaction
+
+from tasks_app import scheduler_db
+from tasks_app.models import TaskRun
+from tasks_app.workflows import JobQueue, Workflow
+from tests.sample.flows import first, park, woken
+from tests.support import journal
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+
+gated = Workflow("gated", [first, park, woken])
+
+
+@pytest.fixture
+def elsewhere(work):
+    """Work as another process would, on a connection of its own."""
+
+    def run():
+        try:
+            work()
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda: pool.submit(run)
+        journal.open_gate("open")
+
+
+@pytest.fixture
+def outlast_the_lock_timeout(settings, caplog):
+    settings.SCHEDULER_LOCK_TIMEOUT = 1
+    return lambda: wait_until(lambda: caplog.text.count("lock timeout") >= 2)
+
+
+def test_neither_an_event_nor_a_refused_edit_keeps_a_step_from_ending(elsewhere, work):
+    handle, jobs = gated.start({"gate": "open"}), JobQueue()
+    jobs.jobqueue_sync_delay = 0
+    worker = elsewhere()
+    journal.wait_for("at gate")
+
+    with transaction.atomic():
+        message = handle.run.message
+        assert handle.send_event("go", "paid")
+        assert not handle.send_event("go", "paid")
+        assert jobs.job_done(message) is None
+        assert not jobs.lock_job(dict(message))
+        jobs.unlock_job(message)
+        journal.open_gate("open")
+        worker.result(60)
+        assert handle.run.waits_for == "go"
+    work()
+
+    assert handle.wait(0) == {"event": "paid"}
+
+
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_step_that_ends_during_a_cancel_loses_nothing(elsewhere, outlast_the_lock_timeout, commit):
+    handle = gated.start({"gate": "open"})
+    worker = elsewhere()
+    journal.wait_for("at gate")
+
+    with transaction.atomic():
+        handle.cancel()
+        journal.open_gate("open")
+        outlast_the_lock_timeout()
+        transaction.set_rollback(not commit)
+    worker.result(60)
+
+    assert (handle.status, handle.run.step) == (("cancelled", "first") if commit else ("pending", "park"))
+    assert (handle.options["trail"], len(journal.entries("at gate"))) == (["first"], 1)
+
+
+def test_a_lock_that_is_refused_holds_up_no_task(elsewhere):
+    narrow = Workflow("narrow", [first], max_running=1)
+    running = narrow.start({"gate": "open"})
+    worker = elsewhere()
+    journal.wait_for("at gate")
+    refused = narrow.start().run.task_id
+
+    with transaction.atomic():
+        assert not scheduler_db.task_lock(refused, 1, 1)
+        assert not scheduler_db.task_lock(running.run.task_id, 1, 1)
+        journal.open_gate("open")
+        worker.result(60)
+
+    assert running.status == "done"
+
+
+def test_a_task_that_ends_while_its_limit_is_being_taken_loses_nothing(elsewhere, outlast_the_lock_timeout):
+    limited = Workflow("limited", [first], max_running=2)
+    running = limited.start({"gate": "open"})
+    worker = elsewhere()
+    journal.wait_for("at gate")
+    by_hand = limited.start().run.task_id
+
+    with transaction.atomic():
+        assert scheduler_db.task_lock(by_hand, 1, 1)
+        journal.open_gate("open")
+        outlast_the_lock_timeout()
+    worker.result(60)
+
+    assert (running.status, TaskRun.objects.count()) == ("done", 1)
