@@ -16,14 +16,21 @@ def task_for(job_name: str, steps: Any, job_options: Any, owner: Owner) -> NewTa
         step = steps[owner.step]
         chosen = {**job_options, **step["options"]}
         name = chosen.pop("name", None)
-        options = _options(step["type"], tuple(chosen.items()))
         data = as_json(step["data"])
+        router = _router(step["type"])
+        options = _options(step["type"], tuple((router.route(data, chosen) if router else chosen).items()))
     except (LookupError, TypeError, AttributeError) as error:
         raise InvalidInput(f"The job's steps are damaged: {error!r:.200}") from None
     # A name narrows a limit, which must go on counting every task of the type.
     if name is None and not options.running_limit:
         name = job_name
     return NewTask(step["type"], data, options, name, owner=owner)
+
+
+@lru_cache(maxsize=1024)
+def _router(task_type: str) -> registry.TaskType | None:
+    known = registry.lookup(task_type)
+    return known if known and known.has_router else None
 
 
 @lru_cache(maxsize=1024)

@@ -185,11 +185,12 @@ def test_a_router_sees_the_arguments_of_every_call(db, monkeypatch, pick):
     note.using(queue="default").using(priority=1).enqueue("D")
     scheduler_db.task_add(note.type, {"event": "E"})
     call_command("schedule_task", note.type, "--data", '{"event": "F"}', stdout=(said := StringIO()))
+    jobs.run(jobs.define("routed", steps=[jobs.Call(adopted.note, event="J")]))
     with pytest.raises(InvalidInput, match=r"router cannot place this call.*AttributeError"):
         note.enqueue_many([{"event": "G"}, {"event": 7}])
 
     queues = WorkerTask.objects.order_by("id").values_list("queue", flat=True)
-    assert list(queues) == ["a", "b", "b", "c", "default", "e", "f"]
+    assert list(queues) == ["a", "b", "b", "c", "default", "e", "f", "j"]
     assert "on the queue 'f'" in said.getvalue()
 
 
