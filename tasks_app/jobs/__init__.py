@@ -3,7 +3,17 @@
 from tasks_app.jobs import firing as firing
 from tasks_app.jobs import records
 from tasks_app.jobs.agents import define_agent
-from tasks_app.jobs.definitions import activate, deactivate, define, define_many, delete, get, restore, update
+from tasks_app.jobs.definitions import (
+    activate,
+    deactivate,
+    define,
+    define_many,
+    delete,
+    get,
+    restore,
+    switch_many,
+    update,
+)
 from tasks_app.jobs.records import read_all_active
 from tasks_app.jobs.runs import cancel, get_run, resume, run, wait
 from tasks_app.jobs.status import JobStatus, statuses
@@ -47,6 +57,7 @@ __all__ = [
     "resume",
     "run",
     "statuses",
+    "switch_many",
     "update",
     "wait",
 ]

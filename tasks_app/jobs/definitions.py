@@ -208,6 +208,15 @@ def deactivate(job: JobReference, **audit: Any) -> Job:
     return update(job, is_active=False, **audit)
 
 
+@transaction.atomic
+def switch_many(jobs: Iterable[Job], *, is_active: bool, **audit: Any) -> None:
+    """Activate or deactivate jobs, all or none, in a few statements however many they are."""
+    db.take_write_lock()
+    differing = Job.objects.filter(id__in=db.listed([job.pk for job in jobs]), is_active=not is_active)
+    locked = differing.order_by("id").select_for_update(no_key=True)
+    versions.revise([(job, {"is_active": is_active}) for job in locked], Audit(**audit))
+
+
 def restore(job: JobReference, version: int, **audit: Any) -> Job:
     """Make an earlier definition current, as a new version. The job stays as active or inactive as it is."""
     version, job = fields.number("A version", version), get(job)
