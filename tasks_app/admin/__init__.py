@@ -1,4 +1,4 @@
-"""Belfry's pages in Django's admin. Importing a module registers its pages; `access` is what they share."""
+"""Belfry's pages in Django's admin. Importing a module registers its pages; `base` is what they share."""
 
 from tasks_app.admin import inbox as inbox
 from tasks_app.admin import job_runs as job_runs

@@ -1,31 +1,16 @@
-"""Who may see and do what in the admin, and the record of what they did.
+"""Who may see, do and write what in the admin."""
 
-Every page builds on `BelfryAdmin`. To let operators do something to its rows, from the list and from
-a row's own page alike, write an `operation` and name it in `actions`:
-
-    @operation("Cancel", done="Cancelled", confirm=True, offered=lambda run: not run.finished_at)
-    def cancel(self, request, run):
-        jobs.cancel(run)
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from django.contrib import admin, messages
-from django.contrib.admin.models import CHANGE, LogEntry
-from django.contrib.admin.utils import model_ngettext, unquote
-from django.core.exceptions import PermissionDenied
-from django.db.models import Model, QuerySet
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.template.response import TemplateResponse
-from django.utils.http import url_has_allowed_host_and_scheme
+from django.http import HttpRequest
 
 from tasks_app import conf, registry
-from tasks_app.admin.lists import COUNT_CAP, BoundedList, capped_count
-from tasks_app.exceptions import BelfryError, InvalidInput
+from tasks_app.admin.diagnosis import stored_steps
+from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
+from tasks_app.models import Job
 from tasks_app.models.jobs import tenants_of
 
 OPERATE = "tasks_app.operate"
@@ -33,11 +18,14 @@ WRITE_PRIVILEGED = "tasks_app.write_privileged_steps"
 NOT_PRIVILEGED = (
     "Shell, SQL, command and generic agent steps, and Belfry's own tasks, take a further permission."
 )
+NOT_FOR_TENANTS = "That would change an option, such as a queue or a priority, that only an operator may set."
 MACHINERY = ("belfry.", "jobqueue.", "workflow.")
 # These keep to the tenant of the job that they are a step of.
 TENANT_SAFE = ("belfry.pause", "belfry.resume", "belfry.nats")
-REASONS_SHOWN = 3
 
+TENANT_OPTIONS: conf.Setting[list[str]] = conf.Setting(
+    "SCHEDULER_TENANT_OPTIONS", list[str], ["attempts", "backoff", "expires"]
+)
 TENANT_TASK_TYPES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_TENANT_TASK_TYPES", list[str], [])
 
 
@@ -98,167 +86,26 @@ def suggested_types(request: HttpRequest) -> list[str]:
     return [name for name in plain if may_write(request, [name])]
 
 
-def check_steps(request: HttpRequest, steps: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse steps, in their stored form, that the user may not write."""
-    for step in steps:
+def may_set(request: HttpRequest, option: str) -> bool:
+    """With a queue, a priority, a timeout or a limit of its choice, one tenant could crowd out the rest."""
+    return is_operator(request) or may(request, WRITE_PRIVILEGED) or option in TENANT_OPTIONS.value
+
+
+def reserved(request: HttpRequest, options: object) -> dict[str, Any]:
+    """Those of the stored options that the user may not change."""
+    stored = options if isinstance(options, dict) else {}
+    return {name: value for name, value in stored.items() if not may_set(request, name)}
+
+
+def check_definition(request: HttpRequest, steps: object, options: object, job: Job | None) -> None:
+    """Refuse stored steps and options that the user may not write. What an operator gave the job may stay."""
+    granted = [
+        (step["type"], reserved(request, step.get("options"))) for step in stored_steps(job and job.steps)
+    ]
+    if reserved(request, options) != reserved(request, job and job.options):
+        raise InvalidInput(NOT_FOR_TENANTS)
+    for step in stored_steps(steps):
         if reason := objection(request, step["type"]):
             raise InvalidInput(reason)
-
-
-def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:
-    user: Any = request.user
-    LogEntry.objects.log_actions(user.pk, rows, flag, message)
-
-
-def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:
-    """Return to the page that the button was on."""
-    target = request.POST.get("next", "")
-    is_ours = url_has_allowed_host_and_scheme(target, allowed_hosts=None)
-    return HttpResponseRedirect(target if is_ours else otherwise or request.get_full_path())
-
-
-@dataclass(frozen=True)
-class Operation:
-    label: str
-    done: str
-    confirm: bool
-    offered: Callable[[Any], object]
-
-
-def operation(
-    label: str,
-    *,
-    done: str,
-    confirm: bool = False,
-    offered: Callable[[Any], object] = lambda row: True,
-    permission: str = "operate",
-    together: bool = False,
-) -> Callable[[Callable[..., object]], Any]:
-    """Make a logged admin action of a method that takes one row and may refuse it with a BelfryError.
-
-    A row's own page has a button for it if it is `offered`. With `together`, the method takes all rows.
-    """
-    spec = Operation(label, done, confirm, offered)
-
-    def decorate(verb: Callable[..., object]) -> Any:
-        def action(page: "BelfryAdmin", request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
-            if confirm and "confirmed" not in request.POST:
-                return page.ask(request, spec, queryset)
-            rows = list(queryset[:COUNT_CAP])
-            changed, refusals = [], []
-            for group in [rows] if together else [[row] for row in rows]:
-                try:
-                    verb(page, request, group if together else group[0])
-                except BelfryError as refusal:
-                    refusals.append(str(refusal))
-                else:
-                    changed += group
-            page.report(request, spec, changed, refusals)
-            return back(request)
-
-        action.__name__ = verb.__name__
-        vars(action)["operation"] = spec
-        return admin.action(action, description=label, permissions=[permission])
-
-    return decorate
-
-
-class BelfryAdmin(BoundedList):
-    """Rows that only operations change. Without a `tenant_field`, tenants' members see none."""
-
-    # The lookup that leads from a row to its tenant.
-    tenant_field: str | None = None
-    # A row's own page, filled by `details`. Without one, Django shows the row's fields.
-    detail_template: str | None = None
-
-    def admits(self, request: HttpRequest) -> bool:
-        return self.tenant_field is not None or is_operator(request)
-
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        rows = super().get_queryset(request)
-        if is_operator(request):
-            return rows
-        return (
-            rows.filter(**{f"{self.tenant_field}__in": tenants(request)})
-            if self.tenant_field
-            else rows.none()
-        )
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.admits(request) and super().has_view_permission(request, obj)
-
-    def has_operate_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and may(request, OPERATE)
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        return {}
-
-    def change_view(
-        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
-    ) -> HttpResponse:
-        if self.detail_template is None:
-            return super().change_view(request, object_id, form_url, extra_context)
-        row = self.find(request, object_id)
-        context = {"title": str(row), "row": row, "buttons": self.buttons(request, row)}
-        return self.page(request, self.detail_template, context | self.details(request, row))
-
-    def find(self, request: HttpRequest, object_id: str) -> Any:
-        """Return a row that the user may see. Another tenant's does not seem to exist."""
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        if (row := self.get_object(request, unquote(object_id))) is None:
-            raise Http404(f"There is no such {self.opts.verbose_name}. It may have been purged.")
-        return row
-
-    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
-        self.find(request, object_id)
-        return super().history_view(request, object_id, extra_context)
-
-    def buttons(self, request: HttpRequest, row: Any) -> dict[str, str]:
-        """The labels, by action, of the operations that the user may apply to the row as it stands."""
-        allowed = {name: entry[0] for name, entry in self.get_actions(request).items() if entry}
-        specs = {name: getattr(action, "operation", None) for name, action in allowed.items()}
-        return {name: spec.label for name, spec in specs.items() if spec and spec.offered(row)}
-
-    def page(self, request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
-        request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts}
-        return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
-
-    def fragment(self, request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
-        return TemplateResponse(request, f"admin/tasks_app/{template}", context)
-
-    def ask(self, request: HttpRequest, spec: Operation, queryset: QuerySet[Any]) -> HttpResponse:
-        count = capped_count(queryset)
-        context = {
-            "title": f"{spec.label} {count:,} {model_ngettext(self.opts, count)}?",
-            "label": spec.label,
-            "sample": queryset[:10],
-            "others": max(count - 10, 0),
-            "is_capped": count == COUNT_CAP,
-            "posted": [(name, value) for name, values in request.POST.lists() for value in values],
-        }
-        return self.page(request, "confirm.html", context)
-
-    def report(self, request: HttpRequest, spec: Operation, changed: list[Any], refusals: list[str]) -> None:
-        if changed:
-            log(request, changed, f"{spec.done}.")
-            what = (
-                f"“{changed[0]}”"
-                if len(changed) == 1
-                else f"{len(changed):,} {self.opts.verbose_name_plural}"
-            )
-            messages.success(request, f"{spec.done} {what}.")
-        if refusals:
-            messages.warning(request, f"Skipped {len(refusals):,}: {' '.join(refusals[:REASONS_SHOWN])}")
-        if not changed and not refusals:
-            messages.warning(request, "Nothing was done: what you selected is no longer there.")
+        if (wanted := reserved(request, step.get("options"))) and (step["type"], wanted) not in granted:
+            raise InvalidInput(NOT_FOR_TENANTS)

@@ -6,17 +6,16 @@ from typing import Any
 from django.db.models import Q
 
 from tasks_app import registry
-from tasks_app.engine import queues, recurrence
+from tasks_app.engine import control, queues, recurrence
 from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
 
 
-def live_task(which: Q) -> WorkerTask | FutureTask | None:
-    return WorkerTask.objects.filter(which).first() or FutureTask.objects.filter(which).first()
-
-
-def live_step(run_id: int) -> WorkerTask | FutureTask | None:
-    return live_task(Q(owner_kind=JOB, owner_id=run_id))
+def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
+    """The task that works for a job's or a workflow's run."""
+    owned = Q(owner_kind=owner_kind, owner_id=owner_id)
+    ids = WorkerTask.objects.filter(owned).values("id").union(FutureTask.objects.filter(owned).values("id"))
+    return control.live_task(min(row["id"] for row in ids)) if ids else None
 
 
 def state_of(task: WorkerTask | FutureTask) -> str:
@@ -60,7 +59,7 @@ def _obstacles_to_job(job: Job) -> Iterator[str]:
         if registry.lookup(task_type) is None:
             yield f"There is no task type “{task_type}” here. It may have been renamed or removed."
     oldest = job.runs.unfinished().filter(status="running").order_by("id").first()
-    if oldest and (step := live_step(oldest.pk)):
+    if oldest and (step := live_step(JOB, oldest.pk)):
         yield from _obstacles_to_task(step)
 
 

@@ -13,7 +13,7 @@ from django.views.decorators.http import require_POST
 
 from tasks_app import notifications
 from tasks_app.admin import access
-from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.base import BelfryAdmin, back, log, operation
 from tasks_app.admin.columns import brief, column, list_url
 from tasks_app.admin.lists import Choice
 from tasks_app.engine import db
@@ -86,6 +86,6 @@ class NotificationAdmin(BelfryAdmin):
         except BelfryError as refusal:
             messages.error(request, str(refusal))
         else:
-            access.log(request, [Notification(id=0, title="Test mail")], done)
+            log(request, [Notification(id=0, title="Test mail")], done)
             messages.success(request, done)
-        return access.back(request, otherwise=list_url("notification"))
+        return back(request, otherwise=list_url("notification"))

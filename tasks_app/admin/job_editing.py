@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 
 from tasks_app import jobs
 from tasks_app.admin import access, diagnosis, versions, wording
-from tasks_app.admin.access import BelfryAdmin
+from tasks_app.admin.base import BelfryAdmin, log
 from tasks_app.admin.columns import url_of
 from tasks_app.admin.forms.jobs import JobForm
 from tasks_app.admin.forms.schedules import ScheduleForm
@@ -90,7 +90,7 @@ class JobEditing(BelfryAdmin):
         if before and before.version == job.version:
             messages.info(request, "Nothing was changed.")
         else:
-            access.log(request, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION)
+            log(request, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION)
             messages.success(request, f"Saved “{job}” as version {job.version}.")
         return HttpResponseRedirect(url_of("job", job.pk))
 
@@ -135,7 +135,7 @@ class JobEditing(BelfryAdmin):
         if (earlier := job.versions.filter(version=version).first()) is None:
             raise Http404(f"The job has no version {version}. It may have been purged.")
         try:
-            access.check_steps(request, diagnosis.stored_steps(earlier.steps))
+            access.check_definition(request, earlier.steps, earlier.options, job)
             return self._saved(
                 request, job, jobs.restore(job, version, by=request.user, expected_version=current)
             )

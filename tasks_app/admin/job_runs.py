@@ -9,12 +9,13 @@ from django.utils.html import format_html
 
 from tasks_app import jobs
 from tasks_app.admin import diagnosis, wording
-from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.base import BelfryAdmin, operation
 from tasks_app.admin.columns import brief, column, url_of
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.exceptions import WrongState
 from tasks_app.models import JobRun
 from tasks_app.models.job_runs import UNFINISHED
+from tasks_app.models.jobs import JOB
 from tasks_app.templatetags.belfry_admin import badge, duration, when
 
 ATTEMPTS_SHOWN = 200
@@ -84,7 +85,7 @@ class JobRunAdmin(BelfryAdmin):
             raise WrongState(f"Run {run.pk} was over already.")
 
     def details(self, request: HttpRequest, run: JobRun) -> dict[str, Any]:
-        live = diagnosis.live_step(run.pk)
+        live = diagnosis.live_step(JOB, run.pk)
         attempts = list(run.step_runs.reverse()[:ATTEMPTS_SHOWN])[::-1]
         version = run.job.versions.filter(version=run.version).first()
         # Once its version is purged, a run knows its steps by their attempts alone.

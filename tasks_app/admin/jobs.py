@@ -11,7 +11,7 @@ from django.utils.html import format_html, format_html_join
 
 from tasks_app import jobs
 from tasks_app.admin import action_log, diagnosis, wording
-from tasks_app.admin.access import operation
+from tasks_app.admin.base import operation
 from tasks_app.admin.columns import column, url_of
 from tasks_app.admin.job_editing import JobEditing
 from tasks_app.admin.job_runs import remark
@@ -87,13 +87,13 @@ class JobAdmin(JobEditing):
     def run_now(self, request: HttpRequest, job: Job) -> None:
         jobs.run(job, by=request.user)
 
-    @operation("Activate", done="Activated", offered=lambda job: not job.is_active)
-    def activate(self, request: HttpRequest, job: Job) -> None:
-        jobs.activate(job, by=request.user)
+    @operation("Activate", done="Activated", offered=lambda job: not job.is_active, together=True)
+    def activate(self, request: HttpRequest, rows: list[Job]) -> None:
+        jobs.switch_many(rows, is_active=True, by=request.user)
 
-    @operation("Deactivate", done="Deactivated", offered=lambda job: job.is_active)
-    def deactivate(self, request: HttpRequest, job: Job) -> None:
-        jobs.deactivate(job, by=request.user)
+    @operation("Deactivate", done="Deactivated", offered=lambda job: job.is_active, together=True)
+    def deactivate(self, request: HttpRequest, rows: list[Job]) -> None:
+        jobs.switch_many(rows, is_active=False, by=request.user)
 
     def details(self, request: HttpRequest, job: Job) -> dict[str, Any]:
         return {

@@ -10,8 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 
 from tasks_app import clock, conf
-from tasks_app.admin import access, traffic
-from tasks_app.admin.access import BelfryAdmin
+from tasks_app.admin import traffic
+from tasks_app.admin.base import BelfryAdmin, back, log
 from tasks_app.admin.columns import column, list_url
 from tasks_app.engine import queues, recurrence
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
@@ -48,9 +48,9 @@ class QueueAdmin(BelfryAdmin):
         except BelfryError as refusal:
             messages.warning(request, str(refusal))
         else:
-            access.log(request, [row], done)
+            log(request, [row], done)
             messages.success(request, done)
-        return access.back(request)
+        return back(request)
 
 
 def _flip(switch: str | None, queue: str, user: Any) -> tuple[Any, str]:

@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from tasks_app.admin import access, diagnosis
-from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.base import BelfryAdmin, log, operation
 from tasks_app.admin.columns import brief, column, narrowing, url_of
 from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, linked
@@ -77,7 +77,7 @@ class TaskPages(BelfryAdmin):
     def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         task_id = getattr(row, self.id_field)
         attempts = TaskRun.objects.filter(task_id=task_id).order_by("-id")[:ATTEMPTS_SHOWN]
-        live = diagnosis.live_task(Q(id=task_id))
+        live = control.live_task(task_id)
         owner_page = OWNER_PAGES.get(row.owner_kind)
         may_enqueue = self.has_operate_permission(request) and access.may_enqueue(request, row.type)
         return {
@@ -140,7 +140,7 @@ class WorkerTaskAdmin(LiveTaskPages):
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
             else:
-                access.log(request, [task], "Enqueued.", ADDITION)
+                log(request, [task], "Enqueued.", ADDITION)
                 messages.success(request, f"Enqueued “{task}”.")
                 return HttpResponseRedirect(url_of("workertask", task.pk))
         context = {"title": "Enqueue a task", "form": form, "task_types": access.suggested_types(request)}
@@ -204,7 +204,7 @@ class RecurrentTaskAdmin(BelfryAdmin):
 
 
 def _page_of_task(task_id: int) -> str | None:
-    if live := diagnosis.live_task(Q(id=task_id)):
+    if live := control.live_task(task_id):
         return url_of(str(live._meta.model_name), task_id)
     last_run = TaskRun.objects.filter(task_id=task_id).order_by("id").values_list("id", flat=True).last()
     return url_of("taskrun", last_run) if last_run else None

@@ -6,7 +6,9 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from tasks_app.admin.access import BelfryAdmin, may, operation
+from tasks_app.admin.access import may
+from tasks_app.admin.base import BelfryAdmin, operation
+from tasks_app.exceptions import WrongState
 from tasks_app.models import ApiToken
 
 
@@ -29,7 +31,8 @@ class ApiTokenAdmin(BelfryAdmin):
 
     @operation("Revoke", done="Revoked", confirm=True, permission="revoke")
     def revoke(self, request: HttpRequest, token: ApiToken) -> None:
-        ApiToken.objects.filter(pk=token.pk).revoke()
+        if not ApiToken.objects.filter(pk=token.pk).revoke():
+            raise WrongState(f"“{token}” is revoked already.")
 
     def admits(self, request: HttpRequest) -> bool:
         return True

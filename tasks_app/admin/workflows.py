@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from tasks_app.admin import diagnosis
-from tasks_app.admin.access import BelfryAdmin, operation
+from tasks_app.admin.base import BelfryAdmin, operation
 from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.exceptions import NotFound, WrongState
@@ -84,7 +84,7 @@ class WorkflowRunAdmin(BelfryAdmin):
             raise WrongState(f"{run} was over already.")
 
     def details(self, request: HttpRequest, run: WorkflowRun) -> dict[str, Any]:
-        live = diagnosis.live_task(Q(owner_kind=WORKFLOW, owner_id=run.pk))
+        live = diagnosis.live_step(WORKFLOW, run.pk)
         return {
             "status": status(run),
             "holder": locks.holder_of(run),

@@ -131,7 +131,7 @@ def test_a_member_sees_and_touches_only_its_tenant(staff):
         assert post(member, f"job/{run.job_id}/restore/1/from/1/").status_code == 404
         post(member, f"job/{run.job_id}/delete/", {"post": "yes"})
     for model, action in ("jobrun", "resume"), ("job", "deactivate"), ("notification", "mark_read"):
-        act(member, model, action, 0, select_across="1", index="0")
+        act(member, model, action, 0, select_across="1", index="0", confirmed="")
 
     assert dict(Job.objects.values_list("name", "is_active")) == {
         "ours": False,
@@ -189,6 +189,40 @@ def test_a_member_calls_only_the_tasks_that_are_open_to_tenants(staff, settings)
     read(member, f"job/{job.pk}/edit/", 403)
     job = jobs.update(job, steps=[jobs.Call(add, a=2)])
     assert "is not open to tenants" in post(member, f"job/{job.pk}/restore/2/from/3/").text
+
+
+def test_a_member_cannot_choose_a_queue_a_priority_or_a_limit(staff, settings):
+    member = staff(*WRITER, tenant="acme")
+    form = with_step(form_of(member, "job/add/"), "belfry.pause", job="mine")
+    wishes = {"queue": "host.db1", "priority": 9, "max_running": 9, "timeout": "9h", "attempts": 3}
+    typed = {f"{part}-{name}": value for part in ("options", "options-new") for name, value in wishes.items()}
+
+    post(member, "job/add/", form | typed)
+
+    job = Job.objects.get()
+    assert ("options-attempts" in form, "options-queue" in form) == (True, False)
+    assert job.options == job.steps[0]["options"] == {"attempts": 3}
+    settings.SCHEDULER_TENANT_OPTIONS = "priority"
+    post(member, "job/add/", form | typed | {"name": "urgent"})
+    assert jobs.get("urgent", tenant="acme").options == {"priority": 9}
+
+
+def test_a_member_keeps_an_operators_options_but_cannot_move_or_restore_them(staff, settings):
+    settings.SCHEDULER_TENANT_TASK_TYPES = [add.type, fail.type]
+    member = staff(*WRITER, tenant="acme")
+    job = jobs.define("mine", steps=[jobs.Call(add, a=1).using(priority=9)], queue="acme", tenant="acme")
+    path = f"job/{job.pk}/edit/"
+    form = form_of(member, path)
+
+    moved = form | {"step-0-type": fail.type, "step-0-arguments": ""}
+    assert "only an operator may set" in post(member, path, moved).text
+    post(member, path, form | {"description": "Edited.", "options-queue": "default"})
+    edited = jobs.get(job)
+    assert (edited.version, edited.options, edited.steps) == (2, {"queue": "acme"}, job.steps)
+
+    jobs.update(job, queue="slow")
+    assert "only an operator may set" in post(member, f"job/{job.pk}/restore/1/from/3/").text
+    assert jobs.get(job).version == 3
 
 
 def test_a_step_outside_a_job_takes_the_further_permission(staff):

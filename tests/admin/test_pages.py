@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 from html import unescape
 
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -236,10 +237,31 @@ def test_an_action_reports_what_it_did_and_what_it_skipped(admin_client):
     assert "Skipped 1: " in page
 
     waiting = list(WorkerTask.objects.all())
-    assert "Cancel 2 worker tasks?" in act(admin_client, "workertask", "cancel", *waiting)
+    assert "Cancel: 2 worker tasks?" in act(admin_client, "workertask", "cancel", *waiting)
     assert WorkerTask.objects.count() == 2
     assert "Cancelled 2 worker tasks" in act(admin_client, "workertask", "cancel", *waiting, confirmed="")
     assert "cancelled" in read(admin_client, f"workertask/{waiting[0].pk}/change/")
+
+
+@pytest.mark.once
+def test_an_action_on_all_that_match_asks_first_and_logs_only_changes(admin_client):
+    steps = [jobs.Call(add, a=1)]
+    jobs.define_many({"name": name, "steps": steps, "is_active": name != "off"} for name in ("a", "b", "off"))
+    everything = {"select_across": "1", "index": "0"}
+
+    assert "Run now: 3 jobs?" in act(admin_client, "job", "run_now", 0, **everything)
+    assert not WorkerTask.objects.exists()
+
+    page = act(admin_client, "job", "deactivate", 0, **everything, confirmed="")
+    assert "Deactivated 2 jobs" in page
+    assert "Skipped 1: “off” is deactivated already" in page
+    assert sorted(LogEntry.objects.values_list("object_repr", flat=True)) == ["a", "b"]
+    assert list(Job.objects.order_by("name").values_list("is_active", "version", "modified_by")) == [
+        *[(False, 2, "admin")] * 2,
+        (False, 1, "system"),
+    ]
+    assert "Activated “a”" in act(admin_client, "job", "activate", jobs.get("a"))
+    assert jobs.get("a").is_active
 
 
 @pytest.mark.once

@@ -58,7 +58,7 @@ class JobForm(forms.Form):
         super().__init__(posted, initial=initial, use_required_attribute=False)
         self.request, self.job = request, job
         self.schedule = ScheduleForm(posted, job.schedule if job else {"kind": LISTS if as_agent else "cron"})
-        self.options = OptionsForm(posted, initial=stored["options"], prefix="options")
+        self.options = OptionsForm(request, posted, stored["options"], "options")
         self.steps = self._step_forms(posted, as_agent)
         self._offer_tenants()
 
@@ -97,7 +97,8 @@ class JobForm(forms.Form):
         if not self.steps:
             raise ValidationError("A job needs at least one step.")
         with refusals_as_errors():
-            access.check_steps(self.request, [step.to_json() for step in self.steps])
+            steps = [step.to_json() for step in self.steps]
+            access.check_definition(self.request, steps, self.options.cleaned_data, self.job)
 
     def save(self) -> Job:
         typed = self.cleaned_data

@@ -108,7 +108,7 @@ class StepForm:
             )
         else:
             self.form = CallForm(request, posted, stored, prefix)
-        self.options = OptionsForm(posted, initial=stored.get("options"), prefix=f"options-{key}")
+        self.options = OptionsForm(request, posted, stored.get("options"), f"options-{key}")
 
     def is_valid(self) -> bool:
         return all([self.form.is_valid(), self.options.is_valid()])

@@ -38,12 +38,17 @@ class OptionsForm(forms.Form):
     maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
     name = forms.CharField(required=False, help_text="Limits count the tasks of one type and name.")
 
+    def __init__(self, request: HttpRequest, posted: Any, stored: Any, prefix: str) -> None:
+        super().__init__(posted, initial=stored, prefix=prefix)
+        self.fields = {name: field for name, field in self.fields.items() if access.may_set(request, name)}
+        self.reserved = access.reserved(request, stored)
+
     def clean(self) -> dict[str, Any]:
         # A stored None lifts a declared timeout or limit, and shows as empty too.
         lifted = {name: None for name, value in self.initial.items() if value is None}
         given = {name: value for name, value in self.cleaned_data.items() if value not in (None, "")}
         with refusals_as_errors():
-            return checked_options(lifted | given)
+            return checked_options(lifted | given | self.reserved)
 
 
 class CallForm(forms.Form):
@@ -92,7 +97,7 @@ class EnqueueForm(CallForm):
             earlier = None  # The form would show the secrets in its command.
         super().__init__(request, posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
         options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
-        self.options = OptionsForm(posted, initial=options, prefix="options")
+        self.options = OptionsForm(request, posted, options, "options")
 
     def clean_type(self) -> str:
         if not access.may_enqueue(self.request, self.cleaned_data["type"]):
