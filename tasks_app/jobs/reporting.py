@@ -2,10 +2,10 @@
 
 import logging
 
-from tasks_app import notifications, payloads
+from tasks_app import notifications
 from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.jobs.steps.base import kinds
+from tasks_app.jobs.steps.base import description
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES
@@ -44,7 +44,7 @@ def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
 
 def _subject_of_step(run: JobRun, ending: Outcome) -> notifications.Subject:
     if ending.status in FAILURES:
-        return _subject(run, command=_command(ending))
+        return _subject(run, command=description(ending.task))
     # A run whose job was locked is still at the step that has just ended.
     held_up = run.finished_at is None and run.step == ending.task.owner_step
     was_last = run.step + 1 == len(run.definition.steps) if held_up else run.status == JobRun.Status.SUCCEEDED
@@ -62,11 +62,3 @@ def _subject(run: JobRun, *, command: str = "", succeeded: bool = False) -> noti
         started_at=run.started_at,
         run_succeeded=succeeded,
     )
-
-
-def _command(ending: Outcome) -> str:
-    """The step in its own words. Without them, the mail shows its task's type and arguments."""
-    try:
-        return kinds[ending.task.type].from_data(payloads.decode(ending.task.data)).describe()
-    except Exception:  # A plain call, or a step so damaged that this is why it failed.
-        return ""
