@@ -18,7 +18,8 @@ def lock(scopes: Mapping[str, str], now: datetime, if_failing: Collection[str] =
     fresh = [AlertTally(subject_key=key, scope=scopes[key], hour_ends_at=now) for key in sorted(scopes)]
     AlertTally.objects.bulk_create(fresh, ignore_conflicts=True)
     wanted = AlertTally.objects.filter(Q(pk__in=scopes) | Q(pk__in=if_failing, failing=True))
-    locked = {tally.pk: tally for tally in wanted.order_by("pk").select_for_update()}
+    # A fresh one stands in for any that a purge has removed since.
+    locked = {tally.pk: tally for tally in [*fresh, *wanted.order_by("pk").select_for_update()]}
     for key, tally in locked.items():
         if key in scopes and tally.hour_ends_at <= now:
             tally.hour_ends_at, tally.alerts, tally.digest_sent_early = now + HOUR, 0, False

@@ -30,7 +30,9 @@ def expired_logs(now: datetime) -> list[Expired]:
     cutoff = _months_before(now, KEEP_LOGS)
     return [
         _job_runs(cutoff),
-        Expired("workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW),
+        Expired(
+            "workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW, may_revive=True
+        ),
         _task_runs(cutoff, success_cutoff=max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))),
         *([_admin_actions(cutoff)] if apps.is_installed("django.contrib.admin") else []),
     ]
@@ -42,7 +44,7 @@ def expired_versions(now: datetime) -> list[Expired]:
     # The join also locks the job, so that no run is resumed in a version that is being deleted.
     replaced = JobVersion.objects.filter(version__lt=F("job__version"))
     old = replaced.filter(~Exists(in_use), valid_to__lt=_months_before(now, KEEP_VERSIONS))
-    return [Expired("job versions", old)]
+    return [Expired("job versions", old, may_revive=True)]
 
 
 def expired_messages(now: datetime) -> list[Expired]:
@@ -57,7 +59,8 @@ def _job_runs(cutoff: datetime) -> Expired:
     finished = JobRun.objects.filter(finished_at__isnull=False, triggered_at__lt=cutoff)
     old = finished.alias(began=Coalesce("started_at", "triggered_at")).filter(began__lt=cutoff)
     # A stretch of skipped slots grows for as long as its cause lasts.
-    return Expired("job runs", old.exclude(status=JobRun.Status.SKIPPED, finished_at__gte=cutoff), JOB)
+    over = old.exclude(status=JobRun.Status.SKIPPED, finished_at__gte=cutoff)
+    return Expired("job runs", over, JOB, may_revive=True)
 
 
 def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:

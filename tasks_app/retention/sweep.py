@@ -12,7 +12,7 @@ from django.db.models import Count, Max, QuerySet
 from tasks_app.engine import db
 from tasks_app.models import TaskRun
 
-BATCH_ROWS = 2000
+BATCH_ROWS = 5000
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Expired:
     rows: QuerySet[Any]
     # Given for runs whose steps go with them.
     owner_kind: str | None = None
+    # Whether a row can come into use again, as a run does that is resumed. Such rows are locked first.
+    may_revive: bool = False
 
     @property
     def count(self) -> int:
@@ -34,24 +36,32 @@ class Expired:
             return
         # Each batch goes on where the last one ended, so no row that stays is read twice.
         remaining = bounded = self.rows.filter(pk__lte=self._extent["last"]).order_by("pk")
-        while True:
+        last = None
+        while last != self._extent["last"]:
             began = time.monotonic()
             with db.transaction():
-                locked = remaining.select_for_update(skip_locked=True, no_key=True)
-                if not (batch := list(locked.values_list("pk", flat=True)[:BATCH_ROWS])):
-                    return
+                batch, last = self._lock_batch(remaining) if self.may_revive else self._range(remaining)
                 deleted = self._delete(batch)
             yield deleted
-            remaining = bounded.filter(pk__gt=batch[-1])
+            remaining = bounded.filter(pk__gt=last)
             if connection.vendor == "sqlite":
                 time.sleep(time.monotonic() - began)  # Other writers poll for its one lock, and would starve.
 
-    def _delete(self, batch: list[Any]) -> int:
+    def _range(self, remaining: QuerySet[Any]) -> tuple[QuerySet[Any], Any]:
+        """Return the next batch and its last key. The database needs no list of keys for it."""
+        last = remaining.values_list("pk", flat=True)[BATCH_ROWS - 1 :].first() or self._extent["last"]
+        return remaining.filter(pk__lte=last), last
+
+    def _lock_batch(self, remaining: QuerySet[Any]) -> tuple[QuerySet[Any], Any]:
+        locked = remaining.select_for_update(skip_locked=True, no_key=True)
+        keys = list(locked.values_list("pk", flat=True)[:BATCH_ROWS])
         # The rule is applied again, to see whatever was committed just before the locks were taken.
-        doomed = self.rows.filter(pk__in=batch)
+        return self.rows.filter(pk__in=db.listed(keys)), keys[-1] if keys else self._extent["last"]
+
+    def _delete(self, batch: QuerySet[Any]) -> int:
         if self.owner_kind:
-            TaskRun.objects.filter(owner_kind=self.owner_kind, owner_id__in=doomed.values("pk")).delete()
-        _, by_model = doomed.only("pk").delete()
+            TaskRun.objects.filter(owner_kind=self.owner_kind, owner_id__in=batch.values("pk")).delete()
+        _, by_model = batch.only("pk").delete()
         return by_model.get(self.rows.model._meta.label, 0)
 
     @cached_property

@@ -61,6 +61,22 @@ def test_successes_stay_a_week_failures_a_year_and_attempts_of_live_tasks_for_ev
     assert sorted(TaskRun.objects.values_list("pk", flat=True)) == kept
 
 
+def test_batches_pass_over_the_rows_between_them_that_stay(db, monkeypatch):
+    monkeypatch.setattr(sweep, "BATCH_ROWS", 2)
+    job, kept = jobs.define("job", steps=[ADD]), []
+    for _ in range(5):
+        record(OLD)
+        kept += record(timezone.now())
+        for moment in OLD, timezone.now():
+            job.runs.create(version=1, status="failed", triggered_at=moment, finished_at=moment)
+
+    output = purge("purgelogs")
+
+    assert ("Removed job runs: 5\n" in output, "Removed task runs: 5\n" in output) == (True, True)
+    assert sorted(TaskRun.objects.values_list("pk", flat=True)) == kept
+    assert job.runs.filter(finished_at__gt=OLD).count() == job.runs.count() == 5
+
+
 def test_the_cut_off_is_in_calendar_months_and_only_older_rows_go(db, settings):
     settings.CN_KEEPLOGS = "1"
     cutoff = datetime(2027, 2, 28, 12, tzinfo=UTC)
