@@ -1,11 +1,11 @@
 """Running the tasks of one claim in turn, without letting a slow one hold up the others."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-
-from django.db import connection
 
 from tasks_app.engine import claimed, db, doorbell, events
 from tasks_app.engine.claim import Claim
@@ -20,6 +20,8 @@ PATIENCE_SECONDS = 0.1
 # Slow tasks tend to come together, so this many of those that follow one get a claim each.
 SUSPECTS = 16
 
+logger = logging.getLogger("belfry")
+
 
 class Batch:
     """Two threads share the deques, and whichever pops an item deals with it."""
@@ -30,14 +32,15 @@ class Batch:
         self._unstarted = deque(claim.tasks)
         self._finished: deque[Outcome] = deque()
         self._current: ClaimedTask | None = None
+        self._over = threading.Event()
+        self._releasing = threading.Lock()
 
-    def run(self, executor: Executor) -> list[Outcome]:
+    def run(self, executor: Executor, relief: ThreadPoolExecutor) -> list[Outcome]:
         """Run and settle the tasks, and return their outcomes."""
-        relief = threading.Timer(PATIENCE_SECONDS, self._relieve)
         if len(self._unstarted) == 1:
             events.started(self._unstarted[0])
-        elif not connection.in_atomic_block:  # Another thread could not see the caller's rows.
-            relief.start()
+        elif not db.in_transaction():  # Another thread could not see the caller's rows.
+            relief.submit(self._relieve)
         endings = []
         try:
             for task in _popped(self._unstarted):
@@ -48,26 +51,29 @@ class Batch:
                 if ending.run_id is None:
                     self._finished.append(ending)
         finally:
-            relief.cancel()
-            if relief.is_alive():
-                relief.join()
+            self._over.set()
             self._release()
         return endings
 
     def _relieve(self) -> None:
+        if self._over.wait(PATIENCE_SECONDS):
+            return
         try:
             if slow := self._current:
                 events.started(slow)
             self._release()
+        except Exception:
+            logger.exception("Cannot release the tasks beside a slow one. Upkeep will rescue them.")
         finally:
             db.disconnect()
 
     def _release(self) -> None:
         """Hand back what has not started, and settle what has finished."""
-        if ids := [task.id for task in _popped(self._unstarted)]:
-            db.persistently(lambda: claimed.unlock(ids, self._claim.token, alone=ids[:SUSPECTS]))
-            doorbell.ring(self._queue)
-        settle_surely(list(_popped(self._finished)))
+        with self._releasing:
+            if ids := [task.id for task in _popped(self._unstarted)]:
+                db.persistently(lambda: claimed.unlock(ids, self._claim.token, alone=ids[:SUSPECTS]))
+                doorbell.ring(self._queue)
+            settle_surely(list(_popped(self._finished)))
 
 
 def _popped(items: deque[T]) -> Iterator[T]:

@@ -1,5 +1,6 @@
 """Choosing what a process runs next: the head of a queue, as much as should take a moment."""
 
+import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -94,10 +95,12 @@ class Claimer:
                     continue
                 if ahead[key] > 1:
                     continue  # A batch runs in turn, so a second place is of more use to another process.
-            seconds += BATCH_SECONDS if alone else self._seconds.get(task_type, BATCH_SECONDS)
+            estimate = math.inf if alone else self._seconds.get(task_type, math.inf)
             size += data_size
-            if chosen and (seconds >= BATCH_SECONDS or size > BATCH_BYTES):
+            # A task joins if at least half of it fits.
+            if chosen and (seconds + estimate / 2 >= BATCH_SECONDS or size > BATCH_BYTES):
                 break
+            seconds += estimate
             chosen.append(task_id)
         return chosen, blocked
 

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Drainer:
         self._board = board or Board()
         self._claimer = Claimer(worker)
         self._executor = executor(self._board)
+        self._relief = ThreadPoolExecutor(1, "relief")
         if board:
             signal.signal(STOP_SIGNAL, self._executor.on_stop_signal)
 
@@ -63,7 +65,7 @@ class Drainer:
                 return [] if claim.more_waiting else None
             if claim.more_waiting:
                 doorbell.ring(queue)
-            endings = Batch(queue, claim).run(self._executor)
+            endings = Batch(queue, claim).run(self._executor, self._relief)
         finally:
             self._board.token = 0  # From here on, upkeep rescues whatever the token still holds.
         self._claimer.learn(endings)

@@ -12,7 +12,7 @@ MEASURES = {percent: Measure(f"Enqueue to start, p{percent}", "ms", TARGETS) for
 
 
 def run(lab: Lab) -> Iterator[Figure]:
-    samples = max(20, lab.scaled(100))
+    samples = max(20, lab.scaled(200))
     peers = ("pgqueuer-100", "huey", "dramatiq", "procrastinate", "celery-solo", "celery-prefork")
     for system in lab.systems("belfry", *peers):
         with lab.site(system) as site:
