@@ -1,6 +1,6 @@
 """Whether Belfry is doing its work. It is judged by progress, since a process can be up and do nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
 
 from celery import current_app
@@ -9,9 +9,10 @@ from django.db.models import QuerySet
 
 from tasks_app import conf
 from tasks_app.engine import courier, db, queues
+from tasks_app.engine.dialects import TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.models.tasks import READY, RUNNING
+from tasks_app.models.tasks import RUNNING
 
 MAX_SCHEDULE_DELAY = conf.Setting("SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY", conf.Seconds, 60.0)
 MAX_QUEUE_WAIT = conf.Setting("SCHEDULER_HEALTH_MAX_QUEUE_WAIT", conf.Seconds, 300.0)
@@ -19,6 +20,9 @@ MAX_QUEUE_WAIT = conf.Setting("SCHEDULER_HEALTH_MAX_QUEUE_WAIT", conf.Seconds, 3
 MOST_NAMED = 5
 MOST_COUNTED = 1000
 RUNS_SEARCHED = 50_000
+READY_IN_QUEUE = (
+    f"FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = asked.name ORDER BY priority DESC, id"
+)
 
 
 def check() -> list[str]:
@@ -44,10 +48,19 @@ def broker_problems() -> list[str]:
     return []
 
 
-def next_in_line(queue: str) -> datetime | None:
-    """When the task that a worker would take next became due."""
-    ready = WorkerTask.objects.filter(READY, queue=queue).order_by("-priority", "id")
-    return ready.values_list("due_time", flat=True).first()
+def next_in_line() -> dict[str, datetime]:
+    """For each queue that has work and is not paused, when the task that is next became due."""
+    rows = ask_of_queues(queues.with_ready_tasks(), f"(SELECT due_time {READY_IN_QUEUE} LIMIT 1)")
+    return {queue: db.to_datetime(due) for queue, due in rows if due}
+
+
+def ask_of_queues(names: Collection[str], columns: str) -> list[db.Row]:
+    """One row for each queue, in one statement: its name, and these subqueries of `READY_IN_QUEUE`."""
+    if not names:
+        return []
+    parameters = {f"queue{number}": name for number, name in enumerate(names)}
+    values = ", ".join(f"(%({parameter})s)" for parameter in parameters)
+    return db.query(f"WITH asked(name) AS (VALUES {values}) SELECT name, {columns} FROM asked", **parameters)
 
 
 def _overdue_schedules(now: datetime) -> Iterator[str]:
@@ -67,9 +80,8 @@ def _overdue_schedules(now: datetime) -> Iterator[str]:
 
 def _stalled_queues(now: datetime) -> Iterator[str]:
     deadline = now - timedelta(seconds=MAX_QUEUE_WAIT.value)
-    for queue in queues.with_ready_tasks():
-        due = next_in_line(queue)
-        if due and due < deadline and not _has_moved(queue, since=deadline):
+    for queue, due in next_in_line().items():
+        if due < deadline and not _has_moved(queue, since=deadline):
             cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
             yield f"Queue {queue!r} is not moving: its next task has waited {_since(due, now)}. {cause}"
 

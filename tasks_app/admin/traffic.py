@@ -9,10 +9,11 @@ from typing import NamedTuple
 from django.db import connection
 from django.db.models import QuerySet
 
+from tasks_app import health
 from tasks_app.admin.lists import COUNT_CAP
 from tasks_app.admin.tasks import FAILED
 from tasks_app.engine import db, queues
-from tasks_app.engine.dialects import RUNS, TASKS
+from tasks_app.engine.dialects import RUNS
 from tasks_app.models import Queue, TaskRun, Worker, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, RUNNING
@@ -51,17 +52,17 @@ def queue_states(failed_since: datetime) -> list[QueueState]:
     running = _by_queue(WorkerTask.objects.filter(RUNNING))
     held = _by_queue(WorkerTask.objects.filter(PARKED))
     failed = _by_queue(TaskRun.objects.filter(FAILED, finished_at__gte=failed_since).order_by("-finished_at"))
-    with_work = {*queues.with_ready_tasks(), *paused}
+    ready = _ready({*queues.with_ready_tasks(), *paused})
     named = {name for worker in workers for name in worker.queues}
     return [
         QueueState(
             name,
             name in paused,
             sum(worker.serves(name) for worker in workers),
-            *(_ready(name) if name in with_work else (Tally(0), None)),
+            *ready.get(name, (Tally(0), None)),
             *(Tally(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
         )
-        for name in sorted({DEFAULT_QUEUE, *with_work, *named, *running, *held, *failed})
+        for name in sorted({DEFAULT_QUEUE, *ready, *named, *running, *held, *failed})
     ]
 
 
@@ -69,14 +70,18 @@ def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
     return Counter(rows.values_list("queue", flat=True)[:COUNT_CAP])
 
 
-def _ready(queue: str) -> tuple[Tally, datetime | None]:
-    [(count, oldest)] = db.query(
-        f"""SELECT count(*), min(due_time) FROM (
-                SELECT due_time FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = %(queue)s
-                ORDER BY priority DESC, id LIMIT {COUNT_CAP}) AS head""",
-        queue=queue,
+def _ready(names: set[str]) -> dict[str, tuple[Tally, datetime | None]]:
+    """How many tasks wait in each of these queues, and since when."""
+    head = f"{health.READY_IN_QUEUE} LIMIT {COUNT_CAP}"
+    rows = health.ask_of_queues(
+        names,
+        f"""(SELECT count(*) FROM (SELECT 1 {head}) AS head),
+            (SELECT min(due_time) FROM (SELECT due_time {head}) AS head)""",
     )
-    return Tally(count, count == COUNT_CAP), oldest and db.to_datetime(oldest)
+    return {
+        name: (Tally(count, count == COUNT_CAP), oldest and db.to_datetime(oldest))
+        for name, count, oldest in rows
+    }
 
 
 class Bar(NamedTuple):

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tasks_app import health
-from tasks_app.engine import db, queues, recurrence
+from tasks_app.engine import db, recurrence
 from tasks_app.models import Beat, FutureTask, Job, JobRun, Queue, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import PARKED, READY, RUNNING
 
@@ -50,7 +50,7 @@ def _tasks(now: datetime) -> Iterator[GaugeMetricFamily]:
         for queue, count in tasks.values_list("queue").annotate(count=Count("*"))
     ]
     yield _labelled("tasks", "Tasks that are not over.", ["queue", "state"], live)
-    waits = [(queue, _age(health.next_in_line(queue), now)) for queue in queues.with_ready_tasks()]
+    waits = [(queue, _age(due, now)) for queue, due in health.next_in_line().items()]
     yield _labelled("queue_wait_seconds", "How long the next task has waited.", ["queue"], waits)
     paused = Queue.objects.values_list("name", "paused")
     yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused)

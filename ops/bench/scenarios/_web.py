@@ -85,6 +85,8 @@ def serve(site: Site) -> Visitor:
 
 def open_pages(visitor: Visitor, paths: list[str], filled: Filled, repeats: int) -> dict[str, float]:
     urls = [ADMIN + path.format(**filled.ids) for path in paths]
+    for url in urls:
+        visitor.get(url)  # The first visit also loads the templates.
     return {url: milliseconds(partial(visitor.get, url), repeats) for url in urls}
 
 

@@ -11,7 +11,6 @@ from ..sizes import at_each_size, milliseconds
 from . import _web
 from ._web import ADMIN, Filled, Visitor
 
-REPEATS = 2
 FEW = 20
 ON_A_FEW = {
     "run jobs": ("job", "run_now"),
@@ -45,7 +44,7 @@ def pages(operator: Visitor, filled: Filled) -> Iterator[tuple[str, float]]:
     member = Visitor(operator.url, "member")
     groups = [(group, operator, paths) for group, paths in _web.PAGES.items()]
     for group, visitor, paths in [*groups, ("page of a member", member, _web.MEMBERS_PAGES)]:
-        yield f"slowest {group}", max(_web.open_pages(visitor, paths, filled, REPEATS).values())
+        yield f"slowest {group}", max(_web.open_pages(visitor, paths, filled, repeats=1).values())
 
 
 def calls(operator: Visitor, filled: Filled) -> Iterator[tuple[str, float]]:
