@@ -9,6 +9,7 @@ from tasks_app.engine import control, doorbell
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
 from tasks_app.models import RunStatus, TaskRun
+from tasks_app.notation import parse_id
 
 R = TypeVar("R")
 
@@ -18,6 +19,12 @@ class TaskHandle(Generic[R]):
     """It holds only the id, so `TaskHandle(id)` finds the task again from anywhere."""
 
     id: int
+
+    def __post_init__(self) -> None:
+        number = parse_id(str(self.id))  # It may have come back from a URL or a form, as text.
+        if number is None:
+            raise InvalidInput(f"A task's id is a whole number, not {self.id!r}.")
+        object.__setattr__(self, "id", number)
 
     @property
     def status(self) -> TaskStatus:

@@ -33,7 +33,7 @@ def as_text(results: list[Result]) -> Iterator[str]:
             line = f"  {subject:<{width}} {number(value):>10}"
             if len(values) > 1:
                 line += f"  ({number(min(values))} to {number(max(values))})"
-            if subject != first and value:
+            if subject != first and value and first.startswith("belfry"):
                 line += f"  {first} is {base / value:.2f} x this"
             yield line
         for verdict in result.verdicts:

@@ -134,7 +134,9 @@ def retry(run_id: int) -> int:
         if run.status == RunStatus.SUCCEEDED or not run.final:
             raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
         if run.owner_step is not None:
-            raise WrongState(f"Run {run_id} is a step of a {run.owner_kind}. Resume that instead.")
+            raise WrongState(
+                f"Run {run_id} is part of a {run.owner_kind}. Resume that instead, or start another."
+            )
         if run.retried_as:
             raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
         options = msgspec.convert(run.options, TaskOptions)

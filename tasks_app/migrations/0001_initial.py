@@ -162,15 +162,11 @@ class Migration(migrations.Migration):
                 ("type", models.CharField(max_length=200, primary_key=True, serialize=False)),
                 (
                     "next_start",
-                    models.DateTimeField(
-                        default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)
-                    ),
+                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
                 ),
                 (
                     "end_of_line",
-                    models.DateTimeField(
-                        default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)
-                    ),
+                    models.DateTimeField(default=datetime.datetime(2000, 1, 1, 0, 0, tzinfo=datetime.UTC)),
                 ),
             ],
         ),

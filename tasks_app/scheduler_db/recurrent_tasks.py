@@ -52,7 +52,11 @@ def recurrent_task_execute(
     behind = RecurrentTask.objects.filter(pk=found.pk).exclude(last_execution_time__gte=event)
     with db.transaction():
         for bookmark in recurrence.locked(behind, skip_locked=True):
-            tasks = [] if recurrence.suspension() else [replace(task, owner=Owner(BOOKMARK, bookmark.id))]
+            tasks = (
+                []
+                if recurrence.suspension()
+                else [replace(task, owner=Owner(BOOKMARK, bookmark.id, step=None))]
+            )
             if all(map(_has_room, tasks)):
                 recurrence.advance([recurrence.Move(bookmark, event, None, tasks)], db.now())
     return True

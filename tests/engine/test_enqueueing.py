@@ -1,10 +1,11 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import reduce
 
 import pytest
+from django.db.models.functions import Now
 
-from tasks_app import InvalidInput, Task, task
+from tasks_app import InvalidInput, Task, TaskHandle, task
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.inline import run_due
 from tasks_app.models import FutureTask, Worker, WorkerTask
@@ -33,6 +34,7 @@ REFUSED = {
     "attempts cannot be 0": lambda: basics.add.using(attempts=0),
     "a space or a comma": lambda: basics.add.using(queue="a,b"),
     "Did you mean 'tests.sample.basics.add'": lambda: Task.named("tests.sample.basic.add"),
+    "a whole number, not 'latest'": lambda: TaskHandle("latest"),
     r"@task\(type=": lambda: task(name="celery.style"),
 }
 
@@ -61,6 +63,19 @@ def test_values_come_back_the_same(transactional_db):
     together = basics.echo.enqueue_many({"value": value} for value in values)
     run_due(Drainer("test"))
     assert [handle.wait(0) for handle in [*singly, *together]] == values * 2
+
+
+def test_an_id_that_comes_back_as_text_finds_its_task(db):
+    handle = TaskHandle(str(basics.echo.enqueue().id))
+    assert handle.cancel()
+    assert handle.status == "cancelled"
+
+
+def test_tasks_for_later_share_their_ids_with_due_ones(transactional_db):
+    later = basics.echo.using(run_after=timedelta(hours=1))
+    handles = [later.enqueue(), basics.echo.enqueue(), *later.enqueue_many([{}] * 3), basics.echo.enqueue()]
+    assert [handle.id - handles[0].id for handle in handles] == [0, 1, 2, 3, 4, 5]
+    assert FutureTask.objects.filter(execution_time__gt=Now() + timedelta(minutes=59)).count() == 4
 
 
 @pytest.mark.once

@@ -1,0 +1,63 @@
+"""What a claim takes, and what it leaves when it goes wrong half-way."""
+
+import pytest
+from django.db import OperationalError
+
+from tasks_app.engine import claimed, db, limits
+from tasks_app.engine.claim import Claimer
+from tasks_app.engine.drain import Drainer
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import RunStatus, WorkerTask
+from tests.sample.basics import add, echo
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def test_a_list_of_ids_finds_those_rows_and_none_between_them():
+    ids = [handle.id for handle in echo.enqueue_many([{}] * 60)]
+    with_a_gap = ids[:25] + ids[26:50]
+    for wanted in [], ids[:1], ids[5:45], ids[::-1], with_a_gap, [*with_a_gap, ids[0]]:
+        found = db.query(f"SELECT id FROM {WorkerTask._meta.db_table} WHERE id {db.among(wanted)}")
+        assert {row[0] for row in found} == set(wanted)
+        assert WorkerTask.objects.exclude(id__in=db.listed(wanted)).count() == 60 - len(set(wanted))
+
+
+def test_a_claim_takes_about_50_ms_of_work_and_believes_slowness_at_once():
+    echo.enqueue_many([{}] * 40)
+    claimer = Claimer("test")
+
+    def taken_after(seconds):
+        claimer.learn([Outcome(first, RunStatus.SUCCEEDED, duration=seconds)])
+        return len(claimer.claim("default", claimed.new_token()).tasks)
+
+    [first] = claimer.claim("default", claimed.new_token()).tasks
+    assert [taken_after(seconds) for seconds in (0.0101, 0.04, 0.0, 0.0)] == [5, 1, 2, 5]
+
+
+def test_a_task_that_goes_alone_joins_no_batch_and_is_joined_by_none():
+    kinds = [echo, echo, echo, echo.using(atomic=True), echo, add.using(name="new type"), echo]
+    for kind in kinds:
+        kind.enqueue(1)
+    drainer = Drainer("test")
+    assert [len(drainer.run_batch("default")) for _ in range(6)] == [1, 2, 1, 1, 1, 1]
+
+
+def test_a_claim_whose_reply_was_lost_is_found_again_by_its_token(monkeypatch):
+    handle, lock = echo.enqueue("once"), claimed.lock
+
+    def lock_and_lose_the_reply(*arguments):
+        lock(*arguments)
+        raise OperationalError("The server closed the connection.")
+
+    monkeypatch.setattr(claimed, "lock", lock_and_lose_the_reply)
+    assert len(Drainer("test").run_batch("default")) == 1
+    assert handle.wait(0) == "once"
+
+
+def test_a_claim_that_fails_leaves_no_transaction_open(monkeypatch):
+    handle = echo.using(max_running=1).enqueue("later")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(limits, "count_running", lambda: 1 / 0)
+        Drainer("test").run_batch("default")
+    Drainer("test").run_batch("default")
+    assert handle.wait(0) == "later"
