@@ -94,8 +94,7 @@ def note_last_runs(job_ids: Sequence[int]) -> None:
 
 def rewind(job: Job, slot: datetime) -> None:
     """Make a locked job due at a past slot, unless that was fired or skipped, or the job has run since."""
-    on_record = job.runs.filter(Q(slot__gte=slot) | Q(last_slot__gte=slot))
-    if (job.last_run_at and job.last_run_at >= slot) or on_record.exists():
+    if any(past and past >= slot for past in (job.last_run_at, skips.last_slot_on_record(job))):
         return
     ahead = of(job.pk).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=slot)
     ahead.update(next_execution_time=slot)

@@ -145,16 +145,16 @@ def _upsert_chunk(
 
 def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
     """Return a job as it is now, by its id, UUID or name, within the tenant if given. Raise NotFound."""
-    return find(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
+    return _find(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
 
 
 def lock(job: JobReference) -> Job:
     """Return the job, locked until the commit. Its runs start and end, and it changes, under this lock."""
     db.take_write_lock()
-    return find(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
+    return _find(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
 
 
-def find(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None) -> Job:
+def _find(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None) -> Job:
     """Text is a name first, and otherwise a UUID. With no tenant, a name is that of a system job."""
     visible = among if tenant_id is None else among.filter(tenant=tenant_id)
     if isinstance(job, Job):

@@ -48,8 +48,7 @@ def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
     cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
     reporting.fault(_flag(job.pk, job.version, cause, tick.now))
     schedule = bookmarks.schedule_of(job)
-    newest = job.runs.exclude(slot=None).order_by("-slot").values_list("slot", "last_slot").first() or ()
-    since = max(filter(None, (bookmark.next_execution_time - TICK, *newest)))
+    since = max(filter(None, (bookmark.next_execution_time - TICK, skips.last_slot_on_record(job))))
     if lost := slots.stretch(schedule, JobRun.SkipReason.ERROR, since, tick.now):
         skips.record([Skip(job.pk, job.version, lost)], tick.now)
     last_slot = lost.last if lost else bookmark.last_execution_time

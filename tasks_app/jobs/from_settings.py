@@ -10,11 +10,11 @@ from django.conf import settings
 from django.db import transaction
 from django.utils.module_loading import import_string
 
-from tasks_app import conf, registry
+from tasks_app import conf, payloads, registry
 from tasks_app.decorator import Task
 from tasks_app.engine import limits
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
-from tasks_app.jobs import definitions, service
+from tasks_app.jobs import definitions, fields, service
 from tasks_app.jobs.bookmarks import SETTINGS_ORIGIN
 from tasks_app.jobs.steps import Call
 from tasks_app.models import Job
@@ -54,29 +54,36 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
 
     A faulty entry is logged. Its job goes on as it was last defined, unless `spare_faulty` is false.
     """
-    defined: set[str] = set()
+    defined: dict[str, dict[str, Any]] = {}
     faulty: set[str] = set()
     with transaction.atomic():
         limits.lock_named(CRON_TASKS.name)
-        for key in sorted(CRON_TASKS.value, key=str):
-            given = CRON_TASKS.value[key]
+        entries = CRON_TASKS.value
+        names = {key: _name(given) for key, given in entries.items()}
+        origins = dict(Job.objects.filter(name__in=names.values(), tenant=None).values_list("name", "origin"))
+        for key in sorted(entries, key=str):
             try:
-                defined.add(_define(given, taken=defined).name)
+                if (name := names[key]) in defined:
+                    raise InvalidInput(f"An earlier entry has the task name {name!r}.")
+                defined[name] = _definition(entries[key], origins.get(name))
             except (BelfryError, msgspec.ValidationError) as error:
                 logger.error("%s[%r] is skipped: %s", CRON_TASKS.name, key, error)
-                if spare_faulty and isinstance(given, Mapping):
-                    faulty.add(str(given.get("task_name")).strip())
-        for job in Job.objects.filter(origin=SETTINGS_ORIGIN).exclude(name__in=defined | faulty):
+                if spare_faulty:
+                    faulty.add(names[key])
+        definitions.define_many(defined.values(), comment=f"From {CRON_TASKS.name}.")
+        for job in Job.objects.filter(origin=SETTINGS_ORIGIN).exclude(name__in={*defined, *faulty}):
             comment = f"It has no entry in {CRON_TASKS.name}."
             definitions.update(job, is_active=False, origin=REMOVED_ORIGIN, comment=comment)
 
 
-def _define(given: Any, taken: set[str]) -> Job:
+def _name(given: Any) -> str:
+    return payloads.storable(str(given.get("task_name"))).strip() if isinstance(given, Mapping) else ""
+
+
+def _definition(given: Any, origin: str | None) -> dict[str, Any]:
+    """`origin` is that of the job which has the entry's name, if there is one."""
     entry = msgspec.convert(given, Entry, strict=False)
     name = entry.task_name.strip()
-    if name in taken:
-        raise InvalidInput(f"An earlier entry has the task name {name!r}.")
-    origin = Job.objects.filter(name=name, tenant=None).values_list("origin", flat=True).first()
     if origin not in (None, SETTINGS_ORIGIN, REMOVED_ORIGIN):
         raise WrongState(f"The job {name!r} was not made from settings, so it is left as it is.")
     definition: dict[str, Any] = {"is_active": True} if origin == REMOVED_ORIGIN else {}
@@ -91,7 +98,8 @@ def _define(given: Any, taken: set[str]) -> Job:
         "steps": [_step(entry)],
         "origin": SETTINGS_ORIGIN,
     }
-    return definitions.define_many([definition], comment=f"From {CRON_TASKS.name}.")[0]
+    fields.checked(definition)
+    return definition
 
 
 def _step(entry: Entry) -> Call:

@@ -53,5 +53,6 @@ def review(after_id: int) -> int:
                 list(unmarked.select_for_update(skip_locked=True, no_key=True).values()), db.now()
             )
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
+    progress.take_up_endings()  # Upkeep does too, but may be busy with another chore.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     return last_id or 0

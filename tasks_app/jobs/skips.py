@@ -38,6 +38,12 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
     db.insert_rows(JobRun, new)
 
 
+def last_slot_on_record(job: Job) -> datetime | None:
+    """The newest slot of the job that has run or was skipped."""
+    newest = job.runs.exclude(slot=None).order_by("-slot").first()
+    return (newest.last_slot or newest.slot) if newest else None
+
+
 def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
     newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
     latest = Job.objects.filter(id__in=db.listed(job_ids)).values_list(Subquery(newest.values("pk")[:1]))

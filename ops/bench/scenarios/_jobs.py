@@ -70,8 +70,12 @@ def _one_job(size: int) -> Timings:
     yield "activate", _each(lambda n: jobs.activate(f"one-{n}"))
     yield "restore", _each(lambda n: jobs.restore(f"one-{n}", 1))
     yield "run", _each(lambda n: jobs.run(f"one-{n}"))
-    yield "history", _each(lambda n: list(jobs.get(f"job-{n % size}").runs.order_by("-id")[:20]))
     runs = list(JobRun.objects.filter(job__name__startswith="one-"))
+    veteran, now = jobs.define("veteran", overlap="allow", **_daily_job(0)), db.now()
+    past = {"job_id": veteran.pk, "version": 1, "status": "succeeded", "finished_at": now}
+    db.insert(JobRun, {"slot": [now - timedelta(minutes=n) for n in range(10 * size)]}, past)
+    yield "run, after ten times as many runs", _each(lambda _: jobs.run(veteran))
+    yield "history of that job", _each(lambda _: list(veteran.runs.order_by("-id")[:20]))
     yield "cancel", _each(lambda n: jobs.cancel(runs[n]))
     yield "delete", _each(lambda n: jobs.delete(f"one-{n}"))
 
