@@ -7,10 +7,10 @@ from collections import Counter
 from itertools import accumulate
 
 from django.contrib.auth.models import Group
-from django.db.models import Sum
+from django.db.models import Q, Sum
 
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign.load import SLOT
+from tests.campaign.load import MIX, SLOT
 from tests.sample import campaign
 from tests.support import journal
 
@@ -24,12 +24,21 @@ def findings(load, fleet):
         "started twice": started_twice(),
         "over the limit": over_the_limit(),
         "slots not exactly once": slots(load),
+        "jobs that stopped firing": stopped_firing(load),
         "workflows gone wrong": workflows(load),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
     }
     return {guarantee: wrong[:10] for guarantee, wrong in found.items() if wrong}
+
+
+def untested(load):
+    """What never happened, so that finding no fault with it would mean nothing."""
+    happened = {kind.type: load.tasks[kind.type] for kind, _ in MIX}
+    happened |= {event: journal.entries(event) for event in ("held", "job step", "flow")}
+    happened["a crash that caught a task"] = TaskRun.objects.filter(status="lost").exists()
+    return [what for what, proof in happened.items() if not proof]
 
 
 def lost_tasks(load):
@@ -78,7 +87,7 @@ def over_the_limit():
 def slots(load):
     """A job's rows cover its slots with no gap and no overlap, and a run that succeeded ran once."""
     steps = Counter(entry.run for entry in journal.entries("job step"))
-    wrong = [("never fired", job) for job in load.first_slots if not JobRun.objects.filter(job=job).exists()]
+    wrong = []
     for job, expected in load.first_slots.items():
         for run in JobRun.objects.filter(job=job).order_by("slot"):
             last = run.last_slot or run.slot
@@ -88,6 +97,12 @@ def slots(load):
                 wrong.append((job, str(expected), str(run.slot), run.status, steps[run.pk]))
             expected = last + SLOT
     return wrong
+
+
+def stopped_firing(load):
+    """Each job's record reaches the end of the faults."""
+    recent = JobRun.objects.filter(Q(slot__gte=load.ended_at) | Q(last_slot__gte=load.ended_at))
+    return [job for job in load.first_slots if not recent.filter(job=job).exists()]
 
 
 def workflows(load):

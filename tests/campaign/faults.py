@@ -18,12 +18,15 @@ class Faults:
     def menu(self):
         """Each fault with its weight, under the name of what it takes. That can have one at a time."""
         faults = [
-            ("pool", self.end_a_pool_process, 6),
+            ("pool", self.kill_a_pool_process, 3),
+            ("pool", self.terminate_a_pool_process, 3),
             ("pool", self.freeze_a_pool_process, 2),
-            ("worker", self.end_a_worker, 2),
+            ("worker", self.kill_a_worker, 1),
+            ("worker", self.terminate_a_worker, 1),
             ("worker", self.cut_a_workers_power, 1),
             ("worker", self.freeze_a_worker, 2),
-            ("beat", self.end_a_beat, 2),
+            ("beat", self.kill_a_beat, 1),
+            ("beat", self.terminate_a_beat, 1),
             ("beat", self.freeze_a_beat, 2),
             ("mail", self.take_the_mail_server_away, 1),
         ]
@@ -32,13 +35,18 @@ class Faults:
                 ("redis", self.restart_redis, 1),
                 ("redis", self.freeze_redis, 1),
                 ("redis", self.empty_redis, 1),
-                ("postgres", self.crash_postgres, 2),
+                ("postgres", self.crash_postgres, 1.5),
+                ("postgres", self.keep_postgres_away, 0.5),
                 ("postgres", self.cut_connections, 2),
             ]
         return faults
 
-    def end_a_pool_process(self):
-        self._signal(self._pool_process(), self.chance.choice([signal.SIGKILL, signal.SIGTERM]))
+    def kill_a_pool_process(self):
+        self._signal(self._pool_process(), signal.SIGKILL)
+        yield 0
+
+    def terminate_a_pool_process(self):
+        self._signal(self._pool_process(), signal.SIGTERM)
         yield 0
 
     def freeze_a_pool_process(self):
@@ -47,8 +55,11 @@ class Faults:
         yield self._a_while()
         self._signal(victim, signal.SIGCONT)
 
-    def end_a_worker(self):
-        yield from self._end(self.fleet.workers)
+    def kill_a_worker(self):
+        yield from self._end(self.fleet.workers, signal.SIGKILL)
+
+    def terminate_a_worker(self):
+        yield from self._end(self.fleet.workers, signal.SIGTERM)
 
     def cut_a_workers_power(self):
         victim = self.chance.choice(self.fleet.workers)
@@ -59,8 +70,11 @@ class Faults:
     def freeze_a_worker(self):
         yield from self._freeze(self.chance.choice(self.fleet.workers))
 
-    def end_a_beat(self):
-        yield from self._end(self.fleet.beats)
+    def kill_a_beat(self):
+        yield from self._end(self.fleet.beats, signal.SIGKILL)
+
+    def terminate_a_beat(self):
+        yield from self._end(self.fleet.beats, signal.SIGTERM)
 
     def freeze_a_beat(self):
         yield from self._freeze(self.chance.choice(self.fleet.beats))
@@ -82,10 +96,13 @@ class Faults:
         self.redis.flush()
         yield 0
 
-    def crash_postgres(self):
+    def crash_postgres(self, seconds=BRIEF):
         self.postgres.stop("immediate")
-        yield self._a_while()
+        yield seconds
         self.postgres.start()
+
+    def keep_postgres_away(self):
+        yield from self.crash_postgres(LONG)
 
     def cut_connections(self):
         self.postgres.cut_connections()
@@ -104,10 +121,10 @@ class Faults:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def _end(self, group):
+    def _end(self, group, number):
         victim = self.chance.choice(group)
         self.fleet.told_to_end.add(victim)
-        victim.signal(self.chance.choice([signal.SIGKILL, signal.SIGTERM]))
+        victim.signal(number)
         yield 0
 
     def _freeze(self, victim):

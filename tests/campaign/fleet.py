@@ -5,6 +5,7 @@ from tests.support.cluster import CELERY
 LOCK_TIMEOUT = 4
 POOL_PROCESSES = 2
 WORKERS = BEATS = 3
+WRONG_CLOCK_HOURS = 3
 ENVIRONMENT = {
     "SCHEDULER_LOCK_TIMEOUT": LOCK_TIMEOUT,
     "SCHEDULER_STOP_GRACE": 1,
@@ -32,7 +33,7 @@ class Fleet:
     def _worker(self, place):
         # SQLite has no clock but that of the process that asks, so a wrong one would be a wrong database.
         skewed = place == 1 and self.cluster.postgres
-        environment = ENVIRONMENT | ({"WRONG_CLOCK_HOURS": 3} if skewed else {})
+        environment = ENVIRONMENT | ({"WRONG_CLOCK_HOURS": WRONG_CLOCK_HOURS} if skewed else {})
         return self.cluster.worker(POOL_PROCESSES, f"default,roll-call.{place}", env=environment, wait=False)
 
     def _beat(self, place):

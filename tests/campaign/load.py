@@ -32,6 +32,7 @@ class Load:
         self.tasks = defaultdict(list)
         self.workflows = []
         self.first_slots = {}
+        self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
         self._lingering = [campaign.plain, campaign.limited, campaign.unrepeatable]
         self._lingering += [campaign.atomic] if connection.vendor == "postgresql" else []

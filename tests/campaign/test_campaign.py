@@ -2,6 +2,7 @@ import random
 import time
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from django.db import transaction
@@ -11,9 +12,10 @@ from tasks_app.engine import db
 from tasks_app.models import Beat, FutureTask, JobRun, Notification, TaskRun, WorkerTask
 from tests.campaign import checker
 from tests.campaign.faults import Faults
-from tests.campaign.fleet import POOL_PROCESSES, Fleet
+from tests.campaign.fleet import POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
 from tests.sample import campaign
+from tests.support import journal
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
 
@@ -21,7 +23,10 @@ SECONDS_BETWEEN_FAULTS = 1.2
 
 
 def rage(faults, load, fault_count, task_count):
-    """Strike at a steady pace, with faults overlapping, while the load comes in. Return what struck."""
+    """Strike at a steady pace, with faults overlapping, while the load comes in. Return what struck.
+
+    Each kind strikes once before any strikes again, so that a short campaign leaves none out.
+    """
     struck = Counter()
     lasting = {}
     next_strike = time.monotonic()
@@ -31,7 +36,8 @@ def rage(faults, load, fault_count, task_count):
                 next(fault, None)
                 del lasting[target]
         faults.fleet.replace_the_dead()
-        menu = [entry for entry in faults.menu() if entry[0] not in lasting]
+        untried = [entry for entry in faults.menu() if entry[1].__name__ not in struck]
+        menu = [entry for entry in untried or faults.menu() if entry[0] not in lasting]
         if menu and struck.total() < fault_count and time.monotonic() >= next_strike:
             [(target, strike, _)] = faults.chance.choices(menu, [weight for *_, weight in menu])
             fault = strike()
@@ -51,7 +57,13 @@ def come_to_rest(load, fleet, timeout):
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
         return not (ending or FutureTask.objects.exists() or WorkerTask.objects.exists())
 
+    def has_caught_up():
+        fleet.replace_the_dead()
+        return not checker.stopped_firing(load)
+
     db.disconnect()
+    load.ended_at = db.persistently(db.now)
+    wait_until(has_caught_up, timeout)
     for job in load.first_slots:
         db.persistently(lambda job=job: jobs.deactivate(job))
     wait_until(lambda: is_at_rest() and is_at_rest() and not JobRun.objects.unfinished().exists(), timeout)
@@ -88,12 +100,15 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
     come_to_rest(load, fleet, timeout=120 + tasks / 200)
 
     assert not_working(fleet) == []
+    clocks = {round((entry.clock - time.time()) / 3600) for entry in journal.entries("present")}
+    assert clocks == ({0, WRONG_CLOCK_HOURS} if cluster.postgres else {0})
     # A failed send is tried again after a pause, which the campaign need not sit out.
     Notification.objects.filter(delivery="pending").update(send_after=db.now())
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
         wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)
     assert checker.findings(load, fleet) == {}
+    assert checker.untested(load) == []
     print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
     print(f"Faults: {dict(struck)}")
     print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
@@ -102,7 +117,7 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
 
 
 @pytest.mark.once
-def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster):
+def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smtp):
     load, fleet = Load(0), Fleet(cluster, workers=1, beats=1)
     load.define_jobs()
     stray = cluster.worker(concurrency=campaign.LIMIT + 1)
@@ -120,6 +135,10 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster):
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
     come_to_rest(load, fleet, timeout=60)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
+    load.ended_at += timedelta(hours=1)
+    wait_until(lambda: smtp.messages and not checker.unmailed(smtp))
+    smtp.messages.clear()
+    assert checker.unmailed(smtp)
     Notification.objects.all().delete()
     fleet.ended.append(stray)
 
@@ -129,6 +148,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster):
         "started twice",
         "over the limit",
         "slots not exactly once",
+        "jobs that stopped firing",
         "workflows gone wrong",
         "unreported failures",
         "orphans",

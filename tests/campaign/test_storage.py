@@ -1,31 +1,34 @@
-"""SQLite on a full disk, and locked by another program: a clear error, and nothing lost."""
+"""A full disk, and an SQLite file that another program has locked: a clear error, and nothing lost."""
 
 import errno
 import os
+import shutil
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 
+import psycopg
 import pytest
 from django.conf import settings
+from django.db import connection
 
 from tests.sample import basics
 from tests.support import journal
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.once
+HISTORY = "SELECT task_id, status FROM tasks_app_taskrun"
 
 
-@pytest.fixture
-def small_disk(cluster):
+@contextmanager
+def small_disk(folder):
     if os.geteuid() != 0:
         pytest.skip("mounting a small disk needs root")
-    disk = cluster.folder / "disk"
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
-    yield disk
-    cluster.close()
-    subprocess.run(["umount", "--lazy", disk], check=True)
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def connect(path):
@@ -38,30 +41,67 @@ def assert_one_clear_line(refused, cause):
     assert cause in line
 
 
-def test_a_full_disk(cluster, small_disk):
-    handle = basics.mark.enqueue(gate="full")
-    path = small_disk / "belfry.sqlite3"
-    with connect(settings.DATABASES["default"]["NAME"]) as database:
-        database.execute("VACUUM INTO ?", [str(path)])
-    env = {"DATABASE_URL": f"sqlite:///{path}"}
+def outlast_a_full_disk(cluster, disk, url, cause):
+    """Fill the disk while the one waiting task runs, and make room once that has been noticed."""
+    env = {"DATABASE_URL": url}
     worker = cluster.worker(env=env)
     journal.wait_for("start")
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-        (small_disk / "filler").write_bytes(bytes(2**24))
+        (disk / "filler").write_bytes(bytes(2**26))
     journal.open_gate("full")
 
     worker.wait_for_log("trying again")
-    assert_one_clear_line(cluster.manage("schedule_task", basics.echo.type, env=env), "disk is full")
+    assert_one_clear_line(cluster.manage("schedule_task", basics.echo.type, "--in", "1h", env=env), cause)
+    (disk / "filler").unlink()
 
-    (small_disk / "filler").unlink()
-    with connect(path) as database:
-        runs = wait_until(
-            lambda: database.execute("SELECT task_id, status FROM tasks_app_taskrun").fetchall()
-        )
-    assert runs == [(handle.id, "succeeded")]
+
+@pytest.mark.once
+def test_a_full_disk_under_sqlite(cluster):
+    handle = basics.mark.enqueue(gate="full")
+    with small_disk(cluster.folder / "disk") as disk:
+        path = disk / "belfry.sqlite3"
+        with connect(settings.DATABASES["default"]["NAME"]) as database:
+            database.execute("VACUUM INTO ?", [str(path)])
+
+        outlast_a_full_disk(cluster, disk, f"sqlite:///{path}", "disk is full")
+
+        with connect(path) as database:
+            assert wait_until(lambda: database.execute(HISTORY).fetchall()) == [(handle.id, "succeeded")]
     assert len(journal.entries("start")) == 1
 
 
+@contextmanager
+def copy_on(disk, postgres):
+    """Yield the URL of a copy of the database. Its write-ahead log is not on that disk."""
+    shutil.chown(disk, postgres.folder.owner())
+    connection.close()
+    postgres.cut_connections()
+    postgres.execute(f"CREATE TABLESPACE small LOCATION '{disk}'")
+    postgres.execute("CREATE DATABASE cramped TEMPLATE postgres TABLESPACE small")
+    try:
+        yield f"{postgres.url.rpartition('/')[0]}/cramped"
+    finally:
+        postgres.execute("DROP DATABASE cramped WITH (FORCE)")
+        postgres.execute("DROP TABLESPACE small")
+
+
+@pytest.mark.postgres
+def test_a_full_disk_under_postgresql(cluster):
+    # Earlier tests must leave no free pages, which new rows would fit into.
+    cluster.postgres.execute("VACUUM FULL")
+    handle = basics.mark.enqueue(gate="full")
+    with (
+        small_disk(cluster.postgres.folder / "disk") as disk,
+        copy_on(disk, cluster.postgres) as url,
+        psycopg.connect(url, autocommit=True) as database,
+    ):
+        outlast_a_full_disk(cluster, disk, url, os.strerror(errno.ENOSPC))
+
+        assert wait_until(lambda: database.execute(HISTORY).fetchall()) == [(handle.id, "succeeded")]
+    assert len(journal.entries("start")) == 1
+
+
+@pytest.mark.once
 def test_a_locked_file(cluster):
     path = settings.DATABASES["default"]["NAME"]
     impatient = {"DATABASE_URL": f"sqlite:///{path}?timeout=1"}

@@ -82,7 +82,7 @@ def job_step():
 @task(timeout=30)
 def roll_call(worker, processes):
     """Return only when each of the worker's pool processes is running one."""
-    journal.note("present", worker=worker)
+    journal.note("present", worker=worker, clock=time.time())
     while len({entry.pid for entry in journal.entries("present") if entry.worker == worker}) < processes:
         time.sleep(0.1)
 

@@ -1,0 +1,70 @@
+"""A beat that is struck in the middle of firing a slot, while it holds that job's bookmark."""
+
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import pairwise
+
+import psycopg
+import pytest
+
+from tasks_app import jobs
+from tasks_app.models import WorkerTask
+from tasks_app.schedules import Every
+from tests.support.jobs import STEPS
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.postgres
+
+STEP = timedelta(milliseconds=200)
+IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
+
+
+@pytest.fixture
+def job(cluster):
+    return jobs.define("frequent", schedule=Every(STEP), steps=STEPS, missed="all", overlap="allow")
+
+
+@contextmanager
+def held_before_enqueueing(postgres):
+    """Yield the id of the session that is firing."""
+    waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'tasks_app_workertask'::regclass"
+    with psycopg.connect(postgres.url) as obstacle:
+        obstacle.execute("LOCK TABLE tasks_app_workertask IN SHARE MODE")
+        yield wait_until(lambda: obstacle.execute(f"{waiting} AND mode = 'RowExclusiveLock'").fetchone())[0]
+
+
+def wait_for_more_slots(job):
+    target = job.runs.count() + 3
+    wait_until(lambda: job.runs.count() >= target)
+
+
+def assert_each_slot_fired_once(job):
+    runs = list(job.runs.order_by("slot"))
+    assert {later.slot - (earlier.last_slot or earlier.slot) for earlier, later in pairwise(runs)} == {STEP}
+    enqueued = WorkerTask.objects.values_list("owner_id", flat=True)
+    assert sorted(enqueued) == sorted(run.pk for run in runs if run.status != "skipped")
+
+
+def test_another_beat_takes_the_slot_of_a_frozen_one_which_goes_on_when_it_thaws(cluster, job):
+    frozen = cluster.beat(env=IMPATIENT)
+    with held_before_enqueueing(cluster.postgres):
+        frozen.freeze()
+    successor = cluster.beat(env=IMPATIENT)
+    wait_for_more_slots(job)
+    successor.kill()
+
+    frozen.thaw()
+
+    wait_for_more_slots(job)
+    frozen.kill()
+    assert_each_slot_fired_once(job)
+
+
+def test_a_slot_whose_connection_was_cut_fires_on_the_next(cluster, job):
+    beat = cluster.beat()
+    with held_before_enqueueing(cluster.postgres) as session:
+        cluster.postgres.execute("SELECT pg_terminate_backend(%s, 5000)", [session])
+
+    wait_for_more_slots(job)
+    beat.kill()
+    assert_each_slot_fired_once(job)
