@@ -1,19 +1,29 @@
 """The `belfry` command, which is also `manage.py`."""
 
+import gc
 import sys
 from pathlib import Path
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import execute_from_command_line
+from django.core.management import BaseCommand, ManagementUtility
+
+
+class Utility(ManagementUtility):
+    def fetch_command(self, subcommand: str) -> BaseCommand:
+        if self.settings_exception:
+            raise self.settings_exception  # Django would go on, and fail on a consequence of it.
+        command = super().fetch_command(subcommand)
+        # What is loaded by now stays for good, so no collection need look at it, not even the one at exit.
+        gc.freeze()
+        gc.enable()
+        return command
 
 
 def main() -> None:
     # As for `celery`, modules in the working directory can be named in SCHEDULER_IMPORTS.
     sys.path.insert(0, str(Path.cwd()))
+    gc.disable()
     try:
-        # Django would hide an error in the settings behind "Unknown command".
-        settings.INSTALLED_APPS  # noqa: B018
-        execute_from_command_line()
+        Utility().execute()
     except ImproperlyConfigured as error:
         sys.exit(str(error))

@@ -1,7 +1,6 @@
 """Settings for running Belfry on its own. With no environment at all, every component is embedded."""
 
 from datetime import timedelta
-from urllib.parse import urlsplit
 
 from scheduler_project import environment, logs
 
@@ -22,7 +21,7 @@ INSTALLED_APPS = [
     "tasks_app",
     "axes",
     "django_celery_beat",
-    "django.contrib.admin",
+    "django.contrib.admin.apps.SimpleAdminConfig",  # `urls` loads the pages, so that commands need not.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",
@@ -79,7 +78,7 @@ WHITENOISE_USE_FINDERS = True  # Serves each app's own files, so there is no col
 DEBUG = False
 SECRET_KEY = environment.text("SECRET_KEY") or HOME.secret("secret-key")
 
-_site = urlsplit(environment.text("SCHEDULER_BASE_URL"))
+_site = environment.base_url()
 ALLOWED_HOSTS = environment.words("ALLOWED_HOSTS") or ["localhost", "127.0.0.1", "[::1]"]
 if _site.hostname:
     ALLOWED_HOSTS.append(_site.hostname)
