@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import platformdirs
@@ -68,9 +69,9 @@ def database(home: Home) -> dict[str, Any]:
 
 
 def broker(home: Home) -> dict[str, Any]:
-    if url := text("CELERY_BROKER_URL"):
+    if text("CELERY_BROKER_URL"):
         return {
-            "CELERY_BROKER_URL": url,
+            "CELERY_BROKER_URL": _url("CELERY_BROKER_URL"),
             # Without these, a frozen Redis blocks its clients until it thaws.
             "CELERY_BROKER_TRANSPORT_OPTIONS": {
                 "socket_timeout": 5,
@@ -92,9 +93,22 @@ def email() -> dict[str, Any]:
     return {"EMAIL_TIMEOUT": 30} | {name: value for name, value in config.items() if value is not None}
 
 
+def base_url() -> SplitResult:
+    return urlsplit(text("SCHEDULER_BASE_URL") and _url("SCHEDULER_BASE_URL", "https", "http"))
+
+
 def _url(name: str, *schemes: str) -> str:
+    """The value stays out of every message, as it may hold a password."""
+    url = text(name)
     prefixes = tuple(f"{scheme}://" for scheme in schemes)
-    if not text(name).startswith(prefixes):
-        # The value stays out of the message, as it may hold a password.
+    if schemes and not url.startswith(prefixes):
         raise ImproperlyConfigured(f"{name} must start with one of {', '.join(prefixes)}")
-    return text(name)
+    if "://" not in url:
+        raise ImproperlyConfigured(f"{name} must start with a scheme, such as redis://")
+    if name == "DATABASE_URL":
+        url = url.replace("#", "%23")  # It has no fragment, so that is part of a password or a path.
+    parts = urlsplit(url.partition(";")[0])  # Celery takes several.
+    # A delimiter in a password ends the address early, which leaves the "@" behind it.
+    if parts.netloc and "@" in (parts.path or parts.query) + parts.fragment:
+        raise ImproperlyConfigured(f"In the password of {name}, write / as %2F, ? as %3F and # as %23.")
+    return url

@@ -1,8 +1,10 @@
 """The folder for what Belfry keeps on this machine. Nothing in it is readable by other users."""
 
+import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,31 +18,32 @@ class Home:
     path: Path
 
     def folder(self, name: str) -> Path:
-        folder = self._created() / name
-        folder.mkdir(mode=0o700, exist_ok=True)
+        with self._creating(name) as folder:
+            folder.mkdir(mode=0o700, exist_ok=True)
         return folder
 
     def file(self, name: str) -> Path:
-        file = self._created() / name
-        with suppress(FileExistsError):
+        with self._creating(name) as file, suppress(FileExistsError):
             file.touch(mode=0o600, exist_ok=False)
         return file
 
     def secret(self, name: str, size: int = 48) -> str:
         """Return `size` random bytes as text, the same for every process even if several start at once."""
-        file = self._created() / name
-        if not file.exists():
-            with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-                draft.write(secrets.token_urlsafe(size))
-                draft.flush()
-                file.hardlink_to(draft.name)  # Unlike a rename, a link never replaces the winner's.
-        return file.read_text().strip()
+        with self._creating(name) as file:
+            if not file.exists():
+                with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
+                    draft.write(secrets.token_urlsafe(size))
+                    draft.flush()
+                    os.fsync(draft)  # A power cut must not leave an empty secret.
+                    file.hardlink_to(draft.name)  # Unlike a rename, a link never replaces the winner's.
+            return file.read_text().strip()
 
-    def _created(self) -> Path:
+    @contextmanager
+    def _creating(self, name: str) -> Iterator[Path]:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            yield self.path / name
         except OSError as error:
             raise ImproperlyConfigured(
-                f"Cannot create {self.path}: {error.strerror}. Set SCHEDULER_HOME to a writable folder."
+                f"Cannot use {self.path / name}: {error.strerror}. Set SCHEDULER_HOME to a writable folder."
             ) from None
-        return self.path

@@ -145,8 +145,9 @@ class Store:
     def _write(self, target: Path, content: str) -> None:
         draft = self._drafts / uuid4().hex
         draft.touch(mode=0o600, exist_ok=False)
-        draft.write_text(content, encoding="utf-8")
         try:
-            draft.rename(target)
-        except FileNotFoundError:
-            draft.unlink()
+            draft.write_text(content, encoding="utf-8")
+            with suppress(FileNotFoundError):
+                draft.rename(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ def test_the_defaults_are_embedded_and_private(load, tmp_path):
 
 def test_production_needs_no_data_folder(load, tmp_path):
     settings = load(
-        DATABASE_URL="postgres://belfry:p%40ss@db/jobs?connect_timeout=3",
+        DATABASE_URL="postgres://belfry:p%40s#s@db/jobs?connect_timeout=3",
         CELERY_BROKER_URL="redis://cache/1",
         EMAIL_URL="smtp+tls://me:secret@mail:587",
         SECRET_KEY="$ecret",
@@ -50,7 +50,7 @@ def test_production_needs_no_data_folder(load, tmp_path):
     )
     database = settings["DATABASES"]["default"]
 
-    assert (database["PASSWORD"], database["OPTIONS"]) == ("p@ss", {"connect_timeout": 3})
+    assert (database["PASSWORD"], database["OPTIONS"]) == ("p@s#s", {"connect_timeout": 3})
     assert "CELERY_BROKER_TRANSPORT" not in settings
     assert (settings["EMAIL_HOST"], settings["EMAIL_USE_TLS"]) == ("mail", True)
     assert settings["SECRET_KEY"] == "$ecret"
@@ -70,7 +70,13 @@ def test_the_apps_settings_are_passed_on_as_they_are(load):
     ("name", "value"),
     [
         ("DATABASE_URL", "mysql://me:hunter2@db/jobs"),
+        ("DATABASE_URL", "postgres://me:hunter2/x@db/jobs"),
+        ("CELERY_BROKER_URL", "redis://:hunter2#x@cache/0"),
         ("EMAIL_URL", "me:hunter2@mail"),
+        ("EMAIL_URL", "smtp://me:hunter2?x@mail"),
+        ("CELERY_BROKER_URL", "redis://:hunter2/x@cache/0"),
+        ("CELERY_BROKER_URL", "cache:6379"),
+        ("SCHEDULER_BASE_URL", "jobs.example.org"),
         ("SCHEDULER_TIME_ZONE", "Berlin"),
         ("SCHEDULER_TIME_ZONE", "Europe"),
         ("SCHEDULER_HOME", f"{__file__}/home"),
@@ -80,6 +86,17 @@ def test_a_bad_variable_is_named_and_its_password_is_not(load, name, value):
     with pytest.raises(ImproperlyConfigured, match=name) as refusal:
         load(**{name: value})
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("url", ["sqlite:////srv/a@b/db", "postgres://db:5432/jobs?user=me@example.org"])
+def test_an_at_sign_may_stand_in_a_path_or_an_option(load, url):
+    assert "@" in str(load(DATABASE_URL=url)["DATABASES"])
+
+
+def test_a_data_folder_that_cannot_be_filled_is_named(load, tmp_path):
+    (tmp_path / "broker").touch()
+    with pytest.raises(ImproperlyConfigured, match=r"broker: File exists\. Set SCHEDULER_HOME"):
+        load(SCHEDULER_HOME=str(tmp_path))
 
 
 def test_racing_starts_agree_on_the_secret(tmp_path):
@@ -105,10 +122,11 @@ def test_the_command_reports_a_bad_setting_in_one_line(cluster):
 
 
 @pytest.mark.once
-def test_the_command_imports_from_the_working_directory(cluster, tmp_path):
-    (tmp_path / "mine.py").write_text("print('imported')")
-    result = cluster.run([*MANAGE, "shell", "-v0", "-c", "import mine"], cwd=tmp_path)
-    assert result.stdout == "imported\n"
+def test_the_command_takes_settings_from_the_working_directory_and_loads_no_page(cluster, tmp_path):
+    (tmp_path / "mine.py").write_text("from scheduler_project.settings import *\nprint('imported')")
+    code = "import gc, sys; print(gc.isenabled(), 'tasks_app.admin' in sys.modules)"
+    result = cluster.run([*MANAGE, "shell", "--settings=mine", "-v0", "-c", code], cwd=tmp_path)
+    assert result.stdout == "imported\nTrue False\n"
 
 
 @pytest.mark.once
