@@ -92,6 +92,7 @@ services:
       replicas: 2
     healthcheck:
       <<: *check
+      interval: 1m  # Each check starts Django.
       test: [CMD, belfry, alive, worker]
 
   beat:
@@ -101,6 +102,7 @@ services:
       replicas: 2
     healthcheck:
       <<: *check
+      interval: 1m  # Each check starts Django.
       test: [CMD, belfry, alive, beat]
 
   flower:
