@@ -1,6 +1,7 @@
 """What running tasks does not depend on: the broker's answer, and the length of the history."""
 
 import threading
+from datetime import timedelta
 
 import pytest
 import redis
@@ -53,7 +54,9 @@ def history_read_by(action):
 
 def test_neither_a_worker_nor_a_page_reads_the_whole_history(admin_client):
     run = {"type": "t", "data": "{}", "options": "{}", "status": "succeeded", "final": True}
-    db.insert(TaskRun, {"task_id": range(10**9, 10**9 + HISTORY)}, run | {"finished_at": timezone.now()})
+    now = timezone.now()
+    times = [now - timedelta(seconds=age) for age in range(HISTORY, 0, -1)]
+    db.insert(TaskRun, {"task_id": [10**9 + number for number in range(HISTORY)], "finished_at": times}, run)
     connection.cursor().execute(f"ANALYZE {TaskRun._meta.db_table}")
     add.enqueue_many([{"a": 1}] * 10)
     fail.enqueue()

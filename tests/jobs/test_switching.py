@@ -24,7 +24,9 @@ def by_bulk_action(client, job, action):
 
 
 def by_control_api(client, job, action):
-    client.get("/.Node/", {"do": 875, "login": "admin", "password": "password", "id": job.pk, "action": action})
+    client.get(
+        "/.Node/", {"do": 875, "login": "admin", "password": "password", "id": job.pk, "action": action}
+    )
 
 
 @pytest.mark.parametrize("switch", [by_form, by_bulk_action, by_control_api])
