@@ -74,6 +74,12 @@ def imported(crontab: Crontab) -> list[Job]:
 
 def plan(crontab: Crontab, known: Sequence[Job], *, queue: str | None = None, activate: bool = False) -> Plan:
     """Work out what importing would do to the jobs that are `known`. What a crontab cannot say is kept."""
+    if not crontab.entries and any(job.is_active for job in known):
+        # It is what a failed export leaves, and what the cut-over does.
+        raise InvalidInput(
+            "The crontab has no job left in it, so importing it would switch off all that came from it. "
+            "If you mean that, use `jobs deactivate`."
+        )
     zone = tzlocal.get_localzone_name() or settings.TIME_ZONE  # Cron goes by the machine's clock.
     wanted = [_said_by(entry, crontab.user_of(entry), zone) for entry in crontab.entries]
     earlier = _pair(wanted, known)

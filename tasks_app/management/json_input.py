@@ -24,10 +24,19 @@ def read_object(option: str, given: str) -> dict[str, Any]:
         depth = conf.MAX_PAYLOAD_DEPTH.value
         raise InvalidInput(f"{option} is nested more than {depth} levels deep.") from None
     except ValueError as error:
-        raise InvalidInput(f"{option} is not valid JSON: {error}. Write it like {EXAMPLE}.") from None
+        raise InvalidInput(f"{option} is not valid JSON: {_cause(error)}. Write it like {EXAMPLE}.") from None
     if not isinstance(value, dict):
         raise InvalidInput(f"{option} must be a JSON object of arguments by name, like {EXAMPLE}.")
     return value
+
+
+def _cause(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    if not error.doc.strip():
+        return "it is empty"
+    around = error.doc[max(error.pos - 10, 0) : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} in line {error.lineno}, column {error.colno}, near {around!r}"
 
 
 def _read(option: str, given: str) -> bytes:

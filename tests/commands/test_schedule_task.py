@@ -75,6 +75,8 @@ class TestInput:
             (["--shell", "df", "--data", "{}"], "does not go with --shell"),
             (["--shell", " "], "command"),
             ([echo.type, "--data", "{'value': 1}"], "not valid JSON.*double quotes"),
+            ([echo.type, "--data", "// Ada\n{}"], "line 1, column 1, near '// Ada"),
+            ([echo.type, "--data", "@/dev/null"], "it is empty"),
             ([echo.type, "--data", "[1]"], "must be a JSON object"),
             ([echo.type, "--data", '{"value": 1, "value": 2}'], "'value' twice"),
             ([echo.type, "--data", '{"value": NaN}'], "'value' is nan"),

@@ -1,12 +1,15 @@
 """One cause that makes many subjects fail floods no inbox."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
+from django.db import connection
 from django.db.models import F
 
 from tasks_app.models import AlertTally, Notification
-from tasks_app.notifications import Subject, report_failure, send_pending
+from tasks_app.notifications import Subject, delivery, report_failure, send_pending
 
 pytestmark = pytest.mark.django_db
 
@@ -53,6 +56,21 @@ def test_a_storm_takes_no_statement_for_each_mail_that_nobody_gets(
         assert send_pending() == bool(recipient)
 
     assert not Notification.objects.unsent().filter(kind="failure").exists()
+
+
+@pytest.mark.postgres
+def test_senders_side_by_side_count_each_failure_of_a_storm_once(transactional_db, mailoutbox, monkeypatch):
+    def send(_):
+        with closing(connection):
+            return send_pending()
+
+    monkeypatch.setattr(delivery, "STORM_ROWS", 7)
+    fail_jobs(range(80))
+
+    with ThreadPoolExecutor(3) as senders:
+        assert sum(senders.map(send, range(3))) == len(mailoutbox) == 20
+
+    assert Notification.objects.unsent().get().title == "Scheduler Digest, 60 more notifications"
 
 
 @pytest.mark.once

@@ -116,6 +116,15 @@ def test_a_piped_crontab_does_not_switch_off_the_jobs_of_another(pipe):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("emptied", ["", "MAILTO=root\n# @daily a\n"])
+def test_an_emptied_crontab_switches_nothing_off(load, emptied):
+    load("@daily a\n", "--activate")
+    with pytest.raises(CommandError, match="no job left"):
+        load(emptied)
+    assert states() == {"a": True}
+
+
+@pytest.mark.once
 def test_a_no_break_space_is_kept_and_pointed_out(load):
     assert "line 2: Its command or a variable holds a no-break space" in load("\n@daily ls\xa0-l\n")
     assert states() == {"ls\xa0-l": False}

@@ -113,10 +113,7 @@ class Command(BelfryCommand):
             again += [f"--{name}={options[name]}" for name in ("user", "source", "queue") if options[name]]
             steps.append(f"Between two slots, switch the jobs on: {shlex.join([*again, '--activate'])}")
         if jobs:
-            steps.append(
-                "Take the lines out of cron at once, or both will run them. "
-                "Do not import the emptied crontab: that switches its jobs off."
-            )
+            steps.append("Take the lines out of cron at once, or both will run them.")
             self.stdout.write("\nTo cut over:")
         for number, step in enumerate(steps, start=1):
             self.stdout.write(f"  {number}. {step}")
