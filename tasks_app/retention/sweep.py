@@ -14,6 +14,9 @@ from tasks_app.models import TaskRun
 
 BATCH_ROWS = 5000
 
+# The rows, and the last of their keys.
+Batch = tuple[QuerySet[Any], Any]
+
 
 @dataclass
 class Expired:
@@ -35,28 +38,29 @@ class Expired:
         if not self.count:
             return
         # Each batch goes on where the last one ended, so no row that stays is read twice.
-        remaining = bounded = self.rows.filter(pk__lte=self._extent["last"]).order_by("pk")
-        last = None
+        remaining, last = self.rows, None
+        next_batch = self._locked_batch if self.may_revive else self._range_of_keys
         while last != self._extent["last"]:
             began = time.monotonic()
             with db.transaction():
-                batch, last = self._lock_batch(remaining) if self.may_revive else self._range(remaining)
+                batch, last = next_batch(remaining)
                 deleted = self._delete(batch)
             yield deleted
-            remaining = bounded.filter(pk__gt=last)
+            remaining = self.rows.filter(pk__gt=last)
             if connection.vendor == "sqlite":
                 time.sleep(time.monotonic() - began)  # Other writers poll for its one lock, and would starve.
 
-    def _range(self, remaining: QuerySet[Any]) -> tuple[QuerySet[Any], Any]:
-        """Return the next batch and its last key. The database needs no list of keys for it."""
-        last = remaining.values_list("pk", flat=True)[BATCH_ROWS - 1 :].first() or self._extent["last"]
+    def _range_of_keys(self, remaining: QuerySet[Any]) -> Batch:
+        last = self._keys(remaining)[BATCH_ROWS - 1 :].first() or self._extent["last"]
         return remaining.filter(pk__lte=last), last
 
-    def _lock_batch(self, remaining: QuerySet[Any]) -> tuple[QuerySet[Any], Any]:
-        locked = remaining.select_for_update(skip_locked=True, no_key=True)
-        keys = list(locked.values_list("pk", flat=True)[:BATCH_ROWS])
+    def _locked_batch(self, remaining: QuerySet[Any]) -> Batch:
+        keys = list(self._keys(remaining.select_for_update(skip_locked=True, no_key=True))[:BATCH_ROWS])
         # The rule is applied again, to see whatever was committed just before the locks were taken.
         return self.rows.filter(pk__in=db.listed(keys)), keys[-1] if keys else self._extent["last"]
+
+    def _keys(self, remaining: QuerySet[Any]) -> QuerySet[Any, Any]:
+        return remaining.filter(pk__lte=self._extent["last"]).order_by("pk").values_list("pk", flat=True)
 
     def _delete(self, batch: QuerySet[Any]) -> int:
         if self.owner_kind:
