@@ -74,10 +74,11 @@ class WorkflowHandle:
         checked_label("event", name)
         data = {} if data is None else payloads.decode(payloads.encode(data, "event"))
         identity = messages.digest(data) if event_id is None else messages.identity("event id", event_id)
-        # Locking a run that is at work would keep its step from ending until the caller commits.
-        at_work = self._rows().filter(finished_at=None, waits_for="").only("queue")
-        busy = at_work.first() if db.in_transaction() else None
+        in_callers_transaction = db.in_transaction()
         with progressing() as progress:
+            # Locking a run that is at work would keep its step from ending until the caller commits.
+            at_work = self._rows().filter(finished_at=None, waits_for="").only("queue")
+            busy = at_work.first() if in_callers_transaction else None
             run = busy or self._only(progress.lock(self._rows()))
             is_done = not busy and run.status == Status.DONE
             event = WorkflowEvent(run=run, name=name, event_id=identity, data=data)

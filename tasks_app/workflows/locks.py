@@ -58,6 +58,7 @@ class Holder(NamedTuple):
         return True
 
     def release(self, runs: QuerySet[WorkflowRun]) -> None:
+        db.take_write_lock()
         if self._is_current():
             ours = runs.filter(task_id=self.task.id) if self.task else runs.filter(locked_by=self.signature)
             ours.update(task_id=None, locked_by="", locked_until=None)

@@ -56,13 +56,13 @@ class JobQueue(Documents):
         if reply_queue and reply_queue != ROUTER:  # Such a reply is acted on at once, and passes no queue.
             reply_to = checked_queue(messages.address_for(checked_queue(reply_queue), msg))
         envelope = Envelope(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
-        if run := self._named(messages.job_id(msg)).only("key", "revision").first():
-            envelope.revision = self._desk.revisions.get(run.key, run.revision)
-            with transaction.atomic():
-                self._unlock(run.key)
-                task_id = enqueue(messages.letter(address, envelope, run.pk))
-        else:
-            task_id = enqueue(messages.letter(address, envelope, None))
+        key = messages.job_id(msg)
+        with transaction.atomic() if key else nullcontext():
+            if key:
+                self._unlock(key)
+            if run := self._named(key).only("key", "revision").first():
+                envelope.revision = self._desk.revisions.get(run.key, run.revision)
+            task_id = enqueue(messages.letter(address, envelope, run.pk if run else None))
         desk = self._desk
         if run and desk.envelope.step and run.key == messages.job_id(desk.envelope.message):
             desk.forwarded = True
