@@ -1,29 +1,35 @@
 """Keeping the starts of one type's tasks apart, over all workers. A task that is early waits in line."""
 
-from datetime import datetime, timedelta
+import time
+from datetime import timedelta
 
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome, Sequel
 from tasks_app.models import Pace, RunStatus
 
+LONGEST_NAP = timedelta(seconds=0.25)
+
 
 def hold_back(task: ClaimedTask, interval: timedelta) -> Outcome | None:
-    """Return None if the task may start now. Being put off costs it no attempt, and leaves no record."""
-    if come_back := db.persistently(lambda: _take_turn(task.type, interval)):
-        return Outcome(task, RunStatus.POSTPONED, sequel=Sequel(come_back, {}, on_record=False))
+    """Return None once the task may start. Being put off costs it no attempt, and leaves no record."""
+    wait, has_turn = db.persistently(lambda: _take_turn(task.type, interval))
+    if not has_turn:
+        return Outcome(task, RunStatus.POSTPONED, sequel=Sequel(wait, {}, on_record=False))
+    time.sleep(wait.total_seconds())
     return None
 
 
-def _take_turn(task_type: str, interval: timedelta) -> datetime | None:
+def _take_turn(task_type: str, interval: timedelta) -> tuple[timedelta, bool]:
+    """Return how long a task has to wait, and whether it may then start without asking again."""
     with db.transaction():
         pace, _ = Pace.objects.select_for_update().get_or_create(type=task_type)
         now = db.now()
-        if pace.next_start <= now:
-            pace.next_start, come_back = now + interval, None
-        elif pace.next_start - now < interval / 2:
-            come_back = pace.next_start  # The task before it was late, which is no reason to lose its place.
-        else:
-            pace.end_of_line = come_back = max(pace.end_of_line + interval, pace.next_start)
+        wait = max(pace.next_start - now, timedelta(0))
+        if has_turn := wait <= min(interval / 2, LONGEST_NAP):
+            pace.next_start = now + wait + interval
+        elif wait > interval / 2:  # With less to wait, the task before it was late, and it keeps its place.
+            pace.end_of_line = max(pace.end_of_line + interval, pace.next_start)
+            wait = pace.end_of_line - now
         pace.save()
-    return come_back
+    return wait, has_turn
