@@ -7,7 +7,7 @@ from django.db.models import Q
 
 from tasks_app import registry
 from tasks_app.engine import control, queues, recurrence
-from tasks_app.models import Beat, FutureTask, Job, WorkerTask
+from tasks_app.models import Beat, FutureTask, Job, JobRun, WorkerTask
 from tasks_app.models.jobs import JOB
 
 
@@ -16,6 +16,19 @@ def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
     owned = Q(owner_kind=owner_kind, owner_id=owner_id)
     ids = WorkerTask.objects.filter(owned).values("id").union(FutureTask.objects.filter(owned).values("id"))
     return control.live_task(min(row["id"] for row in ids)) if ids else None
+
+
+def not_begun(run_ids: list[int]) -> set[int]:
+    """Those of the admitted runs that no worker has taken up. They show as due, as their jobs do."""
+    admitted = JobRun.objects.filter(id__in=run_ids, status=JobRun.Status.RUNNING).with_progress()
+    return {run.pk for run in admitted.only("id") if not run.has_begun}
+
+
+def with_shown_status(runs: list[JobRun]) -> list[JobRun]:
+    due = not_begun([run.pk for run in runs if run.status == JobRun.Status.RUNNING])
+    for run in runs:
+        vars(run)["shown_status"] = JobRun.Status.DUE if run.pk in due else run.status
+    return runs
 
 
 def state_of(task: WorkerTask | FutureTask) -> str:

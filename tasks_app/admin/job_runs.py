@@ -49,7 +49,7 @@ class JobRunAdmin(BelfryAdmin):
     list_defer = ("job__steps", "job__description", "job__last_error")
     list_display = [
         column("id", "run", str),
-        column("status", "status", badge),
+        column("shown_status", "status", badge),
         *("job_link", "trigger"),
         column("triggered_at", "triggered", when),
         column("duration", "duration", duration),
@@ -62,6 +62,9 @@ class JobRunAdmin(BelfryAdmin):
     search_fields = ["job__name"]
     search_help_text = "Part of a job's name."
     tenant_field = "job__tenant"
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        diagnosis.with_shown_status(rows)
 
     @admin.display(description="job")
     def job_link(self, run: JobRun) -> str:
@@ -85,6 +88,7 @@ class JobRunAdmin(BelfryAdmin):
             raise WrongState(f"Run {run.pk} was over already.")
 
     def details(self, request: HttpRequest, run: JobRun) -> dict[str, Any]:
+        self.prepare(request, [run])
         live = diagnosis.live_step(JOB, run.pk)
         attempts = list(run.step_runs.reverse()[:ATTEMPTS_SHOWN])[::-1]
         version = run.job.versions.filter(version=run.version).first()

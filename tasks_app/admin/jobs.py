@@ -96,12 +96,13 @@ class JobAdmin(JobEditing):
         jobs.switch_many(rows, is_active=False, by=request.user)
 
     def details(self, request: HttpRequest, job: Job) -> dict[str, Any]:
+        runs = diagnosis.with_shown_status(list(job.runs.order_by("-id")[:RUNS_SHOWN]))
         return {
             "status": jobs.statuses([job])[job.pk],
             "schedule": wording.schedule(job.schedule),
             "next_times": wording.next_times(job.schedule) if job.is_active else [],
             "steps": wording.steps(job.steps),
-            "runs": [(run, remark(run)) for run in job.runs.order_by("-id")[:RUNS_SHOWN]],
+            "runs": [(run, remark(run)) for run in runs],
             "obstacles": diagnosis.of_job(job),
             "may_change": self.has_change_permission(request, job),
             "may_delete": self.has_delete_permission(request, job),
@@ -115,7 +116,9 @@ def _recent_outcomes(listed: list[Job]) -> dict[int, list[tuple[int, str]]]:
                            ORDER BY id DESC LIMIT {STRIP_LENGTH}) AS latest"""
         for job in listed
     ]
+    found = sorted(db.query(" UNION ALL ".join(probes))) if probes else []
+    due = diagnosis.not_begun([run_id for _, run_id, status in found if status == JobRun.Status.RUNNING])
     outcomes = defaultdict(list)
-    for job_id, run_id, status in sorted(db.query(" UNION ALL ".join(probes))) if probes else []:
-        outcomes[job_id].append((run_id, status))
+    for job_id, run_id, status in found:
+        outcomes[job_id].append((run_id, JobRun.Status.DUE if run_id in due else status))
     return outcomes

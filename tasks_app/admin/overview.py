@@ -36,6 +36,7 @@ class Chart(NamedTuple):
     total: Tally
     peak: int
     url: str
+    share: str = ""  # Of all attempts.
 
 
 class Overview:
@@ -96,10 +97,11 @@ class Overview:
 
     def charts(self) -> list[Chart]:
         finished, failed = traffic.bars(self.now, *PERIODS[self.period])
-        return [
-            _chart("Throughput", "succeeded", finished),
-            _chart("Failures", "failed", failed, outcome="failures"),
-        ]
+        throughput = _chart("Throughput", "succeeded", finished)
+        failures = _chart("Failures", "failed", failed, outcome="failures")
+        if failures.total.number and not failures.total.is_capped:
+            failures = failures._replace(share=f"{failures.total.number / throughput.total.number:.2%}")
+        return [throughput, failures]
 
     def workers(self) -> list[tuple[Worker, str]]:
         shown = list(Worker.objects.order_by("-last_seen")[:50])

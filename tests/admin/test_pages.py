@@ -109,7 +109,9 @@ def test_the_overview_counts_by_queue_and_by_minute(admin_client):
     assert [(str(each.waiting), str(each.failed)) for each in (default, mail)] == [("0", "0"), ("2", "1")]
     assert mail.oldest == now - timedelta(hours=2)
     assert ([bar.runs for bar in finished], [bar.runs for bar in failed]) == ([1, 0, 3], [1, 0, 0])
-    assert "a queue that no worker serves: mail" in read(admin_client, "")
+    page = read(admin_client, "")
+    assert "a queue that no worker serves: mail" in page
+    assert ">1</a> (25.00%) in the last hour" in page
     TaskRun.objects.all().delete()
     assert "Not healthy.</strong> Queue 'mail' is not moving" in read(admin_client, "")
 
@@ -200,7 +202,7 @@ def test_a_job_says_why_it_does_not_run(admin_client):
         slot_count=7,
         finished_at=now,
     )
-    jobs.run(job)
+    run = jobs.run(job)
     queues.pause("slow")
 
     page = read(admin_client, f"job/{job.pk}/change/")
@@ -213,6 +215,14 @@ def test_a_job_says_why_it_does_not_run(admin_client):
     ):
         assert reason in page
     assert "7 slots, from" in read(admin_client, f"jobrun/{skipped.pk}/change/")
+
+    def says_running():
+        paths = "job/", f"job/{job.pk}/change/", "jobrun/", f"jobrun/{run.pk}/change/"
+        return {bool(re.search(r'class="(badge )?running"', read(admin_client, path))) for path in paths}
+
+    assert says_running() == {False}
+    WorkerTask.objects.update(lock_token=1)
+    assert says_running() == {True}
 
 
 @pytest.mark.once
