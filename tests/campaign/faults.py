@@ -5,9 +5,13 @@ from contextlib import suppress
 
 import psutil
 
+from tasks_app import conf
+from tasks_app.engine import claimed, db
+from tasks_app.models import WorkerTask
 from tests.campaign.fleet import LOCK_TIMEOUT
 
 BRIEF, LONG = 0.5, LOCK_TIMEOUT + 1.5
+AIM = 0.75
 
 
 class Faults:
@@ -112,9 +116,20 @@ class Faults:
         return self.chance.choice([BRIEF, BRIEF, LONG])
 
     def _pool_process(self):
-        """Any child of a worker, so upkeep too."""
+        """Mostly one that is running a task, or else any child of a worker, so upkeep too."""
         children = [child for worker in self.fleet.workers for child in worker.children(recursive=False)]
-        return children[int(self.chance.random() * len(children))] if children else None
+        if self.chance.random() < AIM:
+            children = self._busy(children) or children
+        place = self.chance.random()
+        return children[int(place * len(children))] if children else None
+
+    def _busy(self, processes):
+        try:
+            keys = set(WorkerTask.objects.exclude(lock_token=None).values_list("lock_key", flat=True))
+        except db.OUTAGES:
+            db.disconnect()
+            return []
+        return [each for each in processes if claimed.lock_key(conf.NODE_ID.value, each.pid) in keys]
 
     def _signal(self, process, number):
         if process:

@@ -23,7 +23,7 @@ MIX = [
     (campaign.doomed, 1),
 ]
 TASKS_PER_WORKFLOW = 100
-LINGER_SECONDS = 1.3
+LINGER_SECONDS = 1.5
 
 
 class Load:

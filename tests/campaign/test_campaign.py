@@ -45,7 +45,7 @@ def rage(faults, load, fault_count, task_count):
             struck[strike.__name__] += 1
             next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS
         # A frozen process may hold SQLite's write lock, and only this loop can thaw it.
-        if faults.postgres or not lasting:
+        if faults.postgres or lasting.keys() <= {"mail"}:
             load.feed(task_count * struck.total() // fault_count - len(load))
         time.sleep(0.1)
     return struck
