@@ -102,7 +102,10 @@ class FixedTimes:
 
 @dataclass(slots=True)
 class RealTimes:
-    """Fires whenever the clock shows a wall time: never if it is skipped, twice if it repeats."""
+    """Fires whenever the clock shows a wall time: never if it is skipped, twice if it repeats.
+
+    Only a clock change near one end of a wait can show or hide a wall time, so a search leaps the middle.
+    """
 
     walls: Series
     zone: tzinfo
@@ -114,10 +117,13 @@ class RealTimes:
             if (wall := self.walls.after(_shift(instant, offset))) is None:
                 break
             slot = (wall - offset).replace(tzinfo=UTC)
-            change = next(_clock_changes(instant + TICK, slot, self.zone), None)
-            if change is None:
+            near = min(slot, instant + PROBE)
+            if change := next(_clock_changes(instant + TICK, near, self.zone), None):
+                instant = change - TICK
+            elif near == slot:
                 return slot
-            instant = change - TICK
+            else:
+                instant = max(near, slot - PROBE)
         return None
 
     def until(self, instant: datetime) -> datetime | None:
@@ -127,10 +133,13 @@ class RealTimes:
             if (wall := self.walls.until(_shift(instant, offset))) is None:
                 break
             slot = (wall - offset).replace(tzinfo=UTC)
-            change = max(_clock_changes(slot, instant, self.zone), default=None)
-            if change is None:
+            near = max(slot, instant - PROBE)
+            if change := max(_clock_changes(near, instant, self.zone), default=None):
+                instant = change - TICK
+            elif near == slot:
                 return slot
-            instant = change - TICK
+            else:
+                instant = min(near, slot + PROBE)
         return None
 
     def count(self, start: datetime, stop: datetime) -> int:

@@ -19,7 +19,7 @@ def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) 
     runs = JobRun.objects.filter(status__in=_HAS_FIRED)
     if user is not None and (tenants := tenants_of(user)) is not None:
         runs = runs.filter(job__tenant__in=tenants)
-    page = list(sliced(runs.select_related("job").order_by("-triggered_at", "-id"), offset, limit))
+    page = list(sliced(runs.prefetch_related("job").order_by("-triggered_at", "-id"), offset, limit))
     candidates = JobVersion.objects.filter(
         job__in={run.job_id for run in page}, version__in={run.version for run in page}
     )
