@@ -275,6 +275,7 @@ def test_firing_takes_as_many_queries_for_many_jobs_as_for_one(clock):
     assert JobRun.objects.count() == WorkerTask.objects.count() == 101
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("schedule", "since", "until", "expected"),
     [

@@ -68,6 +68,19 @@ def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
     assert [each.kind for each in Notification.objects.order_by("id")] == ["failure", "recovery"]
 
 
+def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_other():
+    broken, sound = (jobs.run(jobs.define(name, steps=STEPS)) for name in ("broken", "sound"))
+    with transaction.atomic():
+        for run in broken, sound:
+            jobs.update(run.job, description="Second.")
+        elsewhere(work)
+    broken.definition.delete()
+
+    service.review(0)
+
+    assert [jobs.get_run(run).status for run in (broken, sound)] == ["failed", "succeeded"]
+
+
 def test_a_worker_goes_on_and_a_cancel_holds_however_late_it_commits(cluster):
     run = jobs.run(jobs.define("job", steps=[jobs.Call(mark, gate="go"), *marks("never")]))
     plain = add.using(priority=-1).enqueue(1)
