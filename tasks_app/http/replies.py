@@ -1,19 +1,16 @@
 """The XML that the control API answers with."""
 
-import re
 from http import HTTPStatus
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from django.contrib.auth import get_user_model
 from django.http import HttpResponse
 
-from tasks_app import jobs
+from tasks_app import jobs, xml_text
 from tasks_app.models import Job, JobRun
 from tasks_app.notation import time_to_string
 
 DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
-# XML 1.0 has no way to write these, not even as a character reference.
-UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def reply(
@@ -31,7 +28,7 @@ def reply(
 
 def _fill(parent: Element, children: dict[str, str]) -> None:
     for tag, text in children.items():
-        SubElement(parent, tag).text = UNWRITABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+        SubElement(parent, tag).text = xml_text.writable(text)
 
 
 def _describe(job: Job) -> dict[str, str]:
