@@ -62,9 +62,8 @@ class Claimer:
         except db.OUTAGES:
             if not chosen:
                 raise
-            # The commit may have gone through. The token will tell.
             claim.more_waiting = True
-            claim.tasks = db.persistently(lambda: claimed.held(chosen, token))
+            claim.tasks = db.persistently(lambda: claimed.recover(chosen, token))
         return claim
 
     def learn(self, outcomes: list[Outcome]) -> None:

@@ -12,6 +12,7 @@ from tasks_app import payloads
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
 from tasks_app.exceptions import WrongState
+from tasks_app.models import WorkerTask
 from tasks_app.options import TaskOptions
 
 
@@ -95,6 +96,13 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = ()) -> None:
 def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:
     """Return those of the tasks that the token holds, in the order given."""
     return _in_order(ids, db.query(_reading(db.among(ids)), token=token))
+
+
+def recover(ids: Sequence[int], token: int) -> list[ClaimedTask]:
+    """Return what a `lock` took whose reply was lost. It may still be committing, so wait for its rows."""
+    with db.transaction():
+        list(WorkerTask.objects.filter(id__in=db.listed(ids)).order_by("id").select_for_update().values("id"))
+    return held(ids, token)
 
 
 def _reading(among: str) -> str:

@@ -1,7 +1,7 @@
 """What a claim takes, and what it leaves when it goes wrong half-way."""
 
 import pytest
-from django.db import OperationalError
+from django.db import OperationalError, connection
 
 from tasks_app.engine import claimed, db, limits
 from tasks_app.engine.claim import Claimer
@@ -61,3 +61,19 @@ def test_a_claim_that_fails_leaves_no_transaction_open(monkeypatch):
         Drainer("test").run_batch("default")
     Drainer("test").run_batch("default")
     assert handle.wait(0) == "later"
+
+
+@pytest.mark.postgres
+def test_a_claim_that_commits_after_its_connection_broke_is_found_too(monkeypatch):
+    handle, script = echo.using(on_crash="fail").enqueue("once"), db.script
+
+    def send_and_hang_up(statements, **parameters):
+        if "COMMIT" not in statements:
+            return script(statements, **parameters)
+        slowed = connection.ops.compose_sql(";".join(["SELECT pg_sleep(0.2)", *statements]), parameters)
+        connection.connection.pgconn.send_query(slowed.encode())
+        raise OperationalError("The network has failed.")
+
+    monkeypatch.setattr(db, "script", send_and_hang_up)
+    assert len(Drainer("test").run_batch("default")) == 1
+    assert handle.wait(0) == "once"
