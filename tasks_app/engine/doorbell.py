@@ -36,7 +36,8 @@ def ring(queue: str) -> None:
 
 def note_later_task() -> None:
     """A task for later needs no ring, but `awaits_commit` has to know of it."""
-    transaction.on_commit(_silence)
+    if connection.in_atomic_block:
+        transaction.on_commit(_silence)
 
 
 def _silence() -> None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -142,5 +143,7 @@ def _chunks(payloads: Iterable[str]) -> Iterator[list[str]]:
 
 def _announce(task: NewTask, ids: list[int]) -> None:
     if signals.task_enqueued.receivers:
-        for task_id in ids:
-            transaction.on_commit(partial(signals.task_enqueued.send_robust, task.type, task_id=task_id))
+        # With autocommit off, Django takes callbacks only in an atomic block.
+        with nullcontext() if transaction.get_autocommit() else transaction.atomic(savepoint=False):
+            for task_id in ids:
+                transaction.on_commit(partial(signals.task_enqueued.send_robust, task.type, task_id=task_id))

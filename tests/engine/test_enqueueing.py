@@ -3,12 +3,14 @@ from decimal import Decimal
 from functools import reduce
 
 import pytest
+from django.db import transaction
 from django.db.models.functions import Now
 
-from tasks_app import InvalidInput, Task, TaskHandle, task
+from tasks_app import InvalidInput, Task, TaskHandle, signals, task
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.inline import run_due
 from tasks_app.models import FutureTask, Worker, WorkerTask
+from tasks_app.testing import enqueued
 from tests.sample import basics
 
 
@@ -76,6 +78,28 @@ def test_tasks_for_later_share_their_ids_with_due_ones(transactional_db):
     handles = [later.enqueue(), basics.echo.enqueue(), *later.enqueue_many([{}] * 3), basics.echo.enqueue()]
     assert [handle.id - handles[0].id for handle in handles] == [0, 1, 2, 3, 4, 5]
     assert FutureTask.objects.filter(execution_time__gt=Now() + timedelta(minutes=59)).count() == 4
+
+
+@pytest.mark.parametrize("run_after", [None, timedelta(hours=1)])
+def test_a_task_follows_a_transaction_that_is_managed_by_hand(transactional_db, run_after):
+    announced = []
+
+    def note(task_id, **_):
+        announced.append(task_id)
+
+    signals.task_enqueued.connect(note)
+    transaction.set_autocommit(False)
+    try:
+        basics.echo.using(run_after=run_after).enqueue("dropped")
+        transaction.rollback()
+        kept = basics.echo.using(run_after=run_after).enqueue("kept")
+        assert not announced
+        transaction.commit()
+    finally:
+        transaction.set_autocommit(True)
+        signals.task_enqueued.disconnect(note)
+    assert [each.arguments for each in enqueued()] == [{"value": "kept"}]
+    assert announced == [kept.id]
 
 
 @pytest.mark.once
