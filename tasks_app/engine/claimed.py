@@ -11,7 +11,7 @@ import msgspec
 from tasks_app import payloads
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
-from tasks_app.exceptions import WrongState
+from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.options import TaskOptions
 
@@ -43,6 +43,8 @@ class ClaimedTask(msgspec.Struct, gc=False):
 
     def publish_output(self, output: str) -> None:
         """Set `output`, and show it in the admin while the task still runs."""
+        if not isinstance(output, str):
+            raise InvalidInput(f"publish_output takes text, not {type(output).__name__}.")
         self.output = output
         statement = f"UPDATE {TASKS} SET output = %(output)s WHERE id = %(id)s AND lock_token = %(token)s"
         db.query(statement, output=payloads.storable(output), id=self.id, token=self.token)

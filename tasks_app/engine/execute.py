@@ -1,10 +1,12 @@
 """Running one task, and turning whatever it does into an outcome."""
 
+import os
 import signal
 import time
+import traceback
 from datetime import timedelta
 from types import CoroutineType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
@@ -48,6 +50,7 @@ class Executor:
 
     def __init__(self, board: Board) -> None:
         self.board = board
+        self._pid = os.getpid()
         self._interruptible = False
         self._stopped_for: Reason | None = None
         self._coroutine: CoroutineRun | None = None
@@ -111,6 +114,10 @@ class Executor:
             if isinstance(result, CoroutineType):
                 self._coroutine = CoroutineRun(result)
                 result = self._coroutine.result()
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                _end_forked_child(error)
+            raise
         finally:
             self._interruptible = False
             self._coroutine = None
@@ -173,6 +180,15 @@ class Executor:
 def _has_waited(task: ClaimedTask, seconds: float) -> bool:
     overdue = WorkerTask.objects.filter(id=task.id, due_time__lt=Now() - timedelta(seconds=seconds))
     return db.persistently(overdue.exists)
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """A task's child has a copy of the claim, and would go on to run and settle it beside its parent."""
+    code = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(code, int | None):
+        traceback.print_exception(error)
+        code = 1
+    os._exit(code or 0)
 
 
 def _ends_the_process(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from django.db import transaction
 
 from tasks_app import payloads, signals
 from tasks_app.engine import db, events, future, hooks, limits, outcomes
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
@@ -47,9 +48,19 @@ def settle_surely(endings: list[Outcome]) -> None:
                 settle_surely([ending])
             return
         logger.error("Task %s could not be settled.", endings[0].task.id, exc_info=error)
-        failure = [outcomes.given_up(endings[0].task, error)]
-        if _try_to_settle(failure) and _try_to_settle(failure, tell_owners=False):
-            db.persistently(lambda: settle(failure, tell_owners=False, tell_observers=False))
+        _settle_as_failure(endings[0].task, error)
+
+
+def _settle_as_failure(task: ClaimedTask, error: Exception) -> None:
+    """Leave out, one after another, each part that may be at fault."""
+    failure = [outcomes.given_up(task, error)]
+    if not _try_to_settle(failure):
+        return
+    if not isinstance(task.output, str):
+        task.output = None
+    task.exit_code = None
+    if _try_to_settle(failure) and _try_to_settle(failure, tell_owners=False):
+        db.persistently(lambda: settle(failure, tell_owners=False, tell_observers=False))
 
 
 def _try_to_settle(endings: list[Outcome], *, tell_owners: bool = True) -> Exception | None:

@@ -19,12 +19,16 @@ FAILING = {
     "surrogate error": "a\\ud800b",
     "huge error": "characters left out",
     "unprintable error": "Unprintable",
+    "published bytes": "takes text, not bytes",
+    "output of another type": "TypeError",
+    "exit code of another type": "Error",
     "open atomic": "left a transaction open",
     "open BEGIN": "left a transaction open",
 }
 SUCCEEDING = {
     "NUL result": "a\0b",
     "bad output": None,
+    "fork": 7,
     "autocommit off": None,
     "close": None,
     "close raw": None,

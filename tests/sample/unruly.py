@@ -42,6 +42,12 @@ def _print_badly():
     current_task().output = "a\0b\ud800"
 
 
+def _fork_and_exit():
+    if (child := os.fork()) == 0:
+        sys.exit(7)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 class Unprintable(Exception):
     def __str__(self):
         raise RuntimeError("No words.")
@@ -61,6 +67,10 @@ MISDEEDS = {
     "huge error": lambda: _raise(ValueError("x" * 2_000_000)),
     "unprintable error": lambda: _raise(Unprintable()),
     "bad output": _print_badly,
+    "published bytes": lambda: current_task().publish_output(b"raw"),
+    "output of another type": lambda: setattr(current_task(), "output", 42),
+    "exit code of another type": lambda: setattr(current_task(), "exit_code", [object()]),
+    "fork": _fork_and_exit,
     "open atomic": _leave_atomic_open,
     "open BEGIN": _leave_begin_open,
     "autocommit off": lambda: transaction.set_autocommit(False),
