@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
+from django.db import connections
+
 from tasks_app.engine import events
 from tasks_app.engine.courier import courier
 from tasks_app.engine.upkeep import Upkeep
@@ -22,6 +24,15 @@ from tasks_app.models import Worker
 RESTART_SECONDS = 0.5
 
 logger = logging.getLogger("belfry")
+
+
+def _forget_connection_pools() -> None:
+    """Django keeps its pools on a class. A child has the parent's sockets, and no thread to open others."""
+    for connection in connections.all():
+        getattr(connection, "_connection_pools", {}).clear()
+
+
+os.register_at_fork(after_in_child=_forget_connection_pools)
 
 
 class Station:
