@@ -50,6 +50,14 @@ def script(statements: Sequence[str], /, **parameters: Any) -> list[Row]:
         return dialect().run(connection, statements, parameters)
 
 
+def probe(statement: str, /, **parameters: Any) -> list[Row]:
+    """Like `query`, for one that wants only the head of an index, as `ORDER BY ... LIMIT 1`.
+
+    Where the statistics take a table for empty, `min()` or a join would read all of it.
+    """
+    return script(dialect().in_index_order(statement), **parameters)
+
+
 def now() -> datetime:
     return to_datetime(query(f"SELECT {dialect().now}")[0][0])
 

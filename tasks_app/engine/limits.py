@@ -119,15 +119,17 @@ def promote_where_there_is_room() -> None:
     first_parked = (
         f"SELECT id FROM {TASKS} WHERE parked {{}} ORDER BY limit_key, queue, priority DESC, id LIMIT 1"
     )
-    heads = db.query(f"""
+    firsts = db.probe(f"""
         WITH RECURSIVE heads(id) AS (
             SELECT ({first_parked.format("")})
             UNION ALL
-            SELECT ({first_parked.format("AND limit_key > head.limit_key")})
-            FROM heads JOIN {TASKS} AS head ON head.id = heads.id
+            SELECT ({first_parked.format(f"AND limit_key > {_of_head('limit_key')}")})
+            FROM heads WHERE id IS NOT NULL
         )
-        SELECT limit_key, type, name, max_running FROM {TASKS} WHERE id IN (SELECT id FROM heads)
+        SELECT id FROM heads WHERE id IS NOT NULL
     """)
+    among = db.among([row[0] for row in firsts])
+    heads = db.query(f"SELECT limit_key, type, name, max_running FROM {TASKS} WHERE id {among}")
     running = count_running()
     keys = [key for key, task_type, name, limit in heads if running[task_type, name] < limit]
     # No lock is needed: a claim counts again, and parks the task again if it must.
@@ -139,17 +141,22 @@ def _promote(keys: Collection[int]) -> None:
     sql = db.dialect()
     first_parked = f"SELECT id FROM {TASKS} WHERE parked AND {{}} ORDER BY queue, priority DESC, id LIMIT 1"
     first_parked += f" {sql.skip_locked}"
+    in_next_queue = f"limit_key = {_of_head('limit_key')} AND queue > {_of_head('queue')}"
     find_heads = f"""
         WITH RECURSIVE heads(id) AS (
             SELECT ({first_parked.format("limit_key = keys.value")})
             FROM {sql.numbers("keys")}
             UNION ALL
-            SELECT ({first_parked.format("limit_key = head.limit_key AND queue > head.queue")})
-            FROM heads JOIN {TASKS} AS head ON head.id = heads.id
+            SELECT ({first_parked.format(in_next_queue)}) FROM heads WHERE id IS NOT NULL
         )
         SELECT id FROM heads WHERE id IS NOT NULL
     """
-    if heads := db.script(sql.in_index_order(find_heads), keys=sql.number_list([*keys])):
+    if heads := db.probe(find_heads, keys=sql.number_list([*keys])):
         among = db.among([row[0] for row in heads])
         for (queue,) in set(db.query(f"UPDATE {TASKS} SET parked = false WHERE id {among} RETURNING queue")):
             doorbell.ring(queue)
+
+
+def _of_head(column: str) -> str:
+    """A column of the row last found, by a lookup that cannot be planned as a join with the whole table."""
+    return f"(SELECT {column} FROM {TASKS} WHERE id = heads.id)"

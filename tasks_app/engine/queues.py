@@ -8,12 +8,12 @@ from tasks_app.options import checked_queue
 
 def with_ready_tasks() -> list[str]:
     """Return the queues that have work and are not paused, at the cost of one index probe for each."""
-    first = f"SELECT min(queue) FROM {TASKS} WHERE lock_token IS NULL AND NOT parked"
-    rows = db.query(f"""
+    first = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked {{}} ORDER BY queue LIMIT 1"
+    rows = db.probe(f"""
         WITH RECURSIVE found(name) AS (
-            SELECT ({first})
+            SELECT ({first.format("")})
             UNION ALL
-            SELECT ({first} AND queue > found.name) FROM found WHERE name IS NOT NULL
+            SELECT ({first.format("AND queue > found.name")}) FROM found WHERE name IS NOT NULL
         )
         SELECT name FROM found WHERE name IS NOT NULL AND name NOT IN (SELECT name FROM {QUEUES} WHERE paused)
     """)

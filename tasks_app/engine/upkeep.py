@@ -95,12 +95,12 @@ class Upkeep:
 
     def _survey(self) -> db.Row:
         """One look at the head of each index, which is all that an idle round costs."""
-        return db.query(f"""
+        return db.probe(f"""
             SELECT {db.dialect().now},
-                   (SELECT min(execution_time) FROM {FUTURE}),
-                   (SELECT min(queue) FROM {TASKS} WHERE lock_token IS NULL AND NOT parked),
-                   (SELECT min(type) FROM {TASKS} WHERE lock_token IS NOT NULL),
-                   (SELECT min(limit_key) FROM {TASKS} WHERE parked)
+                   (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1),
+                   (SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1),
+                   (SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1),
+                   (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)
         """)[0]
 
     def _pass_on_orders(self) -> None:

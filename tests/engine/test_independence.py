@@ -1,24 +1,27 @@
-"""What running tasks does not depend on: the broker's answer, and the length of the history."""
+"""What running tasks does not depend on: the broker's answer, and the length of the history or a backlog."""
 
 import threading
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import redis
-from django.db import connection
+from django.db import connection, transaction
 from django.utils import timezone
 
 from tasks_app import scheduler_db
-from tasks_app.engine import db, inline
+from tasks_app.engine import db, inline, limits, queues
 from tasks_app.engine.drain import Drainer
-from tasks_app.models import TaskRun
-from tests.sample.basics import add, fail
+from tasks_app.engine.upkeep import Upkeep
+from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
+from tests.sample.basics import add, echo, fail
 from tests.support.pages import read
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgres
 
 HISTORY = 60_000
+BACKLOG = 5_000
 ROWS_READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
     WHERE oid = %(table)s::regclass
@@ -43,9 +46,9 @@ def test_whoever_enqueues_never_talks_to_the_broker(cluster, monkeypatch):
     assert threading.current_thread() not in wait_until(lambda: talkers)
 
 
-def history_read_by(action):
+def rows_read_by(action, table=TaskRun._meta.db_table):
     def so_far():
-        return db.query(ROWS_READ, table=TaskRun._meta.db_table)[0][0]
+        return db.query(ROWS_READ, table=table)[0][0]
 
     before = so_far()
     action()
@@ -61,8 +64,39 @@ def test_neither_a_worker_nor_a_page_reads_the_whole_history(admin_client):
     add.enqueue_many([{"a": 1}] * 10)
     fail.enqueue()
 
-    assert history_read_by(TaskRun.objects.count) >= HISTORY
+    assert rows_read_by(TaskRun.objects.count) >= HISTORY
     for page in ("taskrun/", "job/", "job/add/"):
-        assert history_read_by(lambda page=page: read(admin_client, page)) < HISTORY / 2, page
-    assert history_read_by(lambda: inline.run_due(Drainer("test"))) < 100
+        assert rows_read_by(lambda page=page: read(admin_client, page)) < HISTORY / 2, page
+    assert rows_read_by(lambda: inline.run_due(Drainer("test"))) < 100
     assert TaskRun.objects.count() == HISTORY + 11
+
+
+def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(transactional_db, tmp_path):
+    hot = [model._meta.db_table for model in (WorkerTask, FutureTask)]
+
+    def fill():
+        add.enqueue_many([{"a": 1}] * BACKLOG)
+        add.using(run_after=timedelta(days=1)).enqueue_many([{"a": 1}] * BACKLOG)
+
+    def hot_rows_read_by(action):
+        with transaction.atomic():
+            return sum(rows_read_by(action, table) for table in hot)
+
+    fill()
+    for table in hot:
+        db.query(f"DELETE FROM {table}")
+        db.query(f"VACUUM (INDEX_CLEANUP ON, TRUNCATE OFF) {table}")  # The planner now expects no rows.
+    fill()
+    echo.using(queue="limited", max_running=1).enqueue_many([{}] * 4)
+    limited = WorkerTask.objects.filter(queue="limited")
+    key = limited.values_list("limit_key", flat=True)[0]
+    limited.update(parked=True)
+
+    for action in (
+        Upkeep(Worker(), tmp_path)._survey,
+        queues.with_ready_tasks,
+        limits.promote_where_there_is_room,
+        partial(limits.free_places, [key]),
+    ):
+        assert hot_rows_read_by(action) < 100, action
+    assert not limited.filter(parked=True).exists()
