@@ -1,7 +1,7 @@
 """Tasks of every kind that the engine treats differently, and the calls that time them."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
 from datetime import timedelta
 from typing import Any
 
@@ -77,16 +77,18 @@ def time_runs(size: int) -> dict[str, float]:
         'run a tenth, on_crash="fail"': (echo.using(on_crash="fail"), few),
         "run a tenth, max_running=1": (echo.using(max_running=1), few),
     }
-    timings = {label: milliseconds(_running(*kind)) for label, kind in kinds.items()}
+    timings = {label: _time_run(*kind) for label, kind in kinds.items()}
     return timings | {"enqueue and wait": milliseconds(lambda: echo.enqueue().wait(60), 20)}
 
 
-def _running(kind: Task[..., Any], count: int) -> Callable[[], None]:
-    def run() -> None:
-        handles = kind.enqueue_many([{}] * count)
-        while handles[-1].status.is_live:
-            time.sleep(0.005)
-        while TaskRun.objects.filter(task_id__gte=handles[0].id, final=True).count() < count:
-            time.sleep(0.005)
-
-    return run
+def _time_run(kind: Task[..., Any], count: int) -> float:
+    began = time.perf_counter()
+    handles = kind.enqueue_many([{}] * count)
+    runs = TaskRun.objects.filter(task_id__gte=handles[0].id)
+    while handles[-1].status.is_live or runs.filter(final=True).count() < count:
+        time.sleep(0.005)
+    seconds = time.perf_counter() - began
+    statuses = {flaky: ["failed", "succeeded"], doomed: ["failed"]}.get(kind, ["succeeded"])
+    if (found := Counter(runs.values_list("status", flat=True))) != Counter(statuses * count):
+        raise RuntimeError(f"{count:,} tasks of {kind.type} left these runs: {dict(found)}.")
+    return seconds * 1000

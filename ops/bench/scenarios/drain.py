@@ -26,11 +26,7 @@ DRAIN = Measure(
 def run(lab: Lab) -> Iterator[Figure]:
     for system in lab.systems("belfry"):
         with lab.site() as site:
-            trial = Trial(site)
-            rate = trial.drain(lab.scaled(system.load))
-            if (runs := site.call(count_runs)) != trial.issued:
-                raise RuntimeError(f"{trial.issued:,} tasks left {runs:,} history rows.")
-            yield DRAIN.of("belfry", rate)
+            yield DRAIN.of("belfry", drain_with_history(Trial(site), lab.scaled(system.load)))
         with lab.site() as site:
             yield DRAIN.of("belfry with Flower", drain_under_flower(site, lab.scaled(system.load)))
     for system in lab.systems("pgqueuer-*", "huey", "dramatiq", "procrastinate", *CELERY):
@@ -38,10 +34,17 @@ def run(lab: Lab) -> Iterator[Figure]:
             yield DRAIN.of(system.name, Trial(site).drain(lab.scaled(system.load)))
 
 
-def count_runs() -> int:
+def drain_with_history(trial: Trial, count: int) -> float:
+    rate = trial.drain(count)
+    if (runs := trial.site.call(count_successes)) != trial.issued:
+        raise RuntimeError(f"{trial.issued:,} tasks left {runs:,} successful runs in the history.")
+    return rate
+
+
+def count_successes() -> int:
     from tasks_app.models import TaskRun
 
-    return TaskRun.objects.count()
+    return TaskRun.objects.filter(status="succeeded").count()
 
 
 def drain_under_flower(site: Site, count: int) -> float:
@@ -57,7 +60,7 @@ def drain_under_flower(site: Site, count: int) -> float:
     site.wait_until(flower_sees_tasks, "Flower to switch events on", interval=0.25)
     site.wait_until_quiet()
     seen = successes_seen(port)
-    rate = trial.drain(count)
+    rate = drain_with_history(trial, count)
     site.wait_until(lambda: successes_seen(port) >= seen + count, "Flower to see every task", interval=0.25)
     return rate
 

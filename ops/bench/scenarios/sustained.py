@@ -17,7 +17,7 @@ RATE = Measure(
     "Enqueue and drain at once", "tasks/s", (Target(0.85, "belfry, minute 1", "belfry, minute 5"),)
 )
 MEMORY = Measure("Worker memory under load", "MB", (Target(1.1, "belfry, minute 1", "belfry, minute 5"),))
-# Autovacuum comes about once a minute, so the first minute may be over before the table has its working size.
+# The table starts empty, and may take the first minute to reach its working size.
 TABLE = Measure("Peak size of the hot table", "MB", (Target(1.25, "belfry, minute 2", "belfry, minute 5"),))
 
 
