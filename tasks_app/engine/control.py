@@ -7,11 +7,11 @@ import msgspec
 from django.db import connection, transaction
 
 from tasks_app import payloads
-from tasks_app.engine import claimed, db, future, hooks, outcomes
+from tasks_app.engine import claimed, db, future, hooks, limits, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
-from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
 from tasks_app.engine.settle import settle
-from tasks_app.exceptions import WrongState
+from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.options import TaskOptions
@@ -127,19 +127,53 @@ def _still_live(ids: set[int]) -> set[int]:
 
 def retry(run_id: int) -> int:
     """Enqueue a failed or cancelled task again from its last run, once, and return the new task's id."""
-    with transaction.atomic():
-        run = TaskRun.objects.select_for_update().filter(pk=run_id).first()
-        if run is None:
-            raise WrongState(f"There is no run {run_id}.")
-        if run.status == RunStatus.SUCCEEDED or not run.final:
-            raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
-        if run.owner_step is not None:
-            raise WrongState(
-                f"Run {run_id} is part of a {run.owner_kind}. Resume that instead, or start another."
-            )
-        if run.retried_as:
-            raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
-        options = msgspec.convert(run.options, TaskOptions)
-        run.retried_as = enqueue(NewTask(run.type, payloads.encode(run.data), options, run.name))
-        run.save(update_fields=["retried_as"])
-        return run.retried_as
+    answer = retry_many([run_id])[run_id]
+    if isinstance(answer, BelfryError):
+        raise answer
+    return answer
+
+
+def retry_many(run_ids: Collection[int]) -> dict[int, int | BelfryError]:
+    """Like `retry`. Return, for each run, the id of its new task or the reason why it has none."""
+    ids = sorted(set(run_ids))
+    answers: dict[int, int | BelfryError] = {}
+    for start in range(0, len(ids), limits.MAX_KEYS_AT_ONCE):
+        answers |= _retry_together(ids[start : start + limits.MAX_KEYS_AT_ONCE])
+    return answers
+
+
+def _retry_together(ids: list[int]) -> dict[int, int | BelfryError]:
+    answers: dict[int, int | BelfryError] = {}
+    tasks = {}
+    with db.transaction():
+        runs = TaskRun.objects.filter(id__in=ids).order_by("id").defer("result", "traceback", "output")
+        found = {run.pk: run for run in runs.select_for_update()}
+        for run_id in ids:
+            try:
+                tasks[run_id] = _task_to_repeat(run_id, found.get(run_id))
+            except BelfryError as refusal:
+                answers[run_id] = refusal
+        free = {run_id: task for run_id, task in tasks.items() if not task.options.maximum_parallel_instances}
+        made = dict(zip(free, enqueue_all([*free.values()]), strict=True))
+        # Each of the rest must be admitted. In one order, so that two callers cannot deadlock.
+        for run_id in sorted(tasks.keys() - free, key=lambda n: (tasks[n].type, tasks[n].name or "", n)):
+            try:
+                made[run_id] = enqueue(tasks[run_id])
+            except BelfryError as refusal:
+                answers[run_id] = refusal
+        db.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
+    return answers | made
+
+
+def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
+    if run is None:
+        raise WrongState(f"There is no run {run_id}.")
+    if run.status == RunStatus.SUCCEEDED or not run.final:
+        raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
+    if run.owner_step is not None:
+        raise WrongState(
+            f"Run {run_id} is part of a {run.owner_kind}. Resume that instead, or start another."
+        )
+    if run.retried_as:
+        raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
+    return NewTask(run.type, payloads.encode(run.data), msgspec.convert(run.options, TaskOptions), run.name)
