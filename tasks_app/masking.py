@@ -6,6 +6,7 @@ A secret is known by what introduces it: a name such as `password`, or its place
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from heapq import nlargest
 from typing import Any
 
 import msgspec
@@ -19,21 +20,26 @@ MAX_SECRETS = 1000
 
 _WORD = r"passw|passphrase|secret|token|credential|authorization|api[-_]?key|private[-_]?key|access[-_]?key"
 _NAME = rf"(?:{_WORD})[\w-]{{0,40}}"
-_OPTION = rf"--(?!no-)[\w-]{{0,40}}?{_NAME}"
+_OPTION = rf"(?<![\w-])--(?!no-)[\w-]{{0,40}}?{_NAME}"
 _SAME_COMMAND = r"[^\n|;&]{0,200}?"
 _INTRODUCTIONS = (
     r"authorization: ?(?:(?:bearer|basic|token) )?",  # HTTP headers
     r"\b(?:x|private)-[\w-]{0,40}(?:token|key|secret): ?",
     rf"{_NAME}=",
     rf"{_OPTION}[ \t]++(?!-)",
-    rf"""{_NAME}["']? *+[:=] *+(?=["'])""",  # JSON, a dictionary, or a line of a traceback
+    rf"""{_NAME}\\?["']? *+[:=] *+(?=[b\\]?["'])""",  # JSON, a dictionary, or a line of a traceback
+    r"""passw(?:or)?d["']: ?(?=\d)""",
+    r"passw(?:or)?d: (?=\S++(?:[\r\n]|\Z))",  # YAML
     r"\b(?:password|identified by)\s++(?=')",  # SQL
     rf"\b(?:mysql|mariadb){_SAME_COMMAND} (?-i:-p)",
     r"\bsshpass -p ?",
-    rf"\bcurl\b{_SAME_COMMAND} (?:-[a-z]{{0,5}}u ?|--user )[^\s:]{{1,200}}:",
+    rf"\bcurl\b{_SAME_COMMAND} (?:-[a-z]{{0,5}}u ?|--user[ =])[^\s:]{{1,200}}:",
 )
-_QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
-_INTRODUCED = re.compile(rf"""({"|".join(_INTRODUCTIONS)})((?:{_QUOTED})+\w*|[^\s&]*[^\s&"';])""", re.I)
+# The last is a string inside another, as of JSON in a shell command.
+_QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'|\\"(?:[^\\\n]|\\[^"\n])*+\\\""""
+_QUOTED_VALUE = rf"""b?(?:{_QUOTED})+[^\s&|;,)}}\]"']*"""
+_BARE_VALUE = r"""(?:[^\s&]*\\ )*[^\s&]*[^\s&"';]"""
+_INTRODUCED = re.compile(rf"({'|'.join(_INTRODUCTIONS)})({_QUOTED_VALUE}|{_BARE_VALUE})", re.I)
 _IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,500})(?=@)")
 _SECRET_NAME = re.compile(_WORD, re.I)
 _LONE_OPTION = re.compile(_OPTION, re.I)
@@ -93,9 +99,7 @@ def _masked_where_introduced(text: str) -> str:
 def _secrets_of(value: Any) -> list[str]:
     """The longest first, since one may hold another. Each also as an exception's message shows it."""
     found = {form for secret in _secrets_in(value) for form in (secret, repr(secret)[1:-1])}
-    return sorted((each for each in found if len(each) >= SHORTEST_SECRET), key=len, reverse=True)[
-        :MAX_SECRETS
-    ]
+    return nlargest(MAX_SECRETS, (each for each in found if len(each) >= SHORTEST_SECRET), key=len)
 
 
 def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
@@ -110,8 +114,10 @@ def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     elif isinstance(value, str) and _HINT.search(value.lower()):
         if option := _OPTION_WITH_VALUE.fullmatch(value):
             yield option[2]
-        for pattern in _INTRODUCED, _IN_URL:
-            yield from (match[2].strip("\"'") for match in pattern.finditer(value))
+        for _, typed in _INTRODUCED.findall(value) + _IN_URL.findall(value):
+            yield typed.strip("\"'")
+            # What a shell makes of it: the next command may follow with no space, and quotes go.
+            yield re.sub(r"""[;|)].*|["'\\]""", "", typed)
 
 
 def _is_value_of_option(items: list[Any], index: int) -> bool:

@@ -31,6 +31,14 @@ pytestmark = pytest.mark.once
         ("ALTER ROLE me PASSWORD 'hunter''s 2';", "ALTER ROLE me PASSWORD ********;"),
         ("CREATE USER me IDENTIFIED BY 'hunter2'", "CREATE USER me IDENTIFIED BY ********"),
         (f"TOKEN='{'hunter 2' * 100}' sync", "TOKEN=******** sync"),
+        (r'post "{\"token\": \"hunter 2\", \"id\": 7}"', r'post "{\"token\": ********, \"id\": 7}"'),
+        ("{b'secret': b'hunter 2'}", "{b'secret': ********}"),
+        ("log_in(password=b'hunter 2')", "log_in(password=********)"),
+        ('{"password": 123456 }', '{"password": ******** }'),
+        ("db:\n  password: hunter2\n  port: 1", "db:\n  password: ********\n  port: 1"),
+        (r"TOKEN=hunter\ 2 SECRET='hunter'-2! sync", "TOKEN=******** SECRET=******** sync"),
+        ("curl --user=me:hunter2 shop", "curl --user=me:******** shop"),
+        ("Wrong password: try again", "Wrong password: try again"),
         ("mysql -p shop; mkdir -pv a", "mysql -p shop; mkdir -pv a"),
         ("pg_dump --no-password shop", "pg_dump --no-password shop"),
         ("Invalid token: it has expired", "Invalid token: it has expired"),
@@ -41,6 +49,13 @@ def test_a_value_that_follows_the_name_of_a_secret_is_masked(text, shown):
     assert (
         masked({"command": text}) == json.loads(preview(json.dumps({"command": text}))) == {"command": shown}
     )
+
+
+@pytest.mark.parametrize(
+    "command", ["TOKEN=hunter2;echo $TOKEN", "echo $(sign --token hunter2)", "TOKEN='hunter'2 sync"]
+)
+def test_output_that_repeats_a_secret_as_the_shell_read_it_is_masked(command):
+    assert masked_text("Got hunter2.", json.dumps({"command": command})) == "Got ********."
 
 
 def test_a_kind_of_ones_own_is_masked_whatever_it_says_of_itself():
