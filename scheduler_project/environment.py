@@ -107,8 +107,17 @@ def _url(name: str, *schemes: str) -> str:
         raise ImproperlyConfigured(f"{name} must start with a scheme, such as redis://")
     if name == "DATABASE_URL":
         url = url.replace("#", "%23")  # It has no fragment, so that is part of a password or a path.
-    parts = urlsplit(url.partition(";")[0])  # Celery takes several.
-    # A delimiter in a password ends the address early, which leaves the "@" behind it.
-    if parts.netloc and "@" in (parts.path or parts.query) + parts.fragment:
-        raise ImproperlyConfigured(f"In the password of {name}, write / as %2F, ? as %3F and # as %23.")
+    if not _is_well_formed(url.partition(";")[0]):  # Celery takes several.
+        raise ImproperlyConfigured(
+            f"{name} is not a valid URL. In its password, write / ? # [ ] as %2F %3F %23 %5B %5D."
+        )
     return url
+
+
+def _is_well_formed(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    # A delimiter in a password ends the address early, which leaves the "@" behind it.
+    return not (parts.netloc and "@" in (parts.path or parts.query) + parts.fragment)

@@ -72,6 +72,8 @@ def test_the_apps_settings_are_passed_on_as_they_are(load):
         ("DATABASE_URL", "mysql://me:hunter2@db/jobs"),
         ("DATABASE_URL", "postgres://me:hunter2/x@db/jobs"),
         ("CELERY_BROKER_URL", "redis://:hunter2#x@cache/0"),
+        ("DATABASE_URL", "postgres://me:[hunter2]@db/jobs"),
+        ("CELERY_BROKER_URL", "redis://:hunter2[@cache/0"),
         ("EMAIL_URL", "me:hunter2@mail"),
         ("EMAIL_URL", "smtp://me:hunter2?x@mail"),
         ("CELERY_BROKER_URL", "redis://:hunter2/x@cache/0"),
@@ -127,6 +129,19 @@ def test_the_command_takes_settings_from_the_working_directory_and_loads_no_page
     code = "import gc, sys; print(gc.isenabled(), 'tasks_app.admin' in sys.modules)"
     result = cluster.run([*MANAGE, "shell", "--settings=mine", "-v0", "-c", code], cwd=tmp_path)
     assert result.stdout == "imported\nTrue False\n"
+
+
+@pytest.mark.once
+def test_check_covers_the_admins_pages(cluster, tmp_path):
+    (tmp_path / "mine.py").write_text("from scheduler_project.settings import *\nINSTALLED_APPS += ['shop']")
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop" / "admin.py").write_text(
+        "from django.contrib import admin, sessions\n"
+        "admin.site.register(sessions.models.Session, list_display=['absent'])"
+    )
+    result = cluster.run([*MANAGE, "check", "--settings=mine", "--tag=admin"], cwd=tmp_path)
+    assert "admin.E108" in result.stderr
+    assert "identified 1 issue " in result.stderr
 
 
 @pytest.mark.once
