@@ -2,6 +2,8 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 from tests.support.cluster import ROOT
 from tests.support.programs import require
 
@@ -42,6 +44,17 @@ def test_systemd_accepts_the_units(tmp_path):
     command = [require("systemd-analyze"), "verify", "--recursive-errors=no", *tmp_path.iterdir()]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.once
+def test_no_unit_starts_before_the_migrations_are_done_and_each_keeps_trying(cluster, tmp_path):
+    units = [(UNITS / f"belfry-{name}.service").read_text() for name in ("web", "worker", "beat", "flower")]
+    assert all("\nRestart=always\n" in unit for unit in units)
+    [gate] = {re.search(r"\nExecStartPre=/opt/belfry/bin/belfry (.+)", unit)[1] for unit in units}
+
+    assert cluster.manage(*gate.split()).returncode == 0
+    refusal = cluster.manage(*gate.split(), env={"DATABASE_URL": f"sqlite:///{tmp_path}/empty"})
+    assert (refusal.returncode, refusal.stderr) == (1, "")
 
 
 def test_the_units_run_what_the_containers_run_but_on_loopback(compose):
