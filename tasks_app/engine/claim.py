@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tasks_app import conf
@@ -16,6 +17,8 @@ BATCH_SECONDS = 0.05
 BATCH_ROWS = 1000
 BATCH_BYTES = 8 * 1024 * 1024
 SMALLEST_LOOK = 8
+# A claim keeps the lock of a limit for a moment. After this many tries, an open transaction must have it.
+PATIENCE = 10
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Claimer:
         self.worker = worker
         self._seconds: dict[str, float] = {}
         self._look = SMALLEST_LOOK
+        self._refusals: Counter[str] = Counter()
         self._skew: float | None = None
 
     def set_clock(self) -> None:
@@ -52,6 +56,9 @@ class Claimer:
                 handled = len(chosen) + len(blocked)
                 claim.more_waiting = handled < len(candidates) or handled == self._look
                 self._look = min(max(2 * handled, SMALLEST_LOOK), BATCH_ROWS)
+                self._refusals[queue] = self._refusals[queue] + 1 if candidates and not handled else 0
+                if self._refusals[queue] > PATIENCE:
+                    chosen, blocked = self._choose_behind(candidates, queue)
                 if blocked:
                     limits.park(blocked)
                 if chosen:
@@ -103,12 +110,22 @@ class Claimer:
             chosen.append(task_id)
         return chosen, blocked
 
+    def _choose_behind(self, refused: list[db.Row], queue: str) -> tuple[list[int], list[int]]:
+        """Like `_choose`, past all the tasks whose limits are in other hands."""
+        taken = {row[4] for row in refused}
+        while candidates := db.query(_head_of_queue(taken), queue=queue, look=SMALLEST_LOOK):
+            if any(choice := self._choose(candidates)):
+                return choice
+            taken |= {row[4] for row in candidates}
+        return [], []
 
-def _head_of_queue() -> str:
+
+def _head_of_queue(but_for_limits: Collection[int] = ()) -> str:
     sql = db.dialect()
+    others = f"AND (limit_key {db.among(but_for_limits)}) IS NOT TRUE" if but_for_limits else ""
     return f"""
         SELECT id, type, alone, {sql.data_size}, limit_key, name, max_running FROM {TASKS}
-        WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked
+        WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked {others}
           AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND paused)
         ORDER BY priority DESC, id LIMIT %(look)s {sql.skip_locked}
     """

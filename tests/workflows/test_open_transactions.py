@@ -8,6 +8,7 @@ from django.db import connections, transaction
 from tasks_app import scheduler_db
 from tasks_app.models import TaskRun
 from tasks_app.workflows import JobQueue, Workflow
+from tests.sample.basics import add, echo
 from tests.sample.flows import first, park, woken
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -106,3 +107,18 @@ def test_a_task_that_ends_while_its_limit_is_being_taken_loses_nothing(elsewhere
     worker.result(60)
 
     assert (running.status, TaskRun.objects.count()) == ("done", 1)
+
+
+def test_a_limit_that_is_being_taken_holds_up_no_task_behind_it(elsewhere):
+    by_hand, *_ = echo.using(max_running=2).enqueue_many([{}] * 20)
+    other, *_ = echo.using(max_running=2, name="other").enqueue_many([{}] * 20)
+    behind = add.enqueue(1, 2)
+
+    with transaction.atomic():
+        assert scheduler_db.task_lock(by_hand.id, 1, 1)
+        assert scheduler_db.task_lock(other.id, 1, 1)
+        worker = elsewhere()
+        wait_until(lambda: behind.status == "succeeded")
+    scheduler_db.task_delete(by_hand.id)
+    scheduler_db.task_delete(other.id)
+    worker.result(60)
