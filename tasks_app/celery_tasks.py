@@ -71,6 +71,10 @@ class CeleryTaskType(registry.TaskType):
     def encode(self, data: Any) -> str:
         return super().encode(tagged(data) if isinstance(data, Mapping) else data)
 
+    def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
+        kwargs = untagged(data)
+        return self.name_arguments(kwargs.pop(MESSAGE, {}).get("args", ()), kwargs)
+
     def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         if "queue" in chosen:
             return chosen

@@ -19,6 +19,7 @@ from tasks_app import conf, payloads, registry
 from tasks_app.engine import control
 from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.exceptions import Retry
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
 from tasks_app.notation import parse_id
 from tasks_app.options import TaskOptions
@@ -88,6 +89,10 @@ class DjangoTaskType(registry.TaskType):
     def origin(self) -> str:
         return f"a Django task in {self.task.func.__module__}"
 
+    def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
+        kwargs = dict(data)
+        return self.name_arguments(kwargs.pop(CALL, {}).get("args", ()), kwargs)
+
     def call(self, data: dict[str, Any]) -> Any:
         running = current_task()
         result = _read_result(running.id)
@@ -97,7 +102,7 @@ class DjangoTaskType(registry.TaskType):
         try:
             value = utils.normalize_json(task.call(*context, *result.args, **result.kwargs))
         except BaseException as error:
-            if running.attempt >= running.attempts:
+            if running.attempt >= running.attempts and not isinstance(error, Retry):
                 errors = [*result.errors, _raised(error)]
                 failed = replace(result, status=Status.FAILED, finished_at=timezone.now(), errors=errors)
                 signals.task_finished.send_robust(sender, task_result=failed)

@@ -78,6 +78,10 @@ class TaskType:
             raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
         return payloads.encode(data)
 
+    def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored call's arguments by name, with the values that the function will get."""
+        return data
+
     def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the options that were chosen for an encoded call, and any that its arguments decide."""
         return chosen

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from django.db.models import F
 from django.test import TestCase
 
-from tasks_app import registry
+from tasks_app import payloads, registry
 from tasks_app.decorator import Task
 from tasks_app.engine import db, inline
 from tasks_app.engine.courier import courier
@@ -18,7 +18,7 @@ from tasks_app.engine.drain import Drainer
 from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.models.runs import FAILURES
 from tasks_app.options import checked_queue
 
@@ -46,7 +46,7 @@ def enqueued(task: AnyTask | None = None) -> list[Enqueued]:
     columns = ("id", "type", "data", "name", "queue", "priority")
     due = WorkerTask.objects.filter(**chosen).values_list(*columns)
     later = FutureTask.objects.filter(**chosen).values_list(*columns, "execution_time")
-    return sorted((Enqueued(*row) for row in (*due, *later)), key=lambda each: each.id)
+    return sorted((_enqueued(*row) for row in (*due, *later)), key=lambda each: each.id)
 
 
 def assert_enqueued(task: AnyTask, /, *args: Any, **kwargs: Any) -> Enqueued:
@@ -78,6 +78,7 @@ def run_due(
     if after:
         FutureTask.objects.update(execution_time=F("execution_time") - after)
         Pace.objects.update(next_start=F("next_start") - after, end_of_line=F("end_of_line") - after)
+        WorkflowRun.objects.exclude(deadline=None).update(deadline=F("deadline") - after)
     drainer = Drainer("test", executor=inline.SavepointExecutor if db.in_transaction() else Executor)
     endings: list[Outcome] = []
     with patch.object(courier, "send"):
@@ -99,6 +100,11 @@ def _run_and_commit(drainer: Drainer, queue: str | None) -> list[Outcome]:
         return inline.run_due(drainer, lambda name: queue in (None, name))
 
 
+def _enqueued(task_id: int, type: str, data: dict[str, Any], *rest: Any) -> Enqueued:
+    known = registry.lookup(type)
+    return Enqueued(task_id, type, known.arguments_in(data) if known else data, *rest)
+
+
 def _type_of(task: AnyTask) -> registry.TaskType:
     if isinstance(task, Task):
         return task.task_type
@@ -111,8 +117,9 @@ def _calls(task: AnyTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> l
     if not (args or kwargs):
         return enqueued(task)
     task_type = _type_of(task)
-    wanted = task_type.name_arguments(args, kwargs)
-    task_type.encode(wanted)  # A call that cannot be enqueued would make `assert_not_enqueued` always pass.
+    # As it would be stored, or `assert_not_enqueued` would always pass for a call that cannot be.
+    stored = task_type.encode(task_type.name_arguments(args, kwargs))
+    wanted = task_type.arguments_in(payloads.decode(stored))
     parameters = task_type.signature.parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     return [each for each in enqueued(task) if defaults | each.arguments == defaults | wanted]

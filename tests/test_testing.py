@@ -1,18 +1,21 @@
 """`tasks_app.testing`, used as people who write tasks use it."""
 
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 from django.contrib.auth.models import Group
 from django.test import TestCase
 from django.utils import timezone
 
-from tasks_app import TaskFailed, jobs, signals
+from tasks_app import Task, TaskFailed, jobs, signals
 from tasks_app.engine.courier import Courier
 from tasks_app.exceptions import InvalidInput, UnknownTaskType
 from tasks_app.models import WorkerTask
 from tasks_app.testing import assert_enqueued, assert_not_enqueued, enqueued, run_due
+from tests.sample.adopted import double
 from tests.sample.basics import add, echo, echo_later, fail
+from tests.sample.flows import patient
 from tests.sample.unruly import write_group
 
 
@@ -39,6 +42,12 @@ class TestAssertions:
         assert [each.id for each in found] == [handle.id] * 3
         assert_not_enqueued(add, 1, 2)
         assert_not_enqueued(echo)
+
+    def test_a_celery_task_matches_by_the_values_that_it_will_get(self):
+        Task.named(double.name).enqueue(Decimal("1.10"))
+
+        assert assert_enqueued(double.name, Decimal("1.10")).arguments == {"amount": Decimal("1.10")}
+        assert_not_enqueued(double.name, Decimal(2))
 
     def test_a_failed_assertion_shows_what_waits(self):
         add.enqueue_many([{"a": 1}, {"a": 1}])
@@ -108,6 +117,15 @@ class TestInATransaction:
 
         assert [each.result for each in run_due()] == [1, 2]
         assert jobs.get_run(run).status == "succeeded"
+
+    def test_the_deadline_of_a_workflow_comes_nearer_too(self):
+        handle = patient.start({"seconds": 14 * 86400, "on_deadline": "continue"})
+        run_due()
+
+        run_due(after=timedelta(days=13))
+        assert handle.status == "pending"
+        run_due(after=timedelta(days=1))
+        assert handle.status == "done"
 
     def test_an_unknown_type_is_an_error(self):
         WorkerTask.objects.create(type="gone.away", data={})

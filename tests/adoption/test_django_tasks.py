@@ -7,13 +7,14 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.utils import timezone
 
-from tasks_app import Task, TaskFailed, TaskHandle
+from tasks_app import Task, TaskFailed, TaskHandle, testing
 from tasks_app.models import FutureTask, WorkerTask
 from tests.sample.basics import add
 from tests.sample.django_api import (
     OutOfStock,
     api,
     exceptions,
+    linger,
     own_state,
     sell,
     signals,
@@ -123,6 +124,19 @@ def test_signals_and_a_rollback(run_due):
     sell.enqueue()
     run_due()
     assert [status for signal, _, status in heard[3:] if signal is signals.task_finished] == ["FAILED"]
+
+    heard.clear()
+    linger.enqueue()
+    run_due()
+    assert [status for _, _, status in heard] == ["READY", "RUNNING", "RUNNING", "SUCCESSFUL"]
+
+
+@pytest.mark.once
+def test_the_assertions_see_arguments_however_they_were_given(db):
+    total.enqueue(1, b=2)
+
+    assert testing.assert_enqueued(total.module_path, 1, 2).arguments == {"a": 1, "b": 2}
+    testing.assert_not_enqueued(total.module_path, 1)
 
 
 @pytest.mark.once

@@ -1,7 +1,10 @@
 """Tasks of Django's Tasks API."""
 
+from datetime import timedelta
+
 import django
 
+from tasks_app import Retry
 from tests.support import journal
 
 if django.VERSION < (6, 0):
@@ -32,6 +35,12 @@ async def total_later(a, b):
 @api.task(takes_context=True)
 def own_state(context, label):
     return [label, context.attempt, context.task_result.id, context.task_result.status]
+
+
+@api.task(takes_context=True)
+def linger(context):
+    if context.attempt == 1:
+        raise Retry(timedelta(0))
 
 
 @api.task(backend="patient")
