@@ -16,7 +16,7 @@ from tasks_app.models.workflows import WORKFLOW
 from tasks_app.options import TaskOptions, checked_label
 from tasks_app.workflows import locks, messages
 from tasks_app.workflows import store as documents
-from tasks_app.workflows.progress import is_awaited, progressing
+from tasks_app.workflows.progress import WAKE, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ def _options_of(run: WorkflowRun) -> dict[str, Any]:
 
 def _last_message_again(run: WorkflowRun) -> NewTask:
     """For a job outside any workflow, the step is the message that was not handled."""
-    last = run.step_runs.filter(final=True).exclude(status=RunStatus.SUCCEEDED).last()
+    last = run.step_runs.filter(final=True).exclude(status=RunStatus.SUCCEEDED).exclude(type=WAKE).last()
     if last is None:
         raise WrongState(
             f"{run} belongs to no workflow and no hook failed on it, so it has no step to resume."

@@ -57,6 +57,10 @@ def test_start_job_only_sends_a_message_to_the_router(client):
     assert WorkerTask.objects.get(queue="workflow").data["message"] == message("plain", meta, a=1)
     assert not WorkflowRun.objects.exists()
 
+    client.start_job("plain", {"user_id": 9}, priority="low")
+    sent = WorkerTask.objects.get(queue="workflow.low").data["message"]
+    assert sent["meta"] == meta | {"user": 9, "priority": "low"}
+
 
 def test_priority_picks_the_queue_of_a_message_and_of_its_reply(client, desk, work):
     for priority in "low", None, "high":
@@ -171,6 +175,19 @@ def test_a_job_outside_any_workflow_resumes_with_the_message_that_failed(client,
     assert WorkflowRun.objects.get().status == "done"
 
 
+def test_a_cancelled_job_resumes_with_its_message_though_an_event_came_after_that(client, work):
+    sent = stored(client, message(then="finish"))
+    client.queue("billing", sent)
+    handle = WorkflowHandle(sent["meta"]["id"])
+    handle.send_event("go")
+    handle.cancel()
+
+    handle.resume()
+    work()
+
+    assert handle.status == "done"
+
+
 @pytest.mark.parametrize("queue", ["billing", "workflow"])
 def test_a_message_that_is_no_mapping_is_answered_with_an_error(client, work, queue):
     tag = client.queue(queue, [1])
@@ -249,6 +266,32 @@ def test_start_survives_its_callback_and_ends_on_stop(client, desk):
     assert tags[0].wait(0)["error"] == "ValueError: It broke."
     assert tags[1].wait(0)["meta"]["log"] == ["desk"]
     assert tags[2].task.status == "waiting"
+
+
+@pytest.mark.once
+def test_commands_errors_and_waits_are_logged_and_only_a_job_can_be_stopped(client, desk, caplog):
+    def callback(received):
+        desk.stop_here()
+        if received["meta"].get("id"):
+            received["meta"]["wait_for"] = "go"
+            desk.stop()
+        return received
+
+    caplog.set_level(logging.INFO, "belfry")
+    client.queue("desk", message() | {"error": "Earlier."})
+    plain, job = client.queue("desk", message("graph")), client.queue("desk", stored(client, message()))
+
+    desk.start(callback)
+
+    assert (plain.wait(0), job.wait(0)) == (message("graph"), None)
+    prefix = f"job={WorkflowRun.objects.get().key}"
+    assert caplog.messages == ["ERROR: Earlier.", f"{prefix} [bill]", f"{prefix} waiting for go"]
+
+
+@pytest.mark.once
+def test_an_exchange_is_part_of_the_queue_s_name(client):
+    client.queue("desk", message(meta={"priority": "high"}), exchange="north")
+    assert WorkerTask.objects.get().queue == "north.desk.high"
 
 
 def test_start_refuses_what_is_not_callable(desk, caplog):
