@@ -68,9 +68,8 @@ def new_task(
     chosen: dict[str, Any] = {"attempts": count}
     if (instances := whole(limit) or 0) > 0:
         chosen["maximum_parallel_instances"] = instances
-    options = (
-        known.options.replace(**known.route(encoded, chosen)) if known else TaskOptions().replace(**chosen)
-    )
+    usual = known.options if known else TaskOptions()
+    options = usual.replace(**(known.route(encoded, chosen) if known else chosen))
     return NewTask(type, encoded, options, None if name in (None, "") else checked_label("name", name))
 
 

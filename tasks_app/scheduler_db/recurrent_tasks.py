@@ -50,13 +50,10 @@ def recurrent_task_execute(
     if found.last_execution_time and found.last_execution_time >= event:
         return True
     behind = RecurrentTask.objects.filter(pk=found.pk).exclude(last_execution_time__gte=event)
+    owned = replace(task, owner=Owner(BOOKMARK, found.pk, step=None))
     with db.transaction():
         for bookmark in recurrence.locked(behind, skip_locked=True):
-            tasks = (
-                []
-                if recurrence.suspension()
-                else [replace(task, owner=Owner(BOOKMARK, bookmark.id, step=None))]
-            )
+            tasks = [] if recurrence.suspension() else [owned]
             if all(map(_has_room, tasks)):
                 recurrence.advance([recurrence.Move(bookmark, event, None, tasks)], db.now())
     return True

@@ -40,9 +40,9 @@ class Progress:
         """The database's time. `create` and `lock` learn it on the way, which saves a round trip."""
         return db.now()
 
-    def create(self, store_name: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
+    def create(self, store_name: str, by_id: Mapping[str, Message]) -> list[WorkflowRun]:
         """Make a run of each message under its id, and return those whose id was not taken."""
-        runs = store.reserve(store_name, messages)
+        runs = store.reserve(store_name, by_id)
         for run in runs:
             self.now = run.created_at
             self.touch(run)

@@ -43,7 +43,8 @@ def _begin(progress: Progress, store_name: str, message: Message, envelope: Enve
     meta["workflow"] = meta.get("workflow") or messages.part(message, "data").get("command")
     if reply_to := envelope.reply_to or meta.get("reply_to"):
         meta["reply_to"] = reply_to
-    for run in progress.create(store_name, {key: message}):
+    if created := progress.create(store_name, {key: message}):
+        [run] = created
         if meta["workflow"] and not message.get("error"):
             progress.advance(run)
         else:

@@ -1,9 +1,11 @@
 import pytest
+from django.db import transaction
 
 from tasks_app import InvalidInput, jobs
 from tasks_app import scheduler_db as tasks
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import WrongState
+from tasks_app.models import RecurrentTask
 from tests.sample.basics import echo, fail
 
 
@@ -38,6 +40,16 @@ def test_an_event_that_many_report_fires_once(race):
     for hour in (8, 9, 10):
         race(lambda pid, hour=hour: report(hour, pid=pid))
     assert len(tasks.task_list()) == 2
+
+
+@pytest.mark.postgres
+def test_a_bookmark_in_other_hands_is_passed_over_without_a_wait(race):
+    report(8)
+    with transaction.atomic():
+        RecurrentTask.objects.select_for_update().get()
+        race(lambda pid: report(9, pid=pid))
+    assert (tasks.task_list(), last_event()) == ([], 8)
+    assert tasks.recurrent_task_unlock_expired(echo.type)
 
 
 def test_at_the_limit_the_event_waits(run_due):

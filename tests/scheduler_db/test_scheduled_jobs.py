@@ -147,3 +147,17 @@ def test_generic_agents_fire_and_leave_the_summary_when_switched_off(run_due):
     jobs.deactivate("tidy")
     assert tasks.generic_agent_task_cleanup()
     assert tasks.recurrent_task_list("GenericAgent") == tasks.generic_agent_task_summary()[0]["rows"] == []
+
+
+@pytest.mark.once
+def test_without_any_generic_agent_the_cleanup_drops_nothing():
+    tasks.recurrent_task_execute(1, 1, "by hand", "GenericAgent", 1800000000, {})
+    assert tasks.generic_agent_task_cleanup()
+    assert len(tasks.recurrent_task_list("GenericAgent")) == 1
+
+
+@pytest.mark.once
+def test_many_entries_cost_no_more_statements_than_a_few(declare, django_assert_max_num_queries):
+    declare(*(entry(f"entry {number}") for number in range(40)))
+    with django_assert_max_num_queries(20):
+        tasks.cron_task_to_execute(1, 1)

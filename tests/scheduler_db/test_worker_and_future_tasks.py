@@ -141,6 +141,10 @@ def test_a_heartbeat_keeps_a_lock():
     tasks.task_unlock_expired()
     assert tasks.task_list_unlocked() == []
 
+    backdate(task_id, lock_update_time=240)
+    tasks.task_unlock_expired()
+    assert tasks.task_list_unlocked() == []
+
 
 @pytest.mark.parametrize("holder", [{}, {"node_id": 1, "pid": 1}])
 def test_a_former_holder_neither_renews_nor_deletes(holder):
@@ -210,3 +214,33 @@ def test_only_due_future_tasks_become_worker_tasks():
     assert [row["execution_time"] for row in tasks.future_task_summary()[0]["rows"]] == [LATER]
     assert tasks.future_task_delete(later)
     assert tasks.future_task_get(later) == {}
+
+
+@pytest.mark.once
+def test_a_future_task_becomes_a_worker_task_whatever_the_limit():
+    first = tasks.schedule_task("T", {}, maximum_parallel_instances=1)
+    second = tasks.future_task_add("2001-01-01 00:00:00", "T", {}, maximum_parallel_instances=1)
+    tasks.future_task_to_execute(1, 1)
+    assert tasks.task_list_unlocked() == [first, second]
+
+
+@pytest.mark.once
+def test_the_summaries_have_the_headers_and_columns_of_the_original():
+    tasks.task_lock(held := tasks.task_add("T", {}), 7, 4321)
+    backdate(held, lock_time=7200)
+
+    tables = [*tasks.task_summary(), *tasks.future_task_summary(), *tasks.generic_agent_task_summary()]
+
+    assert {
+        table["header"]: ", ".join("{label} {width}".format(**column) for column in table["columns"])
+        for table in tables
+    } == {
+        "Unhandled Worker Tasks:": "Name 40, Type 20, Create Time 20",
+        "Handled Worker Tasks:": "Name 40, Type 20, NID 4, PID 9, Duration 20",
+        "Tasks to be executed in future:": "Name 40, Type 20, To Execute At 20",
+        "Recurrent generic agent tasks:": (
+            "Name 40, Last Execution 20, Last Status 12, Last Duration 18, Next Execution 20"
+        ),
+    }
+    [row] = tables[1]["rows"]
+    assert (row["node_id"], row["pid"], row["duration"]) == ("007", "00004321", "2 Hour(s)")

@@ -8,6 +8,7 @@ from django.db import connection
 from django.db.models.functions import Now
 
 from tasks_app import InvalidInput
+from tasks_app.engine import db
 from tasks_app.exceptions import NotFound
 from tasks_app.models import Notification, WorkflowRun
 from tasks_app.workflows import JobQueue, views
@@ -139,6 +140,20 @@ def test_a_lock_has_one_holder_until_it_is_released_or_runs_out(jobs):
     assert other.lock_job(sent)
 
 
+@pytest.mark.once
+def test_a_lease_lasts_ten_minutes_from_the_last_lock_and_a_refusal_is_tried_again(jobs, monkeypatch):
+    sent, other = message(), JobQueue("theirs")
+    jobs.create_job(sent)
+    WorkflowRun.objects.update(locked_until=Now() + timedelta(seconds=60))
+    assert jobs.lock_job(sent)
+    assert 540 < (WorkflowRun.objects.get().locked_until - db.now()).total_seconds() <= 600
+
+    pauses = []
+    monkeypatch.setattr("time.sleep", lambda seconds: (pauses.append(seconds), jobs.unlock_job(sent)))
+    assert other.lock_job(sent)
+    assert pauses == [1]
+
+
 def test_views_find_by_exactly_the_key_and_follow_updates(jobs):
     one, two, text, _ = (
         jobs.create_job(sent)
@@ -189,6 +204,9 @@ def test_items_are_found_and_removed_by_name(jobs):
     assert data == {"domains": [again], "removed_domains": [b, a]}
     assert removed == [b, a]
     assert removed is not data["removed_domains"]
+
+    jobs.items_key, jobs.item_key = "books", "isbn"
+    assert jobs.remove_items(shelf := {"books": [{"isbn": 1}]}, 1) == shelf["removed_books"] == [{"isbn": 1}]
 
 
 @pytest.mark.once
