@@ -27,6 +27,7 @@ from tasks_app.options import DEFAULT_QUEUE, TaskOptions
 
 # In a task's data, this key holds what a Celery message has besides keyword arguments.
 MESSAGE = "__celery__"
+EXCHANGE_OPTIONS = {"exchange", "routing_key"}
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 SHOWN_RESULT_LENGTH = 1024
 
@@ -193,9 +194,10 @@ def untagged(data: Mapping[str, Any]) -> dict[str, Any]:
 def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
     """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
     options = {**routing_of(task), **chosen}
-    names_only_an_exchange = "queue" not in options and bool(options.keys() & {"exchange", "routing_key"})
+    names_only_an_exchange = "queue" not in options and options.keys() & EXCHANGE_OPTIONS
     found = task.app.amqp.router.route(options, task.name, args, kwargs, task)
-    queue = found.get("queue")
+    # A route may set no more than a priority.
+    queue = found.get("queue", None if found.keys() & EXCHANGE_OPTIONS else task.app.amqp.default_queue)
     if names_only_an_exchange or queue is None or (queue.exchange and queue.exchange.type == "fanout"):
         return None
     return {"queue": belfry_queue(queue.name), "priority": belfry_priority(found.get("priority"))}

@@ -202,6 +202,14 @@ def test_a_route_to_an_exchange_needs_a_queue(db, monkeypatch):
     assert durable(adopted.note).using(queue="here").enqueue("a").status == "waiting"
 
 
+@pytest.mark.once
+def test_a_route_that_names_no_destination_keeps_the_default_queue(db, monkeypatch):
+    monkeypatch.setattr(current_app.amqp.router, "routes", [MapRoute({"*": {"priority": 3}})])
+    durable(adopted.note).enqueue("a")
+    task = WorkerTask.objects.get()
+    assert (task.queue, abs(task.priority)) == ("default", 3)
+
+
 def test_a_rate_limit_spaces_the_starts_at_no_cost_in_attempts(db):
     durable(adopted.call_the_bank).enqueue_many([{}] * 4)
 
