@@ -3,6 +3,7 @@
 import scheduler_project.setup  # noqa: F401
 
 # isort: split
+import os
 from collections.abc import Iterable
 
 from django.core.management import call_command
@@ -13,7 +14,9 @@ from tasks_app.models import WorkerTask
 from ..ledger import work
 from . import TYPES, Call
 
-tasks = [task(type=f"bench.work{kind}")(work) for kind in range(TYPES)]
+PRIORITIES = int(os.environ.get("BENCH_PRIORITIES", 1))
+
+tasks = [task(type=f"bench.work{kind}", priority=kind % PRIORITIES)(work) for kind in range(TYPES)]
 
 
 def install() -> None:
