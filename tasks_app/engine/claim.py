@@ -50,7 +50,7 @@ class Claimer:
         claim = Claim(token, clock_offset=(self._skew or 0) + time.time() - time.monotonic())
         chosen: list[int] = []
         try:
-            with db.hurried_transaction() as (begin, commit):
+            with db.piggyback_transaction() as (begin, commit):
                 candidates = db.script((*begin, _head_of_queue()), queue=queue, look=self._look)
                 chosen, blocked = self._choose(candidates)
                 handled = len(chosen) + len(blocked)

@@ -15,7 +15,7 @@ from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
 from tasks_app import conf
-from tasks_app.engine.dialects import DIALECTS, Columns, PostgreSQL
+from tasks_app.engine.dialects import DIALECTS, Columns, Dialect
 from tasks_app.engine.dialects import Row as Row
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ logger = logging.getLogger("belfry")
 
 
 @cache
-def dialect() -> PostgreSQL:
+def dialect() -> Dialect:
     return DIALECTS[connections[DEFAULT_DB_ALIAS].vendor]
 
 
@@ -79,7 +79,7 @@ def transaction(*, on_indexes: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def hurried_transaction() -> Iterator[tuple[Statements, Statements]]:
+def piggyback_transaction() -> Iterator[tuple[Statements, Statements]]:
     """Like `transaction(on_indexes=True)`, with no round trips of its own.
 
     It yields the statements that begin and commit it, for the block to send with its first and its last.

@@ -120,7 +120,7 @@ class PostgreSQL:
         return None if status == 4 else status != 0
 
 
-class SQLite(PostgreSQL):
+class SQLite:
     """One writer at a time: the write lock stands in for every row lock and advisory lock."""
 
     now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
@@ -142,7 +142,7 @@ class SQLite(PostgreSQL):
     lock_keys = f"DELETE FROM {QUEUES} WHERE 0"
     try_lock_keys = "SELECT value FROM json_each(%(keys)s)"
 
-    reserve_ids = (
+    reserve_ids: tuple[str, ...] = (
         f"""INSERT INTO sqlite_sequence SELECT '{TASKS}', 0
             WHERE NOT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = '{TASKS}')""",
         f"""UPDATE sqlite_sequence SET seq = seq + %(count)s WHERE name = '{TASKS}'
@@ -186,4 +186,5 @@ class SQLite(PostgreSQL):
             return None
 
 
-DIALECTS = {"postgresql": PostgreSQL(), "sqlite": SQLite()}
+Dialect = PostgreSQL | SQLite
+DIALECTS: dict[str, Dialect] = {"postgresql": PostgreSQL(), "sqlite": SQLite()}

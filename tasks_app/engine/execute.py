@@ -114,6 +114,8 @@ class Executor:
             if isinstance(result, CoroutineType):
                 self._coroutine = CoroutineRun(result)
                 result = self._coroutine.result()
+            if os.getpid() != self._pid:
+                raise SystemExit
         except BaseException as error:
             if os.getpid() != self._pid:
                 _end_forked_child(error)

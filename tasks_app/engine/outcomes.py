@@ -3,11 +3,13 @@
 import random
 import traceback
 from datetime import datetime, timedelta
+from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tasks_app import conf, payloads
+from tasks_app import conf, payloads, registry
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import BelfryError, Retry
@@ -17,6 +19,9 @@ from tasks_app.options import checked_moment
 
 MAX_CRASHES = 3
 MAX_BACKOFF_SECONDS = 3600
+
+# Every traceback would begin with the same frames from these files.
+_CALLERS = (str(Path(__file__).with_name("execute.py")), registry.__file__)
 
 
 class Sequel(msgspec.Struct):
@@ -57,6 +62,7 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
     if isinstance(error, str):
         return Outcome(task, status, error=masked_text(error, task.data))
     trace = traceback.TracebackException.from_exception(error)
+    trace.stack[:] = list(dropwhile(lambda frame: frame.filename in _CALLERS, trace.stack)) or trace.stack
     # Belfry's own messages are written to stand alone.
     summary = str(error) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
     return Outcome(

@@ -71,7 +71,8 @@ def source(owner_kind: str, on_fault: FaultHandler | None = None) -> Callable[[S
 
 def seconds_until_due() -> float | None:
     """One look at the head of an index, which is all that an idle beat costs."""
-    [(now, due)] = db.query(f"SELECT {db.dialect().now}, (SELECT min(next_execution_time) FROM {BOOKMARKS})")
+    times = f"SELECT next_execution_time FROM {BOOKMARKS} WHERE next_execution_time IS NOT NULL"
+    [(now, due)] = db.probe(f"SELECT {db.dialect().now}, ({times} ORDER BY 1 LIMIT 1)")
     return None if due is None else (db.to_datetime(due) - db.to_datetime(now)).total_seconds()
 
 

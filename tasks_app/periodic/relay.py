@@ -47,8 +47,7 @@ def relay(worker: str, queues: Collection[str]) -> bool:
     for task_id, due_time in due.items():
         # One lock at a time, committed first, so that a crash repeats nothing and costs one slot at most.
         token = claimed.new_token()
-        claimed.lock([task_id], token, key=0, worker=worker)
-        for task in db.persistently(partial(claimed.held, [task_id], token)):
+        for task in claimed.lock([task_id], token, key=0, worker=worker):
             try:
                 settle_surely([_hand_over(task, db.to_datetime(due_time))])
             except BrokerDown:

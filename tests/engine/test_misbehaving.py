@@ -28,7 +28,8 @@ FAILING = {
 SUCCEEDING = {
     "NUL result": "a\0b",
     "bad output": None,
-    "fork": 7,
+    "fork and exit": 7,
+    "fork and return": 0,
     "autocommit off": None,
     "close": None,
     "close raw": None,

@@ -120,6 +120,7 @@ def test_failures_are_retried_as_often_as_allowed(cluster):
     assert history(mended) == [("failed", 1), ("failed", 2), ("succeeded", 3)]
     assert history(hopeless) == [("failed", 1), ("failed", 2)]
     assert "raise ValueError(message)" in hopeless.run.traceback
+    assert "tasks_app" not in hopeless.run.traceback
 
 
 def test_a_retry_waits_for_its_backoff_and_can_be_cancelled_meanwhile(cluster):

@@ -42,9 +42,9 @@ def _print_badly():
     current_task().output = "a\0b\ud800"
 
 
-def _fork_and_exit():
+def _fork(in_the_child):
     if (child := os.fork()) == 0:
-        sys.exit(7)
+        return in_the_child()
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
@@ -70,7 +70,8 @@ MISDEEDS = {
     "published bytes": lambda: current_task().publish_output(b"raw"),
     "output of another type": lambda: setattr(current_task(), "output", 42),
     "exit code of another type": lambda: setattr(current_task(), "exit_code", [object()]),
-    "fork": _fork_and_exit,
+    "fork and exit": lambda: _fork(lambda: sys.exit(7)),
+    "fork and return": lambda: _fork(lambda: "from the child"),
     "open atomic": _leave_atomic_open,
     "open BEGIN": _leave_begin_open,
     "autocommit off": lambda: transaction.set_autocommit(False),

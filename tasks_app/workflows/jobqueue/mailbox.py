@@ -84,12 +84,12 @@ def _survey(task_type: str, addresses: tuple[str, str, str]) -> db.Row:
     sql, mine = db.dialect(), f"FROM {TASKS} WHERE type = %(type)s"
     head = f"(SELECT id {mine} AND queue = %({{}})s AND lock_token IS NULL AND NOT parked {_IN_TURN} LIMIT 1)"
     statement = f"""
-        SELECT (SELECT min(execution_time) FROM {FUTURE}) <= {sql.now},
+        SELECT (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1) <= {sql.now},
                EXISTS (SELECT 1 {mine} AND lock_token IS NOT NULL) OR EXISTS (SELECT 1 {mine} AND parked),
                {head.format("high")}, {head.format("plain")}, {head.format("low")}
     """
     high, plain, low = addresses
-    return db.script(sql.in_index_order(statement), type=task_type, high=high, plain=plain, low=low)[0]
+    return db.probe(statement, type=task_type, high=high, plain=plain, low=low)[0]
 
 
 def _claim(task_type: str, addresses: list[str]) -> ClaimedTask | None:
