@@ -172,6 +172,8 @@ def _find(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None)
     for candidate in candidates:
         for found in candidate:
             return found
+    if isinstance(job, Job) and tenant_id is None:
+        raise NotFound(f"The job {job.name!r} has been deleted.")
     peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
     hint = did_you_mean(job, peers[:2000]) if isinstance(job, str) else ""
     raise NotFound(f"There is no job {job if isinstance(job, int) else str(job)!r}.{hint}")
@@ -209,12 +211,14 @@ def deactivate(job: JobReference, **audit: Any) -> Job:
 
 
 @transaction.atomic
-def switch_many(jobs: Iterable[Job], *, is_active: bool, **audit: Any) -> None:
-    """Activate or deactivate jobs, all or none, in a few statements however many they are."""
+def switch_many(jobs: Iterable[JobReference], *, is_active: bool, **audit: Any) -> None:
+    """Activate or deactivate jobs, all or none. `Job`s take a few statements, however many they are."""
     db.take_write_lock()
-    differing = Job.objects.filter(id__in=db.listed([job.pk for job in jobs]), is_active=not is_active)
+    change = fields.checked({"is_active": is_active})
+    ids = [(job if isinstance(job, Job) else get(job)).pk for job in jobs]
+    differing = Job.objects.filter(id__in=db.listed(ids), is_active=not is_active)
     locked = differing.order_by("id").select_for_update(no_key=True)
-    versions.revise([(job, {"is_active": is_active}) for job in locked], Audit(**audit))
+    versions.revise([(job, change) for job in locked], Audit(**audit))
 
 
 def restore(job: JobReference, version: int, **audit: Any) -> Job:

@@ -233,3 +233,27 @@ def test_a_lookup_in_a_tenant_finds_no_other_s_job(db):
 def test_a_number_is_neither_a_schedule_nor_an_account(db, given, message):
     with pytest.raises(InvalidInput, match=message):
         jobs.define("job", steps=STEPS, **given)
+
+
+@pytest.mark.once
+def test_a_deleted_job_is_not_taken_for_its_namesake(db):
+    run = jobs.run(jobs.define("job", steps=STEPS))
+    jobs.cancel(run)
+    jobs.delete("job")
+    jobs.define("job", steps=STEPS)
+
+    with pytest.raises(NotFound, match="'job' has been deleted"):
+        jobs.resume(run)
+
+
+@pytest.mark.once
+def test_switching_many_refuses_what_is_no_job_or_no_flag(db):
+    job = jobs.define("job", steps=STEPS, is_active=False)
+
+    with pytest.raises(InvalidInput, match="is_active"):
+        jobs.switch_many([job], is_active="no")
+    with pytest.raises(NotFound, match="no job 'other'"):
+        jobs.switch_many([job, "other"], is_active=True)
+    assert jobs.get(job).version == 1
+    jobs.switch_many(["job"], is_active=True)
+    assert jobs.get(job).is_active
