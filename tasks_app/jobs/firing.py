@@ -85,7 +85,7 @@ class _Firing:
         self._now = tick.now
         self._plan = cache(partial(slots.plan, tick=tick))
         self._unfinished: dict[int, list[JobRun]] = defaultdict(list)
-        for run in JobRun.objects.unfinished().filter(job__in=db.listed(job_ids)):
+        for run in progress.unfinished_runs(job_ids):
             self._unfinished[run.job_id].append(run)
         self._first_tasks: dict[int, NewTask] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []

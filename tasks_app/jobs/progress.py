@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
+from tasks_app import payloads
 from tasks_app.engine import db, hooks, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
@@ -88,19 +89,43 @@ def _steps_ended(outcomes: list[Outcome]) -> None:
 
 @hooks.every(TAKE_UP_SECONDS)
 def take_up_endings() -> None:
-    for ending in StepEnding.objects.all():
-        stored = StepEnding.objects.filter(pk=ending.pk)
+    _take_up(StepEnding.objects.all())
+
+
+def unfinished_runs(job_ids: list[int]) -> list[JobRun]:
+    """The runs of locked jobs that are not over, once their stored endings have been taken up."""
+    unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(job_ids))
+    ids = [run.pk for run in unfinished]
+    if ids and (endings := StepEnding.objects.filter(pk__in=db.listed(ids))):
+        _take_up(endings)
+        return list(unfinished.all())
+    return list(unfinished)
+
+
+def _take_up(endings: Iterable[StepEnding]) -> None:
+    for ending in endings:
+        # Another worker may have taken it up since, and the run's next step may have left its own.
+        stored = StepEnding.objects.filter(pk=ending.pk, started_at=ending.started_at)
         try:
             with db.transaction():
-                # Another worker may have taken it up, and the run's next step may have left its own.
                 if still := list(stored.select_for_update(skip_locked=True)):
                     stored.delete()
                     StepEnding.objects.bulk_create(_apply(still))
         except db.OUTAGES:
             raise
-        except Exception:
+        except Exception as error:
             logger.exception("Run %s cannot go on.", ending.run_id)
-            stored.delete()  # That leaves the run to `end_abandoned`.
+            if ending.status == Status.SUCCEEDED:
+                _fail_instead(stored, JobRun.objects.get(pk=ending.run_id), error)
+            else:
+                stored.delete()  # That leaves the run to `end_abandoned`.
+
+
+def _fail_instead(stored: QuerySet[StepEnding], run: JobRun, error: Exception) -> None:
+    run.error = payloads.storable(f"The run cannot go on after step {run.step + 1}: {error!r}", edge=1000)
+    with db.transaction():
+        if stored.filter(status=Status.SUCCEEDED).update(status=Status.FAILED, error=run.error):
+            reporting.fault(run)
 
 
 def end_abandoned(among: JobRunQuerySet) -> None:

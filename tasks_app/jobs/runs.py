@@ -26,9 +26,8 @@ def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> 
             current = definitions.lock(current)
         if not current.is_active:
             raise WrongState(f"The job {current.name!r} is inactive. Activate it first.")
-        held_back = current.runs.unfinished().filter(status=Status.DUE, slot=None, was_resumed=False)
         # `first()` would order by id, which invites a walk through the job's whole history.
-        run_id = min(held_back.values_list("id", flat=True), default=None)
+        run_id = min(current.runs.requested().values_list("id", flat=True), default=None)
         if run_id is None:
             row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, **request}
             [run_id] = db.insert_rows(JobRun, [row])

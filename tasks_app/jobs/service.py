@@ -6,12 +6,13 @@ from django.db.models import Exists, OuterRef
 
 from tasks_app.engine import db, limits, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import bookmarks, progress, runs, versions
+from tasks_app.jobs import bookmarks, fields, progress, versions
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules import Autorun
 
 REVIEW_ROWS = 1000
+_AUTORUN = {"trigger": JobRun.Trigger.AUTORUN, "triggered_by": fields.SYSTEM}
 
 # Called when a beat starts and by `scheduler tick`, to define the jobs that settings or code declare.
 declarers: list[Callable[[], None]] = []
@@ -35,8 +36,22 @@ def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:
             return
         hosts = [beat.host] if others else [beat.host, None]
         wanted = Job.objects.filter(is_active=True, schedule__in=[Autorun(host).to_json() for host in hosts])
-        for job in wanted.order_by("id"):
-            runs.run(job, trigger=JobRun.Trigger.AUTORUN)
+        # A request takes no lock, so a job that somebody's open transaction holds keeps no beat waiting.
+        JobRun.objects.bulk_create(
+            JobRun(job=job, version=job.version, status=JobRun.Status.DUE, **_AUTORUN)
+            for job in wanted.exclude(id__in=JobRun.objects.requested().values("job")).order_by("id")
+        )
+        _start_autoruns()
+
+
+def _start_autoruns() -> None:
+    """Start the requested runs of the jobs that are free. A later review starts the others."""
+    if ids := list(JobRun.objects.requested().filter(**_AUTORUN).values_list("job", flat=True)):
+        waiting = Job.with_deleted.filter(id__in=db.listed(ids)).order_by("id")
+        with db.transaction():
+            versions.record_external_changes(waiting.filter(deleted_at=None))
+            for job in waiting.select_for_update(skip_locked=True, no_key=True):
+                progress.start_waiting(job)
 
 
 def review(after_id: int) -> int:
@@ -55,4 +70,5 @@ def review(after_id: int) -> int:
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
     progress.take_up_endings()  # Upkeep does too, but may be busy with another chore.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
+    _start_autoruns()
     return last_id or 0

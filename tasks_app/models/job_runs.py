@@ -18,6 +18,10 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
     def unfinished(self) -> Self:
         return self.filter(UNFINISHED)
 
+    def requested(self) -> Self:
+        """Runs that were asked for and have yet to start. Each stands for any later request too."""
+        return self.unfinished().filter(status=JobRun.Status.DUE, slot=None, was_resumed=False)
+
     def abandoned(self) -> Self:
         """Runs that are under way, yet have neither a task nor its ending."""
         owned = Q(owner_kind=JOB, owner_id=OuterRef("pk"))

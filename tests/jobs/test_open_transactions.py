@@ -6,8 +6,10 @@ import pytest
 from django.db import connection, transaction
 
 from tasks_app import jobs
+from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import progress, service
-from tasks_app.models import Notification, StepEnding, TaskRun, WorkerTask
+from tasks_app.models import Beat, Notification, StepEnding, TaskRun, WorkerTask
+from tasks_app.schedules import Autorun
 from tests.sample.basics import add, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal
@@ -76,9 +78,41 @@ def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_othe
         elsewhere(work)
     broken.definition.delete()
 
+    progress.take_up_endings()
     service.review(0)
 
     assert [jobs.get_run(run).status for run in (broken, sound)] == ["failed", "succeeded"]
+    assert "cannot go on after step 1: DoesNotExist" in jobs.get_run(broken).error
+    assert Notification.objects.get().kind == "failure"
+
+
+def test_a_run_whose_ending_is_stored_overlaps_no_slot(clock):
+    job = jobs.define("job", schedule="* * * * *", steps=STEPS, overlap="skip")
+    clock.fire_at("12:01")
+    with transaction.atomic():
+        jobs.update(job, description="Second.")
+        elsewhere(work)
+
+    clock.fire_at("12:02")
+
+    assert history(job) == ["12:01 succeeded", "12:02 running"]
+
+
+@pytest.mark.parametrize(
+    ("hold", "ending"), [(lambda job: jobs.update(job, priority=1), "succeeded"), (jobs.delete, "skipped")]
+)
+def test_a_beat_starts_while_an_autorun_job_is_held_which_runs_after_the_commit(hold, ending):
+    held, other = (jobs.define(name, schedule=Autorun(), steps=STEPS) for name in ("held", "other"))
+    beat = Beat(id="beat", host="east", pid=1)
+
+    with transaction.atomic():
+        hold(held)
+        elsewhere(lambda: service.sign_on(beat, Heartbeat(beat)), lambda: service.review(0), work)
+        assert (held.runs.get().status, other.runs.get().status) == ("due", "succeeded")
+    service.review(0)
+    work()
+
+    assert (held.runs.get().status, held.runs.get().trigger) == (ending, "autorun")
 
 
 def test_a_worker_goes_on_and_a_cancel_holds_however_late_it_commits(cluster):
