@@ -180,3 +180,34 @@ def test_instances_and_status_show_a_member_only_the_tenant_s_jobs(client, djang
     assert not {"next_fire_at", "last_run_at", "last_run_status"} & paused.keys()
     assert records.instance_list()["total_available_count"] == 4
     assert Group.objects.get().name == "written"
+
+
+@pytest.mark.once
+def test_a_record_has_defaults_and_its_deletion_a_precondition():
+    record = records.write(fields())
+
+    assert (record.action_type, record.action_payload, record.is_active) == ("execute_sql", {}, True)
+    assert (record.tenant_id, record.party_id, record.description) == (None, None, "")
+    assert (record.modified_by, bool(record.performed_by)) == ("system", True)
+    with pytest.raises(VersionConflict):
+        records.delete(record.id, version=2)
+    with pytest.raises(NotFound):
+        records.delete(uuid4())
+
+
+@pytest.mark.once
+def test_the_status_counts_every_instance_under_way_and_a_duration_counts_from_the_trigger(clock):
+    record = records.write(fields(party_id=uuid4()))
+    job = jobs.update(record.id, overlap="allow")
+    clock.fire_at("12:05")
+    clock.fire_at("12:10")
+    job.runs.update(triggered_at=clock.now)
+    [running] = records.scheduler_status()["jobs"]
+    clock.advance(seconds=3)
+    work()
+
+    assert (running["running_count"], running["last_run_status"]) == (2, "starting")
+    assert records.scheduler_status()["jobs"][0]["last_run_status"] == "succeeded"
+    newest, _ = records.instance_list()["instances"]
+    assert (newest["party_id"], newest["job_definition_id"]) == (str(record.party_id), str(record.id))
+    assert (newest["triggered_at"], newest["duration_ms"]) == ("2027-01-04T12:10:00Z", 3000)

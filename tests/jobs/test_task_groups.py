@@ -7,7 +7,7 @@ import pytest
 from tasks_app import InvalidInput, jobs
 from tasks_app import task_groups as api
 from tasks_app.exceptions import AlreadyExists, VersionConflict
-from tasks_app.models import Job, JobVersion
+from tasks_app.models import Job, JobVersion, Tenant
 from tests.support import journal
 from tests.support.jobs import STEPS, history, utc, work
 
@@ -217,3 +217,56 @@ def test_a_task_s_timeout_can_be_taken_away():
     group.commit()
 
     assert stored().get_tasks()[0].timeout is None
+
+
+@pytest.mark.once
+def test_the_numbers_and_defaults_are_the_documented_ones():
+    days = [api.SUNDAY, api.MONDAY, api.TUESDAY, api.WEDNESDAY, api.THURSDAY, api.FRIDAY, api.SATURDAY]
+    assert days == [1, 2, 4, 8, 16, 32, 64]
+    assert [api.NONE, api.HOURLY, api.DAILY, api.WEEKLY, api.MONTHLY, api.YEARLY] == [0, 1, 2, 3, 4, 5]
+    blank = api.new_task_group()
+    assert (blank.repeat_type, blank.repeat_frequency, blank.repeat_days) == (api.NONE, 1, 0)
+    assert (blank.autorun, blank.is_enabled(), blank.get_tasks()) == (False, True, [])
+    assert blank.id != api.new_task_group().id
+
+
+@pytest.mark.once
+def test_each_repeat_type_counts_from_the_start(clock):
+    coming = {
+        (api.HOURLY, 1.5, 0): "2027-01-04 13:30",
+        (api.DAILY, 3, api.FRIDAY): "2027-01-06 09:00",
+        (api.WEEKLY, 1, 0): "2027-01-07 09:00",
+        (api.WEEKLY, 2, api.SUNDAY): "2027-01-17 09:00",
+        (api.MONTHLY, 2, 0): "2027-02-28 09:00",
+        (api.YEARLY, 1, 0): "2027-12-31 09:00",
+    }
+    for number, (repeat, expected) in enumerate(coming.items()):
+        properties = dict(zip(["repeat_type", "repeat_frequency", "repeat_days"], repeat, strict=True))
+        group = committed(name=str(number), start_date=ms("2026-12-31 09:00"), **properties)
+        assert group.next_run == ms(expected), repeat
+
+
+@pytest.mark.once
+def test_replaced_tasks_and_the_enabled_flag_wait_for_the_commit(clock):
+    other = jobs.define("other", steps=STEPS, is_active=False)
+    group = committed(
+        start_date=ms("2027-01-04 13:00"), end_date=ms("2027-01-04 14:00"), repeat_type=api.HOURLY
+    )
+    group.set_tasks(draft((api.RESUME, {"job": "other"})).get_tasks())
+    assert [task.type for task in stored().get_tasks()] == [api.BBJ_PROGRAM]
+    group.commit()
+    group.set_enabled(False)
+    clock.set("14:00")
+
+    assert group.execute_if_appropriate()
+    work()
+
+    assert jobs.get(other).is_active
+    assert group.get_scheduling_description().endswith("; disabled")
+
+
+@pytest.mark.once
+def test_a_tenant_s_job_is_no_group():
+    job = jobs.define("group", steps=STEPS, tenant=Tenant.objects.create(name="acme"))
+
+    assert stored() is stored(str(job.uuid)) is None
