@@ -11,10 +11,10 @@ from django.conf import settings
 from tasks_app.celery_tasks import app
 from tasks_app.periodic.rows import Row
 from tasks_app.schedules import Cron, InvalidSchedule
+from tasks_app.schedules.wallclock import TICK
 
 KIND = "periodic"
 
-_INSTANT = timedelta(microseconds=1)
 # Computed again from just after it, a solar event can come out a moment later and so fire twice.
 _SOLAR_MARGIN = timedelta(minutes=1)
 
@@ -54,7 +54,7 @@ def _margin(row: Row, ran: datetime | None) -> timedelta:
 
 
 def _first_from(row: Row, start: datetime) -> datetime | None:
-    return start if row.interval_id else _successor(row)(start - _INSTANT)
+    return start if row.interval_id else _successor(row)(start - TICK)
 
 
 def _successor(row: Row) -> Callable[[datetime], datetime | None]:
