@@ -80,8 +80,10 @@ class Executor:
             options = task.options
             if options.expires and _has_waited(task, options.expires):
                 return outcomes.expired(task)
-            if task_type.interval and (early := pacing.hold_back(task, task_type.interval)):
-                return early
+            if task_type.interval:
+                if early := pacing.hold_back(task, task_type.interval):
+                    return early
+                began = time.monotonic()  # Waiting for its turn counts against no timeout.
             if options.atomic:
                 outcome = self._run_atomically(task, task_type, options, began, clock_offset)
             else:
