@@ -8,7 +8,7 @@ write an `operation` and name it in `actions`:
         jobs.cancel(run)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,9 +24,15 @@ from django.utils.http import url_has_allowed_host_and_scheme
 
 from tasks_app.admin.access import OPERATE, is_operator, may, tenants
 from tasks_app.admin.lists import COUNT_CAP, BoundedList, capped_count
+from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
 
 REASONS_SHOWN = 3
+ROWS_TOGETHER = 100
+
+
+# By primary key, why rows were left as they were.
+Refusals = dict[int, str]
 
 
 def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:
@@ -48,21 +54,41 @@ class Operation:
     confirm: bool
     offered: Callable[[Any], object]
     together: bool
+    unfit: str
 
-    def apply(self, verb: Callable[[Any], object], rows: list[Any]) -> tuple[list[Any], list[str]]:
-        """Return the rows that were changed, and the reason for each that was not."""
-        changed, refusals, groups = [], [], [[row] for row in rows]
-        if self.together:
-            refusals = [f"“{row}” is {self.done.lower()} already." for row in rows if not self.offered(row)]
-            groups = [fitting] if (fitting := list(filter(self.offered, rows))) else []
-        for group in groups:
+    def apply(
+        self, request: HttpRequest, verb: Callable[[Any], Any], rows: list[Any]
+    ) -> tuple[list[Any], list[str]]:
+        """Return the rows that were changed, and the reason for each that was not.
+
+        A change commits with its entry in the log, so the log tells how far a request got that was cut short.
+        """
+        changed, refusals = [], []
+        for group in self._groups(rows):
             try:
-                verb(group if self.together else group[0])
+                with db.transaction():
+                    refused = self._call(verb, group)
+                    done = [row for row in group if row.pk not in refused]
+                    log(request, done, f"{self.done}.")
             except BelfryError as refusal:
                 refusals += [str(refusal)] * len(group)
             else:
-                changed += group
+                changed += done
+                refusals += refused.values()
         return changed, refusals
+
+    def _groups(self, rows: list[Any]) -> Iterator[list[Any]]:
+        size = ROWS_TOGETHER if self.together else 1
+        return (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def _call(self, verb: Callable[[Any], Any], group: list[Any]) -> Refusals:
+        if not self.together:
+            verb(group[0])
+            return {}
+        unfit = {row.pk: self.unfit.format(row) for row in group if not self.offered(row)}
+        fitting = [row for row in group if row.pk not in unfit]
+        refused: Refusals | None = verb(fitting) if fitting else None
+        return unfit | (refused or {})
 
 
 def operation(
@@ -73,12 +99,14 @@ def operation(
     offered: Callable[[Any], object] = lambda row: True,
     permission: str = "operate",
     together: bool = False,
+    unfit: str = "",
 ) -> Callable[[Callable[..., object]], Any]:
     """Make a logged admin action of a method that takes one row and may refuse it with a BelfryError.
 
-    A row's own page has a button for it if it is `offered`. With `together`, the method takes all such rows.
+    A row's own page has a button for it if it is `offered`. With `together`, the method takes a list of
+    such rows and may return `Refusals` for some, and `unfit` words the refusal of the others.
     """
-    spec = Operation(label, done, confirm, offered, together)
+    spec = Operation(label, done, confirm, offered, together, unfit or f"“{{}}” is {done.lower()} already.")
 
     def decorate(verb: Callable[..., object]) -> Any:
         def action(page: "BelfryAdmin", request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
@@ -86,7 +114,7 @@ def operation(
             if (confirm or takes_unseen_rows) and "confirmed" not in request.POST:
                 return page.ask(request, spec, queryset)
             rows = list(queryset[:COUNT_CAP])
-            page.report(request, spec, *spec.apply(partial(verb, page, request), rows))
+            page.report(request, spec, *spec.apply(request, partial(verb, page, request), rows))
             return back(request)
 
         action.__name__ = verb.__name__
@@ -184,7 +212,6 @@ class BelfryAdmin(BoundedList):
 
     def report(self, request: HttpRequest, spec: Operation, changed: list[Any], refusals: list[str]) -> None:
         if changed:
-            log(request, changed, f"{spec.done}.")
             what = (
                 f"“{changed[0]}”"
                 if len(changed) == 1

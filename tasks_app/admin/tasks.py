@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from tasks_app.admin import access, diagnosis
-from tasks_app.admin.base import BelfryAdmin, log, operation
+from tasks_app.admin.base import BelfryAdmin, Refusals, log, operation
 from tasks_app.admin.columns import brief, column, narrowing, url_of
 from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, linked
@@ -185,9 +185,12 @@ class TaskRunAdmin(TaskPages):
         offered=lambda run: (
             run.final and run.status != "succeeded" and run.owner_step is None and not run.retried_as
         ),
+        together=True,
+        unfit="“{}” succeeded, was followed by another attempt or a retry, or is a step of a job or workflow.",
     )
-    def retry(self, request: HttpRequest, run: TaskRun) -> None:
-        control.retry(run.pk)
+    def retry(self, request: HttpRequest, runs: list[TaskRun]) -> Refusals:
+        answers = control.retry_many([run.pk for run in runs])
+        return {pk: str(answer) for pk, answer in answers.items() if isinstance(answer, BelfryError)}
 
 
 @admin.register(RecurrentTask)

@@ -1,0 +1,68 @@
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from tasks_app import jobs, testing
+from tasks_app.admin import base
+from tasks_app.engine import control
+from tasks_app.models import JobRun, TaskRun, WorkerTask
+from tests.sample.basics import add, fail
+from tests.support.pages import act
+
+
+def logged():
+    return {int(pk) for pk in LogEntry.objects.values_list("object_id", flat=True)}
+
+
+def cut_short(monkeypatch, module, name):
+    """Let the function work once, and end the request at its second call."""
+    real, calls = getattr(module, name), []
+
+    def dying(*arguments):
+        if calls:
+            raise TimeoutError
+        calls.append(arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(module, name, dying)
+
+
+@pytest.mark.parametrize("place", [(control, "cancel_owned"), (base, "log")], ids=["midway", "before the log"])
+def test_an_action_that_is_cut_short_leaves_whole_rows_and_logs_those(admin_client, monkeypatch, place):
+    *untouched, newest = [jobs.run(jobs.define(name, steps=[jobs.Call(add, a=1)])) for name in "abc"]
+    cut_short(monkeypatch, *place)
+
+    with pytest.raises(TimeoutError):
+        act(admin_client, "jobrun", "cancel", *untouched, newest, confirmed="")
+
+    assert (logged(), jobs.get_run(newest).status) == ({newest.pk}, "cancelled")
+    assert set(JobRun.objects.unfinished().filter(cancel_requested=False)) == set(untouched)
+    assert WorkerTask.objects.count() == 2
+
+
+@pytest.mark.once
+def test_retrying_more_runs_takes_no_more_statements(admin_client):
+    def statements_for(count):
+        fail.enqueue_many([{}] * count)
+        runs = testing.run_due(allow_failures=True)
+        with CaptureQueriesContext(connection) as queries:
+            assert f"Retried {count} task runs" in act(admin_client, "taskrun", "retry", *runs)
+        WorkerTask.objects.all().delete()
+        return len(queries)
+
+    few = statements_for(2)
+    assert statements_for(20) <= few
+
+
+@pytest.mark.once
+def test_a_retry_that_a_limit_refuses_is_reported_and_not_logged(admin_client):
+    for _ in range(2):
+        fail.using(maximum_parallel_instances=1).enqueue()
+        testing.run_due(allow_failures=True)
+    first, second = TaskRun.objects.order_by("id")
+
+    page = act(admin_client, "taskrun", "retry", first, second)
+
+    assert f"Skipped 1: {fail.type} is limited to 1" in page
+    assert (logged(), WorkerTask.objects.count()) == ({first.pk}, 1)
