@@ -11,7 +11,7 @@ from tasks_app import jobs
 from tasks_app.admin import diagnosis, wording
 from tasks_app.admin.base import BelfryAdmin, operation
 from tasks_app.admin.columns import brief, column, url_of
-from tasks_app.admin.lists import Choice, linked
+from tasks_app.admin.lists import Choice, as_id, linked
 from tasks_app.exceptions import WrongState
 from tasks_app.models import JobRun
 from tasks_app.models.job_runs import UNFINISHED
@@ -55,7 +55,7 @@ class JobRunAdmin(BelfryAdmin):
         column("duration", "duration", duration),
         remark,
     ]
-    list_filter = [RunState, linked("job", indexed=True)]
+    list_filter = [RunState, linked("job", read=as_id, indexed=True)]
     list_select_related = ["job"]
     ordering = ["-id"]
     scan_by = "id"

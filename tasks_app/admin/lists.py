@@ -1,18 +1,22 @@
 """Lists whose cost does not grow with their table: counts are capped, and scans go a window at a time."""
 
-from collections.abc import Iterator, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.contrib import admin
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
-from django.core.exceptions import ValidationError
+from django.core.exceptions import BadRequest
 from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
 from django.utils.text import capfirst
+
+from tasks_app.notation import parse_id
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -66,7 +70,20 @@ class Choice(Filter):
         return queryset.filter(self.conditions[value][1]) if value in self.conditions else queryset.none()
 
 
-def linked(parameter: str, lookup: str = "", *, indexed: bool = False) -> type[Filter]:
+def as_id(text: str) -> int:
+    if (number := parse_id(text)) is None:
+        raise ValueError(f"{text!r:.80} is not an id.")
+    return number
+
+
+def as_time(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    return (moment if moment.tzinfo else timezone.make_aware(moment)).astimezone(UTC)
+
+
+def linked(
+    parameter: str, lookup: str = "", *, read: Callable[[str], object] = str, indexed: bool = False
+) -> type[Filter]:
     """A filter that links lead to. It shows only while it is set, since finding its values takes a scan."""
 
     class Linked(Filter):
@@ -79,8 +96,8 @@ def linked(parameter: str, lookup: str = "", *, indexed: bool = False) -> type[F
 
         def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
             try:
-                return queryset.filter(**{lookup or parameter: self.value()})
-            except (ValueError, ValidationError) as error:
+                return queryset.filter(**{lookup or parameter: read(self.value() or "")})
+            except (ValueError, OverflowError) as error:
                 raise IncorrectLookupParameters(error) from None
 
     return Linked
@@ -147,21 +164,22 @@ class BoundedList(ModelAdmin):
         return WindowedChangeList
 
     def get_list_filter(self, request: HttpRequest) -> list[Any]:
-        older = [linked("before", f"{self.scan_by}__lte", indexed=True)] if self.scan_by else []
-        return [*self.list_filter, *older]
+        if self.scan_by is None:
+            return [*self.list_filter]
+        read = as_id if self.scan_by == "id" else as_time
+        return [*self.list_filter, linked("before", f"{self.scan_by}__lte", read=read, indexed=True)]
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Only the list's own filters. Django would allow any field, and so a guess at a masked value."""
         assert request is not None
-        own = self.get_list_filter(request)
-        fields = {
-            each[0] if isinstance(each, tuple) else each for each in own if isinstance(each, str | tuple)
-        }
-        return lookup.rpartition("__")[0] in fields or any(
-            lookup == getattr(each, "parameter_name", each) for each in own
-        )
+        return any(lookup == each.parameter_name for each in self.get_list_filter(request))
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        return None if "\0" in object_id else super().get_object(request, object_id, from_field)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not all(pk.isdecimal() and parse_id(pk) is not None for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)):
+            raise BadRequest("Rows are selected by their ids.")
         title = {"title": capfirst(self.opts.verbose_name_plural)}
         return super().changelist_view(request, title | (extra_context or {}))
 

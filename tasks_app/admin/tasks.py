@@ -12,7 +12,7 @@ from tasks_app.admin import access, diagnosis
 from tasks_app.admin.base import BelfryAdmin, Refusals, log, operation
 from tasks_app.admin.columns import brief, column, narrowing, url_of
 from tasks_app.admin.forms.tasks import EnqueueForm
-from tasks_app.admin.lists import Choice, linked
+from tasks_app.admin.lists import Choice, as_time, linked
 from tasks_app.engine import control
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
@@ -171,7 +171,7 @@ class TaskRunAdmin(TaskPages):
         column("duration", "duration", duration),
         column("error", "error", brief),
     ]
-    list_filter = [Outcome, *BY_CALL, linked("since", "finished_at__gte", indexed=True)]
+    list_filter = [Outcome, *BY_CALL, linked("since", "finished_at__gte", read=as_time, indexed=True)]
     ordering = ["-finished_at", "-id"]
     scan_by = "finished_at"
 

@@ -89,8 +89,12 @@ def test_odd_addresses_are_no_server_errors(admin_client):
         ),
         *(f"workertask/?before={huge}", f"workertask/{huge}/change/", "workertask/x/change/", "job/?p=99"),
         *("workertask/add/?like=x", "job/actions/?before=x", f"job/{huge}/edit/", "job/?o=9"),
+        *("taskrun/?since=9999-12-31T23:59:59-23:00", "taskrun/?before=0001-01-01T00:00%2B14:00"),
+        *(f"jobrun/?job={huge}", "worker/%00/change/", "beat/%00/history/"),
     ):
         assert admin_client.get(ROOT + path, follow=True).status_code in (200, 404), path
+    for selected in "x", "#1", huge:
+        assert post(admin_client, "job/", {"action": "run_now", "_selected_action": selected}).status_code == 400
 
 
 def test_the_overview_counts_by_queue_and_by_minute(admin_client):
