@@ -178,7 +178,9 @@ class BoundedList(ModelAdmin):
         return None if "\0" in object_id else super().get_object(request, object_id, from_field)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not all(pk.isdecimal() and parse_id(pk) is not None for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)):
+        if not all(
+            pk.isdecimal() and parse_id(pk) is not None for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)
+        ):
             raise BadRequest("Rows are selected by their ids.")
         title = {"title": capfirst(self.opts.verbose_name_plural)}
         return super().changelist_view(request, title | (extra_context or {}))

@@ -186,7 +186,7 @@ class TaskRunAdmin(TaskPages):
             run.final and run.status != "succeeded" and run.owner_step is None and not run.retried_as
         ),
         together=True,
-        unfit="“{}” succeeded, was followed by another attempt or a retry, or is a step of a job or workflow.",
+        unfit="“{}” succeeded, was tried again already, or is a step of a job or a workflow.",
     )
     def retry(self, request: HttpRequest, runs: list[TaskRun]) -> Refusals:
         answers = control.retry_many([run.pk for run in runs])

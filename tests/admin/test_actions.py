@@ -28,7 +28,9 @@ def cut_short(monkeypatch, module, name):
     monkeypatch.setattr(module, name, dying)
 
 
-@pytest.mark.parametrize("place", [(control, "cancel_owned"), (base, "log")], ids=["midway", "before the log"])
+@pytest.mark.parametrize(
+    "place", [(control, "cancel_owned"), (base, "log")], ids=["midway", "before the log"]
+)
 def test_an_action_that_is_cut_short_leaves_whole_rows_and_logs_those(admin_client, monkeypatch, place):
     *untouched, newest = [jobs.run(jobs.define(name, steps=[jobs.Call(add, a=1)])) for name in "abc"]
     cut_short(monkeypatch, *place)

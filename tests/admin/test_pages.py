@@ -94,7 +94,9 @@ def test_odd_addresses_are_no_server_errors(admin_client):
     ):
         assert admin_client.get(ROOT + path, follow=True).status_code in (200, 404), path
     for selected in "x", "#1", huge:
-        assert post(admin_client, "job/", {"action": "run_now", "_selected_action": selected}).status_code == 400
+        assert (
+            post(admin_client, "job/", {"action": "run_now", "_selected_action": selected}).status_code == 400
+        )
 
 
 def test_the_overview_counts_by_queue_and_by_minute(admin_client):
