@@ -7,10 +7,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tasks_app import jobs
-from tasks_app.engine import inline, recurrence
+from tasks_app.engine import db, inline, recurrence
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import Job, JobRun, RecurrentTask, Tenant, WorkerTask
-from tasks_app.schedules import Calendar, Cron
+from tasks_app.notation import time_to_string
+from tasks_app.schedules import Calendar, Cron, Manual, Once
 from tests.sample.basics import add, fail
 
 STEPS = [jobs.Call(add, a=1)]
@@ -95,6 +96,39 @@ def test_a_one_time_job_is_done_only_if_it_succeeded(api, steps, expected):
 
     shown = api(id=job.pk).job
     assert (shown["status"], shown["lastrun_status"]) == expected
+
+
+def test_a_switch_is_the_latest_edit_and_inactive_comes_before_done(api):
+    job = jobs.define("once", schedule=Once(datetime(2100, 1, 1, tzinfo=UTC)), steps=STEPS)
+    api(id=job.pk, action="run")
+    inline.run_due(Drainer("test"))
+    RecurrentTask.objects.update(next_execution_time=None)
+    before, asked_at = api(id=job.pk).job, db.now()
+
+    after = api(id=job.pk, action="deactivate").job
+
+    edited = jobs.get(job).valid_from
+    assert (before["status"], after["status"], after["created"]) == ("done", "inactive", before["created"])
+    assert (edited >= asked_at, after["edited"]) == (True, time_to_string(edited))
+
+
+def test_suspension_lets_a_run_go_on_and_the_last_run_goes_by_its_start(api, job):
+    api(id=job.pk, action="run")
+    api(action="suspend")
+    inline.run_due(Drainer("test"))
+
+    shown = api(id=job.pk).job
+
+    run = JobRun.objects.get()
+    assert (shown["lastrun_status"], shown["lastrun"]) == ("OK", time_to_string(run.started_at))
+    assert jobs.get(job).last_run_at == run.started_at
+
+
+def test_a_manual_job_has_no_slot_and_waits(api):
+    job = jobs.define("by hand", schedule=Manual(), steps=STEPS)
+
+    assert api(id=job.pk).job["status"] == "waiting"
+    assert not RecurrentTask.objects.exclude(next_execution_time=None).exists()
 
 
 def test_suspending_and_resuming_may_be_repeated(api):
