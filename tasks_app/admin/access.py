@@ -107,5 +107,7 @@ def check_definition(request: HttpRequest, steps: object, options: object, job: 
     for step in stored_steps(steps):
         if reason := objection(request, step["type"]):
             raise InvalidInput(reason)
-        if (wanted := reserved(request, step.get("options"))) and (step["type"], wanted) not in granted:
-            raise InvalidInput(NOT_FOR_TENANTS)
+        if wanted := reserved(request, step.get("options")):
+            if (step["type"], wanted) not in granted:
+                raise InvalidInput(NOT_FOR_TENANTS)
+            granted.remove((step["type"], wanted))

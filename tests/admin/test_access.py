@@ -4,7 +4,7 @@ from django.contrib.admin.models import LogEntry
 from tasks_app import jobs, testing
 from tasks_app.engine import queues, recurrence
 from tasks_app.models import Job, JobRun, Notification, TaskRun, Tenant, WorkerTask
-from tests.sample.basics import add, fail
+from tests.sample.basics import add, echo, fail
 from tests.support.pages import ROOT, act, form_of, post, read
 
 pytestmark = pytest.mark.once
@@ -277,3 +277,34 @@ def test_switches_work_and_are_logged(admin_client):
     ):
         assert log.count(line) >= 1
     assert LogEntry.objects.count() == 4
+
+
+def test_the_forms_for_a_call_hide_a_secret_inside_an_argument_and_keep_it(staff):
+    writer, url = staff(*WRITER), "postgres://me:hunter2@db/shop"
+    job = jobs.define("report", steps=[jobs.Call(echo, value={"url": url, "rows": 1})])
+    echo.enqueue(value={"url": url, "rows": 1})
+    [run] = testing.run_due()
+
+    for path, field in (
+        (f"workertask/add/?like={run.pk}", "arguments"),
+        (f"job/{job.pk}/edit/", "step-0-arguments"),
+    ):
+        form = form_of(writer, path)
+        [shown] = form[field]
+        assert "hunter2" not in shown
+        assert "Type it again" in post(writer, path, form | {field: shown.replace("@db", "@other")}).text
+        post(writer, path, form | {field: shown.replace('"rows": 1', '"rows": 2')})
+
+    kept = {"value": {"url": url, "rows": 2}}
+    assert WorkerTask.objects.get().data == jobs.get(job).steps[0]["data"] == kept
+
+
+def test_a_member_cannot_copy_an_operators_options_to_further_steps(staff, settings):
+    settings.SCHEDULER_TENANT_TASK_TYPES = [add.type]
+    member = staff(*WRITER, tenant="acme")
+    job = jobs.define("mine", steps=[jobs.Call(add, a=1).using(priority=9)], tenant="acme")
+    path = f"job/{job.pk}/edit/"
+
+    page = post(member, path, form_of(member, path) | {"steps": ["0 call", "0 call"]}).text
+
+    assert (jobs.get(job).version, "only an operator may set" in page) == (1, True)

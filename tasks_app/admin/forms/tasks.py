@@ -11,8 +11,9 @@ from tasks_app import clock
 from tasks_app.admin import access
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
 from tasks_app.decorator import Task
+from tasks_app.engine.dialects import as_json
 from tasks_app.jobs.steps.base import checked_options
-from tasks_app.masking import masked_by_name
+from tasks_app.masking import MASK, masked
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.schedules.parsing import parse_time
 
@@ -61,7 +62,7 @@ class CallForm(forms.Form):
         self, request: HttpRequest, posted: Any, stored: dict[str, Any], prefix: str | None = None
     ) -> None:
         self.request, self.stored = request, stored
-        initial = {"type": stored.get("type"), "arguments": masked_by_name(stored.get("data"))}
+        initial = {"type": stored.get("type"), "arguments": masked(stored.get("data"))}
         super().__init__(posted, initial=initial, prefix=prefix, use_required_attribute=False)
 
     def clean_type(self) -> str:
@@ -75,7 +76,14 @@ class CallForm(forms.Form):
         # Handed to another task, a secret could be read in its result.
         is_same_task = self.cleaned_data.get("type") == self.stored.get("type")
         earlier = (self.stored.get("data"), self.initial["arguments"]) if is_same_task else (None, None)
-        return {} if typed is None else unmasked(typed, *earlier)
+        arguments = {} if typed is None else unmasked(typed, *earlier)
+        stored = self.stored.get("data")
+        # A mask inside a text is put back only with the whole text, so one that is left over was edited.
+        if self.initial["arguments"] != stored and as_json(arguments).count(MASK) > as_json(stored).count(
+            MASK
+        ):
+            raise ValidationError("A text that holds a masked secret has changed. Type it again in full.")
+        return arguments
 
     def clean(self) -> None:
         if not self.errors:
