@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import accumulate
 
 from django.contrib.auth.models import Group
-from django.db.models import Q, Sum
+from django.db.models import Q
 
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
 from tests.campaign.load import MIX, SLOT
@@ -20,12 +20,14 @@ FAILED = ("failed", "timed_out", "lost")
 def findings(load, fleet):
     found = {
         "lost tasks": lost_tasks(load),
-        "atomic effects not exactly once": atomic_effects(load),
+        "atomic effects not exactly once": atomic_effects(),
         "started twice": started_twice(),
         "over the limit": over_the_limit(),
         "slots not exactly once": slots(load),
+        "steps of no run": steps_of_no_run(),
         "jobs that stopped firing": stopped_firing(load),
         "workflows gone wrong": workflows(load),
+        "workflows left open": list(WorkflowRun.objects.filter(finished_at=None)),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
@@ -36,7 +38,9 @@ def findings(load, fleet):
 def untested(load):
     """What never happened, so that finding no fault with it would mean nothing."""
     happened = {kind.type: load.tasks[kind.type] for kind, _ in MIX}
-    happened |= {event: journal.entries(event) for event in ("held", "job step", "flow")}
+    happened |= {event: journal.entries(event) for event in ("held", "flow")}
+    succeeded = JobRun.objects.filter(status="succeeded")
+    happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}
     happened["a crash that caught a task"] = TaskRun.objects.filter(status="lost").exists()
     return [what for what, proof in happened.items() if not proof]
 
@@ -44,6 +48,7 @@ def untested(load):
 def lost_tasks(load):
     """A task has one ending. Either it did its work, or its failure is one that the guarantees allow."""
     done = {entry.id for entry in journal.entries("done")}
+    raised = {entry.id for entry in journal.entries("doomed")}
     endings = {}
     for task_id, *ending in TaskRun.objects.filter(final=True).values_list("task_id", "status", "error"):
         endings.setdefault(task_id, []).append(ending)
@@ -55,14 +60,14 @@ def lost_tasks(load):
             case [["lost", error]]:
                 return task_type == campaign.unrepeatable.type or "3 times" in error
             case [["failed", _]]:
-                return task_type == campaign.doomed.type
+                return task_id in raised
         return False
 
     accepted = ((task_type, task_id) for task_type, ids in load.tasks.items() for task_id in ids)
     return [(*task, endings.get(task[1])) for task in accepted if not is_accounted_for(*task)]
 
 
-def atomic_effects(load):
+def atomic_effects():
     effects = Counter(int(name.split()[0]) for name in Group.objects.values_list("name", flat=True))
     succeeded = TaskRun.objects.filter(type=campaign.atomic.type, status="succeeded")
     expected = Counter(succeeded.values_list("task_id", flat=True))
@@ -99,6 +104,12 @@ def slots(load):
     return wrong
 
 
+def steps_of_no_run():
+    """A slot that fired twice might have kept the record of only one."""
+    runs = set(JobRun.objects.values_list("pk", flat=True))
+    return [entry.run for entry in journal.entries("job step") if entry.run not in runs]
+
+
 def stopped_firing(load):
     """Each job's record reaches the end of the faults."""
     recent = JobRun.objects.filter(Q(slot__gte=load.ended_at) | Q(last_slot__gte=load.ended_at))
@@ -120,15 +131,17 @@ def workflows(load):
 
 
 def unreported_failures():
-    """Each has an alert of its own, or is counted in a digest."""
-    failures = TaskRun.objects.filter(final=True, status__in=FAILED).count()
-    alerts = Notification.objects.exclude(kind__in=["recovery", "warning"])
-    reported = alerts.aggregate(total=Sum("count", default=0))["total"]
-    return [f"{reported} of {failures}"] if reported < failures else []
+    """Each has an alert of its own or is counted in a digest, under its type or its kind of owner."""
+    failures = TaskRun.objects.filter(final=True, status__in=FAILED)
+    unreported = Counter(run.owner_kind or run.type for run in failures)
+    for alert in Notification.objects.filter(kind__in=["failure", "digest"]):
+        unreported[alert.subject_key.removeprefix("task:").partition(":")[0]] -= alert.count
+    return list((+unreported).items())
 
 
 def unmailed(smtp):
     """What is on record as mailed has arrived, and all else is a digest that waits for its hour to end."""
-    arrived = Counter(message["Subject"] for message in smtp.messages)
+    # The copy that follows a sender's death must not stand in for another mail of that title.
+    arrived = Counter({message["Message-ID"]: message["Subject"] for message in smtp.messages}.values())
     due = Counter(Notification.objects.exclude(delivery="held").values_list("title", flat=True))
     return list(due - arrived)

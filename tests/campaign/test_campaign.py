@@ -9,10 +9,10 @@ from django.db import transaction
 
 from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.engine import db
-from tasks_app.models import Beat, FutureTask, JobRun, Notification, TaskRun, WorkerTask
+from tasks_app.models import Beat, FutureTask, JobRun, Notification, TaskRun, WorkerTask, WorkflowRun
 from tests.campaign import checker
 from tests.campaign.faults import Faults
-from tests.campaign.fleet import POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
+from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
 from tests.sample import campaign
 from tests.support import journal
@@ -120,26 +120,30 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
 def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smtp):
     load, fleet = Load(0), Fleet(cluster, workers=1, beats=1)
     load.define_jobs()
-    stray = cluster.worker(concurrency=campaign.LIMIT + 1)
+    stray = cluster.worker(concurrency=campaign.LIMIT + 1, env=ENVIRONMENT)
     for kind, calls in [
         (campaign.atomic.using(atomic=False), [{"fail_first": True}]),
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
         (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
-        (campaign.doomed, [{}]),
+        (campaign.doomed, [{}] * 2),
     ]:
         load.accept(kind, kind.enqueue_many(calls))
     with transaction.atomic():
         load.accept(campaign.plain, [campaign.plain.enqueue()])
         WorkerTask.objects.filter(type=campaign.plain.type).delete()
     load.workflows.append(1)
+    campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
     come_to_rest(load, fleet, timeout=60)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
+    journal.note("job step", run=0)
+    WorkflowRun.objects.update(status="running", finished_at=None)
     load.ended_at += timedelta(hours=1)
     wait_until(lambda: smtp.messages and not checker.unmailed(smtp))
-    smtp.messages.clear()
+    first, second = (mail for mail in smtp.messages if campaign.doomed.type in mail["Subject"])
+    smtp.messages[smtp.messages.index(second)] = first
     assert checker.unmailed(smtp)
-    Notification.objects.all().delete()
+    Notification.objects.filter(kind="failure").update(subject_key="task:another")
     fleet.ended.append(stray)
 
     assert list(checker.findings(load, fleet)) == [
@@ -148,8 +152,10 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "started twice",
         "over the limit",
         "slots not exactly once",
+        "steps of no run",
         "jobs that stopped firing",
         "workflows gone wrong",
+        "workflows left open",
         "unreported failures",
         "orphans",
         "ended unasked",

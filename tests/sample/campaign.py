@@ -70,6 +70,7 @@ def retrying():
 
 @task
 def doomed():
+    note("doomed")
     raise ValueError("Every time.")
 
 
