@@ -7,7 +7,7 @@ import msgspec
 from django.db import connection, transaction
 
 from tasks_app import payloads
-from tasks_app.engine import claimed, db, future, hooks, limits, outcomes
+from tasks_app.engine import bulk, claimed, db, future, hooks, limits, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
 from tasks_app.engine.settle import settle
@@ -161,7 +161,7 @@ def _retry_together(ids: list[int]) -> dict[int, int | BelfryError]:
                 made[run_id] = enqueue(tasks[run_id])
             except BelfryError as refusal:
                 answers[run_id] = refusal
-        db.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
+        bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
     return answers | made
 
 

@@ -1,8 +1,8 @@
-"""The engine's way to the database: plain SQL, a set of rows at a time, with no model instances."""
+"""The engine's way to the database: plain SQL, short transactions, and patience with outages."""
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -10,12 +10,11 @@ from operator import index
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
-from django.db import models as orm
 from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
 from tasks_app import conf
-from tasks_app.engine.dialects import DIALECTS, Columns, Dialect
+from tasks_app.engine.dialects import DIALECTS, Dialect
 from tasks_app.engine.dialects import Row as Row
 
 T = TypeVar("T")
@@ -149,96 +148,3 @@ def persistently(action: Callable[[], T]) -> T:
             disconnect()
             time.sleep(pause)
             pause = min(pause * 2, 2.0)
-
-
-def select_values(
-    columns: Columns, constants: Mapping[str, tuple[str, Any]] = {}
-) -> tuple[str, dict[str, Any]]:
-    """Return a SELECT that yields the given columns, and its parameters. A uniform column travels once."""
-    first = next(iter(columns))
-    count = len(columns[first][1])
-    varying = {name: column for name, column in columns.items() if column[1].count(column[1][0]) < count}
-    if count > 1 and not varying:
-        varying = {first: columns[first]}
-    uniform = {name: (kind, values[0]) for name, (kind, values) in columns.items() if name not in varying}
-    uniform.update(constants)
-    expressions, source, parameters = dialect().table(varying) if varying else ({}, "", {})
-    for name, (kind, value) in uniform.items():
-        expressions[name] = dialect().constant(name, kind)
-        parameters[name] = value
-    selected = ", ".join(f"{expressions[name]} AS {name}" for name in (*columns, *constants))
-    return f"SELECT {selected} FROM {source}" if source else f"SELECT {selected}", parameters
-
-
-def insert(
-    model: type[orm.Model], columns: Mapping[str, Sequence[Any]], shared: Mapping[str, Any] = {}
-) -> list[int]:
-    """Insert rows, given as columns plus the values that all of them share. Return their ids in order.
-
-    Values are as the database holds them, so JSON is text. Omitted columns get their `db_default`.
-    """
-    kinds, row = _column_kinds(model), dict(shared)
-    if len(next(iter(columns.values()))) == 1:
-        row.update((name, values[0]) for name, values in columns.items())
-        return [query(_insert_one(model, *row), **_as_stored(row))[0][0]]
-    constants = {name: (kinds[name], value) for name, value in _as_stored(row).items()}
-    select, parameters = select_values(_typed(model, columns), constants)
-    names = ", ".join((*columns, *shared))
-    rows = query(f"INSERT INTO {model._meta.db_table} ({names}) {select} RETURNING id", **parameters)
-    return sorted([row[0] for row in rows])
-
-
-@cache
-def _insert_one(model: type[orm.Model], *names: str) -> str:
-    values = ", ".join(f"%({name})s" for name in names)
-    return f"INSERT INTO {model._meta.db_table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
-
-
-def insert_rows(model: type[orm.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Like `insert`, for rows that all have the same keys."""
-    return insert(model, _transposed(rows)) if rows else []
-
-
-def update_rows(model: type[orm.Model], rows: Sequence[Mapping[str, Any]]) -> None:
-    """Give rows, which all have `id` and the same other keys, their own values in one statement."""
-    if not rows:
-        return
-    select, parameters = select_values(_typed(model, _transposed(rows)))
-    changes = ", ".join(f"{name} = new.{name}" for name in rows[0] if name != "id")
-    table = model._meta.db_table
-    query(f"UPDATE {table} SET {changes} FROM ({select}) AS new WHERE {table}.id = new.id", **parameters)
-
-
-def _transposed(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    return {name: [row[name] for row in rows] for name in rows[0]}
-
-
-def _as_stored(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _stored_time(value) if isinstance(value, datetime) else value for name, value in row.items()
-    }
-
-
-def _stored_time(moment: datetime | None) -> Any:
-    return connections[DEFAULT_DB_ALIAS].ops.adapt_datetimefield_value(moment)
-
-
-def _typed(model: type[orm.Model], columns: Mapping[str, Sequence[Any]]) -> Columns:
-    kinds = _column_kinds(model)
-    typed: Columns = {}
-    for name, values in columns.items():
-        if isinstance(model._meta.get_field(name), orm.DateTimeField):
-            adapted = {value: _stored_time(value) for value in set(values)}
-            values = [adapted[value] for value in values]
-        typed[name] = kinds[name], values
-    return typed
-
-
-@cache
-def _column_kinds(model: type[orm.Model]) -> dict[str, str]:
-    connection = connections[DEFAULT_DB_ALIAS]
-    # Without its length, since a cast to varchar(n) would cut a long value short instead of refusing it.
-    return {
-        str(field.column): str(field.cast_db_type(connection)).partition("(")[0]
-        for field in model._meta.concrete_fields
-    }

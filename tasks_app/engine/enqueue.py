@@ -11,7 +11,7 @@ import msgspec
 from django.db import transaction
 
 from tasks_app import signals
-from tasks_app.engine import db, doorbell, limits
+from tasks_app.engine import bulk, db, doorbell, limits
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.models.tasks import LiveTask
 from tasks_app.options import TaskOptions
@@ -62,7 +62,7 @@ def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
     """Store unlike tasks in the caller's transaction. None is refused: over a limit, it waits its turn."""
     due = [task for task in tasks if task.run_after is None]
     rows = [{"data": task.data, **_columns(task)} for task in due]
-    due_ids = db.insert_rows(WorkerTask, rows)
+    due_ids = bulk.insert_rows(WorkerTask, rows)
     for queue in {task.options.queue for task in due}:
         doorbell.ring(queue)
     remaining = iter(due_ids)
@@ -79,7 +79,7 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
     if limit := task.options.maximum_parallel_instances:
         limits.admit(task.type, task.name, limit, len(payloads), counting)
     if task.run_after is None:
-        ids = db.insert(WorkerTask, {"data": payloads}, _given(_columns(task)))
+        ids = bulk.insert(WorkerTask, {"data": payloads}, _given(_columns(task)))
         doorbell.ring(task.options.queue)
     else:
         ids = _store_for_later(task, payloads)
@@ -93,7 +93,7 @@ def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
     now = db.to_datetime(stretches[0][2])
     when = now + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
     doorbell.note_later_task()
-    return db.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
+    return bulk.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
 
 
 def _columns(task: NewTask) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.models import RecurrentTask, Suspension
@@ -119,7 +119,7 @@ def advance(moves: Sequence[Move], now: datetime) -> None:
         }
         for move in moves
     ]
-    db.update_rows(RecurrentTask, rows)
+    bulk.update_rows(RecurrentTask, rows)
 
 
 def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:

@@ -7,7 +7,7 @@ from functools import partial
 from django.db import transaction
 
 from tasks_app import payloads, signals
-from tasks_app.engine import db, events, future, hooks, limits, outcomes
+from tasks_app.engine import bulk, db, events, future, hooks, limits, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
@@ -75,7 +75,7 @@ def _try_to_settle(endings: list[Outcome], *, tell_owners: bool = True) -> Excep
 
 def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
     ids = [ending.task.id for ending in endings]
-    given, parameters = db.select_values(
+    given, parameters = bulk.select_values(
         {
             "id": ("bigint", ids),
             "status": ("text", [ending.status for ending in endings]),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from django.db.models import Q, QuerySet
 
 from tasks_app import payloads
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import skips, slots
@@ -73,8 +73,8 @@ def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int
     skips.record(passed_over, now)
     if newly_labelled:
         _make_way(set(newly_labelled), own=existing.keys())
-    db.update_rows(RecurrentTask, moved)
-    db.insert_rows(RecurrentTask, new)
+    bulk.update_rows(RecurrentTask, moved)
+    bulk.insert_rows(RecurrentTask, new)
 
 
 def of(*job_ids: int) -> QuerySet[RecurrentTask]:

@@ -10,7 +10,7 @@ from django.db.models import TextField
 from django.db.models.functions import Cast
 
 from tasks_app import payloads
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import bulk, db, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
@@ -156,7 +156,7 @@ class _Firing:
             for job, slot, status in self._new
         ]
         tasks = defaultdict(list)
-        for (job, _, status), run_id in zip(self._new, db.insert_rows(JobRun, rows), strict=True):
+        for (job, _, status), run_id in zip(self._new, bulk.insert_rows(JobRun, rows), strict=True):
             if status == Status.RUNNING:
                 tasks[job.id].append(
                     msgspec.structs.replace(self._first_tasks[job.id], owner=Owner(JOB, run_id))

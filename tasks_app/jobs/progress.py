@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from django.db.models import Model, QuerySet
 
 from tasks_app import payloads
-from tasks_app.engine import db, hooks, recurrence
+from tasks_app.engine import bulk, db, hooks, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
@@ -234,4 +234,4 @@ def _with_waiting_runs(job_ids: list[int]) -> list[int]:
 
 
 def _save(model: type[Model], instances: Iterable[Model], names: tuple[str, ...]) -> None:
-    db.update_rows(model, [{name: getattr(each, name) for name in ("id", *names)} for each in instances])
+    bulk.update_rows(model, [{name: getattr(each, name) for name in ("id", *names)} for each in instances])

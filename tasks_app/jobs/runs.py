@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import transaction
 
-from tasks_app.engine import control, db
+from tasks_app.engine import bulk, control, db
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.handle import wait_for
 from tasks_app.jobs import definitions, fields, progress, versions
@@ -30,7 +30,7 @@ def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> 
         run_id = min(current.runs.requested().values_list("id", flat=True), default=None)
         if run_id is None:
             row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, **request}
-            [run_id] = db.insert_rows(JobRun, [row])
+            [run_id] = bulk.insert_rows(JobRun, [row])
         progress.start_waiting(current)
         return get_run(run_id)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.db.models import OuterRef, Subquery
 
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
 
@@ -34,8 +34,8 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
             why = {"status": str(JobRun.Status.SKIPPED), "skip_reason": str(stretch.reason)}
             extent = {"slot": stretch.first, "slot_count": stretch.slots, **end}
             new.append({"job_id": job_id, "version": version, **why, **extent})
-    db.update_rows(JobRun, list(longer.values()))
-    db.insert_rows(JobRun, new)
+    bulk.update_rows(JobRun, list(longer.values()))
+    bulk.insert_rows(JobRun, new)
 
 
 def last_slot_on_record(job: Job) -> datetime | None:

@@ -8,7 +8,7 @@ from uuid import UUID
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.jobs import bookmarks, fields
 from tasks_app.models import Job, JobVersion
@@ -40,7 +40,7 @@ def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
     now, stamp = db.now(), audit.columns(ChangeReason.NEW_RECORD)
     origin = {"created_by": stamp["modified_by"], "created_at": now, "version": 1, "valid_from": now}
     columns = {name: [_as_stored(name, each[name]) for each in definitions] for name in definitions[0]}
-    ids = db.insert(Job, columns, stamp | origin)
+    ids = bulk.insert(Job, columns, stamp | origin)
     db.query(_open_versions(ids))
     bookmarks.place([{"id": pk, **each} for pk, each in zip(ids, definitions, strict=True)], now)
     return ids
@@ -68,7 +68,7 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
         period = {"version": version + 1, "valid_from": _after(began.get(job.pk, job.valid_from), now)}
         stored = {name: _as_stored(name, value) for name, value in definition.items()}
         rows.append({"id": job.pk, **stored, **stamp, **period})
-    db.update_rows(Job, rows)
+    bulk.update_rows(Job, rows)
     db.script((_close_versions(ids, at="valid_from"), _open_versions(ids)))
     bookmarks.place(revised, now, earlier)
 
@@ -76,7 +76,7 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
 def end(jobs: Sequence[Job]) -> None:
     """Delete jobs, which the caller has locked, and keep their history."""
     ids, now = [job.pk for job in jobs], db.now()
-    db.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
+    bulk.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
     db.query(_close_versions(ids, at="deleted_at"))
     bookmarks.of(*ids).delete()
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from tasks_app.engine import db, hooks
+from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.masking import masked_text
 from tasks_app.models import AlertTally, Notification, RunStatus
@@ -44,7 +44,7 @@ def _failing(scopes: Collection[str]) -> set[str]:
     """Return the scopes in which a success could be a recovery. This is all that a healthy batch costs."""
     if not scopes:
         return set()
-    given, parameters = db.select_values({"scope": ("text", [*scopes])})
+    given, parameters = bulk.select_values({"scope": ("text", [*scopes])})
     tally = f"SELECT 1 FROM {AlertTally._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
     statement = f"SELECT scope FROM ({given}) AS seen WHERE ({tally}) IS NOT NULL"
     return {row[0] for row in db.query(statement, **parameters)}

@@ -9,7 +9,7 @@ from datetime import datetime
 from django.db.models.functions import Now
 from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.models import RecurrentTask
 from tasks_app.periodic import timing
@@ -84,7 +84,7 @@ def review(after_id: int) -> int:
 
 def _mark(rows: list[Row]) -> None:
     """Give the rows bookmarks that are due, unless another beat has just done so."""
-    given, parameters = db.select_values(
+    given, parameters = bulk.select_values(
         {"owner_id": ("bigint", [row.pk for row in rows]), "name": ("text", [_label(row) for row in rows])},
         {"owner_kind": ("text", KIND), "type": ("text", "PeriodicTask")},
     )

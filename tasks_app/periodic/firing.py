@@ -5,7 +5,7 @@ from datetime import timedelta
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app import notifications
-from tasks_app.engine import db, hooks, recurrence
+from tasks_app.engine import bulk, db, hooks, recurrence
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
@@ -33,7 +33,7 @@ def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
             again = tick.now + LOOK_AGAIN if bookmark.owner_id in held else None
             moves.append(Move(bookmark, bookmark.last_execution_time, again))
     after = map(_progress, free.values())
-    db.update_rows(PeriodicTask, [new for old, new in zip(before, after, strict=True) if new != old])
+    bulk.update_rows(PeriodicTask, [new for old, new in zip(before, after, strict=True) if new != old])
     return moves
 
 

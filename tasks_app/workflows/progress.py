@@ -11,7 +11,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.exceptions import NotFound
@@ -146,7 +146,7 @@ class Progress:
             elif run.deadline is None and (deadline := self._deadline_for(run)):
                 run.deadline = deadline
                 self.wake(run, at=deadline)
-        db.update_rows(WorkflowEvent, used)
+        bulk.update_rows(WorkflowEvent, used)
 
     def _deadline_for(self, run: WorkflowRun) -> datetime | None:
         """A date holds as long as it lies ahead. A run that is resumed after it waits as long again."""

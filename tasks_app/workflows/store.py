@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from django.db.models import QuerySet
 
 from tasks_app import conf, payloads
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
 from tasks_app.workflows import views
@@ -56,7 +56,7 @@ def for_update(runs: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
 
 def reserve(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
     """Return a new run, yet to be saved, for each id that is free. Among racing callers the index decides."""
-    keys, parameters = db.select_values({"key": ("text", [*messages])}, {"store": ("text", store)})
+    keys, parameters = bulk.select_values({"key": ("text", [*messages])}, {"store": ("text", store)})
     rows = db.query(
         f"""INSERT INTO {WorkflowRun._meta.db_table} (key, store, status, message)
             SELECT key, store, '', '' FROM ({keys}) AS wanted WHERE true
@@ -81,7 +81,7 @@ def add_event(event: WorkflowEvent) -> bool:
 
 def save(runs: Sequence[WorkflowRun], now: datetime) -> None:
     """Write runs that were reserved or read `for_update`, as their next revision."""
-    db.update_rows(WorkflowRun, [{"id": run.pk, **_revise(run, now)} for run in runs])
+    bulk.update_rows(WorkflowRun, [{"id": run.pk, **_revise(run, now)} for run in runs])
     views.update(runs)
 
 

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from tasks_app import registry
-from tasks_app.engine import db
+from tasks_app.engine import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
 from tasks_app.options import checked_label
@@ -76,7 +76,7 @@ def update(runs: Sequence[WorkflowRun], *, rebuilding: bool = False) -> None:
     if outdated:
         WorkflowKey.objects.filter(id__in=db.listed(outdated)).delete()
     rows = [{"run_id": run_id, "view": view, "digest": new} for (run_id, view), new in wanted.items() if new]
-    db.insert_rows(WorkflowKey, rows)
+    bulk.insert_rows(WorkflowKey, rows)
 
 
 def _of(store: str) -> dict[str, KeyOf]:

@@ -10,7 +10,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from tasks_app import scheduler_db
-from tasks_app.engine import db, inline, limits, queues
+from tasks_app.engine import bulk, db, inline, limits, queues
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.upkeep import Upkeep
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
@@ -59,7 +59,9 @@ def test_neither_a_worker_nor_a_page_reads_the_whole_history(admin_client):
     run = {"type": "t", "data": "{}", "options": "{}", "status": "succeeded", "final": True}
     now = timezone.now()
     times = [now - timedelta(seconds=age) for age in range(HISTORY, 0, -1)]
-    db.insert(TaskRun, {"task_id": [10**9 + number for number in range(HISTORY)], "finished_at": times}, run)
+    bulk.insert(
+        TaskRun, {"task_id": [10**9 + number for number in range(HISTORY)], "finished_at": times}, run
+    )
     connection.cursor().execute(f"ANALYZE {TaskRun._meta.db_table}")
     add.enqueue_many([{"a": 1}] * 10)
     fail.enqueue()

@@ -15,8 +15,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from tasks_app import beat, jobs, retention
-from tasks_app.engine import db as engine_db
-from tasks_app.engine import inline
+from tasks_app.engine import bulk, inline
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import Job, JobRun, JobVersion, TaskRun
 from tasks_app.models.notifications import AlertTally, Notification
@@ -42,7 +41,7 @@ def run_due():
 def record(finished_at, status="succeeded", count=1, **columns):
     shared = {"type": "t", "data": "{}", "options": "{}", "status": status, "final": True, **columns}
     ids = list(range(10**9, 10**9 + count))
-    return engine_db.insert(TaskRun, {"task_id": ids}, {"finished_at": finished_at, **shared})
+    return bulk.insert(TaskRun, {"task_id": ids}, {"finished_at": finished_at, **shared})
 
 
 def test_successes_stay_a_week_failures_a_year_and_attempts_of_live_tasks_for_ever(db):

@@ -9,7 +9,7 @@ from typing import Any
 from django_celery_beat.models import CrontabSchedule, IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs, task_groups
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import bulk, db, recurrence
 from tasks_app.engine.drain import Drainer
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
@@ -73,7 +73,7 @@ def _one_job(size: int) -> Timings:
     runs = list(JobRun.objects.filter(job__name__startswith="one-"))
     veteran, now = jobs.define("veteran", overlap="allow", **_daily_job(0)), db.now()
     past = {"job_id": veteran.pk, "version": 1, "status": "succeeded", "finished_at": now}
-    db.insert(JobRun, {"slot": [now - timedelta(minutes=n) for n in range(10 * size)]}, past)
+    bulk.insert(JobRun, {"slot": [now - timedelta(minutes=n) for n in range(10 * size)]}, past)
     yield "run, after ten times as many runs", _each(lambda _: jobs.run(veteran))
     yield "history of that job", _each(lambda _: list(veteran.runs.order_by("-id")[:20]))
     yield "cancel", _each(lambda n: jobs.cancel(runs[n]))
@@ -157,7 +157,7 @@ def _fire_slots(count: int) -> float:
         {"id": pk, "next_execution_time": Schedule.from_json(schedules[job_id]).past(now, count)[-1]}
         for pk, job_id in RecurrentTask.objects.values_list("id", "owner_id")
     ]
-    db.update_rows(RecurrentTask, rows)
+    bulk.update_rows(RecurrentTask, rows)
     duration = milliseconds(recurrence.fire_all_due)
     if (fired := JobRun.objects.exclude(slot=None).values("job").distinct().count()) != len(schedules):
         raise RuntimeError(f"Of {len(schedules):,} jobs, {fired:,} have fired.")
