@@ -51,7 +51,7 @@ _HINT = re.compile(rf"{_WORD}|key:|identified|mysql|mariadb|sshpass|curl|://[^\s
 def masked(value: Any) -> Any:
     """Return a copy of a JSON value to be shown, with every secret in it masked."""
     if isinstance(value, dict):
-        return {key: MASK if _SECRET_NAME.search(key) else masked(item) for key, item in value.items()}
+        return {key: MASK if _is_secret(key, item) else masked(item) for key, item in value.items()}
     if isinstance(value, list):
         return [MASK if _is_value_of_option(value, n) else masked(item) for n, item in enumerate(value)]
     if not isinstance(value, str):
@@ -63,9 +63,7 @@ def masked(value: Any) -> Any:
 def masked_by_name(value: Any) -> Any:
     """Mask only the values that have a secret's name. A form can put back no mere part of a value."""
     if isinstance(value, dict):
-        return {
-            key: MASK if _SECRET_NAME.search(key) else masked_by_name(item) for key, item in value.items()
-        }
+        return {key: MASK if _is_secret(key, item) else masked_by_name(item) for key, item in value.items()}
     if isinstance(value, list):
         return [masked_by_name(item) for item in value]
     return value
@@ -73,21 +71,33 @@ def masked_by_name(value: Any) -> Any:
 
 def masked_text(text: str, stored_arguments: str = "") -> str:
     """Mask the secrets in a command, an error or output, also those of a task's arguments that it repeats."""
+    return payloads.storable(_masked_where_introduced(masked_repeats(text, stored_arguments)))
+
+
+def masked_repeats(text: str, stored_arguments: str) -> str:
+    """Mask only the secrets of a task's arguments, under whatever name the text repeats them."""
     if _HINT.search(stored_arguments.lower()):
         with suppress(msgspec.DecodeError, RecursionError):
             for secret in _secrets_of(payloads.decode(stored_arguments)):
                 text = text.replace(secret, MASK)
-    return payloads.storable(_masked_where_introduced(text))
+    return text
 
 
-def preview(stored: str, length: int = 256) -> str:
-    """Return the beginning of stored JSON, masked."""
+def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> str:
+    """Return the beginning of stored JSON, masked. For a result, give the arguments that it may repeat."""
     if _HINT.search(stored[:length].lower()):
         try:
             stored = msgspec.json.encode(masked(payloads.decode(stored))).decode()
         except (msgspec.DecodeError, RecursionError):
             return MASK
+    if stored_arguments:
+        stored = masked_repeats(stored, stored_arguments)
     return stored if len(stored) <= length else stored[:length] + "…"
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    is_a_count = type(value) is int and name.lower().endswith("tokens")
+    return bool(_SECRET_NAME.search(name)) and not is_a_count
 
 
 def _masked_where_introduced(text: str) -> str:
@@ -97,15 +107,19 @@ def _masked_where_introduced(text: str) -> str:
 
 
 def _secrets_of(value: Any) -> list[str]:
-    """The longest first, since one may hold another. Each also as an exception's message shows it."""
-    found = {form for secret in _secrets_in(value) for form in (secret, repr(secret)[1:-1])}
+    """The longest first, since one may hold another. Each also as an exception and as JSON show it."""
+    found = {
+        form
+        for secret in _secrets_in(value)
+        for form in (secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1])
+    }
     return nlargest(MAX_SECRETS, (each for each in found if len(each) >= SHORTEST_SECRET), key=len)
 
 
 def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _secrets_in(item, is_secret or bool(_SECRET_NAME.search(key)))
+            yield from _secrets_in(item, is_secret or _is_secret(key, item))
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _secrets_in(item, is_secret or _is_value_of_option(value, index))

@@ -73,7 +73,8 @@ def _ending(ending: Outcome, now: float) -> Event:
         event.received = event.started = now - (ending.duration or 0)
     output = masked_text(task.output, task.data)[-SHOWN_OUTPUT:] if task.output else None
     if event.type == "task-succeeded":
-        event.result, event.runtime = preview(ending.result) if ending.result else output, ending.duration
+        event.result = preview(ending.result, stored_arguments=task.data) if ending.result else output
+        event.runtime = ending.duration
     elif event.type != "task-revoked":
         event.exception, event.traceback = ending.error, output or ending.traceback
     return event

@@ -10,7 +10,7 @@ from django.utils.html import format_html
 
 from tasks_app import clock
 from tasks_app.engine.dialects import as_json
-from tasks_app.masking import masked, masked_text
+from tasks_app.masking import masked, masked_repeats, masked_text
 from tasks_app.notation import time_with_zone
 
 register = template.Library()
@@ -59,9 +59,10 @@ def badge(state: str, label: str = "") -> str:
 
 
 @register.filter
-def pretty(value: Any) -> str:
-    """JSON to read, with its secrets masked."""
-    return json.dumps(masked(value), indent=2, ensure_ascii=False)
+def pretty(value: Any, arguments: Any = None) -> str:
+    """JSON to read, with its own secrets masked, and those of the arguments that it came from."""
+    shown = json.dumps(masked(value), indent=2, ensure_ascii=False)
+    return masked_repeats(shown, as_json([value, arguments]))
 
 
 @register.filter

@@ -100,3 +100,10 @@ def test_a_secret_typed_into_a_step_shows_only_in_the_form_that_edits_it(
     assert [place for place, text in shown.items() if "hunter" in text] == []
     assert "********" in shown["show"]
     assert "hunter2" in admin_client.get(f"/admin/tasks_app/job/{job.pk}/edit/").text
+
+
+def test_a_result_does_not_repeat_a_secret_argument_and_a_count_of_tokens_is_none():
+    arguments = {"password": 'say "hunter2"', "max_tokens": 4096, "tokens": ["hunter3"]}
+    result = json.dumps({"said": arguments["password"], "used": 4096})
+    assert preview(result, stored_arguments=json.dumps(arguments)) == '{"said": "********", "used": 4096}'
+    assert masked(arguments) == {"password": "********", "max_tokens": 4096, "tokens": "********"}

@@ -3,4 +3,4 @@ from tasks_app import task
 
 @task
 def sign_in(user, password, extra=None):
-    return {"user": user, "session_token": password[::-1]}
+    return {"user": user, "session_token": password[::-1], "greeting": f"Your word is {password}"}
