@@ -13,26 +13,21 @@ from types import FrameType
 from typing import Any, ClassVar
 from uuid import NAMESPACE_OID, uuid5
 
-import celery
 from celery import exceptions
 from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_make_aware, rate
 from kombu.utils import json as celery_json
-from kombu.utils.functional import maybe_list
 
 from tasks_app import payloads, registry
+from tasks_app.celery_routes import own_tasks, route, usual_route
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput, Retry
-from tasks_app.options import DEFAULT_QUEUE, TaskOptions
+from tasks_app.options import TaskOptions
 
 # In a task's data, this key holds what a Celery message has besides keyword arguments.
 MESSAGE = "__celery__"
-EXCHANGE_OPTIONS = {"exchange", "routing_key"}
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 SHOWN_RESULT_LENGTH = 1024
-
-# Its configuration decides the attributes of a Celery app, so it has no useful static type.
-app: Any = celery.current_app
 
 
 class CeleryTaskType(registry.TaskType):
@@ -47,7 +42,7 @@ class CeleryTaskType(registry.TaskType):
         if (per_second := rate(task.rate_limit)) and not task.app.conf.worker_disable_rate_limits:
             self.interval = timedelta(seconds=1 / per_second)
         options = TaskOptions().replace(
-            **_usual_route(task),
+            **usual_route(task),
             timeout=task.time_limit or None,
             on_crash="rerun" if task.acks_late else "fail",
         )
@@ -191,51 +186,6 @@ def untagged(data: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
-    """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
-    options = {**routing_of(task), **chosen}
-    names_only_an_exchange = "queue" not in options and options.keys() & EXCHANGE_OPTIONS
-    found = task.app.amqp.router.route(options, task.name, args, kwargs, task)
-    # A route may set no more than a priority.
-    queue = found.get("queue", None if found.keys() & EXCHANGE_OPTIONS else task.app.amqp.default_queue)
-    if names_only_an_exchange or queue is None or (queue.exchange and queue.exchange.type == "fanout"):
-        return None
-    return {"queue": belfry_queue(queue.name), "priority": belfry_priority(found.get("priority"))}
-
-
-def _usual_route(task: Any) -> dict[str, Any]:
-    try:
-        return route(task, (), {}) or {}
-    except Exception:  # A router may need arguments, and a type has none.
-        return {}
-
-
-def routed_queues() -> set[str]:
-    """Return the queues that the project's Celery tasks go to."""
-    return {_usual_route(task).get("queue", DEFAULT_QUEUE) for task in _own_tasks().values()}
-
-
-def routing_of(holder: object) -> dict[str, Any]:
-    """Return the routing options that are set on a Celery task, or on a row of django-celery-beat."""
-    given = {key: getattr(holder, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
-    return {key: value for key, value in given.items() if value not in (None, "")}
-
-
-def belfry_queue(queue: str) -> str:
-    return DEFAULT_QUEUE if queue == app.conf.task_default_queue else queue
-
-
-def celery_queue(queue: str) -> str:
-    return str(app.conf.task_default_queue) if queue == DEFAULT_QUEUE else queue
-
-
-def belfry_priority(celery_priority: int | None) -> int:
-    """On Redis Celery serves the lowest number first. Elsewhere, like Belfry, it serves the highest."""
-    if celery_priority and app.connection_for_write().transport.driver_type == "redis":
-        return -celery_priority
-    return celery_priority or 0
-
-
 def _postponement(retry: Any, headers: Mapping[str, Any]) -> Retry:
     if isinstance(retry.when, datetime):
         when: datetime | timedelta = maybe_make_aware(retry.when, UTC)
@@ -275,14 +225,8 @@ def _soft_time_limit(seconds: float | None) -> Iterator[None]:
         signal.signal(signal.SIGUSR1, earlier)
 
 
-def _own_tasks() -> dict[str, Any]:
-    for module in (*maybe_list(app.conf.imports), *maybe_list(app.conf.include)):
-        import_module(module)
-    return {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
-
-
 def _offer() -> dict[str, Callable[[], registry.TaskType]]:
-    return {name: partial(CeleryTaskType, task) for name, task in _own_tasks().items()}
+    return {name: partial(CeleryTaskType, task) for name, task in own_tasks().items()}
 
 
 registry.adopters.append(_offer)

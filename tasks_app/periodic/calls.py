@@ -9,17 +9,8 @@ from celery.app.routes import MapRoute
 from msgspec import ValidationError, convert
 
 from tasks_app import payloads, registry
-from tasks_app.celery_tasks import (
-    CeleryTaskType,
-    app,
-    belfry_priority,
-    belfry_queue,
-    message_data,
-    route,
-    routing_of,
-    tagged,
-    untagged,
-)
+from tasks_app.celery_routes import app, belfry_priority, belfry_queue, route, routing_of
+from tasks_app.celery_tasks import CeleryTaskType, message_data, tagged, untagged
 from tasks_app.decorator import task
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput

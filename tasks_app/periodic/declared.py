@@ -8,7 +8,7 @@ from celery.schedules import crontab
 from django.db import transaction
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app.celery_tasks import app
+from tasks_app.celery_routes import app
 from tasks_app.engine import db, limits
 from tasks_app.jobs import service
 from tasks_app.periodic import bookmarks

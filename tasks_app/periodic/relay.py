@@ -11,7 +11,8 @@ from django.db.models import Q
 from kombu.exceptions import OperationalError as BrokerDown
 
 from tasks_app import payloads, registry
-from tasks_app.celery_tasks import MESSAGE, CeleryTaskType, belfry_priority, celery_queue, tagged
+from tasks_app.celery_routes import belfry_priority, celery_queue
+from tasks_app.celery_tasks import MESSAGE, CeleryTaskType, tagged
 from tasks_app.engine import claimed, db, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.queues import is_served, with_ready_tasks

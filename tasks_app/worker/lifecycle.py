@@ -9,7 +9,8 @@ from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
 from tasks_app import registry
-from tasks_app.celery_tasks import CeleryTaskType, belfry_queue, routed_queues
+from tasks_app.celery_routes import belfry_queue, routed_queues
+from tasks_app.celery_tasks import CeleryTaskType
 from tasks_app.engine.courier import courier
 from tasks_app.engine.station import Station
 from tasks_app.options import DEFAULT_QUEUE

@@ -14,7 +14,8 @@ from django.utils import timezone
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry, scheduler_db, testing
-from tasks_app.celery_tasks import CeleryTaskType, route
+from tasks_app.celery_routes import route
+from tasks_app.celery_tasks import CeleryTaskType
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted
 from tests.sample.basics import add
