@@ -48,6 +48,14 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="DeclaredRow",
+            fields=[
+                ("name", models.TextField(primary_key=True, serialize=False)),
+                ("app", models.TextField()),
+                ("was_switched_off", models.BooleanField(default=False)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Job",
             fields=[
                 (

@@ -11,6 +11,7 @@ from tasks_app.models.agents import AgentCursor
 from tasks_app.models.job_runs import JobRun, StepEnding
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
+from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Pace, Queue, Suspension, Worker
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, WorkerTask
@@ -23,6 +24,7 @@ __all__ = [
     "ApiToken",
     "Beat",
     "CancelRequest",
+    "DeclaredRow",
     "FutureTask",
     "Job",
     "JobRun",

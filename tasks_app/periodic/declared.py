@@ -1,17 +1,22 @@
-"""CELERY_BEAT_SCHEDULE, stored as rows just as django-celery-beat's own scheduler stores it."""
+"""CELERY_BEAT_SCHEDULE, stored as rows as django-celery-beat stores it. But a row stops with its entry."""
 
 import logging
 import math
+from collections.abc import Collection
 from typing import Any
 
 from celery.schedules import crontab
 from django.db import transaction
+from django.db.models import Q
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery_routes import app
 from tasks_app.engine import db, limits
 from tasks_app.jobs import service
+from tasks_app.models import DeclaredRow
 from tasks_app.periodic import bookmarks
+
+LOCK = "the beat schedule"
 
 logger = logging.getLogger("belfry")
 
@@ -19,7 +24,9 @@ logger = logging.getLogger("belfry")
 @service.declarer
 def store_beat_schedule() -> None:
     app.finalize(auto=True)  # Its signal is where projects call `add_periodic_task`.
-    for name, entry in {**_built_in(), **app.conf.beat_schedule}.items():
+    entries = {**_built_in(), **app.conf.beat_schedule}
+    _follow_entries(entries.keys())
+    for name, entry in entries.items():
         try:
             _store(name, entry)
         except db.OUTAGES:
@@ -27,6 +34,28 @@ def store_beat_schedule() -> None:
         except Exception:
             logger.exception("Cannot store %r of the beat schedule.", name)
     bookmarks.review_all()
+
+
+def _follow_entries(names: Collection[str]) -> None:
+    """Switch off the rows whose entries have gone, and on again those whose entries are back."""
+    with db.transaction():
+        limits.lock_named(LOCK)
+        # A process that has not loaded the project's Celery app knows none of its entries.
+        ours = DeclaredRow.objects.filter(app=str(app.main))
+        back = ours.filter(name__in=names, was_switched_off=True)
+        for row in PeriodicTask.objects.filter(name__in=back.values("name")):
+            row.enabled = True
+            row.save()
+        gone = ours.exclude(name__in=names).filter(was_switched_off=False)
+        switched_off = []
+        for row in PeriodicTask.objects.filter(name__in=gone.values("name"), enabled=True):
+            logger.warning("Switching off %r, which the beat schedule no longer has.", row.name)
+            row.enabled = False
+            row.save()
+            switched_off.append(row.name)
+        ours.filter(name__in=switched_off).update(was_switched_off=True)
+        DeclaredRow.objects.filter(Q(name__in=names) | Q(pk__in=gone)).delete()
+        DeclaredRow.objects.bulk_create(DeclaredRow(name=name, app=str(app.main)) for name in names)
 
 
 def _built_in() -> dict[str, dict[str, Any]]:
@@ -44,7 +73,7 @@ def _store(name: str, entry: dict[str, Any]) -> None:
     if isinstance(expires := options.get("expires"), int | float):
         options.setdefault("expire_seconds", math.ceil(expires))
     with db.transaction():
-        limits.lock_named("the beat schedule")
+        limits.lock_named(LOCK)
         before = _stored(name)
         ModelEntry.from_entry(name, app=app, **{**entry, "options": options})
         # A row that has never run counts from its last change, which a restart of beat must not be.

@@ -246,6 +246,29 @@ def test_the_beat_schedule_setting_becomes_rows(monkeypatch):
     assert PeriodicTask.objects.count() == 2
 
 
+def test_a_row_stops_when_its_entry_is_removed_and_no_other_does(monkeypatch):
+    def enabled_after_a_start_with(*names):
+        schedule = {name: {"task": adopted.reprs.name, "schedule": 3600} for name in names}
+        monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_SCHEDULE", schedule)
+        declared.store_beat_schedule()
+        return set(PeriodicTask.objects.filter(enabled=True).values_list("name", flat=True)) - {"by hand"}
+
+    by_hand = overdue("by hand")
+    assert enabled_after_a_start_with("a", "b", "paused") == {"a", "b", "paused"}
+    PeriodicTask.objects.filter(name="paused").update(enabled=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(current_app._get_current_object(), "main", "another app")
+        assert enabled_after_a_start_with() == {"a", "b"}
+
+    assert enabled_after_a_start_with("a") == {"a"}
+    assert enabled_after_a_start_with("a", "b", "paused") == {"a", "b"}
+    assert enabled_after_a_start_with("a") == {"a"}
+    PeriodicTask.objects.filter(name="b").update(enabled=True)  # From now on it is the operator's.
+    assert enabled_after_a_start_with("a") == {"a", "b"}
+    by_hand.refresh_from_db()
+    assert by_hand.enabled
+
+
 @pytest.mark.once
 def test_rows_that_fire_together_keep_their_own_routes(monkeypatch):
     monkeypatch.setattr(current_app.amqp.router, "routes", [lambda _, args, *__, **___: {"queue": args[0]}])
