@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import signals
 from celery.concurrency import get_implementation, prefork, solo
+from celery.platforms import EX_FAILURE
 from celery.utils.text import str_to_list
 
 from tasks_app import registry
@@ -39,6 +40,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         excluded=_queue_names(worker, options.get("exclude_queues")),
     )
     signals.celeryd_after_setup.connect(_open)
+    signals.worker_ready.connect(_outlive_killed_processes)
     signals.worker_shutdown.connect(_close)
     signals.worker_process_shutdown.connect(_flush)
 
@@ -57,6 +59,16 @@ def _open(instance: Any, **_: Any) -> None:
         foreign = (routed_queues() | rows.celery_queues()) - _consumed(instance.app) - {DEFAULT_QUEUE}
         worker.excluded_queues = sorted({*worker.excluded_queues, *foreign})
     instance.belfry_station.open()
+
+
+def _outlive_killed_processes(sender: Any, **_: Any) -> None:
+    """Celery gives up if a pool process has ended before the broker first answers, however long that takes.
+
+    Only one that could not start is a reason to. One that was killed is replaced, as it would be later.
+    """
+    pool = sender.pool
+    if isinstance(sender.pool, prefork.TaskPool):
+        pool.did_start_ok = lambda: all(process.exitcode != EX_FAILURE for process in pool._pool._pool)
 
 
 def _consumed(app: Any) -> set[str]:

@@ -131,6 +131,22 @@ def test_enqueueing_needs_no_broker(cluster, outage):
 
 
 @pytest.mark.postgres
+def test_a_worker_that_waits_for_its_broker_outlives_its_pool_processes(cluster):
+    cluster.redis.stop()
+    worker = cluster.worker(wait=False)
+    worker.wait_for_log("Cannot connect to")
+    children = worker.children(recursive=False)
+    for child in children:
+        child.kill()
+    wait_until(lambda: not any(is_running(child.pid) for child in children))
+
+    cluster.redis.start()
+
+    mark.enqueue_many([{"gate": "both"}] * 2)
+    assert len({entry.pid for entry in journal.wait_for("start", 2)}) == 2
+
+
+@pytest.mark.postgres
 def test_a_worker_goes_on_after_redis_restarts_empty(cluster):
     cluster.worker()
     handles = mark.enqueue_many({"gate": "redis"} for _ in range(100))
