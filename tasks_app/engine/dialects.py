@@ -19,6 +19,8 @@ BOOKMARKS = "tasks_app_recurrenttask"
 
 _CALL = ("type", "name", "queue", "data", "options", "attempt", "owner_kind", "owner_id", "owner_step")
 _OUTCOME = ("duration", "result", "error", "traceback", "exit_code")
+# A short statement that the planner overrates would spend 20 ms being compiled.
+_NO_COMPILING = "SET LOCAL jit = off"
 
 
 def as_json(values: Any) -> str:
@@ -59,12 +61,12 @@ class PostgreSQL:
         # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
         limits = [f"idle_in_transaction_session_timeout = {timeout_ms}", f"lock_timeout = {timeout_ms // 6}"]
         # The hot tables swing from empty to huge faster than their statistics, which misleads the planner.
-        plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")]
-        return tuple(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes)
+        plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort")]
+        return *(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes), _NO_COMPILING
 
     def in_index_order(self, statement: str) -> tuple[str, ...]:
         """Keep the planner from sorting a table that its statistics take for empty."""
-        return "SET LOCAL enable_sort = off", statement, "SET LOCAL enable_sort TO DEFAULT"
+        return _NO_COMPILING, "SET LOCAL enable_sort = off", statement, "SET LOCAL enable_sort TO DEFAULT"
 
     lock_keys = """
         SELECT key, current_setting('transaction_isolation'), pg_advisory_xact_lock(key)

@@ -77,3 +77,11 @@ def test_a_claim_that_commits_after_its_connection_broke_is_found_too(monkeypatc
     monkeypatch.setattr(db, "script", send_and_hang_up)
     assert len(Drainer("test").run_batch("default")) == 1
     assert handle.wait(0) == "once"
+
+
+@pytest.mark.postgres
+def test_the_engines_statements_are_never_compiled():
+    assert db.probe("SHOW jit") == [("off",)]
+    with db.transaction():
+        assert db.query("SHOW jit") == [("off",)]
+    assert db.query("SHOW jit") == [("on",)]
