@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import Q
-
 from tasks_app import registry
 from tasks_app.engine import control, queues, recurrence
 from tasks_app.models import Beat, FutureTask, Job, JobRun, WorkerTask
@@ -13,9 +11,8 @@ from tasks_app.models.jobs import JOB
 
 def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
     """The task that works for a job's or a workflow's run."""
-    owned = Q(owner_kind=owner_kind, owner_id=owner_id)
-    ids = WorkerTask.objects.filter(owned).values("id").union(FutureTask.objects.filter(owned).values("id"))
-    return control.live_task(min(row["id"] for row in ids)) if ids else None
+    ids = control.owned_ids(owner_kind, owner_id)
+    return control.live_task(min(ids)) if ids else None
 
 
 def not_begun(run_ids: list[int]) -> set[int]:

@@ -79,9 +79,14 @@ def cancel(task_ids: Collection[int]) -> int:
 
 
 def cancel_owned(kind: str, owner_id: int) -> int:
+    return cancel(owned_ids(kind, owner_id))
+
+
+def owned_ids(kind: str, owner_id: int) -> list[int]:
+    """Return the ids of an owner's live tasks, from both tables in one statement."""
     owned = {"owner_kind": kind, "owner_id": owner_id}
     due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
-    return cancel([row["id"] for row in due.values("id").union(later.values("id"))])
+    return [row["id"] for row in due.values("id").union(later.values("id"))]
 
 
 def _request_where_running(ids: set[int]) -> set[int]:
