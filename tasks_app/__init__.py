@@ -15,9 +15,9 @@ from tasks_app.exceptions import (
 )
 
 if TYPE_CHECKING:
-    from tasks_app.decorator import Task, task
+    from tasks_app.api.handles import TaskHandle
+    from tasks_app.api.tasks import Task, task
     from tasks_app.engine.claimed import current_task
-    from tasks_app.handle import TaskHandle
 
 __all__ = [
     "BelfryError",
@@ -36,9 +36,9 @@ __all__ = [
 
 # Django imports this package before models can load, so whatever needs them is imported on first use.
 _HOMES = {
-    "Task": "decorator",
-    "task": "decorator",
-    "TaskHandle": "handle",
+    "Task": "api.tasks",
+    "task": "api.tasks",
+    "TaskHandle": "api.handles",
     "current_task": "engine.claimed",
 }
 

@@ -10,10 +10,10 @@ PLUGGED_IN = (
     "jobs",
     "scheduler_db",
     "workflows",
-    "health",
+    "operations.health",
     "retention",
-    "celery_tasks",
-    "periodic",
+    "celery.tasks",
+    "celery.periodic",
     "checks",
 )
 

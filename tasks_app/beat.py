@@ -13,12 +13,12 @@ from typing import Any
 
 from django_celery_beat.schedulers import DatabaseScheduler
 
-from tasks_app import registry
+from tasks_app.celery.periodic.bookmarks import Watcher
+from tasks_app.core import registry
 from tasks_app.engine import db, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import service
 from tasks_app.models import Beat
-from tasks_app.periodic.bookmarks import Watcher
 
 # How soon a beat notices a schedule that is due earlier than any it knew of.
 LOOK_SECONDS = 0.5

@@ -11,7 +11,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.utils.module_loading import import_string
 
 from tasks_app import conf
-from tasks_app.celery_routes import app
+from tasks_app.celery.routes import app
 from tasks_app.engine.dialects import DIALECTS
 
 SCHEDULER = "tasks_app.beat.Scheduler"

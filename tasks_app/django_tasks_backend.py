@@ -15,14 +15,15 @@ from django.apps import apps
 from django.db import transaction
 from django.utils import timezone
 
-from tasks_app import conf, payloads, registry
+from tasks_app import conf
+from tasks_app.core import codec, registry
+from tasks_app.core.notation import parse_id
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import control
 from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import Retry
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
-from tasks_app.notation import parse_id
-from tasks_app.options import TaskOptions
 
 if TYPE_CHECKING or django.VERSION < (6, 0):
     from django_tasks import base, exceptions, signals, utils
@@ -67,7 +68,7 @@ class BelfryBackend(BaseTaskBackend):
             "backend": self.alias,
             "run_after": task.run_after and task.run_after.isoformat(),
         }
-        data = payloads.encode({**kwargs, CALL: call})
+        data = codec.encode({**kwargs, CALL: call})
         task_id = enqueue(NewTask(task.module_path, data, _options(task, self), run_after=task.run_after))
         result = _new_result(task, task_id, args, kwargs, timezone.now())
         transaction.on_commit(partial(signals.task_enqueued.send_robust, type(self), task_result=result))

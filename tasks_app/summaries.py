@@ -7,13 +7,13 @@ from typing import Any, TypedDict, TypeVar
 
 from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
 
+from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
-from tasks_app.notation import time_to_string
 from tasks_app.schedules import Schedule
 
 M = TypeVar("M", bound=Model)

@@ -1,6 +1,6 @@
 """An example to try: `manage.py schedule_task tasks_app.hello --data '{"name": "Ada"}' --wait`."""
 
-from tasks_app.decorator import task
+from tasks_app.api.tasks import task
 
 
 @task(type="tasks_app.hello")

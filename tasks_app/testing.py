@@ -10,8 +10,9 @@ from unittest.mock import patch
 from django.db.models import F
 from django.test import TestCase
 
-from tasks_app import payloads, registry
-from tasks_app.decorator import Task
+from tasks_app.api.tasks import Task
+from tasks_app.core import codec, registry
+from tasks_app.core.options import checked_queue
 from tasks_app.engine import db, inline
 from tasks_app.engine.courier import courier
 from tasks_app.engine.drain import Drainer
@@ -20,7 +21,6 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
 from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.models.runs import FAILURES
-from tasks_app.options import checked_queue
 
 __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
 
@@ -119,7 +119,7 @@ def _calls(task: AnyTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> l
     task_type = _type_of(task)
     # As it would be stored, or `assert_not_enqueued` would always pass for a call that cannot be.
     stored = task_type.encode(task_type.name_arguments(args, kwargs))
-    wanted = task_type.arguments_in(payloads.decode(stored))
+    wanted = task_type.arguments_in(codec.decode(stored))
     parameters = task_type.signature.parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     return [each for each in enqueued(task) if defaults | each.arguments == defaults | wanted]

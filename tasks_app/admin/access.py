@@ -6,8 +6,9 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from tasks_app import conf, registry
+from tasks_app import conf
 from tasks_app.admin.diagnosis import stored_steps
+from tasks_app.core import registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
 from tasks_app.models import Job

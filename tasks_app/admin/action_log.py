@@ -7,7 +7,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest
 
 from tasks_app.admin import access
-from tasks_app.notation import parse_id
+from tasks_app.core.notation import parse_id
 
 PAGE_ROWS = 100
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tasks_app import registry
+from tasks_app.core import registry
 from tasks_app.engine import control, queues, recurrence
 from tasks_app.models import Beat, FutureTask, Job, JobRun, WorkerTask
 from tasks_app.models.jobs import JOB

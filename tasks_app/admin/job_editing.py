@@ -16,9 +16,9 @@ from tasks_app.admin.columns import url_of
 from tasks_app.admin.forms.jobs import JobForm
 from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
+from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
 from tasks_app.models import Job
-from tasks_app.notation import parse_id
 
 
 class JobEditing(BelfryAdmin):

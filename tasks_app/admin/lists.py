@@ -16,7 +16,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.text import capfirst
 
-from tasks_app.notation import parse_id
+from tasks_app.core.notation import parse_id
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

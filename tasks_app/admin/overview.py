@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from django.http import HttpRequest
 
-from tasks_app import clock, conf, health, notifications, summaries
+from tasks_app import conf, notifications, summaries
 from tasks_app.admin import access, services, traffic, wording
 from tasks_app.admin.columns import list_url
 from tasks_app.admin.lists import COUNT_CAP, capped_count
@@ -15,6 +15,7 @@ from tasks_app.admin.traffic import Bar, Tally
 from tasks_app.engine import recurrence
 from tasks_app.models import Beat, FutureTask, Job, JobRun, Notification, RecurrentTask, Worker
 from tasks_app.models.jobs import JOB
+from tasks_app.operations import clock, health
 
 ROWS = 6
 SUMMARY_ROWS = 20

@@ -9,7 +9,7 @@ from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 
-from tasks_app import clock, conf
+from tasks_app import conf
 from tasks_app.admin import traffic
 from tasks_app.admin.base import BelfryAdmin, back, log
 from tasks_app.admin.columns import column, list_url
@@ -18,6 +18,7 @@ from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs.fields import username
 from tasks_app.models import Beat, Queue, Worker, WorkerTask
 from tasks_app.models.tasks import RUNNING
+from tasks_app.operations import clock
 from tasks_app.templatetags.belfry_admin import badge, when
 
 

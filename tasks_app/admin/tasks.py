@@ -13,12 +13,12 @@ from tasks_app.admin.base import BelfryAdmin, Refusals, log, operation
 from tasks_app.admin.columns import brief, column, narrowing, url_of
 from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, as_time, linked
+from tasks_app.core.notation import parse_id
 from tasks_app.engine import control
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, READY, RUNNING
-from tasks_app.notation import parse_id
 from tasks_app.templatetags.belfry_admin import badge, duration, when
 
 ATTEMPTS_SHOWN = 50

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from django.db import connection
 from django.db.models import QuerySet
 
-from tasks_app import health
 from tasks_app.admin.lists import COUNT_CAP
 from tasks_app.admin.tasks import FAILED
+from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import db, queues
 from tasks_app.engine.dialects import RUNS
 from tasks_app.models import Queue, TaskRun, Worker, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, RUNNING
-from tasks_app.options import DEFAULT_QUEUE
+from tasks_app.operations import health
 
 BAR_CAP = 1000
 

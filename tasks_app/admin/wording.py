@@ -7,11 +7,11 @@ from zoneinfo import ZoneInfo
 from django.utils import timezone
 from django.utils.text import camel_case_to_spaces, capfirst
 
-from tasks_app import clock
 from tasks_app.admin.diagnosis import stored_steps
+from tasks_app.core.notation import time_with_zone
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs.steps.base import Step, kinds
-from tasks_app.notation import time_with_zone
+from tasks_app.operations import clock
 from tasks_app.schedules import Schedule
 
 TIMES_PREVIEWED = 5

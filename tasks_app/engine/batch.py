@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tasks_app.engine import claimed, db, doorbell, events
+from tasks_app.engine import claimed, db, events, wakeups
 from tasks_app.engine.claim import Claim
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.execute import Executor
@@ -72,7 +72,7 @@ class Batch:
         with self._releasing:
             if ids := [task.id for task in _popped(self._unstarted)]:
                 db.persistently(lambda: claimed.unlock(ids, self._claim.token, alone=ids[:SUSPECTS]))
-                doorbell.ring(self._queue)
+                wakeups.ring(self._queue)
             settle_surely(list(_popped(self._finished)))
 
 

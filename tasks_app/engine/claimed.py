@@ -8,12 +8,12 @@ from itertools import starmap
 
 import msgspec
 
-from tasks_app import payloads
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
-from tasks_app.options import TaskOptions
 
 
 class ClaimedTask(msgspec.Struct, gc=False):
@@ -47,7 +47,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
             raise InvalidInput(f"publish_output takes text, not {type(output).__name__}.")
         self.output = output
         statement = f"UPDATE {TASKS} SET output = %(output)s WHERE id = %(id)s AND lock_token = %(token)s"
-        db.query(statement, output=payloads.storable(output), id=self.id, token=self.token)
+        db.query(statement, output=codec.storable(output), id=self.id, token=self.token)
 
 
 _COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,

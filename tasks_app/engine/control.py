@@ -6,7 +6,8 @@ from enum import StrEnum
 import msgspec
 from django.db import connection, transaction
 
-from tasks_app import payloads
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, claimed, db, future, hooks, limits, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
@@ -14,7 +15,6 @@ from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
-from tasks_app.options import TaskOptions
 
 CANCEL_CHUNK = 900
 REQUEST_SECONDS = 2.0
@@ -181,4 +181,4 @@ def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
         )
     if run.retried_as:
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
-    return NewTask(run.type, payloads.encode(run.data), msgspec.convert(run.options, TaskOptions), run.name)
+    return NewTask(run.type, codec.encode(run.data), msgspec.convert(run.options, TaskOptions), run.name)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from tasks_app.engine import claimed, db, doorbell
+from tasks_app.engine import claimed, db, wakeups
 from tasks_app.engine.batch import Batch
 from tasks_app.engine.board import STOP_SIGNAL, Board
 from tasks_app.engine.claim import Claimer
@@ -64,7 +64,7 @@ class Drainer:
             if not claim.tasks:
                 return [] if claim.more_waiting else None
             if claim.more_waiting:
-                doorbell.ring(queue)
+                wakeups.ring(queue)
             endings = Batch(queue, claim).run(self._executor, self._relief)
         finally:
             self._board.token = 0  # From here on, upkeep rescues whatever the token still holds.

@@ -11,10 +11,10 @@ import msgspec
 from django.db import transaction
 
 from tasks_app import signals
-from tasks_app.engine import bulk, db, doorbell, limits
+from tasks_app.core.options import TaskOptions
+from tasks_app.engine import bulk, db, limits, wakeups
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.models.tasks import LiveTask
-from tasks_app.options import TaskOptions
 
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 4 * 1024 * 1024
@@ -64,7 +64,7 @@ def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
     rows = [{"data": task.data, **_columns(task)} for task in due]
     due_ids = bulk.insert_rows(WorkerTask, rows)
     for queue in {task.options.queue for task in due}:
-        doorbell.ring(queue)
+        wakeups.ring(queue)
     remaining = iter(due_ids)
     ids = [
         next(remaining) if task.run_after is None else _store_for_later(task, [task.data])[0]
@@ -80,7 +80,7 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
         limits.admit(task.type, task.name, limit, len(payloads), counting)
     if task.run_after is None:
         ids = bulk.insert(WorkerTask, {"data": payloads}, _given(_columns(task)))
-        doorbell.ring(task.options.queue)
+        wakeups.ring(task.options.queue)
     else:
         ids = _store_for_later(task, payloads)
     _announce(task, ids)
@@ -92,7 +92,7 @@ def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
     ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
     now = db.to_datetime(stretches[0][2])
     when = now + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
-    doorbell.note_later_task()
+    wakeups.note_later_task()
     return bulk.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
 
 

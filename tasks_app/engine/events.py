@@ -8,10 +8,10 @@ from celery import Celery
 from celery.events.event import get_exchange
 from kombu import Producer
 
+from tasks_app.core.masking import masked_text, preview
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.courier import courier
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.masking import masked_text, preview
 from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024

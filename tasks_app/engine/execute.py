@@ -14,7 +14,9 @@ from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.db.models.functions import Now
 
-from tasks_app import payloads, registry, signals
+from tasks_app import signals
+from tasks_app.core import codec, registry
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import claimed, db, outcomes, pacing
 from tasks_app.engine.board import Board, Reason
 from tasks_app.engine.claimed import ClaimedTask
@@ -23,7 +25,6 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import Interrupted, Retry
 from tasks_app.models import RunStatus, WorkerTask
-from tasks_app.options import TaskOptions
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
@@ -129,9 +130,7 @@ class Executor:
             claimed.running.reset(context)
         if self._stopped_for:
             raise Interrupted  # The task swallowed it.
-        return Outcome(
-            task, RunStatus.SUCCEEDED, None if result is None else payloads.encode(result, "result")
-        )
+        return Outcome(task, RunStatus.SUCCEEDED, None if result is None else codec.encode(result, "result"))
 
     def _run_atomically(
         self,

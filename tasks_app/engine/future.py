@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from tasks_app.engine import db, doorbell
+from tasks_app.engine import db, wakeups
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.outcomes import Sequel
 from tasks_app.models import FutureTask, WorkerTask
@@ -22,7 +22,7 @@ def move_due() -> int:
         if due:
             move_in([task_id for task_id, _ in due])
         for queue in {queue for _, queue in due}:
-            doorbell.ring(queue)
+            wakeups.ring(queue)
     return len(due)
 
 

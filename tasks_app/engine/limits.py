@@ -9,7 +9,7 @@ from collections.abc import Collection
 from enum import Enum
 from hashlib import blake2b
 
-from tasks_app.engine import db, doorbell
+from tasks_app.engine import db, wakeups
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.exceptions import BelfryError, LimitReached
 from tasks_app.models import WorkerTask
@@ -154,7 +154,7 @@ def _promote(keys: Collection[int]) -> None:
     if heads := db.probe(find_heads, keys=sql.number_list([*keys])):
         among = db.among([row[0] for row in heads])
         for (queue,) in set(db.query(f"UPDATE {TASKS} SET parked = false WHERE id {among} RETURNING queue")):
-            doorbell.ring(queue)
+            wakeups.ring(queue)
 
 
 def _of_head(column: str) -> str:

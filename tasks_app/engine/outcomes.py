@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from tasks_app import conf, payloads, registry
+from tasks_app import conf
+from tasks_app.core import codec, registry
+from tasks_app.core.masking import masked_text
+from tasks_app.core.options import checked_moment
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import BelfryError, Retry
-from tasks_app.masking import masked_text
 from tasks_app.models import RunStatus
-from tasks_app.options import checked_moment
 
 MAX_CRASHES = 3
 MAX_BACKOFF_SECONDS = 3600
@@ -68,7 +69,7 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
     return Outcome(
         task,
         status,
-        error=payloads.storable(masked_text(summary.strip(), task.data), edge=1000),
+        error=codec.storable(masked_text(summary.strip(), task.data), edge=1000),
         traceback=masked_text("".join(trace.format()), task.data),
     )
 
@@ -86,7 +87,7 @@ def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     try:
         when = checked_moment("The time of a Retry", request.when)
         if request.data is not None:
-            changes["data"] = payloads.decode(payloads.encode(request.data))
+            changes["data"] = codec.decode(codec.encode(request.data))
     except BelfryError as error:
         return failed(task, error)
     outcome = given_up(task, request.__cause__ or str(request), RunStatus.POSTPONED)

@@ -1,9 +1,9 @@
 """Questions about queues, and pausing them."""
 
-from tasks_app.engine import db, doorbell
+from tasks_app.core.options import checked_queue
+from tasks_app.engine import db, wakeups
 from tasks_app.engine.dialects import QUEUES, TASKS
 from tasks_app.models import Queue, Worker
-from tasks_app.options import checked_queue
 
 
 def with_ready_tasks() -> list[str]:
@@ -35,4 +35,4 @@ def pause(queue: str) -> None:
 
 def resume(queue: str) -> None:
     Queue.objects.filter(name=checked_queue(queue)).update(paused=False)
-    doorbell.ring(queue)
+    wakeups.ring(queue)

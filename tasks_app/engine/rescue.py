@@ -7,7 +7,7 @@ from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, doorbell, outcomes
+from tasks_app.engine import claimed, db, outcomes, wakeups
 from tasks_app.engine.board import Board
 from tasks_app.engine.execute import stopped
 from tasks_app.engine.outcomes import Outcome
@@ -51,7 +51,7 @@ def free_expired_hand_locks() -> None:
         for task_id, token, queue in rows:
             WorkerTask.objects.filter(id=task_id).update(attempt=F("attempt") + 1)
             claimed.unlock([task_id], token or 0)
-            doorbell.ring(queue)
+            wakeups.ring(queue)
 
 
 def _tokens(tasks: QuerySet[WorkerTask]) -> set[int]:

@@ -6,7 +6,8 @@ from functools import partial
 
 from django.db import transaction
 
-from tasks_app import payloads, signals
+from tasks_app import signals
+from tasks_app.core import codec
 from tasks_app.engine import bulk, db, events, future, hooks, limits, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -85,7 +86,7 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
             "result": ("text", [ending.result for ending in endings]),
             "error": ("text", [ending.error for ending in endings]),
             "traceback": ("text", [ending.traceback for ending in endings]),
-            "output": ("text", [e.task.output and payloads.storable(e.task.output) for e in endings]),
+            "output": ("text", [e.task.output and codec.storable(e.task.output) for e in endings]),
             "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
         }
     )
@@ -120,7 +121,7 @@ def _announce(recorded: list[Outcome]) -> None:
                 task.type, task_id=task.id, attempt=task.attempt, error=ending.error, final=not ending.sequel
             )
         elif signals.task_succeeded.receivers and ending.status is RunStatus.SUCCEEDED:
-            result = ending.result and payloads.decode(ending.result)
+            result = ending.result and codec.decode(ending.result)
             signals.task_succeeded.send_robust(
                 task.type, task_id=task.id, attempt=task.attempt, result=result
             )

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tasks_app.engine import db, doorbell, future, hooks, limits, queues, rescue
+from tasks_app.engine import db, future, hooks, limits, queues, rescue, wakeups
 from tasks_app.engine.board import Reason
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.heartbeat import Heartbeat
@@ -85,7 +85,7 @@ class Upkeep:
                 limits.promote_where_there_is_room()
         if any_ready:
             for queue in filter(self._worker.serves, queues.with_ready_tasks()):
-                doorbell.ring(queue)
+                wakeups.ring(queue)
         if next_due is None:
             return ROUND_SECONDS
         wait = (db.to_datetime(next_due) - db.to_datetime(now)).total_seconds()

@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponse, QueryDict
 from django.http.multipartparser import MultiPartParserError
 
 from tasks_app import jobs
+from tasks_app.core.notation import parse_id
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, did_you_mean
 from tasks_app.http import access
@@ -21,7 +22,6 @@ from tasks_app.http.replies import reply
 from tasks_app.jobs.fields import username
 from tasks_app.models import Job, Suspension
 from tasks_app.models.jobs import tenants_of
-from tasks_app.notation import parse_id
 
 MODULE = "875"
 

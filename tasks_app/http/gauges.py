@@ -9,10 +9,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tasks_app import health
 from tasks_app.engine import db, recurrence
 from tasks_app.models import Beat, FutureTask, Job, JobRun, Queue, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import PARKED, READY, RUNNING
+from tasks_app.operations import health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

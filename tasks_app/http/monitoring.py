@@ -8,11 +8,11 @@ from django.db import Error as DatabaseError
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from tasks_app import health
 from tasks_app.engine import db
 from tasks_app.http import access
 from tasks_app.http.deadline import promptly
 from tasks_app.models.jobs import tenants_of
+from tasks_app.operations import health
 
 TEXT = "text/plain; charset=utf-8"
 

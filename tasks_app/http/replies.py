@@ -6,9 +6,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from django.contrib.auth import get_user_model
 from django.http import HttpResponse
 
-from tasks_app import jobs, xml_text
+from tasks_app import jobs
+from tasks_app.core import xml_text
+from tasks_app.core.notation import time_to_string
 from tasks_app.models import Job, JobRun
-from tasks_app.notation import time_to_string
 
 DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
 

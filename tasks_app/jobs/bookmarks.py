@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 
-from tasks_app import payloads
+from tasks_app.core import codec
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 @lru_cache(maxsize=4096)
 def schedule_from(text: str) -> Schedule:
     try:
-        return Schedule.from_json(payloads.decode(text))
+        return Schedule.from_json(codec.decode(text))
     except ValueError as error:
         raise InvalidInput(f"The job's schedule is damaged: {error}") from None
 

@@ -17,14 +17,14 @@ from django.conf import settings
 from django.db import transaction
 from django.utils.text import slugify
 
+from tasks_app.core.masking import masked_text
+from tasks_app.core.options import HOST_QUEUE_PREFIX
 from tasks_app.engine import db, limits
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import definitions, fields
 from tasks_app.jobs.steps import Shell
-from tasks_app.masking import masked_text
 from tasks_app.models import Job
 from tasks_app.models.jobs import ChangeReason, Missed
-from tasks_app.options import HOST_QUEUE_PREFIX
 from tasks_app.schedules import Autorun
 from tasks_app.schedules.crontab import CrontabEntry, InvalidCrontab
 

@@ -15,12 +15,12 @@ from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 from django.db.models import TextChoices
 
-from tasks_app import payloads, registry
+from tasks_app.core import codec, registry
+from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.jobs.steps.base import Step, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
-from tasks_app.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.schedules import Cron, Every, Manual, Schedule
 
 MAX_STEPS = 1000
@@ -71,7 +71,7 @@ def _step(step: Any) -> dict[str, Any]:
     if not isinstance(step, Step | dict):
         raise InvalidInput(f"{step!r} is not a step. Use jobs.Call(task, ...), jobs.Shell(...) or the like.")
     stored = (step if isinstance(step, Step) else Step.from_json(step)).to_json()
-    return {**stored, "data": payloads.decode(registry.require(stored["type"]).encode(stored["data"]))}
+    return {**stored, "data": codec.decode(registry.require(stored["type"]).encode(stored["data"]))}
 
 
 def _addresses(value: Any) -> list[str]:
@@ -87,7 +87,7 @@ def _addresses(value: Any) -> list[str]:
 
 def _text(what: str, value: Any) -> str:
     text: str = _typed(what, Annotated[str, msgspec.Meta(max_length=100_000)], value)
-    if payloads.storable(text, edge=len(text) + 1) != text:
+    if codec.storable(text, edge=len(text) + 1) != text:
         raise InvalidInput(f"The {what} holds a NUL or a lone surrogate, which a database cannot store.")
     return text
 
@@ -118,7 +118,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
     "origin": partial(_text, "origin"),
-    "metadata": lambda value: payloads.decode(payloads.encode(_typed("metadata", dict[str, Any], value))),
+    "metadata": lambda value: codec.decode(codec.encode(_typed("metadata", dict[str, Any], value))),
 }
 
 

@@ -9,7 +9,7 @@ import msgspec
 from django.db.models import TextField
 from django.db.models.functions import Cast
 
-from tasks_app import payloads
+from tasks_app.core import codec
 from tasks_app.engine import bulk, db, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
@@ -165,7 +165,7 @@ class _Firing:
 
 
 def _flag(job_id: int, version: int, cause: str, now: datetime) -> JobRun:
-    error = payloads.storable(cause, edge=1000)
+    error = codec.storable(cause, edge=1000)
     Job.objects.filter(pk=job_id).update(last_status=Status.FAILED, last_error=error)
     return JobRun.objects.create(
         job_id=job_id, version=version, status=Status.FAILED, error=error, finished_at=now

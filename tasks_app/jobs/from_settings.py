@@ -10,8 +10,10 @@ from django.conf import settings
 from django.db import transaction
 from django.utils.module_loading import import_string
 
-from tasks_app import conf, payloads, registry
-from tasks_app.decorator import Task
+from tasks_app import conf
+from tasks_app.api.tasks import Task
+from tasks_app.core import codec, registry
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import limits
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs import definitions, fields, service
@@ -19,7 +21,6 @@ from tasks_app.jobs.bookmarks import SETTINGS_ORIGIN
 from tasks_app.jobs.steps import Call
 from tasks_app.models import Job
 from tasks_app.models.jobs import Overlap
-from tasks_app.options import TaskOptions
 from tasks_app.schedules import Cron
 
 CRON_TASKS: conf.Setting[dict[Any, Any]] = conf.Setting("SCHEDULER_CRON_TASKS", dict[Any, Any], {})
@@ -77,7 +78,7 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
 
 
 def _name(given: Any) -> str:
-    return payloads.storable(str(given.get("task_name"))).strip() if isinstance(given, Mapping) else ""
+    return codec.storable(str(given.get("task_name"))).strip() if isinstance(given, Mapping) else ""
 
 
 def _definition(given: Any, origin: str | None) -> dict[str, Any]:

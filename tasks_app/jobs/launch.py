@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import Any
 
-from tasks_app import registry
+from tasks_app.core import registry
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
-from tasks_app.options import TaskOptions
 
 
 def task_for(job_name: str, steps: Any, job_options: Any, owner: Owner) -> NewTask:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 from django.db.models import Model, QuerySet
 
-from tasks_app import payloads
+from tasks_app.core import codec
 from tasks_app.engine import bulk, db, hooks, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
@@ -122,7 +122,7 @@ def _take_up(endings: Iterable[StepEnding]) -> None:
 
 
 def _fail_instead(stored: QuerySet[StepEnding], run: JobRun, error: Exception) -> None:
-    run.error = payloads.storable(f"The run cannot go on after step {run.step + 1}: {error!r}", edge=1000)
+    run.error = codec.storable(f"The run cannot go on after step {run.step + 1}: {error!r}", edge=1000)
     with db.transaction():
         if stored.filter(status=Status.SUCCEEDED).update(status=Status.FAILED, error=run.error):
             reporting.fault(run)

@@ -4,9 +4,9 @@ from typing import Any
 
 from django.db import transaction
 
+from tasks_app.api.handles import wait_for
 from tasks_app.engine import bulk, control, db
 from tasks_app.exceptions import NotFound, WrongState
-from tasks_app.handle import wait_for
 from tasks_app.jobs import definitions, fields, progress, versions
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from tasks_app import jobs, payloads
+from tasks_app import jobs
+from tasks_app.core import codec
+from tasks_app.core.masking import masked_text
+from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks
 from tasks_app.jobs.steps.base import one_line
-from tasks_app.masking import masked_text
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
-from tasks_app.notation import time_with_zone
 
 Facts = dict[str, Any]
 
@@ -117,7 +118,7 @@ def text(value: Any) -> str:
         case list():
             return "\n".join(value)
         case dict():
-            return payloads.encode(value)
+            return codec.encode(value)
     return str(value)
 
 
@@ -127,7 +128,7 @@ def _title(name: str) -> str:
 
 def _schedule(definition: Definition) -> str:
     try:
-        return bookmarks.schedule_from(payloads.encode(definition.schedule)).describe()
+        return bookmarks.schedule_from(codec.encode(definition.schedule)).describe()
     except InvalidInput as error:
         return str(error)
 

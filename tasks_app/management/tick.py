@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from django.db import connections
 
-from tasks_app import beat, conf, notifications, registry
+from tasks_app import beat, conf, notifications
+from tasks_app.core import registry
 from tasks_app.engine import hooks, inline, recurrence, rescue
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.station import Station

@@ -6,10 +6,10 @@ from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
 
+from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.jobs import JOB, Job, JobVersion
 from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import FutureTask, WorkerTask
-from tasks_app.options import MAX_LABEL_LENGTH
 
 UNFINISHED = Q(finished_at=None)
 

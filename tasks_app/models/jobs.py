@@ -9,9 +9,9 @@ from django.db import models
 from django.db.models import F, OuterRef, Q, Subquery
 from django.db.models.functions import Now
 
+from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.tasks import RecurrentTask
-from tasks_app.options import MAX_LABEL_LENGTH
 
 JOB = "job"  # The owner kind of a job's bookmark and of its steps' tasks.
 ALL_TENANTS = "tasks_app.access_all_tenants"

@@ -10,7 +10,7 @@ from django.db import models
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
+from tasks_app.core.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
 
 S = TypeVar("S", bound="Service")
 

@@ -4,8 +4,8 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
 
+from tasks_app.core.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
-from tasks_app.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 
 READY = Q(lock_token__isnull=True, parked=False)
 RUNNING = Q(lock_token__isnull=False)

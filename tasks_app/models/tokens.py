@@ -10,8 +10,8 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models.functions import Now
 
+from tasks_app.core.options import MAX_LABEL_LENGTH, checked_label
 from tasks_app.exceptions import InvalidInput
-from tasks_app.options import MAX_LABEL_LENGTH, checked_label
 
 PREFIX = "belfry_"  # Lets a secret scanner recognise a token.
 HINT_LENGTH = len(PREFIX) + 4

@@ -6,9 +6,9 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
 
+from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.runs import TaskRun
-from tasks_app.options import MAX_LABEL_LENGTH
 
 WORKFLOW = "workflow"  # The owner kind of the tasks that work on a run.
 

@@ -10,7 +10,8 @@ from smtplib import SMTPDataError, SMTPRecipientsRefused
 from django.core.mail.backends.base import BaseEmailBackend
 from django.db.models import Exists, OuterRef, QuerySet
 
-from tasks_app import conf, payloads
+from tasks_app import conf
+from tasks_app.core import codec
 from tasks_app.engine import db, hooks
 from tasks_app.models import Notification
 from tasks_app.notifications import allowance, mail
@@ -139,7 +140,7 @@ def _hang_up(connection: BaseEmailBackend) -> None:
 
 
 def _cause(error: Exception) -> str:
-    return payloads.storable(f"{type(error).__name__}: {error}", edge=500)
+    return codec.storable(f"{type(error).__name__}: {error}", edge=500)
 
 
 def _is_final(error: Exception) -> bool:

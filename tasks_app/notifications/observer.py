@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from tasks_app.core.masking import masked_text
 from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.masking import masked_text
 from tasks_app.models import AlertTally, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
 from tasks_app.notifications import ledger

@@ -4,10 +4,10 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tasks_app import masking, payloads
+from tasks_app.core import codec, masking
+from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
-from tasks_app.notation import time_with_zone
 from tasks_app.notifications.subjects import Subject, type_scope
 
 Kind = Notification.Kind
@@ -138,7 +138,7 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
         "cmd": command or "none",
         "returnvalue": "none" if exit_code is None else str(exit_code),
         "error": event.error,
-        "output": payloads.storable(output or event.error, OUTPUT_EDGE),
+        "output": codec.storable(output or event.error, OUTPUT_EDGE),
         "starttime": time_with_zone(started) if started else "unknown",
         "endtime": time_with_zone(now),
     }

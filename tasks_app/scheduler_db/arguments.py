@@ -9,11 +9,11 @@ from typing import Any
 
 from django.utils import timezone
 
-from tasks_app import payloads, registry
+from tasks_app.core import codec, registry
+from tasks_app.core.options import TaskOptions, checked_label, checked_moment
 from tasks_app.engine import claimed, db
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.exceptions import InvalidInput
-from tasks_app.options import TaskOptions, checked_label, checked_moment
 from tasks_app.schedules.errors import shown
 from tasks_app.schedules.parsing import parse_time
 from tasks_app.schedules.wallclock import first_instant
@@ -64,7 +64,7 @@ def new_task(
     if not isinstance(data, Mapping):
         raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
     count = 1 if attempts is None or whole(attempts) == 0 else identifier("attempts", attempts, 10**9)
-    encoded = known.encode(data) if known else payloads.encode(dict(data))
+    encoded = known.encode(data) if known else codec.encode(dict(data))
     chosen: dict[str, Any] = {"attempts": count}
     if (instances := whole(limit) or 0) > 0:
         chosen["maximum_parallel_instances"] = instances

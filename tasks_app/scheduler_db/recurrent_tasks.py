@@ -9,14 +9,14 @@ from django.db.models.functions import Now
 from msgspec.structs import replace
 
 from tasks_app import summaries
+from tasks_app.core.notation import time_to_string
+from tasks_app.core.options import checked_label
 from tasks_app.engine import db, hooks, limits, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.from_settings import five_field_cron
 from tasks_app.models import RecurrentTask, RunStatus
-from tasks_app.notation import time_to_string
-from tasks_app.options import checked_label
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment
 from tasks_app.schedules.errors import shown

@@ -8,7 +8,8 @@ from xml.etree.ElementTree import Element, SubElement
 import msgspec
 from django.conf import settings
 
-from tasks_app import jobs, payloads, xml_text
+from tasks_app import jobs
+from tasks_app.core import codec, xml_text
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs import bookmarks, definitions
@@ -183,7 +184,5 @@ def _as_properties(timing: Timing) -> dict[str, Any]:
 
 def _attributes(values: dict[str, Any]) -> dict[str, str]:
     given = {name: value for name, value in values.items() if value not in (None, "")}
-    texts = {
-        name: value if isinstance(value, str) else payloads.encode(value) for name, value in given.items()
-    }
+    texts = {name: value if isinstance(value, str) else codec.encode(value) for name, value in given.items()}
     return {name: xml_text.writable(text) for name, text in texts.items()}

@@ -4,7 +4,8 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tasks_app import jobs, registry
+from tasks_app import jobs
+from tasks_app.core import registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.task_groups.constants import BBJ_PROGRAM, OTHER, PAUSE, RESUME, SCALL
 from tasks_app.task_groups.properties import Properties

@@ -8,10 +8,10 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
-from tasks_app import clock
+from tasks_app.core.masking import masked, masked_repeats, masked_text
+from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
-from tasks_app.masking import masked, masked_repeats, masked_text
-from tasks_app.notation import time_with_zone
+from tasks_app.operations import clock
 
 register = template.Library()
 

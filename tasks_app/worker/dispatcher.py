@@ -9,7 +9,7 @@ from celery import bootsteps
 from celery.worker import state
 from kombu import Consumer, Message, Queue
 
-from tasks_app.engine import doorbell, events
+from tasks_app.engine import events, wakeups
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.station import Station
 from tasks_app.worker import monitoring
@@ -56,8 +56,8 @@ class Dispatcher(bootsteps.ConsumerStep):
             super().stop(parent)
 
     def get_consumers(self, channel: Any) -> list[Consumer]:
-        name = f"{doorbell.EXCHANGE.name}.{self._station.folder.name}.{self._station.worker.pid}"
-        bell = Queue(name, doorbell.EXCHANGE, durable=False, exclusive=True, auto_delete=True)
+        name = f"{wakeups.EXCHANGE.name}.{self._station.folder.name}.{self._station.worker.pid}"
+        bell = Queue(name, wakeups.EXCHANGE, durable=False, exclusive=True, auto_delete=True)
         return [Consumer(channel, [bell], callbacks=[self._hear], accept=["json"], no_ack=True)]
 
     def _hear(self, queue: Any, message: Message | None = None) -> None:

@@ -9,13 +9,13 @@ from celery.concurrency import get_implementation, prefork, solo
 from celery.platforms import EX_FAILURE
 from celery.utils.text import str_to_list
 
-from tasks_app import registry
-from tasks_app.celery_routes import belfry_queue, routed_queues
-from tasks_app.celery_tasks import CeleryTaskType
+from tasks_app.celery.periodic import relay, rows
+from tasks_app.celery.routes import belfry_queue, routed_queues
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import registry
+from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine.courier import courier
 from tasks_app.engine.station import Station
-from tasks_app.options import DEFAULT_QUEUE
-from tasks_app.periodic import relay, rows
 from tasks_app.worker import monitoring
 from tasks_app.worker.dispatcher import Dispatcher
 

@@ -6,8 +6,8 @@ from typing import Any
 from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
 
+from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db
-from tasks_app.notation import parse_id
 
 # Flower asks for events every five seconds, unless it is catching up, and does not say when it leaves.
 MONITOR_SILENCE_SECONDS = 120.0

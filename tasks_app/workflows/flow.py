@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
+from tasks_app.core.options import checked_label, checked_moment
 from tasks_app.exceptions import InvalidInput
-from tasks_app.options import checked_label, checked_moment
 from tasks_app.workflows import messages
 from tasks_app.workflows.messages import Message
 

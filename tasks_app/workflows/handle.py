@@ -6,14 +6,14 @@ from typing import Any, Self, TypeVar
 import msgspec
 from django.db.models import QuerySet
 
-from tasks_app import payloads
+from tasks_app.api.handles import wait_for
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
-from tasks_app.handle import wait_for
 from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.options import TaskOptions, checked_label
 from tasks_app.workflows import locks, messages
 from tasks_app.workflows import store as documents
 from tasks_app.workflows.progress import WAKE, is_awaited, progressing
@@ -72,7 +72,7 @@ class WorkflowHandle:
         done. With `reopen`, a run that is done takes the event and repeats its last step.
         """
         checked_label("event", name)
-        data = {} if data is None else payloads.decode(payloads.encode(data, "event"))
+        data = {} if data is None else codec.decode(codec.encode(data, "event"))
         identity = messages.digest(data) if event_id is None else messages.identity("event id", event_id)
         in_callers_transaction = db.in_transaction()
         with progressing() as progress:
@@ -147,4 +147,4 @@ def _last_message_again(run: WorkflowRun) -> NewTask:
             f"{run} belongs to no workflow and no hook failed on it, so it has no step to resume."
         )
     options = msgspec.convert(last.options, TaskOptions)
-    return NewTask(last.type, payloads.encode(last.data), options, owner=Owner(WORKFLOW, run.pk))
+    return NewTask(last.type, codec.encode(last.data), options, owner=Owner(WORKFLOW, run.pk))

@@ -8,12 +8,12 @@ from uuid import UUID
 
 import msgspec
 
-from tasks_app import payloads
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.options import TaskOptions, checked_label, checked_queue
 
 Message = dict[str, Any]
 
@@ -106,7 +106,7 @@ def command(message: Message) -> str:
 
 def checked(message: Any) -> Message:
     """Return a copy of a message that is fit to be stored."""
-    copy: Message = payloads.decode(payloads.encode(mapping("A message", message), "message"))
+    copy: Message = codec.decode(codec.encode(mapping("A message", message), "message"))
     try:
         msgspec.convert(mapping("The message's meta", copy.setdefault("meta", {})), _Meta)
     except msgspec.ValidationError as error:
@@ -173,7 +173,7 @@ def retrying_with_options(task: ClaimedTask) -> Iterator[None]:
         if retry.data is not None:
             if not isinstance(retry.data, Mapping):
                 raise InvalidInput("The data of a Retry must be a mapping of options.") from None
-            envelope = payloads.decode(task.data)
+            envelope = codec.decode(task.data)
             envelope["message"]["data"]["options"] = dict(retry.data)
             retry.data = envelope
         raise

@@ -11,13 +11,13 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.options import TaskOptions
 from tasks_app.workflows import messages, reporting, steps, store
 from tasks_app.workflows.flow import forget_wait
 from tasks_app.workflows.messages import ROUTER, Envelope, Message

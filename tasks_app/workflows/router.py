@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from django.db import transaction
 
-from tasks_app.decorator import task
+from tasks_app.api.tasks import task
 from tasks_app.engine import db
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import BelfryError, NotFound, Retry

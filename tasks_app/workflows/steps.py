@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 from asgiref.sync import async_to_sync
 
-from tasks_app import payloads, registry
-from tasks_app.decorator import Task
+from tasks_app.api.tasks import Task
+from tasks_app.core import codec, registry
+from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun
-from tasks_app.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.workflows import logs, messages
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
@@ -28,7 +28,7 @@ class Step:
     ) -> None:
         self.options: dict[str, Any] = dict(options)
         if isinstance(action, Task):
-            self.options = {**payloads.decode(action.options.to_json()), **options}
+            self.options = {**codec.decode(action.options.to_json()), **options}
             action = action.task_type.function
         if isinstance(action, str):
             if "queue" not in options:

@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 
 from django.db.models import QuerySet
 
-from tasks_app import conf, payloads
+from tasks_app import conf
+from tasks_app.core import codec
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
@@ -111,4 +112,4 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    return payloads.storable(str(value)) if value else ""
+    return codec.storable(str(value)) if value else ""

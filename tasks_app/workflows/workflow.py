@@ -8,8 +8,8 @@ from uuid import UUID
 
 from django.db import transaction
 
+from tasks_app.core.options import OptionArguments
 from tasks_app.exceptions import InvalidInput, NotFound
-from tasks_app.options import OptionArguments
 from tasks_app.workflows import messages, store
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message

@@ -6,9 +6,9 @@ import pytest
 from django.contrib.auth.models import Group
 
 from tasks_app import jobs
-from tasks_app.masking import MASK
+from tasks_app.core.masking import MASK
+from tasks_app.core.options import TaskOptions
 from tasks_app.models import Job
-from tasks_app.options import TaskOptions
 from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, echo

@@ -13,9 +13,10 @@ from django.core.management import call_command
 from django.utils import timezone
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, registry, scheduler_db, testing
-from tasks_app.celery_routes import route
-from tasks_app.celery_tasks import CeleryTaskType
+from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, scheduler_db, testing
+from tasks_app.celery.routes import route
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import registry
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted
 from tests.sample.basics import add

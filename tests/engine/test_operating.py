@@ -7,11 +7,11 @@ import pytest
 from django.db.models import F
 
 from tasks_app import LimitReached, jobs
-from tasks_app.engine import control, doorbell, inline, queues
+from tasks_app.api.handles import TaskHandle
+from tasks_app.engine import control, inline, queues, wakeups
 from tasks_app.engine.courier import courier
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import WrongState
-from tasks_app.handle import TaskHandle
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, run_due
 from tests.sample.basics import add, fail, mark
@@ -136,7 +136,7 @@ def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
     for stage in (1, 2):
         journal.wait_for("start", stage)
         for _ in range(5):
-            doorbell.ring("default")
+            wakeups.ring("default")
             courier.flush(60)
     assert add.enqueue(1).wait(60) == 1
     journal.open_gate("go")

@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tasks_app import jobs
+from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db, inline, recurrence
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import Job, JobRun, RecurrentTask, Tenant, WorkerTask
-from tasks_app.notation import time_to_string
 from tasks_app.schedules import Calendar, Cron, Manual, Once
 from tests.sample.basics import add, fail
 

@@ -7,10 +7,11 @@ import pytest
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from tasks_app import health, jobs
+from tasks_app import jobs
 from tasks_app.engine import future, inline, queues
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
+from tasks_app.operations import health
 from tasks_app.schedules import Cron, Every
 from tests.sample.basics import add, fail, mark
 from tests.support import journal

@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 from django.db import transaction
 
-from tasks_app.handle import TaskHandle
+from tasks_app.api.handles import TaskHandle
 from tasks_app.models import TaskRun, WorkerTask
 from tests.sample.basics import add
 from tests.sample.unruly import hold

@@ -6,7 +6,7 @@ import pytest
 from django.core.management import call_command
 
 from tasks_app import jobs
-from tasks_app.masking import masked, masked_text, preview
+from tasks_app.core.masking import masked, masked_text, preview
 from tasks_app.models import Notification, TaskRun
 from tasks_app.testing import run_due
 from tests.support.pages import read

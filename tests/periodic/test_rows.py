@@ -16,10 +16,10 @@ from django_celery_beat.models import ClockedSchedule, CrontabSchedule, Interval
 from django_celery_beat.schedulers import ModelEntry
 
 from tasks_app import TaskHandle, jobs, notifications
+from tasks_app.celery.periodic import bookmarks, declared
 from tasks_app.engine import inline, recurrence
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
-from tasks_app.periodic import bookmarks, declared
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal

@@ -14,7 +14,7 @@ from django_celery_beat.models import (
     SolarSchedule,
 )
 
-from tasks_app.periodic.timing import next_slot
+from tasks_app.celery.periodic.timing import next_slot
 
 HOURLY = IntervalSchedule(id=1, every=1, period="hours")
 

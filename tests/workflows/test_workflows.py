@@ -9,7 +9,8 @@ from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, registry, task
+from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, task
+from tasks_app.core import registry
 from tasks_app.engine import db as engine_db
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import NotFound, WrongState

@@ -9,11 +9,11 @@ from typing import Any
 from django_celery_beat.models import CrontabSchedule, IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs, task_groups
+from tasks_app.celery.periodic import bookmarks
 from tasks_app.engine import bulk, db, recurrence
 from tasks_app.engine.drain import Drainer
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
-from tasks_app.periodic import bookmarks
 from tasks_app.schedules import Calendar, Cron, Schedule
 
 from ..sizes import milliseconds

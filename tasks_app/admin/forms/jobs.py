@@ -7,12 +7,13 @@ from django import forms
 from django.core.exceptions import BadRequest, ValidationError
 from django.http import HttpRequest, QueryDict
 
-from tasks_app import jobs, registry
+from tasks_app import jobs
 from tasks_app.admin import access, diagnosis
 from tasks_app.admin.forms.fields import Text, refusals_as_errors
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
+from tasks_app.core import registry
 from tasks_app.jobs import fields
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Shell

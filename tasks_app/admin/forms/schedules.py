@@ -8,8 +8,8 @@ from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
 
-from tasks_app import clock
 from tasks_app.admin.forms.fields import Seconds, refusals_as_errors, show_by_choice
+from tasks_app.operations import clock
 from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once, Schedule
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
 from tasks_app.schedules.parsing import parse_time, parse_zone

@@ -8,14 +8,14 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 
-from tasks_app import registry
 from tasks_app.admin import wording
 from tasks_app.admin.forms.fields import field_for, refusals_as_errors, show_by_choice, unmasked
 from tasks_app.admin.forms.tasks import CallForm, OptionsForm
+from tasks_app.core import registry
+from tasks_app.core.masking import masked_by_name
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.agent import GenericAgent, Preview
 from tasks_app.jobs.steps.base import Step, kinds
-from tasks_app.masking import masked_by_name
 
 CALL = "call"
 LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}

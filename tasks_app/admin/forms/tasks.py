@@ -7,14 +7,14 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils import timezone
 
-from tasks_app import clock
 from tasks_app.admin import access
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
-from tasks_app.decorator import Task
+from tasks_app.api.tasks import Task
+from tasks_app.core.masking import MASK, masked
 from tasks_app.engine.dialects import as_json
 from tasks_app.jobs.steps.base import checked_options
-from tasks_app.masking import MASK, masked
 from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.operations import clock
 from tasks_app.schedules.parsing import parse_time
 
 

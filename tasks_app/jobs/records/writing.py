@@ -9,7 +9,7 @@ from uuid import UUID
 import msgspec
 from django.db import transaction
 
-from tasks_app import payloads
+from tasks_app.core import codec
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs import definitions, fields, versions
@@ -66,7 +66,7 @@ class _Written(msgspec.Struct):
             text = (
                 self.action_payload
                 if isinstance(self.action_payload, str)
-                else payloads.encode(self.action_payload)
+                else codec.encode(self.action_payload)
             )
             return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
         except msgspec.DecodeError as error:

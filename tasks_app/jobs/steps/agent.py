@@ -14,7 +14,7 @@ from django.db import DataError, IntegrityError, router, transaction
 from django.db.models import Model, Q, QuerySet
 
 from tasks_app import conf
-from tasks_app.decorator import Task
+from tasks_app.api.tasks import Task
 from tasks_app.engine import db
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput, did_you_mean

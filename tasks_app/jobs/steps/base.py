@@ -13,13 +13,14 @@ from typing import Any, ClassVar, Self, Unpack, get_type_hints
 
 import msgspec
 
-from tasks_app import notifications, payloads, registry
-from tasks_app.decorator import Task
+from tasks_app import notifications
+from tasks_app.api.tasks import Task
+from tasks_app.core import codec, registry
+from tasks_app.core.masking import masked_text, preview
+from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
-from tasks_app.masking import masked_text, preview
-from tasks_app.options import OptionArguments, TaskOptions, checked_label
 
 # The kinds other than `Call`, by their task type.
 kinds: dict[str, type["Step"]] = {}
@@ -83,7 +84,7 @@ class Step:
     def describe(self) -> str:
         """Say what the step does, for lists and mail. What a kind returns is masked and cut to one line."""
         stored = self.to_json()
-        return f"{stored['type']} {preview(payloads.encode(stored['data']))}".removesuffix(" {}")
+        return f"{stored['type']} {preview(codec.encode(stored['data']))}".removesuffix(" {}")
 
     def using(self, *, name: str | None = None, **options: Unpack[OptionArguments]) -> Self:
         """Return this step with other task options, or with a name under which it shares a limit."""
@@ -100,7 +101,7 @@ class Step:
     def data(self) -> dict[str, Any]:
         values = {own.name: getattr(self, own.name) for own in self.own_fields()}
         try:
-            data: dict[str, Any] = payloads.decode(msgspec.json.encode(values))
+            data: dict[str, Any] = codec.decode(msgspec.json.encode(values))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"The step {type(self).__name__} cannot be stored as JSON: {error}.") from None
         return data
@@ -211,7 +212,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def description(task: ClaimedTask) -> str:
     """A task in the words of its kind of step, if it has one."""
     try:
-        return kinds[task.type].from_data(payloads.decode(task.data)).describe()
+        return kinds[task.type].from_data(codec.decode(task.data)).describe()
     except Exception:  # A plain call, or a step so damaged that this is why it failed.
         return ""
 

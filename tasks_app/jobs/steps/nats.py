@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tasks_app import conf, payloads
+from tasks_app import conf
+from tasks_app.core import codec
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step, StepFailed
 from tasks_app.jobs.steps.context import current_run
@@ -57,7 +58,7 @@ class NatsPublish(Step, type="belfry.nats"):
             raise StepFailed("There is no NATS server to publish to. Set NATS_URL.")
         ids = {"report_definition_id": self.report_definition_id, "tenant_id": self.tenant_id}
         body = {**ids, "job_instance_id": run.pk if run else None} if self.body is None else self.body
-        message = body if isinstance(body, str) else payloads.encode(body, "body")
+        message = body if isinstance(body, str) else codec.encode(body, "body")
         # The client reports a refused connection or a forbidden subject only through its callback.
         reported: list[Exception] = []
         try:

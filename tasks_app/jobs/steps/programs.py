@@ -9,10 +9,10 @@ from pathlib import Path
 from django.conf import settings
 
 from tasks_app import conf
+from tasks_app.core.masking import masked
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps import process
 from tasks_app.jobs.steps.base import Step, StepFailed
-from tasks_app.masking import masked
 
 PASS_ENV: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SHELL_PASS_ENV", list[str], [])
 # Any other variable of the worker may hold a secret.

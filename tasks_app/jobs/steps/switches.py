@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from tasks_app.core.options import checked_label
 from tasks_app.jobs.steps.base import Step, StepFailed
 from tasks_app.jobs.steps.context import current_run
-from tasks_app.options import checked_label
 
 
 @dataclass(frozen=True)

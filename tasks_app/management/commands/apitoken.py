@@ -4,11 +4,11 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 
+from tasks_app.core.notation import time_with_zone
+from tasks_app.core.options import checked_label
 from tasks_app.exceptions import NotFound
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import ApiToken
-from tasks_app.notation import time_with_zone
-from tasks_app.options import checked_label
 
 
 class Command(BelfryCommand):

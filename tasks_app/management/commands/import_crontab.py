@@ -10,15 +10,15 @@ from typing import Any
 
 from django.db import connection
 
+from tasks_app.core.masking import masked_text
+from tasks_app.core.options import DEFAULT_QUEUE, checked_label, checked_queue
 from tasks_app.engine import queues
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import crontabs
 from tasks_app.jobs.crontabs import Crontab, Plan
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.management.base import BelfryCommand
-from tasks_app.masking import masked_text
 from tasks_app.models import Job
-from tasks_app.options import DEFAULT_QUEUE, checked_label, checked_queue
 from tasks_app.schedules.crontab import LONGEST_CRONTAB, parse_crontab
 
 PIPED = "(piped)"

@@ -8,6 +8,7 @@ from uuid import UUID
 from django.core.management import CommandError
 
 from tasks_app import jobs
+from tasks_app.core.notation import parse_id
 from tasks_app.engine import queues
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.jobs import fields
@@ -15,7 +16,6 @@ from tasks_app.management import job_listing as listing
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.notation import parse_id
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",

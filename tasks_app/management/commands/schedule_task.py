@@ -10,13 +10,13 @@ from django.conf import settings
 from django.core.management import CommandError
 
 from tasks_app import jobs
+from tasks_app.api.handles import TaskHandle, wait_for
+from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db, queues, recurrence
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
-from tasks_app.handle import TaskHandle, wait_for
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Beat, Job, RunStatus, TaskRun
-from tasks_app.notation import time_to_string
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.parsing import parse_duration, parse_time, parse_zone
 

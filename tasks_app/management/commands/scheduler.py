@@ -4,12 +4,13 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from tasks_app import health, summaries
+from tasks_app import summaries
+from tasks_app.core.notation import time_to_string
+from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput
 from tasks_app.management.base import BelfryCommand
-from tasks_app.notation import time_to_string
-from tasks_app.options import checked_queue
+from tasks_app.operations import health
 
 MAX_ROWS = 10_000
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.

@@ -10,10 +10,10 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from tasks_app import conf
+from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.engine import claimed
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
-from tasks_app.options import checked_label, checked_queue
 from tasks_app.workflows import locks, logs, messages, reporting, store, views
 from tasks_app.workflows.endings import is_step
 from tasks_app.workflows.jobqueue import items

@@ -10,15 +10,15 @@ from typing import Any
 
 from django.db import transaction
 
-from tasks_app import payloads, registry
+from tasks_app.api.handles import TaskHandle, check_timeout
+from tasks_app.core import codec, registry
+from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask, current_task
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry
-from tasks_app.handle import TaskHandle, check_timeout
 from tasks_app.models import RunStatus, WorkflowRun
-from tasks_app.options import TaskOptions, checked_label, checked_queue
 from tasks_app.workflows import locks, logs, messages, reporting
 from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
@@ -50,7 +50,7 @@ class JobQueue(Documents):
         inherited = {key: self._meta[key] for key in INHERITED if key in self._meta}
         if inherited and isinstance(msg, dict) and isinstance(msg.get("meta", {}), dict):
             msg = {**msg, "meta": {**inherited, **msg.get("meta", {})}}
-        payloads.encode(msg, "message")
+        codec.encode(msg, "message")
         queue = ".".join(map(checked_queue, (exchange, name) if exchange else (name,)))
         address, reply_to = messages.address_for(queue, msg), reply_queue or None
         if reply_queue and reply_queue != ROUTER:  # Such a reply is acted on at once, and passes no queue.
@@ -263,7 +263,7 @@ class JobQueue(Documents):
     def _acknowledge(self, verdict: Verdict | None) -> dict[str, Any] | None:
         result = verdict.as_result() if verdict else None
         if delivery := self._desk.delivery:
-            encoded = None if result is None else payloads.encode(result, "result")
+            encoded = None if result is None else codec.encode(result, "result")
             delivery.settle(Outcome(delivery.task, RunStatus.SUCCEEDED, encoded))
         self._desk.clear()
         return result

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from tasks_app.api.handles import TaskHandle
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed
-from tasks_app.handle import TaskHandle
 from tasks_app.workflows import messages, reporting
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict

@@ -12,11 +12,11 @@ from asgiref.sync import sync_to_async
 from django.db import transaction
 from msgspec.structs import replace
 
-from tasks_app import registry
+from tasks_app.api.handles import TaskHandle, TaskHandles
+from tasks_app.core import registry
+from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
 from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_many
 from tasks_app.exceptions import InvalidInput
-from tasks_app.handle import TaskHandle, TaskHandles
-from tasks_app.options import OptionArguments, TaskOptions, checked_label, checked_moment
 
 P = ParamSpec("P")
 R = TypeVar("R")

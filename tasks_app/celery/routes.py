@@ -7,7 +7,7 @@ from typing import Any
 import celery
 from kombu.utils.functional import maybe_list
 
-from tasks_app.options import DEFAULT_QUEUE
+from tasks_app.core.options import DEFAULT_QUEUE
 
 EXCHANGE_OPTIONS = {"exchange", "routing_key"}
 

@@ -7,8 +7,8 @@ from django.db import DatabaseError
 from django.db.models import QuerySet
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app import registry
-from tasks_app.celery_tasks import CeleryTaskType
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import registry
 from tasks_app.engine import db
 
 _SCHEDULES = ("interval", "crontab", "solar", "clocked")

@@ -18,11 +18,11 @@ from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_make_aware, rate
 from kombu.utils import json as celery_json
 
-from tasks_app import payloads, registry
-from tasks_app.celery_routes import own_tasks, route, usual_route
+from tasks_app.celery.routes import own_tasks, route, usual_route
+from tasks_app.core import codec, registry
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput, Retry
-from tasks_app.options import TaskOptions
 
 # In a task's data, this key holds what a Celery message has besides keyword arguments.
 MESSAGE = "__celery__"
@@ -197,8 +197,8 @@ def _postponement(retry: Any, headers: Mapping[str, Any]) -> Retry:
 def _storable(result: Any) -> Any:
     """A task whose result Celery ignores may return anything, which must not turn it into a failure."""
     with suppress(InvalidInput):
-        return payloads.decode(payloads.encode(tagged({"result": result})["result"]))
-    return payloads.storable(saferepr(result, SHOWN_RESULT_LENGTH))
+        return codec.decode(codec.encode(tagged({"result": result})["result"]))
+    return codec.storable(saferepr(result, SHOWN_RESULT_LENGTH))
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
-from tasks_app.engine import control, doorbell
+from tasks_app.core.notation import parse_id
+from tasks_app.engine import control, wakeups
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
 from tasks_app.models import RunStatus, TaskRun
-from tasks_app.notation import parse_id
 
 R = TypeVar("R")
 
@@ -88,7 +88,7 @@ def wait_for(is_over: Callable[[], bool], timeout: float | None, subject: str) -
     check_timeout(timeout)
     began = time.monotonic()
     while not is_over():
-        if doorbell.awaits_commit():
+        if wakeups.awaits_commit():
             raise WrongState(f"{subject} cannot be awaited before the transaction that enqueued it commits.")
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:

@@ -8,17 +8,17 @@ from typing import Any
 from celery.app.routes import MapRoute
 from msgspec import ValidationError, convert
 
-from tasks_app import payloads, registry
-from tasks_app.celery_routes import app, belfry_priority, belfry_queue, route, routing_of
-from tasks_app.celery_tasks import CeleryTaskType, message_data, tagged, untagged
-from tasks_app.decorator import task
+from tasks_app.api.tasks import task
+from tasks_app.celery.periodic.rows import Row
+from tasks_app.celery.periodic.timing import KIND
+from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of
+from tasks_app.celery.tasks import CeleryTaskType, message_data, tagged, untagged
+from tasks_app.core import codec, registry
+from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
-from tasks_app.options import DEFAULT_QUEUE, TaskOptions
-from tasks_app.periodic.rows import Row
-from tasks_app.periodic.timing import KIND
 
 LONGEST_EXPIRY = 10**9
 
@@ -38,8 +38,8 @@ def _fail(reason: str) -> None:
 
 def failure_for(row: Row, error: Exception) -> NewTask:
     """A row that cannot fire fails like any other task, so it is on record and somebody is told."""
-    reason = payloads.storable(f"The periodic task {row.name!r} cannot run: {error}", edge=1000)
-    return NewTask(_fail.type, payloads.encode({"reason": reason}), name=row.name, owner=_owner(row))
+    reason = codec.storable(f"The periodic task {row.name!r} cannot run: {error}", edge=1000)
+    return NewTask(_fail.type, codec.encode({"reason": reason}), name=row.name, owner=_owner(row))
 
 
 class Caller:
@@ -71,14 +71,14 @@ class Caller:
         headers = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
         if isinstance(known, CeleryTaskType):
             if chosen := self._route(row, known, args, kwargs):
-                return known, payloads.encode(message_data(args, kwargs, headers)), chosen
+                return known, codec.encode(message_data(args, kwargs, headers)), chosen
         elif known:
             priority = known.options.priority if row.priority is None else self._priority(row.priority)
             chosen = {"queue": self._queue(row.queue or known.options.queue), "priority": priority}
             return known, known.encode(untagged(known.name_arguments(args, kwargs))), chosen
         options = {**routing_of(row), "headers": headers, **(tagged({"expires": expires}) if expires else {})}
         message = {"task": row.task, "args": args, "kwargs": kwargs, "options": options}
-        return publish.task_type, payloads.encode(message), {"queue": self._publishing_queue}
+        return publish.task_type, codec.encode(message), {"queue": self._publishing_queue}
 
     def _route(self, row: Row, known: CeleryTaskType, args: Any, kwargs: Any) -> dict[str, Any] | None:
         arguments = (row.args, row.kwargs) if self._routers_read_arguments else ()

@@ -5,13 +5,13 @@ from datetime import timedelta
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app import notifications
+from tasks_app.celery.periodic import calls, timing
+from tasks_app.celery.periodic.rows import Row, read
+from tasks_app.celery.periodic.timing import KIND
 from tasks_app.engine import bulk, db, hooks, recurrence
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
-from tasks_app.periodic import calls, timing
-from tasks_app.periodic.rows import Row, read
-from tasks_app.periodic.timing import KIND
 
 LOOK_AGAIN = timedelta(seconds=1)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from tasks_app import payloads
+from tasks_app.core import codec
 
 MASK = "********"
 # Anything shorter turns up in ordinary text, which masking its repeats would only garble.
@@ -71,14 +71,14 @@ def masked_by_name(value: Any) -> Any:
 
 def masked_text(text: str, stored_arguments: str = "") -> str:
     """Mask the secrets in a command, an error or output, also those of a task's arguments that it repeats."""
-    return payloads.storable(_masked_where_introduced(masked_repeats(text, stored_arguments)))
+    return codec.storable(_masked_where_introduced(masked_repeats(text, stored_arguments)))
 
 
 def masked_repeats(text: str, stored_arguments: str) -> str:
     """Mask only the secrets of a task's arguments, under whatever name the text repeats them."""
     if _HINT.search(stored_arguments.lower()):
         with suppress(msgspec.DecodeError, RecursionError):
-            for secret in _secrets_of(payloads.decode(stored_arguments)):
+            for secret in _secrets_of(codec.decode(stored_arguments)):
                 text = text.replace(secret, MASK)
     return text
 
@@ -87,7 +87,7 @@ def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> st
     """Return the beginning of stored JSON, masked. For a result, give the arguments that it may repeat."""
     if _HINT.search(stored[:length].lower()):
         try:
-            stored = msgspec.json.encode(masked(payloads.decode(stored))).decode()
+            stored = msgspec.json.encode(masked(codec.decode(stored))).decode()
         except (msgspec.DecodeError, RecursionError):
             return MASK
     if stored_arguments:

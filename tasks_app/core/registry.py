@@ -10,9 +10,10 @@ from typing import Any
 
 from django.utils.module_loading import autodiscover_modules
 
-from tasks_app import conf, payloads
+from tasks_app import conf
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, UnknownTaskType, did_you_mean
-from tasks_app.options import TaskOptions, checked_label
 
 
 class TaskType:
@@ -76,7 +77,7 @@ class TaskType:
             raise self._misfit(f"has no argument {unknown!r}.{did_you_mean(unknown, self._allowed)}")
         if not names >= self._required:
             raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
-        return payloads.encode(data)
+        return codec.encode(data)
 
     def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
         """Return a stored call's arguments by name, with the values that the function will get."""

@@ -10,16 +10,16 @@ from typing import Any
 from django.db.models import Q
 from kombu.exceptions import OperationalError as BrokerDown
 
-from tasks_app import payloads, registry
-from tasks_app.celery_routes import belfry_priority, celery_queue
-from tasks_app.celery_tasks import MESSAGE, CeleryTaskType, tagged
+from tasks_app.celery.periodic import calls
+from tasks_app.celery.periodic.timing import KIND
+from tasks_app.celery.routes import belfry_priority, celery_queue
+from tasks_app.celery.tasks import MESSAGE, CeleryTaskType, tagged
+from tasks_app.core import codec, registry
 from tasks_app.engine import claimed, db, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.queues import is_served, with_ready_tasks
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import RunStatus, WorkerTask
-from tasks_app.periodic import calls
-from tasks_app.periodic.timing import KIND
 
 LOOK_SECONDS = 1.0
 BATCH_ROWS = 100
@@ -68,11 +68,11 @@ def _hand_over(task: ClaimedTask, due_time: datetime) -> outcomes.Outcome:
     except Exception as error:
         return outcomes.given_up(task, error)
     task.output = "Handed to the broker, since only workers with a thread or greenlet pool serve its queue."
-    return outcomes.Outcome(task, RunStatus.SUCCEEDED, payloads.encode(message_id))
+    return outcomes.Outcome(task, RunStatus.SUCCEEDED, codec.encode(message_id))
 
 
 def _message(task: ClaimedTask, expires: datetime | None) -> dict[str, Any]:
-    data: dict[str, Any] = payloads.decode(task.data)
+    data: dict[str, Any] = codec.decode(task.data)
     if task.type == calls.publish.type:
         return data
     call, options = data.pop(MESSAGE), task.options

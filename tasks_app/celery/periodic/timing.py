@@ -8,8 +8,8 @@ from typing import Any
 from celery import schedules
 from django.conf import settings
 
-from tasks_app.celery_routes import app
-from tasks_app.periodic.rows import Row
+from tasks_app.celery.periodic.rows import Row
+from tasks_app.celery.routes import app
 from tasks_app.schedules import Cron, InvalidSchedule
 from tasks_app.schedules.wallclock import TICK
 

@@ -9,12 +9,12 @@ from datetime import datetime
 from django.db.models.functions import Now
 from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
+from tasks_app.celery.periodic import timing
+from tasks_app.celery.periodic.rows import Row, read
+from tasks_app.celery.periodic.timing import KIND
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.models import RecurrentTask
-from tasks_app.periodic import timing
-from tasks_app.periodic.rows import Row, read
-from tasks_app.periodic.timing import KIND
 
 PAGE_ROWS = 500
 LOOK_SECONDS = 0.5

@@ -10,11 +10,11 @@ from django.db import transaction
 from django.db.models import Q
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app.celery_routes import app
+from tasks_app.celery.periodic import bookmarks
+from tasks_app.celery.routes import app
 from tasks_app.engine import db, limits
 from tasks_app.jobs import service
 from tasks_app.models import DeclaredRow
-from tasks_app.periodic import bookmarks
 
 LOCK = "the beat schedule"
 

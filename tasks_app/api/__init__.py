@@ -1,0 +1,1 @@
+"""What users write tasks with: `@task`, its handles, `current_task` and middleware."""

@@ -1,0 +1,1 @@
+"""Adopting a project's own Celery tasks and django-celery-beat rows."""
