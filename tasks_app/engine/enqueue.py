@@ -23,7 +23,7 @@ _COLUMN_DEFAULTS = {field.name: field.db_default for field in LiveTask._meta.fie
 
 
 class Owner(NamedTuple):
-    """Whom a task works for, such as a step of a job's run. See `hooks.owner`."""
+    """Whom a task works for, such as a step of a job's run. See `owners`."""
 
     kind: str
     id: int

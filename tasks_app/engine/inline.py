@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from django.db import DatabaseError, transaction
 
-from tasks_app.engine import db, future, limits, queues
+from tasks_app.engine import db, future, limits, owners, queues
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.drain import Drainer
 from tasks_app.engine.execute import Executor
@@ -32,6 +32,6 @@ def run_due(drainer: Drainer, serves: Callable[[str], bool] = lambda queue: True
             pass
         limits.promote_where_there_is_room()
         batches = [drainer.run_batch(queue) for queue in queues.with_ready_tasks() if serves(queue)]
-        if all(batch is None for batch in batches):
+        if all(batch is None for batch in batches) and not owners.take_up():
             return endings
         endings.extend(ending for batch in batches for ending in batch or ())

@@ -1,15 +1,13 @@
 """The one ending. Success, failure, timeout, crash, cancel and unknown type all come through here."""
 
 import logging
-from collections import defaultdict
 from functools import partial
 
 from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, events, future, hooks, limits, outcomes
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine import bulk, db, events, future, limits, outcomes, owners
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
@@ -17,11 +15,18 @@ from tasks_app.models.runs import FAILURES
 logger = logging.getLogger("belfry")
 
 
-def settle(endings: list[Outcome], *, tell_owners: bool = True, tell_observers: bool = True) -> list[Outcome]:
+def settle(endings: list[Outcome]) -> list[Outcome]:
     """End attempts that share a claim, in one transaction, and return those that went on record.
 
     The outcome of a task whose lock has been lost is refused, and changes nothing.
     """
+    try:
+        return _settle(endings, carefully=False)
+    except owners.Fault:
+        return _settle(endings, carefully=True)
+
+
+def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
     token = endings[0].task.token
     with db.transaction():
         if sequels := {ending.task.id: ending.sequel for ending in endings if ending.sequel}:
@@ -31,47 +36,28 @@ def settle(endings: list[Outcome], *, tell_owners: bool = True, tell_observers: 
         recorded = _record_and_remove(endings, token)
         if keys := {ending.task.limit_key for ending in endings if ending.task.limit_key}:
             limits.free_places(keys)
-        final = [ending for ending in recorded if not ending.sequel]
-        if tell_owners:
-            _tell_owners(final)
-        if tell_observers and final:
-            for observer in hooks.observers:
-                observer(final)
+        owners.tell([ending for ending in recorded if not ending.sequel], carefully=carefully)
         transaction.on_commit(partial(_announce, recorded))
     return recorded
 
 
 def settle_surely(endings: list[Outcome]) -> None:
-    """Settle through any outage, and keep an outcome that cannot be settled from harming the others."""
-    if endings and (error := _try_to_settle(endings)):
+    """Settle through any outage, and keep an outcome that cannot be stored from harming the others."""
+    try:
+        if endings:
+            db.persistently(lambda: settle(endings))
+    except db.OUTAGES:
+        raise  # Only inside a caller's transaction, and no fault of the outcome's.
+    except Exception as error:
         if len(endings) > 1:
             for ending in endings:
                 settle_surely([ending])
             return
-        logger.error("Task %s could not be settled.", endings[0].task.id, exc_info=error)
-        _settle_as_failure(endings[0].task, error)
-
-
-def _settle_as_failure(task: ClaimedTask, error: Exception) -> None:
-    """Leave out, one after another, each part that may be at fault."""
-    failure = [outcomes.given_up(task, error)]
-    if not _try_to_settle(failure):
-        return
-    if not isinstance(task.output, str):
-        task.output = None
-    task.exit_code = None
-    if _try_to_settle(failure) and _try_to_settle(failure, tell_owners=False):
-        db.persistently(lambda: settle(failure, tell_owners=False, tell_observers=False))
-
-
-def _try_to_settle(endings: list[Outcome], *, tell_owners: bool = True) -> Exception | None:
-    try:
-        db.persistently(lambda: settle(endings, tell_owners=tell_owners))
-    except db.OUTAGES:
-        raise  # Only inside a caller's transaction, and no fault of the outcome's.
-    except Exception as error:
-        return error
-    return None
+        # Owners and observers cannot raise this far, so it is a value that the task gave.
+        task = endings[0].task
+        logger.exception("The outcome of task %s cannot be stored.", task.id)
+        task.output, task.exit_code = task.output if isinstance(task.output, str) else None, None
+        db.persistently(partial(settle, [outcomes.given_up(task, error)]))
 
 
 def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
@@ -100,15 +86,6 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
             ending.status, ending.sequel = RunStatus.CANCELLED, None
         recorded.append(ending)
     return recorded
-
-
-def _tell_owners(final: list[Outcome]) -> None:
-    owned = defaultdict(list)
-    for ending in final:
-        if ending.task.owner_kind:
-            owned[ending.task.owner_kind].append(ending)
-    for kind in sorted(owned):
-        hooks.owners[kind](owned[kind])
 
 
 def _announce(recorded: list[Outcome]) -> None:

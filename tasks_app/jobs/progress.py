@@ -1,32 +1,23 @@
 """How a run goes on: it starts when its job has room, passes from step to step, and ends.
 
-All of that happens under the lock of its job. Somebody's open transaction may hold that lock, and a worker
-does not wait for it: it stores the `StepEnding`, which upkeep takes up when the job is free.
+All of that happens under the lock of its job.
 """
 
-import logging
-import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from django.db.models import Model, QuerySet
+from django.db.models import Model
 
-from tasks_app.core import codec
-from tasks_app.engine import bulk, db, hooks, recurrence
+from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks, launch, reporting, versions
-from tasks_app.models import Job, JobRun, RunStatus, StepEnding
+from tasks_app.models import Job, JobRun, RunStatus
 from tasks_app.models.job_runs import JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
 
 Status = JobRun.Status
-
-# Long enough for a beat or another worker to be done with the job.
-PATIENCE_SECONDS = 0.1
-PAUSE_SECONDS = 0.002
-TAKE_UP_SECONDS = 1.0
 
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
 _OF_A_RUN = (
@@ -34,8 +25,6 @@ _OF_A_RUN = (
     *("duration", "counted_duration", "exit_code", "error"),
 )
 _OF_A_JOB = ("run_count", "total_duration", "last_run_at", "last_duration", "last_status", "last_error")
-
-logger = logging.getLogger("belfry")
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:
@@ -68,64 +57,24 @@ def _reason_not_to_start(job: Job, waiting: JobRun) -> str | None:
     return JobRun.SkipReason.SUSPENDED if waiting.slot and recurrence.suspension() else None
 
 
-@hooks.owner(JOB)
-def _steps_ended(outcomes: list[Outcome]) -> None:
-    endings = [
-        StepEnding(
-            run_id=outcome.task.owner_id or 0,
-            status=_STATUSES.get(outcome.status, Status.FAILED),
-            started_at=datetime.fromtimestamp(outcome.started, UTC) if outcome.started else None,
-            duration=outcome.duration or 0,
-            exit_code=outcome.task.exit_code,
-            error=outcome.error,
-        )
-        for outcome in outcomes
-    ]
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while (endings := _apply(endings)) and time.monotonic() < deadline:
-        time.sleep(PAUSE_SECONDS)
-    StepEnding.objects.bulk_create(endings)
-
-
-@hooks.every(TAKE_UP_SECONDS)
-def take_up_endings() -> None:
-    _take_up(StepEnding.objects.all())
+@owners.handler(JOB, can_fail=True)
+def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
+    by_run = {ending.task.owner_id or 0: ending for ending in endings}
+    runs, now = _lock([*by_run]), db.now()
+    going = [run for run in runs.values() if not run.finished_at]
+    for run in going:
+        _go_on(run, by_run[run.pk], now)
+    _store(going)
+    if missing := by_run.keys() - runs.keys():
+        return [by_run[pk] for pk in JobRun.objects.filter(pk__in=missing).values_list("id", flat=True)]
+    return []
 
 
 def unfinished_runs(job_ids: list[int]) -> list[JobRun]:
     """The runs of locked jobs that are not over, once their stored endings have been taken up."""
     unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(job_ids))
-    ids = [run.pk for run in unfinished]
-    if ids and (endings := StepEnding.objects.filter(pk__in=db.listed(ids))):
-        _take_up(endings)
-        return list(unfinished.all())
+    owners.take_up(JOB, [*unfinished.values_list("id", flat=True)])
     return list(unfinished)
-
-
-def _take_up(endings: Iterable[StepEnding]) -> None:
-    for ending in endings:
-        # Another worker may have taken it up since, and the run's next step may have left its own.
-        stored = StepEnding.objects.filter(pk=ending.pk, started_at=ending.started_at)
-        try:
-            with db.transaction():
-                if still := list(stored.select_for_update(skip_locked=True)):
-                    stored.delete()
-                    StepEnding.objects.bulk_create(_apply(still))
-        except db.OUTAGES:
-            raise
-        except Exception as error:
-            logger.exception("Run %s cannot go on.", ending.run_id)
-            if ending.status == Status.SUCCEEDED:
-                _fail_instead(stored, JobRun.objects.get(pk=ending.run_id), error)
-            else:
-                stored.delete()  # That leaves the run to `end_abandoned`.
-
-
-def _fail_instead(stored: QuerySet[StepEnding], run: JobRun, error: Exception) -> None:
-    run.error = codec.storable(f"The run cannot go on after step {run.step + 1}: {error!r}", edge=1000)
-    with db.transaction():
-        if stored.filter(status=Status.SUCCEEDED).update(status=Status.FAILED, error=run.error):
-            reporting.fault(run)
 
 
 def end_abandoned(among: JobRunQuerySet) -> None:
@@ -145,18 +94,6 @@ def end_abandoned(among: JobRunQuerySet) -> None:
         _store(ended)
 
 
-def _apply(endings: list[StepEnding]) -> list[StepEnding]:
-    """Let the runs go on from these endings, and return those whose jobs somebody else has locked."""
-    runs, now = _lock([ending.run_id for ending in endings]), db.now()
-    going = [(run, ending) for ending in endings if (run := runs.get(ending.run_id)) and not run.finished_at]
-    for run, ending in going:
-        _go_on(run, ending, now)
-    _store([run for run, _ in going])
-    if not (left := {ending.run_id: ending for ending in endings if ending.run_id not in runs}):
-        return []
-    return [left[pk] for pk in JobRun.objects.filter(pk__in=left).values_list("id", flat=True)]
-
-
 def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     """Lock the runs with their jobs, leaving out those that are not free."""
     runs = JobRun.objects.filter(pk__in=db.listed(run_ids)).select_related("job")
@@ -168,19 +105,20 @@ def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     return {run.pk: run for run in locked}
 
 
-def _go_on(run: JobRun, ending: StepEnding, now: datetime) -> None:
-    run.started_at = run.started_at or ending.started_at
-    if run.started_at is None and ending.status != Status.CANCELLED:
+def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
+    run.status = _STATUSES.get(ending.status, Status.FAILED)
+    if run.started_at is None and ending.started:
+        run.started_at = datetime.fromtimestamp(ending.started, UTC)
+    elif run.started_at is None and run.status != Status.CANCELLED:
         run.started_at = run.triggered_at  # Its worker was lost, and did not say.
-    run.duration = (run.duration or 0) + ending.duration
-    run.status = ending.status
+    run.duration = (run.duration or 0) + (ending.duration or 0)
     if run.status == Status.SUCCEEDED and run.step + 1 < len((definition := _definition(run)).steps):
         run.step += 1
         run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
         if run.status == Status.RUNNING:
             _launch(run, definition, now)
             return
-    run.finished_at, run.error, run.exit_code = now, ending.error, ending.exit_code
+    run.finished_at, run.error, run.exit_code = now, ending.error, ending.task.exit_code
 
 
 def _definition(run: JobRun) -> Definition:

@@ -45,10 +45,7 @@ def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
 def _subject_of_step(run: JobRun, ending: Outcome) -> notifications.Subject:
     if ending.status in FAILURES:
         return _subject(run, command=description(ending.task))
-    # A run whose job was locked is still at the step that has just ended.
-    held_up = run.finished_at is None and run.step == ending.task.owner_step
-    was_last = run.step + 1 == len(run.definition.steps) if held_up else run.status == JobRun.Status.SUCCEEDED
-    return _subject(run, succeeded=was_last)
+    return _subject(run, succeeded=run.status == JobRun.Status.SUCCEEDED)
 
 
 def _subject(run: JobRun, *, command: str = "", succeeded: bool = False) -> notifications.Subject:

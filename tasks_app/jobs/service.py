@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from django.db.models import Exists, OuterRef
 
-from tasks_app.engine import db, limits, recurrence
+from tasks_app.engine import db, limits, owners, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import bookmarks, fields, progress, versions
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
@@ -68,7 +68,7 @@ def review(after_id: int) -> int:
                 list(unmarked.select_for_update(skip_locked=True, no_key=True).values()), db.now()
             )
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
-    progress.take_up_endings()  # Upkeep does too, but may be busy with another chore.
+    owners.take_up()  # Upkeep does too, but may be busy with another chore.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     _start_autoruns()
     return last_id or 0

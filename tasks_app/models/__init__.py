@@ -8,7 +8,8 @@ if not apps.apps_ready:
     raise NotSetUp
 
 from tasks_app.models.agents import AgentCursor
-from tasks_app.models.job_runs import JobRun, StepEnding
+from tasks_app.models.endings import PendingEnding
+from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertTally, Notification
 from tasks_app.models.periodic import DeclaredRow
@@ -31,10 +32,10 @@ __all__ = [
     "JobVersion",
     "Notification",
     "Pace",
+    "PendingEnding",
     "Queue",
     "RecurrentTask",
     "RunStatus",
-    "StepEnding",
     "Suspension",
     "TaskRun",
     "Tenant",

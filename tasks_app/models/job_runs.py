@@ -7,6 +7,7 @@ from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
+from tasks_app.models.endings import PendingEnding
 from tasks_app.models.jobs import JOB, Job, JobVersion
 from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import FutureTask, WorkerTask
@@ -26,7 +27,7 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
         """Runs that are under way, yet have neither a task nor its ending."""
         owned = Q(owner_kind=JOB, owner_id=OuterRef("pk"))
         due, later = WorkerTask.objects.filter(owned), FutureTask.objects.filter(owned)
-        ended = StepEnding.objects.filter(run_id=OuterRef("pk"))
+        ended = PendingEnding.objects.filter(recipient=JOB, owner_id=OuterRef("pk"))
         under_way = self.unfinished().filter(status=JobRun.Status.RUNNING)
         return under_way.filter(~Exists(due), ~Exists(later), ~Exists(ended))
 
@@ -95,7 +96,7 @@ class JobRun(models.Model):
         ]
         indexes = [
             models.Index(name="belfry_runs_of_job", fields=["job", "-id"]),
-            models.Index(name="belfry_unfinished_runs", fields=["job"], condition=UNFINISHED),
+            models.Index(name="belfry_runs_in_line", fields=["job", "status", "id"], condition=UNFINISHED),
         ]
 
     def __str__(self) -> str:
@@ -110,17 +111,3 @@ class JobRun(models.Model):
     def step_runs(self) -> models.QuerySet[TaskRun]:
         """Every finished attempt at its steps, in order. `owner_step` says which step."""
         return TaskRun.objects.filter(owner_kind=JOB, owner_id=self.pk).order_by("id")
-
-
-class StepEnding(models.Model):
-    """How the current step of a run ended. It is stored only while somebody else has the job locked."""
-
-    run_id = models.BigIntegerField(primary_key=True)
-    status = models.CharField(max_length=10, choices=JobRun.Status)
-    started_at = models.DateTimeField(null=True, blank=True)
-    duration = models.FloatField()
-    exit_code = models.IntegerField(null=True, blank=True)
-    error = models.TextField(blank=True)
-
-    def __str__(self) -> str:
-        return f"A step of run {self.run_id} has {self.status}"

@@ -37,6 +37,7 @@ class WorkflowRun(models.Model):
     message = JSONTextField()
     workflow = models.TextField(db_default="", blank=True)
     step = models.TextField(db_default="", blank=True, help_text="The step that it is at or ended at.")
+    steps_ahead = JSONTextField(null=True, blank=True, help_text="That step, and those that were to follow.")
     queue = models.TextField(db_default="workflow", help_text="Where its deadline and its routing run.")
     waits_for = models.TextField(db_default="", blank=True)
     deadline = models.DateTimeField(null=True, blank=True)

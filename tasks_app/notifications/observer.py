@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from tasks_app.core.masking import masked_text
-from tasks_app.engine import bulk, db, hooks
+from tasks_app.engine import bulk, db, owners
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import AlertTally, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
@@ -25,7 +25,8 @@ def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
     ledger.enter([Event(Kind.WARNING, owner_kind, subject, masked_text(text))])
 
 
-@hooks.observer
+@owners.reporter
+@owners.observer("notifications")
 def _observe(endings: list[Outcome]) -> None:
     by_origin = defaultdict(list)
     for ending in endings:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.core.options import checked_label
-from tasks_app.engine import db, hooks, limits, recurrence
+from tasks_app.engine import db, limits, owners, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
@@ -111,14 +111,16 @@ def recurrent_task_unlock_expired(type: str) -> bool:
     return True
 
 
-@hooks.owner(BOOKMARK)
-def _record_results(endings: list[Outcome]) -> None:
-    for ending in sorted(endings, key=lambda ending: ending.task.owner_id or 0):
-        # Whoever runs a task by hand records its result, and then deletes it.
-        if ending.status is not RunStatus.CANCELLED:
-            recurrent_task_worker_info_set(
-                ending.task.id, ending.status is RunStatus.SUCCEEDED, ending.duration
-            )
+@owners.handler(BOOKMARK)
+def _record_results(endings: list[Outcome]) -> list[Outcome]:
+    # Whoever runs a task by hand records its result, and then deletes it.
+    ran = {ending.task.id: ending for ending in endings if ending.status is not RunStatus.CANCELLED}
+    latest = RecurrentTask.objects.filter(last_worker_task_id__in=db.listed([*ran]))
+    task_ids = latest.values_list("last_worker_task_id", flat=True)
+    for task_id in filter(None, task_ids.select_for_update(skip_locked=True)):
+        ending = ran.pop(task_id)
+        recurrent_task_worker_info_set(task_id, ending.status is RunStatus.SUCCEEDED, ending.duration)
+    return [ran[task_id] for task_id in task_ids if task_id in ran]
 
 
 def _has_room(task: NewTask) -> bool:

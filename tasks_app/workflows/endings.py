@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tasks_app.engine import db, hooks
+from tasks_app.engine import db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
@@ -15,9 +15,9 @@ from tasks_app.workflows.store import Status
 _decode_verdict = msgspec.json.Decoder(Verdict).decode
 
 
-@hooks.owner(WORKFLOW)
-@hooks.owner(MESSAGE)
-def _tasks_ended(endings: list[Outcome]) -> None:
+@owners.handler(WORKFLOW, can_fail=True)
+@owners.handler(MESSAGE, can_fail=True)
+def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
     verdicts = [_decode_verdict(ending.result) if ending.result else None for ending in endings]
     run_ids = [
         (verdict and verdict.save_to) or ending.task.owner_id or 0
@@ -25,8 +25,12 @@ def _tasks_ended(endings: list[Outcome]) -> None:
     ]
     progress = Progress()
     concerned = WorkflowRun.objects.filter(pk__in=db.listed(run_ids))
-    runs = {run.pk: run for run in progress.lock(concerned)} if any(run_ids) else {}
+    runs = {run.pk: run for run in progress.lock(concerned, skip_locked=True)} if any(run_ids) else {}
+    missing = {*run_ids} - {0, *runs}
+    held = {*concerned.filter(pk__in=missing).values_list("id", flat=True)} if missing else ()
     for ending, verdict, run_id in zip(endings, verdicts, run_ids, strict=True):
+        if run_id in held:
+            continue
         run = runs.get(run_id)
         if run and run.task_id == ending.task.id:
             run.task_id = None
@@ -36,6 +40,7 @@ def _tasks_ended(endings: list[Outcome]) -> None:
         elif ending.status not in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             _failed(progress, run, ending, blame_run=run is not None and not locks.holder_of(run))
     progress.write()
+    return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
 
 def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict: Verdict | None) -> None:

@@ -1,7 +1,8 @@
 """The lock on a job.
 
 A task that takes it has it for as long as the task lives, so the engine's heartbeats renew it, a rerun after
-a crash inherits it, and every ending frees it. Code outside any task has no heartbeat, and gets a lease.
+a crash inherits it, and every ending frees it once the run has taken that ending. Code outside any task has
+no heartbeat, and gets a lease.
 """
 
 import os
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from tasks_app.engine import claimed, control, db
+from tasks_app.engine import claimed, control, db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.models import WorkflowRun
 
@@ -22,7 +23,7 @@ REQUEUE_DELAY = timedelta(seconds=1)
 
 
 def holder_of(run: WorkflowRun) -> str | None:
-    if run.task_id and control.status_of(run.task_id).is_live:
+    if run.task_id and (control.status_of(run.task_id).is_live or owners.is_pending(run.task_id)):
         return f"task {run.task_id}"
     return run.locked_by if run.locked_until and run.locked_until > db.now() else None
 

@@ -48,8 +48,8 @@ class Progress:
             self.touch(run)
         return runs
 
-    def lock(self, wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
-        if runs := store.for_update(wanted.annotate(read_at=Now())):
+    def lock(self, wanted: QuerySet[WorkflowRun], *, skip_locked: bool = False) -> list[WorkflowRun]:
+        if runs := store.for_update(wanted.annotate(read_at=Now()), skip_locked=skip_locked):
             self.now = vars(runs[0])["read_at"]
         return runs
 

@@ -49,10 +49,10 @@ def named(store: str, key: Any) -> QuerySet[WorkflowRun]:
     return WorkflowRun.objects.filter(key=key, store=store) if is_id(key) else WorkflowRun.objects.none()
 
 
-def for_update(runs: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
+def for_update(runs: QuerySet[WorkflowRun], *, skip_locked: bool = False) -> list[WorkflowRun]:
     """Read runs, and keep other writers from their rows until the commit."""
     db.take_write_lock()
-    return list(runs.order_by("id").select_for_update(no_key=True))
+    return list(runs.order_by("id").select_for_update(no_key=True, skip_locked=skip_locked))
 
 
 def reserve(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:

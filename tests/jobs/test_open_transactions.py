@@ -6,9 +6,10 @@ import pytest
 from django.db import connection, transaction
 
 from tasks_app import jobs
+from tasks_app.engine import owners
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import progress, service
-from tasks_app.models import Beat, Notification, StepEnding, TaskRun, WorkerTask
+from tasks_app.jobs import service
+from tasks_app.models import Beat, Notification, PendingEnding, TaskRun, WorkerTask
 from tasks_app.schedules import Autorun
 from tests.sample.basics import add, mark
 from tests.sample.resumable import fail_once
@@ -42,14 +43,14 @@ def test_only_the_job_s_own_next_step_waits_for_the_commit(clock, hold):
 
     with transaction.atomic():
         hold(held)
-        elsewhere(lambda: clock.fire_at("12:01"), work, progress.take_up_endings, lambda: service.review(0))
+        elsewhere(lambda: clock.fire_at("12:01"), work, owners.take_up, lambda: service.review(0))
         assert (plain.status, history(other)) == ("succeeded", ["12:01 succeeded"])
         assert (jobs.get_run(run).status, run.step_runs.count()) == ("running", 1)
-    progress.take_up_endings()
+    owners.take_up()
     work()
 
     assert (jobs.get_run(run).status, run.step_runs.count()) == ("succeeded", 2)
-    assert not StepEnding.objects.exists()
+    assert not PendingEnding.objects.exists()
 
 
 def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
@@ -62,7 +63,7 @@ def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
             jobs.update(job, description="Rolled back.")
             elsewhere(work)
             transaction.set_rollback(True)
-        progress.take_up_endings()
+        owners.take_up()
 
         ended, job = jobs.get_run(run), jobs.get(job)
         assert (ended.status, job.last_status, job.run_count) == (ending, ending, count)
@@ -70,7 +71,8 @@ def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
     assert [each.kind for each in Notification.objects.order_by("id")] == ["failure", "recovery"]
 
 
-def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_other():
+def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_other(monkeypatch):
+    monkeypatch.setattr(owners, "FAULTS_BEFORE_REPORT", 1)
     broken, sound = (jobs.run(jobs.define(name, steps=STEPS)) for name in ("broken", "sound"))
     with transaction.atomic():
         for run in broken, sound:
@@ -78,11 +80,11 @@ def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_othe
         elsewhere(work)
     broken.definition.delete()
 
-    progress.take_up_endings()
+    owners.take_up()
     service.review(0)
 
     assert [jobs.get_run(run).status for run in (broken, sound)] == ["failed", "succeeded"]
-    assert "cannot go on after step 1: DoesNotExist" in jobs.get_run(broken).error
+    assert "JobVersion matching query does not exist" in jobs.get_run(broken).error
     assert Notification.objects.get().kind == "failure"
 
 

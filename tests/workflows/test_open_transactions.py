@@ -61,7 +61,7 @@ def test_neither_an_event_nor_a_refused_edit_keeps_a_step_from_ending(elsewhere,
 
 
 @pytest.mark.parametrize("commit", [True, False])
-def test_a_step_that_ends_during_a_cancel_loses_nothing(elsewhere, outlast_the_lock_timeout, commit):
+def test_a_step_that_ends_during_a_cancel_waits_for_nobody_and_loses_nothing(elsewhere, work, commit):
     handle = gated.start({"gate": "open"})
     worker = elsewhere()
     journal.wait_for("at gate")
@@ -69,9 +69,10 @@ def test_a_step_that_ends_during_a_cancel_loses_nothing(elsewhere, outlast_the_l
     with transaction.atomic():
         handle.cancel()
         journal.open_gate("open")
-        outlast_the_lock_timeout()
+        worker.result(60)
+        assert TaskRun.objects.get().status == "succeeded"
         transaction.set_rollback(not commit)
-    worker.result(60)
+    work()
 
     assert (handle.status, handle.run.step) == (("cancelled", "first") if commit else ("pending", "park"))
     assert (handle.options["trail"], len(journal.entries("at gate"))) == (["first"], 1)

@@ -8,7 +8,7 @@ from tasks_app import notifications
 from tasks_app.celery.periodic import calls, timing
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.celery.periodic.timing import KIND
-from tasks_app.engine import bulk, db, hooks, recurrence
+from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
@@ -73,7 +73,7 @@ def _task(row: Row, caller: calls.Caller) -> NewTask:
         return calls.failure_for(row, error)
 
 
-@hooks.owner(KIND)
+@owners.handler(KIND)
 def _ended(endings: list[Outcome]) -> None:
     """Nothing follows a row's task. It has an owner so that its history and its alerts are the row's."""
 

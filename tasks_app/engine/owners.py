@@ -1,0 +1,283 @@
+"""How features follow their tasks, without the engine importing them.
+
+A task's owner, and then every observer, hears of its final outcome in the transaction that settles it. An
+ending that one of them cannot take now is stored and taken up later. The task's record is never changed.
+
+Locks are taken in one order: an owner's row, then its tasks. Whoever holds a task first, as settling does,
+takes the owner's row only if it is free. So a handler locks with `skip_locked`, and returns what is left.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import NamedTuple
+
+import msgspec
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+from msgspec.structs import asdict, replace
+
+from tasks_app.core import codec
+from tasks_app.engine import bulk, db, hooks, outcomes
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import BelfryError
+from tasks_app.models import PendingEnding, RunStatus
+
+# It returns the endings that it has left alone because somebody else holds their owner's row.
+Handler = Callable[[list[Outcome]], list[Outcome] | None]
+Observer = Callable[[list[Outcome]], None]
+
+PATIENCE_SECONDS = 0.1  # Long enough for a beat or another worker to be done with a row.
+TAKE_UP_SECONDS = 1.0
+TAKE_UP_ROWS = 1000
+FAULTS_BEFORE_REPORT = 10  # With pauses that double, about four minutes.
+LONGEST_PAUSE_SECONDS = 60
+
+logger = logging.getLogger("belfry")
+
+_handlers: dict[str, Handler] = {}  # By owner kind, or by an observer's name.
+_observers: list[str] = []
+_failable: set[str] = set()
+_reporters: list[Observer] = []
+
+
+class Fault(Exception):
+    """A handler has raised. Roll the transaction back, and do it again with `tell(carefully=True)`."""
+
+
+class _Left(NamedTuple):
+    """An ending that was not taken: for a fault, or else because it has to wait."""
+
+    outcome: Outcome
+    fault: Exception | None = None
+
+
+class _Stored(msgspec.Struct):
+    """The JSON of a `PendingEnding`. Stored ones outlive a release, so a new field needs a default."""
+
+    task: ClaimedTask
+    status: RunStatus
+    result: str | None = None
+    error: str = ""
+    traceback: str = ""
+    started: float | None = None
+    duration: float | None = None
+    run_id: int | None = None
+
+
+def handler(kind: str, *, can_fail: bool = False) -> Callable[[Handler], Handler]:
+    """Register what follows the tasks with an owner of this kind. It gets each owner's endings in order.
+
+    An owner that `can_fail`, as a run can, is finally given a failure in the place of an ending that it
+    keeps raising on. Any other is offered that ending for ever.
+    """
+
+    def register(function: Handler) -> Handler:
+        _handlers[kind] = function
+        if can_fail:
+            _failable.add(kind)
+        return function
+
+    return register
+
+
+def observer(name: str) -> Callable[[Observer], Observer]:
+    """Register what sees all final outcomes, on the hot path. It sees a success only once its owner has."""
+
+    def register(function: Observer) -> Observer:
+        _observers.append(recipient := f"observer of {name}")
+        _handlers[recipient] = function
+        return function
+
+    return register
+
+
+def reporter(function: Observer) -> Observer:
+    """Register what tells people of an ending that cannot be handled. It gets a failure that says why."""
+    _reporters.append(function)
+    return function
+
+
+def tell(final: list[Outcome], *, carefully: bool = False) -> None:
+    """Hand over final outcomes, in the transaction that settles them.
+
+    Faults are rare and savepoints cost round trips, so a fault is contained only when told `carefully`.
+    Otherwise it raises Fault.
+    """
+    owned = defaultdict(list)
+    for outcome in final:
+        if outcome.task.owner_kind:
+            owned[outcome.task.owner_kind].append(outcome)
+    for kind in sorted(owned):
+        if left := _offer_patiently(kind, owned[kind], carefully):
+            _store(kind, left)
+            later = {outcome.task.id for outcome, _ in left if outcome.status is RunStatus.SUCCEEDED}
+            final = [outcome for outcome in final if outcome.task.id not in later]
+    _tell_observers(final, carefully)
+
+
+def patience() -> Iterator[None]:
+    """Yield at once, and then again and again for as long as a worker may try for an owner's row."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(0.002)
+        yield
+
+
+def is_pending(task_id: int) -> bool:
+    """Whether the task is over, but its owner has yet to hear of that."""
+    return PendingEnding.objects.filter(task_id=task_id).exclude(recipient__in=_observers).exists()
+
+
+def take_up(kind: str | None = None, owner_ids: Sequence[int] = ()) -> int:
+    """Offer stored endings again, all or those of some owners. Return how many were taken."""
+    due = PendingEnding.objects.filter(retry_at__lte=Now()).order_by("id")
+    if kind:
+        due = due.filter(recipient=kind, owner_id__in=db.listed(owner_ids))
+    taken = last = 0
+    while ids := list(due.filter(id__gt=last).values_list("id", flat=True)[:TAKE_UP_ROWS]):
+        taken += _take_up(due.filter(id__in=db.listed(ids)))
+        last = ids[-1]
+    return taken
+
+
+@hooks.every(TAKE_UP_SECONDS)
+def _take_up_all() -> None:
+    take_up()
+
+
+def _tell_observers(final: list[Outcome], carefully: bool) -> None:
+    for name in _observers if final else ():
+        if left := _offer(name, final, carefully):
+            _store(name, left)
+
+
+def _offer_patiently(kind: str, endings: list[Outcome], carefully: bool) -> list[_Left]:
+    waiting = _first_stored(kind, {_owner(kind, ending) for ending in endings})
+    left = [_Left(ending) for ending in endings if _owner(kind, ending) in waiting]
+    endings = [ending for ending in endings if _owner(kind, ending) not in waiting]
+    for _ in patience():
+        refused = _offer(kind, endings, carefully) if endings else []
+        if not refused or any(fault for _, fault in refused):
+            break
+        endings = [ending for ending, _ in refused]
+    return left + refused
+
+
+def _offer(recipient: str, endings: list[Outcome], carefully: bool = True) -> list[_Left]:
+    """Return what is not taken. A set that raises is halved until the ending at fault stands alone."""
+    if recipient not in _handlers:  # During a rolling deploy, another worker may know it.
+        return [_Left(ending, LookupError(f"No worker knows a {recipient!r}.")) for ending in endings]
+    try:
+        with transaction.atomic() if carefully else nullcontext():
+            return [_Left(ending) for ending in _handlers[recipient](endings) or ()]
+    except Exception as fault:
+        if not carefully:
+            raise Fault from fault
+        if transaction.get_rollback():
+            raise  # The connection is lost, and the transaction with it.
+        if len(endings) == 1 or isinstance(fault, db.OUTAGES):
+            logger.exception("The %s cannot take the ending of task %s yet.", recipient, endings[0].task.id)
+            return [_Left(ending, fault) for ending in endings]
+    middle = len(endings) // 2
+    left = _offer(recipient, endings[:middle])
+    waiting = {_owner(recipient, ending) for ending, _ in left} - {None}
+    left += [_Left(ending) for ending in endings[middle:] if _owner(recipient, ending) in waiting]
+    rest = [ending for ending in endings[middle:] if _owner(recipient, ending) not in waiting]
+    return left + _offer(recipient, rest) if rest else left
+
+
+def _owner(recipient: str, ending: Outcome) -> int | None:
+    """Whose endings must stay in order, if anybody's."""
+    return (ending.task.owner_id or None) if recipient == ending.task.owner_kind else None
+
+
+def _first_stored(
+    recipient: str, owners: Collection[int | None], besides: Collection[int] = ()
+) -> dict[int | None, int]:
+    """Return the id of the oldest stored ending of each of the owners that has one."""
+    if not (ids := [owner for owner in owners if owner]):
+        return {}
+    statement = f"""SELECT owner_id, min(id) FROM {PendingEnding._meta.db_table}
+                    WHERE recipient = %(recipient)s AND owner_id {db.among(ids)}
+                    AND NOT id {db.among(besides)} GROUP BY owner_id"""
+    return dict(db.query(statement, recipient=recipient))
+
+
+def _store(recipient: str, left: list[_Left]) -> None:
+    rows = [
+        {"owner_id": _owner(recipient, outcome), "task_id": outcome.task.id, "outcome": _encode(outcome)}
+        for outcome, _ in left
+    ]
+    bulk.insert_rows(PendingEnding, [{"recipient": recipient, **row} for row in rows])
+
+
+def _encode(outcome: Outcome) -> str:
+    stored = _Stored(*(getattr(outcome, name) for name in _Stored.__struct_fields__))
+    stored.task = replace(stored.task, output=stored.task.output and codec.storable(stored.task.output))
+    return msgspec.json.encode(stored).decode()
+
+
+def _decode(text: str) -> Outcome:
+    # Not strictly, since SQLite gives a number for `cancelled`.
+    return Outcome(**asdict(msgspec.json.decode(text, type=_Stored, strict=False)))
+
+
+def _take_up(chosen: QuerySet[PendingEnding]) -> int:
+    with db.transaction():
+        by_recipient = defaultdict(list)
+        for row in chosen.select_for_update(skip_locked=True):
+            by_recipient[row.recipient].append(row)
+        return sum(_offer_again(recipient, rows) for recipient, rows in sorted(by_recipient.items()))
+
+
+def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:
+    first = _first_stored(recipient, {row.owner_id for row in rows}, besides=[row.pk for row in rows])
+    if not (in_turn := {row.task_id: row for row in rows if row.pk <= first.get(row.owner_id, row.pk)}):
+        return 0
+    taken = {task_id: _decode(row.outcome) for task_id, row in in_turn.items()}
+    for outcome, fault in _offer(recipient, [*taken.values()]):
+        if not (fault and _after_fault(in_turn[outcome.task.id], outcome, fault)):
+            del taken[outcome.task.id]
+    PendingEnding.objects.filter(pk__in=db.listed([in_turn[task_id].pk for task_id in taken])).delete()
+    if recipient not in _observers:
+        _tell_observers([each for each in taken.values() if each.status is RunStatus.SUCCEEDED], True)
+    return len(taken)
+
+
+def _after_fault(row: PendingEnding, outcome: Outcome, fault: Exception) -> bool:
+    """Put the ending off, and report it if that has gone on too long. Return whether it is done with."""
+    row.retry_at = db.now() + timedelta(seconds=min(2**row.faults, LONGEST_PAUSE_SECONDS))
+    row.faults += 1
+    is_done = False
+    # Belfry's own errors name bad input, which no further try will mend.
+    if row.faults >= FAULTS_BEFORE_REPORT or isinstance(fault, BelfryError):
+        cause = outcomes.given_up(outcome.task, fault)
+        text = f"Its outcome is {outcome.status}, but the {row.recipient} cannot take it: {cause.error}"
+        failure = replace(
+            outcome, status=RunStatus.FAILED, result=None, error=text, traceback=cause.traceback
+        )
+        is_done = row.recipient in _failable and not _offer(row.recipient, [failure])
+        row.reported = row.reported or _report(failure)
+    row.save(update_fields=["retry_at", "faults", "reported"])
+    return is_done
+
+
+def _report(failure: Outcome) -> bool:
+    logger.error("Task %s #%s: %s", failure.task.type, failure.task.id, failure.error)
+    try:
+        with transaction.atomic():
+            for report in _reporters:
+                report([failure])
+    except Exception:
+        if transaction.get_rollback():
+            raise
+        logger.exception("Cannot report that.")
+        return False
+    return True
