@@ -1,12 +1,19 @@
+import ctypes
 import os
 import pwd
+import signal
+import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tasks_app import jobs
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import Interrupted, InvalidInput
+from tasks_app.jobs.steps import process
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.once
@@ -16,6 +23,56 @@ def test_a_command_gets_its_directory_variables_and_input(run_step, tmp_path):
     step = jobs.Shell('pwd\r\necho "$WORD" >&2\r\ncat', cwd=tmp_path, env={"WORD": "a $b"}, stdin="Grüße\n")
     run = run_step(step)
     assert (run.status, run.exit_code, run.output) == ("succeeded", 0, f"{tmp_path}\na $b\nGrüße\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("has_gnu_env", [True, False])
+def test_a_command_starts_in_the_state_that_cron_gives(run_step, monkeypatch, request, has_gnu_env):
+    if not has_gnu_env:
+        monkeypatch.setattr(process, "GNU_RESET", ["/usr/bin/env", "--no-such-option"])
+    process._signal_reset.cache_clear()
+    request.addfinalizer(process._signal_reset.cache_clear)
+    probe = """
+        test -p /dev/stdin && test -p /dev/stdout && test /dev/stdout -ef /dev/stderr && echo pipes
+        test "$(cut -d' ' -f5-7 /proc/$$/stat)" = "$$ $$ 0" && echo own session
+        ls /proc/$$/fd
+        exec grep -E 'Sig(Blk|Ign)' /proc/self/status
+    """
+    leaked = os.dup2(1, 200)
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGHUP)}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    try:
+        output = run_step(jobs.Shell(probe)).output
+    finally:
+        os.close(leaked)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert output == f"pipes\nown session\n0\n1\n2\nSigBlk:\t{0:016}\nSigIgn:\t{0:016}\n"
+
+
+def test_commands_on_threads_are_interrupted_one_by_one(monkeypatch, tmp_path):
+    tasks = {}
+    monkeypatch.setattr(process, "current_task", lambda: tasks[get_ident()])
+
+    def run(number):
+        tasks[get_ident()] = SimpleNamespace(number=number, publish_output=len)
+        script = f"trap 'echo stopped; exit' TERM; mkfifo {number}; read word <{number}; echo $word"
+        jobs.Shell(script, cwd=tmp_path).run()
+
+    with ThreadPoolExecutor(20) as pool:
+        results = [pool.submit(run, number) for number in range(20)]
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 20)
+        for thread, task in tasks.items():
+            if task.number % 2:
+                raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+                raise_in(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
+        assert {type(result.exception(30)) for result in results[1::2]} == {Interrupted}
+        for number in range(0, 20, 2):
+            (tmp_path / str(number)).write_text("finished\n")
+    assert [result.exception() for result in results[::2]] == [None] * 10
+    last_lines = {(task.number % 2, task.output.splitlines()[-1]) for task in tasks.values()}
+    assert last_lines == {(0, "finished"), (1, "stopped")}
 
 
 def test_input_that_nobody_reads_blocks_nothing(run_step):

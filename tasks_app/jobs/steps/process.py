@@ -1,56 +1,127 @@
-"""Running a program for a task, in a process group that cannot outlive a task that is cut short."""
+"""Running a program for a task, in a process group that cannot outlive a task that is cut short.
+
+Many may run at once, each on a thread that an exception can interrupt between any two bytecodes. So the
+task's thread waits only briefly, and never in `Event.wait` or `Popen.wait`, whose locks would stay held.
+"""
 
 import os
 import pwd
 import signal
 import subprocess
-import tempfile
+import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import IO, Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from queue import Empty, SimpleQueue
+from typing import IO, TypedDict
 
 from tasks_app import conf
 from tasks_app.engine import db
-from tasks_app.engine.claimed import ClaimedTask, current_task
+from tasks_app.engine.claimed import current_task
 from tasks_app.jobs.steps.base import StepFailed
 
 PUBLISH_SECONDS = 1.0
+LONGEST_WAIT = 0.1
 
-# The watchdog reads the group's id from a pipe, and kills the group if the pipe then closes without a
-# further line. The kernel closes it however the worker dies.
-WATCHDOG = ["/bin/sh", "-c", 'read -r group && { read -r release || kill -s KILL -- "-$group"; }']
+# The watchdog reads the group's id from a pipe, and kills the group when the pipe closes.
+# The kernel closes it however the worker dies.
+WATCHDOG = ["/bin/sh", "-c", 'read -r group && { read -r nothing; kill -s KILL -- "-$group"; }']
 # The program reports its own id, so there is no moment at which it runs unwatched.
 LAUNCHER = ["/bin/sh", "-c", 'echo $$ >&2 && exec "$@" 2>&1', "sh"]
 
+# A program inherits the signals that the worker ignores or blocks, and a shell may not take them back.
+GNU_RESET = ["/usr/bin/env", "--default-signal"]
+PYTHON_RESET = [
+    sys.executable,
+    "-ISc",
+    """
+import os, signal, sys
+for number in signal.valid_signals():
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
+os.execv(sys.argv[1], sys.argv[1:])
+""",
+]
 
-class Output:
-    """The beginning and the end of a stream, read on a thread so that the writer never waits."""
 
-    def __init__(self, descriptor: int) -> None:
+class _Identity(TypedDict, total=False):
+    user: int
+    group: int
+    extra_groups: list[int]
+
+
+class _Program:
+    """A started program, with the beginning and the end of its output. Other threads wait for both."""
+
+    def __init__(self, process: subprocess.Popen[bytes], output: IO[bytes]) -> None:
+        self._process = process
         self._edge = conf.OUTPUT_EDGE_BYTES.value
         self._kept = bytearray()
+        self._size = 0
+        self._output_ended = False
         self._lock = threading.Lock()
-        self.size = 0
-        # Not the thread's `join`: once that is interrupted, Python takes the thread for finished.
-        self.ended = threading.Event()
-        threading.Thread(target=self._read, args=[descriptor], daemon=True).start()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._reap, daemon=True).start()
+        threading.Thread(target=self._read, args=[output], daemon=True).start()
 
-    def _read(self, descriptor: int) -> None:
-        with os.fdopen(descriptor, "rb", buffering=0) as stream:
-            while chunk := stream.read(65536):
-                with self._lock:
-                    self.size += len(chunk)
-                    self._kept += chunk
-                    del self._kept[self._edge : -self._edge]
-        self.ended.set()
+    def follow(self) -> int:
+        """Publish the output until the program exits, and return its code."""
+        published = 0
+        while not self._wait(self._has_exited, PUBLISH_SECONDS):
+            if self._size > published:
+                published = self._size
+                try:
+                    current_task().publish_output(self.output())
+                except db.OUTAGES:
+                    db.disconnect()  # The command does not need the database, so it goes on.
+        self._wait(self._is_over, PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
+        return self._process.returncode
 
-    def text(self) -> str:
+    def stop(self) -> None:
+        """Give the group time to clean up, but less than the task has before its own process is killed."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+            self._wait(self._is_over, conf.STOP_GRACE.value / 4)
+            self._wait(self._has_exited, conf.STOP_GRACE.value / 4)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._wait(self._is_over, PUBLISH_SECONDS)
+
+    def output(self) -> str:
         with self._lock:
-            kept, left_out = self._kept.copy(), self.size - len(self._kept)
+            kept, left_out = self._kept.copy(), self._size - len(self._kept)
         if left_out:
             kept[self._edge : self._edge] = f"\n[… {left_out:,} bytes left out …]\n".encode()
         return kept.decode(errors="replace")
+
+    def _has_exited(self) -> bool:
+        return self._process.returncode is not None
+
+    def _is_over(self) -> bool:
+        return self._output_ended and self._has_exited()
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            with suppress(Empty):
+                self._wakeups.get(timeout=min(left, LONGEST_WAIT))
+        return condition()
+
+    def _reap(self) -> None:
+        self._process.wait()
+        self._wakeups.put(None)
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            while chunk := output.read(65536):
+                with self._lock:
+                    self._size += len(chunk)
+                    self._kept += chunk
+                    del self._kept[self._edge : -self._edge]
+        self._output_ended = True
+        self._wakeups.put(None)
 
 
 def account(run_as: str) -> pwd.struct_passwd | None:
@@ -70,22 +141,21 @@ def run(
 ) -> None:
     """Put the program's output and exit code on the running task's record. Raise unless the code is 0."""
     task, identity = current_task(), _identity(run_as)
-    with _watchdog() as lifeline:
-        read_end, write_end = os.pipe()
-        output = Output(read_end)
-        with os.fdopen(write_end, "wb") as pipe, tempfile.TemporaryFile() as source:
-            source.write(stdin.encode())
-            source.seek(0)
-            if identity:
-                for stream in (source, pipe):  # Or the program could not open /dev/stdin or /dev/stdout.
-                    with suppress(OSError):
-                        os.fchown(stream.fileno(), identity["user"], -1)
+    # In a session of its own, the watchdog survives a signal to the worker's whole group.
+    with subprocess.Popen(
+        WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, env={}, start_new_session=True
+    ) as watchdog:
+        with ExitStack() as theirs, ExitStack() as ours:
+            source, feed = _pipe(identity)
+            output, sink = _pipe(identity)
+            ours.enter_context(feed)
+            ours.enter_context(output)
             try:
                 process = subprocess.Popen(
-                    [*LAUNCHER, *arguments],
-                    stdin=source,
-                    stdout=pipe,
-                    stderr=lifeline,
+                    [*_signal_reset(), *LAUNCHER, *arguments],
+                    stdin=theirs.enter_context(source),
+                    stdout=theirs.enter_context(sink),
+                    stderr=watchdog.stdin,
                     env=env,
                     cwd=cwd or None,
                     start_new_session=True,
@@ -95,7 +165,18 @@ def run(
                 place = f" in {cwd!r}" if cwd else ""
                 user = f" as {run_as!r}" if identity else ""
                 raise StepFailed(f"The command cannot start{place}{user}: {error.strerror}.") from None
-        code = _follow(process, output, task)
+            ours.pop_all()  # From here on, the threads close them.
+        program = _Program(process, output)
+        try:
+            threading.Thread(target=_write, args=[feed, stdin.encode()], daemon=True).start()
+            code = program.follow()
+        except BaseException:
+            program.stop()
+            watchdog.kill()
+            raise
+        finally:
+            task.output = program.output()
+        watchdog.kill()  # As under cron, what a finished command has left in the background goes on.
     task.exit_code = code if code >= 0 else 128 - code
     if code > 0:
         raise StepFailed(f"The command exited with code {code}.")
@@ -103,7 +184,7 @@ def run(
         raise StepFailed(f"The command was ended by signal {-code} ({signal.strsignal(-code)}).")
 
 
-def _identity(run_as: str) -> dict[str, Any]:
+def _identity(run_as: str) -> _Identity:
     user = account(run_as)
     if user is None or user.pw_uid == os.geteuid():
         return {}
@@ -111,58 +192,21 @@ def _identity(run_as: str) -> dict[str, Any]:
     return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
 
 
-@contextmanager
-def _watchdog() -> Iterator[IO[bytes]]:
-    # In a session of its own, it survives a signal to the worker's whole group.
-    with subprocess.Popen(
-        WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0, env={}, start_new_session=True
-    ) as watchdog:
-        assert watchdog.stdin
-        yield watchdog.stdin
-        # As under cron, what a finished command has left in the background goes on.
-        with suppress(BrokenPipeError):
-            watchdog.stdin.write(b"release\n")
+def _pipe(identity: _Identity) -> tuple[IO[bytes], IO[bytes]]:
+    read_end, write_end = os.pipe()
+    if identity:
+        with suppress(OSError):  # Or the program could not open /dev/stdin or /dev/stdout.
+            os.fchown(read_end, identity["user"], -1)
+    return os.fdopen(read_end, "rb", buffering=0), os.fdopen(write_end, "wb")
 
 
-def _follow(process: subprocess.Popen[bytes], output: Output, task: ClaimedTask) -> int:
-    try:
-        published = 0
-        while not _ends_soon(process, output):
-            if output.size > published:
-                published = output.size
-                _publish(task, output.text())
-    except BaseException:
-        _stop(process, output)
-        raise
-    finally:
-        output.ended.wait(PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
-        task.output = output.text()
-    return process.returncode
+def _write(pipe: IO[bytes], data: bytes) -> None:
+    with suppress(BrokenPipeError), pipe:
+        pipe.write(data)
 
 
-def _ends_soon(process: subprocess.Popen[bytes], output: Output) -> bool:
-    if not output.ended.is_set():
-        output.ended.wait(PUBLISH_SECONDS)
-    else:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(PUBLISH_SECONDS)
-    return process.poll() is not None
-
-
-def _publish(task: ClaimedTask, text: str) -> None:
-    try:
-        task.publish_output(text)
-    except db.OUTAGES:
-        db.disconnect()  # The command does not need the database, so it goes on.
-
-
-def _stop(process: subprocess.Popen[bytes], output: Output) -> None:
-    """Give the group time to clean up, but less than the task has before its own process is killed."""
-    patience = conf.STOP_GRACE.value / 4
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGTERM)
-        output.ended.wait(patience)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+@cache
+def _signal_reset() -> list[str]:
+    """Only GNU's `env` has the option. Python does the same anywhere, but is slower to start."""
+    probe = subprocess.run([*GNU_RESET, "/bin/sh", "-c", ":"], capture_output=True, check=False)
+    return PYTHON_RESET if probe.returncode else GNU_RESET
