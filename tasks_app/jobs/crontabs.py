@@ -1,6 +1,7 @@
 """Turning the lines of a crontab on this host into jobs, and keeping the two in step."""
 
 import hashlib
+import os
 import pwd
 import re
 import socket
@@ -80,7 +81,7 @@ def plan(crontab: Crontab, known: Sequence[Job], *, queue: str | None = None, ac
             "The crontab has no job left in it, so importing it would switch off all that came from it. "
             "If you mean that, use `jobs deactivate`."
         )
-    zone = tzlocal.get_localzone_name() or settings.TIME_ZONE  # Cron goes by the machine's clock.
+    zone = _machine_zone()
     wanted = [_said_by(entry, crontab.user_of(entry), zone) for entry in crontab.entries]
     earlier = _pair(wanted, known)
     names, lines = {job.name for job in known}, []
@@ -132,6 +133,16 @@ def is_user(name: str) -> bool:
     return True
 
 
+def _machine_zone() -> str:
+    """Cron and its commands go by the machine's clock, which Django hides by setting TZ to its TIME_ZONE."""
+    djangos = os.environ.pop("TZ", None)
+    try:
+        return tzlocal.get_localzone_name() or settings.TIME_ZONE
+    finally:
+        if djangos is not None:
+            os.environ["TZ"] = djangos
+
+
 def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
     schedule = Autorun(socket.gethostname()) if isinstance(entry.schedule, Autorun) else entry.schedule
     recipients = re.findall(r"[^\s,;]+", entry.env.get("MAILTO", ""))
@@ -139,7 +150,7 @@ def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
         step = Shell(
             entry.command,
             cwd="" if user else "~",
-            env={"PATH": CRON_PATH, **entry.env},
+            env={"PATH": CRON_PATH, "TZ": zone, **entry.env},
             stdin=entry.stdin or "",
             run_as=user,
         )

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
+from random import Random
 from typing import Self
 
 from cronsim import CronSim, CronSimError
 from cronsim.cronsim import Field
 
-from tasks_app.schedules.errors import InvalidSchedule, one_of, shown
+from tasks_app.schedules.errors import InvalidSchedule, NeverFires, one_of, shown
 from tasks_app.schedules.timed import Timed
 from tasks_app.schedules.wallclock import HORIZON, FixedTimes, RealTimes, Series
 
@@ -36,6 +37,8 @@ FIELDS = {
     Field.DOW: ("day of week", "0-7, sun-sat, 5L or tue#2"),
 }
 LONGEST_EXPRESSION = 1000
+_RANDOM_RANGE = re.compile(r"([0-9]*|[A-Za-z]{3})~([0-9]*|[A-Za-z]{3})")
+_WHOLE_RANGES = dict(zip(FIELDS, [(0, 59), (0, 23), (1, 31), (1, 12), (0, 6)], strict=True))
 _DAY = timedelta(days=1)
 _ANY_MOMENT = datetime(2000, 1, 1, tzinfo=UTC)
 
@@ -151,7 +154,7 @@ def _pattern(expression: str) -> _Pattern:
     else:
         if pattern.after(_ANY_MOMENT.replace(tzinfo=None)):
             return pattern
-    raise InvalidSchedule(
+    raise NeverFires(
         f"The cron expression {shown(expression)} would never fire: no date matches it. "
         "For a month's last day, write L."
     )
@@ -186,6 +189,28 @@ def _check_field(field: Field, text: str) -> None:
         elif field is Field.DOW and text.lower().endswith("-sun"):
             advice = f"At the end of a range, write Sunday as 7: {shown(text[:-3] + '7')}."
         raise InvalidSchedule(f"Bad {name} {shown(text)} in the cron expression. {advice}") from None
+
+
+def without_random_ranges(fields: list[str], seed: str) -> list[str]:
+    """Put one value in the place of each range such as `10~20` or `~`. The same seed gives the same."""
+
+    def pick(field: Field, term: str) -> str:
+        if (bounds := _RANDOM_RANGE.fullmatch(term)) is None:
+            return term
+        low, high = _WHOLE_RANGES[field]
+        span = f"{bounds[1] or low}-{bounds[2] or high}"
+        _check_field(field, span)
+        values = sorted(value for value in field.parse(span.upper()) if isinstance(value, int))
+        if field is Field.DAY:
+            values = [day for day in values if day <= 28] or values  # So that no month is left out.
+        return str(Random(f"{field.name} {term} {seed}").choice(values))
+
+    if len(fields) != len(FIELDS) or sum(map(len, fields)) > LONGEST_EXPRESSION:
+        return fields
+    return [
+        ",".join(pick(field, term) for term in text.split(","))
+        for field, text in zip(FIELDS, fields, strict=True)
+    ]
 
 
 def _numbers(name: str, values: object, highest: int) -> set[int]:

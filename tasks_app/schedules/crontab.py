@@ -1,13 +1,14 @@
 """Read user and system crontab files."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.schedules.base import Autorun
-from tasks_app.schedules.cron import Cron
-from tasks_app.schedules.errors import shown
+from tasks_app.schedules.base import Autorun, Manual
+from tasks_app.schedules.cron import Cron, without_random_ranges
+from tasks_app.schedules.errors import NeverFires, shown
 from tasks_app.schedules.parsing import parse_zone
 
 LONGEST_CRONTAB = 1024 * 1024
@@ -17,6 +18,8 @@ MOST_VARIABLES = 1_000
 MOST_COPIED_CHARACTERS = 20_000_000
 
 _ASSIGNMENT = re.compile(r"""(["']?)([^\s="'@*][^\s="']*)\1\s*=(.*)""")
+# They ask for mail only on failure, no line in the system's log, and no overlap. Every job is like that.
+_OPTIONS = re.compile(r"^(?:-[nqs]+(?:\s+|$))+")
 _USER = re.compile(r"\w[\w.@-]*\$?")
 _WEEKDAY = "(?:sun|mon|tue|wed|thu|fri|sat)"
 # A lone lower-case weekday is left out, since a program may well be called "mon".
@@ -37,20 +40,20 @@ class InvalidCrontab(InvalidInput):
 
 @dataclass(frozen=True)
 class CrontabEntry:
-    """One job. `tz` is the CRON_TZ in force, which its schedule has too; `user` is for system crontabs."""
+    """One job. `tz` is the CRON_TZ in force, which its schedule has too; `user` is for system crontabs.
+
+    `notes` say where the job may differ from what the line's own cron made of it.
+    """
 
     line: int
-    schedule: Cron | Autorun
+    expression: str
+    schedule: Cron | Autorun | Manual
     user: str | None
     command: str
     stdin: str | None
     env: dict[str, str]
     tz: str | None
-
-    @property
-    def expression(self) -> str:
-        """The macro, or the five fields joined by single spaces."""
-        return self.schedule.expression if isinstance(self.schedule, Cron) else "@reboot"
+    notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -63,8 +66,11 @@ class CrontabEntry:
         }
 
 
-def parse_crontab(text: str, *, system: bool = False) -> list[CrontabEntry]:
-    """Read every job, or raise InvalidCrontab at the first bad line. System lines name a user."""
+def parse_crontab(text: str, *, system: bool = False, seed: str = "") -> list[CrontabEntry]:
+    """Read every job, or raise InvalidCrontab at the first bad line. System lines name a user.
+
+    The value of a random range follows from the seed and the rest of its line.
+    """
     if len(text) > LONGEST_CRONTAB:
         raise InvalidInput(f"A crontab has at most {LONGEST_CRONTAB:,} characters.")
     entries: list[CrontabEntry] = []
@@ -80,7 +86,7 @@ def parse_crontab(text: str, *, system: bool = False) -> list[CrontabEntry]:
             if assignment := _ASSIGNMENT.fullmatch(line):
                 _assign(env, name=assignment[2], value=assignment[3].strip())
             else:
-                entries.append(_entry(number, line, env, system))
+                entries.append(_entry(number, line.removeprefix("-"), env, system, seed))
                 copied += sum(map(len, env)) + sum(map(len, env.values()))
             if len(entries) > MOST_JOBS or len(env) > MOST_VARIABLES:
                 raise InvalidInput(
@@ -103,13 +109,13 @@ def _assign(env: dict[str, str], name: str, value: str) -> None:
     env[name] = value
 
 
-def _entry(number: int, line: str, env: dict[str, str], system: bool) -> CrontabEntry:
+def _entry(number: int, line: str, env: dict[str, str], system: bool, seed: str) -> CrontabEntry:
     if line.startswith("export "):
         raise InvalidInput("A crontab is not a shell script. Write NAME=value without 'export'.")
     tz = parse_zone(env["CRON_TZ"]).key if env.get("CRON_TZ") else None
     fields, rest = _take(line, 1 if line.startswith("@") else 5)
-    expression = " ".join(fields)
-    schedule = Autorun() if expression.lower() == "@reboot" else Cron(expression, tz)
+    expression = " ".join(without_random_ranges(fields, f"{seed} {rest.rstrip()}"))
+    schedule = _schedule(expression, tz)
     word = _first_word(rest)
     if len(fields) > 1 and _TIME_FIELD.fullmatch(word):
         raise InvalidInput(
@@ -117,7 +123,7 @@ def _entry(number: int, line: str, env: dict[str, str], system: bool) -> Crontab
         )
     user = None
     if system and word:
-        user, rest = word, _take(rest, 1)[1]
+        user, rest = word, _OPTIONS.sub("", _take(rest, 1)[1])
         if not rest or rest[0] in "->|&" or not _USER.fullmatch(user) or _PROGRAMS.fullmatch(user):
             raise InvalidInput(
                 f"A system crontab needs a user and then a command, but {shown(user)} "
@@ -125,10 +131,47 @@ def _entry(number: int, line: str, env: dict[str, str], system: bool) -> Crontab
             )
     elif word == "root":
         raise InvalidInput("'root' looks like a user, not a command. For a system crontab, add --system.")
-    command, stdin = _split_input(rest)
+    command, stdin = _split_input(_OPTIONS.sub("", rest))
     if not command.strip() or command.startswith("#"):
         raise InvalidInput("There is no command after the schedule.")
-    return CrontabEntry(number, schedule, user, command, stdin, dict(env), tz)
+    if command.startswith("-"):
+        raise InvalidInput(f"{shown(_first_word(command))} is neither a command nor an option of cron.")
+    notes = tuple(_notes(fields, expression, schedule, command, env))
+    expression = "@reboot" if isinstance(schedule, Autorun) else expression
+    return CrontabEntry(number, expression, schedule, user, command, stdin, dict(env), tz, notes)
+
+
+def _schedule(expression: str, tz: str | None) -> Cron | Autorun | Manual:
+    try:
+        return Autorun() if expression.lower() == "@reboot" else Cron(expression, tz)
+    except NeverFires:  # A common way to switch a line off.
+        return Manual()
+
+
+def _notes(
+    fields: list[str], expression: str, schedule: Cron | Autorun | Manual, command: str, env: dict[str, str]
+) -> Iterator[str]:
+    if isinstance(schedule, Manual):
+        yield f"No date matches {shown(expression)}, so the job runs only when you ask."
+    if expression.split() != fields:
+        yield f"The random time {shown(' '.join(fields))} is fixed at {shown(expression)}."
+    if isinstance(schedule, Cron) and schedule.tz:
+        yield (
+            f"The job follows CRON_TZ={schedule.tz}, as under cronie. Debian's and Ubuntu's cron ignore "
+            "CRON_TZ and go by the machine's clock. To keep their times, remove it."
+        )
+    if env.get("RANDOM_DELAY", "").strip("0"):
+        yield "RANDOM_DELAY has no effect: the job starts on time. For a fixed random minute, write ~."
+    if "\\\\" in command:
+        yield (
+            r"The command keeps \\ as two backslashes, as under cronie. Debian's and Ubuntu's cron make one "
+            "of them. To keep their command, write one."
+        )
+    if any("\xa0" in text for text in (command, *env.values())):
+        yield (
+            "Its command or a variable holds a no-break space, as pasted text often does. "
+            "A shell does not split words there."
+        )
 
 
 def _take(text: str, count: int) -> tuple[list[str], str]:
@@ -143,9 +186,10 @@ def _first_word(text: str) -> str:
 
 def _split_input(text: str) -> tuple[str, str | None]:
     """Apply cron's percent signs: the first starts standard input, and the others are its newlines."""
-    meanings = {"%": "\n", r"\%": "%"}
-    lines = re.sub(r"\\.|%", lambda match: meanings.get(match[0], match[0]), text)
-    command, percent, stdin = lines.partition("\n")
-    if not percent:
+    # In the command a backslash escapes a backslash too. In the input it escapes only a percent sign.
+    end = next((match.start() for match in re.finditer(r"\\.|%", text) if match[0] == "%"), None)
+    command = text[:end].replace(r"\%", "%")
+    if end is None:
         return command.rstrip(" \t"), None
+    stdin = re.sub(r"(?<!\\)%", "\n", text[end + 1 :]).replace(r"\%", "%")
     return command, stdin if not stdin or stdin.endswith("\n") else f"{stdin}\n"

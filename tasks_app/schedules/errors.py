@@ -14,6 +14,10 @@ class InvalidSchedule(InvalidInput):
     """A schedule that is malformed or can never fire."""
 
 
+class NeverFires(InvalidSchedule):
+    """A well-formed cron expression that no date matches."""
+
+
 def shown(value: object) -> str:
     """Quote a user's value so that a message stays one short line."""
     return _brief.repr(value)

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.schedules import Autorun, Cron
+from tasks_app.schedules import Autorun, Cron, Manual
 from tasks_app.schedules.crontab import InvalidCrontab, parse_crontab
 
 CLEAN = "CRON_TZ=Asia/Tokyo\n0 5 * * * backup --all\n@reboot warm\n"
@@ -21,6 +21,8 @@ PIECES = [
     "=",
     '"',
     "#",
+    "~",
+    "-n ",
     "bob ",
     "CRON_TZ=",
 ]
@@ -50,9 +52,37 @@ def test_commands_that_resemble_mistakes_are_kept(command):
     assert parse_crontab(f"* * * * * {command}")[0].command == command
 
 
-def test_an_escaped_backslash_does_not_escape_a_percent_sign():
-    [entry] = parse_crontab(r"@daily cat \\%in")
-    assert (entry.command, entry.stdin) == (r"cat \\", "in\n")
+def test_an_escaped_backslash_escapes_a_percent_sign_only_in_the_input():
+    [entry] = parse_crontab(r"@daily cat \% \\\% \\%a\\b%e\f%g\%h%i\\%j%k\\\%l")
+    assert entry.command == r"cat % \\% \\"
+    # What Debian's cron 3.0pl1-162 wrote to the command.
+    assert entry.stdin.split("\n") == [r"a\\b", r"e\f", "g%h", r"i\%j", r"k\\%l", ""]
+
+
+@pytest.mark.parametrize("user", ["", "bob "])
+@pytest.mark.parametrize(
+    "line", ["-0 5 * * * {}echo -n a", "0 5 * * * {}-n echo -n a", "0 5 * * * {}-q\t-n  echo -n a"]
+)
+def test_options_for_mail_and_logging_are_no_part_of_the_job(line, user):
+    plain = parse_crontab(f"0 5 * * * {user}echo -n a", system=bool(user))
+    assert parse_crontab(line.format(user), system=bool(user)) == plain
+    assert plain[0].command == "echo -n a"
+
+
+def test_a_line_that_no_date_matches_runs_only_by_hand():
+    never, mondays = parse_crontab("0 0 31 2 * a\n0 0 31 2 1 a")
+    assert (never.expression, never.schedule) == ("0 0 31 2 *", Manual())
+    assert mondays.schedule == Cron("0 0 31 2 1")
+
+
+def test_a_random_range_is_one_value_that_stays_for_a_seed():
+    def times(seed):
+        return parse_crontab("10~12,58~ ~1 ~ * mon~tue a", seed=seed)[0].expression.split()
+
+    minutes, hours, days, _, weekdays = map(set, zip(*map(times, range(300)), strict=True))
+    assert minutes == {f"{one},{other}" for one in (10, 11, 12) for other in (58, 59)}
+    assert (hours, weekdays, days) == ({"0", "1"}, {"1", "2"}, set(map(str, range(1, 29))))
+    assert times("host") == times("host")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +100,11 @@ def test_an_escaped_backslash_does_not_escape_a_percent_sign():
         ("0 5 * * * backup --all", True, "'backup' is not a user"),
         ("0 5 * * * backup", True, "'backup' stands alone"),
         ("0 5 * * * root backup", False, "add --system"),
-        ("0 0 31 2 * backup", False, "never fire"),
+        ("0 0 32 2 * backup", False, "Bad day of month '32'"),
+        ("20~10 * * * * backup", False, "Bad minute"),
+        ("~60 * * * * backup", False, "Bad minute"),
+        ("@daily -x backup", False, "'-x' is neither a command nor an option"),
+        ("@daily -n", False, "no command"),
         ("CRON_TZ=Europe/Berln", False, "Europe/Berlin"),
         ("export A=b", False, "without 'export'"),
         ("@daily back\0up", False, "UTF-8"),

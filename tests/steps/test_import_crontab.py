@@ -131,6 +131,30 @@ def test_a_no_break_space_is_kept_and_pointed_out(load):
 
 
 @pytest.mark.once
+def test_what_differs_between_crons_is_pointed_out_once(load):
+    text = "0 0 31 2 * a\n~ 3 * * * b \\\\n\nCRON_TZ=UTC\nRANDOM_DELAY=9\n@daily c\n@daily d\n"
+    notes = [line for line in load(text).splitlines() if line.startswith("Crontab line")]
+    assert [note[13:].partition(",")[0][:38] for note in notes] == [
+        "1: No date matches '0 0 31 2 *'",
+        "2: The random time '~ 3 * * *' is fixe",
+        "2: The command keeps \\\\ as two backsla",
+        "5 and 1 more: The job follows CRON_TZ=",
+        "5 and 1 more: RANDOM_DELAY has no effe",
+    ]
+    assert {job["change"] for job in load(text, "--json")["jobs"]} == {"unchanged"}
+
+
+@pytest.mark.once
+def test_the_projects_time_zone_reaches_neither_schedule_nor_command(load, settings, monkeypatch):
+    monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: os.environ.get("TZ", "Europe/Rome"))
+    settings.TIME_ZONE = "Asia/Tokyo"
+    load("@daily date\n")
+    job = Job.objects.get()
+    assert (job.schedule["tz"], job.steps[0]["data"]["env"]["TZ"]) == ("Europe/Rome", "Europe/Rome")
+    assert os.environ["TZ"] == "Asia/Tokyo"
+
+
+@pytest.mark.once
 def test_root_imports_a_file_for_its_owner(load, tmp_path):
     (tmp_path / "crontab").touch()
     owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else ME

@@ -2,8 +2,10 @@ import os
 import pwd
 import shlex
 import shutil
+import socket
 import sys
 from argparse import ArgumentParser
+from collections import defaultdict
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -44,7 +46,7 @@ class Command(BelfryCommand):
         crontab = _read(options["file"], options["system"], options["user"], options["source"])
         queue = None if options["queue"] is None else checked_queue(options["queue"])
         choices = {"queue": queue, "activate": options["activate"]}
-        self._warn_of_slips(crontab)
+        self._warn(crontab)
         if options["dry_run"]:
             self._rehearse(crontab, choices, options["json"])
             return
@@ -74,19 +76,18 @@ class Command(BelfryCommand):
             self._show(crontab, changes)
             self.stdout.write("This was a dry run: nothing was stored.")
 
-    def _warn_of_slips(self, crontab: Crontab) -> None:
+    def _warn(self, crontab: Crontab) -> None:
+        lines: dict[str, list[int]] = defaultdict(list)
         for entry in crontab.entries:
             word, *rest = entry.command.split()
             path = entry.env.get("PATH", crontabs.CRON_PATH)
             if not entry.user and rest and crontabs.is_user(word) and not shutil.which(word, path=path):
-                self.stderr.write(
-                    f"Crontab line {entry.line}: {word!r} is a user, not a program. Is --system missing?"
-                )
-            if any("\xa0" in text for text in (entry.command, *entry.env.values())):
-                self.stderr.write(
-                    f"Crontab line {entry.line}: Its command or a variable holds a no-break space, "
-                    "as pasted text often does. A shell does not split words there."
-                )
+                lines[f"{word!r} is a user, not a program. Is --system missing?"].append(entry.line)
+            for note in entry.notes:
+                lines[note].append(entry.line)
+        for note, (first, *others) in lines.items():
+            more = f" and {len(others):,} more" if others else ""
+            self.stderr.write(f"Crontab line {first}{more}: {note}")
 
     def _show(self, crontab: Crontab, changes: Plan) -> None:
         total = len(changes.lines)
@@ -131,7 +132,7 @@ def _read(file: str, system: bool, user: str | None, source: str | None) -> Cron
         raise InvalidInput("The input is empty. Did the command before the pipe fail?")
     if path and not system and (path == Path("/etc/crontab") or path.parent == Path("/etc/cron.d")):
         raise InvalidInput(f"{path} is a system crontab. Add --system.")
-    entries = parse_crontab(text, system=system)
+    entries = parse_crontab(text, system=system, seed=socket.gethostname())
     owner = "" if system else user or _owner(path)
     if owner and not crontabs.is_user(owner):
         raise InvalidInput(f"There is no user {owner!r} on this host. Name the crontab's owner with --user.")
