@@ -28,7 +28,7 @@ class Task(Generic[P, R]):
     def __init__(self, task_type: registry.TaskType, template: NewTask | None = None) -> None:
         self.task_type = task_type
         self.template = template or NewTask(task_type.name, options=task_type.options)
-        self._chosen: dict[str, Any] = {}
+        self.chosen: dict[str, Any] = {}
 
     @classmethod
     def named(cls, type: str) -> "Task[..., Any]":
@@ -64,7 +64,7 @@ class Task(Generic[P, R]):
         if run_after is not None:
             changes["run_after"] = checked_moment("run_after", run_after)
         changed = self.__class__(self.task_type, replace(self.template, **changes))
-        changed._chosen = {**self._chosen, **options}
+        changed.chosen = {**self.chosen, **options}
         return changed
 
     def enqueue(self, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
@@ -95,7 +95,7 @@ class Task(Generic[P, R]):
         call = replace(self.template, data=self.task_type.encode(data))
         if not self.task_type.has_router:
             return call
-        return replace(call, options=call.options.replace(**self.task_type.route(call.data, self._chosen)))
+        return replace(call, options=call.options.replace(**self.task_type.route(call.data, self.chosen)))
 
 
 @overload
@@ -118,6 +118,7 @@ def task(function: Callable[..., Any] | None = None, /, *, type: str | None = No
         if not callable(function):
             raise InvalidInput(f"@task takes its options by keyword, as in @task(type={function!r}).")
         task_type = registry.TaskType(type or default_type(function), function, checked)
+        task_type.declares_rerun = options.get("on_crash") == "rerun"
         registered: Task[P, R] = Task(registry.register(task_type))
         update_wrapper(registered, function, updated=())
         return registered

@@ -19,6 +19,7 @@ from tasks_app.exceptions import InvalidInput, UnknownTaskType, did_you_mean
 class TaskType:
     """A registered function. Its calls are stored as a JSON object of arguments by name."""
 
+    declares_rerun = False
     has_router = False  # Whether `route` can make a difference.
     interval: timedelta | None = None  # The least time from one start to the next, over all workers.
 
@@ -47,7 +48,7 @@ class TaskType:
     @property
     def is_safe_to_repeat(self) -> bool:
         """Whether that is known, and not merely assumed as it is for a plain task."""
-        return self.options.atomic
+        return self.options.atomic or self.declares_rerun
 
     @property
     def default_timeout(self) -> float | None:

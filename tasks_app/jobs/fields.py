@@ -58,6 +58,8 @@ def _schedule(value: Any) -> dict[str, Any]:
             f"A schedule is a cron expression, a timedelta or one of tasks_app.schedules, not {value!r:.80}."
         )
     schedule = value if isinstance(value, Schedule) else Schedule.from_json(value or Manual().to_json())
+    if "kind" not in vars(type(schedule)):
+        schedule = Schedule.from_json(schedule.to_json())  # A subclass's constructor may take no zone.
     return schedule.with_default_zone(settings.TIME_ZONE).to_json()
 
 

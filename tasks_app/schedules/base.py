@@ -8,6 +8,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, ClassVar, Self
 
+from tasks_app.core.subclasses import overridden
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.errors import InvalidSchedule, one_of, shown
 from tasks_app.schedules.wallclock import TICK
@@ -75,6 +76,12 @@ class Schedule(ABC):
         return self._forwards(start, last)
 
     def to_json(self) -> dict[str, Any]:
+        stored = _kinds.get(getattr(self, "kind", ""), Schedule)
+        if type(self) is not stored and (methods := overridden(type(self), stored)):
+            raise InvalidSchedule(
+                f"{type(self).__name__} would be stored as a plain {stored.__name__}, "
+                f"without its own {methods}. Use a plain schedule, and let the step decide whether to act."
+            )
         return {"kind": self.kind} | {name: _encode(getattr(self, name)) for name in _fields(self.kind)}
 
     @staticmethod

@@ -1,11 +1,15 @@
+from datetime import timedelta
+
 import pytest
 
-from tasks_app import jobs
+from tasks_app import jobs, task
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine import inline
 from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged
-from tasks_app.models import Tenant
+from tasks_app.models import Tenant, WorkerTask
+from tasks_app.schedules import Cron, InvalidSchedule, Schedule
 from tests.sample.step_kinds import Greet
 
 pytestmark = pytest.mark.once
@@ -59,3 +63,64 @@ def test_pause_and_resume_keep_to_their_own_tenant(run_step):
     run_step(jobs.Resume("sync"), tenant=acme)
     assert active() == [True, True, False]
     assert jobs.get(namesakes[0]).version == 3
+
+
+@task
+def plain():
+    pass
+
+
+@task(on_crash="rerun")
+def repeatable():
+    pass
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda **options: jobs.Call(plain.using(**options)), jobs.Call(plain).using, jobs.Shell("a").using],
+)
+def test_an_option_that_equals_its_default_still_comes_before_the_jobs(db, step):
+    usual = {"on_crash": "rerun", "queue": "default", "attempts": 1, "timeout": None, "expires": None}
+    jobs.run(jobs.define("a", steps=[step(**usual)], queue="other", attempts=3, timeout=5, expires=5))
+    assert TaskOptions(**WorkerTask.objects.get().options) == TaskOptions()
+
+
+def test_a_step_is_repeated_after_a_crash_only_if_its_task_says_so(db):
+    for called in (plain, repeatable):
+        jobs.run(jobs.define(called.type, steps=[jobs.Call(called)]))
+    assert [TaskOptions(**row.options).on_crash for row in WorkerTask.objects.order_by("id")] == [
+        "fail",
+        "rerun",
+    ]
+
+
+def test_a_delay_that_a_step_would_lose_is_refused():
+    with pytest.raises(InvalidInput, match="no run_after"):
+        jobs.Call(plain.using(run_after=timedelta(hours=1)))
+
+
+def test_methods_that_would_not_be_stored_are_refused(db):
+    class Payday:
+        def next_after(self, moment):
+            return None
+
+        def describe(self):
+            return "Payday"
+
+    class Quiet(jobs.Shell):
+        def run(self):
+            pass
+
+    class Nightly(Cron):
+        def __init__(self):
+            super().__init__("0 3 * * *")
+
+    for schedule in (type("Own", (Payday, Cron), {})("@daily"), type("Own", (Payday, Schedule), {})()):
+        with pytest.raises(InvalidSchedule, match="without its own describe, next_after"):
+            jobs.define("a", steps=[jobs.Shell("a")], schedule=schedule)
+    for step in (Quiet("a"), type("Quiet", (jobs.Step,), {})()):
+        for use in (step.to_json, step.as_task):
+            with pytest.raises(InvalidInput, match="methods of Quiet"):
+                use()
+    job = jobs.define("a", steps=[type("Alias", (jobs.Shell,), {})("a")], schedule=Nightly())
+    assert (job.schedule["expression"], job.steps[0]["type"]) == ("0 3 * * *", "belfry.shell")

@@ -18,6 +18,7 @@ from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.masking import masked_text, preview
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
+from tasks_app.core.subclasses import overridden
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
@@ -90,12 +91,13 @@ class Step:
         """Return this step with other task options, or with a name under which it shares a limit."""
         merged = checked_options({**self._all_options(), **options, **({"name": name} if name else {})})
         step = copy(self)
-        vars(step).update(timeout=merged.pop("timeout", None), options=merged)
+        # A timeout of None stays among the options, where it lifts that of the job or the task.
+        vars(step).update(timeout=merged.pop("timeout") if merged.get("timeout") else None, options=merged)
         return step
 
     def as_task(self) -> Task[..., Any]:
         """Return the step's task with the step's options. Give `data` to its `enqueue_data`."""
-        return Task.named(self.task_type).using(**self._all_options())
+        return Task.named(self._stored_type()).using(**self._all_options())
 
     @property
     def data(self) -> dict[str, Any]:
@@ -112,7 +114,11 @@ class Step:
         return [own for own in fields(cls) if own.name not in ("timeout", "options")]
 
     def to_json(self) -> dict[str, Any]:
-        return {"type": self.task_type, "data": self.data, "options": checked_options(self._all_options())}
+        return {
+            "type": self._stored_type(),
+            "data": self.data,
+            "options": checked_options(self._all_options()),
+        }
 
     @staticmethod
     def from_json(stored: Any) -> "Step":
@@ -143,6 +149,16 @@ class Step:
     def _field_types(cls) -> dict[str, Any]:
         hints = get_type_hints(cls, include_extras=True)
         return {own.name: hints[own.name] for own in cls.own_fields()}
+
+    def _stored_type(self) -> str:
+        own = type(self)
+        stored = Call if isinstance(self, Call) else kinds.get(getattr(self, "task_type", ""), Step)
+        if stored is Step or (own is not stored and "task_type" not in vars(own) and overridden(own, stored)):
+            raise InvalidInput(
+                f"A worker would not find the methods of {own.__name__}. "
+                f'Make it a kind of its own: class {own.__name__}(..., type="app.name").'
+            )
+        return self.task_type
 
     def _all_options(self) -> dict[str, Any]:
         return self.options if self.timeout is None else {**self.options, "timeout": self.timeout}
@@ -179,9 +195,9 @@ class Call(Step):
         vars(self).update(task_type=task if isinstance(task, str) else task.type, arguments=arguments)
         vars(self).update(timeout=None, options={})
         if isinstance(task, Task):
-            chosen, usual = msgspec.structs.asdict(task.options), task.task_type.options
-            changed = {option: value for option, value in chosen.items() if value != getattr(usual, option)}
-            vars(self).update(vars(self.using(name=task.template.name, **changed)))
+            if task.template.run_after is not None:
+                raise InvalidInput("A step has no run_after: it starts when the step before it has ended.")
+            vars(self).update(vars(self.using(name=task.template.name, **task.chosen)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and vars(self) == vars(other)
