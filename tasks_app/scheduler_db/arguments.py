@@ -24,7 +24,14 @@ Moment = datetime | str | float
 _SHOWN_FORM = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 
-def identifier(what: str, value: object, highest: int = 2**63 - 1) -> int:
+def identifier(what: str, value: object) -> int:
+    """Any whole number, such as the -1 of a full limit. One that cannot be an id becomes 0, which no row has."""
+    if (number := whole(value)) is None:
+        raise InvalidInput(f"{what} must be a whole number, not {shown(value)}.")
+    return number if 0 < number < 2**63 else 0
+
+
+def positive(what: str, value: object, highest: int) -> int:
     number = whole(value)
     if not isinstance(number, int) or not 0 < number <= highest:
         raise InvalidInput(f"{what} must be a whole number from 1 to {highest}, not {shown(value)}.")
@@ -32,7 +39,7 @@ def identifier(what: str, value: object, highest: int = 2**63 - 1) -> int:
 
 
 def whole(value: object) -> int | None:
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,20}", value.strip()):
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,100}", value.strip()):
         return int(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)
@@ -48,7 +55,7 @@ def seconds(what: str, value: object) -> float:
 
 
 def holder(node_id: object, pid: object) -> int:
-    return claimed.lock_key(identifier("node_id", node_id, 999), identifier("pid", pid, 99_999_999))
+    return claimed.lock_key(positive("node_id", node_id, 999), positive("pid", pid, 99_999_999))
 
 
 def of_type(type: str | None) -> dict[str, str]:
@@ -63,7 +70,7 @@ def new_task(
     known = registry.lookup(checked_label("type", type))
     if not isinstance(data, Mapping):
         raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
-    count = 1 if attempts is None or whole(attempts) == 0 else identifier("attempts", attempts, 10**9)
+    count = 1 if attempts is None or whole(attempts) == 0 else positive("attempts", attempts, 10**9)
     encoded = known.encode(data) if known else codec.encode(dict(data))
     chosen: dict[str, Any] = {"attempts": count}
     if (instances := whole(limit) or 0) > 0:
