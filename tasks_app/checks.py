@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -71,16 +70,26 @@ def _database() -> Messages:
 
 
 @register(Tags.database)
-def _server_isolation(databases: Sequence[str] | None = None, **_: Any) -> list[CheckMessage]:
+def _server(databases: Sequence[str] | None = None, **_: object) -> list[CheckMessage]:
     """Like every check that connects, this runs with `migrate` and with `check --database`."""
     connection = connections[DEFAULT_DB_ALIAS]
     if DEFAULT_DB_ALIAS not in (databases or ()) or connection.vendor != "postgresql":
         return []
     with connection.cursor() as cursor:
-        cursor.execute("SHOW default_transaction_isolation")
-        [level] = cursor.fetchone()
-    hint = f"PostgreSQL's default_transaction_isolation is {level!r} for this role. Reset it."
-    return [] if level == "read committed" else [_wrong_isolation(hint)]
+        cursor.execute("SELECT current_setting('default_transaction_isolation'), getdatabaseencoding()")
+        return list(_server_settings(*cursor.fetchone()))
+
+
+def _server_settings(isolation: str, encoding: str) -> Messages:
+    if isolation != "read committed":
+        hint = f"PostgreSQL's default_transaction_isolation is {isolation!r} for this role. Reset it."
+        yield _wrong_isolation(hint)
+    if encoding != "UTF8":
+        yield Error(
+            f"The database's encoding is {encoding}. Belfry needs UTF8 to store any task's result or error.",
+            hint="Dump it, and restore it into one made with `createdb --encoding=UTF8 --template=template0`.",
+            id="belfry.E008",
+        )
 
 
 def _wrong_isolation(hint: str) -> Error:

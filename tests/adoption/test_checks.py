@@ -75,6 +75,18 @@ def test_another_isolation_level(db, monkeypatch):
     assert "Remove 'isolation_level'" in found()["belfry.E003"]
 
 
+@pytest.mark.postgres
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+def test_migrate_refuses_a_database_that_cannot_hold_all_text(cluster, encoding):
+    name = encoding.lower()
+    cluster.postgres.execute(f"CREATE DATABASE {name} ENCODING {encoding} TEMPLATE template0")
+
+    result = cluster.manage("migrate", env={"DATABASE_URL": f"{cluster.postgres.url.rpartition('/')[0]}/{name}"})
+
+    assert result.returncode == 1
+    assert f"(belfry.E008) The database's encoding is {encoding}." in result.stderr
+
+
 @pytest.mark.parametrize("router", [ReplicaRouter(), NoMigrationRouter()])
 def test_a_router_that_moves_belfry(settings, router):
     settings.DATABASE_ROUTERS = [router]
