@@ -2,17 +2,29 @@
 
 import gc
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, ManagementUtility
 
 
+def version() -> str:
+    return f"Belfry {metadata.version('django-belfry')}"
+
+
 class Utility(ManagementUtility):
+    def execute(self) -> None:
+        if self.argv[1:] in (["--version"], ["version"]):
+            print(version())
+        else:
+            super().execute()
+
     def fetch_command(self, subcommand: str) -> BaseCommand:
         if self.settings_exception:
             raise self.settings_exception  # Django would go on, and fail on a consequence of it.
         command = super().fetch_command(subcommand)
+        command.get_version = version  # type: ignore[method-assign]
         # What is loaded by now stays for good, so no collection need look at it, not even the one at exit.
         gc.freeze()
         gc.enable()
