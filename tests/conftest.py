@@ -7,7 +7,6 @@ from django.test import TransactionTestCase
 from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND
-from tests.support.programs import require
 from tests.support.servers import HOST, Nats, Smtp
 
 FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
@@ -77,7 +76,6 @@ def smtp(settings, monkeypatch):
 @pytest.fixture
 def nats(settings, monkeypatch):
     """A NATS server, which this process and any that are started later know as NATS_URL."""
-    require(Nats.program)
     with Nats() as server:
         settings.NATS_URL = server.url
         monkeypatch.setenv("NATS_URL", server.url)

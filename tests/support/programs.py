@@ -1,6 +1,9 @@
-import pytest
+"""The programs that some tests need. Without one, those tests are skipped."""
 
-from tests.support.servers import find_program
+import os
+import shutil
+from pathlib import Path
+from unittest import SkipTest
 
 DEBIAN_PACKAGES = {
     "postgres": "postgresql",
@@ -12,6 +15,13 @@ DEBIAN_PACKAGES = {
 
 def require(program):
     """Return a program's path, or skip the test and say what to install."""
-    if path := find_program(program):
+    if path := shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), *_server_folders()])):
         return path
-    pytest.skip(f"{program} is missing: apt-get install {DEBIAN_PACKAGES.get(program, program)}")
+    raise SkipTest(f"{program} is missing: apt-get install {DEBIAN_PACKAGES.get(program, program)}")
+
+
+def _server_folders():
+    """Where Debian puts servers, which is outside a user's PATH."""
+    if os.environ.get("BELFRY_TEST_PATH_ONLY"):
+        return []
+    return ["/usr/sbin", *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]

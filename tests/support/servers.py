@@ -16,6 +16,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from tests.support.processes import Process
+from tests.support.programs import require
 
 HOST = "127.0.0.1"
 
@@ -35,12 +36,6 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0
-
-
-def find_program(name):
-    """Return a program's path or None, looking also where Debian puts servers."""
-    postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", *map(str, postgres)]))
 
 
 class Server(ABC):
@@ -67,10 +62,11 @@ class Server(ABC):
     def start(self):
         if self.running:
             return self
+        program = require(self.program)
         if self.folder is None:
             self.folder = Path(tempfile.mkdtemp(prefix=f"belfry-{self.program}-"))
             self._prepare()
-        command = [find_program(self.program) or self.program, *self._arguments()]
+        command = [program, *self._arguments()]
         self.process = Process(command, self.folder / "log", cwd=self.folder, **self._account())
         self.process.wait_for_log(self.ready_message)
         return self
@@ -156,7 +152,7 @@ class Postgres(Server):
         if self._account():
             shutil.chown(self.folder, **self._account())
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-        command = [find_program("initdb") or "initdb", *options, "data"]
+        command = [require("initdb"), *options, "data"]
         subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self._account())
 
     def _arguments(self):
