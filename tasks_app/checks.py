@@ -87,7 +87,7 @@ def _server_settings(isolation: str, encoding: str) -> Messages:
     if encoding != "UTF8":
         yield Error(
             f"The database's encoding is {encoding}. Belfry needs UTF8 to store any task's result or error.",
-            hint="Dump it, and restore it into one made with `createdb --encoding=UTF8 --template=template0`.",
+            hint="Dump it, and restore it after `createdb --encoding=UTF8 --template=template0`.",
             id="belfry.E008",
         )
 

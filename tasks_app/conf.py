@@ -47,7 +47,7 @@ class Setting(Generic[T]):
             return raw
         if get_origin(self.kind) is list:
             return [item.strip() for item in raw.split(",") if item.strip()]
-        if get_origin(self.kind) is dict:
+        if get_origin(self.kind) is dict or isinstance(self.default, msgspec.Struct):
             return msgspec.json.decode(raw)
         return raw.strip()
 

@@ -11,7 +11,7 @@ from tasks_app.models.agents import AgentCursor
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
-from tasks_app.models.notifications import AlertTally, Notification
+from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Pace, Queue, Suspension, Worker
@@ -21,7 +21,7 @@ from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, 
 
 __all__ = [
     "AgentCursor",
-    "AlertTally",
+    "AlertCounter",
     "ApiToken",
     "Beat",
     "CancelRequest",
@@ -34,6 +34,7 @@ __all__ = [
     "Pace",
     "PendingEnding",
     "Queue",
+    "Recipient",
     "RecurrentTask",
     "RunStatus",
     "Suspension",

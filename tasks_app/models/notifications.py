@@ -1,11 +1,12 @@
 """What people are told about failures: the admin's inbox, which is also the outbox for mail."""
 
+from datetime import datetime
 from typing import Any, Self
 
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
-from django.urls import NoReverseMatch, reverse
+from django.urls import reverse
 
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import Tenant, tenants_of
@@ -16,6 +17,9 @@ UNSENT = Q(delivery__in=["held", "pending"])
 class NotificationQuerySet(models.QuerySet["Notification"]):
     def unsent(self) -> Self:
         return self.filter(UNSENT)
+
+    def due(self, now: datetime) -> Self:
+        return self.unsent().filter(send_after__lte=now)
 
     def unread(self) -> Self:
         return self.filter(read_at=None)
@@ -36,7 +40,8 @@ class Notification(models.Model):
         HELD = "held", "Held until the hour is over"
         PENDING = "pending", "Waiting to be mailed"
         SENT = "sent", "Mailed"
-        REFUSED = "refused", "Refused by the mail server"
+        PARTLY_SENT = "partly", "Mailed to some"
+        REFUSED = "refused", "Refused"
         NOT_MAILED = "not_mailed", "Not mailed"
 
     kind = models.CharField(max_length=10, choices=Kind)
@@ -51,6 +56,7 @@ class Notification(models.Model):
     created_at = models.DateTimeField(db_default=Now(), db_index=True)
     read_at = models.DateTimeField(null=True, blank=True)
     extra_recipients = JSONTextField(default=list, blank=True)
+    addressed = models.BooleanField(db_default=False, help_text="Its recipients have been decided.")
     delivery = models.CharField(max_length=10, choices=Delivery, default=Delivery.PENDING)
     send_after = models.DateTimeField(db_default=Now())
     sent_at = models.DateTimeField(null=True, blank=True)
@@ -69,15 +75,45 @@ class Notification(models.Model):
 
     @property
     def link(self) -> str:
-        """The path of the run's page, or nothing in a project that has no admin."""
+        """The path of the run's page, or nothing if the project has no admin."""
         try:
             return reverse(f"admin:tasks_app_{self.run_model}_change", args=[self.run_id])
-        except NoReverseMatch:
+        except Exception:  # A worker may have no URLconf, or be unable to import it.
             return ""
 
 
-class AlertTally(models.Model):
-    """What has been said lately about one job or task type. Whoever says more locks this row first."""
+class RecipientQuerySet(models.QuerySet["Recipient"]):
+    def waiting(self) -> Self:
+        return self.filter(delivery=Notification.Delivery.PENDING)
+
+
+class Recipient(models.Model):
+    """One address that a notification goes to. It is pending, sent or refused, whatever the others are."""
+
+    notification = models.ForeignKey(Notification, models.CASCADE, related_name="recipients")
+    address = models.TextField()
+    delivery = models.CharField(
+        max_length=10, choices=Notification.Delivery, default=Notification.Delivery.PENDING
+    )
+    send_after = models.DateTimeField()
+    error = models.TextField(blank=True)
+
+    objects = RecipientQuerySet.as_manager()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [
+            models.Index(
+                name="belfry_recipient_waiting", fields=["send_after"], condition=Q(delivery="pending")
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.address
+
+
+class AlertCounter(models.Model):
+    """What was said lately about one subject, or to one address. Whoever says more locks it first."""
 
     subject_key = models.TextField(primary_key=True)
     scope = models.TextField(help_text="As much of the subject as a task shows without a look-up.")
@@ -87,6 +123,7 @@ class AlertTally(models.Model):
     digest_sent_early = models.BooleanField(default=False)
 
     class Meta:
+        db_table = "tasks_app_alerttally"  # Processes of the release before read it during an upgrade.
         indexes = [models.Index(name="belfry_failing", fields=["scope"], condition=Q(failing=True))]
 
     def __str__(self) -> str:

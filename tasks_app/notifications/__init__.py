@@ -1,11 +1,11 @@
 """Telling people about failures.
 
-The `observer` sees every final outcome and finds its subject among the `subjects`. The `ledger` decides
-what to say, in the `wording` that is free of secrets, and stores it in the transaction that settles the task.
-Each worker's upkeep sees to the `delivery` of the `mail`, within each recipient's `allowance`.
+The `observer` sees every final outcome and finds its subject among the `subjects`. `alerts` decides what to
+say, in the `wording` that is free of secrets, and stores it in the transaction that settles the task. A
+worker then gives each notification its `recipients`, and sees to the `delivery` of a `mail` to each.
 """
 
-from tasks_app.notifications.delivery import send_pending
+from tasks_app.notifications.delivery import problems, send_pending
 from tasks_app.notifications.mail import is_mail_configured, send_test_mail
 from tasks_app.notifications.observer import report_failure, report_warning
 from tasks_app.notifications.subjects import Subject, describer, type_scope
@@ -14,6 +14,7 @@ __all__ = [
     "Subject",
     "describer",
     "is_mail_configured",
+    "problems",
     "report_failure",
     "report_warning",
     "send_pending",

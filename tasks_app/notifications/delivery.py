@@ -1,150 +1,132 @@
-"""Mailing the notifications that are due. Any number of processes may do so at the same time."""
+"""Sending what is due, to one recipient at a time. Any number of processes may do so side by side."""
 
 import logging
-import math
-import time
-from contextlib import nullcontext, suppress
-from datetime import timedelta
-from smtplib import SMTPDataError, SMTPRecipientsRefused
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import datetime, timedelta
+from functools import partial
 
-from django.core.mail.backends.base import BaseEmailBackend
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from tasks_app import conf
-from tasks_app.core import codec
 from tasks_app.engine import db, hooks
-from tasks_app.models import Notification
-from tasks_app.notifications import allowance, mail
+from tasks_app.models import Notification, Recipient
+from tasks_app.notifications import mail, recipients
+from tasks_app.notifications.mailer import Mailer, Refused, ServerUnavailable, describe
 
 Delivery = Notification.Delivery
 
 RETRY_SECONDS = conf.Setting("SCHEDULER_MAIL_RETRY_SECONDS", conf.Seconds, 30.0)
+POLL_SECONDS = 2.0
 # If a sender dies, another takes over its mail after this long.
 LEASE = timedelta(minutes=5)
-CHORE_SECONDS = 2.0
-STORM_ROWS = 200
+# How long a server may put off one mail. RFC 5321 advises four to five days.
+GIVE_UP_AFTER = timedelta(days=5)
 
 logger = logging.getLogger("belfry")
 
 
-def send_pending(seconds: float = math.inf) -> int:
-    """Mail what is due, for about that long at most, and return how many mails went out."""
-    deadline, sent = time.monotonic() + seconds, 0
-    due = Notification.objects.unsent().filter(send_after__lte=db.now())
+def send_pending() -> int:
+    """Mail what is due, and return how many notifications went out to anybody."""
+    now = db.now()
+    due = Notification.objects.due(now)
     if not due.exists():
         return 0
+    unaddressed = due.filter(addressed=False)
     if not mail.has_server():
-        _give_up(due, mail.NO_SERVER)
+        unaddressed.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_SERVER)
         return 0
-    connection = mail.connection()
-    while time.monotonic() < deadline and (notification := _claim_next(due)):
-        row = Notification.objects.filter(pk=notification.pk)
-        try:
-            was_sent = _send(notification, connection)
-        except _ServerUnavailable as error:
-            _postpone(row | due.filter(delivery=Delivery.PENDING), str(error))
-            break
-        except Exception as error:  # Each mail back end has errors of its own.
-            _hang_up(connection)
-            if _is_final(error):
-                logger.error("The mail %r was refused: %s", notification.title, error)
-                row.update(delivery=Delivery.REFUSED, delivery_error=_cause(error))
+    try:
+        recipients.assign(now)
+    except conf.InvalidSetting as error:
+        unaddressed.update(send_after=_next_try(error), delivery_error=str(error))
+    return len(set(_send_all(Recipient.objects.waiting().filter(send_after__lte=now))))
+
+
+@hooks.every(POLL_SECONDS)
+def _poll() -> None:
+    send_pending()
+
+
+def problems(patience: timedelta, now: datetime) -> Iterator[str]:
+    """Say why mail does not go out. A notification that has reached somebody is not a problem."""
+    waiting = Notification.objects.due(now).filter(sent_at=None).order_by("pk")
+    if cause := waiting.exclude(delivery_error="").values_list("delivery_error", flat=True).first():
+        yield f"Failure mail cannot be sent: {cause}"
+    elif waiting.filter(send_after__lt=now - patience).exists():
+        yield "Failure mail is overdue. No worker has tried to send it."
+    answered = Recipient.objects.exclude(delivery=Delivery.PENDING).order_by("-pk")
+    latest = Notification.objects.filter(pk__in=answered.values("notification")[:1])
+    for refused in latest.unread().filter(delivery=Delivery.REFUSED).only("delivery_error"):
+        yield f"The latest failure mail was refused: {refused.delivery_error}"
+
+
+def _send_all(due: QuerySet[Recipient]) -> Iterator[int]:
+    """Yield the notification's id for each mail that the server takes."""
+    with closing(Mailer()) as mailer:
+        while recipient := _claim_next(due):
+            try:
+                mailer.send(mail.compose(recipient.notification), recipient.address)
+            except ServerUnavailable as error:
+                _postpone_all(due | Recipient.objects.filter(pk=recipient.pk), error)
+                return
+            except Exception as error:  # Each mail back end has errors of its own.
+                _note_failure(recipient, error)
             else:
-                _postpone(row, _cause(error))
-        else:
-            sent += was_sent
-            if not was_sent:
-                _pass_over_many(due)
-    _hang_up(connection)
-    return sent
+                recipient.delivery, recipient.error = Delivery.SENT, ""
+            db.persistently(partial(_save, recipient))
+            if recipient.delivery == Delivery.SENT:
+                yield recipient.notification_id
 
 
-@hooks.every(CHORE_SECONDS)
-def _send_some() -> None:
-    send_pending(CHORE_SECONDS)  # Other chores share the thread.
-
-
-class _ServerUnavailable(Exception):
-    """No other mail would fare better."""
-
-
-def _claim_next(due: QuerySet[Notification]) -> Notification | None:
-    """A subject's mails go in order, so that no recovery notice overtakes its failure."""
-    earlier = Notification.objects.unsent().filter(subject_key=OuterRef("subject_key"), pk__lt=OuterRef("pk"))
-    while pk := due.exclude(Exists(earlier)).order_by("send_after").values_list("pk", flat=True).first():
-        if due.filter(pk=pk).update(delivery=Delivery.PENDING, send_after=db.now() + LEASE):
-            return Notification.objects.filter(pk=pk).first()
+def _claim_next(due: QuerySet[Recipient]) -> Recipient | None:
+    """Each address gets a subject's mails in order, so that no recovery notice overtakes its failure."""
+    earlier = Notification.objects.unsent().filter(
+        Q(addressed=False)
+        | Q(recipients__address=OuterRef("address"), recipients__delivery=Delivery.PENDING),
+        subject_key=OuterRef("notification__subject_key"),
+        pk__lt=OuterRef("notification"),
+    )
+    in_turn = due.filter(~Exists(earlier)).select_related("notification").order_by("notification", "pk")
+    while recipient := in_turn.first():
+        if due.filter(pk=recipient.pk).update(send_after=db.now() + LEASE):
+            return recipient
     return None
 
 
-def _send(notification: Notification, connection: BaseEmailBackend) -> bool:
-    row = Notification.objects.filter(pk=notification.pk)
-    message = mail.compose(notification)
-    if allowance.is_overflow(notification):
-        message.to = notification.extra_recipients
-    if not (everybody := message.to):
-        _give_up(row, mail.NO_RECIPIENT)
-        return False
-    try:
-        connection.open()
-    except Exception as error:
-        raise _ServerUnavailable(_cause(error)) from error
-    with nullcontext(everybody) if allowance.is_overflow(notification) else allowance.spent(everybody) as to:
-        message.to = to
-        if to:
-            connection.send_messages([message])
-    passed_over = [address for address in everybody if address not in to]
-    db.persistently(lambda: _record(notification, passed_over, was_sent=bool(to)))
-    return bool(to)
+def _note_failure(recipient: Recipient, error: Exception) -> None:
+    notification, recipient.error = recipient.notification, describe(error)
+    if isinstance(error, Refused) or db.now() - notification.created_at > GIVE_UP_AFTER:
+        logger.error("The mail %r to %r was refused: %s", notification.title, recipient.address, error)
+        recipient.delivery = Delivery.REFUSED
+    else:
+        recipient.send_after = _next_try(error)
 
 
-def _record(notification: Notification, passed_over: list[str], *, was_sent: bool) -> None:
-    row = Notification.objects.filter(pk=notification.pk)
+def _save(recipient: Recipient) -> None:
+    """Record how a try ended, and sum up all the recipients on their notification."""
     with db.transaction():
-        if passed_over:
-            allowance.hold_back({notification: passed_over})
-        if was_sent:
-            row.update(delivery=Delivery.SENT, sent_at=db.now(), delivery_error="")
-        else:
-            _give_up(row, allowance.USED_UP)
+        row = Notification.objects.filter(pk=recipient.notification_id)
+        if not row.select_for_update().values_list("pk"):
+            return  # Its tenant was deleted.
+        recipient.save()
+        everybody = Recipient.objects.filter(notification=recipient.notification_id).order_by("pk")
+        errors = "; ".join(f"{each.address}: {each.error}" for each in everybody if each.error)
+        sent = {"sent_at": db.now()} if recipient.delivery == Delivery.SENT else {}
+        row.update(delivery=_overall({each.delivery for each in everybody}), delivery_error=errors, **sent)
 
 
-def _pass_over_many(due: QuerySet[Notification]) -> None:
-    """In a storm, a mail that nobody will get is followed by many like it. Those take one transaction."""
-    ordinary = due.exclude(subject_key__startswith=f"{allowance.SCOPE}:").order_by("send_after", "pk")
-    with db.transaction():
-        mails = {}
-        for notification in ordinary.defer("body").select_for_update(skip_locked=True)[:STORM_ROWS]:
-            with suppress(Exception):  # One that is damaged says so when its own turn comes.
-                mails[notification] = mail.recipients(notification.extra_recipients or ())
-        if unaddressed := [notification.pk for notification, to in mails.items() if not to]:
-            _give_up(Notification.objects.filter(pk__in=unaddressed), mail.NO_RECIPIENT)
-        if surplus := allowance.beyond(mails):
-            allowance.hold_back(surplus)
-            _give_up(Notification.objects.filter(pk__in=[each.pk for each in surplus]), allowance.USED_UP)
+def _overall(states: set[str]) -> str:
+    if Delivery.PENDING in states:
+        return Delivery.PENDING
+    return states.pop() if len(states) == 1 else Delivery.PARTLY_SENT
 
 
-def _give_up(notifications: QuerySet[Notification], cause: str) -> None:
-    notifications.update(delivery=Delivery.NOT_MAILED, delivery_error=cause)
+def _postpone_all(waiting: QuerySet[Recipient], error: ServerUnavailable) -> None:
+    Notification.objects.unsent().filter(recipients__in=waiting).update(delivery_error=describe(error))
+    waiting.update(send_after=_next_try(error))
 
 
-def _postpone(notifications: QuerySet[Notification], cause: str) -> None:
-    pause = RETRY_SECONDS.value
-    logger.warning("Mail cannot be sent; trying again in %g s: %s", pause, cause)
-    notifications.update(send_after=db.now() + timedelta(seconds=pause), delivery_error=cause)
-
-
-def _hang_up(connection: BaseEmailBackend) -> None:
-    with suppress(OSError):
-        connection.close()
-
-
-def _cause(error: Exception) -> str:
-    return codec.storable(f"{type(error).__name__}: {error}", edge=500)
-
-
-def _is_final(error: Exception) -> bool:
-    """Whether the server will never take this very mail."""
-    if isinstance(error, SMTPRecipientsRefused):
-        return all(code >= 500 for code, _ in error.recipients.values())
-    return isinstance(error, SMTPDataError) and error.smtp_code >= 500
+def _next_try(error: Exception) -> datetime:
+    logger.warning("Mail cannot be sent; trying again in %g s: %s", RETRY_SECONDS.value, error)
+    return db.now() + timedelta(seconds=RETRY_SECONDS.value)

@@ -1,90 +1,114 @@
-"""A notification as a mail, by the settings."""
+"""A notification as a mail, and who gets it, by the settings."""
 
 import re
 from collections.abc import Iterable, Mapping
-from email.utils import formataddr, getaddresses, parseaddr
-from typing import Any, Literal
+from contextlib import closing
+from email.utils import getaddresses, parseaddr
 
+import msgspec
 from django.conf import settings
-from django.core.mail import EmailMessage, get_connection
-from django.core.mail.backends.base import BaseEmailBackend
+from django.core.mail import EmailMessage
 from django.utils.encoding import punycode
 from django.utils.html import escape
 
 from tasks_app import conf
+from tasks_app.core import codec
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import Notification
+from tasks_app.notifications.mailer import Mailer, ServerUnavailable, describe
 
-TEMPLATE: conf.Setting[dict[str, Any]] = conf.Setting(
-    "SCHEDULER_JOB_FAILURE_EMAIL",
-    dict[Literal["to", "from", "subject", "body", "is_html"], str | list[str] | bool | None],
-    {},
-)
+
+class Template(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    to: str | list[str] | None = None
+    sender: str | None = msgspec.field(default=None, name="from")
+    subject: str | None = None
+    body: str | None = None
+    is_html: bool | None = None
+
+
+TEMPLATE = conf.Setting("SCHEDULER_JOB_FAILURE_EMAIL", Template, Template())
 TO: conf.Setting[list[str]] = conf.Setting("SCHEDULER_JOB_FAILURE_EMAIL_TO", list[str], [])
 
-TIMEOUT_SECONDS = 30
 MAX_SUBJECT_LENGTH = 300
 NO_SERVER = "No mail server is set up. Set EMAIL_URL, or EMAIL_BACKEND in a project of your own."
 NO_RECIPIENT = "There is nobody to mail. Set SCHEDULER_JOB_FAILURE_EMAIL_TO."
 
+# What lies between commas and semicolons, except those in quotes or in a comment.
+_MAILBOX = re.compile(r'(?:"[^"]*"|\([^()]*\)|[^,;])+')
+
 
 def is_mail_configured() -> bool:
     """Whether every failure is mailed: there is a way to send, and somebody to send to."""
-    return has_server() and bool(recipients())
+    return has_server() and bool(addresses())
 
 
 def has_server() -> bool:
     return settings.EMAIL_BACKEND != "django.core.mail.backends.dummy.EmailBackend"
 
 
-def recipients(extra: str | Iterable[str] = ()) -> list[str]:
-    usual = _addresses(TEMPLATE.value.get("to") or ()) + _addresses(TO.value)
+def addresses(extra: object = ()) -> list[str]:
+    """Those who get all failure mail, and then the extra ones."""
+    usual = parse_addresses(TEMPLATE.value.to) + parse_addresses(TO.value)
     admins = [admin if isinstance(admin, str) else admin[1] for admin in settings.ADMINS]
-    return list(dict.fromkeys((usual or admins) + _addresses(extra)))
+    return parse_addresses((usual or admins) + parse_addresses(extra))
 
 
-def connection() -> BaseEmailBackend:
-    # Django would wait for ever for a server that does not answer.
-    backend: BaseEmailBackend = get_connection(timeout=settings.EMAIL_TIMEOUT or TIMEOUT_SECONDS)
-    return backend
+def parse_addresses(given: object) -> list[str]:
+    """Return each address once. What cannot be read stays as it is, to be refused on record."""
+    fields = given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
+    mailboxes = [each.strip() for field in fields for each in _MAILBOX.findall(codec.storable(str(field)))]
+    found: dict[str, str] = {}
+    for mailbox in filter(None, mailboxes):
+        for address in [address for _, address in getaddresses([mailbox]) if address] or [mailbox]:
+            found.setdefault(address.lower(), address)
+    return list(found.values())
 
 
 def compose(notification: Notification) -> EmailMessage:
-    base_url = conf.BASE_URL.value.rstrip("/")
-    link = notification.link and base_url + notification.link
+    link = notification.link and conf.BASE_URL.value.rstrip("/") + notification.link
     subject, body, is_html = notification.title, f"{notification.body}\n\n{link}".strip(), False
     if notification.kind == Notification.Kind.FAILURE:
         template, facts = TEMPLATE.value, {**notification.facts, "link": link}
-        if template.get("subject"):
-            subject = _expand(template["subject"], facts)
-        if template.get("body"):
-            is_html = template.get("is_html") is True
+        if template.subject:
+            subject = _expand(template.subject, facts)
+        if template.body:
+            is_html = bool(template.is_html)
             shown = {name: escape(value) for name, value in facts.items()} if is_html else facts
-            body = _expand(template["body"], shown)
-    message = _message(subject, body, recipients(notification.extra_recipients or ()))
+            body = _expand(template.body, shown)
+    message = _message(subject, body)
     message.extra_headers["Message-ID"] = _message_id(notification, message.from_email)
     message.content_subtype = "html" if is_html else "plain"
+    message.message()  # A fault in the settings shows here, where it is not taken for one of an address.
     return message
 
 
 def send_test_mail(to: str | Iterable[str] = ()) -> list[str]:
-    """Send a mail at once, by default to those who get failure mail, and return its recipients."""
+    """Send a mail at once, by default to those who get failure mail. Return them, if it went to them all."""
     if not has_server():
         raise BelfryError(NO_SERVER)
-    if not (addresses := _addresses(to) if to else recipients()):
+    if not (everybody := parse_addresses(to) if to else addresses()):
         raise InvalidInput(f"{to!r} is not a mail address." if to else NO_RECIPIENT)
-    message = _message("Scheduler Test Mail", "Belfry can send you its failure mail.", addresses)
-    try:
-        connection().send_messages([message])
-    except (OSError, ValueError) as error:
-        raise BelfryError(f"The test mail could not be sent: {error}") from error
-    return addresses
+    failures: dict[str, str] = {}
+    with closing(Mailer()) as mailer:
+        for address in everybody:
+            try:
+                mailer.send(_message("Scheduler Test Mail", "Belfry can send you its failure mail."), address)
+            except ServerUnavailable as error:
+                failures |= dict.fromkeys(everybody[everybody.index(address) :], describe(error))
+                break
+            except Exception as error:  # Each mail back end has errors of its own.
+                failures[address] = describe(error)
+    if failures:
+        causes = "; ".join(f"{address}: {cause}" for address, cause in failures.items())
+        reached = ", ".join(address for address in everybody if address not in failures)
+        raise BelfryError(f"The test mail could not be sent to {causes}. It went to {reached or 'nobody'}.")
+    return everybody
 
 
-def _message(subject: str, body: str, to: list[str]) -> EmailMessage:
+def _message(subject: str, body: str) -> EmailMessage:
     one_line = " ".join(subject.split())[:MAX_SUBJECT_LENGTH]
-    sender = TEMPLATE.value.get("from") or settings.SERVER_EMAIL
-    return EmailMessage(one_line, body, sender, to, headers={"Auto-Submitted": "auto-generated"})
+    sender = TEMPLATE.value.sender or settings.SERVER_EMAIL
+    return EmailMessage(one_line, body, sender, headers={"Auto-Submitted": "auto-generated"})
 
 
 def _message_id(notification: Notification, sender: str) -> str:
@@ -96,9 +120,3 @@ def _message_id(notification: Notification, sender: str) -> str:
 def _expand(template: str, facts: Mapping[str, str]) -> str:
     """In one pass, so that a value that looks like a placeholder stays as it is."""
     return re.sub(f"#({'|'.join(facts)})#", lambda match: facts[match[1]], template)
-
-
-def _addresses(given: str | Iterable[str]) -> list[str]:
-    fields = [given] if isinstance(given, str) else given
-    pairs = [pair for field in fields for pair in getaddresses([field.replace(";", ",").strip(", \n")])]
-    return [formataddr(pair) if pair[1].isascii() else pair[1] for pair in pairs if pair[1]]

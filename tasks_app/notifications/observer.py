@@ -6,9 +6,9 @@ from collections.abc import Collection
 from tasks_app.core.masking import masked_text
 from tasks_app.engine import bulk, db, owners
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.models import AlertTally, Notification, RunStatus
+from tasks_app.models import AlertCounter, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
-from tasks_app.notifications import ledger
+from tasks_app.notifications import alerts
 from tasks_app.notifications.subjects import Subject, describers, type_scope
 from tasks_app.notifications.wording import Event
 
@@ -17,12 +17,12 @@ Kind = Notification.Kind
 
 def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
     """Report a failure that is no task's outcome, in the caller's transaction."""
-    ledger.enter([Event(Kind.FAILURE, owner_kind, subject, masked_text(error))])
+    alerts.record([Event(Kind.FAILURE, owner_kind, subject, masked_text(error))])
 
 
 def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
     """Like `report_failure`, for trouble that no recovery notice follows."""
-    ledger.enter([Event(Kind.WARNING, owner_kind, subject, masked_text(text))])
+    alerts.record([Event(Kind.WARNING, owner_kind, subject, masked_text(text))])
 
 
 @owners.reporter
@@ -38,16 +38,16 @@ def _observe(endings: list[Outcome]) -> None:
     troubled = {scope for scope, group in by_scope.items() if any(e.status in FAILURES for e in group)}
     troubled |= _failing(by_scope.keys() - troubled)
     if events := [event for scope in troubled for event in _events(scope, by_scope[scope])]:
-        ledger.enter(events)
+        alerts.record(events)
 
 
 def _failing(scopes: Collection[str]) -> set[str]:
-    """Return the scopes in which a success could be a recovery. This is all that a healthy batch costs."""
+    """Return the scopes in which a success could be a recovery. This is all that successes cost."""
     if not scopes:
         return set()
     given, parameters = bulk.select_values({"scope": ("text", [*scopes])})
-    tally = f"SELECT 1 FROM {AlertTally._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
-    statement = f"SELECT scope FROM ({given}) AS seen WHERE ({tally}) IS NOT NULL"
+    failing = f"SELECT 1 FROM {AlertCounter._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
+    statement = f"SELECT scope FROM ({given}) AS seen WHERE ({failing}) IS NOT NULL"
     return {row[0] for row in db.query(statement, **parameters)}
 
 

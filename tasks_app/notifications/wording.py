@@ -65,7 +65,7 @@ def digest(events: list[Event], earlier: Notification | None, now: datetime) -> 
 
 
 def add_to_overflow(overflow: Notification, withheld: list[Notification], now: datetime) -> None:
-    """Extend a recipient's digest of the mails that went past the allowance."""
+    """Extend a recipient's digest of the mails that went past the hourly limit."""
     facts = overflow.facts or {"since": time_with_zone(now), "kinds": {}, "errors": {}, "titles": []}
     kinds, errors = Counter[str](facts["kinds"]), Counter[str](facts["errors"])
     for each in withheld:

@@ -7,7 +7,7 @@ from celery import current_app
 from django.db import Error as DatabaseError
 from django.db.models import QuerySet
 
-from tasks_app import conf
+from tasks_app import conf, notifications
 from tasks_app.engine import courier, db, queues
 from tasks_app.engine.dialects import TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
@@ -111,11 +111,16 @@ def _abandoned_tasks(now: datetime) -> Iterator[str]:
         yield f"Tasks held by workers that have gone silent ({_count(abandoned)}). None has taken them over."
 
 
+def _unsent_mail(now: datetime) -> Iterator[str]:
+    return notifications.problems(timedelta(seconds=MAX_QUEUE_WAIT.value), now)
+
+
 _EXAMINATIONS: tuple[Callable[[datetime], Iterator[str]], ...] = (
     _overdue_schedules,
     _stalled_queues,
     _late_future_tasks,
     _abandoned_tasks,
+    _unsent_mail,
 )
 
 

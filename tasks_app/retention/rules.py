@@ -13,7 +13,7 @@ from django.utils import timezone
 from tasks_app import conf
 from tasks_app.models import FutureTask, JobRun, JobVersion, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.models.notifications import UNSENT, AlertTally, Notification
+from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
 from tasks_app.retention.sweep import Expired
 
@@ -51,7 +51,7 @@ def expired_messages(now: datetime) -> list[Expired]:
     cutoff = _months_before(now, KEEP_MESSAGES)
     return [
         Expired("notifications", Notification.objects.filter(~UNSENT, created_at__lt=cutoff)),
-        Expired("alert counters", AlertTally.objects.filter(hour_ends_at__lt=cutoff)),
+        Expired("alert counters", AlertCounter.objects.filter(hour_ends_at__lt=cutoff)),
     ]
 
 

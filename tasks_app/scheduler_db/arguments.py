@@ -25,7 +25,7 @@ _SHOWN_FORM = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 
 def identifier(what: str, value: object) -> int:
-    """Any whole number, such as the -1 of a full limit. One that cannot be an id becomes 0, which no row has."""
+    """Any whole number, such as the -1 of a full limit. One out of range becomes 0, which no row has."""
     if (number := whole(value)) is None:
         raise InvalidInput(f"{what} must be a whole number, not {shown(value)}.")
     return number if 0 < number < 2**63 else 0

@@ -81,7 +81,9 @@ def test_migrate_refuses_a_database_that_cannot_hold_all_text(cluster, encoding)
     name = encoding.lower()
     cluster.postgres.execute(f"CREATE DATABASE {name} ENCODING {encoding} TEMPLATE template0")
 
-    result = cluster.manage("migrate", env={"DATABASE_URL": f"{cluster.postgres.url.rpartition('/')[0]}/{name}"})
+    result = cluster.manage(
+        "migrate", env={"DATABASE_URL": f"{cluster.postgres.url.rpartition('/')[0]}/{name}"}
+    )
 
     assert result.returncode == 1
     assert f"(belfry.E008) The database's encoding is {encoding}." in result.stderr

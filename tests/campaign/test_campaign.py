@@ -9,7 +9,16 @@ from django.db import transaction
 
 from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.engine import db
-from tasks_app.models import Beat, FutureTask, JobRun, Notification, TaskRun, WorkerTask, WorkflowRun
+from tasks_app.models import (
+    Beat,
+    FutureTask,
+    JobRun,
+    Notification,
+    Recipient,
+    TaskRun,
+    WorkerTask,
+    WorkflowRun,
+)
 from tests.campaign import checker
 from tests.campaign.faults import Faults
 from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
@@ -103,7 +112,7 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
     clocks = {round((entry.clock - time.time()) / 3600) for entry in journal.entries("present")}
     assert clocks == ({0, WRONG_CLOCK_HOURS} if cluster.postgres else {0})
     # A failed send is tried again after a pause, which the campaign need not sit out.
-    Notification.objects.filter(delivery="pending").update(send_after=db.now())
+    Recipient.objects.waiting().update(send_after=db.now())
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
         wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)

@@ -3,16 +3,15 @@
 import re
 
 import pytest
-from django.db.models import F
 from django.db.models.functions import Now
 
 from tasks_app import jobs
+from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
-from tasks_app.models import Notification
-from tasks_app.notifications import delivery, is_mail_configured, send_pending, send_test_mail
+from tasks_app.models import Notification, Recipient
+from tasks_app.notifications import delivery, is_mail_configured, recipients, send_pending, send_test_mail
 from tasks_app.testing import run_due
 from tests.sample.unruly import maybe_fail
-from tests.support.servers import Smtp
 
 pytestmark = [pytest.mark.once, pytest.mark.django_db]
 
@@ -37,9 +36,9 @@ def test_the_default_mail_says_what_failed_and_links_to_the_run(smtp, settings):
 
     assert (send_pending(), send_pending()) == (1, 0)
 
-    (message,) = smtp.messages
-    assert message["Subject"] == "Scheduler Run Failed: nightly"
-    assert message.recipients == ["ops@example.com", "owner@example.com"]
+    message, copy = smtp.messages
+    assert message["Subject"] == copy["Subject"] == "Scheduler Run Failed: nightly"
+    assert (message.recipients, copy.recipients) == (["ops@example.com"], ["owner@example.com"])
     assert "Command: echo Größe; exit 3\nExit code: 3\n" in text_of(message)
     assert "Output:\nGröße" in text_of(message)
     assert f"https://jobs.example.com/admin/tasks_app/jobrun/{run.pk}/change/" in text_of(message)
@@ -52,9 +51,21 @@ def test_the_link_of_a_plain_task_opens_its_run(admin_client):
     assert "Out of paper." in admin_client.get(Notification.objects.get().link).text
 
 
+@pytest.mark.parametrize("urlconf", [None, "needs.a.package.that.workers.lack"])
+def test_mail_goes_out_with_no_link_if_there_are_no_urls(smtp, settings, urlconf):
+    settings.ROOT_URLCONF = urlconf
+    if urlconf is None:
+        del settings.ROOT_URLCONF
+    fail_job("echo last; exit 1")
+
+    assert send_pending() == 1
+
+    assert text_of(smtp.messages[0]).strip().endswith("last")
+
+
 def test_every_placeholder_expands_once_and_the_subject_is_one_line(smtp, settings):
     settings.SCHEDULER_JOB_FAILURE_EMAIL = {
-        "to": "a@example.com; Bea <b@example.com>",
+        "to": 'a@example.com; "Doe, Bea" <b@example.com>',
         "from": "belfry@example.com",
         "subject": "#name#: #output#",
         "body": "#id#|#cmd#|#returnvalue#|#starttime#|#endtime#|#other#",
@@ -63,8 +74,8 @@ def test_every_placeholder_expands_once_and_the_subject_is_one_line(smtp, settin
 
     send_pending()
 
-    (message,) = smtp.messages
-    assert message.recipients == ["a@example.com", "b@example.com", "ops@example.com"]
+    message = smtp.messages[0]
+    assert [each.recipients for each in smtp.messages] == [[f"{to}@example.com"] for to in ("a", "b", "ops")]
     assert (message["From"], message["Bcc"]) == ("belfry@example.com", None)
     assert message["Subject"] == "nightly: #name# Bcc: x@example.com"
     moment = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+"
@@ -136,14 +147,8 @@ def test_a_bad_mail_setting_loses_neither_the_result_nor_the_mail(smtp, settings
     assert "subjekt" in Notification.objects.get().delivery_error
 
 
-def test_a_refused_mail_holds_up_no_other(smtp, settings, monkeypatch):
-    async def check_recipient(self, server, session, envelope, address, options):
-        if refusal := {"gone@example.com": "550 No such user", "busy@example.com": "450 Later"}.get(address):
-            return refusal
-        envelope.rcpt_tos.append(address)
-        return "250 OK"
-
-    monkeypatch.setattr(Smtp, "handle_RCPT", check_recipient, raising=False)
+def test_a_refused_mail_holds_up_no_other(smtp, settings):
+    smtp.replies = {"gone@example.com": "550 No such user", "busy@example.com": "450 Later"}
     settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = ""
     for name in ("gone", "busy", "fine"):
         fail_job(name=name, notify=[f"{name}@example.com"])
@@ -155,7 +160,7 @@ def test_a_refused_mail_holds_up_no_other(smtp, settings, monkeypatch):
 
 def test_a_mail_that_cannot_be_written_holds_up_no_other(smtp):
     fail_job(name="damaged")
-    Notification.objects.update(extra_recipients=[1])
+    Notification.objects.update(facts=1)
     fail_job(name="fine")
 
     assert send_pending() == 1
@@ -165,11 +170,12 @@ def test_a_mail_that_cannot_be_written_holds_up_no_other(smtp):
 
 def test_the_mail_of_a_dead_sender_is_taken_over_and_not_overtaken(smtp):
     fail_job()
-    delivery._claim_next(Notification.objects.all())
+    recipients.assign(db.now())
+    delivery._claim_next(Recipient.objects.waiting())
     fail_job("true")
     assert send_pending() == 0
 
-    Notification.objects.update(send_after=Now())
+    Recipient.objects.update(send_after=Now())
 
     assert send_pending() == 2
     assert [message["Subject"].split()[2] for message in smtp.messages] == ["Failed:", "Recovered:"]
@@ -178,7 +184,7 @@ def test_the_mail_of_a_dead_sender_is_taken_over_and_not_overtaken(smtp):
 def test_a_mail_that_is_sent_again_has_the_same_id_and_no_other_has(smtp):
     fail_job()
     send_pending()
-    Notification.objects.update(delivery="pending", send_after=F("created_at"))
+    Recipient.objects.update(delivery="pending", send_after=Now())
     fail_job()
 
     send_pending()

@@ -37,13 +37,15 @@ def test_every_kind_of_final_failure_is_mailed_once(cluster, smtp):
     WorkerTask.objects.create(type="gone.away", data={})
     jobs.run(jobs.define("killed", steps=[jobs.Call(die)], notify=["owner@example.com"]))
 
-    wait_until(lambda: len(smtp.messages) >= 4 and all_is_mailed())
+    wait_until(lambda: len(smtp.messages) >= 5 and all_is_mailed())
 
     mails = {message["Subject"].split()[-1]: message for message in smtp.messages}
-    assert len(smtp.messages) == len(mails) == 4
+    assert (len(smtp.messages), len(mails)) == (5, 4)
     assert "3 times with this task" in mails[die.type].get_content()
     assert "Timed out after 0.1 s" in mails[mark.type].get_content()
     assert "No worker knew" in mails["gone.away"].get_content()
     assert "Worker lost" in mails["killed"].get_content()
-    assert mails["killed"].recipients == ["ops@example.com", "owner@example.com"]
+    assert sorted(message["To"] for message in smtp.messages) == ["ops@example.com"] * 4 + [
+        "owner@example.com"
+    ]
     assert poison.enqueue(times=0).wait(60) is None

@@ -18,7 +18,7 @@ from tasks_app import beat, jobs, retention
 from tasks_app.engine import bulk, inline
 from tasks_app.engine.drain import Drainer
 from tasks_app.models import Job, JobRun, JobVersion, TaskRun
-from tasks_app.models.notifications import AlertTally, Notification
+from tasks_app.models.notifications import AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowEvent, WorkflowRun
 from tasks_app.retention import sweep
 from tasks_app.schedules import Cron
@@ -61,7 +61,7 @@ def test_successes_stay_a_week_failures_a_year_and_attempts_of_live_tasks_for_ev
 
 
 def test_batches_pass_over_the_rows_between_them_that_stay(db, monkeypatch):
-    monkeypatch.setattr(sweep, "BATCH_ROWS", 2)
+    monkeypatch.setattr(sweep, "CHUNK_ROWS", 2)
     job, kept = jobs.define("job", steps=[ADD]), []
     for _ in range(5):
         record(OLD)
@@ -160,12 +160,12 @@ def test_old_notifications_go_unless_their_mail_is_still_to_be_sent(db):
     ):
         Notification.objects.create(title=title, created_at=created_at, delivery=delivery)
     for key, hour_ends_at in ("failing", timezone.now()), ("failed and was deleted", OLD):
-        AlertTally.objects.create(subject_key=key, failing=True, hour_ends_at=hour_ends_at)
+        AlertCounter.objects.create(subject_key=key, failing=True, hour_ends_at=hour_ends_at)
 
     purge("purgemessages")
 
     assert {each.title for each in Notification.objects.all()} == {"unsent", "new"}
-    assert AlertTally.objects.get().pk == "failing"
+    assert AlertCounter.objects.get().pk == "failing"
 
 
 @pytest.mark.once
@@ -185,7 +185,7 @@ def test_a_bad_retention_is_refused_before_anything_goes(db, settings, value):
 
 @pytest.mark.once
 def test_memory_does_not_grow_with_the_history(db, monkeypatch):
-    monkeypatch.setattr(sweep, "BATCH_ROWS", 500)
+    monkeypatch.setattr(sweep, "CHUNK_ROWS", 500)
 
     def peak(count):
         record(OLD, count=count)

@@ -198,12 +198,16 @@ class Nats(Server):
 
 
 class Smtp:
-    """Collects mail in `messages`, as `EmailMessage`s that also have the envelope's `recipients`."""
+    """Collects mail in `messages`, as `EmailMessage`s that also have the envelope's `recipients`.
+
+    `replies` maps the address of a sender or a recipient to the reply with which it is turned away.
+    """
 
     def __init__(self, port=None):
         self.port = port or free_port()
         self.url = f"smtp://{HOST}:{self.port}"
         self.messages = []
+        self.replies = {}
         self._controller = None
 
     def __enter__(self):
@@ -224,6 +228,16 @@ class Smtp:
         if self._controller:
             self._controller.stop()
             self._controller = None
+
+    async def handle_MAIL(self, server, session, envelope, address, options):
+        if address not in self.replies:
+            envelope.mail_from = address
+        return self.replies.get(address, "250 OK")
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address not in self.replies:
+            envelope.rcpt_tos.append(address)
+        return self.replies.get(address, "250 OK")
 
     async def handle_DATA(self, server, session, envelope):
         message = email.message_from_bytes(envelope.content, policy=email.policy.default)

@@ -10,8 +10,8 @@ from django.db import transaction
 
 from tasks_app import conf
 from tasks_app.engine import db
-from tasks_app.models import AlertTally, Notification
-from tasks_app.notifications import tallies, wording
+from tasks_app.models import AlertCounter, Notification
+from tasks_app.notifications import counters, wording
 from tasks_app.notifications.wording import Event
 
 Kind, Delivery = Notification.Kind, Notification.Delivery
@@ -21,7 +21,7 @@ ALERTS_PER_HOUR = conf.Setting("SCHEDULER_FAILURE_MAILS_PER_HOUR", conf.Positive
 _CHANGING = ("title", "body", "count", "facts", "run_model", "run_id", "read_at", "delivery", "send_after")
 
 
-def enter(events: list[Event]) -> None:
+def record(events: list[Event]) -> None:
     """Turn events, given in the order in which they happened, into notifications."""
     by_subject = defaultdict(list)
     for event in events:
@@ -29,20 +29,20 @@ def enter(events: list[Event]) -> None:
     alerted = {event.subject_key: event.scope for event in events if event.kind != Kind.RECOVERY}
     with transaction.atomic(savepoint=False):
         now = db.now()
-        if not (locked := tallies.lock(alerted, now, if_failing=by_subject)):
+        if not (locked := counters.lock(alerted, now, if_failing=by_subject)):
             return
         held = Notification.objects.filter(subject_key__in=locked, delivery=Delivery.HELD)
-        entry = _Entry(list(held.select_for_update()), now)
-        for key, tally in locked.items():
+        changes = _Changes(list(held.select_for_update()), now)
+        for key, counter in locked.items():
             if alerts := [event for event in by_subject[key] if event.kind != Kind.RECOVERY]:
-                entry.alert(tally, alerts)
-            if tally.failing and (last := by_subject[key][-1]).kind == Kind.RECOVERY:
-                entry.recover(tally, last)
-        entry.write()
-        tallies.save(locked)
+                changes.alert(counter, alerts)
+            if counter.failing and (last := by_subject[key][-1]).kind == Kind.RECOVERY:
+                changes.recover(counter, last)
+        changes.write()
+        counters.save(locked)
 
 
-class _Entry:
+class _Changes:
     """Decides subject by subject, and then writes for all of them at once."""
 
     def __init__(self, held: list[Notification], now: datetime) -> None:
@@ -51,31 +51,31 @@ class _Entry:
         self._new: list[Notification] = []
         self._outdated: list[int] = []
 
-    def alert(self, tally: AlertTally, alerts: list[Event]) -> None:
+    def alert(self, counter: AlertCounter, alerts: list[Event]) -> None:
         if any(event.kind == Kind.FAILURE for event in alerts):
-            tally.failing = True
-            if premature := self._held.pop((tally.pk, Kind.RECOVERY), None):
+            counter.failing = True
+            if premature := self._held.pop((counter.pk, Kind.RECOVERY), None):
                 self._outdated.append(premature.pk)
-        room = max(ALERTS_PER_HOUR.value - tally.alerts, 0)
+        room = max(ALERTS_PER_HOUR.value - counter.alerts, 0)
         one_by_one, surplus = alerts[:room], alerts[room:]
-        tally.alerts += len(one_by_one)
+        counter.alerts += len(one_by_one)
         self._new += [wording.alert(event, self._now) for event in one_by_one]
         if surplus:
-            earlier = self._held.get((tally.pk, Kind.DIGEST))
+            earlier = self._held.get((counter.pk, Kind.DIGEST))
             digest = wording.digest(surplus, earlier, self._now)
             digest.pk = earlier.pk if earlier else None
-            self._hold(digest, earlier.send_after if earlier else tally.hour_ends_at)
+            self._hold(digest, earlier.send_after if earlier else counter.hour_ends_at)
 
-    def recover(self, tally: AlertTally, event: Event) -> None:
+    def recover(self, counter: AlertCounter, event: Event) -> None:
         """A recovery brings the digest forward, but only once an hour, or a flapping subject would flood."""
-        tally.failing = False
+        counter.failing = False
         notice = wording.recovery(event, self._now)
-        digest = self._held.get((tally.pk, Kind.DIGEST))
-        if digest and tally.digest_sent_early:
+        digest = self._held.get((counter.pk, Kind.DIGEST))
+        if digest and counter.digest_sent_early:
             self._hold(notice, digest.send_after)
             return
         if digest:
-            tally.digest_sent_early = True
+            counter.digest_sent_early = True
             digest.delivery, digest.send_after = Delivery.PENDING, self._now
         self._new.append(notice)
 

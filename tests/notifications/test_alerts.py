@@ -14,7 +14,7 @@ from tasks_app.engine import claimed, db, outcomes, recurrence
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import (
-    AlertTally,
+    AlertCounter,
     Job,
     JobRun,
     Notification,
@@ -44,7 +44,7 @@ def happen(*errors):
 
 
 def an_hour_passes():
-    AlertTally.objects.update(hour_ends_at=F("hour_ends_at") - timedelta(hours=1))
+    AlertCounter.objects.update(hour_ends_at=F("hour_ends_at") - timedelta(hours=1))
     Notification.objects.update(send_after=F("send_after") - timedelta(hours=1))
 
 
@@ -110,7 +110,7 @@ def test_a_flapping_type_floods_nobody_and_every_failure_is_counted(mailoutbox):
     assert sum(count for kind, _, count in inbox() if kind != "recovery") == failures
 
 
-def test_each_type_has_its_own_allowance_and_recovery():
+def test_each_type_has_its_own_limit_and_recovery():
     happen(*"abcdef")
     fail.enqueue()
     add.enqueue(1)
@@ -176,7 +176,7 @@ def test_a_job_recovers_only_when_a_whole_run_succeeds():
 
 
 def test_a_failure_is_reported_even_if_its_owner_cannot_take_it():
-    WorkerTask.objects.create(type=add.type, data={"a": 1}, owner_kind="uninstalled", owner_id=1)
+    WorkerTask.objects.create(type=fail.type, data={}, owner_kind="uninstalled", owner_id=1)
 
     run_due(allow_failures=True)
 

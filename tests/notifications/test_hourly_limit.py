@@ -8,8 +8,8 @@ import pytest
 from django.db import connection
 from django.db.models import F
 
-from tasks_app.models import AlertTally, Notification
-from tasks_app.notifications import Subject, delivery, report_failure, send_pending
+from tasks_app.models import AlertCounter, Notification, Recipient
+from tasks_app.notifications import Subject, recipients, report_failure, send_pending
 
 pytestmark = pytest.mark.django_db
 
@@ -20,8 +20,9 @@ def fail_jobs(numbers, recipients=()):
 
 
 def an_hour_passes():
-    AlertTally.objects.update(hour_ends_at=F("hour_ends_at") - timedelta(hours=1))
+    AlertCounter.objects.update(hour_ends_at=F("hour_ends_at") - timedelta(hours=1))
     Notification.objects.update(send_after=F("send_after") - timedelta(hours=1))
+    Recipient.objects.update(send_after=F("send_after") - timedelta(hours=1))
 
 
 def test_each_recipient_gets_twenty_mails_and_one_digest(smtp):
@@ -64,7 +65,7 @@ def test_senders_side_by_side_count_each_failure_of_a_storm_once(transactional_d
         with closing(connection):
             return send_pending()
 
-    monkeypatch.setattr(delivery, "STORM_ROWS", 7)
+    monkeypatch.setattr(recipients, "CHUNK_ROWS", 7)
     fail_jobs(range(80))
 
     with ThreadPoolExecutor(3) as senders:
@@ -82,17 +83,20 @@ def test_a_digest_goes_to_its_recipient_alone(smtp, settings):
 
     send_pending()
 
-    assert sorted(each.recipients for each in smtp.messages[1:]) == [["dba@example.com"], ["ops@example.com"]]
+    assert sorted(each.recipients for each in smtp.messages[2:]) == [["dba@example.com"], ["ops@example.com"]]
 
 
 @pytest.mark.once
-def test_a_mail_that_could_not_be_sent_costs_no_allowance(smtp, settings):
-    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
-    settings.SCHEDULER_JOB_FAILURE_EMAIL = {"from": "not\nan address"}
-    fail_jobs([1])
-    assert send_pending() == 0
+def test_the_end_of_a_long_outage_brings_no_flood(smtp, settings):
+    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 2
+    smtp.stop()
+    for hour in range(3):
+        fail_jobs([2 * hour, 2 * hour + 1])
+        assert send_pending() == 0
+        an_hour_passes()
+    smtp.start()
 
-    settings.SCHEDULER_JOB_FAILURE_EMAIL = {}
-    Notification.objects.update(send_after=F("send_after") - timedelta(minutes=1))
+    send_pending()
 
-    assert send_pending() == 1
+    headings = ["Run Failed: job 0", "Run Failed: job 1"] + ["Digest, 2 more notifications"] * 2
+    assert [each["Subject"] for each in smtp.messages] == [f"Scheduler {heading}" for heading in headings]
