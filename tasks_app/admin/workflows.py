@@ -113,7 +113,7 @@ def _timeline(run: WorkflowRun, live: Call | None) -> list[dict[str, Any]]:
         )
     with suppress(NotFound):
         plan = steps.plan_of(run.workflow)
-        ahead = plan.names[plan.position(run) :]
+        ahead = plan.remaining(run)
         entries += [{"title": name, "is_ahead": True} for name in ahead if name != run.step]
     return entries
 

@@ -10,14 +10,14 @@ takes the owner's row only if it is free. So a handler locks with `skip_locked`,
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import NamedTuple
 
 import msgspec
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict, replace
 
@@ -119,6 +119,12 @@ def tell(final: list[Outcome], *, carefully: bool = False) -> None:
             later = {outcome.task.id for outcome, _ in left if outcome.status is RunStatus.SUCCEEDED}
             final = [outcome for outcome in final if outcome.task.id not in later]
     _tell_observers(final, carefully)
+
+
+def held(model: type[Model], wanted: Iterable[int], locked: Container[int]) -> set[int]:
+    """Of the rows that a handler could not lock, return those that somebody holds. The rest are gone."""
+    missing = [pk for pk in wanted if pk and pk not in locked]
+    return {*model._base_manager.filter(pk__in=missing).values_list("pk", flat=True)} if missing else set()
 
 
 def patience() -> Iterator[None]:

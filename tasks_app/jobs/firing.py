@@ -6,11 +6,11 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
-from django.db.models import TextField
+from django.db.models import Count, TextField
 from django.db.models.functions import Cast
 
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, recurrence
+from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
@@ -61,7 +61,7 @@ def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
     jobs = _lock(list(by_job))
     if edited := [job.id for job in jobs if not job.is_on_record]:
         versions.record_external_changes(Job.objects.filter(id__in=db.listed(edited)))
-    firing = _Firing([job.id for job in jobs], tick)
+    firing = _Firing(jobs, tick)
     moves = {job.id: firing.pass_slots(job, by_job.pop(job.id)) for job in jobs if job.is_on_record}
     tasks = firing.write()
     # What is left was edited, is being edited and stays due, or has lost its job.
@@ -81,17 +81,30 @@ def _lock(ids: list[int]) -> list[DueJob]:
 class _Firing:
     """Decides job by job, and then writes for all of them at once."""
 
-    def __init__(self, job_ids: list[int], tick: Tick) -> None:
+    def __init__(self, jobs: list[DueJob], tick: Tick) -> None:
         self._now = tick.now
         self._plan = cache(partial(slots.plan, tick=tick))
-        self._unfinished: dict[int, list[JobRun]] = defaultdict(list)
-        for run in progress.unfinished_runs(job_ids):
-            self._unfinished[run.job_id].append(run)
+        self._read_unfinished([job for job in jobs if job.overlap != Overlap.ALLOW])
         self._first_tasks: dict[int, NewTask] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []
         self._skipped: list[Skip] = []
         self._superseded: list[int] = []
         self._reports_left = OVERRUN_REPORTS_AT_ONCE
+
+    def _read_unfinished(self, jobs: list[DueJob]) -> None:
+        """Runs that wait may be a hundred for each job, so they are only counted."""
+        runs = JobRun.objects.filter(job__in=db.listed([job.id for job in jobs]))
+        under_way = list(runs.under_way())
+        if under_way and owners.take_up(JOB, [run.pk for run in under_way]):
+            under_way = list(runs.under_way())
+        self._under_way: dict[int, list[JobRun]] = defaultdict(list)
+        for run in under_way:
+            self._under_way[run.job_id].append(run)
+        self._waiting = dict(runs.waiting().values_list("job").annotate(count=Count("*")))
+        self._replaceable: dict[int, list[JobRun]] = defaultdict(list)
+        if ids := [job.id for job in jobs if job.missed != Missed.ALL and job.id in self._waiting]:
+            for run in JobRun.objects.waiting().filter(job__in=db.listed(ids), was_resumed=False):
+                self._replaceable[run.job_id].append(run)
 
     def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
         if not job.is_active:
@@ -111,20 +124,18 @@ class _Firing:
         return Move(bookmark, plan.last_slot or bookmark.last_execution_time, plan.next_slot)
 
     def _admit(self, job: DueJob, to_run: tuple[datetime, ...]) -> None:
-        unfinished = self._unfinished.get(job.id, ())
-        waiting = [run for run in unfinished if run.status == Status.DUE]
-        free = progress.room(job.overlap, job.max_parallel_runs, len(unfinished))
-        if job.missed != Missed.ALL and free <= 0:
-            for run in waiting:
-                if run.slot and not run.was_resumed:
-                    self._superseded.append(run.pk)
-                    self._skip_overlapping(job, (run.slot,))
+        waiting = self._waiting.get(job.id, 0)
+        free = progress.room(job.overlap, job.max_parallel_runs, waiting + len(self._under_way[job.id]))
+        for run in self._replaceable[job.id]:
+            if run.slot and free <= 0:
+                self._superseded.append(run.pk)
+                self._skip_overlapping(job, (run.slot,))
         # Slots that catch up together take turns, whatever the policy for meeting an earlier run.
         may_wait = job.overlap == Overlap.WAIT or free > 0
         for index, slot in enumerate(to_run):
             if index < free:
                 self._new.append((job, slot, Status.RUNNING))
-            elif may_wait and len(waiting) + index < slots.MAX_CATCH_UP:
+            elif may_wait and waiting + index < slots.MAX_CATCH_UP:
                 self._new.append((job, slot, Status.DUE))
             else:
                 self._skip_overlapping(job, to_run[index:])
@@ -135,10 +146,8 @@ class _Firing:
         self._skipped.append(Skip(job.id, job.version, stretch))
 
     def _report_overruns(self, job: DueJob, schedule: Schedule) -> None:
-        if job.overlap == Overlap.ALLOW:
-            return
-        for run in self._unfinished.get(job.id, ()):
-            if run.status != Status.RUNNING or run.overrun_reported or not self._reports_left:
+        for run in self._under_way[job.id]:
+            if run.overrun_reported or not self._reports_left:
                 continue
             later = schedule.upcoming(run.admitted_at or run.triggered_at, 2)
             if len(later) == 2 and later[1] <= self._now:

@@ -3,8 +3,9 @@
 All of that happens under the lock of its job.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from django.db.models import Model
 
@@ -32,29 +33,54 @@ def room(overlap: str, max_parallel_runs: int, running: int) -> float:
     return float("inf") if overlap == Overlap.ALLOW else max_parallel_runs - running
 
 
-def start_waiting(job: Job) -> None:
-    """Start the runs of a locked job that were held back, the oldest first, as far as it has room."""
-    unfinished = job.runs.unfinished().order_by("id")
-    runs = list(unfinished.filter(status=Status.DUE) if job.overlap == Overlap.ALLOW else unfinished)
-    waiting = [run for run in runs if run.status == Status.DUE]
-    free, now = room(job.overlap, job.max_parallel_runs, len(runs) - len(waiting)), db.now()
-    for run in waiting:
-        if reason := _reason_not_to_start(job, run):
-            run.status, run.skip_reason, run.finished_at = Status.SKIPPED, reason, now
-        elif free > 0:
-            run.status, run.admitted_at = Status.RUNNING, now
+def start_waiting(jobs: Collection[Job]) -> None:
+    """Start the runs of locked jobs that were held back, the oldest first, as far as there is room."""
+    by_id = {job.pk: job for job in jobs}
+    if (lines := _lines(by_id)) and _skip_unwanted([by_id[line.job_id] for line in lines]):
+        lines = _lines(by_id)
+    while free := {line.first_run_id: n for line in lines if (n := line.room(by_id[line.job_id])) > 0}:
+        runs, now = list(JobRun.objects.filter(pk__in=db.listed([*free]))), db.now()
+        for run in runs:
+            run.job, run.status, run.admitted_at = by_id[run.job_id], Status.RUNNING, now
             if not run.was_resumed:
-                run.version = job.version  # It has waited, and the job may have been mended meanwhile.
-            free -= _launch(run, _definition(run), now)
-    _save(JobRun, [run for run in waiting if run.status != Status.DUE], _OF_A_RUN)
+                run.version = run.job.version  # It has waited, and the job may have been mended meanwhile.
+        _launch(runs, now)
+        _save(JobRun, runs, _OF_A_RUN)
+        lines = _lines([run.job_id for run in runs if run.finished_at or free[run.pk] > 1])
 
 
-def _reason_not_to_start(job: Job, waiting: JobRun) -> str | None:
-    if waiting.was_resumed:
-        return None
-    if job.deleted_at or not job.is_active:
-        return JobRun.SkipReason.INACTIVE
-    return JobRun.SkipReason.SUSPENDED if waiting.slot and recurrence.suspension() else None
+class _Line(NamedTuple):
+    """The head of a job's waiting runs."""
+
+    job_id: int
+    first_run_id: int
+    running: int
+
+    def room(self, job: Job) -> float:
+        return room(job.overlap, job.max_parallel_runs, self.running)
+
+
+def _lines(job_ids: Collection[int]) -> list[_Line]:
+    """This costs the same however many runs wait: `due` sorts before `running`, as in their index."""
+    runs = f"FROM {JobRun._meta.db_table} WHERE job_id = job.id AND finished_at IS NULL"
+    first = f"(SELECT CASE status WHEN 'due' THEN id END {runs} ORDER BY status, id LIMIT 1)"
+    statement = f"""SELECT id, {first}, (SELECT count(*) {runs} AND status = 'running')
+                    FROM {Job._meta.db_table} AS job WHERE id {db.among(job_ids)} AND {first} IS NOT NULL"""
+    return [_Line(*row) for row in db.probe(statement)] if job_ids else []
+
+
+def _skip_unwanted(jobs: list[Job]) -> int:
+    """Skip the waiting runs of jobs that are switched off, and waiting slots during a suspension."""
+
+    def skip(of: list[Job], reason: str, **which: bool) -> int:
+        waiting = JobRun.objects.waiting().filter(job__in=of, was_resumed=False, **which)
+        return waiting.update(status=Status.SKIPPED, skip_reason=reason, finished_at=db.now())
+
+    off = [job for job in jobs if job.deleted_at or not job.is_active]
+    count = skip(off, JobRun.SkipReason.INACTIVE) if off else 0
+    if recurrence.suspension():
+        count += skip(jobs, JobRun.SkipReason.SUSPENDED, slot__isnull=False)
+    return count
 
 
 @owners.handler(JOB, can_fail=True)
@@ -64,17 +90,9 @@ def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
     going = [run for run in runs.values() if not run.finished_at]
     for run in going:
         _go_on(run, by_run[run.pk], now)
+    _launch([run for run in going if not run.finished_at], now)
     _store(going)
-    if missing := by_run.keys() - runs.keys():
-        return [by_run[pk] for pk in JobRun.objects.filter(pk__in=missing).values_list("id", flat=True)]
-    return []
-
-
-def unfinished_runs(job_ids: list[int]) -> list[JobRun]:
-    """The runs of locked jobs that are not over, once their stored endings have been taken up."""
-    unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(job_ids))
-    owners.take_up(JOB, [*unfinished.values_list("id", flat=True)])
-    return list(unfinished)
+    return [by_run[pk] for pk in owners.held(JobRun, by_run, runs)]
 
 
 def end_abandoned(among: JobRunQuerySet) -> None:
@@ -112,30 +130,28 @@ def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
     elif run.started_at is None and run.status != Status.CANCELLED:
         run.started_at = run.triggered_at  # Its worker was lost, and did not say.
     run.duration = (run.duration or 0) + (ending.duration or 0)
-    if run.status == Status.SUCCEEDED and run.step + 1 < len((definition := _definition(run)).steps):
+    if run.status == Status.SUCCEEDED and run.step + 1 < len(_definition(run).steps):
         run.step += 1
         run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
-        if run.status == Status.RUNNING:
-            _launch(run, definition, now)
-            return
-    run.finished_at, run.error, run.exit_code = now, ending.error, ending.task.exit_code
+    if run.status != Status.RUNNING:
+        run.finished_at, run.error, run.exit_code = now, ending.error, ending.task.exit_code
 
 
 def _definition(run: JobRun) -> Definition:
     return run.job if run.job.on_record and run.version == run.job.version else run.definition
 
 
-def _launch(run: JobRun, definition: Definition, now: datetime) -> bool:
-    """Enqueue the step that the run is at. If that is damaged, the run fails."""
-    owner = Owner(JOB, run.pk, run.step)
-    try:
-        task = launch.task_for(definition.name, definition.steps, definition.options, owner)
-    except InvalidInput as error:
-        run.status, run.error, run.finished_at = Status.FAILED, str(error), now
-        reporting.fault(run)
-        return False
-    enqueue_all([task])
-    return True
+def _launch(runs: list[JobRun], now: datetime) -> None:
+    """Enqueue the step that each run is at. If that is damaged, the run fails."""
+    tasks = []
+    for run in runs:
+        definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
+        try:
+            tasks.append(launch.task_for(definition.name, definition.steps, definition.options, owner))
+        except InvalidInput as error:
+            run.status, run.error, run.finished_at = Status.FAILED, str(error), now
+            reporting.fault(run)
+    enqueue_all(tasks)
 
 
 def _store(runs: list[JobRun]) -> None:
@@ -148,8 +164,7 @@ def _store(runs: list[JobRun]) -> None:
         return
     _save(Job, jobs.values(), _OF_A_JOB)
     bookmarks.note_last_runs([*jobs])
-    for job_id in _with_waiting_runs([*jobs]):
-        start_waiting(jobs[job_id])
+    start_waiting(jobs.values())
 
 
 def _count(run: JobRun) -> None:
@@ -163,12 +178,6 @@ def _count(run: JobRun) -> None:
     if job.last_run_at is None or run.started_at >= job.last_run_at:
         job.last_run_at, job.last_duration = run.started_at, duration
         job.last_status, job.last_error = run.status, run.error
-
-
-def _with_waiting_runs(job_ids: list[int]) -> list[int]:
-    statement = f"""SELECT DISTINCT job_id FROM {JobRun._meta.db_table}
-                    WHERE job_id {db.among(job_ids)} AND finished_at IS NULL AND status = 'due'"""
-    return [job_id for (job_id,) in db.query(statement)]
 
 
 def _save(model: type[Model], instances: Iterable[Model], names: tuple[str, ...]) -> None:

@@ -31,7 +31,7 @@ def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> 
         if run_id is None:
             row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, **request}
             [run_id] = bulk.insert_rows(JobRun, [row])
-        progress.start_waiting(current)
+        progress.start_waiting([current])
         return get_run(run_id)
 
 
@@ -60,7 +60,7 @@ def resume(run: RunReference) -> JobRun:
             raise WrongState(f"Version {current.version} of the job has been purged. Run the job anew.")
         unended = {"finished_at": None, "error": "", "exit_code": None, "cancel_requested": False}
         JobRun.objects.filter(pk=current.pk).update(status=Status.DUE, was_resumed=True, **unended)
-        progress.start_waiting(job)
+        progress.start_waiting([job])
         return get_run(current)
 
 
@@ -70,10 +70,10 @@ def cancel(run: RunReference) -> bool:
     unfinished = JobRun.objects.unfinished().filter(pk=found.pk)
     with db.transaction():
         list(Job.with_deleted.select_for_update(no_key=True).filter(pk=found.job_id).values("id"))
-        if unfinished.filter(status=Status.DUE).update(status=Status.CANCELLED, finished_at=db.now()):
+        if unfinished.waiting().update(status=Status.CANCELLED, finished_at=db.now()):
             return True
         if not unfinished.update(cancel_requested=True):
             return False
-    if not control.cancel_owned(JOB, found.pk):
-        progress.end_abandoned(JobRun.objects.filter(pk=found.pk))
+        if not control.cancel_owned(JOB, found.pk):
+            progress.end_abandoned(unfinished)
     return True

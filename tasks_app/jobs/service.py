@@ -50,8 +50,7 @@ def _start_autoruns() -> None:
         waiting = Job.with_deleted.filter(id__in=db.listed(ids)).order_by("id")
         with db.transaction():
             versions.record_external_changes(waiting.filter(deleted_at=None))
-            for job in waiting.select_for_update(skip_locked=True, no_key=True):
-                progress.start_waiting(job)
+            progress.start_waiting(waiting.select_for_update(skip_locked=True, no_key=True))
 
 
 def review(after_id: int) -> int:

@@ -24,10 +24,9 @@ def statuses(jobs: Iterable[Job]) -> dict[int, JobStatus]:
         next_runs = dict(bookmarks.of(*bare).values_list("owner_id", "next_execution_time"))
         for job_id in bare:
             by_id[job_id].next_run_at = next_runs.get(job_id)
-    unfinished = JobRun.objects.unfinished().filter(job__in=db.listed(list(by_id)))
-    runs = list(unfinished.with_progress().only("job", "status"))
-    held = {run.job_id for run in runs}
-    running = {run.job_id for run in runs if run.has_begun and run.status == JobRun.Status.RUNNING}
+    runs = JobRun.objects.filter(job__in=db.listed(list(by_id)))
+    held = set(runs.unfinished().values_list("job", flat=True).distinct())
+    running = {run.job_id for run in runs.under_way().with_progress().only("job") if run.has_begun}
     now = db.now()
 
     def status_of(job: Job) -> JobStatus:

@@ -19,17 +19,22 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
     def unfinished(self) -> Self:
         return self.filter(UNFINISHED)
 
+    def waiting(self) -> Self:
+        return self.unfinished().filter(status=JobRun.Status.DUE)
+
+    def under_way(self) -> Self:
+        return self.unfinished().filter(status=JobRun.Status.RUNNING)
+
     def requested(self) -> Self:
         """Runs that were asked for and have yet to start. Each stands for any later request too."""
-        return self.unfinished().filter(status=JobRun.Status.DUE, slot=None, was_resumed=False)
+        return self.waiting().filter(slot=None, was_resumed=False)
 
     def abandoned(self) -> Self:
         """Runs that are under way, yet have neither a task nor its ending."""
         owned = Q(owner_kind=JOB, owner_id=OuterRef("pk"))
         due, later = WorkerTask.objects.filter(owned), FutureTask.objects.filter(owned)
         ended = PendingEnding.objects.filter(recipient=JOB, owner_id=OuterRef("pk"))
-        under_way = self.unfinished().filter(status=JobRun.Status.RUNNING)
-        return under_way.filter(~Exists(due), ~Exists(later), ~Exists(ended))
+        return self.under_way().filter(~Exists(due), ~Exists(later), ~Exists(ended))
 
     def with_progress(self) -> Self:
         """Annotate `has_begun`, which is false while the first step still waits for a worker."""

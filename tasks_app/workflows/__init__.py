@@ -5,7 +5,7 @@ The life of a run, in reading order:
     workflow   `start` stores a message as a new run, and asks `progress` for its first step.
     progress   The moves of a run: advance, wait and end. Saving it and enqueueing what follows is one write.
     steps      Each step is a task that carries the message. It hands its function a `flow`.
-    endings    In the transaction that settles that task, its verdict becomes the run's next move.
+    endings    In the transaction that settles that task, its result becomes the run's next move.
     router     The tasks for what cannot be decided on the spot: a message from outside, a wait that is over.
     handle     From the outside: follow a run, send it an event, cancel it, resume it.
 

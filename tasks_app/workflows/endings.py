@@ -2,94 +2,106 @@
 
 import msgspec
 
-from tasks_app.engine import db, owners
+from tasks_app.engine import control, db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import locks, messages, reporting
-from tasks_app.workflows.messages import MESSAGE, ROUTER, Envelope, Verdict
-from tasks_app.workflows.progress import Progress
+from tasks_app.workflows.messages import MESSAGE, ROUTER, Packet, TaskResult
+from tasks_app.workflows.progress import WAKE, Progress, alarms
 from tasks_app.workflows.store import Status
 
-_decode_verdict = msgspec.json.Decoder(Verdict).decode
+_decode_result = msgspec.json.Decoder(TaskResult).decode
 
 
 @owners.handler(WORKFLOW, can_fail=True)
 @owners.handler(MESSAGE, can_fail=True)
 def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
-    verdicts = [_decode_verdict(ending.result) if ending.result else None for ending in endings]
+    results = [_decode_result(ending.result) if ending.result else None for ending in endings]
     run_ids = [
-        (verdict and verdict.save_to) or ending.task.owner_id or 0
-        for ending, verdict in zip(endings, verdicts, strict=True)
+        (result and result.save_to) or ending.task.owner_id or 0
+        for ending, result in zip(endings, results, strict=True)
     ]
     progress = Progress()
     concerned = WorkflowRun.objects.filter(pk__in=db.listed(run_ids))
     runs = {run.pk: run for run in progress.lock(concerned, skip_locked=True)} if any(run_ids) else {}
-    missing = {*run_ids} - {0, *runs}
-    held = {*concerned.filter(pk__in=missing).values_list("id", flat=True)} if missing else ()
-    for ending, verdict, run_id in zip(endings, verdicts, run_ids, strict=True):
+    held = owners.held(WorkflowRun, run_ids, runs)
+    for ending, result, run_id in zip(endings, results, run_ids, strict=True):
         if run_id in held:
             continue
         run = runs.get(run_id)
         if run and run.task_id == ending.task.id:
             run.task_id = None
-            _holder_ended(progress, run, ending, verdict)
-        elif verdict:
-            _pass_on(progress, run, verdict)
-        elif ending.status not in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+            _holder_ended(progress, run, ending, result)
+        elif result:
+            _pass_on(progress, run, result)
+        elif ending.status is RunStatus.CANCELLED:
+            if run and not run.finished_at:
+                _other_cancelled(progress, run, ending.task)
+        elif ending.status is not RunStatus.SUCCEEDED:
             _failed(progress, run, ending, blame_run=run is not None and not locks.holder_of(run))
     progress.write()
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
 
-def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, verdict: Verdict | None) -> None:
+def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
     was_cancelled = run.status == Status.CANCELLED
-    if verdict and verdict.save_to:
+    if result and result.save_to:
         progress.touch(run)
-        run.message = verdict.message
+        run.message = result.message
         if not was_cancelled:
-            reporting.set_status(run, verdict.status, ending.task.type)
+            reporting.set_status(run, result.status, ending.task.type)
     if was_cancelled:
         return
     if ending.status is RunStatus.CANCELLED:
         if not run.finished_at:
             progress.end(run, Status.CANCELLED)
     elif ending.status is not RunStatus.SUCCEEDED:
-        if run.status == Status.DONE and is_step(ending.task):
+        if run.status == Status.DONE and messages.is_step(ending.task):
             progress.end(run, Status.DONE)
         _failed(progress, run, ending, blame_run=True)
-    elif verdict and verdict.reply_to == ROUTER and run.status == Status.FAILED:
+    elif result and result.reply_to == ROUTER and run.status == Status.FAILED:
         progress.end(run, Status.FAILED)
-    elif verdict and verdict.reply_to == ROUTER and verdict.save_to and not verdict.stopped:
+    elif result and result.reply_to == ROUTER and result.save_to and not result.stopped:
         progress.advance(run)  # The usual way from one step to the next.
     else:
         if run.status in WorkflowRun.OVER:
-            if not run.finished_at or is_step(ending.task):
+            if not run.finished_at or messages.is_step(ending.task):
                 progress.end(run, Status(run.status))
-        elif run.meta.get("wait_for") and not _reply_address(verdict):
+        elif run.meta.get("wait_for") and not _reply_address(result):
             progress.wait(run)
-        _pass_on(progress, run, verdict)
+        _pass_on(progress, run, result)
 
 
-def is_step(task: ClaimedTask) -> bool:
-    """The run of a step is answered when the step ends, whatever status is set before then."""
-    return Envelope.open(task.data).step is not None
+def _other_cancelled(progress: Progress, run: WorkflowRun, task: ClaimedTask) -> None:
+    """A task that did not hold the run may yet have been all that would ever move it."""
+    if not run.waits_for:
+        was_for_router = task.type == messages.type_for(ROUTER) or Packet.decode(task.data).reply_to == ROUTER
+        if was_for_router and not locks.holder_of(run) and not control.owned_ids(WORKFLOW, run.pk):
+            progress.end(run, Status.CANCELLED)
+    elif task.type == WAKE:
+        if run.deadline and not alarms([run.pk]).exists():
+            progress.end(run, Status.CANCELLED)
+        elif locks.holder_of(run):
+            progress.wake(run)  # It was to hand over an event, which must not be lost.
+        else:
+            progress.wait(run)
 
 
-def _reply_address(verdict: Verdict | None) -> str | None:
-    return verdict.reply_to if verdict and not verdict.stopped else None
+def _reply_address(result: TaskResult | None) -> str | None:
+    return result.reply_to if result and not result.stopped else None
 
 
-def _pass_on(progress: Progress, run: WorkflowRun | None, verdict: Verdict | None) -> None:
-    if verdict and (address := _reply_address(verdict)):
-        progress.reply(address, verdict.message, run)
+def _pass_on(progress: Progress, run: WorkflowRun | None, result: TaskResult | None) -> None:
+    if result and (address := _reply_address(result)):
+        progress.reply(address, result.message, run)
 
 
 def _failed(progress: Progress, run: WorkflowRun | None, ending: Outcome, *, blame_run: bool) -> None:
     if run and blame_run and run.status not in (Status.DONE, Status.CANCELLED):
         run.message["error"] = ending.error
         progress.end(run, Status.FAILED)
-    envelope = Envelope.open(ending.task.data)
-    if envelope.reply_to and envelope.step is None:
-        progress.reply(envelope.reply_to, messages.with_error(envelope.message, ending.error), run)
+    packet = Packet.decode(ending.task.data)
+    if packet.reply_to and packet.step is None:
+        progress.reply(packet.reply_to, messages.with_error(packet.message, ending.error), run)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import msgspec
+from django.db import transaction
 from django.db.models import QuerySet
 
 from tasks_app.api.handles import wait_for
@@ -117,13 +118,13 @@ class WorkflowHandle:
 
     def cancel(self) -> bool:
         """End the run, interrupting its step. No later step starts. Return False if it was over already."""
-        with progressing() as progress:
-            run = self._only(progress.lock(self._rows()))
-            if run.finished_at:
-                return False
-            progress.end(run, Status.CANCELLED)
-        # Afterwards, since settling takes its locks in the other order: first the task, then the run.
-        control.cancel_owned(WORKFLOW, run.pk)
+        with transaction.atomic():
+            with progressing() as progress:
+                run = self._only(progress.lock(self._rows()))
+                if run.finished_at:
+                    return False
+                progress.end(run, Status.CANCELLED)
+            control.cancel_owned(WORKFLOW, run.pk)
         return True
 
     def _rows(self) -> QuerySet[WorkflowRun]:

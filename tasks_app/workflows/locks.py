@@ -16,7 +16,9 @@ from django.db.models.functions import Now
 
 from tasks_app.engine import claimed, control, db, owners
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.exceptions import Retry
 from tasks_app.models import WorkflowRun
+from tasks_app.workflows import store
 
 LEASE = timedelta(seconds=600)
 REQUEUE_DELAY = timedelta(seconds=1)
@@ -26,6 +28,14 @@ def holder_of(run: WorkflowRun) -> str | None:
     if run.task_id and (control.status_of(run.task_id).is_live or owners.is_pending(run.task_id)):
         return f"task {run.task_id}"
     return run.locked_by if run.locked_until and run.locked_until > db.now() else None
+
+
+def for_update_or_retry(wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
+    """Read one run for a task, which comes back later rather than wait for somebody's open transaction."""
+    for _ in owners.patience():
+        if (found := store.for_update(wanted, skip_locked=True)) or not wanted.exists():
+            return found
+    raise Retry(REQUEUE_DELAY)
 
 
 class Holder(NamedTuple):

@@ -23,7 +23,9 @@ PRIORITIES = {"high": 1, "low": -1}
 DUPLICATE_WINDOW_SECONDS = 120
 
 
-class Envelope(msgspec.Struct, omit_defaults=True):
+class Packet(msgspec.Struct, omit_defaults=True):
+    """The arguments of a task that carries a message."""
+
     message: Any = {}
     reply_to: str | None = None
     step: str | None = None  # If a workflow sent it.
@@ -32,14 +34,14 @@ class Envelope(msgspec.Struct, omit_defaults=True):
     sent_at: float = 0
 
     @staticmethod
-    def open(data: str) -> "Envelope":
+    def decode(data: str) -> "Packet":
         try:
-            return msgspec.json.decode(data, type=Envelope)
+            return msgspec.json.decode(data, type=Packet)
         except msgspec.DecodeError:
-            return Envelope()
+            return Packet()
 
 
-class Verdict(msgspec.Struct, omit_defaults=True):
+class TaskResult(msgspec.Struct, omit_defaults=True):
     """What a task made of its message. It takes effect in the transaction that settles the task."""
 
     message: Message = {}
@@ -48,7 +50,7 @@ class Verdict(msgspec.Struct, omit_defaults=True):
     reply_to: str | None = None
     stopped: bool = False
 
-    def as_result(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         # Not by msgspec's conversion, which would let a date in the message pass as text.
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
 
@@ -59,6 +61,11 @@ class _Meta(msgspec.Struct):
     log: list[Any] = []
     wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**11)] | None = None
     wait_until: Annotated[float, msgspec.Meta(le=25 * 10**10)] | None = None
+
+
+def is_step(task: ClaimedTask) -> bool:
+    """The run of a step is answered when the step ends, whatever status is set before then."""
+    return Packet.decode(task.data).step is not None
 
 
 def part(message: Any, name: str) -> dict[str, Any]:
@@ -107,13 +114,17 @@ def command(message: Message) -> str:
 def checked(message: Any) -> Message:
     """Return a copy of a message that is fit to be stored."""
     copy: Message = codec.decode(codec.encode(mapping("A message", message), "message"))
+    check_meta(copy)
+    return copy
+
+
+def check_meta(message: Message) -> None:
     try:
-        msgspec.convert(mapping("The message's meta", copy.setdefault("meta", {})), _Meta)
+        msgspec.convert(mapping("The message's meta", message.setdefault("meta", {})), _Meta)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"The message's meta is not valid: {error}.") from None
-    if address := copy["meta"].get("reply_to"):
+    if address := message["meta"].get("reply_to"):
         type_for(checked_queue(address))  # Or the run could never end, since ending sends the answer.
-    return copy
 
 
 def digest(*parts: Any) -> str:
@@ -149,19 +160,19 @@ def address_for(queue: str, message: Any) -> str:
 
 
 def task_for(
-    task_type: str, envelope: Envelope, options: TaskOptions, run_id: int | None, step: int = 0
+    task_type: str, packet: Packet, options: TaskOptions, run_id: int | None, step: int = 0
 ) -> NewTask:
-    if level := priority(envelope.message):
+    if level := priority(packet.message):
         options = msgspec.structs.replace(options, priority=options.priority + PRIORITIES[level])
     owner = Owner(WORKFLOW, run_id, step) if run_id else Owner(MESSAGE, 0)
-    return NewTask(task_type, msgspec.json.encode(envelope).decode(), options, owner=owner)
+    return NewTask(task_type, msgspec.json.encode(packet).decode(), options, owner=owner)
 
 
-def letter(address: str, envelope: Envelope, run_id: int | None, via: str | None = None) -> NewTask:
+def task_to(address: str, packet: Packet, run_id: int | None, via: str | None = None) -> NewTask:
     """The task that carries a message to an address, on the queue of that name unless `via` is another."""
     task_type = type_for(address)
     options = TaskOptions(atomic=task_type == type_for(ROUTER)).replace(queue=via or address)
-    return task_for(task_type, envelope, options, run_id)
+    return task_for(task_type, packet, options, run_id)
 
 
 @contextmanager
@@ -173,9 +184,9 @@ def retrying_with_options(task: ClaimedTask) -> Iterator[None]:
         if retry.data is not None:
             if not isinstance(retry.data, Mapping):
                 raise InvalidInput("The data of a Retry must be a mapping of options.") from None
-            envelope = codec.decode(task.data)
-            envelope["message"]["data"]["options"] = dict(retry.data)
-            retry.data = envelope
+            packet = codec.decode(task.data)
+            packet["message"]["data"]["options"] = dict(retry.data)
+            retry.data = packet
         raise
 
 

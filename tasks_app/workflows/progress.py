@@ -1,5 +1,6 @@
 """Moving runs along. Saving a step's document and enqueueing what follows it is one transaction."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,10 +21,12 @@ from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import messages, reporting, steps, store
 from tasks_app.workflows.flow import forget_wait
-from tasks_app.workflows.messages import ROUTER, Envelope, Message
+from tasks_app.workflows.messages import ROUTER, Message, Packet
 from tasks_app.workflows.store import Status
 
 WAKE = "jobqueue.workflow.wake"
+
+logger = logging.getLogger("belfry")
 
 
 class Progress:
@@ -64,18 +67,21 @@ class Progress:
             return
         try:
             plan = steps.plan_of(run.meta["workflow"])
-            index = plan.position(run)
+            remaining = plan.remaining(run)
         except NotFound:
             self.hand_to_router(run)  # This process may lack code that the router has.
             return
-        if index < len(plan.steps):
-            self.hand_to(run, plan.send(run, index))
-        else:
-            self.end(run, Status.DONE)
+        if remaining:
+            self.hand_to(run, plan.send(run, remaining))
+            return
+        if run.step and (skipped := [name for name in plan.names if name not in run.meta["log"]]):
+            run.meta["skipped"] = skipped
+            logger.warning("%s is done without the steps %s, which it was already past.", run, skipped)
+        self.end(run, Status.DONE)
 
     def hand_to_router(self, run: WorkflowRun) -> None:
         """Let the router find the next step. If there is none it fails, and is reported like any task."""
-        self.hand_to(run, messages.letter(ROUTER, Envelope(run.message, store=run.store), run.pk, run.queue))
+        self.hand_to(run, messages.task_to(ROUTER, Packet(run.message, store=run.store), run.pk, run.queue))
 
     def hand_to(self, run: WorkflowRun, task: NewTask) -> None:
         """Enqueue a task that has the run's lock from the start."""
@@ -94,13 +100,13 @@ class Progress:
 
     def reply(self, address: str, message: Any, run: WorkflowRun | None = None) -> None:
         """With a run, the reply is cancelled with it, and a failure of the reply fails it."""
-        envelope = Envelope(message, sent_at=self.now.timestamp())
+        packet = Packet(message, sent_at=self.now.timestamp())
         if run:
-            envelope.store, envelope.revision = run.store, run.revision
+            packet.store, packet.revision = run.store, run.revision
             if run.pk in self._changed:
-                envelope.revision += 1  # It is about to be saved with this very message.
+                packet.revision += 1  # It is about to be saved with this very message.
         via = run.queue if run and address == ROUTER else None
-        self._tasks.append((messages.letter(address, envelope, run.pk if run else None, via), None))
+        self._tasks.append((messages.task_to(address, packet, run.pk if run else None, via), None))
 
     def wake(self, run: WorkflowRun, at: datetime | None = None) -> None:
         """Have a task look whether the run's wait is over."""
@@ -111,8 +117,8 @@ class Progress:
         self._hand_out_events()
         if self._deadlines_met:
             # One that is skipped is falling due right now, and will find nothing to do.
-            alarms = FutureTask.objects.filter(type=WAKE, owner_id__in=db.listed(self._deadlines_met))
-            FutureTask.objects.filter(id__in=alarms.select_for_update(skip_locked=True).values("id")).delete()
+            outdated = alarms(self._deadlines_met).select_for_update(skip_locked=True)
+            FutureTask.objects.filter(id__in=outdated.values("id")).delete()
         task_ids = enqueue_all([task for task, _ in self._tasks])
         for (_, run), task_id in zip(self._tasks, task_ids, strict=True):
             if run:
@@ -156,6 +162,11 @@ class Progress:
                 return datetime.fromtimestamp(until, UTC)
         seconds = run.meta.get("wait_seconds")
         return None if seconds is None else self.now + timedelta(seconds=seconds)
+
+
+def alarms(run_ids: list[int]) -> QuerySet[FutureTask]:
+    """The tasks that act on the deadlines of runs."""
+    return FutureTask.objects.filter(type=WAKE, owner_id__in=db.listed(run_ids))
 
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:

@@ -11,7 +11,7 @@ from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, messages, reporting, steps, store
-from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
 from tasks_app.workflows.progress import WAKE, Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
@@ -25,23 +25,23 @@ class JobFailed(BelfryError):
 @task(type=messages.type_for(ROUTER), queue=ROUTER, atomic=True)
 def route(**parts: Any) -> dict[str, Any]:
     """Make a job of a new message, or take a job to the step after the last one in its log."""
-    envelope = msgspec.convert(parts, Envelope)
-    message, store_name = messages.checked(envelope.message), envelope.store or store.default()
+    packet = msgspec.convert(parts, Packet)
+    message, store_name = messages.checked(packet.message), packet.store or store.default()
     with progressing() as progress:
         if key := messages.job_id(message):
-            if not (found := progress.lock(store.named(store_name, key))):
+            if not (found := locks.for_update_or_retry(store.named(store_name, key))):
                 raise NotFound(f"There is no job {key!r}.")
-            run = _take_up(progress, found[0], message, envelope)
+            run = _take_up(progress, found[0], message, packet)
         else:
-            run = _begin(progress, store_name, message, envelope)
-    return Verdict(run.message).as_result()
+            run = _begin(progress, store_name, message, packet)
+    return TaskResult(run.message).as_json()
 
 
-def _begin(progress: Progress, store_name: str, message: Message, envelope: Envelope) -> WorkflowRun:
-    key = messages.id_for(message, envelope.sent_at or progress.now.timestamp())
+def _begin(progress: Progress, store_name: str, message: Message, packet: Packet) -> WorkflowRun:
+    key = messages.id_for(message, packet.sent_at or progress.now.timestamp())
     meta = message["meta"]
     meta["workflow"] = meta.get("workflow") or messages.part(message, "data").get("command")
-    if reply_to := envelope.reply_to or meta.get("reply_to"):
+    if reply_to := packet.reply_to or meta.get("reply_to"):
         meta["reply_to"] = reply_to
     if created := progress.create(store_name, {key: message}):
         [run] = created
@@ -58,8 +58,8 @@ def _begin(progress: Progress, store_name: str, message: Message, envelope: Enve
     return run
 
 
-def _take_up(progress: Progress, run: WorkflowRun, message: Message, envelope: Envelope) -> WorkflowRun:
-    is_latest = envelope.revision in (None, run.revision)
+def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Packet) -> WorkflowRun:
+    is_latest = packet.revision in (None, run.revision)
     if run.status in (Status.DONE, Status.CANCELLED) or (run.finished_at and not is_latest):
         return run
     _lock(run)
@@ -72,7 +72,7 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, envelope: E
     if run.error:
         raise JobFailed(run.error)
     run.meta["workflow"] = run.meta.get("workflow") or messages.command(run.message)
-    steps.plan_of(run.meta["workflow"]).position(run)
+    steps.plan_of(run.meta["workflow"]).remaining(run)
     progress.advance(run)
     return run
 
@@ -81,7 +81,7 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, envelope: E
 def wake(run_id: int) -> dict[str, Any] | None:
     """End a wait whose deadline has passed, or whose event came while the run was in other hands."""
     with transaction.atomic():
-        found = store.for_update(WorkflowRun.objects.filter(pk=run_id))
+        found = locks.for_update_or_retry(WorkflowRun.objects.filter(pk=run_id))
         # Not as a filter, which would pass over a run that is just being parked.
         if not found or not found[0].waits_for:
             return None
@@ -92,7 +92,7 @@ def wake(run_id: int) -> dict[str, Any] | None:
     if run.meta.get("on_deadline") != "continue":
         raise JobFailed(f"The event {run.waits_for!r} did not come before its deadline.")
     messages.respond(run.message, event=None)
-    return Verdict(run.message, run.pk, reply_to=ROUTER).as_result()
+    return TaskResult(run.message, run.pk, reply_to=ROUTER).as_json()
 
 
 def _lock(run: WorkflowRun) -> None:

@@ -15,7 +15,7 @@ from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import logs, messages
 from tasks_app.workflows.flow import Flow
-from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
 
 StepFunction = Callable[[Flow], Any]
 
@@ -75,18 +75,25 @@ class Plan:
         """The same whether the file that declares it is imported or run as a script."""
         return [(step.name, getattr(step.action, "__qualname__", None)) for step in self.steps]
 
-    def position(self, run: WorkflowRun) -> int:
-        """The index of the step after the last entry of the run's log."""
+    def remaining(self, run: WorkflowRun) -> list[str]:
+        """The steps after the last entry of the run's log, and any that a deploy has moved before it."""
         if not (log := run.meta.get("log")):
-            return 0
-        if log[-1] not in self.names:
-            if run.step in self.names and run.step not in log:
-                return self.names.index(run.step)  # Only a step that it had left behind is gone.
-            raise NotFound(f"The workflow {self.name!r} has no step {log[-1]!r}, so nothing follows it.")
-        return self.names.index(log[-1]) + 1
+            return self.names
+        last, owed = log[-1], run.steps_ahead or []
+        if last in self.names:
+            following = self.names[self.names.index(last) + 1 :]
+        elif run.step in self.names and run.step not in log:  # Only a step that it had left behind is gone.
+            following = self.names[self.names.index(run.step) :]
+        else:
+            raise NotFound(f"The workflow {self.name!r} has no step {last!r}, so nothing follows it.")
+        if last in owed[1:]:
+            owed = []  # A message to the router has moved the run on.
+        done = log[: log.index(last) + 1]  # One that names an earlier step again turns the run back to there.
+        return [name for name in self.names if name not in done and (name in following or name in owed)]
 
-    def send(self, run: WorkflowRun, index: int) -> NewTask:
-        """Address the run's message to a step, and return the task that takes it there."""
+    def send(self, run: WorkflowRun, remaining: list[str]) -> NewTask:
+        """Address the run's message to the first of the steps, and return the task that takes it there."""
+        run.steps_ahead, index = remaining, self.names.index(remaining[0])
         step, options = self.steps[index], self._options[index]
         run.step = run.meta["worker"] = step.name
         command, task_type = step.name, self._type(step)
@@ -98,8 +105,8 @@ class Plan:
         if run.queue not in self._worker_queues:
             run.queue = next(iter(self._worker_queues), ROUTER)
         run.message["data"] = {**messages.part(run.message, "data"), "command": command}
-        envelope = Envelope(run.message, ROUTER, step.name, run.store)
-        return messages.task_for(task_type, envelope, options, run.pk, index)
+        packet = Packet(run.message, ROUTER, step.name, run.store)
+        return messages.task_for(task_type, packet, options, run.pk, index)
 
     def register(self) -> None:
         if (earlier := plans.get(self.name)) and earlier.origins != self.origins:
@@ -130,7 +137,8 @@ def _as_task(function: StepFunction) -> Callable[..., dict[str, Any]]:
         flow, task = Flow(message), current_task()
         with logs.about(flow.meta), messages.retrying_with_options(task):
             messages.respond(message, result=call(flow))
+        messages.check_meta(message)
         messages.log_worker(message, step)
-        return Verdict(message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped).as_result()
+        return TaskResult(message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped).as_json()
 
     return run_step

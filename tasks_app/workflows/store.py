@@ -101,6 +101,7 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, Any]:
         "status": _text(run.status),
         "workflow": run.workflow,
         "step": run.step,
+        "steps_ahead": as_json(run.steps_ahead),
         "queue": run.queue,
         "waits_for": run.waits_for,
         "deadline": run.deadline,

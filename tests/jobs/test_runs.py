@@ -3,11 +3,14 @@
 from functools import partial
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from tasks_app import InvalidInput, WaitTimeout, jobs
+from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
-from tasks_app.models import Job, WorkerTask
+from tasks_app.models import Job, JobRun, WorkerTask
 from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal
@@ -218,3 +221,30 @@ def test_references_are_taken_as_text_and_refused_with_the_cause():
         jobs.wait(run, "5s")
     with pytest.raises(InvalidInput, match="trigger"):
         jobs.run(job, trigger="whim")
+
+
+def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch):
+    read, from_db = [], JobRun.from_db
+    monkeypatch.setattr(JobRun, "from_db", lambda *row: read.append(row) or from_db(*row))
+
+    def cost(name, slot):
+        job = jobs.define(name, schedule="* * * * *", steps=STEPS, missed="all", queue=name)
+        clock.fire_at(slot)
+        read.clear()
+        with CaptureQueriesContext(connection) as queries:
+            Drainer("test").run_batch(name)
+        spent = len(queries), len(read)
+        assert [run.status for run in job.runs.order_by("id")[:3]] == ["succeeded", "running", "due"]
+        return spent
+
+    assert cost("short", "12:03") == cost("long", "13:30")
+
+
+def test_waiting_runs_start_as_far_as_there_is_room(clock):
+    job = jobs.define("job", schedule="* * * * *", steps=STEPS, missed="all")
+    clock.fire_at("12:06")
+    jobs.update(job, max_parallel_runs=3)
+
+    Drainer("test").run_batch("default")
+
+    assert [run.status for run in job.runs.order_by("id")] == ["succeeded", *["running"] * 3, "due", "due"]

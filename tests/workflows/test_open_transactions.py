@@ -1,15 +1,19 @@
 """What a caller's open transaction does to the workers. SQLite has one writer at a time, whatever we do."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 from django.db import connections, transaction
+from django.db.models.functions import Now
 
-from tasks_app import scheduler_db
-from tasks_app.models import TaskRun
+from tasks_app import jobs, scheduler_db
+from tasks_app.engine import control, owners
+from tasks_app.engine.drain import Drainer
+from tasks_app.models import FutureTask, PendingEnding, TaskRun, WorkflowRun
 from tasks_app.workflows import JobQueue, Workflow
-from tests.sample.basics import add, echo
-from tests.sample.flows import first, park, woken
+from tests.sample.basics import add, echo, mark
+from tests.sample.flows import first, mixed, park, patient, woken
 from tests.support import journal
 from tests.support.waiting import wait_until
 
@@ -40,8 +44,8 @@ def outlast_the_lock_timeout(settings, caplog):
 
 
 def test_neither_an_event_nor_a_refused_edit_keeps_a_step_from_ending(elsewhere, work):
-    handle, jobs = gated.start({"gate": "open"}), JobQueue()
-    jobs.jobqueue_sync_delay = 0
+    handle, queue = gated.start({"gate": "open"}), JobQueue()
+    queue.jobqueue_sync_delay = 0
     worker = elsewhere()
     journal.wait_for("at gate")
 
@@ -49,9 +53,9 @@ def test_neither_an_event_nor_a_refused_edit_keeps_a_step_from_ending(elsewhere,
         message = handle.run.message
         assert handle.send_event("go", "paid")
         assert not handle.send_event("go", "paid")
-        assert jobs.job_done(message) is None
-        assert not jobs.lock_job(dict(message))
-        jobs.unlock_job(message)
+        assert queue.job_done(message) is None
+        assert not queue.lock_job(dict(message))
+        queue.unlock_job(message)
         journal.open_gate("open")
         worker.result(60)
         assert handle.run.waits_for == "go"
@@ -76,6 +80,67 @@ def test_a_step_that_ends_during_a_cancel_waits_for_nobody_and_loses_nothing(els
 
     assert (handle.status, handle.run.step) == (("cancelled", "first") if commit else ("pending", "park"))
     assert (handle.options["trail"], len(journal.entries("at gate"))) == (["first"], 1)
+
+
+def test_a_run_stays_locked_until_it_has_taken_the_ending_of_its_step(elsewhere):
+    handle, queue = gated.start(), JobQueue()
+    queue.jobqueue_sync_delay = 0
+    with transaction.atomic():
+        list(WorkflowRun.objects.select_for_update(no_key=True))
+        elsewhere().result(60)
+
+    assert queue.job_done(handle.run.message) is None
+    assert (owners.take_up(), handle.run.step, PendingEnding.objects.count()) == (1, "park", 0)
+
+
+@pytest.mark.parametrize("due", ["deadline", "hook", "router"])
+def test_a_task_for_a_run_that_is_being_edited_comes_back_later(elsewhere, work, due):
+    handle = (mixed if due == "hook" else patient).start({"seconds": 0.001} if due == "deadline" else {})
+    Drainer("test").run_batch("default")
+    if due == "router":
+        JobQueue().queue("workflow", handle.run.message)
+    if due == "deadline":
+        FutureTask.objects.update(execution_time=Now())
+
+    with transaction.atomic():
+        list(WorkflowRun.objects.select_for_update(no_key=True))
+        elsewhere().result(60)
+        assert TaskRun.objects.latest("id").status == "postponed"
+    work(hurry=True)
+
+    assert handle.status == ("failed" if due == "deadline" else "done")
+
+
+@pytest.mark.parametrize("kind", ["workflow", "job"])
+def test_a_cancel_that_meets_the_ending_of_its_step_does_not_deadlock(
+    elsewhere, work, monkeypatch, caplog, kind
+):
+    """The worker has the task and wants the owner's row, while the cancel has that row and wants the task."""
+    if kind == "job":
+        run = jobs.run(jobs.define("job", steps=[jobs.Call(mark, gate="open"), jobs.Call(add, a=1)]))
+        cancel, status = lambda: jobs.cancel(run), lambda: jobs.get_run(run).status
+    else:
+        handle = gated.start({"gate": "open"})
+        cancel, status = handle.cancel, lambda: handle.status
+    settling, tell, cancel_owned = Event(), owners.tell, control.cancel_owned
+
+    def cancel_while_settling(*owner):
+        journal.open_gate("open")
+        assert settling.wait(60)
+        return cancel_owned(*owner)
+
+    monkeypatch.setattr(owners, "tell", lambda *given, **how: settling.set() or tell(*given, **how))
+    monkeypatch.setattr(control, "cancel_owned", cancel_while_settling)
+    monkeypatch.setattr(control, "_request_where_running", lambda ids: set())  # As if claimed a moment later.
+    worker = elsewhere()
+    journal.wait_for("start" if kind == "job" else "at gate")
+
+    with transaction.atomic():
+        assert cancel()
+    worker.result(60)
+    work()
+
+    assert (status(), TaskRun.objects.count(), "deadlock" in caplog.text) == ("cancelled", 1, False)
 
 
 def test_a_lock_that_is_refused_holds_up_no_task(elsewhere):

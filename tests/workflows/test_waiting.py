@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tasks_app import WaitTimeout
+from tasks_app.engine import control
 from tasks_app.models import FutureTask, Notification, WorkerTask
-from tasks_app.workflows import JobQueue, Workflow, steps
+from tasks_app.workflows import JobQueue, Step, Workflow, steps
 from tests.sample.flows import park, patient, twice, woken
 
 pytestmark = pytest.mark.django_db
@@ -150,3 +151,79 @@ def test_a_run_is_reopened_with_the_event_given_and_not_with_a_leftover(work):
     work()
 
     assert handle.wait(0) == {"event": "new"}
+
+
+@pytest.mark.parametrize(
+    ("deployed", "then", "skipped"),
+    [
+        ("create provision finish welcome", "provision finish", None),
+        ("provision welcome finish create", "provision finish", None),
+        ("welcome finish create provision", "finish provision", None),
+        ("create welcome new finish", "new finish", None),
+        ("renamed welcome provision finish", "provision finish", ["renamed"]),
+    ],
+)
+def test_a_deploy_makes_a_waiting_run_neither_lose_nor_repeat_a_step(work, caplog, deployed, then, skipped):
+    def deploy(names):
+        steps.plans.pop("signup", None)
+        return Workflow(
+            "signup", [Step(park if name == "welcome" else woken, name=name) for name in names.split()]
+        )
+
+    handle = deploy("create welcome provision finish").start()
+    work()
+    deploy(deployed)
+
+    handle.send_event("go")
+    work()
+
+    assert (handle.status, handle.run.meta["log"]) == ("done", ["create", "welcome", *then.split()])
+    assert (handle.run.meta.get("skipped"), "is done without" in caplog.text) == (skipped, bool(skipped))
+
+
+def test_cancelling_the_task_of_a_deadline_cancels_its_run_which_can_be_resumed(work):
+    handle = patient.start({"seconds": 60})
+    work()
+
+    control.cancel([FutureTask.objects.get().pk])
+    assert handle.status == "cancelled"
+
+    handle.resume()
+    assert handle.run.deadline == FutureTask.objects.get().execution_time
+
+
+def test_cancelling_the_task_that_hands_over_an_event_does_not_lose_the_event(work):
+    handle, jobs = patient.start({"seconds": 60}), JobQueue()
+    work()
+    jobs.lock_job(handle.run.message)
+    handle.send_event("go", 1)
+    jobs.unlock_job(handle.run.message)
+
+    control.cancel([WorkerTask.objects.get().pk])
+    work()
+
+    assert handle.wait(0) == {"event": 1}
+
+
+def test_cancelling_a_message_to_the_router_cancels_the_run_that_depends_on_it(work):
+    def halt(flow):
+        flow.stopped = True
+
+    handle = Workflow("halting", [halt, woken]).start()
+    work()
+    JobQueue().queue("workflow", handle.run.message)
+
+    control.cancel([WorkerTask.objects.get().pk])
+
+    assert handle.status == "cancelled"
+
+
+def test_a_step_that_spoils_its_wait_fails_at_once(work):
+    def spoil(flow):
+        flow.wait_for("go")
+        flow.meta["wait_seconds"] = "soon"
+
+    handle = Workflow("spoilt wait", [spoil]).start()
+    work()
+
+    assert (handle.status, "wait_seconds" in handle.run.error) == ("failed", True)

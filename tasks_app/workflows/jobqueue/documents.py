@@ -15,10 +15,9 @@ from tasks_app.engine import claimed
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, logs, messages, reporting, store, views
-from tasks_app.workflows.endings import is_step
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
-from tasks_app.workflows.messages import Envelope, Message
+from tasks_app.workflows.messages import Message, Packet
 from tasks_app.workflows.progress import progressing
 from tasks_app.workflows.store import Status
 
@@ -33,7 +32,7 @@ class Document(dict[str, Any]):
     duplicate = False
 
 
-class Desk(threading.local):
+class ThreadState(threading.local):
     """What one thread is working on, so that threads can share a `JobQueue`."""
 
     def __init__(self) -> None:
@@ -44,7 +43,7 @@ class Desk(threading.local):
         self.job: dict[str, Any] = {}
         self.locked: dict[str, int] = {}  # The runs whose locks it has, by id.
         self.revisions: dict[str, int] = {}  # Of the documents that it has read.
-        self.envelope = Envelope()
+        self.packet = Packet()
         self.delivery: Delivery | None = None
         self.stopped = False
         self.forwarded = False
@@ -58,21 +57,21 @@ class Documents:
         self.jobqueue_sync_delay = 1.0
         self.items_key = "domains"
         self.item_key = "domain"
-        self._desk = Desk()
+        self._state = ThreadState()
         self.configure()
 
     @property
     def job(self) -> dict[str, Any]:
         """The current job: a whole document, or just its `message` after a dequeue."""
-        return self._desk.job
+        return self._state.job
 
     @job.setter
     def job(self, job: dict[str, Any]) -> None:
-        self._desk.job = messages.mapping("A job", job)
+        self._state.job = messages.mapping("A job", job)
 
     @property
     def job_locked(self) -> bool:
-        return bool(self._desk.locked)
+        return bool(self._state.locked)
 
     def configure(self) -> None:
         """Take `db` and `sync_delay` from SCHEDULER_JOBQUEUE, where it has them."""
@@ -127,7 +126,7 @@ class Documents:
             reporting.set_status(run, status, messages.type_for(self.name))
             progress.touch(run)
             task = self._holder.task
-            is_our_step = task and task.id == run.task_id and is_step(task)
+            is_our_step = task and task.id == run.task_id and messages.is_step(task)
             if run.status in WorkflowRun.OVER and not run.finished_at and not is_our_step:
                 progress.end(run, Status(run.status))
         return self._make_current(run)
@@ -208,39 +207,40 @@ class Documents:
 
     @property
     def _holder(self) -> locks.Holder:
-        delivery = self._desk.delivery
+        delivery = self._state.delivery
         return locks.Holder(self.name, delivery.task if delivery else claimed.running.get())
 
     def _named(self, key: Any) -> QuerySet[WorkflowRun]:
         return store.named(self.jobqueue_db, key)
 
-    def _lock(self, key: str) -> bool:
-        self._desk.locked.pop(key, None)
+    def _lock(self, key: str, *, or_retry: bool = False) -> bool:
+        self._state.locked.pop(key, None)
+        read = locks.for_update_or_retry if or_retry else store.for_update
         with transaction.atomic():
-            if not any(map(self._take, store.for_update(self._named(key)))):
+            if not any(map(self._take, read(self._named(key)))):
                 _let_go()
-        return key in self._desk.locked
+        return key in self._state.locked
 
     def _take(self, run: WorkflowRun) -> bool:
         if taken := self._holder.take(run):
-            self._desk.locked[run.key] = run.pk
+            self._state.locked[run.key] = run.pk
         return taken
 
     def _unlock(self, key: str) -> None:
-        self._desk.locked.pop(key, None)
+        self._state.locked.pop(key, None)
         self._holder.release(self._named(key))
 
     def _obstacle(self, run: WorkflowRun) -> str | None:
         if not self._holder.may_write(run):
             return "another has its lock"
-        if self._desk.revisions.get(run.key, run.revision) != run.revision:
+        if self._state.revisions.get(run.key, run.revision) != run.revision:
             return "it has changed since it was read"
         if run.status == Status.CANCELLED and run.task_id and self._holder.holds(run):
             return "it has been cancelled"
         return None
 
     def _read(self, run: WorkflowRun) -> Document:
-        revisions = self._desk.revisions
+        revisions = self._state.revisions
         revisions.pop(run.key, None)
         revisions[run.key] = run.revision
         if len(revisions) > REMEMBERED_REVISIONS:

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from django.db import transaction
@@ -13,7 +13,7 @@ from django.db import transaction
 from tasks_app.api.handles import TaskHandle, check_timeout
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
-from tasks_app.engine import db
+from tasks_app.engine import db, owners
 from tasks_app.engine.claimed import ClaimedTask, current_task
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
@@ -23,7 +23,7 @@ from tasks_app.workflows import locks, logs, messages, reporting
 from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
 from tasks_app.workflows.jobqueue.tag import Tag
-from tasks_app.workflows.messages import PRIORITIES, ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.messages import PRIORITIES, ROUTER, Message, Packet, TaskResult
 from tasks_app.workflows.router import JobFailed
 from tasks_app.workflows.store import Status
 
@@ -44,6 +44,7 @@ class JobQueue(Documents):
         self.log_worker_enabled = True
         self._hooks: dict[str, Hook] = {}
         self._stopping = threading.Event()
+        self._next_take_up = 0.0
 
     def queue(self, name: str, msg: Any, reply_queue: str | None = None, exchange: str | None = None) -> Tag:
         """Send a message, as part of the caller's transaction. Forwarding a job gives up its lock."""
@@ -55,18 +56,18 @@ class JobQueue(Documents):
         address, reply_to = messages.address_for(queue, msg), reply_queue or None
         if reply_queue and reply_queue != ROUTER:  # Such a reply is acted on at once, and passes no queue.
             reply_to = checked_queue(messages.address_for(checked_queue(reply_queue), msg))
-        envelope = Envelope(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
+        packet = Packet(msg, reply_to, store=self.jobqueue_db, sent_at=time.time())
         key = messages.job_id(msg)
         with transaction.atomic() if key else nullcontext():
             if key:
                 self._unlock(key)
             if run := self._named(key).only("key", "revision").first():
-                envelope.revision = self._desk.revisions.get(run.key, run.revision)
-            task_id = enqueue(messages.letter(address, envelope, run.pk if run else None))
-        desk = self._desk
-        if run and desk.envelope.step and run.key == messages.job_id(desk.envelope.message):
-            desk.forwarded = True
-            desk.stopped |= ROUTER in (name, reply_queue)  # Or the router would hear of this step twice.
+                packet.revision = self._state.revisions.get(run.key, run.revision)
+            task_id = enqueue(messages.task_to(address, packet, run.pk if run else None))
+        state = self._state
+        if run and state.packet.step and run.key == messages.job_id(state.packet.message):
+            state.forwarded = True
+            state.stopped |= ROUTER in (name, reply_queue)  # Or the router would hear of this step twice.
         return Tag(TaskHandle(task_id), self.jobqueue_db)
 
     def start_job(
@@ -110,7 +111,7 @@ class JobQueue(Documents):
     def stop_here(self) -> None:
         """Send no reply to the current job, so that its workflow goes no further."""
         if self._meta.get("id"):
-            self._desk.stopped = True
+            self._state.stopped = True
 
     def dequeue(self, tag: Tag | None = None, timeout: float | None = None) -> Message | None:
         """Wait for a message, make it current and lock it; or, with a tag, only wait for that answer.
@@ -135,72 +136,74 @@ class JobQueue(Documents):
         if callback is not None and not callable(callback):
             logger.error("%s cannot start: the callback %r is not callable.", self.name, callback)
             self.stop()
-        self._desk.in_loop = True
+        self._state.in_loop = True
         try:
             while (message := self._next_message(None)) is not None:
                 self._process_here(message, callback)
         finally:
-            self._desk.in_loop = False
+            self._state.in_loop = False
             self._put_down()
 
     def stop(self) -> None:
         """Give up what this thread holds. A loop in `start` ends after the message that it is handling."""
         self._stopping.set()
-        if not self._desk.in_loop:
+        if not self._state.in_loop:
             self._put_down()
 
     def _next_message(self, timeout: float | None) -> Message | None:
-        if unacknowledged := self._desk.delivery:
+        if unacknowledged := self._state.delivery:
             unacknowledged.drop()
-        self._desk.clear()
+        self._state.clear()
         began = time.monotonic()
         while not self._stopping.is_set():
+            if time.monotonic() >= self._next_take_up:  # There may be no worker whose upkeep does.
+                self._next_take_up = time.monotonic() + owners.TAKE_UP_SECONDS
+                db.persistently(owners.take_up)
             if delivery := db.persistently(lambda: mailbox.receive(self.name)):
-                self._desk.delivery = delivery
-                if (message := db.persistently(lambda: self._accept(delivery.task))) is not None:
-                    return message
+                self._state.delivery = delivery
+                with suppress(Retry):
+                    return db.persistently(lambda: self._accept(delivery.task))
                 delivery.requeue(locks.REQUEUE_DELAY)
-                self._desk.clear()
+                self._state.clear()
             elif timeout is not None and time.monotonic() - began >= timeout:
                 break
             else:
                 self._stopping.wait(POLL_SECONDS)
         return None
 
-    def _accept(self, task: ClaimedTask) -> Message | None:
-        """Make a task's message current. Return None if it is a job whose lock another has."""
-        self._desk.envelope = Envelope.open(task.data)
-        message = self._desk.envelope.message
+    def _accept(self, task: ClaimedTask) -> Message:
+        """Make a task's message current. Raise Retry if it is a job whose lock another has."""
+        self._state.packet = Packet.decode(task.data)
+        message = self._state.packet.message
         if not isinstance(message, dict):
             message = {"error": f"A message must be a mapping, not {type(message).__name__}."}
         key = messages.job_id(message)
-        if key and not self._lock(key) and self._named(key).exists():
-            return None
+        if key and not self._lock(key, or_retry=True) and self._named(key).exists():
+            raise Retry(locks.REQUEUE_DELAY)
         self.job = {"message": message}
         return message
 
     def _run_on_worker(self, **_: Any) -> dict[str, Any] | None:
-        self._desk.clear()
+        self._state.clear()
         try:
-            if (message := self._accept(task := current_task())) is None:
-                raise Retry(locks.REQUEUE_DELAY)
+            message = self._accept(task := current_task())
             with messages.retrying_with_options(task):
                 return self._process(message, None)
         finally:
-            self._desk.clear()
+            self._state.clear()
 
     def _process_here(self, message: Message, callback: Hook | None) -> None:
-        delivery = self._desk.delivery
+        delivery = self._state.delivery
         try:
             with messages.retrying_with_options(delivery.task) if delivery else nullcontext():
                 self._process(message, callback)
         except Exception as error:
-            if delivery := self._desk.delivery:  # The hook may have acknowledged it.
+            if delivery := self._state.delivery:  # The hook may have acknowledged it.
                 delivery.fail(error)
-            self._desk.clear()
+            self._state.clear()
 
     def _process(self, message: Message, callback: Hook | None) -> dict[str, Any] | None:
-        if not isinstance(self._desk.envelope.message, dict):
+        if not isinstance(self._state.packet.message, dict):
             raise InvalidInput(message["error"])
         with logs.about(self._meta):
             if message.get("error"):
@@ -217,23 +220,21 @@ class JobQueue(Documents):
 
     def _finish_processing(self, msg: Any) -> dict[str, Any] | None:
         """Save, unlock, reply and acknowledge, all in the transaction that ends the message's task."""
-        desk = self._desk
-        step, reply_to = desk.envelope.step, desk.envelope.reply_to
+        state = self._state
+        step, reply_to = state.packet.step, state.packet.reply_to
         key = messages.job_id(msg)
-        if not isinstance(msg, dict) or (
-            step and not (key and key == messages.job_id(desk.envelope.message))
-        ):
-            if step and not (desk.forwarded or desk.stopped or self._stored_status() in WorkflowRun.OVER):
+        if not isinstance(msg, dict) or (step and not (key and key == messages.job_id(state.packet.message))):
+            if step and not (state.forwarded or state.stopped or self._stored_status() in WorkflowRun.OVER):
                 raise JobFailed(f"The hook of the step {step!r} neither returned the message nor stopped.")
             return self._acknowledge(None)
         if msg.get("error"):
             self.log(f"ERROR: {msg['error']}")
-        if (awaited := messages.part(msg, "meta").get("wait_for")) and (desk.stopped or not reply_to):
+        if (awaited := messages.part(msg, "meta").get("wait_for")) and (state.stopped or not reply_to):
             self.log(f"waiting for {awaited}")
         status = msg.pop("status", None)
-        run_id = desk.locked.get(key or "")
+        run_id = state.locked.get(key or "")
         if step:
-            if Status.FAILED in (status, self._stored_status()) or (msg.get("error") and not desk.stopped):
+            if Status.FAILED in (status, self._stored_status()) or (msg.get("error") and not state.stopped):
                 status = Status.FAILED  # The step stays out of the log, so that resuming repeats it.
                 msg["error"] = msg.get("error") or reporting.NO_REASON
             else:
@@ -246,31 +247,31 @@ class JobQueue(Documents):
         else:
             run_id = None
         message = messages.checked(msg) if run_id else msg
-        return self._acknowledge(Verdict(message, run_id, status and str(status), reply_to, desk.stopped))
+        return self._acknowledge(TaskResult(message, run_id, status and str(status), reply_to, state.stopped))
 
     def _is_overtaken(self, run_id: int) -> bool:
         """Whether saving the message would turn a workflow back to where it was when the message was sent."""
-        desk = self._desk
-        known = desk.revisions.get(messages.job_id(desk.envelope.message) or "", desk.envelope.revision)
-        received = self._named(messages.job_id(desk.envelope.message)).filter(pk=run_id)
+        state = self._state
+        known = state.revisions.get(messages.job_id(state.packet.message) or "", state.packet.revision)
+        received = self._named(messages.job_id(state.packet.message)).filter(pk=run_id)
         return known is not None and received.exclude(workflow="").exclude(revision=known).exists()
 
     def _stored_status(self) -> str | None:
         """The status of the job that was received, which its hook may have set."""
-        received = self._named(messages.job_id(self._desk.envelope.message))
+        received = self._named(messages.job_id(self._state.packet.message))
         return received.values_list("status", flat=True).first()
 
-    def _acknowledge(self, verdict: Verdict | None) -> dict[str, Any] | None:
-        result = verdict.as_result() if verdict else None
-        if delivery := self._desk.delivery:
-            encoded = None if result is None else codec.encode(result, "result")
+    def _acknowledge(self, result: TaskResult | None) -> dict[str, Any] | None:
+        value = result.as_json() if result else None
+        if delivery := self._state.delivery:
+            encoded = None if value is None else codec.encode(value, "result")
             delivery.settle(Outcome(delivery.task, RunStatus.SUCCEEDED, encoded))
-        self._desk.clear()
-        return result
+        self._state.clear()
+        return value
 
     def _put_down(self) -> None:
-        for key in list(self._desk.locked):
+        for key in list(self._state.locked):
             self._unlock(key)
-        if delivery := self._desk.delivery:
+        if delivery := self._state.delivery:
             delivery.requeue()
-        self._desk.clear()
+        self._state.clear()

@@ -11,7 +11,7 @@ from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed
 from tasks_app.workflows import messages, reporting
 from tasks_app.workflows.handle import WorkflowHandle
-from tasks_app.workflows.messages import ROUTER, Envelope, Message, Verdict
+from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Tag:
         except TaskFailed:
             if (run := self.task.run) is None:
                 raise
-            return messages.with_error(Envelope.open(as_json(run.data)).message, run.error)
-        verdict = result and msgspec.convert(result, Verdict)
-        if not verdict or verdict.stopped:
+            return messages.with_error(Packet.decode(as_json(run.data)).message, run.error)
+        result = result and msgspec.convert(result, TaskResult)
+        if not result or result.stopped:
             return None
-        answer: Message = verdict.message
+        answer: Message = result.message
         if (run := self.task.run) and run.type == messages.type_for(ROUTER):
             left = timeout and max(timeout - (time.monotonic() - began), 0)
             answer = reporting.answer(WorkflowHandle(answer["meta"]["id"], self.store).wait_until_over(left))
