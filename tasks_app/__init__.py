@@ -15,14 +15,16 @@ from tasks_app.exceptions import (
 )
 
 if TYPE_CHECKING:
+    from tasks_app.api.context import current_task
     from tasks_app.api.handles import TaskHandle
+    from tasks_app.api.middleware import Middleware
     from tasks_app.api.tasks import Task, task
-    from tasks_app.engine.claimed import current_task
 
 __all__ = [
     "BelfryError",
     "InvalidInput",
     "LimitReached",
+    "Middleware",
     "NotSetUp",
     "Retry",
     "Task",
@@ -39,7 +41,8 @@ _HOMES = {
     "Task": "api.tasks",
     "task": "api.tasks",
     "TaskHandle": "api.handles",
-    "current_task": "engine.claimed",
+    "current_task": "api.context",
+    "Middleware": "api.middleware",
 }
 
 

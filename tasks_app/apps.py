@@ -28,6 +28,7 @@ class TasksAppConfig(AppConfig):
     def ready(self) -> None:
         for module in PLUGGED_IN:
             import_module(f"{self.name}.{module}")
+        import_module(f"{self.name}.api.middleware").load()
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
 

@@ -16,11 +16,11 @@ from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import conf
+from tasks_app.api.context import current_task
 from tasks_app.core import codec, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import control
-from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import Retry
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
@@ -33,8 +33,8 @@ else:
     from django.tasks.backends.base import BaseTaskBackend
     from django.utils import json as utils
 
-# In a task's data, this key holds what the API knows about a call besides its keyword arguments.
-CALL = "__django__"
+HEADER = "django"  # What the API knows about a call besides its arguments.
+FORMAT_1_KEY = "__django__"  # In the data of format 1, it holds that and the arguments by position.
 
 Status = base.TaskResultStatus
 if TYPE_CHECKING:
@@ -63,13 +63,16 @@ class BelfryBackend(BaseTaskBackend):
     def enqueue(self, task: Task, args: Any, kwargs: Any) -> Result:
         self.validate_task(task)
         args, kwargs = utils.normalize_json(args), utils.normalize_json(kwargs)
-        call = {
-            "args": args,
-            "backend": self.alias,
-            "run_after": task.run_after and task.run_after.isoformat(),
-        }
-        data = codec.encode({**kwargs, CALL: call})
-        task_id = enqueue(NewTask(task.module_path, data, _options(task, self), run_after=task.run_after))
+        data, places = registry.require(task.module_path).split_call(args, kwargs)
+        call = {**places, "backend": self.alias, "run_after": task.run_after and task.run_after.isoformat()}
+        new = NewTask(
+            task.module_path,
+            codec.encode(data),
+            _options(task, self),
+            run_after=task.run_after,
+            headers={HEADER: call},
+        )
+        task_id = enqueue(new)
         result = _new_result(task, task_id, args, kwargs, timezone.now())
         transaction.on_commit(partial(signals.task_enqueued.send_robust, type(self), task_result=result))
         return result
@@ -92,7 +95,7 @@ class DjangoTaskType(registry.TaskType):
 
     def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
         kwargs = dict(data)
-        return self.name_arguments(kwargs.pop(CALL, {}).get("args", ()), kwargs)
+        return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
 
     def call(self, data: dict[str, Any]) -> Any:
         running = current_task()
@@ -149,8 +152,8 @@ def _read_result(task_id: int) -> Result:
         raise exceptions.TaskResultDoesNotExist(str(task_id))
 
     kwargs = dict(row.data)
-    call = kwargs.pop(CALL, {})
-    args, kwargs = (call["args"], kwargs) if call else task_type.place_arguments(kwargs)
+    call = (row.headers or {}).get(HEADER) or kwargs.pop(FORMAT_1_KEY, {})
+    args, kwargs = task_type.join_call(kwargs, call)
     task = copy(task_type.task)
     as_enqueued = {
         "backend": call.get("backend", task.backend),

@@ -64,10 +64,17 @@ class Retry(Exception):
     It does not count against `attempts`. Use `current_task().attempt` to decide when to give up.
     """
 
-    def __init__(self, when: datetime | timedelta, *, data: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        when: datetime | timedelta,
+        *,
+        data: Mapping[str, Any] | None = None,
+        headers: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(f"Asked to run again {'at' if isinstance(when, datetime) else 'in'} {when}.")
         self.when = when
         self.data = data
+        self.headers = headers
 
 
 class Interrupted(KeyboardInterrupt):

@@ -13,14 +13,13 @@ from django.test import TestCase
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import checked_queue
-from tasks_app.engine import db, inline
-from tasks_app.engine.courier import courier
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.execute import Executor
+from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput, TaskFailed
 from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.models.runs import FAILURES
+from tasks_app.worker import inline
 
 __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
 
@@ -79,25 +78,24 @@ def run_due(
         FutureTask.objects.update(execution_time=F("execution_time") - after)
         Pace.objects.update(next_start=F("next_start") - after, end_of_line=F("end_of_line") - after)
         WorkflowRun.objects.exclude(deadline=None).update(deadline=F("deadline") - after)
-    drainer = Drainer("test", executor=inline.SavepointExecutor if db.in_transaction() else Executor)
     endings: list[Outcome] = []
-    with patch.object(courier, "send"):
-        while more := _run_and_commit(drainer, queue):
+    with patch.object(publisher, "send"):
+        while more := _run_and_commit(queue):
             endings += more
     for ending in endings:
-        if ending.status in FAILURES and not ending.sequel and not allow_failures:
+        if ending.status in FAILURES and not ending.next_attempt and not allow_failures:
             task = ending.task
             raise TaskFailed(f"Task {task.type} #{task.id} failed: {ending.error}\n\n{ending.traceback}")
-        if ending.sequel and not ending.sequel.on_record:
+        if ending.next_attempt and not ending.next_attempt.on_record:
             registry.require(ending.task.type)  # A worker would wait for a deploy that brings the type.
     run_ids = db.listed([ending.run_id for ending in endings if ending.run_id])
     return list(TaskRun.objects.filter(pk__in=run_ids).order_by("id"))
 
 
-def _run_and_commit(drainer: Drainer, queue: str | None) -> list[Outcome]:
+def _run_and_commit(queue: str | None) -> list[Outcome]:
     """A TestCase never commits, so what waits for a commit is called here. It may enqueue more."""
     with TestCase.captureOnCommitCallbacks(execute=True) if db.in_transaction() else nullcontext():
-        return inline.run_due(drainer, lambda name: queue in (None, name))
+        return inline.run_due(lambda name: queue in (None, name))
 
 
 def _enqueued(task_id: int, type: str, data: dict[str, Any], *rest: Any) -> Enqueued:

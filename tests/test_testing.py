@@ -9,7 +9,7 @@ from django.test import TestCase
 from django.utils import timezone
 
 from tasks_app import Task, TaskFailed, jobs, signals
-from tasks_app.engine.courier import Courier
+from tasks_app.engine.publisher import Publisher
 from tasks_app.exceptions import InvalidInput, UnknownTaskType
 from tasks_app.models import WorkerTask
 from tasks_app.testing import assert_enqueued, assert_not_enqueued, enqueued, run_due
@@ -152,7 +152,7 @@ class InADjangoTestCase(TestCase):
 def test_outside_a_transaction_it_runs_without_the_broker(transactional_db, monkeypatch):
     write_group.enqueue("first", then="enqueue")
     messages = []
-    monkeypatch.setattr(Courier, "send", lambda *arguments: messages.append(arguments))
+    monkeypatch.setattr(Publisher, "send", lambda *arguments: messages.append(arguments))
 
     assert [run.result for run in run_due()] == [None, 3]
     assert messages == []

@@ -18,10 +18,10 @@ from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_make_aware, rate
 from kombu.utils import json as celery_json
 
+from tasks_app.api.context import current_task
 from tasks_app.celery.routes import own_tasks, route, usual_route
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput, Retry
 
 # In a task's data, this key holds what a Celery message has besides keyword arguments.

@@ -8,6 +8,8 @@ import msgspec
 from tasks_app import conf
 from tasks_app.exceptions import InvalidInput
 
+Object = dict[str, Any]  # A decoded JSON object.
+
 _encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 

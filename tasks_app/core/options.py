@@ -14,6 +14,8 @@ DEFAULT_QUEUE = "default"
 HOST_QUEUE_PREFIX = "host."
 MAX_LABEL_LENGTH = 200
 
+Moment = datetime | float  # A time, or seconds from now by the database's clock.
+
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -106,12 +108,12 @@ def checked_queue(value: Any) -> str:
     return queue
 
 
-def checked_moment(what: str, value: Any) -> datetime | timedelta:
+def checked_moment(what: str, value: Any) -> Moment:
     """Return a point in time, given as an aware datetime or as a delay from now."""
     if isinstance(value, timedelta):
         if abs(value.days) > 365_000:
             raise InvalidInput(f"{what} is more than a thousand years away.")
-        return value
+        return value.total_seconds()
     if not isinstance(value, datetime):
         raise InvalidInput(f"{what} must be a timedelta or an aware datetime, not {value!r}.")
     if value.utcoffset() is None:
@@ -119,3 +121,7 @@ def checked_moment(what: str, value: Any) -> datetime | timedelta:
     if not 1000 < value.year < 9000:
         raise InvalidInput(f"{what} is in the year {value.year}, which is out of range.")
     return value
+
+
+def resolved(moment: Moment, now: datetime) -> datetime:
+    return moment if isinstance(moment, datetime) else now + timedelta(seconds=moment)

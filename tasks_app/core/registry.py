@@ -66,6 +66,21 @@ class TaskType:
             raise self._misfit(f"got the argument {min(twice)!r} twice.")
         return {**data, **kwargs}
 
+    def split_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[codec.Object, codec.Object]:
+        """Return the arguments by name, and a header from which `join_call` restores the very same call.
+
+        A decorator can make a function take what its signature does not show, so no call is refused.
+        """
+        try:
+            return self.name_arguments(args, kwargs), {"positional": len(args)}
+        except InvalidInput:
+            return dict(kwargs), {"args": list(args)}
+
+    def join_call(self, data: codec.Object, header: codec.Object) -> tuple[list[Any], codec.Object]:
+        if "args" in header:
+            return header["args"], data
+        return self.place_arguments(data, header.get("positional"))
+
     def encode(self, data: Any) -> str:
         """Return arguments by name as JSON, if they fit the function."""
         if not isinstance(data, dict):
@@ -94,11 +109,15 @@ class TaskType:
         args, kwargs = self.place_arguments(data)
         return self.function(*args, **kwargs)
 
-    def place_arguments(self, data: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Undo `name_arguments`, as far as the function needs positions."""
-        if not self._needs_positions:
+    def place_arguments(
+        self, data: codec.Object, positional: int | None = None
+    ) -> tuple[list[Any], codec.Object]:
+        """Undo `name_arguments` for that many arguments, or else as far as the function needs it."""
+        if positional is None and not self._needs_positions:
             return [], data
-        given = [p for p in self._positional if p.name in data or p.default is not Parameter.empty]
+        given = [
+            p for p in self._positional[:positional] if p.name in data or p.default is not Parameter.empty
+        ]
         args = [data.pop(p.name, p.default) for p in given]
         rest = data.pop(self._rest, []) if self._rest else []
         return [*args, *rest], data

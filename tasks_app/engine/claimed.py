@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from contextvars import ContextVar
 from datetime import datetime
 from itertools import starmap
 
@@ -12,7 +11,8 @@ from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
-from tasks_app.exceptions import InvalidInput, WrongState
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkerTask
 
 
@@ -34,12 +34,20 @@ class ClaimedTask(msgspec.Struct, gc=False):
     unknown_since: datetime | None
     cancelled: bool
     token: int
+    stored_headers: str | None = None
+    external_id: str | None = None
     output: str | None = None
     exit_code: int | None = None
+    sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
 
     @property
     def options(self) -> TaskOptions:
         return TaskOptions.from_json(self.stored_options)
+
+    @property
+    def headers(self) -> codec.Object:
+        headers: codec.Object = codec.decode(self.stored_headers) if self.stored_headers else {}
+        return headers
 
     def publish_output(self, output: str) -> None:
         """Set `output`, and show it in the admin while the task still runs."""
@@ -51,16 +59,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
 
 
 _COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
-              limit_key, unknown_since, cancelled, lock_token"""
-
-running: ContextVar[ClaimedTask | None] = ContextVar("running", default=None)
-
-
-def current_task() -> ClaimedTask:
-    """Return the task that is running, with its `id`, `type`, `name` and `attempt`."""
-    if (task := running.get()) is None:
-        raise WrongState("current_task() works only inside a task that Belfry is running.")
-    return task
+              limit_key, unknown_since, cancelled, lock_token, headers, external_id"""
 
 
 def new_token() -> int:

@@ -181,4 +181,6 @@ def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
         )
     if run.retried_as:
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
-    return NewTask(run.type, codec.encode(run.data), msgspec.convert(run.options, TaskOptions), run.name)
+    options = msgspec.convert(run.options, TaskOptions)
+    data, headers = codec.encode(run.data), run.headers or {}
+    return NewTask(run.type, data, options, run.name, headers=headers, external_id=run.external_id)

@@ -3,17 +3,18 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from operator import index
 from typing import Any, TypeVar
 
-from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
+from django.db import DEFAULT_DB_ALIAS, InterfaceError, InternalError, OperationalError, connections
 from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
 from tasks_app import conf
+from tasks_app.core import django_internals
 from tasks_app.engine.dialects import DIALECTS, Dialect
 from tasks_app.engine.dialects import Row as Row
 
@@ -127,12 +128,8 @@ def listed(numbers: Sequence[int]) -> RawSQL:
 
 
 def disconnect() -> None:
-    """Drop this thread's connections with whatever was left open on them. The next query reconnects."""
-    for connection in connections.all(initialized_only=True):
-        connection.in_atomic_block = False
-        connection.atomic_blocks = []
-        with suppress(Error):
-            connection.close()
+    """Drop this thread's connection with whatever was left open on it. The next query reconnects."""
+    django_internals.force_close(connections[DEFAULT_DB_ALIAS])
 
 
 def persistently(action: Callable[[], T]) -> T:

@@ -17,7 +17,10 @@ RUNS = "tasks_app_taskrun"
 QUEUES = "tasks_app_queue"
 BOOKMARKS = "tasks_app_recurrenttask"
 
-_CALL = ("type", "name", "queue", "data", "options", "attempt", "owner_kind", "owner_id", "owner_step")
+_CALL = (
+    *("type", "name", "queue", "data", "options", "headers", "external_id"),
+    *("attempt", "owner_kind", "owner_id", "owner_step"),
+)
 _OUTCOME = ("duration", "result", "error", "traceback", "exit_code")
 # A short statement that the planner overrates would spend 20 ms being compiled.
 _NO_COMPILING = "SET LOCAL jit = off"

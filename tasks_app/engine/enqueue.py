@@ -2,8 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from datetime import datetime, timedelta
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ import msgspec
 from django.db import transaction
 
 from tasks_app import signals
-from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, db, limits, wakeups
+from tasks_app.core import codec
+from tasks_app.core.options import Moment, TaskOptions, resolved
+from tasks_app.engine import bulk, db, hooks, limits, wakeups
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.models.tasks import LiveTask
 
@@ -31,28 +31,32 @@ class Owner(NamedTuple):
 
 
 class NewTask(msgspec.Struct, frozen=True):
-    """A task whose parts have been checked. `data` is a JSON object, from `TaskType.encode`."""
+    """A task whose parts have been checked. `data` is a JSON object, from `TaskType.encode`.
+
+    It holds only what JSON can, since a start mark may have to store it.
+    """
 
     type: str
     data: str = "{}"
     options: TaskOptions = TaskOptions()
     name: str | None = None
-    run_after: datetime | timedelta | None = None
+    run_after: Moment | None = None
     owner: Owner | None = None
+    headers: codec.Object = {}
+    external_id: str | None = None
 
 
 def enqueue(task: NewTask, counting: limits.Scope = limits.Scope.LIVE) -> int:
     """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
-    if not task.options.maximum_parallel_instances:
-        return _store(task, [task.data], counting)[0]
-    with transaction.atomic():
+    admission = transaction.atomic() if task.options.maximum_parallel_instances else nullcontext()
+    with _through_middleware(task) as task, admission:
         return _store(task, [task.data], counting)[0]
 
 
 def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
     """Store a task like `template` for each payload, all or none, without holding them all in memory."""
     ids = array("q")
-    with transaction.atomic():
+    with _through_middleware(template) as template, transaction.atomic():
         for chunk in _chunks(payloads):
             ids.extend(_store(template, chunk, limits.Scope.LIVE))
     return ids
@@ -60,6 +64,8 @@ def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
 
 def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
     """Store unlike tasks in the caller's transaction. None is refused: over a limit, it waits its turn."""
+    if hooks.around_enqueue:
+        tasks = [*map(_with_headers, tasks)]
     due = [task for task in tasks if task.run_after is None]
     rows = [{"data": task.data, **_columns(task)} for task in due]
     due_ids = bulk.insert_rows(WorkerTask, rows)
@@ -73,6 +79,22 @@ def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
     for task, task_id in zip(tasks, ids, strict=True):
         _announce(task, [task_id])
     return ids
+
+
+def _through_middleware(task: NewTask) -> AbstractContextManager[NewTask]:
+    return _wrapped(task) if hooks.around_enqueue else nullcontext(task)
+
+
+@contextmanager
+def _wrapped(task: NewTask) -> Iterator[NewTask]:
+    task = msgspec.structs.replace(task, headers={**task.headers})
+    with hooks.wrapped(hooks.around_enqueue, task):
+        yield task
+
+
+def _with_headers(task: NewTask) -> NewTask:
+    with _wrapped(task) as task:
+        return task
 
 
 def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[int]:
@@ -90,8 +112,7 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
 def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
     stretches = db.script(db.dialect().reserve_ids, count=len(payloads))
     ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
-    now = db.to_datetime(stretches[0][2])
-    when = now + task.run_after if isinstance(task.run_after, timedelta) else task.run_after
+    when = resolved(task.run_after or 0, now=db.to_datetime(stretches[0][2]))
     wakeups.note_later_task()
     return bulk.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
 
@@ -103,6 +124,8 @@ def _columns(task: NewTask) -> dict[str, Any]:
         "type": task.type,
         "name": task.name,
         "limit_key": limits.running_key(task.type, task.name) if by_options["max_running"] else None,
+        "headers": codec.encode(task.headers, "headers") if task.headers else None,
+        "external_id": task.external_id,
         "owner_kind": owner_kind,
         "owner_id": owner_id,
         "owner_step": owner_step,

@@ -1,11 +1,11 @@
 """Moving tasks between the future table and the worker table. A task keeps its id."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 
+from tasks_app.core.options import resolved
 from tasks_app.engine import db, wakeups
 from tasks_app.engine.dialects import FUTURE, TASKS
-from tasks_app.engine.outcomes import Sequel
+from tasks_app.engine.outcomes import NextAttempt
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.models.tasks import LiveTask
 
@@ -32,14 +32,14 @@ def move_in(ids: Sequence[int]) -> None:
     db.script((f"INSERT INTO {TASKS} ({columns}) SELECT {columns} {chosen}", f"DELETE {chosen}"))
 
 
-def copy_out(sequels: dict[int, Sequel], token: int) -> None:
+def copy_out(next_attempts: dict[int, NextAttempt], token: int) -> None:
     """Give the tasks that the token still holds their next attempt, unless they have been cancelled."""
     now = db.now()
-    going_on = WorkerTask.objects.filter(id__in=sequels, lock_token=token, cancelled=False)
+    going_on = WorkerTask.objects.filter(id__in=next_attempts, lock_token=token, cancelled=False)
     successors = []
     for row in going_on.select_for_update().values(*_CARRIED):
-        sequel = sequels[row["id"]]
-        when = now + sequel.when if isinstance(sequel.when, timedelta) else sequel.when
-        columns = {**row, "unknown_since": None, **sequel.changes}
+        next_attempt = next_attempts[row["id"]]
+        when = resolved(next_attempt.when, now)
+        columns = {**row, "unknown_since": None, **next_attempt.changes()}
         successors.append(FutureTask(**columns, execution_time=when, is_retry=True))
     FutureTask.objects.bulk_create(successors)

@@ -1,10 +1,32 @@
 """Where features plug into the engine, so that the engine need not import them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from tasks_app.engine.claimed import ClaimedTask
+    from tasks_app.engine.enqueue import NewTask
+    from tasks_app.engine.outcomes import Outcome
+
+T = TypeVar("T")
+Chain = list[Callable[[T], AbstractContextManager[object]]]
 
 Chore = Callable[[], None]
 
+# They get every attempt that went on record, after the commit.
+announcers: list[Callable[[list["Outcome"]], None]] = []
 chores: dict[Chore, float] = {}
+around_enqueue: Chain["NewTask"] = []
+around_attempt: Chain["ClaimedTask"] = []
+
+
+def wrapped(chain: Chain[T], subject: T) -> ExitStack:
+    """Enter each link of a middleware chain, the first outermost."""
+    with ExitStack() as stack:
+        for link in chain:
+            stack.enter_context(link(subject))
+        return stack.pop_all()
 
 
 def every(seconds: float) -> Callable[[Chore], Chore]:

@@ -2,17 +2,16 @@
 
 import random
 import traceback
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from tasks_app import conf
 from tasks_app.core import codec, registry
 from tasks_app.core.masking import masked_text
-from tasks_app.core.options import checked_moment
+from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import BelfryError, Retry
@@ -22,15 +21,27 @@ MAX_CRASHES = 3
 MAX_BACKOFF_SECONDS = 3600
 
 # Every traceback would begin with the same frames from these files.
-_CALLERS = (str(Path(__file__).with_name("execute.py")), registry.__file__)
+_CALLERS = (str(Path(conf.__file__).with_name("worker")), registry.__file__)
 
 
-class Sequel(msgspec.Struct):
-    """When a task that is not over runs again, and which of its columns change."""
+class NextAttempt(msgspec.Struct, omit_defaults=True):
+    """When a task that is not over runs again, and its columns that change. `data` and `headers` are JSON."""
 
-    when: datetime | timedelta
-    changes: dict[str, Any]
+    when: Moment
     on_record: bool = True
+    attempt: int | None = None
+    attempts: int | None = None
+    crashes: int | None = None
+    alone: bool | None = None
+    data: str | None = None
+    headers: str | None = None
+    unknown_since: datetime | None = None
+
+    def changes(self) -> dict[str, object]:
+        given = msgspec.structs.asdict(self)
+        del given["when"], given["on_record"]
+        changes = {name: value for name, value in given.items() if value is not None}
+        return changes | {name: codec.decode(changes[name]) for name in changes.keys() & {"data", "headers"}}
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -39,7 +50,7 @@ class Outcome(msgspec.Struct, gc=False):
     result: str | None = None  # JSON
     error: str = ""
     traceback: str = ""
-    sequel: Sequel | None = None
+    next_attempt: NextAttempt | None = None
     started: float | None = None  # Seconds since the epoch, by the database's clock.
     duration: float | None = None
     run_id: int | None = None  # Set when it is settled.
@@ -52,8 +63,7 @@ def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = Ru
         backoff = task.options.backoff
         failures_before = task.options.attempts - (task.attempts - task.attempt) - 1
         pause = min(backoff * 2 ** min(failures_before, 30), max(backoff, MAX_BACKOFF_SECONDS))
-        delay = timedelta(seconds=pause * random.uniform(1, 1.25))
-        outcome.sequel = Sequel(delay, {"attempt": task.attempt + 1})
+        outcome.next_attempt = NextAttempt(pause * random.uniform(1, 1.25), attempt=task.attempt + 1)
     return outcome
 
 
@@ -63,7 +73,9 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
     if isinstance(error, str):
         return Outcome(task, status, error=masked_text(error, task.data))
     trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = list(dropwhile(lambda frame: frame.filename in _CALLERS, trace.stack)) or trace.stack
+    trace.stack[:] = (
+        list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), trace.stack)) or trace.stack
+    )
     # Belfry's own messages are written to stand alone.
     summary = str(error) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
     return Outcome(
@@ -83,15 +95,16 @@ def expired(task: ClaimedTask) -> Outcome:
 
 
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
-    changes: dict[str, Any] = {"attempt": task.attempt + 1, "attempts": task.attempts + 1}
     try:
         when = checked_moment("The time of a Retry", request.when)
-        if request.data is not None:
-            changes["data"] = codec.decode(codec.encode(request.data))
+        data = None if request.data is None else codec.encode(request.data)
+        headers = None if request.headers is None else codec.encode(request.headers, "headers")
     except BelfryError as error:
         return failed(task, error)
     outcome = given_up(task, request.__cause__ or str(request), RunStatus.POSTPONED)
-    outcome.sequel = Sequel(when, changes)
+    outcome.next_attempt = NextAttempt(
+        when, attempt=task.attempt + 1, attempts=task.attempts + 1, data=data, headers=headers
+    )
     return outcome
 
 
@@ -103,7 +116,7 @@ def crashed(task: ClaimedTask, cause: str, *, own: bool) -> Outcome:
     if crashes >= MAX_CRASHES:
         return given_up(task, f"Worker lost: {cause}, {crashes} times with this task.", RunStatus.LOST)
     outcome = given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)
-    outcome.sequel = Sequel(timedelta(0), {"crashes": crashes, "alone": True})
+    outcome.next_attempt = NextAttempt(0, crashes=crashes, alone=True)
     return outcome
 
 
@@ -114,5 +127,7 @@ def unknown_type(task: ClaimedTask) -> Outcome:
     waited, grace = (now - since).total_seconds(), conf.UNKNOWN_TYPE_GRACE.value
     if waited >= grace:
         return given_up(task, f"No worker knew the task type {task.type!r} within {grace:g} seconds.")
-    delay = timedelta(seconds=min(max(waited / 4, 1), 15, grace - waited))
-    return Outcome(task, RunStatus.POSTPONED, sequel=Sequel(delay, {"unknown_since": since}, on_record=False))
+    delay = min(max(waited / 4, 1), 15, grace - waited)
+    return Outcome(
+        task, RunStatus.POSTPONED, next_attempt=NextAttempt(delay, on_record=False, unknown_since=since)
+    )

@@ -226,7 +226,9 @@ def _store(recipient: str, left: list[_Left]) -> None:
 
 def _encode(outcome: Outcome) -> str:
     stored = _Stored(*(getattr(outcome, name) for name in _Stored.__struct_fields__))
-    stored.task = replace(stored.task, output=stored.task.output and codec.storable(stored.task.output))
+    stored.task = replace(
+        stored.task, sends=(), output=stored.task.output and codec.storable(stored.task.output)
+    )
     return msgspec.json.encode(stored).decode()
 
 

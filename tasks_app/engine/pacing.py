@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome, Sequel
+from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.models import Pace, RunStatus
 
 LONGEST_NAP = timedelta(seconds=0.25)
@@ -15,7 +15,9 @@ def hold_back(task: ClaimedTask, interval: timedelta) -> Outcome | None:
     """Return None once the task may start. Being put off costs it no attempt, and leaves no record."""
     wait, has_turn = db.persistently(lambda: _take_turn(task.type, interval))
     if not has_turn:
-        return Outcome(task, RunStatus.POSTPONED, sequel=Sequel(wait, {}, on_record=False))
+        return Outcome(
+            task, RunStatus.POSTPONED, next_attempt=NextAttempt(wait.total_seconds(), on_record=False)
+        )
     time.sleep(wait.total_seconds())
     return None
 

@@ -1,6 +1,6 @@
 """Ending the attempts of holders that will never report."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 
 from django.db.models import F, Q, QuerySet
@@ -8,8 +8,7 @@ from django.db.models.functions import Now
 
 from tasks_app import conf
 from tasks_app.engine import claimed, db, outcomes, wakeups
-from tasks_app.engine.board import Board
-from tasks_app.engine.execute import stopped
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker, WorkerTask
@@ -18,14 +17,15 @@ from tasks_app.models.tasks import RUNNING
 HAND_LOCK_TIMEOUT = timedelta(minutes=5)
 
 
-def rescue_own(worker: str, living: Callable[[], Iterable[Board]], dead: Iterable[Board]) -> None:
-    """Rescue this worker's claims that no living process shows on its board."""
+Verdict = Callable[[list[ClaimedTask]], list[Outcome]]
+
+
+def rescue_own(worker: str, living: Callable[[], set[int]], verdict: Verdict) -> None:
+    """Rescue those of a worker's claims whose tokens none of its living processes shows."""
     mine = WorkerTask.objects.filter(RUNNING, worker=worker)
     # In this order: a process shows its token before it claims, and until it has settled.
-    abandoned = _tokens(mine) - {board.token for board in living()}
-    last_words = {board.token: board for board in dead}
-    for token in abandoned:
-        _rescue(mine, token, "its process died", last_words.get(token))
+    for token in _tokens(mine) - living():
+        _rescue(mine, token, verdict)
 
 
 def held_by_silent_workers() -> QuerySet[WorkerTask]:
@@ -39,7 +39,13 @@ def rescue_from_silent_workers() -> None:
     """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
     orphans = held_by_silent_workers()
     for token in _tokens(orphans):
-        _rescue(orphans, token, "its worker fell silent")
+        _rescue(
+            orphans,
+            token,
+            lambda lost: [
+                outcomes.crashed(task, "its worker fell silent", own=len(lost) == 1) for task in lost
+            ],
+        )
 
 
 def free_expired_hand_locks() -> None:
@@ -59,16 +65,9 @@ def _tokens(tasks: QuerySet[WorkerTask]) -> set[int]:
         return {token for token in tasks.values_list("lock_token", flat=True).distinct() if token}
 
 
-def _rescue(tasks: QuerySet[WorkerTask], token: int, cause: str, board: Board | None = None) -> None:
+def _rescue(tasks: QuerySet[WorkerTask], token: int, verdict: Verdict) -> None:
     with db.transaction():
         # The condition is checked again under the lock, since the holder may just have come back.
         still = tasks.filter(lock_token=token).select_for_update(skip_locked=True)
         lost = claimed.held(list(still.values_list("id", flat=True)), token)
-        reason, culprit = (board.stop_order(), board.current()[1]) if board else (None, 0)
-        endings: list[Outcome] = [
-            stopped(task, reason)
-            if reason and task.id == culprit
-            else outcomes.crashed(task, cause, own=len(lost) == 1)
-            for task in lost
-        ]
-        settle_surely(endings)
+        settle_surely(verdict(lost))

@@ -7,7 +7,8 @@ from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, events, future, limits, outcomes, owners
+from tasks_app.engine import bulk, db, future, hooks, limits, outcomes, owners
+from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
@@ -29,14 +30,20 @@ def settle(endings: list[Outcome]) -> list[Outcome]:
 def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
     token = endings[0].task.token
     with db.transaction():
-        if sequels := {ending.task.id: ending.sequel for ending in endings if ending.sequel}:
-            future.copy_out(sequels, token)
-            unrecorded = [task_id for task_id, sequel in sequels.items() if not sequel.on_record]
+        if next_attempts := {
+            ending.task.id: ending.next_attempt for ending in endings if ending.next_attempt
+        }:
+            future.copy_out(next_attempts, token)
+            unrecorded = [
+                task_id for task_id, next_attempt in next_attempts.items() if not next_attempt.on_record
+            ]
             WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
         recorded = _record_and_remove(endings, token)
         if keys := {ending.task.limit_key for ending in endings if ending.task.limit_key}:
             limits.free_places(keys)
-        owners.tell([ending for ending in recorded if not ending.sequel], carefully=carefully)
+        if sends := [task for ending in recorded for task in ending.task.sends]:
+            enqueue_all(sends)
+        owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
         transaction.on_commit(partial(_announce, recorded))
     return recorded
 
@@ -66,7 +73,7 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
         {
             "id": ("bigint", ids),
             "status": ("text", [ending.status for ending in endings]),
-            "final": ("boolean", [not ending.sequel for ending in endings]),
+            "final": ("boolean", [not ending.next_attempt for ending in endings]),
             "started": ("float8", [ending.started for ending in endings]),
             "duration": ("float8", [ending.duration for ending in endings]),
             "result": ("text", [ending.result for ending in endings]),
@@ -83,19 +90,24 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
         ending = by_id[task_id]
         ending.run_id = run_id
         if was_cancelled:
-            ending.status, ending.sequel = RunStatus.CANCELLED, None
+            ending.status, ending.next_attempt = RunStatus.CANCELLED, None
         recorded.append(ending)
     return recorded
 
 
 def _announce(recorded: list[Outcome]) -> None:
-    events.ended(recorded)
+    for announcer in hooks.announcers:
+        announcer(recorded)
     for ending in recorded:
         task = ending.task
         if ending.error and ending.status in FAILURES:
             logger.warning("Task %s #%s failed: %s", task.type, task.id, ending.traceback or ending.error)
             signals.task_failed.send_robust(
-                task.type, task_id=task.id, attempt=task.attempt, error=ending.error, final=not ending.sequel
+                task.type,
+                task_id=task.id,
+                attempt=task.attempt,
+                error=ending.error,
+                final=not ending.next_attempt,
             )
         elif signals.task_succeeded.receivers and ending.status is RunStatus.SUCCEEDED:
             result = ending.result and codec.decode(ending.result)

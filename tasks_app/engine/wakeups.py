@@ -7,10 +7,11 @@ or doubled one is harmless: upkeep rings again for work that nobody has taken.
 from dataclasses import dataclass
 
 from celery import Celery
-from django.db import connection, transaction
+from django.db import DEFAULT_DB_ALIAS, connection, connections, transaction
 from kombu import Exchange, Producer
 
-from tasks_app.engine.courier import courier
+from tasks_app.core.django_internals import commit_callbacks
+from tasks_app.engine.publisher import publisher
 
 EXCHANGE = Exchange("belfry.doorbell", type="fanout", durable=False, delivery_mode=1)
 
@@ -20,7 +21,7 @@ class Ring:
     queue: str
 
     def __call__(self) -> None:
-        courier.send(self, self._publish)
+        publisher.send(self, self._publish)
 
     def _publish(self, app: Celery, producer: Producer) -> None:
         producer.publish(self.queue, exchange=EXCHANGE, declare=[EXCHANGE], serializer="json")
@@ -46,6 +47,5 @@ def _silence() -> None:
 
 def awaits_commit() -> bool:
     """Whether the caller's open transaction has enqueued tasks, which no worker can see yet."""
-    return any(
-        isinstance(callback, Ring) or callback is _silence for _, callback, *_ in connection.run_on_commit
-    )
+    callbacks = commit_callbacks(connections[DEFAULT_DB_ALIAS])
+    return any(isinstance(callback, Ring) or callback is _silence for callback in callbacks)

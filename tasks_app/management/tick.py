@@ -9,11 +9,12 @@ from django.db import connections
 
 from tasks_app import beat, conf, notifications
 from tasks_app.core import registry
-from tasks_app.engine import hooks, inline, recurrence, rescue
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.station import Station
+from tasks_app.engine import hooks, recurrence, rescue
 from tasks_app.jobs import service
 from tasks_app.models.runs import FAILURES
+from tasks_app.worker import inline
+from tasks_app.worker.drain import Drainer
+from tasks_app.worker.station import Station
 
 LOOK_SECONDS = 0.25
 LONGEST_STAY = 5  # In lock timeouts. A gap in the heartbeats makes upkeep start counting again.
@@ -38,9 +39,9 @@ def tick(queues: Sequence[str] = ()) -> Report:
     # Upkeep would be cut short in the middle of a chore, such as sending a mail, so those are done below.
     with Station(f"tick@{socket.gethostname()}", queues=queues, does_chores=False) as station:
         drainer = Drainer.of_this_process(station.worker.id, station.folder)
-        endings = inline.run_due(drainer, station.worker.serves)
+        endings = inline.run_due(station.worker.serves, drainer)
         if _stay_for_rescue():
-            endings += inline.run_due(drainer, station.worker.serves)
+            endings += inline.run_due(station.worker.serves, drainer)
     mailed = notifications.send_pending()
     for chore in hooks.chores:
         chore()

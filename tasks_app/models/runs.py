@@ -4,7 +4,7 @@ from django.db import models
 from django.db.models import Q
 
 from tasks_app.models.fields import JSONTextField
-from tasks_app.models.tasks import Call
+from tasks_app.models.tasks import HAS_EXTERNAL_ID, Call
 
 
 class RunStatus(models.TextChoices):
@@ -47,6 +47,7 @@ class TaskRun(Call):
                 condition=~Q(status="succeeded"),
             ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
+            models.Index(name="belfry_run_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
         ]
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from tasks_app.models.fields import JSONTextField
 READY = Q(lock_token__isnull=True, parked=False)
 RUNNING = Q(lock_token__isnull=False)
 PARKED = Q(parked=True)
+HAS_EXTERNAL_ID = Q(external_id__isnull=False)
 
 
 class Call(models.Model):
@@ -20,6 +21,8 @@ class Call(models.Model):
     queue = models.CharField(max_length=MAX_LABEL_LENGTH, db_default=DEFAULT_QUEUE)
     data = JSONTextField()
     options = JSONTextField(default=dict)
+    headers = JSONTextField(null=True, blank=True)
+    external_id = models.TextField(null=True, blank=True, help_text="Its id elsewhere, such as in Celery.")
     attempt = models.IntegerField(db_default=1)
     owner_kind = models.CharField(max_length=20, null=True, blank=True)
     owner_id = models.BigIntegerField(null=True, blank=True)
@@ -70,6 +73,7 @@ class WorkerTask(LiveTask):
             ),
             models.Index(name="belfry_parked_by_type", fields=["type", "name"], condition=PARKED),
             models.Index(name="belfry_task_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
+            models.Index(name="belfry_task_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
         ]
         constraints = [
             models.CheckConstraint(name="parked_task_is_not_locked", condition=~(PARKED & RUNNING))
@@ -89,6 +93,7 @@ class FutureTask(LiveTask):
             models.Index(
                 name="belfry_future_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)
             ),
+            models.Index(name="belfry_future_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
         ]
 
 

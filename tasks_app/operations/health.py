@@ -8,7 +8,7 @@ from django.db import Error as DatabaseError
 from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
-from tasks_app.engine import courier, db, queues
+from tasks_app.engine import db, publisher, queues
 from tasks_app.engine.dialects import TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
@@ -41,7 +41,7 @@ def database_problems() -> list[str]:
 
 def broker_problems() -> list[str]:
     try:
-        with current_app.connection_for_write(transport_options=courier.TRANSPORT_OPTIONS) as broker:
+        with current_app.connection_for_write(transport_options=publisher.TRANSPORT_OPTIONS) as broker:
             broker.ensure_connection(max_retries=0)
     except Exception as error:  # Each transport has errors of its own.
         return [f"The broker cannot be reached: {_first_line(error)}"]

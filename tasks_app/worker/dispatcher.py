@@ -9,10 +9,10 @@ from celery import bootsteps
 from celery.worker import state
 from kombu import Consumer, Message, Queue
 
-from tasks_app.engine import events, wakeups
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.station import Station
-from tasks_app.worker import monitoring
+from tasks_app.engine import wakeups
+from tasks_app.worker import events, monitoring
+from tasks_app.worker.drain import Drainer
+from tasks_app.worker.station import Station
 
 TURN_SECONDS = 1.0
 

@@ -14,10 +14,10 @@ from tasks_app.celery.routes import belfry_queue, routed_queues
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine.courier import courier
-from tasks_app.engine.station import Station
+from tasks_app.engine.publisher import publisher
 from tasks_app.worker import monitoring
 from tasks_app.worker.dispatcher import Dispatcher
+from tasks_app.worker.station import Station
 
 RELAY_FAREWELL_SECONDS = 5
 
@@ -94,4 +94,4 @@ def _close(sender: Any, **_: Any) -> None:
 
 
 def _flush(**_: Any) -> None:
-    courier.flush()
+    publisher.flush()

@@ -65,10 +65,10 @@ class Flow:
             wait["event_id"] = messages.identity("event id", event_id)
         if deadline is not None:
             moment = checked_moment("The deadline", deadline)
-            if isinstance(moment, timedelta):
-                wait["wait_seconds"] = max(moment.total_seconds(), 0)
-            else:
+            if isinstance(moment, datetime):
                 wait["wait_until"] = moment.timestamp()
+            else:
+                wait["wait_seconds"] = max(moment, 0)
             wait["on_deadline"] = on_deadline
         forget_wait(self.meta)
         self.meta.update(wait)

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from django.db import transaction
 
+from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.engine import db
-from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, messages, reporting, steps, store

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 from asgiref.sync import async_to_sync
 
+from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
-from tasks_app.engine.claimed import current_task
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun

@@ -1,9 +1,8 @@
 import pytest
 
-from tasks_app.engine import inline
-from tasks_app.engine.drain import Drainer
+from tasks_app.worker import inline
 
 
 @pytest.fixture
 def run_due(transactional_db):
-    return lambda: inline.run_due(Drainer("inline"))
+    return lambda: inline.run_due()

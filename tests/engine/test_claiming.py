@@ -5,9 +5,10 @@ from django.db import OperationalError, connection
 
 from tasks_app.engine import claimed, db, limits
 from tasks_app.engine.claim import Claimer
-from tasks_app.engine.drain import Drainer
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.worker.capacity import Capacity, Durations
+from tasks_app.worker.drain import Drainer
 from tests.sample.basics import add, echo
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -24,13 +25,13 @@ def test_a_list_of_ids_finds_those_rows_and_none_between_them():
 
 def test_a_claim_takes_about_50_ms_of_work_and_believes_slowness_at_once():
     echo.enqueue_many([{}] * 40)
-    claimer = Claimer("test")
+    claimer, durations = Claimer("test"), Durations()
 
     def taken_after(seconds):
-        claimer.learn([Outcome(first, RunStatus.SUCCEEDED, duration=seconds)])
-        return len(claimer.claim("default", claimed.new_token()).tasks)
+        durations.learn([Outcome(first, RunStatus.SUCCEEDED, duration=seconds)])
+        return len(claimer.claim("default", claimed.new_token(), Capacity(durations, 8)).tasks)
 
-    [first] = claimer.claim("default", claimed.new_token()).tasks
+    [first] = claimer.claim("default", claimed.new_token(), Capacity(durations, 8)).tasks
     assert [taken_after(seconds) for seconds in (0.0101, 0.04, 0.0, 0.0)] == [5, 1, 2, 5]
 
 

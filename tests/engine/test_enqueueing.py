@@ -7,10 +7,9 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from tasks_app import InvalidInput, Task, TaskHandle, signals, task
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.inline import run_due
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.testing import enqueued
+from tasks_app.worker.inline import run_due
 from tests.sample import basics
 
 
@@ -63,7 +62,7 @@ def test_values_come_back_the_same(transactional_db):
     ]
     singly = [basics.echo.enqueue(value) for value in values]
     together = basics.echo.enqueue_many({"value": value} for value in values)
-    run_due(Drainer("test"))
+    run_due()
     assert [handle.wait(0) for handle in [*singly, *together]] == values * 2
 
 

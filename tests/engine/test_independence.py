@@ -10,10 +10,10 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from tasks_app import scheduler_db
-from tasks_app.engine import bulk, db, inline, limits, queues
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.upkeep import Upkeep
+from tasks_app.engine import bulk, db, limits, queues
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
+from tasks_app.worker import inline
+from tasks_app.worker.upkeep import Upkeep
 from tests.sample.basics import add, echo, fail
 from tests.support.pages import read
 from tests.support.waiting import wait_until
@@ -69,7 +69,7 @@ def test_neither_a_worker_nor_a_page_reads_the_whole_history(admin_client):
     assert rows_read_by(TaskRun.objects.count) >= HISTORY
     for page in ("taskrun/", "job/", "job/add/"):
         assert rows_read_by(lambda page=page: read(admin_client, page)) < HISTORY / 2, page
-    assert rows_read_by(lambda: inline.run_due(Drainer("test"))) < 100
+    assert rows_read_by(lambda: inline.run_due()) < 100
     assert TaskRun.objects.count() == HISTORY + 11
 
 

@@ -8,12 +8,12 @@ from django.db.models import F
 
 from tasks_app import LimitReached, jobs
 from tasks_app.api.handles import TaskHandle
-from tasks_app.engine import control, inline, queues, wakeups
-from tasks_app.engine.courier import courier
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import control, queues, wakeups
+from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, run_due
+from tasks_app.worker import inline
 from tests.sample.basics import add, fail, mark
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -103,7 +103,7 @@ def test_an_unknown_type_is_offered_again_for_ten_minutes_and_then_fails_on_reco
         FutureTask.objects.update(
             execution_time=F("execution_time") - passed, unknown_since=F("unknown_since") - passed
         )
-        inline.run_due(Drainer("worker"))
+        inline.run_due()
         return handle.status
 
     assert [offer_after(minutes) for minutes in (0, 4, 4, 2)] == ["scheduled"] * 3 + ["failed"]
@@ -137,7 +137,7 @@ def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
         journal.wait_for("start", stage)
         for _ in range(5):
             wakeups.ring("default")
-            courier.flush(60)
+            publisher.flush(60)
     assert add.enqueue(1).wait(60) == 1
     journal.open_gate("go")
     handle.wait(60)

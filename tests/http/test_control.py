@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tasks_app import jobs
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db, inline, recurrence
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import db, recurrence
 from tasks_app.models import Job, JobRun, RecurrentTask, Tenant, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Manual, Once
+from tasks_app.worker import inline
 from tests.sample.basics import add, fail
 
 STEPS = [jobs.Call(add, a=1)]
@@ -78,7 +78,7 @@ def test_a_run_goes_through_every_status(api, job):
     assert api(id=job.pk, action="deactivate").job["status"] == "inactive-running"
 
     WorkerTask.objects.update(lock_token=None)
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     ended = api(id=job.pk).job
     assert (ended["status"], ended["lastrun_status"], ended["runs"]) == ("inactive", "OK", "1")
 
@@ -91,7 +91,7 @@ def test_a_one_time_job_is_done_only_if_it_succeeded(api, steps, expected):
         "once", schedule=Calendar(start=datetime(2100, 1, 1, tzinfo=UTC), tz="UTC"), steps=steps
     )
     api(id=job.pk, action="run")
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     RecurrentTask.objects.update(next_execution_time=None)
 
     shown = api(id=job.pk).job
@@ -101,7 +101,7 @@ def test_a_one_time_job_is_done_only_if_it_succeeded(api, steps, expected):
 def test_a_switch_is_the_latest_edit_and_inactive_comes_before_done(api):
     job = jobs.define("once", schedule=Once(datetime(2100, 1, 1, tzinfo=UTC)), steps=STEPS)
     api(id=job.pk, action="run")
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     RecurrentTask.objects.update(next_execution_time=None)
     before, asked_at = api(id=job.pk).job, db.now()
 
@@ -115,7 +115,7 @@ def test_a_switch_is_the_latest_edit_and_inactive_comes_before_done(api):
 def test_suspension_lets_a_run_go_on_and_the_last_run_goes_by_its_start(api, job):
     api(id=job.pk, action="run")
     api(action="suspend")
-    inline.run_due(Drainer("test"))
+    inline.run_due()
 
     shown = api(id=job.pk).job
 

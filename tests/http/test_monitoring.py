@@ -8,11 +8,11 @@ from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
 from tasks_app import jobs
-from tasks_app.engine import future, inline, queues
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import future, queues
 from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
 from tasks_app.operations import health
 from tasks_app.schedules import Cron, Every
+from tasks_app.worker import inline
 from tests.sample.basics import add, fail, mark
 from tests.support import journal
 from tests.support.cluster import open_url
@@ -58,7 +58,7 @@ def test_overdue_jobs_are_named_but_not_all_of_them(db):
 
 def test_a_long_queue_is_healthy_while_it_moves_or_is_paused(db):
     add.enqueue(1)
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     add.enqueue(2)
     WorkerTask.objects.update(due_time=ago(hours=1))
     assert health.check() == []
@@ -116,7 +116,7 @@ def test_only_an_operator_learns_the_details(client, ada, account):
 def test_metrics_describe_queues_runs_and_jobs(client, ada):
     jobs.run(jobs.define("broken", steps=[jobs.Call(fail)]))
     add.enqueue(1)
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     add.using(queue="mail").enqueue_many([{"a": 1}, {"a": 2}])
     add.using(run_after=timedelta(hours=1)).enqueue(1)
     WorkerTask.objects.filter(queue="mail").update(due_time=ago(hours=1))

@@ -7,10 +7,10 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from tasks_app import InvalidInput, WaitTimeout, jobs
-from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
 from tasks_app.models import Job, JobRun, WorkerTask
+from tasks_app.worker.drain import Drainer
 from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal

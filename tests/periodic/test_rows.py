@@ -17,9 +17,9 @@ from django_celery_beat.schedulers import ModelEntry
 
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
-from tasks_app.engine import inline, recurrence
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import recurrence
 from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
+from tasks_app.worker import inline
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
@@ -47,7 +47,7 @@ def fire():
 
 def fire_and_run():
     fire()
-    inline.run_due(Drainer("inline"))
+    inline.run_due()
 
 
 def test_missed_slots_fire_once_with_the_row_s_arguments_and_queue():

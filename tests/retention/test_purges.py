@@ -15,13 +15,13 @@ from django.db.models import F
 from django.utils import timezone
 
 from tasks_app import beat, jobs, retention
-from tasks_app.engine import bulk, inline
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import bulk
 from tasks_app.models import Job, JobRun, JobVersion, TaskRun
 from tasks_app.models.notifications import AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowEvent, WorkflowRun
 from tasks_app.retention import sweep
 from tasks_app.schedules import Cron
+from tasks_app.worker import inline
 from tests.sample.basics import add, fail
 from tests.support.cluster import MANAGE
 
@@ -35,7 +35,7 @@ def purge(command, *arguments):
 
 
 def run_due():
-    inline.run_due(Drainer("test"), serves=lambda queue: queue == "default")
+    inline.run_due(serves=lambda queue: queue == "default")
 
 
 def record(finished_at, status="succeeded", count=1, **columns):

@@ -4,13 +4,12 @@ from threading import Barrier
 import pytest
 from django.db import connections
 
-from tasks_app.engine import inline
-from tasks_app.engine.drain import Drainer
+from tasks_app.worker import inline
 
 
 @pytest.fixture
 def run_due(db):
-    return lambda: inline.run_due(Drainer("test"))
+    return lambda: inline.run_due()
 
 
 @pytest.fixture

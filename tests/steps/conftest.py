@@ -1,8 +1,7 @@
 import pytest
 
 from tasks_app import jobs
-from tasks_app.engine import inline
-from tasks_app.engine.drain import Drainer
+from tasks_app.worker import inline
 
 
 @pytest.fixture
@@ -11,7 +10,7 @@ def run_step(transactional_db):
 
     def run(step, **definition):
         started = jobs.run(jobs.define("one step", steps=[step], **definition))
-        inline.run_due(Drainer("test"))
+        inline.run_due()
         return started.step_runs.get()
 
     return run

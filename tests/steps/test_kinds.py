@@ -4,12 +4,11 @@ import pytest
 
 from tasks_app import jobs, task
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import inline
-from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged
 from tasks_app.models import Tenant, WorkerTask
 from tasks_app.schedules import Cron, InvalidSchedule, Schedule
+from tasks_app.worker import inline
 from tests.sample.step_kinds import Greet
 
 pytestmark = pytest.mark.once
@@ -53,7 +52,7 @@ def test_pause_and_resume_keep_to_their_own_tenant(run_step):
     assert "There is no job 'sync'" in run_step(jobs.Pause("sync"), tenant=empty).error
     assert "is a tenant's" in run_step(jobs.Pause(str(namesakes[0].uuid))).error
     alone = jobs.Pause("sync").as_task().enqueue(job="sync")
-    inline.run_due(Drainer("test"))
+    inline.run_due()
     assert "only as a step of a job" in alone.run.error
     assert active() == [True, True, True]
 

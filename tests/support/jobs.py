@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta
 
 from tasks_app import jobs
-from tasks_app.engine import db, inline, recurrence
-from tasks_app.engine.drain import Drainer
+from tasks_app.engine import db, recurrence
+from tasks_app.worker import inline
 from tests.sample.basics import add, mark
 
 STEPS = [jobs.Call(add, a=1)]
@@ -39,7 +39,7 @@ def marks(*labels):
 
 def work():
     """Run every task that is due."""
-    return inline.run_due(Drainer("test"))
+    return inline.run_due()
 
 
 def history(job):

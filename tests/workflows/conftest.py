@@ -1,9 +1,8 @@
 import pytest
 from django.db.models.functions import Now
 
-from tasks_app.engine import inline
-from tasks_app.engine.drain import Drainer
 from tasks_app.models import FutureTask
+from tasks_app.worker import inline
 
 
 @pytest.fixture
@@ -13,6 +12,6 @@ def work(db):
     def run(spare=(), hurry=False):
         if hurry:
             FutureTask.objects.update(execution_time=Now())
-        inline.run_due(Drainer("test"), lambda queue: queue.partition(".")[0] not in spare)
+        inline.run_due(lambda queue: queue.partition(".")[0] not in spare)
 
     return run

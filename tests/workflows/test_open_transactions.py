@@ -9,8 +9,8 @@ from django.db.models.functions import Now
 
 from tasks_app import jobs, scheduler_db
 from tasks_app.engine import control, owners
-from tasks_app.engine.drain import Drainer
 from tasks_app.models import FutureTask, PendingEnding, TaskRun, WorkflowRun
+from tasks_app.worker.drain import Drainer
 from tasks_app.workflows import JobQueue, Workflow
 from tests.sample.basics import add, echo, mark
 from tests.sample.flows import first, mixed, park, patient, woken

@@ -12,9 +12,9 @@ from django.test.utils import CaptureQueriesContext
 from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, task
 from tasks_app.core import registry
 from tasks_app.engine import db as engine_db
-from tasks_app.engine.drain import Drainer
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
+from tasks_app.worker.drain import Drainer
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, last, mixed, patient, plain
 from tests.support import journal
@@ -59,7 +59,7 @@ def test_only_a_key_makes_two_starts_one_run():
 def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
     raw, query = [], engine_db.query
     monkeypatch.setattr(engine_db, "query", lambda sql, **given: raw.append(sql) or query(sql, **given))
-    monkeypatch.setattr("tasks_app.engine.claim.BATCH_SECONDS", 1000)
+    monkeypatch.setattr("tasks_app.worker.capacity.CLAIM_SECONDS", 1000)
     drainer = Drainer("test")
     patient.start_many({"order": number} for number in range(200))
     costs = {}

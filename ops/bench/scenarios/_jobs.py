@@ -11,10 +11,10 @@ from django_celery_beat.models import CrontabSchedule, IntervalSchedule, Periodi
 from tasks_app import jobs, task_groups
 from tasks_app.celery.periodic import bookmarks
 from tasks_app.engine import bulk, db, recurrence
-from tasks_app.engine.drain import Drainer
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Schedule
+from tasks_app.worker.drain import Drainer
 
 from ..sizes import milliseconds
 from ..systems.belfry_app import tasks

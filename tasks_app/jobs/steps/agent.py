@@ -14,9 +14,9 @@ from django.db import DataError, IntegrityError, router, transaction
 from django.db.models import Model, Q, QuerySet
 
 from tasks_app import conf
+from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.engine import db
-from tasks_app.engine.claimed import current_task
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.steps import criteria as stored
 from tasks_app.jobs.steps.base import Step, StepFailed

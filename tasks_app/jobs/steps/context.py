@@ -1,6 +1,6 @@
 """What a step can know about the job that it is running for."""
 
-from tasks_app.engine.claimed import current_task
+from tasks_app.api.context import current_task
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 

@@ -18,8 +18,8 @@ from queue import Empty, SimpleQueue
 from typing import IO, TypedDict
 
 from tasks_app import conf
+from tasks_app.api.context import current_task
 from tasks_app.engine import db
-from tasks_app.engine.claimed import current_task
 from tasks_app.jobs.steps.base import StepFailed
 
 PUBLISH_SECONDS = 1.0

@@ -10,7 +10,7 @@ import msgspec
 from django.db import DEFAULT_DB_ALIAS, Error, connections
 
 from tasks_app import conf
-from tasks_app.engine.claimed import current_task
+from tasks_app.api.context import current_task
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step, StepFailed
 

@@ -10,8 +10,8 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from tasks_app import conf
+from tasks_app.api import context
 from tasks_app.core.options import checked_label, checked_queue
-from tasks_app.engine import claimed
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, logs, messages, reporting, store, views
@@ -208,7 +208,7 @@ class Documents:
     @property
     def _holder(self) -> locks.Holder:
         delivery = self._state.delivery
-        return locks.Holder(self.name, delivery.task if delivery else claimed.running.get())
+        return locks.Holder(self.name, delivery.task if delivery else context.running.get())
 
     def _named(self, key: Any) -> QuerySet[WorkflowRun]:
         return store.named(self.jobqueue_db, key)

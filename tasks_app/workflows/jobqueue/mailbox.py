@@ -34,9 +34,8 @@ class Delivery:
 
     def settle(self, outcome: Outcome) -> None:
         outcome.started, outcome.duration = self._started, time.monotonic() - self._began
-        if outcome.sequel:  # It did not crash, so what `_claim` set aside for that is taken back.
-            unspent = {"attempts": self.task.attempts, "crashes": self.task.crashes}
-            outcome.sequel.changes = {**unspent, **outcome.sequel.changes}
+        if again := outcome.next_attempt:  # It did not crash, so it gets back what `_claim` set aside.
+            again.attempts, again.crashes = again.attempts or self.task.attempts, self.task.crashes
         settle_surely([outcome])
         self.drop()
 

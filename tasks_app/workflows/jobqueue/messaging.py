@@ -10,11 +10,12 @@ from typing import Any
 
 from django.db import transaction
 
+from tasks_app.api.context import current_task
 from tasks_app.api.handles import TaskHandle, check_timeout
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine import db, owners
-from tasks_app.engine.claimed import ClaimedTask, current_task
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry

@@ -11,11 +11,12 @@ from pathlib import Path
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.engine import claimed, db, wakeups
-from tasks_app.engine.batch import Batch
-from tasks_app.engine.board import STOP_SIGNAL, Board
 from tasks_app.engine.claim import Claimer
-from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.worker.batch import Batch
+from tasks_app.worker.board import STOP_SIGNAL, Board
+from tasks_app.worker.capacity import Capacity, Durations
+from tasks_app.worker.execute import Executor
 
 PAUSE_WHEN_CONTENDED = 0.002
 
@@ -28,6 +29,8 @@ class Drainer:
     def __init__(self, worker: str, board: Board | None = None, executor: type[Executor] = Executor) -> None:
         self._board = board or Board()
         self._claimer = Claimer(worker)
+        self._durations, self._handled = Durations(), 0
+        self._skew: float | None = None
         self._executor = executor(self._board)
         self._relief = ThreadPoolExecutor(1, "relief")
         if board:
@@ -44,7 +47,7 @@ class Drainer:
             while (endings := self.run_batch(queue)) is not None and time.monotonic() < deadline:
                 if not endings:
                     time.sleep(PAUSE_WHEN_CONTENDED)
-            self._claimer.set_clock()
+            self._skew = db.now().timestamp() - time.time()
             return endings is not None
         except db.OUTAGES as error:
             logger.warning("Cannot claim tasks, because the database is not available: %s", error)
@@ -57,18 +60,22 @@ class Drainer:
         self._board.token = token = claimed.new_token()
         try:
             try:
-                claim = self._claimer.claim(queue, token)
+                claim = self._claimer.claim(queue, token, Capacity(self._durations, self._handled))
             except db.OUTAGES:
                 db.disconnect()  # It may only have gone stale while this process was idle.
-                claim = self._claimer.claim(queue, token)
+                claim = self._claimer.claim(queue, token, Capacity(self._durations, self._handled))
+            self._handled = claim.handled
             if not claim.tasks:
                 return [] if claim.more_waiting else None
             if claim.more_waiting:
                 wakeups.ring(queue)
-            endings = Batch(queue, claim).run(self._executor, self._relief)
+            self._skew = self._skew or db.persistently(db.now).timestamp() - time.time()
+            endings = Batch(queue, claim, self._skew + time.time() - time.monotonic()).run(
+                self._executor, self._relief
+            )
         finally:
             self._board.token = 0  # From here on, upkeep rescues whatever the token still holds.
-        self._claimer.learn(endings)
+        self._durations.learn(endings)
         return endings
 
 

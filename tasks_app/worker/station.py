@@ -14,25 +14,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
-from django.db import connections
-
-from tasks_app.engine import events
-from tasks_app.engine.courier import courier
-from tasks_app.engine.upkeep import Upkeep
+from tasks_app.core import django_internals
+from tasks_app.engine.publisher import publisher
 from tasks_app.models import Worker
+from tasks_app.worker import events
+from tasks_app.worker.upkeep import Upkeep
 
 RESTART_SECONDS = 0.5
 
 logger = logging.getLogger("belfry")
 
 
-def _forget_connection_pools() -> None:
-    """Django keeps its pools on a class. A child has the parent's sockets, and no thread to open others."""
-    for connection in connections.all():
-        getattr(connection, "_connection_pools", {}).clear()
-
-
-os.register_at_fork(after_in_child=_forget_connection_pools)
+os.register_at_fork(after_in_child=django_internals.forget_connection_pools)
 
 
 class Station:
@@ -105,7 +98,7 @@ class Station:
                 signal.signal(number, signal.SIG_IGN)
             events.speak_as(self.name)
             Upkeep(self.worker, self.folder).run(self._on_duty, does_chores=self._does_chores)
-            courier.flush()
+            publisher.flush()
             if os.getppid() != self.worker.pid:
                 shutil.rmtree(self.folder, ignore_errors=True)
         except BaseException:

@@ -15,16 +15,17 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.db.models.functions import Now
 
 from tasks_app import signals
+from tasks_app.api import context
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import claimed, db, outcomes, pacing
-from tasks_app.engine.board import Board, Reason
+from tasks_app.engine import db, hooks, outcomes, pacing
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.coroutines import CoroutineRun
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import Interrupted, Retry
 from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.worker.board import Board, Reason
+from tasks_app.worker.coroutines import CoroutineRun
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
@@ -109,14 +110,16 @@ class Executor:
         if signals.task_started.receivers:
             signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
         timeout = timeout_of(options, task_type)
-        context = claimed.running.set(task)
+        outer = context.running.set(task)
         try:
             self._interruptible = True
             self.board.begin(task.id, began + timeout if timeout else 0)
-            result = task_type.call(arguments)
-            if isinstance(result, CoroutineType):
-                self._coroutine = CoroutineRun(result)
-                result = self._coroutine.result()
+            result = None
+            with hooks.wrapped(hooks.around_attempt, task):
+                result = task_type.call(arguments)
+                if isinstance(result, CoroutineType):
+                    self._coroutine = CoroutineRun(result)
+                    result = self._coroutine.result()
             if os.getpid() != self._pid:
                 raise SystemExit
         except BaseException as error:
@@ -127,7 +130,7 @@ class Executor:
             self._interruptible = False
             self._coroutine = None
             self.board.end()
-            claimed.running.reset(context)
+            context.running.reset(outer)
         if self._stopped_for:
             raise Interrupted  # The task swallowed it.
         return Outcome(task, RunStatus.SUCCEEDED, None if result is None else codec.encode(result, "result"))

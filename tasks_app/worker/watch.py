@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from tasks_app import conf
-from tasks_app.engine.board import STOP_SIGNAL, Board, Reason
+from tasks_app.worker.board import STOP_SIGNAL, Board, Reason
 
 logger = logging.getLogger("belfry")
 

@@ -12,12 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tasks_app.engine import db, future, hooks, limits, queues, rescue, wakeups
-from tasks_app.engine.board import Reason
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.heartbeat import Heartbeat
+from tasks_app.engine.outcomes import Outcome, crashed
 from tasks_app.engine.vacuum import vacuum_hot_tables
-from tasks_app.engine.watch import Watch
 from tasks_app.models import Worker
+from tasks_app.worker.board import Reason
+from tasks_app.worker.execute import stopped
+from tasks_app.worker.watch import Watch
 
 LOOK_SECONDS = 0.1
 ROUND_SECONDS = 0.25
@@ -121,10 +124,20 @@ class Upkeep:
 
     def _rescue_own(self) -> None:
         dead = self._watch.dead()
+        boards = {watched.board.token: watched.board for watched in dead}
+
+        def verdict(lost: list[ClaimedTask]) -> list[Outcome]:
+            board = boards.get(lost[0].token) if lost else None
+            reason, culprit = (board.stop_order(), board.current()[1]) if board else (None, 0)
+            return [
+                stopped(task, reason)
+                if reason and task.id == culprit
+                else crashed(task, "its process died", own=len(lost) == 1)
+                for task in lost
+            ]
+
         rescue.rescue_own(
-            self._worker.id,
-            living=lambda: [watched.board for watched in self._watch.living()],
-            dead=[watched.board for watched in dead],
+            self._worker.id, lambda: {each.board.token for each in self._watch.living()}, verdict
         )
         for watched in dead:
             self._watch.forget(watched)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tasks_app.engine import claimed, db, events, wakeups
+from tasks_app.engine import claimed, db, wakeups
 from tasks_app.engine.claim import Claim
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
+from tasks_app.worker import events
+from tasks_app.worker.execute import Executor
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ logger = logging.getLogger("belfry")
 class Batch:
     """Two threads share the deques, and whichever pops an item deals with it."""
 
-    def __init__(self, queue: str, claim: Claim) -> None:
+    def __init__(self, queue: str, claim: Claim, clock_offset: float) -> None:
+        self._clock_offset = clock_offset
         self._queue = queue
         self._claim = claim
         self._unstarted = deque(claim.tasks)
@@ -45,7 +47,7 @@ class Batch:
         try:
             for task in _popped(self._unstarted):
                 self._current = task
-                ending = executor.execute(task, self._claim.clock_offset)
+                ending = executor.execute(task, self._clock_offset)
                 self._current = None
                 endings.append(ending)
                 if ending.run_id is None:

@@ -9,9 +9,10 @@ from celery.events.event import get_exchange
 from kombu import Producer
 
 from tasks_app.core.masking import masked_text, preview
+from tasks_app.engine import hooks
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.courier import courier
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.publisher import publisher
 from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024
@@ -62,10 +63,13 @@ def ended(endings: list[Outcome]) -> None:
         _send([_ending(ending, now) for ending in endings])
 
 
+hooks.announcers.append(ended)
+
+
 def _ending(ending: Outcome, now: float) -> Event:
     task = ending.task
     event = _event(
-        _KINDS.get(ending.status) or ("task-retried" if ending.sequel else "task-failed"), task, now
+        _KINDS.get(ending.status) or ("task-retried" if ending.next_attempt else "task-failed"), task, now
     )
     if task.id in _announced:
         _announced.discard(task.id)
@@ -85,7 +89,7 @@ def _event(kind: str, task: ClaimedTask, now: float) -> Event:
 
 
 def _send(batch: list[Event]) -> None:
-    courier.send(object(), partial(_publish, batch))
+    publisher.send(object(), partial(_publish, batch))
 
 
 def _publish(batch: list[Event], app: Celery, producer: Producer) -> None:

@@ -12,9 +12,9 @@ from contextlib import suppress
 from celery import Celery, current_app
 from kombu import Producer
 
-Errand = Callable[[Celery, Producer], None]
+Delivery = Callable[[Celery, Producer], None]
 
-PAUSE = 0.01  # After each round, so that a burst of equal errands becomes one.
+PAUSE = 0.01  # After each round, so that a burst of equal deliveries becomes one.
 PAUSE_AFTER_FAILURE = 0.5
 MAX_WAITING = 256
 TRANSPORT_OPTIONS = {"max_retries": 0, "socket_timeout": 2, "socket_connect_timeout": 2}
@@ -22,7 +22,7 @@ TRANSPORT_OPTIONS = {"max_retries": 0, "socket_timeout": 2, "socket_connect_time
 logger = logging.getLogger("belfry")
 
 
-class Courier:
+class Publisher:
     """Delivery is best effort: what the broker cannot take is dropped, since the database has the truth."""
 
     def __init__(self) -> None:
@@ -32,22 +32,22 @@ class Courier:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: dict[Hashable, Errand] = {}
-        self._under_way: deque[Errand] = deque()
+        self._waiting: dict[Hashable, Delivery] = {}
+        self._under_way: deque[Delivery] = deque()
         self._thread: threading.Thread | None = None
         self._producer: Producer | None = None
         self._failing = False
 
-    def send(self, key: Hashable, errand: Errand) -> None:
-        """Hand over an errand, unless one with the same key is still waiting."""
+    def send(self, key: Hashable, delivery: Delivery) -> None:
+        """Hand over a delivery, unless one with the same key is still waiting."""
         with self._changed:
             if key in self._waiting or len(self._waiting) >= MAX_WAITING:
                 return
-            self._waiting[key] = errand
+            self._waiting[key] = delivery
             self._changed.notify_all()
             if self._thread is None:
                 app = current_app._get_current_object()  # type: ignore[attr-defined]
-                self._thread = threading.Thread(target=self._run, args=(app,), name="courier", daemon=True)
+                self._thread = threading.Thread(target=self._run, args=(app,), name="publisher", daemon=True)
                 self._thread.start()
 
     def flush(self, timeout: float = 1.0) -> None:
@@ -87,4 +87,4 @@ class Courier:
         return True
 
 
-courier = Courier()
+publisher = Publisher()

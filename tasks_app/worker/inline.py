@@ -6,9 +6,9 @@ from django.db import DatabaseError, transaction
 
 from tasks_app.engine import db, future, limits, owners, queues
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.drain import Drainer
-from tasks_app.engine.execute import Executor
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.worker.drain import Drainer
+from tasks_app.worker.execute import Executor
 
 
 class SavepointExecutor(Executor):
@@ -24,8 +24,11 @@ class SavepointExecutor(Executor):
         return outcome
 
 
-def run_due(drainer: Drainer, serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:
+def run_due(
+    serves: Callable[[str], bool] = lambda queue: True, drainer: Drainer | None = None
+) -> list[Outcome]:
     """Run due tasks, and those that they make due, until none is left. Return the outcomes in order."""
+    drainer = drainer or Drainer("inline", executor=SavepointExecutor if db.in_transaction() else Executor)
     endings: list[Outcome] = []
     while True:
         while future.move_due():

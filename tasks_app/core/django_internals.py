@@ -1,0 +1,52 @@
+"""Every use of a private part of Django. Each has a test that fails when the part changes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import DatabaseErrorWrapper
+
+
+class DriverCalls(DatabaseErrorWrapper):
+    """Shows another thread whether a connection is waiting for its driver, and in which call."""
+
+    count = 0
+    depth = 0
+
+    @classmethod
+    def of(cls, connection: BaseDatabaseWrapper) -> "DriverCalls":
+        calls = vars(connection)["wrap_database_errors"] = cls(connection)
+        return calls
+
+    def __enter__(self) -> None:
+        self.count += 1
+        self.depth += 1
+
+    def __exit__(self, *exception: Any) -> None:
+        self.depth -= 1
+        super().__exit__(*exception)
+
+
+def commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], object]]:
+    """What `on_commit` has been given in the open transaction."""
+    return (callback for _savepoints, callback, *_ in connection.run_on_commit)
+
+
+def atomic_depth(connection: BaseDatabaseWrapper) -> int:
+    return len(connection.atomic_blocks)
+
+
+def force_close(connection: BaseDatabaseWrapper) -> None:
+    """Close a connection so that its next use opens another, even if an atomic block was never left."""
+    connection.in_atomic_block = False
+    connection.atomic_blocks = []
+    with suppress(Error):
+        connection.close()
+
+
+def forget_connection_pools() -> None:
+    """Django keeps its pools on a class. A forked child has their sockets, and no thread to open others."""
+    for connection in connections.all():
+        getattr(connection, "_connection_pools", {}).clear()
