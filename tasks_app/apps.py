@@ -1,3 +1,4 @@
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -29,6 +30,8 @@ class TasksAppConfig(AppConfig):
         for module in PLUGGED_IN:
             import_module(f"{self.name}.{module}")
         import_module(f"{self.name}.api.middleware").load()
+        if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
+            periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
 

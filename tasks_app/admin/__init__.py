@@ -3,8 +3,11 @@
 from tasks_app.admin import inbox as inbox
 from tasks_app.admin import job_runs as job_runs
 from tasks_app.admin import jobs as jobs
+from tasks_app.admin import periodic
 from tasks_app.admin import services as services
 from tasks_app.admin import tasks as tasks
 from tasks_app.admin import tenants as tenants
 from tasks_app.admin import tokens as tokens
 from tasks_app.admin import workflows as workflows
+
+periodic.guard_pages()

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.utils import model_ngettext, unquote
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
@@ -22,10 +21,11 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from tasks_app.admin.access import OPERATE, is_operator, may, tenants
+from tasks_app.admin.access import is_operator, tenants
 from tasks_app.admin.lists import COUNT_CAP, BoundedList, capped_count
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
+from tasks_app.operations import action_log
 
 REASONS_SHOWN = 3
 ROWS_TOGETHER = 100
@@ -35,9 +35,8 @@ ROWS_TOGETHER = 100
 Refusals = dict[int, str]
 
 
-def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = CHANGE) -> None:
-    user: Any = request.user
-    LogEntry.objects.log_actions(user.pk, rows, flag, message)
+def log(request: HttpRequest, rows: Sequence[Model], message: str, flag: int = action_log.CHANGE) -> None:
+    action_log.record(request.user, rows, message, flag)
 
 
 def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:
@@ -144,12 +143,6 @@ class BelfryAdmin(BoundedList):
             if self.tenant_field
             else rows.none()
         )
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.admits(request) and super().has_view_permission(request, obj)
-
-    def has_operate_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and may(request, OPERATE)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -16,13 +16,13 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.text import capfirst
 
+from tasks_app.admin.guard import Guarded
 from tasks_app.core.notation import parse_id
 
 if TYPE_CHECKING:
-    ModelAdmin = admin.ModelAdmin[Any]
     AnyPaginator = Paginator[Any]
 else:
-    ModelAdmin, AnyPaginator = admin.ModelAdmin, Paginator
+    AnyPaginator = Paginator
 
 COUNT_CAP = 10_000
 SCAN_ROWS = 100_000
@@ -146,7 +146,7 @@ class WindowedChangeList(ChangeList):
         return (each for each in self.filter_specs if isinstance(each, Filter) and each.value() is not None)
 
 
-class BoundedList(ModelAdmin):
+class BoundedList(Guarded):
     # The indexed field, newest last, along which searches and filters without an index go back.
     scan_by: str | None = None
     # Large fields that the list does not show.

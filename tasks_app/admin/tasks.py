@@ -13,13 +13,14 @@ from tasks_app.admin.base import BelfryAdmin, Refusals, log, operation
 from tasks_app.admin.columns import brief, column, narrowing, url_of
 from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, as_time, linked
+from tasks_app.core.masking import named
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, READY, RUNNING
-from tasks_app.templatetags.belfry_admin import badge, duration, when
+from tasks_app.templatetags.belfry_admin import badge, duration, scrubbed, when
 
 ATTEMPTS_SHOWN = 50
 # The index of unsuccessful runs serves only a query that repeats its condition.
@@ -174,6 +175,13 @@ class TaskRunAdmin(TaskPages):
     list_filter = [Outcome, *BY_CALL, linked("since", "finished_at__gte", read=as_time, indexed=True)]
     ordering = ["-finished_at", "-id"]
     scan_by = "finished_at"
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        """The first release stored an error with the secrets that its task got by position."""
+        failed = {run.pk: run for run in rows if run.error}
+        positional = TaskRun.objects.filter(pk__in=failed, data__contains='"args"')
+        for pk, task_type, data in positional.values_list("pk", "type", "data"):
+            failed[pk].error = scrubbed(failed[pk].error, named(task_type, data))
 
     @admin.display
     def outcome(self, run: TaskRun) -> str:

@@ -68,16 +68,6 @@ class TenantAdmin(BoundedList):
         in_the_way += [f"Member: {user.get_username()}" for user in members]
         return [str(tenant) for tenant in objs], {}, set(), in_the_way
 
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return access.is_operator(request) and super().has_view_permission(request, obj)
-
     def has_add_permission(self, request: HttpRequest) -> bool:
         """Whoever adds the first tenant must still be an operator afterwards."""
-        stays_operator = access.is_operator(request) and access.may(request, ALL_TENANTS)
-        return stays_operator and super().has_add_permission(request)
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return access.is_operator(request) and super().has_change_permission(request, obj)
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return access.is_operator(request) and super().has_delete_permission(request, obj)
+        return access.may(request, ALL_TENANTS) and super().has_add_permission(request)

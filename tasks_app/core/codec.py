@@ -1,6 +1,7 @@
 """Arguments and results as stored JSON. A value that would not come back the same is refused."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -65,10 +66,17 @@ def _place(what: str, path: tuple[str | int, ...]) -> str:
     return f"In the {what}, {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
 
 
-def storable(text: str, edge: int | None = None) -> str:
+def _slice(text: str, start: int, end: int) -> str:
+    return text[start:end]
+
+
+def storable(text: str, edge: int | None = None, part: Callable[[str, int, int], str] = _slice) -> str:
     """Return text that every database takes, keeping `edge` characters at each end of a long one."""
-    edge = edge or conf.OUTPUT_EDGE_BYTES.value
+    edge, length = edge or conf.OUTPUT_EDGE_BYTES.value, len(text)
     # The margin spares text that was cut already.
-    if (surplus := len(text) - 2 * edge) > 100:
-        text = f"{text[:edge]}\n[… {surplus:,} characters left out …]\n{text[-edge:]}"
+    if (surplus := length - 2 * edge) > 100:
+        head, tail = part(text, 0, edge), part(text, length - edge, length)
+        text = f"{head}\n[… {surplus:,} characters left out …]\n{tail}"
+    else:
+        text = part(text, 0, length)
     return text.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()

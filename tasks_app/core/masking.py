@@ -4,48 +4,75 @@ A secret is known by what introduces it: a name such as `password`, or its place
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from heapq import nlargest
 from typing import Any
 
 import msgspec
 
-from tasks_app.core import codec
+from tasks_app.core import codec, registry
+from tasks_app.exceptions import InvalidInput
 
 MASK = "********"
 # Anything shorter turns up in ordinary text, which masking its repeats would only garble.
 SHORTEST_SECRET = 4
 MAX_SECRETS = 1000
+# How far past a cut the text is searched for the rest of a secret, or for what introduces it.
+CUT_MARGIN = 20_000
 
-_WORD = r"passw|passphrase|secret|token|credential|authorization|api[-_]?key|private[-_]?key|access[-_]?key"
-_NAME = rf"(?:{_WORD})[\w-]{{0,40}}"
+Span = tuple[int, int]
+
+_WORD = (
+    r"passw(?!ordless)|passphrase|secret(?!ar[iy])|token(?!i[sz])|credential|authorization"
+    r"|(?:api|private|access|signing|encryption)[-_]?key"
+)
+# These are common inside other words, so they count only at the end of a name.
+_ENDING = r"(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))"
+_NAME = rf"(?:(?:{_WORD})[\w-]{{0,40}}|{_ENDING})"
 _OPTION = rf"(?<![\w-])--(?!no-)[\w-]{{0,40}}?{_NAME}"
 _SAME_COMMAND = r"[^\n|;&]{0,200}?"
+# Programs, and the option that takes their password.
+_PROGRAMS = {
+    "mysql|mariadb": "-p",
+    "login|mongo": "-p[ =]?",
+    "redis-cli": "-a ",
+    "ldap": "-w ?",
+    "sqlcmd|unzip|zip": "-P ?",
+}
 _INTRODUCTIONS = (
+    rf"(?P<query>(?<!&)[?&](?:[\w-]{{0,40}}?{_NAME}|key)=)",
     r"authorization: ?(?:(?:bearer|basic|token) )?",  # HTTP headers
     r"\b(?:x|private)-[\w-]{0,40}(?:token|key|secret): ?",
-    rf"{_NAME}=",
+    rf"{_NAME}=(?!(?<=tokens=)\d+\b|(?<=\bPWD=)/|(?<=OLDPWD=)/)",  # Neither a count nor a shell's directory
     rf"{_OPTION}[ \t]++(?!-)",
     rf"""{_NAME}\\?["']? *+[:=] *+(?=[b\\]?["'])""",  # JSON, a dictionary, or a line of a traceback
     r"""passw(?:or)?d["']: ?(?=\d)""",
     r"passw(?:or)?d: (?=\S++(?:[\r\n]|\Z))",  # YAML
     r"\b(?:password|identified by)\s++(?=')",  # SQL
-    rf"\b(?:mysql|mariadb){_SAME_COMMAND} (?-i:-p)",
+    *(rf"\b(?:{names}){_SAME_COMMAND} (?-i:{option})" for names, option in _PROGRAMS.items()),
     r"\bsshpass -p ?",
     rf"\bcurl\b{_SAME_COMMAND} (?:-[a-z]{{0,5}}u ?|--user[ =])[^\s:]{{1,200}}:",
 )
 # The last is a string inside another, as of JSON in a shell command.
 _QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'|\\"(?:[^\\\n]|\\[^"\n])*+\\\""""
 _QUOTED_VALUE = rf"""b?(?:{_QUOTED})+[^\s&|;,)}}\]"']*"""
-_BARE_VALUE = r"""(?:[^\s&]*\\ )*[^\s&]*[^\s&"';]"""
-_INTRODUCED = re.compile(rf"({'|'.join(_INTRODUCTIONS)})({_QUOTED_VALUE}|{_BARE_VALUE})", re.I)
-_IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,500})(?=@)")
-_SECRET_NAME = re.compile(_WORD, re.I)
+# An ampersand ends a value only in the query of a URL, or as the shell's `&&`.
+_BARE_VALUE = r"""(?(query)[^\s&]*|(?:\\ |&(?!&)|[^\s&])*)[^\s&"';]"""
+_INTRODUCED = re.compile(rf"(?:{'|'.join(_INTRODUCTIONS)})(?P<secret>{_QUOTED_VALUE}|{_BARE_VALUE})", re.I)
+_IN_URL = re.compile(r"://[^\s:/@]{0,200}:(?P<secret>[^\s/]{1,500})(?=@)")
+_SECRET_NAME = re.compile(rf"{_WORD}|(?:{_ENDING})$", re.I)
+# A value under such a name tells of a secret without being one, as `token_type="bearer"` does.
+_ABOUT_A_SECRET = re.compile(r"(?:type|name|field|file|path|count|length|limit|ttl)$", re.I)
 _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 # Every introduction has one of these, in lower case. Most text has none, and is spared the slower patterns.
-_HINT = re.compile(rf"{_WORD}|key:|identified|mysql|mariadb|sshpass|curl|://[^\s:/@]{{0,200}}:")
+_HINT = re.compile(
+    rf"{_WORD}|(?:pass|pwd?|auth|key)\b|identified|{'|'.join(_PROGRAMS)}|curl|://[^\s:/@]{{0,200}}:"
+)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")
+_EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")
 
 
 def masked(value: Any) -> Any:
@@ -57,7 +84,7 @@ def masked(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     option = _OPTION_WITH_VALUE.fullmatch(value)
-    return option[1] + MASK if option else _masked_where_introduced(value)
+    return option[1] + MASK if option else _masked_part([], value, 0, len(value))
 
 
 def masked_by_name(value: Any) -> Any:
@@ -69,18 +96,29 @@ def masked_by_name(value: Any) -> Any:
     return value
 
 
-def masked_text(text: str, stored_arguments: str = "") -> str:
-    """Mask the secrets in a command, an error or output, also those of a task's arguments that it repeats."""
-    return codec.storable(_masked_where_introduced(masked_repeats(text, stored_arguments)))
+def masked_by_position(task_type: str, args: list[Any]) -> list[Any]:
+    """Mask the positional arguments of a call, each as if it had been given by name."""
+    names = _parameter_names(task_type, len(args))
+    return [
+        MASK if _is_secret(name, item) else shown
+        for name, item, shown in zip(names, args, masked(args), strict=True)
+    ]
+
+
+def masked_text(text: str, stored_arguments: str = "", edge: int | None = None) -> str:
+    """Cut a command, an error or output as `codec.storable` does, and mask the secrets in what is left.
+
+    Those of a task's arguments are masked wherever the text repeats them. Pass the whole text: what
+    is cut away costs no time, and a secret that the cut splits is still recognised.
+    """
+    return codec.storable(text, edge, partial(_masked_part, _secrets_of(stored_arguments)))
 
 
 def masked_repeats(text: str, stored_arguments: str) -> str:
     """Mask only the secrets of a task's arguments, under whatever name the text repeats them."""
-    if _HINT.search(stored_arguments.lower()):
-        with suppress(msgspec.DecodeError, RecursionError):
-            for secret in _secrets_of(codec.decode(stored_arguments)):
-                text = text.replace(secret, MASK)
-    return text
+    return _with_masks(
+        text, 0, len(text), sorted(_repeats(_secrets_of(stored_arguments), text, 0, len(text)))
+    )
 
 
 def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> str:
@@ -95,43 +133,133 @@ def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> st
     return stored if len(stored) <= length else stored[:length] + "…"
 
 
+def named(task_type: str, data: Any) -> Any:
+    """Return a call's data with any arguments that it holds by position under their parameters' names."""
+    match data:
+        case {"__celery__": {"args": list(args)}, **kwargs} | {"__django__": {"args": list(args)}, **kwargs}:
+            return _by_name(task_type, args) | kwargs
+        case {"task": str(task), "args": list(args)} if task_type == "belfry.publish_to_celery":
+            return data | {"args": _by_name(task, args)}
+    return data
+
+
+def named_json(task_type: str, stored: str) -> str:
+    """As `named`, from stored JSON to stored JSON."""
+    if '"args"' in stored:
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.encode(named(task_type, codec.decode(stored))).decode()
+    return stored
+
+
+def _parameter_names(task_type: str, count: int) -> list[str]:
+    """The parameter that takes each of so many positional arguments. They need not fit the task."""
+    names: list[str] = []
+    known = registry.lookup(task_type) if count else None
+    for parameter in known.signature.parameters.values() if known else ():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [parameter.name] * count
+        elif parameter.kind < parameter.VAR_POSITIONAL:
+            names.append(parameter.name)
+    return [*names, *["args"] * count][:count]
+
+
+def _by_name(task_type: str, args: list[Any]) -> dict[Any, Any]:
+    if known := registry.lookup(task_type):
+        with suppress(InvalidInput):
+            return known.name_arguments(args, {})
+    names = _parameter_names(task_type, len(args))
+    fitting = {name: item for name, item in zip(names, args, strict=True) if name != "args"}
+    return fitting | ({"args": args[len(fitting) :]} if args else {})
+
+
 def _is_secret(name: str, value: Any) -> bool:
     is_a_count = type(value) is int and name.lower().endswith("tokens")
-    return bool(_SECRET_NAME.search(name)) and not is_a_count
+    is_a_directory = name in ("PWD", "OLDPWD") and str(value).startswith("/")
+    return bool(_SECRET_NAME.search(name)) and not (is_a_count or is_a_directory)
 
 
-def _masked_where_introduced(text: str) -> str:
-    if not _HINT.search(text.lower()):
-        return text
-    return _IN_URL.sub(rf"\1{MASK}", _INTRODUCED.sub(rf"\1{MASK}", text))
+def _masked_part(secrets: Sequence[str], text: str, start: int, end: int) -> str:
+    low = max(start - CUT_MARGIN, 0)
+    introduced = _introduced(text[low : end + CUT_MARGIN])
+    spans = [(low + each.start("secret"), low + each.end("secret")) for each in introduced]
+    spans += _repeats(secrets, text, start, end)
+    spans += _halves(secrets, text, start, end)
+    return _with_masks(text, start, end, sorted(spans))
 
 
-def _secrets_of(value: Any) -> list[str]:
-    """The longest first, since one may hold another. Each also as an exception and as JSON show it."""
-    found = {
-        form
-        for secret in _secrets_in(value)
-        for form in (secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1])
-    }
+def _with_masks(text: str, start: int, end: int, spans: list[Span]) -> str:
+    """Return `text[start:end]` with one mask for each run of overlapping spans."""
+    pieces: list[str] = []
+    for low, high in spans:
+        if high > start and low < end:
+            if low >= start or not pieces:
+                pieces += [text[start:low], MASK]
+            start = high
+    return "".join([*pieces, text[start:end]])
+
+
+def _introduced(text: str) -> list[re.Match[str]]:
+    return [*_INTRODUCED.finditer(text), *_IN_URL.finditer(text)] if _HINT.search(text.lower()) else []
+
+
+def _repeats(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator[Span]:
+    for secret in secrets:
+        is_plain = _PLAIN_WORD.fullmatch(secret)
+        position = max(start - len(secret), 0)
+        while (found := text.find(secret, position, end + len(secret))) >= 0:
+            position = found + len(secret)
+            if not (is_plain and _is_inside_a_word(text, found, position)):
+                yield found, position
+
+
+def _is_inside_a_word(text: str, start: int, end: int) -> bool:
+    """As "base" is in "database". What follows an escape or an option, as in `\\n`, `%20` or `-p`, is not."""
+    is_alike = str.isdigit if text[start].isdigit() else str.isalpha
+    before = text[max(start - 3, 0) : start]
+    follows_a_sign = before[-2:-1] in ("\\", "-") or before[-3:-2] == "%"
+    return is_alike(text[end : end + 1]) or (is_alike(before[-1:]) and not follows_a_sign)
+
+
+def _halves(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator[Span]:
+    """The parts of a secret on either side of an earlier cut. Output is cut as it is captured."""
+    if secrets and (cut := _EARLIER_CUT.search(text, max(start - CUT_MARGIN, 0), end + CUT_MARGIN)):
+        left, right = cut.span()
+        for secret in secrets:
+            first = text.find(secret[:SHORTEST_SECRET], max(left - len(secret), 0), left)
+            if first >= 0:
+                yield first, left
+            last = text.rfind(secret[-SHORTEST_SECRET:], right, right + len(secret))
+            if last >= 0:
+                yield right, last + SHORTEST_SECRET
+
+
+def _secrets_of(stored_arguments: str) -> list[str]:
+    """Each also as an exception and as JSON show it. If they are too many, the longest."""
+    found: set[str] = set()
+    if _HINT.search(stored_arguments.lower()):
+        with suppress(msgspec.DecodeError, RecursionError):
+            for secret in _secrets_in(codec.decode(stored_arguments)):
+                found |= {secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1]}
     return nlargest(MAX_SECRETS, (each for each in found if len(each) >= SHORTEST_SECRET), key=len)
 
 
 def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _secrets_in(item, is_secret or _is_secret(key, item))
+            names_one = _is_secret(key, item) and not _ABOUT_A_SECRET.search(key)
+            yield from _secrets_in(item, is_secret or names_one)
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _secrets_in(item, is_secret or _is_value_of_option(value, index))
     elif is_secret and type(value) in (str, int):
         yield str(value)
-    elif isinstance(value, str) and _HINT.search(value.lower()):
+    elif isinstance(value, str):
         if option := _OPTION_WITH_VALUE.fullmatch(value):
             yield option[2]
-        for _, typed in _INTRODUCED.findall(value) + _IN_URL.findall(value):
-            yield typed.strip("\"'")
+        for found in _introduced(value):
+            yield found["secret"].strip("\"'")
             # What a shell makes of it: the next command may follow with no space, and quotes go.
-            yield re.sub(r"""[;|)].*|["'\\]""", "", typed)
+            yield re.sub(r"""[;|&)].*|["'\\]""", "", found["secret"])
 
 
 def _is_value_of_option(items: list[Any], index: int) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 from tasks_app import conf
 from tasks_app.core import codec, registry
-from tasks_app.core.masking import masked_text
+from tasks_app.core.masking import masked_text, named_json
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
@@ -70,8 +70,9 @@ def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = Ru
 def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
     """An ending that no other attempt follows, however many are left."""
     # An error is copied to many places, so it is rid of the task's secrets here, before it is stored.
+    arguments = named_json(task.type, task.data)
     if isinstance(error, str):
-        return Outcome(task, status, error=masked_text(error, task.data))
+        return Outcome(task, status, error=masked_text(error, arguments))
     trace = traceback.TracebackException.from_exception(error)
     trace.stack[:] = (
         list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), trace.stack)) or trace.stack
@@ -81,8 +82,8 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
     return Outcome(
         task,
         status,
-        error=codec.storable(masked_text(summary.strip(), task.data), edge=1000),
-        traceback=masked_text("".join(trace.format()), task.data),
+        error=masked_text(summary.strip(), arguments, edge=1000),
+        traceback=masked_text("".join(trace.format()), arguments),
     )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from django.apps import apps
 from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.db import transaction
 from django.db.models import Model
@@ -22,8 +21,10 @@ from tasks_app.http.replies import reply
 from tasks_app.jobs.fields import username
 from tasks_app.models import Job, Suspension
 from tasks_app.models.jobs import tenants_of
+from tasks_app.operations import action_log
 
 MODULE = "875"
+USE, READ = "tasks_app.use_control_api", "tasks_app.read_control_api"
 
 JOB_ACTIONS: dict[str, tuple[Callable[..., object], str]] = {
     "activate": (jobs.activate, "activated"),
@@ -71,13 +72,15 @@ def _take_parameters(request: HttpRequest) -> QueryDict:
 def _caller(request: HttpRequest, parameters: QueryDict) -> Any:
     given = Credentials(parameters.get("login", ""), parameters.get("password", ""))
     user = access.authenticate(request, given if given.secret else access.from_header(request))
-    if not user.has_perm("tasks_app.use_control_api"):
+    if not (user.has_perm(USE) or user.has_perm(READ)):
         raise Forbidden("This account lacks the permission to use the control API.")
     return user
 
 
 def _act(user: Any, parameters: QueryDict) -> HttpResponse:
     action = _single(parameters, "action").lower() or "status"
+    if action in (*JOB_ACTIONS, *SCHEDULER_ACTIONS) and not user.has_perm(USE):
+        raise Forbidden("This account may only read the status of jobs.")
     if action in SCHEDULER_ACTIONS and tenants_of(user) is not None:
         raise Forbidden(f"Only an operator may {action} the scheduler, which serves every tenant.")
     if _single(parameters, "do") != MODULE:
@@ -122,7 +125,4 @@ def _job(user: Any, given: str) -> Job:
 def _log(user: Any, subject: Model, done: str) -> None:
     message = f"{done.capitalize()} through the control API."
     logger.info("%s %s, by %r: %s", type(subject).__name__, subject.pk, username(user), message)
-    if apps.is_installed("django.contrib.admin"):
-        from django.contrib.admin.models import CHANGE, LogEntry
-
-        LogEntry.objects.log_actions(user.pk, [subject], CHANGE, message)
+    action_log.record(user, [subject], message)

@@ -7,6 +7,7 @@ from tasks_app.exceptions import NotSetUp
 if not apps.apps_ready:
     raise NotSetUp
 
+from tasks_app.models.actions import LoggedAction
 from tasks_app.models.agents import AgentCursor
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.job_runs import JobRun
@@ -30,6 +31,7 @@ __all__ = [
     "Job",
     "JobRun",
     "JobVersion",
+    "LoggedAction",
     "Notification",
     "Pace",
     "PendingEnding",

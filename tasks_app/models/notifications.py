@@ -1,6 +1,8 @@
 """What people are told about failures: the admin's inbox, which is also the outbox for mail."""
 
+import json
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Self
 
 from django.db import models
@@ -8,8 +10,10 @@ from django.db.models import Q
 from django.db.models.functions import Now
 from django.urls import reverse
 
+from tasks_app.core import masking
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import Tenant, tenants_of
+from tasks_app.models.runs import TaskRun
 
 UNSENT = Q(delivery__in=["held", "pending"])
 
@@ -72,6 +76,20 @@ class Notification(models.Model):
 
     def __str__(self) -> str:
         return self.title
+
+    @property
+    def masked_body(self) -> str:
+        return self.masked(self.body)
+
+    def masked(self, text: str) -> str:
+        """The first release stored a body and facts with the secrets that their task got by position."""
+        return masking.masked_repeats(text, self._arguments)
+
+    @cached_property
+    def _arguments(self) -> str:
+        is_of_a_task = self.run_model == "taskrun" and self.run_id.isdecimal()
+        run = TaskRun.objects.filter(pk=int(self.run_id)).first() if is_of_a_task else None
+        return json.dumps(masking.named(run.type, run.data)) if run else ""
 
     @property
     def link(self) -> str:

@@ -56,6 +56,7 @@ class ApiToken(models.Model):
 
     class Meta:
         verbose_name = "API token"
+        permissions = [("read_control_api", "Can read the status of jobs through the control API")]
 
     def __str__(self) -> str:
         return self.name

@@ -66,9 +66,12 @@ def parse_addresses(given: object) -> list[str]:
 
 def compose(notification: Notification) -> EmailMessage:
     link = notification.link and conf.BASE_URL.value.rstrip("/") + notification.link
-    subject, body, is_html = notification.title, f"{notification.body}\n\n{link}".strip(), False
+    subject, body, is_html = notification.title, f"{notification.masked_body}\n\n{link}".strip(), False
     if notification.kind == Notification.Kind.FAILURE:
-        template, facts = TEMPLATE.value, {**notification.facts, "link": link}
+        template = TEMPLATE.value
+        facts = {name: notification.masked(text) for name, text in notification.facts.items()} | {
+            "link": link
+        }
         if template.subject:
             subject = _expand(template.subject, facts)
         if template.body:

@@ -128,8 +128,9 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
     if outcome := event.outcome:
         task = outcome.task
         key, exit_code = task.id if event.scope == type_scope(task.type) else key, task.exit_code
-        command = command or f"{task.type} {masking.preview(task.data)}".removesuffix(" {}")
-        output = outcome.traceback if task.output is None else masking.masked_text(task.output, task.data)
+        arguments = masking.named_json(task.type, task.data)
+        command = command or f"{task.type} {masking.preview(arguments)}".removesuffix(" {}")
+        output = outcome.traceback if task.output is None else masking.masked_text(task.output, arguments)
         if started is None and outcome.started:
             started = datetime.fromtimestamp(outcome.started, UTC)
     return {

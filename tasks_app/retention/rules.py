@@ -11,7 +11,7 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from tasks_app import conf
-from tasks_app.models import FutureTask, JobRun, JobVersion, RunStatus, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
@@ -34,7 +34,8 @@ def expired_logs(now: datetime) -> list[Expired]:
             "workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW, may_revive=True
         ),
         _task_runs(cutoff, success_cutoff=max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))),
-        *([_admin_actions(cutoff)] if apps.is_installed("django.contrib.admin") else []),
+        Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
+        *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
     ]
 
 
@@ -74,12 +75,12 @@ def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
     return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)))
 
 
-def _admin_actions(cutoff: datetime) -> Expired:
+def _admin_history(cutoff: datetime) -> Expired:
     from django.contrib.admin.models import LogEntry
     from django.contrib.contenttypes.models import ContentType
 
     ours = ContentType.objects.filter(app_label=TaskRun._meta.app_label)
-    return Expired("logged actions", LogEntry.objects.filter(content_type__in=ours, action_time__lt=cutoff))
+    return Expired("admin history", LogEntry.objects.filter(content_type__in=ours, action_time__lt=cutoff))
 
 
 def _months_before(now: datetime, months: conf.Setting[int]) -> datetime:

@@ -8,7 +8,7 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
-from tasks_app.core.masking import masked, masked_repeats, masked_text
+from tasks_app.core.masking import masked, masked_repeats, masked_text, named
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.operations import clock
@@ -56,6 +56,11 @@ def when(moment: datetime | None) -> str:
 @register.filter
 def badge(state: str, label: str = "") -> str:
     return format_html('<span class="badge {}">{}</span>', state, label or state.replace("_", " "))
+
+
+@register.filter
+def arguments(call: Any) -> Any:
+    return named(call.type, call.data)
 
 
 @register.filter

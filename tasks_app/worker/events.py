@@ -8,7 +8,7 @@ from celery import Celery
 from celery.events.event import get_exchange
 from kombu import Producer
 
-from tasks_app.core.masking import masked_text, preview
+from tasks_app.core.masking import masked_text, named_json, preview
 from tasks_app.engine import hooks
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -75,9 +75,10 @@ def _ending(ending: Outcome, now: float) -> Event:
         _announced.discard(task.id)
     else:
         event.received = event.started = now - (ending.duration or 0)
-    output = masked_text(task.output, task.data)[-SHOWN_OUTPUT:] if task.output else None
+    arguments = named_json(task.type, task.data)
+    output = masked_text(task.output, arguments)[-SHOWN_OUTPUT:] if task.output else None
     if event.type == "task-succeeded":
-        event.result = preview(ending.result, stored_arguments=task.data) if ending.result else output
+        event.result = preview(ending.result, stored_arguments=arguments) if ending.result else output
         event.runtime = ending.duration
     elif event.type != "task-revoked":
         event.exception, event.traceback = ending.error, output or ending.traceback
@@ -85,7 +86,8 @@ def _ending(ending: Outcome, now: float) -> Event:
 
 
 def _event(kind: str, task: ClaimedTask, now: float) -> Event:
-    return Event(kind, str(task.id), _hostname, now, task.type, "()", preview(task.data), task.attempt - 1)
+    arguments = preview(named_json(task.type, task.data))
+    return Event(kind, str(task.id), _hostname, now, task.type, "()", arguments, task.attempt - 1)
 
 
 def _send(batch: list[Event]) -> None:

@@ -11,7 +11,9 @@ from django.core.management import CommandError, call_command
 from django.db.models import F
 from django.utils.log import AdminEmailHandler
 
+from tasks_app import jobs
 from tasks_app.engine import recurrence
+from tasks_app.http.control import ACTIONS
 from tasks_app.models import ApiToken
 from tests.support.cluster import MANAGE, open_url
 from tests.support.servers import HOST, free_port, is_listening
@@ -60,6 +62,17 @@ def test_all_other_callers_are_forbidden(api, ada, account, client):
     ):
         assert api(action="suspend", **credentials).code == 403, credentials
     assert recurrence.suspension() is None
+
+
+def test_the_permission_to_read_allows_only_the_status(api, account):
+    job, caller = jobs.define("nightly", steps=[jobs.Shell("date")]), account("monitor", "read_control_api")
+
+    codes = {
+        action: api(action=action, id=job.pk, login=None, password=caller.token).code for action in ACTIONS
+    }
+
+    assert codes == dict.fromkeys(ACTIONS, 403) | {"status": 200}
+    assert (jobs.get(job).is_active, job.runs.count(), recurrence.suspension()) == (True, 0, None)
 
 
 def test_the_command_makes_a_token_that_is_stored_hashed_and_can_be_revoked(api):

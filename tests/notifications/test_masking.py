@@ -6,6 +6,7 @@ import pytest
 from django.core.management import call_command
 
 from tasks_app import jobs
+from tasks_app.core import masking
 from tasks_app.core.masking import masked, masked_text, preview
 from tasks_app.models import Notification, TaskRun
 from tasks_app.testing import run_due
@@ -38,6 +39,15 @@ pytestmark = pytest.mark.once
         ("db:\n  password: hunter2\n  port: 1", "db:\n  password: ********\n  port: 1"),
         (r"TOKEN=hunter\ 2 SECRET='hunter'-2! sync", "TOKEN=******** SECRET=******** sync"),
         ("curl --user=me:hunter2 shop", "curl --user=me:******** shop"),
+        ("MYSQL_PWD=hunter2 DB_PASS=hunter2 mysql", "MYSQL_PWD=******** DB_PASS=******** mysql"),
+        ("Server=db;Pwd=hunter2", "Server=db;Pwd=********"),
+        ("docker login -u me -p x registry", "docker login -u me -p ******** registry"),
+        ("redis-cli -h db -a hunter2 ping", "redis-cli -h db -a ******** ping"),
+        ("KEY=a&b API_KEY=a&b=c sync", "KEY=******** API_KEY=******** sync"),
+        ("cd&&STRIPE_KEY=a&b&&sync", "cd&&STRIPE_KEY=********&&sync"),
+        ("GET /a?key=hunter2&page=2&my_token=x&b=c", "GET /a?key=********&page=2&my_token=********&b=c"),
+        *((text, text) for text in ("PWD=/srv bypass=1 key=7", "tokenizer=base max_tokens=4096")),
+        ("docker run -p 80:80 shop", "docker run -p 80:80 shop"),
         ("Wrong password: try again", "Wrong password: try again"),
         ("mysql -p shop; mkdir -pv a", "mysql -p shop; mkdir -pv a"),
         ("pg_dump --no-password shop", "pg_dump --no-password shop"),
@@ -56,6 +66,58 @@ def test_a_value_that_follows_the_name_of_a_secret_is_masked(text, shown):
 )
 def test_output_that_repeats_a_secret_as_the_shell_read_it_is_masked(command):
     assert masked_text("Got hunter2.", json.dumps({"command": command})) == "Got ********."
+
+
+@pytest.mark.parametrize(
+    "name", ["MYSQL_PWD", "DB_PASS", "dbPass", "PGPASS", "STRIPE_KEY", "auth", "authToken"]
+)
+def test_names_of_secrets(name):
+    assert masked({name: "hunter2"}) == {name: "********"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ({"tokenizer": "base"}, "The database has no base."),
+        ({"token_type": "bearer", "secret_name": "database"}, "No bearer for the database."),
+        ({"secretary": "Adams", "key": "order", "PWD": "/srv"}, "Adams left the order in /srv."),
+        ({"password": "base"}, "The database is based on nothing."),
+        ({"token": 1234}, "Order 9912345 is late."),
+    ],
+)
+def test_text_that_repeats_no_secret_stays_whole(arguments, text):
+    assert masked_text(text, json.dumps(arguments)) == text
+
+
+def test_a_secret_that_is_a_plain_word_is_masked_wherever_it_stands_as_one():
+    shown = masked_text(r"base, 'a\nbase', -pbase, a%20base, x_base", '{"password": "base"}')
+    assert shown == r"********, 'a\n********', -p********, a%20********, x_********"
+
+
+@pytest.mark.parametrize("form", ["{}", "password='{}'", "db://me:{}@host"])
+def test_no_cut_leaves_a_part_of_a_secret(form):
+    secret = "QWZ" * 4 + (" " if "'" in form else "-") + "XJV" * 4
+    arguments = json.dumps({"token": secret}) if form == "{}" else ""
+    for offset in range(50):
+        pad = "." * offset
+        text = f"{pad} {form.format(secret)} {'.' * 100_000} {form.format(secret)} {pad}"
+        shown = masked_text(text, arguments, edge=50)
+        assert "left out" in shown
+        assert not set(shown) & set("QWZXJV"), shown
+
+
+def test_output_that_was_cut_through_a_secret_shows_neither_half():
+    output = "Got hunter\n[… 1,024 bytes left out …]\nr2-and-more. Done."
+    assert masked_text(output, '{"token": "hunter2-and-more"}') == (
+        "Got ********\n[… 1,024 bytes left out …]\n********. Done."
+    )
+
+
+def test_only_the_ends_of_a_long_error_are_searched(monkeypatch):
+    searched, search = [], masking._introduced
+    monkeypatch.setattr(masking, "_introduced", lambda text: searched.append(len(text)) or search(text))
+    assert len(masked_text("token=a " * 1_500_000, edge=1000)) < 5000
+    assert 0 < sum(searched) <= 2 * (1000 + masking.CUT_MARGIN)
 
 
 def test_a_kind_of_ones_own_is_masked_whatever_it_says_of_itself():

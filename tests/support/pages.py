@@ -26,7 +26,7 @@ def act(client, model, action, *rows, **extra):
 
 def form_of(client, path):
     """What a browser would send if the page's form were saved untouched."""
-    response = client.get(ROOT + path)
+    response = client.get(path if path.startswith("/") else ROOT + path)
     assert response.status_code == 200
     form = _Form()
     form.feed(response.text)
@@ -50,7 +50,7 @@ class _Form(HTMLParser):
             self.values[self._name] = []
         elif tag == "option" and self._open and ("selected" in given or not self.values[self._name]):
             self.values[self._name] = [given["value"]]
-        elif tag == "input" and (given["type"] != "checkbox" or "checked" in given):
+        elif tag == "input" and "name" in given and (given["type"] != "checkbox" or "checked" in given):
             usual = "on" if given["type"] == "checkbox" else ""
             self.values.setdefault(given["name"], []).append(given.get("value", usual))
 

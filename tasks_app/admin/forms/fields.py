@@ -46,6 +46,15 @@ def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
     return typed
 
 
+def restored(typed: Any, stored: Any, shown: Any) -> Any:
+    """As `unmasked`, for a value that was shown with masks inside its texts too."""
+    value = unmasked(typed, stored, shown)
+    # A mask inside a text is put back only with the whole text, so one that is left over was edited.
+    if shown != stored and as_json(value).count(MASK) > as_json(stored).count(MASK):
+        raise ValidationError("A text that holds a masked secret has changed. Type it again in full.")
+    return value
+
+
 def show_by_choice(form: forms.Form, chooser: str, fields: Mapping[str, Sequence[str]]) -> None:
     """Have the page show each of these fields only with its choices. What is out of sight does not count."""
     data = form.data = form.data.copy()  # type: ignore[attr-defined]

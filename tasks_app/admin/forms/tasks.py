@@ -8,10 +8,9 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from tasks_app.admin import access
-from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, text_area, unmasked
+from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
-from tasks_app.core.masking import MASK, masked
-from tasks_app.engine.dialects import as_json
+from tasks_app.core.masking import masked, named
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.operations import clock
@@ -76,14 +75,7 @@ class CallForm(forms.Form):
         # Handed to another task, a secret could be read in its result.
         is_same_task = self.cleaned_data.get("type") == self.stored.get("type")
         earlier = (self.stored.get("data"), self.initial["arguments"]) if is_same_task else (None, None)
-        arguments = {} if typed is None else unmasked(typed, *earlier)
-        stored = self.stored.get("data")
-        # A mask inside a text is put back only with the whole text, so one that is left over was edited.
-        if self.initial["arguments"] != stored and as_json(arguments).count(MASK) > as_json(stored).count(
-            MASK
-        ):
-            raise ValidationError("A text that holds a masked secret has changed. Type it again in full.")
-        return arguments
+        return {} if typed is None else restored(typed, *earlier)
 
     def clean(self) -> None:
         if not self.errors:
@@ -103,7 +95,8 @@ class EnqueueForm(CallForm):
         posted = request.POST or None
         if earlier and not access.may_enqueue(request, earlier.type):
             earlier = None  # The form would show the secrets in its command.
-        super().__init__(request, posted, {"type": earlier.type, "data": earlier.data} if earlier else {})
+        call = {"type": earlier.type, "data": named(earlier.type, earlier.data)} if earlier else {}
+        super().__init__(request, posted, call)
         options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
         self.options = OptionsForm(request, posted, options, "options")
 

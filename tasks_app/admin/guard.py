@@ -1,0 +1,88 @@
+"""One rule for every page, whoever wrote it.
+
+A page is for operators, unless it confines others to their own rows. Seeing a page allows none of its
+actions. Whatever is changed on a page is in the action log.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.models import LogEntry
+from django.db import transaction
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponseBase
+
+from tasks_app.admin import access
+from tasks_app.operations import action_log
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+Action = Callable[[Any, HttpRequest, QuerySet[Any]], HttpResponseBase | None]
+
+
+class Guarded(ModelAdmin):
+    def admits(self, request: HttpRequest) -> bool:
+        return access.is_operator(request)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.admits(request) and super().has_view_permission(request, obj)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return self.admits(request) and super().has_add_permission(request)
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.admits(request) and super().has_change_permission(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.admits(request) and super().has_delete_permission(request, obj)
+
+    def has_operate_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request) and access.may(request, access.OPERATE)
+
+    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        """Django offers an action that names no permission to whoever sees the list, and logs none."""
+        may_act = self.has_change_permission(request) or self.has_operate_permission(request)
+        actions = {}
+        for action, name, label in filter(None, super().get_actions(request).values()):
+            if hasattr(action, "allowed_permissions"):
+                actions[name] = action, name, label
+            elif may_act:
+                actions[name] = _logged(action, f"{label}."), name, label
+        return actions
+
+    def log_addition(self, request: HttpRequest, obj: Model, message: Any) -> LogEntry:
+        action_log.append(request.user, [obj], "Added.")
+        return super().log_addition(request, obj, message)
+
+    def log_change(self, request: HttpRequest, obj: Model, message: Any) -> LogEntry:
+        entry = super().log_change(request, obj, message)
+        action_log.append(request.user, [obj], entry.get_change_message())
+        return entry
+
+    def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
+        action_log.append(request.user, queryset, "Deleted.")
+        return super().log_deletions(request, queryset)
+
+
+def guard(site: admin.AdminSite, models: Iterable[type[Model]], rule: type[Guarded] = Guarded) -> None:
+    """Put the pages that other apps have registered for these models under the rule."""
+    for model in filter(site.is_registered, models):
+        pages = type(site.get_model_admin(model))
+        if not issubclass(pages, rule):
+            site.unregister(model)
+            site.register(model, type(pages.__name__, (rule, pages), {"__module__": pages.__module__}))
+
+
+def _logged(action: Action, message: str) -> Action:
+    @wraps(action)
+    def logged(page: Any, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponseBase | None:
+        with transaction.atomic():
+            action_log.record(request.user, queryset.all(), message)
+            return action(page, request, queryset)
+
+    return logged

@@ -1,0 +1,108 @@
+"""django-celery-beat's own pages, guarded as Belfry's are, and with the secrets of periodic tasks masked."""
+
+import json
+from importlib import import_module
+from typing import Any
+
+from django import forms
+from django.apps import apps
+from django.contrib import admin
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django_celery_beat.models import PeriodicTask
+
+from tasks_app.admin import access
+from tasks_app.admin.forms.fields import restored
+from tasks_app.admin.guard import Guarded, guard
+from tasks_app.core.masking import MASK, masked, masked_by_position
+
+JSON_FIELDS = ("args", "kwargs", "headers")
+
+
+def guard_pages() -> None:
+    import_module("django_celery_beat.admin")
+    guard(admin.site, apps.get_app_config("django_celery_beat").get_models(), PeriodicPages)
+
+
+class PeriodicPages(Guarded):
+    """A schedule's page shows periodic tasks too."""
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        """A filter on the arguments would be a guess at a masked value."""
+        return not set(lookup.split("__")) & set(JSON_FIELDS) and super().lookup_allowed(
+            lookup, value, request
+        )
+
+    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        form = super().get_form(request, obj, change, **kwargs)
+        if self.model is not PeriodicTask:
+            return form
+        return type(form.__name__, (_MaskingForm, form), {"request": request})
+
+    def render_change_form(
+        self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        # A read-only field shows its row's value. Nothing is saved once a page is being drawn.
+        inlines = [form for inline in context["inline_admin_formsets"] for form in inline.formset.forms]
+        for form in context["adminform"].form, *inlines:
+            if isinstance(form.instance, PeriodicTask):
+                vars(form.instance).update(_shown(form.instance))
+        return super().render_change_form(request, context, *args, **kwargs)
+
+
+class _MaskingForm(forms.BaseForm):
+    """Shows secrets masked, and keeps those whose masks are left alone."""
+
+    instance: PeriodicTask
+    request: HttpRequest
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.pk:
+            self.initial = {**self.initial, **_shown(self.instance)}
+
+    def clean(self) -> Any:
+        data = super().clean() or self.cleaned_data
+        task = data.get("task", self.instance.task)
+        if reason := access.objection(self.request, task):
+            raise ValidationError(reason)
+        for field in JSON_FIELDS:
+            if MASK in data.get(field, ""):
+                try:
+                    data[field] = self._restored(field, data[field], is_same_task=task == self.instance.task)
+                except ValidationError as error:
+                    self.add_error(field, error)
+        return data
+
+    def _restored(self, field: str, typed: str, is_same_task: bool) -> str:
+        if not is_same_task:  # Its result could show the secret.
+            raise ValidationError("A masked value cannot be given to another task. Type it again.")
+        stored, shown = getattr(self.instance, field), self.initial.get(field)
+        if typed == shown:
+            return str(stored)
+        value = restored(*(_by_place(_parsed(text)) for text in (typed, stored, shown)))
+        return json.dumps(list(value.values()) if isinstance(_parsed(typed), list) else value)
+
+
+def _shown(row: PeriodicTask) -> dict[str, str]:
+    """The JSON of those fields that hold a secret, masked."""
+    shown = {}
+    for field in JSON_FIELDS:
+        value = _parsed(getattr(row, field))
+        safe = masked_by_position(row.task, value) if isinstance(value, list) else masked(value)
+        if safe != value:
+            shown[field] = json.dumps(safe, ensure_ascii=False)
+    return shown
+
+
+def _parsed(text: str | None) -> Any:
+    """Text that is not JSON stays text."""
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return text
+
+
+def _by_place(value: Any) -> Any:
+    """An argument's position is its name, so a mask must stay where it was."""
+    return {str(place): item for place, item in enumerate(value)} if isinstance(value, list) else value
