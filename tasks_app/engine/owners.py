@@ -226,15 +226,26 @@ def _store(recipient: str, left: list[_Left]) -> None:
 
 def _encode(outcome: Outcome) -> str:
     stored = _Stored(*(getattr(outcome, name) for name in _Stored.__struct_fields__))
-    stored.task = replace(
-        stored.task, sends=(), output=stored.task.output and codec.storable(stored.task.output)
-    )
+    output, code = outcome.task.output, outcome.task.exit_code  # Whatever the task made of them.
+    output, code = codec.storable(output) if output else None, code if type(code) is int else None
+    stored.task = replace(stored.task, sends=(), output=output, exit_code=code)
     return msgspec.json.encode(stored).decode()
 
 
-def _decode(text: str) -> Outcome:
-    # Not strictly, since SQLite gives a number for `cancelled`.
-    return Outcome(**asdict(msgspec.json.decode(text, type=_Stored, strict=False)))
+def _read(row: PendingEnding) -> Outcome | None:
+    try:
+        # Not strictly, since SQLite gives a number for `cancelled`.
+        return Outcome(**asdict(msgspec.json.decode(row.outcome, type=_Stored, strict=False)))
+    except msgspec.DecodeError:  # A worker of another release may be able to.
+        logger.exception("%s cannot be read.", row)
+        _put_off(row)
+        return None
+
+
+def _put_off(row: PendingEnding) -> None:
+    row.retry_at = db.now() + timedelta(seconds=min(2**row.faults, LONGEST_PAUSE_SECONDS))
+    row.faults += 1
+    row.save(update_fields=["retry_at", "faults", "reported"])
 
 
 def _take_up(chosen: QuerySet[PendingEnding]) -> int:
@@ -246,10 +257,11 @@ def _take_up(chosen: QuerySet[PendingEnding]) -> int:
 
 
 def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:
-    first = _first_stored(recipient, {row.owner_id for row in rows}, besides=[row.pk for row in rows])
-    if not (in_turn := {row.task_id: row for row in rows if row.pk <= first.get(row.owner_id, row.pk)}):
+    readable = {row: outcome for row in rows if (outcome := _read(row))}
+    first = _first_stored(recipient, {row.owner_id for row in readable}, besides=[row.pk for row in readable])
+    if not (in_turn := {row.task_id: row for row in readable if row.pk <= first.get(row.owner_id, row.pk)}):
         return 0
-    taken = {task_id: _decode(row.outcome) for task_id, row in in_turn.items()}
+    taken = {task_id: readable[row] for task_id, row in in_turn.items()}
     for outcome, fault in _offer(recipient, [*taken.values()]):
         if not (fault and _after_fault(in_turn[outcome.task.id], outcome, fault)):
             del taken[outcome.task.id]
@@ -261,19 +273,18 @@ def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:
 
 def _after_fault(row: PendingEnding, outcome: Outcome, fault: Exception) -> bool:
     """Put the ending off, and report it if that has gone on too long. Return whether it is done with."""
-    row.retry_at = db.now() + timedelta(seconds=min(2**row.faults, LONGEST_PAUSE_SECONDS))
-    row.faults += 1
     is_done = False
     # Belfry's own errors name bad input, which no further try will mend.
-    if row.faults >= FAULTS_BEFORE_REPORT or isinstance(fault, BelfryError):
+    if row.faults + 1 >= FAULTS_BEFORE_REPORT or isinstance(fault, BelfryError):
         cause = outcomes.given_up(outcome.task, fault)
         text = f"Its outcome is {outcome.status}, but the {row.recipient} cannot take it: {cause.error}"
         failure = replace(
             outcome, status=RunStatus.FAILED, result=None, error=text, traceback=cause.traceback
         )
-        is_done = row.recipient in _failable and not _offer(row.recipient, [failure])
+        if row.recipient in _failable and not isinstance(fault, db.OUTAGES):
+            is_done = not _offer(row.recipient, [failure])
         row.reported = row.reported or _report(failure)
-    row.save(update_fields=["retry_at", "faults", "reported"])
+    _put_off(row)
     return is_done
 
 

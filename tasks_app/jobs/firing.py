@@ -3,7 +3,7 @@
 from collections import defaultdict
 from datetime import datetime
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from django.db.models import Count, TextField
@@ -33,8 +33,8 @@ class DueJob(NamedTuple):
     name: str
     version: int
     schedule_text: str
-    steps: list[dict[str, Any]]
-    options: dict[str, Any]
+    steps: list[launch.StoredStep]
+    options: dict[str, object]
     missed: str
     overlap: str
     max_parallel_runs: int

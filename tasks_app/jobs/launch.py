@@ -1,7 +1,8 @@
 """The task that carries out a step of a run."""
 
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypedDict
 
 from tasks_app.core import registry
 from tasks_app.core.options import TaskOptions
@@ -10,10 +11,18 @@ from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 
 
-def task_for(job_name: str, steps: Any, job_options: Any, owner: Owner) -> NewTask:
+class StoredStep(TypedDict):
+    type: str
+    data: Mapping[str, object]
+    options: Mapping[str, Any]
+
+
+def task_for(
+    job_name: str, steps: Sequence[StoredStep], job_options: Mapping[str, Any], owner: Owner
+) -> NewTask:
     """A step's options come before the job's, and those before the ones that its task was declared with."""
     try:
-        step = steps[owner.step]
+        step = steps[owner.step or 0]
         chosen = {**job_options, **step["options"]}
         name = chosen.pop("name", None)
         data = as_json(step["data"])

@@ -6,12 +6,12 @@ from typing import Any, Literal
 from tasks_app.core.options import checked_label, checked_moment
 from tasks_app.exceptions import InvalidInput
 from tasks_app.workflows import messages
-from tasks_app.workflows.messages import Message
+from tasks_app.workflows.messages import Message, Meta, Options
 
 WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id")
 
 
-def forget_wait(meta: dict[str, Any]) -> None:
+def forget_wait(meta: Meta) -> None:
     for key in WAIT_KEYS:
         meta.pop(key, None)
 
@@ -28,15 +28,15 @@ class Flow:
         return str(self.meta["id"])
 
     @property
-    def meta(self) -> dict[str, Any]:
+    def meta(self) -> Meta:
         return messages.part(self.message, "meta")
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         return messages.options(self.message)
 
     @options.setter
-    def options(self, options: dict[str, Any]) -> None:
+    def options(self, options: Options) -> None:
         self.message["data"]["options"] = messages.mapping("The options", options)
 
     @property
@@ -60,7 +60,7 @@ class Flow:
         """Once this step has returned, start no other until the event has come. No worker is held."""
         if on_deadline not in ("fail", "continue"):
             raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
-        wait: dict[str, Any] = {"wait_for": checked_label("event", event)}
+        wait: Meta = {"wait_for": checked_label("event", event)}
         if event_id is not None:
             wait["event_id"] = messages.identity("event id", event_id)
         if deadline is not None:

@@ -17,6 +17,7 @@ from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import locks, messages
 from tasks_app.workflows import store as documents
+from tasks_app.workflows.messages import Options
 from tasks_app.workflows.progress import WAKE, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
@@ -46,7 +47,7 @@ class WorkflowHandle:
         return self._only(list(self._rows().values_list("status", flat=True)))
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         """The options as the last finished step left them."""
         return _options_of(self.run)
 
@@ -136,7 +137,7 @@ class WorkflowHandle:
         return found[0]
 
 
-def _options_of(run: WorkflowRun) -> dict[str, Any]:
+def _options_of(run: WorkflowRun) -> Options:
     return messages.part(messages.part(run.message, "data"), "options")
 
 

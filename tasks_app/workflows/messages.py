@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, NewType
 from uuid import UUID
 
 import msgspec
@@ -15,7 +15,11 @@ from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 
+# Users add keys of their own to each of these.
 Message = dict[str, Any]
+Meta = dict[str, Any]
+Options = dict[str, Any]
+ResultJson = NewType("ResultJson", dict[str, object])  # A `TaskResult`, as its task returns it.
 
 ROUTER = "workflow"
 MESSAGE = "message"  # The owner kind of the tasks that carry a message with no document.
@@ -50,9 +54,9 @@ class TaskResult(msgspec.Struct, omit_defaults=True):
     reply_to: str | None = None
     stopped: bool = False
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> ResultJson:
         # Not by msgspec's conversion, which would let a date in the message pass as text.
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+        return ResultJson({name: value for name, value in msgspec.structs.asdict(self).items() if value})
 
 
 class _Meta(msgspec.Struct):
@@ -74,7 +78,7 @@ def part(message: Any, name: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def options(message: Message) -> dict[str, Any]:
+def options(message: Message) -> Options:
     """Return the message's own options, to read or change. Absent ones are added."""
     data = mapping("The message's data", message.setdefault("data", {}))
     if data.get("options") is None:

@@ -11,7 +11,7 @@ from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, messages, reporting, steps, store
-from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
+from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
 from tasks_app.workflows.progress import WAKE, Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
@@ -23,7 +23,7 @@ class JobFailed(BelfryError):
 
 
 @task(type=messages.type_for(ROUTER), queue=ROUTER, atomic=True)
-def route(**parts: Any) -> dict[str, Any]:
+def route(**parts: Any) -> ResultJson:
     """Make a job of a new message, or take a job to the step after the last one in its log."""
     packet = msgspec.convert(parts, Packet)
     message, store_name = messages.checked(packet.message), packet.store or store.default()
@@ -78,7 +78,7 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Pac
 
 
 @task(type=WAKE, queue=ROUTER)
-def wake(run_id: int) -> dict[str, Any] | None:
+def wake(run_id: int) -> ResultJson | None:
     """End a wait whose deadline has passed, or whose event came while the run was in other hands."""
     with transaction.atomic():
         found = locks.for_update_or_retry(WorkflowRun.objects.filter(pk=run_id))

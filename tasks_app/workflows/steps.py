@@ -15,7 +15,7 @@ from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import logs, messages
 from tasks_app.workflows.flow import Flow
-from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
+from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
 
 StepFunction = Callable[[Flow], Any]
 
@@ -130,10 +130,10 @@ def plan_of(workflow: Any) -> Plan:
     raise NotFound(f"There is no workflow {workflow!r}.{did_you_mean(str(workflow), plans)}")
 
 
-def _as_task(function: StepFunction) -> Callable[..., dict[str, Any]]:
+def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
     call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
 
-    def run_step(message: Message, step: str, **_: Any) -> dict[str, Any]:
+    def run_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
         with logs.about(flow.meta), messages.retrying_with_options(task):
             messages.respond(message, result=call(flow))

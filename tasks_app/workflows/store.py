@@ -86,7 +86,7 @@ def save(runs: Sequence[WorkflowRun], now: datetime) -> None:
     views.update(runs)
 
 
-def _revise(run: WorkflowRun, now: datetime) -> dict[str, Any]:
+def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
     """Make the columns that follow from the document agree with it, and return all that may have changed."""
     run.revision += 1
     run.updated_at = now

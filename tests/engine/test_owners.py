@@ -90,6 +90,18 @@ def test_an_ending_does_not_overtake_one_that_was_stored(db, follower):
     assert taken() == [1, 2]
 
 
+def test_an_ending_that_cannot_be_read_is_kept_and_holds_back_only_its_owner(db, follower):
+    follower.held = {1, 2}
+    unreadable, *_ = [owned(number, owner_id) for number, owner_id in enumerate([1, 1, 2])]
+    work()
+    PendingEnding.objects.filter(task_id=unreadable).update(outcome="{}")
+
+    follower.held = set()
+    try_again()
+
+    assert (taken(), PendingEnding.objects.count()) == ([2], 2)
+
+
 def test_an_unknown_kind_is_kept_and_reported_once_until_a_worker_knows_it(db, monkeypatch):
     owned(1, owner_id=1, kind="newer")
     work()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tasks_app.models import WorkerTask, WorkflowRun
+from tasks_app.engine import owners
+from tasks_app.models import Notification, WorkerTask, WorkflowRun
 from tasks_app.workflows import JobQueue, Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, fragile, last, mixed, plain
 from tests.support import journal
@@ -186,3 +187,20 @@ def test_a_reply_is_as_new_as_the_document_that_was_saved_with_it(work):
     work()
 
     assert handle.options["trail"][-2:] == ["bill", "bill"]
+
+
+def test_a_run_that_keeps_failing_to_go_on_fails_and_resumes_while_its_step_stays_a_success(
+    work, monkeypatch
+):
+    handle = Workflow("stuck", [first, last]).start()
+    with monkeypatch.context() as patch:
+        patch.setattr(owners, "FAULTS_BEFORE_REPORT", 1)
+        patch.setattr(steps.Plan, "send", lambda *_: 1 / 0)
+        work()
+
+    assert (handle.status, handle.run.step_runs.get().status) == ("failed", "succeeded")
+    assert "ZeroDivisionError" in handle.run.error
+    assert "ZeroDivisionError" in Notification.objects.get().body
+    handle.resume()
+    work()
+    assert handle.status == "done"

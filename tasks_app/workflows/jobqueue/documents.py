@@ -17,7 +17,7 @@ from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, logs, messages, reporting, store, views
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
-from tasks_app.workflows.messages import Message, Packet
+from tasks_app.workflows.messages import Meta, Options, Packet
 from tasks_app.workflows.progress import progressing
 from tasks_app.workflows.store import Status
 
@@ -176,14 +176,14 @@ class Documents:
             self._unlock(key)
         return True
 
-    def find_item_index(self, data: dict[str, Any], name: Any) -> int | None:
+    def find_item_index(self, data: Options, name: Any) -> int | None:
         listed = messages.mapping("The data", data).get(self.items_key)
         for index, item in enumerate(listed if isinstance(listed, list) else ()):
             if isinstance(item, dict) and self.item_key in item and item[self.item_key] == name:
                 return index
         return None
 
-    def remove_items(self, data: dict[str, Any], *names: Any) -> list[Any]:
+    def remove_items(self, data: Options, *names: Any) -> list[Any]:
         removed = []
         for name in names:
             if (index := self.find_item_index(data, name)) is not None:
@@ -202,7 +202,7 @@ class Documents:
         return True
 
     @property
-    def _meta(self) -> Message:
+    def _meta(self) -> Meta:
         return messages.part(self.job.get("message"), "meta")
 
     @property

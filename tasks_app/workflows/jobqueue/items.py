@@ -5,13 +5,14 @@ from decimal import ROUND_HALF_UP, Decimal, InvalidOperation
 from typing import Any
 
 from tasks_app.exceptions import InvalidInput
+from tasks_app.workflows.messages import Options
 
 CENT = Decimal("0.01")
 # Below this, a JSON number holds every cent.
 MAX_AMOUNT = 10**13
 
 
-def write_totals(options: dict[str, Any], items: Iterable[Any]) -> None:
+def write_totals(options: Options, items: Iterable[Any]) -> None:
     net = sum((_price(item) for item in items if isinstance(item, dict)), Decimal(0))
     if 0 < (discount := _number(options.get("discount")) or 0) <= 100:
         net -= net * discount / 100

@@ -24,7 +24,7 @@ from tasks_app.workflows import locks, logs, messages, reporting
 from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
 from tasks_app.workflows.jobqueue.tag import Tag
-from tasks_app.workflows.messages import PRIORITIES, ROUTER, Message, Packet, TaskResult
+from tasks_app.workflows.messages import PRIORITIES, ROUTER, Message, Packet, ResultJson, TaskResult
 from tasks_app.workflows.router import JobFailed
 from tasks_app.workflows.store import Status
 
@@ -184,7 +184,7 @@ class JobQueue(Documents):
         self.job = {"message": message}
         return message
 
-    def _run_on_worker(self, **_: Any) -> dict[str, Any] | None:
+    def _run_on_worker(self, **_: Any) -> ResultJson | None:
         self._state.clear()
         try:
             message = self._accept(task := current_task())
@@ -203,7 +203,7 @@ class JobQueue(Documents):
                 delivery.fail(error)
             self._state.clear()
 
-    def _process(self, message: Message, callback: Hook | None) -> dict[str, Any] | None:
+    def _process(self, message: Message, callback: Hook | None) -> ResultJson | None:
         if not isinstance(self._state.packet.message, dict):
             raise InvalidInput(message["error"])
         with logs.about(self._meta):
@@ -219,7 +219,7 @@ class JobQueue(Documents):
                 raise InvalidInput(f"The hook for {command!r} is async. Only a workflow's functions may be.")
             return self._finish_processing(returned)
 
-    def _finish_processing(self, msg: Any) -> dict[str, Any] | None:
+    def _finish_processing(self, msg: Any) -> ResultJson | None:
         """Save, unlock, reply and acknowledge, all in the transaction that ends the message's task."""
         state = self._state
         step, reply_to = state.packet.step, state.packet.reply_to
@@ -262,7 +262,7 @@ class JobQueue(Documents):
         received = self._named(messages.job_id(self._state.packet.message))
         return received.values_list("status", flat=True).first()
 
-    def _acknowledge(self, result: TaskResult | None) -> dict[str, Any] | None:
+    def _acknowledge(self, result: TaskResult | None) -> ResultJson | None:
         value = result.as_json() if result else None
         if delivery := self._state.delivery:
             encoded = None if value is None else codec.encode(value, "result")
