@@ -9,7 +9,7 @@ The life of a run, in reading order:
     router     The tasks for what cannot be decided on the spot: a message from outside, a wait that is over.
     handle     From the outside: follow a run, send it an event, cancel it, resume it.
 
-Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks`, `logs` and `reporting`.
+Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks` and `reporting`.
 `jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
 """
 

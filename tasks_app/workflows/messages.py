@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Annotated, Any, NewType
 from uuid import UUID
 
 import msgspec
 
-from tasks_app.core import codec
+from tasks_app.core import codec, log_context
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import NewTask, Owner
@@ -25,6 +25,8 @@ ROUTER = "workflow"
 MESSAGE = "message"  # The owner kind of the tasks that carry a message with no document.
 PRIORITIES = {"high": 1, "low": -1}
 DUPLICATE_WINDOW_SECONDS = 120
+
+_LOG_LABELS = {"job": "id", "session": "session", "user": "user", "account": "account"}
 
 
 class Packet(msgspec.Struct, omit_defaults=True):
@@ -139,6 +141,10 @@ def id_for(message: Message, epoch_seconds: float) -> str:
     """Equal data from one user and account within one fixed window is one job."""
     meta, window = message["meta"], int(epoch_seconds // DUPLICATE_WINDOW_SECONDS)
     return digest(message.get("data"), meta.get("user"), meta.get("account"), window)
+
+
+def in_log_lines(meta: Meta) -> AbstractContextManager[None]:
+    return log_context.labelled(lambda: {label: meta.get(key) for label, key in _LOG_LABELS.items()})
 
 
 def log_worker(message: Message, worker: str) -> None:

@@ -13,7 +13,7 @@ from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import logs, messages
+from tasks_app.workflows import messages
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
 
@@ -135,7 +135,7 @@ def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
 
     def run_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
-        with logs.about(flow.meta), messages.retrying_with_options(task):
+        with messages.in_log_lines(flow.meta), messages.retrying_with_options(task):
             messages.respond(message, result=call(flow))
         messages.check_meta(message)
         messages.log_worker(message, step)

@@ -1,7 +1,9 @@
 """Workflows declared as functions."""
 
+import logging
 import re
 from datetime import UTC, datetime, timedelta
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
@@ -223,6 +225,24 @@ def test_log_lines_carry_the_job_and_whose_it_is(work, caplog):
     handle = plain.start(user="100%\nsure", session="s", account=0)
     work()
     assert f"job={handle.id} session=s user='100%\\nsure' account=0 First of 2." in caplog.messages
+
+
+def test_every_handler_gets_the_prefix_once_and_the_record_factory_stays_the_projects(work, monkeypatch):
+    factory, own, handlers = (
+        logging.getLogRecordFactory(),
+        logging.getLogger("shop"),
+        [BufferingHandler(9) for _ in "ab"],
+    )
+    monkeypatch.setattr(own, "handlers", handlers)
+    monkeypatch.setattr(own, "propagate", False)
+
+    handle = Workflow("chatty", [Step(lambda flow: own.getChild("till").error("Short."), name="say")]).start()
+    work()
+    own.error("After.")
+
+    for handler in handlers:
+        assert [each.getMessage() for each in handler.buffer] == [f"job={handle.id} Short.", "After."]
+    assert logging.getLogRecordFactory() is factory
 
 
 def test_a_step_has_its_own_options_before_the_workflows():

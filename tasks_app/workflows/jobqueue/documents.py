@@ -14,7 +14,7 @@ from tasks_app.api import context
 from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import locks, logs, messages, reporting, store, views
+from tasks_app.workflows import locks, messages, reporting, store, views
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
 from tasks_app.workflows.messages import Meta, Options, Packet
@@ -83,7 +83,7 @@ class Documents:
         self.jobqueue_sync_delay = section.get("sync_delay", self.jobqueue_sync_delay)
 
     def log(self, text: str) -> None:
-        with logs.about(self._meta):
+        with messages.in_log_lines(self._meta):
             logger.info("%s", text)
 
     def get_job(self, id: str | None = None) -> Document | None:

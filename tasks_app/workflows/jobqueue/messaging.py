@@ -20,7 +20,7 @@ from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry
 from tasks_app.models import RunStatus, WorkflowRun
-from tasks_app.workflows import locks, logs, messages, reporting
+from tasks_app.workflows import locks, messages, reporting
 from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
 from tasks_app.workflows.jobqueue.tag import Tag
@@ -206,7 +206,7 @@ class JobQueue(Documents):
     def _process(self, message: Message, callback: Hook | None) -> ResultJson | None:
         if not isinstance(self._state.packet.message, dict):
             raise InvalidInput(message["error"])
-        with logs.about(self._meta):
+        with messages.in_log_lines(self._meta):
             if message.get("error"):
                 return self._finish_processing(message)
             command = messages.command(message)
