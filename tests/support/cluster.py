@@ -56,9 +56,14 @@ class FlowerApi:
 
 
 class Cluster:
-    """Each `env` is laid over this process's environment; a value of None removes the variable."""
+    """Each `env` is laid over this process's environment; a value of None removes the variable.
 
-    def __init__(self, backend, folder):
+    The processes run the Belfry that lies in `root`.
+    """
+
+    def __init__(self, backend, folder, root=ROOT, env=None):
+        self.root = root
+        self.env = {"PYTHONPATH": os.pathsep.join(map(str, dict.fromkeys([root, ROOT]))), **(env or {})}
         self.postgres = backend.postgres
         self.redis = backend.redis
         self.folder = folder
@@ -98,28 +103,28 @@ class Cluster:
         return self._serve("web", [*waitress, "scheduler_project.wsgi:application"], port, env)
 
     def manage(self, *args, input=None, env=None):
-        return self.run([*MANAGE, *args], input, env)
+        return self.run([sys.executable, self.root / "manage.py", *args], input, env)
 
     def python(self, code, env=None):
         """Run a script, which has to `import scheduler_project.setup` itself."""
         return self.run([sys.executable, "-c", code], env=env)
 
-    def run(self, command, input=None, env=None, cwd=ROOT):
+    def run(self, command, input=None, env=None, cwd=None):
         """Run any command to its end, and return the `CompletedProcess`, with text output."""
         return subprocess.run(
             [str(word) for word in command],
             input=input or "",
             env=self.environment(env),
-            cwd=cwd,
+            cwd=cwd or self.root,
             capture_output=True,
             text=True,
             timeout=120,
             check=False,
         )
 
-    def start(self, label, command, env=None, cwd=ROOT):
+    def start(self, label, command, env=None, cwd=None):
         """Start any command, to be killed when the test ends."""
-        return self._add(Process, label, command, env, cwd)
+        return self._add(Process, label, command, env, cwd or self.root)
 
     def freeze_between_writes(self, process):
         """Freeze it, but not while it has SQLite's one write lock, which would stop everybody."""
@@ -127,7 +132,7 @@ class Cluster:
             process.freeze()
 
     def environment(self, env=None):
-        merged = {**os.environ, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": 1, **(env or {})}
+        merged = {**os.environ, "PYTHONUNBUFFERED": 1, **self.env, **(env or {})}
         return {name: str(value) for name, value in merged.items() if value is not None}
 
     def close(self):
@@ -135,7 +140,7 @@ class Cluster:
             process.kill()
 
     def _fork(self, label, command, env):
-        return self._add(ForkedProcess, label, command, env, ROOT)
+        return self._add(ForkedProcess, label, command, env, self.root)
 
     def _add(self, kind, label, command, env, cwd):
         log_path = self.folder / f"{label}{len(self.processes)}.log"

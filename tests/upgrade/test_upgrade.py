@@ -1,0 +1,147 @@
+"""From the release to the present code, with real processes of both."""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from subprocess import TimeoutExpired
+
+from tests.support import journal
+from tests.support.waiting import wait_until
+from tests.upgrade.release import reached
+
+VALUE = {"text": "Größe\0", "numbers": [1, 1.0, 2**60], "nothing": None}
+QUICK_RESCUE = {"SCHEDULER_LOCK_TIMEOUT": 3}
+CHANCE_SECONDS = 3
+
+
+def versions_that_ran():
+    ran = defaultdict(list)
+    for entry in journal.entries("ran"):
+        ran[entry.label].append(entry.version)
+    return ran
+
+
+def call(label):
+    [entry] = [entry for entry in journal.entries("ran") if entry.label == label]
+    return entry
+
+
+def is_limited(entry):
+    return getattr(entry, "label", None) in ("running", "parked 1", "parked 2")
+
+
+def stop_after_its_chance(old_worker, is_done):
+    """It may rightly do nothing on the new tables, and be unable to stop, so neither is waited for long."""
+    with suppress(AssertionError):
+        wait_until(is_done, CHANCE_SECONDS)
+    with suppress(TimeoutExpired):
+        old_worker.stop(CHANCE_SECONDS)
+    old_worker.kill()
+
+
+def test_all_that_the_release_leaves_is_finished_after_the_upgrade(old, new, smtp):
+    smtp.stop()
+    worker, doomed = old.worker(queues="default", wait=False), old.worker(queues="doomed", wait=False)
+    beat, web = old.beat(), old.begin("before:leave_work")
+    reached(web, "stop")
+    beat.stop()
+    worker.stop()
+    doomed.kill()
+    journal.open_gate("stopped")
+    left = reached(web, "left")
+
+    new.migrate()
+    journal.open_gate("migrated")
+    tasks = left.tasks | reached(web, "enqueued").tasks
+    smtp.start()
+    new.worker(concurrency=3, queues="default,later,doomed", env=QUICK_RESCUE, wait=False)
+    new.beat()
+    wait_until(lambda: any(entry.version == "new" for entry in journal.entries("ran") if is_limited(entry)))
+    journal.open_gate("limit")
+    found = new.call("after:finish", tasks, left.runs)
+
+    failed = dict.fromkeys(["failed", "failed job", "unrepeatable"], "failed")
+    succeeded = dict.fromkeys([*tasks, *left.runs], "succeeded")
+    assert found["statuses"] == succeeded | failed | {"next year": "scheduled"}
+    assert found["errors"]["failed"] == "ValueError: failed is out of order"
+    assert "Worker lost" in found["errors"]["unrepeatable"]
+    for label in "succeeded", "waiting task", "meanwhile task":
+        assert json.dumps(found["results"][label]) == json.dumps(VALUE)
+    assert found["django"] == {
+        "succeeded django": [["succeeded django", 1, 2], {}, 3],
+        "waiting django": [["waiting django", 1, 2], {"tax": 4}, 7],
+        "meanwhile django": [["meanwhile django", 1, 2], {"tax": 4}, 7],
+    }
+
+    assert new.call("after:go_on", tasks["failed"], left.runs["failed job"], left.token) == {
+        "retry": "succeeded",
+        "resumed": ["succeeded", 1],
+        "steps in each version": [2, 1, 2],
+        "order": ["order: ask", {"cents": 2500}],
+        "metrics": 200,
+    }
+
+    wait_until(lambda: "daily" in versions_that_ran() and "new" in versions_that_ran()["often: row"])
+    daily = call("daily")
+    assert (daily.args, daily.kwargs, daily.region) == ("(7,)", "{'copies': 2}", "north")
+    assert call("waiting celery").amount == call("meanwhile celery").amount == "Decimal('9.50')"
+    assert call("retrying").polled
+
+    ran = {label: versions for label, versions in versions_that_ran().items() if "often" not in label}
+    assert {label: versions for label, versions in ran.items() if len(versions) > 1} == {
+        label: ["old", "new"] for label in ("running", "failed", "failed job 2")
+    }
+    steps = {"half-way 1", "half-way 2", "half-way 3", "held 1", "held 2", "failed job 1", "failed job 2"}
+    assert ran.keys() == tasks.keys() - {"next year"} | steps | {"daily", "order: ask", "order: ship"}
+    assert ran["held 2"] == ["new" if new.postgres else "old"]
+    limited = [entry.event for entry in journal.entries() if is_limited(entry)]
+    assert limited == ["ran"] + ["ran", "ended"] * 3  # The first was killed.
+
+    subjects = {f"Scheduler Run Failed: {name}" for name in ("shop.mended", "failed job", "shop.hold")}
+    wait_until(lambda: subjects <= {message["Subject"] for message in smtp.messages})
+    assert sum("Failed" in message["Subject"] for message in smtp.messages) == 3
+
+
+def test_a_worker_of_the_release_loses_nothing_and_runs_nothing_wrongly_on_the_new_tables(old, new, smtp):
+    worker = old.worker(wait=False)
+    tasks, runs = old.call("before:start_work")
+    assert [entry.version for entry in journal.wait_for("ran", 2)] == ["old", "old"]
+
+    new.migrate()
+    journal.open_gate("migrated")
+    new_tasks, new_runs = new.call("after:offer_work")
+    tasks, runs = tasks | new_tasks | old.call("before:enqueue", "old"), runs | new_runs
+    labels = {*tasks, "step under way", "next step", "new job 1", "new job 2", "new order: ask"}
+    labels.update(old.call("before:start_runs"))
+    stop_after_its_chance(worker, lambda: labels <= versions_that_ran().keys())
+    new.worker(env=QUICK_RESCUE, wait=False)
+    found = new.call("after:finish", tasks, runs)
+
+    assert found["statuses"] == dict.fromkeys([*tasks, *runs], "succeeded") | {"new failure": "failed"}
+    assert (found["results"]["old task"], found["results"]["new task"]) == (VALUE, [1])
+    assert found["errors"] == {"new failure": "ValueError: new failure"}
+    assert found["django"] == {
+        label: [[label, 1, 2], {"tax": 4}, 7] for label in ("old django", "new django")
+    }
+    assert new.call("after:pay", 43) == ["new order: ask", {"cents": 2500}]
+    wait_until(lambda: labels <= versions_that_ran().keys())
+    labels.add("new order: ship")
+    ran = versions_that_ran()
+    assert ran.keys() == labels
+    # Those two are safe to repeat, and are repeated if the old worker cannot record their end.
+    assert {label for label in ran if len(ran[label]) > 1} <= {"under way", "step under way"}
+    assert call("new job 1").at < call("new job 2").at
+
+
+def test_a_worker_of_the_release_runs_no_call_without_its_headers(old, new):
+    worker = old.worker()
+    new.migrate()
+    new.call("after:add_row")
+    new.beat()
+    new.call("after:wait_for_row")
+
+    stop_after_its_chance(worker, versions_that_ran)
+    new.worker(env=QUICK_RESCUE, wait=False)
+
+    [daily] = journal.wait_for("ran")
+    assert (daily.args, daily.kwargs, daily.region) == ("(7,)", "{}", "north")
