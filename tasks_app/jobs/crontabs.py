@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import tzlocal
@@ -23,10 +23,13 @@ from tasks_app.core.options import HOST_QUEUE_PREFIX
 from tasks_app.engine import db, limits
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import definitions, fields
+from tasks_app.jobs.fields import Columns
 from tasks_app.jobs.steps import Shell
+from tasks_app.jobs.steps.base import StoredStep
 from tasks_app.models import Job
 from tasks_app.models.jobs import ChangeReason, Missed
 from tasks_app.schedules import Autorun
+from tasks_app.schedules.base import StoredSchedule
 from tasks_app.schedules.crontab import CrontabEntry, InvalidCrontab
 
 CRON_PATH = "/usr/bin:/bin"
@@ -54,7 +57,7 @@ class Line(NamedTuple):
 
     entry: CrontabEntry
     earlier: Job | None
-    definition: dict[str, Any]
+    definition: Columns
 
     @property
     def change(self) -> str:
@@ -82,15 +85,17 @@ def plan(crontab: Crontab, known: Sequence[Job], *, queue: str | None = None, ac
             "If you mean that, use `jobs deactivate`."
         )
     zone = _machine_zone()
-    wanted = [_said_by(entry, crontab.user_of(entry), zone) for entry in crontab.entries]
+    wanted = [_columns_of(entry, crontab.user_of(entry), zone) for entry in crontab.entries]
     earlier = _pair(wanted, known)
     names, lines = {job.name for job in known}, []
-    for index, (entry, said) in enumerate(zip(crontab.entries, wanted, strict=True)):
+    for index, (entry, columns) in enumerate(zip(crontab.entries, wanted, strict=True)):
         job = earlier.get(index)
         kept = {name: getattr(job, name) for name in fields.NAMES} if job else _new(crontab, entry, names)
         chosen = {"queue": queue} if queue else {}
         options = fields.checked({"options": kept["options"], **chosen})
-        lines.append(Line(entry, job, kept | said | options | {"is_active": activate or kept["is_active"]}))
+        lines.append(
+            Line(entry, job, kept | columns | options | {"is_active": activate or kept["is_active"]})
+        )
     paired = {job.pk for job in earlier.values()}
     return Plan(lines, [job for job in known if job.is_active and job.pk not in paired])
 
@@ -143,7 +148,7 @@ def _machine_zone() -> str:
             os.environ["TZ"] = djangos
 
 
-def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
+def _columns_of(entry: CrontabEntry, user: str, zone: str) -> Columns:
     schedule = Autorun(socket.gethostname()) if isinstance(entry.schedule, Autorun) else entry.schedule
     recipients = re.findall(r"[^\s,;]+", entry.env.get("MAILTO", ""))
     try:
@@ -154,17 +159,17 @@ def _said_by(entry: CrontabEntry, user: str, zone: str) -> dict[str, Any]:
             stdin=entry.stdin or "",
             run_as=user,
         )
-        said = fields.checked({"schedule": schedule.with_default_zone(zone), "steps": [step]})
+        columns = fields.checked({"schedule": schedule.with_default_zone(zone), "steps": [step]})
     except InvalidInput as error:
         raise InvalidCrontab(entry.line, str(error)) from None
     try:
         notify = [name if "@" in name else f"{name}@localhost" for name in recipients]
-        return said | fields.checked({"notify": notify})
+        return columns | fields.checked({"notify": notify})
     except InvalidInput as error:
         raise InvalidCrontab(entry.line, f"In the MAILTO above it, {error}") from None
 
 
-def _new(crontab: Crontab, entry: CrontabEntry, names: set[str]) -> dict[str, Any]:
+def _new(crontab: Crontab, entry: CrontabEntry, names: set[str]) -> Columns:
     host = socket.gethostname()
     program = slugify(PurePath(_program(masked_text(entry.command))).stem)[:40] or "cron"
     for twin in count():
@@ -193,21 +198,21 @@ def _program(command: str) -> str:
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
-class _Traits(NamedTuple):
+class _Fingerprint(NamedTuple):
     user: str
     command: str
     schedule: bytes
     step: bytes
 
     @classmethod
-    def of(cls, steps: Any, schedule: Any) -> "_Traits":
+    def of(cls, steps: list[StoredStep], schedule: StoredSchedule) -> "_Fingerprint":
         data = steps[0]["data"]
         user, command = (str(data.get(name, "")) for name in ("run_as", "command"))
         return cls(user, command, _canonical(schedule), _canonical(data))
 
 
-# A line has no name, so it is recognised by what has stayed the same, the closest likeness first.
-_LIKENESSES: list[Callable[[_Traits], Hashable]] = [
+# A line has no name, so it is recognised by what has stayed the same, the closest match first.
+_MATCH_KEYS: list[Callable[[_Fingerprint], Hashable]] = [
     lambda it: it,
     lambda it: (it.user, it.command, it.schedule),
     lambda it: (it.user, it.command),
@@ -216,17 +221,19 @@ _LIKENESSES: list[Callable[[_Traits], Hashable]] = [
 ]
 
 
-def _pair(wanted: Sequence[dict[str, Any]], known: Sequence[Job]) -> dict[int, Job]:
+def _pair(wanted: Sequence[Columns], known: Sequence[Job]) -> dict[int, Job]:
     """Return the known job for each line that has one, by the line's index."""
-    lines = {index: _Traits.of(said["steps"], said["schedule"]) for index, said in enumerate(wanted)}
-    unpaired = {job: _Traits.of(job.steps, job.schedule) for job in known}
+    lines = {
+        index: _Fingerprint.of(columns["steps"], columns["schedule"]) for index, columns in enumerate(wanted)
+    }
+    unpaired = {job: _Fingerprint.of(job.steps, job.schedule) for job in known}
     pairs = {}
-    for likeness in _LIKENESSES:
+    for key_of in _MATCH_KEYS:
         alike: dict[Hashable, deque[Job]] = defaultdict(deque)
-        for job, traits in unpaired.items():
-            alike[likeness(traits)].append(job)
-        for index, traits in list(lines.items()):
-            if candidates := alike[likeness(traits)]:
+        for job, fingerprint in unpaired.items():
+            alike[key_of(fingerprint)].append(job)
+        for index, fingerprint in list(lines.items()):
+            if candidates := alike[key_of(fingerprint)]:
                 pairs[index] = candidates.popleft()
                 del lines[index], unpaired[pairs[index]]
     return pairs

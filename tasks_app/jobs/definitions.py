@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 
 from django.db import IntegrityError, transaction
@@ -12,21 +12,22 @@ from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
 from tasks_app.jobs import fields, versions
-from tasks_app.jobs.fields import Audit
+from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion, Tenant
-from tasks_app.models.jobs import ChangeReason
+from tasks_app.models.jobs import ChangeReason, Revision
 
 CHUNK = 5000
 # Operators set these, so a definition that leaves them out does not undo their work.
 KEPT_UNLESS_GIVEN = ("is_active", "notify")
 
+R = TypeVar("R", bound=Revision)
 JobReference = Job | int | UUID | str
 TenantReference = Tenant | int | str | None
 
 
 class _Request(NamedTuple):
     tenant_id: int | None
-    columns: dict[str, Any]
+    columns: Columns
     expected_version: int | None
     uuid: UUID | None
 
@@ -64,10 +65,8 @@ def store(
     """`define_many`, with a say in which fields an existing job keeps when they are left out."""
     audit.columns(ChangeReason.UPDATE)
     requests = _requests(definitions)
-    try:
+    with suppress(IntegrityError):  # Someone else has just created one of them, so the next try updates it.
         return _upsert(requests, audit, kept, even_if_unchanged)
-    except IntegrityError:
-        pass  # Someone else has just created one of them, so now it is there to be updated.
     try:
         return _upsert(requests, audit, kept, even_if_unchanged)
     except IntegrityError as error:
@@ -145,33 +144,38 @@ def _upsert_chunk(
 
 def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
     """Return a job as it is now, by its id, UUID or name, within the tenant if given. Raise NotFound."""
-    return _find(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
+    return _require(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
 
 
 def lock(job: JobReference) -> Job:
     """Return the job, locked until the commit. Its runs start and end, and it changes, under this lock."""
     db.take_write_lock()
-    return _find(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
+    return _require(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
 
 
-def _find(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None) -> Job:
-    """Text is a name first, and otherwise a UUID. With no tenant, a name is that of a system job."""
+def find(among: QuerySet[R], job: UUID | str, *named_within: Q) -> R | None:
+    """Return the job, or the first such version. Text is a name first, and otherwise a UUID."""
+    if not isinstance(job, UUID):
+        if named := among.filter(*named_within, name=fields.name(job))[:1]:
+            return named[0]
+        try:
+            job = UUID(job.strip())
+        except ValueError:
+            return None
+    return among.filter(Q(uuid=job) if among.model is Job else Q(job__uuid=job)).first()
+
+
+def _require(among: QuerySet[Job], job: JobReference, tenant_id: int | None = None) -> Job:
+    """With no tenant, a name is that of a system job, and an id or a UUID that of any job."""
     visible = among if tenant_id is None else among.filter(tenant=tenant_id)
-    if isinstance(job, Job):
-        candidates = [visible.filter(pk=job.pk)]
-    elif isinstance(job, UUID):
-        candidates = [visible.filter(uuid=job)]
-    elif isinstance(job, str):
-        candidates = [among.filter(name=fields.checked({"name": job})["name"], tenant=tenant_id)]
-        with suppress(ValueError):
-            candidates.append(visible.filter(uuid=UUID(job.strip())))
-    elif isinstance(job, int) and not isinstance(job, bool):
-        candidates = [visible.filter(pk=job)]
+    if isinstance(job, UUID | str):
+        found = find(visible, job, Q(tenant=tenant_id))
+    elif isinstance(job, Job | int) and not isinstance(job, bool):
+        found = visible.filter(pk=job.pk if isinstance(job, Job) else job).first()
     else:
         raise InvalidInput(f"A job goes by its name, its id or its UUID, not {job!r:.80}.")
-    for candidate in candidates:
-        for found in candidate:
-            return found
+    if found:
+        return found
     if isinstance(job, Job) and tenant_id is None:
         raise NotFound(f"The job {job.name!r} has been deleted.")
     peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)

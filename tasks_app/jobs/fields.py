@@ -18,58 +18,68 @@ from django.db.models import TextChoices
 from tasks_app.core import codec, registry
 from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.jobs.steps.base import Step, checked_options
+from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
 from tasks_app.schedules import Cron, Every, Manual, Schedule
+from tasks_app.schedules.base import StoredSchedule
 
 MAX_STEPS = 1000
 SYSTEM = "system"
+
+Columns = dict[str, Any]  # Some or all of a job's fields by name, as they are stored.
 
 NAMES = [field.name for field in Definition._meta.fields]
 _TASK_OPTIONS = TaskOptions.__struct_fields__
 
 
-def defaults() -> dict[str, Any]:
+def defaults() -> Columns:
     by_model = {field.name: field.get_default() for field in Definition._meta.fields}
     return {**by_model, "schedule": Manual().to_json()}
 
 
-def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+def checked(given: Mapping[str, object]) -> Columns:
     """Return the columns for the given fields. Task options may stand among them, and become `options`."""
     columns = {}
-    for name, value in given.items():
-        if name in _CHECKS:
-            columns[name] = _CHECKS[name](value)
-        elif name not in _TASK_OPTIONS:
-            raise InvalidInput(f"A job has no field {name!r}.{did_you_mean(name, [*NAMES, *_TASK_OPTIONS])}")
-    if options := {name: value for name, value in given.items() if name in _TASK_OPTIONS}:
+    for key, value in given.items():
+        if key in _CHECKS:
+            columns[key] = _CHECKS[key](value)
+        elif key not in _TASK_OPTIONS:
+            raise InvalidInput(f"A job has no field {key!r}.{did_you_mean(key, [*NAMES, *_TASK_OPTIONS])}")
+    if options := {key: value for key, value in given.items() if key in _TASK_OPTIONS}:
         columns["options"] = checked_options({**columns.get("options", {}), **options})
     return columns
 
 
-def _schedule(value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        value = Cron(value)
-    elif isinstance(value, timedelta):
-        value = Every(value)
-    elif not isinstance(value, Schedule | dict | None):
-        raise InvalidInput(
-            f"A schedule is a cron expression, a timedelta or one of tasks_app.schedules, not {value!r:.80}."
-        )
-    schedule = value if isinstance(value, Schedule) else Schedule.from_json(value or Manual().to_json())
-    if "kind" not in vars(type(schedule)):
-        schedule = Schedule.from_json(schedule.to_json())  # A subclass's constructor may take no zone.
+def name(value: object) -> str:
+    return checked_label("job's name", value).strip()
+
+
+def _schedule(value: object) -> StoredSchedule:
+    match value:
+        case str():
+            schedule: Schedule = Cron(value)
+        case timedelta():
+            schedule = Every(value)
+        case dict() | None:
+            schedule = Schedule.from_json(value) if value else Manual()
+        case Schedule():  # A subclass becomes its stored kind, whose constructor takes a zone.
+            schedule = value if "kind" in vars(type(value)) else Schedule.from_json(value.to_json())
+        case _:
+            raise InvalidInput(
+                "A schedule is a cron expression, a timedelta or one of tasks_app.schedules, "
+                f"not {value!r:.80}."
+            )
     return schedule.with_default_zone(settings.TIME_ZONE).to_json()
 
 
-def _steps(value: Any) -> list[dict[str, Any]]:
+def _steps(value: object) -> list[StoredStep]:
     if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_STEPS:
         raise InvalidInput(f"A job needs a list of 1 to {MAX_STEPS:,} steps, such as [jobs.Shell('date')].")
     return [_step(step) for step in value]
 
 
-def _step(step: Any) -> dict[str, Any]:
+def _step(step: object) -> StoredStep:
     if not isinstance(step, Step | dict):
         raise InvalidInput(f"{step!r} is not a step. Use jobs.Call(task, ...), jobs.Shell(...) or the like.")
     stored = (step if isinstance(step, Step) else Step.from_json(step)).to_json()
@@ -87,14 +97,14 @@ def _addresses(value: Any) -> list[str]:
     return addresses
 
 
-def _text(what: str, value: Any) -> str:
+def _text(what: str, value: object) -> str:
     text: str = _typed(what, Annotated[str, msgspec.Meta(max_length=100_000)], value)
     if codec.storable(text, edge=len(text) + 1) != text:
         raise InvalidInput(f"The {what} holds a NUL or a lone surrogate, which a database cannot store.")
     return text
 
 
-def choice(what: str, choices: type[TextChoices], value: Any) -> str:
+def choice(what: str, choices: type[TextChoices], value: object) -> str:
     if value not in choices.values:
         raise InvalidInput(f"{what} cannot be {value!r}: it is one of {', '.join(choices.values)}.")
     return str(value)
@@ -108,7 +118,7 @@ def _typed(what: str, kind: Any, value: Any) -> Any:
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    "name": lambda value: checked_label("job's name", value).strip(),
+    "name": name,
     "description": partial(_text, "description"),
     "schedule": _schedule,
     "steps": _steps,
@@ -124,32 +134,24 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def uuid(value: Any) -> UUID | None:
+def uuid(value: object) -> UUID | None:
     given: UUID | None = _typed("UUID", UUID | None, value)
     if given is not None and given.int == 0:
         raise InvalidInput("A job's UUID cannot be nil.")
     return given
 
 
-def version(value: Any) -> int | None:
+def version(value: object) -> int | None:
     given: int | None = _typed("expected version", Annotated[int, msgspec.Meta(ge=0)] | None, value)
     return given
 
 
-def number(what: str, value: Any) -> int:
+def number(what: str, value: object) -> int:
     """Accept digits too, as they come from a URL."""
     try:
         return msgspec.convert(value, int, strict=False)
     except msgspec.ValidationError:
         raise InvalidInput(f"{what} is a whole number, not {value!r:.80}.") from None
-
-
-def timeout(value: Any) -> float | None:
-    try:
-        seconds: float | None = msgspec.convert(value, float | None)
-    except msgspec.ValidationError:
-        raise InvalidInput(f"The timeout is a number of seconds or None, not {value!r:.80}.") from None
-    return seconds
 
 
 class Audit(NamedTuple):

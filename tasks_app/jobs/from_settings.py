@@ -18,7 +18,9 @@ from tasks_app.engine import limits
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs import definitions, fields, service
 from tasks_app.jobs.bookmarks import SETTINGS_ORIGIN
+from tasks_app.jobs.fields import Columns
 from tasks_app.jobs.steps import Call
+from tasks_app.jobs.steps.base import Arguments
 from tasks_app.models import Job
 from tasks_app.models.jobs import Overlap
 from tasks_app.schedules import Cron
@@ -38,7 +40,7 @@ class Entry(msgspec.Struct):
     schedule: str
     module: str
     function: str
-    params: list[Any] | dict[str, Any] | None = None
+    params: list[Any] | Arguments | None = None
     maximum_parallel_instances: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tz: str | None = None
 
@@ -55,7 +57,7 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
 
     A faulty entry is logged. Its job goes on as it was last defined, unless `spare_faulty` is false.
     """
-    defined: dict[str, dict[str, Any]] = {}
+    defined: dict[str, Columns] = {}
     faulty: set[str] = set()
     with transaction.atomic():
         limits.lock_named(CRON_TASKS.name)
@@ -77,17 +79,17 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
             definitions.update(job, is_active=False, origin=REMOVED_ORIGIN, comment=comment)
 
 
-def _name(given: Any) -> str:
+def _name(given: object) -> str:
     return codec.storable(str(given.get("task_name"))).strip() if isinstance(given, Mapping) else ""
 
 
-def _definition(given: Any, origin: str | None) -> dict[str, Any]:
+def _definition(given: Any, origin: str | None) -> Columns:
     """`origin` is that of the job which has the entry's name, if there is one."""
     entry = msgspec.convert(given, Entry, strict=False)
     name = entry.task_name.strip()
     if origin not in (None, SETTINGS_ORIGIN, REMOVED_ORIGIN):
         raise WrongState(f"The job {name!r} was not made from settings, so it is left as it is.")
-    definition: dict[str, Any] = {"is_active": True} if origin == REMOVED_ORIGIN else {}
+    definition: Columns = {"is_active": True} if origin == REMOVED_ORIGIN else {}
     if entry.maximum_parallel_instances == 0:
         definition["overlap"] = Overlap.ALLOW
     elif entry.maximum_parallel_instances:

@@ -44,8 +44,8 @@ def get_run(run: RunReference) -> JobRun:
 
 def wait(run: RunReference, timeout: float | None = None) -> JobRun:
     """Return the run when it is over, however it ended. Raise WaitTimeout after `timeout` seconds."""
-    pk, seconds = get_run(run).pk, fields.timeout(timeout)
-    wait_for(lambda: not JobRun.objects.unfinished().filter(pk=pk).exists(), seconds, f"Run {pk}")
+    pk = get_run(run).pk
+    wait_for(lambda: not JobRun.objects.unfinished().filter(pk=pk).exists(), timeout, f"Run {pk}")
     return get_run(pk)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any
 from uuid import UUID
 
 from django.db.models import BooleanField
@@ -11,11 +10,10 @@ from django.db.models.expressions import RawSQL
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.jobs import bookmarks, fields
+from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import ChangeReason, JobQuerySet, Revision
-
-Columns = dict[str, Any]
 
 _JOBS, _VERSIONS = Job._meta.db_table, JobVersion._meta.db_table
 _REVISION = ", ".join(field.name for field in Revision._meta.fields)
@@ -33,7 +31,7 @@ ON_RECORD = RawSQL(
 )
 
 
-def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
+def create(definitions: Sequence[Columns], audit: Audit) -> list[int]:
     """Store new jobs, each given with its `uuid` and `tenant_id`, and return their ids in order."""
     if not definitions:
         return []
@@ -46,7 +44,7 @@ def create(definitions: Sequence[Columns], audit: fields.Audit) -> list[int]:
     return ids
 
 
-def revise(changes: Sequence[tuple[Job, Columns]], audit: fields.Audit) -> None:
+def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
     """Give jobs, which the caller has locked, a new version with these columns changed."""
     if not changes:
         return
@@ -85,7 +83,7 @@ def record_external_changes(jobs: JobQuerySet) -> None:
     """Make a version of each change that bypassed `revise`."""
     with db.transaction():
         changed = jobs.filter(~ON_RECORD).select_for_update(skip_locked=True, no_key=True)
-        revise([(job, {}) for job in changed], fields.Audit(reason=ChangeReason.EXTERNAL))
+        revise([(job, {}) for job in changed], Audit(reason=ChangeReason.EXTERNAL))
 
 
 def _after(began: datetime, now: datetime) -> datetime:
@@ -103,7 +101,7 @@ def _close_versions(ids: Sequence[int], at: str) -> str:
                WHERE job_id {db.among(ids)} AND valid_to IS NULL"""
 
 
-def _as_stored(name: str, value: Any) -> Any:
+def _as_stored(name: str, value: object) -> object:
     if name in _JSON_COLUMNS:
         return as_json(value)
     return value.hex if isinstance(value, UUID) else value

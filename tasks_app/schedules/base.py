@@ -17,6 +17,8 @@ from tasks_app.schedules.wallclock import TICK
 EARLIEST = datetime(200, 1, 1, tzinfo=UTC)
 LATEST = datetime(9800, 1, 1, tzinfo=UTC)
 
+StoredSchedule = dict[str, Any]  # Its `kind`, and the arguments of that kind's constructor.
+
 _kinds: dict[str, type["Schedule"]] = {}
 
 
@@ -75,7 +77,7 @@ class Schedule(ABC):
         _, last = as_period(start, stop)
         return self._forwards(start, last)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> StoredSchedule:
         stored = _kinds.get(getattr(self, "kind", ""), Schedule)
         if type(self) is not stored and (methods := overridden(type(self), stored)):
             raise InvalidSchedule(

@@ -65,7 +65,7 @@ class Calendar(Timed):
         if tz is None and isinstance(start, datetime) and isinstance(start.tzinfo, ZoneInfo):
             tz = start.tzinfo
         self._set(repeat=repeat, every=_every(every, repeat), days=_days(days, repeat))
-        self._place(tz, as_bound("start", start), end)
+        self._set_zone_and_bounds(tz, as_bound("start", start), end)
 
     def _bounds(self, zone: tzinfo) -> tuple[datetime, datetime]:
         first, last = super()._bounds(zone)

@@ -64,7 +64,7 @@ class Cron(Timed):
             raise InvalidSchedule(f"A cron expression must be text, not {shown(expression)}.")
         _pattern(expression)
         self._set(expression=expression)
-        self._place(tz, start, end)
+        self._set_zone_and_bounds(tz, start, end)
 
     @classmethod
     def from_lists(

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.base import Autorun, Manual
@@ -55,7 +54,7 @@ class CrontabEntry:
     tz: str | None
     notes: tuple[str, ...]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, str | dict[str, str] | None]:
         return {
             "schedule": self.expression,
             **({"user": self.user} if self.user else {}),

@@ -1,10 +1,9 @@
 """How a schedule is refused."""
 
 import reprlib
-from collections.abc import Iterable
-from difflib import get_close_matches
+from collections.abc import Collection
 
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, did_you_mean
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 70
@@ -23,8 +22,7 @@ def shown(value: object) -> str:
     return _brief.repr(value)
 
 
-def one_of(word: object, choices: Iterable[str]) -> str:
+def one_of(word: object, choices: Collection[str]) -> str:
     """Advise on a wrong word: the nearest choice, or else all of them."""
-    choices = list(choices)
-    nearest = get_close_matches(word[:50].lower(), choices, n=1) if isinstance(word, str) else []
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of {', '.join(choices)}."
+    nearest = did_you_mean(word.lower(), choices).strip() if isinstance(word, str) else ""
+    return nearest or f"Use one of {', '.join(choices)}."

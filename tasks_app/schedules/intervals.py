@@ -48,7 +48,7 @@ class Every(Timed):
         tz: str | tzinfo | None = None,
     ) -> None:
         self._set(interval=_interval(interval))
-        self._place(tz, start, end)
+        self._set_zone_and_bounds(tz, start, end)
 
     def _series(self, zone: tzinfo) -> Series:
         return Grid(resolve(self.start or EPOCH, zone), self.interval)
@@ -67,7 +67,7 @@ class Once(Timed):
 
     def __init__(self, at: datetime, tz: str | tzinfo | None = None) -> None:
         self._set(at=as_bound("time", at))
-        self._place(tz, self.at, self.at)
+        self._set_zone_and_bounds(tz, self.at, self.at)
 
     def _series(self, zone: tzinfo) -> Series:
         # A grid that ends where it starts has one point, whatever its step.

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.schedules.errors import shown
 from tasks_app.schedules.wallclock import first_instant
 
@@ -143,8 +143,7 @@ def _unit(name: str) -> float:
         raise InvalidInput(
             "Months and years vary in length. Give days, such as 30d, or use a cron or calendar schedule."
         )
-    nearest = get_close_matches(name, _SECONDS_IN, n=1)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else "Use ms, s, m, h, d or w."
+    advice = did_you_mean(name, _SECONDS_IN).strip() or "Use ms, s, m, h, d or w."
     raise InvalidInput(f"Unknown unit of time {shown(name)}. {advice}")
 
 

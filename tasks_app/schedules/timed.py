@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import replace
 from datetime import UTC, datetime, tzinfo
-from typing import Any, Self
+from typing import Self
 
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.base import EARLIEST, LATEST, Schedule, as_instant, as_period
@@ -49,8 +49,7 @@ class Timed(Schedule):
         return self.end is not None and resolve(self.end, self._zone(moment)) < as_instant(moment)
 
     def with_default_zone(self, name: str) -> Self:
-        zone: dict[str, Any] = {"tz": name}
-        return self if self.tz else replace(self, **zone)
+        return self if self.tz else replace(self, tz=name)  # type: ignore[call-arg]
 
     def describe(self) -> str:
         words = self._words() + self._bounds_in_words()
@@ -60,8 +59,8 @@ class Timed(Schedule):
         bounds = {"from": self.start, "until": self.end}
         return "".join(f", {word} {self._show(bound)}" for word, bound in bounds.items() if bound)
 
-    def _place(self, tz: object, start: object, end: object) -> None:
-        """Check and set the zone and the bounds. A constructor's last step."""
+    def _set_zone_and_bounds(self, tz: object, start: object, end: object) -> None:
+        """A constructor's last step."""
         self._set(
             tz=_zone_name(tz),
             start=None if start is None else as_bound("start", start),

@@ -1,6 +1,6 @@
 """A task group: a draft of a job, which `commit` makes its next version."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import uuid4
 from xml.etree.ElementTree import Element, SubElement
@@ -13,12 +13,13 @@ from tasks_app.core import codec, xml_text
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs import bookmarks, definitions
+from tasks_app.jobs.fields import Columns
 from tasks_app.models import Job, JobRun
 from tasks_app.schedules import Autorun, Schedule
 from tasks_app.task_groups import constants
 from tasks_app.task_groups.group_tasks import TAKES, GroupTask
 from tasks_app.task_groups.properties import Properties
-from tasks_app.task_groups.timing import Timing, milliseconds, properties_of
+from tasks_app.task_groups.timing import Timing, TimingValues, milliseconds, properties_of
 
 KEY = "task_group"  # In a job's metadata: the properties that its schedule ignores.
 
@@ -28,19 +29,11 @@ class TaskGroup(Properties):
 
     NONE, HOURLY, DAILY = constants.NONE, constants.HOURLY, constants.DAILY
     WEEKLY, MONTHLY, YEARLY = constants.WEEKLY, constants.MONTHLY, constants.YEARLY
-    SUNDAY, MONDAY, TUESDAY, WEDNESDAY = (
-        constants.SUNDAY,
-        constants.MONDAY,
-        constants.TUESDAY,
-        constants.WEDNESDAY,
-    )
-    THURSDAY, FRIDAY, SATURDAY = constants.THURSDAY, constants.FRIDAY, constants.SATURDAY
-    BBJ_PROGRAM, SCALL, PAUSE, RESUME = (
-        constants.BBJ_PROGRAM,
-        constants.SCALL,
-        constants.PAUSE,
-        constants.RESUME,
-    )
+    SUNDAY, MONDAY, TUESDAY = constants.SUNDAY, constants.MONDAY, constants.TUESDAY
+    WEDNESDAY, THURSDAY = constants.WEDNESDAY, constants.THURSDAY
+    FRIDAY, SATURDAY = constants.FRIDAY, constants.SATURDAY
+    BBJ_PROGRAM, SCALL = constants.BBJ_PROGRAM, constants.SCALL
+    PAUSE, RESUME = constants.PAUSE, constants.RESUME
 
     # With slots, a misspelt property is an error.
     __slots__ = ("_enabled", "_job", "_tasks", "_timing", "_uuid", "name", *Timing.__struct_fields__)
@@ -111,7 +104,7 @@ class TaskGroup(Properties):
         if not self._tasks or not all(isinstance(task, GroupTask) for task in self._tasks):
             raise InvalidInput("A group needs tasks from new_task(), appended to get_tasks().")
         timing, job = Timing.of(self), self._job
-        fields: dict[str, Any] = {
+        fields: Columns = {
             "schedule": self._schedule(),
             "steps": [task.to_step() for task in self._tasks],
             "is_active": self._enabled,
@@ -175,14 +168,14 @@ class TaskGroup(Properties):
         )
 
 
-def _as_properties(timing: Timing) -> dict[str, Any]:
+def _as_properties(timing: Timing) -> TimingValues:
     values = msgspec.structs.asdict(timing)
     return values | {
         name: round(values[name]) for name in ("start_date", "end_date") if values[name] is not None
     }
 
 
-def _attributes(values: dict[str, Any]) -> dict[str, str]:
+def _attributes(values: Mapping[str, object]) -> dict[str, str]:
     given = {name: value for name, value in values.items() if value not in (None, "")}
     texts = {name: value if isinstance(value, str) else codec.encode(value) for name, value in given.items()}
     return {name: xml_text.writable(text) for name, text in texts.items()}

@@ -2,11 +2,11 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tasks_app import jobs
 from tasks_app.core import registry
 from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs.steps.base import Arguments
 from tasks_app.task_groups.constants import BBJ_PROGRAM, OTHER, PAUSE, RESUME, SCALL
 from tasks_app.task_groups.properties import Properties
 
@@ -25,7 +25,7 @@ class GroupTask(Properties):
 
     type: str
     program: str = ""
-    parameters: str | list[str] | dict[str, Any] = ""
+    parameters: str | list[str] | Arguments = ""
     config: str = ""
     working_dir: str = ""
     run_as: str = ""
@@ -96,5 +96,5 @@ class GroupTask(Properties):
             {"command": program, "args": args, "config": self.config, **self._place()}
         )
 
-    def _place(self) -> dict[str, Any]:
+    def _place(self) -> dict[str, str]:
         return {"cwd": self.working_dir, "run_as": self.run_as}

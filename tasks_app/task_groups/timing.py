@@ -1,7 +1,7 @@
 """The scheduling properties of a group, and the schedule that they stand for."""
 
 from datetime import datetime, timedelta
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import msgspec
 from msgspec import Meta
@@ -20,6 +20,7 @@ MILLISECOND = timedelta(milliseconds=1)
 EARLIEST_DATE = 10**11
 
 Date = Annotated[float, Meta(ge=0, le=2 * 10**14)] | None
+TimingValues = dict[str, float | bool | None]
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -59,14 +60,14 @@ class Timing(msgspec.Struct, frozen=True):
         )
 
 
-def properties_of(schedule: Schedule) -> dict[str, Any]:
+def properties_of(schedule: Schedule) -> TimingValues:
     """The properties that a schedule decides, whichever way it was written. It ignores the others."""
     if isinstance(schedule, Autorun):
         return {"autorun": True}
     if not isinstance(schedule, Calendar):
         return {"autorun": False, "start_date": None, "repeat_type": NONE}
     zone, repeat_type = parse_zone(schedule.tz or "UTC"), list(REPEATS).index(schedule.repeat)
-    decided = {
+    decided: TimingValues = {
         "autorun": False,
         "start_date": milliseconds(resolve(schedule.start, zone)),
         "end_date": milliseconds(schedule.end and resolve(schedule.end, zone)),

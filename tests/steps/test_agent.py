@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.steps.agent import _Sweep
+from tasks_app.jobs.steps.agent import _AgentRun
 from tasks_app.models import AgentCursor, Tenant
 from tasks_app.schedules import Cron, Manual
 from tests.sample.step_kinds import visit
@@ -86,13 +86,13 @@ def test_a_protected_row_is_reported_and_holds_up_no_other(run_step):
 
 def test_a_row_that_stops_matching_after_it_was_found_is_spared(run_step, monkeypatch):
     users(31, 32)
-    handle = _Sweep._handle
+    handle = _AgentRun._handle
 
     def rejuvenate_and_handle(sweep, keys):
         User.objects.filter(username="u32").update(date_joined=timezone.now())
         handle(sweep, keys)
 
-    monkeypatch.setattr(_Sweep, "_handle", rejuvenate_and_handle)
+    monkeypatch.setattr(_AgentRun, "_handle", rejuvenate_and_handle)
     assert run_step(jobs.GenericAgent("auth.User", OLD, "delete")).result == {"handled": 1}
     assert names(User.objects.all()) == ["u32"]
 

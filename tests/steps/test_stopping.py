@@ -47,6 +47,9 @@ def ending_of(run, pids, folder):
 def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_path):
     worker = cluster.worker(concurrency=1)
 
+    interrupted = jobs.run(jobs.define("interrupted", steps=[jobs.Shell("kill -s INT $$")]))
+    assert jobs.wait(interrupted, timeout=60).exit_code == 128 + signal.SIGINT
+
     step = ending_of(*start_stubborn_job(tmp_path, timeout=2), tmp_path)
     assert step.status == "timed_out"
     assert step.output.startswith("waiting\n")

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 from tasks_app.jobs.records.reading import PAGE_SIZE, sliced
 from tasks_app.jobs.records.record import Action, schedule_of
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import tenants_of
 
+Row = dict[str, str | int | None]
 Status = JobRun.Status
 _HAS_FIRED = [Status.RUNNING, Status.SUCCEEDED, Status.FAILED, Status.CANCELLED]
 _STATUSES: dict[str, str] = {Status.RUNNING: "starting", Status.SUCCEEDED: "succeeded"}
@@ -41,12 +42,12 @@ def scheduler_status(user: Any = None) -> dict[str, Any]:
         "success": True,
         "message": "",
         "jobs": listed,
-        "total_running": sum(job["running_count"] for job in listed),
-        "total_active": sum(job["is_active"] for job in listed),
+        "total_running": sum(cast(int, job["running_count"]) for job in listed),
+        "total_active": sum(bool(job["is_active"]) for job in listed),
     }
 
 
-def _instance(run: JobRun, version: JobVersion | None) -> dict[str, Any]:
+def _instance(run: JobRun, version: JobVersion | None) -> Row:
     job = run.job
     definition = version or job  # The version may have been purged.
     elapsed = run.finished_at - run.triggered_at if run.finished_at else None
@@ -66,8 +67,8 @@ def _instance(run: JobRun, version: JobVersion | None) -> dict[str, Any]:
     }
 
 
-def _status(job: Job, running_count: int, running_since: datetime | None) -> dict[str, Any]:
-    status: dict[str, Any] = {
+def _status(job: Job, running_count: int, running_since: datetime | None) -> Row:
+    status: Row = {
         "job_definition_id": str(job.uuid),
         "job_name": job.name,
         "description": job.description,

@@ -1,14 +1,14 @@
 """Reading records: now, at an earlier moment, or version by version. Each read keeps to one tenant."""
 
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 from uuid import UUID
 
 from django.db.models import Model, QuerySet
 
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.jobs import fields
-from tasks_app.jobs.definitions import TenantReference
+from tasks_app.jobs.definitions import TenantReference, find
 from tasks_app.jobs.records.record import JobRecord, record_of
 from tasks_app.models import Job, JobVersion
 from tasks_app.models.jobs import JobVersionQuerySet
@@ -18,7 +18,6 @@ PAGE_SIZE = 100
 MAX_PAGE_SIZE = 10_000
 
 M = TypeVar("M", bound=Model)
-Revisions = QuerySet[Job] | QuerySet[JobVersion]
 
 
 class Page(NamedTuple):
@@ -28,7 +27,7 @@ class Page(NamedTuple):
 
 def get(job: UUID | str, *, tenant: TenantReference = None, as_of: datetime | None = None) -> JobRecord:
     """Return a record by its id or its name. Raise NotFound."""
-    if found := _find(_revisions(tenant, as_of), job):
+    if found := find(_revisions(tenant, as_of), job):
         return _record(found)
     raise NotFound(f"There is no job {str(job)!r}.")
 
@@ -70,7 +69,7 @@ def sliced(rows: QuerySet[M], offset: int, limit: int) -> QuerySet[M]:
     return rows[offset : offset + (limit or PAGE_SIZE)]
 
 
-def _revisions(tenant: TenantReference, as_of: datetime | None) -> Revisions:
+def _revisions(tenant: TenantReference, as_of: datetime | None) -> QuerySet[Job | JobVersion]:
     if as_of is None:
         return Job.objects.filter(tenant=fields.tenant_id(tenant))
     return _all_versions(tenant).as_of(as_instant(as_of))
@@ -80,28 +79,15 @@ def _all_versions(tenant: TenantReference) -> JobVersionQuerySet:
     return JobVersion.objects.filter(job__tenant=fields.tenant_id(tenant)).select_related("job")
 
 
-def _find(among: Revisions, job: UUID | str) -> Job | JobVersion | None:
-    """Text is a name first, and otherwise an id."""
-    if isinstance(job, UUID):
-        return among.filter(**{"uuid" if among.model is Job else "job__uuid": job}).first()
-    if named := among.filter(name=fields.checked({"name": job})["name"]).first():
-        return named
-    try:
-        uuid = UUID(job.strip())
-    except ValueError:
-        return None
-    return _find(among, uuid)
-
-
 def _history(job: UUID | str, tenant: TenantReference) -> JobVersionQuerySet:
     everything = _all_versions(tenant)
-    found = _find(_revisions(tenant, None), job) or _find(everything.order_by("-valid_from"), job)
+    found = find(_revisions(tenant, None), job) or find(everything.order_by("-valid_from"), job)
     if found is None:
         raise NotFound(f"There is no job {str(job)!r}.")
     return everything.filter(job=_job(found))
 
 
-def _page(rows: QuerySet[Any], offset: int, limit: int) -> Page:
+def _page(rows: QuerySet[Job | JobVersion], offset: int, limit: int) -> Page:
     return Page([_record(row) for row in sliced(rows, offset, limit)], rows.count())
 
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks
+from tasks_app.jobs.fields import Columns
 from tasks_app.jobs.steps import SQL, NatsPublish, Step
+from tasks_app.jobs.steps.base import Arguments
 from tasks_app.models import Job
 from tasks_app.models.jobs import Revision
 from tasks_app.schedules import Cron
@@ -29,7 +31,7 @@ class JobRecord:
     time_zone: str | None
     action_type: str
     command: str
-    action_payload: dict[str, Any]
+    action_payload: Arguments
     is_active: bool
     version: int
     modified_by: str
@@ -43,7 +45,7 @@ class JobRecord:
 class Action(NamedTuple):
     action_type: str
     command: str
-    action_payload: dict[str, Any]
+    action_payload: Arguments
 
     @staticmethod
     def of(revision: Revision) -> "Action":
@@ -57,7 +59,7 @@ class Action(NamedTuple):
                     return Action(action_type, command, unused.get("action_payload", {}) | chosen)
         return Action(STEPS, "", {})
 
-    def job_fields(self) -> dict[str, Any]:
+    def job_fields(self) -> Columns:
         """The payload fills the step's fields. What the step has no use for is kept, to be read back."""
         kind = ACTIONS.get(self.action_type)
         if kind is None:
@@ -69,7 +71,7 @@ class Action(NamedTuple):
         # A value that equals the default would not show in the step.
         implied = {name for name, value in data.items() if value != usual[name]}
         rest = {name: value for name, value in self.action_payload.items() if name not in implied}
-        unused: dict[str, Any] = {"action_payload": rest} if rest else {}
+        unused: dict[str, Arguments | str] = {"action_payload": rest} if rest else {}
         if "command" in usual:
             data["command"] = self.command
         elif self.command:

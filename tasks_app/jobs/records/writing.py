@@ -14,9 +14,10 @@ from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs import definitions, fields, versions
 from tasks_app.jobs.definitions import TenantReference
-from tasks_app.jobs.fields import Audit
+from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.jobs.records import reading
 from tasks_app.jobs.records.record import EXECUTE_SQL, Action, JobRecord, record_of
+from tasks_app.jobs.steps.base import Arguments
 from tasks_app.models import Job
 from tasks_app.models.jobs import ChangeReason
 from tasks_app.schedules import Cron
@@ -38,7 +39,7 @@ class _Written(msgspec.Struct):
     time_zone: str | None = None
     action_type: str = EXECUTE_SQL
     command: str = ""
-    action_payload: dict[str, Any] | str = {}
+    action_payload: Arguments | str = {}
     is_active: bool = True
     version: int | None = None
     modified_by: Any = None
@@ -48,7 +49,7 @@ class _Written(msgspec.Struct):
     def audit(self) -> Audit:
         return Audit(self.modified_by, self.change_reason_code, self.change_commentary)
 
-    def definition(self) -> dict[str, Any]:
+    def definition(self) -> Columns:
         return {
             "name": self.job_name,
             "uuid": self.id,
@@ -61,14 +62,11 @@ class _Written(msgspec.Struct):
             **Action(self.action_type, self.command, self._payload()).job_fields(),
         }
 
-    def _payload(self) -> dict[str, Any]:
+    def _payload(self) -> Arguments:
+        payload = self.action_payload
+        text = payload if isinstance(payload, str) else codec.encode(payload)
         try:
-            text = (
-                self.action_payload
-                if isinstance(self.action_payload, str)
-                else codec.encode(self.action_payload)
-            )
-            return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+            return msgspec.json.decode(text.strip() or "{}", type=Arguments)
         except msgspec.DecodeError as error:
             raise InvalidInput(f"The action payload is not a JSON object: {error}.") from None
 

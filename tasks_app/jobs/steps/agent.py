@@ -19,7 +19,7 @@ from tasks_app.api.tasks import Task
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.steps import criteria as stored
-from tasks_app.jobs.steps.base import Step, StepFailed
+from tasks_app.jobs.steps.base import Arguments, Step, StepFailed
 from tasks_app.jobs.steps.context import current_run
 from tasks_app.models import AgentCursor
 
@@ -37,18 +37,18 @@ class GenericAgent(Step, type="belfry.generic_agent"):
     privileged = True
 
     model: str = field(metadata={"help": "Such as shop.Order."})
-    criteria: dict[str, Any] = field(
+    criteria: stored.Criteria = field(
         metadata={"help": 'Lookups that must all hold: {"status": "open", "created": "older than 30 days"}.'}
     )
     action: Literal["update", "delete", "call"] = field(metadata={"help": "What to do with each match."})
-    exclude: dict[str, Any] = field(
+    exclude: stored.Criteria = field(
         default_factory=dict, metadata={"help": "A row for which any of these lookups holds is spared."}
     )
-    changes: dict[str, Any] = field(
+    changes: stored.Changes = field(
         default_factory=dict, metadata={"help": 'For update: {"status": "closed", "closed_at": "now"}.'}
     )
     task: str = field(default="", metadata={"help": "For call: a task type. It gets the row's key as pk."})
-    arguments: dict[str, Any] = field(default_factory=dict, metadata={"help": "For call: further arguments."})
+    arguments: Arguments = field(default_factory=dict, metadata={"help": "For call: further arguments."})
     limit: conf.Positive = field(default=4000, metadata={"help": "The most matches that one run handles."})
     chunk_size: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = field(
         default=500, metadata={"help": "The matches in one transaction."}
@@ -101,14 +101,14 @@ class GenericAgent(Step, type="belfry.generic_agent"):
 
     def run(self) -> dict[str, int]:
         self.check()
-        sweep = _Sweep(self)
-        sweep.run()
-        current_task().output = f"Handled {sweep.handled:,} of the matching rows.\n" + (
-            "" if sweep.is_complete else "The next run goes on with the others.\n"
+        run = _AgentRun(self)
+        run.run()
+        current_task().output = f"Handled {run.handled:,} of the matching rows.\n" + (
+            "" if run.is_complete else "The next run goes on with the others.\n"
         )
-        if sweep.refused:
-            raise StepFailed(f"The database refused {sweep.refused:,} of the rows. {sweep.first_refusal}")
-        return {"handled": sweep.handled}
+        if run.refused:
+            raise StepFailed(f"The database refused {run.refused:,} of the rows. {run.first_refusal}")
+        return {"handled": run.handled}
 
     def _model(self) -> type[Model]:
         try:
@@ -123,7 +123,7 @@ class GenericAgent(Step, type="belfry.generic_agent"):
         return model
 
 
-class _Sweep:
+class _AgentRun:
     """One run. It begins after the row at which the last one stopped, and goes round at most once."""
 
     def __init__(self, agent: GenericAgent) -> None:

@@ -9,7 +9,7 @@ from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
 from functools import cache, wraps
 from hashlib import sha256
-from typing import Any, ClassVar, Self, Unpack, get_type_hints
+from typing import Any, ClassVar, Self, TypedDict, Unpack, get_type_hints
 
 import msgspec
 
@@ -23,8 +23,17 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
 
+Arguments = dict[str, Any]  # Of a task, by name, as JSON values.
+ChosenOptions = dict[str, Any]  # Only the task options that were given, and perhaps a `name`.
+
 # The kinds other than `Call`, by their task type.
 kinds: dict[str, type["Step"]] = {}
+
+
+class StoredStep(TypedDict):
+    type: str
+    data: Arguments
+    options: ChosenOptions
 
 
 class StepFailed(BelfryError):
@@ -49,11 +58,11 @@ class Step:
     privileged: ClassVar[bool] = False
 
     timeout: float | None = field(default=None, kw_only=True)
-    options: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    options: ChosenOptions = field(default_factory=dict, kw_only=True)
 
     def __init_subclass__(cls, type: str | None = None) -> None:
         if "describe" in vars(cls):
-            cls.describe = _fit_to_show(cls.describe)  # type: ignore[method-assign, assignment]
+            cls.describe = _masked_line(cls.describe)  # type: ignore[method-assign, assignment]
         if type is not None:
             cls.task_type = type
             kinds[type] = cls
@@ -100,10 +109,10 @@ class Step:
         return Task.named(self._stored_type()).using(**self._all_options())
 
     @property
-    def data(self) -> dict[str, Any]:
+    def data(self) -> Arguments:
         values = {own.name: getattr(self, own.name) for own in self.own_fields()}
         try:
-            data: dict[str, Any] = codec.decode(msgspec.json.encode(values))
+            data: Arguments = codec.decode(msgspec.json.encode(values))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"The step {type(self).__name__} cannot be stored as JSON: {error}.") from None
         return data
@@ -113,17 +122,14 @@ class Step:
         """The fields that the kind adds, which are its task's data."""
         return [own for own in fields(cls) if own.name not in ("timeout", "options")]
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "type": self._stored_type(),
-            "data": self.data,
-            "options": checked_options(self._all_options()),
-        }
+    def to_json(self) -> StoredStep:
+        options = checked_options(self._all_options())
+        return {"type": self._stored_type(), "data": self.data, "options": options}
 
     @staticmethod
-    def from_json(stored: Any) -> "Step":
+    def from_json(stored: object) -> "Step":
         try:
-            parts = msgspec.convert(stored, StoredStep)
+            parts = msgspec.convert(stored, _GivenStep)
         except msgspec.ValidationError as error:
             raise InvalidInput(f"This is not a step: {error}.") from None
         registry.discover()
@@ -146,7 +152,7 @@ class Step:
 
     @classmethod
     @cache
-    def _field_types(cls) -> dict[str, Any]:
+    def _field_types(cls) -> dict[str, type]:
         hints = get_type_hints(cls, include_extras=True)
         return {own.name: hints[own.name] for own in cls.own_fields()}
 
@@ -160,7 +166,7 @@ class Step:
             )
         return self.task_type
 
-    def _all_options(self) -> dict[str, Any]:
+    def _all_options(self) -> ChosenOptions:
         return self.options if self.timeout is None else {**self.options, "timeout": self.timeout}
 
 
@@ -169,7 +175,7 @@ def one_line(text: str, length: int = 256) -> str:
     return line if len(line) <= length else line[:length] + "…"
 
 
-def _fit_to_show(describe: Callable[[Step], str]) -> Callable[[Step], str]:
+def _masked_line(describe: Callable[[Step], str]) -> Callable[[Step], str]:
     @wraps(describe)
     def fitted(step: Step) -> str:
         return one_line(masked_text(describe(step), msgspec.json.encode(step.data).decode()))
@@ -177,10 +183,10 @@ def _fit_to_show(describe: Callable[[Step], str]) -> Callable[[Step], str]:
     return fitted
 
 
-class StoredStep(msgspec.Struct, forbid_unknown_fields=True):
+class _GivenStep(msgspec.Struct, forbid_unknown_fields=True):
     type: str
-    data: dict[str, Any] = {}
-    options: dict[str, Any] = {}
+    data: Arguments = {}
+    options: ChosenOptions = {}
 
 
 class Call(Step):
@@ -206,8 +212,8 @@ class Call(Step):
         return f"<Call {self.describe()}>"
 
     @property
-    def data(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = vars(self)["arguments"]
+    def data(self) -> Arguments:
+        arguments: Arguments = vars(self)["arguments"]
         return arguments
 
 
@@ -217,7 +223,7 @@ def is_privileged(task_type: str) -> bool:
     return task_type in kinds and kinds[task_type].privileged
 
 
-def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def checked_options(options: Mapping[str, object]) -> ChosenOptions:
     """Return task options, which may include a `name`, in the form in which they are stored."""
     given = dict(options)
     name = {"name": checked_label("name", given.pop("name"))} if "name" in given else {}

@@ -1,7 +1,6 @@
 """Stored criteria and changes, as arguments for Django's `filter` and `update`."""
 
 import re
-from collections.abc import Mapping
 from datetime import date, datetime
 from typing import Any
 
@@ -13,11 +12,14 @@ from django.utils import timezone
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.schedules.parsing import parse_duration
 
+Criteria = dict[str, Any]  # Values by lookup, such as `order__created__lt`.
+Changes = dict[str, Any]  # New values by field.
+
 _AGE = re.compile(r"(older|newer) than (.+)")
 _MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
 
 
-def lookups(model: type[models.Model], criteria: Mapping[str, Any], now: datetime) -> list[tuple[str, Any]]:
+def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> list[tuple[str, Any]]:
     """Return lookups with their values. Only a date or time field reads text as a relative time."""
     resolved = []
     for path, value in criteria.items():
@@ -34,7 +36,7 @@ def lookups(model: type[models.Model], criteria: Mapping[str, Any], now: datetim
     return resolved
 
 
-def assignments(model: type[models.Model], changes: Mapping[str, Any], now: datetime) -> dict[str, Any]:
+def assignments(model: type[models.Model], changes: Changes, now: datetime) -> Changes:
     resolved = {}
     for name, value in changes.items():
         field, rest = _follow(model, name)

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import IO, TypedDict
@@ -145,27 +145,24 @@ def run(
     with subprocess.Popen(
         WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, env={}, start_new_session=True
     ) as watchdog:
-        with ExitStack() as theirs, ExitStack() as ours:
-            source, feed = _pipe(identity)
-            output, sink = _pipe(identity)
-            ours.enter_context(feed)
-            ours.enter_context(output)
-            try:
+        (source, feed), (output, sink) = _pipe(identity), _pipe(identity)
+        try:
+            with source, sink:
                 process = subprocess.Popen(
                     [*_signal_reset(), *LAUNCHER, *arguments],
-                    stdin=theirs.enter_context(source),
-                    stdout=theirs.enter_context(sink),
+                    stdin=source,
+                    stdout=sink,
                     stderr=watchdog.stdin,
                     env=env,
                     cwd=cwd or None,
                     start_new_session=True,
                     **identity,
                 )
-            except OSError as error:
+        except OSError as error:
+            with feed, output:
                 place = f" in {cwd!r}" if cwd else ""
                 user = f" as {run_as!r}" if identity else ""
                 raise StepFailed(f"The command cannot start{place}{user}: {error.strerror}.") from None
-            ours.pop_all()  # From here on, the threads close them.
         program = _Program(process, output)
         try:
             threading.Thread(target=_write, args=[feed, stdin.encode()], daemon=True).start()

@@ -75,7 +75,7 @@ class Shell(Step, type="belfry.shell"):
     def _directory(self, home: str) -> str:
         if self.run_as and not self.cwd:
             return home if Path(home).is_dir() else "/"
-        return home + self.cwd[1:] if self.cwd.partition("/")[0] == "~" else self.cwd
+        return _expanded(self.cwd, home)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Command(Step, type="belfry.command"):
     def run(self) -> None:
         module = self.config or os.environ.get("DJANGO_SETTINGS_MODULE") or settings.SETTINGS_MODULE
         user = process.account(self.run_as)
-        cwd = Path(user.pw_dir + self.cwd[1:] if user and self.cwd.partition("/")[0] == "~" else self.cwd)
+        cwd = Path(_expanded(self.cwd, user.pw_dir) if user else self.cwd)
         if not cwd.is_dir():
             raise StepFailed(f"The command cannot start in {self.cwd!r}: there is no such directory.")
         # Celery takes the project's folder off the path again once it has imported the app.
@@ -114,6 +114,10 @@ class Command(Step, type="belfry.command"):
             env={**os.environ, "DJANGO_SETTINGS_MODULE": module},
             run_as=self.run_as,
         )
+
+
+def _expanded(path: str, home: str) -> str:
+    return home + path[1:] if path.partition("/")[0] == "~" else path
 
 
 def _check_arguments(*texts: str) -> None:

@@ -45,14 +45,13 @@ class Command(BelfryCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         crontab = _read(options["file"], options["system"], options["user"], options["source"])
         queue = None if options["queue"] is None else checked_queue(options["queue"])
-        choices = {"queue": queue, "activate": options["activate"]}
         self._warn(crontab)
         if options["dry_run"]:
-            self._rehearse(crontab, choices, options["json"])
+            self._dry_run(crontab, queue, options["activate"], options["json"])
             return
         if crontab.source == PIPED and options["system"]:
-            _refuse_a_stranger(crontab)
-        changes, jobs = crontabs.apply(crontab, **choices)
+            _refuse_unrelated(crontab)
+        changes, jobs = crontabs.apply(crontab, queue=queue, activate=options["activate"])
         if options["json"]:
             described = [
                 {**line.entry.to_json(), "id": job.pk, "name": job.name}
@@ -62,14 +61,15 @@ class Command(BelfryCommand):
             self.write_json({"jobs": described, "deactivated": [job.name for job in changes.removed]})
             return
         self._show(crontab, changes)
-        self._advise(crontab, jobs, options)
+        self._advise(crontab, jobs, **options)
 
-    def _rehearse(self, crontab: Crontab, choices: dict[str, Any], as_json: bool) -> None:
+    def _dry_run(self, crontab: Crontab, queue: str | None, activate: bool, as_json: bool) -> None:
         """This works on any machine, and before there is a database."""
         for error in crontabs.unknown_users(crontab):
             self.stderr.write(f"An import would be refused. {error}")
         stored = not as_json and Job._meta.db_table in connection.introspection.table_names()
-        changes = crontabs.plan(crontab, crontabs.imported(crontab) if stored else [], **choices)
+        known = crontabs.imported(crontab) if stored else []
+        changes = crontabs.plan(crontab, known, queue=queue, activate=activate)
         if as_json:
             self.write_json({"jobs": [entry.to_json() for entry in crontab.entries]})
         else:
@@ -101,7 +101,7 @@ class Command(BelfryCommand):
         for removed in changes.removed:
             self.stdout.write(f"  deactivated {removed.name}, whose line is gone")
 
-    def _advise(self, crontab: Crontab, jobs: list[Job], options: dict[str, Any]) -> None:
+    def _advise(self, crontab: Crontab, jobs: list[Job], **options: Any) -> None:
         steps = []
         for queue in sorted({job.options.get("queue", DEFAULT_QUEUE) for job in jobs}):
             if not queues.is_served(queue):
@@ -152,7 +152,7 @@ def _login(uid: int) -> str:
     return ""
 
 
-def _refuse_a_stranger(crontab: Crontab) -> None:
+def _refuse_unrelated(crontab: Crontab) -> None:
     """A host has many system crontabs, and one that is piped in must not switch off another's jobs."""
     changes = crontabs.plan(crontab, crontabs.imported(crontab))
     if changes.removed and not any(line.earlier for line in changes.lines):
