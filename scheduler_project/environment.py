@@ -51,7 +51,7 @@ def time_zone() -> str:
         ) from None
 
 
-def database(home: Home) -> dict[str, Any]:
+def database(home: Home) -> dict[str, object]:
     config: dict[str, Any]
     if text("DATABASE_URL"):
         config = Env.db_url_config(_url("DATABASE_URL", "postgres", "postgresql", "sqlite"))
@@ -68,7 +68,7 @@ def database(home: Home) -> dict[str, Any]:
     }
 
 
-def broker(home: Home) -> dict[str, Any]:
+def broker(home: Home) -> dict[str, object]:
     if text("CELERY_BROKER_URL"):
         return {
             "CELERY_BROKER_URL": _url("CELERY_BROKER_URL"),
@@ -86,7 +86,7 @@ def broker(home: Home) -> dict[str, Any]:
     }
 
 
-def email() -> dict[str, Any]:
+def email() -> dict[str, object]:
     if not text("EMAIL_URL"):
         return {"EMAIL_BACKEND": "django.core.mail.backends.dummy.EmailBackend"}
     config: dict[str, Any] = Env.email_url_config(_url("EMAIL_URL", *Env.EMAIL_SCHEMES))

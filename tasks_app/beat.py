@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -58,14 +57,14 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     def _tick(self) -> float:
         if not self._signed_on:
-            declare()
+            service.declare()
             service.sign_on(self._beat, self._heartbeat)
             self._signed_on = True
             # A burst of jobs sets off full collections, which need not walk through Django and Celery.
             gc.collect()
             gc.freeze()
         self._heartbeat.beat_if_due()
-        _contained(self._periodic_tasks.keep_up)
+        service.contained(self._periodic_tasks.keep_up)
         wait = recurrence.seconds_until_due()
         # The review makes way for a slot that is near, but on a busy schedule not for ever.
         slot_is_near = wait is not None and wait < LOOK_SECONDS
@@ -91,18 +90,3 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
     @property
     def info(self) -> str:
         return "    . slots -> claimed in the database, so further beats are safe"
-
-
-def declare() -> None:
-    """Define what settings and code declare. A fault in one declaration stops no schedule."""
-    for declarer in service.declarers:
-        _contained(declarer)
-
-
-def _contained(duty: Callable[[], None]) -> None:
-    try:
-        duty()
-    except db.OUTAGES:
-        raise
-    except Exception:
-        logger.exception("Beat failed in %s.", duty.__name__)

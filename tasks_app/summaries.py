@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, TypedDict, TypeVar
+from typing import TypedDict, TypeVar
 
 from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
 
@@ -13,7 +13,7 @@ from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.models.tasks import RUNNING
+from tasks_app.operations.states import DUE_TASKS, TaskState
 from tasks_app.schedules import Schedule
 
 M = TypeVar("M", bound=Model)
@@ -31,7 +31,7 @@ class Column(TypedDict):
 class Table(TypedDict):
     header: str
     columns: list[Column]
-    rows: list[dict[str, Any]]  # Text under the key of each column, and the row's id as `task_id`.
+    rows: list[dict[str, str | int]]  # Text under the key of each column, and the row's id as `task_id`.
     no_data_message: str
     left_out: int
 
@@ -76,7 +76,7 @@ def worker(limit: int = ROWS) -> list[Table]:
     handled = _table(
         "Handled Worker Tasks:",
         "No task is running.",
-        tasks.filter(RUNNING),
+        tasks.filter(DUE_TASKS[TaskState.RUNNING].rows),
         limit,
         name=lambda task: task.name or "",
         type=lambda task: task.type,

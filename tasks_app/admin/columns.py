@@ -6,19 +6,10 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import admin
-from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from tasks_app.templatetags.belfry_admin import NOTHING
-
-
-def url_of(model_name: str, pk: object) -> str:
-    return reverse(f"admin:tasks_app_{model_name}_change", args=[pk])
-
-
-def list_url(model_name: str, **filters: object) -> str:
-    return f"{reverse(f'admin:tasks_app_{model_name}_changelist')}?{urlencode(filters)}".removesuffix("?")
 
 
 def column(field: str, title: str, present: Callable[[Any], str]) -> Any:

@@ -14,8 +14,7 @@ from django.db import transaction
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponseBase
 
-from tasks_app.admin import access
-from tasks_app.operations import action_log
+from tasks_app.operations import access, action_log
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -27,7 +26,7 @@ Action = Callable[[Any, HttpRequest, QuerySet[Any]], HttpResponseBase | None]
 
 class Guarded(ModelAdmin):
     def admits(self, request: HttpRequest) -> bool:
-        return access.is_operator(request)
+        return access.admits(request.user, self.model)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.admits(request) and super().has_view_permission(request, obj)
@@ -42,13 +41,13 @@ class Guarded(ModelAdmin):
         return self.admits(request) and super().has_delete_permission(request, obj)
 
     def has_operate_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and access.may(request, access.OPERATE)
+        return self.has_view_permission(request) and access.may(request.user, access.OPERATE)
 
-    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+    def get_actions(self, request: HttpRequest) -> dict[str, tuple[Action, str, str]]:
         """Django offers an action that names no permission to whoever sees the list, and logs none."""
         may_act = self.has_change_permission(request) or self.has_operate_permission(request)
         actions = {}
-        for action, name, label in filter(None, super().get_actions(request).values()):
+        for action, name, label in super().get_actions(request).values():
             if hasattr(action, "allowed_permissions"):
                 actions[name] = action, name, label
             elif may_act:

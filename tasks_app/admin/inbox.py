@@ -5,40 +5,40 @@ from typing import Any
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q
-from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
 from tasks_app import notifications
-from tasks_app.admin import access
-from tasks_app.admin.base import BelfryAdmin, back, log, operation
-from tasks_app.admin.columns import brief, column, list_url
+from tasks_app.admin.base import BelfryAdmin, back, offer
+from tasks_app.admin.columns import brief, column
 from tasks_app.admin.lists import Choice
-from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification
-from tasks_app.templatetags.belfry_admin import badge, when
+from tasks_app.operations import access, action_log, actions
+from tasks_app.operations.states import Condition
+from tasks_app.templatetags.belfry_admin import badge, list_url, when
 
 
 class Read(Choice):
     title, parameter_name = "state", "read"
-    conditions = {"no": ("Unread", Q(read_at=None)), "yes": ("Read", ~Q(read_at=None))}
+    conditions = {"no": Condition("Unread", Q(read_at=None)), "yes": Condition("Read", ~Q(read_at=None))}
 
 
 class Kind(Choice):
     title = parameter_name = "kind"
-    conditions = {each.value: (each.label, Q(kind=each)) for each in Notification.Kind}
+    conditions = {each.value: Condition(each.label, Q(kind=each)) for each in Notification.Kind}
 
 
 class Mail(Choice):
     title = parameter_name = "mail"
-    conditions = {each.value: (each.label, Q(delivery=each)) for each in Notification.Delivery}
+    conditions = {each.value: Condition(each.label, Q(delivery=each)) for each in Notification.Delivery}
 
 
 @admin.register(Notification)
 class NotificationAdmin(BelfryAdmin):
+    mark_read = offer(actions.mark_read)
     actions = ["mark_read"]
     detail_template = "notification.html"
     empty_text = "Nothing has failed."
@@ -48,7 +48,6 @@ class NotificationAdmin(BelfryAdmin):
     ordering = ["-id"]
     scan_by = "id"
     search_fields = ["title"]
-    tenant_field = "tenant"
 
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view(require_POST(self.test_mail_view))
@@ -65,10 +64,6 @@ class NotificationAdmin(BelfryAdmin):
             return format_html('<span title="{}">{}</span>', row.delivery_error, state)
         return format_html("{} {}", state, brief(row.delivery_error))
 
-    @operation("Mark as read", done="Marked as read", offered=lambda row: not row.read_at, together=True)
-    def mark_read(self, request: HttpRequest, rows: list[Notification]) -> None:
-        Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
-
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {"may_test": self._may_test(request)}
         return super().changelist_view(
@@ -76,7 +71,7 @@ class NotificationAdmin(BelfryAdmin):
         )
 
     def _may_test(self, request: HttpRequest) -> bool:
-        return access.is_operator(request) and self.has_operate_permission(request)
+        return access.is_operator(request.user) and self.has_operate_permission(request)
 
     def test_mail_view(self, request: HttpRequest) -> HttpResponse:
         if not self._may_test(request):
@@ -86,6 +81,6 @@ class NotificationAdmin(BelfryAdmin):
         except BelfryError as refusal:
             messages.error(request, str(refusal))
         else:
-            log(request, [Notification(id=0, title="Test mail")], done)
+            action_log.record(request.user, [Notification(id=0, title="Test mail")], done)
             messages.success(request, done)
         return back(request, otherwise=list_url("notification"))

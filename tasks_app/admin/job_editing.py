@@ -10,15 +10,16 @@ from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
 from tasks_app import jobs
-from tasks_app.admin import access, diagnosis, versions, wording
-from tasks_app.admin.base import BelfryAdmin, log
-from tasks_app.admin.columns import url_of
+from tasks_app.admin import versions
+from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.forms.jobs import JobForm
 from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
 from tasks_app.models import Job
+from tasks_app.operations import access, action_log, wording
+from tasks_app.templatetags.belfry_admin import url_of
 
 
 class JobEditing(BelfryAdmin):
@@ -40,7 +41,7 @@ class JobEditing(BelfryAdmin):
         return own + super().get_urls()
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        has_a_place = self.has_view_permission(request) and access.tenants(request) != []
+        has_a_place = self.has_view_permission(request) and access.tenants(request.user) != []
         return has_a_place and admin.ModelAdmin.has_add_permission(self, request)
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -53,7 +54,7 @@ class JobEditing(BelfryAdmin):
         return super().changelist_view(request, {"may_add_agent": self._may_add_agent(request)})
 
     def _may_add_agent(self, request: HttpRequest) -> bool:
-        return self.has_add_permission(request) and access.may(request, access.WRITE_PRIVILEGED)
+        return self.has_add_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED)
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
         if not self.has_add_permission(request):
@@ -83,14 +84,18 @@ class JobEditing(BelfryAdmin):
             except BelfryError as refusal:
                 is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
                 form.add_error(None, str(refusal))
-        context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
-        return self.page(request, "job_form.html", context | {"task_types": access.suggested_types(request)})
+        context: Context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
+        return self.page(
+            request, "job_form.html", context | {"task_types": access.suggested_types(request.user)}
+        )
 
     def _saved(self, request: HttpRequest, before: Job | None, job: Job) -> HttpResponse:
         if before and before.version == job.version:
             messages.info(request, "Nothing was changed.")
         else:
-            log(request, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION)
+            action_log.record(
+                request.user, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION
+            )
             messages.success(request, f"Saved “{job}” as version {job.version}.")
         return HttpResponseRedirect(url_of("job", job.pk))
 
@@ -98,7 +103,7 @@ class JobEditing(BelfryAdmin):
         if not self.has_view_permission(request):
             raise PermissionDenied
         form = ScheduleForm(request.POST, {})
-        context: dict[str, Any] = {"form": form}
+        context: Context = {"form": form}
         if form.is_valid():
             context |= {
                 "words": wording.schedule(form.cleaned_data),
@@ -107,7 +112,7 @@ class JobEditing(BelfryAdmin):
         return self.fragment(request, "parts/schedule_preview.html", context)
 
     def preview_matches_view(self, request: HttpRequest) -> HttpResponse:
-        if not (self.has_view_permission(request) and access.may(request, access.WRITE_PRIVILEGED)):
+        if not (self.has_view_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED)):
             raise PermissionDenied
         job = self.find(request, request.GET["job"]) if request.GET.get("job") else None
         forms = {step.key: step.form for step in JobForm(request, job).steps}
@@ -121,7 +126,7 @@ class JobEditing(BelfryAdmin):
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         job = self.find(request, object_id)
         history = versions.history(job, parse_id(request.GET.get("before", "")))
-        context = {
+        context: Context = {
             "title": f"Versions of {job}",
             "row": job,
             "history": history,
@@ -135,7 +140,7 @@ class JobEditing(BelfryAdmin):
         if (earlier := job.versions.filter(version=version).first()) is None:
             raise Http404(f"The job has no version {version}. It may have been purged.")
         try:
-            access.check_definition(request, earlier.steps, earlier.options, job)
+            access.check_definition(request.user, earlier.steps, earlier.options, job)
             return self._saved(
                 request, job, jobs.restore(job, version, by=request.user, expected_version=current)
             )
@@ -150,11 +155,11 @@ class JobEditing(BelfryAdmin):
     def delete_model(self, request: HttpRequest, obj: Job) -> None:
         jobs.delete(obj)
 
-    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+    def get_actions(self, request: HttpRequest) -> Any:
         actions = super().get_actions(request)
         actions.pop("delete_selected", None)  # Django's own would erase the history too.
         return actions
 
 
 def _may_rewrite(request: HttpRequest, job: Job | None) -> bool:
-    return job is None or access.may_write(request, diagnosis.step_types(job.steps))
+    return job is None or access.may_write(request.user, wording.step_types(job.steps))

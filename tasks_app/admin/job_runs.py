@@ -3,20 +3,16 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from tasks_app import jobs
-from tasks_app.admin import diagnosis, wording
-from tasks_app.admin.base import BelfryAdmin, operation
-from tasks_app.admin.columns import brief, column, url_of
+from tasks_app.admin.base import BelfryAdmin, Context, offer
+from tasks_app.admin.columns import brief, column
 from tasks_app.admin.lists import Choice, as_id, linked
-from tasks_app.exceptions import WrongState
 from tasks_app.models import JobRun
-from tasks_app.models.job_runs import UNFINISHED
 from tasks_app.models.jobs import JOB
-from tasks_app.templatetags.belfry_admin import badge, duration, when
+from tasks_app.operations import actions, diagnosis, lists, states, wording
+from tasks_app.templatetags.belfry_admin import badge, duration, url_of, when
 
 ATTEMPTS_SHOWN = 200
 Status = JobRun.Status
@@ -24,14 +20,18 @@ Status = JobRun.Status
 
 class RunState(Choice):
     title = parameter_name = "status"
-    conditions = {
-        "unfinished": ("Due or running", UNFINISHED),
-        **{each.value: (each.label, Q(status=each)) for each in Status if each not in ("due", "running")},
-    }
+    conditions = states.JOB_RUNS
 
     @property
     def is_indexed(self) -> bool:
         return self.value() == "unfinished"
+
+
+def with_shown_status(runs: list[JobRun]) -> list[JobRun]:
+    statuses = states.of_job_runs({run.pk: run.status for run in runs})
+    for run in runs:
+        vars(run)["shown_status"] = statuses[run.pk]
+    return runs
 
 
 def remark(run: JobRun) -> str:
@@ -43,6 +43,9 @@ def remark(run: JobRun) -> str:
 
 @admin.register(JobRun)
 class JobRunAdmin(BelfryAdmin):
+    resume = offer(actions.resume_job_runs)
+    run_again = offer(actions.repeat_job_runs)
+    cancel = offer(actions.cancel_job_runs, confirm=True)
     actions = ["resume", "run_again", "cancel"]
     detail_template = "job_run.html"
     empty_text = "No job has run yet."
@@ -61,10 +64,9 @@ class JobRunAdmin(BelfryAdmin):
     scan_by = "id"
     search_fields = ["job__name"]
     search_help_text = "Part of a job's name."
-    tenant_field = "job__tenant"
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        diagnosis.with_shown_status(rows)
+        with_shown_status(rows)
 
     @admin.display(description="job")
     def job_link(self, run: JobRun) -> str:
@@ -72,24 +74,9 @@ class JobRunAdmin(BelfryAdmin):
             return f"{run.job} (deleted)"
         return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job)
 
-    @operation("Resume", done="Resumed", offered=lambda run: run.status in (Status.FAILED, Status.CANCELLED))
-    def resume(self, request: HttpRequest, run: JobRun) -> None:
-        jobs.resume(run)
-
-    @operation(
-        "Run the job again", done="Repeated", offered=lambda run: run.finished_at and run.job.is_active
-    )
-    def run_again(self, request: HttpRequest, run: JobRun) -> None:
-        jobs.run(run.job, by=request.user)
-
-    @operation("Cancel", done="Cancelled", confirm=True, offered=lambda run: not run.finished_at)
-    def cancel(self, request: HttpRequest, run: JobRun) -> None:
-        if not jobs.cancel(run):
-            raise WrongState(f"Run {run.pk} was over already.")
-
-    def details(self, request: HttpRequest, run: JobRun) -> dict[str, Any]:
+    def details(self, request: HttpRequest, run: JobRun) -> Context:
         self.prepare(request, [run])
-        live = diagnosis.live_step(JOB, run.pk)
+        live = lists.live_step(JOB, run.pk)
         attempts = list(run.step_runs.reverse()[:ATTEMPTS_SHOWN])[::-1]
         version = run.job.versions.filter(version=run.version).first()
         # Once its version is purged, a run knows its steps by their attempts alone.

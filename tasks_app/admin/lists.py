@@ -11,25 +11,22 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import BadRequest
 from django.core.paginator import Paginator
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.text import capfirst
 
 from tasks_app.admin.guard import Guarded
 from tasks_app.core.notation import parse_id
+from tasks_app.operations import counts
+from tasks_app.operations.states import Condition
 
 if TYPE_CHECKING:
     AnyPaginator = Paginator[Any]
 else:
     AnyPaginator = Paginator
 
-COUNT_CAP = 10_000
 SCAN_ROWS = 100_000
-
-
-def capped_count(rows: QuerySet[Any]) -> int:
-    return rows.order_by().values("pk")[:COUNT_CAP].count()
 
 
 class CappedPaginator(AnyPaginator):
@@ -39,7 +36,7 @@ class CappedPaginator(AnyPaginator):
 
     @cached_property
     def keys(self) -> list[Any]:
-        return list(self.object_list.values_list("pk", flat=True)[:COUNT_CAP])
+        return list(self.object_list.values_list("pk", flat=True)[: counts.COUNT_CAP])
 
     @cached_property
     def count(self) -> int:
@@ -59,15 +56,15 @@ class Filter(admin.SimpleListFilter):
 class Choice(Filter):
     """A filter with a few fixed choices: `conditions` has the label and the condition of each value."""
 
-    conditions: ClassVar[Mapping[str, tuple[str, Q]]]
+    conditions: ClassVar[Mapping[str, Condition]]
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(value, label) for value, (label, _) in self.conditions.items()]
+        return [(str(value), each.label) for value, each in self.conditions.items()]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if (value := self.value()) is None:
             return queryset
-        return queryset.filter(self.conditions[value][1]) if value in self.conditions else queryset.none()
+        return queryset.filter(self.conditions[value].rows) if value in self.conditions else queryset.none()
 
 
 def as_id(text: str) -> int:
@@ -131,7 +128,7 @@ class WindowedChangeList(ChangeList):
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        self.is_capped = self.result_count == COUNT_CAP
+        self.is_capped = self.result_count == counts.COUNT_CAP
         paginator: Any = self.paginator
         self.result_list = paginator.rows(self.page_num if self.multi_page else 1)
         rows = list(self.result_list)

@@ -11,10 +11,10 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app.admin import access
 from tasks_app.admin.forms.fields import restored
 from tasks_app.admin.guard import Guarded, guard
 from tasks_app.core.masking import MASK, masked, masked_by_position
+from tasks_app.operations import access
 
 JSON_FIELDS = ("args", "kwargs", "headers")
 
@@ -64,7 +64,7 @@ class _MaskingForm(forms.BaseForm):
     def clean(self) -> Any:
         data = super().clean() or self.cleaned_data
         task = data.get("task", self.instance.task)
-        if reason := access.objection(self.request, task):
+        if reason := access.objection(self.request.user, task):
             raise ValidationError(reason)
         for field in JSON_FIELDS:
             if MASK in data.get(field, ""):

@@ -5,21 +5,16 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 
-from tasks_app import conf
-from tasks_app.admin import traffic
-from tasks_app.admin.base import BelfryAdmin, back, log
-from tasks_app.admin.columns import column, list_url
-from tasks_app.engine import queues, recurrence
-from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
-from tasks_app.jobs.fields import username
-from tasks_app.models import Beat, Queue, Worker, WorkerTask
-from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import clock
-from tasks_app.templatetags.belfry_admin import badge, when
+from tasks_app.admin.base import BelfryAdmin, Context, back
+from tasks_app.admin.columns import column
+from tasks_app.engine import recurrence
+from tasks_app.exceptions import BelfryError, InvalidInput
+from tasks_app.models import Beat, Queue, Worker
+from tasks_app.operations import access, actions, clock, counts
+from tasks_app.templatetags.belfry_admin import list_url, state, when
 
 
 @admin.register(Queue)
@@ -32,9 +27,9 @@ class QueueAdmin(BelfryAdmin):
         if not self.has_view_permission(request):
             raise PermissionDenied
         since = clock.now() - timedelta(days=1)
-        context = {
+        context: Context = {
             "title": "Queues",
-            "queues": traffic.queue_states(since),
+            "queues": counts.queue_states(since),
             "since": since.isoformat(),
             "suspension": recurrence.suspension(),
             "may_switch": self.has_operate_permission(request),
@@ -45,44 +40,25 @@ class QueueAdmin(BelfryAdmin):
         if not self.has_operate_permission(request):
             raise PermissionDenied
         try:
-            row, done = _flip(request.POST.get("switch"), request.POST.get("queue", "").strip(), request.user)
+            done = _flip(request.POST.get("switch"), request.POST.get("queue", "").strip(), request.user)
         except BelfryError as refusal:
             messages.warning(request, str(refusal))
         else:
-            log(request, [row], done)
             messages.success(request, done)
         return back(request)
 
 
-def _flip(switch: str | None, queue: str, user: Any) -> tuple[Any, str]:
+def _flip(switch: str | None, queue: str, user: access.User) -> str:
     match switch:
         case "pause":
-            queues.pause(queue)
-            return Queue(queue), f"Paused the queue “{queue}”. Tasks that are running will finish."
+            return actions.pause_queue(user, queue)
         case "unpause":
-            queues.resume(queue)
-            return Queue(queue), f"Resumed the queue “{queue}”."
+            return actions.resume_queue(user, queue)
         case "suspend":
-            if not recurrence.suspend(username(user)) or not (suspension := recurrence.suspension()):
-                raise WrongState("The scheduler is suspended already.")
-            return suspension, "Suspended the scheduler."
+            return actions.suspend_scheduler(user)
         case "resume":
-            if not (suspension := recurrence.suspension()) or not recurrence.resume():
-                raise WrongState("The scheduler is not suspended.")
-            return suspension, "Resumed the scheduler."
+            return actions.resume_scheduler(user)
     raise InvalidInput(f"There is no switch {switch!r}.")
-
-
-def state(service: Worker | Beat) -> str:
-    silence = (clock.now() - service.last_seen).total_seconds()
-    return badge("alive" if silence <= conf.LOCK_TIMEOUT.value else "silent")
-
-
-def count_tasks(workers: list[Any]) -> None:
-    """Give each worker the number of `tasks` that it holds."""
-    held = dict(WorkerTask.objects.filter(RUNNING).values_list("worker").annotate(Count("id")))
-    for worker in workers:
-        worker.tasks = held.get(worker.pk, 0)
 
 
 @admin.register(Beat)
@@ -103,7 +79,9 @@ class WorkerAdmin(BeatAdmin):
     list_display = [*BeatAdmin.list_display, "serves", column("concurrency", "processes", str), "tasks_held"]
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        count_tasks(rows)
+        held = counts.tasks_by_worker()
+        for worker in rows:
+            worker.tasks = held[worker.pk]
 
     @admin.display
     def serves(self, worker: Worker) -> str:

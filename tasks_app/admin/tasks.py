@@ -5,27 +5,22 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
-from tasks_app.admin import access, diagnosis
-from tasks_app.admin.base import BelfryAdmin, Refusals, log, operation
-from tasks_app.admin.columns import brief, column, narrowing, url_of
+from tasks_app.admin.base import BelfryAdmin, Context, offer
+from tasks_app.admin.columns import brief, column, narrowing
 from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, as_time, linked
 from tasks_app.core.masking import named
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control
-from tasks_app.exceptions import BelfryError, WrongState
-from tasks_app.models import FutureTask, RecurrentTask, RunStatus, TaskRun, WorkerTask
-from tasks_app.models.runs import FAILURES
-from tasks_app.models.tasks import PARKED, READY, RUNNING
-from tasks_app.templatetags.belfry_admin import badge, duration, scrubbed, when
+from tasks_app.exceptions import BelfryError
+from tasks_app.models import FutureTask, RecurrentTask, TaskRun, WorkerTask
+from tasks_app.operations import access, action_log, actions, diagnosis, lists, states
+from tasks_app.templatetags.belfry_admin import badge, duration, scrubbed, state, url_of, when
 
 ATTEMPTS_SHOWN = 50
-# The index of unsuccessful runs serves only a query that repeats its condition.
-UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
-FAILED = UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
 BY_CALL: list[Any] = [linked("queue"), linked("type"), linked("name")]
 OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
 
@@ -33,23 +28,12 @@ OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
 class State(Choice):
     title = parameter_name = "state"
     is_indexed = True
-    conditions = {
-        "running": ("Running", RUNNING),
-        "waiting": ("Waiting", READY),
-        "held": ("Held by a limit", PARKED),
-    }
+    conditions = states.DUE_TASKS
 
 
 class Outcome(Choice):
     title = parameter_name = "outcome"
-    conditions = {
-        "failures": ("Any failure", FAILED),
-        "final": ("Failed for good", FAILED & Q(final=True, retried_as=None)),
-        **{
-            status.value: (status.label, Q(status=status) & (Q() if status == "succeeded" else UNSUCCESSFUL))
-            for status in RunStatus
-        },
-    }
+    conditions = states.TASK_RUNS
 
     @property
     def is_indexed(self) -> bool:
@@ -75,15 +59,14 @@ class TaskPages(BelfryAdmin):
             return queryset.filter(**{self.id_field: parse_id(search_term)}), False
         return super().get_search_results(request, queryset, search_term)
 
-    def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+    def details(self, request: HttpRequest, row: Any) -> Context:
         task_id = getattr(row, self.id_field)
-        attempts = TaskRun.objects.filter(task_id=task_id).order_by("-id")[:ATTEMPTS_SHOWN]
         live = control.live_task(task_id)
         owner_page = OWNER_PAGES.get(row.owner_kind)
-        may_enqueue = self.has_operate_permission(request) and access.may_enqueue(request, row.type)
+        may_enqueue = self.has_operate_permission(request) and access.may_enqueue(request.user, row.type)
         return {
             "title": f"{row.type} #{task_id}",
-            "attempts": list(attempts)[::-1],
+            "attempts": lists.attempts_of_task(task_id, ATTEMPTS_SHOWN),
             "live": live,
             "obstacles": diagnosis.of_task(live) if live else [],
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
@@ -92,24 +75,16 @@ class TaskPages(BelfryAdmin):
 
 
 class LiveTaskPages(TaskPages):
+    cancel = offer(actions.cancel_tasks, confirm=True)
     actions = ["cancel"]
     list_filter = BY_CALL
-
-    @operation("Cancel", done="Cancelled", confirm=True, together=True)
-    def cancel(self, request: HttpRequest, tasks: list[WorkerTask | FutureTask]) -> None:
-        if not control.cancel([task.pk for task in tasks]):
-            raise WrongState("Nothing was left to cancel.")
-
-    @admin.display(description="state")
-    def state(self, task: WorkerTask | FutureTask) -> str:
-        return badge(diagnosis.state_of(task))
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
             return super().change_view(request, object_id, *args, **kwargs)
         except Http404:
-            if (task_id := parse_id(object_id)) and (url := _page_of_task(task_id)):
-                return HttpResponseRedirect(url)
+            if (task_id := parse_id(object_id)) and (row := lists.latest_of_task(task_id)):
+                return HttpResponseRedirect(url_of(str(row._meta.model_name), row.pk))
             raise
 
 
@@ -118,7 +93,7 @@ class WorkerTaskAdmin(LiveTaskPages):
     empty_text = "No task is waiting or running. Those that have ended are under Task runs."
     list_defer = ("data", "output")
     list_display = [
-        *("id", "state", narrowing("type"), narrowing("name"), narrowing("queue"), "priority", "attempt"),
+        *("id", state, narrowing("type"), narrowing("name"), narrowing("queue"), "priority", "attempt"),
         column("due_time", "due", when),
         column("lock_time", "taken", when),
     ]
@@ -141,10 +116,14 @@ class WorkerTaskAdmin(LiveTaskPages):
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
             else:
-                log(request, [task], "Enqueued.", ADDITION)
+                action_log.record(request.user, [task], "Enqueued.", ADDITION)
                 messages.success(request, f"Enqueued “{task}”.")
                 return HttpResponseRedirect(url_of("workertask", task.pk))
-        context = {"title": "Enqueue a task", "form": form, "task_types": access.suggested_types(request)}
+        context = {
+            "title": "Enqueue a task",
+            "form": form,
+            "task_types": access.suggested_types(request.user),
+        }
         return self.page(request, "enqueue.html", context)
 
 
@@ -152,7 +131,7 @@ class WorkerTaskAdmin(LiveTaskPages):
 class FutureTaskAdmin(LiveTaskPages):
     empty_text = "No task is waiting for its time or for another attempt."
     list_display = [
-        *("id", "state", narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
+        *("id", state, narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
         column("execution_time", "due", when),
     ]
     ordering = ["-id"]
@@ -161,6 +140,7 @@ class FutureTaskAdmin(LiveTaskPages):
 
 @admin.register(TaskRun)
 class TaskRunAdmin(TaskPages):
+    retry = offer(actions.retry_tasks)
     actions = ["retry"]
     empty_text = "No task has run yet."
     id_field = "task_id"
@@ -187,19 +167,6 @@ class TaskRunAdmin(TaskPages):
     def outcome(self, run: TaskRun) -> str:
         return badge(run.status, run.get_status_display().lower())
 
-    @operation(
-        "Retry",
-        done="Retried",
-        offered=lambda run: (
-            run.final and run.status != "succeeded" and run.owner_step is None and not run.retried_as
-        ),
-        together=True,
-        unfit="“{}” succeeded, was tried again already, or is a step of a job or a workflow.",
-    )
-    def retry(self, request: HttpRequest, runs: list[TaskRun]) -> Refusals:
-        answers = control.retry_many([run.pk for run in runs])
-        return {pk: str(answer) for pk, answer in answers.items() if isinstance(answer, BelfryError)}
-
 
 @admin.register(RecurrentTask)
 class RecurrentTaskAdmin(BelfryAdmin):
@@ -212,10 +179,3 @@ class RecurrentTaskAdmin(BelfryAdmin):
     list_display_links = None
     ordering = ["next_execution_time", "id"]
     search_fields = ["name"]
-
-
-def _page_of_task(task_id: int) -> str | None:
-    if live := control.live_task(task_id):
-        return url_of(str(live._meta.model_name), task_id)
-    last_run = TaskRun.objects.filter(task_id=task_id).order_by("id").values_list("id", flat=True).last()
-    return url_of("taskrun", last_run) if last_run else None

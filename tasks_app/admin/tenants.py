@@ -9,11 +9,11 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from tasks_app.admin import access
-from tasks_app.admin.columns import list_url
 from tasks_app.admin.lists import BoundedList
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ALL_TENANTS
+from tasks_app.operations import access
+from tasks_app.templatetags.belfry_admin import list_url
 
 MEMBERS_HELP = "One account on each line. Each sees only the jobs, runs and notifications of its tenants."
 
@@ -70,4 +70,4 @@ class TenantAdmin(BoundedList):
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         """Whoever adds the first tenant must still be an operator afterwards."""
-        return access.may(request, ALL_TENANTS) and super().has_add_permission(request)
+        return access.may(request.user, ALL_TENANTS) and super().has_add_permission(request)

@@ -3,17 +3,11 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from tasks_app.admin.access import may
-from tasks_app.admin.base import BelfryAdmin, operation
-from tasks_app.exceptions import WrongState
+from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.models import ApiToken
-
-
-def _is_superuser(request: HttpRequest) -> bool:
-    return bool(getattr(request.user, "is_superuser", False))
+from tasks_app.operations import access, actions
 
 
 @admin.register(ApiToken)
@@ -21,6 +15,7 @@ class ApiTokenAdmin(BelfryAdmin):
     list_display = ("name", "hint", "user", "is_valid", "created_at", "last_used_at")
     list_select_related = ("user",)
     ordering = ("-id",)
+    revoke = offer(actions.revoke_tokens, confirm=True, permission="revoke")
     actions = ("revoke",)
     raw_id_fields = ("user",)
     empty_text = "No tokens yet. One stands in for a password at the control API, /healthz and /metrics."
@@ -29,20 +24,8 @@ class ApiTokenAdmin(BelfryAdmin):
     def is_valid(self, token: ApiToken) -> bool:
         return token.revoked_at is None
 
-    @operation("Revoke", done="Revoked", confirm=True, permission="revoke")
-    def revoke(self, request: HttpRequest, token: ApiToken) -> None:
-        if not ApiToken.objects.filter(pk=token.pk).revoke():
-            raise WrongState(f"“{token}” is revoked already.")
-
-    def admits(self, request: HttpRequest) -> bool:
-        return True
-
-    def get_queryset(self, request: HttpRequest) -> QuerySet[ApiToken]:
-        tokens = ApiToken.objects.order_by("-id")
-        return tokens if _is_superuser(request) else tokens.filter(user=request.user.pk)
-
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return may(request, "tasks_app.add_apitoken")
+        return access.may(request.user, "tasks_app.add_apitoken")
 
     def has_revoke_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
@@ -50,10 +33,10 @@ class ApiTokenAdmin(BelfryAdmin):
     def get_fields(self, request: HttpRequest, obj: ApiToken | None = None) -> list[Any]:
         if obj:
             return ["name", "hint", "user", "created_at", "last_used_at", "revoked_at"]
-        return ["name", "user"] if _is_superuser(request) else ["name"]
+        return ["name", "user"] if access.is_superuser(request.user) else ["name"]
 
-    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
-        return {"user": request.user.pk}
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, str | list[str]]:
+        return {"user": str(request.user.pk)}
 
     def save_model(self, request: HttpRequest, obj: ApiToken, form: Any, change: bool) -> None:
         obj.user = form.cleaned_data.get("user", request.user)
@@ -63,5 +46,9 @@ class ApiTokenAdmin(BelfryAdmin):
         self, request: HttpRequest, obj: ApiToken, post_url_continue: Any = None
     ) -> HttpResponse:
         # In the page itself, since a message would pass through a cookie or the session table.
-        context = {"title": f"The token “{obj}”", "token": obj, "secret": vars(request)["belfry_secret"]}
+        context: Context = {
+            "title": f"The token “{obj}”",
+            "token": obj,
+            "secret": vars(request)["belfry_secret"],
+        }
         return self.page(request, "token_issued.html", context)

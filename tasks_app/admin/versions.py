@@ -4,9 +4,9 @@ from difflib import unified_diff
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tasks_app.admin import wording
 from tasks_app.jobs.fields import NAMES
 from tasks_app.models import Job, JobVersion
+from tasks_app.operations import wording
 from tasks_app.templatetags.belfry_admin import pretty
 
 PAGE_ROWS = 20

@@ -5,19 +5,19 @@ from itertools import groupby
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from tasks_app.admin import diagnosis
-from tasks_app.admin.base import BelfryAdmin, operation
+from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import Choice, linked
-from tasks_app.exceptions import NotFound, WrongState
+from tasks_app.exceptions import NotFound
 from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
+from tasks_app.operations import actions, diagnosis, lists, states
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, when
-from tasks_app.workflows import WorkflowHandle, locks, messages, steps, store
+from tasks_app.workflows import locks, messages, steps, store
 from tasks_app.workflows.progress import WAKE
 
 ENTRIES_SHOWN = 100
@@ -32,11 +32,7 @@ TONES: dict[str, str] = {
 
 class FlowState(Choice):
     title = parameter_name = "status"
-    conditions = {
-        "unfinished": ("Unfinished", Q(finished_at=None)),
-        "waiting": ("Waiting for an event", ~Q(waits_for="")),
-        **{each.value: (each.label, Q(status=each)) for each in Status if each in WorkflowRun.OVER},
-    }
+    conditions = states.WORKFLOW_RUNS
 
 
 def status(run: WorkflowRun) -> str:
@@ -45,6 +41,8 @@ def status(run: WorkflowRun) -> str:
 
 @admin.register(WorkflowRun)
 class WorkflowRunAdmin(BelfryAdmin):
+    resume = offer(actions.resume_workflow_runs)
+    cancel = offer(actions.cancel_workflow_runs, confirm=True)
     actions = ["resume", "cancel"]
     detail_template = "workflow_run.html"
     empty_text = "No workflow has been started yet."
@@ -74,17 +72,8 @@ class WorkflowRunAdmin(BelfryAdmin):
             return queryset.filter(key=search_term.strip()), False
         return super().get_search_results(request, queryset, search_term)
 
-    @operation("Resume", done="Resumed", offered=lambda run: run.status in (Status.FAILED, Status.CANCELLED))
-    def resume(self, request: HttpRequest, run: WorkflowRun) -> None:
-        WorkflowHandle.of(run).resume()
-
-    @operation("Cancel", done="Cancelled", confirm=True, offered=lambda run: not run.finished_at)
-    def cancel(self, request: HttpRequest, run: WorkflowRun) -> None:
-        if not WorkflowHandle.of(run).cancel():
-            raise WrongState(f"{run} was over already.")
-
-    def details(self, request: HttpRequest, run: WorkflowRun) -> dict[str, Any]:
-        live = diagnosis.live_step(WORKFLOW, run.pk)
+    def details(self, request: HttpRequest, run: WorkflowRun) -> Context:
+        live = lists.live_step(WORKFLOW, run.pk)
         return {
             "status": status(run),
             "holder": locks.holder_of(run),
@@ -93,14 +82,14 @@ class WorkflowRunAdmin(BelfryAdmin):
         }
 
 
-def _timeline(run: WorkflowRun, live: Call | None) -> list[dict[str, Any]]:
+def _timeline(run: WorkflowRun, live: Call | None) -> list[Context]:
     """What has happened, in order, then what is happening, then the steps to come."""
     attempts = list(run.step_runs.reverse()[:ENTRIES_SHOWN])[::-1]
     for attempt in attempts:
         attempt.result = messages.part(messages.part(attempt.result, "message"), "response").get("result")
     past: list[TaskRun | WorkflowEvent] = [*attempts, *run.events.order_by("-id")[:ENTRIES_SHOWN]]
     past.sort(key=lambda each: each.finished_at if isinstance(each, TaskRun) else each.received_at)
-    entries: list[dict[str, Any]] = []
+    entries: list[Context] = []
     for title, group in groupby([*past, live] if live else past, _title):
         parts = list(group)
         entries.append(

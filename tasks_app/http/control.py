@@ -1,43 +1,42 @@
 """The control API: `/.Node/?do=875&login=…&password=…&id=…&action=…`."""
 
 import logging
-from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
-from django.db import transaction
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.http.multipartparser import MultiPartParserError
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import db, recurrence
-from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, did_you_mean
-from tasks_app.http import access
-from tasks_app.http.access import Credentials, Forbidden
+from tasks_app.engine import db
+from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState, did_you_mean
+from tasks_app.http import callers
+from tasks_app.http.callers import Credentials, Forbidden
 from tasks_app.http.replies import reply
-from tasks_app.jobs.fields import username
-from tasks_app.models import Job, Suspension
-from tasks_app.models.jobs import tenants_of
-from tasks_app.operations import action_log
+from tasks_app.models import Job
+from tasks_app.operations import access, actions
 
 MODULE = "875"
-USE, READ = "tasks_app.use_control_api", "tasks_app.read_control_api"
+VIA = " through the control API"
 
-JOB_ACTIONS: dict[str, tuple[Callable[..., object], str]] = {
-    "activate": (jobs.activate, "activated"),
-    "deactivate": (jobs.deactivate, "deactivated"),
-    "run": (jobs.run, "queued to run"),
+JOB_ACTIONS = {
+    "activate": actions.activate_jobs,
+    "deactivate": actions.deactivate_jobs,
+    "run": replace(actions.run_jobs, done="Queued to run"),
 }
-SCHEDULER_ACTIONS = ("suspend", "resume")
+SCHEDULER_ACTIONS = {
+    "suspend": (actions.suspend_scheduler, "suspended"),
+    "resume": (actions.resume_scheduler, "resumed"),
+}
 ACTIONS = ("status", *JOB_ACTIONS, *SCHEDULER_ACTIONS)
 
 logger = logging.getLogger("belfry")
 
 
-@access.endpoint
+@callers.endpoint
 def control(request: HttpRequest) -> HttpResponse:
     try:
         parameters = _take_parameters(request)
@@ -69,42 +68,39 @@ def _take_parameters(request: HttpRequest) -> QueryDict:
         request.META.update(dict.fromkeys(request.META.keys() & {"RAW_URI", "REQUEST_URI"}, request.path))
 
 
-def _caller(request: HttpRequest, parameters: QueryDict) -> Any:
+def _caller(request: HttpRequest, parameters: QueryDict) -> access.User:
     given = Credentials(parameters.get("login", ""), parameters.get("password", ""))
-    user = access.authenticate(request, given if given.secret else access.from_header(request))
-    if not (user.has_perm(USE) or user.has_perm(READ)):
+    user = callers.authenticate(request, given if given.secret else callers.from_header(request))
+    if not (access.may(user, access.USE_CONTROL_API) or access.may(user, access.READ_CONTROL_API)):
         raise Forbidden("This account lacks the permission to use the control API.")
     return user
 
 
-def _act(user: Any, parameters: QueryDict) -> HttpResponse:
+def _act(user: access.User, parameters: QueryDict) -> HttpResponse:
     action = _single(parameters, "action").lower() or "status"
-    if action in (*JOB_ACTIONS, *SCHEDULER_ACTIONS) and not user.has_perm(USE):
+    if action in (*JOB_ACTIONS, *SCHEDULER_ACTIONS) and not access.may(user, access.USE_CONTROL_API):
         raise Forbidden("This account may only read the status of jobs.")
-    if action in SCHEDULER_ACTIONS and tenants_of(user) is not None:
+    if action in SCHEDULER_ACTIONS and not access.is_operator(user):
         raise Forbidden(f"Only an operator may {action} the scheduler, which serves every tenant.")
     if _single(parameters, "do") != MODULE:
         raise InvalidInput(f"The parameter 'do' must be {MODULE}.")
     if action not in ACTIONS:
         raise InvalidInput(f"The action must be one of {', '.join(ACTIONS)}.{did_you_mean(action, ACTIONS)}")
     if action in SCHEDULER_ACTIONS:
-        return _switch_scheduler(user, suspend=action == "suspend")
+        switch, done = SCHEDULER_ACTIONS[action]
+        with suppress(WrongState):  # A script may repeat itself.
+            switch(user, VIA)
+        return _done(user, f"The scheduler was successfully {done}.")
     job = _job(user, _single(parameters, "id"))
     if action == "status":
         return reply(HTTPStatus.OK, f"Status of job {job.pk}.", job)
-    verb, done = JOB_ACTIONS[action]
-    with transaction.atomic():
-        verb(job, by=user)
-        _log(user, job, done)
-    return reply(HTTPStatus.OK, f"Job {job.pk} was successfully {done}.", jobs.get(job))
+    JOB_ACTIONS[action].perform(user, [job], VIA)
+    return _done(user, f"Job {job.pk} was successfully {JOB_ACTIONS[action].done.lower()}.", jobs.get(job))
 
 
-def _switch_scheduler(user: Any, *, suspend: bool) -> HttpResponse:
-    done = "suspended" if suspend else "resumed"
-    with db.transaction():
-        if recurrence.suspend(by=username(user)) if suspend else recurrence.resume():
-            _log(user, Suspension.objects.latest("id"), done)
-    return reply(HTTPStatus.OK, f"The scheduler was successfully {done}.")
+def _done(user: access.User, message: str, job: Job | None = None) -> HttpResponse:
+    logger.info("For %r%s: %s", user.get_username(), VIA, message)
+    return reply(HTTPStatus.OK, message, job)
 
 
 def _single(parameters: QueryDict, name: str) -> str:
@@ -114,15 +110,9 @@ def _single(parameters: QueryDict, name: str) -> str:
     return values.pop() if values else ""
 
 
-def _job(user: Any, given: str) -> Job:
+def _job(user: access.User, given: str) -> Job:
     if (job_id := parse_id(given)) is None:
         raise InvalidInput("The parameter 'id' must be the number of a job.")
-    if job := Job.objects.visible_to(user).with_next_run().filter(pk=job_id).first():
+    if job := access.visible(user, Job.objects.with_next_run()).filter(pk=job_id).first():
         return job
     raise NotFound(f"There is no job {job_id}.")
-
-
-def _log(user: Any, subject: Model, done: str) -> None:
-    message = f"{done.capitalize()} through the control API."
-    logger.info("%s %s, by %r: %s", type(subject).__name__, subject.pk, username(user), message)
-    action_log.record(user, [subject], message)

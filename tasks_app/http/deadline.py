@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 from threading import BoundedSemaphore, Thread
 from time import monotonic
 from typing import TypeVar
 
-from django.db import OperationalError, connections
+from django.db import OperationalError, connection, connections
 
 from tasks_app import conf
 from tasks_app.engine import db
+from tasks_app.engine.connection import own_connection
 
 T = TypeVar("T")
 
@@ -36,7 +38,9 @@ def promptly(work: Callable[[], T]) -> T:
 
 def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
     try:
-        outcome.set_result(work())
+        # Belfry hangs up on a server that stays silent, so the thread does not keep its place for ever.
+        with own_connection(), closing(connection):
+            outcome.set_result(work())
     except Exception as error:
         outcome.set_exception(error)
     finally:

@@ -4,17 +4,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Count, Min, Q
+from django.db.models import Min
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tasks_app.engine import db, recurrence
-from tasks_app.models import Beat, FutureTask, Job, JobRun, Queue, RecurrentTask, TaskRun, Worker, WorkerTask
-from tasks_app.models.tasks import PARKED, READY, RUNNING
-from tasks_app.operations import health
+from tasks_app.models import Beat, Queue, RecurrentTask, Worker
+from tasks_app.operations import counts, health
+from tasks_app.operations.states import TaskState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Dashboards and alert rules know these states by other names.
+STATE_LABELS: dict[str, str] = {
+    TaskState.WAITING: "ready",
+    TaskState.HELD: "limited",
+    TaskState.SCHEDULED: "deferred",
+}
 
 
 def exposition() -> bytes:
@@ -38,33 +44,20 @@ def _services() -> Iterator[GaugeMetricFamily]:
 
 
 def _tasks(now: datetime) -> Iterator[GaugeMetricFamily]:
-    states = {
-        "ready": WorkerTask.objects.filter(READY),
-        "limited": WorkerTask.objects.filter(PARKED),
-        "running": WorkerTask.objects.filter(RUNNING),
-        "deferred": FutureTask.objects.all(),
-    }
-    live = [
-        (queue, state, count)
-        for state, tasks in states.items()
-        for queue, count in tasks.values_list("queue").annotate(count=Count("*"))
-    ]
+    live = [(queue, STATE_LABELS.get(state, state), count) for queue, state, count in counts.tasks_by_queue()]
     yield _labelled("tasks", "Tasks that are not over.", ["queue", "state"], live)
     waits = [(queue, _age(due, now)) for queue, due in health.next_in_line().items()]
     yield _labelled("queue_wait_seconds", "How long the next task has waited.", ["queue"], waits)
     paused = Queue.objects.values_list("name", "paused")
     yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused)
-    recent = TaskRun.objects.filter(finished_at__gte=now - timedelta(minutes=1))
-    ended = recent.values_list("queue", "status").annotate(count=Count("*"))
+    ended = counts.runs_by_queue(since=now - timedelta(minutes=1))
     yield _labelled("runs_last_minute", "Attempts that ended in the last minute.", ["queue", "status"], ended)
 
 
 def _jobs(now: datetime) -> Iterator[GaugeMetricFamily]:
-    active = Job.objects.filter(is_active=True)
-    counts = active.aggregate(all=Count("*"), failing=Count("id", filter=Q(last_status=JobRun.Status.FAILED)))
     earliest = RecurrentTask.objects.aggregate(slot=Min("next_execution_time"))["slot"]
-    yield _gauge("jobs_active", "Jobs that are switched on.", counts["all"])
-    yield _gauge("jobs_failing", "Active jobs whose last run failed.", counts["failing"])
+    yield _gauge("jobs_active", "Jobs that are switched on.", counts.jobs("active"))
+    yield _gauge("jobs_failing", "Active jobs whose last run failed.", counts.jobs("failing"))
     yield _gauge("schedule_delay_seconds", "How late the earliest unfired slot is.", _age(earliest, now))
     yield _gauge("suspended", "1 while the scheduler is suspended.", bool(recurrence.suspension()))
 

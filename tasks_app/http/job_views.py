@@ -2,39 +2,42 @@
 
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
+from tasks_app.core import codec
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.http import access
+from tasks_app.http import callers
 from tasks_app.jobs import records
+from tasks_app.operations import access
 
 
-@access.endpoint
+@callers.endpoint
 @require_safe
 def instances(request: HttpRequest) -> HttpResponse:
-    def answer(user: Any) -> dict[str, Any]:
+    def answer(user: access.User) -> codec.Object:
         return records.instance_list(user, offset=_number(request, "offset"), limit=_number(request, "limit"))
 
     return _reply(request, "tasks_app.view_jobrun", answer)
 
 
-@access.endpoint
+@callers.endpoint
 @require_safe
 def status(request: HttpRequest) -> HttpResponse:
     return _reply(request, "tasks_app.view_job", records.scheduler_status)
 
 
-def _reply(request: HttpRequest, permission: str, answer: Callable[[Any], dict[str, Any]]) -> HttpResponse:
+def _reply(
+    request: HttpRequest, permission: str, answer: Callable[[access.User], codec.Object]
+) -> HttpResponse:
     try:
-        user = access.token_owner(access.from_header(request)) or getattr(request, "user", None)
+        user = callers.token_owner_or_session(request)
         if user is None or not user.is_authenticated:
             challenge = {"WWW-Authenticate": "Bearer"}
             return _refusal(HTTPStatus.UNAUTHORIZED, "Log in, or give an API token.", challenge)
-        if not user.has_perm(permission):
+        if not access.may(user, permission):
             return _refusal(HTTPStatus.FORBIDDEN, f"This account lacks the permission {permission}.")
         return JsonResponse(answer(user))
     except InvalidInput as error:

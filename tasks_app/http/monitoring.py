@@ -2,22 +2,26 @@
 
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from django.db import Error as DatabaseError
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
 from tasks_app.engine import db
-from tasks_app.http import access
+from tasks_app.http import callers
 from tasks_app.http.deadline import promptly
-from tasks_app.models.jobs import tenants_of
-from tasks_app.operations import health
+from tasks_app.operations import access, health
 
 TEXT = "text/plain; charset=utf-8"
 
 
-@access.endpoint
+class Health(TypedDict):
+    healthy: bool
+    problems: NotRequired[list[str]]
+
+
+@callers.endpoint
 @require_safe
 def healthz(request: HttpRequest) -> HttpResponse:
     try:
@@ -27,7 +31,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
     return JsonResponse(answer, status=HTTPStatus.OK if answer["healthy"] else HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-@access.endpoint
+@callers.endpoint
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
     try:
@@ -36,13 +40,13 @@ def metrics(request: HttpRequest) -> HttpResponse:
         return HttpResponse("The database is not available.\n", TEXT, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-def _health(request: HttpRequest) -> dict[str, Any]:
+def _health(request: HttpRequest) -> Health:
     """Anyone may learn whether all is well. Only an operator learns what is not."""
     problems = health.check()
-    answer: dict[str, Any] = {"healthy": not problems}
+    answer: Health = {"healthy": not problems}
     with suppress(DatabaseError):  # Without the database, nobody can be recognised.
-        user = access.token_owner(access.from_header(request)) or getattr(request, "user", None)
-        if user and _sees_everything(user):
+        user = callers.token_owner_or_session(request)
+        if user and access.may_monitor(user):
             answer["problems"] = problems
     return answer
 
@@ -50,15 +54,11 @@ def _health(request: HttpRequest) -> dict[str, Any]:
 def _metrics(request: HttpRequest) -> HttpResponse:
     from tasks_app.http import gauges
 
-    user = access.token_owner(access.from_header(request))
+    user = callers.token_owner(callers.from_header(request))
     if user is None:
         challenge = {"WWW-Authenticate": "Bearer"}
         return HttpResponse("Give an API token.\n", TEXT, HTTPStatus.UNAUTHORIZED, headers=challenge)
-    if not _sees_everything(user):
+    if not access.may_monitor(user):
         refusal = "This account may not view the jobs of every tenant.\n"
         return HttpResponse(refusal, TEXT, HTTPStatus.FORBIDDEN)
     return HttpResponse(gauges.exposition(), gauges.CONTENT_TYPE)
-
-
-def _sees_everything(user: Any) -> bool:
-    return bool(user.has_perm("tasks_app.view_job")) and tenants_of(user) is None

@@ -1,5 +1,6 @@
 """What the scheduler service does for jobs besides firing them."""
 
+import logging
 from collections.abc import Callable
 
 from django.db.models import Exists, OuterRef
@@ -14,6 +15,8 @@ from tasks_app.schedules import Autorun
 REVIEW_ROWS = 1000
 _AUTORUN = {"trigger": JobRun.Trigger.AUTORUN, "triggered_by": fields.SYSTEM}
 
+logger = logging.getLogger("belfry")
+
 # Called when a beat starts and by `scheduler tick`, to define the jobs that settings or code declare.
 declarers: list[Callable[[], None]] = []
 
@@ -21,6 +24,21 @@ declarers: list[Callable[[], None]] = []
 def declarer(function: Callable[[], None]) -> Callable[[], None]:
     declarers.append(function)
     return function
+
+
+def declare() -> None:
+    """Define what settings and code declare. A fault in one declaration stops no schedule."""
+    for declarer in declarers:
+        contained(declarer)
+
+
+def contained(duty: Callable[[], None]) -> None:
+    try:
+        duty()
+    except db.OUTAGES:
+        raise
+    except Exception:
+        logger.exception("Beat failed in %s.", duty.__name__)
 
 
 def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:

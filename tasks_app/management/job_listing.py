@@ -15,7 +15,7 @@ from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
 
-Facts = dict[str, Any]
+Facts = dict[str, object]
 
 
 def summaries(listed: Sequence[Job]) -> list[Facts]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tasks_app import conf
+from tasks_app.core import codec
 from tasks_app.exceptions import InvalidInput
 
 # Indentation and escapes can make the text several times the size of the payload that it becomes.
@@ -14,7 +15,7 @@ SLACK = 8
 EXAMPLE = """'{"name": "Ada"}'"""
 
 
-def read_object(option: str, given: str) -> dict[str, Any]:
+def read_object(option: str, given: str) -> codec.Object:
     source = _read(option, given) if given == "-" or given.startswith("@") else given
     try:
         value = json.loads(source, object_pairs_hook=_without_repeats)
@@ -51,7 +52,7 @@ def _read(option: str, given: str) -> bytes:
     return content
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> codec.Object:
     if len(mapping := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise InvalidInput(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.db import connections
 
-from tasks_app import beat, conf, notifications
+from tasks_app import conf, notifications
 from tasks_app.core import registry
 from tasks_app.engine import hooks, recurrence, rescue
 from tasks_app.jobs import service
@@ -29,7 +29,7 @@ class Report(NamedTuple):
 
 def tick(queues: Sequence[str] = ()) -> Report:
     registry.discover()
-    beat.declare()
+    service.declare()
     reviewed_id = 0
     while reviewed_id := service.review(reviewed_id):
         pass

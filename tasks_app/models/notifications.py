@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from django.db import models
 from django.db.models import Q
@@ -12,7 +12,7 @@ from django.urls import reverse
 
 from tasks_app.core import masking
 from tasks_app.models.fields import JSONTextField
-from tasks_app.models.jobs import Tenant, tenants_of
+from tasks_app.models.jobs import Tenant
 from tasks_app.models.runs import TaskRun
 
 UNSENT = Q(delivery__in=["held", "pending"])
@@ -27,10 +27,6 @@ class NotificationQuerySet(models.QuerySet["Notification"]):
 
     def unread(self) -> Self:
         return self.filter(read_at=None)
-
-    def visible_to(self, user: Any) -> Self:
-        tenants = tenants_of(user)
-        return self if tenants is None else self.filter(tenant__in=tenants)
 
 
 class Notification(models.Model):

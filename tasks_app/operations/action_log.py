@@ -1,19 +1,19 @@
 """Who did what. Record an action in the transaction that carries it out."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from django.apps import apps
 from django.db.models import Model
 
 from tasks_app.models import LoggedAction
+from tasks_app.operations.access import User
 
 # The flags of Django's own log, which cannot be imported without the admin.
 ADDITION, CHANGE = 1, 2
 SUBJECT_LENGTH = 200
 
 
-def record(user: Any, subjects: Iterable[Model], message: str, flag: int = CHANGE) -> None:
+def record(user: User, subjects: Iterable[Model], message: str, flag: int = CHANGE) -> None:
     """Enter an action in the log, and in the history that Django's admin shows for each subject."""
     subjects = list(subjects)
     append(user, subjects, message)
@@ -21,7 +21,7 @@ def record(user: Any, subjects: Iterable[Model], message: str, flag: int = CHANG
         apps.get_model("admin.LogEntry").objects.log_actions(user.pk, subjects, flag, message)
 
 
-def append(user: Any, subjects: Iterable[Model], message: str) -> None:
+def append(user: User, subjects: Iterable[Model], message: str) -> None:
     """Enter an action that Django's admin has in its history already."""
     LoggedAction.objects.bulk_create(
         LoggedAction(

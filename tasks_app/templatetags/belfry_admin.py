@@ -1,17 +1,21 @@
-"""How the admin writes times, counts, states and arguments."""
+"""How the admin writes links, times, counts, states and arguments."""
 
 import json
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from django import template
+from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
-from tasks_app.operations import clock
+from tasks_app.models import Beat, FutureTask, Worker, WorkerTask
+from tasks_app.models.tasks import Call
+from tasks_app.operations import access, clock, states
 
 register = template.Library()
 
@@ -21,6 +25,14 @@ TABS = (
     *("Queue", "Worker", "Notification", "Tenant"),
 )
 WITHOUT_TAB = ("Beat", "RecurrentTask")
+
+
+def url_of(model_name: str, pk: object) -> str:
+    return reverse(f"admin:tasks_app_{model_name}_change", args=[pk])
+
+
+def list_url(model_name: str, **filters: object) -> str:
+    return f"{reverse(f'admin:tasks_app_{model_name}_changelist')}?{urlencode(filters)}".removesuffix("?")
 
 
 @register.filter
@@ -59,7 +71,12 @@ def badge(state: str, label: str = "") -> str:
 
 
 @register.filter
-def arguments(call: Any) -> Any:
+def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
+    return badge(states.of_service(row) if isinstance(row, Worker | Beat) else states.of_task(row))
+
+
+@register.filter
+def arguments(call: Call) -> Any:
     return named(call.type, call.data)
 
 
@@ -77,27 +94,16 @@ def scrubbed(text: str, arguments: Any = None) -> str:
 
 
 @register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
-def belfry_tabs(context: template.Context) -> dict[str, Any]:
-    from tasks_app.admin.action_log import may_read
-
+def belfry_tabs(context: template.Context) -> dict[str, object]:
     apps = [app for app in context.get("available_apps") or [] if app["app_label"] == "tasks_app"]
     pages = {page["object_name"]: page for app in apps for page in app["models"] if page["admin_url"]}
     names = [name for name in dict.fromkeys([*TABS, *pages]) if name in pages and name not in WITHOUT_TAB]
     request = context["request"]
     tabs = [("Overview", app["app_url"]) for app in apps]
     tabs += [(pages[name]["name"], pages[name]["admin_url"]) for name in names]
-    if "Job" in pages and may_read(request):
+    if "Job" in pages and access.may_read_log(request.user):
         tabs.append(("Action log", pages["Job"]["admin_url"] + "actions/"))
     return {
         "tabs": tabs,
         "current": max((url for _, url in tabs if request.path.startswith(url)), default=""),
     }
-
-
-@register.simple_tag(takes_context=True)
-def belfry_overview(context: template.Context) -> Any:
-    # Django loads every tag library, also in a project that has no admin.
-    from tasks_app.admin.overview import Overview
-
-    listed = [page for app in context["app_list"] for page in app["models"]]
-    return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})

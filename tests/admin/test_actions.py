@@ -4,9 +4,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from tasks_app import jobs, testing
-from tasks_app.admin import base
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
+from tasks_app.operations import action_log
 from tests.sample.basics import add, fail
 from tests.support.pages import act
 
@@ -29,7 +29,7 @@ def cut_short(monkeypatch, module, name):
 
 
 @pytest.mark.parametrize(
-    "place", [(control, "cancel_owned"), (base, "log")], ids=["midway", "before the log"]
+    "place", [(control, "cancel_owned"), (action_log, "record")], ids=["midway", "before the log"]
 )
 def test_an_action_that_is_cut_short_leaves_whole_rows_and_logs_those(admin_client, monkeypatch, place):
     *untouched, newest = [jobs.run(jobs.define(name, steps=[jobs.Call(add, a=1)])) for name in "abc"]

@@ -9,9 +9,10 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from tasks_app import jobs, testing
-from tasks_app.admin import lists, traffic
+from tasks_app.admin import lists
 from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
+from tasks_app.operations import counts
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, form_of, post, read
@@ -109,8 +110,8 @@ def test_the_overview_counts_by_queue_and_by_minute(admin_client):
     TaskRun.objects.update(finished_at=now)
     TaskRun.objects.filter(status="failed").update(finished_at=now - timedelta(minutes=2))
 
-    default, mail = traffic.queue_states(now - timedelta(days=1))
-    finished, failed = traffic.bars(now, timedelta(minutes=1), 3)
+    default, mail = counts.queue_states(now - timedelta(days=1))
+    finished, failed = counts.bars(now, timedelta(minutes=1), 3)
 
     assert [(str(each.waiting), str(each.failed)) for each in (default, mail)] == [("0", "0"), ("2", "1")]
     assert mail.oldest == now - timedelta(hours=2)
@@ -139,10 +140,19 @@ def test_pages_go_by_the_databases_clock(admin_client, monkeypatch, hours):
     assert ">1</a> in the last hour" in overview
 
 
+@pytest.mark.once
+def test_a_task_has_the_same_state_in_its_list_and_on_its_page(admin_client):
+    held, later = add.enqueue(1), add.using(run_after=timedelta(hours=1)).enqueue(1)
+    WorkerTask.objects.update(parked=True)
+
+    for page, task, state in ("workertask", held, "held"), ("futuretask", later, "scheduled"):
+        for path in f"{page}/", f"{page}/{task.id}/change/":
+            assert re.findall(r'class="badge (\w+)', read(admin_client, path)) == [state], path
+
+
 def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
-    for module in lists, traffic:
-        monkeypatch.setattr(module, "COUNT_CAP", 3)
-    monkeypatch.setattr(traffic, "BAR_CAP", 3)
+    monkeypatch.setattr(counts, "COUNT_CAP", 3)
+    monkeypatch.setattr(counts, "BAR_CAP", 3)
     add.enqueue_many([{"a": 1}] * 5)
 
     assert "<strong>3+</strong> Waiting" in read(admin_client, "")
@@ -151,7 +161,7 @@ def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
     now = timezone.now()
     for seconds, run in enumerate(TaskRun.objects.order_by("id")):
         TaskRun.objects.filter(pk=run.pk).update(finished_at=now.replace(second=seconds))
-    [bar], _ = traffic.bars(now, timedelta(minutes=1), 1)
+    [bar], _ = counts.bars(now, timedelta(minutes=1), 1)
     assert (bar.runs, bar.is_exact) == (5, False)
 
 

@@ -24,6 +24,7 @@ from tasks_app.models import (
     WorkerTask,
 )
 from tasks_app.notifications.observer import _observe
+from tasks_app.operations import access
 from tasks_app.schedules import Every
 from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, fail
@@ -189,11 +190,13 @@ def test_a_tenant_sees_only_its_own_notifications():
     jobs.run(jobs.define("theirs", tenant=tenant, steps=[jobs.Call(fail)]))
     happen("Not theirs.")
 
-    assert [each.title for each in Notification.objects.visible_to(member)] == [
+    assert [each.title for each in access.visible(member, Notification.objects.all())] == [
         "Scheduler Run Failed: theirs"
     ]
     assert (
-        Notification.objects.visible_to(User.objects.create(username="operator", is_superuser=True)).count()
+        access.visible(
+            User.objects.create(username="operator", is_superuser=True), Notification.objects.all()
+        ).count()
         == 2
     )
 

@@ -14,8 +14,9 @@ from django.db import connection, transaction
 from django.db.models import F
 from django.utils import timezone
 
-from tasks_app import beat, jobs, retention
+from tasks_app import jobs, retention
 from tasks_app.engine import bulk
+from tasks_app.jobs import service
 from tasks_app.models import Job, JobRun, JobVersion, TaskRun
 from tasks_app.models.notifications import AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowEvent, WorkflowRun
@@ -233,7 +234,7 @@ def test_a_terminal_gets_a_progress_bar(cluster):
 @pytest.mark.once
 def test_the_built_in_jobs_purge_and_keep_what_an_operator_did_to_them(transactional_db, settings):
     settings.SCHEDULER_PURGE_JOBS = True
-    beat.declare()
+    service.declare()
     tomorrow = timezone.now() + timedelta(days=1)
     due = Job.objects.with_next_run().filter(next_run_at__lte=tomorrow)
     assert {job.name for job in due} == {"purgelogs", "purgeversions", "purgemessages"}
@@ -242,7 +243,7 @@ def test_the_built_in_jobs_purge_and_keep_what_an_operator_did_to_them(transacti
     jobs.deactivate("purgeversions")
     jobs.delete("purgemessages")
     before = list(Job.objects.order_by("id").values())
-    beat.declare()
+    service.declare()
     assert list(Job.objects.order_by("id").values()) == before
 
     record(OLD)

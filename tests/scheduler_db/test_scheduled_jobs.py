@@ -4,8 +4,9 @@ import pytest
 from django.contrib.auth.models import Group
 from django.utils import timezone
 
-from tasks_app import beat, jobs
+from tasks_app import jobs
 from tasks_app import scheduler_db as tasks
+from tasks_app.jobs import service
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.schedules import Cron
 from tests.sample.basics import echo
@@ -22,7 +23,7 @@ def entry(name, **changes):
 def declare(settings):
     def start_a_beat(*entries):
         settings.SCHEDULER_CRON_TASKS = {f"key{number}": each for number, each in enumerate(entries)}
-        beat.declare()
+        service.declare()
 
     return start_a_beat
 

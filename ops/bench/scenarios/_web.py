@@ -103,7 +103,8 @@ def fill(count: int) -> Filled:
     from django.db import connection
 
     from tasks_app import jobs, models, testing
-    from tasks_app.admin.lists import COUNT_CAP, BoundedList
+    from tasks_app.admin.lists import BoundedList
+    from tasks_app.operations.counts import COUNT_CAP
     from tasks_app.tasks import hello
 
     from ._rows import multiply

@@ -8,18 +8,18 @@ from django.core.exceptions import BadRequest, ValidationError
 from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs
-from tasks_app.admin import access, diagnosis
 from tasks_app.admin.forms.fields import Text, refusals_as_errors
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
-from tasks_app.core import registry
+from tasks_app.core import codec, registry
 from tasks_app.jobs import fields
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Shell
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
+from tasks_app.operations import access, wording
 
 NEW_KEY = "__key__"
 MOST_STEP_FIELDS = 50_000
@@ -64,7 +64,7 @@ class JobForm(forms.Form):
         self._offer_tenants()
 
     def _step_forms(self, posted: QueryDict | None, as_agent: bool) -> list[StepForm]:
-        stored = {str(n): step for n, step in enumerate(diagnosis.stored_steps(self.job and self.job.steps))}
+        stored = {str(n): step for n, step in enumerate(wording.stored_steps(self.job and self.job.steps))}
         if posted:
             chosen = [entry.partition(" ") for entry in posted.getlist("steps")]
             return [StepForm(self.request, key, kind, posted, stored.get(key)) for key, _, kind in chosen]
@@ -75,7 +75,7 @@ class JobForm(forms.Form):
     def _offer_tenants(self) -> None:
         if self.job or not Tenant.objects.exists():
             del self.fields["tenant"]
-        elif confined_to := access.tenants(self.request):
+        elif confined_to := access.tenants(self.request.user):
             names = Tenant.objects.filter(id__in=confined_to).order_by("name").values_list("name", "name")
             self.fields["tenant"] = forms.ChoiceField(choices=list(names))
 
@@ -87,8 +87,8 @@ class JobForm(forms.Form):
     def blank_steps(self) -> list[StepForm]:
         """A step of each kind that the user may write, for the page to copy."""
         in_order = dict.fromkeys([Shell.task_type, Command.task_type, SQL.task_type, *kinds])
-        calls = [CALL] if access.suggested_types(self.request) else []
-        offered = calls + [kind for kind in in_order if access.may_write(self.request, [kind])]
+        calls = [CALL] if access.suggested_types(self.request.user) else []
+        offered = calls + [kind for kind in in_order if access.may_write(self.request.user, [kind])]
         return [StepForm(self.request, NEW_KEY, kind) for kind in offered]
 
     def clean(self) -> None:
@@ -99,11 +99,11 @@ class JobForm(forms.Form):
             raise ValidationError("A job needs at least one step.")
         with refusals_as_errors():
             steps = [step.to_json() for step in self.steps]
-            access.check_definition(self.request, steps, self.options.cleaned_data, self.job)
+            access.check_definition(self.request.user, steps, self.options.cleaned_data, self.job)
 
     def save(self) -> Job:
         typed = self.cleaned_data
-        definition: dict[str, Any] = {
+        definition: codec.Object = {
             **{name: typed[name] for name in (*COLUMNS, "expected_version", "comment")},
             "schedule": self.schedule.cleaned_data,
             "steps": [step.to_json() for step in self.steps],

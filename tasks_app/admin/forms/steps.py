@@ -8,21 +8,21 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 
-from tasks_app.admin import wording
 from tasks_app.admin.forms.fields import field_for, refusals_as_errors, show_by_choice, unmasked
 from tasks_app.admin.forms.tasks import CallForm, OptionsForm
-from tasks_app.core import registry
+from tasks_app.core import codec, registry
 from tasks_app.core.masking import masked_by_name
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.agent import GenericAgent, Preview
 from tasks_app.jobs.steps.base import Step, kinds
+from tasks_app.operations import wording
 
 CALL = "call"
 LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}
 
 
 class KindForm(forms.Form):
-    def __init__(self, kind: type[Step], posted: Any, stored: dict[str, Any], prefix: str) -> None:
+    def __init__(self, kind: type[Step], posted: Any, stored: codec.Object, prefix: str) -> None:
         self.kind = kind
         self.stored = {own.name: _default(own) for own in kind.own_fields()} | stored.get("data", {})
         shown = {name: value and masked_by_name({name: value})[name] for name, value in self.stored.items()}
@@ -55,14 +55,14 @@ class KindForm(forms.Form):
     def step(self) -> Step:
         return self.kind.from_data({own.name: self.cleaned_data[own.name] for own in self.kind.own_fields()})
 
-    def call(self) -> dict[str, Any]:
+    def call(self) -> codec.Object:
         return {"type": self.kind.task_type, "data": self.step().data}
 
 
 class AgentForm(KindForm):
     template = "admin/tasks_app/parts/agent_fields.html"
 
-    def __init__(self, kind: type[Step], posted: Any, stored: dict[str, Any], prefix: str) -> None:
+    def __init__(self, kind: type[Step], posted: Any, stored: codec.Object, prefix: str) -> None:
         super().__init__(kind, posted, stored, prefix)
         self.fields["model"].widget.attrs["list"] = f"{prefix}-models"
         self.fields["task"].widget.attrs["list"] = "task-types"
@@ -96,7 +96,7 @@ class StepForm:
         key: str,
         kind: str,
         posted: Any = None,
-        stored: dict[str, Any] | None = None,
+        stored: codec.Object | None = None,
     ) -> None:
         stored = stored if stored and kind == kind_of(stored) else {}
         self.key, self.kind, self.label = key, kind, wording.kind_label(kind)
@@ -113,9 +113,9 @@ class StepForm:
     def is_valid(self) -> bool:
         return all([self.form.is_valid(), self.options.is_valid()])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> codec.Object:
         return {**self.form.call(), "options": self.options.cleaned_data}
 
 
-def kind_of(stored: dict[str, Any]) -> str:
+def kind_of(stored: codec.Object) -> str:
     return str(stored["type"]) if stored["type"] in kinds else CALL

@@ -7,13 +7,13 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils import timezone
 
-from tasks_app.admin import access
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
+from tasks_app.core import codec
 from tasks_app.core.masking import masked, named
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun, WorkerTask
-from tasks_app.operations import clock
+from tasks_app.operations import access, clock
 from tasks_app.schedules.parsing import parse_time
 
 
@@ -40,10 +40,12 @@ class OptionsForm(forms.Form):
 
     def __init__(self, request: HttpRequest, posted: Any, stored: Any, prefix: str) -> None:
         super().__init__(posted, initial=stored, prefix=prefix)
-        self.fields = {name: field for name, field in self.fields.items() if access.may_set(request, name)}
-        self.reserved = access.reserved(request, stored)
+        self.fields = {
+            name: field for name, field in self.fields.items() if access.may_set(request.user, name)
+        }
+        self.reserved = access.reserved(request.user, stored)
 
-    def clean(self) -> dict[str, Any]:
+    def clean(self) -> codec.Object:
         # A stored None lifts a declared timeout or limit, and shows as empty too.
         lifted = {name: None for name, value in self.initial.items() if value is None}
         given = {name: value for name, value in self.cleaned_data.items() if value not in (None, "")}
@@ -58,7 +60,7 @@ class CallForm(forms.Form):
     )
 
     def __init__(
-        self, request: HttpRequest, posted: Any, stored: dict[str, Any], prefix: str | None = None
+        self, request: HttpRequest, posted: Any, stored: codec.Object, prefix: str | None = None
     ) -> None:
         self.request, self.stored = request, stored
         initial = {"type": stored.get("type"), "arguments": masked(stored.get("data"))}
@@ -66,7 +68,7 @@ class CallForm(forms.Form):
 
     def clean_type(self) -> str:
         """Refused before it is looked up, since the hints for a wrong call name tasks and their arguments."""
-        if reason := access.objection(self.request, self.cleaned_data["type"]):
+        if reason := access.objection(self.request.user, self.cleaned_data["type"]):
             raise ValidationError(reason)
         return str(self.cleaned_data["type"])
 
@@ -82,7 +84,7 @@ class CallForm(forms.Form):
             with refusals_as_errors():
                 Task.named(self.cleaned_data["type"]).task_type.encode(self.cleaned_data["arguments"])
 
-    def call(self) -> dict[str, Any]:
+    def call(self) -> codec.Object:
         return {"type": self.cleaned_data["type"], "data": self.cleaned_data["arguments"]}
 
 
@@ -93,7 +95,7 @@ class EnqueueForm(CallForm):
 
     def __init__(self, request: HttpRequest, earlier: TaskRun | None) -> None:
         posted = request.POST or None
-        if earlier and not access.may_enqueue(request, earlier.type):
+        if earlier and not access.may_enqueue(request.user, earlier.type):
             earlier = None  # The form would show the secrets in its command.
         call = {"type": earlier.type, "data": named(earlier.type, earlier.data)} if earlier else {}
         super().__init__(request, posted, call)
@@ -101,7 +103,7 @@ class EnqueueForm(CallForm):
         self.options = OptionsForm(request, posted, options, "options")
 
     def clean_type(self) -> str:
-        if not access.may_enqueue(self.request, self.cleaned_data["type"]):
+        if not access.may_enqueue(self.request.user, self.cleaned_data["type"]):
             raise ValidationError(access.NOT_PRIVILEGED)
         return str(self.cleaned_data["type"])
 

@@ -2,20 +2,20 @@
 
 from argparse import ArgumentParser
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 from uuid import UUID
 
 from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import queues
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.jobs import fields
 from tasks_app.management import job_listing as listing
 from tasks_app.management.base import BelfryCommand
-from tasks_app.models import Job, JobRun, WorkerTask
+from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
+from tasks_app.operations import diagnosis, lists
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",
@@ -33,7 +33,16 @@ ON_A_RUN = {
     "cancel": "End a run, interrupting its step.",
 }
 
-Options = dict[str, Any]
+
+class Options(TypedDict, total=False):
+    """The command line. Each action has only some of these."""
+
+    job: str
+    tenant: str | None
+    run: int
+    number: int
+    limit: int
+    wait: bool
 
 
 class Command(BelfryCommand):
@@ -110,11 +119,9 @@ class Command(BelfryCommand):
         self._run_in_full(jobs.get_run(options["run"]))
 
     def _started(self, run: JobRun, options: Options) -> None:
-        for queue in WorkerTask.objects.filter(owner_kind=JOB, owner_id=run.pk).values_list(
-            "queue", flat=True
-        ):
-            if not queues.is_served(queue):
-                self.stderr.write(f"No worker serves the queue {queue!r}, so the run waits for one.")
+        step = lists.live_step(JOB, run.pk)
+        if step and diagnosis.Obstacle.NO_WORKER in diagnosis.of_queue(step.queue):
+            self.stderr.write(f"No worker serves the queue {step.queue!r}, so the run waits for one.")
         if not options["wait"]:
             state = "waits for an earlier run" if run.status == JobRun.Status.DUE else "is queued"
             self._say(listing.of_run(run), f"Run {run.pk} of the job {run.job.name!r} {state}.")
@@ -156,4 +163,4 @@ def _job(options: Options) -> Job:
 def _limit(options: Options) -> int:
     if not 0 < options["limit"] <= 10**9:
         raise InvalidInput(f"The limit must be from 1 to {10**9:,}, not {options['limit']}.")
-    return int(options["limit"])
+    return options["limit"]

@@ -11,18 +11,32 @@ from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle, wait_for
+from tasks_app.core import codec
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db, queues, recurrence
+from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
-from tasks_app.models import Beat, Job, RunStatus, TaskRun
+from tasks_app.models import Job, RunStatus, TaskRun
+from tasks_app.operations import diagnosis
+from tasks_app.operations.diagnosis import Obstacle
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.parsing import parse_duration, parse_time, parse_zone
 
 TASK_OPTIONS = ("queue", "priority", "attempts", "timeout", "maximum_parallel_instances", "max_running")
 LOOK_FOR_WORKERS_SECONDS = 5
 INTERRUPTED = 130
+ADVICE = {
+    Obstacle.PAUSED: "The queue {queue!r} is paused. Its tasks wait until it is resumed.",
+    Obstacle.NO_WORKER: (
+        "No worker is running for the queue {queue!r}. Its tasks wait until you start one, or `up`."
+    ),
+    Obstacle.INACTIVE: "The job is inactive, and stays so until `jobs activate`.",
+    Obstacle.SUSPENDED: "The scheduler is suspended, so no job fires until `scheduler resume`.",
+    Obstacle.NO_BEAT: (
+        "No beat is running, so no job fires until you start one, or `up`, or `scheduler tick`."
+    ),
+}
 
 
 class Command(BelfryCommand):
@@ -70,7 +84,7 @@ class Command(BelfryCommand):
         return None if delay is None else db.now() + parse_duration(delay)
 
     def enqueue(
-        self, step: jobs.Step, name: str | None, due: datetime | None, options: dict[str, Any], wait: bool
+        self, step: jobs.Step, name: str | None, due: datetime | None, options: codec.Object, wait: bool
     ) -> None:
         task = step.as_task().using(name=name, run_after=due, **options)
         handle = task.enqueue_data(step.data)
@@ -86,7 +100,7 @@ class Command(BelfryCommand):
         elif self.as_json:
             self.write_json(report)
 
-    def wait(self, handle: TaskHandle[Any], queue: str, obstacle: str | None) -> TaskRun:
+    def wait(self, handle: TaskHandle[Any], queue: str, obstacle: Obstacle | None) -> TaskRun:
         try:
             while handle.status.is_live:
                 with suppress(WaitTimeout):
@@ -101,7 +115,7 @@ class Command(BelfryCommand):
             raise WrongState(f"Task {handle.id} has gone, and left no record.")
         return run
 
-    def show_outcome(self, run: TaskRun, report: dict[str, Any]) -> None:
+    def show_outcome(self, run: TaskRun, report: codec.Object) -> None:
         if self.as_json:
             facts = ("status", "result", "output", "error", "exit_code", "duration")
             self.write_json(report | {fact: getattr(run, fact) for fact in facts})
@@ -118,7 +132,7 @@ class Command(BelfryCommand):
             raise CommandError(f"Task {run.task_id} failed: {run.error}", returncode=status)
         self.say(f"Task {run.task_id} succeeded in {run.duration or 0:.2f} s.")
 
-    def define(self, step: jobs.Step, name: str | None, schedule: Schedule, options: dict[str, Any]) -> None:
+    def define(self, step: jobs.Step, name: str | None, schedule: Schedule, options: codec.Object) -> None:
         name = _default_name(step, schedule) if name is None else name
         queue = step.as_task().using(name=name, **options).options.queue
         # A job counts its own runs. As a task option, the limit would count all tasks of the step's type.
@@ -142,27 +156,14 @@ class Command(BelfryCommand):
         if self.as_json:
             report = {"id": job.pk, "name": job.name, "action": action, "version": job.version}
             self.write_json(report | {"schedule": job.schedule, "queue": queue, "next_run_at": next_run})
-        if not job.is_active:
-            self.warn("The job is inactive, and stays so until `jobs activate`.")
-        elif recurrence.suspension():
-            self.warn("The scheduler is suspended, so no job fires until `scheduler resume`.")
-        elif not Beat.objects.alive().exists():
-            self.warn(
-                "No beat is running, so no job fires until you start one, or `up`, or `scheduler tick`."
-            )
+        if obstacle := next(diagnosis.of_schedule(job), None):
+            self.warn(ADVICE[obstacle])
         self.warn_of_obstacle(queue)
 
-    def warn_of_obstacle(self, queue: str, unless: str | None = None) -> str | None:
-        if queues.is_paused(queue):
-            obstacle = f"The queue {queue!r} is paused. Its tasks wait until it is resumed."
-        elif not queues.is_served(queue):
-            obstacle = (
-                f"No worker is running for the queue {queue!r}. Its tasks wait until you start one, or `up`."
-            )
-        else:
-            return None
-        if obstacle != unless:
-            self.warn(obstacle)
+    def warn_of_obstacle(self, queue: str, unless: Obstacle | None = None) -> Obstacle | None:
+        obstacle = next(diagnosis.of_queue(queue), None)
+        if obstacle and obstacle != unless:
+            self.warn(ADVICE[obstacle].format(queue=queue))
         return obstacle
 
     def say(self, text: str) -> None:

@@ -100,7 +100,7 @@ def _drawn(table: summaries.Table) -> str:
         for column in table["columns"]:
             grid.add_column(column["label"], overflow="fold")
         for row in table["rows"]:
-            grid.add_row(*(row[column["key"]] for column in table["columns"]))
+            grid.add_row(*(str(row[column["key"]]) for column in table["columns"]))
         width = shutil.get_terminal_size(fallback=(WIDTH_IN_A_PIPE, 0)).columns
         console = Console(width=width, markup=False, emoji=False, highlight=False, color_system=None)
         with console.capture() as capture:

@@ -1,28 +1,28 @@
-"""How much waits, runs and fails, at a cost that the size of the tables does not change."""
+"""How much waits, runs and fails. Counts for pages stop at a cap; those for metrics are exact."""
 
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 
-from tasks_app.admin.lists import COUNT_CAP
-from tasks_app.admin.tasks import FAILED
 from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import db, queues
 from tasks_app.engine.dialects import RUNS
-from tasks_app.models import Queue, TaskRun, Worker, WorkerTask
+from tasks_app.models import FutureTask, Job, Queue, TaskRun, Worker, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, RUNNING
 from tasks_app.operations import health
+from tasks_app.operations.states import DUE_TASKS, FAILED, JOBS, TaskState
 
+COUNT_CAP = 10_000
 BAR_CAP = 1000
 
 
-class Tally(NamedTuple):
+class Amount(NamedTuple):
     number: int
     is_capped: bool = False
 
@@ -30,8 +30,40 @@ class Tally(NamedTuple):
         return f"{self.number:,}{'+' if self.is_capped else ''}"
 
 
-def total(tallies: list[Tally]) -> Tally:
-    return Tally(sum(each.number for each in tallies), any(each.is_capped for each in tallies))
+def capped(rows: QuerySet[Any]) -> Amount:
+    number = rows.order_by().values("pk")[:COUNT_CAP].count()
+    return Amount(number, number == COUNT_CAP)
+
+
+def total(counts: list[Amount]) -> Amount:
+    return Amount(sum(each.number for each in counts), any(each.is_capped for each in counts))
+
+
+def tasks_by_queue() -> list[tuple[str, str, int]]:
+    """The queue, the state and the number of the tasks that are not over. Retries count as scheduled."""
+    found: dict[str, QuerySet[Any]] = {
+        state: WorkerTask.objects.filter(each.rows) for state, each in DUE_TASKS.items()
+    }
+    found[TaskState.SCHEDULED] = FutureTask.objects.all()
+    return [
+        (queue, state, number)
+        for state, tasks in found.items()
+        for queue, number in tasks.values_list("queue").annotate(number=Count("*"))
+    ]
+
+
+def tasks_by_worker() -> Counter[str | None]:
+    return Counter(dict(WorkerTask.objects.filter(RUNNING).values_list("worker").annotate(Count("id"))))
+
+
+def runs_by_queue(since: datetime) -> list[tuple[str, str, int]]:
+    """The queue, the status and the number of the attempts that have ended."""
+    ended = TaskRun.objects.filter(finished_at__gte=since)
+    return list(ended.values_list("queue", "status").annotate(number=Count("*")))
+
+
+def jobs(state: str) -> int:
+    return Job.objects.filter(JOBS[state].rows).count()
 
 
 @dataclass
@@ -39,11 +71,11 @@ class QueueState:
     name: str
     paused: bool
     workers: int
-    waiting: Tally
+    waiting: Amount
     oldest: datetime | None
-    held: Tally
-    running: Tally
-    failed: Tally
+    held: Amount
+    running: Amount
+    failed: Amount
 
 
 def queue_states(failed_since: datetime) -> list[QueueState]:
@@ -59,8 +91,8 @@ def queue_states(failed_since: datetime) -> list[QueueState]:
             name,
             name in paused,
             sum(worker.serves(name) for worker in workers),
-            *ready.get(name, (Tally(0), None)),
-            *(Tally(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
+            *ready.get(name, (Amount(0), None)),
+            *(Amount(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
         )
         for name in sorted({DEFAULT_QUEUE, *ready, *named, *running, *held, *failed})
     ]
@@ -70,7 +102,7 @@ def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
     return Counter(rows.values_list("queue", flat=True)[:COUNT_CAP])
 
 
-def _ready(names: set[str]) -> dict[str, tuple[Tally, datetime | None]]:
+def _ready(names: set[str]) -> dict[str, tuple[Amount, datetime | None]]:
     """How many tasks wait in each of these queues, and since when."""
     head = f"{health.READY_IN_QUEUE} LIMIT {COUNT_CAP}"
     rows = health.ask_of_queues(
@@ -79,7 +111,7 @@ def _ready(names: set[str]) -> dict[str, tuple[Tally, datetime | None]]:
             (SELECT min(due_time) FROM (SELECT due_time {head}) AS head)""",
     )
     return {
-        name: (Tally(count, count == COUNT_CAP), oldest and db.to_datetime(oldest))
+        name: (Amount(count, count == COUNT_CAP), oldest and db.to_datetime(oldest))
         for name, count, oldest in rows
     }
 

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from django.utils import timezone
 from django.utils.text import camel_case_to_spaces, capfirst
 
-from tasks_app.admin.diagnosis import stored_steps
+from tasks_app.core import codec
 from tasks_app.core.notation import time_with_zone
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs.steps.base import Step, kinds
@@ -20,7 +20,7 @@ TIMES_PREVIEWED = 5
 class StepText(NamedTuple):
     kind: str
     line: str
-    stored: dict[str, Any]
+    stored: codec.Object
 
 
 def schedule(stored: Any) -> str:
@@ -52,8 +52,18 @@ def steps(stored: Any) -> list[StepText]:
     return [StepText(kind_label(step["type"]), line, step) for step, line in lines]
 
 
-def _line(step: dict[str, Any]) -> str:
+def _line(step: codec.Object) -> str:
     try:
         return Step.from_json(step).describe()
     except BelfryError:
         return str(step["type"])
+
+
+def stored_steps(steps: object) -> list[codec.Object]:
+    """The steps that can be read, even of a row that was damaged from outside."""
+    listed = steps if isinstance(steps, list) else []
+    return [step for step in listed if isinstance(step, dict) and isinstance(step.get("type"), str)]
+
+
+def step_types(steps: object) -> list[str]:
+    return list(dict.fromkeys(step["type"] for step in stored_steps(steps)))

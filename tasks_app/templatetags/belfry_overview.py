@@ -2,20 +2,20 @@
 
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlencode
 
+from django import template
 from django.http import HttpRequest
 
 from tasks_app import conf, notifications, summaries
-from tasks_app.admin import access, services, traffic, wording
-from tasks_app.admin.columns import list_url
-from tasks_app.admin.lists import COUNT_CAP, capped_count
-from tasks_app.admin.traffic import Bar, Tally
 from tasks_app.engine import recurrence
-from tasks_app.models import Beat, FutureTask, Job, JobRun, Notification, RecurrentTask, Worker
-from tasks_app.models.jobs import JOB
-from tasks_app.operations import clock, health
+from tasks_app.models import Beat, FutureTask, Job, Notification, Worker
+from tasks_app.operations import access, clock, counts, health, lists, states, wording
+from tasks_app.operations.counts import Amount, Bar
+from tasks_app.templatetags.belfry_admin import list_url
+
+register = template.Library()
 
 ROWS = 6
 SUMMARY_ROWS = 20
@@ -25,7 +25,7 @@ PERIODS = {"hour": (timedelta(minutes=1), 60), "day": (timedelta(minutes=30), 48
 
 class Tile(NamedTuple):
     label: str
-    value: Tally
+    value: Amount
     url: str
     is_bad: bool = False
 
@@ -34,7 +34,7 @@ class Chart(NamedTuple):
     title: str
     style: str
     bars: list[tuple[Bar, str]]
-    total: Tally
+    total: Amount
     peak: int
     url: str
     share: str = ""  # Of all attempts.
@@ -44,11 +44,11 @@ class Overview:
     """`pages` names the models whose lists the user may open."""
 
     def __init__(self, request: HttpRequest, pages: set[str]) -> None:
-        self.request = request
+        self.user = request.user
         self.pages = pages
-        self.is_operator = access.is_operator(request)
-        self.is_outsider = access.tenants(request) == []
-        self.may_switch = "Queue" in pages and access.may(request, access.OPERATE)
+        self.is_operator = access.is_operator(request.user)
+        self.is_outsider = access.tenants(request.user) == []
+        self.may_switch = "Queue" in pages and access.may(request.user, access.OPERATE)
         self.period = "day" if request.GET.get("period") == "day" else "hour"
         self.now = clock.now()
         self.since = self.now - timedelta(days=1)
@@ -63,11 +63,11 @@ class Overview:
 
     @property
     def sees_health(self) -> bool:
-        return self.is_operator and {"Job", "Queue"} <= self.pages
+        return access.may_monitor(self.user) and "Queue" in self.pages
 
     @cached_property
-    def queues(self) -> list[traffic.QueueState]:
-        return traffic.queue_states(self.since) if "Queue" in self.pages else []
+    def queues(self) -> list[counts.QueueState]:
+        return counts.queue_states(self.since) if "Queue" in self.pages else []
 
     @cached_property
     def unserved(self) -> list[str]:
@@ -77,7 +77,7 @@ class Overview:
         tiles = []
         if self.queues:
             waiting, running, failed = (
-                traffic.total([getattr(each, part) for each in self.queues])
+                counts.total([getattr(each, part) for each in self.queues])
                 for part in ("waiting", "running", "failed")
             )
             failures = list_url("taskrun", outcome="failures", since=self.since.isoformat())
@@ -87,40 +87,38 @@ class Overview:
                 Tile("Failed in 24 hours", failed, failures, is_bad=True),
             ]
         if "FutureTask" in self.pages:
-            tiles.append(Tile("For later", _tally(FutureTask.objects.all()), list_url("futuretask")))
+            tiles.append(Tile("For later", counts.capped(FutureTask.objects.all()), list_url("futuretask")))
         if "Job" in self.pages:
-            failing = self._jobs.filter(is_active=True, last_status=JobRun.Status.FAILED)
-            tiles.append(Tile("Failing jobs", _tally(failing), list_url("job", state="failing"), is_bad=True))
+            failing = access.visible(self.user, Job.objects.filter(states.JOBS["failing"].rows))
+            tiles.append(
+                Tile("Failing jobs", counts.capped(failing), list_url("job", state="failing"), is_bad=True)
+            )
         if "Notification" in self.pages:
-            unread = Notification.objects.visible_to(self.request.user).unread()
-            tiles.append(Tile("Unread notifications", _tally(unread), list_url("notification", read="no")))
+            unread = access.visible(self.user, Notification.objects.unread())
+            tiles.append(
+                Tile("Unread notifications", counts.capped(unread), list_url("notification", read="no"))
+            )
         return tiles
 
     def charts(self) -> list[Chart]:
-        finished, failed = traffic.bars(self.now, *PERIODS[self.period])
+        finished, failed = counts.bars(self.now, *PERIODS[self.period])
         throughput = _chart("Throughput", "succeeded", finished)
         failures = _chart("Failures", "failed", failed, outcome="failures")
         if failures.total.number and not failures.total.is_capped:
             failures = failures._replace(share=f"{failures.total.number / throughput.total.number:.2%}")
         return [throughput, failures]
 
-    def workers(self) -> list[tuple[Worker, str]]:
-        shown = list(Worker.objects.order_by("-last_seen")[:50])
-        services.count_tasks(shown)
-        return [(worker, services.state(worker)) for worker in sorted(shown, key=lambda each: each.pk)]
+    def workers(self) -> list[tuple[Worker, int]]:
+        shown, tasks = Worker.objects.order_by("-last_seen")[:50], counts.tasks_by_worker()
+        return [(worker, tasks[worker.pk]) for worker in sorted(shown, key=lambda each: each.pk)]
 
-    def beats(self) -> list[tuple[Beat, str]]:
-        return [(beat, services.state(beat)) for beat in Beat.objects.order_by("id")[:50]]
+    def beats(self) -> list[Beat]:
+        return list(Beat.objects.order_by("id")[:50])
 
     def coming(self) -> list[tuple[Job, str]]:
-        bookmarks = RecurrentTask.objects.filter(owner_kind=JOB, next_execution_time__isnull=False)
-        if not self.is_operator:
-            bookmarks = bookmarks.filter(owner_id__in=self._jobs.values("id"))
-        first = list(bookmarks.order_by("next_execution_time").values_list("owner_id", flat=True)[:ROWS])
-        soonest = self._jobs.filter(id__in=first).with_next_run().order_by("next_run_at", "name")
-        return [(job, wording.schedule(job.schedule)) for job in soonest]
+        return [(job, wording.schedule(job.schedule)) for job in lists.coming_jobs(self.user, ROWS)]
 
-    def summaries(self) -> list[tuple[Any, list[list[str]]]]:
+    def tables(self) -> list[tuple[summaries.Table, list[list[str | int]]]]:
         """Asked for by a link, since they count whole tables."""
         tables = summaries.everything(SUMMARY_ROWS)
         return [
@@ -132,14 +130,11 @@ class Overview:
     def sees_summaries(self) -> bool:
         return self.is_operator and {"Job", "WorkerTask", "FutureTask"} <= self.pages
 
-    @cached_property
-    def _jobs(self) -> Any:
-        return Job.objects.visible_to(self.request.user)
 
-
-def _tally(rows: Any) -> Tally:
-    count = capped_count(rows)
-    return Tally(count, count == COUNT_CAP)
+@register.simple_tag(takes_context=True)
+def belfry_overview(context: template.Context) -> Overview:
+    listed = [page for app in context["app_list"] for page in app["models"]]
+    return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})
 
 
 def _chart(title: str, style: str, bars: list[Bar], **filters: str) -> Chart:
@@ -151,6 +146,6 @@ def _chart(title: str, style: str, bars: list[Bar], **filters: str) -> Chart:
         )
         for bar in bars
     ]
-    total = traffic.total([Tally(bar.runs, not bar.is_exact) for bar in bars])
+    total = counts.total([Amount(bar.runs, not bar.is_exact) for bar in bars])
     url = list_url("taskrun", **filters, since=bars[0].start.isoformat())
     return Chart(title, style, linked, total, max(bar.runs for bar in bars), url)

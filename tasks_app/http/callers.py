@@ -54,6 +54,10 @@ def token_owner(credentials: Credentials) -> Any:
     return user if user and credentials.login.strip() in ("", user.get_username()) else None
 
 
+def token_owner_or_session(request: HttpRequest) -> Any:
+    return token_owner(from_header(request)) or getattr(request, "user", None)
+
+
 def authenticate(request: HttpRequest, credentials: Credentials) -> Any:
     """Return the user whose token or password was given, or raise Forbidden.
 

@@ -1,0 +1,64 @@
+"""Why something does not run, worked out when it is asked, so that it shows when all else is down."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from tasks_app.core import registry
+from tasks_app.engine import queues, recurrence
+from tasks_app.models import Beat, FutureTask, Job, WorkerTask
+from tasks_app.models.jobs import JOB
+from tasks_app.operations import lists, states, wording
+from tasks_app.operations.states import TaskState
+
+
+class Obstacle(StrEnum):
+    PAUSED = "The queue “{queue}” is paused."
+    NO_WORKER = "No worker serves the queue “{queue}”."
+    INACTIVE = "This job is inactive, so it starts neither by its schedule nor by hand."
+    SUSPENDED = "The scheduler is suspended, so this job's slots are skipped."
+    NO_BEAT = "No beat is running, so no schedule fires."
+
+
+def of_queue(queue: str) -> Iterator[Obstacle]:
+    if queues.is_paused(queue):
+        yield Obstacle.PAUSED
+    if not queues.is_served(queue):
+        yield Obstacle.NO_WORKER
+
+
+def of_schedule(job: Job) -> Iterator[Obstacle]:
+    if not job.is_active:
+        yield Obstacle.INACTIVE
+    if job.next_run_at and recurrence.suspension():
+        yield Obstacle.SUSPENDED
+    if job.next_run_at and not Beat.objects.alive().exists():
+        yield Obstacle.NO_BEAT
+
+
+def of_task(task: WorkerTask | FutureTask) -> list[str]:
+    return list(_obstacles_to_task(task))
+
+
+def of_job(job: Job) -> list[str]:
+    return list(_obstacles_to_job(job))
+
+
+def _obstacles_to_task(task: WorkerTask | FutureTask) -> Iterator[str]:
+    state = states.of_task(task)
+    if state in (TaskState.RUNNING, TaskState.CANCELLING):
+        return
+    if state == TaskState.HELD:
+        yield f"It waits its turn: at most {task.max_running} of its kind may run at once."
+    yield from (obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue))
+    if task.unknown_since:
+        yield f"A worker did not know the type “{task.type}”. It may be running older code."
+
+
+def _obstacles_to_job(job: Job) -> Iterator[str]:
+    yield from of_schedule(job)
+    for task_type in wording.step_types(job.steps):
+        if registry.lookup(task_type) is None:
+            yield f"There is no task type “{task_type}” here. It may have been renamed or removed."
+    oldest = job.runs.unfinished().filter(status="running").order_by("id").first()
+    if oldest and (step := lists.live_step(JOB, oldest.pk)):
+        yield from _obstacles_to_task(step)

@@ -1,0 +1,51 @@
+"""Rows for people to read, each list at a cost that the size of the tables does not change."""
+
+from collections import defaultdict
+from typing import Any
+
+from django.db.models import QuerySet
+
+from tasks_app.engine import control, db
+from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, TaskRun, WorkerTask
+from tasks_app.models.jobs import JOB
+from tasks_app.operations import access, states
+
+
+def latest_of_task(task_id: int) -> WorkerTask | FutureTask | TaskRun | None:
+    """The task's live row, or else its last attempt."""
+    return control.live_task(task_id) or TaskRun.objects.filter(task_id=task_id).order_by("id").last()
+
+
+def attempts_of_task(task_id: int, count: int) -> list[TaskRun]:
+    """The last attempts, the oldest first."""
+    return list(TaskRun.objects.filter(task_id=task_id).order_by("-id")[:count])[::-1]
+
+
+def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
+    """The task that works for a job's or a workflow's run."""
+    ids = control.owned_ids(owner_kind, owner_id)
+    return control.live_task(min(ids)) if ids else None
+
+
+def coming_jobs(user: access.User, count: int) -> list[Job]:
+    visible: QuerySet[Any] = access.visible(user, Job.objects.with_next_run())
+    bookmarks = RecurrentTask.objects.filter(owner_kind=JOB, next_execution_time__isnull=False)
+    if not access.is_operator(user):
+        bookmarks = bookmarks.filter(owner_id__in=visible.values("id"))
+    first = list(bookmarks.order_by("next_execution_time").values_list("owner_id", flat=True)[:count])
+    return list(visible.filter(id__in=first).order_by("next_run_at", "name"))
+
+
+def last_runs(jobs: list[Job], count: int) -> dict[int, list[tuple[int, str]]]:
+    """The ids and statuses of each job's last runs, the oldest first, by one index probe for each job."""
+    probes = [
+        f"""SELECT * FROM (SELECT job_id, id, status FROM {JobRun._meta.db_table} WHERE job_id = {job.pk:d}
+                           ORDER BY id DESC LIMIT {count:d}) AS latest"""
+        for job in jobs
+    ]
+    found = sorted(db.query(" UNION ALL ".join(probes))) if probes else []
+    statuses = states.of_job_runs({run_id: status for _, run_id, status in found})
+    runs = defaultdict(list)
+    for job_id, run_id, _ in found:
+        runs[job_id].append((run_id, statuses[run_id]))
+    return runs

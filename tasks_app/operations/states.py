@@ -1,0 +1,92 @@
+"""The states that people see, each with its one name and the condition that finds its rows."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from django.db.models import Q
+
+from tasks_app import conf
+from tasks_app.models import Beat, FutureTask, JobRun, RunStatus, Worker, WorkerTask, WorkflowRun
+from tasks_app.models.job_runs import UNFINISHED
+from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import PARKED, READY, RUNNING
+from tasks_app.operations import clock
+
+
+class TaskState(StrEnum):
+    """The state of a task that is not over."""
+
+    SCHEDULED = "scheduled"
+    RETRYING = "retrying"
+    WAITING = "waiting"
+    HELD = "held"
+    RUNNING = "running"
+    CANCELLING = "cancelling"
+
+
+class Condition(NamedTuple):
+    label: str
+    rows: Q
+
+
+# The index of unsuccessful runs serves only a query that repeats its condition.
+_UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
+FAILED = _UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
+
+# What each list can be narrowed to, by the name that a URL gives.
+DUE_TASKS: dict[str, Condition] = {
+    TaskState.RUNNING: Condition("Running", RUNNING),
+    TaskState.WAITING: Condition("Waiting", READY),
+    TaskState.HELD: Condition("Held by a limit", PARKED),
+}
+TASK_RUNS = {
+    "failures": Condition("Any failure", FAILED),
+    "final": Condition("Failed for good", FAILED & Q(final=True, retried_as=None)),
+    **{
+        each.value: Condition(each.label, Q(status=each) & (Q() if each == "succeeded" else _UNSUCCESSFUL))
+        for each in RunStatus
+    },
+}
+JOBS = {
+    "active": Condition("Active", Q(is_active=True)),
+    "inactive": Condition("Inactive", Q(is_active=False)),
+    "running": Condition("Due or running", Q(id__in=JobRun.objects.unfinished().values("job"))),
+    "failing": Condition("Last run failed", Q(is_active=True, last_status=JobRun.Status.FAILED)),
+}
+JOB_RUNS = {
+    "unfinished": Condition("Due or running", UNFINISHED),
+    **{
+        each.value: Condition(each.label, Q(status=each))
+        for each in JobRun.Status
+        if each not in ("due", "running")
+    },
+}
+WORKFLOW_RUNS = {
+    "unfinished": Condition("Unfinished", Q(finished_at=None)),
+    "waiting": Condition("Waiting for an event", ~Q(waits_for="")),
+    **{
+        each.value: Condition(each.label, Q(status=each))
+        for each in WorkflowRun.Status
+        if each in WorkflowRun.OVER
+    },
+}
+
+
+def of_task(task: WorkerTask | FutureTask) -> TaskState:
+    if isinstance(task, FutureTask):
+        return TaskState.RETRYING if task.is_retry else TaskState.SCHEDULED
+    if task.lock_token is not None:
+        return TaskState.CANCELLING if task.cancelled else TaskState.RUNNING
+    return TaskState.HELD if task.parked else TaskState.WAITING
+
+
+def of_service(service: Worker | Beat) -> str:
+    silence = (clock.now() - service.last_seen).total_seconds()
+    return "alive" if silence <= conf.LOCK_TIMEOUT.value else "silent"
+
+
+def of_job_runs(stored: dict[int, str]) -> dict[int, str]:
+    """Correct stored statuses, by id: a run that no worker has taken up is due, as its job is."""
+    admitted = JobRun.objects.filter(id__in=[pk for pk in stored if stored[pk] == JobRun.Status.RUNNING])
+    runs = admitted.filter(status=JobRun.Status.RUNNING).with_progress().only("id")
+    return stored | {run.pk: JobRun.Status.DUE for run in runs if not run.has_begun}
