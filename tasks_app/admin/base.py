@@ -99,9 +99,6 @@ class BelfryAdmin(BoundedList):
         shared = {**self.admin_site.each_context(request), "opts": self.opts}
         return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
 
-    def fragment(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
-        return TemplateResponse(request, f"admin/tasks_app/{template}", context)
-
     def ask(self, request: HttpRequest, action: Action[Any], queryset: QuerySet[Any]) -> HttpResponse:
         count, is_capped = counts.capped(queryset)
         context: Context = {

@@ -6,6 +6,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION, CHANGE
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import render
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
@@ -109,7 +110,7 @@ class JobEditing(BelfryAdmin):
                 "words": wording.schedule(form.cleaned_data),
                 "times": wording.next_times(form.cleaned_data),
             }
-        return self.fragment(request, "parts/schedule_preview.html", context)
+        return render(request, "admin/tasks_app/parts/schedule_preview.html", context)
 
     def preview_matches_view(self, request: HttpRequest) -> HttpResponse:
         if not (self.has_view_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED)):
@@ -119,9 +120,9 @@ class JobEditing(BelfryAdmin):
         if not isinstance(form := forms.get(request.POST.get("key", "")), AgentForm):
             raise Http404
         try:
-            return self.fragment(request, "parts/matches.html", {"preview": form.preview()})
+            return render(request, "admin/tasks_app/parts/matches.html", {"preview": form.preview()})
         except BelfryError as refusal:
-            return self.fragment(request, "parts/matches.html", {"refusal": refusal})
+            return render(request, "admin/tasks_app/parts/matches.html", {"refusal": refusal})
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         job = self.find(request, object_id)

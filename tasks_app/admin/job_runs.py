@@ -98,5 +98,5 @@ class JobRunAdmin(BelfryAdmin):
         return {
             "job_link": self.job_link(run),
             "timeline": [] if run.status == Status.SKIPPED else timeline,
-            "obstacles": diagnosis.of_task(live) if live else held,
+            "obstacles": list(diagnosis.of_task(live)) if live else held,
         }

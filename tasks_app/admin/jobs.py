@@ -97,7 +97,7 @@ class JobAdmin(JobEditing):
             "next_times": wording.next_times(job.schedule) if job.is_active else [],
             "steps": wording.steps(job.steps),
             "runs": [(run, remark(run)) for run in runs],
-            "obstacles": diagnosis.of_job(job),
+            "obstacles": list(diagnosis.of_job(job)),
             "may_change": self.has_change_permission(request, job),
             "may_delete": self.has_delete_permission(request, job),
         }

@@ -68,7 +68,7 @@ class TaskPages(BelfryAdmin):
             "title": f"{row.type} #{task_id}",
             "attempts": lists.attempts_of_task(task_id, ATTEMPTS_SHOWN),
             "live": live,
-            "obstacles": diagnosis.of_task(live) if live else [],
+            "obstacles": list(diagnosis.of_task(live)) if live else [],
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
             "may_copy": may_enqueue and isinstance(row, TaskRun) and row.owner_step is None,
         }

@@ -77,7 +77,7 @@ class WorkflowRunAdmin(BelfryAdmin):
         return {
             "status": status(run),
             "holder": locks.holder_of(run),
-            "obstacles": diagnosis.of_task(live) if live else [],
+            "obstacles": list(diagnosis.of_task(live)) if live else [],
             "timeline": _timeline(run, live if live and live.type != WAKE else None),
         }
 

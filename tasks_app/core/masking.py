@@ -69,7 +69,8 @@ _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 # Every introduction has one of these, in lower case. Most text has none, and is spared the slower patterns.
 _HINT = re.compile(
-    rf"{_WORD}|(?:pass|pwd?|auth|key)\b|identified|{'|'.join(_PROGRAMS)}|curl|://[^\s:/@]{{0,200}}:"
+    rf"""{_WORD}|(?:pass|pwd?|auth|key)\\?["']? *+[:=]|--[\w-]{{0,80}}(?:pass|pwd?|auth|key)\b|identified"""
+    rf"|(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -|://[^\s:/@]{{0,200}}:"
 )
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")
 _EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")

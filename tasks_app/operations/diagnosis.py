@@ -35,15 +35,7 @@ def of_schedule(job: Job) -> Iterator[Obstacle]:
         yield Obstacle.NO_BEAT
 
 
-def of_task(task: WorkerTask | FutureTask) -> list[str]:
-    return list(_obstacles_to_task(task))
-
-
-def of_job(job: Job) -> list[str]:
-    return list(_obstacles_to_job(job))
-
-
-def _obstacles_to_task(task: WorkerTask | FutureTask) -> Iterator[str]:
+def of_task(task: WorkerTask | FutureTask) -> Iterator[str]:
     state = states.of_task(task)
     if state in (TaskState.RUNNING, TaskState.CANCELLING):
         return
@@ -54,11 +46,11 @@ def _obstacles_to_task(task: WorkerTask | FutureTask) -> Iterator[str]:
         yield f"A worker did not know the type “{task.type}”. It may be running older code."
 
 
-def _obstacles_to_job(job: Job) -> Iterator[str]:
+def of_job(job: Job) -> Iterator[str]:
     yield from of_schedule(job)
     for task_type in wording.step_types(job.steps):
         if registry.lookup(task_type) is None:
             yield f"There is no task type “{task_type}” here. It may have been renamed or removed."
     oldest = job.runs.unfinished().filter(status="running").order_by("id").first()
     if oldest and (step := lists.live_step(JOB, oldest.pk)):
-        yield from _obstacles_to_task(step)
+        yield from of_task(step)

@@ -40,6 +40,7 @@ pytestmark = pytest.mark.once
         (r"TOKEN=hunter\ 2 SECRET='hunter'-2! sync", "TOKEN=******** SECRET=******** sync"),
         ("curl --user=me:hunter2 shop", "curl --user=me:******** shop"),
         ("MYSQL_PWD=hunter2 DB_PASS=hunter2 mysql", "MYSQL_PWD=******** DB_PASS=******** mysql"),
+        ("sync --db-pass hunter2 shop", "sync --db-pass ******** shop"),
         ("Server=db;Pwd=hunter2", "Server=db;Pwd=********"),
         ("docker login -u me -p x registry", "docker login -u me -p ******** registry"),
         ("redis-cli -h db -a hunter2 ping", "redis-cli -h db -a ******** ping"),
