@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from tasks_app.api.handles import TaskHandle
     from tasks_app.api.middleware import Middleware
     from tasks_app.api.tasks import Task, task
+    from tasks_app.core.limits import Concurrency, Rate
 
 __all__ = [
     "BelfryError",
+    "Concurrency",
     "InvalidInput",
     "LimitReached",
     "Middleware",
     "NotSetUp",
+    "Rate",
     "Retry",
     "Task",
     "TaskCancelled",
@@ -38,6 +41,8 @@ __all__ = [
 
 # Django imports this package before models can load, so whatever needs them is imported on first use.
 _HOMES = {
+    "Concurrency": "core.limits",
+    "Rate": "core.limits",
     "Task": "api.tasks",
     "task": "api.tasks",
     "TaskHandle": "api.handles",

@@ -8,16 +8,18 @@ from typing import Any
 from unittest.mock import patch
 
 from django.db.models import F
+from django.db.models.functions import Greatest, Now
 from django.test import TestCase
 
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import checked_queue
 from tasks_app.engine import db
+from tasks_app.engine.gate import rates
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.models import FutureTask, Pace, TaskRun, WorkerTask, WorkflowRun
+from tasks_app.models import FutureTask, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.models.runs import FAILURES
 from tasks_app.worker import inline
 
@@ -75,8 +77,10 @@ def run_due(
     if not isinstance(after, timedelta | None):
         raise InvalidInput(f"`after` must be a timedelta, not {after!r}.")
     if after:
-        FutureTask.objects.update(execution_time=F("execution_time") - after)
-        Pace.objects.update(next_start=F("next_start") - after, end_of_line=F("end_of_line") - after)
+        # No further than to now, or a task would expire for want of a worker that the test never had.
+        FutureTask.objects.update(execution_time=Greatest(F("execution_time") - after, Now()))
+        WorkerTask.objects.exclude(unique_key=None).update(due_time=F("due_time") - after)
+        rates.bring_nearer(after.total_seconds())
         WorkflowRun.objects.exclude(deadline=None).update(deadline=F("deadline") - after)
     endings: list[Outcome] = []
     with patch.object(publisher, "send"):

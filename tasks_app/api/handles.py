@@ -32,8 +32,9 @@ class TaskHandle(Generic[R]):
 
     @property
     def run(self) -> TaskRun | None:
-        """The record of the last attempt, once the task is over."""
-        return TaskRun.objects.filter(task_id=self.id, final=True).first()
+        """The record of the last attempt, once the task is over. If it was absorbed, that is its leader's."""
+        own = TaskRun.objects.filter(task_id=self.id, final=True).first()
+        return (TaskHandle(own.absorbed_by).run or own) if own and own.absorbed_by else own
 
     def wait(self, timeout: float | None = None) -> R:
         """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout` seconds."""

@@ -59,6 +59,7 @@ class Task(Generic[P, R]):
     ) -> Self:
         """Return this task with other options, a name for its limits, or an earliest time to run."""
         changes: dict[str, Any] = {"options": self.options.replace(**options)}
+        self.task_type.check_keys(changes["options"])
         if name is not None:
             changes["name"] = checked_label("name", name)
         if run_after is not None:
@@ -119,6 +120,7 @@ def task(function: Callable[..., Any] | None = None, /, *, type: str | None = No
             raise InvalidInput(f"@task takes its options by keyword, as in @task(type={function!r}).")
         task_type = registry.TaskType(type or default_type(function), function, checked)
         task_type.declares_rerun = options.get("on_crash") == "rerun"
+        task_type.check_keys(checked)
         registered: Task[P, R] = Task(registry.register(task_type))
         update_wrapper(registered, function, updated=())
         return registered

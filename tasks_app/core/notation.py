@@ -1,9 +1,13 @@
 """How every face reads an id and writes a time."""
 
+import reprlib
 from datetime import datetime, tzinfo
 
 from django.utils import timezone
 
+from tasks_app.exceptions import InvalidInput
+
+LONGEST_TEXT = 100
 MOST_DIGITS = 18  # More might not fit a database's integer.
 
 
@@ -11,6 +15,15 @@ def parse_id(text: str) -> int | None:
     """Return the number in `42` or `#42`, or None for text that is not the id of any row."""
     digits = text.strip().removeprefix("#")
     return int(digits) if digits.isdecimal() and len(digits) <= MOST_DIGITS else None
+
+
+def plain_words(text: object, noun: str) -> str:
+    """Return what somebody typed for a time or the like, in lower case and with single spaces."""
+    if not isinstance(text, str) or len(text) > LONGEST_TEXT:
+        raise InvalidInput(
+            f"A {noun} is text of at most {LONGEST_TEXT} characters, not {reprlib.repr(text)}."
+        )
+    return " ".join(text.lower().split())
 
 
 def time_to_string(moment: datetime | None, zone: tzinfo | None = None) -> str:

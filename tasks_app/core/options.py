@@ -1,6 +1,7 @@
 """The options of a task: one definition, with its checks, for every way to enqueue."""
 
 import re
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -8,6 +9,8 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 import msgspec
 from msgspec import Meta
 
+from tasks_app.core.durations import to_seconds
+from tasks_app.core.limits import Concurrency, Key, Limit, Rate, check_fit, checked_key, checked_limits
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
 DEFAULT_QUEUE = "default"
@@ -26,13 +29,19 @@ class OptionArguments(TypedDict, total=False):
     queue: str
     priority: int
     attempts: int
-    backoff: float | timedelta
-    timeout: float | timedelta | None
-    expires: float | timedelta | None
+    backoff: float | timedelta | str
+    timeout: float | timedelta | str | None
+    expires: float | timedelta | str | None
     on_crash: Literal["rerun", "fail"]
     atomic: bool
     maximum_parallel_instances: int | None
     max_running: int | None
+    limits: Sequence[Concurrency | Rate]
+    ordered: Key | bool
+    fair: Key | None
+    unique: Key | bool
+    debounce: float | timedelta | str | None
+    max_debounce: float | timedelta | str | None
 
 
 class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -48,6 +57,12 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     atomic: bool = False
     maximum_parallel_instances: _Count | None = None
     max_running: _Count | None = None
+    limits: tuple[Limit, ...] = ()
+    ordered: str | bool = False
+    fair: str | None = None
+    unique: str | bool = False
+    debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    max_debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
 
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **{key: _checked(key, value) for key, value in changes.items()})
@@ -55,6 +70,22 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     @property
     def running_limit(self) -> int | None:
         return min(filter(None, (self.max_running, self.maximum_parallel_instances)), default=None)
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.limits or self.ordered or self.fair or self.unique)
+
+    def check_keys(self, arguments: Collection[str] | None, subject: str) -> None:
+        """Refuse keys that do not fit a task's arguments, and options about them that cannot all hold."""
+        for key in *(limit.key for limit in self.limits), self.ordered, self.fair, self.unique:
+            if isinstance(key, str):
+                check_fit(key, arguments, subject)
+        if self.debounce and not self.unique:
+            raise InvalidInput(f"{subject} has debounce, so it needs unique to say which calls are alike.")
+        if self.max_debounce and not 0 < (self.debounce or 0) <= self.max_debounce:
+            raise InvalidInput(f"{subject} has max_debounce, so it needs a debounce that is no longer.")
+        if self.debounce and self.expires and self.expires <= self.debounce:
+            raise InvalidInput(f"{subject} would always expire before its debounce is over.")
 
     @property
     def goes_alone(self) -> bool:
@@ -70,6 +101,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
         return msgspec.json.decode(text, type=TaskOptions)
 
 
+_DURATIONS = ("timeout", "expires", "backoff", "debounce", "max_debounce")
 _KINDS = {field.name: field.type for field in msgspec.structs.fields(TaskOptions)}
 
 
@@ -79,8 +111,14 @@ def _checked(option: str, value: Any) -> Any:
         raise InvalidInput(f"There is no task option {option!r}.{hint}")
     if option == "queue":
         return checked_queue(value)
-    if isinstance(value, timedelta) and option in ("timeout", "expires", "backoff"):
-        value = value.total_seconds()
+    if option == "limits":
+        return checked_limits(value)
+    if option in ("ordered", "unique", "fair"):
+        if value is None or value is False:
+            return None if option == "fair" else False
+        return value if value is True and option != "fair" else checked_key(value)
+    if isinstance(value, timedelta | str) and option in _DURATIONS:
+        value = to_seconds(f"The option {option}", value)
     if option == "maximum_parallel_instances" and value == 0:
         return None
     try:

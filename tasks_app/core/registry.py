@@ -34,6 +34,7 @@ class TaskType:
         self._required = frozenset(
             p.name for p in named if p.default is Parameter.empty and p.kind is not Parameter.VAR_POSITIONAL
         )
+        self._defaults = {p.name: p.default for p in named if p.default is not Parameter.empty}
         self._takes_any_name = len(named) < len(parameters)
         self._positional = [p for p in named if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
         self._rest = next((p.name for p in named if p.kind is Parameter.VAR_POSITIONAL), None)
@@ -98,6 +99,13 @@ class TaskType:
     def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
         """Return a stored call's arguments by name, with the values that the function will get."""
         return data
+
+    def check_keys(self, options: TaskOptions) -> None:
+        options.check_keys(None if self._takes_any_name else self._allowed, self.name)
+
+    def key_arguments(self, data: codec.Object) -> codec.Object:
+        """Return what a stored call's keys are made from. Leaving a default out changes no key."""
+        return self._defaults | self.arguments_in(data)
 
     def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the options that were chosen for an encoded call, and any that its arguments decide."""

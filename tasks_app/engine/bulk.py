@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, models
@@ -30,6 +30,11 @@ def select_values(
     return f"SELECT {selected} FROM {source}" if source else f"SELECT {selected}", parameters
 
 
+def insert_one(model: type[models.Model], row: Mapping[str, Any], **computed: str) -> int:
+    """Insert a row, with further columns from expressions in SQL. Return its id."""
+    return int(db.query(_insertion(model, (*row,), (*computed.items(),)), **_as_stored(row))[0][0])
+
+
 def insert(
     model: type[models.Model], columns: Mapping[str, Sequence[Any]], shared: Mapping[str, Any] = {}
 ) -> list[int]:
@@ -40,7 +45,7 @@ def insert(
     kinds, row = _column_kinds(model), dict(shared)
     if len(next(iter(columns.values()))) == 1:
         row.update((name, values[0]) for name, values in columns.items())
-        return [db.query(_insert_one(model, *row), **_as_stored(row))[0][0]]
+        return [insert_one(model, row)]
     constants = {name: (kinds[name], value) for name, value in _as_stored(row).items()}
     select, parameters = select_values(_typed(model, columns), constants)
     names = ", ".join((*columns, *shared))
@@ -48,10 +53,13 @@ def insert(
     return sorted([row[0] for row in rows])
 
 
-@cache
-def _insert_one(model: type[models.Model], *names: str) -> str:
-    values = ", ".join(f"%({name})s" for name in names)
-    return f"INSERT INTO {model._meta.db_table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
+@lru_cache(maxsize=256)
+def _insertion(
+    model: type[models.Model], names: tuple[str, ...], computed: tuple[tuple[str, str], ...]
+) -> str:
+    values = {name: f"%({name})s" for name in names} | dict(computed)
+    table = model._meta.db_table
+    return f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
 
 
 def insert_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:

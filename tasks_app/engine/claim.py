@@ -1,117 +1,138 @@
-"""Choosing what a process runs next: the head of a queue, as much as should take a moment."""
+"""Taking tasks: read the head of a queue, let the gate decide, and lock what may start."""
 
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+
+from django.db import transaction
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, limits
+from tasks_app.engine import claimed, db, outcomes
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import QUEUES, TASKS
+from tasks_app.engine.dialects import TASKS
+from tasks_app.engine.gate import uniqueness, waking
+from tasks_app.engine.gate.decision import Capacity as Capacity
+from tasks_app.engine.gate.decision import Decision
+from tasks_app.engine.gate.overrides import CurrentRules
+from tasks_app.engine.gate.rates import Buckets
+from tasks_app.engine.gate.rules import Due
+from tasks_app.engine.heads import Head
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle
 
-SMALLEST_LOOK = 8
 # A claim keeps the lock of a limit for a moment. After this many tries, an open transaction must have it.
-PATIENCE = 10
-
-
-class Capacity(Protocol):
-    """What a claimer has room for. It serves one claim, and is offered the tasks that may start, in order."""
-
-    look: int  # How many rows at the head of the queue are worth reading.
-    is_full: bool
-
-    def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
-        """Make room for a task, or refuse it. `options` is JSON, and `size` is that of its arguments."""
-
-    def starts_at_once(self, task_type: str, options: str) -> bool:
-        """Whether such a task would get a slot, and not wait for the tasks before it in the claim."""
+PATIENCE = 25
 
 
 @dataclass
 class Claim:
     token: int
     tasks: list[ClaimedTask] = field(default_factory=list)
+    ended: list[Outcome] = field(default_factory=list)  # Of tasks that had expired. They are settled.
     more_waiting: bool = False
-    handled: int = 0  # The rows that it took or parked.
+    handled: int = 0  # The rows that it took, parked or ended.
+
+
+class OneTask:
+    """The capacity of a claimer that is no worker."""
+
+    look = 8
+    is_full = False
+
+    def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
+        had_room, self.is_full = not self.is_full, True
+        return had_room
+
+    def starts_at_once(self, task_type: str, options: str) -> bool:
+        return True
 
 
 class Claimer:
-    def __init__(self, worker: str) -> None:
+    """Claims for one process. With no worker, its locks are by hand. With a type, it takes only that."""
+
+    def __init__(self, worker: str | None, only_type: str | None = None) -> None:
         self.worker = worker
+        self._only_type = only_type
+        self._rules = CurrentRules()
+        self._heads: dict[str, Head] = {}
         self._refusals: Counter[str] = Counter()
 
     def claim(self, queue: str, token: int, capacity: Capacity) -> Claim:
-        claim = Claim(token)
-        chosen: list[int] = []
+        if queue not in self._heads:
+            self._heads[queue] = Head(queue, self._only_type, self._rules)
+        claim, decision = Claim(token), Decision(token, queue)
         try:
             with db.piggyback_transaction() as (begin, commit):
-                candidates = db.script((*begin, _head_of_queue()), queue=queue, look=capacity.look)
-                chosen, blocked = self._choose(candidates, capacity)
-                claim.handled = handled = len(chosen) + len(blocked)
-                claim.more_waiting = handled < len(candidates) or handled == capacity.look
-                self._refusals[queue] = self._refusals[queue] + 1 if candidates and not handled else 0
+                rows, may_have_more = self._heads[queue].read(capacity.look, begin)
+                decision.decide(rows, self._rules.book, capacity)
+                is_refused = decision.contended and not decision.handled
+                self._refusals[queue] = self._refusals[queue] + 1 if is_refused else 0
                 if self._refusals[queue] > PATIENCE:
-                    chosen, blocked = self._choose_behind(candidates, queue, capacity)
-                if blocked:
-                    limits.park(blocked)
-                if chosen:
-                    key = claimed.lock_key(conf.NODE_ID.value, os.getpid())
-                    claim.tasks = claimed.lock(chosen, token, key, self.worker, commit)
-                else:
-                    db.script(commit)
+                    decision.parked, self._refusals[queue] = decision.contended, PATIENCE
+                claim.handled = decision.handled
+                claim.more_waiting = may_have_more or claim.handled < len(rows)
+                claim.tasks = self._lock(decision, claimed.lock_key(conf.NODE_ID.value, os.getpid()), commit)
         except db.OUTAGES:
-            if not chosen:
+            if not decision.chosen or db.in_transaction():
                 raise
             claim.more_waiting = True
-            claim.tasks = db.persistently(lambda: claimed.recover(chosen, token))
+            claim.tasks = db.persistently(lambda: claimed.recover(decision.chosen, token))
+        self._follow_up(claim, decision)
         return claim
 
-    def _choose(self, candidates: list[db.Row], capacity: Capacity) -> tuple[list[int], list[int]]:
-        """Return the ids to run, and those to park because their limit is full."""
-        keys = list(dict.fromkeys(row[4] for row in candidates if row[4] is not None))
-        ours = limits.try_lock(keys[: limits.MAX_KEYS_AT_ONCE]) if keys else set()
-        running = limits.count_running() if ours else Counter()
-        ahead: Counter[int] = Counter()
-        chosen: list[int] = []
-        blocked: list[int] = []
-        for task_id, task_type, alone, data_size, key, name, limit, options in candidates:
-            if key is not None:
-                if key not in ours:
-                    continue
-                ahead[key] += 1
-                if running[task_type, name] + ahead[key] > limit:
-                    blocked.append(task_id)
-                    continue
-                if ahead[key] > 1 and not capacity.starts_at_once(task_type, options):
-                    continue  # A batch runs in turn, so a second place is of more use to another process.
-            if capacity.take(task_type, options, alone, data_size):
-                chosen.append(task_id)
-            elif capacity.is_full:
-                break
-        return chosen, blocked
+    def claim_by_id(self, task_id: int, key: int) -> ClaimedTask | None:
+        """Take one task whose row the caller has locked, whatever its place in its queue."""
+        claim = Claim(claimed.new_token())
+        decision = Decision(claim.token, queue=None)
+        with transaction.atomic():
+            rows = self._rules.read_with((f"SELECT {Due.columns()} FROM {TASKS} WHERE id = {task_id:d}",))
+            decision.decide(rows, self._rules.book, OneTask())
+            if decision.chosen:
+                claim.tasks = self._lock(decision, key, commit=())
+            else:
+                transaction.set_rollback(True)  # Or the limits' locks would be kept until the caller commits.
+        self._follow_up(claim, decision)
+        return claim.tasks[0] if claim.tasks else None
 
-    def _choose_behind(
-        self, refused: list[db.Row], queue: str, capacity: Capacity
-    ) -> tuple[list[int], list[int]]:
-        """Like `_choose`, past all the tasks whose limits are in other hands."""
-        taken = {row[4] for row in refused} - {None}
-        while candidates := db.query(_head_of_queue(taken), queue=queue, look=SMALLEST_LOOK):
-            if any(choice := self._choose(candidates, capacity)):
-                return choice
-            if any(row[4] is None for row in candidates):
-                break  # It is the claimer that has no room.
-            taken |= {row[4] for row in candidates}
-        return [], []
+    def _lock(self, decision: Decision, key: int, commit: db.Statements) -> list[ClaimedTask]:
+        rest = (*decision.statements(), *commit)
+        if decision.chosen:
+            return claimed.lock(decision.chosen, decision.token, key, self.worker, rest, decision.in_turn)
+        if rest:
+            db.script(rest)
+        return []
+
+    def _follow_up(self, claim: Claim, decision: Decision) -> None:
+        if decision.permits:
+            for task in claim.tasks:
+                task.permit = decision.permits.get(task.id)
+        if decision.ended:
+            claim.more_waiting = True
+            waking.if_possible(partial(self._end, claim, decision.ended))
+        if decision.to_wake:
+            claim.more_waiting = True
+            waking.after_commit(partial(waking.wake, decision.to_wake))
+
+    def _end(self, claim: Claim, ended: dict[int, int | None]) -> None:
+        """Settle the tasks that are over without a run of their own."""
+        with db.transaction():
+            free = f"SELECT id FROM {TASKS} WHERE id {db.among(ended)} {db.dialect().skip_locked}"
+            ids = sorted(task_id for (task_id,) in db.query(free))
+            tasks = claimed.lock(ids, claimed.new_token(), 0, self.worker)
+            runs = {task_id: run_id for task_id, run_id in ended.items() if run_id}
+            expired = [outcomes.expired(task) for task in tasks if task.id not in runs]
+            absorbed = uniqueness.outcomes_like(runs, [task for task in tasks if task.id in runs])
+            if tasks:
+                uniqueness.record_leaders(settle(expired + absorbed))
+        claim.ended = expired
 
 
-def _head_of_queue(but_for_limits: Collection[int] = ()) -> str:
-    sql = db.dialect()
-    others = f"AND (limit_key {db.among(but_for_limits)}) IS NOT TRUE" if but_for_limits else ""
-    return f"""
-        SELECT id, type, alone, {sql.data_size}, limit_key, name, max_running, options FROM {TASKS}
-        WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked {others}
-          AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND paused)
-        ORDER BY priority DESC, id LIMIT %(look)s {sql.skip_locked}
-    """
+def hand_back(tasks: Sequence[ClaimedTask], alone: Sequence[int] = ()) -> None:
+    """Return tasks of one claim that were not started, and what they took of any rate."""
+    buckets = Buckets()
+    buckets.refund(task.permit for task in tasks if task.permit)
+    for task in tasks:
+        task.permit = None  # If this call fails and is repeated, it is safer to return too little.
+    claimed.unlock([task.id for task in tasks], tasks[0].token, alone, first=buckets.statements())

@@ -12,6 +12,7 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
 from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.gate.rates import Permit
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkerTask
 
@@ -36,8 +37,12 @@ class ClaimedTask(msgspec.Struct, gc=False):
     token: int
     stored_headers: str | None = None
     external_id: str | None = None
+    keys: str | None = None
+    max_running: int | None = None
     output: str | None = None
     exit_code: int | None = None
+    permit: Permit | None = None  # Under a rate or a pace.
+    absorbed_by: int | None = None  # The task that ran in its place, under `unique`.
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
 
     @property
@@ -59,7 +64,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
 
 
 _COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
-              limit_key, unknown_since, cancelled, lock_token, headers, external_id"""
+              limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running"""
 
 
 def new_token() -> int:
@@ -72,26 +77,31 @@ def lock_key(node_id: int, pid: int) -> int:
 
 
 def lock(
-    ids: Sequence[int], token: int, key: int, worker: str | None, commit: db.Statements = ()
+    ids: Sequence[int],
+    token: int,
+    key: int,
+    worker: str | None,
+    commit: db.Statements = (),
+    in_turn: Sequence[int] = (),
 ) -> list[ClaimedTask]:
     """Put the token on those of the tasks that are free, and return them. Every later write must show it."""
     now, among = db.dialect().now, db.among(ids)
+    shares_a_place = f"id {db.among(in_turn)}" if in_turn else "false"
     locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
-                                     parked = false, lock_time = {now}, lock_update_time = {now}
+                                     lock_time = {now}, lock_renewed_at = {now}, parked = false,
+                                     in_turn = {shares_a_place}
                   WHERE id {among} AND coalesce(lock_token, 0) = 0"""
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
     rows = db.script((locking, *commit, _reading(among)), token=token, key=key, worker=worker)
     return _in_order(ids, rows)
 
 
-def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = ()) -> None:
-    """Hand back tasks that were not started. Those in `alone` will get a claim each."""
-    db.query(
-        f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
-                               lock_update_time = NULL, alone = alone OR id {db.among(alone)}
-            WHERE id {db.among(ids)} AND lock_token = %(token)s""",
-        token=token,
-    )
+def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.Statements = ()) -> None:
+    """Free tasks, after the statements in `first`. Those in `alone` will get a claim each."""
+    unlocking = f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
+                                       lock_renewed_at = NULL, alone = alone OR id {db.among(alone)}
+                    WHERE id {db.among(ids)} AND lock_token = %(token)s"""
+    db.script((*first, unlocking), token=token)
 
 
 def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:

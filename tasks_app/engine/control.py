@@ -8,15 +8,16 @@ from django.db import connection, transaction
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, claimed, db, future, hooks, limits, outcomes
+from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
-from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
+from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all, with_keys
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 
 CANCEL_CHUNK = 900
+RETRY_CHUNK = 128
 REQUEST_SECONDS = 2.0
 
 
@@ -116,8 +117,7 @@ def _cancel_where_found(ids: set[int]) -> set[int]:
         unattended = [task_id for task_id, worker in rows if worker is None]
         token = claimed.new_token()
         WorkerTask.objects.filter(id__in=[task_id for task_id, _ in rows]).update(cancelled=True)
-        # Without a limit key, settling takes no lock that the caller's transaction could keep from workers.
-        WorkerTask.objects.filter(id__in=unattended).update(lock_token=token, parked=False, limit_key=None)
+        WorkerTask.objects.filter(id__in=unattended).update(lock_token=token, parked=False)
         if unattended:
             settle([outcomes.cancelled(task) for task in claimed.held(unattended, token)])
     return {task_id for task_id, _ in rows}
@@ -142,8 +142,8 @@ def retry_many(run_ids: Collection[int]) -> dict[int, int | BelfryError]:
     """Like `retry`. Return, for each run, the id of its new task or the reason why it has none."""
     ids = sorted(set(run_ids))
     answers: dict[int, int | BelfryError] = {}
-    for start in range(0, len(ids), limits.MAX_KEYS_AT_ONCE):
-        answers |= _retry_together(ids[start : start + limits.MAX_KEYS_AT_ONCE])
+    for start in range(0, len(ids), RETRY_CHUNK):
+        answers |= _retry_together(ids[start : start + RETRY_CHUNK])
     return answers
 
 
@@ -183,4 +183,4 @@ def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
     options = msgspec.convert(run.options, TaskOptions)
     data, headers = codec.encode(run.data), run.headers or {}
-    return NewTask(run.type, data, options, run.name, headers=headers, external_id=run.external_id)
+    return with_keys(NewTask(run.type, data, options, run.name, headers=headers, external_id=run.external_id))

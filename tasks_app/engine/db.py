@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
+from hashlib import blake2b
 from operator import index
 from typing import Any, TypeVar
 
@@ -50,12 +51,12 @@ def script(statements: Sequence[str], /, **parameters: Any) -> list[Row]:
         return dialect().run(connection, statements, parameters)
 
 
-def probe(statement: str, /, **parameters: Any) -> list[Row]:
-    """Like `query`, for one that wants only the head of an index, as `ORDER BY ... LIMIT 1`.
+def probe(*statements: str, **parameters: Any) -> list[Row]:
+    """Like `script`, for statements that want only the head of an index, as `ORDER BY ... LIMIT 1`.
 
     Where the statistics take a table for empty, `min()` or a join would read all of it.
     """
-    return script(dialect().in_index_order(statement), **parameters)
+    return script(dialect().in_index_order(*statements), **parameters)
 
 
 def now() -> datetime:
@@ -107,6 +108,16 @@ def take_write_lock() -> None:
     """Begin a caller's read-then-write on SQLite, where `select_for_update` does nothing."""
     if connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
         guard_transaction()
+
+
+def lock_named(name: str) -> None:
+    """Wait for a lock that is held until the commit."""
+    query(dialect().lock_named, key=digest("named", name))
+
+
+def digest(*parts: object) -> int:
+    """A number that fits a bigint, and stands for these parts in every process."""
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 def in_transaction() -> bool:

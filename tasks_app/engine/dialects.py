@@ -16,6 +16,13 @@ FUTURE = "tasks_app_futuretask"
 RUNS = "tasks_app_taskrun"
 QUEUES = "tasks_app_queue"
 BOOKMARKS = "tasks_app_recurrenttask"
+BUCKETS = "tasks_app_ratebucket"
+OVERRIDES = "tasks_app_limitoverride"
+CLOCKS = "tasks_app_fairclock"
+ABSORBED = "tasks_app_absorbedcall"
+
+IN_TURN = "priority DESC, turn, id"
+IS_PARKED = "coalesce(parked, false)"  # For rows found by id: plain `parked` invites a scan of all that are.
 
 _CALL = (
     *("type", "name", "queue", "data", "options", "headers", "external_id"),
@@ -47,6 +54,13 @@ class PostgreSQL:
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     data_size = "octet_length(data)"
+    now_in_microseconds = f"(date_part('epoch', {now}) * 1e6)::bigint"
+    greatest, least = "greatest", "least"
+    row_address = "ctid"
+    isolation = "current_setting('transaction_isolation')"
+
+    def seconds(self, moment: str) -> str:
+        return f"date_part('epoch', {moment})"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Send the statements in one round trip, and return all the rows that they give."""
@@ -67,15 +81,25 @@ class PostgreSQL:
         plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort")]
         return *(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes), _NO_COMPILING
 
-    def in_index_order(self, statement: str) -> tuple[str, ...]:
+    def in_index_order(self, *statements: str) -> tuple[str, ...]:
         """Keep the planner from sorting a table that its statistics take for empty."""
-        return _NO_COMPILING, "SET LOCAL enable_sort = off", statement, "SET LOCAL enable_sort TO DEFAULT"
+        return _NO_COMPILING, "SET LOCAL enable_sort = off", *statements, "SET LOCAL enable_sort TO DEFAULT"
 
-    lock_keys = """
-        SELECT key, current_setting('transaction_isolation'), pg_advisory_xact_lock(key)
-        FROM unnest(%(keys)s::bigint[]) AS key
-    """
-    try_lock_keys = "SELECT key FROM unnest(%(keys)s::bigint[]) AS key WHERE pg_try_advisory_xact_lock(key)"
+    lock_named = "SELECT pg_advisory_xact_lock(%(key)s::bigint)"
+
+    def free_locks(self, locks: Sequence[int]) -> str:
+        """Take those that are free, until the commit. What follows FROM gives each as `value`."""
+        return (
+            f"unnest('{self.number_list(locks)}'::bigint[]) AS value WHERE pg_try_advisory_xact_lock(value)"
+        )
+
+    def without_waiting(self, statements: Sequence[str]) -> tuple[str, ...]:
+        keep = "SELECT set_config('belfry.lock_timeout', current_setting('lock_timeout'), true)"
+        restore = "SELECT set_config('lock_timeout', current_setting('belfry.lock_timeout'), true)"
+        return keep, "SET LOCAL lock_timeout = 1", *statements, restore
+
+    def is_lock_timeout(self, error: Exception) -> bool:
+        return getattr(error.__cause__, "sqlstate", None) == "55P03"
 
     # Each row is a stretch of task ids, from its first to its last, and the time.
     reserve_ids: tuple[str, ...] = (
@@ -87,9 +111,22 @@ class PostgreSQL:
     def number_list(self, numbers: Sequence[int]) -> str:
         return "{" + as_json(numbers)[1:-1] + "}"
 
-    def numbers(self, parameter: str) -> str:
-        """A `number_list` as a table with the column `value`."""
-        return f"unnest(%({parameter})s::bigint[]) AS {parameter}(value)"
+    def number_rows(self, names: str, rows: Sequence[Sequence[int]]) -> str:
+        """A table of whole numbers, with at least one row."""
+        columns = ", ".join(f"'{self.number_list(column)}'::bigint[]" for column in zip(*rows, strict=True))
+        return f"unnest({columns}) AS given({names})"
+
+    def for_each(self, rows: str, query: str) -> str:
+        """A table with a row for each id that the query finds for each of the rows, as `found.value`."""
+        return f"{rows}, LATERAL ({query}) AS found(value)"
+
+    def number_for_id(self, numbers: Mapping[int, int], column: str = "id") -> str:
+        """A lookup, where a join might be planned as a loop in a loop."""
+        return f"('{as_json(numbers)}'::jsonb ->> {column}::text)::bigint"
+
+    def among_results(self, query: str) -> str:
+        """Like IN, but never planned as a join with the whole table."""
+        return f"= ANY(ARRAY({query}))"
 
     def among(self, numbers: Sequence[int]) -> str:
         return f"= ANY('{self.number_list(numbers)}'::bigint[])"
@@ -132,20 +169,35 @@ class SQLite:
     begin = "BEGIN"
     skip_locked = ""
     data_size = "length(data)"
+    now_in_microseconds = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer) * 1000"
+    greatest, least = "max", "min"
+    row_address = "rowid"
+    isolation = "'read committed'"
+
+    def seconds(self, moment: str) -> str:
+        return f"round((julianday({moment}) - 2440587.5) * 86400, 3)"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         with closing(connection.create_cursor()) as cursor:
             return [row for statement in statements for row in cursor.execute(statement, parameters)]
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
-        return (self.lock_keys,)
+        return (self.lock_named,)
 
-    def in_index_order(self, statement: str) -> tuple[str, ...]:
-        return (statement,)
+    def in_index_order(self, *statements: str) -> tuple[str, ...]:
+        return statements
 
     # Any write takes the write lock, whichever transaction mode the project has chosen.
-    lock_keys = f"DELETE FROM {QUEUES} WHERE 0"
-    try_lock_keys = "SELECT value FROM json_each(%(keys)s)"
+    lock_named = f"DELETE FROM {QUEUES} WHERE 0"
+
+    def free_locks(self, locks: Sequence[int]) -> str:
+        return f"json_each('{as_json(locks)}')"
+
+    def without_waiting(self, statements: Sequence[str]) -> tuple[str, ...]:
+        return tuple(statements)
+
+    def is_lock_timeout(self, error: Exception) -> bool:
+        return False
 
     reserve_ids: tuple[str, ...] = (
         f"""INSERT INTO sqlite_sequence SELECT '{TASKS}', 0
@@ -154,11 +206,18 @@ class SQLite:
             RETURNING seq - %(count)s + 1, seq, {now}""",
     )
 
-    def number_list(self, numbers: Sequence[int]) -> str:
-        return as_json(numbers)
+    def number_rows(self, names: str, rows: Sequence[Sequence[int]]) -> str:
+        columns = (f"json_extract(value, '$[{n}]') AS {name}" for n, name in enumerate(names.split(", ")))
+        return f"(SELECT {', '.join(columns)} FROM json_each('{as_json(rows)}') LIMIT -1) AS given"
 
-    def numbers(self, parameter: str) -> str:
-        return f"json_each(%({parameter})s) AS {parameter}"
+    def for_each(self, rows: str, query: str) -> str:
+        return f"{rows}, json_each((SELECT json_group_array(id) FROM ({query}))) AS found"
+
+    def number_for_id(self, numbers: Mapping[int, int], column: str = "id") -> str:
+        return f"json_extract('{as_json(numbers)}', '$.' || {column})"
+
+    def among_results(self, query: str) -> str:
+        return f"IN ({query})"
 
     def among(self, numbers: Sequence[int]) -> str:
         return f"IN ({as_json(numbers)[1:-1]})"

@@ -12,7 +12,8 @@ from django.db import transaction
 from tasks_app import signals
 from tasks_app.core import codec
 from tasks_app.core.options import Moment, TaskOptions, resolved
-from tasks_app.engine import bulk, db, hooks, limits, wakeups
+from tasks_app.engine import admission, bulk, db, hooks, wakeups
+from tasks_app.engine.gate import fairness, keys
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.models.tasks import LiveTask
 
@@ -44,12 +45,18 @@ class NewTask(msgspec.Struct, frozen=True):
     owner: Owner | None = None
     headers: codec.Object = {}
     external_id: str | None = None
+    known_keys: keys.Keys | None = None
 
 
-def enqueue(task: NewTask, counting: limits.Scope = limits.Scope.LIVE) -> int:
+def with_keys(task: NewTask) -> NewTask:
+    """Make the task's keys now, for one that is stored later, where a key that fails could tell nobody."""
+    return msgspec.structs.replace(task, known_keys=_keys(task, task.data)) if task.options.has_keys else task
+
+
+def enqueue(task: NewTask, counting: admission.Scope = admission.Scope.LIVE) -> int:
     """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
-    admission = transaction.atomic() if task.options.maximum_parallel_instances else nullcontext()
-    with _through_middleware(task) as task, admission:
+    together = transaction.atomic() if task.options.maximum_parallel_instances else nullcontext()
+    with _through_middleware(task) as task, together:
         return _store(task, [task.data], counting)[0]
 
 
@@ -58,7 +65,7 @@ def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
     ids = array("q")
     with _through_middleware(template) as template, transaction.atomic():
         for chunk in _chunks(payloads):
-            ids.extend(_store(template, chunk, limits.Scope.LIVE))
+            ids.extend(_store(template, chunk, admission.Scope.LIVE))
     return ids
 
 
@@ -68,6 +75,15 @@ def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
         tasks = [*map(_with_headers, tasks)]
     due = [task for task in tasks if task.run_after is None]
     rows = [{"data": task.data, **_columns(task)} for task in due]
+    if any(task.options.has_keys for task in due):
+        own_keys = [_keys(task, task.data) for task in due]
+        turns = fairness.turns_for(
+            (own.fair_key, row["queue"], row["priority"]) for own, row in zip(own_keys, rows, strict=True)
+        )
+        rows = [
+            {**row, **own._asdict(), "turn": turn}
+            for row, own, turn in zip(rows, own_keys, turns, strict=True)
+        ]
     due_ids = bulk.insert_rows(WorkerTask, rows)
     for queue in {task.options.queue for task in due}:
         wakeups.ring(queue)
@@ -97,11 +113,11 @@ def _with_headers(task: NewTask) -> NewTask:
         return task
 
 
-def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[int]:
+def _store(task: NewTask, payloads: list[str], counting: admission.Scope) -> list[int]:
     if limit := task.options.maximum_parallel_instances:
-        limits.admit(task.type, task.name, limit, len(payloads), counting)
+        admission.admit(task.type, task.name, limit, len(payloads), counting)
     if task.run_after is None:
-        ids = bulk.insert(WorkerTask, {"data": payloads}, _given(_columns(task)))
+        ids = _store_due(task, payloads)
         wakeups.ring(task.options.queue)
     else:
         ids = _store_for_later(task, payloads)
@@ -109,12 +125,40 @@ def _store(task: NewTask, payloads: list[str], counting: limits.Scope) -> list[i
     return ids
 
 
+def _store_due(task: NewTask, payloads: list[str]) -> list[int]:
+    columns, shared, options = _by_payload(task, payloads), _given(_columns(task)), task.options
+    if options.fair and len(payloads) == 1:  # In the same round trip.
+        row = shared | {name: values[0] for name, values in columns.items()}
+        turn = fairness.next_turn("%(fair_key)s", fairness.lane(options.queue, options.priority))
+        return [bulk.insert_one(WorkerTask, row, turn=turn)]
+    if options.fair:
+        columns["turn"] = fairness.turns_for(
+            (key, options.queue, options.priority) for key in columns["fair_key"]
+        )
+    return bulk.insert(WorkerTask, columns, shared)
+
+
 def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
+    columns = _by_payload(task, payloads)
     stretches = db.script(db.dialect().reserve_ids, count=len(payloads))
     ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
-    when = resolved(task.run_after or 0, now=db.to_datetime(stretches[0][2]))
+    now = db.to_datetime(stretches[0][2])
+    when = resolved(task.run_after or 0, now)
+    if task.options.expires:
+        when = max(when, now)  # It has not been waiting since a time that was past already.
     wakeups.note_later_task()
-    return bulk.insert(FutureTask, {"id": ids, "data": payloads}, {**_columns(task), "execution_time": when})
+    return bulk.insert(FutureTask, {"id": ids, **columns}, {**_columns(task), "execution_time": when})
+
+
+def _by_payload(task: NewTask, payloads: list[str]) -> dict[str, Sequence[Any]]:
+    if not task.options.has_keys:
+        return {"data": payloads}
+    columns = zip(keys.Keys._fields, zip(*[_keys(task, data) for data in payloads], strict=True), strict=True)
+    return {"data": payloads, **{name: values for name, values in columns if values[0] is not None}}
+
+
+def _keys(task: NewTask, data: str) -> keys.Keys:
+    return task.known_keys or keys.of_call(task.type, data, task.options)
 
 
 def _columns(task: NewTask) -> dict[str, Any]:
@@ -123,7 +167,6 @@ def _columns(task: NewTask) -> dict[str, Any]:
     return {
         "type": task.type,
         "name": task.name,
-        "limit_key": limits.running_key(task.type, task.name) if by_options["max_running"] else None,
         "headers": codec.encode(task.headers, "headers") if task.headers else None,
         "external_id": task.external_id,
         "owner_kind": owner_kind,

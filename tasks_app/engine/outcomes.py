@@ -95,6 +95,11 @@ def expired(task: ClaimedTask) -> Outcome:
     return given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
 
 
+def missed_its_turn(task: ClaimedTask) -> Outcome:
+    """It was claimed under a rate, and could not start in time. It asks again, at no cost."""
+    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(0, on_record=False))
+
+
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     try:
         when = checked_moment("The time of a Retry", request.when)

@@ -15,7 +15,8 @@ def with_ready_tasks() -> list[str]:
             UNION ALL
             SELECT ({first.format("AND queue > found.name")}) FROM found WHERE name IS NOT NULL
         )
-        SELECT name FROM found WHERE name IS NOT NULL AND name NOT IN (SELECT name FROM {QUEUES} WHERE paused)
+        SELECT name FROM found WHERE name IS NOT NULL
+          AND name NOT IN (SELECT name FROM {QUEUES} WHERE is_paused)
     """)
     return [row[0] for row in rows]
 

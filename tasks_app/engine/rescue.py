@@ -55,7 +55,7 @@ def free_expired_hand_locks() -> None:
     with db.transaction():
         rows = list(expired.select_for_update(skip_locked=True).values_list("id", "lock_token", "queue"))
         for task_id, token, queue in rows:
-            WorkerTask.objects.filter(id=task_id).update(attempt=F("attempt") + 1)
+            WorkerTask.objects.filter(id=task_id).update(attempt=F("attempt") + 1, is_retry=True)
             claimed.unlock([task_id], token or 0)
             wakeups.ring(queue)
 

@@ -7,8 +7,9 @@ from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, future, hooks, limits, outcomes, owners
+from tasks_app.engine import bulk, db, future, hooks, outcomes, owners
 from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
@@ -39,12 +40,11 @@ def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
             ]
             WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
         recorded = _record_and_remove(endings, token)
-        if keys := {ending.task.limit_key for ending in endings if ending.task.limit_key}:
-            limits.free_places(keys)
         if sends := [task for ending in recorded for task in ending.task.sends]:
             enqueue_all(sends)
         owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
         transaction.on_commit(partial(_announce, recorded))
+    waking.release(endings)
     return recorded
 
 

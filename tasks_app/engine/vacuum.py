@@ -3,19 +3,23 @@
 from django.db import connection
 
 from tasks_app.engine import db
-from tasks_app.engine.dialects import BOOKMARKS, FUTURE, TASKS
+from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTURE, TASKS
 
 DEAD_ROWS = 50_000
+HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS]
 
 
 def vacuum_hot_tables() -> None:
     if connection.vendor != "postgresql":
         return
-    littered = db.query(f"""
-        SELECT name FROM unnest(ARRAY['{TASKS}', '{FUTURE}', '{BOOKMARKS}']) AS name
+    littered = db.query(
+        f"""
+        SELECT name FROM unnest(%(tables)s::text[]) AS name
         WHERE pg_stat_get_dead_tuples(name::regclass)
               > {DEAD_ROWS} + pg_stat_get_live_tuples(name::regclass) / 5
-    """)
+    """,
+        tables=HOT_TABLES,
+    )
     for (table,) in littered:
         # Truncating would lock the table; that is left to autovacuum, which gives way.
         db.query(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, TRUNCATE OFF, PARALLEL 0) {table}")

@@ -20,7 +20,7 @@ from django.utils.text import slugify
 
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import HOST_QUEUE_PREFIX
-from tasks_app.engine import db, limits
+from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import definitions, fields
 from tasks_app.jobs.fields import Columns
@@ -106,7 +106,7 @@ def apply(crontab: Crontab, *, queue: str | None = None, activate: bool = False)
     if errors := unknown_users(crontab):
         raise errors[0]
     db.take_write_lock()
-    limits.lock_named(crontab.origin)
+    db.lock_named(crontab.origin)
     changes = plan(crontab, imported(crontab), queue=queue, activate=activate)
     # The version keeps a new line from replacing some other job of its name, or an edit made meanwhile.
     jobs = definitions.define_many(

@@ -14,7 +14,7 @@ from tasks_app import conf
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import limits
+from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs import definitions, fields, service
 from tasks_app.jobs.bookmarks import SETTINGS_ORIGIN
@@ -60,7 +60,7 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
     defined: dict[str, Columns] = {}
     faulty: set[str] = set()
     with transaction.atomic():
-        limits.lock_named(CRON_TASKS.name)
+        db.lock_named(CRON_TASKS.name)
         entries = CRON_TASKS.value
         names = {key: _name(given) for key, given in entries.items()}
         origins = dict(Job.objects.filter(name__in=names.values(), tenant=None).values_list("name", "origin"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from django.db.models import Exists, OuterRef
 
-from tasks_app.engine import db, limits, owners, recurrence
+from tasks_app.engine import db, owners, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import bookmarks, fields, progress, versions
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
@@ -47,7 +47,7 @@ def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:
     A job that names a host runs with the first beat on that host.
     """
     with db.transaction():
-        limits.lock_named("the start of the scheduler service")
+        db.lock_named("the start of the scheduler service")
         others = {other.host for other in Beat.objects.alive().exclude(pk=beat.pk) if not other.is_gone()}
         heartbeat.beat()
         if beat.host in others or recurrence.suspension():

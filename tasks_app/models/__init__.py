@@ -10,32 +10,36 @@ if not apps.apps_ready:
 from tasks_app.models.actions import LoggedAction
 from tasks_app.models.agents import AgentCursor
 from tasks_app.models.endings import PendingEnding
+from tasks_app.models.gate import AbsorbedCall, FairClock, LimitOverride, RateBucket
 from tasks_app.models.job_runs import JobRun
 from tasks_app.models.jobs import Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
-from tasks_app.models.services import Beat, Pace, Queue, Suspension, Worker
+from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, WorkerTask
 from tasks_app.models.tokens import ApiToken
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
+    "AbsorbedCall",
     "AgentCursor",
     "AlertCounter",
     "ApiToken",
     "Beat",
     "CancelRequest",
     "DeclaredRow",
+    "FairClock",
     "FutureTask",
     "Job",
     "JobRun",
     "JobVersion",
+    "LimitOverride",
     "LoggedAction",
     "Notification",
-    "Pace",
     "PendingEnding",
     "Queue",
+    "RateBucket",
     "Recipient",
     "RecurrentTask",
     "RunStatus",

@@ -34,6 +34,7 @@ class TaskRun(Call):
     traceback = models.TextField(db_default="", blank=True)
     output = models.TextField(null=True, blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
+    absorbed_by = models.BigIntegerField(null=True, blank=True, help_text="The task that ran in its place.")
     retried_as = models.BigIntegerField(
         null=True, blank=True, help_text="The task that was made to retry it."
     )

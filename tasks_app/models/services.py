@@ -2,7 +2,7 @@
 
 import os
 import socket
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Self, TypeVar
 
 import psutil
@@ -10,11 +10,10 @@ from django.db import models
 from django.db.models.functions import Now
 
 from tasks_app import conf
+from tasks_app.core import registry
 from tasks_app.core.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
 
 S = TypeVar("S", bound="Service")
-
-LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 class ServiceQuerySet(models.QuerySet[S]):
@@ -44,14 +43,19 @@ class Service(models.Model):
         )
 
 
+def _served_with(queue: str) -> str:
+    """A `JobQueue`'s urgent and idle queues go with its plain one, unless they are named themselves."""
+    plain, _, level = queue.rpartition(".")
+    return plain if level in ("high", "low") and registry.lookup(f"jobqueue.{plain}") else queue
+
+
 class Worker(Service):
     concurrency = models.IntegerField(default=1)
     queues = models.JSONField(default=list, help_text="Those that it was told to serve, if any.")
     excluded_queues = models.JSONField(default=list, help_text="Those that it leaves to other workers.")
 
     def serves(self, queue: str) -> bool:
-        # A workflow's urgent and idle queues go with the plain one, unless they are named themselves.
-        for name in queue, queue.removesuffix(".high").removesuffix(".low"):
+        for name in queue, _served_with(queue):
             if name in self.excluded_queues:
                 return False
             if name in self.queues:
@@ -68,21 +72,11 @@ class Queue(models.Model):
     """A queue needs no row to exist. It has one from the first time that it is paused."""
 
     name = models.CharField(primary_key=True, max_length=MAX_LABEL_LENGTH)
-    paused = models.BooleanField(default=False)
+    # The first release knows the column as `paused`, so its workers cannot read the head of a queue.
+    paused = models.BooleanField(default=False, db_column="is_paused")
 
     def __str__(self) -> str:
         return self.name
-
-
-class Pace(models.Model):
-    """When the next task of a type with a rate limit may start, and when the last one in line is due."""
-
-    type = models.CharField(primary_key=True, max_length=MAX_LABEL_LENGTH)
-    next_start = models.DateTimeField(default=LONG_AGO)
-    end_of_line = models.DateTimeField(default=LONG_AGO)
-
-    def __str__(self) -> str:
-        return self.type
 
 
 class Suspension(models.Model):

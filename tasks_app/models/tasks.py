@@ -13,6 +13,10 @@ PARKED = Q(parked=True)
 HAS_EXTERNAL_ID = Q(external_id__isnull=False)
 
 
+def _has(column: str) -> Q:
+    return Q(**{f"{column}__isnull": False})
+
+
 class Call(models.Model):
     """What was asked for. A task carries it from table to table, and into its history."""
 
@@ -39,7 +43,11 @@ class LiveTask(Call):
     crashes = models.SmallIntegerField(db_default=0)
     alone = models.BooleanField(db_default=False, help_text="Never claimed together with another task.")
     max_running = models.IntegerField(null=True, blank=True)
-    limit_key = models.BigIntegerField(null=True, blank=True)
+    keys = models.TextField(null=True, blank=True, help_text="As JSON, its key under each of its limits.")
+    order_key = models.BigIntegerField(null=True, blank=True)
+    unique_key = models.BigIntegerField(null=True, blank=True)
+    fair_key = models.BigIntegerField(null=True, blank=True)
+    is_retry = models.BooleanField(db_default=False)
     unknown_since = models.DateTimeField(null=True, blank=True)
 
     class Meta:
@@ -54,29 +62,44 @@ class WorkerTask(LiveTask):
 
     id = models.BigAutoField(primary_key=True)
     due_time = models.DateTimeField(db_default=Now(), help_text="When this attempt began to wait.")
+    turn = models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0.")
     parked = models.BooleanField(db_default=False)
+    limit_key = models.BigIntegerField(null=True, blank=True, help_text="What it is, or was last, parked on.")
+    in_turn = models.BooleanField(db_default=False, help_text="Its claim runs one task at a time.")
     cancelled = models.BooleanField(db_default=False, help_text="Asked to stop while it was running.")
     lock_token = models.BigIntegerField(null=True, blank=True)
     lock_key = models.BigIntegerField(db_default=0)
     lock_time = models.DateTimeField(null=True, blank=True)
-    lock_update_time = models.DateTimeField(null=True, blank=True)
+    # The first release knows the column by the field's name, so its processes can lock no task.
+    lock_update_time = models.DateTimeField(null=True, blank=True, db_column="lock_renewed_at")
     worker = models.TextField(null=True, blank=True, help_text="Empty for a lock taken by hand.")
     output = models.TextField(null=True, blank=True)
 
     class Meta:
         indexes = [
-            models.Index(name="belfry_ready", fields=["queue", "-priority", "id"], condition=READY),
+            models.Index(name="belfry_ready", fields=["queue", "-priority", "turn", "id"], condition=READY),
             models.Index(name="belfry_ready_by_type", fields=["type", "name"], condition=READY),
-            models.Index(name="belfry_running", fields=["type", "name"], condition=RUNNING),
+            models.Index(name="belfry_running", fields=["type", "lock_time"], condition=RUNNING),
+            models.Index(name="belfry_running_keyed", fields=["lock_time"], condition=RUNNING & _has("keys")),
             models.Index(
-                name="belfry_parked", fields=["limit_key", "queue", "-priority", "id"], condition=PARKED
+                name="belfry_order", fields=["order_key", "is_retry", "id"], condition=_has("order_key")
+            ),
+            models.Index(
+                name="belfry_unique", fields=["unique_key", "is_retry", "id"], condition=_has("unique_key")
+            ),
+            models.Index(name="belfry_fair", fields=["fair_key", "turn"], condition=_has("fair_key")),
+            models.Index(
+                name="belfry_parked",
+                fields=["limit_key", "queue", "-priority", "turn", "id"],
+                condition=PARKED,
             ),
             models.Index(name="belfry_parked_by_type", fields=["type", "name"], condition=PARKED),
             models.Index(name="belfry_task_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
             models.Index(name="belfry_task_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
         ]
         constraints = [
-            models.CheckConstraint(name="parked_task_is_not_locked", condition=~(PARKED & RUNNING))
+            models.CheckConstraint(name="parked_task_is_not_locked", condition=~(PARKED & RUNNING)),
+            models.CheckConstraint(name="not_moved_by_the_first_release", condition=~Q(limit_key=0)),
         ]
 
 
@@ -85,11 +108,22 @@ class FutureTask(LiveTask):
 
     id = models.BigIntegerField(primary_key=True)
     execution_time = models.DateTimeField(db_index=True)
-    is_retry = models.BooleanField(db_default=False)
+    # Only the first release writes this, and copies it when it moves a task. The worker table refuses the 0,
+    # so its processes cannot move a newer row, whose other columns they would drop.
+    limit_key = models.BigIntegerField(null=True, blank=True, db_default=0)
 
     class Meta:
         indexes = [
             models.Index(name="belfry_future_by_type", fields=["type", "name"]),
+            models.Index(name="belfry_future_lane", fields=["queue", "priority", "execution_time"]),
+            models.Index(
+                name="belfry_future_order",
+                fields=["order_key", "is_retry", "execution_time"],
+                condition=_has("order_key"),
+            ),
+            models.Index(
+                name="belfry_future_unique", fields=["unique_key", "is_retry"], condition=_has("unique_key")
+            ),
             models.Index(
                 name="belfry_future_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)
             ),

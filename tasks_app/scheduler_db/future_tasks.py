@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import control, db, future
-from tasks_app.engine.limits import Scope
+from tasks_app.engine.admission import Scope
 from tasks_app.models import FutureTask
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment

@@ -1,14 +1,15 @@
 """Running worker tasks by hand: lock one, show signs of life, and delete it when it is done."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import timedelta
 
-from django.db import transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
-from tasks_app.engine import claimed, control, db, limits, outcomes, rescue
+from tasks_app.engine import claimed, control, db, outcomes, rescue
+from tasks_app.engine.claim import Claimer
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import FutureTask, RunStatus, Worker, WorkerTask
@@ -33,7 +34,7 @@ def task_lock(task_id: int, node_id: int, pid: int) -> bool:
     with db.transaction():
         # A worker's row is left unlocked, or the worker would wait for the caller's commit.
         task = tasks.filter(worker=None).defer("data").select_for_update().first()
-        if task is None or not (task.lock_key == key if task.lock_token else _take(task, key)):
+        if task is None or not (task.lock_key == key if task.lock_token else _take(task.pk, key)):
             return False
     _keys_used[task.pk] = key
     return True
@@ -93,15 +94,13 @@ def task_cleanup() -> bool:
     return True
 
 
-def _take(task: WorkerTask, key: int) -> bool:
-    if not limits.has_room(task):
-        transaction.set_rollback(True)  # Or the limit's own lock would be kept until the caller commits.
+def _take(task_id: int, key: int) -> bool:
+    if not (task := Claimer(worker=None).claim_by_id(task_id, key)):
         return False
-    token = claimed.new_token()
-    claimed.lock([task.pk], token, key, worker=None)
     if task.attempt > task.attempts:
-        _give_up(task.pk, token, "its last lock expired")
+        _give_up(task.id, task.token, "its last lock expired")
         return False
+    time.sleep(task.permit.delay if task.permit else 0)
     return True
 
 

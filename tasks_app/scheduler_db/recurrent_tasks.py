@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.core.options import checked_label
-from tasks_app.engine import db, limits, owners, recurrence
+from tasks_app.engine import admission, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
@@ -125,7 +125,7 @@ def _record_results(endings: list[Outcome]) -> list[Outcome]:
 
 def _has_room(task: NewTask) -> bool:
     limit = task.options.maximum_parallel_instances
-    return limit is None or limits.try_admit(task.type, task.name, limit, limits.Scope.DUE_OR_RETRYING)
+    return limit is None or admission.try_admit(task.type, task.name, limit, admission.Scope.DUE_OR_RETRYING)
 
 
 def _described(**conditions: object) -> list[dict[str, Any]]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 
+from tasks_app.core.durations import LONGEST_DURATION, format_duration, parse_duration
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.errors import InvalidSchedule, shown
-from tasks_app.schedules.parsing import LONGEST_DURATION, format_duration, parse_duration
 from tasks_app.schedules.timed import Timed, as_bound, resolve
 from tasks_app.schedules.wallclock import Series
 

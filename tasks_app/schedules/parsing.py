@@ -1,4 +1,4 @@
-"""Durations, times and zones as people type them. Only InvalidInput comes out, whatever the text."""
+"""Times and zones as people type them. Only InvalidInput comes out, whatever the text."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
@@ -6,28 +6,10 @@ from difflib import get_close_matches
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from tasks_app.exceptions import InvalidInput, did_you_mean
+from tasks_app.core.notation import LONGEST_TEXT, plain_words
+from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.errors import shown
 from tasks_app.schedules.wallclock import first_instant
-
-LONGEST_TEXT = 100
-LONGEST_DURATION = timedelta(days=36_525)
-
-_SECONDS_IN = {
-    name: seconds
-    for seconds, names in {
-        0.001: "ms msec msecs millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86_400: "d day days",
-        604_800: "w wk wks week weeks",
-    }.items()
-    for name in names.split()
-}
-_NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
-_AMOUNT = re.compile(rf"({_NUMBER}) ?([a-z]+)")
-_DURATION = re.compile(rf"{_AMOUNT.pattern}(?:,? ?(?:and )?{_AMOUNT.pattern})*")
 
 _MONTHS = [
     *("january", "february", "march", "april", "may", "june"),
@@ -53,36 +35,6 @@ _CLOCK = re.compile(
 )
 
 
-def parse_duration(text: str) -> timedelta:
-    """Read `90s`, `1h30m`, `10 minutes`, `1.5h` and the like. A bare number is seconds."""
-    words = _clean(text, "duration")
-    if re.fullmatch(_NUMBER, words):
-        words += "s"
-    if words.startswith("-"):
-        raise InvalidInput(f"The duration {shown(text)} is negative.")
-    if re.search(r"[0-9],[0-9]", words):
-        raise InvalidInput(f"The comma in {shown(text)} is ambiguous. Write 1.5h or 1500s.")
-    if not _DURATION.fullmatch(words):
-        raise InvalidInput(f"{shown(text)} is not a duration. Write it like 90s, 5m, 1h30m or 2d.")
-    seconds = sum(float(number) * _unit(unit) for number, unit in _AMOUNT.findall(words))
-    if seconds > LONGEST_DURATION.total_seconds():
-        raise InvalidInput(f"The duration {shown(text)} is longer than 100 years.")
-    return timedelta(seconds=seconds)
-
-
-def format_duration(duration: timedelta) -> str:
-    """Write a duration in words that `parse_duration` reads back, such as `1 hour 30 minutes`."""
-    rest, parts = abs(duration), []
-    for unit in ("day", "hour", "minute"):
-        count, rest = divmod(rest, timedelta(seconds=_SECONDS_IN[unit]))
-        if count:
-            parts.append((str(count), unit))
-    if rest or not parts:
-        parts.append((f"{rest.total_seconds():f}".rstrip("0").rstrip("."), "second"))
-    words = " ".join(f"{count} {unit}{'' if count == '1' else 's'}" for count, unit in parts)
-    return f"-{words}" if duration < timedelta() else words
-
-
 def parse_zone(name: object) -> ZoneInfo:
     """Find an IANA zone by its name, in any case."""
     zones = _zones()
@@ -104,7 +56,7 @@ def parse_time(text: str, *, now: datetime, tz: str | tzinfo) -> datetime:
 
     A date alone means its first instant, and a time of day alone the next such time after `now`.
     """
-    words = _clean(text, "time")
+    words = plain_words(text, "time")
     zone = parse_zone(tz) if isinstance(tz, str) else tz
     if words == "now":
         return now
@@ -128,23 +80,6 @@ def parse_time(text: str, *, now: datetime, tz: str | tzinfo) -> datetime:
         raise
     except (ValueError, OverflowError) as error:
         raise InvalidInput(f"{shown(text)} is not a valid time: {error}.") from None
-
-
-def _clean(text: object, noun: str) -> str:
-    if not isinstance(text, str) or len(text) > LONGEST_TEXT:
-        raise InvalidInput(f"A {noun} is text of at most {LONGEST_TEXT} characters, not {shown(text)}.")
-    return " ".join(text.lower().split())
-
-
-def _unit(name: str) -> float:
-    if name in _SECONDS_IN:
-        return _SECONDS_IN[name]
-    if re.fullmatch(r"(mo|mon|mth|month|y|yr|year)s?", name):
-        raise InvalidInput(
-            "Months and years vary in length. Give days, such as 30d, or use a cron or calendar schedule."
-        )
-    advice = did_you_mean(name, _SECONDS_IN).strip() or "Use ms, s, m, h, d or w."
-    raise InvalidInput(f"Unknown unit of time {shown(name)}. {advice}")
 
 
 @cache

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tasks_app.engine import claimed, db, wakeups
-from tasks_app.engine.claim import Claim
+from tasks_app.engine import db, wakeups
+from tasks_app.engine.claim import Claim, hand_back
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
@@ -72,8 +72,8 @@ class Batch:
     def _release(self) -> None:
         """Hand back what has not started, and settle what has finished."""
         with self._releasing:
-            if ids := [task.id for task in _popped(self._unstarted)]:
-                db.persistently(lambda: claimed.unlock(ids, self._claim.token, alone=ids[:SUSPECTS]))
+            if tasks := list(_popped(self._unstarted)):
+                db.persistently(lambda: hand_back(tasks, alone=[task.id for task in tasks[:SUSPECTS]]))
                 wakeups.ring(self._queue)
             settle_surely(list(_popped(self._finished)))
 

@@ -66,7 +66,7 @@ class Drainer:
                 claim = self._claimer.claim(queue, token, Capacity(self._durations, self._handled))
             self._handled = claim.handled
             if not claim.tasks:
-                return [] if claim.more_waiting else None
+                return claim.ended if claim.more_waiting else None
             if claim.more_waiting:
                 wakeups.ring(queue)
             self._skew = self._skew or db.persistently(db.now).timestamp() - time.time()
@@ -76,7 +76,7 @@ class Drainer:
         finally:
             self._board.token = 0  # From here on, upkeep rescues whatever the token still holds.
         self._durations.learn(endings)
-        return endings
+        return claim.ended + endings
 
 
 @lru_cache(maxsize=1)

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 import traceback
-from datetime import timedelta
 from types import CoroutineType, FrameType
 from typing import Any, NoReturn
 
@@ -12,18 +11,17 @@ import msgspec
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
-from django.db.models.functions import Now
 
 from tasks_app import signals
 from tasks_app.api import context
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, hooks, outcomes, pacing
+from tasks_app.engine import db, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import Interrupted, Retry
-from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.models import RunStatus
 from tasks_app.worker.board import Board, Reason
 from tasks_app.worker.coroutines import CoroutineRun
 
@@ -80,11 +78,9 @@ class Executor:
             if task_type is None:
                 return outcomes.unknown_type(task)
             options = task.options
-            if options.expires and _has_waited(task, options.expires):
-                return outcomes.expired(task)
-            if task_type.interval:
-                if early := pacing.hold_back(task, task_type.interval):
-                    return early
+            if task.permit:
+                if not task.permit.wait():
+                    return outcomes.missed_its_turn(task)
                 began = time.monotonic()  # Waiting for its turn counts against no timeout.
             if options.atomic:
                 outcome = self._run_atomically(task, task_type, options, began, clock_offset)
@@ -181,11 +177,6 @@ class Executor:
         if left_open or on_the_wire is None or not connection.autocommit:
             db.disconnect()
         return left_open
-
-
-def _has_waited(task: ClaimedTask, seconds: float) -> bool:
-    overdue = WorkerTask.objects.filter(id=task.id, due_time__lt=Now() - timedelta(seconds=seconds))
-    return db.persistently(overdue.exists)
 
 
 def _end_forked_child(error: BaseException) -> NoReturn:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from django.db import DatabaseError, transaction
 
-from tasks_app.engine import db, future, limits, owners, queues
+from tasks_app.engine import db, future, owners, queues
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.worker.drain import Drainer
 from tasks_app.worker.execute import Executor
@@ -33,7 +34,7 @@ def run_due(
     while True:
         while future.move_due():
             pass
-        limits.promote_where_there_is_room()
+        waking.wake_all()
         batches = [drainer.run_batch(queue) for queue in queues.with_ready_tasks() if serves(queue)]
         if all(batch is None for batch in batches) and not owners.take_up():
             return endings

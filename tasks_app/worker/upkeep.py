@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tasks_app.engine import db, future, hooks, limits, queues, rescue, wakeups
+from tasks_app.engine import db, future, hooks, queues, rescue, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine.gate.waking import Waker
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.engine.outcomes import Outcome, crashed
 from tasks_app.engine.vacuum import vacuum_hot_tables
@@ -39,6 +40,7 @@ class Upkeep:
         self._wake = threading.Event()
         self._leaving = threading.Event()
         self._next_sweep = 0.0
+        self._waker = Waker()
 
     def run(self, on_duty: Callable[[], bool], *, does_chores: bool) -> None:
         rounds = threading.Thread(target=self._do_rounds, name="rounds", daemon=True)
@@ -75,7 +77,7 @@ class Upkeep:
         sweep = time.monotonic() >= self._next_sweep
         if sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
-        now, next_due, any_ready, any_running, any_parked = self._survey()
+        now, next_due, any_ready, any_running = self._survey()
         self._pass_on_orders()
         if self._watch.dead() or (sweep and any_running):
             self._rescue_own()
@@ -83,18 +85,16 @@ class Upkeep:
             rescue.free_expired_hand_locks()
             if self._heartbeat.may_judge_others:
                 rescue.rescue_from_silent_workers()
-        if sweep and any_parked is not None:
-            with db.transaction(on_indexes=True):
-                limits.promote_where_there_is_room()
+        pause = min(self._waker.tend(), ROUND_SECONDS)
         if any_ready:
             for queue in filter(self._worker.serves, queues.with_ready_tasks()):
                 wakeups.ring(queue)
         if next_due is None:
-            return ROUND_SECONDS
+            return pause
         wait = (db.to_datetime(next_due) - db.to_datetime(now)).total_seconds()
         if wait > 0:
-            return min(wait + 0.001, ROUND_SECONDS)
-        return 0.001 if future.move_due() else ROUND_SECONDS
+            return min(wait + 0.001, pause)
+        return 0.001 if future.move_due() else pause
 
     def _survey(self) -> db.Row:
         """One look at the head of each index, which is all that an idle round costs."""
@@ -102,8 +102,7 @@ class Upkeep:
             SELECT {db.dialect().now},
                    (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1),
                    (SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1),
-                   (SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1),
-                   (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)
+                   (SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1)
         """)[0]
 
     def _pass_on_orders(self) -> None:

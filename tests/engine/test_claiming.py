@@ -3,8 +3,9 @@
 import pytest
 from django.db import OperationalError, connection
 
-from tasks_app.engine import claimed, db, limits
+from tasks_app.engine import claimed, db
 from tasks_app.engine.claim import Claimer
+from tasks_app.engine.gate.usage import Usage
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.worker.capacity import Capacity, Durations
@@ -58,7 +59,7 @@ def test_a_claim_whose_reply_was_lost_is_found_again_by_its_token(monkeypatch):
 def test_a_claim_that_fails_leaves_no_transaction_open(monkeypatch):
     handle = echo.using(max_running=1).enqueue("later")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(limits, "count_running", lambda: 1 / 0)
+        patch.setattr(Usage, "room", lambda *_: 1 / 0)
         Drainer("test").run_batch("default")
     Drainer("test").run_batch("default")
     assert handle.wait(0) == "later"

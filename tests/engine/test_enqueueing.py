@@ -109,8 +109,10 @@ def test_a_script_that_forgets_the_set_up_is_shown_the_line(cluster):
     assert "import scheduler_project.setup" in forgotten.stderr.splitlines()[-1]
 
 
-def test_a_queue_is_served_together_with_its_priorities():
-    queues = ["billing", "billing.high", "billing.low", "billing.other"]
-    assert list(filter(Worker(queues=["billing"]).serves, queues)) == queues[:3]
-    assert list(filter(Worker(queues=["billing.high"]).serves, queues)) == ["billing.high"]
-    assert list(filter(Worker(excluded_queues=["billing"]).serves, queues)) == ["billing.other"]
+def test_only_a_jobqueue_s_queue_is_served_together_with_its_priorities():
+    assert not Worker(queues=["reports"]).serves("reports.low")
+    assert Worker(excluded_queues=["reports"]).serves("reports.low")
+    queues = ["workflow", "workflow.high", "workflow.low", "workflow.other"]
+    assert list(filter(Worker(queues=["workflow"]).serves, queues)) == queues[:3]
+    assert list(filter(Worker(queues=["workflow.high"]).serves, queues)) == ["workflow.high"]
+    assert list(filter(Worker(excluded_queues=["workflow"]).serves, queues)) == ["workflow.other"]

@@ -10,7 +10,8 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from tasks_app import scheduler_db
-from tasks_app.engine import bulk, db, limits, queues
+from tasks_app.engine import bulk, db, queues
+from tasks_app.engine.gate import keys, waking
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.worker import inline
 from tasks_app.worker.upkeep import Upkeep
@@ -91,14 +92,14 @@ def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(tr
     fill()
     echo.using(queue="limited", max_running=1).enqueue_many([{}] * 4)
     limited = WorkerTask.objects.filter(queue="limited")
-    key = limited.values_list("limit_key", flat=True)[0]
-    limited.update(parked=True)
+    key = keys.running_key(echo.type, None)
+    limited.update(parked=True, limit_key=key)
 
     for action in (
         Upkeep(Worker(), tmp_path)._survey,
         queues.with_ready_tasks,
-        limits.promote_where_there_is_room,
-        partial(limits.free_places, [key]),
+        waking.Waker().tend,
+        partial(waking.wake, {key: 2}),
     ):
         assert hot_rows_read_by(action) < 100, action
     assert not limited.filter(parked=True).exists()

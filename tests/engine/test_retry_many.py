@@ -1,6 +1,6 @@
 import pytest
 
-from tasks_app.engine import control, limits
+from tasks_app.engine import control
 from tasks_app.exceptions import LimitReached, WrongState
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.testing import run_due
@@ -9,7 +9,7 @@ from tests.sample.basics import add, fail
 
 @pytest.mark.django_db
 def test_each_run_gets_its_own_task_or_its_own_refusal(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_KEYS_AT_ONCE", 4)
+    monkeypatch.setattr(control, "RETRY_CHUNK", 4)
     single = fail.using(name="single", maximum_parallel_instances=1)
     runs = []
     for task in fail.using(queue="q", priority=3), single, single, fail, fail.using(name="n"):

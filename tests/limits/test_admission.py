@@ -2,14 +2,17 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 
 from tasks_app import LimitReached
-from tasks_app.engine import claimed
+from tasks_app.engine import admission, claimed
+from tasks_app.engine import db as engine_db
 from tasks_app.exceptions import BelfryError
 from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, echo, fail
@@ -64,6 +67,34 @@ def test_many_are_admitted_all_or_none(monkeypatch):
 
     assert enqueued() == []
     assert len(limited.enqueue_many([{"a": 1}] * 3)) == 3
+
+
+@pytest.mark.postgres
+def test_a_transaction_may_hold_places_under_13_000_names(db):
+    def locks():
+        return engine_db.query("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid()")[0][0]
+
+    for number in range(13_000):
+        admission.admit(add.type, str(number), 1, 1, admission.Scope.LIVE)
+    for number in range(200):
+        add.using(name=str(number), maximum_parallel_instances=1).enqueue(1)
+
+    assert locks() < 100
+
+
+@pytest.mark.postgres
+def test_a_schedule_does_not_wait_for_a_caller_that_holds_its_place(transactional_db):
+    def fits():
+        with closing(connections["default"]), transaction.atomic():
+            return admission.try_admit(add.type, None, 2, admission.Scope.LIVE), engine_db.query(
+                "SHOW lock_timeout"
+            )
+
+    with ThreadPoolExecutor() as elsewhere:
+        with transaction.atomic():
+            add.using(maximum_parallel_instances=2).enqueue(1)
+            assert elsewhere.submit(fits).result(30) == (False, [("0",)])
+        assert elsewhere.submit(fits).result(30) == (True, [("0",)])
 
 
 @pytest.mark.postgres

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tasks_app.core.durations import format_duration, parse_duration
 from tasks_app.exceptions import InvalidInput
-from tasks_app.schedules.parsing import format_duration, parse_duration, parse_time, parse_zone
+from tasks_app.schedules.parsing import parse_time, parse_zone
 
 NOW = datetime.fromisoformat("2027-01-01T12:00+01:00")
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -159,7 +159,7 @@ def test_a_lock_that_is_refused_holds_up_no_task(elsewhere):
     assert running.status == "done"
 
 
-def test_a_task_that_ends_while_its_limit_is_being_taken_loses_nothing(elsewhere, outlast_the_lock_timeout):
+def test_a_task_that_ends_while_its_limit_is_being_taken_waits_for_nobody(elsewhere):
     limited = Workflow("limited", [first], max_running=2)
     running = limited.start({"gate": "open"})
     worker = elsewhere()
@@ -169,7 +169,7 @@ def test_a_task_that_ends_while_its_limit_is_being_taken_loses_nothing(elsewhere
     with transaction.atomic():
         assert scheduler_db.task_lock(by_hand, 1, 1)
         journal.open_gate("open")
-        outlast_the_lock_timeout()
+        wait_until(lambda: running.status == "done")
     worker.result(60)
 
     assert (running.status, TaskRun.objects.count()) == ("done", 1)

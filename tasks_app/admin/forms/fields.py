@@ -10,10 +10,10 @@ import msgspec
 from django import forms
 from django.core.exceptions import ValidationError
 
+from tasks_app.core.durations import format_duration, parse_duration
 from tasks_app.core.masking import MASK
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
-from tasks_app.schedules.parsing import format_duration, parse_duration
 
 
 @contextmanager

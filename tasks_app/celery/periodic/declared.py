@@ -12,7 +12,7 @@ from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery.periodic import bookmarks
 from tasks_app.celery.routes import app
-from tasks_app.engine import db, limits
+from tasks_app.engine import db
 from tasks_app.jobs import service
 from tasks_app.models import DeclaredRow
 
@@ -39,7 +39,7 @@ def store_beat_schedule() -> None:
 def _follow_entries(names: Collection[str]) -> None:
     """Switch off the rows whose entries have gone, and on again those whose entries are back."""
     with db.transaction():
-        limits.lock_named(LOCK)
+        db.lock_named(LOCK)
         # A process that has not loaded the project's Celery app knows none of its entries.
         ours = DeclaredRow.objects.filter(app=str(app.main))
         back = ours.filter(name__in=names, was_switched_off=True)
@@ -73,7 +73,7 @@ def _store(name: str, entry: dict[str, Any]) -> None:
     if isinstance(expires := options.get("expires"), int | float):
         options.setdefault("expire_seconds", math.ceil(expires))
     with db.transaction():
-        limits.lock_named(LOCK)
+        db.lock_named(LOCK)
         before = _stored(name)
         ModelEntry.from_entry(name, app=app, **{**entry, "options": options})
         # A row that has never run counts from its last change, which a restart of beat must not be.

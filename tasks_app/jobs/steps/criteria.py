@@ -9,8 +9,8 @@ from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.db import models
 from django.utils import timezone
 
+from tasks_app.core.durations import parse_duration
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.schedules.parsing import parse_duration
 
 Criteria = dict[str, Any]  # Values by lookup, such as `order__created__lt`.
 Changes = dict[str, Any]  # New values by field.

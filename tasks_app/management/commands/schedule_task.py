@@ -12,6 +12,7 @@ from django.core.management import CommandError
 from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle, wait_for
 from tasks_app.core import codec
+from tasks_app.core.durations import parse_duration
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
@@ -21,7 +22,7 @@ from tasks_app.models import Job, RunStatus, TaskRun
 from tasks_app.operations import diagnosis
 from tasks_app.operations.diagnosis import Obstacle
 from tasks_app.schedules import Cron, Every, Schedule
-from tasks_app.schedules.parsing import parse_duration, parse_time, parse_zone
+from tasks_app.schedules.parsing import parse_time, parse_zone
 
 TASK_OPTIONS = ("queue", "priority", "attempts", "timeout", "maximum_parallel_instances", "max_running")
 LOOK_FOR_WORKERS_SECONDS = 5

@@ -1,6 +1,5 @@
 """Receiving messages outside a Celery worker, under the engine's locks by hand."""
 
-import os
 import threading
 import time
 from datetime import timedelta
@@ -8,19 +7,18 @@ from datetime import timedelta
 from django.db.models import F
 from django.db.models.functions import Now
 
-from tasks_app import conf
-from tasks_app.engine import claimed, db, future, limits, outcomes, rescue
+from tasks_app.engine import claimed, db, future, outcomes, rescue
+from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine.dialects import FUTURE, IN_TURN, TASKS
+from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 from tasks_app.exceptions import Retry
-from tasks_app.models import Queue, WorkerTask
-from tasks_app.models.tasks import READY
+from tasks_app.models import WorkerTask
 from tasks_app.workflows import messages
 
 RENEW_SECONDS = rescue.HAND_LOCK_TIMEOUT.total_seconds() / 10
-_IN_TURN = "ORDER BY priority DESC, id"
 
 
 class Delivery:
@@ -65,15 +63,19 @@ def receive(queue: str) -> Delivery | None:
     is_due, is_stuck, *heads = _survey(task_type, addresses)
     if is_due:
         future.move_due()
-    task = _claim(task_type, [each for each, head in zip(addresses, heads, strict=True) if head or is_due])
+    hopeful = [address for address, head in zip(addresses, heads, strict=True) if head or is_due]
+    task = next(filter(None, (_claim(task_type, address) for address in hopeful)), None)
     if task is None:
         if is_stuck:
             rescue.free_expired_hand_locks()
-            limits.promote_where_there_is_room()
+            waking.wake_all()
         return None
     delivery = Delivery(task)
     if task.attempt > task.attempts:
         delivery.settle(outcomes.crashed(task, "its last lock expired", own=True))
+        return receive(queue)
+    if task.permit and not task.permit.wait():
+        delivery.settle(outcomes.missed_its_turn(task))
         return receive(queue)
     return delivery
 
@@ -81,7 +83,8 @@ def receive(queue: str) -> Delivery | None:
 def _survey(task_type: str, addresses: tuple[str, str, str]) -> db.Row:
     """One look at a few indexes, which is all that an empty mailbox costs."""
     sql, mine = db.dialect(), f"FROM {TASKS} WHERE type = %(type)s"
-    head = f"(SELECT id {mine} AND queue = %({{}})s AND lock_token IS NULL AND NOT parked {_IN_TURN} LIMIT 1)"
+    ready = f"{mine} AND lock_token IS NULL AND NOT parked"
+    head = f"(SELECT id {ready} AND queue = %({{}})s ORDER BY {IN_TURN} LIMIT 1)"
     statement = f"""
         SELECT (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1) <= {sql.now},
                EXISTS (SELECT 1 {mine} AND lock_token IS NOT NULL) OR EXISTS (SELECT 1 {mine} AND parked),
@@ -91,22 +94,16 @@ def _survey(task_type: str, addresses: tuple[str, str, str]) -> db.Row:
     return db.probe(statement, type=task_type, high=high, plain=plain, low=low)[0]
 
 
-def _claim(task_type: str, addresses: list[str]) -> ClaimedTask | None:
-    if not addresses:
-        return None
-    ready = WorkerTask.objects.filter(READY, type=task_type).defer("data")
-    ready = ready.exclude(queue__in=Queue.objects.filter(paused=True).values("name"))
-    with db.transaction(on_indexes=True):
-        for address in addresses:
-            head = ready.filter(queue=address).order_by("-priority", "id").select_for_update(skip_locked=True)
-            if (row := head.first()) and limits.has_room(row):
-                token = claimed.new_token()
-                [task] = claimed.lock(
-                    [row.pk], token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), None
-                )
+def _claim(task_type: str, address: str) -> ClaimedTask | None:
+    claimer = Claimer(worker=None, only_type=task_type)
+    while True:
+        with db.transaction(on_indexes=True):
+            claim = claimer.claim(address, claimed.new_token(), OneTask())
+            for task in claim.tasks:
                 if task.options.on_crash == "rerun" and task.crashes + 1 < outcomes.MAX_CRASHES:
                     # A lock by hand that runs out costs an attempt, and a crash should cost none.
                     ours = WorkerTask.objects.filter(id=task.id)
                     ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
                 return task
-    return None
+        if not (claim.handled and claim.more_waiting):
+            return None

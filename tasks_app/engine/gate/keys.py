@@ -1,0 +1,63 @@
+"""The numbers by which limits know a call. They are made once, from its arguments, when it is enqueued."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+from tasks_app.core import codec, registry
+from tasks_app.core.limits import key_value
+from tasks_app.core.options import TaskOptions
+from tasks_app.engine.db import digest
+
+_canonical = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
+
+
+class Keys(NamedTuple):
+    """A task's columns of these names."""
+
+    keys: str | None  # A JSON list: one for each of `limits`, then the next two if it has them.
+    order_key: int | None
+    unique_key: int | None
+    fair_key: int | None
+
+
+NO_KEYS = Keys(None, None, None, None)
+decode = msgspec.json.Decoder(list[int]).decode
+
+
+@lru_cache(maxsize=4096)
+def running_key(task_type: str, name: str | None) -> int:
+    """The key of `max_running`, which alone looks at a call's name."""
+    return digest("running", task_type, name)
+
+
+def of_call(task_type: str, data: str, options: TaskOptions) -> Keys:
+    if not options.has_keys:
+        return NO_KEYS
+    arguments = codec.decode(data)
+    if known := registry.lookup(task_type):
+        arguments = known.key_arguments(arguments)
+    keys = [
+        digest(name, key_value(key, arguments) if key else None) for name, key in _named(task_type, options)
+    ]
+    order_key = unique_key = fair_key = None
+    if options.ordered:
+        keys.append(order_key := digest("order", task_type, _value(options.ordered, {}, arguments)))
+    if options.unique:
+        # With the order's key in it, a run takes no call out of another key's line.
+        keys.append(
+            unique_key := digest("unique", task_type, order_key, _value(options.unique, arguments, arguments))
+        )
+    if options.fair:
+        fair_key = digest("fair", options.queue, options.priority, key_value(options.fair, arguments))
+    return Keys(msgspec.json.encode(keys).decode() if keys else None, order_key, unique_key, fair_key)
+
+
+def _value(key: str | bool, if_true: codec.Object, arguments: codec.Object) -> str | bytes:
+    return key_value(key, arguments) if isinstance(key, str) else _canonical(if_true)
+
+
+@lru_cache(maxsize=1024)
+def _named(task_type: str, options: TaskOptions) -> list[tuple[str, str | None]]:
+    return [(limit.name(task_type), limit.key) for limit in options.limits]

@@ -1,0 +1,42 @@
+"""Changing a limit for all workers while they run. They follow within `FRESH_SECONDS`."""
+
+import time
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import OVERRIDES
+from tasks_app.engine.gate.rules import Rulebook, pace_name
+from tasks_app.models import LimitOverride
+
+FRESH_SECONDS = 0.5
+
+
+class CurrentRules:
+    """Keeps a rulebook up to date, with no round trip of its own."""
+
+    def __init__(self) -> None:
+        self.book = Rulebook({})
+        self._stale_at = 0.0
+
+    def read_with(self, statements: db.Statements, /, **parameters: object) -> list[db.Row]:
+        """Like `db.script`, for statements that read tasks."""
+        if time.monotonic() < self._stale_at:
+            return db.script(statements, **parameters)
+        rows = db.script((*statements, f"SELECT name, size FROM {OVERRIDES} ORDER BY name"), **parameters)
+        sizes = {}
+        while rows and len(rows[-1]) == 2:
+            name, sizes[name] = rows.pop()
+        self.book, self._stale_at = Rulebook(sizes), time.monotonic() + FRESH_SECONDS
+        return rows
+
+
+def set_size(name: str, size: float | None) -> None:
+    """Give the limit of that name another size, or with None the one that its tasks were given."""
+    if size is None:
+        LimitOverride.objects.filter(name=name).delete()
+    else:
+        LimitOverride.objects.update_or_create(name=name, defaults={"size": size})
+
+
+def set_pace(task_type: str, seconds: float | None) -> None:
+    """Keep a type's starts that far apart. 0 lifts its pace, and None brings back what it declares."""
+    set_size(pace_name(task_type), seconds)

@@ -1,0 +1,103 @@
+"""Counting starts. A claim comes before the start, so it counts the latest moment that it allows for one."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import BUCKETS
+
+MICROSECONDS = 1_000_000
+BUCKETS_PER_WINDOW = 100
+# A paced task is claimed up to this long before its turn, which is more than it takes to wake and claim it.
+PACE_LEAD_SECONDS = 0.05
+
+
+class Permit(msgspec.Struct):
+    """When a task under a rate or a pace may start, in seconds since the epoch by the database's clock."""
+
+    earliest: float
+    latest: float
+    clock_offset: float  # Added to time.monotonic(), this gives that clock, and never less.
+    counted: list[tuple[int, int, float]]  # Each bucket's key and end, and its window if it is a rate's.
+    started: float | None = None
+    missed: bool = False
+
+    @property
+    def delay(self) -> float:
+        return max(self.earliest - time.monotonic() - self.clock_offset, 0)
+
+    def wait(self) -> bool:
+        """Call this just before the task's body. Return whether it may still start."""
+        if delay := self.delay:
+            time.sleep(delay)
+        self.started = time.monotonic() + self.clock_offset
+        self.missed = self.started > self.latest
+        return not self.missed
+
+
+class Buckets(Counter[tuple[int, int]]):
+    """Changes to the starts in buckets, by key and end."""
+
+    def set_timer(self, key: int, moment: float) -> None:
+        self[key, in_microseconds(moment)] += 0
+
+    def refund(self, permits: Iterable[Permit]) -> None:
+        for permit in permits:
+            for key, until, _ in permit.counted:
+                self[key, until] -= 1
+
+    def count_real_start(self, permit: Permit, started: float) -> None:
+        for key, until, window in permit.counted:
+            if window and (sooner := bucket_end(started, window)) < until:
+                self[key, until] -= 1
+                self[key, sooner] += 1
+
+    def statements(self) -> db.Statements:
+        if not self:
+            return ()
+        # In one order, so that two writers cannot deadlock.
+        rows = db.dialect().number_rows(
+            "limit_key, until, starts", [(*at, n) for at, n in sorted(self.items())]
+        )
+        return (
+            f"""INSERT INTO {BUCKETS} (limit_key, until, starts) SELECT * FROM {rows} WHERE true
+                ON CONFLICT (limit_key, until) DO UPDATE SET starts = {BUCKETS}.starts + excluded.starts""",
+        )
+
+
+def in_microseconds(seconds: float) -> int:
+    return math.ceil(seconds * MICROSECONDS)
+
+
+def bucket_end(start: float, window: float) -> int:
+    step = in_microseconds(window / BUCKETS_PER_WINDOW)
+    return -(-in_microseconds(start + window) // step) * step
+
+
+def time_to_start(window: float, round_trip: float) -> float:
+    """How long a claimed task has. Its start counts as that late, so this is a small part of the window."""
+    return min(max(window * 0.08, 0.02), 1) + 3 * round_trip
+
+
+def bring_nearer(seconds: float) -> None:
+    """For tests, as if that much time had passed."""
+    buckets = Buckets()
+    for key, until, starts in db.query(f"DELETE FROM {BUCKETS} RETURNING limit_key, until, starts"):
+        buckets[key, until - in_microseconds(seconds)] = starts
+    for statement in buckets.statements():
+        db.query(statement)
+
+
+def take_expired(most: int) -> list[int]:
+    """Remove buckets that have left their windows, and return the key of each."""
+    sql = db.dialect()
+    expired = f"""SELECT {sql.row_address} FROM {BUCKETS} WHERE until <= {sql.now_in_microseconds}
+                  ORDER BY until LIMIT {most} {sql.skip_locked}"""
+    statement = (
+        f"DELETE FROM {BUCKETS} WHERE {sql.row_address} {sql.among_results(expired)} RETURNING limit_key"
+    )
+    return [key for (key,) in db.probe(statement)]

@@ -1,0 +1,107 @@
+"""Making one run of the waiting calls of a key. The call that starts is the leader, and absorbs the others.
+
+They stay parked until it ends. Then a claim finds its last run, and ends each of them in the same way.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from tasks_app.engine import db
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS
+from tasks_app.engine.gate.rules import Entry
+from tasks_app.engine.gate.usage import Twins, Usage, last_run_of_leader
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import RunStatus
+
+
+class Absorbing:
+    """What the leaders in one claim take over."""
+
+    def __init__(self) -> None:
+        self._leaders: list[int] = []
+        self._lines: list[tuple[int, int, int]] = []  # A leader, its key, and the newest call of that key.
+        self._with_new_data: dict[int, int] = {}
+        self._with_new_keys: dict[int, int] = {}
+
+    def needs_other_keys(self, entry: Entry, usage: Usage) -> bool:
+        """The newest arguments may count against other limits. It takes their keys, and asks again."""
+        task, key = entry.task, next(key for rule, key in entry.bound if key in usage.twins)
+        twins = usage.twins[key]
+        if (
+            twins.newest
+            and twins.leader != task.id
+            and twins.options == task.options
+            and twins.keys != task.keys
+        ):
+            self._with_new_keys[task.id] = twins.newest
+        return task.id in self._with_new_keys
+
+    def add(self, leader: int, key: int, twins: Twins) -> None:
+        self._leaders.append(leader)
+        if twins.newest and {twins.oldest, twins.newest} != {leader}:
+            self._lines.append((leader, key, twins.newest))
+            if leader not in (twins.newest, twins.leader):
+                self._with_new_data[leader] = twins.newest
+
+    def statements(self) -> db.Statements:
+        statements = [
+            *_take_from_newest("keys", self._with_new_keys),
+            *_take_from_newest("data", self._with_new_data),
+        ]
+        if self._leaders:  # An earlier leader may have been handed back, or cancelled.
+            statements.append(f"DELETE FROM {ABSORBED} WHERE task_id {db.among(self._leaders)}")
+        if self._lines:
+            is_over = f"SELECT {last_run_of_leader()} FROM {ABSORBED} AS absorbed WHERE task_id = {TASKS}.id"
+            twins = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND is_retry = false AND id <= newest
+                        AND id <> leader AND ({is_over}) IS NULL"""
+            sql = db.dialect()
+            statements.append(f"""
+                INSERT INTO {ABSORBED} (task_id, leader_id) SELECT found.value, leader
+                FROM {sql.for_each(sql.number_rows("leader, k, newest", self._lines), twins)} WHERE true
+                ON CONFLICT (task_id) DO UPDATE SET leader_id = excluded.leader_id""")
+        return tuple(statements)
+
+
+def _take_from_newest(column: str, newest: Mapping[int, int]) -> list[str]:
+    """If the newest call has just been cancelled, the one before it is the newest."""
+    if not newest:
+        return []
+    bound = db.dialect().number_for_id(newest, f"{TASKS}.id")
+    value = f"""SELECT twin.{column} FROM {TASKS} AS twin
+                WHERE twin.unique_key = {TASKS}.unique_key AND twin.is_retry <= false AND twin.id <= {bound}
+                ORDER BY twin.is_retry DESC, twin.id DESC LIMIT 1"""
+    return [f"UPDATE {TASKS} SET {column} = coalesce(({value}), {column}) WHERE id {db.among(newest)}"]
+
+
+def outcomes_like(runs: Mapping[int, int], tasks: Sequence[ClaimedTask]) -> list[Outcome]:
+    """Return for each absorbed task the outcome of its leader, whose last run `runs` gives."""
+    if not tasks:
+        return []
+    among = db.among([runs[task.id] for task in tasks])
+    rows = db.query(f"SELECT id, task_id, status, result, error, exit_code FROM {RUNS} WHERE id {among}")
+    found, endings = {row[0]: row[1:] for row in rows}, []
+    for task in tasks:
+        task.absorbed_by, status, result, error, task.exit_code = found[runs[task.id]]
+        task.output = f"Absorbed by task {task.absorbed_by}."
+        endings.append(Outcome(task, RunStatus(status), result, error))
+    return endings
+
+
+def record_leaders(endings: Sequence[Outcome]) -> None:
+    """Let the record of each absorbed call lead to the task that ran for it."""
+    if leaders := {
+        each.run_id: each.task.absorbed_by for each in endings if each.run_id and each.task.absorbed_by
+    }:
+        leader = db.dialect().number_for_id(leaders)
+        db.query(f"UPDATE {RUNS} SET absorbed_by = {leader} WHERE id {db.among(leaders)}")
+
+
+def after_ending(ids: Collection[int]) -> db.Statements:
+    """Wake the calls that these tasks had absorbed, and forget that they were absorbed themselves."""
+    sql = db.dialect()
+    absorbed = sql.among_results(f"SELECT task_id FROM {ABSORBED} WHERE leader_id {db.among(ids)}")
+    parked = f"SELECT id FROM {TASKS} WHERE id {absorbed} AND {IS_PARKED} {sql.skip_locked}"
+    return (
+        f"DELETE FROM {ABSORBED} WHERE task_id {db.among(ids)}",
+        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(parked)} RETURNING queue",
+    )

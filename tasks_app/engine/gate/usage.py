@@ -1,0 +1,207 @@
+"""How much of some keys is taken. Running tasks are counted afresh each time, so nothing can drift."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
+from tasks_app.engine.gate import keys
+from tasks_app.engine.gate.rates import MICROSECONDS, PACE_LEAD_SECONDS
+from tasks_app.engine.gate.rules import Entry, Kind, Rule
+
+
+class Twins(NamedTuple):
+    """The calls of one `unique` key. Those that have not started are described by the newest."""
+
+    retrying: int | None
+    oldest: int | None
+    newest: int | None
+    due: float
+    options: str
+    keys: str
+    leader: int | None  # The task that has absorbed the newest.
+
+
+class Usage:
+    """Read under the keys' locks, this holds until the commit: others can only give places up."""
+
+    def __init__(self) -> None:
+        self.now = self.clock_offset = self.round_trip = 0.0
+        self.locks: set[int] = set()
+        self.places: defaultdict[int, set[int]] = defaultdict(set)
+        self.starts: Counter[int] = Counter()
+        self.first_end: dict[int, float] = {}
+        self.last_end: dict[int, float] = {}
+        self.next_in_order: dict[int, int] = {}
+        self.twins: dict[int, Twins] = {}
+        self.ended_by: dict[int, int] = {}  # For an absorbed call, the run that has ended it.
+        self.with_parked: set[int] = set()
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry], locks: Iterable[int] = (), queue: str | None = None) -> "Usage":
+        """Take the locks that are free, and then read. With a queue, also see who is parked in it."""
+        by_kind: defaultdict[Kind, set[int]] = defaultdict(set)
+        types, unique_calls, of_newcomers, any_shared = set(), [], set(), False
+        for task, terms, bound in entries:
+            types.add(task.type)
+            for rule, key in bound:
+                by_kind[rule.kind].add(key)
+                any_shared |= rule.is_shared
+                if task.parked_on is None:
+                    of_newcomers.add(key)
+            if terms.options.unique:
+                unique_calls.append(task.id)
+        sql = db.dialect()
+        parameters = {f"type{number}": name for number, name in enumerate(types)}
+        of_types = f"type IN ({', '.join(f'%({name})s' for name in parameters)})"
+        # A task goes from running to retrying or to its end, and so do these, each with a newer snapshot.
+        statements = [f"SELECT 'lock', value FROM {sql.free_locks(sorted(locks))}"] if locks else []
+        if by_kind.keys() & {Kind.CONCURRENCY, Kind.ORDER, Kind.UNIQUE}:
+            statements.append(
+                _running("'keys', keys", f"keys IS NOT NULL AND {'true' if any_shared else of_types}")
+            )
+        if Kind.MAX_RUNNING in by_kind:
+            statements.append(_running("'names', type, name", of_types))
+        if Kind.ORDER in by_kind:
+            statements.append(_order(by_kind[Kind.ORDER]))
+        if unique_calls:
+            statements += _twins(by_kind[Kind.UNIQUE]), _ended(unique_calls)
+        if timed := by_kind[Kind.RATE] | by_kind[Kind.PACE]:
+            statements.append(_starts(timed))
+        if queue is not None and of_newcomers:
+            statements.append(_parked(of_newcomers))
+        usage, asked = cls(), time.monotonic()
+        rows = db.probe(f"SELECT 'now', {sql.seconds(sql.now)}", *statements, queue=queue, **parameters)
+        usage._read(rows)
+        usage.clock_offset, usage.round_trip = usage.now - asked, time.monotonic() - asked
+        return usage
+
+    def _read(self, rows: list[db.Row]) -> None:
+        for row in rows:
+            match row:
+                case "keys", stored, place:
+                    for key in keys.decode(stored):
+                        self.places[key].add(place)
+                case "starts", key, starts, first_end, last_end:
+                    self.starts[key] = int(starts)
+                    self.first_end[key], self.last_end[key] = (
+                        first_end / MICROSECONDS,
+                        last_end / MICROSECONDS,
+                    )
+                case "order", key, retrying, first, first_unmoved:
+                    self.next_in_order[key] = retrying or min(filter(None, (first, first_unmoved)), default=0)
+                case "names", task_type, name, place:
+                    for counted in {name, None}:  # Under no name stand all of the type.
+                        self.places[keys.running_key(task_type, counted)].add(place)
+                case "parked", key:
+                    self.with_parked.add(key)
+                case "lock", lock:
+                    self.locks.add(lock)
+                case "twins", key, *twins:
+                    self.twins[key] = Twins(*twins)
+                case "ended", task_id, run_id:
+                    self.ended_by[task_id] = run_id
+                case "now", now:
+                    self.now = now
+
+    def room(self, entry: Entry, rule: Rule, key: int, place: int = 0) -> int:
+        """How many tasks like this one the key lets start now. `place` is the one that it would take."""
+        if rule.kind is Kind.RATE:
+            return rule.size - self.starts[key]
+        if rule.kind is Kind.PACE:
+            spare = self.now + PACE_LEAD_SECONDS - self.next_turn(key)
+            return 1 + int(spare / rule.seconds) if spare >= 0 else 0
+        taken = self.places.get(key, ())
+        if rule.kind is Kind.ORDER:
+            return not taken and self.next_in_order[key] == entry.task.id
+        if rule.kind is Kind.UNIQUE:
+            is_free = not taken and self.twins[key].retrying in (None, entry.task.id)
+            return is_free and not self.opens_at(entry, rule, key)
+        return rule.size - len(taken) + (place in taken)
+
+    def opens_at(self, entry: Entry, rule: Rule, key: int) -> float | None:
+        """When time alone will next make room, if it is time that the task waits for."""
+        if rule.kind is Kind.RATE:
+            return self.first_end.get(key)
+        if rule.kind is Kind.PACE:
+            return self.next_turn(key) - PACE_LEAD_SECONDS
+        if rule.kind is Kind.UNIQUE and rule.seconds and (twins := self.twins[key]).retrying != entry.task.id:
+            quiet = (twins.due or 0) + rule.seconds
+            if longest := entry.terms.options.max_debounce:
+                quiet = min(quiet, (entry.task.due or 0) + longest)
+            return quiet if quiet > self.now else None
+        return None
+
+    def next_turn(self, key: int) -> float:
+        return max(self.last_end.get(key, 0), self.now)
+
+
+def _running(columns: str, condition: str) -> str:
+    """Tasks that one process runs in turn take one place between them."""
+    return f"""SELECT {columns}, CASE WHEN in_turn THEN lock_token ELSE id END FROM {TASKS}
+               WHERE lock_token IS NOT NULL AND {condition}"""
+
+
+def _each(wanted: set[int]) -> str:
+    return db.dialect().number_rows("k", [(key,) for key in wanted])
+
+
+def _retrying(column: str) -> str:
+    """A task that has started keeps its key until it ends, whichever table it is in."""
+    looks = (
+        f"(SELECT id FROM {table} WHERE {column} = k AND is_retry >= true ORDER BY is_retry LIMIT 1)"
+        for table in (TASKS, FUTURE)
+    )
+    return f"coalesce({', '.join(looks)})"
+
+
+def _unstarted(column: str, way: str = "") -> str:
+    # With `is_retry = false`, the planner might walk the primary key instead.
+    return f"""(SELECT id FROM {TASKS} WHERE {column} = k AND is_retry <= false
+                ORDER BY is_retry {way}, id {way} LIMIT 1)"""
+
+
+def _order(wanted: set[int]) -> str:
+    unmoved = f"order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})"
+    return f"""SELECT 'order', k, {_retrying("order_key")}, {_unstarted("order_key")},
+                      (SELECT min(id + 0) FROM {FUTURE} WHERE {unmoved})
+               FROM {_each(wanted)}"""
+
+
+def _twins(wanted: set[int]) -> str:
+    of_newest = (db.dialect().seconds("due_time"), "options", "keys")
+    return f"""
+        WITH found AS MATERIALIZED (
+            SELECT k, {_retrying("unique_key")} AS retrying, {_unstarted("unique_key")} AS oldest,
+                   {_unstarted("unique_key", "DESC")} AS newest
+            FROM {_each(wanted)}
+        )
+        SELECT 'twins', k, retrying, oldest, newest,
+               {", ".join(f"(SELECT {column} FROM {TASKS} WHERE id = newest)" for column in of_newest)},
+               (SELECT leader_id FROM {ABSORBED} WHERE task_id = newest)
+        FROM found"""
+
+
+def last_run_of_leader() -> str:
+    """The run that ends an `absorbed` call. If its leader was cancelled, the call still needs one."""
+    return f"(SELECT id FROM {RUNS} WHERE task_id = absorbed.leader_id AND final AND status <> 'cancelled')"
+
+
+def _ended(calls: list[int]) -> str:
+    return f"""SELECT 'ended', task_id, {last_run_of_leader()} FROM {ABSORBED} AS absorbed
+               WHERE task_id {db.among(calls)} AND {last_run_of_leader()} IS NOT NULL"""
+
+
+def _starts(wanted: set[int]) -> str:
+    sql = db.dialect()
+    return f"""SELECT 'starts', limit_key, sum(starts), min(until), max(until) FROM {BUCKETS}
+               WHERE limit_key {sql.among([*wanted])} AND until > {sql.now_in_microseconds} AND starts > 0
+               GROUP BY limit_key"""
+
+
+def _parked(wanted: set[int]) -> str:
+    last = f"""SELECT id FROM {TASKS} WHERE parked AND limit_key = k AND queue = %(queue)s
+               ORDER BY priority, turn DESC, id DESC LIMIT 1"""
+    return f"SELECT 'parked', k FROM {_each(wanted)} WHERE ({last}) IS NOT NULL"

@@ -1,0 +1,206 @@
+"""Making parked tasks ready when their key has room, so that a claim looks at them again.
+
+It takes no lock. Whoever frees a place looks for parked tasks after its commit, and whoever parks a task
+looks for room after its own, so one of the two sees both. A sweep makes up for a process that died between.
+"""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from django.db import transaction
+
+from tasks_app.engine import db, wakeups
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import BUCKETS, IN_TURN, IS_PARKED, TASKS
+from tasks_app.engine.gate import keys, overrides, rates, uniqueness
+from tasks_app.engine.gate.rates import Buckets
+from tasks_app.engine.gate.rules import Due, Entry, Kind
+from tasks_app.engine.gate.usage import Usage
+from tasks_app.engine.outcomes import Outcome
+
+KEYS_AT_ONCE = 1000
+MOST_WOKEN = 2000  # For one key. Their ends wake more.
+SWEEP_SECONDS = 1.0
+SOON_SECONDS, WATCHFUL_SECONDS = 0.02, 0.1
+
+logger = logging.getLogger("belfry")
+
+
+def after_commit(action: Callable[[], object]) -> None:
+    if db.in_transaction():
+        transaction.on_commit(partial(if_possible, action))
+    else:
+        if_possible(action)
+
+
+def if_possible(action: Callable[[], object]) -> None:
+    """What has been committed stands even if this fails, and a later claim or sweep does it then."""
+    try:
+        action()
+    except db.OUTAGES as error:
+        logger.warning("Tasks that wait for a limit will be woken later: %s", error)
+        if not db.in_transaction():
+            db.disconnect()
+
+
+def release(endings: Sequence[Outcome]) -> None:
+    """Pass on the places of attempts that have been settled."""
+    if limited := [
+        each
+        for each in endings
+        if (task := each.task).keys or task.max_running or task.permit or task.limit_key
+    ]:
+        after_commit(partial(_release, limited))
+
+
+def _release(endings: list[Outcome]) -> None:
+    left: Counter[int] = Counter()
+    buckets, leaders = Buckets(), []
+    for ending in endings:
+        task = ending.task
+        left.update(_keys_of(task))
+        if task.permit and task.permit.missed:
+            buckets.refund([task.permit])
+        elif task.permit and task.permit.started and task.limit_key:  # Worth a write only where tasks wait.
+            buckets.count_real_start(task.permit, task.permit.started)
+        if task.keys and not ending.next_attempt and task.options.unique:
+            leaders.append(task.id)
+    if statements := (*buckets.statements(), *(uniqueness.after_ending(leaders) if leaders else ())):
+        _ring(db.probe(*statements))
+    wake(left)
+
+
+def _keys_of(task: ClaimedTask) -> set[int]:
+    found = set(keys.decode(task.keys)) if task.keys else set()
+    if task.max_running:
+        found.add(keys.running_key(task.type, task.name))
+    if task.permit:
+        found.update(key for key, _, _ in task.permit.counted)
+    if task.limit_key:
+        found.add(task.limit_key)
+    return found
+
+
+def wake(left: Mapping[int, int]) -> bool:
+    """Wake tasks of the keys that have room, and return whether any were. `left` tasks just left each."""
+    heads = first_parked([*left])
+    if not heads:
+        return False
+    usage = Usage.of(entry for _, entry in heads)
+    by_count: defaultdict[tuple[str, int], list[tuple[int]]] = defaultdict(list)
+    next_in_order, timers = [], Buckets()
+    for queue, entry in heads:
+        key = entry.task.parked_on or 0
+        rule = next((rule for rule, its_key in entry.bound if its_key == key), None)
+        if rule and rule.kind is Kind.ORDER:
+            if not usage.places[key]:
+                next_in_order.append(usage.next_in_order[key])
+            continue
+        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # A pace may have been lifted.
+        if room > 0 or entry.task.id in usage.ended_by:
+            # Quick tasks share a place, so a claim can use more than there is room for.
+            count = room if rule and rule.kind in (Kind.RATE, Kind.PACE) else max(room, 2 * left[key], 1)
+            by_count[queue, min(count, MOST_WOKEN)].append((key,))
+        elif rule and rule.kind is not Kind.RATE and (moment := usage.opens_at(entry, rule, key)):
+            timers.set_timer(key, moment)
+    sql, parameters, chosen = db.dialect(), {}, []
+    for number, ((queue, count), its_keys) in enumerate(by_count.items()):
+        parameters[f"queue{number}"] = queue
+        first = f"""SELECT id FROM {TASKS} WHERE parked AND limit_key = k AND queue = %(queue{number})s
+                    ORDER BY {IN_TURN} LIMIT {count} {sql.skip_locked}"""
+        chosen.append(f"SELECT found.value FROM {sql.for_each(sql.number_rows('k', its_keys), first)}")
+    if next_in_order:
+        chosen.append(
+            f"SELECT id FROM {TASKS} WHERE id {db.among(next_in_order)} AND {IS_PARKED} {sql.skip_locked}"
+        )
+    waking = [
+        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING queue"
+        for ids in chosen
+    ]
+    statements = (*waking, *timers.statements())
+    return _ring(db.probe(*statements, **parameters) if statements else [])
+
+
+def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:
+    """Return the first task that is parked on each of the keys, in each queue that has one."""
+    sql, parked = db.dialect(), f"FROM {TASKS} WHERE parked AND limit_key = k"
+    heads = f"""
+        WITH RECURSIVE lines(k, in_queue) AS (
+            SELECT k, (SELECT queue {parked} ORDER BY queue LIMIT 1)
+            FROM {sql.number_rows("k", [(key,) for key in wanted])}
+            UNION ALL
+            SELECT k, (SELECT queue {parked} AND queue > in_queue ORDER BY queue LIMIT 1)
+            FROM lines WHERE in_queue IS NOT NULL
+        )
+        SELECT (SELECT id {parked} AND queue = in_queue ORDER BY {IN_TURN} LIMIT 1)
+        FROM lines WHERE in_queue IS NOT NULL"""
+    rules = overrides.CurrentRules()
+    reading = f"SELECT queue, {Due.columns()} FROM {TASKS} WHERE id {sql.among_results(heads)}"
+    rows = rules.read_with(sql.in_index_order(reading))
+    return [(queue, rules.book.entry(Due(*columns))) for queue, *columns in rows]
+
+
+def parked_keys(after: int | None, most: int) -> list[int]:
+    """Return keys that tasks are parked on, in order, at the cost of one index probe for each."""
+    first = f"SELECT limit_key FROM {TASKS} WHERE parked {{}} ORDER BY limit_key LIMIT 1"
+    rows = db.probe(f"""
+        WITH RECURSIVE found(k, number) AS (
+            SELECT ({first.format("" if after is None else f"AND limit_key > {after}")}), 1
+            UNION ALL
+            SELECT ({first.format("AND limit_key > k")}), number + 1 FROM found
+            WHERE k IS NOT NULL AND number < {most}
+        )
+        SELECT k FROM found WHERE k IS NOT NULL
+    """)
+    return [key for (key,) in rows]
+
+
+def wake_all() -> None:
+    """For a claimer that has no upkeep beside it."""
+    while len(rates.take_expired(KEYS_AT_ONCE)) == KEYS_AT_ONCE:
+        pass
+    after = _sweep(None)
+    while after is not None:
+        after = _sweep(after)
+
+
+def _sweep(after: int | None) -> int | None:
+    """Look at some of the keys, and return the one to go on after, or None at the end."""
+    if found := parked_keys(after, KEYS_AT_ONCE):
+        wake(dict.fromkeys(found, 0))
+    return found[-1] if len(found) == KEYS_AT_ONCE else None
+
+
+def _ring(queues: list[db.Row]) -> bool:
+    for (queue,) in set(queues):
+        wakeups.ring(queue)
+    return bool(queues)
+
+
+class Waker:
+    """Upkeep's part: it wakes the tasks that have waited for a time, and sweeps."""
+
+    def __init__(self) -> None:
+        self._next_sweep = self._watchful_until = 0.0
+        self._swept_to: int | None = None
+
+    def tend(self) -> float:
+        """Do what is due, and return the seconds until more is."""
+        [(now, first_end, any_parked)] = db.probe(f"""
+            SELECT {db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
+                   (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)
+        """)
+        if any_parked and time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + SWEEP_SECONDS
+            self._swept_to = _sweep(self._swept_to)
+        if first_end is not None and first_end <= now:
+            expired = rates.take_expired(10 * KEYS_AT_ONCE)
+            if any_parked and expired and wake(dict.fromkeys(expired, 0)):
+                self._watchful_until = time.monotonic() + WATCHFUL_SECONDS
+            return 0.001 if expired and (any_parked or len(expired) > KEYS_AT_ONCE) else SWEEP_SECONDS
+        # The claim of a task that was just woken is about to set the next timer.
+        wait = SOON_SECONDS if time.monotonic() < self._watchful_until else SWEEP_SECONDS
+        return min(wait, float(first_end - now) / rates.MICROSECONDS) if first_end and any_parked else wait

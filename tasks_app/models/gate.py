@@ -1,0 +1,57 @@
+"""What the gate has to remember beside the tasks themselves. See `engine.gate`."""
+
+from django.db import models
+
+
+class RateBucket(models.Model):
+    """The starts under one key of a rate that leave its window at the same time. With none, it is a timer."""
+
+    pk = models.CompositePrimaryKey("limit_key", "until")
+    limit_key = models.BigIntegerField()
+    until = models.BigIntegerField(db_index=True, help_text="Microseconds since the epoch.")
+    starts = models.IntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.starts} starts until {self.until}"
+
+
+class LimitOverride(models.Model):
+    """A size that holds in the place of the one that tasks were given. For a pace it is the seconds apart."""
+
+    name = models.TextField(primary_key=True)
+    size = models.FloatField()
+
+    class Meta:
+        default_permissions = ("change", "view")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class FairClock(models.Model):
+    """The turn that has been reached among the fair tasks of one queue and priority."""
+
+    lane = models.BigIntegerField(primary_key=True)
+    turn = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Turn {self.turn}"
+
+
+class AbsorbedCall(models.Model):
+    """A waiting call that another of its `unique` key has started for. Writing this locks neither task."""
+
+    task_id = models.BigIntegerField(primary_key=True)
+    leader_id = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Task {self.task_id} in task {self.leader_id}"
