@@ -13,7 +13,10 @@ PLUGGED_IN = (
     "workflows",
     "operations.health",
     "retention",
-    "celery.tasks",
+    "celery.backend",
+    "celery.control",
+    "celery.endings",
+    "celery.forwarding",
     "celery.periodic",
     "checks",
 )

@@ -45,7 +45,8 @@ class Setting(Generic[T]):
     def _from_text(self, raw: Any) -> Any:
         if not isinstance(raw, str):
             return raw
-        if get_origin(self.kind) is list:
+        is_a_flag = raw.strip().lower() in ("true", "false", "1", "0")
+        if get_origin(self.kind) is list or (self.kind == bool | list[str] and not is_a_flag):
             return [item.strip() for item in raw.split(",") if item.strip()]
         if get_origin(self.kind) is dict or isinstance(self.default, msgspec.Struct):
             return msgspec.json.decode(raw)
@@ -59,6 +60,7 @@ def _forget(setting: str, **_: Any) -> None:
 
 
 IMPORTS: Setting[list[str]] = Setting("SCHEDULER_IMPORTS", list[str], [])
+DURABLE_CELERY: Setting[bool | list[str] | None] = Setting("SCHEDULER_DURABLE_CELERY", bool | list[str], None)
 NODE_ID = Setting("SCHEDULER_NODE_ID", Annotated[int, msgspec.Meta(ge=1, le=999)], 1)
 LOCK_TIMEOUT = Setting("SCHEDULER_LOCK_TIMEOUT", Annotated[float, msgspec.Meta(ge=1, le=86400)], 30.0)
 STOP_GRACE = Setting("SCHEDULER_STOP_GRACE", Seconds, 5.0)

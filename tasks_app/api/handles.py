@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
+from celery.result import AsyncResult
+
+from tasks_app.core.celery_internals import project_app
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, wakeups
 from tasks_app.engine.control import TaskStatus
@@ -26,6 +29,21 @@ class TaskHandle(Generic[R]):
             raise InvalidInput(f"A task's id is a whole number, not {self.id!r}.")
         object.__setattr__(self, "id", number)
 
+    @classmethod
+    def of(cls, result: "AsyncResult[R] | str") -> "TaskHandle[R]":
+        """Return the handle of a Celery call, from its `AsyncResult` or its id."""
+        if (task_id := control.id_for(str(result))) is None:
+            raise WrongState(f"There is no task for the Celery call {result}: it is not sent, or not stored.")
+        return cls(task_id)
+
+    @property
+    def async_result(self) -> "AsyncResult[R]":
+        """What Celery returned for the call that this task is."""
+        row = control.live_task(self.id) or self.run
+        if row is None or row.external_id is None:
+            raise WrongState(f"Task {self.id} is not a call that was made through Celery.")
+        return project_app().AsyncResult(row.external_id)  # type: ignore[no-any-return]
+
     @property
     def status(self) -> TaskStatus:
         return control.status_of(self.id)
@@ -43,6 +61,10 @@ class TaskHandle(Generic[R]):
             raise WrongState(f"There is no task {self.id}: it was rolled back, or its history was purged.")
         if run.status == RunStatus.CANCELLED:
             raise TaskCancelled(f"Task {self.id} was cancelled.")
+        if run.status == RunStatus.FORWARDED:
+            raise WrongState(
+                f"Task {self.id} was handed to the broker. Ask Celery for the result of {run.result}."
+            )
         if run.status != RunStatus.SUCCEEDED:
             raise TaskFailed(f"Task {self.id} failed: {run.error}")
         result: R = run.result

@@ -1,24 +1,35 @@
 """Where the project's Celery app sends its tasks, in Belfry's queues and priorities."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
-import celery
+from celery.local import Proxy
 from kombu.utils.functional import maybe_list
 
+from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE
+from tasks_app.models import Worker
 
 EXCHANGE_OPTIONS = {"exchange", "routing_key"}
+# For a queue that Celery calls "default" although it is not its default queue.
+OTHER_DEFAULT_QUEUE = "celery.default"
 
 # Its configuration decides the attributes of a Celery app, so it has no useful static type.
-app: Any = celery.current_app
+app: Any = Proxy(project_app)
 
 
-def own_tasks() -> dict[str, Any]:
+def all_tasks() -> Mapping[str, Any]:
+    _import_tasks(project_app())
+    tasks: Mapping[str, Any] = app.tasks
+    return tasks
+
+
+@cache
+def _import_tasks(app: Any) -> None:
     for module in (*maybe_list(app.conf.imports), *maybe_list(app.conf.include)):
         import_module(module)
-    return {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
 
 
 def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
@@ -42,7 +53,7 @@ def usual_route(task: Any) -> dict[str, Any]:
 
 def routed_queues() -> set[str]:
     """Return the queues that the project's Celery tasks go to."""
-    return {usual_route(task).get("queue", DEFAULT_QUEUE) for task in own_tasks().values()}
+    return {usual_route(task).get("queue", DEFAULT_QUEUE) for task in all_tasks().values()}
 
 
 def routing_of(holder: object) -> dict[str, Any]:
@@ -52,15 +63,37 @@ def routing_of(holder: object) -> dict[str, Any]:
 
 
 def belfry_queue(queue: str) -> str:
-    return DEFAULT_QUEUE if queue == app.conf.task_default_queue else queue
+    if queue == _default_queue(project_app()):
+        return DEFAULT_QUEUE
+    return OTHER_DEFAULT_QUEUE if queue == DEFAULT_QUEUE else queue
 
 
 def celery_queue(queue: str) -> str:
-    return str(app.conf.task_default_queue) if queue == DEFAULT_QUEUE else queue
+    if queue == DEFAULT_QUEUE:
+        return _default_queue(project_app())
+    return DEFAULT_QUEUE if queue == OTHER_DEFAULT_QUEUE else queue
+
+
+def served_queue(preferred: str, workers: Sequence[Worker]) -> str:
+    """Return a queue for work that any worker can do. A project need not have one for every queue."""
+    for queue in (preferred, DEFAULT_QUEUE):
+        if any(worker.serves(queue) for worker in workers):
+            return queue
+    return min((queue for worker in workers for queue in worker.queues), default=preferred)
 
 
 def belfry_priority(celery_priority: int | None) -> int:
     """On Redis Celery serves the lowest number first. Elsewhere, like Belfry, it serves the highest."""
-    if celery_priority and app.connection_for_write().transport.driver_type == "redis":
-        return -celery_priority
-    return celery_priority or 0
+    if celery_priority and _lowest_first(project_app()):
+        return -int(celery_priority)
+    return int(celery_priority or 0)
+
+
+@lru_cache(maxsize=8)
+def _default_queue(app: Any) -> str:
+    return str(app.conf.task_default_queue)
+
+
+@lru_cache(maxsize=8)
+def _lowest_first(app: Any) -> bool:
+    return bool(app.connection_for_write().transport.driver_type == "redis")

@@ -16,6 +16,7 @@ from tasks_app.core import codec, registry
 from tasks_app.exceptions import InvalidInput
 
 MASK = "********"
+SHOWN_HEADER = "shown_arguments"
 # Anything shorter turns up in ordinary text, which masking its repeats would only garble.
 SHORTEST_SECRET = 4
 MAX_SECRETS = 1000
@@ -132,6 +133,22 @@ def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> st
     if stored_arguments:
         stored = masked_repeats(stored, stored_arguments)
     return stored if len(stored) <= length else stored[:length] + "…"
+
+
+def shown(task_type: str, data: Any, headers: Any) -> Any:
+    """Return the arguments to show, yet to be masked. A caller may have given others, as with `argsrepr`."""
+    return (
+        headers[SHOWN_HEADER]
+        if isinstance(headers, dict) and SHOWN_HEADER in headers
+        else named(task_type, data)
+    )
+
+
+def shown_json(task_type: str, data: str, headers: str | None) -> str:
+    """As `shown`, from stored JSON to stored JSON."""
+    if headers and f'"{SHOWN_HEADER}":' in headers and SHOWN_HEADER in (decoded := codec.decode(headers)):
+        return msgspec.json.encode(decoded[SHOWN_HEADER]).decode()
+    return named_json(task_type, data)
 
 
 def named(task_type: str, data: Any) -> Any:

@@ -73,14 +73,20 @@ class TaskType:
         A decorator can make a function take what its signature does not show, so no call is refused.
         """
         try:
-            return self.name_arguments(args, kwargs), {"positional": len(args)}
+            data = self.name_arguments(args, kwargs)
         except InvalidInput:
             return dict(kwargs), {"args": list(args)}
+        names = [parameter.name for parameter in self._positional[: len(args)]]
+        return data, {"positional": names, **({"rest": self._rest} if len(args) > len(names) else {})}
 
     def join_call(self, data: codec.Object, header: codec.Object) -> tuple[list[Any], codec.Object]:
+        """A parameter may have been renamed since. Its argument keeps its position."""
         if "args" in header:
             return header["args"], data
-        return self.place_arguments(data, header.get("positional"))
+        if "positional" not in header or not data.keys() >= {*header["positional"]}:
+            return self.place_arguments(data)
+        args = [data.pop(name) for name in header["positional"]]
+        return args + data.pop(header["rest"], []) if "rest" in header else args, data
 
     def encode(self, data: Any) -> str:
         """Return arguments by name as JSON, if they fit the function."""
@@ -117,15 +123,11 @@ class TaskType:
         args, kwargs = self.place_arguments(data)
         return self.function(*args, **kwargs)
 
-    def place_arguments(
-        self, data: codec.Object, positional: int | None = None
-    ) -> tuple[list[Any], codec.Object]:
-        """Undo `name_arguments` for that many arguments, or else as far as the function needs it."""
-        if positional is None and not self._needs_positions:
+    def place_arguments(self, data: codec.Object) -> tuple[list[Any], codec.Object]:
+        """Undo `name_arguments`, as far as the function needs positions."""
+        if not self._needs_positions:
             return [], data
-        given = [
-            p for p in self._positional[:positional] if p.name in data or p.default is not Parameter.empty
-        ]
+        given = [p for p in self._positional if p.name in data or p.default is not Parameter.empty]
         args = [data.pop(p.name, p.default) for p in given]
         rest = data.pop(self._rest, []) if self._rest else []
         return [*args, *rest], data
@@ -181,4 +183,5 @@ def require(name: str) -> TaskType:
 
 def names() -> list[str]:
     discover()
-    return sorted({*_types, *(name for adopter in adopters for name in adopter())})
+    known = {*_types, *(name for adopter in adopters for name in adopter())}
+    return sorted(name for name in known if not name.startswith("celery."))  # Only its canvases call those.

@@ -11,7 +11,7 @@ from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkerTask
@@ -44,6 +44,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     permit: Permit | None = None  # Under a rate or a pace.
     absorbed_by: int | None = None  # The task that ran in its place, under `unique`.
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
+    external_result: str | None = None  # Goes on its record, for whoever knows its external id.
 
     @property
     def options(self) -> TaskOptions:
@@ -102,6 +103,13 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.
                                        lock_renewed_at = NULL, alone = alone OR id {db.among(alone)}
                     WHERE id {db.among(ids)} AND lock_token = %(token)s"""
     db.script((*first, unlocking), token=token)
+
+
+def send_early(task: ClaimedTask, sends: Sequence[NewTask], headers: codec.Object) -> None:
+    """Store what a running task sends, with new headers that note it, unless the task has lost its lock."""
+    with db.transaction():
+        if WorkerTask.objects.filter(id=task.id, lock_token=task.token).update(headers=headers):
+            enqueue_all(sends)
 
 
 def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:

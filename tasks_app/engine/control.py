@@ -28,6 +28,7 @@ class TaskStatus(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    FORWARDED = "forwarded"  # Handed to the broker, for a worker that does not read the database.
     UNKNOWN = "unknown"  # Never committed, or its history has been purged.
 
     @property
@@ -47,6 +48,18 @@ def status_of(task_id: int) -> TaskStatus:
     """
     status = db.query(statement, id=task_id)[0][0]
     return TaskStatus.FAILED if status in FAILURES else TaskStatus(status)
+
+
+def id_for(external_id: str) -> int | None:
+    """Return the latest task with this external id."""
+    looks = [
+        f"SELECT {column} AS id FROM {table} WHERE external_id = %(external_id)s"
+        for table, column in ((TASKS, "id"), (FUTURE, "id"), (RUNS, "task_id"))
+    ]
+    task_id: int | None = db.query(
+        f"SELECT max(id) FROM ({' UNION ALL '.join(looks)}) AS found", external_id=external_id
+    )[0][0]
+    return task_id
 
 
 def live_task(task_id: int) -> WorkerTask | FutureTask | None:
@@ -173,7 +186,7 @@ def _retry_together(ids: list[int]) -> dict[int, int | BelfryError]:
 def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
     if run is None:
         raise WrongState(f"There is no run {run_id}.")
-    if run.status == RunStatus.SUCCEEDED or not run.final:
+    if run.status in (RunStatus.SUCCEEDED, RunStatus.FORWARDED) or not run.final:
         raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
     if run.owner_step is not None:
         raise WrongState(

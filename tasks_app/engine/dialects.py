@@ -28,7 +28,7 @@ _CALL = (
     *("type", "name", "queue", "data", "options", "headers", "external_id"),
     *("attempt", "owner_kind", "owner_id", "owner_step"),
 )
-_OUTCOME = ("duration", "result", "error", "traceback", "exit_code")
+_OUTCOME = ("duration", "result", "error", "traceback", "exit_code", "external_result")
 # A short statement that the planner overrates would spend 20 ms being compiled.
 _NO_COMPILING = "SET LOCAL jit = off"
 
@@ -156,6 +156,9 @@ class PostgreSQL:
             """,
         )
 
+    def transaction_has_failed(self, raw: Any) -> bool:
+        return bool(raw.pgconn.transaction_status >= 3)
+
     def transaction_is_open(self, raw: Any) -> bool | None:
         """Ask the driver's connection, without a round trip. None means that it is closed."""
         status: int = raw.pgconn.transaction_status
@@ -242,6 +245,9 @@ class SQLite:
             """,
             f"DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s",
         )
+
+    def transaction_has_failed(self, raw: Any) -> bool:
+        return False
 
     def transaction_is_open(self, raw: Any) -> bool | None:
         try:

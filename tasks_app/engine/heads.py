@@ -22,16 +22,21 @@ class Head:
         self._plain_went_last = False
         self._no_fair_until = 0.0
 
-    def read(self, look: int, begin: db.Statements) -> tuple[list[db.Row], bool]:
-        """Lock up to `look` rows. Return them, and whether more may be ready."""
+    def read(self, look: int, begin: db.Statements, *, with_calls: bool) -> tuple[list[db.Row], bool]:
+        """Lock up to `look` rows. Return them, and whether more may be ready.
+
+        A claimer that is not `with_calls` takes none of Celery's, and does not search behind one at the head.
+        """
+        first = f"SELECT external_id {self._ready} ORDER BY {IN_TURN} LIMIT 1"
+        allowed = "" if with_calls else f"AND external_id IS NULL AND ({first}) IS NULL"
         # Tasks that are not fair have turn 0. So that they starve no others, they get every second claim.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
             highest = f"SELECT priority {self._ready} ORDER BY {IN_TURN} LIMIT 1"
-            if rows := self._select(f"AND priority = ({highest}) AND turn > 0", look, begin):
+            if rows := self._select(f"{allowed} AND priority = ({highest}) AND turn > 0", look, begin):
                 return rows, True
             begin, self._no_fair_until = (), time.monotonic() + LOOK_FOR_FAIR_SECONDS
-        rows = self._select("", look, begin)
+        rows = self._select(allowed, look, begin)
         self._plain_went_last = len(rows) > 1 and not Due(*rows[0]).turn
         return rows, len(rows) == look
 

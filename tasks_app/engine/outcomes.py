@@ -19,13 +19,14 @@ from tasks_app.models import RunStatus
 
 MAX_CRASHES = 3
 MAX_BACKOFF_SECONDS = 3600
+EXPIRED = "Expired before a worker could start it."
 
 # Every traceback would begin with the same frames from these files.
 _CALLERS = (str(Path(conf.__file__).with_name("worker")), registry.__file__)
 
 
 class NextAttempt(msgspec.Struct, omit_defaults=True):
-    """When a task that is not over runs again, and its columns that change. `data` and `headers` are JSON."""
+    """When a task that is not over runs again, and its columns that change. Those of JSON are text."""
 
     when: Moment
     on_record: bool = True
@@ -35,13 +36,17 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
     alone: bool | None = None
     data: str | None = None
     headers: str | None = None
+    options: str | None = None
+    queue: str | None = None
+    priority: int | None = None
     unknown_since: datetime | None = None
 
     def changes(self) -> dict[str, object]:
         given = msgspec.structs.asdict(self)
         del given["when"], given["on_record"]
         changes = {name: value for name, value in given.items() if value is not None}
-        return changes | {name: codec.decode(changes[name]) for name in changes.keys() & {"data", "headers"}}
+        encoded = changes.keys() & {"data", "headers", "options"}
+        return changes | {name: codec.decode(changes[name]) for name in encoded}
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -56,8 +61,18 @@ class Outcome(msgspec.Struct, gc=False):
     run_id: int | None = None  # Set when it is settled.
 
 
+class Ended(Exception):
+    """Raised by a task type that has worked out the outcome itself."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
+
 def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
     """A failure that costs an attempt. The pause before the next doubles each time, with jitter."""
+    if isinstance(error, Ended):
+        return error.outcome
     outcome = given_up(task, error, status)
     if task.attempt < task.attempts:
         backoff = task.options.backoff
@@ -92,7 +107,12 @@ def cancelled(task: ClaimedTask) -> Outcome:
 
 
 def expired(task: ClaimedTask) -> Outcome:
-    return given_up(task, "Expired before a worker could start it.", RunStatus.CANCELLED)
+    return given_up(task, EXPIRED, RunStatus.CANCELLED)
+
+
+def forwarded(task: ClaimedTask, message_id: str) -> Outcome:
+    """Belfry will not learn how the call ends. Its result is the id that it has at the broker."""
+    return Outcome(task, RunStatus.FORWARDED, codec.encode(message_id))
 
 
 def missed_its_turn(task: ClaimedTask) -> Outcome:

@@ -32,6 +32,7 @@ class Bookmark(NamedTuple):
     last_execution_time: datetime | None
     next_execution_time: datetime
     last_worker_task_id: int | None
+    note: str | None = None
 
 
 class Move(NamedTuple):
@@ -41,6 +42,7 @@ class Move(NamedTuple):
     last_execution_time: datetime | None
     next_execution_time: datetime | None
     tasks: Sequence[NewTask] = ()
+    note: str | None = None
 
 
 class Tick(NamedTuple):
@@ -115,6 +117,7 @@ def advance(moves: Sequence[Move], now: datetime) -> None:
             "last_worker_task_id": max(
                 islice(ids, len(move.tasks)), default=move.bookmark.last_worker_task_id
             ),
+            "note": move.note or move.bookmark.note,
             "change_time": now,
         }
         for move in moves

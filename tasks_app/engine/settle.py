@@ -81,6 +81,7 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
             "traceback": ("text", [ending.traceback for ending in endings]),
             "output": ("text", [e.task.output and codec.storable(e.task.output) for e in endings]),
             "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
+            "external_result": ("text", [ending.task.external_result for ending in endings]),
         }
     )
     runs = db.script(db.dialect().record_and_remove(given, db.among(ids)), token=token, **parameters)

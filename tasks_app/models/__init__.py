@@ -9,6 +9,8 @@ if not apps.apps_ready:
 
 from tasks_app.models.actions import LoggedAction
 from tasks_app.models.agents import AgentCursor
+from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
+from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.gate import AbsorbedCall, FairClock, LimitOverride, RateBucket
 from tasks_app.models.job_runs import JobRun
@@ -26,8 +28,13 @@ __all__ = [
     "AgentCursor",
     "AlertCounter",
     "ApiToken",
+    "ArmedCounter",
     "Beat",
     "CancelRequest",
+    "CeleryResult",
+    "Chord",
+    "ChordPart",
+    "CounterShare",
     "DeclaredRow",
     "FairClock",
     "FutureTask",
@@ -42,6 +49,7 @@ __all__ = [
     "RateBucket",
     "Recipient",
     "RecurrentTask",
+    "Revocation",
     "RunStatus",
     "Suspension",
     "TaskRun",

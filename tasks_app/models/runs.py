@@ -14,6 +14,7 @@ class RunStatus(models.TextChoices):
     LOST = "lost", "Worker lost"
     CANCELLED = "cancelled"
     POSTPONED = "postponed"
+    FORWARDED = "forwarded", "Sent to the broker"
 
 
 FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
@@ -35,6 +36,7 @@ class TaskRun(Call):
     output = models.TextField(null=True, blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
     absorbed_by = models.BigIntegerField(null=True, blank=True, help_text="The task that ran in its place.")
+    external_result = models.TextField(null=True, blank=True, help_text="For whoever knows its external id.")
     retried_as = models.BigIntegerField(
         null=True, blank=True, help_text="The task that was made to retry it."
     )

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 
 from tasks_app import conf
 from tasks_app.core import registry
-from tasks_app.core.options import HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
+from tasks_app.core.options import DEFAULT_QUEUE, HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
 
 S = TypeVar("S", bound="Service")
 
@@ -53,6 +53,11 @@ class Worker(Service):
     concurrency = models.IntegerField(default=1)
     queues = models.JSONField(default=list, help_text="Those that it was told to serve, if any.")
     excluded_queues = models.JSONField(default=list, help_text="Those that it leaves to other workers.")
+    celery_queues = models.JSONField(null=True, blank=True, help_text="Those that it consumes at the broker.")
+
+    def takes_celery_calls(self, queue: str) -> bool:
+        """Without `-Q` it serves almost any queue, but Celery would give it the calls of only some."""
+        return self.serves(queue) and queue in (DEFAULT_QUEUE, *self.queues, *(self.celery_queues or ()))
 
     def serves(self, queue: str) -> bool:
         for name in queue, _served_with(queue):

@@ -150,6 +150,7 @@ class RecurrentTask(models.Model):
     last_execution_time = models.DateTimeField(null=True, blank=True)
     next_execution_time = models.DateTimeField(null=True, blank=True, db_index=True)
     last_worker_task_id = models.BigIntegerField(null=True, blank=True, db_index=True)
+    note = models.TextField(null=True, blank=True, help_text="What its owner remembers from the last firing.")
     last_worker_status = models.SmallIntegerField(null=True, blank=True)
     last_worker_running_time = models.FloatField(null=True, blank=True)
     create_time = models.DateTimeField(db_default=Now())

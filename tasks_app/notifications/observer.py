@@ -30,7 +30,7 @@ def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
 def _observe(endings: list[Outcome]) -> None:
     by_origin = defaultdict(list)
     for ending in endings:
-        if ending.status is not RunStatus.CANCELLED:
+        if ending.status not in (RunStatus.CANCELLED, RunStatus.FORWARDED):
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)
     for (owner_kind, task_type), group in by_origin.items():

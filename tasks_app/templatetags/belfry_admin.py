@@ -10,7 +10,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
-from tasks_app.core.masking import masked, masked_repeats, masked_text, named
+from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import Beat, FutureTask, Worker, WorkerTask
@@ -78,6 +78,11 @@ def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
 @register.filter
 def arguments(call: Call) -> Any:
     return named(call.type, call.data)
+
+
+@register.filter
+def shown_arguments(call: Any) -> Any:
+    return shown(call.type, call.data, call.headers)
 
 
 @register.filter

@@ -8,7 +8,7 @@ from celery import Celery
 from celery.events.event import get_exchange
 from kombu import Producer
 
-from tasks_app.core.masking import masked_text, named_json, preview
+from tasks_app.core.masking import masked_text, named_json, preview, shown_json
 from tasks_app.engine import hooks
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -16,8 +16,13 @@ from tasks_app.engine.publisher import publisher
 from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024
+ID_PREFIX = "belfry-"  # A bare number could be the id that somebody gave a Celery call.
 
-_KINDS = {RunStatus.SUCCEEDED: "task-succeeded", RunStatus.CANCELLED: "task-revoked"}
+_KINDS = {
+    RunStatus.SUCCEEDED: "task-succeeded",
+    RunStatus.CANCELLED: "task-revoked",
+    RunStatus.FORWARDED: "task-sent",
+}
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
@@ -60,7 +65,14 @@ def started(task: ClaimedTask) -> None:
 def ended(endings: list[Outcome]) -> None:
     if _hostname and endings:
         now = time.time()
-        _send([_ending(ending, now) for ending in endings])
+        # Flower counts a task as processed when it hears that it was received.
+        unannounced = [ending.task for ending in endings if ending.task.id not in _announced]
+        _send(
+            [
+                *(_event("task-received", task, now) for task in unannounced),
+                *(_ending(each, now) for each in endings),
+            ]
+        )
 
 
 hooks.announcers.append(ended)
@@ -86,8 +98,17 @@ def _ending(ending: Outcome, now: float) -> Event:
 
 
 def _event(kind: str, task: ClaimedTask, now: float) -> Event:
-    arguments = preview(named_json(task.type, task.data))
-    return Event(kind, str(task.id), _hostname, now, task.type, "()", arguments, task.attempt - 1)
+    arguments = preview(shown_json(task.type, task.data, task.stored_headers))
+    return Event(
+        kind,
+        task.external_id or f"{ID_PREFIX}{task.id}",
+        _hostname,
+        now,
+        task.type,
+        "()",
+        arguments,
+        task.attempt - 1,
+    )
 
 
 def _send(batch: list[Event]) -> None:

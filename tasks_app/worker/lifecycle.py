@@ -1,7 +1,6 @@
 """Opening a station when a Celery worker starts, and closing it when the worker's last task has ended."""
 
 import logging
-import threading
 from typing import Any
 
 from celery import signals
@@ -9,17 +8,15 @@ from celery.concurrency import get_implementation, prefork, solo
 from celery.platforms import EX_FAILURE
 from celery.utils.text import str_to_list
 
-from tasks_app.celery.periodic import relay, rows
+from tasks_app.celery import workers
+from tasks_app.celery.periodic import rows
 from tasks_app.celery.routes import belfry_queue, routed_queues
-from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine.publisher import publisher
 from tasks_app.worker import monitoring
 from tasks_app.worker.dispatcher import Dispatcher
 from tasks_app.worker.station import Station
-
-RELAY_FAREWELL_SECONDS = 5
 
 logger = logging.getLogger("belfry")
 
@@ -28,10 +25,9 @@ def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
     registry.discover()
     if not issubclass(get_implementation(worker.pool_cls), prefork.TaskPool | solo.TaskPool):
-        signals.worker_ready.connect(_start_relay)
+        workers.join_without_claiming(worker)
         return
-    CeleryTaskType.worker_time_limit = worker.time_limit
-    CeleryTaskType.worker_soft_time_limit = worker.soft_time_limit
+    workers.join(worker)
     monitoring.install()
     worker.app.steps["consumer"].add(Dispatcher)
     worker.belfry_station = Station(
@@ -48,15 +44,18 @@ def join(worker: Any, options: dict[str, Any]) -> None:
 def _queue_names(worker: Any, option: Any) -> list[str]:
     """Celery's default queue, whatever it is called, stands for Belfry's too."""
     names = list(str_to_list(option) or ())
-    return [*names, DEFAULT_QUEUE] if worker.app.conf.task_default_queue in names else names
+    return [*dict.fromkeys([*names, *map(belfry_queue, names)])]
 
 
 def _open(instance: Any, **_: Any) -> None:
     worker = instance.belfry_station.worker
     worker.concurrency = instance.concurrency
+    worker.celery_queues = sorted(workers.consumed_queues(instance.app))
     if not worker.queues:
         # What Celery would keep from this worker, Belfry keeps from it too.
-        foreign = (routed_queues() | rows.celery_queues()) - _consumed(instance.app) - {DEFAULT_QUEUE}
+        foreign = (
+            (routed_queues() | rows.celery_queues()) - workers.consumed_queues(instance.app) - {DEFAULT_QUEUE}
+        )
         worker.excluded_queues = sorted({*worker.excluded_queues, *foreign})
     instance.belfry_station.open()
 
@@ -69,24 +68,6 @@ def _outlive_killed_processes(sender: Any, **_: Any) -> None:
     pool = sender.pool
     if isinstance(sender.pool, prefork.TaskPool):
         pool.did_start_ok = lambda: all(process.exitcode != EX_FAILURE for process in pool._pool._pool)
-
-
-def _consumed(app: Any) -> set[str]:
-    return {belfry_queue(name) for name in app.amqp.queues.consume_from}
-
-
-def _start_relay(sender: Any, **_: Any) -> None:
-    logger.warning("This worker runs only Celery's own tasks: Belfry's need the prefork or the solo pool.")
-    stopping = threading.Event()
-    arguments = sender.hostname, _consumed(sender.app), stopping
-    thread = threading.Thread(target=relay.keep_relaying, args=arguments, name="relay", daemon=True)
-
-    def stop(**_: Any) -> None:
-        stopping.set()
-        thread.join(RELAY_FAREWELL_SECONDS)
-
-    signals.worker_shutdown.connect(stop, weak=False)
-    thread.start()
 
 
 def _close(sender: Any, **_: Any) -> None:

@@ -1,19 +1,33 @@
-"""The remote-control commands by which Flower listens to a worker and revokes its tasks."""
+"""Celery's remote control, as Flower and `inspect` use it, extended to the tasks in the database."""
 
+import logging
 import time
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from celery.utils.functional import maybe_list
-from celery.worker.control import Panel
+from celery.utils.time import rate
 
+from tasks_app.celery import database, forwarding, inspection, revocations
+from tasks_app.celery.routes import belfry_queue
+from tasks_app.core import celery_internals
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control, db
+from tasks_app.engine import control, db, wakeups
+from tasks_app.engine.gate import overrides
+from tasks_app.models import Worker
+from tasks_app.worker.events import ID_PREFIX
+
+T = TypeVar("T")
+Command = Callable[..., Any]
 
 # Flower asks for events every five seconds, unless it is catching up, and does not say when it leaves.
 MONITOR_SILENCE_SECONDS = 120.0
 
+logger = logging.getLogger("belfry")
+
 _monitored_until = 0.0
-_celerys_own: dict[str, Any] = dict(Panel.data)
+_extensions: dict[str, Command] = {}
 
 
 def is_monitored(consumer: Any) -> bool:
@@ -21,24 +35,138 @@ def is_monitored(consumer: Any) -> bool:
 
 
 def install() -> None:
-    Panel.data.update(enable_events=_enable_events, revoke=_revoke, terminate=_terminate)
+    commands = celery_internals.remote_commands()
+    while _extensions:
+        name, extension = _extensions.popitem()
+        commands[name] = partial(_answer, extension, commands[name])
 
 
-def _enable_events(state: Any) -> Any:
+def _extends(*names: str) -> Callable[[Command], Command]:
+    """Register what answers a command. It gets Celery's own answer as a function, and Belfry's worker."""
+
+    def register(extension: Command) -> Command:
+        _extensions.update(dict.fromkeys(names, extension))
+        return extension
+
+    return register
+
+
+def _answer(extension: Command, celerys: Command, state: Any, **arguments: Any) -> Any:
+    if not (station := getattr(state.consumer.controller, "belfry_station", None)):
+        return celerys(state, **arguments)
+    return extension(partial(celerys, state), station.worker, state, **arguments)
+
+
+@_extends("enable_events")
+def _enable_events(celerys: Command, worker: Worker, state: Any) -> Any:
     global _monitored_until
     _monitored_until = time.monotonic() + MONITOR_SILENCE_SECONDS
-    return _celerys_own["enable_events"](state)
+    return celerys()
 
 
-def _revoke(state: Any, task_id: Any, **options: Any) -> Any:
-    # Belfry's ids are numbers, and Celery's are UUIDs.
-    if ids := [number for one in maybe_list(task_id) or () if (number := parse_id(str(one)))]:
-        try:
-            control.cancel(ids)
-        finally:
-            db.disconnect()  # This process forks the pool, which must not inherit a connection.
-    return _celerys_own["revoke"](state, task_id, **options)
+@_extends("revoke")
+def _revoke(
+    celerys: Command, worker: Worker, state: Any, task_id: Any, terminate: bool = False, **more: Any
+) -> Any:
+    ids = [str(each) for each in maybe_list(task_id) or ()]
+    running = _cancel(ids, terminate=terminate)
+    # Celery would take a call that runs here for one that waits, and store it as revoked.
+    answer = celerys(task_id=[each for each in ids if each not in running], terminate=terminate, **more)
+    return {"ok": f"terminate: {', '.join(running)}"} if terminate and running else answer
 
 
-def _terminate(state: Any, signal: str, task_id: Any, **options: Any) -> Any:
-    return _revoke(state, task_id, terminate=True, signal=signal)
+@_extends("terminate")
+def _terminate(celerys: Command, worker: Worker, state: Any, task_id: Any, **more: Any) -> Any:
+    running = _cancel([str(each) for each in maybe_list(task_id) or ()], terminate=True)
+    answer = celerys(task_id=task_id, **more)
+    return {"ok": f"terminate: {', '.join(running)}"} if running else answer
+
+
+def _cancel(ids: list[str], *, terminate: bool) -> set[str]:
+    ours = {each: parse_id(each.removeprefix(ID_PREFIX)) for each in ids if each.startswith(ID_PREFIX)}
+
+    def cancel() -> set[str]:
+        control.cancel([*filter(None, ours.values())])
+        return revocations.revoke([each for each in ids if not ours.get(each)], terminate=terminate)
+
+    return _unless_outage(cancel, set())
+
+
+@_extends("revoke_by_stamped_headers")
+def _revoke_by_stamps(celerys: Command, worker: Worker, state: Any, headers: Any, **more: Any) -> Any:
+    stamps = dict(each.split("=")[:2] for each in headers) if isinstance(headers, list) else headers
+    _unless_outage(partial(revocations.revoke_by_stamps, stamps, terminate=bool(more.get("terminate"))), None)
+    return celerys(headers=headers, **more)
+
+
+@_extends("active", "dump_active")
+def _active(celerys: Command, worker: Worker, state: Any, safe: bool = False, **more: Any) -> Any:
+    return celerys(safe=safe, **more) + database.apart(lambda: inspection.active(worker, safe=safe))
+
+
+@_extends("reserved", "dump_reserved")
+def _reserved(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any:
+    return celerys(**more) + database.apart(lambda: inspection.waiting(worker))
+
+
+@_extends("scheduled", "dump_schedule")
+def _scheduled(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any:
+    return celerys(**more) + database.apart(lambda: inspection.scheduled(worker))
+
+
+@_extends("query_task")
+def _query_task(celerys: Command, worker: Worker, state: Any, ids: Any, **more: Any) -> Any:
+    return celerys(ids=ids, **more) | database.apart(lambda: inspection.find(worker, maybe_list(ids) or ()))
+
+
+@_extends("rate_limit")
+def _rate_limit(
+    celerys: Command, worker: Worker, state: Any, task_name: str, rate_limit: Any, **more: Any
+) -> Any:
+    answer = celerys(task_name=task_name, rate_limit=rate_limit, **more)
+    if "ok" in answer:
+        per_second = rate(rate_limit)
+        database.apart(lambda: overrides.set_pace(task_name, 1 / per_second if per_second else 0))
+    return answer
+
+
+@_extends("active_queues")
+def _active_queues(celerys: Command, worker: Worker, state: Any) -> Any:
+    return [{**queue, forwarding.CLAIMS: True} for queue in celerys()]
+
+
+@_extends("add_consumer")
+def _add_consumer(celerys: Command, worker: Worker, state: Any, queue: str, **more: Any) -> Any:
+    name = belfry_queue(queue)
+    worker.excluded_queues = _without(worker.excluded_queues, name)
+    worker.queues = worker.queues and [*_without(worker.queues, name), name]
+    worker.celery_queues = [*_without(worker.celery_queues, name), name]
+    _save_queues(worker)
+    wakeups.Ring(name)()
+    return celerys(queue=queue, **more)
+
+
+@_extends("cancel_consumer")
+def _cancel_consumer(celerys: Command, worker: Worker, state: Any, queue: str, **more: Any) -> Any:
+    name = belfry_queue(queue)
+    worker.excluded_queues = [*_without(worker.excluded_queues, name), name]
+    _save_queues(worker)
+    return celerys(queue=queue, **more)
+
+
+def _without(queues: Iterable[str] | None, name: str) -> list[str]:
+    return [queue for queue in queues or () if queue != name]
+
+
+def _save_queues(worker: Worker) -> None:
+    fields = {name: getattr(worker, name) for name in ("queues", "excluded_queues", "celery_queues")}
+    _unless_outage(lambda: Worker.objects.filter(pk=worker.pk).update(**fields), 0)
+
+
+def _unless_outage(action: Callable[[], T], otherwise: T) -> T:
+    """The rest of a command, which concerns the broker's messages, must work all the same."""
+    try:
+        return database.apart(action)
+    except db.OUTAGES as error:
+        logger.error("A remote command has not reached the tasks in the database: %s", error)
+        return otherwise

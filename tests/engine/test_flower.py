@@ -17,7 +17,7 @@ def test_flower_shows_each_task_under_its_own_type_and_can_revoke_it(cluster):
     slow = basics.mark.enqueue(gate="never")
 
     def shown(handle):
-        return flower.api.tasks().get(str(handle.id), {})
+        return flower.api.tasks().get(f"belfry-{handle.id}", {})
 
     wait_until(lambda: len(flower.api.tasks(taskname=basics.add.type, state="SUCCESS")) == 50)
     assert (shown(sums[7])["kwargs"], shown(sums[7])["result"]) == ('{"a":7,"b":1}', "8")
@@ -29,7 +29,7 @@ def test_flower_shows_each_task_under_its_own_type_and_can_revoke_it(cluster):
 
     journal.wait_for("start")
     wait_until(lambda: shown(slow).get("state") == "STARTED")
-    flower.api.revoke(slow.id, terminate=True)
+    flower.api.revoke(f"belfry-{slow.id}", terminate=True)
     with pytest.raises(TaskCancelled):
         slow.wait(30)
     wait_until(lambda: shown(slow)["state"] == "REVOKED")

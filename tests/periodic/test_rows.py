@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import psycopg
 import pytest
+import time_machine
 from celery import current_app
 from celery.schedules import crontab
 from django.db import connection
@@ -108,13 +109,16 @@ def test_one_off_and_clocked_rows_fire_once_and_are_disabled():
 def test_expiry_ends_a_row_and_a_task_that_waited_too_long():
     overdue("over", expires=timezone.now() - HOUR)
     overdue("stale", expire_seconds=3600)
+    overdue("stale sum", add.type, args="[1]", expire_seconds=3600)
     overdue("patient", expires=timezone.now() + 9 * HOUR)
     fire()
     WorkerTask.objects.update(due_time=F("due_time") - 2 * HOUR)
-    fire_and_run()
+    with time_machine.travel(timezone.now() + 2 * HOUR):
+        fire_and_run()
 
-    assert dict(TaskRun.objects.values_list("name", "status")) == {
+    assert dict(TaskRun.objects.exclude(name=None).values_list("name", "status")) == {
         "stale": "cancelled",
+        "stale sum": "cancelled",
         "patient": "succeeded",
     }
     assert PeriodicTask.objects.get(enabled=False).name == "over"
@@ -274,27 +278,12 @@ def test_rows_that_fire_together_keep_their_own_routes(monkeypatch):
     monkeypatch.setattr(current_app.amqp.router, "routes", [lambda _, args, *__, **___: {"queue": args[0]}])
     overdue("a", args='["north"]')
     overdue("b", args='["south"]')
-    overdue("c", args='["south"]', queue="west", expire_seconds=60)
+    overdue("c", args='["south"]', queue="west")
     overdue("d", args='["south"]', queue="west")
     fire()
 
-    assert {task.name: (task.queue, task.options.get("expires")) for task in WorkerTask.objects.all()} == {
-        "a": ("north", None),
-        "b": ("south", None),
-        "c": ("west", 60),
-        "d": ("west", None),
-    }
-
-
-@pytest.mark.once
-def test_a_queue_that_is_new_to_a_worker_without_queues_is_left_to_the_broker():
-    Worker.objects.create(id="any", host="here", pid=1, excluded_queues=["known"])
-    overdue("known", queue="known")
-    overdue("new", queue="new")
-    fire()
-
-    assert dict(WorkerTask.objects.values_list("name", "queue")) == {"known": "known", "new": "default"}
-    assert WorkerTask.objects.get(name="new").data["options"]["queue"] == "new"
+    queues = dict(WorkerTask.objects.values_list("name", "queue"))
+    assert queues == {"a": "north", "b": "south", "c": "west", "d": "west"}
 
 
 @pytest.mark.once
@@ -304,23 +293,6 @@ def test_publishing_needs_no_worker_of_the_default_queue():
     fire()
 
     assert WorkerTask.objects.get().queue == "mail"
-
-
-def test_rows_run_where_there_are_only_thread_workers(cluster):
-    overdue("plain", adopted.note.name, args='["plain"]', expire_seconds=600)
-    overdue("routed", adopted.note.name, kwargs='{"event": "routed"}', queue="io", priority=3)
-    overdue("by key", adopted.note.name, args='["by key"]', routing_key="celery")
-    overdue("elsewhere", adopted.note.name, args='["elsewhere"]', queue="other")
-    overdue("stale", adopted.note.name, args='["stale"]', expire_seconds=1)
-    fire()
-    WorkerTask.objects.filter(name="stale").update(due_time=F("due_time") - HOUR)
-    for _ in range(2):
-        cluster.worker(queues="celery,io", args=["--pool=threads"], wait=False)
-
-    wait_until(lambda: len(journal.entries()) >= 3 and TaskRun.objects.count() >= 4)
-    assert sorted(entry.event for entry in journal.entries()) == ["by key", "plain", "routed"]
-    assert WorkerTask.objects.get().name == "elsewhere"
-    assert TaskRun.objects.get(name="stale").status == "cancelled"
 
 
 @pytest.mark.postgres
@@ -343,5 +315,8 @@ def test_two_beats_fire_each_slot_once_and_publish_what_is_unknown(cluster):
     with current_app.connection_for_read() as broker, broker.SimpleQueue("theirs", no_ack=True) as queue:
         message = queue.get(timeout=30)
     assert (message.headers["task"], message.payload[0]) == ("other.project.task", [1])
-    assert message.headers["id"] == TaskRun.objects.get(name="foreign").result
+    assert TaskRun.objects.values_list("status", "result").get(name="foreign") == (
+        "forwarded",
+        message.headers["id"],
+    )
     assert message.headers["expires"]

@@ -1,7 +1,7 @@
 """django-celery-beat's `PeriodicTask` rows under Belfry's scheduler.
 
 Each row has a bookmark. `timing` says when a row is due, `firing` turns that into the task that `calls`
-describes, and `bookmarks` notices the rows that have changed. `relay` serves workers with other pools.
+describes, and `bookmarks` notices the rows that have changed.
 """
 
 from importlib import import_module

@@ -62,9 +62,9 @@ def review(after_id: int) -> int:
     last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
     ours = RecurrentTask.objects.filter(owner_kind=KIND)
     in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
-    found = in_range.values_list("owner_id", "name", "last_execution_time", "next_execution_time")
-    names = {row_id: name for row_id, name, _, _ in found}
-    times = {row_id: (last, following) for row_id, _, last, following in found}
+    found = in_range.values_list("owner_id", "name", "last_execution_time", "next_execution_time", "note")
+    names = {row_id: name for row_id, name, *_ in found}
+    times = {each[0]: each[2:] for each in found}
 
     if missing := [row for row in page if row.pk not in times]:
         _mark(missing)
@@ -100,8 +100,8 @@ def _label(row: Row) -> str:
     return f"{row.name[:170]} (#{row.pk})"
 
 
-def _is_right(row: Row, passed: datetime | None, next_look: datetime | None) -> bool:
+def _is_right(row: Row, passed: datetime | None, next_look: datetime | None, note: str | None) -> bool:
     try:
-        return timing.next_look(row, passed) == next_look
+        return timing.next_look(row, timing.passed(row, passed, note)) == next_look
     except Exception:  # Firing reports a broken schedule once, and then leaves the bookmark without a time.
         return next_look is None

@@ -5,30 +5,40 @@ from datetime import datetime, timedelta
 from functools import cache, cached_property
 from typing import Any
 
-from celery.app.routes import MapRoute
+from celery.result import denied_join_result
 from msgspec import ValidationError, convert
+from msgspec.structs import replace
 
+from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
+from tasks_app.celery import publishing
+from tasks_app.celery.holding import holding
+from tasks_app.celery.messages import tagged, untagged
 from tasks_app.celery.periodic.rows import Row
 from tasks_app.celery.periodic.timing import KIND
-from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of
-from tasks_app.celery.tasks import CeleryTaskType, message_data, tagged, untagged
+from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of, served_queue
+from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
+from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
+from tasks_app.engine import outcomes
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
 
 LONGEST_EXPIRY = 10**9
+# The options of an entry in the beat schedule that its row holds, and where an operator may change them.
+IN_THE_ROW = frozenset({"queue", "exchange", "routing_key", "priority", "headers", "expire_seconds"})
 
 
 @task(type="belfry.publish_to_celery", attempts=10, on_crash="fail")
-def publish(task: str, args: list[Any], kwargs: dict[str, Any], options: dict[str, Any]) -> str:
-    """Hand a call that cannot run here to the broker. The result is its id in Celery."""
-    call = untagged({"args": args, "kwargs": kwargs, **options})
+def publish(task: str, args: list[Any], kwargs: dict[str, Any], options: dict[str, Any]) -> None:
+    """Make a call that is for the broker, which beat must not wait for."""
+    call = untagged({"args": args, "kwargs": kwargs, **options, "durable": False})
     sent = app.tasks[task].apply_async(**call) if task in app.tasks else app.send_task(task, **call)
-    return str(sent.id)
+    if sent:
+        raise outcomes.Ended(outcomes.forwarded(current_task(), str(sent.id)))
 
 
 @task(type="belfry.broken_periodic_task")
@@ -47,58 +57,56 @@ class Caller:
 
     def __init__(self, now: datetime) -> None:
         self._now = now
-        self._workers = list(Worker.objects.alive())
-        self._routers_read_arguments = not all(type(each) is MapRoute for each in app.amqp.router.routes)
-        self._known, self._queue, self._priority = cache(_known), cache(belfry_queue), cache(belfry_priority)
-        self._options = cache(TaskOptions.replace)
-        self._routes: dict[tuple[Any, ...], dict[str, Any] | None] = {}
+        self._known, self._options = cache(_known), cache(TaskOptions.replace)
+        self._entries, self._is_on = app.conf.beat_schedule, publishing.is_on(project_app())
 
-    def task_for(self, row: Row) -> NewTask:
-        now = self._now
-        expires = row.expires or (now + timedelta(seconds=row.expire_seconds) if row.expire_seconds else None)
-        task_type, data, chosen = self._call(row, expires)
-        if expires:
-            chosen = {**chosen, "expires": min((expires - now).total_seconds(), LONGEST_EXPIRY)}
-        options = self._options(task_type.options, **chosen)
+    def tasks_for(self, row: Row) -> list[NewTask]:
+        """There may be none: an `apply_async` of the project's own can refuse the call."""
         # A name narrows a limit, which must go on counting every task of the type.
-        name = None if options.running_limit else row.name
-        return NewTask(task_type.name, data, options, name, owner=_owner(row))
+        return [
+            replace(call, name=None if call.options.running_limit else row.name, owner=_owner(row))
+            for call in self._calls(row)
+        ]
 
-    def _call(self, row: Row, expires: datetime | None) -> tuple[registry.TaskType, str, dict[str, Any]]:
-        """Return the type, the data and the options that the row chooses."""
+    def _calls(self, row: Row) -> list[NewTask]:
         known = self._known(row.task)
         args, kwargs = _parsed(row, "args", list), _parsed(row, "kwargs", dict)
-        headers = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
-        if isinstance(known, CeleryTaskType):
-            if chosen := self._route(row, known, args, kwargs):
-                return known, codec.encode(message_data(args, kwargs, headers)), chosen
-        elif known:
-            priority = known.options.priority if row.priority is None else self._priority(row.priority)
-            chosen = {"queue": self._queue(row.queue or known.options.queue), "priority": priority}
-            return known, known.encode(untagged(known.name_arguments(args, kwargs))), chosen
-        options = {**routing_of(row), "headers": headers, **(tagged({"expires": expires}) if expires else {})}
-        message = {"task": row.task, "args": args, "kwargs": kwargs, "options": options}
-        return publish.task_type, codec.encode(message), {"queue": self._publishing_queue}
+        declared = self._entries.get(row.name, {}).get("options") or {}
+        options = {key: value for key, value in declared.items() if key not in IN_THE_ROW} | routing_of(row)
+        options["headers"] = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
+        if row.expires or row.expire_seconds:
+            options["expires"] = row.expires or self._now + timedelta(seconds=row.expire_seconds)
+        if known and not isinstance(known, CeleryTaskType):
+            return [self._own_call(row, known, known.name_arguments(args, kwargs), options.get("expires"))]
+        if (
+            isinstance(known, CeleryTaskType)
+            and self._is_on
+            and publishing.is_durable(known.task, options.get("durable"))
+        ):
+            call = untagged({"args": args, "kwargs": kwargs})
+            if route(known.task, **call, **routing_of(row)):
+                # Beat awaits no result, so no result backend need hear of the call.
+                with holding() as calls, denied_join_result():
+                    known.task.apply_async(call["args"], call["kwargs"], **options)
+                return calls
+        message = {"task": row.task, "args": args, "kwargs": kwargs, "options": tagged(options)}
+        return [NewTask(publish.type, codec.encode(message), self._publishing_options)]
 
-    def _route(self, row: Row, known: CeleryTaskType, args: Any, kwargs: Any) -> dict[str, Any] | None:
-        arguments = (row.args, row.kwargs) if self._routers_read_arguments else ()
-        key = row.task, row.queue, row.exchange, row.routing_key, row.priority, *arguments
-        if key not in self._routes:
-            found = route(known.task, **untagged({"args": args, "kwargs": kwargs}), **routing_of(row))
-            self._routes[key] = None if found and self._would_stray(found["queue"]) else found
-        return self._routes[key]
-
-    def _would_stray(self, queue: str) -> bool:
-        """Whether a worker without `-Q`, too old to know the queue, would take what Celery keeps from it."""
-        is_everybody_s = queue == DEFAULT_QUEUE or queue in app.amqp.queues.consume_from
-        return not is_everybody_s and any(not each.queues and each.serves(queue) for each in self._workers)
+    def _own_call(
+        self, row: Row, known: registry.TaskType, data: codec.Object, expires: datetime | None
+    ) -> NewTask:
+        chosen: codec.Object = {}
+        if row.queue:
+            chosen["queue"] = row.queue if row.queue == DEFAULT_QUEUE else belfry_queue(row.queue)
+        if row.priority is not None:
+            chosen["priority"] = belfry_priority(row.priority)
+        if expires:
+            chosen["expires"] = min((expires - self._now).total_seconds(), LONGEST_EXPIRY)
+        return NewTask(known.name, known.encode(untagged(data)), self._options(known.options, **chosen))
 
     @cached_property
-    def _publishing_queue(self) -> str:
-        """Any worker can publish, and a project need not have one for the default queue."""
-        if any(worker.serves(DEFAULT_QUEUE) for worker in self._workers):
-            return DEFAULT_QUEUE
-        return min((queue for worker in self._workers for queue in worker.queues), default=DEFAULT_QUEUE)
+    def _publishing_options(self) -> TaskOptions:
+        return publish.options.replace(queue=served_queue(DEFAULT_QUEUE, list(Worker.objects.alive())))
 
 
 def _known(name: str) -> registry.TaskType | None:

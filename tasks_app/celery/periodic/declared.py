@@ -3,20 +3,25 @@
 import logging
 import math
 from collections.abc import Collection
+from datetime import timedelta
 from typing import Any
 
+from celery import schedules
 from celery.schedules import crontab
 from django.db import transaction
 from django.db.models import Q
-from django_celery_beat.models import PeriodicTask
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
+from tasks_app.celery import backend
 from tasks_app.celery.periodic import bookmarks
 from tasks_app.celery.routes import app
 from tasks_app.engine import db
 from tasks_app.jobs import service
 from tasks_app.models import DeclaredRow
+from tasks_app.schedules import InvalidSchedule
 
 LOCK = "the beat schedule"
+_LIBRARIES = ("celery.", "django_celery_beat.")
 
 logger = logging.getLogger("belfry")
 
@@ -31,6 +36,9 @@ def store_beat_schedule() -> None:
             _store(name, entry)
         except db.OUTAGES:
             raise
+        except InvalidSchedule as refusal:
+            logger.error("%r of the beat schedule will not run. %s", name, refusal)
+            PeriodicTask.objects.filter(name=name).update(enabled=False)
         except Exception:
             logger.exception("Cannot store %r of the beat schedule.", name)
     bookmarks.review_all()
@@ -59,7 +67,7 @@ def _follow_entries(names: Collection[str]) -> None:
 
 
 def _built_in() -> dict[str, dict[str, Any]]:
-    if not (app.conf.result_backend and app.conf.result_expires):
+    if app.conf.result_backend in (None, "", backend.NAME) or not app.conf.result_expires:
         return {}
     name = "celery.backend_cleanup"
     return {name: {"task": name, "schedule": crontab("0", "4"), "options": {"expire_seconds": 12 * 3600}}}
@@ -75,9 +83,48 @@ def _store(name: str, entry: dict[str, Any]) -> None:
     with db.transaction():
         db.lock_named(LOCK)
         before = _stored(name)
-        ModelEntry.from_entry(name, app=app, **{**entry, "options": options})
+        fields = {**entry, "schedule": _storable(entry["schedule"]), "options": options}
+        if before:
+            fields.pop("last_run_at", None)  # It says when the first run is, not each start of beat.
+        row = ModelEntry.from_entry(name, app=app, **fields).model
+        if row.interval and (every := _microseconds(fields["schedule"])):
+            intervals = IntervalSchedule.objects.filter(every=every, period="microseconds")
+            row.interval = intervals.first() or intervals.create(every=every, period="microseconds")
+            row.save()
         # A row that has never run counts from its last change, which a restart of beat must not be.
         transaction.set_rollback(_stored(name) == before)
+
+
+def _storable(given: Any) -> Any:
+    """Return the schedule in a form that django-celery-beat stores without changing its meaning."""
+    schedule = schedules.maybe_schedule(given, app=app)
+    usual = next((kind for kind in type(schedule).__mro__ if kind.__module__.startswith(_LIBRARIES)), None)
+    for method in ("is_due", "remaining_estimate"):
+        if usual and getattr(type(schedule), method, None) is not getattr(usual, method, None):
+            raise InvalidSchedule(
+                f"Its schedule class {type(schedule).__name__} has its own {method}, "
+                "which a row cannot hold. Use a plain interval or crontab, and let the task return early."
+            )
+    if not isinstance(schedule, crontab):
+        return schedule
+    # It would store the `str` of a range or a list.
+    if all(isinstance(field, str | int) for field in schedule.__reduce__()[1][:5]):
+        return schedule
+    sizes = {"minute": 60, "hour": 24, "day_of_week": 7, "day_of_month": 31, "month_of_year": 12}
+    sets = {name: sorted(getattr(schedule, name)) for name in sizes}
+    words = {
+        name: "*" if len(sets[name]) == size else ",".join(map(str, sets[name]))
+        for name, size in sizes.items()
+    }
+    plain: Any = crontab(**words, app=app)
+    plain.tz = schedule.tz
+    return plain
+
+
+def _microseconds(schedule: Any) -> int | None:
+    """The length of an interval with part of a second, which django-celery-beat would cut off."""
+    microseconds: int = schedule.run_every // timedelta(microseconds=1)
+    return microseconds if microseconds % 10**6 and microseconds < 2**31 else None
 
 
 def _stored(name: str) -> list[dict[str, Any]]:

@@ -43,7 +43,7 @@ def _progress(row: Row) -> dict[str, object]:
 
 def _move(row: Row, bookmark: Bookmark, tick: Tick, caller: calls.Caller) -> Move:
     """Decide for one row, and note on it what django-celery-beat would."""
-    passed = bookmark.last_execution_time
+    passed = timing.passed(row, bookmark.last_execution_time, bookmark.note)
     if row.enabled and timing.is_spent(row):
         row.enabled, row.total_run_count = False, 0
     if not row.enabled or (row.expires and row.expires <= tick.now):
@@ -57,20 +57,22 @@ def _move(row: Row, bookmark: Bookmark, tick: Tick, caller: calls.Caller) -> Mov
     tasks = []
     if slot and tick.suspended_until and slot <= tick.suspended_until and not (row.one_off or row.clocked_id):
         passed = tick.suspended_until
+    elif slot and slot <= tick.now and timing.is_too_late(row, tick.now):
+        passed = tick.now
     elif slot and slot <= tick.now:
         if tick.suspended_until == tick.now:  # It has no later slot, so it waits for the resumption.
             return Move(bookmark, passed, tick.now + LOOK_AGAIN)
-        tasks = [_task(row, caller)]
+        tasks = _tasks(row, caller)
         row.last_run_at = passed = tick.now
         row.enabled, row.total_run_count = (False, 0) if row.one_off else (True, row.total_run_count + 1)
-    return Move(bookmark, passed, timing.next_look(row, passed), tasks)
+    return Move(bookmark, passed, timing.next_look(row, passed), tasks, timing.note(row, bookmark.note))
 
 
-def _task(row: Row, caller: calls.Caller) -> NewTask:
+def _tasks(row: Row, caller: calls.Caller) -> list[NewTask]:
     try:
-        return caller.task_for(row)
-    except Exception as error:  # Besides the row's own fields, the project's routers have a say.
-        return calls.failure_for(row, error)
+        return caller.tasks_for(row)
+    except Exception as error:  # Besides the row's own fields, the project's routers and tasks have a say.
+        return [calls.failure_for(row, error)]
 
 
 @owners.handler(KIND)

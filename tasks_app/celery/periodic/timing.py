@@ -28,6 +28,28 @@ def next_look(row: Row, passed: datetime | None) -> datetime | None:
     return min(filter(None, (next_slot(row, passed), row.expires)), default=None)
 
 
+def note(row: Row, earlier: str | None) -> str | None:
+    """What a bookmark remembers of its row, in order to tell a backdated last run from a stale `save()`."""
+    return f"{row.total_run_count} {row.last_run_at.timestamp()}" if row.last_run_at else earlier
+
+
+def passed(row: Row, by_bookmark: datetime | None, noted: str | None) -> datetime | None:
+    """Return up to when the slots are done. A stale `save()` also sets back the count of runs."""
+    if noted and row.last_run_at:
+        count, last_run = map(float, noted.split())
+        if row.total_run_count >= count and row.last_run_at.timestamp() < last_run - 0.001:
+            return None
+    return by_bookmark
+
+
+def is_too_late(row: Row, now: datetime) -> bool:
+    """Whether even the latest slot of a crontab is past Celery's `beat_cron_starting_deadline`."""
+    if not row.crontab_id or (deadline := app.conf.beat_cron_starting_deadline) is None:
+        return False
+    in_time = _successor(row)(now - timedelta(seconds=deadline) - TICK)
+    return in_time is None or in_time > now
+
+
 def is_spent(row: Row) -> bool:
     """django-celery-beat disables a one-off row only some time after its run."""
     return bool(row.one_off and row.total_run_count)

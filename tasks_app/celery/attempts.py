@@ -1,0 +1,274 @@
+"""One attempt at a Celery task: its message in Celery's own tracer, and what came of it as an outcome."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, wraps
+from typing import Any, NoReturn
+
+import msgspec
+from billiard.einfo import ExceptionInfo
+from celery import exceptions, signals
+from celery.backends.base import Backend, DisabledBackend
+from celery.utils.imports import symbol_by_name
+from celery.utils.nodenames import gethostname
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from tasks_app.celery import database, revocations
+from tasks_app.celery.holding import Holder, holder
+from tasks_app.celery.messages import HEADER, Message, described
+from tasks_app.celery.soft_limits import soft_time_limit
+from tasks_app.core import celery_internals, codec
+from tasks_app.engine import claimed as claims
+from tasks_app.engine import outcomes
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.exceptions import Retry
+
+PAUSE_AFTER_REJECT = timedelta(seconds=1)
+USUAL_REQUEST = "celery.worker.request:Request"
+NOTHING_STORED = "{}"
+
+
+@dataclass
+class WorkerSettings:
+    hostname: str = field(default_factory=gethostname)
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    consumer: Any = None
+
+
+this_worker = WorkerSettings()
+current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    """What an attempt gave the `belfry` result backend. It is stored with the run, as its external result."""
+
+    state: str | None = None
+    meta: str | None = None  # As the result serializer wrote it.
+    is_result: bool = False  # Or else the result is ignored, and only a chord gets it.
+    chord: str | None = None
+    position: int | None = None
+
+
+class Tracer:
+    """Celery's tracer for one task, which also tells the attempt when the task's own code is over."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self._run: object = None
+
+    def current(self) -> Callable[..., Any]:
+        task = self._task
+        if self._run is None or vars(task).get("run") is not self._run:  # A test may have replaced it.
+            task.run = _watched(task, task.run)
+            self._trace = celery_internals.build_tracer(task, this_worker.hostname)
+            self._run = task.run
+        return self._trace
+
+
+def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def body(*args: Any, **kwargs: Any) -> Any:
+        attempt = current.get()
+        if attempt is None or attempt.task is not task or attempt.in_body:
+            return run(*args, **kwargs)
+        attempt.in_body, attempt.is_ending = True, False
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            attempt.consider_retry(error)
+            raise
+        finally:
+            attempt.in_body, attempt.is_ending, attempt.body_is_over = False, True, True
+
+    return body
+
+
+class Attempt(Holder):
+    """It holds the calls that its ending sends. Those of the task's own code are stored at once."""
+
+    in_body = body_is_over = False
+    is_ending = False  # From the end of the body until the result backend has been told.
+    report: Report | None = None
+
+    def __init__(self, task: Any, claimed: ClaimedTask, message: Message) -> None:
+        super().__init__()
+        self.task, self.claimed, self.message = task, claimed, message
+        self.id: str = message.headers["id"]
+        self._retry: NewTask | None = None
+        self._decided: outcomes.Outcome | None = None
+
+    def run(self, tracer: Tracer) -> Any:
+        """Return the result for the history, or raise what ends the attempt otherwise."""
+        task, message = self.task, self.message
+        self._refuse_if_revoked()
+        message.decode(task.app)
+        args, kwargs, canvas = message.payload
+        request = {
+            **message.headers,
+            **canvas,
+            "properties": message.properties,
+            "reply_to": message.properties["reply_to"],
+            "correlation_id": message.properties["correlation_id"],
+            "delivery_info": message.delivery_info,
+            "hostname": this_worker.hostname,
+            "is_eager": False,
+        }
+        if (
+            not message.was_published
+            and (queue := message.delivery_info["routing_key"]) not in task.app.amqp.queues
+        ):
+            task.app.amqp.queues.add(queue)  # Or Celery might refuse to send a retry there.
+        is_followed = task.Request != USUAL_REQUEST or signals.task_received.receivers
+        if is_followed:
+            signals.task_received.send(sender=this_worker.consumer, request=self.request)
+            request = {**self.request.request_dict, **canvas, "is_eager": False}
+            self.request.on_accepted(os.getpid(), time.monotonic())
+        outer, outer_holder = current.set(self), holder.set(self)
+        try:
+            with self._soft_limit():
+                result, trouble, runtime, shown = tracer.current()(self.id, args, kwargs, request)
+            error = trouble.retval if trouble else None
+            if is_followed or isinstance(error, exceptions.Reject):
+                self.request.on_success((1, result, runtime) if trouble else (0, shown, runtime))
+        except exceptions.Reject as rejection:  # From a hook.
+            result, error = None, rejection
+            self.request.on_failure(ExceptionInfo())
+        finally:
+            current.reset(outer)
+            holder.reset(outer_holder)
+        self.claimed.sends = self.calls
+        if self.report:
+            self.claimed.external_result = msgspec.json.encode(self.report).decode()
+        elif error is not None:
+            self.claimed.external_result = NOTHING_STORED
+        if error is None and self._retry is None:
+            return described(result)
+        return self._end(error)
+
+    @cached_property
+    def request(self) -> Any:
+        return worker_request(self.task, self.message)
+
+    def continues(self, headers: Mapping[str, Any]) -> bool:
+        return bool(headers["id"] == self.id and headers.get("retries", 0) > self.message.headers["retries"])
+
+    def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
+        if self._retry is None and self.continues(headers):
+            self._retry = call
+            return True
+        replaces = headers.get("replaced_task_nesting", 0) > self.message.headers["replaced_task_nesting"]
+        return (self.is_ending or replaces) and super().take(call, headers)
+
+    def consider_retry(self, error: Exception) -> None:
+        """An error that Belfry's own options will try again is, to Celery, a retry and not yet a failure."""
+        if isinstance(error, Retry):
+            outcome = outcomes.postponed(self.claimed, error)
+        elif self.claimed.attempt < self.claimed.attempts and not isinstance(error, exceptions.TaskPredicate):
+            outcome = outcomes.failed(self.claimed, error)
+        else:
+            return
+        if outcome.next_attempt:
+            self._decided = outcome
+            raise exceptions.Retry(exc=error)
+
+    def commit_links(self) -> None:
+        """Store the held calls now, with the note that a repeat of this task must not send them again."""
+        headers = self.claimed.headers
+        headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
+        calls, self.calls = self.calls, []
+        database.as_caller(lambda: claims.send_early(self.claimed, calls, headers))
+
+    def _refuse_if_revoked(self) -> None:
+        headers = self.message.headers
+        if revocations.covers(headers, self.claimed.token):
+            raise outcomes.Ended(outcomes.cancelled(self.claimed))
+        if headers["expires"]:
+            expires = maybe_make_aware(maybe_iso8601(headers["expires"]), self.task.app.timezone)  # type: ignore[arg-type]
+            if expires < datetime.now(UTC):
+                raise outcomes.Ended(outcomes.expired(self.claimed))
+
+    def _soft_limit(self) -> AbstractContextManager[None]:
+        given = (self.message.headers["timelimit"] or (None, None))[1]
+        if seconds := given or self.task.soft_time_limit or this_worker.soft_time_limit:
+            return soft_time_limit(seconds, lambda: self.request.on_timeout(True, seconds))
+        return nullcontext()
+
+    def _end(self, error: Any) -> None:
+        if self._retry:
+            self._postpone(self._retry, error)
+        if isinstance(error, exceptions.Retry):
+            if self._decided:
+                raise outcomes.Ended(self._decided)
+            if getattr(error, "sig", None):
+                raise outcomes.Ended(outcomes.forwarded(self.claimed, self.id))
+            raise Retry(_delay(error)) from error.exc
+        if isinstance(error, exceptions.Reject) and getattr(error, "requeue", False):
+            raise Retry(PAUSE_AFTER_REJECT) from error
+        if not isinstance(error, exceptions.Ignore):
+            raise outcomes.Ended(outcomes.given_up(self.claimed, error))
+
+    def _postpone(self, call: NewTask, error: Any) -> NoReturn:
+        """A retry keeps its row, and all that Belfry's own options and middleware gave it."""
+        is_retry = isinstance(error, exceptions.Retry)
+        when = _delay(error) if is_retry else call.run_after or timedelta(0)
+        headers = {**self.claimed.headers, **call.headers}
+        request = Retry(when, data=codec.decode(call.data), headers=headers)  # type: ignore[arg-type]
+        request.__cause__ = error.exc if is_retry else error
+        outcome = outcomes.postponed(self.claimed, request)
+        if following := outcome.next_attempt:
+            changed = {name: getattr(call.options, name) for name in ("queue", "priority", "timeout")}
+            following.queue, following.priority = call.options.queue, call.options.priority
+            following.options = msgspec.structs.replace(self.claimed.options, **changed).to_json()
+        raise outcomes.Ended(outcome)
+
+
+def worker_request(task: Any, message: Message, **options: Any) -> Any:
+    """Return the task's `Request`, which in a Celery worker follows a message from outside the pool."""
+    kind = symbol_by_name(task.Request)
+    return kind(message, app=task.app, task=task, hostname=this_worker.hostname, **options)
+
+
+def _delay(retry: Any) -> datetime | timedelta:
+    """A countdown goes by the database's clock."""
+    if isinstance(retry.when, datetime):
+        return maybe_make_aware(retry.when, UTC)
+    return (
+        datetime.fromisoformat(retry.when)
+        if isinstance(retry.when, str)
+        else timedelta(seconds=retry.when or 0)
+    )
+
+
+def _mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+    if (attempt := current.get()) and attempt.id == task_id and attempt.is_ending:
+        attempt.is_ending = False
+        # Nobody may see a success whose next link could still be lost.
+        if attempt.calls and not isinstance(backend, DisabledBackend | celery_internals.ResultStore):
+            attempt.commit_links()
+    return mark(backend, task_id, *args, **kwargs)
+
+
+def _mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return mark(backend, task_id, *args, **kwargs)
+    finally:
+        if (attempt := current.get()) and attempt.id == task_id:
+            attempt.is_ending = False
+
+
+def _close_database(close: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Belfry looks after the connections around its tasks, and an atomic task's must stay open."""
+    if current.get() is None:
+        close(*args, **kwargs)
+
+
+celery_internals.wrap(Backend, "mark_as_done", _mark_as_done)
+celery_internals.wrap(Backend, "mark_as_failure", _mark_as_failure)
+celery_internals.around_closing_database(_close_database)

@@ -1,0 +1,250 @@
+"""The result backend `belfry`.
+
+How a stored call ended is written with its run, at no cost of its own. Every other state has a row.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from datetime import datetime, timedelta
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+from celery import states
+from celery.exceptions import TimeoutError as ResultTimeout
+from celery.result import result_from_tuple
+from celery.utils.saferepr import saferepr
+from django.db import DatabaseError, transaction
+from django.db.models.functions import Now
+from kombu.exceptions import EncodeError
+
+from tasks_app import conf
+from tasks_app.celery import attempts, chords, database, publishing
+from tasks_app.celery.attempts import Report
+from tasks_app.celery.messages import JSON, SHOWN_LENGTH, from_text, to_text
+from tasks_app.celery.routes import app as project_app
+from tasks_app.core import celery_internals, codec
+from tasks_app.engine import db, hooks
+from tasks_app.models import CeleryResult, TaskRun
+
+NAME = "belfry"
+CHUNK = 900
+CLEANUP_SECONDS = 600
+GROUP = "group:"
+TASK = "task:"
+
+logger = logging.getLogger("belfry")
+
+
+class _Found(NamedTuple):
+    state: str
+    meta: str
+    at: datetime
+
+
+class Backend(celery_internals.ResultStore):
+    accept: set[str] | None
+    supports_native_join = True
+    supports_autoexpire = True
+
+    def __init__(self, app: Any, *, was_chosen: bool = True, **options: Any) -> None:
+        super().__init__(app, **options)
+        # A project that never asked for results must not have a task fail over one.
+        self._was_chosen = was_chosen
+        self._is_extended = app.conf.result_extended
+        if self.accept is not None and self.content_type == JSON:
+            self.accept = {*self.accept, JSON}
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return f"{NAME}://"
+
+    def write(self, task_id: str, result: Any, state: str, traceback: str | None, request: Any) -> None:
+        meta = self._encoded(result, state, traceback, request)
+        if attempt := _ending_attempt(task_id):
+            if not (attempt.report and attempt.report.state == states.SUCCESS):
+                attempt.report = msgspec.structs.replace(
+                    attempt.report or Report(), state=state, meta=meta, is_result=True
+                )
+            return
+        try:
+            database.apart(lambda: _write(TASK + task_id, state, meta))
+        except DatabaseError as error:
+            if self._was_chosen or not database.cannot_take_writes(error):
+                raise
+            logger.info("The state of %s is not stored: %s", task_id, error)
+
+    def read(self, task_ids: Collection[str]) -> dict[str, codec.Object]:
+        found = database.apart(lambda: _read(list(task_ids)))
+        if (attempt := attempts.current.get()) and (own := attempt.report) and own.is_result:
+            found[attempt.id] = _Found(str(own.state), str(own.meta), self.app.now())
+        return {task_id: self._meta(task_id, found.get(task_id)) for task_id in task_ids}
+
+    def erase(self, task_id: str) -> None:
+        def erase() -> None:
+            CeleryResult.objects.filter(key=TASK + task_id).delete()
+            TaskRun.objects.filter(external_id=task_id).update(external_result=None)
+
+        database.apart(erase)
+
+    def write_group(self, group_id: str, result: Any) -> None:
+        meta = to_text(self.encode({"result": result.as_tuple()}))
+        database.apart(lambda: _write(GROUP + group_id, "SAVED", meta))
+
+    def read_group(self, group_id: str) -> codec.Object | None:
+        if row := database.apart(CeleryResult.objects.filter(key=GROUP + group_id).first):
+            return {"result": result_from_tuple(self.decode(from_text(row.meta))["result"], self.app)}
+        return None
+
+    def erase_group(self, group_id: str) -> None:
+        database.apart(CeleryResult.objects.filter(key=GROUP + group_id).delete)
+
+    def wait_for_pending(
+        self, result: Any, propagate: bool = True, callback: Any = None, **waiting: Any
+    ) -> Any:
+        for _, meta in self.get_many([result.id], **waiting):
+            celery_internals.accept_meta(result, meta)
+        return result.maybe_throw(propagate=propagate, callback=callback)
+
+    def wait_for(self, task_id: str, *args: Any, **waiting: Any) -> Any:
+        return next(self.get_many([task_id], *args, **waiting))[1]
+
+    def get_many(
+        self,
+        task_ids: Collection[str],
+        timeout: float | None = None,
+        interval: float | None = 0.5,
+        no_ack: bool = True,
+        on_message: Callable[[codec.Object], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        max_iterations: int | None = None,
+        **_: Any,
+    ) -> Iterator[tuple[str, codec.Object]]:
+        """Yield each result when it is ready. Ask eagerly at first, and then at the `interval`."""
+        waiting = {str(task_id): task_id for task_id in task_ids}
+        seen: dict[str, object] = {}
+        began = time.monotonic()
+        for iteration in count(1):
+            asked = time.monotonic()
+            metas = self.read(waiting.keys())
+            effort = time.monotonic() - asked
+            for key, meta in metas.items():
+                if on_message and meta["status"] != states.PENDING and seen.get(key) != (said := repr(meta)):
+                    seen[key] = said
+                    on_message(meta)
+                if meta["status"] in states.READY_STATES:
+                    yield waiting.pop(key), meta
+            if not waiting or iteration == max_iterations:
+                return
+            if on_interval:
+                on_interval()
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise ResultTimeout("The operation timed out.")
+            time.sleep(min(0.002 + waited / 10 + 2 * effort, interval or 0.5))
+
+    def apply_chord(self, header_result_args: Sequence[Any], body: Any, **_: Any) -> None:
+        chords.begin(self.app, header_result_args[0], header_result_args[1], body)
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        chords.set_size(group_id, chord_size)
+
+    def add_to_chord(self, chord_id: str, result: Any) -> None:
+        chords.add_member(chord_id)
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
+        if not (request.id and request.group):
+            return
+        attempt = _ending_attempt(request.id)
+        report = (attempt and attempt.report) or Report()
+        if report.state != state:
+            report = Report(state, self._encoded(self.encode_result(result, state), state, None, request))
+        report.chord, report.position = request.group, request.group_index
+        if attempt:
+            attempt.report = report
+        else:
+            database.apart(lambda: chords.record({request.id: report}))
+
+    def cleanup(self) -> None:
+        if self.expires:
+            long_ago = Now() - timedelta(seconds=self.expires)
+            CeleryResult.objects.filter(stored_at__lt=long_ago).delete()
+
+    def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
+        if self._is_extended:
+            meta = celery_internals.full_meta(self, result, state, traceback, request)
+        else:
+            more = {
+                "traceback": traceback,
+                "children": self.current_task_children(request),
+                "group_id": getattr(request, "group", None),
+                "parent_id": getattr(request, "parent_id", None),
+            }
+            meta = {"result": result, **{key: value for key, value in more.items() if value}}
+        if self._was_chosen or getattr(request, "chord", None):
+            return to_text(self.encode(meta))
+        with suppress(EncodeError):
+            if len(text := to_text(self.encode(meta))) <= conf.MAX_PAYLOAD_BYTES.value:
+                return text
+        shown = saferepr(result, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH]
+        if state in states.EXCEPTION_STATES and isinstance(result, dict):
+            return to_text(self.encode({"result": {**result, "exc_message": [shown]}}))
+        return to_text(self.encode({"result": shown}))
+
+    def _meta(self, task_id: str, found: _Found | None) -> codec.Object:
+        if found is None:
+            return {"status": states.PENDING, "result": None}
+        done = found.at.isoformat() if found.state in states.READY_STATES else None
+        usual: codec.Object = {"task_id": task_id, "traceback": None, "children": [], "date_done": done}
+        meta: codec.Object = {**usual, **self.decode(from_text(found.meta)), "status": found.state}
+        return self.meta_from_decoded(meta)  # type: ignore[no-any-return]
+
+
+def _ending_attempt(task_id: str) -> attempts.Attempt | None:
+    attempt = attempts.current.get()
+    return attempt if attempt and attempt.id == task_id and attempt.body_is_over else None
+
+
+def _write(key: str, state: str, meta: str) -> None:
+    """As in Celery's own backends, nothing replaces a success."""
+    table, now = CeleryResult._meta.db_table, db.dialect().now
+    statement = f"""
+        INSERT INTO {table} (key, state, meta, stored_at) VALUES (%(key)s, %(state)s, %(meta)s, {now})
+        ON CONFLICT (key) DO UPDATE SET state = excluded.state, meta = excluded.meta, stored_at = {now}
+        WHERE {table}.state <> 'SUCCESS'"""
+    with transaction.atomic() if db.in_transaction() else nullcontext():
+        db.query(statement, key=key, state=state, meta=meta)
+
+
+def _read(task_ids: list[str]) -> dict[str, _Found]:
+    """Return the latest state of each call that has one. But a success is the last word."""
+    found: dict[str, _Found] = {}
+    for start in range(0, len(task_ids), CHUNK):
+        chunk = task_ids[start : start + CHUNK]
+        rows = CeleryResult.objects.filter(key__in=[TASK + task_id for task_id in chunk])
+        for key, state, meta, at in rows.values_list("key", "state", "meta", "stored_at"):
+            found[key.removeprefix(TASK)] = _Found(state, meta, at)
+        runs = TaskRun.objects.filter(external_id__in=chunk, external_result__isnull=False).order_by("id")
+        for task_id, stored, at in runs.values_list("external_id", "external_result", "finished_at"):
+            report, earlier = msgspec.json.decode(str(stored), type=Report), found.get(str(task_id))
+            if report.is_result and (not earlier or earlier.at <= at or report.state == states.SUCCESS):
+                found[str(task_id)] = _Found(str(report.state), str(report.meta), at)
+    return found
+
+
+def _choose(choose: Callable[..., Any], app: Any) -> Any:
+    if app.backend_cls or app.conf.result_backend or not publishing.is_on(app):
+        return choose(app)
+    return Backend(app, was_chosen=False)
+
+
+@hooks.every(CLEANUP_SECONDS)
+def _clean_up() -> None:
+    if isinstance(backend := project_app.backend, Backend):
+        backend.cleanup()
+        chords.clean_up()
+
+
+celery_internals.name_backend(NAME, f"{__name__}:Backend")
+celery_internals.around_choosing_backend(_choose)

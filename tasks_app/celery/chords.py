@@ -1,0 +1,189 @@
+"""Chords under the `belfry` result backend. A member counts in the transaction that settles it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+from celery import shared_task, states
+from celery.exceptions import ChordError
+from celery.result import GroupResult, allow_join_result, result_from_tuple
+from django.db import transaction
+from django.db.models import F
+from django.db.models.functions import Now
+from kombu import serialization
+
+from tasks_app.batches import counters
+from tasks_app.batches.counters import Counts
+from tasks_app.celery import database
+from tasks_app.celery.attempts import Report
+from tasks_app.celery.holding import holding
+from tasks_app.celery.messages import from_text, to_text
+from tasks_app.celery.routes import app as project_app
+from tasks_app.celery.routes import belfry_queue, served_queue
+from tasks_app.core import codec, registry
+from tasks_app.engine import bulk, db, owners
+from tasks_app.engine.enqueue import NewTask, enqueue_all
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import Chord, ChordPart, Worker
+
+KIND = "chord"
+FINISH = "belfry.finish_chord"
+STRAY_PARTS = timedelta(days=1)
+_COUNTED_AS = {states.SUCCESS: "succeeded", states.REVOKED: "cancelled"}
+
+
+def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> None:
+    """Note a chord whose members are about to be sent."""
+    # A header that a generator yields must not be read ahead.
+    is_nested = type(results) is list and any(isinstance(each, GroupResult) for each in results)
+    content_type, encoding, raw = serialization.dumps(body, app.conf.task_serializer)
+    routed = app.amqp.router.route({"queue": body.options.get("queue")}, body.name).get("queue")
+    chord = Chord(
+        group_id=group_id,
+        body=to_text(raw),
+        content_type=content_type,
+        content_encoding=encoding,
+        queue=belfry_queue(routed.name if routed else app.conf.task_default_queue),
+        nested_header=app.GroupResult(group_id, results).as_tuple() if is_nested else None,
+    )
+
+    def begin() -> None:
+        with transaction.atomic():
+            _forget(group_id)  # A signature that was frozen has the same ids each time that it is sent.
+            chord.save(force_insert=True)
+
+    database.as_caller(begin)
+
+
+def set_size(group_id: str, size: int) -> None:
+    def set_size() -> None:
+        with transaction.atomic():
+            if Chord.objects.filter(group_id=group_id, size=None).update(size=size):
+                counters.add(_key(group_id), Counts(members=size))
+                counters.arm(_key(group_id))
+
+    database.as_caller(set_size)
+
+
+def add_member(group_id: str) -> None:
+    database.as_caller(lambda: counters.add(_key(group_id), Counts(members=1)))
+
+
+def record(reports: Mapping[str, Report]) -> None:
+    """Count the members with these ids, unless they have been counted before."""
+    given, parameters = bulk.select_values(
+        {
+            "member_id": ("text", [*reports]),
+            "group_id": ("text", [report.chord for report in reports.values()]),
+            "position": ("integer", [report.position for report in reports.values()]),
+            "state": ("text", [report.state for report in reports.values()]),
+            "meta": ("text", [report.meta for report in reports.values()]),
+        }
+    )
+    with transaction.atomic(savepoint=False):
+        counted = db.query(
+            f"""INSERT INTO {ChordPart._meta.db_table} (member_id, group_id, position, state, meta)
+                SELECT * FROM ({given}) AS new WHERE true ON CONFLICT DO NOTHING RETURNING group_id, state""",
+            **parameters,
+        )
+        changes: dict[str, Counter[str]] = defaultdict(Counter)
+        for group_id, state in counted:
+            changes[group_id][_COUNTED_AS.get(state, "failed")] += 1
+        for group_id, change in changes.items():
+            counters.add(_key(group_id), Counts(**change))
+
+
+@owners.observer("chords")
+def _observe(endings: list[Outcome]) -> None:
+    reports = {
+        str(ending.task.external_id): msgspec.json.decode(stored, type=Report)
+        for ending in endings
+        if (stored := ending.task.external_result) and '"chord":' in stored
+    }
+    if members := {member_id: report for member_id, report in reports.items() if report.chord}:
+        record(members)
+
+
+@counters.on_end(KIND)
+def _ended(keys: list[str]) -> None:
+    options, workers = registry.require(FINISH).options, list(Worker.objects.alive())
+    chords = Chord.objects.filter(group_id__in=[key.removeprefix(f"{KIND}:") for key in keys])
+    enqueue_all(
+        [
+            NewTask(
+                FINISH,
+                codec.encode({"group_id": group_id}),
+                options.replace(queue=served_queue(queue, workers)),
+            )
+            for group_id, queue in chords.values_list("group_id", "queue")
+        ]
+    )
+
+
+@shared_task(name=FINISH, ignore_result=True, acks_late=True, attempts=10)  # type: ignore[call-overload,untyped-decorator]
+def _finish(group_id: str) -> None:
+    """Send a chord's body with the results of its members, or fail it with the first of their errors."""
+    app = project_app
+    if (chord := database.apart(Chord.objects.filter(group_id=group_id).first)) is None:
+        return
+    accepted = serialization.prepare_accept_content(app.conf.accept_content)
+    stored = serialization.loads(
+        from_text(chord.body), chord.content_type, chord.content_encoding, accept=accepted
+    )
+    body = app.signature(stored)
+    with holding() as calls:
+        try:
+            body.delay(_results(chord))
+        except db.OUTAGES:
+            raise
+        except Exception as error:
+            failure = error if isinstance(error, ChordError) else ChordError(f"Join error: {error!r}")
+            app.backend.chord_error_from_stack(body, failure)
+
+    def finish() -> None:
+        with db.transaction():
+            if _forget(group_id):  # So a repeat of this task sends nothing.
+                enqueue_all(calls)
+
+    database.apart(finish)
+
+
+def _results(chord: Chord) -> list[Any]:
+    backend = project_app.backend
+    if chord.nested_header:
+        with allow_join_result():
+            header: Any = result_from_tuple(chord.nested_header, project_app)
+            return list(header.join_native(timeout=project_app.conf.result_chord_join_timeout))
+    parts = ChordPart.objects.filter(group_id=chord.group_id).order_by(
+        F("position").asc(nulls_last=True), "id"
+    )
+    results = []
+    for member_id, state, meta in database.apart(lambda: [*parts.values_list("member_id", "state", "meta")]):
+        result = backend.decode(from_text(meta))["result"]
+        if state in states.PROPAGATE_STATES:
+            error = backend.exception_to_python(result)
+            raise ChordError(f"Dependency {member_id} raised {error!r}") from error
+        results.append(result)
+    return results
+
+
+def clean_up() -> None:
+    """Delete the parts that came after their chord had ended, as from a member that was retried by hand."""
+    stray = ChordPart.objects.filter(stored_at__lt=Now() - STRAY_PARTS)
+    for group_id in (
+        stray.exclude(group_id__in=Chord.objects.all()).values_list("group_id", flat=True).distinct()
+    ):
+        _forget(group_id)
+
+
+def _forget(group_id: str) -> bool:
+    was_there, _ = Chord.objects.filter(group_id=group_id).delete()
+    ChordPart.objects.filter(group_id=group_id).delete()
+    counters.forget([_key(group_id)])
+    return bool(was_there)
+
+
+def _key(group_id: str) -> str:
+    return f"{KIND}:{group_id}"

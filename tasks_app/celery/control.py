@@ -1,0 +1,55 @@
+"""`app.control` in the caller's process. It reaches stored calls at once, even while no worker runs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from celery.app.control import Control
+from celery.utils.functional import maybe_list
+from django.db import DatabaseError, transaction
+
+from tasks_app.celery import database, publishing, revocations
+from tasks_app.celery.routes import belfry_queue
+from tasks_app.core.celery_internals import wrap
+
+T = TypeVar("T")
+
+
+def in_database(app: Any, action: Callable[[], T]) -> T | None:
+    """Act on the stored calls, unless there can be none."""
+
+    def attempt() -> T | None:
+        try:
+            with transaction.atomic():
+                return action()
+        except DatabaseError as error:
+            if not database.cannot_take_writes(error):
+                raise
+        return None
+
+    return database.as_caller(attempt) if publishing.is_on(app) else None
+
+
+def _revoke(revoke: Callable[..., Any], control: Any, task_id: Any, *args: Any, **options: Any) -> Any:
+    terminate = options.get("terminate", args[1:2] == (True,))
+    in_database(control.app, lambda: revocations.revoke(maybe_list(task_id) or (), terminate=terminate))
+    return revoke(control, task_id, *args, **options)
+
+
+def _revoke_by_stamps(
+    revoke: Callable[..., Any], control: Any, headers: Any, *args: Any, **options: Any
+) -> Any:
+    terminate = options.get("terminate", args[1:2] == (True,))
+    in_database(control.app, lambda: revocations.revoke_by_stamps(headers, terminate=terminate))
+    return revoke(control, headers, *args, **options)
+
+
+def _purge(purge: Callable[..., int], control: Any, *args: Any, **options: Any) -> int:
+    queues = [*map(belfry_queue, control.app.amqp.queues.consume_from)]
+    stored = in_database(control.app, lambda: revocations.purge(queues))
+    return (stored or 0) + (purge(control, *args, **options) or 0)
+
+
+wrap(Control, "revoke", _revoke)
+wrap(Control, "revoke_by_stamped_headers", _revoke_by_stamps)
+wrap(Control, "purge", _purge)
+wrap(Control, "discard_all", _purge)

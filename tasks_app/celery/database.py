@@ -1,0 +1,84 @@
+"""Reaching the database from wherever calls are made: in a task, in a coroutine, before a migration."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import lru_cache
+from typing import TypeVar
+
+from django.db import DatabaseError, ProgrammingError
+
+from tasks_app.api.context import running
+from tasks_app.engine import db
+from tasks_app.engine.connection import close_idle, own_connection
+
+T = TypeVar("T")
+
+READ_ONLY_TRANSACTION = "25006"
+
+in_worker = False
+forking_pid: int | None = None  # Of a worker's main process, whose children must inherit no connection.
+
+
+def as_caller(action: Callable[[], T]) -> T:
+    """Act in the caller's transaction, if it has one."""
+    if _in_coroutine():
+        return _thread(os.getpid()).submit(copy_context().run, _on_thread, action).result()
+    if in_worker and not db.in_transaction():
+        with _engines_connection():  # Django's would be opened, and closed again, for each task.
+            return action()
+    return action()
+
+
+def apart(action: Callable[[], T]) -> T:
+    """In a worker, act outside the task's transaction, as a server of results would, and through outages."""
+    if not in_worker or _in_coroutine():
+        return as_caller(action)
+    with _engines_connection():
+        return db.persistently(action) if running.get() else action()
+
+
+@contextmanager
+def _engines_connection() -> Iterator[None]:
+    try:
+        with own_connection():
+            try:
+                yield
+            except db.OUTAGES:
+                if not db.in_transaction():
+                    db.disconnect()
+                raise
+    finally:
+        if os.getpid() == forking_pid:
+            close_idle()
+
+
+def cannot_take_writes(error: DatabaseError) -> bool:
+    """Whether the database refused because Belfry's tables are not there yet, or because it only reads."""
+    if isinstance(error, ProgrammingError):
+        return True
+    if getattr(error.__cause__, "sqlstate", None) == READ_ONLY_TRANSACTION:
+        return True
+    return any(words in str(error) for words in ("no such table", "no column named", "readonly database"))
+
+
+def _in_coroutine() -> bool:
+    """Django refuses queries on the thread of an event loop, where `delay()` has always worked."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return "DJANGO_ALLOW_ASYNC_UNSAFE" not in os.environ
+
+
+@lru_cache(maxsize=1)
+def _thread(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "belfry-calls")
+
+
+def _on_thread(action: Callable[[], T]) -> T:
+    with _engines_connection():
+        return action()

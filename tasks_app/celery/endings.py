@@ -1,0 +1,135 @@
+"""Telling Celery of the endings that its tracer never saw: a time limit, a lost worker, a cancel, an expiry.
+
+They reach the result backend, the hooks and the errbacks. That is users' code, so it runs as a task, which
+is stored in the transaction that settles them.
+"""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import exceptions
+from celery.app.task import Context
+
+from tasks_app.api.context import current_task
+from tasks_app.api.tasks import task
+from tasks_app.celery.attempts import worker_request
+from tasks_app.celery.messages import Message, untagged
+from tasks_app.celery.routes import app, served_queue
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import celery_internals, codec, registry
+from tasks_app.engine import outcomes, owners
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import TaskFailed
+from tasks_app.models import RunStatus, TaskRun, Worker
+
+BEFORE_ALL_ELSE = 10**9
+RUNS_PER_TASK = 100
+_DECIDED_BY_BELFRY = (RunStatus.TIMED_OUT, RunStatus.LOST, RunStatus.CANCELLED)
+
+logger = logging.getLogger("belfry")
+
+
+@owners.observer("Celery")
+def _observe(endings: list[Outcome]) -> None:
+    by_queue = defaultdict(list)
+    for ending in endings:
+        if (ending.status is not RunStatus.SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
+            by_queue[ending.task.options.queue].append(ending.run_id)
+    if by_queue:
+        workers = list(Worker.objects.alive())
+        enqueue_all(
+            [
+                tell_celery.using(queue=served_queue(queue, workers)).call_for(
+                    {"run_ids": ids[n : n + RUNS_PER_TASK]}
+                )
+                for queue, ids in by_queue.items()
+                for n in range(0, len(ids), RUNS_PER_TASK)
+            ]
+        )
+
+
+def _is_unheard(ending: Outcome) -> bool:
+    ended = ending.task
+    if ended.absorbed_by:
+        return bool(ended.external_id)
+    if ending.status in _DECIDED_BY_BELFRY or (
+        ending.status is RunStatus.FAILED and not ended.external_result
+    ):
+        return bool(ended.external_id) or isinstance(registry.lookup(ended.type), CeleryTaskType)
+    return False
+
+
+@task(type="belfry.tell_celery", priority=BEFORE_ALL_ELSE, attempts=10)
+def tell_celery(run_ids: list[int]) -> None:
+    failed, last_error = [], None
+    for run in TaskRun.objects.filter(id__in=run_ids).order_by("id"):
+        try:
+            _tell(run)
+        except Exception as error:
+            logger.exception("Cannot tell Celery how task %s ended.", run.task_id)
+            failed.append(run.pk)
+            last_error = error
+    if last_error:
+        outcome = outcomes.failed(current_task(), last_error)
+        if outcome.next_attempt:
+            outcome.next_attempt.data = codec.encode({"run_ids": failed})
+        raise outcomes.Ended(outcome)
+
+
+def _tell(run: TaskRun) -> None:
+    known = registry.lookup(run.type)
+    message = Message.of_row(run)
+    try:
+        message.decode(app)
+    except Exception:  # Which is why it failed.
+        message.payload = (), {}, {}
+    if not isinstance(known, CeleryTaskType):
+        _tell_of_unknown(run, message)
+        return
+    requeued: list[bool] = []
+    request = worker_request(known.task, message, on_reject=lambda *args: requeued.append(args[-1]))
+    if run.status == RunStatus.SUCCEEDED:
+        _share_result(known.task, celery_internals.context_of(request), untagged({"": run.result})[""])
+    elif run.status == RunStatus.CANCELLED:
+        is_expired = run.error == outcomes.EXPIRED
+        terminated = bool(run.traceback)  # Of where it was interrupted.
+        reason = "expired" if is_expired else "terminated" if terminated else "revoked"
+        celery_internals.announce_revoked(request, reason, terminated=terminated, expired=is_expired)
+    elif run.status == RunStatus.TIMED_OUT:
+        request.on_timeout(False, run.options.get("timeout") or known.default_timeout)
+    else:
+        error = (exceptions.WorkerLostError if run.status == RunStatus.LOST else TaskFailed)(run.error)
+        request.on_failure(_info(error))
+        if any(requeued):  # Celery would try for ever, and so has stored nothing.
+            context = celery_internals.context_of(request)
+            known.task.backend.mark_as_failure(
+                request.id, error, request=context, store_result=request.store_errors
+            )
+
+
+def _share_result(absorbed: Any, context: Any, result: Any) -> None:
+    """A call that `unique` has absorbed goes on with the result of the one that ran for it."""
+    family = {"parent_id": context.id, "root_id": context.root_id}
+    for callback in context.callbacks or ():
+        app.signature(callback).apply_async((result,), **family)
+    if context.chain:
+        app.signature(context.chain[-1]).apply_async((result,), chain=context.chain[:-1], **family)
+    absorbed.backend.mark_as_done(context.id, result, context, not context.ignore_result)
+
+
+def _tell_of_unknown(run: TaskRun, message: Message) -> None:
+    context = Context({**message.headers, **message.payload[2], "delivery_info": message.delivery_info})
+    if run.status == RunStatus.CANCELLED:
+        app.backend.mark_as_revoked(context.id, "revoked", request=context)
+    else:
+        app.backend.mark_as_failure(context.id, exceptions.NotRegistered(run.type), request=context)
+
+
+def _info(error: Exception) -> Any:
+    try:
+        raise error
+    except Exception:
+        return ExceptionInfo()

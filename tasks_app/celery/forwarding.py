@@ -1,0 +1,117 @@
+"""Handing stored calls to the broker, when only workers that cannot claim them serve their queue.
+
+Those are workers without Belfry, as during an upgrade, and workers with the eventlet pool.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+from django.db.models import QuerySet
+
+from tasks_app.celery.messages import Message
+from tasks_app.celery.routes import app, belfry_queue, celery_queue
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import codec, registry
+from tasks_app.engine import claimed, db, future, hooks, outcomes
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.queues import with_ready_tasks
+from tasks_app.engine.settle import settle_surely
+from tasks_app.models import Worker, WorkerTask
+
+LOOK_SECONDS = 2.0
+OWN_LOOK_SECONDS = 0.2
+REPLY_SECONDS = 1.0
+ROWS = 500
+# In a reply to `inspect active_queues`, this key marks a queue whose stored calls the worker claims.
+CLAIMS = "belfry"
+HOLDER = "forwarding"
+
+logger = logging.getLogger("belfry")
+
+
+@hooks.every(LOOK_SECONDS)
+def forward_to_other_workers() -> None:
+    if not (stranded := [queue for queue in _unclaimed_queues() if _head_is_a_call(queue)]):
+        return
+    with app.connection_for_write(transport_options={"max_retries": 0}) as connection:
+        replies = app.control.inspect(timeout=REPLY_SECONDS, connection=connection).active_queues() or {}
+    consumed = [each for queues in replies.values() if isinstance(queues, list) for each in queues]
+    theirs = {belfry_queue(each["name"]) for each in consumed}
+    ours = {belfry_queue(each["name"]) for each in consumed if each.get(CLAIMS)}
+    _forward_all((theirs - ours).intersection(stranded))
+
+
+def keep_forwarding(queues: Callable[[], Collection[str]], stopping: threading.Event) -> None:
+    """For a worker that cannot claim, and so fetches the calls of its own queues through the broker."""
+    while not stopping.wait(OWN_LOOK_SECONDS):
+        try:
+            future.move_due()
+            _forward_all(set(_unclaimed_queues()).intersection(queues()))
+        except Exception as error:
+            logger.warning("Cannot hand stored calls to the broker: %s", error)
+            db.disconnect()
+            stopping.wait(LOOK_SECONDS)
+
+
+def _unclaimed_queues() -> list[str]:
+    if not (ready := with_ready_tasks()):
+        return []
+    workers = list(Worker.objects.alive())
+    return [queue for queue in ready if not any(worker.takes_celery_calls(queue) for worker in workers)]
+
+
+def _ready(queue: str) -> QuerySet[WorkerTask]:
+    return WorkerTask.objects.filter(queue=queue, lock_token=None, parked=False).order_by("-priority", "id")
+
+
+def _head_is_a_call(queue: str) -> bool:
+    return any(_calls(queue))
+
+
+def _calls(queue: str) -> Iterator[int]:
+    for task_id, task_type in _ready(queue).values_list("id", "type")[:ROWS]:
+        if isinstance(registry.lookup(task_type), CeleryTaskType):
+            yield task_id
+
+
+def _forward_all(queues: Collection[str]) -> None:
+    for queue in queues:
+        while ids := [*_calls(queue)]:
+            with app.producer_or_acquire() as producer:
+                producer.connection.ensure_connection(max_retries=0)
+                for task_id in ids:
+                    _forward_one(task_id, producer)
+            if queue not in _unclaimed_queues():
+                break
+
+
+def _forward_one(task_id: int, producer: Any) -> None:
+    """Its lock is committed first, so that a crash here is that of any worker: it repeats nothing unsafe."""
+    token = claimed.new_token()
+    for task in claimed.lock([task_id], token, key=0, worker=HOLDER):
+        try:
+            message_id = _publish(task, producer)
+        except Exception:
+            db.persistently(partial(claimed.unlock, [task_id], token))
+            raise
+        settle_surely([outcomes.forwarded(task, message_id)])
+
+
+def _publish(task: ClaimedTask, producer: Any) -> str:
+    message = Message.of(task, registry.lookup(task.type), codec.decode(task.data))
+    queue = app.amqp.queues[celery_queue(task.options.queue)]
+    properties = {key: value for key, value in message.properties.items() if key != "expiration"}
+    producer.publish(
+        message.body,
+        exchange="",
+        routing_key=queue.name,
+        declare=[queue],
+        headers=message.headers,
+        content_type=message.content_type,
+        content_encoding=message.content_encoding,
+        **properties,
+    )
+    return str(message.headers["id"])

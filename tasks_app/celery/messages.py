@@ -1,0 +1,255 @@
+"""A Celery message as a task stores it: its arguments by name as the data, and the rest as a header."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+from uuid import NAMESPACE_OID, uuid5
+
+import msgspec
+from celery.utils.saferepr import saferepr
+from kombu import serialization
+from kombu.utils import json as celery_json
+
+from tasks_app.celery.routes import belfry_priority, celery_queue
+from tasks_app.core import codec, registry
+from tasks_app.core.masking import SHOWN_HEADER
+from tasks_app.core.options import TaskOptions
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import as_json
+from tasks_app.exceptions import InvalidInput
+from tasks_app.models import FutureTask, TaskRun, WorkerTask
+
+HEADER = "celery"
+FORMAT_1_KEY = "__celery__"  # Where release 0.1 kept positional arguments and headers, among the data.
+JSON = "application/json"
+# Any other serializer may be there to keep the arguments from view, as by encrypting them.
+OPEN_FORMATS = {JSON, "application/x-python-serialize", "application/x-msgpack", "application/x-yaml"}
+SHOWN_LENGTH = 1024
+
+_USUAL_HEADERS: codec.Object = {
+    **dict.fromkeys(("shadow", "eta", "expires", "group", "group_index", "parent_id", "stamped_headers")),
+    "lang": "py",
+    "retries": 0,
+    "timelimit": [None, None],
+    "ignore_result": False,
+    "replaced_task_nesting": 0,
+    "argsrepr": "()",
+    "kwargsrepr": "{}",
+    "stamps": {},
+}
+_NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
+_TAG = '"__type__"'
+
+
+class Stored(msgspec.Struct, omit_defaults=True):
+    """The header. It leaves out whatever is usual."""
+
+    headers: codec.Object = {}
+    properties: codec.Object = {}
+    places: codec.Object = {}  # From `TaskType.split_call`.
+    canvas: codec.Object = {}
+    # A body that is not plain JSON, from `to_text`. The task's data then only describes it.
+    body: str | None = None
+    content_type: str = JSON
+    content_encoding: str = "utf-8"
+    links_sent: bool = False
+
+
+class _Headers(msgspec.Struct):
+    celery: Stored | None = None
+
+
+_decode_headers = msgspec.json.Decoder(_Headers).decode
+
+
+class _Row(NamedTuple):
+    """Of a task's row or a run, what a claimed task has and a message needs."""
+
+    id: int
+    type: str
+    attempt: int
+    crashes: int
+    stored_headers: str | None
+    external_id: str | None
+    options: TaskOptions
+
+
+def pack(
+    task_type: registry.TaskType,
+    body: Sequence[Any],
+    headers: Mapping[str, Any],
+    properties: Mapping[str, Any],
+    serializer: str,
+    hidden: Mapping[str, str],
+) -> tuple[str, codec.Object]:
+    """Return a task's data and headers. `hidden` has the caller's own `argsrepr` or `kwargsrepr`."""
+    content_type, encoding, raw = serialization.dumps(body, serializer)
+    task_id = headers["id"]
+    usual = {**_USUAL_HEADERS, "task": task_type.name, "id": task_id, "root_id": task_id}
+    header: codec.Object = _as_plain(
+        {
+            "headers": {k: v for k, v in headers.items() if k not in usual or usual[k] != v},
+            "properties": {k: v for k, v in properties.items() if v is not None and v != task_id},
+        }
+    )
+    if plain := _plain_body(content_type, raw):
+        args, kwargs, canvas = plain
+        if canvas != _NO_CANVAS:
+            header["canvas"] = canvas
+    else:
+        is_open = content_type in OPEN_FORMATS
+        args, kwargs = (
+            [*map(described, body[0] * is_open)],
+            {k: described(v) for k, v in body[1].items() if is_open},
+        )
+        header |= {
+            "body": to_text(raw),
+            "content_type": content_type,
+            "content_encoding": encoding,
+        }
+    data, header["places"] = task_type.split_call(args, kwargs)
+    if not hidden:
+        return codec.encode(data), {HEADER: header}
+    by_position = {"args": hidden["argsrepr"]} if "argsrepr" in hidden else task_type.split_call(args, {})[0]
+    by_name = {"kwargs": hidden["kwargsrepr"]} if "kwargsrepr" in hidden else kwargs
+    return codec.encode(data), {HEADER: header, SHOWN_HEADER: by_position | by_name}
+
+
+class Message(msgspec.Struct):
+    """A stored call, with the attributes of a message that kombu has received."""
+
+    headers: codec.Object
+    properties: codec.Object
+    delivery_info: codec.Object
+    body: str | bytes
+    content_type: str = JSON
+    content_encoding: str = "utf-8"
+    payload: Any = None  # Set by `decode`.
+    was_published: bool = True  # Or else enqueued through Belfry's own interface.
+    links_sent: bool = False
+
+    @classmethod
+    def of(cls, task: ClaimedTask | _Row, task_type: registry.TaskType | None, data: codec.Object) -> Self:
+        stored = _decode_headers(task.stored_headers).celery if task.stored_headers else None
+        was_published = stored is not None
+        if stored is None:
+            stored = _made_up(task, data)
+        elif _TAG in str(task.stored_headers):
+            stored.headers, stored.properties = untagged(stored.headers), untagged(stored.properties)
+        task_id = task.external_id or str(uuid5(NAMESPACE_OID, f"{task.type}#{task.id}"))
+        headers = {**_USUAL_HEADERS, "stamps": {}, "task": task.type, "id": task_id, "root_id": task_id}
+        headers.update(stored.headers)
+        delivery_info = {
+            "exchange": "",
+            "routing_key": celery_queue(task.options.queue),
+            "priority": stored.properties.get("priority", 0),
+            "redelivered": bool(task.crashes) or task.attempt > headers["retries"] + 1,
+        }
+        body: str | bytes
+        if stored.body is None:
+            call = task_type.join_call(data, stored.places) if task_type else ((), data)
+            body = msgspec.json.encode((*call, stored.canvas or _NO_CANVAS)).decode()
+        else:
+            body = from_text(stored.body)
+        properties = {"correlation_id": task_id, "reply_to": "", **stored.properties}
+        kind = stored.content_type, stored.content_encoding
+        return cls(headers, properties, delivery_info, body, *kind, None, was_published, stored.links_sent)
+
+    @classmethod
+    def of_row(cls, row: WorkerTask | FutureTask | TaskRun) -> Self:
+        task_id, headers = row.task_id if isinstance(row, TaskRun) else row.pk, as_json(row.headers or {})
+        task = _Row(
+            task_id,
+            row.type,
+            row.attempt,
+            0,
+            headers,
+            row.external_id,
+            TaskOptions.from_json(as_json(row.options)),
+        )
+        return cls.of(task, registry.lookup(row.type), dict(row.data))
+
+    def decode(self, app: Any) -> None:
+        """Read the body, if the project accepts its kind of content."""
+        if self.was_published:
+            accepted = _accepted(app)
+            body = serialization.loads(self.body, self.content_type, self.content_encoding, accept=accepted)
+        else:
+            body = celery_json.loads(self.body)
+            self.headers |= {
+                "argsrepr": saferepr(tuple(body[0]), SHOWN_LENGTH),
+                "kwargsrepr": saferepr(body[1], SHOWN_LENGTH),
+            }
+        args, kwargs, canvas = body
+        self.payload = (
+            args,
+            kwargs,
+            canvas | {"callbacks": None, "chain": None} if self.links_sent else canvas,
+        )
+
+
+def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
+    """For a call that Celery never saw, as from `Task.named` or a job's step."""
+    options, released = task.options, data.pop(FORMAT_1_KEY, {})
+    headers = {"retries": task.attempt - 1, "timelimit": [options.timeout, None], "ignore_result": None}
+    priority = {"priority": belfry_priority(options.priority)} if options.priority else {}
+    places = {"args": released["args"]} if released else {}
+    return Stored(headers | released.get("headers", {}), priority, places)
+
+
+@lru_cache(maxsize=8)
+def _accepted(app: Any) -> set[str] | None:
+    return serialization.prepare_accept_content(app.conf.accept_content)
+
+
+def _plain_body(content_type: str, raw: str | bytes) -> Any:
+    if content_type == JSON:
+        with suppress(msgspec.DecodeError, UnicodeError):  # Such as NaN, which Python alone takes for JSON.
+            return codec.decode(raw)
+    return None
+
+
+def _as_plain(value: Any) -> Any:
+    try:
+        return codec.decode(celery_json.dumps(value))
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InvalidInput(str(error)) from None
+
+
+def tagged(data: Mapping[str, Any]) -> codec.Object:
+    """Return arguments as plain JSON values, with Celery's tags on a datetime, a Decimal or a UUID."""
+    plain = {}
+    for name, value in data.items():
+        try:
+            plain[name] = _as_plain(value)
+        except InvalidInput as error:
+            raise InvalidInput(f"Celery cannot serialize the argument {name!r}: {error}.") from None
+    return plain
+
+
+def untagged(data: Mapping[str, Any]) -> codec.Object:
+    values: codec.Object = celery_json.loads(msgspec.json.encode(data))
+    return values
+
+
+def described(value: Any) -> Any:
+    """Return any value as JSON that can be stored: Celery's or, failing that, the beginning of its `repr`."""
+    if value is None:
+        return None
+    with suppress(InvalidInput):
+        codec.encode(plain := _as_plain(value))
+        return plain
+    return codec.storable(saferepr(value, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH])
+
+
+def to_text(serialized: str | bytes) -> str:
+    """Return what a serializer wrote as text that any database takes. `from_text` undoes it."""
+    if isinstance(serialized, str) and serialized.isascii() and "\0" not in serialized:
+        return " " + serialized
+    return b64encode(serialized.encode() if isinstance(serialized, str) else serialized).decode()
+
+
+def from_text(text: str) -> str | bytes:
+    return text[1:] if text.startswith(" ") else b64decode(text)

@@ -1,0 +1,163 @@
+"""Catching a call at the last point before the broker, when Celery and its add-ons have done their work."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from tasks_app import conf
+from tasks_app.celery import messages, transactions
+from tasks_app.celery.holding import holder
+from tasks_app.celery.routes import belfry_priority, belfry_queue
+from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
+from tasks_app.core import celery_internals, codec, registry
+from tasks_app.core.options import TaskOptions
+from tasks_app.engine.enqueue import NewTask, with_keys
+from tasks_app.engine.publisher import publisher
+from tasks_app.exceptions import InvalidInput
+
+REPRS = ("argsrepr", "kwargsrepr")
+# What `Producer.publish` takes that is no property of the message.
+_FOR_THE_PRODUCER = frozenset(
+    {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers"}
+    | {"timeout", "confirm_timeout", "mandatory", "immediate", "delivery_mode", "durable"}
+)
+
+logger = logging.getLogger("belfry")
+
+
+def is_on(app: Any) -> bool:
+    """Whether any of an app's calls are stored."""
+    chosen = conf.DURABLE_CELERY.value
+    if chosen is None and _is_for_tests(app):
+        return False
+    return (
+        chosen is not False and chosen != [] and _broker_of(app) == _broker_of(celery_internals.project_app())
+    )
+
+
+def is_durable(task: Any, chosen_for_call: bool | None = None) -> bool:
+    if (chosen := getattr(task, "durable", None) if chosen_for_call is None else chosen_for_call) is not None:
+        return bool(chosen)
+    patterns = conf.DURABLE_CELERY.value
+    return not isinstance(patterns, list) or any(fnmatchcase(task.name, pattern) for pattern in patterns)
+
+
+@lru_cache(maxsize=8)
+def _broker_of(app: Any) -> tuple[object, ...]:
+    return _address(app.connection_for_write())
+
+
+def _address(connection: Any) -> tuple[object, ...]:
+    return tuple(connection.alt) or (connection.hostname, connection.port, connection.virtual_host)
+
+
+def _is_for_tests(app: Any) -> bool:
+    return _has_memory_broker(app) or bool(app.conf.task_always_eager)
+
+
+@lru_cache(maxsize=8)
+def _has_memory_broker(app: Any) -> bool:
+    return bool(app.connection_for_write().transport_cls == "memory")
+
+
+class _Interceptor:
+    """Stands in for the producer of one message."""
+
+    def __init__(self, producer: Any, app: Any, name: str, headers: Mapping[str, Any]) -> None:
+        self._producer, self._app, self._name = producer, app, name
+        self._usual_reprs = [headers.get(key) for key in REPRS]
+        self._is_stored = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
+            publisher.send(
+                object(), lambda _, producer: producer.publish(body, **{**options, "retry": False})
+            )
+        elif self._store(body, options):
+            self._is_stored = True
+        else:
+            return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
+        return None
+
+    def _store(self, body: Any, options: codec.Object) -> bool:
+        headers, keeper = options["headers"], holder.get()
+        if isinstance(body, Mapping):
+            body, headers = _from_protocol_1(body, headers)
+        task_type = registry.lookup(self._name)
+        if not isinstance(task_type, CeleryTaskType) or (queue := _queue(options)) is None:
+            return False
+        if not (keeper and keeper.continues(headers)) and not self._is_wanted(
+            task_type.task, headers, options
+        ):
+            return False
+        chosen = {key: options[key] for key in OWN_OPTIONS.intersection(options)}
+        own_options = task_type.options
+        if chosen:
+            task_type.check_keys(own_options := own_options.replace(**chosen))
+        properties = {k: v for k, v in options.items() if k not in _FOR_THE_PRODUCER and k not in chosen}
+        hidden = {
+            key: str(headers.get(key))
+            for key, usual in zip(REPRS, self._usual_reprs, strict=True)
+            if properties.pop(key, None) is not None or headers.get(key) != usual
+        }
+        try:
+            data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
+            codec.encode(stored, "message")
+            time_limit = (headers.get("timelimit") or [None])[0]
+            placed = _placed(own_options, belfry_queue(queue), options.get("priority"), time_limit)
+        except InvalidInput as error:
+            logger.warning("The call of %s goes to the broker. %s", self._name, error)
+            return False
+        eta = self._time(headers.get("eta"))
+        call = NewTask(
+            task_type.name, data, placed, run_after=eta, headers=stored, external_id=str(headers["id"])
+        )
+        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call])
+
+    def _is_wanted(self, task: Any, headers: Mapping[str, Any], options: codec.Object) -> bool:
+        is_retry = headers.get("retries") and task.request.id == headers["id"]
+        if is_retry and (task.request.properties or {}).get("durable") is False:
+            options.setdefault("durable", False)  # A call that opted out stays out.
+        return (
+            is_on(self._app)
+            and is_durable(task, options.get("durable"))
+            and _address(self._producer.connection) == _broker_of(self._app)
+        )
+
+    def _time(self, text: str | None) -> datetime | None:
+        return maybe_make_aware(maybe_iso8601(text), self._app.timezone) if text else None  # type: ignore[arg-type]
+
+
+def _queue(options: codec.Object) -> str | None:
+    """Return the one queue that gets the message, or None if an exchange decides."""
+    return str(options["routing_key"]) if options["exchange"] == "" and options["routing_key"] else None
+
+
+@lru_cache(maxsize=1024)
+def _placed(options: TaskOptions, queue: str, priority: int | None, time_limit: float | None) -> TaskOptions:
+    return options.replace(
+        queue=queue, priority=belfry_priority(priority), timeout=time_limit or options.timeout
+    )
+
+
+def _from_protocol_1(
+    body: Mapping[str, Any], headers: Mapping[str, Any]
+) -> tuple[Sequence[Any], codec.Object]:
+    rest = {**body, **headers}
+    canvas = {key: rest.pop(key, None) for key in ("callbacks", "errbacks", "chain", "chord")}
+    return (rest.pop("args"), rest.pop("kwargs"), canvas), rest
+
+
+def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
+    return send(_Interceptor(producer, app, name, message[0]), name, message, **options)
+
+
+celery_internals.around_sending(_send)

@@ -1,0 +1,114 @@
+"""Every private part of Celery that adopting its tasks relies on. A test fails when one of them changes."""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from importlib import import_module
+from typing import Any
+
+import celery
+from celery.app import amqp, backends
+from celery.result import AsyncResult
+
+_state: Any = import_module("celery._state")
+_BaseBackend: Any = import_module("celery.backends.base").BaseBackend
+
+# Celery makes an app of this name when something asks for the current app too early.
+_STAND_IN_APP = "default"
+
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` around a method. It gets the original, and then all the arguments."""
+    original = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, update_wrapper(method, original))
+
+
+def project_app() -> Any:
+    """The first app that was made under Django. Any that is made later becomes the current one."""
+    first = _state.default_app
+    return first if first is not None and first.main != _STAND_IN_APP else _state.get_current_app()
+
+
+def around_sending(wrapper: Callable[..., Any]) -> None:
+    """Wrap each app's `send_task_message`. `wrapper` gets the original, the app, and the arguments."""
+    wrap(amqp.AMQP, "_create_task_sender", lambda create, self: partial(wrapper, create(self), self.app))
+    if _state.default_app is not None and "amqp" in vars(_state.default_app):
+        vars(_state.default_app.amqp).pop("send_task_message", None)
+
+
+def around_choosing_backend(wrapper: Callable[..., Any]) -> None:
+    wrap(celery.Celery, "_get_backend", wrapper)
+
+
+def around_reading_state(wrapper: Callable[..., Any]) -> None:
+    """Wrap what `state`, `ready()` and their like read."""
+    wrap(AsyncResult, "_get_task_meta", wrapper)
+
+
+def around_closing_database(wrapper: Callable[..., Any]) -> None:
+    """Wrap what Celery's Django fixup does before and after each task."""
+    wrap(import_module("celery.fixups.django").DjangoWorkerFixup, "close_database", wrapper)
+
+
+def name_backend(name: str, path: str) -> None:
+    backends.BACKEND_ALIASES[name] = path
+
+
+def build_tracer(task: Any, hostname: str) -> Callable[..., Any]:
+    """Looked up at each call, since monitoring libraries replace the function."""
+    trace: Any = import_module("celery.app.trace")
+    tracer: Callable[..., Any] = trace.build_tracer(task.name, task, hostname=hostname, app=task.app)
+    return tracer
+
+
+def full_meta(backend: Any, result: Any, state: str, traceback: str | None, request: Any) -> dict[str, Any]:
+    """All that Celery's own backends store with a result under `result_extended`."""
+    meta: dict[str, Any] = backend._get_result_meta(result, state, traceback, request)
+    return meta
+
+
+def context_of(request: Any) -> Any:
+    """What a task sees as `self.request`, from the worker's `Request`."""
+    return request._context
+
+
+def announce_revoked(request: Any, reason: str, *, terminated: bool, expired: bool) -> None:
+    request._announce_revoked(reason, terminated, None, expired)
+
+
+def remote_commands() -> dict[str, Callable[..., Any]]:
+    """The handlers of a worker's remote-control commands, by name."""
+    commands: dict[str, Callable[..., Any]] = import_module("celery.worker.control").Panel.data
+    return commands
+
+
+class ResultStore(_BaseBackend):  # type: ignore[misc]
+    """Celery's base backend. What it leaves to its subclasses has names here that are not private."""
+
+    def _store_result(self, task_id: str, result: Any, state: str, traceback: Any = None, **more: Any) -> Any:
+        self.write(str(task_id), result, state, traceback, more.get("request"))
+        return result
+
+    def _get_task_meta_for(self, task_id: str) -> Any:
+        return self.read([str(task_id)])[str(task_id)]
+
+    def _forget(self, task_id: str) -> None:
+        self.erase(str(task_id))
+
+    def _save_group(self, group_id: str, result: Any) -> Any:
+        self.write_group(str(group_id), result)
+        return result
+
+    def _restore_group(self, group_id: str) -> Any:
+        return self.read_group(str(group_id))
+
+    def _delete_group(self, group_id: str) -> None:
+        self.erase_group(str(group_id))
+
+
+def accept_meta(result: Any, meta: dict[str, Any]) -> None:
+    """Let an `AsyncResult` keep a final state, and call what waits for it."""
+    result._maybe_set_cache(meta)
