@@ -1,7 +1,29 @@
 """Belfry's pages in Django's admin. Importing a module registers its pages; `base` is what they share."""
 
-from tasks_app.admin import inbox, job_runs, jobs, periodic, services, tasks, tenants, tokens, workflows
+from tasks_app.admin import (
+    inbox,
+    job_runs,
+    jobs,
+    limits,
+    periodic,
+    services,
+    tasks,
+    tenants,
+    tokens,
+    workflows,
+)
 
-__all__ = ["inbox", "job_runs", "jobs", "periodic", "services", "tasks", "tenants", "tokens", "workflows"]
+__all__ = [
+    "inbox",
+    "job_runs",
+    "jobs",
+    "limits",
+    "periodic",
+    "services",
+    "tasks",
+    "tenants",
+    "tokens",
+    "workflows",
+]
 
 periodic.guard_pages()

@@ -107,9 +107,13 @@ def checked_key(key: object) -> str:
         raise InvalidInput(
             f'A key is a function, or one short line over the arguments like "{{customer}}"; not {key!r}.'
         )
-    if not key.startswith(_FUNCTION):
+    if not is_function(key):
         _template(key)
     return key
+
+
+def is_function(key: str) -> bool:
+    return key.startswith(_FUNCTION)
 
 
 def check_fit(key: str, arguments: Collection[str] | None, subject: str) -> None:
@@ -129,7 +133,7 @@ def key_value(key: str, arguments: codec.Object) -> str:
 
 
 def _reader(key: str) -> _KeyReader:
-    if not key.startswith(_FUNCTION):
+    if not is_function(key):
         return _template(key)
     if key not in _functions:
         raise InvalidInput(

@@ -16,6 +16,7 @@ from tasks_app.exceptions import InvalidInput, did_you_mean
 DEFAULT_QUEUE = "default"
 HOST_QUEUE_PREFIX = "host."
 MAX_LABEL_LENGTH = 200
+KEY_OPTIONS = frozenset(("limits", "ordered", "fair", "unique", "debounce", "max_debounce"))
 
 Moment = datetime | float  # A time, or seconds from now by the database's clock.
 
@@ -75,11 +76,15 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     def has_keys(self) -> bool:
         return bool(self.limits or self.ordered or self.fair or self.unique)
 
+    @property
+    def named_keys(self) -> list[str]:
+        given = (*(limit.key for limit in self.limits), self.ordered, self.fair, self.unique)
+        return [key for key in given if isinstance(key, str)]
+
     def check_keys(self, arguments: Collection[str] | None, subject: str) -> None:
         """Refuse keys that do not fit a task's arguments, and options about them that cannot all hold."""
-        for key in *(limit.key for limit in self.limits), self.ordered, self.fair, self.unique:
-            if isinstance(key, str):
-                check_fit(key, arguments, subject)
+        for key in self.named_keys:
+            check_fit(key, arguments, subject)
         if self.debounce and not self.unique:
             raise InvalidInput(f"{subject} has debounce, so it needs unique to say which calls are alike.")
         if self.max_debounce and not 0 < (self.debounce or 0) <= self.max_debounce:

@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
-from tasks_app.jobs import fields, versions
+from tasks_app.jobs import fields, launch, versions
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.models.jobs import ChangeReason, Revision
@@ -197,6 +197,8 @@ def update(
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
         columns = fields.checked({"options": current.options, **changes})
+        if "steps" not in columns and columns["options"] != current.options:
+            launch.check_keys(current.steps, columns["options"])
         name = columns.get("name", current.name)
         if name != current.name and Job.objects.filter(tenant=current.tenant_id, name=name).exists():
             raise AlreadyExists(f"The job {name!r} exists already.")

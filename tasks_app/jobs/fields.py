@@ -18,6 +18,7 @@ from django.db.models import TextChoices
 from tasks_app.core import codec, registry
 from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
+from tasks_app.jobs import launch
 from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
@@ -48,6 +49,8 @@ def checked(given: Mapping[str, object]) -> Columns:
             raise InvalidInput(f"A job has no field {key!r}.{did_you_mean(key, [*NAMES, *_TASK_OPTIONS])}")
     if options := {key: value for key, value in given.items() if key in _TASK_OPTIONS}:
         columns["options"] = checked_options({**columns.get("options", {}), **options})
+    if "steps" in columns:
+        launch.check_keys(columns["steps"], columns.get("options", {}))
     return columns
 
 

@@ -40,6 +40,7 @@ class DueJob(NamedTuple):
     max_parallel_runs: int
     is_active: bool
     is_on_record: bool
+    tenant_id: int | None
 
 
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
@@ -111,7 +112,9 @@ class _Firing:
             return Move(bookmark, bookmark.last_execution_time, None)
         try:
             schedule = bookmarks.schedule_from(job.schedule_text)
-            self._first_tasks[job.id] = launch.task_for(job.name, job.steps, job.options, _NOBODY_YET)
+            self._first_tasks[job.id] = launch.task_for(
+                job.name, job.steps, job.options, _NOBODY_YET, job.tenant_id
+            )
         except InvalidInput as error:
             # A job that was damaged in the database stops, on record, until it is written again.
             reporting.damaged(_flag(job.id, job.version, str(error), self._now))

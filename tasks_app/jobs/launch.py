@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypedDict
 
-from tasks_app.core import registry
-from tasks_app.core.options import TaskOptions
+import msgspec
+
+from tasks_app.core import codec, registry
+from tasks_app.core.limits import is_function
+from tasks_app.core.options import KEY_OPTIONS, TaskOptions
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.enqueue import NewTask, Owner, with_keys
 from tasks_app.exceptions import InvalidInput
 
 
@@ -18,7 +21,11 @@ class StoredStep(TypedDict):
 
 
 def task_for(
-    job_name: str, steps: Sequence[StoredStep], job_options: Mapping[str, Any], owner: Owner
+    job_name: str,
+    steps: Sequence[StoredStep],
+    job_options: Mapping[str, Any],
+    owner: Owner,
+    tenant_id: int | None,
 ) -> NewTask:
     """A step's options come before the job's, and those before the ones that its task was declared with."""
     try:
@@ -27,13 +34,27 @@ def task_for(
         name = chosen.pop("name", None)
         data = as_json(step["data"])
         router = _router(step["type"])
-        options = _options(step["type"], tuple((router.route(data, chosen) if router else chosen).items()))
+        options = _options(step["type"], as_json(router.route(data, chosen) if router else chosen))
     except (LookupError, TypeError, AttributeError) as error:
         raise InvalidInput(f"The job's steps are damaged: {error!r:.200}") from None
     # A name narrows a limit, which must go on counting every task of the type.
     if name is None and not options.running_limit:
         name = job_name
-    return NewTask(step["type"], data, options, name, owner=owner)
+    if tenant_id and not options.fair and "fair" not in chosen:
+        options = msgspec.structs.replace(options, fair=f"tenant {tenant_id}")
+    return with_keys(NewTask(step["type"], data, options, name, owner=owner))
+
+
+def check_keys(steps: Sequence[StoredStep], job_options: Mapping[str, Any]) -> None:
+    """Refuse a job with a key that could not be made when its step is due."""
+    for number, step in enumerate(steps):
+        if not (chosen := {**job_options, **step["options"]}).keys() & KEY_OPTIONS:
+            continue
+        own = TaskOptions().replace(**{name: chosen[name] for name in chosen.keys() & KEY_OPTIONS})
+        if any(map(is_function, own.named_keys)):
+            raise InvalidInput("A job is stored, so its keys are format strings. Give a function to @task.")
+        options = task_for("", steps, job_options, Owner("", 0, number), None).options
+        registry.require(step["type"]).check_keys(options)
 
 
 @lru_cache(maxsize=1024)
@@ -43,8 +64,8 @@ def _router(task_type: str) -> registry.TaskType | None:
 
 
 @lru_cache(maxsize=1024)
-def _options(task_type: str, chosen: tuple[tuple[str, Any], ...]) -> TaskOptions:
+def _options(task_type: str, chosen: str) -> TaskOptions:
     known = registry.lookup(task_type)
     declared = known.options if known else TaskOptions()
     usual = declared if known and known.is_safe_to_repeat else declared.replace(on_crash="fail")
-    return usual.replace(**dict(chosen))
+    return usual.replace(**codec.decode(chosen))

@@ -147,7 +147,11 @@ def _launch(runs: list[JobRun], now: datetime) -> None:
     for run in runs:
         definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
         try:
-            tasks.append(launch.task_for(definition.name, definition.steps, definition.options, owner))
+            tasks.append(
+                launch.task_for(
+                    definition.name, definition.steps, definition.options, owner, run.job.tenant_id
+                )
+            )
         except InvalidInput as error:
             run.status, run.error, run.finished_at = Status.FAILED, str(error), now
             reporting.fault(run)

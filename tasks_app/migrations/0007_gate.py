@@ -57,7 +57,8 @@ class Migration(migrations.Migration):
                 ("size", models.FloatField()),
             ],
             options={
-                "default_permissions": ("change", "view"),
+                "default_permissions": ("view",),
+                "verbose_name": "limit",
             },
         ),
         migrations.CreateModel(

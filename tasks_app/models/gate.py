@@ -25,7 +25,8 @@ class LimitOverride(models.Model):
     size = models.FloatField()
 
     class Meta:
-        default_permissions = ("change", "view")
+        default_permissions = ("view",)
+        verbose_name = "limit"
 
     def __str__(self) -> str:
         return self.name

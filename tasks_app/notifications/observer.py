@@ -30,7 +30,9 @@ def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
 def _observe(endings: list[Outcome]) -> None:
     by_origin = defaultdict(list)
     for ending in endings:
-        if ending.status not in (RunStatus.CANCELLED, RunStatus.FORWARDED):
+        # The run that absorbed a call speaks for it, unless the call's job or workflow has its own story.
+        is_echo = ending.task.absorbed_by and ending.task.owner_kind not in describers
+        if ending.status not in (RunStatus.CANCELLED, RunStatus.FORWARDED) and not is_echo:
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)
     for (owner_kind, task_type), group in by_origin.items():

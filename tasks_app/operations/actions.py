@@ -11,14 +11,17 @@ from django.db.models import Model
 from django.db.models.functions import Now
 
 from tasks_app import jobs
+from tasks_app.core.limits import MOST
 from tasks_app.engine import control, db, queues, recurrence
-from tasks_app.exceptions import BelfryError, WrongState
+from tasks_app.engine.gate import overrides
+from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.jobs.fields import username
 from tasks_app.models import (
     ApiToken,
     FutureTask,
     Job,
     JobRun,
+    LimitOverride,
     Notification,
     Queue,
     Suspension,
@@ -26,7 +29,7 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tasks_app.operations import action_log
+from tasks_app.operations import action_log, limits
 from tasks_app.operations.access import User
 from tasks_app.workflows import WorkflowHandle
 
@@ -172,6 +175,20 @@ def resume_queue(user: User, queue: str) -> str:
     with db.transaction():
         queues.resume(queue)
         return _logged(user, Queue(queue), f"Resumed the queue “{queue}”.")
+
+
+def override_limit(user: User, name: str, size: int | None) -> str:
+    """Give a limit another size on all workers. 0 holds all of its tasks, and None ends the override."""
+    if not (limit := next((each for each in limits.states() if each.name == name), None)):
+        raise NotFound(f"There is no limit “{name[:300]}” now.")
+    if size is not None and not limit.is_adjustable:
+        raise InvalidInput(f"The limit “{name}” has no size to change.")
+    if size is not None and not 0 <= size <= MOST:
+        raise InvalidInput(f"The size of a limit is from 0 to {MOST:,}, not {size}.")
+    with db.transaction():
+        overrides.set_size(name, size)
+        done = f"Reset the limit “{name}”." if size is None else f"Set the limit “{name}” to {size:,}."
+        return _logged(user, LimitOverride(name), done)
 
 
 def suspend_scheduler(user: User, via: str = "") -> str:

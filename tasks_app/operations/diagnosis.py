@@ -7,7 +7,7 @@ from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
 from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import lists, states, wording
+from tasks_app.operations import limits, lists, states, wording
 from tasks_app.operations.states import TaskState
 
 
@@ -39,8 +39,8 @@ def of_task(task: WorkerTask | FutureTask) -> Iterator[str]:
     state = states.of_task(task)
     if state in (TaskState.RUNNING, TaskState.CANCELLING):
         return
-    if state == TaskState.HELD:
-        yield f"It waits its turn: at most {task.max_running} of its kind may run at once."
+    if isinstance(task, WorkerTask) and state == TaskState.HELD:
+        yield limits.why_held(task)
     yield from (obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue))
     if task.unknown_since:
         yield f"A worker did not know the type “{task.type}”. It may be running older code."

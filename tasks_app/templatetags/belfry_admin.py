@@ -22,7 +22,7 @@ register = template.Library()
 NOTHING = "–"  # noqa: RUF001
 TABS = (
     *("Job", "JobRun", "WorkerTask", "FutureTask", "TaskRun", "WorkflowRun"),
-    *("Queue", "Worker", "Notification", "Tenant"),
+    *("Queue", "LimitOverride", "Worker", "Notification", "Tenant"),
 )
 WITHOUT_TAB = ("Beat", "RecurrentTask")
 

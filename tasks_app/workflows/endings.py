@@ -8,7 +8,8 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import locks, messages, reporting
-from tasks_app.workflows.messages import MESSAGE, ROUTER, Packet, TaskResult
+from tasks_app.workflows.flow import WAIT_KEYS, forget_wait
+from tasks_app.workflows.messages import MESSAGE, ROUTER, Message, Packet, TaskResult
 from tasks_app.workflows.progress import WAKE, Progress, alarms
 from tasks_app.workflows.store import Status
 
@@ -18,7 +19,7 @@ _decode_result = msgspec.json.Decoder(TaskResult).decode
 @owners.handler(WORKFLOW, can_fail=True)
 @owners.handler(MESSAGE, can_fail=True)
 def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
-    results = [_decode_result(ending.result) if ending.result else None for ending in endings]
+    results = [_result_of(ending) for ending in endings]
     run_ids = [
         (result and result.save_to) or ending.task.owner_id or 0
         for ending, result in zip(endings, results, strict=True)
@@ -45,10 +46,29 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
 
+def _result_of(ending: Outcome) -> TaskResult | None:
+    result = _decode_result(ending.result) if ending.result else None
+    if result and ending.task.keys and ending.task.options.unique:
+        result.save_to = ending.task.owner_id  # The step may have run for several runs.
+    return result
+
+
+def _own_message(run: WorkflowRun, shared: Message) -> Message:
+    """A unique step ran with another run's message. This run keeps its options, and gets the rest."""
+    step, meta = messages.part(shared, "meta"), run.meta
+    forget_wait(meta)
+    meta.update({key: step[key] for key in WAIT_KEYS if key in step})
+    messages.respond(run.message, result=messages.part(shared, "response").get("result"))
+    messages.log_worker(run.message, step["log"][-1])
+    return run.message
+
+
 def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
     was_cancelled = run.status == Status.CANCELLED
     if result and result.save_to:
         progress.touch(run)
+        if ending.task.options.unique and messages.job_id(result.message) != messages.job_id(run.message):
+            result.message = _own_message(run, result.message)
         run.message = result.message
         if not was_cancelled:
             reporting.set_status(run, result.status, ending.task.type)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from asgiref.sync import async_to_sync
+from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.gate import keys
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import messages
@@ -63,6 +65,10 @@ class Plan:
                 f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
             )
         self._options = [TaskOptions().replace(**{**shared, **step.options}) for step in steps]
+        for step, options in zip(steps, self._options, strict=True):
+            options.check_keys(None, f"The step {step.name!r}")
+            if options.unique and isinstance(step.action, str):
+                raise InvalidInput(f"The step {step.name!r} is a message to a hook, so it cannot be unique.")
         # A hook's queue may be served by `JobQueue.start` alone, which takes nothing but messages.
         self._worker_queues = [
             options.queue
@@ -106,7 +112,12 @@ class Plan:
             run.queue = next(iter(self._worker_queues), ROUTER)
         run.message["data"] = {**messages.part(run.message, "data"), "command": command}
         packet = Packet(run.message, ROUTER, step.name, run.store)
-        return messages.task_for(task_type, packet, options, run.pk, index)
+        task = messages.task_for(task_type, packet, options, run.pk, index)
+        if not options.has_keys:
+            return task
+        return replace(
+            task, known_keys=keys.of_arguments(task_type, messages.options(run.message), task.options)
+        )
 
     def register(self) -> None:
         if (earlier := plans.get(self.name)) and earlier.origins != self.origins:

@@ -17,6 +17,16 @@ from tasks_app.operations import access, clock
 from tasks_app.schedules.parsing import parse_time
 
 
+class KeyField(Structured):
+    widget: Any = forms.TextInput
+
+    def write(self, value: str | bool) -> str:
+        return value if isinstance(value, str) else str(value).lower()
+
+    def read(self, text: str) -> str | bool | None:
+        return {"": None, "true": True, "false": False}.get(text.strip().lower(), text.strip())
+
+
 class OptionsForm(forms.Form):
     """Task options. One that is left empty is as the task declares it."""
 
@@ -36,7 +46,17 @@ class OptionsForm(forms.Form):
     )
     max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
     maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
-    name = forms.CharField(required=False, help_text="Limits count the tasks of one type and name.")
+    name = forms.CharField(required=False, help_text="The two above count the tasks of one type and name.")
+    limits = Structured(
+        required=False,
+        widget=text_area(2),
+        help_text='As JSON. With "per", in seconds, it is a rate: [{"size": 10, "per": 1, "key": "{customer}"}]',
+    )
+    ordered = KeyField(required=False, help_text="A key, such as {account}: one at a time, oldest first.")
+    fair = KeyField(required=False, help_text="A key whose values take turns.")
+    unique = KeyField(required=False, help_text="A key whose waiting calls become one run, or true for all.")
+    debounce = Seconds(required=False, help_text="With unique, how long no further call must have come.")
+    max_debounce = Seconds(required=False, help_text="The longest that a call waits for that.")
 
     def __init__(self, request: HttpRequest, posted: Any, stored: Any, prefix: str) -> None:
         super().__init__(posted, initial=stored, prefix=prefix)

@@ -26,6 +26,10 @@ NO_KEYS = Keys(None, None, None, None)
 decode = msgspec.json.Decoder(list[int]).decode
 
 
+def encode(keys: list[int]) -> str:
+    return msgspec.json.encode(keys).decode()
+
+
 @lru_cache(maxsize=4096)
 def running_key(task_type: str, name: str | None) -> int:
     """The key of `max_running`, which alone looks at a call's name."""
@@ -35,9 +39,11 @@ def running_key(task_type: str, name: str | None) -> int:
 def of_call(task_type: str, data: str, options: TaskOptions) -> Keys:
     if not options.has_keys:
         return NO_KEYS
-    arguments = codec.decode(data)
-    if known := registry.lookup(task_type):
-        arguments = known.key_arguments(arguments)
+    known, arguments = registry.lookup(task_type), codec.decode(data)
+    return of_arguments(task_type, known.key_arguments(arguments) if known else arguments, options)
+
+
+def of_arguments(task_type: str, arguments: codec.Object, options: TaskOptions) -> Keys:
     keys = [
         digest(name, key_value(key, arguments) if key else None) for name, key in _named(task_type, options)
     ]
@@ -51,7 +57,7 @@ def of_call(task_type: str, data: str, options: TaskOptions) -> Keys:
         )
     if options.fair:
         fair_key = digest("fair", options.queue, options.priority, key_value(options.fair, arguments))
-    return Keys(msgspec.json.encode(keys).decode() if keys else None, order_key, unique_key, fair_key)
+    return Keys(encode(keys) if keys else None, order_key, unique_key, fair_key)
 
 
 def _value(key: str | bool, if_true: codec.Object, arguments: codec.Object) -> str | bytes:

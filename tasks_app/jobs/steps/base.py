@@ -228,7 +228,9 @@ def checked_options(options: Mapping[str, object]) -> ChosenOptions:
     given = dict(options)
     name = {"name": checked_label("name", given.pop("name"))} if "name" in given else {}
     checked = TaskOptions().replace(**given)
-    return {option: getattr(checked, option) for option in sorted(given)} | name
+    return {
+        option: codec.decode(msgspec.json.encode(getattr(checked, option))) for option in sorted(given)
+    } | name
 
 
 def description(task: ClaimedTask) -> str:

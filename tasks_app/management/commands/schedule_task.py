@@ -1,4 +1,5 @@
 import json
+import re
 from argparse import ArgumentParser
 from contextlib import suppress
 from datetime import datetime
@@ -13,6 +14,7 @@ from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle, wait_for
 from tasks_app.core import codec
 from tasks_app.core.durations import parse_duration
+from tasks_app.core.limits import Concurrency, Rate
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
@@ -24,7 +26,11 @@ from tasks_app.operations.diagnosis import Obstacle
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.parsing import parse_time, parse_zone
 
-TASK_OPTIONS = ("queue", "priority", "attempts", "timeout", "maximum_parallel_instances", "max_running")
+TASK_OPTIONS = (
+    *("queue", "priority", "attempts", "timeout", "maximum_parallel_instances", "max_running"),
+    *("ordered", "fair", "unique", "debounce", "max_debounce"),
+)
+LIMIT = re.compile(r"\s*(?P<size>[0-9]{1,10})\s*(?:/(?P<per>[^:]+))?(?::(?P<key>.+))?")
 LOOK_FOR_WORKERS_SECONDS = 5
 INTERRUPTED = 130
 ADVICE = {
@@ -61,6 +67,26 @@ class Command(BelfryCommand):
         add("--timeout", metavar="DURATION", help="stop an attempt that lasts longer")
         add("--maximum-parallel-instances", metavar="N", type=int, help="refuse it if N like it are live")
         add("--max-running", metavar="N", type=int, help="let it wait while N like it run")
+        add(
+            "--limit",
+            metavar="N[/WINDOW][:KEY]",
+            action="append",
+            help="5 at once, or 10/1s; may be repeated",
+        )
+        add("--scope", metavar="NAME", help="count its --limit together with other task types")
+        add(
+            "--ordered", metavar="KEY", nargs="?", const=True, help="one at a time for a key like '{account}'"
+        )
+        add("--fair", metavar="KEY", help="let the values of a key take turns")
+        add(
+            "--unique",
+            metavar="KEY",
+            nargs="?",
+            const=True,
+            help="make one run of the waiting calls of a key",
+        )
+        add("--debounce", metavar="DURATION", help="with --unique, wait until no call has come for so long")
+        add("--max-debounce", metavar="DURATION", help="but no longer than this")
         add("--wait", action="store_true", help="wait for the outcome, show it, and exit with it")
         add("--json", action="store_true", help="print one JSON object")
 
@@ -69,8 +95,10 @@ class Command(BelfryCommand):
         self.zone: ZoneInfo = parse_zone(settings.TIME_ZONE if given["tz"] is None else given["tz"])
         step = _step(given["type"], given["data"], given["shell"])
         options = {option: given[option] for option in TASK_OPTIONS if given[option] is not None}
-        if "timeout" in options:
-            options["timeout"] = parse_duration(options["timeout"])
+        if given["limit"]:
+            options["limits"] = [_limit(text, given["scope"]) for text in given["limit"]]
+        elif given["scope"]:
+            raise InvalidInput("--scope says what a --limit counts, so it needs one.")
         if given["cron"] is None and given["every"] is None:
             self.enqueue(step, given["name"], self.due_time(given["at"], given["in"]), options, given["wait"])
         elif given["wait"]:
@@ -188,6 +216,15 @@ def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.
     if data is not None:
         raise InvalidInput("--data holds the arguments of a TYPE, so it does not go with --shell.")
     return jobs.Shell(command)
+
+
+def _limit(text: str, scope: str | None) -> Concurrency | Rate:
+    if not (parts := LIMIT.fullmatch(text)):
+        raise InvalidInput(f"{text!r} is not a limit. Write it like 5, 10/1s or '10/1s:{{customer}}'.")
+    size, key = int(parts["size"]), parts["key"]
+    if not (per := (parts["per"] or "").strip()):
+        return Concurrency(size, key, scope)
+    return Rate(size, f"1{per}" if per[0].isalpha() else per, key, scope)
 
 
 def _default_name(step: jobs.Step, schedule: Schedule) -> str:

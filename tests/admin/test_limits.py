@@ -1,0 +1,86 @@
+"""Seeing what limits hold, and overriding them."""
+
+import pytest
+
+from tasks_app import Concurrency, Rate, jobs, scheduler_db
+from tasks_app.models import LimitOverride, LoggedAction
+from tasks_app.operations import limits
+from tasks_app.testing import run_due
+from tests.sample.flow_control import sync, work
+from tests.support.pages import form_of, post, read
+
+pytestmark = pytest.mark.django_db
+
+RATE = f"{work.type}: rate per 1 hour by {{customer}}"
+rated = work.using(limits=[Rate(2, "1h", key="{customer}")])
+
+
+def override(client, name=RATE, **fields):
+    return post(client, "limitoverride/", {"name": name, **fields})
+
+
+def test_a_held_task_says_what_holds_it_and_for_how_long(admin_client):
+    *_, by_rate = rated.enqueue_many([{}] * 3)
+    first, by_order = work.using(ordered=True).enqueue_many([{}] * 2)
+    leader, absorbed = work.using(unique=True).enqueue_many([{}] * 2)
+    debounced = work.using(unique=True, debounce="10m").enqueue(1)
+    assert all(scheduler_db.task_lock(each.id, 1, 1) for each in (first, leader))
+    run_due()
+
+    for handle, words in {
+        by_rate: f"held by the limit “{RATE}”, which allows 2 in 1 hour. There is room again in 1 hour",
+        by_order: f"oldest first. Task {first.id} goes first. It has been due for",
+        absorbed: f"Task {leader.id} has absorbed it",
+        debounced: "10 minutes after the last call. There is room again in ",
+    }.items():
+        assert words in read(admin_client, f"workertask/{handle.id}/change/")
+
+
+def test_an_operator_sees_a_limit_s_use_and_overrides_it(admin_client):
+    rated.enqueue_many({"customer": number % 2} for number in range(20))
+    assert len(run_due()) == 4
+    [state] = [each for each in limits.states() if each.name == RATE]
+    assert (state.taken, state.held.number, state.keys_held) == (2, 16, 2)
+    assert f"{sync.type}: concurrency by function:" in read(admin_client, "limitoverride/")
+
+    override(admin_client, size="5")
+    assert len(run_due()) == 6
+    assert '5 in 1 hour <span class="muted">(overridden from 2 in 1 hour)' in read(
+        admin_client, "limitoverride/"
+    )
+
+    override(admin_client, reset="")
+    assert not LimitOverride.objects.exists()
+    assert [entry.subject for entry in LoggedAction.objects.all()] == [RATE] * 2
+
+
+def test_a_size_of_0_holds_every_task(admin_client):
+    [name] = [each.name for each in limits.states() if each.name.startswith(sync.type)]
+    override(admin_client, name, size="0")
+    sync.enqueue("Ann")
+    assert run_due() == []
+
+
+def test_a_wrong_override_changes_nothing(admin_client, staff):
+    rated.enqueue_many([{}] * 3)
+    run_due()
+
+    assert override(staff("view"), size="5").status_code == 403
+    for fields, words in [
+        ({"size": "-1"}, "whole number"),
+        ({"size": "9" * 12}, "from 0 to"),
+        ({"size": "1", "name": "other"}, "There is no limit"),
+    ]:
+        assert words in override(admin_client, **fields).text
+    assert not LimitOverride.objects.exists()
+
+
+def test_saving_a_job_s_form_untouched_keeps_these_options(admin_client):
+    step = jobs.Call(work).using(unique=True, debounce=5, max_debounce=60, ordered=False)
+    job = jobs.define(
+        "job", steps=[step], limits=[Concurrency(2, key="{customer}"), Rate(1, 1)], fair="{value}"
+    )
+    path = f"job/{job.pk}/edit/"
+
+    assert post(admin_client, path, form_of(admin_client, path)).redirect_chain
+    assert (jobs.get("job").options, jobs.get("job").steps) == (job.options, job.steps)

@@ -1,0 +1,35 @@
+"""Tasks for testing limits, order, fairness and uniqueness."""
+
+import time
+
+from tasks_app import Concurrency, current_task, task
+from tasks_app.workflows import Step, Workflow
+from tests.support import journal
+
+
+@task
+def work(customer=0, value=None, fail_until=0, seconds=0):
+    me = current_task()
+    journal.note("start", id=me.id, customer=customer, value=value)
+    if me.attempt <= fail_until:
+        raise ValueError("Not yet.")
+    time.sleep(seconds)
+    journal.note("end", id=me.id, customer=customer)
+    return value
+
+
+@task(limits=[Concurrency(1, key=lambda account: account.lower())])
+def sync(account, value=None):
+    raise ValueError(value)
+
+
+def rebuild(flow):
+    journal.note("rebuild", edit=flow.options["edit"])
+    return flow.options["edit"]
+
+
+def report(flow):
+    journal.note("report", edit=flow.options["edit"], result=flow.result)
+
+
+reindex = Workflow("reindex", [Step(rebuild, unique="{document}"), report])
