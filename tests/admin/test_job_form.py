@@ -173,6 +173,12 @@ def test_an_agent_is_previewed_and_scheduled_by_lists(admin_client):
 def test_every_task_option_survives_an_edit(admin_client):
     options = {"queue": "mail", "priority": 3, "attempts": 2, "backoff": 0.5, "timeout": 90, "expires": 600}
     options |= {"on_crash": "fail", "atomic": False, "maximum_parallel_instances": 4, "max_running": 2}
+    options |= {
+        "limits": [{"size": 2, "key": "{a}"}, {"size": 1, "per": 0.5}],
+        "ordered": False,
+        "fair": "{a}",
+    }
+    options |= {"unique": True, "debounce": 0.5, "max_debounce": 60}
     assert options.keys() == set(TaskOptions.__struct_fields__)
     job = jobs.define("tuned", steps=[jobs.Call(add, a=1).using(**options)], options=options)
 

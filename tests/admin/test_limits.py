@@ -2,12 +2,12 @@
 
 import pytest
 
-from tasks_app import Concurrency, Rate, jobs, scheduler_db
+from tasks_app import Rate, scheduler_db
 from tasks_app.models import LimitOverride, LoggedAction
 from tasks_app.operations import limits
 from tasks_app.testing import run_due
 from tests.sample.flow_control import sync, work
-from tests.support.pages import form_of, post, read
+from tests.support.pages import post, read
 
 pytestmark = pytest.mark.django_db
 
@@ -73,14 +73,3 @@ def test_a_wrong_override_changes_nothing(admin_client, staff):
     ]:
         assert words in override(admin_client, **fields).text
     assert not LimitOverride.objects.exists()
-
-
-def test_saving_a_job_s_form_untouched_keeps_these_options(admin_client):
-    step = jobs.Call(work).using(unique=True, debounce=5, max_debounce=60, ordered=False)
-    job = jobs.define(
-        "job", steps=[step], limits=[Concurrency(2, key="{customer}"), Rate(1, 1)], fair="{value}"
-    )
-    path = f"job/{job.pk}/edit/"
-
-    assert post(admin_client, path, form_of(admin_client, path)).redirect_chain
-    assert (jobs.get("job").options, jobs.get("job").steps) == (job.options, job.steps)

@@ -3,12 +3,13 @@
 Each check returns what it found wrong.
 """
 
-from collections import Counter
-from itertools import accumulate
+from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
 
 from django.contrib.auth.models import Group
 from django.db.models import Q
 
+from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
 from tests.campaign.load import MIX, SLOT
 from tests.sample import campaign
@@ -22,7 +23,14 @@ def findings(load, fleet):
         "lost tasks": lost_tasks(load),
         "atomic effects not exactly once": atomic_effects(),
         "started twice": started_twice(),
-        "over the limit": over_the_limit(),
+        "over the limit": over_the_limit(campaign.limited, campaign.LIMIT),
+        "over a key's limit": over_the_limit(campaign.keyed, campaign.LIMIT_FOR_A_KEY),
+        "over the rate": over_the_rate(),
+        "out of order": out_of_order() + over_the_limit(campaign.ordered, 1),
+        "twins at once": over_the_limit(campaign.unique, 1),
+        "calls that no newer run followed": stale_runs(load),
+        "admitted over the limit": admitted_over_the_limit(),
+        "runs of a job at once": over_the_limit(campaign.job_step, 1),
         "slots not exactly once": slots(load),
         "steps of no run": steps_of_no_run(),
         "jobs that stopped firing": stopped_firing(load),
@@ -38,7 +46,10 @@ def findings(load, fleet):
 def untested(load):
     """What never happened, so that finding no fault with it would mean nothing."""
     happened = {kind.type: load.tasks[kind.type] for kind, _ in MIX}
-    happened |= {event: journal.entries(event) for event in ("held", "flow")}
+    holders = campaign.limited, campaign.keyed, campaign.ordered, campaign.unique, campaign.job_step
+    happened |= {f"a place held by {kind.type}": holdings(kind) for kind in holders}
+    happened |= {"flow": journal.entries("flow"), "a refusal": load.refusals}
+    happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")
     happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}
     happened["a crash that caught a task"] = TaskRun.objects.filter(status="lost").exists()
@@ -53,7 +64,13 @@ def lost_tasks(load):
     for task_id, *ending in TaskRun.objects.filter(final=True).values_list("task_id", "status", "error"):
         endings.setdefault(task_id, []).append(ending)
 
+    leaders = dict(TaskRun.objects.exclude(absorbed_by=None).values_list("task_id", "absorbed_by"))
+
     def is_accounted_for(task_type, task_id):
+        if task_id in leaders:
+            return endings[task_id] == endings[leaders[task_id]] and is_accounted_for(
+                task_type, leaders[task_id]
+            )
         match endings.get(task_id):
             case [["succeeded", _]]:
                 return task_id in done
@@ -79,14 +96,54 @@ def started_twice():
     return [task_id for task_id, count in starts.items() if count > 1]
 
 
-def most_at_once():
-    held = journal.entries("held")
-    changes = sorted([(entry.began, 1) for entry in held] + [(entry.ended, -1) for entry in held])
+def holdings(kind):
+    """By key, the times for which tasks of a kind held their locks, in the order of their starts."""
+    by_key = defaultdict(list)
+    for entry in sorted(journal.entries("held"), key=lambda entry: entry.began):
+        if entry.type == kind.type:
+            by_key[entry.key].append(entry)
+    return by_key
+
+
+def _deepest(periods):
+    changes = sorted(change for began, ended in periods for change in ((began, 1), (ended, -1)))
     return max(accumulate(change for _, change in changes), default=0)
 
 
-def over_the_limit():
-    return [most] if (most := most_at_once()) > campaign.LIMIT else []
+def most_at_once(kind):
+    depths = (_deepest((entry.began, entry.ended) for entry in held) for held in holdings(kind).values())
+    return max(depths, default=0)
+
+
+def over_the_limit(kind, limit):
+    return [most] if (most := most_at_once(kind)) > limit else []
+
+
+def over_the_rate():
+    """A body reads the clock a little after its start, and on a busy machine some later than others."""
+    starts = sorted(entry.began for held in holdings(campaign.keyed).values() for entry in held)
+    spans = (later - earlier for earlier, later in zip(starts, starts[campaign.RATE :], strict=False))
+    return [span for span in spans if span < campaign.RATE_SECONDS * 0.8]
+
+
+def out_of_order():
+    lines = holdings(campaign.ordered).values()
+    return [
+        (one.id, next_one.id) for line in lines for one, next_one in pairwise(line) if one.id > next_one.id
+    ]
+
+
+def stale_runs(load):
+    """Versions rise, and a run returns the one that it was given."""
+    runs = {task_id: TaskHandle(task_id).run for task_id in load.versions}
+    succeeded = {task_id: run for task_id, run in runs.items() if run and run.status == "succeeded"}
+    return [task_id for task_id, run in succeeded.items() if run.result < load.versions[task_id]]
+
+
+def admitted_over_the_limit():
+    lives = TaskRun.objects.filter(type=campaign.admitted.type, final=True)
+    most = _deepest(lives.values_list("create_time", "finished_at"))
+    return [most] if most > campaign.LIMIT else []
 
 
 def slots(load):
@@ -132,7 +189,7 @@ def workflows(load):
 
 def unreported_failures():
     """Each has an alert of its own or is counted in a digest, under its type or its kind of owner."""
-    failures = TaskRun.objects.filter(final=True, status__in=FAILED)
+    failures = TaskRun.objects.filter(final=True, status__in=FAILED, absorbed_by=None)
     unreported = Counter(run.owner_kind or run.type for run in failures)
     for alert in Notification.objects.filter(kind__in=["failure", "digest"]):
         unreported[alert.subject_key.removeprefix("task:").partition(":")[0]] -= alert.count

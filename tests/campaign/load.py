@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from django.db import connection
 
-from tasks_app import jobs
+from tasks_app import LimitReached, jobs
 from tasks_app.engine import db
 from tasks_app.schedules import Every
 from tests.sample import campaign
@@ -14,14 +14,18 @@ from tests.sample import campaign
 SLOT = timedelta(seconds=1)
 # Each kind of task, with its share of the load.
 MIX = [
-    (campaign.plain, 80),
+    (campaign.plain, 74),
     (campaign.plain.using(run_after=timedelta(seconds=2)), 8),
     (campaign.retrying, 4),
     (campaign.atomic, 3),
     (campaign.limited, 2),
     (campaign.unrepeatable, 2),
     (campaign.doomed, 1),
+    (campaign.keyed, 2),
+    (campaign.ordered, 2),
+    (campaign.unique, 2),
 ]
+KEYS = 5
 TASKS_PER_WORKFLOW = 100
 LINGER_SECONDS = 1.5
 
@@ -30,6 +34,8 @@ class Load:
     def __init__(self, seed):
         self._random = random.Random(seed)
         self.tasks = defaultdict(list)
+        self.versions = {}  # What each call of the unique task was given.
+        self.refusals = 0
         self.workflows = []
         self.first_slots = {}
         self.ended_at = None
@@ -43,7 +49,8 @@ class Load:
 
     def define_jobs(self):
         for missed, overlap in [("latest", "wait"), ("skip", "skip"), ("all", "allow")]:
-            steps = [jobs.Call(campaign.job_step)]
+            # One job's step outlasts its slot, so that its runs would overlap if they were let.
+            steps = [jobs.Call(campaign.job_step, alone_for=1.1 if overlap == "wait" else None)]
             job = jobs.define(missed, schedule=Every(SLOT), steps=steps, missed=missed, overlap=overlap)
             self.first_slots[job.pk] = job.next_run_at
 
@@ -57,13 +64,33 @@ class Load:
             for kind in self._lingering:
                 self.accept(kind, [kind.enqueue(seconds=LINGER_SECONDS)])
             for kind in kinds:
-                self.accept(kind, kind.enqueue_many([{}] * drawn.count(kind)))
+                self.offer(kind, [self._call(kind) for _ in range(drawn.count(kind))])
+            keyed = self._random.choice([campaign.keyed, campaign.ordered, campaign.unique])
+            self.offer(keyed, [self._call(keyed) | {"seconds": LINGER_SECONDS}])
+            self._offer_until_refused()
             while len(self.workflows) < len(self) // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})
                 self.workflows.append(number)
         except db.OUTAGES:
             db.disconnect()
+
+    def _call(self, kind):
+        call = {"key": self._random.randrange(KEYS)} if kind.options.has_keys else {}
+        return call | ({"version": next(self._numbers)} if kind.options.unique else {})
+
+    def _offer_until_refused(self):
+        try:
+            for _ in range(campaign.LIMIT + 1):
+                self.accept(campaign.admitted, [campaign.admitted.enqueue()])
+        except LimitReached:
+            self.refusals += 1
+
+    def offer(self, kind, calls):
+        handles = kind.enqueue_many(calls)
+        self.accept(kind, handles)
+        given = zip(handles, calls, strict=True)
+        self.versions |= {handle.id: call["version"] for handle, call in given if "version" in call}
 
     def accept(self, kind, handles):
         self.tasks[kind.type] += [handle.id for handle in handles]

@@ -122,7 +122,9 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
     print(f"Faults: {dict(struck)}")
     print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
     print(f"Job runs: {dict(Counter(JobRun.objects.values_list('status', flat=True)))}")
-    print(f"Most limited tasks at once: {checker.most_at_once()}; mails: {len(smtp.messages)}")
+    print(
+        f"Most limited tasks at once: {checker.most_at_once(campaign.limited)}; mails: {len(smtp.messages)}"
+    )
 
 
 @pytest.mark.once
@@ -135,8 +137,16 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
         (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
         (campaign.doomed, [{}] * 2),
+        (campaign.keyed.using(limits=[]), [{"seconds": 0.3}] * 3 + [{"seconds": 0}] * 30),
+        (campaign.ordered.using(ordered=False, backoff=0.5), [{}] * 8),
+        (
+            campaign.unique.using(unique=False, debounce=None, max_debounce=None),
+            [{"seconds": 0.5, "version": 1}] * 3,
+        ),
+        (campaign.admitted.using(maximum_parallel_instances=99), [{"seconds": 0}] * 4),
     ]:
-        load.accept(kind, kind.enqueue_many(calls))
+        load.offer(kind, calls)
+    load.versions[max(load.versions)] += 1
     with transaction.atomic():
         load.accept(campaign.plain, [campaign.plain.enqueue()])
         WorkerTask.objects.filter(type=campaign.plain.type).delete()
@@ -146,6 +156,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     come_to_rest(load, fleet, timeout=60)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
     journal.note("job step", run=0)
+    for _ in range(2):
+        journal.note("held", type=campaign.job_step.type, key=None, began=0, ended=1)
     WorkflowRun.objects.update(status="running", finished_at=None)
     load.ended_at += timedelta(hours=1)
     wait_until(lambda: smtp.messages and not checker.unmailed(smtp))
@@ -160,6 +172,13 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "atomic effects not exactly once",
         "started twice",
         "over the limit",
+        "over a key's limit",
+        "over the rate",
+        "out of order",
+        "twins at once",
+        "calls that no newer run followed",
+        "admitted over the limit",
+        "runs of a job at once",
         "slots not exactly once",
         "steps of no run",
         "jobs that stopped firing",

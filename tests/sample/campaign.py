@@ -6,13 +6,14 @@ from uuid import uuid4
 
 from django.contrib.auth.models import Group
 
-from tasks_app import current_task, task
+from tasks_app import Concurrency, Rate, current_task, task
 from tasks_app.engine import db
 from tasks_app.models import WorkerTask
 from tasks_app.workflows import Workflow
 from tests.support import journal
 
-LIMIT = 3
+LIMIT, LIMIT_FOR_A_KEY = 3, 1
+RATE, RATE_SECONDS = 5, 0.25
 WORK_SECONDS = 0.02
 
 if hours := os.environ.get("WRONG_CLOCK_HOURS"):
@@ -31,15 +32,47 @@ def plain(seconds=0):
     note("done")
 
 
-@task(max_running=LIMIT)
-def limited(seconds=WORK_SECONDS):
+def hold(seconds, key=None):
+    """Take some time, and note it if the task had its lock throughout."""
     began = time.monotonic()
     time.sleep(seconds)
     ended = time.monotonic()
     me = current_task()
     # A lock never comes back, so a task that has it now has had it all along.
     if db.persistently(WorkerTask.objects.filter(id=me.id, lock_token=me.token).exists):
-        note("held", began=began, ended=ended)
+        note("held", type=me.type, key=key, began=began, ended=ended)
+
+
+@task(max_running=LIMIT)
+def limited(seconds=WORK_SECONDS):
+    hold(seconds)
+    note("done")
+
+
+@task(limits=[Concurrency(LIMIT_FOR_A_KEY, key="{key}"), Rate(RATE, RATE_SECONDS)], fair="{key}")
+def keyed(key=0, seconds=WORK_SECONDS):
+    hold(seconds, key)
+    note("done")
+
+
+@task(ordered="{key}", attempts=3, backoff=0.1)
+def ordered(key=0, seconds=0):
+    hold(seconds, key)
+    if current_task().id % 4 == 0 and current_task().attempt == 1:
+        raise ValueError("Only the first time.")
+    note("done")
+
+
+@task(unique="{key}", debounce=0.05, max_debounce=0.5)
+def unique(key=0, version=0, seconds=WORK_SECONDS):
+    hold(seconds, key)
+    note("done")
+    return version
+
+
+@task(maximum_parallel_instances=LIMIT)
+def admitted(seconds=0.3):
+    time.sleep(seconds)
     note("done")
 
 
@@ -75,8 +108,10 @@ def doomed():
 
 
 @task
-def job_step():
+def job_step(alone_for=None):
     note("unrepeatable")
+    if alone_for:
+        hold(alone_for)
     note("job step", run=current_task().owner_id)
 
 

@@ -115,10 +115,10 @@ class Usage:
             return 1 + int(spare / rule.seconds) if spare >= 0 else 0
         taken = self.places.get(key, ())
         if rule.kind is Kind.ORDER:
-            return not taken and self.next_in_order[key] == entry.task.id
+            return int(not taken and self.next_in_order[key] == entry.task.id)
         if rule.kind is Kind.UNIQUE:
             is_free = not taken and self.twins[key].retrying in (None, entry.task.id)
-            return is_free and not self.opens_at(entry, rule, key)
+            return int(is_free and not self.opens_at(entry, rule, key))
         return rule.size - len(taken) + (place in taken)
 
     def opens_at(self, entry: Entry, rule: Rule, key: int) -> float | None:
