@@ -50,7 +50,7 @@ class OptionsForm(forms.Form):
     limits = Structured(
         required=False,
         widget=text_area(2),
-        help_text='As JSON. With "per", in seconds, it is a rate: [{"size": 10, "per": 1, "key": "{customer}"}]',
+        help_text='As JSON. A rate has "per", in seconds: [{"size": 10, "per": 1, "key": "{customer}"}]',
     )
     ordered = KeyField(required=False, help_text="A key, such as {account}: one at a time, oldest first.")
     fair = KeyField(required=False, help_text="A key whose values take turns.")

@@ -1,0 +1,59 @@
+"""The webhook sender in docs/flow-control.md, run as it is written."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tasks_app.models import TaskRun
+from tests.support.cluster import ROOT
+from tests.support.servers import HOST
+from tests.support.waiting import wait_until
+from tests.test_docs import blocks
+
+pytestmark = pytest.mark.once
+
+CALLS = """
+import scheduler_project.setup
+from webhooks import deliver
+for number in range(25):
+    deliver.enqueue(1, URL + "/busy", str(number), f"busy {number}")
+for event, body in ("a", "draft"), ("b", "second"), ("a", "first"):
+    deliver.enqueue(2, URL + "/quiet", event, body)
+"""
+
+
+@pytest.fixture
+def receiver():
+    """It notes what it is sent, and answers "first" with an error once."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            server.bodies.append(body)
+            self.send_response(503 if server.bodies.count("first") == 1 and body == "first" else 204)
+            self.end_headers()
+
+    with ThreadingHTTPServer((HOST, 0), Handler) as server:
+        server.bodies = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_webhook_sender(cluster, receiver):
+    [recipe] = blocks("docs/flow-control.md", "python")
+    (cluster.folder / "webhooks.py").write_text(recipe)
+    env = {"SCHEDULER_IMPORTS": "webhooks", "PYTHONPATH": f"{ROOT}:{cluster.folder}", "no_proxy": HOST}
+    called = cluster.python(f"URL = 'http://{HOST}:{receiver.server_port}'{CALLS}", env)
+    assert called.returncode == 0, called.stderr
+
+    cluster.worker(env=env)
+    wait_until(lambda: TaskRun.objects.filter(final=True).count() == 28)
+
+    busy = [body for body in receiver.bodies if body.startswith("busy")]
+    assert busy == [f"busy {number}" for number in range(25)]
+    assert [body for body in receiver.bodies if body not in busy] == ["first", "first", "second"]
+    assert receiver.bodies.index("first") < 10
+    starts = sorted(run.started_at.timestamp() for run in TaskRun.objects.all() if run.data["customer"] == 1)
+    assert min(later - earlier for earlier, later in zip(starts, starts[10:], strict=False)) >= 0.99
