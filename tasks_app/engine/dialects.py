@@ -22,6 +22,7 @@ CLOCKS = "tasks_app_fairclock"
 ABSORBED = "tasks_app_absorbedcall"
 
 IN_TURN = "priority DESC, turn, id"
+WOKEN = "queue, priority, turn, id"
 IS_PARKED = "coalesce(parked, false)"  # For rows found by id: plain `parked` invites a scan of all that are.
 
 _CALL = (
@@ -57,10 +58,14 @@ class PostgreSQL:
     now_in_microseconds = f"(date_part('epoch', {now}) * 1e6)::bigint"
     greatest, least = "greatest", "least"
     row_address = "ctid"
+    dead_rows = "SELECT pg_stat_get_dead_tuples(%(table)s::regclass)"
     isolation = "current_setting('transaction_isolation')"
 
     def seconds(self, moment: str) -> str:
         return f"date_part('epoch', {moment})"
+
+    def moment(self, seconds: str) -> str:
+        return f"to_timestamp({seconds})"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Send the statements in one round trip, and return all the rows that they give."""
@@ -150,7 +155,7 @@ class PostgreSQL:
             WITH t AS (
                 DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s RETURNING *
             )
-            {_insert_runs(self.now, "to_timestamp(o.started)")}
+            {_insert_runs(self.now, self.moment("o.started"))}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0
             RETURNING task_id, id, status = 'cancelled'
             """,
@@ -175,10 +180,14 @@ class SQLite:
     now_in_microseconds = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer) * 1000"
     greatest, least = "max", "min"
     row_address = "rowid"
+    dead_rows = "SELECT 0"
     isolation = "'read committed'"
 
     def seconds(self, moment: str) -> str:
         return f"round((julianday({moment}) - 2440587.5) * 86400, 3)"
+
+    def moment(self, seconds: str) -> str:
+        return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f', {seconds}, 'unixepoch')"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         with closing(connection.create_cursor()) as cursor:
@@ -239,7 +248,7 @@ class SQLite:
     def record_and_remove(self, outcomes: str, among: str) -> tuple[str, ...]:
         return (
             f"""
-            {_insert_runs(self.now, "strftime('%%Y-%%m-%%d %%H:%%M:%%f', o.started, 'unixepoch')")}
+            {_insert_runs(self.now, self.moment("o.started"))}
             FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = %(token)s
             RETURNING task_id, id, status = 'cancelled'
             """,

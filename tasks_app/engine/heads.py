@@ -1,8 +1,9 @@
 """Reading the head of a queue: the highest priority first, and in it the lowest turn and then the oldest."""
 
 import time
+from collections.abc import Iterable
 
-from tasks_app.engine import db
+from tasks_app.engine import db, dead_rows
 from tasks_app.engine.dialects import IN_TURN, QUEUES, TASKS
 from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rules import Due
@@ -19,7 +20,9 @@ class Head:
         self._ready = f"FROM {TASKS} WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked"
         if only_type:
             self._ready += " AND type = %(type)s"
-        self._plain_went_last = False
+        self._floor = dead_rows.ready.setdefault(queue, dead_rows.ReadyFloor())
+        self._plain_went_last = self._found_some = False
+        self._last_priority, self._allowed = 0, ""
         self._no_fair_until = 0.0
 
     def read(self, look: int, begin: db.Statements, *, with_calls: bool) -> tuple[list[db.Row], bool]:
@@ -27,22 +30,41 @@ class Head:
 
         A claimer that is not `with_calls` takes none of Celery's, and does not search behind one at the head.
         """
-        first = f"SELECT external_id {self._ready} ORDER BY {IN_TURN} LIMIT 1"
-        allowed = "" if with_calls else f"AND external_id IS NULL AND ({first}) IS NULL"
+        foremost = f"SELECT external_id {self._ready} ORDER BY {IN_TURN} LIMIT 1"
+        self._allowed = "" if with_calls else f"AND external_id IS NULL AND ({foremost}) IS NULL"
         # Tasks that are not fair have turn 0. So that they starve no others, they get every second claim.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
-            highest = f"SELECT priority {self._ready} ORDER BY {IN_TURN} LIMIT 1"
-            if rows := self._select(f"{allowed} AND priority = ({highest}) AND turn > 0", look, begin):
-                return rows, True
+            higher, fair = f"> {self._last_priority}", f"= {self._last_priority} AND turn > 0"
+            if rows := self._select([f"AND priority {higher}", f"AND priority {fair}"], look, begin):
+                return rows[:look], True
             begin, self._no_fair_until = (), time.monotonic() + LOOK_FOR_FAIR_SECONDS
-        rows = self._select(allowed, look, begin)
-        self._plain_went_last = len(rows) > 1 and not Due(*rows[0]).turn
+        rows = self._read_in_order(look, begin)
+        self._found_some = bool(rows)
+        if rows:
+            first = Due(*rows[0])
+            self._floor.move_to(first.priority, first.turn, first.id)
+            self._plain_went_last, self._last_priority = len(rows) > 1 and not first.turn, first.priority
         return rows, len(rows) == look
 
-    def _select(self, condition: str, look: int, begin: db.Statements) -> list[db.Row]:
-        statement = f"""
-            SELECT {Due.columns()} {self._ready} {condition}
-              AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
-            ORDER BY {IN_TURN} LIMIT {look} {db.dialect().skip_locked}"""
-        return self._rules.read_with((*begin, statement), **self._parameters)
+    def _read_in_order(self, look: int, begin: db.Statements) -> list[db.Row]:
+        floor = self._floor
+        # A task that has rung for an idle process is not kept waiting by a whole read.
+        if floor.is_in_use and not (floor.is_old and self._found_some):
+            rows = self._select(floor.ranges(), look, begin)
+            if rows or not floor.is_old:
+                return rows[:look]
+            begin = ()
+        began = time.monotonic()
+        rows = self._select([""], look, begin)
+        floor.after_whole_read(time.monotonic() - began)
+        return rows
+
+    def _select(self, conditions: Iterable[str], look: int, begin: db.Statements) -> list[db.Row]:
+        statements = [
+            f"""SELECT {Due.columns()} {self._ready} {self._allowed} {condition}
+                  AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
+                ORDER BY {IN_TURN} LIMIT {look} {db.dialect().skip_locked}"""
+            for condition in conditions
+        ]
+        return self._rules.read_with((*begin, *statements), **self._parameters)

@@ -45,7 +45,7 @@ def enqueue(numbers: range, option: str) -> None:
 
     from ..systems.belfry_app import tasks
 
-    work = tasks[1]
+    work = tasks[0]
     limited = {
         "limits": work.using(limits=[Concurrency(5, key=key), Rate(10, "1s", key=key)]),
         "ordered": work.using(ordered=key),

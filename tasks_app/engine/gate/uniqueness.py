@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS
+from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN
 from tasks_app.engine.gate.rules import Entry
 from tasks_app.engine.gate.usage import Twins, Usage, last_run_of_leader
 from tasks_app.engine.outcomes import Outcome
@@ -103,5 +103,5 @@ def after_ending(ids: Collection[int]) -> db.Statements:
     parked = f"SELECT id FROM {TASKS} WHERE id {absorbed} AND {IS_PARKED} {sql.skip_locked}"
     return (
         f"DELETE FROM {ABSORBED} WHERE task_id {db.among(ids)}",
-        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(parked)} RETURNING queue",
+        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(parked)} RETURNING {WOKEN}",
     )

@@ -2,10 +2,11 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
-from tasks_app.engine import db
+from tasks_app.engine import db, dead_rows
 from tasks_app.engine.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
 from tasks_app.engine.gate import keys
 from tasks_app.engine.gate.rates import MICROSECONDS, PACE_LEAD_SECONDS
@@ -28,7 +29,7 @@ class Usage:
     """Read under the keys' locks, this holds until the commit: others can only give places up."""
 
     def __init__(self) -> None:
-        self.now = self.clock_offset = self.round_trip = 0.0
+        self.now = self.clock_offset = self.round_trip = self._first_claimed = 0.0
         self.locks: set[int] = set()
         self.places: defaultdict[int, set[int]] = defaultdict(set)
         self.starts: Counter[int] = Counter()
@@ -40,7 +41,7 @@ class Usage:
         self.with_parked: set[int] = set()
 
     @classmethod
-    def of(cls, entries: Iterable[Entry], locks: Iterable[int] = (), queue: str | None = None) -> "Usage":
+    def of(cls, entries: Iterable[Entry], locks: Sequence[int] = (), queue: str | None = None) -> "Usage":
         """Take the locks that are free, and then read. With a queue, also see who is parked in it."""
         by_kind: defaultdict[Kind, set[int]] = defaultdict(set)
         types, unique_calls, of_newcomers, any_shared = set(), [], set(), False
@@ -58,12 +59,14 @@ class Usage:
         of_types = f"type IN ({', '.join(f'%({name})s' for name in parameters)})"
         # A task goes from running to retrying or to its end, and so do these, each with a newer snapshot.
         statements = [f"SELECT 'lock', value FROM {sql.free_locks(sorted(locks))}"] if locks else []
+        counts = []
         if by_kind.keys() & {Kind.CONCURRENCY, Kind.ORDER, Kind.UNIQUE}:
-            statements.append(
-                _running("'keys', keys", f"keys IS NOT NULL AND {'true' if any_shared else of_types}")
-            )
+            counts.append(("'keys', keys", f"keys IS NOT NULL AND {'true' if any_shared else of_types}"))
         if Kind.MAX_RUNNING in by_kind:
-            statements.append(_running("'names', type, name", of_types))
+            counts.append(("'names', type, name", of_types))
+        covered = [columns for columns, _ in counts]
+        since = dead_rows.running.since([*product(covered, locks)]) if locks else dead_rows.running.roughly()
+        statements += [_running(columns, condition, since) for columns, condition in counts]
         if Kind.ORDER in by_kind:
             statements.append(_order(by_kind[Kind.ORDER]))
         if unique_calls:
@@ -76,12 +79,15 @@ class Usage:
         rows = db.probe(f"SELECT 'now', {sql.seconds(sql.now)}", *statements, queue=queue, **parameters)
         usage._read(rows)
         usage.clock_offset, usage.round_trip = usage.now - asked, time.monotonic() - asked
+        if counts and usage.locks:
+            dead_rows.running.note([*product(covered, usage.locks)], usage._first_claimed, usage.round_trip)
         return usage
 
     def _read(self, rows: list[db.Row]) -> None:
         for row in rows:
             match row:
-                case "keys", stored, place:
+                case "keys", stored, place, claimed_at:
+                    self._first_claimed = min(self._first_claimed, claimed_at or 0)
                     for key in keys.decode(stored):
                         self.places[key].add(place)
                 case "starts", key, starts, first_end, last_end:
@@ -92,7 +98,8 @@ class Usage:
                     )
                 case "order", key, retrying, first, first_unmoved:
                     self.next_in_order[key] = retrying or min(filter(None, (first, first_unmoved)), default=0)
-                case "names", task_type, name, place:
+                case "names", task_type, name, place, claimed_at:
+                    self._first_claimed = min(self._first_claimed, claimed_at or 0)
                     for counted in {name, None}:  # Under no name stand all of the type.
                         self.places[keys.running_key(task_type, counted)].add(place)
                 case "parked", key:
@@ -104,7 +111,7 @@ class Usage:
                 case "ended", task_id, run_id:
                     self.ended_by[task_id] = run_id
                 case "now", now:
-                    self.now = now
+                    self.now = self._first_claimed = now
 
     def room(self, entry: Entry, rule: Rule, key: int, place: int = 0) -> int:
         """How many tasks like this one the key lets start now. `place` is the one that it would take."""
@@ -138,10 +145,12 @@ class Usage:
         return max(self.last_end.get(key, 0), self.now)
 
 
-def _running(columns: str, condition: str) -> str:
+def _running(columns: str, condition: str, since: float) -> str:
     """Tasks that one process runs in turn take one place between them."""
-    return f"""SELECT {columns}, CASE WHEN in_turn THEN lock_token ELSE id END FROM {TASKS}
-               WHERE lock_token IS NOT NULL AND {condition}"""
+    sql = db.dialect()
+    recent = f"AND lock_time >= {sql.moment(str(since))}" if since else ""
+    return f"""SELECT {columns}, CASE WHEN in_turn THEN lock_token ELSE id END, {sql.seconds("lock_time")}
+               FROM {TASKS} WHERE lock_token IS NOT NULL AND {condition} {recent}"""
 
 
 def _each(wanted: set[int]) -> str:

@@ -12,9 +12,9 @@ from functools import partial
 
 from django.db import transaction
 
-from tasks_app.engine import db, wakeups
+from tasks_app.engine import db, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import BUCKETS, IN_TURN, IS_PARKED, TASKS
+from tasks_app.engine.dialects import BUCKETS, IN_TURN, IS_PARKED, TASKS, WOKEN
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due, Entry, Kind
@@ -117,7 +117,7 @@ def wake(left: Mapping[int, int]) -> bool:
             f"SELECT id FROM {TASKS} WHERE id {db.among(next_in_order)} AND {IS_PARKED} {sql.skip_locked}"
         )
     waking = [
-        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING queue"
+        f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING {WOKEN}"
         for ids in chosen
     ]
     statements = (*waking, *timers.statements())
@@ -174,10 +174,13 @@ def _sweep(after: int | None) -> int | None:
     return found[-1] if len(found) == KEYS_AT_ONCE else None
 
 
-def _ring(queues: list[db.Row]) -> bool:
-    for (queue,) in set(queues):
+def _ring(woken: list[db.Row]) -> bool:
+    for queue, *position in woken:
+        if floor := dead_rows.ready.get(queue):
+            floor.lower_to(*position)
+    for queue in {row[0] for row in woken}:
         wakeups.ring(queue)
-    return bool(queues)
+    return bool(woken)
 
 
 class Waker:

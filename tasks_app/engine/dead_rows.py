@@ -1,0 +1,91 @@
+"""Reading past dead rows. While a snapshot such as pg_dump's is open, PostgreSQL can remove none of them.
+
+They pile up at the very start of the indexes that a claim reads. A process that finds that slow remembers
+where the live rows began, starts from there, and reads from the very start only now and then.
+"""
+
+import time
+from collections.abc import Hashable, Iterator
+
+from tasks_app.engine import db
+from tasks_app.engine.dialects import TASKS
+
+SLOW_SECONDS = 0.01
+MANY = 100_000
+# So that reading from the start takes a small share of the time.
+PAUSE_FACTOR = 10
+LATE_IDS = 1000  # Ids are not committed in order.
+MOST_PRIORITIES = 8
+RUNNING_SECONDS, CLOCK_MARGIN = 5.0, 0.25
+
+Position = tuple[int, int]  # A turn and an id.
+
+
+def are_the_cause(seconds: float) -> bool:
+    """Whether a read that took so long was slowed by dead rows."""
+    return seconds > SLOW_SECONDS and bool(db.query(db.dialect().dead_rows, table=TASKS)[0][0] > MANY)
+
+
+class ReadyFloor:
+    """Where a queue's ready rows begin, by priority. One that appears below waits for the next whole read."""
+
+    def __init__(self) -> None:
+        self._at: dict[int, Position] = {}
+        self.is_in_use = False
+        self._whole_read_at = 0.0
+
+    @property
+    def is_old(self) -> bool:
+        return time.monotonic() >= self._whole_read_at
+
+    def after_whole_read(self, seconds: float) -> None:
+        self.is_in_use = are_the_cause(seconds)
+        self._whole_read_at = time.monotonic() + PAUSE_FACTOR * seconds
+
+    def move_to(self, priority: int, turn: int, task_id: int) -> None:
+        if priority in self._at or len(self._at) < MOST_PRIORITIES:
+            self._at[priority] = turn, task_id - LATE_IDS
+
+    def lower_to(self, priority: int, turn: int, task_id: int) -> None:
+        if priority in self._at:
+            self._at[priority] = min(self._at[priority], (turn, task_id))
+
+    def ranges(self) -> Iterator[str]:
+        """Conditions that cover the queue above the floor, in order, and each fit its index."""
+        below = ""
+        for priority, position in sorted(self._at.items(), reverse=True):
+            yield f"{below} AND priority > {priority}"
+            yield f"AND priority = {priority} AND (turn, id) >= {position}"
+            below = f"AND priority < {priority}"
+        yield below
+
+
+class RunningFloor:
+    """For each of the gate's locks, a time before which none of its running tasks was claimed.
+
+    It is noted under the lock, when no other claim of those tasks can be under way.
+    """
+
+    def __init__(self) -> None:
+        self._since: dict[Hashable, float] = {}
+        self._until = 0.0
+
+    def since(self, locks: list[Hashable]) -> float:
+        if time.monotonic() >= self._until:
+            self._since.clear()
+        return min([self._since.get(lock, 0) for lock in locks], default=0)
+
+    def note(self, locks: list[Hashable], earliest: float, seconds: float) -> None:
+        if not self._since:
+            if not are_the_cause(seconds):
+                return
+            self._until = time.monotonic() + max(RUNNING_SECONDS, PAUSE_FACTOR * seconds)
+        self._since |= dict.fromkeys(locks, earliest - CLOCK_MARGIN)
+
+    def roughly(self) -> float:
+        """For a count that may be too low."""
+        return max(self._since.values(), default=0) if time.monotonic() < self._until else 0
+
+
+ready: dict[str, ReadyFloor] = {}
+running = RunningFloor()
