@@ -13,7 +13,7 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.core.limits import MOST
 from tasks_app.engine import control, db, queues, recurrence
-from tasks_app.engine.gate import overrides
+from tasks_app.engine.gate import overrides, waking
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.jobs.fields import username
 from tasks_app.models import (
@@ -187,6 +187,7 @@ def override_limit(user: User, name: str, size: int | None) -> str:
         raise InvalidInput(f"The size of a limit is from 0 to {MOST:,}, not {size}.")
     with db.transaction():
         overrides.set_size(name, size)
+        waking.after_commit(waking.wake_all)
         done = f"Reset the limit “{name}”." if size is None else f"Set the limit “{name}” to {size:,}."
         return _logged(user, LimitOverride(name), done)
 

@@ -264,6 +264,16 @@ def test_a_workflow_s_unique_step_runs_once_and_each_run_keeps_its_own_options()
         Workflow("wrong", [Step(flow_control.report, debounce=1)])
 
 
+def test_a_celery_task_takes_the_options_from_its_decorator(settings):
+    settings.SCHEDULER_DURABLE_CELERY = True
+    for document, edit in (1, "a"), (2, "b"), (1, "c"), (3, "d"):
+        flow_control.index.delay(7, document, edit=edit)
+
+    for minutes, edits in (0, "cb"), (70, "cbd"):
+        run_due(after=MINUTE * minutes)
+        assert "".join(entry.edit for entry in journal.entries("index")) == edits
+
+
 def test_the_command_takes_every_option():
     given = "--limit 5:{customer} --limit 10/s --limit 9/5m:{value} --scope api --ordered --fair {customer}"
     call_command("schedule_task", work.type, *given.split(), "--unique", "--debounce", "5s")

@@ -1,5 +1,6 @@
 """What the claim checks by the clock: Celery's evenly spaced `rate_limit`, and `expires`."""
 
+import time
 from datetime import timedelta
 from itertools import pairwise
 
@@ -7,8 +8,9 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from tasks_app import scheduler_db
-from tasks_app.engine.gate import overrides
+from tasks_app import Rate, scheduler_db
+from tasks_app.engine import claimed
+from tasks_app.engine.gate import overrides, rates
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.testing import run_due
 from tests.sample.basics import add, echo
@@ -64,6 +66,23 @@ def test_a_pace_is_changed_and_lifted_while_tasks_wait():
         counts.append(len(run_due()))
 
     assert counts == [1, 0, 1, 8]
+
+
+def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
+    lock, claims = claimed.lock, []
+
+    def commit_slowly(*arguments, **named):
+        claims.append(time.sleep(0.05))
+        return lock(*arguments, **named)
+
+    monkeypatch.setattr(claimed, "lock", commit_slowly)
+    monkeypatch.setattr(rates._Margin, "seconds", 0)
+    handle = echo.using(limits=[Rate(1, "100ms")]).enqueue()
+
+    [run] = wait_until(run_due)
+
+    assert len(claims) > 1
+    assert (run.task_id, run.attempt, TaskRun.objects.count()) == (handle.id, 1, 1)
 
 
 def test_workers_space_starts_evenly_between_them(cluster):

@@ -2,7 +2,9 @@
 
 import time
 
-from tasks_app import Concurrency, current_task, task
+from celery import shared_task
+
+from tasks_app import Concurrency, Rate, current_task, task
 from tasks_app.workflows import Step, Workflow
 from tests.support import journal
 
@@ -21,6 +23,11 @@ def work(customer=0, value=None, fail_until=0, seconds=0):
 @task(limits=[Concurrency(1, key=lambda account: account.lower())])
 def sync(account, value=None):
     raise ValueError(value)
+
+
+@shared_task(limits=[Rate(2, "1h", key="{customer}")], unique="{document}", fair="{customer}")
+def index(customer, document, edit):
+    journal.note("index", edit=edit)
 
 
 def rebuild(flow):

@@ -145,3 +145,14 @@ def test_a_worker_of_the_release_runs_no_call_without_its_headers(old, new):
 
     [daily] = journal.wait_for("ran")
     assert (daily.args, daily.kwargs, daily.region) == ("(7,)", "{}", "north")
+
+
+def test_ids_go_on_and_the_release_can_neither_lock_nor_move_a_newer_task(old, new):
+    last_id = old.call("before:use_ids")
+    new.migrate()
+
+    ids = new.call("after:offer_ordered")
+
+    assert min(ids) > last_id
+    assert old.call("before:take_and_move", ids[0]) == [True, True]
+    assert new.call("after:statuses", ids) == ["waiting", "scheduled"]

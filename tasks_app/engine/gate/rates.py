@@ -16,6 +16,12 @@ BUCKETS_PER_WINDOW = 200
 PACE_LEAD_SECONDS = 0.05
 
 
+class _Margin:
+    """More time for a process whose tasks start late, as after slow commits. Or none of them ever would."""
+
+    seconds = 0.0
+
+
 class Permit(msgspec.Struct):
     """When a task under a rate or a pace may start, in seconds since the epoch by the database's clock."""
 
@@ -36,6 +42,9 @@ class Permit(msgspec.Struct):
             time.sleep(delay)
         self.started = time.monotonic() + self.clock_offset
         self.missed = self.started > self.latest
+        _Margin.seconds = (
+            max(_Margin.seconds, self.latest - self.earliest) if self.missed else _Margin.seconds * 0.98
+        )
         return not self.missed
 
 
@@ -80,7 +89,7 @@ def bucket_end(start: float, window: float) -> int:
 
 def time_to_start(window: float, round_trip: float) -> float:
     """How long a claimed task has. Its start counts as that late, so this is a small part of the window."""
-    return min(max(window * 0.08, 0.02), 1) + 3 * round_trip
+    return min(max(window * 0.08, 0.02), 1) + 3 * round_trip + _Margin.seconds
 
 
 def bring_nearer(seconds: float) -> None:

@@ -45,15 +45,15 @@ class Usage:
         """Take the locks that are free, and then read. With a queue, also see who is parked in it."""
         by_kind: defaultdict[Kind, set[int]] = defaultdict(set)
         types, unique_calls, of_newcomers, any_shared = set(), [], set(), False
-        for task, terms, bound in entries:
+        for task, _, bound in entries:
             types.add(task.type)
             for rule, key in bound:
                 by_kind[rule.kind].add(key)
                 any_shared |= rule.is_shared
+                if rule.kind is Kind.UNIQUE:
+                    unique_calls.append(task.id)
                 if task.parked_on is None:
                     of_newcomers.add(key)
-            if terms.options.unique:
-                unique_calls.append(task.id)
         sql = db.dialect()
         parameters = {f"type{number}": name for number, name in enumerate(types)}
         of_types = f"type IN ({', '.join(f'%({name})s' for name in parameters)})"

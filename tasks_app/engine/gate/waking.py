@@ -21,7 +21,7 @@ from tasks_app.engine.gate.rules import Due, Entry, Kind
 from tasks_app.engine.gate.usage import Usage
 from tasks_app.engine.outcomes import Outcome
 
-KEYS_AT_ONCE = 1000
+SWEPT_KEYS, EXPIRED_BUCKETS = 200, 5000  # At a time.
 MOST_WOKEN = 2000  # For one key. Their ends wake more.
 SWEEP_SECONDS = 1.0
 SOON_SECONDS, WATCHFUL_SECONDS = 0.02, 0.1
@@ -159,8 +159,8 @@ def parked_keys(after: int | None, most: int) -> list[int]:
 
 
 def wake_all() -> None:
-    """For a claimer that has no upkeep beside it."""
-    while len(rates.take_expired(KEYS_AT_ONCE)) == KEYS_AT_ONCE:
+    """For a claimer that has no upkeep beside it, and after a limit has changed."""
+    while len(rates.take_expired(EXPIRED_BUCKETS)) == EXPIRED_BUCKETS:
         pass
     after = _sweep(None)
     while after is not None:
@@ -169,9 +169,9 @@ def wake_all() -> None:
 
 def _sweep(after: int | None) -> int | None:
     """Look at some of the keys, and return the one to go on after, or None at the end."""
-    if found := parked_keys(after, KEYS_AT_ONCE):
+    if found := parked_keys(after, SWEPT_KEYS):
         wake(dict.fromkeys(found, 0))
-    return found[-1] if len(found) == KEYS_AT_ONCE else None
+    return found[-1] if len(found) == SWEPT_KEYS else None
 
 
 def _ring(woken: list[db.Row]) -> bool:
@@ -200,10 +200,10 @@ class Waker:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
             self._swept_to = _sweep(self._swept_to)
         if first_end is not None and first_end <= now:
-            expired = rates.take_expired(10 * KEYS_AT_ONCE)
+            expired = rates.take_expired(EXPIRED_BUCKETS)
             if any_parked and expired and wake(dict.fromkeys(expired, 0)):
                 self._watchful_until = time.monotonic() + WATCHFUL_SECONDS
-            return 0.001 if expired and (any_parked or len(expired) > KEYS_AT_ONCE) else SWEEP_SECONDS
+            return 0.001 if expired and (any_parked or len(expired) == EXPIRED_BUCKETS) else SWEEP_SECONDS
         # The claim of a task that was just woken is about to set the next timer.
         wait = SOON_SECONDS if time.monotonic() < self._watchful_until else SWEEP_SECONDS
         return min(wait, float(first_end - now) / rates.MICROSECONDS) if first_end and any_parked else wait

@@ -88,3 +88,12 @@ def add_row():
 
 def wait_for_row():
     wait_until(PeriodicTask.objects.filter(name="daily", total_run_count=1).exists)
+
+
+def offer_ordered():
+    in_order = note.using(ordered="{label}")
+    return [each.enqueue("ordered").id for each in (in_order, in_order.using(run_after=timedelta(0)))]
+
+
+def statuses(ids):
+    return [TaskHandle(number).status for number in ids]

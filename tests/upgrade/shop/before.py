@@ -9,7 +9,7 @@ from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
-from tasks_app import Task, jobs
+from tasks_app import Task, jobs, scheduler_db
 from tasks_app.models import ApiToken, FutureTask, Notification, StepEnding, WorkerTask
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -156,3 +156,22 @@ def _step(label, queue="default"):
 
 def _run(name, *steps):
     return jobs.run(jobs.define(name, steps=steps))
+
+
+def use_ids():
+    """Return the last id given out, of which the worker table keeps no trace."""
+    return note.using(run_after=timedelta(days=1)).enqueue_many([{"label": "later"}] * 3)[-1].id
+
+
+def take_and_move(task_id):
+    """Return which of the ways to get at a task the database refused."""
+    refused = []
+    for way in (
+        lambda: scheduler_db.task_lock(task_id, 1, 1),
+        lambda: scheduler_db.future_task_to_execute(1, 1),
+    ):
+        try:
+            refused.append(not way())
+        except DatabaseError:
+            refused.append(True)
+    return refused
