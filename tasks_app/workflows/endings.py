@@ -55,12 +55,13 @@ def _result_of(ending: Outcome) -> TaskResult | None:
 
 def _own_message(run: WorkflowRun, shared: Message) -> Message:
     """A unique step ran with another run's message. This run keeps its options, and gets the rest."""
+    own: Message = run.message
     step, meta = messages.part(shared, "meta"), run.meta
     forget_wait(meta)
     meta.update({key: step[key] for key in WAIT_KEYS if key in step})
-    messages.respond(run.message, result=messages.part(shared, "response").get("result"))
-    messages.log_worker(run.message, step["log"][-1])
-    return run.message
+    messages.respond(own, result=messages.part(shared, "response").get("result"))
+    messages.log_worker(own, step["log"][-1])
+    return own
 
 
 def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
