@@ -7,11 +7,13 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
+import celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.exceptions import OperationalError
 
 from tasks_app import conf
 from tasks_app.celery import messages, transactions
-from tasks_app.celery.holding import holder
+from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
 from tasks_app.core import celery_internals, codec, registry
@@ -20,6 +22,7 @@ from tasks_app.engine.enqueue import NewTask, with_keys
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput
 
+GROUP_ROWS = 500
 REPRS = ("argsrepr", "kwargsrepr")
 # What `Producer.publish` takes that is no property of the message.
 _FOR_THE_PRODUCER = frozenset(
@@ -156,8 +159,46 @@ def _from_protocol_1(
     return (rest.pop("args"), rest.pop("kwargs"), canvas), rest
 
 
+class _Group(Holder):
+    """Stores the members of a group a set at a time, once the first has shown that the database takes them."""
+
+    def __init__(self, outer: Holder | None) -> None:
+        super().__init__()
+        self._outer = outer
+        self.is_stored = False
+
+    def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
+        if self._outer and self._outer.take(call, headers):
+            return True
+        if not self.is_stored:
+            self.is_stored = transactions.store([call])
+            return self.is_stored
+        self.calls.append(call)
+        if len(self.calls) >= GROUP_ROWS:
+            self.flush()
+        return True
+
+    def flush(self) -> None:
+        calls, self.calls = self.calls, []
+        if calls and not transactions.store(calls):
+            raise OperationalError("The database has stopped taking the calls of a group.")
+
+
+def _send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    # A generator may be slow, or wait for the members that it has yielded.
+    if type(group.tasks) not in (list, tuple):
+        return send(group, *args, **kwargs)
+    outer = holder.set(members := _Group(holder.get()))
+    try:
+        return send(group, *args, **kwargs)
+    finally:
+        holder.reset(outer)
+        members.flush()
+
+
 def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
     return send(_Interceptor(producer, app, name, message[0]), name, message, **options)
 
 
 celery_internals.around_sending(_send)
+celery_internals.wrap(celery.group, "apply_async", _send_group)

@@ -52,6 +52,13 @@ def _celery(name: str, pool: str, load: int, **environment: str) -> System:
     return System(name, app, workers, load, "BENCH_RESULTS" in environment, environment)
 
 
+def _shop(name: str, load: int, **environment: str) -> System:
+    app = f"{__name__}.shop_app"
+    worker = f"celery -A {app} worker --without-gossip --without-mingle --without-heartbeat"
+    environment["DJANGO_SETTINGS_MODULE"] = f"{__name__}.shop_settings"
+    return System(name, app, lambda count: [f"{worker} -c {count}"], load, True, environment)
+
+
 _DJANGO = f"{__name__}.celery_settings"
 _ALL = [
     System(
@@ -84,6 +91,8 @@ _ALL = [
         load=2_200,
         uses_postgres=True,
     ),
+    _shop("shop-belfry", 20_000, BENCH_BELFRY="1"),
+    _shop("shop-celery", 5_000),
     _celery("celery-solo", "solo", 9_000),
     _celery("celery-prefork", "prefork", 5_000),
     _celery("celery-django", "prefork", 5_000, DJANGO_SETTINGS_MODULE=_DJANGO),
