@@ -200,5 +200,6 @@ def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message:
     return send(_Interceptor(producer, app, name, message[0]), name, message, **options)
 
 
+celery_internals.read_settings_quickly()
 celery_internals.around_sending(_send)
 celery_internals.wrap(celery.group, "apply_async", _send_group)

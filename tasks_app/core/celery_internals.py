@@ -7,7 +7,10 @@ from typing import Any
 
 import celery
 from celery.app import amqp, backends
+from celery.app.utils import Settings
 from celery.result import AsyncResult
+
+from tasks_app.core.django_internals import plain_settings
 
 _state: Any = import_module("celery._state")
 _BaseBackend: Any = import_module("celery.backends.base").BaseBackend
@@ -30,6 +33,29 @@ def project_app() -> Any:
     """The first app that was made under Django. Any that is made later becomes the current one."""
     first = _state.default_app
     return first if first is not None and first.main != _STAND_IN_APP else _state.get_current_app()
+
+
+def read_settings_quickly() -> None:
+    """Celery tries four spellings of a setting in each source, and Django answers each with an exception.
+
+    That is a third of the cost of `delay()`. This finds the same value, and remembers none.
+    """
+    read = Settings.__getitem__
+    spellings: dict[tuple[str | None, str], tuple[str, ...]] = {}
+
+    def quickly(conf: Any, key: str) -> Any:
+        if (names := spellings.get((conf.prefix, key))) is None:
+            names = spellings[conf.prefix, key] = conf._to_keys(key)
+        for source in conf.maps if conf.key_t is None else ():
+            present = source if type(source) is dict else plain_settings(getattr(source, "obj", None))
+            if present is None:
+                break
+            for name in names:
+                if name in present:
+                    return source[name]
+        return read(conf, key)
+
+    Settings.__getitem__ = quickly  # type: ignore[assignment,method-assign]
 
 
 def around_sending(wrapper: Callable[..., Any]) -> None:

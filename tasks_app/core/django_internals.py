@@ -1,9 +1,10 @@
 """Every use of a private part of Django. Each has a test that fails when the part changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
+from django.conf import Settings, settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
@@ -32,6 +33,12 @@ class DriverCalls(DatabaseErrorWrapper):
 def commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], object]]:
     """What `on_commit` has been given in the open transaction."""
     return (callback for _savepoints, callback, *_ in connection.run_on_commit)
+
+
+def plain_settings(candidate: object) -> Container[str] | None:
+    """If this is `django.conf.settings` with no override in force, return the names that it has."""
+    wrapped = vars(settings)["_wrapped"] if candidate is settings else None
+    return vars(wrapped) if type(wrapped) is Settings else None
 
 
 def atomic_depth(connection: BaseDatabaseWrapper) -> int:
