@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeAlias
 from unittest.mock import patch
 
+import celery
 from django.db.models import F
 from django.db.models.functions import Greatest, Now
 from django.test import TestCase
 
 from tasks_app.api.tasks import Task
+from tasks_app.celery import publishing
 from tasks_app.core import codec, registry
+from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import checked_queue
 from tasks_app.engine import db
 from tasks_app.engine.gate import rates
@@ -27,7 +30,7 @@ __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "ru
 
 __unittest = __tracebackhide__ = True  # A failed assertion points at the test, in unittest and in pytest.
 
-AnyTask = Task[..., Any] | str
+AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,10 @@ def _enqueued(task_id: int, type: str, data: dict[str, Any], *rest: Any) -> Enqu
 def _type_of(task: AnyTask) -> registry.TaskType:
     if isinstance(task, Task):
         return task.task_type
+    if isinstance(task, celery.Task):
+        if not (publishing.is_on(project_app()) and publishing.is_durable(task)):
+            raise InvalidInput(f"The calls of {task.name} are not stored here. See SCHEDULER_DURABLE_CELERY.")
+        return registry.require(task.name)
     if isinstance(task, str):
         return registry.require(task)
     raise InvalidInput(f"Expected a task or its type, not {task!r}. Is @task missing?")

@@ -6,13 +6,17 @@ from typing import Any
 
 from django import forms
 from django.apps import apps
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import pluralize
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app.admin.forms.fields import restored
 from tasks_app.admin.guard import Guarded, guard
+from tasks_app.celery.periodic import calls
+from tasks_app.core import registry
 from tasks_app.core.masking import MASK, masked, masked_by_position
 from tasks_app.operations import access
 
@@ -39,6 +43,16 @@ class PeriodicPages(Guarded):
             return form
         return type(form.__name__, (_MaskingForm, form), {"request": request})
 
+    @admin.action(description="Run selected tasks")
+    def run_tasks(self, request: HttpRequest, queryset: QuerySet[PeriodicTask]) -> None:
+        """As django-celery-beat's action, for Belfry's tasks too."""
+        try:
+            count = calls.run_now(queryset)
+        except Exception as error:  # The project's routers and tasks have a say.
+            self.message_user(request, f"Nothing was enqueued. {error}", messages.ERROR)
+        else:
+            self.message_user(request, f"Enqueued {count} task{pluralize(count)}.")
+
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
     ) -> HttpResponse:
@@ -58,6 +72,9 @@ class _MaskingForm(forms.BaseForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if "regtask" in self.fields:
+            names = ["", *(name for name in registry.names() if not name.startswith("belfry."))]
+            self.fields["regtask"].widget = forms.Select(choices=[(name, name) for name in names])
         if self.instance.pk:
             self.initial = {**self.initial, **_shown(self.instance)}
 

@@ -1,6 +1,6 @@
 """`app.control` in the caller's process. It reaches stored calls at once, even while no worker runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from celery.app.control import Control
@@ -43,10 +43,14 @@ def _revoke_by_stamps(
     return revoke(control, headers, *args, **options)
 
 
+def purge_stored(app: Any, queues: Iterable[str]) -> int:
+    return in_database(app, lambda: revocations.purge([*map(belfry_queue, queues)])) or 0
+
+
 def _purge(purge: Callable[..., int], control: Any, *args: Any, **options: Any) -> int:
-    queues = [*map(belfry_queue, control.app.amqp.queues.consume_from)]
-    stored = in_database(control.app, lambda: revocations.purge(queues))
-    return (stored or 0) + (purge(control, *args, **options) or 0)
+    return purge_stored(control.app, control.app.amqp.queues.consume_from) + (
+        purge(control, *args, **options) or 0
+    )
 
 
 wrap(Control, "revoke", _revoke)

@@ -91,7 +91,9 @@ def pack(
     header: codec.Object = _as_plain(
         {
             "headers": {k: v for k, v in headers.items() if k not in usual or usual[k] != v},
-            "properties": {k: v for k, v in properties.items() if v is not None and (k, v) != ("correlation_id", task_id)},
+            "properties": {
+                k: v for k, v in properties.items() if v is not None and (k, v) != ("correlation_id", task_id)
+            },
         }
     )
     if plain := _plain_body(content_type, raw):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import psycopg
 import pytest
 import time_machine
-from celery import current_app
+from celery import current_app, schedules
 from celery.schedules import crontab
 from django.db import connection
 from django.db.models import F
@@ -320,3 +320,88 @@ def test_two_beats_fire_each_slot_once_and_publish_what_is_unknown(cluster):
         message.headers["id"],
     )
     assert message.headers["expires"]
+
+
+def declare(monkeypatch, **entries):
+    schedule = {name: {"task": adopted.describe_request.name, **entry} for name, entry in entries.items()}
+    monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_SCHEDULE", schedule)
+    declared.store_beat_schedule()
+
+
+@pytest.mark.once
+def test_a_slot_goes_through_the_task_s_own_apply_async():
+    overdue("first", adopted.sync_stock.name)
+    overdue("second", adopted.sync_stock.name)
+    fire()
+
+    assert (len(journal.entries("asked")), WorkerTask.objects.count()) == (2, 1)
+
+
+@pytest.mark.once
+def test_entries_keep_their_ranges_and_parts_of_seconds(monkeypatch):
+    entries = {"range": crontab("0", range(7, 10)), "list": crontab([5], [1, 13]), "half": 0.5, "more": 1.5}
+    declare(monkeypatch, **{name: {"schedule": schedule} for name, schedule in entries.items()})
+
+    stored = {row.name: row.schedule for row in PeriodicTask.objects.all()}
+    assert (stored["range"].hour, stored["list"].hour, stored["list"].minute) == ({7, 8, 9}, {1, 13}, {5})
+    assert (stored["half"].seconds, stored["more"].seconds) == (0.5, 1.5)
+
+
+@pytest.mark.once
+def test_an_entry_keeps_all_its_options_and_its_first_last_run(monkeypatch):
+    options = {"time_limit": 7, "link": adopted.note.si("linked")}
+    entry = {"schedule": 3600, "options": options, "last_run_at": timezone.now() - 2 * HOUR}
+    for _ in range(2):
+        declare(monkeypatch, hourly=entry)
+        fire_and_run()
+
+    assert TaskRun.objects.get(name="hourly").options["timeout"] == 7
+    assert len(journal.entries("linked")) == 1
+
+
+@pytest.mark.once
+def test_a_schedule_class_with_its_own_is_due_is_refused_by_name(monkeypatch, caplog):
+    class OnPayday(schedules.schedule):
+        def is_due(self, last_run_at):
+            return False, 60
+
+    overdue("payroll")
+    declare(monkeypatch, payroll={"schedule": OnPayday(2)})
+    fire()
+
+    assert not WorkerTask.objects.exists()
+    assert "'payroll' of the beat schedule will not run. Its schedule class OnPayday" in caplog.text
+
+
+@pytest.mark.once
+def test_a_backdated_last_run_makes_the_row_due():
+    overdue()
+    fire()
+    PeriodicTask.objects.update(last_run_at=timezone.now() - 2 * HOUR)
+    fire()
+    fire()
+
+    assert WorkerTask.objects.count() == 2
+
+
+@pytest.mark.once
+def test_a_crontab_slot_past_the_starting_deadline_is_skipped(monkeypatch):
+    monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_CRON_STARTING_DEADLINE", 120)
+    two_hours_ago = CrontabSchedule.objects.create(minute="0", hour=str((timezone.now() - 2 * HOUR).hour))
+    overdue("late", interval=None, crontab=two_hours_ago)
+    overdue("in time", interval=None, crontab=CrontabSchedule.objects.create())
+    fire()
+
+    assert WorkerTask.objects.get().name == "in time"
+
+
+@pytest.mark.once
+def test_the_admin_lists_and_runs_tasks_of_both_kinds(admin_client):
+    rows = [overdue("celery's"), overdue("belfry's", add.type, args="[1]")]
+    pages = "/admin/django_celery_beat/periodictask/"
+    admin_client.post(pages, {"action": "run_tasks", "_selected_action": [row.pk for row in rows]})
+
+    assert sorted(WorkerTask.objects.values_list("name", flat=True)) == ["belfry's", "celery's"]
+    form = admin_client.get(f"{pages}add/").text
+    assert all(f'<option value="{row.task}"' in form for row in rows)
+    assert '<option value="belfry.' not in form

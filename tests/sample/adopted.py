@@ -9,8 +9,10 @@ from decimal import Decimal
 import celery
 from celery import shared_task, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+from celery.worker.request import Request
 from django.contrib.auth.models import Group
 
+from tasks_app import TaskHandle
 from tests.support import journal
 
 
@@ -152,3 +154,112 @@ def note(event):
 @shared_task(rate_limit="1/h", bind=True)
 def call_the_bank(self):
     return self.request.retries
+
+
+@shared_task
+def plus(a, b):
+    return a + b
+
+
+@shared_task
+def total(numbers):
+    return sum(numbers)
+
+
+@shared_task
+def divide(a, b):
+    return a / b
+
+
+@shared_task
+def note_error(request, error, traceback):
+    journal.note("errback", id=request.id, error=type(error).__name__)
+
+
+@shared_task
+def note_failed_id(task_id):
+    journal.note("errback task", id=task_id)
+
+
+@shared_task
+def sign_in(user, password):
+    raise PermissionError(user)
+
+
+@shared_task(bind=True)
+def fan_out(self, count):
+    return self.replace(celery.chord([plus.s(number, 1) for number in range(count)], total.s()))
+
+
+@shared_task(bind=True)
+def recruit(self):
+    self.add_to_chord(plus.s(40, 2))
+    return 0
+
+
+@shared_task(bind=True)
+def move_on(self):
+    if not self.request.retries:
+        raise self.retry(countdown=0, queue="slow")
+    return self.request.delivery_info["routing_key"]
+
+
+@shared_task
+def call_and_look():
+    """A call in a task's body is stored at once."""
+    return TaskHandle.of(plus.delay(1, 1)).status
+
+
+@shared_task(attempts=2, backoff=0, max_running=1, ordered="{account}")
+def book(account):
+    journal.note("book")
+    if len(journal.entries("book")) == 1:
+        raise ConnectionError
+    return account
+
+
+@shared_task(unique="{document}")
+def reindex(document, version):
+    journal.note("reindex", version=version)
+    return version
+
+
+class Watched(celery.Task):
+    Request = "tests.sample.adopted:WatchedRequest"
+
+    def on_failure(self, error, task_id, *_):
+        journal.note("on_failure", id=task_id, error=type(error).__name__)
+
+
+class WatchedRequest(Request):
+    def on_timeout(self, soft, timeout):
+        journal.note("on_timeout", soft=soft, timeout=timeout)
+        super().on_timeout(soft, timeout)
+
+    def on_success(self, *args, **kwargs):
+        journal.note("request succeeded")
+        return super().on_success(*args, **kwargs)
+
+
+@shared_task(base=Watched, bind=True)
+def in_progress(self, gate=None, die=False):
+    self.update_state(state="PROGRESS", meta={"done": 1})
+    journal.note("in progress", id=self.request.id)
+    if die:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if gate:
+        journal.wait_at(gate)
+    return "through"
+
+
+class OneAtATime(celery.Task):
+    """As the add-ons that take a lock when a task is sent."""
+
+    def apply_async(self, *args, **options):
+        journal.note("asked")
+        return super().apply_async(*args, **options) if len(journal.entries("asked")) == 1 else None
+
+
+@shared_task(base=OneAtATime)
+def sync_stock():
+    pass

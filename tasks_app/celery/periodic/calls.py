@@ -6,6 +6,9 @@ from functools import cache, cached_property
 from typing import Any
 
 from celery.result import denied_join_result
+from django.db import transaction
+from django.db.models import QuerySet
+from django_celery_beat.models import PeriodicTask
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
 
@@ -14,15 +17,15 @@ from tasks_app.api.tasks import task
 from tasks_app.celery import publishing
 from tasks_app.celery.holding import holding
 from tasks_app.celery.messages import tagged, untagged
-from tasks_app.celery.periodic.rows import Row
+from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.celery.periodic.timing import KIND
 from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of, served_queue
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
-from tasks_app.engine import outcomes
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine import db, outcomes
+from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
@@ -107,6 +110,16 @@ class Caller:
     @cached_property
     def _publishing_options(self) -> TaskOptions:
         return publish.options.replace(queue=served_queue(DEFAULT_QUEUE, list(Worker.objects.alive())))
+
+
+def run_now(chosen: QuerySet[PeriodicTask]) -> int:
+    """Enqueue the calls of rows, all or none, and return how many. It counts as no slot."""
+    with transaction.atomic():
+        caller, rows = Caller(db.now()), read(chosen)
+        for row in rows:
+            registry.require(row.task)
+            row.expires = None
+        return len(enqueue_all([call for row in rows for call in caller.tasks_for(row)]))
 
 
 def _known(name: str) -> registry.TaskType | None:

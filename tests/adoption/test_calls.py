@@ -1,0 +1,342 @@
+"""What `delay()` and `apply_async()` store, what they leave to the broker, and what comes back."""
+
+import asyncio
+import math
+import pickle
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+from celery import Celery, current_app, signals
+from celery.exceptions import TaskRevokedError
+from django.db import DatabaseError, connection, transaction
+from kombu import Producer
+
+from tasks_app import InvalidInput, TaskHandle, notifications, testing
+from tasks_app.celery import messages, publishing, transactions
+from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.exceptions import WrongState
+from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tests.sample import adopted
+from tests.sample.basics import add
+from tests.support import journal
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+
+
+@pytest.fixture
+def broker(monkeypatch):
+    """The names of the tasks whose messages went to the broker."""
+    sent, publish = [], Producer.publish
+
+    def noting(producer, body, **options):
+        if name := options.get("headers", {}).get("task"):
+            return sent.append(name)
+        return publish(producer, body, **options)
+
+    monkeypatch.setattr(Producer, "publish", noting)
+    return sent
+
+
+@pytest.fixture
+def accept_pickle(monkeypatch):
+    monkeypatch.setattr(
+        messages, "_accepted", lambda app: {"application/json", "application/x-python-serialize"}
+    )
+
+
+def test_a_call_is_a_task_with_its_arguments_by_name(run_due, broker):
+    result = adopted.plus.delay(Decimal("1.5"), b=2)
+
+    row = WorkerTask.objects.get()
+    assert (row.type, row.external_id, [*row.data]) == (adopted.plus.name, result.id, ["a", "b"])
+    assert (TaskHandle.of(result).id, TaskHandle(row.id).async_result) == (row.id, result)
+    assert result.state == "PENDING"
+    run_due()
+    assert (result.get(timeout=0), result.state, broker) == (Decimal("3.5"), "SUCCESS", [])
+    assert datetime.now(UTC) - result.date_done < timedelta(minutes=1)
+    result.forget()
+    assert result.state == "PENDING"
+
+
+@pytest.mark.once
+def test_the_request_is_what_celery_built(run_due):
+    def add_header(headers, **_):
+        headers["since"] = datetime(2027, 1, 1, tzinfo=UTC).isoformat()
+
+    signals.before_task_publish.connect(add_header)
+    try:
+        result = adopted.describe_request.apply_async(
+            [1, 2], {"args": 3}, task_id="29", headers={"tenant": "x"}
+        )
+    finally:
+        signals.before_task_publish.disconnect(add_header)
+    run_due()
+
+    seen = result.get(timeout=0)
+    assert (seen["id"], seen["args"], seen["kwargs"]) == ("29", [1, 2], {"args": 3})
+    assert seen["headers"] == {"tenant": "x", "since": "2027-01-01T00:00:00+00:00"}
+
+
+@pytest.mark.once
+def test_options_of_a_call():
+    eta = datetime(2040, 1, 1, tzinfo=UTC)
+    adopted.plus.apply_async((1, 2), eta=eta, queue="gpu", priority=3, time_limit=9, max_running=2)
+    current_app.send_task(adopted.plus.name, (1, 2), queue="default")
+
+    row = FutureTask.objects.get()
+    assert (row.execution_time, row.queue, abs(row.priority)) == (eta, "gpu", 3)
+    assert (row.options["timeout"], row.options["max_running"], row.options["on_crash"]) == (9, 2, "fail")
+    assert WorkerTask.objects.get().queue == "celery.default"  # Which is not Celery's default queue.
+
+
+@pytest.mark.once
+def test_an_argument_keeps_its_position_when_its_parameter_is_renamed(run_due):
+    result = adopted.divide.delay(6, 3)
+    row = WorkerTask.objects.get()
+    row.headers["celery"]["places"]["positional"] = ["top", "bottom"]
+    WorkerTask.objects.update(data={"bottom": 3, "top": 6}, headers=row.headers)
+    run_due()
+
+    assert result.get(timeout=0) == 2
+
+
+@pytest.mark.once
+def test_the_serializer_is_kept(run_due, accept_pickle):
+    pickled = adopted.reprs.apply_async([{1, 2}, (3,)], serializer="pickle")
+    not_json = adopted.reprs.delay(math.inf)
+    assert WorkerTask.objects.earliest("id").data == {"args": ["{1, 2}", [3]]}
+    run_due()
+
+    assert (pickled.get(timeout=0)[0], not_json.get(timeout=0)[0]) == ("({1, 2}, (3,))", "(inf,)")
+
+
+@pytest.mark.once
+def test_pickle_is_read_only_where_the_project_accepts_it(run_due, monkeypatch):
+    result = adopted.reprs.apply_async([1], serializer="pickle")
+    monkeypatch.setattr(pickle, "load", lambda *_: pytest.fail("Unpickled."))
+    run_due()
+
+    assert "ContentDisallowed" in TaskHandle.of(result).run.error
+    assert result.state == "FAILURE"
+
+
+@pytest.mark.once
+def test_what_this_project_cannot_run_goes_to_the_broker(broker, settings):
+    settings.SCHEDULER_MAX_PAYLOAD_BYTES = 2000
+    current_app.send_task("other.project.task")
+    current_app.send_task(add.type, (1,))
+    adopted.plus.apply_async((1, 2), exchange="media", routing_key="video")
+    adopted.plus.delay("a" * 2000, "b")
+    adopted.plus.apply_async((1, 2), durable=False)
+    other = Celery("other", broker="memory://elsewhere", set_as_current=False)
+    other.send_task(adopted.plus.name, (1, 2))
+    with other.connection_for_write() as elsewhere:
+        adopted.plus.apply_async((1, 2), connection=elsewhere)
+
+    assert len(broker) == 7
+    assert not WorkerTask.objects.exists()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("chosen", "stored"), [(False, 0), ("false", 0), ("*.plus, x", 1), (["*"], 2), ("true", 2)]
+)
+def test_the_setting_chooses_the_tasks(broker, settings, chosen, stored):
+    settings.SCHEDULER_DURABLE_CELERY = chosen
+    adopted.plus.delay(1, 2)
+    adopted.divide.delay(1, 2)
+
+    assert (WorkerTask.objects.count(), len(broker)) == (stored, 2 - stored)
+
+
+@pytest.mark.once
+def test_a_project_s_tests_store_nothing_unless_they_ask(broker, settings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(current_app.conf.changes, "CELERY_TASK_ALWAYS_EAGER", True)
+        assert adopted.plus.delay(1, 2).get() == 3
+        with pytest.warns(match="task_always_eager"):
+            current_app.send_task(adopted.plus.name, (1, 2))
+    monkeypatch.setattr(publishing, "_has_memory_broker", lambda app: True)
+    adopted.plus.delay(1, 2)
+    with pytest.raises(InvalidInput, match="SCHEDULER_DURABLE_CELERY"):
+        testing.assert_not_enqueued(adopted.plus)
+    assert (WorkerTask.objects.count(), len(broker)) == (0, 2)
+
+    settings.SCHEDULER_DURABLE_CELERY = True
+    with transaction.atomic():
+        result = (adopted.plus.s(1, 2) | adopted.plus.s(4)).delay()
+        testing.assert_enqueued(adopted.plus, 1, b=2)
+        assert [run.result for run in testing.run_due()] == [3, 7]
+        assert result.get() == 7
+
+
+def test_a_rollback_drops_the_call_and_says_so(caplog):
+    with transaction.atomic():
+        kept = adopted.plus.delay(1, 2)
+        with transaction.atomic():
+            dropped = adopted.divide.delay(1, 2)
+            transaction.set_rollback(True)
+
+    assert WorkerTask.objects.get().external_id == kept.id
+    assert caplog.messages == [f"A rollback dropped the call of {adopted.divide.name}[{dropped.id}]."]
+
+
+def test_waiting_in_the_transaction_of_the_call_is_refused(run_due, monkeypatch):
+    monkeypatch.setattr(transactions, "SECONDS_BEFORE_REFUSAL", 0)
+    earlier = adopted.plus.delay(1, 2)
+    run_due()
+    with transaction.atomic():
+        last_link = current_app.AsyncResult((adopted.plus.s(1, 2) | adopted.plus.s(3)).delay().id)
+        members = adopted.plus.chunks([(1, 2)], 1).delay()
+        for wait in (last_link.get, members.get, lambda: [last_link.ready() for _ in range(9)]):
+            with pytest.raises(WrongState, match="before the transaction that made the call commits"):
+                wait()
+        assert earlier.get() == 3
+
+
+def test_a_call_from_an_error_handler_goes_to_the_broker(broker):
+    with transaction.atomic():
+        transaction.set_rollback(True)
+        adopted.plus.delay(1, 2)
+    if connection.vendor == "postgresql":
+        with transaction.atomic():
+            connection.cursor().execute("SET TRANSACTION READ ONLY")
+            adopted.plus.delay(1, 2)
+            assert not WorkerTask.objects.exists()  # The transaction is unharmed.
+            with pytest.raises(DatabaseError):
+                connection.cursor().execute("SELECT 1 / 0")
+            adopted.plus.delay(1, 2)
+            transaction.set_rollback(True)
+
+    assert len(broker) == (3 if connection.vendor == "postgresql" else 1)
+
+
+def test_a_call_before_the_tables_exist_goes_to_the_broker(broker):
+    with transaction.atomic():
+        connection.cursor().execute("ALTER TABLE tasks_app_workertask RENAME TO not_yet")
+        adopted.plus.delay(1, 2)
+        connection.cursor().execute("ALTER TABLE not_yet RENAME TO tasks_app_workertask")
+
+    assert (len(broker), WorkerTask.objects.count()) == (1, 0)
+
+
+@pytest.mark.postgres
+def test_a_call_outlives_a_dead_connection_and_a_database_that_is_away(broker, backend):
+    adopted.plus.delay(1, 2)
+    backend.postgres.cut_connections()
+    adopted.plus.delay(1, 2)
+    assert (len(broker), WorkerTask.objects.count()) == (0, 2)
+
+    connection.close()
+    backend.postgres.stop()
+    try:
+        adopted.plus.delay(1, 2)
+    finally:
+        backend.start()
+    assert len(broker) == 1
+
+
+def test_a_coroutine_can_call_and_ask(run_due):
+    async def view():
+        result = adopted.plus.delay(1, 2)
+        return result, result.state
+
+    result, state = asyncio.run(view())
+    run_due()
+
+    assert (state, result.get(timeout=0)) == ("PENDING", 3)
+
+
+def test_a_retry_keeps_its_row_and_may_move(run_due):
+    result = adopted.move_on.delay()
+    run_due()
+
+    assert result.get(timeout=0) == "slow"
+    assert [*TaskRun.objects.order_by("id").values_list("task_id", "queue", "status")] == [
+        (TaskHandle.of(result).id, "default", "postponed"),
+        (TaskHandle.of(result).id, "slow", "succeeded"),
+    ]
+
+
+@pytest.mark.once
+def test_a_row_of_the_first_release_runs_and_retries(run_due):
+    stored = '{"quietly": false, "__celery__": {"args": [1], "headers": {"periodic_task_name": "old"}}}'
+    handle = TaskHandle(enqueue(NewTask(adopted.count_down.name, stored)))
+    run_due()
+
+    assert handle.wait(0) == "lift-off"
+    assert handle.run.data == {"left": 0, "quietly": False}
+    assert handle.run.headers["celery"]["headers"]["periodic_task_name"] == "old"
+
+
+@pytest.mark.once
+def test_belfry_s_options_work_on_a_shared_task(run_due):
+    booked = adopted.book.apply_async(["a"], link_error=adopted.note_error.s())
+    edits = [(adopted.reindex.s("a", version) | adopted.plus.s(10)).delay() for version in (1, 2, 3)]
+    run_due()
+
+    assert (booked.get(timeout=0), len(journal.entries("book")), journal.entries("errback")) == ("a", 2, [])
+    assert [each.version for each in journal.entries("reindex")] == [3]
+    assert [(edit.parent.get(timeout=0), edit.get(timeout=0)) for edit in edits] == [(3, 13)] * 3
+
+
+@pytest.mark.once
+def test_a_result_that_nobody_asked_for_fails_no_task(run_due, settings):
+    settings.SCHEDULER_MAX_PAYLOAD_BYTES = 5000
+    model = adopted.give_a_model.delay("staff")
+    large = adopted.reprs.delay("\\" * 1500)
+    run_due()
+
+    assert model.get(timeout=0) == "<Group: staff>"
+    assert (large.state, type(large.result), len(large.result) < 2100) == ("SUCCESS", str, True)
+
+
+def test_an_expired_or_revoked_call_is_revoked_in_celery_too(run_due):
+    late = adopted.plus.apply_async((1, 2), expires=-1)
+    waiting = adopted.plus.apply_async((1, 2), countdown=3600)
+    chained = (adopted.plus.s(1, 2) | adopted.plus.s(3)).delay()
+    stamped = adopted.plus.s(1, 2)
+    stamped.stamp(order="7")
+    stamped = stamped.delay()
+    own = add.enqueue(1)
+    current_app.control.revoke([waiting.id, chained.id, str(own.id)])
+    current_app.control.revoke_by_stamped_headers({"order": "7"})
+    assert TaskHandle.of(waiting).status == TaskHandle.of(stamped).status == "cancelled"
+    run_due()
+
+    for result, reason in (late, "expired"), (waiting, "revoked"), (chained, "revoked"), (stamped, "revoked"):
+        with pytest.raises(TaskRevokedError, match=reason):
+            result.get(timeout=0)
+    assert (chained.parent.result, own.status) == (3, "succeeded")
+
+
+@pytest.mark.once
+def test_purge_cancels_the_waiting_calls_and_no_other_task(cluster):
+    calls = [adopted.plus.delay(1, 2), adopted.plus.apply_async((1, 2), countdown=60), adopted.render.delay()]
+    own = add.enqueue(1)
+    assert current_app.control.purge() == 2
+    assert [TaskHandle.of(call).status for call in calls] == ["cancelled", "cancelled", "waiting"]
+
+    as_plug_in = "import tasks_app.celery.cli, celery.bin.celery as cli; cli.celery(%r)"
+    purged = cluster.python(as_plug_in % ["-A", "scheduler_project", "purge", "-f", "-Q", "gpu"])
+    assert "Cancelled 1 stored call." in purged.stdout
+    assert (TaskHandle.of(calls[2]).status, own.status) == ("cancelled", "waiting")
+
+
+@pytest.mark.once
+def test_pages_and_mail_honour_argsrepr(run_due, admin_client, settings, smtp):
+    settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = ["ops@example.com"]
+    hidden = adopted.divide.apply_async(["4111-1111"], {"b": 7}, argsrepr="(<card>,)")
+    masked = adopted.sign_in.delay("ada", "hunter2")
+    run_due()
+    notifications.send_pending()
+
+    pages = [
+        admin_client.get(f"/admin/tasks_app/taskrun/{TaskHandle.of(each).run.pk}/change/", follow=True)
+        for each in (hidden, masked)
+    ]
+    for text in "".join(page.text for page in pages), "".join(map(str, smtp.messages)):
+        assert "card" in text
+        assert "4111" not in text
+        assert "hunter2" not in text
