@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Any
 from unittest.mock import patch
 
 import celery
@@ -30,7 +30,7 @@ __all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "ru
 
 __unittest = __tracebackhide__ = True  # A failed assertion points at the test, in unittest and in pytest.
 
-AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"
+AnyTask = Task[..., Any] | celery.Task | str  # type: ignore[type-arg]
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ def _from_protocol_1(
 
 
 class _Group(Holder):
-    """Stores the members of a group a set at a time, once the first has shown that the database takes them."""
+    """Stores the members of a group a set at a time, once the database has taken the first."""
 
     def __init__(self, outer: Holder | None) -> None:
         super().__init__()

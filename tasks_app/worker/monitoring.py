@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from celery.utils.functional import maybe_list
@@ -27,17 +27,17 @@ MONITOR_SILENCE_SECONDS = 120.0
 logger = logging.getLogger("belfry")
 
 _monitored_until = 0.0
-_extensions: dict[str, Command] = {}
+EXTENSIONS: dict[str, Command] = {}
 
 
 def is_monitored(consumer: Any) -> bool:
     return bool(consumer.controller.task_events) or time.monotonic() < _monitored_until
 
 
+@cache
 def install() -> None:
     commands = celery_internals.remote_commands()
-    while _extensions:
-        name, extension = _extensions.popitem()
+    for name, extension in EXTENSIONS.items():
         commands[name] = partial(_answer, extension, commands[name])
 
 
@@ -45,7 +45,7 @@ def _extends(*names: str) -> Callable[[Command], Command]:
     """Register what answers a command. It gets Celery's own answer as a function, and Belfry's worker."""
 
     def register(extension: Command) -> Command:
-        _extensions.update(dict.fromkeys(names, extension))
+        EXTENSIONS.update(dict.fromkeys(names, extension))
         return extension
 
     return register

@@ -116,7 +116,7 @@ def test_a_worker_without_belfry_gets_the_calls_of_its_queue(cluster, tmp_path):
         "import celery, os\n"
         "from tests.support import journal\n"
         "app = celery.Celery(broker=os.environ['CELERY_BROKER_URL'])\n"
-        f"app.task(name={adopted.note.name!r})(lambda event: journal.note(event))\n"
+        f"app.task(name={adopted.note.name!r})(journal.note)\n"
     )
     command = [*CELERY[:3], "-A", "theirs", "worker", "-Q", "old", "-P", "solo", "--without-mingle"]
     cluster.start("theirs", command, {"DJANGO_SETTINGS_MODULE": None}, cwd=tmp_path)

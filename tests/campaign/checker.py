@@ -11,6 +11,7 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
+from tests.campaign import canvases
 from tests.campaign.load import MIX, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -36,6 +37,8 @@ def findings(load, fleet):
         "jobs that stopped firing": stopped_firing(load),
         "workflows gone wrong": workflows(load),
         "workflows left open": list(WorkflowRun.objects.filter(finished_at=None)),
+        "Celery results gone wrong": canvases.wrong_results(load.canvases),
+        "Celery calls repeated": canvases.repeats(),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
@@ -49,6 +52,8 @@ def untested(load):
     holders = campaign.limited, campaign.keyed, campaign.ordered, campaign.unique, campaign.job_step
     happened |= {f"a place held by {kind.type}": holdings(kind) for kind in holders}
     happened |= {"flow": journal.entries("flow"), "a refusal": load.refusals}
+    happened |= {name: False for name, *_ in load.canvases} | {"a Celery call": load.canvases}
+    happened |= {name: True for name, result, _ in load.canvases if result.successful()}
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")
     happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}

@@ -9,6 +9,7 @@ from django.db import connection
 from tasks_app import LimitReached, jobs
 from tasks_app.engine import db
 from tasks_app.schedules import Every
+from tests.campaign import canvases
 from tests.sample import campaign
 
 SLOT = timedelta(seconds=1)
@@ -37,6 +38,7 @@ class Load:
         self.versions = {}  # What each call of the unique task was given.
         self.refusals = 0
         self.workflows = []
+        self.canvases = []
         self.first_slots = {}
         self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
@@ -68,6 +70,8 @@ class Load:
             keyed = self._random.choice([campaign.keyed, campaign.ordered, campaign.unique])
             self.offer(keyed, [self._call(keyed) | {"seconds": LINGER_SECONDS}])
             self._offer_until_refused()
+            for seconds in (0, 0, LINGER_SECONDS / 3):
+                self.canvases += canvases.send(seconds)
             while len(self.workflows) < len(self) // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})

@@ -11,6 +11,7 @@ from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.engine import db
 from tasks_app.models import (
     Beat,
+    Chord,
     FutureTask,
     JobRun,
     Notification,
@@ -64,7 +65,7 @@ def come_to_rest(load, fleet, timeout):
     def is_at_rest():
         fleet.replace_the_dead()
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
-        return not (ending or FutureTask.objects.exists() or WorkerTask.objects.exists())
+        return not (ending or any(model.objects.exists() for model in (FutureTask, WorkerTask, Chord)))
 
     def has_caught_up():
         fleet.replace_the_dead()
@@ -150,6 +151,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     with transaction.atomic():
         load.accept(campaign.plain, [campaign.plain.enqueue()])
         WorkerTask.objects.filter(type=campaign.plain.type).delete()
+    twice = [campaign.count_on.apply_async([0], task_id="twice") for _ in range(2)]
+    load.canvases.append(("a call", twice[0], 2))
     load.workflows.append(1)
     campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
@@ -184,6 +187,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "jobs that stopped firing",
         "workflows gone wrong",
         "workflows left open",
+        "Celery results gone wrong",
+        "Celery calls repeated",
         "unreported failures",
         "orphans",
         "ended unasked",

@@ -4,6 +4,7 @@ import os
 import time
 from uuid import uuid4
 
+from celery import shared_task
 from django.contrib.auth.models import Group
 
 from tasks_app import Concurrency, Rate, current_task, task
@@ -136,3 +137,22 @@ def third(flow):
 
 
 three_steps = Workflow("campaign", steps=[first, second, third])
+
+
+@shared_task(bind=True)
+def count_on(self, number, seconds=0):
+    journal.note("celery start", call=self.request.id)
+    time.sleep(seconds)
+    return number + 1
+
+
+@shared_task(acks_late=True)
+def count_on_acking_late(number, seconds=0):
+    time.sleep(seconds)
+    return number + 1
+
+
+@shared_task(bind=True)
+def sum_up(self, numbers):
+    journal.note("celery start", call=self.request.id)
+    return sum(numbers)

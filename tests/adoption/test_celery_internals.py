@@ -1,0 +1,86 @@
+"""The private parts of Celery that Belfry relies on. Each test fails if Celery changes one."""
+
+import inspect
+
+import pytest
+from celery import Celery, current_app
+from celery.app import amqp, backends, trace
+from celery.app.utils import Settings
+from celery.backends.base import Backend, BaseBackend
+from celery.fixups.django import DjangoWorkerFixup
+from celery.result import AsyncResult
+from celery.utils.collections import ConfigurationView
+from celery.worker.request import Request
+
+from tasks_app.celery import backend
+from tasks_app.core import celery_internals
+from tasks_app.worker import monitoring
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (amqp.AMQP._create_task_sender, "self"),
+        (Celery._get_backend, "self"),
+        (AsyncResult._get_task_meta, "self"),
+        (AsyncResult._maybe_set_cache, "self meta"),
+        (Backend._get_result_meta, "self result state traceback request"),
+        (Request._announce_revoked, "self reason terminated signum expired"),
+        (Settings._to_keys, "self key"),
+        (trace.build_tracer, "name task loader hostname"),
+    ],
+)
+def test_signatures(function, parameters):
+    assert " ".join(inspect.signature(function).parameters).startswith(parameters)
+
+
+@pytest.mark.parametrize(
+    ("caller", "callee"),
+    [
+        (amqp.AMQP.send_task_message.func, "_create_task_sender"),
+        (Celery.backend.fget, "_get_backend"),
+        (AsyncResult.state.fget, "_get_task_meta"),
+        (DjangoWorkerFixup.on_task_prerun, "close_database"),
+        (DjangoWorkerFixup.on_task_postrun, "close_database"),
+        (Request.on_timeout, "_context"),
+        (BaseBackend.store_result, "_store_result"),
+        (BaseBackend.get_task_meta, "_get_task_meta_for"),
+        (BaseBackend.forget, "_forget"),
+        (BaseBackend.save_group, "_save_group"),
+        (BaseBackend.get_group_meta, "_restore_group"),
+        (BaseBackend.delete_group, "_delete_group"),
+    ],
+)
+def test_celery_still_calls_what_is_wrapped_or_overridden(caller, callee):
+    assert f"self.{callee}" in inspect.getsource(caller)
+
+
+def test_the_backend_has_its_name():
+    assert backends.by_name("belfry") is backend.Backend
+
+
+def test_the_project_s_app_is_not_one_that_is_made_later():
+    ours = current_app._get_current_object()
+    try:
+        Celery("another")
+        assert celery_internals.project_app() is ours
+    finally:
+        ours.set_current()
+
+
+def test_the_commands_that_are_extended_exist():
+    assert monitoring.EXTENSIONS.keys() <= celery_internals.remote_commands().keys()
+
+
+@pytest.mark.parametrize("override", [False, True])
+def test_settings_are_read_as_celery_reads_them(request, override):
+    if override:
+        request.getfixturevalue("settings").CELERY_TASK_SERIALIZER = "pickle"
+    app = Celery(set_as_current=False, broker="memory://")
+    app.config_from_object("django.conf:settings", namespace="CELERY")
+    app.conf.update(task_default_queue="changed")
+    keys = ["timezone", "task_serializer", "task_default_queue", "broker_url", "task_acks_late", "USE_TZ"]
+
+    assert [app.conf[key] for key in keys] == [ConfigurationView.__getitem__(app.conf, key) for key in keys]
+    assert app.conf.task_serializer == ("pickle" if override else "json")
+    assert app.conf.get("no_such_setting") is None
