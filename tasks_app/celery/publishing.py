@@ -44,6 +44,8 @@ def is_on(app: Any) -> bool:
 
 
 def is_durable(task: Any, chosen_for_call: bool | None = None) -> bool:
+    if task.Strategy != celery.Task.Strategy:  # It wants the broker's messages, as to gather them in batches.
+        return False
     if (chosen := getattr(task, "durable", None) if chosen_for_call is None else chosen_for_call) is not None:
         return bool(chosen)
     patterns = conf.DURABLE_CELERY.value

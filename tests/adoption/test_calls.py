@@ -122,7 +122,9 @@ def test_pickle_is_read_only_where_the_project_accepts_it(run_due, monkeypatch):
 
 
 @pytest.mark.once
-def test_what_this_project_cannot_run_goes_to_the_broker(broker, settings):
+def test_what_this_project_cannot_run_goes_to_the_broker(broker, settings, monkeypatch):
+    monkeypatch.setattr(adopted.total, "Strategy", "celery_batches:strategy")
+    adopted.total.delay([1])
     settings.SCHEDULER_MAX_PAYLOAD_BYTES = 2000
     current_app.send_task("other.project.task")
     current_app.send_task(add.type, (1,))
@@ -134,7 +136,7 @@ def test_what_this_project_cannot_run_goes_to_the_broker(broker, settings):
     with other.connection_for_write() as elsewhere:
         adopted.plus.apply_async((1, 2), connection=elsewhere)
 
-    assert len(broker) == 7
+    assert len(broker) == 8
     assert not WorkerTask.objects.exists()
 
 

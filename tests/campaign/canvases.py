@@ -1,4 +1,4 @@
-"""The campaign's unedited Celery tasks, chains and chords, judged by their results and by what they wrote down."""
+"""The campaign's unedited Celery tasks, chains and chords, and how they are judged."""
 
 from collections import Counter
 
