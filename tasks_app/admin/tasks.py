@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
@@ -47,7 +47,7 @@ class TaskPages(BelfryAdmin):
     id_field = "id"
     list_defer: tuple[str, ...] = ("data",)
     search_fields = ["type", "name"]
-    search_help_text = "A task's id, or part of its type or name."
+    search_help_text = "A task's id, Celery's id for it, or part of its type or name."
 
     def is_indexed_search(self, term: str) -> bool:
         return parse_id(term) is not None
@@ -56,7 +56,10 @@ class TaskPages(BelfryAdmin):
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         if self.is_indexed_search(search_term):
-            return queryset.filter(**{self.id_field: parse_id(search_term)}), False
+            by_id = Q(**{self.id_field: parse_id(search_term)}) | Q(external_id=search_term.strip())
+            return queryset.filter(by_id), False
+        if search_term and (calls := queryset.filter(external_id=search_term.strip())).exists():
+            return calls, False
         return super().get_search_results(request, queryset, search_term)
 
     def details(self, request: HttpRequest, row: Any) -> Context:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
+from celery import signals
 from django.db.models import QuerySet
 
 from tasks_app.celery.messages import Message
@@ -24,6 +25,7 @@ from tasks_app.models import Worker, WorkerTask
 LOOK_SECONDS = 2.0
 OWN_LOOK_SECONDS = 0.2
 REPLY_SECONDS = 1.0
+FAREWELL_SECONDS = 5
 ROWS = 500
 # In a reply to `inspect active_queues`, this key marks a queue whose stored calls the worker claims.
 CLAIMS = "belfry"
@@ -44,16 +46,47 @@ def forward_to_other_workers() -> None:
     _forward_all((theirs - ours).intersection(stranded))
 
 
-def keep_forwarding(queues: Callable[[], Collection[str]], stopping: threading.Event) -> None:
-    """For a worker that cannot claim, and so fetches the calls of its own queues through the broker."""
-    while not stopping.wait(OWN_LOOK_SECONDS):
-        try:
+def start_for_own_queues(queues: Callable[[], Collection[str]]) -> Callable[[], None]:
+    """For a worker that cannot claim, and so fetches its calls through the broker. Return what stops it."""
+
+    def forward() -> None:
+        future.move_due()
+        _forward_all(set(_unclaimed_queues()).intersection(queues()))
+
+    return _repeat(forward, OWN_LOOK_SECONDS)
+
+
+@signals.beat_init.connect
+def _start_in_beat(**_: Any) -> None:
+    """There may be no worker with Belfry at all."""
+
+    def forward() -> None:
+        if not Worker.objects.alive().exists():
             future.move_due()
-            _forward_all(set(_unclaimed_queues()).intersection(queues()))
-        except Exception as error:
-            logger.warning("Cannot hand stored calls to the broker: %s", error)
-            db.disconnect()
-            stopping.wait(LOOK_SECONDS)
+            forward_to_other_workers()
+
+    _repeat(forward, LOOK_SECONDS)
+
+
+def _repeat(action: Callable[[], None], seconds: float) -> Callable[[], None]:
+    stopping = threading.Event()
+
+    def repeat() -> None:
+        while not stopping.wait(seconds):
+            try:
+                action()
+            except Exception as error:
+                logger.warning("Cannot hand stored calls to the broker: %s", error)
+                db.disconnect()
+                stopping.wait(LOOK_SECONDS)
+
+    def stop() -> None:
+        stopping.set()
+        thread.join(FAREWELL_SECONDS)
+
+    thread = threading.Thread(target=repeat, name="forwarding", daemon=True)
+    thread.start()
+    return stop
 
 
 def _unclaimed_queues() -> list[str]:

@@ -1,5 +1,7 @@
 """Celery's `revoke` and `purge`, for calls that are stored or have yet to be sent."""
 
+import threading
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from itertools import islice
@@ -25,11 +27,11 @@ AN_ID = ""
 class _Known:
     """What this process has read. It reads on once for each claim."""
 
-    token = 0
-    since: datetime | None = None
-
     def __init__(self) -> None:
+        self.since: datetime | None = None
         self.until: dict[tuple[str, str], datetime] = {}
+        self.tokens: deque[int] = deque(maxlen=32)
+        self.lock = threading.Lock()
 
     def refresh(self) -> None:
         table, now = Revocation._meta.db_table, db.dialect().now
@@ -51,11 +53,12 @@ _known = _Known()
 
 def covers(headers: Mapping[str, Any], token: int) -> bool:
     """Whether a call that is about to start has been revoked."""
-    if token != _known.token:
-        if not database.in_worker:
-            _known.since, _known.until = None, {}  # A test may have rolled back what was read.
-        database.apart(_known.refresh)
-        _known.token = token
+    if token not in _known.tokens:
+        with _known.lock:
+            if not database.in_worker:
+                _known.since, _known.until = None, {}  # A test may have rolled back what was read.
+            database.apart(_known.refresh)
+            _known.tokens.append(token)
     revoked = _known.until
     return bool(revoked) and any(
         key in revoked for key in ((AN_ID, headers["id"]), *_stamps(headers["stamps"]))

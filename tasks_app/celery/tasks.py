@@ -29,9 +29,9 @@ class CeleryTaskType(registry.TaskType):
         self._tracer = attempts.Tracer(task)
         if (per_second := rate(task.rate_limit)) and not task.app.conf.worker_disable_rate_limits:
             self.interval = timedelta(seconds=1 / per_second)
-        # Only what the decorator was given: a base class may have an `attempts` or `unique` of its own.
-        given = vars(task.__class__) if hasattr(task, "__wrapped__") else {}
-        chosen = {name: given[name] for name in OWN_OPTIONS.intersection(given)}
+        # Only what the decorator was given, and only if a base class has no meaning of its own for it.
+        given, base = vars(task.__class__) if hasattr(task, "__wrapped__") else {}, task.__class__.__base__
+        chosen = {name: given[name] for name in OWN_OPTIONS.intersection(given) if not hasattr(base, name)}
         usual = {"timeout": task.time_limit or None, "on_crash": "rerun" if task.acks_late else "fail"}
         try:
             options = TaskOptions().replace(**usual_route(task), **usual | chosen)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from typing import Any
 
 from celery import signals
@@ -12,8 +11,8 @@ from celery.local import Proxy
 from tasks_app.celery import database, forwarding
 from tasks_app.celery.attempts import this_worker
 from tasks_app.celery.routes import belfry_queue
-
-FAREWELL_SECONDS = 5
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import registry
 
 logger = logging.getLogger("belfry")
 
@@ -21,6 +20,9 @@ logger = logging.getLogger("belfry")
 def join(worker: Any) -> None:
     """For a worker that claims tasks, before it forks."""
     database.in_worker = True
+    for name, task in worker.app.tasks.items():  # A test may start each of its workers with another app.
+        if isinstance(known := registry.lookup(name), CeleryTaskType) and known.task is not task:
+            registry.register(CeleryTaskType(task))
     database.forking_pid = (
         os.getpid() if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool) else None
     )
@@ -34,18 +36,12 @@ def join_without_claiming(worker: Any) -> None:
     logger.warning(
         "With this pool, the worker gets Celery's calls through the broker, and runs no other task."
     )
-    stopping = threading.Event()
-    arguments = lambda: consumed_queues(worker.app), stopping
-    thread = threading.Thread(
-        target=forwarding.keep_forwarding, args=arguments, name="forwarding", daemon=True
-    )
 
-    def stop(**_: Any) -> None:
-        stopping.set()
-        thread.join(FAREWELL_SECONDS)
+    def start(**_: Any) -> None:
+        stop = forwarding.start_for_own_queues(lambda: consumed_queues(worker.app))
+        signals.worker_shutdown.connect(lambda **_: stop(), weak=False)
 
-    signals.worker_ready.connect(lambda **_: thread.start(), weak=False)
-    signals.worker_shutdown.connect(stop, weak=False)
+    signals.worker_ready.connect(start, weak=False)
 
 
 def consumed_queues(app: Any) -> set[str]:

@@ -342,3 +342,11 @@ def test_pages_and_mail_honour_argsrepr(run_due, admin_client, settings, smtp):
         assert "card" in text
         assert "4111" not in text
         assert "hunter2" not in text
+
+
+@pytest.mark.once
+def test_the_admin_finds_a_call_by_celery_s_id(admin_client):
+    wanted, _ = adopted.plus.delay(1, 2), adopted.divide.delay(1, 2)
+    page = admin_client.get("/admin/tasks_app/workertask/", {"q": wanted.id})
+
+    assert [row.external_id for row in page.context["cl"].result_list] == [wanted.id]
