@@ -32,7 +32,7 @@ def run_commands(cluster, page, env):
 
 
 def test_the_readme_the_tutorial_and_the_page_on_tasks(cluster):
-    examples = blocks("README.md", "python") + blocks("docs/tasks.md", "python")
+    _settings, *examples = blocks("README.md", "python") + blocks("docs/tasks.md", "python")
     modules = {f"example{number}": code for number, code in enumerate(examples)}
     for name, code in [*modules.items(), ("shop", *blocks("docs/tutorial.md", "python"))]:
         (cluster.folder / f"{name}.py").write_text(code)

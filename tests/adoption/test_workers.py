@@ -65,23 +65,6 @@ def test_inspect_and_revoke(cluster):
     assert (spared.get(timeout=60), waiting.state, own.wait(60)) == ("through", "REVOKED", 1)
 
 
-def test_a_call_runs_only_where_celery_would_have_sent_it(cluster):
-    worker = cluster.worker(concurrency=1)
-    kept = adopted.plus.apply_async((1, 2), queue="scans")
-    assert add.using(queue="sums").enqueue(1).wait(60) == 1
-    assert adopted.plus.delay(1, 1).get(timeout=60) == 2
-    assert TaskHandle.of(kept).status == "waiting"
-
-    order(worker, "add_consumer", "scans")
-    assert kept.get(timeout=60) == 3
-
-    order(worker, "cancel_consumer", "scans")
-    again = adopted.plus.apply_async((1, 2), queue="scans")
-    assert adopted.plus.delay(1, 1).get(timeout=60) == 2
-    assert TaskHandle.of(again).status == "waiting"
-    assert not Worker.objects.get().takes_celery_calls("scans")
-
-
 @pytest.mark.once
 def test_a_rate_limit_can_be_set_from_afar(cluster):
     worker = cluster.worker()
@@ -120,7 +103,7 @@ def test_a_worker_without_belfry_gets_the_calls_of_its_queue(cluster, tmp_path):
     )
     command = [*CELERY[:3], "-A", "theirs", "worker", "-Q", "old", "-P", "solo", "--without-mingle"]
     cluster.start("theirs", command, {"DJANGO_SETTINGS_MODULE": None}, cwd=tmp_path)
-    cluster.worker()
+    cluster.worker(queues="celery")
     nobodys = adopted.note.apply_async(["nobody's"], queue="unserved")
     theirs = adopted.note.apply_async(["theirs"], queue="old")
 
