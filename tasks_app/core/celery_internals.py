@@ -55,7 +55,7 @@ def read_settings_quickly() -> None:
                     return source[name]
         return read(conf, key)
 
-    Settings.__getitem__ = quickly  # type: ignore[assignment,method-assign]
+    Settings.__getitem__ = quickly  # type: ignore[method-assign]
 
 
 def around_sending(wrapper: Callable[..., Any]) -> None:

@@ -5,7 +5,6 @@ from celery import chord, current_app
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 
 from tasks_app import TaskHandle
-from tasks_app.models import Worker
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
