@@ -5,8 +5,10 @@ from typing import Any
 from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
 
-# Importing these registers their handlers, chores and checks.
+# Importing these registers their handlers, duties and checks.
 PLUGGED_IN = (
+    "engine.marks",
+    "engine.vacuum",
     "notifications",
     "jobs",
     "scheduler_db",

@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import time
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +13,11 @@ from django_celery_beat.schedulers import DatabaseScheduler
 
 from tasks_app.celery.periodic.bookmarks import Watcher
 from tasks_app.core import registry
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import service
 from tasks_app.models import Beat
+from tasks_app.worker.duties import contained
 
 # How soon a beat notices a schedule that is due earlier than any it knew of.
 LOOK_SECONDS = 0.5
@@ -28,9 +28,10 @@ logger = logging.getLogger("belfry")
 
 
 class Scheduler(DatabaseScheduler):  # type: ignore[misc]
+    _signed_on = _is_ticking = False
+
     def setup_schedule(self) -> None:
         registry.discover()
-        self._signed_on = False
         self._reviewed_id = 0
         self._next_review = time.monotonic()
         self._periodic_tasks = Watcher()
@@ -46,14 +47,12 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     def tick(self, *_: Any, **__: Any) -> float:
         """Fire what is due, and return the seconds until the next tick. No failure ends the beat."""
+        self._is_ticking = True
         try:
-            return self._tick()
-        except db.OUTAGES as error:
-            logger.warning("Beat cannot use the database: %s", error)
-        except Exception:
-            logger.exception("Beat failed.")
-        db.disconnect()
-        return 2 * LOOK_SECONDS
+            wait = contained(self._tick)
+        finally:
+            self._is_ticking = False
+        return 2 * LOOK_SECONDS if wait is None else wait
 
     def _tick(self) -> float:
         if not self._signed_on:
@@ -82,10 +81,9 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
         """There is nothing to save: each firing is stored by the transaction that makes it."""
 
     def close(self) -> None:
-        # Celery calls this from its signal handler too, perhaps in the middle of a transaction.
-        if getattr(self, "_signed_on", False) and not db.in_transaction():
-            with suppress(*db.OUTAGES):
-                self._heartbeat.sign_off()
+        # Celery calls this from its signal handler, perhaps in the middle of a statement, and then again.
+        if self._signed_on and not self._is_ticking:
+            contained(self._heartbeat.sign_off)
 
     @property
     def info(self) -> str:

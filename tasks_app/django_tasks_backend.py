@@ -88,6 +88,7 @@ class DjangoTaskType(registry.TaskType):
         self.task = task
         without_context = partial(task.func, None) if task.takes_context else task.func
         super().__init__(task.module_path, without_context, _options(task, task.get_backend()))
+        self.is_coroutine = False  # The API awaits it.
 
     @property
     def origin(self) -> str:

@@ -2,7 +2,7 @@
 
 A counter is the sum of its shares. A transaction changes a share that nobody holds, or else adds one, so
 none waits for another. Two that end the last members cannot see each other, so the end is looked for after
-each commit, and by a chore in case that process dies.
+each commit, and by a duty in case that process dies.
 
 A key is "kind:anything". Its kind says which handler hears of the end.
 """

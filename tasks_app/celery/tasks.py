@@ -38,6 +38,7 @@ class CeleryTaskType(registry.TaskType):
         except InvalidInput as error:
             raise InvalidInput(f"The Celery task {task.name}: {error}") from None
         super().__init__(task.name, task.run, options)
+        self.is_coroutine = False  # Celery does not await it.
         self.check_keys(options)
 
     @property

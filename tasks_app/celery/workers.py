@@ -19,16 +19,20 @@ logger = logging.getLogger("belfry")
 
 def join(worker: Any) -> None:
     """For a worker that claims tasks, before it forks."""
-    database.in_worker = True
     for name, task in worker.app.tasks.items():  # A test may start each of its workers with another app.
         if isinstance(known := registry.lookup(name), CeleryTaskType) and known.task is not task:
             registry.register(CeleryTaskType(task))
+    join_pool_process(worker.hostname, worker.time_limit, worker.soft_time_limit)
     database.forking_pid = (
         os.getpid() if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool) else None
     )
-    this_worker.hostname = worker.hostname
     this_worker.consumer = Proxy(lambda: worker.consumer)
-    this_worker.time_limit, this_worker.soft_time_limit = worker.time_limit, worker.soft_time_limit
+
+
+def join_pool_process(hostname: str, time_limit: float | None, soft_time_limit: float | None) -> None:
+    database.in_worker = True
+    this_worker.hostname = hostname
+    this_worker.time_limit, this_worker.soft_time_limit = time_limit, soft_time_limit
 
 
 def join_without_claiming(worker: Any) -> None:

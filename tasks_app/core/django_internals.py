@@ -1,9 +1,12 @@
-"""Every use of a private part of Django. Each has a test that fails when the part changes."""
+"""Every use of a private part of Django and asgiref. Each has a test that fails when the part changes."""
 
+import time
 from collections.abc import Callable, Container, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
 
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.conf import Settings, settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -57,3 +60,19 @@ def forget_connection_pools() -> None:
     """Django keeps its pools on a class. A forked child has their sockets, and no thread to open others."""
     for connection in connections.all():
         getattr(connection, "_connection_pools", {}).clear()
+
+
+def is_due_for_review(connection: BaseDatabaseWrapper) -> bool:
+    """Whether `close_if_unusable_or_obsolete`, which takes microseconds, would do anything."""
+    is_old = connection.close_at is not None and time.monotonic() >= connection.close_at
+    was_checked = connection.health_check_enabled and connection.health_check_done
+    return is_old or was_checked or connection.errors_occurred or not connection.autocommit
+
+
+_SYNC_CALLS = ThreadSensitiveContext()
+
+
+def route_sync_calls(executor: Executor) -> None:
+    """Have `sync_to_async` use this executor, in this context and in those that are copied from it."""
+    SyncToAsync.context_to_thread_executor[_SYNC_CALLS] = executor
+    SyncToAsync.thread_sensitive_context.set(_SYNC_CALLS)

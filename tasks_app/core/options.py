@@ -16,6 +16,7 @@ from tasks_app.exceptions import InvalidInput, did_you_mean
 DEFAULT_QUEUE = "default"
 HOST_QUEUE_PREFIX = "host."
 MAX_LABEL_LENGTH = 200
+MAX_PER_PROCESS = 10_000
 KEY_OPTIONS = frozenset(("limits", "ordered", "fair", "unique", "debounce", "max_debounce"))
 
 Moment = datetime | float  # A time, or seconds from now by the database's clock.
@@ -35,6 +36,7 @@ class OptionArguments(TypedDict, total=False):
     expires: float | timedelta | str | None
     on_crash: Literal["rerun", "fail"]
     atomic: bool
+    per_process: int | None
     maximum_parallel_instances: int | None
     max_running: int | None
     limits: Sequence[Concurrency | Rate]
@@ -56,6 +58,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     expires: Annotated[float, Meta(gt=0, le=10**9)] | None = None  # How long an attempt may wait to start.
     on_crash: Literal["rerun", "fail"] = "rerun"
     atomic: bool = False
+    per_process: Annotated[int, Meta(ge=1, le=MAX_PER_PROCESS)] | None = None
     maximum_parallel_instances: _Count | None = None
     max_running: _Count | None = None
     limits: tuple[Limit, ...] = ()
@@ -91,11 +94,6 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
             raise InvalidInput(f"{subject} has max_debounce, so it needs a debounce that is no longer.")
         if self.debounce and self.expires and self.expires <= self.debounce:
             raise InvalidInput(f"{subject} would always expire before its debounce is over.")
-
-    @property
-    def goes_alone(self) -> bool:
-        """Whether the task must not share a claim, because a crash has to be laid at its own door."""
-        return self.atomic or self.on_crash == "fail"
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

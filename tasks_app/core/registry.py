@@ -20,6 +20,7 @@ class TaskType:
     """A registered function. Its calls are stored as a JSON object of arguments by name."""
 
     declares_rerun = False
+    only_waits = False  # For another program, so it may share a process with any task.
     has_router = False  # Whether `route` can make a difference.
     interval: timedelta | None = None  # The least time from one start to the next, over all workers.
 
@@ -27,6 +28,7 @@ class TaskType:
         self.name = checked_label("task type", name)
         self.function = function
         self.options = options
+        self.is_coroutine = inspect.iscoroutinefunction(function)
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()
         named = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]

@@ -9,7 +9,7 @@ from functools import partial
 from django.db import transaction
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, outcomes
+from tasks_app.engine import claimed, db, marks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import TASKS
 from tasks_app.engine.gate import uniqueness, waking
@@ -39,7 +39,7 @@ class OneTask:
     """The capacity of a claimer that is no worker."""
 
     look = 8
-    is_full = False
+    is_full = needs_mark = False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         had_room, self.is_full = not self.is_full, True
@@ -74,7 +74,8 @@ class Claimer:
                     decision.parked, self._refusals[queue] = decision.contended, PATIENCE
                 claim.handled = decision.handled
                 claim.more_waiting = may_have_more or claim.handled < len(rows)
-                claim.tasks = self._lock(decision, claimed.lock_key(conf.NODE_ID.value, os.getpid()), commit)
+                rest = (marks.first_mark(token), *commit) if capacity.needs_mark else commit
+                claim.tasks = self._lock(decision, claimed.lock_key(conf.NODE_ID.value, os.getpid()), rest)
         except db.OUTAGES:
             if not decision.chosen or db.in_transaction():
                 raise

@@ -1,7 +1,8 @@
 """A task in the hands of whoever holds its lock, and the writes that take and return that lock."""
 
 import secrets
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import starmap
 
@@ -41,6 +42,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     max_running: int | None = None
     output: str | None = None
     exit_code: int | None = None
+    has_new_output: bool = False
     permit: Permit | None = None  # Under a rate or a pace.
     absorbed_by: int | None = None  # The task that ran in its place, under `unique`.
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
@@ -59,17 +61,53 @@ class ClaimedTask(msgspec.Struct, gc=False):
         """Set `output`, and show it in the admin while the task still runs."""
         if not isinstance(output, str):
             raise InvalidInput(f"publish_output takes text, not {type(output).__name__}.")
-        self.output = output
-        statement = f"UPDATE {TASKS} SET output = %(output)s WHERE id = %(id)s AND lock_token = %(token)s"
-        db.query(statement, output=codec.storable(output), id=self.id, token=self.token)
+        self.output, self.has_new_output = output, True
 
 
+_HALF = 31  # Bits of a token.
 _COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
               limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running"""
 
 
-def new_token() -> int:
-    return secrets.randbits(62) + 1
+def new_holder() -> int:
+    return secrets.randbelow(2**_HALF - 1) + 1
+
+
+def new_token(holder: int | None = None) -> int:
+    """All tokens of one holder, such as a process in its turn, begin alike."""
+    return (holder or new_holder()) << _HALF | secrets.randbits(_HALF)
+
+
+def holder_of(token: int) -> int:
+    return token >> _HALF
+
+
+def tokens_of(holder: int) -> tuple[int, int]:
+    return holder << _HALF, (holder + 1 << _HALF) - 1
+
+
+def by_token(tasks: Iterable[ClaimedTask]) -> dict[int, list[int]]:
+    ids = defaultdict(list)
+    for task in tasks:
+        ids[task.token].append(task.id)
+    return ids
+
+
+def still_held(tasks: Sequence[ClaimedTask]) -> str:
+    """The condition on the rows of these tasks that each still has its token."""
+    ids = by_token(tasks)
+    if len(ids) == 1:
+        return f"id {db.among(ids[tasks[0].token])} AND lock_token = {tasks[0].token:d}"
+    cases = " ".join(f"WHEN {token:d} THEN id {db.among(each)}" for token, each in ids.items())
+    return f"id {db.among([task.id for task in tasks])} AND CASE lock_token {cases} END"
+
+
+def store_output(tasks: Iterable[ClaimedTask]) -> None:
+    """Show what running tasks have published."""
+    for task in tasks:
+        task.has_new_output = False
+        statement = f"UPDATE {TASKS} SET output = %(output)s WHERE {still_held([task])}"
+        db.query(statement, output=codec.storable(str(task.output)))
 
 
 def lock_key(node_id: int, pid: int) -> int:

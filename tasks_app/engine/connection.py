@@ -11,6 +11,7 @@ from functools import partial
 from weakref import WeakSet
 
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
@@ -99,12 +100,16 @@ _pool = _Pool()
 _inherited: list[_Pool] = []  # A child must neither use nor close its parent's connections.
 
 
+def is_own(connection: BaseDatabaseWrapper) -> bool:
+    return "on_commit" in vars(connection)
+
+
 @contextmanager
 def own_connection() -> Iterator[None]:
     """Within the block, this thread's default connection is one of the engine's. Run no task in it."""
     theirs = connections[DEFAULT_DB_ALIAS]
     # SQLite has one writer, so another connection would wait for this very thread.
-    if "on_commit" in vars(theirs) or (theirs.vendor == "sqlite" and theirs.in_atomic_block):
+    if is_own(theirs) or (theirs.vendor == "sqlite" and theirs.in_atomic_block):
         yield
         return
     ours = _pool.take()

@@ -99,6 +99,12 @@ def guard_transaction(*, on_indexes: bool = False) -> None:
     script(_guard(on_indexes=on_indexes))
 
 
+def guard_tasks_transaction(session: Row) -> None:
+    """Like `guard_transaction`, after a task has used it. `session` is the engine's `read_session`."""
+    statements, parameters = dialect().restore_session(*session)
+    script((*_guard(on_indexes=False), *statements), **parameters)
+
+
 def _guard(*, on_indexes: bool) -> Statements:
     """The statements with which every transaction of the engine's own begins."""
     return dialect().guard(int(conf.LOCK_TIMEOUT.value * 1000), on_indexes)
@@ -141,6 +147,15 @@ def listed(numbers: Sequence[int]) -> RawSQL:
 def disconnect() -> None:
     """Drop this thread's connection with whatever was left open on it. The next query reconnects."""
     django_internals.force_close(connections[DEFAULT_DB_ALIAS])
+
+
+def twice(action: Callable[[], T]) -> T:
+    """Repeat an action once if it fails, since its connection may only have gone stale while it was idle."""
+    try:
+        return action()
+    except OUTAGES:
+        disconnect()
+        return action()
 
 
 def persistently(action: Callable[[], T]) -> T:

@@ -14,6 +14,7 @@ Columns = dict[str, tuple[str, Sequence[Any]]]
 TASKS = "tasks_app_workertask"
 FUTURE = "tasks_app_futuretask"
 RUNS = "tasks_app_taskrun"
+MARKS = "tasks_app_startmark"
 QUEUES = "tasks_app_queue"
 BOOKMARKS = "tasks_app_recurrenttask"
 BUCKETS = "tasks_app_ratebucket"
@@ -54,6 +55,7 @@ class PostgreSQL:
     now = "statement_timestamp()"
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    keep_row = "FOR KEY SHARE"
     data_size = "octet_length(data)"
     now_in_microseconds = f"(date_part('epoch', {now}) * 1e6)::bigint"
     greatest, least = "greatest", "least"
@@ -85,6 +87,14 @@ class PostgreSQL:
         # The hot tables swing from empty to huge faster than their statistics, which misleads the planner.
         plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort")]
         return *(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes), _NO_COMPILING
+
+    read_session = "SELECT current_setting('search_path'), current_setting('role')"
+
+    def restore_session(self, search_path: str, role: str) -> tuple[tuple[str, ...], dict[str, str]]:
+        """Undo, until the commit, what a task may have set. It may wait for any lock, as the task could."""
+        settings = "set_config('role', %(role)s, true), set_config('search_path', %(search_path)s, true)"
+        statements = "SET LOCAL statement_timeout = 0", "SET LOCAL lock_timeout = 0", f"SELECT {settings}"
+        return statements, {"search_path": search_path, "role": role}
 
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         """Keep the planner from sorting a table that its statistics take for empty."""
@@ -148,12 +158,12 @@ class PostgreSQL:
     def constant(self, parameter: str, kind: str) -> str:
         return f"%({parameter})s::{kind}"
 
-    def record_and_remove(self, outcomes: str, among: str) -> tuple[str, ...]:
+    def record_and_remove(self, outcomes: str, held: str) -> tuple[str, ...]:
         # A full join is never planned as a nested loop, which here would be quadratic.
         return (
             f"""
             WITH t AS (
-                DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s RETURNING *
+                DELETE FROM {TASKS} WHERE {held} RETURNING *
             )
             {_insert_runs(self.now, self.moment("o.started"))}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0
@@ -175,7 +185,7 @@ class SQLite:
 
     now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
     begin = "BEGIN"
-    skip_locked = ""
+    skip_locked = keep_row = ""
     data_size = "length(data)"
     now_in_microseconds = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer) * 1000"
     greatest, least = "max", "min"
@@ -195,6 +205,11 @@ class SQLite:
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         return (self.lock_named,)
+
+    read_session = "SELECT '', ''"
+
+    def restore_session(self, search_path: str, role: str) -> tuple[tuple[str, ...], dict[str, str]]:
+        return (), {}
 
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         return statements
@@ -245,14 +260,14 @@ class SQLite:
     def constant(self, parameter: str, kind: str) -> str:
         return f"%({parameter})s"
 
-    def record_and_remove(self, outcomes: str, among: str) -> tuple[str, ...]:
+    def record_and_remove(self, outcomes: str, held: str) -> tuple[str, ...]:
         return (
             f"""
             {_insert_runs(self.now, self.moment("o.started"))}
-            FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = %(token)s
+            FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = o.token
             RETURNING task_id, id, status = 'cancelled'
             """,
-            f"DELETE FROM {TASKS} WHERE id {among} AND lock_token = %(token)s",
+            f"DELETE FROM {TASKS} WHERE {held}",
         )
 
     def transaction_has_failed(self, raw: Any) -> bool:

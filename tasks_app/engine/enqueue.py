@@ -184,7 +184,6 @@ def _option_columns(options: TaskOptions) -> dict[str, Any]:
         "queue": options.queue,
         "priority": options.priority,
         "attempts": options.attempts,
-        "alone": options.goes_alone,
         "max_running": options.running_limit,
     }
 

@@ -8,6 +8,7 @@ from django.db.models.functions import Now
 from tasks_app import conf
 from tasks_app.engine import db
 from tasks_app.models.services import Service
+from tasks_app.models.tasks import RUNNING, WorkerTask
 
 FORGET_AFTER = timedelta(hours=1)
 
@@ -29,7 +30,9 @@ class Heartbeat:
         service, timeout = self._service, conf.LOCK_TIMEOUT.value
         rows = type(service).objects
         if not rows.filter(pk=service.pk).update(last_seen=Now()):
-            rows.filter(last_seen__lt=Now() - FORGET_AFTER).delete()
+            # A worker's row tells how it ended, for as long as tasks wait to be rescued from it.
+            holding = WorkerTask.objects.filter(RUNNING, worker__isnull=False).values("worker")
+            rows.filter(last_seen__lt=Now() - FORGET_AFTER).exclude(pk__in=holding).delete()
             rows.bulk_create([service], ignore_conflicts=True)
         # By the database's clock, which also shows a gap that this machine slept through.
         now = db.now()

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Chain = list[Callable[[T], AbstractContextManager[object]]]
 
-Chore = Callable[[], None]
+Duty = Callable[[], None]
 
 # They get every attempt that went on record, after the commit.
 announcers: list[Callable[[list["Outcome"]], None]] = []
-chores: dict[Chore, float] = {}
+duties: dict[Duty, float] = {}
 around_enqueue: Chain["NewTask"] = []
 around_attempt: Chain["ClaimedTask"] = []
 
@@ -29,11 +29,11 @@ def wrapped(chain: Chain[T], subject: T) -> ExitStack:
         return stack.pop_all()
 
 
-def every(seconds: float) -> Callable[[Chore], Chore]:
-    """Register a chore for the upkeep of every worker. Several workers may do it at the same time."""
+def every(seconds: float) -> Callable[[Duty], Duty]:
+    """Register a duty for the upkeep of every worker. Several workers may do it at the same time."""
 
-    def register(chore: Chore) -> Chore:
-        chores[chore] = seconds
-        return chore
+    def register(duty: Duty) -> Duty:
+        duties[duty] = seconds
+        return duty
 
     return register

@@ -93,7 +93,7 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
         list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), trace.stack)) or trace.stack
     )
     # Belfry's own messages are written to stand alone.
-    summary = str(error) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
+    summary = str(trace) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
     return Outcome(
         task,
         status,
@@ -127,28 +127,34 @@ def postponed(task: ClaimedTask, request: Retry) -> Outcome:
         headers = None if request.headers is None else codec.encode(request.headers, "headers")
     except BelfryError as error:
         return failed(task, error)
-    outcome = given_up(task, request.__cause__ or str(request), RunStatus.POSTPONED)
+    outcome = given_up(
+        task, request.__cause__ if request.__cause__ is not None else str(request), RunStatus.POSTPONED
+    )
     outcome.next_attempt = NextAttempt(
         when, attempt=task.attempt + 1, attempts=task.attempts + 1, data=data, headers=headers
     )
     return outcome
 
 
-def crashed(task: ClaimedTask, cause: str, *, own: bool) -> Outcome:
-    """A crash costs no attempt. It is the task's `own` if no other task shared its claim."""
+def crashed(task: ClaimedTask, cause: str, *, own: bool, suspect: bool = False) -> Outcome:
+    """A crash costs no attempt. It is the task's `own` if no other can have caused it.
+
+    A `suspect` runs alone next time, so that another crash would tell.
+    """
     crashes = task.crashes + own
     if task.options.on_crash == "fail":
-        return given_up(task, f"Worker lost: {cause}. It may not be safe to repeat the task.", RunStatus.LOST)
+        return given_up(
+            task, f"Worker lost: {cause}. It may have started, and may not be safe to repeat.", RunStatus.LOST
+        )
     if crashes >= MAX_CRASHES:
         return given_up(task, f"Worker lost: {cause}, {crashes} times with this task.", RunStatus.LOST)
     outcome = given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)
-    outcome.next_attempt = NextAttempt(0, crashes=crashes, alone=True)
+    outcome.next_attempt = NextAttempt(0, crashes=crashes, alone=own or suspect or None)
     return outcome
 
 
-def unknown_type(task: ClaimedTask) -> Outcome:
+def unknown_type(task: ClaimedTask, now: datetime) -> Outcome:
     """During a rolling deploy another worker may know the type, so the task is offered again for a while."""
-    now = db.persistently(db.now)
     since = db.to_datetime(task.unknown_since or now)
     waited, grace = (now - since).total_seconds(), conf.UNKNOWN_TYPE_GRACE.value
     if waited >= grace:

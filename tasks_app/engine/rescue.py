@@ -1,31 +1,35 @@
 """Ending the attempts of holders that will never report."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from datetime import timedelta
+from typing import NamedTuple
 
 from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, outcomes, wakeups
+from tasks_app.engine import claimed, db, marks, outcomes, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
-from tasks_app.models import Worker, WorkerTask
+from tasks_app.models import RunStatus, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import RUNNING
 
 HAND_LOCK_TIMEOUT = timedelta(minutes=5)
+FEW_SUSPECTS = 16
 
 
-Verdict = Callable[[list[ClaimedTask]], list[Outcome]]
+class Crash(NamedTuple):
+    """What is known of a holder's end."""
+
+    cause: str
+    suspects: Collection[int] | None = None  # The tasks that can have caused it. None stands for any.
+    stopped: Callable[[ClaimedTask], Outcome | None] = lambda task: None  # For one that was told to stop.
 
 
-def rescue_own(worker: str, living: Callable[[], set[int]], verdict: Verdict) -> None:
-    """Rescue those of a worker's claims whose tokens none of its living processes shows."""
-    mine = WorkerTask.objects.filter(RUNNING, worker=worker)
-    # In this order: a process shows its token before it claims, and until it has settled.
-    for token in _tokens(mine) - living():
-        _rescue(mine, token, verdict)
+def held_by(worker: str) -> QuerySet[WorkerTask]:
+    return WorkerTask.objects.filter(RUNNING, worker=worker)
 
 
 def held_by_silent_workers() -> QuerySet[WorkerTask]:
@@ -38,14 +42,15 @@ def held_by_silent_workers() -> QuerySet[WorkerTask]:
 def rescue_from_silent_workers() -> None:
     """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
     orphans = held_by_silent_workers()
-    for token in _tokens(orphans):
-        _rescue(
-            orphans,
-            token,
-            lambda lost: [
-                outcomes.crashed(task, "its worker fell silent", own=len(lost) == 1) for task in lost
-            ],
-        )
+    stopping = orphans.filter(worker__in=Worker.objects.filter(is_stopping=True).values("id"))
+    told_to_stop = holders(stopping)
+    for holder in holders(orphans):
+        if holder in told_to_stop:
+            rescue(
+                orphans, holder, Crash("its worker was told to stop, and killed before it had", suspects=())
+            )
+        else:
+            rescue(orphans, holder, Crash("its worker fell silent"))
 
 
 def free_expired_hand_locks() -> None:
@@ -60,14 +65,43 @@ def free_expired_hand_locks() -> None:
             wakeups.ring(queue)
 
 
-def _tokens(tasks: QuerySet[WorkerTask]) -> set[int]:
+def holders(tasks: QuerySet[WorkerTask]) -> set[int]:
     with db.transaction(on_indexes=True):
-        return {token for token in tasks.values_list("lock_token", flat=True).distinct() if token}
+        tokens = tasks.values_list("lock_token", flat=True).distinct()
+        return {claimed.holder_of(token) for token in tokens if token}
 
 
-def _rescue(tasks: QuerySet[WorkerTask], token: int, verdict: Verdict) -> None:
+def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
+    """End the attempts of a holder, all or none. Return False if somebody has one of their rows locked."""
+    theirs = tasks.filter(lock_token__range=claimed.tokens_of(holder))
     with db.transaction():
         # The condition is checked again under the lock, since the holder may just have come back.
-        still = tasks.filter(lock_token=token).select_for_update(skip_locked=True)
-        lost = claimed.held(list(still.values_list("id", flat=True)), token)
-        settle_surely(verdict(lost))
+        locked = defaultdict(list)
+        for token, task_id in theirs.select_for_update(skip_locked=True).values_list("lock_token", "id"):
+            locked[token or 0].append(task_id)
+        if sum(map(len, locked.values())) < theirs.count():
+            return False
+        progress = marks.take_over(
+            [task for token, ids in locked.items() for task in claimed.held(ids, token)]
+        )
+        for token, ids in claimed.by_token(progress.unstarted).items():
+            claimed.unlock(ids, token)
+        for queue in {task.options.queue for task in progress.unstarted}:
+            wakeups.ring(queue)
+        settle_surely(progress.ended + _outcomes(progress.unknown, crash))
+    return True
+
+
+def _outcomes(lost: list[ClaimedTask], crash: Crash) -> list[Outcome]:
+    suspects = {task.id for task in lost} if crash.suspects is None else {*crash.suspects}
+    is_certain = len(suspects) == 1
+    if len(suspects) > FEW_SUSPECTS:  # Running them one by one is slow, so it waits for a second crash.
+        before = TaskRun.objects.filter(task_id__in=db.listed([*suspects]), status=RunStatus.LOST)
+        suspects = {*before.values_list("task_id", flat=True)}
+    return [
+        crash.stopped(task)
+        or outcomes.crashed(
+            task, crash.cause, own=is_certain and task.id in suspects, suspect=task.id in suspects
+        )
+        for task in lost
+    ]

@@ -1,13 +1,14 @@
 """The one ending. Success, failure, timeout, crash, cancel and unknown type all come through here."""
 
 import logging
-from functools import partial
+from functools import cache, partial
 
 from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, future, hooks, outcomes, owners
+from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners
+from tasks_app.engine.connection import own_connection
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
@@ -18,7 +19,7 @@ logger = logging.getLogger("belfry")
 
 
 def settle(endings: list[Outcome]) -> list[Outcome]:
-    """End attempts that share a claim, in one transaction, and return those that went on record.
+    """End attempts at different tasks in one transaction, and return those that went on record.
 
     The outcome of a task whose lock has been lost is refused, and changes nothing.
     """
@@ -29,17 +30,9 @@ def settle(endings: list[Outcome]) -> list[Outcome]:
 
 
 def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
-    token = endings[0].task.token
     with db.transaction():
-        if next_attempts := {
-            ending.task.id: ending.next_attempt for ending in endings if ending.next_attempt
-        }:
-            future.copy_out(next_attempts, token)
-            unrecorded = [
-                task_id for task_id, next_attempt in next_attempts.items() if not next_attempt.on_record
-            ]
-            WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
-        recorded = _record_and_remove(endings, token)
+        _schedule_next_attempts([ending for ending in endings if ending.next_attempt])
+        recorded = _record_and_remove(endings)
         if sends := [task for ending in recorded for task in ending.task.sends]:
             enqueue_all(sends)
         owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
@@ -48,8 +41,23 @@ def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
     return recorded
 
 
+def settle_with_task(outcome: Outcome, *, outermost: bool) -> bool:
+    """Settle in an atomic task's own transaction, with its session put right. Return whether it counts."""
+    if outermost:
+        db.guard_tasks_transaction(_engines_session())
+    return bool(settle([outcome]))
+
+
+@cache
+def _engines_session() -> db.Row:
+    with own_connection():
+        return db.persistently(lambda: db.query(db.dialect().read_session)[0])
+
+
 def settle_surely(endings: list[Outcome]) -> None:
     """Settle through any outage, and keep an outcome that cannot be stored from harming the others."""
+    if len({ending.task.id for ending in endings}) < len(endings):  # One has lost its lock and come again.
+        return _settle_singly(endings)
     try:
         if endings:
             db.persistently(lambda: settle(endings))
@@ -57,9 +65,7 @@ def settle_surely(endings: list[Outcome]) -> None:
         raise  # Only inside a caller's transaction, and no fault of the outcome's.
     except Exception as error:
         if len(endings) > 1:
-            for ending in endings:
-                settle_surely([ending])
-            return
+            return _settle_singly(endings)
         # Owners and observers cannot raise this far, so it is a value that the task gave.
         task = endings[0].task
         logger.exception("The outcome of task %s cannot be stored.", task.id)
@@ -67,11 +73,25 @@ def settle_surely(endings: list[Outcome]) -> None:
         db.persistently(partial(settle, [outcomes.given_up(task, error)]))
 
 
-def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
+def _settle_singly(endings: list[Outcome]) -> None:
+    for ending in endings:
+        settle_surely([ending])
+
+
+def _schedule_next_attempts(endings: list[Outcome]) -> None:
+    next_attempts = {ending.task.id: ending.next_attempt for ending in endings if ending.next_attempt}
+    for token, ids in claimed.by_token(ending.task for ending in endings).items():
+        future.copy_out({task_id: next_attempts[task_id] for task_id in ids}, token)
+        if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].on_record]:
+            WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
+
+
+def _record_and_remove(endings: list[Outcome]) -> list[Outcome]:
     ids = [ending.task.id for ending in endings]
     given, parameters = bulk.select_values(
         {
             "id": ("bigint", ids),
+            "token": ("bigint", [ending.task.token for ending in endings]),
             "status": ("text", [ending.status for ending in endings]),
             "final": ("boolean", [not ending.next_attempt for ending in endings]),
             "started": ("float8", [ending.started for ending in endings]),
@@ -84,7 +104,8 @@ def _record_and_remove(endings: list[Outcome], token: int) -> list[Outcome]:
             "external_result": ("text", [ending.task.external_result for ending in endings]),
         }
     )
-    runs = db.script(db.dialect().record_and_remove(given, db.among(ids)), token=token, **parameters)
+    held = claimed.still_held([ending.task for ending in endings])
+    runs = db.script(db.dialect().record_and_remove(given, held), **parameters)
     by_id = dict(zip(ids, endings, strict=True))
     recorded = []
     for task_id, run_id, was_cancelled in runs:

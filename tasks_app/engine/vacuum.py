@@ -2,13 +2,14 @@
 
 from django.db import connection
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTURE, TASKS
+from tasks_app.engine import db, hooks
+from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTURE, MARKS, TASKS
 
 DEAD_ROWS = 50_000
-HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS]
+HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS, MARKS]
 
 
+@hooks.every(2.0)
 def vacuum_hot_tables() -> None:
     if connection.vendor != "postgresql":
         return

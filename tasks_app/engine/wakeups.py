@@ -1,6 +1,6 @@
 """Telling the workers that a queue has work.
 
-A ring is a broadcast with the queue's name. The broker keeps none, so rings cannot pile up, and a lost
+A ring is a broadcast with the names of queues. The broker keeps none, so rings cannot pile up, and a lost
 or doubled one is harmless: upkeep rings again for work that nobody has taken.
 """
 
@@ -18,7 +18,7 @@ EXCHANGE = Exchange("belfry.doorbell", type="fanout", durable=False, delivery_mo
 
 @dataclass(frozen=True, slots=True)
 class Ring:
-    queue: str
+    queue: str | tuple[str, ...]
 
     def __call__(self) -> None:
         publisher.send(self, self._publish)
@@ -27,7 +27,7 @@ class Ring:
         producer.publish(self.queue, exchange=EXCHANGE, declare=[EXCHANGE], serializer="json")
 
 
-def ring(queue: str) -> None:
+def ring(queue: str | tuple[str, ...]) -> None:
     """Ring as soon as the caller's transaction, if it has one, is committed."""
     if connection.in_atomic_block:
         transaction.on_commit(Ring(queue))

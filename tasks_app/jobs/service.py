@@ -85,7 +85,7 @@ def review(after_id: int) -> int:
                 list(unmarked.select_for_update(skip_locked=True, no_key=True).values()), db.now()
             )
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
-    owners.take_up()  # Upkeep does too, but may be busy with another chore.
+    owners.take_up()  # Upkeep does too, but may be busy with another duty.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     _start_autoruns()
     return last_id or 0

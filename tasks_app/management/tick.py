@@ -1,20 +1,18 @@
 """One turn of a beat and a worker, in a process that then exits."""
 
+import os
 import socket
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from django.db import connections
-
 from tasks_app import conf, notifications
 from tasks_app.core import registry
-from tasks_app.engine import hooks, recurrence, rescue
+from tasks_app.engine import hooks, owners, recurrence, rescue
 from tasks_app.jobs import service
-from tasks_app.models.runs import FAILURES
-from tasks_app.worker import inline
-from tasks_app.worker.drain import Drainer
-from tasks_app.worker.station import Station
+from tasks_app.models.runs import FAILURES, RunStatus
+from tasks_app.worker import inline, turns
+from tasks_app.worker.supervisor import Supervisor
 
 LOOK_SECONDS = 0.25
 LONGEST_STAY = 5  # In lock timeouts. A gap in the heartbeats makes upkeep start counting again.
@@ -35,18 +33,33 @@ def tick(queues: Sequence[str] = ()) -> Report:
         pass
     fired = recurrence.fire_all_due()
     rescue.free_expired_hand_locks()
-    connections.close_all()  # The station forks.
-    # Upkeep would be cut short in the middle of a chore, such as sending a mail, so those are done below.
-    with Station(f"tick@{socket.gethostname()}", queues=queues, does_chores=False) as station:
-        drainer = Drainer.of_this_process(station.worker.id, station.folder)
-        endings = inline.run_due(station.worker.serves, drainer)
+    # Upkeep would be cut short in the middle of a duty, such as sending a mail, so those are done below.
+    with Supervisor(f"tick@{socket.gethostname()}", queues=queues, does_duties=False) as supervisor:
+        ran = _run_due(supervisor)
         if _stay_for_rescue():
-            endings += inline.run_due(station.worker.serves, drainer)
+            ran += _run_due(supervisor)
+    turns.close_process()
     mailed = notifications.send_pending()
-    for chore in hooks.chores:
-        chore()
-    ran = [ending for ending in endings if ending.run_id]
-    return Report(fired, len(ran), sum(ending.status in FAILURES for ending in ran), mailed)
+    for duty in hooks.duties:
+        duty()
+    return Report(fired, len(ran), sum(status in FAILURES for status in ran), mailed)
+
+
+def _run_due(supervisor: Supervisor) -> list[RunStatus]:
+    """Run what is due, and all that it makes due, and return how each attempt ended."""
+    ran: list[RunStatus] = []
+    runner = turns.runner_for(turns.Settings(supervisor.worker.id, supervisor.name), os.getpid())
+    hooks.announcers.append(lambda endings: ran.extend(ending.status for ending in endings))
+    try:
+        while True:
+            before = len(ran)
+            more = [
+                runner.take_turn(queue) for queue in inline.due_queues() if supervisor.worker.serves(queue)
+            ]
+            if len(ran) == before and not any(more) and not owners.take_up():
+                return ran
+    finally:
+        hooks.announcers.pop()
 
 
 def _stay_for_rescue() -> bool:

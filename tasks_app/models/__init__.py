@@ -19,7 +19,7 @@ from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
-from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, WorkerTask
+from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, StartMark, WorkerTask
 from tasks_app.models.tokens import ApiToken
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
@@ -51,6 +51,7 @@ __all__ = [
     "RecurrentTask",
     "Revocation",
     "RunStatus",
+    "StartMark",
     "Suspension",
     "TaskRun",
     "Tenant",

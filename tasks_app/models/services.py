@@ -51,6 +51,7 @@ def _served_with(queue: str) -> str:
 
 class Worker(Service):
     concurrency = models.IntegerField(default=1)
+    is_stopping = models.BooleanField(default=False, db_default=False)
     queues = models.JSONField(default=list, help_text="Those that it was told to serve, if any.")
     excluded_queues = models.JSONField(default=list, help_text="Those that it leaves to other workers.")
     celery_queues = models.JSONField(null=True, blank=True, help_text="Those that it consumes at the broker.")

@@ -131,6 +131,22 @@ class FutureTask(LiveTask):
         ]
 
 
+class StartMark(models.Model):
+    """How far a claim has got. See `engine.marks`."""
+
+    pk = models.CompositePrimaryKey("token", "position")
+    token = models.BigIntegerField()
+    position = models.IntegerField()
+    starts = models.BigIntegerField(null=True, blank=True)
+    ended = models.TextField(null=True, blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Mark {self.position} of claim {self.token}"
+
+
 class CancelRequest(models.Model):
     """The cancel of a running task, between the commit that asked for it and its mark on the task."""
 

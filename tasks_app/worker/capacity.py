@@ -1,16 +1,53 @@
-"""How much a process claims: what should take a moment, judging by how long each type took lately."""
+"""What a process has room for: tasks that should take a moment in turn, or as many as it has free slots."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import lru_cache
+from typing import NamedTuple
 
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from tasks_app.core import registry
+from tasks_app.core.options import MAX_PER_PROCESS, TaskOptions
 from tasks_app.engine.outcomes import Outcome
 
 CLAIM_SECONDS = 0.05
 CLAIM_ROWS = 1000
 CLAIM_BYTES = 8 * 1024 * 1024
+SMALLEST_LOOK = 8
+DEFAULT_PER_PROCESS = 20
+
+
+class Needs(NamedTuple):
+    """How a task runs."""
+
+    slots: int  # How many of its type may run at once in a process. With none, it runs on the main thread.
+    is_coroutine: bool = False
+    only_waits: bool = False
+    once: bool = False
+    alone: bool = False
+
+
+@lru_cache(maxsize=4096)
+def needs_of(type_name: str, stored_options: str) -> Needs:
+    try:
+        task_type, options = registry.lookup(type_name), TaskOptions.from_json(stored_options)
+    except Exception:  # The attempt meets the same error, and records it.
+        return Needs(0)
+    if task_type is None:
+        return Needs(0)
+    once, is_coroutine = options.on_crash == "fail", task_type.is_coroutine and not options.atomic
+    # On SQLite an atomic task holds the one write lock, which the engine needs for any task beside it.
+    if options.atomic and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+        return Needs(0, once=once, alone=True)
+    usual = DEFAULT_PER_PROCESS if task_type.only_waits or (is_coroutine and not once) else 1
+    slots = options.per_process or task_type.options.per_process or usual
+    return Needs(slots if slots > 1 else 0, is_coroutine, task_type.only_waits, once)
 
 
 class Durations(dict[str, float]):
+    """How long each type has taken this process lately."""
+
     def learn(self, outcomes: list[Outcome]) -> None:
         durations = defaultdict(list)
         for outcome in outcomes:
@@ -22,22 +59,76 @@ class Durations(dict[str, float]):
 
 
 class Capacity:
-    def __init__(self, durations: Durations, last_handled: int) -> None:
-        self.look = min(max(2 * last_handled, 8), CLAIM_ROWS)
-        self.is_full = False
+    """The room for one claim, whose first task decides whether it runs in turn or in slots."""
+
+    def __init__(
+        self,
+        durations: Durations,
+        look: int = SMALLEST_LOOK,
+        *,
+        most: int = CLAIM_ROWS,
+        busy: Counter[str] | None = None,
+        main_thread_is_free: bool = True,
+        gives_way: bool = False,
+    ) -> None:
+        """`busy` counts the slots in use by type. Without it, every task runs in turn.
+
+        One that `gives_way` takes nothing from behind a task that needs the main thread.
+        """
+        self.look = min(max(look, SMALLEST_LOOK), CLAIM_ROWS)
+        self.is_full = self.needs_mark = False
+        self.in_slots = self.lacks_slots = self.lacks_main_thread = False
         self._durations = durations
-        self._count, self._seconds, self._size = 0, 0.0, 0
+        self._busy = None if busy is None else dict(busy)
+        self._most = min(most, MAX_PER_PROCESS - (busy.total() if busy else 0))
+        self._main_thread_is_free = main_thread_is_free
+        self._gives_way = gives_way
+        self._count, self._seconds, self._size, self._has_once = 0, 0.0, 0, False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
-        estimate = math.inf if alone else self._durations.get(task_type, math.inf)
-        self._size += size
-        # A task joins if at least half of it fits.
-        if self._count and (self._seconds + estimate / 2 >= CLAIM_SECONDS or self._size > CLAIM_BYTES):
-            self.is_full = True
+        if self._count >= self._most or (self._count and self._size + size > CLAIM_BYTES):
+            self.is_full, self.lacks_slots = True, not self._count
             return False
+        needs = needs_of(task_type, options)
+        if needs.slots and not alone and self._busy is not None:
+            if (self._count and not self.in_slots) or not self._take_slot(self._busy, task_type, needs):
+                return False
+        elif self.in_slots or not self._main_thread_is_free:
+            self.lacks_main_thread, self.is_full = True, self._gives_way
+            return False
+        else:
+            estimate = math.inf if alone or needs.alone else self._durations.get(task_type, math.inf)
+            # A task joins if at least half of it fits.
+            if self._count and self._seconds + estimate / 2 >= CLAIM_SECONDS:
+                self.is_full = True
+                return False
+            self._seconds += estimate
+            self._has_once |= needs.once
+            self.needs_mark = self._has_once and self._count > 0
         self._count += 1
-        self._seconds += estimate
+        self._size += size
         return True
 
     def starts_at_once(self, task_type: str, options: str) -> bool:
-        return False
+        return self._busy is not None and needs_of(task_type, options).slots > 0
+
+    def _take_slot(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
+        if (count := busy.get(task_type, 0)) >= needs.slots:
+            self.lacks_slots = True
+            return False
+        busy[task_type] = count + 1
+        self.in_slots = True
+        return True
+
+
+class PoolCapacity(Capacity):
+    """In a pool of threads or greenlets, every task takes one of the pool's places."""
+
+    def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
+        self.in_slots = True
+        self.is_full = self.lacks_slots = self._count >= self._most
+        self._count += not self.is_full
+        return not self.is_full
+
+    def starts_at_once(self, task_type: str, options: str) -> bool:
+        return True

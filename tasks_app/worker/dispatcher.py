@@ -1,38 +1,26 @@
-"""In the worker's main process: hearing the doorbell, and giving Belfry turns in the pool."""
+"""In the worker's main process: hearing which queues have work, and giving Belfry turns in the pool."""
 
-import logging
+from collections import Counter
 from functools import partial
-from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from celery import bootsteps
+from celery.concurrency import prefork, solo
 from celery.worker import state
 from kombu import Consumer, Message, Queue
 
 from tasks_app.engine import wakeups
-from tasks_app.worker import events, monitoring
-from tasks_app.worker.drain import Drainer
-from tasks_app.worker.station import Station
-
-TURN_SECONDS = 1.0
-
-logger = logging.getLogger("belfry")
-
-
-def take_turn(worker: str, folder: Path, queue: str, seconds: float, monitored_as: str | None) -> bool:
-    """Runs in a pool process. Return whether the queue may have more."""
-    events.speak_as(monitored_as)
-    try:
-        return Drainer.of_this_process(worker, folder).drain(queue, seconds)
-    except Exception:
-        logger.exception("Cannot work on the queue %s.", queue)
-        return False
+from tasks_app.worker import monitoring, pool_internals, turns
+from tasks_app.worker.runner import TURN_SECONDS, PoolRunner
+from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.turns import Settings, Turn
 
 
 class Dispatcher(bootsteps.ConsumerStep):
     """Stands in the worker's line for a pool process like a Celery task's request, at most once at a time.
 
-    So a busy worker hoards no rings, ordinary tasks keep their place, and a turn costs none of the
+    So a busy worker hoards no rings, the broker's messages keep their place, and a turn costs none of the
     tracing, logging and reconnecting that surround a Celery task.
     """
 
@@ -40,14 +28,29 @@ class Dispatcher(bootsteps.ConsumerStep):
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
     def include_if(self, parent: Any) -> bool:
-        return hasattr(parent.controller, "belfry_station")
+        return hasattr(parent.controller, "belfry")
+
+    def create(self, parent: Any) -> None:
+        self._consumer = parent
+        self._supervisor: Supervisor = parent.controller.belfry
+        self._board = self._supervisor.board
+        self._name = uuid4().hex
+        self._turns: Counter[str] = Counter()
+        self._in_main_process = not isinstance(parent.pool, prefork.TaskPool | solo.TaskPool)
+        self._runner: PoolRunner | None = None
+        controller, is_prefork = parent.controller, isinstance(parent.pool, prefork.TaskPool)
+        recycling = (controller.max_tasks_per_child, controller.max_memory_per_child) if is_prefork else ()
+        time_limits = controller.time_limit, controller.soft_time_limit
+        self._settings = Settings(
+            self._supervisor.worker.id, parent.hostname, *time_limits, is_prefork, *recycling
+        )
 
     def start(self, parent: Any) -> None:
         # Celery empties its line whenever it reconnects to the broker, and then starts this step again.
-        self._consumer = parent
-        self._station: Station = parent.controller.belfry_station
-        self._rung: dict[str, None] = {}
+        self._fresh: dict[str, None] = {}  # Queues that have just got work go before those with a backlog.
+        self._backlogged: dict[str, None] = {}
         self._in_line = False
+        parent.on_task_message.add(self._note_message)
         super().start(parent)
 
     def stop(self, parent: Any) -> None:
@@ -56,39 +59,91 @@ class Dispatcher(bootsteps.ConsumerStep):
             super().stop(parent)
 
     def get_consumers(self, channel: Any) -> list[Consumer]:
-        name = f"{wakeups.EXCHANGE.name}.{self._station.folder.name}.{self._station.worker.pid}"
+        name = f"{wakeups.EXCHANGE.name}.{self._name}"
         bell = Queue(name, wakeups.EXCHANGE, durable=False, exclusive=True, auto_delete=True)
         return [Consumer(channel, [bell], callbacks=[self._hear], accept=["json"], no_ack=True)]
 
-    def _hear(self, queue: Any, message: Message | None = None) -> None:
-        if isinstance(queue, str) and self._station.worker.serves(queue):
-            self._rung[queue] = None
+    def _hear(self, body: object, message: Message | None = None) -> None:
+        for queue in body if isinstance(body, list) else [body]:
+            if (
+                isinstance(queue, str)
+                and queue not in self._backlogged
+                and self._supervisor.worker.serves(queue)
+            ):
+                (self._backlogged if self._turns[queue] else self._fresh)[queue] = None
+        if self._fresh or self._backlogged:
+            self._board.tell_news()
             self._get_in_line()
 
+    def _note_message(self, request: object) -> None:
+        self._board.messages_wait = not self._in_main_process
+
     def _get_in_line(self) -> None:
-        if self._rung and not self._in_line and state.should_stop is None:
+        controller = self._consumer.controller
+        # The solo pool's turn keeps this process from reading messages, so one may always be waiting.
+        self._board.messages_wait = not self._in_main_process and (
+            _messages_wait() or isinstance(controller.pool, solo.TaskPool)
+        )
+        self._board.queues_wait = bool(self._fresh)
+        self._supervisor.demand = self._turns.total() + bool(self._fresh or self._backlogged)
+        if self._in_line or self._board.stopping or not (self._fresh or self._backlogged):
+            return
+        if controller.autoscaler and controller.use_eventloop:
+            controller.autoscaler.maybe_scale(self)
+        if self._turns.total() < (1 if self._in_main_process else controller.pool.num_processes):
             self._in_line = True
             self._consumer.on_task_request(self)
 
     def execute_using_pool(self, pool: Any) -> None:
         """Called by Celery when a pool process is free."""
         self._in_line = False
-        queue = next(iter(self._rung))
-        del self._rung[queue]
-        others_wait = self._rung or len(state.reserved_requests) > len(state.active_requests)
-        station = self._station
-        monitored_as = station.name if monitoring.is_monitored(self._consumer) else None
-        turn = pool.apply_async(
-            take_turn,
-            args=(station.worker.id, station.folder, queue, 0 if others_wait else TURN_SECONDS, monitored_as),
-            callback=partial(self._turn_over, queue),
+        waiting = self._fresh or self._backlogged
+        del waiting[queue := next(iter(waiting))]
+        self._board.queues_wait = bool(self._fresh)
+        self._turns[queue] += 1
+        turn = Turn(
+            self._settings,
+            queue,
+            seconds=0 if self._fresh or self._backlogged or _messages_wait() else TURN_SECONDS,
+            with_calls=self._supervisor.worker.takes_celery_calls(queue),
+            is_monitored=monitoring.is_monitored(self._consumer),
         )
-        if turn is not None:
-            # The worker's time limits are for one Celery task. A turn has many, each with its own timeout.
-            turn._timeout = turn._soft_timeout = None
-        if self._rung:
+        if self._in_main_process:
+            self._supervisor.runner_thread.submit(self._take_here, turn, pool)
+        else:
+            job = pool.apply_async(
+                turns.take,
+                args=(turn,),
+                callback=partial(self._turn_over, queue),
+                error_callback=lambda _: self._turn_over(queue, [queue]),
+            )
+            if job is not None:
+                pool_internals.lift_time_limits(job)
+        if self._fresh or self._backlogged:
             self._consumer.call_soon(self._get_in_line)
 
-    def _turn_over(self, queue: str, more: bool) -> None:
-        if more:
-            self._consumer.call_soon(self._hear, queue)
+    def _take_here(self, turn: Turn, pool: Any) -> None:
+        self._runner = self._runner or PoolRunner(
+            self._settings.worker_id,
+            self._board,
+            pool,
+            lambda: pool.num_processes - len(state.reserved_requests),
+        )
+        self._turn_over(turn.queue, turn.take_with(self._runner))
+
+    def _turn_over(self, queue: str, more: list[str]) -> None:
+        """May be called on any thread."""
+        self._consumer.call_soon(self._after_turn, queue, more)
+        if (more or self._fresh or self._backlogged) and (self._in_main_process or not self._consumer.hub):
+            wakeups.ring(tuple(more) or queue)  # Only a message makes the worker's loop look.
+
+    def _after_turn(self, queue: str, more: list[str]) -> None:
+        self._turns -= Counter([queue])
+        for each in more:
+            self._fresh.pop(each, None)
+            self._backlogged[each] = None
+        self._get_in_line()
+
+
+def _messages_wait() -> bool:
+    return len(state.reserved_requests) > len(state.active_requests)

@@ -55,11 +55,11 @@ def speak_as(hostname: str | None) -> None:
     _announced.clear()
 
 
-def started(task: ClaimedTask) -> None:
-    """Announce a task that may take a while. For a quick one, the event of its end says it all."""
-    if _hostname:
-        _announced.add(task.id)
-        _send([_event(kind, task, time.time()) for kind in ("task-received", "task-started")])
+def started(tasks: list[ClaimedTask]) -> None:
+    """Announce tasks that may take a while. For a quick one, the event of its end says it all."""
+    if _hostname and (new := [task for task in tasks if task.id not in _announced]):
+        _announced.update(task.id for task in new)
+        _send([_event(kind, task, time.time()) for task in new for kind in ("task-received", "task-started")])
 
 
 def ended(endings: list[Outcome]) -> None:

@@ -1,34 +1,42 @@
-"""Running one task, and turning whatever it does into an outcome."""
+"""Running one attempt at a task, and turning whatever it does into an outcome."""
 
+import asyncio
 import os
 import signal
+import threading
 import time
 import traceback
-from types import CoroutineType, FrameType
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime
+from types import CoroutineType
 from typing import Any, NoReturn
 
 import msgspec
-from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
+from asgiref.sync import sync_to_async
 from celery.exceptions import WorkerShutdown, WorkerTerminate
-from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, InternalError, connections, transaction
 
 from tasks_app import signals
 from tasks_app.api import context
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine.gate.rates import Permit
+from tasks_app.engine.outcomes import Ended, Outcome
+from tasks_app.engine.settle import settle_with_task
 from tasks_app.exceptions import Interrupted, Retry
 from tasks_app.models import RunStatus
-from tasks_app.worker.board import Board, Reason
-from tasks_app.worker.coroutines import CoroutineRun
+from tasks_app.worker import event_loop
+from tasks_app.worker.board import ONCE, WAITS, Reason, SlotRow
+from tasks_app.worker.sessions import Sessions
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
+# Added to time.monotonic(), this gives the database's clock.
+clock_offset = 0.0
 
-_decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_arguments = msgspec.json.Decoder(codec.Object).decode
 
 
 def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
@@ -42,80 +50,93 @@ def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
     if reason is Reason.TIMEOUT:
         timeout = timeout_of(task.options, registry.lookup(task.type))
         return outcomes.failed(task, f"Timed out after {timeout:g} s.", RunStatus.TIMED_OUT)
+    if reason is Reason.SHUTDOWN:
+        return outcomes.crashed(task, "its worker was shut down", own=False)
     return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
 
 
-class Executor:
-    """Runs tasks on the calling thread, showing each on the board."""
+def interrupt_here() -> NoReturn:
+    raise Interrupted
 
-    def __init__(self, board: Board) -> None:
-        self.board = board
+
+class Slot:
+    """A place in which one task runs at a time, on a thread or as a coroutine, with its row on the board."""
+
+    __slots__ = ("_lock", "_pid", "interrupt", "is_interruptible", "row", "stopped_for", "task")
+
+    def __init__(self, row: SlotRow, interrupt: Callable[[], object] = interrupt_here) -> None:
+        self.row = row
+        self.interrupt = interrupt
+        self.task: ClaimedTask | None = None
+        self.is_interruptible = False
+        self.stopped_for: Reason | None = None
         self._pid = os.getpid()
-        self._interruptible = False
-        self._stopped_for: Reason | None = None
-        self._coroutine: CoroutineRun | None = None
-        self._connection = connections[DEFAULT_DB_ALIAS]
-        self._transaction_is_open = db.dialect().transaction_is_open
+        self._lock = threading.RLock()  # No interruption is sent after the task has taken it to end.
 
-    def on_stop_signal(self, signal_number: int, frame: FrameType | None) -> None:
-        if self._interruptible and (reason := self.board.stop_order()):
-            self._interruptible = False
-            self._stopped_for = reason
-            if self._coroutine is None:
-                raise Interrupted(reason.name.lower())
-            self._coroutine.cancel()
+    def obey(self) -> None:
+        """Interrupt the task if upkeep has ordered that, and only once."""
+        with self._lock:
+            if self.is_interruptible and (reason := self.row.stop_order()):
+                self.is_interruptible = False
+                self.stopped_for = reason
+                self.interrupt()
 
-    def execute(self, task: ClaimedTask, clock_offset: float) -> Outcome:
-        """Run the task. The outcome of an atomic success is settled already, which its `run_id` shows."""
-        if task.cancelled:
-            return outcomes.cancelled(task)
-        if task.attempt > task.attempts:
-            return outcomes.given_up(task, "Worker lost: its last lock expired.", RunStatus.LOST)
-        in_callers_transaction = self._connection.in_atomic_block
+    def execute(self, task: ClaimedTask, sessions: Sessions | None) -> Outcome:
+        """Run a task on this thread. The outcome of an atomic success is settled: it has a `run_id`."""
         began = time.monotonic()
         try:
-            task_type = registry.lookup(task.type)
-            if task_type is None:
-                return outcomes.unknown_type(task)
-            options = task.options
+            task_type = _type_to_run(task)
             if task.permit:
-                if not task.permit.wait():
-                    return outcomes.missed_its_turn(task)
-                began = time.monotonic()  # Waiting for its turn counts against no timeout.
-            if options.atomic:
-                outcome = self._run_atomically(task, task_type, options, began, clock_offset)
+                began = _after_its_turn(task, task.permit)
+            if task.options.atomic:
+                outcome = self._call_atomically(task, task_type, began)
             else:
-                outcome = self._run(task, task_type, options, began)
+                outcome = self._call(task, task_type, began)
         except BaseException as error:
+            self._end()  # An interruption may have come just as the task ended.
             if _ends_the_process(error):
                 raise
             outcome = self._outcome_of(task, error)
-        self._stopped_for = None
-        if not in_callers_transaction and self._left_a_transaction_open() and not outcome.error:
-            outcome = outcomes.failed(task, "The task left a transaction open, which was rolled back.")
-        outcome.started, outcome.duration = began + clock_offset, time.monotonic() - began
-        return outcome
+        left_open = sessions and sessions.open and sessions.end_task(interrupted=bool(self.stopped_for))
+        return self._concluded(outcome, began, left_open)
 
-    def _run(
-        self, task: ClaimedTask, task_type: registry.TaskType, options: TaskOptions, began: float
-    ) -> Outcome:
+    async def execute_async(self, task: ClaimedTask) -> Outcome:
+        """Run a task as the event loop's current task."""
+        began, sync_calls = time.monotonic(), event_loop.SyncCalls(self.row)
         try:
-            arguments = _decode_arguments(task.data)
-        except msgspec.DecodeError as error:
-            return outcomes.given_up(task, f"The task's data is not a JSON object: {error}.")
+            task_type = _type_to_run(task)
+            if task.permit:
+                await asyncio.sleep(task.permit.delay)
+                began = _after_its_turn(task, task.permit)
+            if signals.task_started.receivers:
+                await sync_to_async(_signal_start)(task)
+            result, arguments = None, _arguments(task)
+            self._begin(task, task_type, began)
+            if hooks.around_attempt:
+                with hooks.wrapped(hooks.around_attempt, task):
+                    result = await task_type.call(arguments)
+            else:
+                result = await task_type.call(arguments)
+            self.is_interruptible = False
+            outcome = self._succeeded(task, result)
+        except BaseException as error:
+            self.is_interruptible = False
+            outcome = self._outcome_of(task, error)
+        left_open = sync_calls.close() and await sync_calls.end()
+        self._end()
+        return self._concluded(outcome, began, left_open)
+
+    def _call(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> Outcome:
+        result, arguments, outer = None, _arguments(task), context.running.get()
         if signals.task_started.receivers:
-            signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
-        timeout = timeout_of(options, task_type)
-        outer = context.running.set(task)
+            _signal_start(task)
         try:
-            self._interruptible = True
-            self.board.begin(task.id, began + timeout if timeout else 0)
-            result = None
-            with hooks.wrapped(hooks.around_attempt, task):
-                result = task_type.call(arguments)
-                if isinstance(result, CoroutineType):
-                    self._coroutine = CoroutineRun(result)
-                    result = self._coroutine.result()
+            self._begin(task, task_type, began)
+            if hooks.around_attempt:
+                with hooks.wrapped(hooks.around_attempt, task):
+                    result = self._result_of(task_type.call(arguments))
+            elif (result := task_type.call(arguments)) is not None:
+                result = self._result_of(result)
             if os.getpid() != self._pid:
                 raise SystemExit
         except BaseException as error:
@@ -123,60 +144,107 @@ class Executor:
                 _end_forked_child(error)
             raise
         finally:
-            self._interruptible = False
-            self._coroutine = None
-            self.board.end()
-            context.running.reset(outer)
-        if self._stopped_for:
+            self._end()
+            context.running.set(outer)
+        return self._succeeded(task, result)
+
+    def _result_of(self, returned: Coroutine[Any, Any, object] | object) -> object:
+        if not isinstance(returned, CoroutineType):
+            return returned
+        awaited, interrupt = event_loop.Awaited(returned), self.interrupt
+        try:
+            self.interrupt = awaited.cancel
+            return awaited.result()
+        finally:
+            self.interrupt = interrupt
+
+    def _call_atomically(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> Outcome:
+        connection, has_returned = connections[DEFAULT_DB_ALIAS], False
+        outermost, session = not connection.in_atomic_block, None
+        try:
+            with transaction.atomic():
+                session, depth = connection.connection, django_internals.atomic_depth(connection)
+                outcome = self._call(task, task_type, began)
+                if django_internals.atomic_depth(connection) != depth:
+                    raise transaction.TransactionManagementError("The task left a transaction open.")
+                has_returned = not transaction.get_rollback() and not db.dialect().transaction_has_failed(
+                    connection.connection
+                )
+                if not settle_with_task(self._concluded(outcome, began, False), outermost=outermost):
+                    transaction.set_rollback(True)
+        except db.OUTAGES as error:
+            # Either all of it was committed, and this outcome will be refused, or none of it was.
+            if not (session and connection.connection is session and connection.is_usable()):
+                return outcomes.crashed(
+                    task, "its database connection broke", own=bool(session) and not has_returned
+                )
+            if has_returned and not isinstance(error, InternalError):
+                return outcomes.crashed(task, f"the database gave up its transaction ({error})", own=False)
+            raise
+        return outcome
+
+    def _begin(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> None:
+        options = task.options
+        traits = (options.on_crash == "fail") * ONCE + task_type.only_waits * WAITS
+        context.running.set(task)
+        self.task, self.is_interruptible = task, True
+        self.row.begin(task.id, task.token, began, timeout_of(options, task_type), traits)
+
+    def _end(self) -> None:
+        with self._lock:
+            self.is_interruptible = False
+        self.task = None
+        self.row.end()
+
+    def _succeeded(self, task: ClaimedTask, result: object) -> Outcome:
+        if self.stopped_for:
             raise Interrupted  # The task swallowed it.
         return Outcome(task, RunStatus.SUCCEEDED, None if result is None else codec.encode(result, "result"))
 
-    def _run_atomically(
-        self,
-        task: ClaimedTask,
-        task_type: registry.TaskType,
-        options: TaskOptions,
-        began: float,
-        offset: float,
-    ) -> Outcome:
-        outermost, session = not self._connection.in_atomic_block, self._connection.connection
-        try:
-            with transaction.atomic():
-                depth = len(self._connection.atomic_blocks)
-                outcome = self._run(task, task_type, options, began)
-                if len(self._connection.atomic_blocks) != depth:
-                    raise transaction.TransactionManagementError("The task left a transaction open.")
-                outcome.started, outcome.duration = began + offset, time.monotonic() - began
-                if outermost:
-                    db.guard_transaction()
-                if not settle([outcome]):
-                    transaction.set_rollback(True)
-        except db.OUTAGES:
-            if self._connection.connection is session and self._connection.is_usable():
-                raise
-            # Either all of it was committed, and this outcome will be refused, or none of it was.
-            return outcomes.crashed(task, "its database connection broke", own=True)
-        return outcome
-
     def _outcome_of(self, task: ClaimedTask, error: BaseException) -> Outcome:
-        self.board.end()
-        if self._stopped_for:
-            db.disconnect()  # The interruption may have cut a conversation with the database short.
-            outcome = stopped(task, self._stopped_for)
+        if self.stopped_for:
+            outcome = stopped(task, self.stopped_for)
             outcome.traceback = outcomes.given_up(task, error).traceback
             return outcome
-        if isinstance(error, Retry):
-            return outcomes.postponed(task, error)
-        return outcomes.failed(task, error)
+        return outcomes.postponed(task, error) if isinstance(error, Retry) else outcomes.failed(task, error)
 
-    def _left_a_transaction_open(self) -> bool:
-        """Leave the next task a clean connection, whatever this one did to it."""
-        connection = self._connection
-        on_the_wire = self._transaction_is_open(connection.connection) if connection.connection else False
-        left_open = bool(on_the_wire) or connection.in_atomic_block
-        if left_open or on_the_wire is None or not connection.autocommit:
-            db.disconnect()
-        return left_open
+    def _concluded(self, outcome: Outcome, began: float, left_open: object) -> Outcome:
+        self.stopped_for = None
+        if left_open and not outcome.error:
+            outcome = outcomes.failed(
+                outcome.task, "The task left a transaction open, which was rolled back."
+            )
+        outcome.started, outcome.duration = began + clock_offset, time.monotonic() - began
+        return outcome
+
+
+def _type_to_run(task: ClaimedTask) -> registry.TaskType:
+    if task.cancelled:
+        raise Ended(outcomes.cancelled(task))
+    if task.attempt > task.attempts:
+        raise Ended(outcomes.given_up(task, "Worker lost: its last lock expired.", RunStatus.LOST))
+    task_type = registry.lookup(task.type)
+    if task_type is None or (task_type.is_coroutine and not event_loop.is_possible()):
+        raise Ended(outcomes.unknown_type(task, datetime.fromtimestamp(time.monotonic() + clock_offset, UTC)))
+    return task_type
+
+
+def _after_its_turn(task: ClaimedTask, permit: Permit) -> float:
+    """Return the time of the start, since waiting for a rate counts against no timeout."""
+    if not permit.wait():
+        raise Ended(outcomes.missed_its_turn(task))
+    return time.monotonic()
+
+
+def _arguments(task: ClaimedTask) -> codec.Object:
+    try:
+        return _decode_arguments(task.data)
+    except msgspec.DecodeError as error:
+        raise Ended(outcomes.given_up(task, f"The task's data is not a JSON object: {error}.")) from None
+
+
+def _signal_start(task: ClaimedTask) -> None:
+    signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
 
 
 def _end_forked_child(error: BaseException) -> NoReturn:
@@ -193,4 +261,4 @@ def _ends_the_process(error: BaseException) -> bool:
     ctrl_c = (
         type(error) is KeyboardInterrupt and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
-    return ctrl_c or terminate_handler_fired() or isinstance(error, WorkerShutdown | WorkerTerminate)
+    return ctrl_c or isinstance(error, WorkerShutdown | WorkerTerminate)

@@ -1,23 +1,47 @@
-"""Running what is due in this very process, with no broker and no Celery worker."""
+"""Running what is due on the caller's thread and connection, with no broker, no worker and no timeouts."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from django.db import DatabaseError, transaction
 
-from tasks_app.engine import db, future, owners, queues
+from tasks_app.engine import claimed, db, future, owners, queues
+from tasks_app.engine.claim import Claimer
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.worker.drain import Drainer
-from tasks_app.worker.execute import Executor
+from tasks_app.worker.board import ProcessRows
+from tasks_app.worker.capacity import Capacity, Durations
+from tasks_app.worker.execute import Slot
+from tasks_app.worker.runner import set_clock
+from tasks_app.worker.sequence import Sequence
 
 
-class SavepointExecutor(Executor):
-    """For the caller's transaction, which has to outlive a task whose query fails."""
+class InlineRunner:
+    def __init__(self) -> None:
+        self._claimer = Claimer("inline")
+        self._durations = Durations()
+        self._slot = Slot(ProcessRows().new_slot())
+        self._look = 0
+        set_clock()
 
-    def execute(self, task: ClaimedTask, clock_offset: float) -> Outcome:
-        with transaction.atomic():
-            outcome = super().execute(task, clock_offset)
+    def run_claim(self, queue: str) -> list[Outcome] | None:
+        """Run one claim and return its outcomes, or None if the queue has nothing ready."""
+        capacity = Capacity(self._durations, self._look)
+        claim = self._claimer.claim(queue, claimed.new_token(), capacity)
+        self._look = 2 * claim.handled
+        if not claim.tasks:
+            return claim.ended if claim.more_waiting else None
+        sequence = Sequence(queue, claim, nullcontext, is_marked=capacity.needs_mark)
+        endings = sequence.run(self._execute, lambda: False)
+        self._durations.learn(endings)
+        return claim.ended + endings
+
+    def _execute(self, task: ClaimedTask) -> Outcome:
+        if not db.in_transaction():
+            return self._slot.execute(task, None)
+        with transaction.atomic():  # The caller's transaction has to outlive a task whose query fails.
+            outcome = self._slot.execute(task, None)
             try:
                 db.query("SELECT 1")
             except DatabaseError:
@@ -25,17 +49,20 @@ class SavepointExecutor(Executor):
         return outcome
 
 
-def run_due(
-    serves: Callable[[str], bool] = lambda queue: True, drainer: Drainer | None = None
-) -> list[Outcome]:
+def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:
     """Run due tasks, and those that they make due, until none is left. Return the outcomes in order."""
-    drainer = drainer or Drainer("inline", executor=SavepointExecutor if db.in_transaction() else Executor)
+    runner = InlineRunner()
     endings: list[Outcome] = []
     while True:
-        while future.move_due():
-            pass
-        waking.wake_all()
-        batches = [drainer.run_batch(queue) for queue in queues.with_ready_tasks() if serves(queue)]
-        if all(batch is None for batch in batches) and not owners.take_up():
+        claims = [runner.run_claim(queue) for queue in due_queues() if serves(queue)]
+        if all(claim is None for claim in claims) and not owners.take_up():
             return endings
-        endings.extend(ending for batch in batches for ending in batch or ())
+        endings.extend(ending for claim in claims for ending in claim or ())
+
+
+def due_queues() -> list[str]:
+    """Do what upkeep would to make tasks ready, and return the queues that have any."""
+    while future.move_due():
+        pass
+    waking.wake_all()
+    return queues.with_ready_tasks()

@@ -1,11 +1,11 @@
-"""Opening a station when a Celery worker starts, and closing it when the worker's last task has ended."""
+"""Joining a Celery worker as it starts, and following it as it stops."""
 
-import logging
+import time
+from functools import partial
 from typing import Any
 
-from celery import signals
+from celery import bootsteps, signals
 from celery.concurrency import get_implementation, prefork, solo
-from celery.platforms import EX_FAILURE
 from celery.utils.text import str_to_list
 
 from tasks_app.celery import workers
@@ -13,66 +13,98 @@ from tasks_app.celery.periodic import rows
 from tasks_app.celery.routes import belfry_queue, routed_queues
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine.publisher import publisher
-from tasks_app.worker import monitoring
+from tasks_app.worker import monitoring, pool_internals, turns
+from tasks_app.worker.board import Stopping
 from tasks_app.worker.dispatcher import Dispatcher
-from tasks_app.worker.station import Station
+from tasks_app.worker.supervisor import Supervisor
 
-logger = logging.getLogger("belfry")
+# The modules of the pools that can run Belfry's tasks, besides prefork and solo.
+SHARING_POOLS = ("celery.concurrency.thread", "celery.concurrency.gevent")
+LOOK_SECONDS = 0.1
 
 
 def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
     registry.discover()
-    if not issubclass(get_implementation(worker.pool_cls), prefork.TaskPool | solo.TaskPool):
+    pool = get_implementation(worker.pool_cls)
+    shares_process = any(base.__module__ in SHARING_POOLS for base in pool.__mro__)
+    if not (shares_process or issubclass(pool, prefork.TaskPool | solo.TaskPool)):
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
     monitoring.install()
+    worker.app.steps["worker"].add(Presence)
     worker.app.steps["consumer"].add(Dispatcher)
-    worker.belfry_station = Station(
+    worker.belfry = Supervisor(
         worker.hostname,
-        queues=_queue_names(worker, options.get("queues")),
-        excluded=_queue_names(worker, options.get("exclude_queues")),
+        queues=_queue_names(options.get("queues")),
+        excluded=_queue_names(options.get("exclude_queues")),
+        spares_worker=shares_process,
     )
     signals.celeryd_after_setup.connect(_open)
     signals.worker_ready.connect(_outlive_killed_processes)
     signals.worker_shutdown.connect(_close)
-    signals.worker_process_shutdown.connect(_flush)
 
 
-def _queue_names(worker: Any, option: Any) -> list[str]:
+class Presence(bootsteps.StartStopStep):
+    """Tells the board how the worker is stopping. It hears of that before the pool does."""
+
+    name = "belfry.Presence"
+    requires = ("celery.worker.components:Pool", "celery.worker.autoscale:WorkerComponent")
+
+    def include_if(self, parent: Any) -> bool:
+        return hasattr(parent, "belfry")
+
+    def create(self, parent: Any) -> None:
+        supervisor: Supervisor = parent.belfry
+        supervisor.worker.concurrency = parent.max_concurrency or parent.concurrency
+        self._board = supervisor.make_board()
+        if isinstance(parent.pool, prefork.TaskPool) and not pool_internals.forks(parent.pool):
+            supervisor.may_fork = False
+            pool_internals.send_to_spawned_processes(parent.pool, self._board)
+        if parent.autoscaler:
+            pool_internals.add_to_demand(parent.autoscaler, lambda: supervisor.demand)
+        pool_internals.on_cold_shutdown(parent, partial(self._stop_cold, parent))
+        signals.worker_shutting_down.connect(self.close)
+
+    def close(self, parent: Any = None, **_: Any) -> None:
+        self._board.stopping = self._board.stopping or Stopping.WARM
+
+    def stop(self, parent: Any) -> None:
+        parent.belfry.runner_thread.shutdown()
+
+    def terminate(self, parent: Any) -> None:
+        self._board.stopping = Stopping.COLD
+
+    def _stop_cold(self, parent: Any) -> None:
+        self.close()
+        deadline = time.monotonic() + parent.app.conf.worker_soft_shutdown_timeout
+        while self._board.running() and time.monotonic() < deadline:
+            time.sleep(LOOK_SECONDS)
+        self.terminate(parent)
+
+
+def _queue_names(option: Any) -> list[str]:
     """Celery's default queue, whatever it is called, stands for Belfry's too."""
     names = list(str_to_list(option) or ())
     return [*dict.fromkeys([*names, *map(belfry_queue, names)])]
 
 
 def _open(instance: Any, **_: Any) -> None:
-    worker = instance.belfry_station.worker
-    worker.concurrency = instance.concurrency
-    worker.celery_queues = sorted(workers.consumed_queues(instance.app))
+    worker, consumed = instance.belfry.worker, workers.consumed_queues(instance.app)
+    worker.celery_queues = sorted(consumed)
     if not worker.queues:
         # What Celery would keep from this worker, Belfry keeps from it too.
-        foreign = (
-            (routed_queues() | rows.celery_queues()) - workers.consumed_queues(instance.app) - {DEFAULT_QUEUE}
-        )
+        foreign = (routed_queues() | rows.celery_queues()) - consumed - {DEFAULT_QUEUE}
         worker.excluded_queues = sorted({*worker.excluded_queues, *foreign})
-    instance.belfry_station.open()
+    instance.belfry.open()
 
 
 def _outlive_killed_processes(sender: Any, **_: Any) -> None:
-    """Celery gives up if a pool process has ended before the broker first answers, however long that takes.
-
-    Only one that could not start is a reason to. One that was killed is replaced, as it would be later.
-    """
-    pool = sender.pool
     if isinstance(sender.pool, prefork.TaskPool):
-        pool.did_start_ok = lambda: all(process.exitcode != EX_FAILURE for process in pool._pool._pool)
+        pool_internals.outlive_killed_processes(sender.pool)
 
 
 def _close(sender: Any, **_: Any) -> None:
-    sender.belfry_station.close()
-
-
-def _flush(**_: Any) -> None:
-    publisher.flush()
+    turns.close_process()
+    sender.belfry.close()

@@ -52,9 +52,9 @@ def _extends(*names: str) -> Callable[[Command], Command]:
 
 
 def _answer(extension: Command, celerys: Command, state: Any, **arguments: Any) -> Any:
-    if not (station := getattr(state.consumer.controller, "belfry_station", None)):
+    if not (supervisor := getattr(state.consumer.controller, "belfry", None)):
         return celerys(state, **arguments)
-    return extension(partial(celerys, state), station.worker, state, **arguments)
+    return extension(partial(celerys, state), supervisor.worker, state, **arguments)
 
 
 @_extends("enable_events")

@@ -9,7 +9,7 @@ from tasks_app.engine.gate.usage import Usage
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.worker.capacity import Capacity, Durations
-from tasks_app.worker.drain import Drainer
+from tasks_app.worker.inline import InlineRunner
 from tests.sample.basics import add, echo
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -40,8 +40,8 @@ def test_a_task_that_goes_alone_joins_no_batch_and_is_joined_by_none():
     kinds = [echo, echo, echo, echo.using(atomic=True), echo, add.using(name="new type"), echo]
     for kind in kinds:
         kind.enqueue(1)
-    drainer = Drainer("test")
-    assert [len(drainer.run_batch("default")) for _ in range(6)] == [1, 2, 1, 1, 1, 1]
+    runner = InlineRunner()
+    assert [len(runner.run_claim("default")) for _ in range(6)] == [1, 2, 1, 1, 1, 1]
 
 
 def test_a_claim_whose_reply_was_lost_is_found_again_by_its_token(monkeypatch):
@@ -52,7 +52,7 @@ def test_a_claim_whose_reply_was_lost_is_found_again_by_its_token(monkeypatch):
         raise OperationalError("The server closed the connection.")
 
     monkeypatch.setattr(claimed, "lock", lock_and_lose_the_reply)
-    assert len(Drainer("test").run_batch("default")) == 1
+    assert len(InlineRunner().run_claim("default")) == 1
     assert handle.wait(0) == "once"
 
 
@@ -60,8 +60,8 @@ def test_a_claim_that_fails_leaves_no_transaction_open(monkeypatch):
     handle = echo.using(max_running=1).enqueue("later")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(Usage, "room", lambda *_: 1 / 0)
-        Drainer("test").run_batch("default")
-    Drainer("test").run_batch("default")
+        InlineRunner().run_claim("default")
+    InlineRunner().run_claim("default")
     assert handle.wait(0) == "later"
 
 
@@ -77,7 +77,7 @@ def test_a_claim_that_commits_after_its_connection_broke_is_found_too(monkeypatc
         raise OperationalError("The network has failed.")
 
     monkeypatch.setattr(db, "script", send_and_hang_up)
-    assert len(Drainer("test").run_batch("default")) == 1
+    assert len(InlineRunner().run_claim("default")) == 1
     assert handle.wait(0) == "once"
 
 

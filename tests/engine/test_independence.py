@@ -14,6 +14,7 @@ from tasks_app.engine import bulk, db, queues
 from tasks_app.engine.gate import keys, waking
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.worker import inline
+from tasks_app.worker.board import Board
 from tasks_app.worker.upkeep import Upkeep
 from tests.sample.basics import add, echo, fail
 from tests.support.pages import read
@@ -74,7 +75,7 @@ def test_neither_a_worker_nor_a_page_reads_the_whole_history(admin_client):
     assert TaskRun.objects.count() == HISTORY + 11
 
 
-def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(transactional_db, tmp_path):
+def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(transactional_db):
     hot = [model._meta.db_table for model in (WorkerTask, FutureTask)]
 
     def fill():
@@ -96,7 +97,7 @@ def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(tr
     limited.update(parked=True, limit_key=key)
 
     for action in (
-        Upkeep(Worker(), tmp_path)._survey,
+        Upkeep(Worker(), Board("test", 1))._survey,
         queues.with_ready_tasks,
         waking.Waker().tend,
         partial(waking.wake, {key: 2}),

@@ -10,7 +10,7 @@ from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
 from tasks_app.models import Job, JobRun, WorkerTask
-from tasks_app.worker.drain import Drainer
+from tasks_app.worker.inline import InlineRunner
 from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal
@@ -232,7 +232,7 @@ def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch)
         clock.fire_at(slot)
         read.clear()
         with CaptureQueriesContext(connection) as queries:
-            Drainer("test").run_batch(name)
+            InlineRunner().run_claim(name)
         spent = len(queries), len(read)
         assert [run.status for run in job.runs.order_by("id")[:3]] == ["succeeded", "running", "due"]
         return spent
@@ -245,6 +245,6 @@ def test_waiting_runs_start_as_far_as_there_is_room(clock):
     clock.fire_at("12:06")
     jobs.update(job, max_parallel_runs=3)
 
-    Drainer("test").run_batch("default")
+    InlineRunner().run_claim("default")
 
     assert [run.status for run in job.runs.order_by("id")] == ["succeeded", *["running"] * 3, "due", "due"]

@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from tasks_app import jobs, scheduler_db
 from tasks_app.engine import control, owners
 from tasks_app.models import FutureTask, PendingEnding, TaskRun, WorkflowRun
-from tasks_app.worker.drain import Drainer
+from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import JobQueue, Workflow
 from tests.sample.basics import add, echo, mark
 from tests.sample.flows import first, mixed, park, patient, woken
@@ -96,7 +96,7 @@ def test_a_run_stays_locked_until_it_has_taken_the_ending_of_its_step(elsewhere)
 @pytest.mark.parametrize("due", ["deadline", "hook", "router"])
 def test_a_task_for_a_run_that_is_being_edited_comes_back_later(elsewhere, work, due):
     handle = (mixed if due == "hook" else patient).start({"seconds": 0.001} if due == "deadline" else {})
-    Drainer("test").run_batch("default")
+    InlineRunner().run_claim("default")
     if due == "router":
         JobQueue().queue("workflow", handle.run.message)
     if due == "deadline":

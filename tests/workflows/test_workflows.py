@@ -16,7 +16,7 @@ from tasks_app.core import registry
 from tasks_app.engine import db as engine_db
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
-from tasks_app.worker.drain import Drainer
+from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, last, mixed, patient, plain
 from tests.support import journal
@@ -62,13 +62,13 @@ def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
     raw, query = [], engine_db.query
     monkeypatch.setattr(engine_db, "query", lambda sql, **given: raw.append(sql) or query(sql, **given))
     monkeypatch.setattr("tasks_app.worker.capacity.CLAIM_SECONDS", 1000)
-    drainer = Drainer("test")
+    runner = InlineRunner()
     patient.start_many({"order": number} for number in range(200))
     costs = {}
     while len(costs) < 4:
         raw.clear()
         with CaptureQueriesContext(connection) as captured:
-            size = len(drainer.run_batch("default"))
+            size = len(runner.run_claim("default"))
         costs[size] = len(raw) + len(captured)
 
     assert max(costs) >= 32

@@ -14,7 +14,7 @@ from tasks_app.engine import bulk, db, recurrence
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Schedule
-from tasks_app.worker.drain import Drainer
+from tasks_app.worker.inline import InlineRunner
 
 from ..sizes import milliseconds
 from ..systems.belfry_app import tasks
@@ -54,8 +54,8 @@ def _all_jobs(size: int) -> Timings:
     yield "define all, unchanged", milliseconds(partial(define_all, "First."))
     yield "define all, changed", milliseconds(partial(define_all, "Second."))
     yield "fire all", _fire_slots(1)
-    drainer = Drainer("bench")
-    yield "carry out a run", milliseconds(partial(drainer.run_batch, "default"), min(size, 3 * REPEATS))
+    runner = InlineRunner()
+    yield "carry out a run", milliseconds(partial(runner.run_batch, "default"), min(size, 3 * REPEATS))
     JobRun.objects.update(slot=None)  # So that the same slots can fire again.
     yield "fire all, late and overlapping", _fire_slots(3)
     yield "statuses of all", milliseconds(lambda: jobs.statuses(Job.objects.with_next_run()))

@@ -44,6 +44,9 @@ class OptionsForm(forms.Form):
     atomic = forms.NullBooleanField(
         required=False, widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")])
     )
+    per_process = forms.IntegerField(
+        required=False, min_value=1, help_text="How many may run at once in a process."
+    )
     max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
     maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
     name = forms.CharField(required=False, help_text="The two above count the tasks of one type and name.")

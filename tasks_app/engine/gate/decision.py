@@ -19,6 +19,7 @@ class Capacity(Protocol):
 
     look: int  # How many rows at the head of the queue are worth reading.
     is_full: bool
+    needs_mark: bool  # Whether what it has taken needs start marks.
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         """Make room for a task, or refuse it. `options` is JSON, and `size` is that of its arguments."""

@@ -54,6 +54,7 @@ class Step:
     """
 
     task_type: ClassVar[str]
+    only_waits: ClassVar[bool] = False
     # Whether the step can do whatever the service can, so that writing one takes a permission of its own.
     privileged: ClassVar[bool] = False
 
@@ -257,6 +258,7 @@ class _StepType(registry.TaskType):
             return kind.from_data(data).run()
 
         self._kind = kind
+        self.only_waits = kind.only_waits
         super().__init__(kind.task_type, run, TaskOptions(on_crash="fail"))
 
     @property

@@ -19,7 +19,6 @@ from typing import IO, TypedDict
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
-from tasks_app.engine import db
 from tasks_app.jobs.steps.base import StepFailed
 
 PUBLISH_SECONDS = 1.0
@@ -73,10 +72,7 @@ class _Program:
         while not self._wait(self._has_exited, PUBLISH_SECONDS):
             if self._size > published:
                 published = self._size
-                try:
-                    current_task().publish_output(self.output())
-                except db.OUTAGES:
-                    db.disconnect()  # The command does not need the database, so it goes on.
+                current_task().publish_output(self.output())
         self._wait(self._is_over, PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
         return self._process.returncode
 

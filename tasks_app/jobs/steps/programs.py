@@ -37,7 +37,7 @@ django.core.management.execute_from_command_line(["manage.py", *sys.argv[1:]])
 class Shell(Step, type="belfry.shell"):
     """Run a shell command. Any exit code but 0 is a failure."""
 
-    privileged = True
+    privileged = only_waits = True
 
     command: str = field(metadata={"help": "Run by /bin/sh, or by the SHELL set below.", "multiline": True})
     cwd: str = field(default="", metadata={"help": "The working directory. ~ is the user's home."})
@@ -82,7 +82,7 @@ class Shell(Step, type="belfry.shell"):
 class Command(Step, type="belfry.command"):
     """Run a management command of this project, in a process of its own."""
 
-    privileged = True
+    privileged = only_waits = True
 
     command: str = field(metadata={"help": "The command's name, such as clearsessions."})
     args: list[str] = field(default_factory=list, metadata={"help": "Its arguments and options."})

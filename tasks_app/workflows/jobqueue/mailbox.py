@@ -58,7 +58,7 @@ class Delivery:
 
 
 def receive(queue: str) -> Delivery | None:
-    """Take the next message for a queue, of any priority. It does the chores that no worker may be doing."""
+    """Take the next message for a queue, of any priority. It does the duties that no worker may be doing."""
     task_type, addresses = messages.type_for(queue), (f"{queue}.high", queue, f"{queue}.low")
     is_due, is_stuck, *heads = _survey(task_type, addresses)
     if is_due:

@@ -1,0 +1,122 @@
+"""Start marks, which let tasks that must not start twice share a claim.
+
+Before each such body, one small committed write says that it starts, and how the task before it ended. The
+first mark is made with the claim. No other can be made without it, and rescue removes it first, so a worker
+that was taken for dead starts nothing. On PostgreSQL the table is unlogged: a crash of the database wipes it,
+and with no marks any task of the claim may have started.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from tasks_app.core import codec
+from tasks_app.engine import db, hooks
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import MARKS, TASKS
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.outcomes import NextAttempt, Outcome
+from tasks_app.models import RunStatus
+
+SWEEP_SECONDS = 60.0
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _Ended(msgspec.Struct, array_like=True, gc=False):
+    task_id: int
+    status: RunStatus
+    result: str | None
+    error: str
+    traceback: str
+    next_attempt: NextAttempt | None
+    started: float | None
+    duration: float | None
+    output: str | None
+    exit_code: int | None
+    sends: tuple[NewTask, ...]
+    external_result: str | None
+
+    @classmethod
+    def of(cls, o: Outcome) -> "_Ended":
+        task, output = o.task, o.task.output and codec.storable(o.task.output)
+        attempt = o.status, o.result, o.error, o.traceback, o.next_attempt, o.started, o.duration
+        return cls(task.id, *attempt, output, task.exit_code, tuple(task.sends), task.external_result)
+
+    def outcome(self, task: ClaimedTask) -> Outcome:
+        task.output, task.exit_code = self.output, self.exit_code
+        task.sends, task.external_result = self.sends, self.external_result
+        attempt = self.result, self.error, self.traceback, self.next_attempt, self.started, self.duration
+        return Outcome(task, self.status, *attempt)
+
+
+class Progress(NamedTuple):
+    """What the marks of a claim tell about its tasks that must not start twice."""
+
+    unstarted: list[ClaimedTask]
+    ended: list[Outcome]
+    unknown: list[ClaimedTask]
+
+
+def first_mark(token: int) -> str:
+    """The statement for the claim's own transaction."""
+    return f"INSERT INTO {MARKS} (token, position) VALUES ({token:d}, 0)"
+
+
+class Marker:
+    def __init__(self, token: int) -> None:
+        self._token = token
+        self._position = 0
+        self._ended: str | None = None
+
+    def note(self, outcome: Outcome) -> None:
+        """Have the next mark carry an outcome, so that a finished task is not reported as lost."""
+        if outcome.task.options.on_crash == "fail":
+            with suppress(TypeError, ValueError):  # Settling names the value that cannot be stored.
+                self._ended = _encode(_Ended.of(outcome)).decode()
+
+    def is_due(self, task: ClaimedTask) -> bool:
+        return self._ended is not None or task.options.on_crash == "fail"
+
+    def mark(self, task: ClaimedTask) -> bool:
+        """Return whether the task may start."""
+        self._position += 1
+        statement = f"""INSERT INTO {MARKS} (token, position, starts, ended)
+            SELECT token, {self._position}, {task.id}, %(ended)s FROM {MARKS}
+            WHERE token = {self._token} AND position = 0 {db.dialect().keep_row} RETURNING 1"""
+        is_marked = bool(db.query(statement, ended=self._ended))
+        self._ended = None
+        return is_marked
+
+    def remove(self) -> None:
+        db.query(f"DELETE FROM {MARKS} WHERE token = {self._token}")
+
+
+def take_over(tasks: list[ClaimedTask]) -> Progress:
+    """Remove the marks of tasks whose rows the caller has locked, and return what they tell."""
+    tokens = f"FROM {MARKS} WHERE token {db.among({task.token for task in tasks})}"
+    marked = {token for (token,) in db.query(f"DELETE {tokens} AND position = 0 RETURNING token")}
+    # In a statement of its own, which also sees a mark that the one before had to wait for.
+    rows = db.query(f"DELETE {tokens} RETURNING starts, ended")
+    started, ended = {starts for starts, _ in rows}, {}
+    for text in filter(None, (text for _, text in rows)):
+        with suppress(msgspec.DecodeError):
+            record = msgspec.json.decode(text, type=_Ended)
+            ended[record.task_id] = record
+    progress = Progress([], [], [])
+    for task in tasks:
+        if task.id in ended:
+            progress.ended.append(ended[task.id].outcome(task))
+        elif task.token in marked and task.options.on_crash == "fail" and task.id not in started:
+            progress.unstarted.append(task)
+        else:
+            progress.unknown.append(task)
+    return progress
+
+
+@hooks.every(SWEEP_SECONDS)
+def _remove_leftovers() -> None:
+    """Of processes that died between settling a claim and removing its marks."""
+    held = f"SELECT lock_token FROM {TASKS} WHERE lock_token IS NOT NULL"
+    db.query(f"DELETE FROM {MARKS} WHERE token NOT IN ({held})")

@@ -1,0 +1,212 @@
+"""A process's one event loop, which outlasts its tasks, and the threads for their synchronous calls."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any
+
+from django.db import connections
+from kombu.utils.compat import detect_environment
+
+from tasks_app import conf
+from tasks_app.core import django_internals
+from tasks_app.worker.board import SlotRow
+from tasks_app.worker.sessions import Session, Sessions
+
+ORM_THREADS = conf.Setting("SCHEDULER_ASYNC_ORM_THREADS", conf.Positive, 4)
+
+logger = logging.getLogger("belfry")
+
+
+@cache
+def is_possible() -> bool:
+    """Greenlets share one thread, in which Django would take every task for a coroutine."""
+    return bool(detect_environment() == "default")
+
+
+class EventLoop:
+    def __init__(self) -> None:
+        import uvloop
+
+        self.loop = uvloop.new_event_loop()
+        self.lanes = [_Lane() for _ in range(ORM_THREADS.value)]
+        self._is_closing = False
+        self.thread = threading.Thread(target=self._run, name="belfry-event-loop", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        asyncio.set_event_loop(self.loop)
+        while not self._is_closing:
+            try:
+                self.loop.run_forever()
+            except BaseException:  # asyncio lets a SystemExit of any of its tasks through.
+                logger.exception("A coroutine tried to end the event loop.")
+
+    def close(self) -> None:
+        """Cancel what tasks have left running, such as resources, and give it time to clean up."""
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(_cancel_all(), self.loop).result(conf.STOP_GRACE.value)
+        self._is_closing = True
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+
+async def _cancel_all() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+@cache
+def get() -> EventLoop:
+    return EventLoop()
+
+
+def close() -> None:
+    if get.cache_info().currsize:
+        get().close()
+        get.cache_clear()
+
+
+os.register_at_fork(after_in_child=get.cache_clear)
+
+
+class _Lane(ThreadPoolExecutor):
+    """A thread, and so a database connection, that several coroutines use in turn."""
+
+    def __init__(self) -> None:
+        super().__init__(1, "belfry-orm")
+        self.users = 0
+
+
+class SyncCalls:
+    """Where one task's `sync_to_async` calls run, and with them Django's async ORM: always on one thread.
+
+    A session that it changes, or leaves in a transaction, is its own from then on.
+    """
+
+    __slots__ = ("_is_over", "_lane", "_private", "_row", "_were_made")
+
+    def __init__(self, row: SlotRow) -> None:
+        self._row = row
+        self._were_made = self._is_over = False
+        _sync_calls.set(self)
+
+    def submit(self, call: Callable[[], object]) -> Future[object]:
+        if self._is_over:  # It comes from something that the task has left running.
+            return get().lanes[0].submit(call)
+        if not self._were_made:
+            self._were_made = True
+            self._private: list[Session] = []
+            self._lane = min(get().lanes, key=lambda lane: lane.users)
+            self._lane.users += 1
+        if self._lane.users > 1:
+            self._row.pause()
+        future = self._lane.submit(self._call, call)
+        future.add_done_callback(lambda _: self._row.resume() if future.cancelled() else None)
+        return future
+
+    def _call(self, call: Callable[[], object]) -> object:
+        self._row.resume()
+        sessions = Sessions.of_this_thread()
+        shared = {each.connection.alias: connections[each.connection.alias] for each in self._private}
+        for session in self._private:
+            connections[session.connection.alias] = session.connection
+        try:
+            return call()
+        finally:
+            for alias, connection in shared.items():
+                connections[alias] = connection
+            self._private += [each for each in sessions.set_aside() if each not in self._private]
+
+    def close(self) -> bool:
+        """Take no more calls for the task, and return whether it has made any."""
+        self._is_over = True
+        return self._were_made
+
+    async def end(self) -> bool:
+        """Wait for a call that is still running. Return whether a transaction had to be rolled back."""
+        self._row.pause()
+        self._lane.users -= 1
+        ending = asyncio.wrap_future(self._lane.submit(self._end, self._lane))
+        while not ending.done():
+            with suppress(asyncio.CancelledError):  # The order to stop came just too late.
+                await asyncio.shield(ending)
+        return ending.result()
+
+    def _end(self, lane: _Lane) -> bool:
+        left_open = any(session.in_transaction() for session in self._private)
+        for session in self._private:
+            session.discard()
+        if not lane.users:  # Another may still be reading from a cursor.
+            Sessions.of_this_thread().end_task()
+        return left_open
+
+
+class Awaited:
+    """A coroutine that a thread waits for. That thread makes its synchronous calls, in its transaction."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        self._coroutine = coroutine
+        self._loop = get().loop
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._task: asyncio.Task[None] | None = None
+        self._outcome: Future[object] = Future()
+        self._is_cancelled = False
+
+    def result(self) -> object:
+        """Return or raise only when the coroutine has ended, so that nothing of it outlives its lock."""
+        self._loop.call_soon_threadsafe(self._start, context=copy_context())
+        while call := self._calls.get():
+            call()
+        return self._outcome.result()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def submit(self, call: Callable[[], object]) -> Future[object]:
+        if self._outcome.done():  # It comes from something that the task has left running.
+            return get().lanes[0].submit(call)
+        future: Future[object] = Future()
+        self._calls.put(partial(_fulfil, future, call))
+        return future
+
+    def _start(self) -> None:
+        _sync_calls.set(self)
+        django_internals.route_sync_calls(ROUTER)
+        self._task = self._loop.create_task(self._await())
+
+    async def _await(self) -> None:
+        try:
+            if self._is_cancelled:
+                self._coroutine.close()
+                raise asyncio.CancelledError
+            self._outcome.set_result(await self._coroutine)
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        self._calls.put(None)
+
+
+def _fulfil(future: Future[object], call: Callable[[], object]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class _Router(Executor):
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return (_sync_calls.get() or get().lanes[0]).submit(partial(call, *args, **kwargs))
+
+
+ROUTER = _Router()
+_sync_calls: ContextVar[SyncCalls | Awaited | None] = ContextVar("sync_calls", default=None)

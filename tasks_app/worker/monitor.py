@@ -1,0 +1,140 @@
+"""The thread in a pool process that looks after its running tasks, whatever the main thread is doing."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from tasks_app.engine import claimed, db
+from tasks_app.engine.connection import own_connection
+from tasks_app.worker import event_loop, events
+from tasks_app.worker.board import ProcessRows
+from tasks_app.worker.execute import Slot
+from tasks_app.worker.sequence import Sequence
+from tasks_app.worker.slots import Slots
+
+LOOK_SECONDS = 0.05
+SLOW_SECONDS = 0.1
+BLOCKED_SECONDS = 0.25
+IDLE_LOOKS = 10
+
+logger = logging.getLogger("belfry")
+
+
+class Monitor:
+    """It never uses the database itself, so that no outage keeps it from stopping a task."""
+
+    def __init__(self, rows: ProcessRows, main: Slot, slots: Slots, settle_slots: Callable[[], None]) -> None:
+        self.sequence: Sequence | None = None
+        self.tasks_in_hand = threading.RLock()  # Held while the runner claims or settles.
+        self._rows = rows
+        self._main = main
+        self._slots = slots
+        self._settle_slots = settle_slots
+        self._orders = rows.orders
+        self._awake = threading.Event()
+        self._writer = ThreadPoolExecutor(1, "belfry-writer")
+        self._writing: Future[None] | None = None
+        self._loop_answered = self._loop_asked = 0.0
+        self._blocker: asyncio.Task[object] | None = None
+        self._paused: list[Slot] = []
+        threading.Thread(target=self._run, name="belfry-monitor", daemon=True).start()
+
+    def wake(self) -> None:
+        if not self._awake.is_set():
+            self._awake.set()
+
+    def _run(self) -> None:
+        while self._awake.wait():
+            idle_looks = 0
+            while idle_looks < IDLE_LOOKS:
+                time.sleep(LOOK_SECONDS)
+                idle_looks = 0 if self._rows.holder else idle_looks + 1
+                try:
+                    self._look()
+                except Exception:
+                    logger.exception("Cannot look after the running tasks.")
+            self._awake.clear()
+            if self._rows.holder:
+                self._awake.set()
+
+    def _look(self) -> None:
+        if self._orders != (orders := self._rows.orders):
+            self._orders = orders
+            for slot in [slot for slot in self._slots.all if slot.row.stop_order()]:
+                self._slots.pass_on_order(slot)
+        if not self._is_loop_blocked():
+            self._rows.beat()
+        if self._writing and not self._writing.done():
+            return
+        sequence = self.sequence
+        is_slow = bool(sequence and time.monotonic() - sequence.began > SLOW_SECONDS)
+        running = [task for slot in (*self._slots.all, *[self._main] * is_slow) if (task := slot.task)]
+        events.started(running)
+        if is_slow and sequence and sequence.holds_others:
+            self._write(sequence.release)
+        elif is_slow and self._slots.unsettled:
+            self._write(self._settle_slots)
+        elif published := [task for task in running if task.has_new_output]:
+            self._write(partial(claimed.store_output, published))
+        elif self._rows.stuck and self.tasks_in_hand.acquire(blocking=False):
+            self._end_if_only_stuck_tasks_are_left()
+            self.tasks_in_hand.release()
+
+    def _write(self, write: Callable[[], None]) -> None:
+        def contained() -> None:
+            try:
+                with own_connection():
+                    db.persistently(write)
+            except Exception:
+                logger.exception("Cannot store what has happened beside a slow task.")
+
+        self._writing = self._writer.submit(contained)
+
+    def _end_if_only_stuck_tasks_are_left(self) -> None:
+        running = self._rows.running()
+        under_way = self._slots.unfinished + bool(self.sequence)
+        stuck = [task for task in running if self._rows.slot(task.slot).stop_order()]
+        if under_way == len(stuck) == self._rows.stuck and not self._slots.unsettled:
+            logger.warning("Ending process %s: a task did not stop when it was told to.", os.getpid())
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _is_loop_blocked(self) -> bool:
+        """Name a coroutine that keeps the event loop to itself, and stop the others' clocks meanwhile."""
+        if not (self._slots.coroutines or self._paused):
+            self._loop_asked = 0.0
+            return False
+        loop, now = event_loop.get().loop, time.monotonic()
+        current = asyncio.current_task(loop)
+        if self._loop_answered >= self._loop_asked or current is not self._blocker:
+            self._loop_asked, self._blocker = now, current
+            loop.call_soon_threadsafe(self._answer)
+            return False
+        if now - self._loop_asked > BLOCKED_SECONDS and not self._paused:
+            self._report_blocker(self._slots.coroutines.copy())
+        return now - self._loop_asked > BLOCKED_SECONDS
+
+    def _report_blocker(self, coroutines: dict[Slot, asyncio.Task[None]]) -> None:
+        self._paused = [*coroutines]
+        culprit = "Something that a task has started"
+        for slot, coroutine in coroutines.items():
+            if coroutine is not self._blocker:
+                slot.row.pause()
+            elif task := slot.task:
+                culprit = f"Task {task.type} #{task.id}"
+        frame = sys._current_frames()[event_loop.get().thread.ident or 0]
+        place = "".join(traceback.format_stack(frame, limit=3)).rstrip()
+        logger.warning("%s blocks the event loop, and %d tasks with it:\n%s", culprit, len(coroutines), place)
+
+    def _answer(self) -> None:
+        self._loop_answered = time.monotonic()
+        paused, self._paused = self._paused, []
+        for slot in paused:
+            slot.row.resume()

@@ -1,0 +1,81 @@
+"""Running the tasks of one claim in turn, without letting a slow one hold up the others."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from tasks_app.engine import db, wakeups
+from tasks_app.engine.claim import Claim, hand_back
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.marks import Marker
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle_surely
+
+T = TypeVar("T")
+EngineConnection = Callable[[], AbstractContextManager[object]]
+
+# Slow tasks tend to come together, so this many of those that follow one get a claim each.
+SUSPECTS = 16
+
+
+class Sequence:
+    """Another thread may `release` it meanwhile. Whichever thread pops an item deals with it."""
+
+    def __init__(self, queue: str, claim: Claim, connection: EngineConnection, *, is_marked: bool) -> None:
+        self.began = time.monotonic()
+        self._queue = queue
+        self._connection = connection
+        self._marker = Marker(claim.token) if is_marked else None
+        self._unstarted = deque(claim.tasks)
+        self._finished: deque[Outcome] = deque()
+        self._releasing = threading.Lock()
+
+    @property
+    def holds_others(self) -> bool:
+        """Whether it has any task but the one that is running."""
+        return bool(self._unstarted or self._finished or self._releasing.locked())
+
+    def run(
+        self, execute: Callable[[ClaimedTask], Outcome], must_stop: Callable[[], object]
+    ) -> list[Outcome]:
+        """Run and settle the tasks, and return their outcomes."""
+        endings, marker = [], self._marker
+        try:
+            for task in popped(self._unstarted):
+                if must_stop() or (marker and marker.is_due(task) and not self._mark(marker, task)):
+                    self._unstarted.appendleft(task)
+                    break
+                endings.append(ending := execute(task))
+                if ending.run_id is None:
+                    self._finished.append(ending)
+                    if marker:
+                        marker.note(ending)
+        finally:
+            self.release(suspects=0)
+            if marker:
+                with self._connection():
+                    db.persistently(marker.remove)
+        return endings
+
+    def release(self, suspects: int = SUSPECTS) -> None:
+        """Hand back what has not started, and settle what has finished."""
+        with self._releasing, self._connection():
+            if tasks := list(popped(self._unstarted)):
+                db.persistently(lambda: hand_back(tasks, alone=[task.id for task in tasks[:suspects]]))
+                wakeups.ring(self._queue)
+            settle_surely(list(popped(self._finished)))
+
+    def _mark(self, marker: Marker, task: ClaimedTask) -> bool:
+        with self._connection():
+            return db.persistently(lambda: marker.mark(task))
+
+
+def popped(items: deque[T]) -> Iterator[T]:
+    try:
+        while True:
+            yield items.popleft()
+    except IndexError:
+        return

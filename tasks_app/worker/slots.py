@@ -1,0 +1,174 @@
+"""Running many tasks at once in one process: functions on threads, and coroutines on the event loop."""
+
+import asyncio
+import ctypes
+import threading
+from collections import Counter, deque
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tasks_app.core import django_internals
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import Interrupted
+from tasks_app.worker import event_loop
+from tasks_app.worker.board import ProcessRows
+from tasks_app.worker.capacity import needs_of
+from tasks_app.worker.execute import Slot
+from tasks_app.worker.sequence import popped
+from tasks_app.worker.sessions import Sessions
+
+IDLE_THREAD_SECONDS = 60
+
+
+class Slots:
+    """Only the runner starts tasks and collects them."""
+
+    def __init__(self, rows: ProcessRows) -> None:
+        self.all: list[Slot] = []
+        self.busy: Counter[str] = Counter()
+        self.coroutines: dict[Slot, asyncio.Task[None]] = {}
+        self.unsettled: deque[Outcome] = deque()
+        self._rows = rows
+        self._free: list[Slot] = []
+        self._ended: deque[tuple[Slot, ClaimedTask]] = deque()
+        self._idle_threads: list[SimpleQueue[tuple[Slot, ClaimedTask]]] = []
+        self._only_waiting: set[str] = set()
+        self._is_awaited = False
+        self._wake: SimpleQueue[None] = SimpleQueue()
+
+    @property
+    def leave_main_thread_free(self) -> bool:
+        """A task on the main thread shares its process only with tasks that wait for other programs."""
+        return self.busy.keys() <= self._only_waiting
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.all) - len(self._free) - len(self._ended)
+
+    def start(self, tasks: list[ClaimedTask]) -> None:
+        coroutines = []
+        for task in tasks:
+            slot = self._free.pop() if self._free else self._new_slot()
+            needs = needs_of(task.type, task.stored_options)
+            if needs.only_waits:
+                self._only_waiting.add(task.type)
+            if needs.is_coroutine and self._has_event_loop():
+                coroutines.append((slot, task))
+            else:
+                self._start_thread(slot, task)
+        self.busy.update([task.type for task in tasks])
+        if coroutines:
+            event_loop.get().loop.call_soon_threadsafe(self._start_coroutines, coroutines)
+
+    def collect(self) -> int:
+        """Free the slots of the tasks that have ended, and return how many."""
+        ended = list(popped(self._ended))
+        self._free += [slot for slot, _ in ended]
+        self.busy -= Counter([task.type for _, task in ended])
+        return len(ended)
+
+    def wait(self, seconds: float) -> None:
+        """Return as soon as a task has ended."""
+        self._is_awaited = True
+        if not self._ended:
+            with suppress(Empty):
+                self._wake.get(timeout=seconds)
+        self._is_awaited = False
+
+    def _new_slot(self) -> Slot:
+        self.all.append(slot := Slot(self._rows.new_slot()))
+        return slot
+
+    def _end(self, slot: Slot, outcome: Outcome) -> None:
+        if outcome.run_id is None:
+            self.unsettled.append(outcome)
+        self._ended.append((slot, outcome.task))
+        if self._is_awaited:
+            self._is_awaited = False
+            self._wake.put(None)
+
+    def _has_event_loop(self) -> bool:
+        return True
+
+    def _start_coroutines(self, starts: list[tuple[Slot, ClaimedTask]]) -> None:
+        django_internals.route_sync_calls(event_loop.ROUTER)
+        create_task = asyncio.get_running_loop().create_task
+        for slot, task in starts:
+            self.coroutines[slot] = create_task(self._run_coroutine(slot, task))
+
+    async def _run_coroutine(self, slot: Slot, task: ClaimedTask) -> None:
+        slot.interrupt = self.coroutines[slot].cancel
+        outcome = await slot.execute_async(task)
+        del self.coroutines[slot]
+        self._end(slot, outcome)
+
+    def pass_on_order(self, slot: Slot) -> None:
+        if slot in self.coroutines:
+            event_loop.get().loop.call_soon_threadsafe(
+                lambda: slot.obey() if slot in self.coroutines else None
+            )
+        else:
+            slot.obey()
+
+    def _start_thread(self, slot: Slot, task: ClaimedTask) -> None:
+        try:
+            # The last one to have worked, so that a light load keeps few threads and connections.
+            inbox = self._idle_threads.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            threading.Thread(target=self._serve, args=[inbox], name="belfry-task", daemon=True).start()
+        inbox.put((slot, task))
+
+    def _serve(self, inbox: SimpleQueue[tuple[Slot, ClaimedTask]]) -> None:
+        sessions, thread = Sessions(), threading.get_ident()
+        while True:
+            try:
+                slot, task = inbox.get(timeout=IDLE_THREAD_SECONDS)
+            except Empty:
+                with suppress(ValueError):  # It has just been given a task.
+                    self._idle_threads.remove(inbox)
+                    return sessions.close()
+                continue
+            slot.interrupt = partial(_raise_in_thread, thread)
+            outcome = slot.execute(task, sessions)
+            self._idle_threads.append(inbox)
+            self._end(slot, outcome)
+
+
+class PoolSlots(Slots):
+    """The threads or greenlets of a Celery pool, which Belfry's tasks share with the broker's messages."""
+
+    def __init__(self, rows: ProcessRows, pool: Any) -> None:
+        super().__init__(rows)
+        self._pool = pool
+
+    def _has_event_loop(self) -> bool:
+        return False  # A coroutine takes a thread like any other task, which then waits for it.
+
+    def _start_thread(self, slot: Slot, task: ClaimedTask) -> None:
+        self._pool.apply_async(self._run, args=(slot, task), callback=lambda _: None)
+
+    def _run(self, slot: Slot, task: ClaimedTask) -> None:
+        sessions = Sessions.of_this_thread()
+        if self._pool.is_green:
+            from gevent import getcurrent
+
+            slot.interrupt = partial(_raise_in_greenlet, getcurrent(), slot, task)
+        else:
+            slot.interrupt = partial(_raise_in_thread, threading.get_ident())
+        outcome = slot.execute(task, sessions)
+        if self._pool.is_green:
+            sessions.close()  # The greenlet ends here.
+        self._end(slot, outcome)
+
+
+def _raise_in_thread(thread: int) -> None:
+    """It takes effect between two bytecodes, so not before a call into C has returned."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
+
+
+def _raise_in_greenlet(greenlet: Any, slot: Slot, task: ClaimedTask) -> None:
+    greenlet.parent.loop.run_callback(lambda: slot.task is task and greenlet.throw(Interrupted))

@@ -1,0 +1,107 @@
+"""A worker's identity and board, and the upkeep process that it keeps alive."""
+
+import atexit
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import billiard
+from celery import current_app
+from django.db import connections
+
+from tasks_app.core import django_internals
+from tasks_app.engine import connection
+from tasks_app.models import Worker
+from tasks_app.worker import upkeep_process
+from tasks_app.worker.board import Board
+
+RESTART_SECONDS = 0.5
+SPARE_PROCESSES = 128  # For a pool that is grown at run time, and for the dead until they are rescued.
+
+logger = logging.getLogger("belfry")
+
+os.register_at_fork(after_in_child=django_internals.forget_connection_pools)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        name: str,
+        *,
+        queues: Sequence[str] = (),
+        excluded: Sequence[str] = (),
+        does_duties: bool = True,
+        spares_worker: bool = False,
+    ) -> None:
+        """With `spares_worker`, a stuck task never costs the worker's main process."""
+        self.name = name
+        self.worker = Worker(
+            id=f"{name}/{secrets.token_hex(4)}",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            queues=list(queues),
+            excluded_queues=list(excluded),
+        )
+        self.demand = 0  # How many processes Belfry could use, for the autoscaler.
+        self.runner_thread = ThreadPoolExecutor(1, "belfry-runner")  # For a pool that has no processes.
+        self._does_duties = does_duties
+        self._spares_worker = spares_worker
+        self.may_fork = True
+        self._closing = threading.Event()
+        self._keeper: threading.Thread | None = None
+
+    def make_board(self) -> Board:
+        processes = 1 if self._spares_worker else 2 * self.worker.concurrency + SPARE_PROCESSES
+        self.board = Board(self.worker.id, processes)
+        return self.board
+
+    def open(self) -> None:
+        upkeep = self._start_upkeep("fork" if self.may_fork else "spawn")
+        self._keeper = threading.Thread(target=self._keep, args=[upkeep], name="belfry-upkeep", daemon=True)
+        self._keeper.start()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        if self._keeper and self.worker.pid == os.getpid():
+            self._closing.set()
+            self.board.is_closed = True
+            self._keeper.join()
+
+    def __enter__(self) -> Self:
+        self.make_board()
+        self.open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start_upkeep(self, method: str) -> Any:
+        names = ("id", "host", "pid", "concurrency", "queues", "excluded_queues", "celery_queues")
+        fields = {name: getattr(self.worker, name) for name in names}
+        orders = upkeep_process.Orders(self.name, fields, self.board, self._does_duties, self._spares_worker)
+        if threading.current_thread() is not threading.main_thread() and self._keeper is None:
+            # A worker on a thread of a test has its settings, and maybe its database, only in this process.
+            upkeep = threading.Thread(target=upkeep_process.run_here, args=[orders], daemon=True)
+        else:
+            if method == "fork":
+                connections.close_all()
+                connection.close_idle()
+            context: Any = billiard.get_context(method)
+            app = current_app._get_current_object()  # type: ignore[attr-defined]
+            upkeep = context.Process(target=upkeep_process.main, args=(app, orders), name="Upkeep")
+        upkeep.start()
+        return upkeep
+
+    def _keep(self, upkeep: Any) -> None:
+        """Runs on a thread, since Celery's loop stands still while the broker is down or the pool drains."""
+        while True:
+            upkeep.join()
+            if self._closing.wait(RESTART_SECONDS):
+                return
+            logger.warning("The upkeep process ended. Starting another.")
+            upkeep = self._start_upkeep("spawn")  # A fork would copy locks that other threads are holding.
