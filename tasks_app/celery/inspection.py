@@ -1,23 +1,34 @@
 """Stored calls in the form in which `inspect` lists a worker's requests."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
+
+from django.db.models import Q
 
 from tasks_app.celery.attempts import this_worker
 from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
+from tasks_app.engine import db
 from tasks_app.models import FutureTask, Worker, WorkerTask
-from tasks_app.models.tasks import READY, RUNNING
+from tasks_app.models.tasks import READY
 
 MOST_LISTED = 1000
-PID_DIGITS = 10**8  # The end of a lock key.
 
 
-def active(worker: Worker, *, safe: bool) -> list[codec.Object]:
-    rows = WorkerTask.objects.filter(RUNNING, worker=worker.pk).order_by("id")
-    return [_info(row, safe=safe) for row in rows if _is_a_call(row)]
+class Start(NamedTuple):
+    pid: int
+    time: float
+
+
+Started = Mapping[int, Start]  # The tasks that are running on this worker, by their ids.
+
+
+def active(started: Started, *, safe: bool) -> list[codec.Object]:
+    rows = WorkerTask.objects.filter(id__in=db.listed([*started])).order_by("id")
+    return [_info(row, started[row.pk], safe=safe) for row in rows if _is_a_call(row)]
 
 
 def waiting(worker: Worker) -> list[codec.Object]:
@@ -38,15 +49,16 @@ def scheduled(worker: Worker) -> list[codec.Object]:
     ]
 
 
-def find(worker: Worker, ids: Iterable[str]) -> dict[str, tuple[str, codec.Object]]:
+def find(worker: Worker, started: Started, ids: Iterable[str]) -> dict[str, tuple[str, codec.Object]]:
     wanted, queues = [*map(str, ids)], _speaks_for(worker)
-    due = WorkerTask.objects.filter(external_id__in=wanted)
-    by_state: dict[str, Iterable[WorkerTask | FutureTask]] = {
-        "scheduled": FutureTask.objects.filter(external_id__in=wanted, queue__in=queues),
-        "reserved": due.filter(worker=None, queue__in=queues),
-        "active": due.filter(worker=worker.pk),
-    }
-    return {str(row.external_id): (state, _info(row)) for state, rows in by_state.items() for row in rows}
+    later = FutureTask.objects.filter(external_id__in=wanted, queue__in=queues)
+    found = {str(row.external_id): ("scheduled", _info(row)) for row in later}
+    for row in WorkerTask.objects.filter(
+        Q(worker=None, queue__in=queues) | Q(worker=worker.pk), external_id__in=wanted
+    ):
+        start = started.get(row.pk)
+        found[str(row.external_id)] = "active" if start else "reserved", _info(row, start)
+    return found
 
 
 def _speaks_for(worker: Worker) -> list[str]:
@@ -63,7 +75,7 @@ def _is_a_call(row: WorkerTask | FutureTask) -> bool:
     return isinstance(registry.lookup(row.type), CeleryTaskType)
 
 
-def _info(row: WorkerTask | FutureTask, *, safe: bool = False) -> codec.Object:
+def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: bool = False) -> codec.Object:
     message = Message.of_row(row)
     headers = message.headers
     args, kwargs = headers["argsrepr"], headers["kwargsrepr"]
@@ -71,7 +83,6 @@ def _info(row: WorkerTask | FutureTask, *, safe: bool = False) -> codec.Object:
         message.decode(app)
         if not safe and message.content_type == "application/json":
             args, kwargs, _ = message.payload
-    started = isinstance(row, WorkerTask) and row.lock_time
     return {
         "id": headers["id"],
         "name": headers["shadow"] or row.type,
@@ -79,8 +90,8 @@ def _info(row: WorkerTask | FutureTask, *, safe: bool = False) -> codec.Object:
         "kwargs": kwargs,
         "type": row.type,
         "hostname": this_worker.hostname,
-        "time_start": started.timestamp() if started else None,
-        "acknowledged": bool(started),
+        "time_start": start and start.time,
+        "acknowledged": bool(start),
         "delivery_info": message.delivery_info,
-        "worker_pid": row.lock_key % PID_DIGITS if isinstance(row, WorkerTask) and started else None,
+        "worker_pid": start and start.pid,
     }

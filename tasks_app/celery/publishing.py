@@ -33,10 +33,15 @@ _FOR_THE_PRODUCER = frozenset(
 logger = logging.getLogger("belfry")
 
 
+def is_off_for_tests(app: Any) -> bool:
+    """A test suite with a broker in memory may have no database."""
+    return conf.DURABLE_CELERY.value is None and _has_memory_broker(app)
+
+
 def is_on(app: Any) -> bool:
     """Whether any of an app's calls are stored."""
     chosen = conf.DURABLE_CELERY.value
-    if chosen is None and _is_for_tests(app):
+    if chosen is None and (_has_memory_broker(app) or app.conf.task_always_eager):
         return False
     return (
         chosen is not False and chosen != [] and _broker_of(app) == _broker_of(celery_internals.project_app())
@@ -59,10 +64,6 @@ def _broker_of(app: Any) -> tuple[object, ...]:
 
 def _address(connection: Any) -> tuple[object, ...]:
     return tuple(connection.alt) or (connection.hostname, connection.port, connection.virtual_host)
-
-
-def _is_for_tests(app: Any) -> bool:
-    return _has_memory_broker(app) or bool(app.conf.task_always_eager)
 
 
 @lru_cache(maxsize=8)

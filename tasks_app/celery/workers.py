@@ -35,6 +35,11 @@ def join_pool_process(hostname: str, time_limit: float | None, soft_time_limit: 
     this_worker.time_limit, this_worker.soft_time_limit = time_limit, soft_time_limit
 
 
+def leave() -> None:
+    """The process of a test outlives its worker."""
+    database.in_worker, database.forking_pid = False, None
+
+
 def join_without_claiming(worker: Any) -> None:
     """For a worker whose pool cannot run Belfry's tasks."""
     logger.warning(

@@ -8,7 +8,7 @@ from celery import bootsteps, signals
 from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
-from tasks_app.celery import workers
+from tasks_app.celery import publishing, workers
 from tasks_app.celery.periodic import rows
 from tasks_app.celery.routes import belfry_queue, routed_queues
 from tasks_app.core import registry
@@ -25,6 +25,8 @@ LOOK_SECONDS = 0.1
 
 def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
+    if publishing.is_off_for_tests(worker.app):
+        return
     registry.discover()
     pool = get_implementation(worker.pool_cls)
     shares_process = any(base.__module__ in SHARING_POOLS for base in pool.__mro__)
@@ -67,6 +69,10 @@ class Presence(bootsteps.StartStopStep):
         pool_internals.on_cold_shutdown(parent, partial(self._stop_cold, parent))
         signals.worker_shutting_down.connect(self.close)
 
+    def start(self, parent: Any) -> None:
+        if parent.belfry.worker.celery_queues is None:  # A test's `start_worker` has no set-up to follow.
+            _open(parent)
+
     def close(self, parent: Any = None, **_: Any) -> None:
         self._board.stopping = self._board.stopping or Stopping.WARM
 
@@ -106,5 +112,7 @@ def _outlive_killed_processes(sender: Any, **_: Any) -> None:
 
 
 def _close(sender: Any, **_: Any) -> None:
-    turns.close_process()
-    sender.belfry.close()
+    if hasattr(sender, "belfry"):
+        turns.close_process()
+        sender.belfry.close()
+        workers.leave()

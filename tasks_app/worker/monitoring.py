@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from celery.events import EventDispatcher
 from celery.utils.functional import maybe_list
 from celery.utils.time import rate
 
@@ -16,6 +17,7 @@ from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db, wakeups
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
+from tasks_app.worker.board import boards
 from tasks_app.worker.events import ID_PREFIX
 
 T = TypeVar("T")
@@ -39,6 +41,16 @@ def install() -> None:
     commands = celery_internals.remote_commands()
     for name, extension in EXTENSIONS.items():
         commands[name] = partial(_answer, extension, commands[name])
+    celery_internals.wrap(EventDispatcher, "send", _with_our_counts)
+
+
+def _with_our_counts(send: Command, *args: Any, **fields: Any) -> Any:
+    """A worker's heartbeat says how many tasks it is running, and has started."""
+    if "processed" in fields:
+        for board in boards.values():
+            fields["active"] += len(board.running())
+            fields["processed"] += board.started()
+    return send(*args, **fields)
 
 
 def _extends(*names: str) -> Callable[[Command], Command]:
@@ -101,7 +113,7 @@ def _revoke_by_stamps(celerys: Command, worker: Worker, state: Any, headers: Any
 
 @_extends("active", "dump_active")
 def _active(celerys: Command, worker: Worker, state: Any, safe: bool = False, **more: Any) -> Any:
-    return celerys(safe=safe, **more) + database.apart(lambda: inspection.active(worker, safe=safe))
+    return celerys(safe=safe, **more) + database.apart(lambda: inspection.active(_started(state), safe=safe))
 
 
 @_extends("reserved", "dump_reserved")
@@ -116,7 +128,9 @@ def _scheduled(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any
 
 @_extends("query_task")
 def _query_task(celerys: Command, worker: Worker, state: Any, ids: Any, **more: Any) -> Any:
-    return celerys(ids=ids, **more) | database.apart(lambda: inspection.find(worker, maybe_list(ids) or ()))
+    return celerys(ids=ids, **more) | database.apart(
+        lambda: inspection.find(worker, _started(state), maybe_list(ids) or ())
+    )
 
 
 @_extends("rate_limit")
@@ -128,6 +142,18 @@ def _rate_limit(
         per_second = rate(rate_limit)
         database.apart(lambda: overrides.set_pace(task_name, 1 / per_second if per_second else 0))
     return answer
+
+
+def _started(state: Any) -> inspection.Started:
+    offset = time.time() - time.monotonic()
+    running = state.consumer.controller.belfry.board.running()
+    return {task.id: inspection.Start(pid, task.began + offset) for pid, task in running}
+
+
+@_extends("stats")
+def _stats(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any:
+    stats = celerys(**more)
+    return {**stats, "total": {**stats["total"], "belfry": state.consumer.controller.belfry.board.started()}}
 
 
 @_extends("active_queues")

@@ -5,6 +5,7 @@ from celery import chord, current_app
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 
 from tasks_app import TaskHandle
+from tasks_app.models import TaskRun, Worker
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
@@ -117,3 +118,73 @@ def test_an_eventlet_worker_runs_calls_and_chords(cluster):
     body = chord([adopted.plus.s(1, 1), adopted.count_down.s(1) | adopted.plus.si(2, 2)])(adopted.total.s())
 
     assert body.get(timeout=60) == 6
+
+
+def test_a_call_runs_only_where_celery_would_have_sent_it(cluster):
+    worker = cluster.worker(concurrency=1)
+    kept = adopted.plus.apply_async((1, 2), queue="scans")
+    assert add.using(queue="sums").enqueue(1).wait(60) == 1
+    assert adopted.plus.delay(1, 1).get(timeout=60) == 2
+    assert TaskHandle.of(kept).status == "waiting"
+
+    order(worker, "add_consumer", "scans")
+    assert kept.get(timeout=60) == 3
+
+    order(worker, "cancel_consumer", "scans")
+    again = adopted.plus.apply_async((1, 2), queue="scans")
+    assert adopted.plus.delay(1, 1).get(timeout=60) == 2
+    assert TaskHandle.of(again).status == "waiting"
+    assert not Worker.objects.get().takes_celery_calls("scans")
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_pools_that_share_a_process_run_stored_calls(cluster, pool):
+    cluster.start(pool, [*CELERY, "worker", "-P", pool, "-c", "4", "--without-mingle"])
+    members = [
+        adopted.in_progress.s() | adopted.plus.si(1, 1),
+        adopted.count_down.s(1) | adopted.plus.si(2, 2),
+    ]
+    body = chord(members)(adopted.total.s())
+
+    assert body.get(timeout=60) == 6
+    assert TaskHandle.of(body).status == "succeeded"
+
+
+IN_A_TEST = """
+import scheduler_project.setup
+from celery import current_app
+from celery.contrib.testing.worker import start_worker
+from tests.sample.adopted import plus
+
+for _ in range(2):
+    with start_worker(current_app._get_current_object(), perform_ping_check=False):
+        print((plus.s(1, 2) | plus.s(3)).delay().get(timeout=30))
+"""
+IN_MEMORY = {"CELERY_BROKER_URL": "memory://", "CELERY_RESULT_BACKEND": "cache+memory://"}
+
+
+@pytest.mark.parametrize(("env", "runs"), [({}, 4), (IN_MEMORY, 0)])
+def test_celery_s_start_worker(cluster, env, runs):
+    ran = cluster.python(IN_A_TEST, env)
+
+    assert (ran.returncode, ran.stdout) == (0, "6\n6\n"), ran.stderr
+    assert (TaskRun.objects.count(), Worker.objects.alive().count()) == (runs, 0)
+
+
+@pytest.mark.once
+def test_flower_counts_what_is_active_and_processed(cluster):
+    flower = cluster.flower()
+    worker = cluster.worker(args=["--task-events", "--heartbeat-interval=1"])
+    wait_until(lambda: flower.api.get("/workers", json=1)["data"])
+    calls = [adopted.plus.delay(number, 1) for number in range(20)]
+    assert [call.get(timeout=60) for call in calls] == [*range(1, 21)]
+    running = adopted.in_progress.delay("never")
+
+    def counts():
+        [shown] = flower.api.get("/workers", json=1)["data"]
+        return [shown.get(key) for key in ("active", "task-received", "task-succeeded")]
+
+    wait_until(lambda: counts() == [1, 21, 20])
+    assert flower.api.tasks()[running.id]["state"] == "STARTED"
+    wait_until(lambda: sum(ask(worker, "stats")["total"].values()) >= 20)
