@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tasks_app.exceptions import (
     BelfryError,
+    Fail,
     InvalidInput,
     LimitReached,
     NotSetUp,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BelfryError",
     "Concurrency",
+    "Fail",
     "InvalidInput",
     "LimitReached",
     "Middleware",

@@ -20,9 +20,8 @@ from tasks_app.api.context import current_task
 from tasks_app.core import codec, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import control
+from tasks_app.engine import control, outcomes
 from tasks_app.engine.enqueue import NewTask, enqueue
-from tasks_app.exceptions import Retry
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
 
 if TYPE_CHECKING or django.VERSION < (6, 0):
@@ -107,7 +106,7 @@ class DjangoTaskType(registry.TaskType):
         try:
             value = utils.normalize_json(task.call(*context, *result.args, **result.kwargs))
         except BaseException as error:
-            if running.attempt >= running.attempts and not isinstance(error, Retry):
+            if outcomes.is_final(running, error):
                 errors = [*result.errors, _raised(error)]
                 failed = replace(result, status=Status.FAILED, finished_at=timezone.now(), errors=errors)
                 signals.task_finished.send_robust(sender, task_result=failed)

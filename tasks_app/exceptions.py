@@ -58,20 +58,27 @@ class WaitTimeout(BelfryError, TimeoutError):
     """The wait is over, and the task is not. It goes on."""
 
 
+class Fail(Exception):
+    """Raise this in a task to end it as failed, however many attempts are left."""
+
+
 class Retry(Exception):
     """Raise this in a task to run it again at a time or after a delay, optionally with other arguments.
 
-    It does not count against `attempts`. Use `current_task().attempt` to decide when to give up.
+    Unless it `counts`, as a failure, it uses up none of the `attempts`.
     """
 
     def __init__(
         self,
-        when: datetime | timedelta,
+        when: datetime | timedelta | float | str,
         *,
         data: Mapping[str, Any] | None = None,
         headers: Mapping[str, Any] | None = None,
+        counts: bool = False,
     ) -> None:
-        super().__init__(f"Asked to run again {'at' if isinstance(when, datetime) else 'in'} {when}.")
+        unit = " s" if isinstance(when, int | float) else ""
+        super().__init__(f"Asked to run again {'at' if isinstance(when, datetime) else 'in'} {when}{unit}.")
+        self.counts = counts
         self.when = when
         self.data = data
         self.headers = headers

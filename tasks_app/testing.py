@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import celery
@@ -16,7 +16,8 @@ from tasks_app.api.tasks import Task
 from tasks_app.celery import publishing
 from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import project_app
-from tasks_app.core.options import checked_queue
+from tasks_app.core.durations import Duration
+from tasks_app.core.options import checked_moment, checked_queue
 from tasks_app.engine import db
 from tasks_app.engine.gate import rates
 from tasks_app.engine.outcomes import Outcome
@@ -68,7 +69,7 @@ def assert_not_enqueued(task: AnyTask, /, *args: Any, **kwargs: Any) -> None:
 
 
 def run_due(
-    queue: str | None = None, *, after: timedelta | None = None, allow_failures: bool = False
+    queue: str | None = None, *, after: Duration | None = None, allow_failures: bool = False
 ) -> list[TaskRun]:
     """Run what is due, and all that it makes due, and return the record of each attempt in order.
 
@@ -77,9 +78,10 @@ def run_due(
     """
     if queue is not None:
         checked_queue(queue)
-    if not isinstance(after, timedelta | None):
-        raise InvalidInput(f"`after` must be a timedelta, not {after!r}.")
-    if after:
+    if isinstance(after, datetime):
+        raise InvalidInput(f"`after` must be a duration, not {after!r}.")
+    if after is not None and (seconds := checked_moment("`after`", after)):
+        after = timedelta(seconds=cast(float, seconds))
         # No further than to now, or a task would expire for want of a worker that the test never had.
         FutureTask.objects.update(execution_time=Greatest(F("execution_time") - after, Now()))
         WorkerTask.objects.exclude(unique_key=None).update(due_time=F("due_time") - after)

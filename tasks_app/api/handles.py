@@ -7,7 +7,9 @@ from typing import Generic, TypeVar, overload
 
 from celery.result import AsyncResult
 
+from tasks_app.core import registry
 from tasks_app.core.celery_internals import project_app
+from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, wakeups
 from tasks_app.engine.control import TaskStatus
@@ -54,8 +56,8 @@ class TaskHandle(Generic[R]):
         own = TaskRun.objects.filter(task_id=self.id, final=True).first()
         return (TaskHandle(own.absorbed_by).run or own) if own and own.absorbed_by else own
 
-    def wait(self, timeout: float | None = None) -> R:
-        """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout` seconds."""
+    def wait(self, timeout: Duration | None = None) -> R:
+        """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout`."""
         wait_for(lambda: not self.status.is_live, timeout, f"Task {self.id}")
         if (run := self.run) is None:
             raise WrongState(f"There is no task {self.id}: it was rolled back, or its history was purged.")
@@ -67,7 +69,8 @@ class TaskHandle(Generic[R]):
             )
         if run.status != RunStatus.SUCCEEDED:
             raise TaskFailed(f"Task {self.id} failed: {run.error}")
-        result: R = run.result
+        known = registry.lookup(run.type)
+        result: R = known.result_in(run.result) if known else run.result
         return result
 
     def cancel(self) -> bool:
@@ -101,14 +104,13 @@ class TaskHandles(Sequence[TaskHandle[R]]):
         return f"<{len(self)} task handles>"
 
 
-def check_timeout(timeout: object) -> None:
-    if not isinstance(timeout, int | float | None):
-        raise InvalidInput(f"The timeout must be a number of seconds or None, not {timeout!r}.")
+def checked_timeout(timeout: object) -> float | None:
+    return None if timeout is None else to_seconds("The timeout", timeout)
 
 
-def wait_for(is_over: Callable[[], bool], timeout: float | None, subject: str) -> None:
+def wait_for(is_over: Callable[[], bool], timeout: Duration | None, subject: str) -> None:
     """Ask the database, eagerly at first, until something that workers are doing is over."""
-    check_timeout(timeout)
+    timeout = checked_timeout(timeout)
     began = time.monotonic()
     while not is_over():
         if wakeups.awaits_commit():

@@ -1,11 +1,9 @@
 """`@task`: turning a function into something that can be enqueued."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import update_wrapper
 from itertools import groupby
-from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asgiref.sync import sync_to_async
@@ -14,6 +12,9 @@ from msgspec.structs import replace
 
 from tasks_app.api.handles import TaskHandle, TaskHandles
 from tasks_app.core import registry
+from tasks_app.core.annotated import task_type_for
+from tasks_app.core.durations import Duration
+from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
 from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_many
 from tasks_app.exceptions import InvalidInput
@@ -54,7 +55,7 @@ class Task(Generic[P, R]):
         self,
         *,
         name: str | None = None,
-        run_after: datetime | timedelta | None = None,
+        run_after: datetime | Duration | None = None,
         **options: Unpack[OptionArguments],
     ) -> Self:
         """Return this task with other options, a name for its limits, or an earliest time to run."""
@@ -118,20 +119,12 @@ def task(function: Callable[..., Any] | None = None, /, *, type: str | None = No
     def register(function: Callable[P, R]) -> Task[P, R]:
         if not callable(function):
             raise InvalidInput(f"@task takes its options by keyword, as in @task(type={function!r}).")
-        task_type = registry.TaskType(type or default_type(function), function, checked)
+        task_type = task_type_for(type or f"{module_name(function)}.{function.__name__}", function, checked)
         task_type.declares_rerun = options.get("on_crash") == "rerun"
         task_type.check_keys(checked)
+        checked.check_retries(options, task_type.name)
         registered: Task[P, R] = Task(registry.register(task_type))
         update_wrapper(registered, function, updated=())
         return registered
 
     return register if function is None else register(function)
-
-
-def default_type(function: Callable[..., Any]) -> str:
-    module = function.__module__
-    if module == "__main__":
-        # A worker will import the script under its real name.
-        script = sys.modules[module]
-        module = script.__spec__.name if script.__spec__ else Path(getattr(script, "__file__", module)).stem
-    return f"{module}.{function.__name__}"

@@ -219,7 +219,7 @@ class Attempt(Holder):
         is_retry = isinstance(error, exceptions.Retry)
         when = _delay(error) if is_retry else call.run_after or timedelta(0)
         headers = {**self.claimed.headers, **call.headers}
-        request = Retry(when, data=codec.decode(call.data), headers=headers)  # type: ignore[arg-type]
+        request = Retry(when, data=codec.decode(call.data), headers=headers)
         request.__cause__ = error.exc if is_retry else error
         outcome = outcomes.postponed(self.claimed, request)
         if following := outcome.next_attempt:

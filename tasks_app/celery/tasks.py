@@ -40,6 +40,7 @@ class CeleryTaskType(registry.TaskType):
         super().__init__(task.name, task.run, options)
         self.is_coroutine = False  # Celery does not await it.
         self.check_keys(options)
+        options.check_retries(chosen, task.name)
 
     @property
     def origin(self) -> str:

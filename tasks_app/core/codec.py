@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from django.db.models import Model
 
 from tasks_app import conf
 from tasks_app.exceptions import InvalidInput
@@ -53,11 +54,17 @@ def _first_fault(value: Any, what: str, path: tuple[str | int, ...] = ()) -> str
         return f"{_place(what, path)} holds a lone surrogate, which is not valid Unicode."
     if value is None or isinstance(value, str | int | float):
         return None
-    advice = "a list" if isinstance(value, tuple | set | frozenset) else "an id, a number or text"
     return (
         f"{_place(what, path)} is of type {type(value).__name__}, "
-        f"which would not come back the same from JSON. Use {advice}."
+        f"which would not come back the same from JSON. {advice(value)}"
     )
+
+
+def advice(value: object) -> str:
+    """Say what to store in the place of a value that JSON cannot hold."""
+    if isinstance(value, Model):
+        return "Pass its primary key."
+    return "Use a list." if isinstance(value, tuple | set | frozenset) else "Use an id, a number or text."
 
 
 def _place(what: str, path: tuple[str | int, ...]) -> str:

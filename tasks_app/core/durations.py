@@ -6,6 +6,8 @@ from datetime import timedelta
 from tasks_app.core.notation import plain_words
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
+Duration = float | timedelta | str
+
 LONGEST_DURATION = timedelta(days=36_525)
 
 _SECONDS_IN = {

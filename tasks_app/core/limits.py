@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
-from hashlib import blake2b
 from string import Formatter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from tasks_app.core import codec
-from tasks_app.core.durations import format_duration, to_seconds
+from tasks_app.core.durations import Duration, format_duration, to_seconds
+from tasks_app.core.names import function_name, is_function
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
 Key = str | Callable[..., object]
@@ -21,7 +21,6 @@ Key = str | Callable[..., object]
 MOST = 10**9
 LONGEST_KEY = 200
 SHORTEST_WINDOW, LONGEST_WINDOW = 0.001, 366 * 86_400
-_FUNCTION = "function:"
 _FIELD = re.compile(r"([^\W\d]\w*)(?:\.[^\W\d_]\w*|\[[^\]]+\])*")
 
 
@@ -55,7 +54,7 @@ class Rate:
     """At most `size` tasks start in any window of the length `per`. They are counted as by `Concurrency`."""
 
     size: int
-    per: float | timedelta | str
+    per: Duration
     key: Key | None = None
     scope: str | None = None
 
@@ -112,10 +111,6 @@ def checked_key(key: object) -> str:
     return key
 
 
-def is_function(key: str) -> bool:
-    return key.startswith(_FUNCTION)
-
-
 def check_fit(key: str, arguments: Collection[str] | None, subject: str) -> None:
     """Refuse a key that needs an argument which no call can have. None stands for any arguments."""
     needed = _reader(key).arguments
@@ -162,13 +157,7 @@ def _template(key: str) -> _KeyReader:
 def _register(function: Callable[..., object]) -> str:
     if not inspect.isfunction(function):
         raise InvalidInput(f"A key that is callable must be a def or a lambda, not {function!r}.")
-    name = f"{_FUNCTION}{function.__module__}.{function.__qualname__}"[: LONGEST_KEY - 10]
-    if "<" in function.__qualname__:  # Lambdas share a name, and so do the closures of one function.
-        code = function.__code__
-        constants = [each for each in code.co_consts if not inspect.iscode(each)]
-        captured = inspect.getclosurevars(function).nonlocals, function.__defaults__
-        traits = repr((code.co_code, code.co_names, code.co_varnames, constants, captured))
-        name += f"#{blake2b(traits.encode(), digest_size=4).hexdigest()}"
+    name = function_name(function)
     parameters = inspect.signature(function).parameters.values()
     if any(each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL) for each in parameters):
         raise InvalidInput(f"The key {function.__qualname__} must take the task's arguments by name.")

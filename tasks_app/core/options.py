@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 import msgspec
 from msgspec import Meta
 
-from tasks_app.core.durations import to_seconds
+from tasks_app.core import retries
+from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.limits import Concurrency, Key, Limit, Rate, check_fit, checked_key, checked_limits
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
@@ -31,9 +32,11 @@ class OptionArguments(TypedDict, total=False):
     queue: str
     priority: int
     attempts: int
-    backoff: float | timedelta | str
-    timeout: float | timedelta | str | None
-    expires: float | timedelta | str | None
+    retry_on: retries.Errors | None
+    backoff: Duration | retries.Backoff
+    max_backoff: Duration | None
+    timeout: Duration | None
+    expires: Duration | None
     on_crash: Literal["rerun", "fail"]
     atomic: bool
     per_process: int | None
@@ -43,8 +46,8 @@ class OptionArguments(TypedDict, total=False):
     ordered: Key | bool
     fair: Key | None
     unique: Key | bool
-    debounce: float | timedelta | str | None
-    max_debounce: float | timedelta | str | None
+    debounce: Duration | None
+    max_debounce: Duration | None
 
 
 class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -53,7 +56,9 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     queue: str = DEFAULT_QUEUE
     priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
     attempts: _Count = 1
-    backoff: Annotated[float, Meta(ge=0, le=10**9)] = 5.0
+    retry_on: tuple[str, ...] | None = None  # The names of exception classes.
+    backoff: Annotated[float, Meta(ge=0, le=10**9)] | str = retries.USUAL_BACKOFF  # Or a function's name.
+    max_backoff: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     timeout: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     expires: Annotated[float, Meta(gt=0, le=10**9)] | None = None  # How long an attempt may wait to start.
     on_crash: Literal["rerun", "fail"] = "rerun"
@@ -95,6 +100,14 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
         if self.debounce and self.expires and self.expires <= self.debounce:
             raise InvalidInput(f"{subject} would always expire before its debounce is over.")
 
+    def check_retries(self, declared: Collection[str], subject: str) -> None:
+        """Refuse a definition at odds with itself. A call or a job may well override one option alone."""
+        if "retry_on" in declared and self.retry_on and self.attempts == 1:
+            raise InvalidInput(f"{subject} has retry_on, so it needs more attempts than one.")
+        first_pause = self.backoff if "backoff" in declared and not isinstance(self.backoff, str) else 0
+        if self.max_backoff and self.max_backoff < first_pause:
+            raise InvalidInput(f"{subject} has a max_backoff that is shorter than its backoff.")
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
@@ -104,7 +117,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
         return msgspec.json.decode(text, type=TaskOptions)
 
 
-_DURATIONS = ("timeout", "expires", "backoff", "debounce", "max_debounce")
+_DURATIONS = ("timeout", "expires", "backoff", "max_backoff", "debounce", "max_debounce")
 _KINDS = {field.name: field.type for field in msgspec.structs.fields(TaskOptions)}
 
 
@@ -116,6 +129,12 @@ def _checked(option: str, value: Any) -> Any:
         return checked_queue(value)
     if option == "limits":
         return checked_limits(value)
+    if option == "retry_on":
+        return retries.checked_errors(value)
+    if option == "backoff" and callable(value):
+        return retries.registered_backoff(value)
+    if option == "backoff" and retries.names_a_function(value):
+        return checked_label("backoff", value)
     if option in ("ordered", "unique", "fair"):
         if value is None or value is False:
             return None if option == "fair" else False
@@ -155,8 +174,12 @@ def checked_moment(what: str, value: Any) -> Moment:
         if abs(value.days) > 365_000:
             raise InvalidInput(f"{what} is more than a thousand years away.")
         return value.total_seconds()
+    if isinstance(value, str | int | float):
+        if not abs(seconds := to_seconds(what, value)) < 10**9:  # Seconds since the epoch, most likely.
+            raise InvalidInput(f"{what} is {value!r}, which is too long a delay. Give a time as a datetime.")
+        return float(seconds)
     if not isinstance(value, datetime):
-        raise InvalidInput(f"{what} must be a timedelta or an aware datetime, not {value!r}.")
+        raise InvalidInput(f"{what} must be a duration or an aware datetime, not {value!r}.")
     if value.utcoffset() is None:
         raise InvalidInput(f"{what} is {value}, which has no time zone. Use an aware datetime.")
     if not 1000 < value.year < 9000:

@@ -108,6 +108,13 @@ class TaskType:
         """Return a stored call's arguments by name, with the values that the function will get."""
         return data
 
+    def stored_arguments(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return arguments by name, with those that an annotation converts as JSON values."""
+        return data
+
+    def result_in(self, stored: Any) -> Any:
+        return stored
+
     def check_keys(self, options: TaskOptions) -> None:
         options.check_keys(None if self._takes_any_name else self._allowed, self.name)
 

@@ -1,7 +1,8 @@
 """The ways in which an attempt can end, and whether another one follows."""
 
-import random
+import logging
 import traceback
+from collections.abc import Mapping
 from datetime import datetime
 from itertools import dropwhile
 from pathlib import Path
@@ -9,20 +10,21 @@ from pathlib import Path
 import msgspec
 
 from tasks_app import conf
-from tasks_app.core import codec, registry
+from tasks_app.core import annotated, codec, registry, retries
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.exceptions import BelfryError, Retry
+from tasks_app.exceptions import BelfryError, Fail, Retry
 from tasks_app.models import RunStatus
 
 MAX_CRASHES = 3
-MAX_BACKOFF_SECONDS = 3600
 EXPIRED = "Expired before a worker could start it."
 
 # Every traceback would begin with the same frames from these files.
-_CALLERS = (str(Path(conf.__file__).with_name("worker")), registry.__file__)
+_CALLERS = (str(Path(conf.__file__).with_name("worker")), registry.__file__, annotated.__file__)
+
+logger = logging.getLogger(__name__)
 
 
 class NextAttempt(msgspec.Struct, omit_defaults=True):
@@ -70,16 +72,31 @@ class Ended(Exception):
 
 
 def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
-    """A failure that costs an attempt. The pause before the next doubles each time, with jitter."""
+    """A failure that costs an attempt."""
     if isinstance(error, Ended):
         return error.outcome
     outcome = given_up(task, error, status)
-    if task.attempt < task.attempts:
-        backoff = task.options.backoff
-        failures_before = task.options.attempts - (task.attempts - task.attempt) - 1
-        pause = min(backoff * 2 ** min(failures_before, 30), max(backoff, MAX_BACKOFF_SECONDS))
-        outcome.next_attempt = NextAttempt(pause * random.uniform(1, 1.25), attempt=task.attempt + 1)
+    if not is_final(task, error):
+        outcome.next_attempt = NextAttempt(_pause(task), attempt=task.attempt + 1)
     return outcome
+
+
+def is_final(task: ClaimedTask, error: BaseException | str) -> bool:
+    """Text is a failure that Belfry saw, such as a timeout. `retry_on` judges only exceptions."""
+    is_last = task.attempt >= task.attempts
+    if isinstance(error, Retry):
+        return error.counts and is_last
+    return is_last or not (isinstance(error, str) or retries.is_retried(error, task.options.retry_on))
+
+
+def _pause(task: ClaimedTask) -> float:
+    options, backoff = task.options, task.options.backoff
+    # A deploy may have changed the function since the task was stored.
+    if not retries.is_usable(backoff) and (known := registry.lookup(task.type)):
+        logger.warning("This worker lacks the backoff %s, so that of %s applies.", backoff, task.type)
+        backoff = known.options.backoff
+    failures = max(options.attempts - (task.attempts - task.attempt), 1)
+    return retries.pause(failures, backoff, options.max_backoff)
 
 
 def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
@@ -93,7 +110,8 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
         list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), trace.stack)) or trace.stack
     )
     # Belfry's own messages are written to stand alone.
-    summary = str(trace) if isinstance(error, BelfryError) else "".join(trace.format_exception_only())
+    summary = str(trace) if isinstance(error, BelfryError | Fail) else ""
+    summary = summary or "".join(trace.format_exception_only())
     return Outcome(
         task,
         status,
@@ -123,17 +141,24 @@ def missed_its_turn(task: ClaimedTask) -> Outcome:
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     try:
         when = checked_moment("The time of a Retry", request.when)
-        data = None if request.data is None else codec.encode(request.data)
+        data = None if request.data is None else _encoded(task, request.data)
         headers = None if request.headers is None else codec.encode(request.headers, "headers")
     except BelfryError as error:
         return failed(task, error)
-    outcome = given_up(
-        task, request.__cause__ if request.__cause__ is not None else str(request), RunStatus.POSTPONED
-    )
+    status, cause = RunStatus.FAILED if request.counts else RunStatus.POSTPONED, request.__cause__
+    if is_final(task, request):
+        return given_up(task, f"{request} No attempt is left." if cause is None else cause, status)
+    outcome = given_up(task, str(request) if cause is None else cause, status)
+    attempts = task.attempts + (not request.counts)
     outcome.next_attempt = NextAttempt(
-        when, attempt=task.attempt + 1, attempts=task.attempts + 1, data=data, headers=headers
+        when, attempt=task.attempt + 1, attempts=attempts, data=data, headers=headers
     )
     return outcome
+
+
+def _encoded(task: ClaimedTask, data: Mapping[str, object]) -> str:
+    known = registry.lookup(task.type)
+    return codec.encode(known.stored_arguments(data) if known and isinstance(data, Mapping) else data)
 
 
 def crashed(task: ClaimedTask, cause: str, *, own: bool, suspect: bool = False) -> Outcome:

@@ -6,8 +6,8 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from tasks_app.core import codec, registry
-from tasks_app.core.limits import is_function
+from tasks_app.core import codec, registry, retries
+from tasks_app.core.names import is_function
 from tasks_app.core.options import KEY_OPTIONS, TaskOptions
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, with_keys
@@ -46,9 +46,12 @@ def task_for(
 
 
 def check_keys(steps: Sequence[StoredStep], job_options: Mapping[str, Any]) -> None:
-    """Refuse a job with a key that could not be made when its step is due."""
+    """Refuse a job with a key or a pause that could not be worked out when its step is due."""
     for number, step in enumerate(steps):
-        if not (chosen := {**job_options, **step["options"]}).keys() & KEY_OPTIONS:
+        chosen = {**job_options, **step["options"]}
+        if retries.names_a_function(chosen.get("backoff")):
+            raise InvalidInput("A job is stored, so its backoff is a duration. Give a function to @task.")
+        if not chosen.keys() & KEY_OPTIONS:
             continue
         own = TaskOptions().replace(**{name: chosen[name] for name in chosen.keys() & KEY_OPTIONS})
         if any(map(is_function, own.named_keys)):

@@ -5,6 +5,7 @@ from typing import Any
 from django.db import transaction
 
 from tasks_app.api.handles import wait_for
+from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.jobs import definitions, fields, progress, versions
@@ -42,7 +43,7 @@ def get_run(run: RunReference) -> JobRun:
     raise NotFound(f"There is no run {pk}.")
 
 
-def wait(run: RunReference, timeout: float | None = None) -> JobRun:
+def wait(run: RunReference, timeout: Duration | None = None) -> JobRun:
     """Return the run when it is over, however it ended. Raise WaitTimeout after `timeout` seconds."""
     pk = get_run(run).pk
     wait_for(lambda: not JobRun.objects.unfinished().filter(pk=pk).exists(), timeout, f"Run {pk}")

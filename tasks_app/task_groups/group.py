@@ -10,6 +10,7 @@ from django.conf import settings
 
 from tasks_app import jobs
 from tasks_app.core import codec, xml_text
+from tasks_app.core.durations import Duration
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs import bookmarks, definitions
@@ -134,7 +135,7 @@ class TaskGroup(Properties):
         if job and job.is_active and isinstance(bookmarks.schedule_of(job), Autorun):
             jobs.run(job, trigger=JobRun.Trigger.AUTORUN)
 
-    def wait(self, timeout: float | None = None) -> JobRun:
+    def wait(self, timeout: Duration | None = None) -> JobRun:
         """Return the latest run when a worker has brought it to an end."""
         if run := self._latest_run():
             return jobs.wait(run, timeout)

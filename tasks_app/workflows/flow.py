@@ -1,8 +1,9 @@
 """What a step's function is given."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, Literal
 
+from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_label, checked_moment
 from tasks_app.exceptions import InvalidInput
 from tasks_app.workflows import messages
@@ -53,7 +54,7 @@ class Flow:
         self,
         event: str,
         *,
-        deadline: datetime | timedelta | None = None,
+        deadline: datetime | Duration | None = None,
         on_deadline: Literal["fail", "continue"] = "fail",
         event_id: str | None = None,
     ) -> None:

@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 
 from tasks_app.api.handles import wait_for
 from tasks_app.core import codec
+from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
 from tasks_app.engine.enqueue import NewTask, Owner
@@ -51,7 +52,7 @@ class WorkflowHandle:
         """The options as the last finished step left them."""
         return _options_of(self.run)
 
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self, timeout: Duration | None = None) -> Any:
         """Return what the last step returned, or else the options. Raise TaskFailed or WaitTimeout."""
         run = self.wait_until_over(timeout)
         if run.status == Status.CANCELLED:
@@ -61,7 +62,7 @@ class WorkflowHandle:
         result = messages.part(run.message, "response").get("result")
         return _options_of(run) if result is None else result
 
-    def wait_until_over(self, timeout: float | None = None) -> WorkflowRun:
+    def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
         wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"Job {self.id}")
         return self.run
 

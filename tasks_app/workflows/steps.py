@@ -65,8 +65,11 @@ class Plan:
                 f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
             )
         self._options = [TaskOptions().replace(**{**shared, **step.options}) for step in steps]
+        most = max(options.attempts for options in self._options)
+        TaskOptions().replace(**{**shared, "attempts": most}).check_retries(shared, f"The workflow {name!r}")
         for step, options in zip(steps, self._options, strict=True):
             options.check_keys(None, f"The step {step.name!r}")
+            options.check_retries(step.options, f"The step {step.name!r}")
             if options.unique and isinstance(step.action, str):
                 raise InvalidInput(f"The step {step.name!r} is a message to a hook, so it cannot be unique.")
         # A hook's queue may be served by `JobQueue.start` alone, which takes nothing but messages.

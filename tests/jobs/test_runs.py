@@ -217,8 +217,8 @@ def test_references_are_taken_as_text_and_refused_with_the_cause():
     for wrong in None, True, run:
         with pytest.raises(InvalidInput, match="its name, its id or its UUID"):
             jobs.get(wrong)
-    with pytest.raises(InvalidInput, match="number of seconds"):
-        jobs.wait(run, "5s")
+    with pytest.raises(InvalidInput, match="is not a duration"):
+        jobs.wait(run, "soon")
     with pytest.raises(InvalidInput, match="trigger"):
         jobs.run(job, trigger="whim")
 

@@ -18,20 +18,21 @@ import scheduler_project.setup
 from webhooks import deliver
 for number in range(25):
     deliver.enqueue(1, URL + "/busy", str(number), f"busy {number}")
-for event, body in ("a", "draft"), ("b", "second"), ("a", "first"):
+for event, body in ("a", "draft"), ("c", "gone"), ("b", "second"), ("a", "first"):
     deliver.enqueue(2, URL + "/quiet", event, body)
 """
 
 
 @pytest.fixture
 def receiver():
-    """It notes what it is sent, and answers "first" with an error once."""
+    """It notes what it is sent, and answers "first" with an error once, and "gone" always."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             server.bodies.append(body)
-            self.send_response(503 if server.bodies.count("first") == 1 and body == "first" else 204)
+            is_busy = body == "first" and server.bodies.count(body) == 1
+            self.send_response(503 if is_busy else 410 if body == "gone" else 204)
             self.end_headers()
 
     with ThreadingHTTPServer((HOST, 0), Handler) as server:
@@ -49,11 +50,11 @@ def test_the_webhook_sender(cluster, receiver):
     assert called.returncode == 0, called.stderr
 
     cluster.worker(env=env)
-    wait_until(lambda: TaskRun.objects.filter(final=True).count() == 28)
+    wait_until(lambda: TaskRun.objects.filter(final=True).count() == 29)
 
     busy = [body for body in receiver.bodies if body.startswith("busy")]
     assert busy == [f"busy {number}" for number in range(25)]
-    assert [body for body in receiver.bodies if body not in busy] == ["first", "first", "second"]
+    assert [body for body in receiver.bodies if body not in busy] == ["first", "first", "gone", "second"]
     assert receiver.bodies.index("first") < 10
     starts = sorted(run.started_at.timestamp() for run in TaskRun.objects.all() if run.data["customer"] == 1)
     assert min(later - earlier for earlier, later in zip(starts, starts[10:], strict=False)) >= 0.99

@@ -11,6 +11,7 @@ from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec
 from tasks_app.core.masking import masked, shown
+from tasks_app.core.names import is_function
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.operations import access, clock
@@ -27,6 +28,27 @@ class KeyField(Structured):
         return {"": None, "true": True, "false": False}.get(text.strip().lower(), text.strip())
 
 
+class BackoffField(Seconds):
+    """A task's function shows as its name, and stays if that is left alone."""
+
+    def write(self, value: float | str) -> str:
+        return value if isinstance(value, str) else super().write(value)
+
+    def read(self, text: str) -> Any:
+        return text.strip() if is_function(text.strip()) else super().read(text)
+
+
+class ErrorsField(Structured):
+    widget: Any = forms.TextInput
+
+    def write(self, value: list[str]) -> str:
+        return ", ".join(value) or "none"
+
+    def read(self, text: str) -> list[str] | None:
+        names = text.replace(",", " ").split()
+        return [] if names == ["none"] else names or None
+
+
 class OptionsForm(forms.Form):
     """Task options. One that is left empty is as the task declares it."""
 
@@ -34,7 +56,13 @@ class OptionsForm(forms.Form):
     timeout = Seconds(required=False, help_text="Such as 90s, 10m or 2h.")
     expires = Seconds(required=False, help_text="How long an attempt may wait to start.")
     attempts = forms.IntegerField(required=False, min_value=1)
-    backoff = Seconds(required=False, help_text="The wait before the second attempt. It grows with each.")
+    retry_on = ErrorsField(
+        required=False, help_text="Only these are tried again: ConnectionError, smtplib.SMTPException"
+    )
+    backoff = BackoffField(
+        required=False, help_text="The wait before the second attempt. It grows with each."
+    )
+    max_backoff = Seconds(required=False, help_text="The longest that it grows to.")
     priority = forms.IntegerField(required=False, help_text="Higher goes first.")
     on_crash = forms.ChoiceField(
         required=False,

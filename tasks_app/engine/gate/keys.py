@@ -6,11 +6,10 @@ from typing import NamedTuple
 import msgspec
 
 from tasks_app.core import codec, registry
+from tasks_app.core.conversions import canonical
 from tasks_app.core.limits import key_value
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.db import digest
-
-_canonical = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 
 
 class Keys(NamedTuple):
@@ -61,7 +60,7 @@ def of_arguments(task_type: str, arguments: codec.Object, options: TaskOptions) 
 
 
 def _value(key: str | bool, if_true: codec.Object, arguments: codec.Object) -> str | bytes:
-    return key_value(key, arguments) if isinstance(key, str) else _canonical(if_true)
+    return key_value(key, arguments) if isinstance(key, str) else canonical(if_true)
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,8 @@ import msgspec
 from tasks_app import notifications
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
+from tasks_app.core.conversions import is_plain
+from tasks_app.core.durations import to_seconds
 from tasks_app.core.masking import masked_text, preview
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.core.subclasses import overridden
@@ -72,8 +74,8 @@ class Step:
 
     def __post_init__(self) -> None:
         timeout: object = self.timeout
-        if isinstance(timeout, timedelta):
-            vars(self)["timeout"] = timeout.total_seconds()
+        if isinstance(timeout, timedelta | str):
+            vars(self)["timeout"] = to_seconds("The timeout", timeout)
         for name, kind in self._field_types().items():
             value = getattr(self, name)
             try:
@@ -199,7 +201,10 @@ class Call(Step):
             if not isinstance(getattr(task, "name", None), str):
                 raise InvalidInput(f"jobs.Call needs a task or its type, not {task!r}. Is @task missing?")
             task = task.name
-        vars(self).update(task_type=task if isinstance(task, str) else task.type, arguments=arguments)
+        task_type = task if isinstance(task, str) else task.type
+        if not is_plain(arguments) and (known := registry.lookup(task_type)):
+            arguments = dict(known.stored_arguments(arguments))
+        vars(self).update(task_type=task_type, arguments=arguments)
         vars(self).update(timeout=None, options={})
         if isinstance(task, Task):
             if task.template.run_after is not None:

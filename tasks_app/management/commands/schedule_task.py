@@ -28,6 +28,7 @@ from tasks_app.schedules.parsing import parse_time, parse_zone
 
 TASK_OPTIONS = (
     *("queue", "priority", "attempts", "timeout", "maximum_parallel_instances", "max_running"),
+    *("retry_on", "backoff", "max_backoff"),
     *("ordered", "fair", "unique", "debounce", "max_debounce"),
 )
 LIMIT = re.compile(r"\s*(?P<size>[0-9]{1,10})\s*(?:/(?P<per>[^:]+))?(?::(?P<key>.+))?")
@@ -64,6 +65,9 @@ class Command(BelfryCommand):
         add("--queue", metavar="Q")
         add("--priority", metavar="N", type=int, help="higher runs first")
         add("--attempts", metavar="N", type=int, help="how often to try before giving up")
+        add("--retry-on", metavar="EXCEPTION", action="append", help="try again only after these; repeatable")
+        add("--backoff", metavar="DURATION", help="the pause before the second attempt, which then doubles")
+        add("--max-backoff", metavar="DURATION", help="the longest pause")
         add("--timeout", metavar="DURATION", help="stop an attempt that lasts longer")
         add("--maximum-parallel-instances", metavar="N", type=int, help="refuse it if N like it are live")
         add("--max-running", metavar="N", type=int, help="let it wait while N like it run")

@@ -11,7 +11,7 @@ from typing import Any
 from django.db import transaction
 
 from tasks_app.api.context import current_task
-from tasks_app.api.handles import TaskHandle, check_timeout
+from tasks_app.api.handles import TaskHandle, checked_timeout
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine import db, owners
@@ -123,7 +123,7 @@ class JobQueue(Documents):
             return tag.wait(timeout)
         if tag is not None:
             raise InvalidInput(f"A tag is what `queue` returns, not {type(tag).__name__}.")
-        check_timeout(timeout)
+        timeout = checked_timeout(timeout)
         self._stopping.clear()
         return self._next_message(timeout)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tasks_app.api.handles import TaskHandle
+from tasks_app.api.handles import TaskHandle, checked_timeout
+from tasks_app.core.durations import Duration
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed
 from tasks_app.workflows import messages, reporting
@@ -21,9 +22,9 @@ class Tag:
     task: TaskHandle[Any]
     store: str
 
-    def wait(self, timeout: float | None = None) -> Message | None:
+    def wait(self, timeout: Duration | None = None) -> Message | None:
         """Return the answer, which may hold an `error`, or None if the hook gave none."""
-        began = time.monotonic()
+        began, timeout = time.monotonic(), checked_timeout(timeout)
         try:
             result = self.task.wait(timeout)
         except TaskCancelled:
