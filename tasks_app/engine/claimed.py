@@ -11,7 +11,7 @@ import msgspec
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
-from tasks_app.engine.dialects import TASKS
+from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.exceptions import InvalidInput
@@ -97,7 +97,7 @@ def still_held(tasks: Sequence[ClaimedTask]) -> str:
     """The condition on the rows of these tasks that each still has its token."""
     ids = by_token(tasks)
     if len(ids) == 1:
-        return f"id {db.among(ids[tasks[0].token])} AND lock_token = {tasks[0].token:d}"
+        return f"id {db.among(ids[tasks[0].token])} AND {TOKEN} = {tasks[0].token:d}"
     cases = " ".join(f"WHEN {token:d} THEN id {db.among(each)}" for token, each in ids.items())
     return f"id {db.among([task.id for task in tasks])} AND CASE lock_token {cases} END"
 
@@ -129,7 +129,7 @@ def lock(
     locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
                                      lock_time = {now}, lock_renewed_at = {now}, parked = false,
                                      in_turn = {shares_a_place}
-                  WHERE id {among} AND coalesce(lock_token, 0) = 0"""
+                  WHERE id {among} AND {TOKEN} = 0"""
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
     rows = db.script((locking, *commit, _reading(among)), token=token, key=key, worker=worker)
     return _in_order(ids, rows)
@@ -139,7 +139,7 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.
     """Free tasks, after the statements in `first`. Those in `alone` will get a claim each."""
     unlocking = f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
                                        lock_renewed_at = NULL, alone = alone OR id {db.among(alone)}
-                    WHERE id {db.among(ids)} AND lock_token = %(token)s"""
+                    WHERE id {db.among(ids)} AND {TOKEN} = %(token)s"""
     db.script((*first, unlocking), token=token)
 
 
@@ -163,7 +163,7 @@ def recover(ids: Sequence[int], token: int) -> list[ClaimedTask]:
 
 
 def _reading(among: str) -> str:
-    return f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {among} AND lock_token = %(token)s"
+    return f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {among} AND {TOKEN} = %(token)s"
 
 
 def _in_order(ids: Sequence[int], rows: list[db.Row]) -> list[ClaimedTask]:

@@ -5,7 +5,7 @@ where the live rows began, starts from there, and reads from the very start only
 """
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
@@ -26,21 +26,31 @@ def are_the_cause(seconds: float) -> bool:
     return seconds > SLOW_SECONDS and bool(db.query(db.dialect().dead_rows, table=TASKS)[0][0] > MANY)
 
 
+class WholeReads:
+    """When to read an index from its very start: always, unless dead rows made the last time slow."""
+
+    def __init__(self) -> None:
+        self.are_slow = False
+        self._next = 0.0
+
+    @property
+    def is_time(self) -> bool:
+        return not self.are_slow or time.monotonic() >= self._next
+
+    def query(self, read: Callable[[], list[db.Row]]) -> list[db.Row]:
+        began = time.monotonic()
+        rows = read()
+        seconds = time.monotonic() - began
+        self.are_slow, self._next = are_the_cause(seconds), began + PAUSE_FACTOR * seconds
+        return rows
+
+
 class ReadyFloor:
     """Where a queue's ready rows begin, by priority. One that appears below waits for the next whole read."""
 
     def __init__(self) -> None:
         self._at: dict[int, Position] = {}
-        self.is_in_use = False
-        self._whole_read_at = 0.0
-
-    @property
-    def is_old(self) -> bool:
-        return time.monotonic() >= self._whole_read_at
-
-    def after_whole_read(self, seconds: float) -> None:
-        self.is_in_use = are_the_cause(seconds)
-        self._whole_read_at = time.monotonic() + PAUSE_FACTOR * seconds
+        self.whole_reads = WholeReads()
 
     def move_to(self, priority: int, turn: int, task_id: int) -> None:
         if priority in self._at or len(self._at) < MOST_PRIORITIES:

@@ -24,7 +24,8 @@ ABSORBED = "tasks_app_absorbedcall"
 
 IN_TURN = "priority DESC, turn, id"
 WOKEN = "queue, priority, turn, id"
-IS_PARKED = "coalesce(parked, false)"  # For rows found by id: plain `parked` invites a scan of all that are.
+# For rows that are found by id. With the plain column, the planner may scan the index of their state instead.
+IS_PARKED, TOKEN = "coalesce(parked, false)", "coalesce(lock_token, 0)"
 
 _CALL = (
     *("type", "name", "queue", "data", "options", "headers", "external_id"),

@@ -8,7 +8,7 @@ from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.gate import fairness
 from tasks_app.engine.outcomes import NextAttempt
 from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.models.tasks import LiveTask
+from tasks_app.models.tasks import LiveTask, held_with
 
 MOVE_ROWS = 5000
 MOST_LANES = 1000
@@ -70,7 +70,7 @@ def move_in(ids: Sequence[int]) -> None:
 def copy_out(next_attempts: dict[int, NextAttempt], token: int) -> None:
     """Give the tasks that the token still holds their next attempt, unless they have been cancelled."""
     now = db.now()
-    going_on = WorkerTask.objects.filter(id__in=next_attempts, lock_token=token, cancelled=False)
+    going_on = WorkerTask.objects.filter(held_with(token), id__in=next_attempts, cancelled=False)
     successors = []
     for row in going_on.select_for_update().values(*_CARRIED):
         next_attempt = next_attempts[row["id"]]

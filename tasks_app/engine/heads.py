@@ -48,17 +48,14 @@ class Head:
         return rows, len(rows) == look
 
     def _read_in_order(self, look: int, begin: db.Statements) -> list[db.Row]:
-        floor = self._floor
+        whole = self._floor.whole_reads
         # A task that has rung for an idle process is not kept waiting by a whole read.
-        if floor.is_in_use and not (floor.is_old and self._found_some):
-            rows = self._select(floor.ranges(), look, begin)
-            if rows or not floor.is_old:
+        if whole.are_slow and not (whole.is_time and self._found_some):
+            rows = self._select(self._floor.ranges(), look, begin)
+            if rows or not whole.is_time:
                 return rows[:look]
             begin = ()
-        began = time.monotonic()
-        rows = self._select([""], look, begin)
-        floor.after_whole_read(time.monotonic() - began)
-        return rows
+        return whole.query(lambda: self._select([""], look, begin))
 
     def _select(self, conditions: Iterable[str], look: int, begin: db.Statements) -> list[db.Row]:
         statements = [

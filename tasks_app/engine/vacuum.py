@@ -7,6 +7,13 @@ from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTU
 
 DEAD_ROWS = 50_000
 HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS, MARKS]
+_OLDEST_SNAPSHOT = """
+    SELECT backend_xmin::text FROM pg_stat_activity
+    WHERE backend_xmin IS NOT NULL AND coalesce(datname, current_database()) = current_database()
+    ORDER BY age(backend_xmin) DESC LIMIT 1
+"""
+
+_last_horizon: dict[str, str] = {}
 
 
 @hooks.every(2.0)
@@ -22,5 +29,10 @@ def vacuum_hot_tables() -> None:
         tables=HOT_TABLES,
     )
     for (table,) in littered:
+        # While the oldest snapshot is the same, a vacuum would read the whole table and remove nothing.
+        [(horizon,)] = db.query(_OLDEST_SNAPSHOT)
+        if _last_horizon.get(table) == horizon:
+            continue
+        _last_horizon[table] = horizon
         # Truncating would lock the table; that is left to autovacuum, which gives way.
         db.query(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, TRUNCATE OFF, PARALLEL 0) {table}")

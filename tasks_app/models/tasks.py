@@ -2,7 +2,8 @@
 
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Now
+from django.db.models.functions import Coalesce, Now
+from django.db.models.lookups import Exact
 
 from tasks_app.core.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
@@ -15,6 +16,11 @@ HAS_EXTERNAL_ID = Q(external_id__isnull=False)
 
 def _has(column: str) -> Q:
     return Q(**{f"{column}__isnull": False})
+
+
+def held_with(token: int) -> Exact:
+    """For rows that are found by id, like `dialects.TOKEN`."""
+    return Exact(Coalesce("lock_token", 0, output_field=models.BigIntegerField()), token)
 
 
 class Call(models.Model):

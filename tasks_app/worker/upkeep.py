@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from tasks_app.engine import db, future, queues, rescue, wakeups
+from tasks_app.engine.dead_rows import WholeReads
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.gate.waking import Waker
 from tasks_app.engine.heartbeat import Heartbeat
@@ -36,6 +37,7 @@ class Upkeep:
         self._leaving = threading.Event()
         self._next_sweep = 0.0
         self._waker = Waker()
+        self._whole_reads = WholeReads()
 
     def run(self, is_needed: Callable[[], bool], is_orphan: Callable[[], bool], *, does_duties: bool) -> None:
         rounds = threading.Thread(target=self._do_rounds, name="belfry-rounds", daemon=True)
@@ -76,7 +78,7 @@ class Upkeep:
         self._pass_on_orders()
         if self._watchdog.dead() or (sweep and any_running):
             self._rescue_own()
-        if any_running and just_beat:
+        if just_beat and (any_running or self._whole_reads.are_slow):
             rescue.free_expired_hand_locks()
             if self._heartbeat.may_judge_others:
                 rescue.rescue_from_silent_workers()
@@ -92,12 +94,12 @@ class Upkeep:
 
     def _survey(self) -> db.Row:
         """One look at the head of each index, which is all that an idle round costs."""
-        return db.probe(f"""
-            SELECT {db.dialect().now},
-                   (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1),
-                   (SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1),
-                   (SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1)
-        """)[0]
+        times = f"SELECT {db.dialect().now}, (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1)"
+        if not self._whole_reads.is_time:
+            return *db.probe(times)[0], None, None
+        ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"
+        running = f"SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1"
+        return self._whole_reads.query(lambda: db.probe(f"{times}, ({ready}), ({running})"))[0]
 
     def _ring_again(self, *, reread_queues: bool) -> None:
         """For work that nobody has taken, since a ring can be lost."""

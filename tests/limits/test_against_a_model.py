@@ -27,7 +27,7 @@ QUEUES = ("a", "b")
 
 
 class Slots:
-    is_full = False
+    is_full = needs_mark = False
 
     def __init__(self, free, look):
         self.free, self.look = free, look

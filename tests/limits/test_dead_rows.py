@@ -30,7 +30,7 @@ def test_priorities_hold_and_a_row_below_the_floor_waits_only_for_the_next_whole
 
     assert [take().id for _ in range(3)] == [high, plain[2], low]
     assert take() is None
-    monkeypatch.setattr(dead_rows.ReadyFloor, "is_old", True)
+    monkeypatch.setattr(dead_rows.WholeReads, "is_time", True)
     assert take().id == first.id
 
 

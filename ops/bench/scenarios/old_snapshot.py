@@ -22,7 +22,8 @@ def run(lab: Lab) -> Iterator[Figure]:
             yield from measure(lab, trial, USUAL)
             dump.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             dump.execute("SELECT count(*) FROM tasks_app_taskrun")
-            trial.run(lab.scaled(800_000))
+            for _ in range(8):
+                trial.run(lab.scaled(100_000))
             yield from measure(lab, trial, "belfry")
 
 
