@@ -15,6 +15,13 @@ from scheduler_project.home import Home
 
 UNPREFIXED_APP_SETTINGS = {"CN_KEEPLOGS", "CN_VERSIONAGE", "KEEP_INBOX_MESSAGES", "NATS_URL"}
 
+# So that a connection to a host that has vanished fails, and does not hang.
+POSTGRESQL_OPTIONS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+}
 SQLITE_OPTIONS = {
     "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
     # A deferred transaction that starts to write fails at once if another has; this kind waits its turn.
@@ -58,7 +65,7 @@ def database(home: Home) -> dict[str, object]:
     else:
         # SQLite gives its journal files the permissions of this one.
         config = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(home.file("belfry.sqlite3"))}
-    options = SQLITE_OPTIONS if config["ENGINE"].endswith("sqlite3") else {"connect_timeout": 10}
+    options = SQLITE_OPTIONS if config["ENGINE"].endswith("sqlite3") else POSTGRESQL_OPTIONS
     return {
         "CONN_MAX_AGE": 600,
         "CONN_HEALTH_CHECKS": True,

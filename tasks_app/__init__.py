@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tasks_app.api.context import current_task
     from tasks_app.api.handles import TaskHandle
     from tasks_app.api.middleware import Middleware
+    from tasks_app.api.resources import resource
     from tasks_app.api.tasks import Task, task
     from tasks_app.core.limits import Concurrency, Rate
 
@@ -38,6 +39,7 @@ __all__ = [
     "TaskHandle",
     "WaitTimeout",
     "current_task",
+    "resource",
     "task",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "task": "api.tasks",
     "TaskHandle": "api.handles",
     "current_task": "api.context",
+    "resource": "api.resources",
     "Middleware": "api.middleware",
 }
 

@@ -1,5 +1,7 @@
 """Settings of the pytest process and of all that it starts. `support.backend` sets their environment."""
 
+import os
+
 import django
 
 from scheduler_project.settings import *  # noqa: F403
@@ -8,6 +10,7 @@ from scheduler_project.settings import INSTALLED_APPS
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
+CELERY_WORKER_POOL_START_METHOD = os.environ.get("CELERY_WORKER_POOL_START_METHOD", "fork")
 CELERY_TASK_ROUTES = {"tests.sample.adopted.render": {"queue": "gpu"}}
 _TASKS_API = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
 TASKS = {

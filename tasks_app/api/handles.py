@@ -1,5 +1,6 @@
 """Following a task from the outside."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,16 +8,22 @@ from typing import Generic, TypeVar, overload
 
 from celery.result import AsyncResult
 
+from tasks_app.api import context
 from tasks_app.core import registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control, wakeups
+from tasks_app.engine import control, queues, wakeups
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
 from tasks_app.models import RunStatus, TaskRun
 
 R = TypeVar("R")
+
+WARN_SECONDS = 3.0
+
+logger = logging.getLogger("belfry")
 
 
 @dataclass(frozen=True)
@@ -111,11 +118,24 @@ def checked_timeout(timeout: object) -> float | None:
 def wait_for(is_over: Callable[[], bool], timeout: Duration | None, subject: str) -> None:
     """Ask the database, eagerly at first, until something that workers are doing is over."""
     timeout = checked_timeout(timeout)
-    began = time.monotonic()
+    began, next_warning = time.monotonic(), WARN_SECONDS
     while not is_over():
         if wakeups.awaits_commit():
             raise WrongState(f"{subject} cannot be awaited before the transaction that enqueued it commits.")
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
             raise WaitTimeout(f"{subject} is not over after {timeout:g} s.")
+        if waited >= next_warning and (waiter := context.running.get()) and queues.with_ready_tasks():
+            next_warning = 4 * waited
+            _warn_of_deadlock(waiter, subject)
         time.sleep(min(0.002 + waited / 10, 0.25))
+
+
+def _warn_of_deadlock(waiter: ClaimedTask, subject: str) -> None:
+    text = (
+        f"Task {waiter.type} #{waiter.id} waits for {subject[0].lower()}{subject[1:]}, and other work has "
+        "not started. If every worker is full of tasks that wait, none can end. Use a workflow or a batch."
+    )
+    logger.warning("%s", text)
+    if waiter.output is None:
+        waiter.publish_output(text)

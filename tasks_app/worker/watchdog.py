@@ -21,6 +21,7 @@ class Watched:
         self._is_expendable = is_expendable
         self._process: psutil.Process | None = None
         self._grace_ends: dict[tuple[int, int], float] = {}
+        self._reported: set[Running] = set()
         self._frozen_since: float | None = None
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(rows.pid)
@@ -63,6 +64,10 @@ class Watched:
             if self._grace_ends[key] < now:
                 del self._grace_ends[key]
         stuck = [task for task in running if self._grace_ends.get((task.token, task.id), now) < now]
+        for task in stuck:
+            if task not in self._reported:
+                logger.warning("Task %s has not stopped. It keeps its lock for as long as it runs.", task.id)
+        self._reported = {*stuck}
         if not self._is_expendable:
             return
         self.rows.stuck = len(stuck)

@@ -36,10 +36,10 @@ def test_a_claim_takes_about_50_ms_of_work_and_believes_slowness_at_once():
     assert [taken_after(seconds) for seconds in (0.0101, 0.04, 0.0, 0.0)] == [5, 1, 2, 5]
 
 
-def test_a_task_that_goes_alone_joins_no_batch_and_is_joined_by_none():
-    kinds = [echo, echo, echo, echo.using(atomic=True), echo, add.using(name="new type"), echo]
-    for kind in kinds:
-        kind.enqueue(1)
+def test_a_suspect_or_a_new_type_joins_no_claim_and_is_joined_by_none():
+    kinds = [echo, echo, echo.using(on_crash="fail"), echo, echo, add.using(name="new type"), echo]
+    handles = [kind.enqueue(1) for kind in kinds]
+    WorkerTask.objects.filter(id=handles[3].id).update(alone=True)
     runner = InlineRunner()
     assert [len(runner.run_claim("default")) for _ in range(6)] == [1, 2, 1, 1, 1, 1]
 

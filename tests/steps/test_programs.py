@@ -52,17 +52,19 @@ def test_a_command_starts_in_the_state_that_cron_gives(run_step, monkeypatch, re
 
 
 def test_commands_on_threads_are_interrupted_one_by_one(monkeypatch, tmp_path):
-    tasks = {}
+    tasks, followed = {}, set()
     monkeypatch.setattr(process, "current_task", lambda: tasks[get_ident()])
 
     def run(number):
-        tasks[get_ident()] = SimpleNamespace(number=number, publish_output=len)
-        script = f"trap 'echo stopped; exit' TERM; mkfifo {number}; read word <{number}; echo $word"
+        tasks[get_ident()] = SimpleNamespace(number=number, publish_output=lambda _: followed.add(number))
+        script = (
+            f"trap 'echo stopped; exit' TERM; mkfifo {number}; echo ready; read word <{number}; echo $word"
+        )
         jobs.Shell(script, cwd=tmp_path).run()
 
     with ThreadPoolExecutor(20) as pool:
         results = [pool.submit(run, number) for number in range(20)]
-        wait_until(lambda: len(list(tmp_path.iterdir())) == 20)
+        wait_until(lambda: len(followed) == 20)
         for thread, task in tasks.items():
             if task.number % 2:
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc

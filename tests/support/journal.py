@@ -31,8 +31,12 @@ def wait_for(event, count=1):
     return entries(event)
 
 
+def is_open(gate):
+    return (_folder() / f"gate-{gate}").exists()
+
+
 def wait_at(gate):
-    wait_until((_folder() / f"gate-{gate}").exists, timeout=150)
+    wait_until(lambda: is_open(gate), timeout=150)
 
 
 def open_gate(gate):

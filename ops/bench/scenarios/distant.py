@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from .. import client
-from ..figures import Figure, Measure, percentile
+from ..figures import Figure, Measure, Target, percentile
 from ..lab import Lab
 from ..trial import Trial
 
 DRAIN = Measure("Drain no-op tasks, the database 1 ms away", "tasks/s")
-START = Measure("Enqueue to start, p50, the database 1 ms away", "ms")
+START = Measure("Enqueue to start, p50, the database 1 ms away", "ms", (Target(1, times="pgqueuer-*"),))
 SINGLE = Measure("Enqueue one at a time, the database 1 ms away", "tasks/s")
 
 

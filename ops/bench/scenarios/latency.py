@@ -8,7 +8,10 @@ from ..trial import Trial
 
 AFTER = "belfry after a million"
 TARGETS = (Target(1.5, times="pgqueuer-*"), Target(1.5, times="pgqueuer-*", subject=AFTER))
-MEASURES = {percent: Measure(f"Enqueue to start, p{percent}", "ms", TARGETS) for percent in (50, 95)}
+MEASURES = {
+    50: Measure("Enqueue to start, p50", "ms", (Target(1, times="pgqueuer-*"), TARGETS[1])),
+    95: Measure("Enqueue to start, p95", "ms", TARGETS),
+}
 
 
 def run(lab: Lab) -> Iterator[Figure]:

@@ -85,6 +85,13 @@ _ALL = [
         environment={"dramatiq_queue_prefetch": "500", "dramatiq_worker_timeout": "10"},
     ),
     System(
+        "dramatiq-threads",
+        f"{__name__}.dramatiq_app",
+        lambda count: [f"dramatiq {__name__}.dramatiq_app --processes {count} --threads 200"],
+        load=15_000,
+        environment={"dramatiq_queue_prefetch": "1000", "dramatiq_worker_timeout": "1000"},
+    ),
+    System(
         "procrastinate",
         f"{__name__}.procrastinate_app",
         lambda count: [f"{__name__}.procrastinate_app"] * count,

@@ -3,6 +3,7 @@
 import scheduler_project.setup  # noqa: F401
 
 # isort: split
+import json
 import os
 from collections.abc import Iterable
 
@@ -11,12 +12,16 @@ from django.core.management import call_command
 from tasks_app import task
 from tasks_app.models import WorkerTask
 
-from ..ledger import work
+from .. import bodies
 from . import TYPES, Call
 
 PRIORITIES = int(os.environ.get("BENCH_PRIORITIES", 1))
+OPTIONS = json.loads(os.environ.get("BENCH_OPTIONS", "{}"))
 
-tasks = [task(type=f"bench.work{kind}", priority=kind % PRIORITIES)(work) for kind in range(TYPES)]
+tasks = [
+    task(type=f"bench.work{kind}", priority=kind % PRIORITIES, **OPTIONS)(bodies.chosen())
+    for kind in range(TYPES)
+]
 
 
 def install() -> None:

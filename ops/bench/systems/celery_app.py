@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable
 
 from celery import Celery
+from django.db import transaction
 from redis import Redis
 
-from ..ledger import work
+from .. import bodies
 from . import TYPES, Call
 
 RESULTS = os.environ.get("BENCH_RESULTS")
@@ -17,6 +18,9 @@ app.conf.update(
     worker_prefetch_multiplier=64,
     CELERY_DB_REUSE_MAX=1_000_000,  # Otherwise it reconnects to the database for each task.
 )
+work = bodies.chosen()
+if "atomic" in os.environ.get("BENCH_OPTIONS", ""):
+    work = transaction.atomic(work)
 tasks = [app.task(name=f"work{kind}")(work) for kind in range(TYPES)]
 redis = Redis.from_url(os.environ["CELERY_BROKER_URL"])
 

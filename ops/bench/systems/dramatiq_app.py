@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 
-from ..ledger import work
+from .. import bodies
 from . import TYPES, Call
 
 broker = RedisBroker(url=os.environ["CELERY_BROKER_URL"], middleware=[])
 dramatiq.set_broker(broker)
-actors = [dramatiq.actor(work, actor_name=f"work{kind}") for kind in range(TYPES)]
+actors = [dramatiq.actor(bodies.chosen(), actor_name=f"work{kind}") for kind in range(TYPES)]
 
 
 def install() -> None:

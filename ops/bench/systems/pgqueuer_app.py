@@ -10,9 +10,10 @@ import uvloop
 from msgspec import json
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
-from ..ledger import work
+from .. import bodies
 from . import Call, types_in_use
 
+body = bodies.chosen()
 run = uvloop.new_event_loop().run_until_complete
 
 
@@ -43,7 +44,8 @@ def unfinished() -> int:
 
 
 async def perform(job: Job) -> None:
-    work(**json.decode(job.payload))
+    if waiting := body(**json.decode(job.payload)):
+        await waiting
 
 
 if __name__ == "__main__":

@@ -1,0 +1,100 @@
+"""Each private part of Django, asgiref, billiard and Celery's pools that Belfry uses is as it expects."""
+
+import asyncio
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
+
+import billiard.pool
+import pytest
+from asgiref.sync import sync_to_async
+from celery import Celery
+from celery.apps.worker import on_cold_shutdown
+from celery.concurrency import prefork
+from celery.worker.autoscale import Autoscaler
+from celery.worker.components import Pool
+from django.db import connections, transaction
+from django.db.backends.postgresql.base import DatabaseWrapper
+
+from tasks_app.core import django_internals
+from tasks_app.worker import pool_internals
+
+
+@pytest.fixture
+def fresh(transactional_db):
+    usual, connections["default"] = connections["default"], connections.create_connection("default")
+    yield connections["default"]
+    connections["default"].close()
+    connections["default"] = usual
+
+
+def test_every_call_of_the_driver_can_be_seen(fresh):
+    calls, seen = django_internals.DriverCalls.of(fresh), []
+    for step in fresh.ensure_connection, lambda: fresh.cursor().execute("SELECT 1"), fresh.commit:
+        step()
+        seen.append(calls.count)
+
+    assert 0 < seen[0] < seen[1] < seen[2]
+    assert calls.depth == 0
+
+
+def test_an_open_transaction_can_be_read_and_dropped(fresh):
+    blocks = [transaction.atomic(), transaction.atomic()]
+    for block in blocks:
+        block.__enter__()
+    transaction.on_commit(print)
+    assert django_internals.atomic_depth(fresh) == 2
+    assert [*django_internals.commit_callbacks(fresh)] == [print]
+
+    django_internals.force_close(fresh)
+
+    assert fresh.cursor()
+    assert (fresh.in_atomic_block, fresh.get_autocommit()) == (False, True)
+
+
+@pytest.mark.parametrize(("age", "is_due"), [(0, True), (600, False)])
+def test_a_connection_is_reviewed_when_django_would_close_it(fresh, age, is_due):
+    fresh.settings_dict = {**fresh.settings_dict, "CONN_MAX_AGE": age, "CONN_HEALTH_CHECKS": False}
+    fresh.ensure_connection()
+
+    assert django_internals.is_due_for_review(fresh) is is_due
+    fresh.close_if_unusable_or_obsolete()
+    assert (fresh.connection is None) is is_due
+
+
+def test_django_keeps_its_pools_on_the_class():
+    assert isinstance(DatabaseWrapper._connection_pools, dict)
+
+
+def test_synchronous_calls_can_be_routed():
+    async def name_of_thread():
+        django_internals.route_sync_calls(ThreadPoolExecutor(1, "routed"))
+        return await sync_to_async(lambda: current_thread().name)()
+
+    assert asyncio.run(name_of_thread()).startswith("routed")
+
+
+def test_a_jobs_time_limits_can_be_lifted():
+    job = billiard.pool.ApplyResult({}, None, timeout=12345, soft_timeout=1234)
+
+    pool_internals.lift_time_limits(job)
+
+    assert not [value for value in vars(job).values() if value in (12345, 1234)]
+
+
+def test_the_autoscaler_asks_for_the_added_demand():
+    autoscaler = Autoscaler(pool=None, max_concurrency=4)
+
+    pool_internals.add_to_demand(autoscaler, lambda: 3)
+
+    assert autoscaler.qty == 3
+    assert "self.qty" in inspect.getsource(Autoscaler._maybe_scale)
+
+
+def test_the_pool_is_made_and_stopped_as_expected():
+    assert "initargs=(w.app, w.hostname)" in inspect.getsource(Pool.create)
+    assert not pool_internals.forks(
+        prefork.TaskPool(1, forking_enable=False, app=Celery(set_as_current=False))
+    )
+    assert "self._pool._pool" in inspect.getsource(prefork.TaskPool._get_info)
+    assert "worker.wait_for_soft_shutdown()" in inspect.getsource(on_cold_shutdown)

@@ -1,0 +1,87 @@
+"""Tasks that must not start twice share a claim, and a crash costs only the one that was running."""
+
+import pytest
+
+from tasks_app.engine import claimed, db, marks, rescue
+from tasks_app.engine.claim import Claimer
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.models import RunStatus, StartMark, TaskRun
+from tasks_app.worker.capacity import Capacity, Durations
+from tests.sample.concurrent import once
+from tests.support import journal
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def claim_all():
+    return Claimer("gone").claim("default", claimed.new_token(), Capacity(Durations({once.type: 0.0})))
+
+
+def take_for_dead(claim):
+    assert rescue.rescue(rescue.held_by("gone"), claimed.holder_of(claim.token), rescue.Crash("it was tried"))
+
+
+def test_a_crash_loses_only_the_task_that_was_running(cluster):
+    cluster.worker(concurrency=1)
+    for handle in once.enqueue_many([{}] * 30):
+        handle.wait(60)
+    journal.clear()
+    fates = [None, "fail", None, "die", None, None]
+
+    handles = once.enqueue_many({"then": fate} for fate in fates)
+
+    wait_until(lambda: not any(handle.status.is_live for handle in handles))
+    runs = [TaskRun.objects.get(task_id=handle.id) for handle in handles]
+    assert [run.status for run in runs] == [
+        "succeeded",
+        "failed",
+        "succeeded",
+        "lost",
+        "succeeded",
+        "succeeded",
+    ]
+    assert (runs[0].result, runs[1].error) == (handles[0].id, "ValueError: On purpose.")
+    starts = journal.entries("start")
+    assert [entry.id for entry in starts] == [handle.id for handle in handles]
+    assert len({entry.token for entry in starts[:4]}) < 4, "No two shared a claim."
+
+
+def test_a_worker_that_was_taken_for_dead_starts_nothing():
+    handles = once.enqueue_many([{}] * 4)
+    claim = claim_all()
+    first, second, third, _ = claim.tasks
+    marker = marks.Marker(claim.token)
+    assert marker.mark(first)
+    first.output = "Done."
+    marker.note(Outcome(first, RunStatus.SUCCEEDED, "7"))
+    assert marker.mark(second)
+
+    take_for_dead(claim)
+
+    assert not marker.mark(third)
+    assert [handle.status for handle in handles] == ["succeeded", "failed", "waiting", "waiting"]
+    assert (handles[0].wait(0), handles[0].run.output) == (7, "Done.")
+    assert not StartMark.objects.exists()
+
+
+def test_without_its_marks_any_task_of_a_claim_may_have_started():
+    handles = once.enqueue_many([{}] * 3)
+    claim = claim_all()
+    StartMark.objects.all().delete()
+
+    take_for_dead(claim)
+
+    assert all("may have started" in handle.run.error for handle in handles)
+
+
+@pytest.mark.postgres
+def test_a_worker_that_outlives_a_crash_of_the_database_loses_nothing(cluster):
+    handles = once.enqueue_many([{}] * 3)
+    claim = claim_all()
+    cluster.postgres.restart("immediate")
+    db.disconnect()
+
+    assert not marks.Marker(claim.token).mark(claim.tasks[0])
+    claimed.unlock([task.id for task in claim.tasks], claim.token)
+    assert [handle.status for handle in handles] == ["waiting"] * 3
