@@ -33,11 +33,11 @@ _WORD = (
 _ENDING = r"(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))"
 _NAME = rf"(?:(?:{_WORD})[\w-]{{0,40}}|{_ENDING})"
 _OPTION = rf"(?<![\w-])--(?!no-)[\w-]{{0,40}}?{_NAME}"
-_SAME_COMMAND = r"[^\n|;&]{0,200}?"
+_SAME_COMMAND = r"(?:\\\n|[^\n|;&]){0,200}?"  # A backslash continues the line.
 # Programs, and the option that takes their password.
 _PROGRAMS = {
     "mysql|mariadb": "-p",
-    "login|mongo": "-p[ =]?",
+    "login|mongo": "-p(?:=| *+)",
     "redis-cli": "-a ",
     "ldap": "-w ?",
     "sqlcmd|unzip|zip": "-P ?",

@@ -43,6 +43,8 @@ pytestmark = pytest.mark.once
         ("sync --db-pass hunter2 shop", "sync --db-pass ******** shop"),
         ("Server=db;Pwd=hunter2", "Server=db;Pwd=********"),
         ("docker login -u me -p x registry", "docker login -u me -p ******** registry"),
+        ("docker login \\\n -u me \\\n -p  x", "docker login \\\n -u me \\\n -p  ********"),
+        ("mysqldump \\\n -phunter2 shop", "mysqldump \\\n -p******** shop"),
         ("redis-cli -h db -a hunter2 ping", "redis-cli -h db -a ******** ping"),
         ("KEY=a&b API_KEY=a&b=c sync", "KEY=******** API_KEY=******** sync"),
         ("cd&&STRIPE_KEY=a&b&&sync", "cd&&STRIPE_KEY=********&&sync"),
