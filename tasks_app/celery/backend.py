@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from datetime import datetime, timedelta
 from itertools import count
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 from celery import states
 from celery.exceptions import TimeoutError as ResultTimeout
-from celery.result import result_from_tuple
+from celery.result import ResultSet, result_from_tuple
 from celery.utils.saferepr import saferepr
 from django.db import DatabaseError, transaction
 from django.db.models.functions import Now
@@ -27,15 +28,18 @@ from tasks_app.celery.messages import JSON, SHOWN_LENGTH, from_text, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.core import celery_internals, codec
 from tasks_app.engine import db, hooks
+from tasks_app.engine.dialects import RUNS, as_json
 from tasks_app.models import CeleryResult, TaskRun
 
 NAME = "belfry"
-CHUNK = 900
 CLEANUP_SECONDS = 600
 GROUP = "group:"
 TASK = "task:"
 
 logger = logging.getLogger("belfry")
+
+# The ids that have been read for a set of results, and what was found.
+_read_ahead: ContextVar[tuple[set[str], dict[str, "_Found"]] | None] = ContextVar("read_ahead", default=None)
 
 
 class _Found(NamedTuple):
@@ -76,7 +80,10 @@ class Backend(celery_internals.ResultStore):
             logger.info("The state of %s is not stored: %s", task_id, error)
 
     def read(self, task_ids: Collection[str]) -> dict[str, codec.Object]:
-        found = database.apart(lambda: _read(list(task_ids)))
+        if (ahead := _read_ahead.get()) and ahead[0].issuperset(task_ids):
+            found = ahead[1]
+        else:
+            found = database.apart(lambda: _read(list(task_ids)))
         if (attempt := attempts.current.get()) and (own := attempt.report) and own.is_result:
             found[attempt.id] = _Found(str(own.state), str(own.meta), self.app.now())
         return {task_id: self._meta(task_id, found.get(task_id)) for task_id in task_ids}
@@ -128,7 +135,6 @@ class Backend(celery_internals.ResultStore):
         for iteration in count(1):
             asked = time.monotonic()
             metas = self.read(waiting.keys())
-            effort = time.monotonic() - asked
             for key, meta in metas.items():
                 if on_message and meta["status"] != states.PENDING and seen.get(key) != (said := repr(meta)):
                     seen[key] = said
@@ -139,10 +145,10 @@ class Backend(celery_internals.ResultStore):
                 return
             if on_interval:
                 on_interval()
-            waited = time.monotonic() - began
+            waited, effort = time.monotonic() - began, time.monotonic() - asked
             if timeout is not None and waited >= timeout:
                 raise ResultTimeout("The operation timed out.")
-            time.sleep(min(0.002 + waited / 10 + 2 * effort, interval or 0.5))
+            time.sleep(min(0.002 + waited / 10 + 4 * effort, interval or 0.5))
 
     def apply_chord(self, header_result_args: Sequence[Any], body: Any, **_: Any) -> None:
         chords.begin(self.app, header_result_args[0], header_result_args[1], body)
@@ -219,18 +225,40 @@ def _write(key: str, state: str, meta: str) -> None:
 
 def _read(task_ids: list[str]) -> dict[str, _Found]:
     """Return the latest state of each call that has one. But a success is the last word."""
+    sql = db.dialect()
+    rows = db.query(
+        f"""SELECT 0, substr(key, {len(TASK) + 1}), state, meta, stored_at FROM {CeleryResult._meta.db_table}
+            WHERE key {sql.among_texts("keys")}
+            UNION ALL
+            SELECT id, external_id, NULL, external_result, finished_at FROM {RUNS}
+            WHERE external_id {sql.among_texts("ids")} AND external_result IS NOT NULL
+            ORDER BY 1""",
+        keys=as_json([TASK + task_id for task_id in task_ids]),
+        ids=as_json(task_ids),
+    )
     found: dict[str, _Found] = {}
-    for start in range(0, len(task_ids), CHUNK):
-        chunk = task_ids[start : start + CHUNK]
-        rows = CeleryResult.objects.filter(key__in=[TASK + task_id for task_id in chunk])
-        for key, state, meta, at in rows.values_list("key", "state", "meta", "stored_at"):
-            found[key.removeprefix(TASK)] = _Found(state, meta, at)
-        runs = TaskRun.objects.filter(external_id__in=chunk, external_result__isnull=False).order_by("id")
-        for task_id, stored, at in runs.values_list("external_id", "external_result", "finished_at"):
-            report, earlier = msgspec.json.decode(str(stored), type=Report), found.get(str(task_id))
-            if report.is_result and (not earlier or earlier.at <= at or report.state == states.SUCCESS):
-                found[str(task_id)] = _Found(str(report.state), str(report.meta), at)
+    for run_id, task_id, state, stored, moment in rows:
+        at, earlier = db.to_datetime(moment), found.get(task_id)
+        if not run_id:
+            found[task_id] = _Found(state, stored, at)
+            continue
+        report = msgspec.json.decode(stored, type=Report)
+        if report.is_result and (not earlier or earlier.at <= at or report.state == states.SUCCESS):
+            found[task_id] = _Found(str(report.state), str(report.meta), at)
     return found
+
+
+def _read_together(ask: Callable[..., Any], results: Any, *args: Any, **kwargs: Any) -> Any:
+    """Celery asks a set's results one at a time, as often as somebody polls a chord that follows them."""
+    members = results.results if type(results.results) is list else ()
+    open_ids = [str(each.id) for each in members if celery_internals.is_unread(each)]
+    if len(open_ids) < 2 or not isinstance(results.backend, Backend):
+        return ask(results, *args, **kwargs)
+    outer = _read_ahead.set((set(open_ids), database.apart(lambda: _read(open_ids))))
+    try:
+        return ask(results, *args, **kwargs)
+    finally:
+        _read_ahead.reset(outer)
 
 
 def _choose(choose: Callable[..., Any], app: Any) -> Any:
@@ -248,3 +276,5 @@ def _clean_up() -> None:
 
 celery_internals.name_backend(NAME, f"{__name__}:Backend")
 celery_internals.around_choosing_backend(_choose)
+for _name in ("maybe_throw", "ready", "waiting", "successful", "failed", "completed_count"):
+    celery_internals.wrap(ResultSet, _name, _read_together)

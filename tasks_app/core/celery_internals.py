@@ -135,6 +135,11 @@ class ResultStore(_BaseBackend):  # type: ignore[misc]
         self.erase_group(str(group_id))
 
 
+def is_unread(result: Any) -> bool:
+    """Whether it is a single result that would have to ask its backend."""
+    return isinstance(result, AsyncResult) and getattr(result, "_cache", None) is None
+
+
 def accept_meta(result: Any, meta: dict[str, Any]) -> None:
     """Let an `AsyncResult` keep a final state, and call what waits for it."""
     result._maybe_set_cache(meta)

@@ -144,6 +144,10 @@ class PostgreSQL:
         """Like IN, but never planned as a join with the whole table."""
         return f"= ANY(ARRAY({query}))"
 
+    def among_texts(self, parameter: str) -> str:
+        """Like `among`, for a parameter that is a JSON list."""
+        return f"= ANY(ARRAY(SELECT json_array_elements_text(%({parameter})s::json)))"
+
     def among(self, numbers: Sequence[int]) -> str:
         return f"= ANY('{self.number_list(numbers)}'::bigint[])"
 
@@ -246,6 +250,9 @@ class SQLite:
 
     def among_results(self, query: str) -> str:
         return f"IN ({query})"
+
+    def among_texts(self, parameter: str) -> str:
+        return f"IN (SELECT value FROM json_each(%({parameter})s))"
 
     def among(self, numbers: Sequence[int]) -> str:
         return f"IN ({as_json(numbers)[1:-1]})"
