@@ -58,6 +58,7 @@ class Backend(celery_internals.ResultStore):
         # A project that never asked for results must not have a task fail over one.
         self._was_chosen = was_chosen
         self._is_extended = app.conf.result_extended
+        self._no_result = to_text(self.encode({"result": None}))
         if self.accept is not None and self.content_type == JSON:
             self.accept = {*self.accept, JSON}
 
@@ -188,6 +189,8 @@ class Backend(celery_internals.ResultStore):
                 "parent_id": getattr(request, "parent_id", None),
             }
             meta = {"result": result, **{key: value for key, value in more.items() if value}}
+        if result is None and len(meta) == 1:
+            return self._no_result
         if self._was_chosen or getattr(request, "chord", None):
             return to_text(self.encode(meta))
         with suppress(EncodeError):

@@ -13,7 +13,7 @@ from kombu import serialization
 from kombu.utils import json as celery_json
 
 from tasks_app.celery.routes import belfry_priority, celery_queue
-from tasks_app.core import codec, registry
+from tasks_app.core import celery_internals, codec, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.claimed import ClaimedTask
@@ -40,6 +40,7 @@ _USUAL_HEADERS: codec.Object = {
     "stamps": {},
 }
 _NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
+_SCALARS = frozenset({str, int, bool, type(None)})
 _TAG = '"__type__"'
 
 
@@ -69,6 +70,7 @@ class _Row(NamedTuple):
 
     id: int
     type: str
+    data: str
     attempt: int
     crashes: int
     stored_headers: str | None
@@ -88,14 +90,13 @@ def pack(
     content_type, encoding, raw = serialization.dumps(body, serializer)
     task_id = headers["id"]
     usual = {**_USUAL_HEADERS, "task": task_type.name, "id": task_id, "root_id": task_id}
-    header: codec.Object = _as_plain(
-        {
-            "headers": {k: v for k, v in headers.items() if k not in usual or usual[k] != v},
-            "properties": {
-                k: v for k, v in properties.items() if v is not None and (k, v) != ("correlation_id", task_id)
-            },
-        }
-    )
+    own_headers = {k: v for k, v in headers.items() if k not in usual or usual[k] != v}
+    own_properties = {k: v for k, v in properties.items() if v is not None}
+    if own_properties.get("correlation_id") == task_id:
+        del own_properties["correlation_id"]
+    header: codec.Object = {"headers": own_headers, "properties": own_properties}
+    if not _SCALARS.issuperset(map(type, (*own_headers.values(), *own_properties.values()))):
+        header = _as_plain(header)
     if plain := _plain_body(content_type, raw):
         args, kwargs, canvas = plain
         if canvas != _NO_CANVAS:
@@ -125,20 +126,24 @@ class Message(msgspec.Struct):
     headers: codec.Object
     properties: codec.Object
     delivery_info: codec.Object
-    body: str | bytes
+    content: (
+        str | bytes | tuple[list[Any], codec.Object, codec.Object]
+    )  # Serialized, or as plain JSON values.
     content_type: str = JSON
     content_encoding: str = "utf-8"
     payload: Any = None  # Set by `decode`.
     was_published: bool = True  # Or else enqueued through Belfry's own interface.
     links_sent: bool = False
+    has_tags: bool = True
 
     @classmethod
     def of(cls, task: ClaimedTask | _Row, task_type: registry.TaskType | None, data: codec.Object) -> Self:
         stored = _decode_headers(task.stored_headers).celery if task.stored_headers else None
         was_published = stored is not None
+        has_tags = _TAG in task.data or _TAG in str(task.stored_headers)
         if stored is None:
             stored = _made_up(task, data)
-        elif _TAG in str(task.stored_headers):
+        elif has_tags:
             stored.headers, stored.properties = untagged(stored.headers), untagged(stored.properties)
         task_id = task.external_id or str(uuid5(NAMESPACE_OID, f"{task.type}#{task.id}"))
         headers = {**_USUAL_HEADERS, "stamps": {}, "task": task.type, "id": task_id, "root_id": task_id}
@@ -149,15 +154,25 @@ class Message(msgspec.Struct):
             "priority": stored.properties.get("priority", 0),
             "redelivered": bool(task.crashes) or task.attempt > headers["retries"] + 1,
         }
-        body: str | bytes
-        if stored.body is None:
-            call = task_type.join_call(data, stored.places) if task_type else ((), data)
-            body = msgspec.json.encode((*call, stored.canvas or _NO_CANVAS)).decode()
-        else:
-            body = from_text(stored.body)
+        call = task_type.join_call(data, stored.places) if task_type else ([], data)
+        content = (*call, stored.canvas or {**_NO_CANVAS}) if stored.body is None else from_text(stored.body)
         properties = {"correlation_id": task_id, "reply_to": "", **stored.properties}
         kind = stored.content_type, stored.content_encoding
-        return cls(headers, properties, delivery_info, body, *kind, None, was_published, stored.links_sent)
+        return cls(
+            headers,
+            properties,
+            delivery_info,
+            content,
+            *kind,
+            None,
+            was_published,
+            stored.links_sent,
+            has_tags,
+        )
+
+    @property
+    def body(self) -> str | bytes:
+        return as_json(self.content) if isinstance(self.content, tuple) else self.content
 
     @classmethod
     def of_row(cls, row: WorkerTask | FutureTask | TaskRun) -> Self:
@@ -165,6 +180,7 @@ class Message(msgspec.Struct):
         task = _Row(
             task_id,
             row.type,
+            as_json(row.data),
             row.attempt,
             0,
             headers,
@@ -175,8 +191,10 @@ class Message(msgspec.Struct):
 
     def decode(self, app: Any) -> None:
         """Read the body, if the project accepts its kind of content."""
-        if self.was_published:
-            accepted = _accepted(app)
+        accepted = _accepted(app)
+        if self.was_published and isinstance(self.content, tuple) and not self.has_tags and _reads_as_is(app):
+            body = self.content
+        elif self.was_published:
             body = serialization.loads(self.body, self.content_type, self.content_encoding, accept=accepted)
         else:
             body = celery_json.loads(self.body)
@@ -204,6 +222,12 @@ def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
 @lru_cache(maxsize=8)
 def _accepted(app: Any) -> set[str] | None:
     return serialization.prepare_accept_content(app.conf.accept_content)
+
+
+@lru_cache(maxsize=8)
+def _reads_as_is(app: Any) -> bool:
+    """Whether the project's decoder would give back JSON without tags just as it is."""
+    return JSON in (_accepted(app) or [JSON]) and celery_internals.decoder_of(JSON) is celery_json.loads
 
 
 def _plain_body(content_type: str, raw: str | bytes) -> Any:

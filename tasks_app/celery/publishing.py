@@ -24,10 +24,19 @@ from tasks_app.exceptions import InvalidInput
 
 GROUP_ROWS = 500
 REPRS = ("argsrepr", "kwargsrepr")
-# What `Producer.publish` takes that is no property of the message.
-_FOR_THE_PRODUCER = frozenset(
+# What `Producer.publish` gets that is no property of the message.
+_NO_PROPERTIES = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers"}
-    | {"timeout", "confirm_timeout", "mandatory", "immediate", "delivery_mode", "durable"}
+    | {
+        "timeout",
+        "confirm_timeout",
+        "mandatory",
+        "immediate",
+        "delivery_mode",
+        "durable",
+        *REPRS,
+        *OWN_OPTIONS,
+    }
 )
 
 logger = logging.getLogger("belfry")
@@ -95,38 +104,47 @@ class _Interceptor:
 
     def _store(self, body: Any, options: codec.Object) -> bool:
         headers, keeper = options["headers"], holder.get()
-        if isinstance(body, Mapping):
+        if isinstance(body, dict):
             body, headers = _from_protocol_1(body, headers)
         task_type = registry.lookup(self._name)
-        if not isinstance(task_type, CeleryTaskType) or (queue := _queue(options)) is None:
+        if not (isinstance(task_type, CeleryTaskType) and _names_one_queue(options)):
             return False
-        if not (keeper and keeper.continues(headers)) and not self._is_wanted(
-            task_type.task, headers, options
-        ):
+        is_stored_already = keeper is not None and keeper.continues(headers)
+        if not (is_stored_already or self._is_wanted(task_type.task, headers, options)):
             return False
-        chosen = {key: options[key] for key in OWN_OPTIONS.intersection(options)}
         own_options = task_type.options
-        if chosen:
+        if chosen := {key: options[key] for key in OWN_OPTIONS.intersection(options)}:
             task_type.check_keys(own_options := own_options.replace(**chosen))
-        properties = {k: v for k, v in options.items() if k not in _FOR_THE_PRODUCER and k not in chosen}
-        hidden = {
-            key: str(headers.get(key))
-            for key, usual in zip(REPRS, self._usual_reprs, strict=True)
-            if properties.pop(key, None) is not None or headers.get(key) != usual
-        }
         try:
-            data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
-            codec.encode(stored, "message")
-            time_limit = (headers.get("timelimit") or [None])[0]
-            placed = _placed(own_options, belfry_queue(queue), options.get("priority"), time_limit)
+            call = self._call(task_type, own_options, body, headers, options)
         except InvalidInput as error:
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             return False
+        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call])
+
+    def _call(
+        self,
+        task_type: CeleryTaskType,
+        own: TaskOptions,
+        body: Any,
+        headers: codec.Object,
+        options: codec.Object,
+    ) -> NewTask:
+        """Raise InvalidInput if the message is more than a task can hold."""
+        properties = {key: options[key] for key in options.keys() - _NO_PROPERTIES}
+        hidden = {
+            key: str(headers.get(key))
+            for key, usual in zip(REPRS, self._usual_reprs, strict=True)
+            if options.get(key) is not None or headers.get(key) != usual
+        }
+        data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
+        codec.encode(stored, "message")
+        time_limit = (headers.get("timelimit") or [None])[0]
+        placed = _placed(own, belfry_queue(options["routing_key"]), options.get("priority"), time_limit)
         eta = self._time(headers.get("eta"))
-        call = NewTask(
+        return NewTask(
             task_type.name, data, placed, run_after=eta, headers=stored, external_id=str(headers["id"])
         )
-        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call])
 
     def _is_wanted(self, task: Any, headers: Mapping[str, Any], options: codec.Object) -> bool:
         is_retry = headers.get("retries") and task.request.id == headers["id"]
@@ -142,9 +160,9 @@ class _Interceptor:
         return maybe_make_aware(maybe_iso8601(text), self._app.timezone) if text else None  # type: ignore[arg-type]
 
 
-def _queue(options: codec.Object) -> str | None:
-    """Return the one queue that gets the message, or None if an exchange decides."""
-    return str(options["routing_key"]) if options["exchange"] == "" and options["routing_key"] else None
+def _names_one_queue(options: codec.Object) -> bool:
+    """Otherwise an exchange decides who gets the message."""
+    return bool(options["exchange"] == "" and options["routing_key"])
 
 
 @lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from celery import states
@@ -42,7 +43,7 @@ class _Uncommitted:
 
 def store(calls: Sequence[NewTask]) -> bool:
     """Store calls, all or none. Return False if the database cannot take them from this caller."""
-    return database.as_caller(lambda: _store(calls))
+    return database.as_caller(partial(_store, calls))
 
 
 def _store(calls: Sequence[NewTask]) -> bool:

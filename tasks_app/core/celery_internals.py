@@ -79,6 +79,10 @@ def around_closing_database(wrapper: Callable[..., Any]) -> None:
     wrap(import_module("celery.fixups.django").DjangoWorkerFixup, "close_database", wrapper)
 
 
+def decoder_of(content_type: str) -> object:
+    return import_module("kombu.serialization").registry._decoders.get(content_type)
+
+
 def name_backend(name: str, path: str) -> None:
     backends.BACKEND_ALIASES[name] = path
 

@@ -16,6 +16,7 @@ from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkerTask
+from tasks_app.models.tasks import held_with
 
 
 class ClaimedTask(msgspec.Struct, gc=False):
@@ -146,7 +147,7 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.
 def send_early(task: ClaimedTask, sends: Sequence[NewTask], headers: codec.Object) -> None:
     """Store what a running task sends, with new headers that note it, unless the task has lost its lock."""
     with db.transaction():
-        if WorkerTask.objects.filter(id=task.id, lock_token=task.token).update(headers=headers):
+        if WorkerTask.objects.filter(held_with(task.token), id=task.id).update(headers=headers):
             enqueue_all(sends)
 
 

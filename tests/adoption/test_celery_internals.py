@@ -11,6 +11,7 @@ from celery.fixups.django import DjangoWorkerFixup
 from celery.result import AsyncResult
 from celery.utils.collections import ConfigurationView
 from celery.worker.request import Request
+from kombu.utils import json
 
 from tasks_app.celery import backend
 from tasks_app.core import celery_internals
@@ -53,6 +54,10 @@ def test_signatures(function, parameters):
 )
 def test_celery_still_calls_what_is_wrapped_or_overridden(caller, callee):
     assert f"self.{callee}" in inspect.getsource(caller)
+
+
+def test_the_decoder_of_json_is_known():
+    assert celery_internals.decoder_of("application/json") is json.loads
 
 
 def test_the_backend_has_its_name():
