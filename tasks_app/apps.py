@@ -5,6 +5,8 @@ from typing import Any
 from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
 
+from tasks_app import conf
+
 # Importing these registers their handlers, duties and checks.
 PLUGGED_IN = (
     "engine.marks",
@@ -34,6 +36,7 @@ class TasksAppConfig(AppConfig):
     def ready(self) -> None:
         for module in PLUGGED_IN:
             import_module(f"{self.name}.{module}")
+        conf.hide_secrets()
         import_module(f"{self.name}.api.middleware").load()
         if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
             periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.

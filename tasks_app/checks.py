@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from django.apps import apps
 from django.conf import settings
@@ -12,6 +13,7 @@ from django.utils.module_loading import import_string
 from tasks_app import conf
 from tasks_app.celery.routes import app
 from tasks_app.engine.dialects import DIALECTS
+from tasks_app.notifications import alert_urls
 
 SCHEDULER = "tasks_app.beat.Scheduler"
 BEAT_APP = "django_celery_beat"
@@ -127,6 +129,12 @@ def _settings() -> Messages:
             _ = setting.value
         except conf.InvalidSetting as error:
             yield Error(str(error), hint=f"Without it, the value is {setting.default!r}.", id="belfry.E006")
+
+
+@_check
+def _alert_urls() -> Messages:
+    with suppress(conf.InvalidSetting):  # That is E006.
+        yield from (Error(fault, id="belfry.E009") for fault in alert_urls.faults())
 
 
 @_check

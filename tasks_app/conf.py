@@ -22,11 +22,22 @@ class InvalidSetting(BelfryError, ImproperlyConfigured):
     """A setting has a value that Belfry cannot use."""
 
 
+class Hidden:
+    """Takes the place of a secret setting, which Django's error reports and Flower would show."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return "********"
+
+
 class Setting(Generic[T]):
     """A Django setting. As text, a list is comma-separated and a dict is JSON."""
 
-    def __init__(self, name: str, kind: Any, default: T) -> None:
+    def __init__(self, name: str, kind: Any, default: T, *, is_secret: bool = False) -> None:
         self.name = name
+        self.is_secret = is_secret
         self.kind = kind
         self.default = default
         declared[name] = self
@@ -34,12 +45,14 @@ class Setting(Generic[T]):
     @cached_property
     def value(self) -> T:
         raw = getattr(settings, self.name, None)
+        raw = raw.value if isinstance(raw, Hidden) else raw
         if raw is None or raw == "":
             return self.default
         try:
             value: T = msgspec.convert(self._from_text(raw), self.kind, strict=False)
         except msgspec.MsgspecError as error:
-            raise InvalidSetting(f"The setting {self.name} cannot be {raw!r}: {error}.") from None
+            shown = Hidden(raw) if self.is_secret else raw
+            raise InvalidSetting(f"The setting {self.name} cannot be {shown!r}: {error}.") from None
         return value
 
     def _from_text(self, raw: Any) -> Any:
@@ -51,6 +64,13 @@ class Setting(Generic[T]):
         if get_origin(self.kind) is dict or isinstance(self.default, msgspec.Struct):
             return msgspec.json.decode(raw)
         return raw.strip()
+
+
+def hide_secrets() -> None:
+    for name, setting in declared.items():
+        raw = getattr(settings, name, None)
+        if setting.is_secret and raw and not isinstance(raw, Hidden):
+            setattr(settings, name, Hidden(raw))
 
 
 @receiver(setting_changed)

@@ -7,7 +7,7 @@ from django.test import TransactionTestCase
 from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND
-from tests.support.servers import HOST, Nats, Smtp
+from tests.support.servers import HOST, Nats, Smtp, Webhook
 
 FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
 SHOWN_LOG_LENGTH = 20_000
@@ -70,6 +70,12 @@ def smtp(settings, monkeypatch):
         settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
         settings.EMAIL_HOST, settings.EMAIL_PORT = HOST, server.port
         monkeypatch.setenv("EMAIL_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def webhook():
+    with Webhook() as server:
         yield server
 
 

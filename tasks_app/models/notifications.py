@@ -10,6 +10,7 @@ from django.db.models import Q
 from django.db.models.functions import Now
 from django.urls import reverse
 
+from tasks_app import conf
 from tasks_app.core import masking
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import Tenant
@@ -95,6 +96,10 @@ class Notification(models.Model):
         except Exception:  # A worker may have no URLconf, or be unable to import it.
             return ""
 
+    @property
+    def url(self) -> str:
+        return self.link and conf.BASE_URL.value.rstrip("/") + self.link
+
 
 class RecipientQuerySet(models.QuerySet["Recipient"]):
     def waiting(self) -> Self:
@@ -102,7 +107,7 @@ class RecipientQuerySet(models.QuerySet["Recipient"]):
 
 
 class Recipient(models.Model):
-    """One address that a notification goes to. It is pending, sent or refused, whatever the others are."""
+    """A mail address or the name of an alert URL. It is pending, sent or refused, whatever the others are."""
 
     notification = models.ForeignKey(Notification, models.CASCADE, related_name="recipients")
     address = models.TextField()

@@ -11,7 +11,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from tasks_app import conf
 from tasks_app.engine import db, hooks
 from tasks_app.models import Notification, Recipient
-from tasks_app.notifications import mail, recipients
+from tasks_app.notifications import alert_urls, mail, recipients, sender
 from tasks_app.notifications.mailer import Mailer, Refused, ServerUnavailable, describe
 
 Delivery = Notification.Delivery
@@ -22,30 +22,41 @@ POLL_SECONDS = 2.0
 LEASE = timedelta(minutes=5)
 # How long a server may put off one mail. RFC 5321 advises four to five days.
 GIVE_UP_AFTER = timedelta(days=5)
+TO_A_URL = Q(address__startswith=alert_urls.PREFIX)
 
 logger = logging.getLogger("belfry")
 
 
 def send_pending() -> int:
-    """Mail what is due, and return how many notifications went out to anybody."""
-    now = db.now()
-    due = Notification.objects.due(now)
-    if not due.exists():
-        return 0
-    unaddressed = due.filter(addressed=False)
-    if not mail.has_server():
-        unaddressed.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_SERVER)
-        return 0
-    try:
-        recipients.assign(now)
-    except conf.InvalidSetting as error:
-        unaddressed.update(send_after=_next_try(error), delivery_error=str(error))
-    return len(set(_send_all(Recipient.objects.waiting().filter(send_after__lte=now))))
+    """Send what is due, and return how many notifications went out to anybody."""
+    return len(_send_due(~TO_A_URL) | _send_due(TO_A_URL))
+
+
+# Each duty has a thread, so a service that does not answer holds up no mail.
+@hooks.every(POLL_SECONDS)
+def _poll_for_mail() -> None:
+    _send_due(~TO_A_URL)
 
 
 @hooks.every(POLL_SECONDS)
-def _poll() -> None:
-    send_pending()
+def _poll_for_urls() -> None:
+    _send_due(TO_A_URL)
+
+
+def _send_due(which: Q) -> set[int]:
+    now = db.now()
+    due = Notification.objects.due(now)
+    if not due.exists():
+        return set()
+    unaddressed = due.filter(addressed=False)
+    try:
+        if not sender.can_send():
+            unaddressed.update(delivery=Delivery.NOT_MAILED, delivery_error=mail.NO_SERVER)
+            return set()
+        recipients.assign(now)
+    except conf.InvalidSetting as error:
+        unaddressed.update(send_after=_next_try(error), delivery_error=str(error))
+    return set(_send_all(Recipient.objects.waiting().filter(which, send_after__lte=now)))
 
 
 def problems(patience: timedelta, now: datetime) -> Iterator[str]:
@@ -66,7 +77,7 @@ def _send_all(due: QuerySet[Recipient]) -> Iterator[int]:
     with closing(Mailer()) as mailer:
         while recipient := _claim_next(due):
             try:
-                mailer.send(mail.compose(recipient.notification), recipient.address)
+                sender.send(mailer, recipient.notification, recipient.address)
             except ServerUnavailable as error:
                 _postpone_all(due | Recipient.objects.filter(pk=recipient.pk), error)
                 return

@@ -15,7 +15,6 @@ from tasks_app import conf
 from tasks_app.core import codec
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import Notification
-from tasks_app.notifications.mailer import Mailer, ServerUnavailable, describe
 
 
 class Template(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,11 +34,6 @@ NO_RECIPIENT = "There is nobody to mail. Set SCHEDULER_JOB_FAILURE_EMAIL_TO."
 
 # What lies between commas and semicolons, except those in quotes or in a comment.
 _MAILBOX = re.compile(r'(?:"[^"]*"|\([^()]*\)|[^,;])+')
-
-
-def is_mail_configured() -> bool:
-    """Whether every failure is mailed: there is a way to send, and somebody to send to."""
-    return has_server() and bool(addresses())
 
 
 def has_server() -> bool:
@@ -65,7 +59,7 @@ def parse_addresses(given: object) -> list[str]:
 
 
 def compose(notification: Notification) -> EmailMessage:
-    link = notification.link and conf.BASE_URL.value.rstrip("/") + notification.link
+    link = notification.url
     subject, body, is_html = notification.title, f"{notification.masked_body}\n\n{link}".strip(), False
     if notification.kind == Notification.Kind.FAILURE:
         template = TEMPLATE.value
@@ -83,29 +77,6 @@ def compose(notification: Notification) -> EmailMessage:
     message.content_subtype = "html" if is_html else "plain"
     message.message()  # A fault in the settings shows here, where it is not taken for one of an address.
     return message
-
-
-def send_test_mail(to: str | Iterable[str] = ()) -> list[str]:
-    """Send a mail at once, by default to those who get failure mail. Return them, if it went to them all."""
-    if not has_server():
-        raise BelfryError(NO_SERVER)
-    if not (everybody := parse_addresses(to) if to else addresses()):
-        raise InvalidInput(f"{to!r} is not a mail address." if to else NO_RECIPIENT)
-    failures: dict[str, str] = {}
-    with closing(Mailer()) as mailer:
-        for address in everybody:
-            try:
-                mailer.send(_message("Scheduler Test Mail", "Belfry can send you its failure mail."), address)
-            except ServerUnavailable as error:
-                failures |= dict.fromkeys(everybody[everybody.index(address) :], describe(error))
-                break
-            except Exception as error:  # Each mail back end has errors of its own.
-                failures[address] = describe(error)
-    if failures:
-        causes = "; ".join(f"{address}: {cause}" for address, cause in failures.items())
-        reached = ", ".join(address for address in everybody if address not in failures)
-        raise BelfryError(f"The test mail could not be sent to {causes}. It went to {reached or 'nobody'}.")
-    return everybody
 
 
 def _message(subject: str, body: str) -> EmailMessage:

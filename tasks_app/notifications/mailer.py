@@ -17,6 +17,10 @@ class ServerUnavailable(Exception):
     """No other mail would fare better."""
 
 
+class NotTaken(Exception):
+    """This message may reach this address later."""
+
+
 class Refused(Exception):
     """This mail will never reach this address."""
 
@@ -55,7 +59,7 @@ class Mailer:
 
 def describe(error: Exception) -> str:
     """The cause on one line, for the inbox and the health check."""
-    if isinstance(error, Refused | ServerUnavailable):
+    if isinstance(error, Refused | ServerUnavailable | NotTaken):
         return str(error)
     if isinstance(error, SMTPSenderRefused):
         text = f"The server answered the sender {error.sender} with {_reply(error)[1]}"

@@ -7,7 +7,7 @@ from datetime import datetime
 from tasks_app import conf
 from tasks_app.engine import db
 from tasks_app.models import AlertCounter, Notification, Recipient
-from tasks_app.notifications import counters, mail, wording
+from tasks_app.notifications import counters, mail, sender, wording
 
 Delivery = Notification.Delivery
 
@@ -46,8 +46,8 @@ def _assign(notifications: Sequence[Notification], now: datetime) -> None:
 
 def _addresses_for(notification: Notification) -> list[str]:
     if _is_overflow(notification):
-        return mail.parse_addresses(notification.extra_recipients)
-    return mail.addresses(notification.extra_recipients)
+        return list(notification.extra_recipients)
+    return sender.everybody(notification.extra_recipients)
 
 
 def _is_overflow(notification: Notification) -> bool:

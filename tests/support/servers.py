@@ -12,7 +12,9 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 from abc import ABC, abstractmethod
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.support.processes import Process
@@ -195,6 +197,38 @@ class Nats(Server):
 
     def _arguments(self):
         return ["--addr", HOST, "--port", self.port, "--store_dir", self.folder, *self.args]
+
+
+class Webhook:
+    """Collects the path and the body of each request that it answers with 200. `status` is its answer."""
+
+    def __init__(self):
+        self.requests, self.status = [], 200
+        hook = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                if hook.status == 200:
+                    hook.requests.append((self.path, body.decode()))
+                self.send_response(hook.status)
+                self.end_headers()
+
+            do_GET = do_POST
+
+            def log_message(self, *arguments):
+                pass
+
+        self._server = ThreadingHTTPServer((HOST, 0), Handler)
+        self.address = f"{HOST}:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._server.shutdown()
+        self._server.server_close()
 
 
 class Smtp:

@@ -1,0 +1,35 @@
+"""A program that sends one message through Apprise. It reads a `Request`, and prints why it failed, if it did.
+
+Apprise and the HTTP libraries under it write URLs into log lines, traces and error reports. In a process of
+their own, nothing listens to them, and all that comes out is a few fixed words or an HTTP status.
+"""
+
+import json
+import re
+import sys
+from typing import TypedDict
+
+BAD_URL, NO_ANSWER = "bad URL", "no answer"
+
+
+class Request(TypedDict):
+    url: str
+    title: str
+    body: str
+    type: str
+
+
+def send(request: Request) -> str:
+    from apprise import Apprise
+
+    services = Apprise()
+    if not services.add([request["url"]]):
+        return BAD_URL
+    if result := services.notify(request["body"], request["title"], request["type"], body_format="text"):
+        return ""
+    status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
+    return status[1] if status else NO_ANSWER
+
+
+if __name__ == "__main__":
+    print(send(json.load(sys.stdin)))
