@@ -27,7 +27,7 @@ Span = tuple[int, int]
 
 _WORD = (
     r"passw(?!ordless)|passphrase|secret(?!ar[iy])|token(?!i[sz])|credential|authorization"
-    r"|(?:api|private|access|signing|encryption)[-_]?key"
+    r"|(?:api|private|access|signing|encryption)[-_]?key|alert_urls"
 )
 # These are common inside other words, so they count only at the end of a name.
 _ENDING = r"(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))"
@@ -87,6 +87,22 @@ def masked(value: Any) -> Any:
         return value
     option = _OPTION_WITH_VALUE.fullmatch(value)
     return option[1] + MASK if option else _masked_part([], value, 0, len(value))
+
+
+def masked_value(value: Any, stored_arguments: str = "") -> Any:
+    """As `masked`, and wherever it repeats a secret of its own or of the arguments that it came from."""
+    secrets = [*_secrets_of(msgspec.json.encode(value).decode()), *_secrets_of(stored_arguments)]
+    return _without(secrets, masked(value)) if secrets else masked(value)
+
+
+def _without(secrets: Sequence[str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_without(secrets, key): _without(secrets, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(secrets, item) for item in value]
+    if isinstance(value, str):
+        return _with_masks(value, 0, len(value), sorted(_repeats(secrets, value, 0, len(value))))
+    return MASK if type(value) is int and str(value) in secrets else value
 
 
 def masked_by_name(value: Any) -> Any:

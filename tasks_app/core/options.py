@@ -73,7 +73,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     max_debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **{key: _checked(key, value) for key, value in changes.items()})
 
     @property

@@ -1,1 +1,1 @@
-"""What machines call: the control API, /healthz and /metrics. Include `tasks_app.http.urls` to serve them."""
+"""What machines call: both APIs, /healthz and /metrics. Include `tasks_app.http.urls` to serve them."""

@@ -18,7 +18,7 @@ from django.views.decorators.debug import sensitive_variables
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import ApiToken
 
-View = Callable[[HttpRequest], HttpResponse]
+View = Callable[..., HttpResponse]
 
 
 class Forbidden(BelfryError):

@@ -1,6 +1,6 @@
 from django.urls import re_path
 
-from tasks_app.http import control, job_views, monitoring
+from tasks_app.http import api, control, job_views, monitoring
 
 app_name = "belfry"
 
@@ -11,4 +11,5 @@ urlpatterns = [
     re_path(r"^metrics/?$", monitoring.metrics, name="metrics"),
     re_path(r"^jobs/instances/?$", job_views.instances, name="job_instances"),
     re_path(r"^jobs/status/?$", job_views.status, name="job_status"),
+    re_path(api.ROUTE, api.serve, name="api"),
 ]

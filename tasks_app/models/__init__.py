@@ -20,7 +20,7 @@ from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, StartMark, WorkerTask
-from tasks_app.models.tokens import ApiToken
+from tasks_app.models.tokens import ApiToken, IdempotencyKey
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "DeclaredRow",
     "FairClock",
     "FutureTask",
+    "IdempotencyKey",
     "Job",
     "JobRun",
     "JobVersion",

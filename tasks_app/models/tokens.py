@@ -74,3 +74,18 @@ class ApiToken(models.Model):
         self.hint, self.digest = secret[:HINT_LENGTH], _digest(secret)
         self.save(force_insert=True)
         return secret
+
+
+class IdempotencyKey(models.Model):
+    """A request that has been carried out, and will not be again."""
+
+    digest = models.CharField(primary_key=True, max_length=64, help_text="Of the account and its key.")
+    request = models.CharField(max_length=64, help_text="A digest of what was asked.")
+    made_id = models.BigIntegerField()
+    created_at = models.DateTimeField(db_default=Now(), db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.digest

@@ -59,6 +59,12 @@ def admits(user: User, model: type[Model]) -> bool:
     return model in TENANT_LOOKUPS or model is ApiToken or is_operator(user)
 
 
+def may_view(user: User, model: type[Model]) -> bool:
+    """As in Django's admin, whoever may change a row may view it."""
+    names = (f"{model._meta.app_label}.{verb}_{model._meta.model_name}" for verb in ("view", "change"))
+    return admits(user, model) and any(may(user, name) for name in names)
+
+
 def visible(user: User, rows: Rows) -> Rows:
     """Those of the rows that are the user's to see, if it has the permission to view their kind."""
     if rows.model is ApiToken:  # A token acts as its user.

@@ -1,19 +1,43 @@
 """Rows for people to read, each list at a cost that the size of the tables does not change."""
 
+import json
 from collections import defaultdict
 from typing import Any
 
 from django.db.models import QuerySet
 
+from tasks_app.core import masking
 from tasks_app.engine import control, db
 from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, states
 
 
-def latest_of_task(task_id: int) -> WorkerTask | FutureTask | TaskRun | None:
+TaskRow = WorkerTask | FutureTask | TaskRun
+
+
+def latest_of_task(task_id: int) -> TaskRow | None:
     """The task's live row, or else its last attempt."""
     return control.live_task(task_id) or TaskRun.objects.filter(task_id=task_id).order_by("id").last()
+
+
+def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
+    """The latest row of each task, without its large fields, and with its error cut and masked."""
+    large = ("data", "headers", "options")
+    runs = TaskRun.objects.filter(task_id__in=ids, final=True)
+    found: dict[int, TaskRow | None] = {
+        **FutureTask.objects.defer(*large).in_bulk(ids),
+        **WorkerTask.objects.defer(*large, "output").in_bulk(ids),
+        **{run.task_id: run for run in runs.defer(*large, "result", "traceback", "output", "external_result")},
+    }
+    # The first release stored an error with the secrets that its task got by position.
+    positional = runs.exclude(error="").filter(data__contains='"args"').values_list("task_id", "type", "data")
+    arguments = {task_id: json.dumps(masking.named(*call)) for task_id, *call in positional}
+    rows = [row for task_id in ids if (row := found.get(task_id) or latest_of_task(task_id))]
+    for run in rows:
+        if isinstance(run, TaskRun):
+            run.error = masking.masked_text(run.error, arguments.get(run.task_id, ""), error_edge)
+    return rows
 
 
 def attempts_of_task(task_id: int, count: int) -> list[TaskRun]:

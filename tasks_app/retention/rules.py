@@ -14,6 +14,7 @@ from tasks_app import conf
 from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
+from tasks_app.models.tokens import IdempotencyKey
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
 from tasks_app.retention.sweep import Expired
 
@@ -28,12 +29,14 @@ KEEP_SUCCESSES = conf.Setting("SCHEDULER_KEEP_SUCCESSFUL_DAYS", Days, 7)
 
 def expired_logs(now: datetime) -> list[Expired]:
     cutoff = _months_before(now, KEEP_LOGS)
+    success_cutoff = max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))
     return [
         _job_runs(cutoff),
         Expired(
             "workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW, may_revive=True
         ),
-        _task_runs(cutoff, success_cutoff=max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))),
+        _task_runs(cutoff, success_cutoff),
+        Expired("idempotency keys", IdempotencyKey.objects.filter(created_at__lt=success_cutoff)),
         Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
         *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
     ]

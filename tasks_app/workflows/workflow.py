@@ -8,8 +8,9 @@ from uuid import UUID
 
 from django.db import transaction
 
+from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
-from tasks_app.exceptions import InvalidInput, NotFound
+from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.workflows import messages, store
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
@@ -19,6 +20,8 @@ from tasks_app.workflows.steps import Plan, Step, StepFunction
 Key = str | int | UUID
 
 START_ROWS = 1000
+
+_defined: dict[str, "Workflow"] = {}
 
 
 class Workflow:
@@ -31,6 +34,19 @@ class Workflow:
             raise InvalidInput(f"The steps of a workflow must be a list, not {type(steps).__name__}.")
         self.name = name
         Plan(name, [step if isinstance(step, Step) else Step(step) for step in steps], options).register()
+        _defined[name] = self
+
+    @staticmethod
+    def named(name: str) -> "Workflow":
+        registry.discover()
+        if name not in _defined:
+            raise NotFound(f"There is no workflow {name!r}.{did_you_mean(name, _defined)}")
+        return _defined[name]
+
+    @staticmethod
+    def id_for(name: str, key: Key) -> str:
+        """The id of the run that a workflow starts for a key."""
+        return messages.digest(name, messages.identity("key", key))
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"
@@ -81,7 +97,7 @@ class Workflow:
     def _id_for(self, key: Key | None) -> str:
         if key is None:
             return secrets.token_hex(16)
-        return messages.digest(self.name, messages.identity("key", key))
+        return self.id_for(self.name, key)
 
     def _message(self, options: Mapping[str, Any] | None, **meta: Any) -> Message:
         if not isinstance(options, Mapping | None):

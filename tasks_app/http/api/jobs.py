@@ -1,0 +1,189 @@
+"""Jobs and their runs."""
+
+from datetime import datetime
+from typing import Any, Literal
+from uuid import UUID
+
+from django.db.models import Q, QuerySet
+from ninja import Query, Router, Status
+from pydantic import Field
+
+from tasks_app import jobs, models
+from tasks_app.core import masking
+from tasks_app.http.api import base
+from tasks_app.http.api.base import Id, IdempotencyKey, Label, Number, Output, Page, Paging, Request
+from tasks_app.http.api.errors import or_refusal
+from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
+from tasks_app.models.jobs import JOB
+from tasks_app.operations import access, actions, diagnosis, lists, starts, states, wording
+from tasks_app.operations.paging import Source
+
+RunStatus = Literal["due", "running", "succeeded", "failed", "cancelled", "skipped"]
+
+router = Router(tags=["jobs"])
+
+
+class JobSummary(Output):
+    id: int
+    uuid: UUID
+    name: str
+    tenant: str | None
+    version: int
+    is_active: bool
+    status: jobs.JobStatus
+    schedule: Any
+    next_run_at: datetime | None
+    last_run_at: datetime | None
+    last_status: str
+    run_count: int
+    average_duration: float | None
+
+
+class Job(JobSummary):
+    description: str
+    schedule_in_words: str
+    steps: Any
+    options: Any
+    missed: str
+    overlap: str
+    max_parallel_runs: int
+    last_error: str
+    obstacles: list[str] = Field(description="Why it does not run.")
+
+
+class JobRunSummary(Output):
+    id: int
+    job_id: int
+    version: int
+    status: RunStatus
+    trigger: str
+    triggered_by: str
+    triggered_at: datetime
+    slot: datetime | None
+    last_slot: datetime | None = Field(description="Of a stretch of skipped slots.")
+    slot_count: int
+    skip_reason: str
+    step: int
+    started_at: datetime | None
+    finished_at: datetime | None
+    duration: float | None
+    exit_code: int | None
+    error: str
+
+
+class JobRun(JobRunSummary):
+    obstacles: list[str]
+    attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} at its steps, oldest first.")
+
+
+class JobFilters(Paging):
+    name: Label | None = None
+    tenant: Label | None = None
+    status: Literal["active", "inactive", "running", "failing"] | None = None
+
+
+class JobRunFilters(Paging):
+    job: Number | None = None
+    status: Literal["unfinished", "succeeded", "failed", "cancelled", "skipped"] | None = None
+
+
+@router.get("/jobs", response=or_refusal(Page[JobSummary]))
+def list_jobs(request: Request, query: Query[JobFilters]) -> Page[JobSummary]:
+    found = access.visible(base.viewer(request, models.Job), models.Job.objects.filter(query.equal("name")))
+    found = found.filter(tenant__name=query.tenant) if query.tenant else found
+    wanted = states.JOBS[query.status].rows if query.status else Q()
+    rows, rest = query.rows(Source(found, wanted), _jobs().defer("steps", "description", "last_error"))
+    statuses = jobs.statuses(rows)
+    items = [JobSummary.of(job, status=statuses[job.pk], tenant=job.tenant and job.tenant.name) for job in rows]
+    return Page[JobSummary](items=items, next=rest)
+
+
+@router.get("/jobs/{id}", response=or_refusal(Job))
+def read_job(request: Request, id: Id) -> Job:
+    job = base.find(base.viewer(request, models.Job), _jobs(), pk=id)
+    return Job.of(
+        job,
+        status=jobs.statuses([job])[job.pk],
+        tenant=job.tenant and job.tenant.name,
+        schedule_in_words=wording.schedule(job.schedule),
+        steps=masking.masked_value(job.steps),
+        obstacles=list(diagnosis.of_job(job)),
+    )
+
+
+@router.post("/jobs/{id}/run", response=or_refusal(JobRun, 200, 201))
+def run_job(request: Request, id: Id, key: IdempotencyKey = None) -> Status[JobRun]:
+    """Run it as soon as it has room. While such a run is held back, asking again gives the same run."""
+    user = base.operator(request, models.Job)
+    job = base.find(user, _jobs(), pk=id)
+    return base.once(request, key, ["run", id], lambda: starts.run_job(user, job, base.VIA).pk, _run_details)
+
+
+@router.post("/jobs/{id}/activate", response=or_refusal(Job))
+def activate_job(request: Request, id: Id) -> Job:
+    return _switch(request, id, is_active=True)
+
+
+@router.post("/jobs/{id}/deactivate", response=or_refusal(Job))
+def deactivate_job(request: Request, id: Id) -> Job:
+    return _switch(request, id, is_active=False)
+
+
+@router.get("/job-runs", response=or_refusal(Page[JobRunSummary]))
+def list_job_runs(request: Request, query: Query[JobRunFilters]) -> Page[JobRunSummary]:
+    user = base.viewer(request, models.JobRun)
+    found = access.visible(user, models.JobRun.objects.filter(query.equal("job")))
+    wanted = states.JOB_RUNS[query.status].rows if query.status else Q()
+    source = Source(found.filter(wanted)) if query.status == "unfinished" else Source(found, wanted)
+    rows, rest = query.rows(source, models.JobRun.objects.all())
+    statuses = states.of_job_runs({run.pk: run.status for run in rows})
+    items = [
+        JobRunSummary.of(run, status=str(statuses[run.pk]), error=masking.masked_text(run.error, "", base.ERROR_EDGE))
+        for run in rows
+    ]
+    return Page[JobRunSummary](items=items, next=rest)
+
+
+@router.get("/job-runs/{id}", response=or_refusal(JobRun))
+def read_job_run(request: Request, id: Id) -> JobRun:
+    return _run_details(base.find(base.viewer(request, models.JobRun), models.JobRun.objects.all(), pk=id).pk)
+
+
+@router.post("/job-runs/{id}/cancel", response=or_refusal(JobRun))
+def cancel_job_run(request: Request, id: Id) -> JobRun:
+    return _act_on_run(request, id, actions.cancel_job_runs)
+
+
+@router.post("/job-runs/{id}/resume", response=or_refusal(JobRun))
+def resume_job_run(request: Request, id: Id) -> JobRun:
+    """Take up a failed or cancelled run at the step where it ended."""
+    return _act_on_run(request, id, actions.resume_job_runs)
+
+
+def _jobs() -> QuerySet[models.Job]:
+    return models.Job.objects.with_next_run().select_related("tenant")
+
+
+def _switch(request: Request, job_id: int, *, is_active: bool) -> Job:
+    user = base.operator(request, models.Job)
+    job = base.find(user, _jobs(), pk=job_id)
+    if job.is_active != is_active:
+        base.act(user, actions.activate_jobs if is_active else actions.deactivate_jobs, job)
+    return read_job(request, job_id)
+
+
+def _act_on_run(request: Request, run_id: int, action: actions.Action[models.JobRun]) -> JobRun:
+    user = base.operator(request, models.JobRun)
+    base.act(user, action, base.find(user, models.JobRun.objects.all(), pk=run_id))
+    return _run_details(run_id)
+
+
+def _run_details(run_id: int) -> JobRun:
+    run, live = jobs.get_run(run_id), lists.live_step(JOB, run_id)
+    return JobRun.of(
+        run,
+        status=str(states.of_job_runs({run.pk: run.status})[run.pk]),
+        error=masking.masked_text(run.error),
+        obstacles=list(diagnosis.of_task(live)) if live else [],
+        attempts=[*map(Attempt.masked, run.step_runs.reverse()[:ATTEMPTS_SHOWN])][::-1],
+    )

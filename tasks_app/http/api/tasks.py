@@ -1,0 +1,221 @@
+"""Tasks. One id stands for a task whether it is for later, due or over."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from django.db.models import Q
+from ninja import Query, Router, Status
+from pydantic import Field
+
+from tasks_app.api import tasks as api
+from tasks_app.core import codec, masking
+from tasks_app.engine.control import TaskStatus
+from tasks_app.exceptions import InvalidInput, NotFound, WrongState
+from tasks_app.http.api import base
+from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Output, Page, Paging, Request
+from tasks_app.http.api.errors import blaming, or_refusal
+from tasks_app.http.callers import Forbidden
+from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES
+from tasks_app.operations import access, actions, diagnosis, lists, starts, states
+from tasks_app.operations.lists import TaskRow
+from tasks_app.operations.paging import Source
+
+ATTEMPTS_SHOWN = 50
+
+LiveStatus = Literal["scheduled", "retrying", "waiting", "held", "running"]
+FinalStatus = Literal["succeeded", "failed", "cancelled", "forwarded"]
+
+router = Router(tags=["tasks"])
+
+
+class Attempt(Output):
+    task_id: int
+    attempt: int
+    status: RunStatus
+    worker: str | None
+    started_at: datetime | None
+    finished_at: datetime
+    duration: float | None
+    exit_code: int | None
+    result: Any
+    error: str
+    traceback: str
+    output: str | None
+
+    @classmethod
+    def masked(cls, run: TaskRun) -> Self:
+        arguments = json.dumps(masking.named(run.type, run.data))
+        texts = {name: getattr(run, name) for name in ("error", "traceback", "output")}
+        shown = {name: text and masking.masked_text(text, arguments) for name, text in texts.items()}
+        return cls.of(run, result=masking.masked_value(run.result, arguments), **shown)
+
+
+class TaskSummary(Output):
+    id: int
+    type: str
+    name: str | None
+    queue: str
+    status: LiveStatus | Literal["cancelling"] | FinalStatus
+    attempt: int
+    external_id: str | None = Field(description="Its id in Celery.")
+    enqueued_at: datetime
+    due_at: datetime | None
+    finished_at: datetime | None
+    error: str
+    retried_as: int | None
+
+    @classmethod
+    def of_row(cls, row: TaskRow, **others: object) -> Self:
+        if isinstance(row, TaskRun):
+            status = TaskStatus.FAILED if row.status in FAILURES else row.status
+            own = {"id": row.task_id, "status": str(status), "due_at": None}
+        else:
+            due_at = row.execution_time if isinstance(row, FutureTask) else row.due_time
+            own = {"status": states.of_task(row).value, "due_at": due_at}
+            own |= {"finished_at": None, "error": "", "retried_as": None}
+        return cls.of(row, **own | {"enqueued_at": row.create_time} | others)
+
+
+class Task(TaskSummary):
+    arguments: Any
+    options: codec.Object
+    result: Any
+    output: str | None = Field(description="So far, while it runs.")
+    obstacles: list[str] = Field(description="Why it does not start.")
+    attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} that have ended, oldest first.")
+
+
+class TaskFilters(Paging):
+    status: LiveStatus | FinalStatus | None = None
+    type: Label | None = None
+    name: Label | None = None
+    queue: Label | None = None
+
+
+class NewTask(Input):
+    type: Label
+    arguments: codec.Object = {}
+    options: codec.Object = Field({}, description="Task options, such as queue, priority and attempts.")
+    name: Label | None = None
+    run_after: Any = Field(None, description="An ISO 8601 time with its offset, seconds, or text such as 5m.")
+
+    def task(self) -> api.Task[..., object]:
+        with blaming("type"):
+            task = api.Task.named(self.type)
+        with blaming("arguments"):
+            task.task_type.encode(self.arguments)
+        for option, value in self.options.items():
+            with blaming(f"options.{option}"):
+                task.options.replace(**{option: value})
+        with blaming("options"):
+            task = task.using(**self.options)
+        with blaming("name"):
+            task = task.using(name=self.name)
+        with blaming("run_after"):
+            return task.using(run_after=_moment(self.run_after))
+
+
+@router.post("/tasks", response=or_refusal(Task, 200, 201))
+def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) -> Status[Task]:
+    user = base.operator(request, WorkerTask)
+    if not access.may_enqueue(user, body.type):
+        raise Forbidden(access.NOT_PRIVILEGED)
+
+    def enqueue() -> int:
+        task = body.task()
+        with blaming("arguments", InvalidInput):
+            return starts.enqueue(user, task, body.arguments, base.VIA)
+
+    return base.once(request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made)))
+
+
+@router.get("/tasks", response=or_refusal(Page[TaskSummary]))
+def list_tasks(request: Request, query: Query[TaskFilters]) -> Page[TaskSummary]:
+    """The newest first, without those of a kind that the account may not view."""
+    sources = list(_sources(query.status, query.equal("type", "name", "queue")))
+    if not (allowed := [each for each in sources if access.may_view(request.auth, each.rows.model)]):
+        base.viewer(request, sources[0].rows.model)
+    ids, rest = query.ids(*allowed)
+    rows = lists.summaries_of_tasks(ids, base.ERROR_EDGE)
+    return Page[TaskSummary](items=[*map(TaskSummary.of_row, rows)], next=rest)
+
+
+@router.get("/tasks/{id}", response=or_refusal(Task))
+def read_task(request: Request, id: Id) -> Task:
+    return _details(_find(request, id))
+
+
+@router.post("/tasks/{id}/cancel", response=or_refusal(Task))
+def cancel_task(request: Request, id: Id) -> Task:
+    """A task that runs is interrupted within a moment, and may yet succeed first."""
+    row = _find(request, id)
+    user = base.operator(request, type(row))
+    if isinstance(row, TaskRun):
+        raise WrongState(f"Task {id} is over already.")
+    base.act(user, actions.cancel_tasks, row)
+    return _details(_latest(id))
+
+
+@router.post("/tasks/{id}/retry", response=or_refusal(Task, 201))
+def retry_task(request: Request, id: Id) -> Status[Task]:
+    """Enqueue a failed or cancelled task again, once, and answer with the new task."""
+    row = _find(request, id)
+    user = base.operator(request, type(row))
+    if not isinstance(row, TaskRun):
+        raise WrongState(f"Task {id} is not over; only one that failed or was cancelled can be retried.")
+    base.act(user, actions.retry_tasks, row)
+    row.refresh_from_db(fields=["retried_as"])
+    return Status(201, _details(_latest(row.retried_as or 0)))
+
+
+def _moment(given: Any) -> Any:
+    with suppress(ValueError):
+        return datetime.fromisoformat(given) if isinstance(given, str) and "-" in given else given
+    return given
+
+
+def _sources(status: str | None, wanted: Q) -> Iterator[Source]:
+    if status in (None, "scheduled", "retrying"):
+        yield Source(FutureTask.objects.all(), wanted & (Q(is_retry=status == "retrying") if status else Q()))
+    if status == "running":
+        yield Source(WorkerTask.objects.filter(states.DUE_TASKS[status].rows), wanted)
+    elif status in (None, "waiting", "held"):
+        yield Source(WorkerTask.objects.all(), wanted & (states.DUE_TASKS[status].rows if status else Q()))
+    if status in (None, "succeeded"):
+        ended = Q(final=True) & (Q(status=status) if status else Q())
+        yield Source(TaskRun.objects.all(), wanted & ended, "task_id")
+    elif status in ("failed", "cancelled", "forwarded"):
+        ended = Q(final=True, status__in=sorted(FAILURES) if status == "failed" else [status])
+        yield Source(TaskRun.objects.exclude(status=RunStatus.SUCCEEDED), wanted & ended, "task_id")
+
+
+def _find(request: Request, task_id: int) -> TaskRow:
+    if not any(access.may_view(request.auth, model) for model in (WorkerTask, FutureTask, TaskRun)):
+        raise Forbidden("This account may not view tasks.")
+    row = _latest(task_id)
+    base.viewer(request, type(row))
+    return row
+
+
+def _latest(task_id: int) -> TaskRow:
+    if (row := lists.latest_of_task(task_id)) is None:
+        raise NotFound(f"There is no task {task_id}. It may have been purged.")
+    return row
+
+
+def _details(row: TaskRow) -> Task:
+    task_id = row.task_id if isinstance(row, TaskRun) else row.pk
+    attempts = [*map(Attempt.masked, lists.attempts_of_task(task_id, ATTEMPTS_SHOWN))]
+    ending: dict[str, object]
+    if isinstance(row, TaskRun):
+        ending = {**Attempt.masked(row).model_dump(include={"result", "error", "output"}), "obstacles": []}
+    else:
+        output = row.output if isinstance(row, WorkerTask) else None
+        output = output and masking.masked_text(output, json.dumps(masking.named(row.type, row.data)))
+        ending = {"result": None, "output": output, "obstacles": list(diagnosis.of_task(row))}
+    arguments = masking.masked_value(masking.shown(row.type, row.data, row.headers))
+    return Task.of_row(row, arguments=arguments, attempts=attempts, **ending)

@@ -1,0 +1,45 @@
+"""Actions that make something, and return it. As in `actions`, the caller asks `access` first."""
+
+from tasks_app import jobs
+from tasks_app.api.tasks import Task
+from tasks_app.core import codec
+from tasks_app.engine import db
+from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
+from tasks_app.operations import action_log
+from tasks_app.operations.access import User
+from tasks_app.workflows import Workflow, WorkflowHandle
+
+
+def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: str = "") -> int:
+    with db.transaction():
+        task_id = task.enqueue_data(arguments).id
+        subject = WorkerTask(id=task_id, type=task.type)
+        action_log.record(user, [subject], f"Enqueued{via}.", action_log.ADDITION)
+    return task_id
+
+
+def run_job(user: User, job: Job, via: str = "") -> JobRun:
+    with db.transaction():
+        run = jobs.run(job, by=user)
+        action_log.record(user, [job], f"Queued to run{via}.")
+    return run
+
+
+def start_workflow(
+    user: User, workflow: Workflow, options: codec.Object, key: str | int | None, via: str = ""
+) -> WorkflowRun:
+    with db.transaction():
+        run = workflow.start(options, key=key).run
+        action_log.record(user, [run], f"Asked to start{via}.", action_log.ADDITION)
+    return run
+
+
+def send_event(
+    user: User, run: WorkflowRun, name: str, data: object, event_id: str | int | None, via: str = ""
+) -> bool:
+    """Return False if the event has come before, or the run is done."""
+    identity = None if event_id is None else str(event_id)
+    with db.transaction():
+        if is_new := WorkflowHandle.of(run).send_event(name, data, event_id=identity):
+            action_log.record(user, [run], f"Sent the event “{name}”{via}.")
+    return is_new
