@@ -6,7 +6,7 @@ RUN apt-get update \
     && useradd --create-home --uid 10001 belfry
 
 COPY . /usr/src/belfry
-RUN pip install --no-cache-dir --constraint /usr/src/belfry/ops/constraints.txt /usr/src/belfry
+RUN pip install --no-cache-dir --constraint /usr/src/belfry/ops/constraints.txt '/usr/src/belfry[all]'
 
 ENV PYTHONUNBUFFERED=1
 USER belfry

@@ -49,7 +49,9 @@ class TaskRun(Call):
                 fields=["finished_at", "id", "status", "queue"],
                 condition=~Q(status="succeeded"),
             ),
-            models.Index(name="belfry_task_unsuccessful", fields=["task_id"], condition=~Q(status="succeeded")),
+            models.Index(
+                name="belfry_task_unsuccessful", fields=["task_id"], condition=~Q(status="succeeded")
+            ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
             models.Index(name="belfry_run_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
         ]

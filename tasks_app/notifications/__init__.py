@@ -7,8 +7,8 @@ address and a message to each of the `alert_urls`.
 """
 
 from tasks_app.notifications.delivery import problems, send_pending
-from tasks_app.notifications.sender import is_mail_configured, send_test_mail
 from tasks_app.notifications.observer import report_failure, report_warning
+from tasks_app.notifications.sender import is_mail_configured, send_test_mail
 from tasks_app.notifications.subjects import Subject, describer, type_scope
 
 __all__ = [

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from urllib.parse import parse_qs, urlencode
 
 from tasks_app import conf
-from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification
 from tasks_app.notifications import apprise_call
 from tasks_app.notifications.mailer import NotTaken, Refused, ServerUnavailable
@@ -72,7 +71,10 @@ def send(notification: Notification, name: str) -> None:
     if failure == apprise_call.BAD_URL:
         raise Refused("Apprise cannot read the URL")
     if failure.isdecimal():
-        may_pass = int(failure) >= 500 or int(failure) in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        may_pass = int(failure) >= 500 or int(failure) in (
+            HTTPStatus.REQUEST_TIMEOUT,
+            HTTPStatus.TOO_MANY_REQUESTS,
+        )
         raise (NotTaken if may_pass else Refused)(f"The service answered {failure}")
     if failure:
         raise NotTaken("The service could not be reached, or did not take the message")

@@ -1,4 +1,4 @@
-"""A program that sends one message through Apprise. It reads a `Request`, and prints why it failed, if it did.
+"""A program that sends one message through Apprise. It reads a `Request`, and prints any failure.
 
 Apprise and the HTTP libraries under it write URLs into log lines, traces and error reports. In a process of
 their own, nothing listens to them, and all that comes out is a few fixed words or an HTTP status.

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from email.utils import getaddresses, parseaddr
 
 import msgspec
@@ -13,7 +12,6 @@ from django.utils.html import escape
 
 from tasks_app import conf
 from tasks_app.core import codec
-from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import Notification
 
 

@@ -25,7 +25,9 @@ def once(user: User, key: str | None, request: object, make: Callable[[], int]) 
             if earlier.request != fingerprint:
                 raise KeyReused("This key has come before, with another request.")
             return earlier.made_id, False
-        return IdempotencyKey.objects.create(digest=own_key, request=fingerprint, made_id=make()).made_id, True
+        return IdempotencyKey.objects.create(
+            digest=own_key, request=fingerprint, made_id=make()
+        ).made_id, True
 
 
 def _digest(text: str) -> str:

@@ -12,7 +12,6 @@ from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, TaskRun, Wo
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, states
 
-
 TaskRow = WorkerTask | FutureTask | TaskRun
 
 
@@ -28,7 +27,9 @@ def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
     found: dict[int, TaskRow | None] = {
         **FutureTask.objects.defer(*large).in_bulk(ids),
         **WorkerTask.objects.defer(*large, "output").in_bulk(ids),
-        **{run.task_id: run for run in runs.defer(*large, "result", "traceback", "output", "external_result")},
+        **{
+            run.task_id: run for run in runs.defer(*large, "result", "traceback", "output", "external_result")
+        },
     }
     # The first release stored an error with the secrets that its task got by position.
     positional = runs.exclude(error="").filter(data__contains='"args"').values_list("task_id", "type", "data")

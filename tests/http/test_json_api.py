@@ -26,7 +26,9 @@ class Api:
 
     def post(self, path, body="", expect=200, key=None):
         headers = {"Idempotency-Key": key} if key else {}
-        return self._answer(self.client.post(f"/api/v1/{path}", body, "application/json", headers=headers), expect)
+        return self._answer(
+            self.client.post(f"/api/v1/{path}", body, "application/json", headers=headers), expect
+        )
 
     def ids(self, path, **query):
         """Of every page."""
@@ -165,7 +167,9 @@ def test_pages_hold_each_task_once_whatever_its_table(root, monkeypatch):
     work()
 
     for limit in 1, 3, 50:
-        assert root.ids("tasks", limit=limit) == sorted((n for each in ids.values() for n in each), reverse=True)
+        assert root.ids("tasks", limit=limit) == sorted(
+            (n for each in ids.values() for n in each), reverse=True
+        )
         for status, expected in ids.items():
             assert root.ids("tasks", status=status, limit=limit) == expected[::-1]
     assert root.ids("tasks", type=fail.type) == ids["failed"][::-1]
@@ -190,7 +194,9 @@ def test_secrets_are_masked(root):
 def test_a_job_is_switched_run_cancelled_and_resumed(root):
     job = jobs.define("load", schedule="0 3 * * *", steps=STEPS)
     path = f"jobs/{job.pk}"
-    assert root.post(f"{path}/deactivate")["status"] == root.post(f"{path}/deactivate")["status"] == "inactive"
+    assert (
+        root.post(f"{path}/deactivate")["status"] == root.post(f"{path}/deactivate")["status"] == "inactive"
+    )
     root.post(f"{path}/run", expect=409)
     assert root.post(f"{path}/activate")["next_run_at"]
     run = root.post(f"{path}/run", expect=201, key="k")
@@ -261,7 +267,10 @@ def test_every_operation_takes_a_token_and_a_permission(client, account):
     for method, path, body in operations(client):
         url = path.format(id=task.id, name="default")
         given = [body, "application/json"] if method == "post" else []
-        answers = [getattr(client, method)(url, *given, headers=headers).status_code for headers in ({}, nobody.bearer, viewer.bearer)]
+        answers = [
+            getattr(client, method)(url, *given, headers=headers).status_code
+            for headers in ({}, nobody.bearer, viewer.bearer)
+        ]
         assert answers[:2] == [401, 403], (method, path)
         assert (answers[2] == 403) == (method == "post"), (method, path)
     assert logged() == []

@@ -112,7 +112,11 @@ def act(user: access.User, action: Action[Any], row: Model) -> None:
 
 
 def once(
-    request: Request, key: str | None, what: Sequence[object], make: Callable[[], int], show: Callable[[int], T]
+    request: Request,
+    key: str | None,
+    what: Sequence[object],
+    make: Callable[[], int],
+    show: Callable[[int], T],
 ) -> Status[T]:
     """Answer 201 with what `make` makes, or 200 with what it made for an earlier request like this."""
     with blaming("Idempotency-Key", idempotency.KeyReused):

@@ -82,7 +82,9 @@ def _unknown_caller(request: HttpRequest, error: object) -> HttpResponse:
 
 
 def _unreadable(request: HttpRequest, error: Any) -> HttpResponse:
-    return _faulty(HTTPStatus.BAD_REQUEST, [Fault(field="body", message=f"It is not JSON: {error.__cause__}")])
+    return _faulty(
+        HTTPStatus.BAD_REQUEST, [Fault(field="body", message=f"It is not JSON: {error.__cause__}")]
+    )
 
 
 def _invalid(request: HttpRequest, error: Any) -> HttpResponse:

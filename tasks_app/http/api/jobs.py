@@ -94,7 +94,9 @@ def list_jobs(request: Request, query: Query[JobFilters]) -> Page[JobSummary]:
     wanted = states.JOBS[query.status].rows if query.status else Q()
     rows, rest = query.rows(Source(found, wanted), _jobs().defer("steps", "description", "last_error"))
     statuses = jobs.statuses(rows)
-    items = [JobSummary.of(job, status=statuses[job.pk], tenant=job.tenant and job.tenant.name) for job in rows]
+    items = [
+        JobSummary.of(job, status=statuses[job.pk], tenant=job.tenant and job.tenant.name) for job in rows
+    ]
     return Page[JobSummary](items=items, next=rest)
 
 
@@ -138,7 +140,9 @@ def list_job_runs(request: Request, query: Query[JobRunFilters]) -> Page[JobRunS
     rows, rest = query.rows(source, models.JobRun.objects.all())
     statuses = states.of_job_runs({run.pk: run.status for run in rows})
     items = [
-        JobRunSummary.of(run, status=str(statuses[run.pk]), error=masking.masked_text(run.error, "", base.ERROR_EDGE))
+        JobRunSummary.of(
+            run, status=str(statuses[run.pk]), error=masking.masked_text(run.error, "", base.ERROR_EDGE)
+        )
         for run in rows
     ]
     return Page[JobRunSummary](items=items, next=rest)

@@ -53,7 +53,9 @@ class ByName(ListQuery):
 
 class Override(Input):
     name: str = Field(pattern=base.ONE_LINE)
-    size: int | None = Field(ge=0, le=MOST, strict=True, description="0 holds all tasks; null ends the override.")
+    size: int | None = Field(
+        ge=0, le=MOST, strict=True, description="0 holds all tasks; null ends the override."
+    )
 
 
 Named = TypeVar("Named", Queue, Limit)
@@ -64,7 +66,9 @@ def list_queues(request: Request, query: Query[ByName]) -> Page[Queue]:
     base.viewer(request, models.Queue)
     found = counts.queue_states(failed_since=clock.now() - timedelta(days=1))
     amounts = ("waiting", "held", "running", "failed")
-    items, rest = _page((Queue.of(each, **{n: getattr(each, n).number for n in amounts}) for each in found), query)
+    items, rest = _page(
+        (Queue.of(each, **{n: getattr(each, n).number for n in amounts}) for each in found), query
+    )
     return Page[Queue](items=items, next=rest)
 
 

@@ -130,7 +130,9 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
         with blaming("arguments", InvalidInput):
             return starts.enqueue(user, task, body.arguments, base.VIA)
 
-    return base.once(request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made)))
+    return base.once(
+        request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made))
+    )
 
 
 @router.get("/tasks", response=or_refusal(Page[TaskSummary]))

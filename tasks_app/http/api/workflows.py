@@ -86,7 +86,9 @@ def start_workflow(request: Request, body: NewRun, key: IdempotencyKey = None) -
             return starts.start_workflow(user, workflow, body.options, body.key, base.VIA).pk
 
     runs = models.WorkflowRun.objects.all()
-    return base.once(request, key, ["start", body.model_dump()], start, lambda pk: _details(base.find(user, runs, pk=pk)))
+    return base.once(
+        request, key, ["start", body.model_dump()], start, lambda pk: _details(base.find(user, runs, pk=pk))
+    )
 
 
 @router.get("/workflow-runs", response=or_refusal(Page[WorkflowRunSummary]))
@@ -134,7 +136,9 @@ def send_event(request: Request, id: RunId, body: NewEvent) -> Delivery:
 def list_events(request: Request, id: RunId, query: Query[Paging]) -> Page[Event]:
     events = _find(base.viewer(request, models.WorkflowRun), id).events.all()
     rows, rest = query.rows(Source(events), events)
-    return Page[Event](items=[Event.of(each, data=masking.masked_value(each.data)) for each in rows], next=rest)
+    return Page[Event](
+        items=[Event.of(each, data=masking.masked_value(each.data)) for each in rows], next=rest
+    )
 
 
 def _find(user: access.User, run_id: str) -> models.WorkflowRun:
