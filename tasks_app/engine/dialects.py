@@ -188,7 +188,8 @@ class PostgreSQL:
 class SQLite:
     """One writer at a time: the write lock stands in for every row lock and advisory lock."""
 
-    now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
+    # Times are compared as text, and Python writes six decimals.
+    now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', 'now')"
     begin = "BEGIN"
     skip_locked = keep_row = ""
     data_size = "length(data)"
