@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from tasks_app.api.middleware import Middleware
     from tasks_app.api.resources import resource
     from tasks_app.api.tasks import Task, task
+    from tasks_app.batches.batch import Batch
     from tasks_app.core.limits import Concurrency, Rate
 
 __all__ = [
+    "Batch",
     "BelfryError",
     "Concurrency",
     "Fail",
@@ -45,6 +47,7 @@ __all__ = [
 
 # Django imports this package before models can load, so whatever needs them is imported on first use.
 _HOMES = {
+    "Batch": "batches.batch",
     "Concurrency": "core.limits",
     "Rate": "core.limits",
     "Task": "api.tasks",

@@ -12,6 +12,7 @@ PLUGGED_IN = (
     "engine.marks",
     "engine.vacuum",
     "notifications",
+    "batches.waiting",
     "jobs",
     "scheduler_db",
     "workflows",

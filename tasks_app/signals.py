@@ -1,4 +1,5 @@
-"""Django signals about tasks. The sender is the task's type, so compare it in the receiver.
+"""Django signals about tasks and workflows. The sender is the task's type or the workflow's name, so
+compare it in the receiver.
 
 A receiver's error is logged and changes nothing. All but `task_started` follow the commit.
 """
@@ -9,3 +10,4 @@ task_enqueued = Signal()  # task_id
 task_started = Signal()  # task_id, attempt
 task_succeeded = Signal()  # task_id, attempt, result
 task_failed = Signal()  # task_id, attempt, error, final
+workflow_ended = Signal()  # run_id, status, error

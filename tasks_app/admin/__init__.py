@@ -1,6 +1,7 @@
 """Belfry's pages in Django's admin. Importing a module registers its pages; `base` is what they share."""
 
 from tasks_app.admin import (
+    batches,
     inbox,
     job_runs,
     jobs,
@@ -14,6 +15,7 @@ from tasks_app.admin import (
 )
 
 __all__ = [
+    "batches",
     "inbox",
     "job_runs",
     "jobs",

@@ -79,7 +79,12 @@ def as_time(text: str) -> datetime:
 
 
 def linked(
-    parameter: str, lookup: str = "", *, read: Callable[[str], object] = str, indexed: bool = False
+    parameter: str,
+    lookup: str = "",
+    *,
+    read: Callable[[str], object] = str,
+    indexed: bool = False,
+    **also: str,
 ) -> type[Filter]:
     """A filter that links lead to. It shows only while it is set, since finding its values takes a scan."""
 
@@ -93,7 +98,7 @@ def linked(
 
         def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
             try:
-                return queryset.filter(**{lookup or parameter: read(self.value() or "")})
+                return queryset.filter(**{lookup or parameter: read(self.value() or "")}, **also)
             except (ValueError, OverflowError) as error:
                 raise IncorrectLookupParameters(error) from None
 

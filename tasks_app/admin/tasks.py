@@ -11,18 +11,24 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import brief, column, narrowing
 from tasks_app.admin.forms.tasks import EnqueueForm
-from tasks_app.admin.lists import Choice, as_time, linked
+from tasks_app.admin.lists import Choice, as_id, as_time, linked
 from tasks_app.core.masking import named
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, RecurrentTask, TaskRun, WorkerTask
+from tasks_app.models.tasks import BATCH
 from tasks_app.operations import access, action_log, actions, diagnosis, lists, states
 from tasks_app.templatetags.belfry_admin import badge, duration, scrubbed, state, url_of, when
 
 ATTEMPTS_SHOWN = 50
-BY_CALL: list[Any] = [linked("queue"), linked("type"), linked("name")]
-OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun"}
+BY_CALL: list[Any] = [
+    linked("queue"),
+    linked("type"),
+    linked("name"),
+    linked("batch", "owner_id", read=as_id, owner_kind=BATCH),
+]
+OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun", BATCH: "taskbatch"}
 
 
 class State(Choice):

@@ -11,19 +11,20 @@ from django.http import HttpRequest
 from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import Choice, linked
+from tasks_app.batches.members import WAITER
 from tasks_app.exceptions import NotFound
 from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.operations import actions, diagnosis, lists, states
-from tasks_app.templatetags.belfry_admin import NOTHING, badge, when
-from tasks_app.workflows import locks, messages, steps, store
-from tasks_app.workflows.progress import WAKE
+from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
+from tasks_app.workflows import locks, messages, steps, store, undoing
 
 ENTRIES_SHOWN = 100
 Status = WorkflowRun.Status
 TONES: dict[str, str] = {
     Status.PENDING: "running",
+    Status.UNDOING: "cancelling",
     Status.DONE: "succeeded",
     Status.FAILED: "failed",
     Status.CANCELLED: "cancelled",
@@ -76,9 +77,10 @@ class WorkflowRunAdmin(BelfryAdmin):
         live = lists.live_step(WORKFLOW, run.pk)
         return {
             "status": status(run),
+            "batch_url": (batch_id := run.meta.get("wait_batch")) and url_of("taskbatch", batch_id),
             "holder": locks.holder_of(run),
             "obstacles": list(diagnosis.of_task(live)) if live else [],
-            "timeline": _timeline(run, live if live and live.type != WAKE else None),
+            "timeline": _timeline(run, live if live and not messages.is_wake(live.type) else None),
         }
 
 
@@ -110,7 +112,9 @@ def _timeline(run: WorkflowRun, live: Call | None) -> list[Context]:
 def _title(entry: Call | WorkflowEvent) -> str:
     if isinstance(entry, WorkflowEvent):
         return f"Event “{entry.name}”"
-    if entry.type == WAKE:
+    if messages.is_wake(entry.type):
         return "Check on the wait"
+    if entry.type == WAITER:
+        return "Wait for a batch"
     step = entry.data.get("step") if isinstance(entry.data, dict) else None
-    return str(step or entry.type)
+    return f"Undo {step}" if entry.type.endswith(undoing.SUFFIX) else str(step or entry.type)

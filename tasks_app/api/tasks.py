@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import update_wrapper
 from itertools import groupby
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
 
+import celery
 from asgiref.sync import sync_to_async
 from django.db import transaction
 from msgspec.structs import replace
@@ -16,9 +17,13 @@ from tasks_app.core.annotated import task_type_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
-from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_many
+from tasks_app.engine.enqueue import NewTask, batch_owner, enqueue, enqueue_many
 from tasks_app.exceptions import InvalidInput
 
+if TYPE_CHECKING:
+    from tasks_app.batches.batch import Batch
+
+AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -35,6 +40,15 @@ class Task(Generic[P, R]):
     def named(cls, type: str) -> "Task[..., Any]":
         """Return the task of a type, or raise UnknownTaskType."""
         return Task(registry.require(type))
+
+    @classmethod
+    def of(cls, task: AnyTask) -> "Task[..., Any]":
+        """Return a task as it is, or the one for a Celery task or a type."""
+        if isinstance(task, celery.Task | str):
+            return cls.named(task if isinstance(task, str) else task.name)
+        if not isinstance(task, Task):
+            raise InvalidInput(f"Expected a task or its type, not {task!r}. Is @task missing?")
+        return task
 
     @property
     def type(self) -> str:
@@ -56,15 +70,18 @@ class Task(Generic[P, R]):
         *,
         name: str | None = None,
         run_after: datetime | Duration | None = None,
+        batch: "Batch | int | None" = None,
         **options: Unpack[OptionArguments],
     ) -> Self:
-        """Return this task with other options, a name for its limits, or an earliest time to run."""
+        """Return this task with other options, a name for its limits, an earliest time, or a batch."""
         changes: dict[str, Any] = {"options": self.options.replace(**options)}
         self.task_type.check_keys(changes["options"])
         if name is not None:
             changes["name"] = checked_label("name", name)
         if run_after is not None:
             changes["run_after"] = checked_moment("run_after", run_after)
+        if batch is not None:
+            changes["owner"] = batch_owner(batch)
         changed = self.__class__(self.task_type, replace(self.template, **changes))
         changed.chosen = {**self.chosen, **options}
         return changed

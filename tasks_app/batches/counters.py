@@ -1,26 +1,31 @@
 """Counting the members of a set of tasks until the last has ended, on any number of workers.
 
-A counter is the sum of its shares. A transaction changes a share that nobody holds, or else adds one, so
-none waits for another. Two that end the last members cannot see each other, so the end is looked for after
-each commit, and by a duty in case that process dies.
+A counter is the sum of its shares, so no transaction waits for another. New members add a share, and endings
+change one that nobody holds. Two that end the last members cannot see each other, so the end is looked for
+after each commit, and by a chore in case that process dies.
 
 A key is "kind:anything". Its kind says which handler hears of the end.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from django.db import transaction
+from django.db.models import Sum
 
 from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.connection import own_connection
 from tasks_app.models import ArmedCounter, CounterShare
 
-Handler = Callable[[list[str]], None]
+# It returns whether the counter is done with. If not, it is offered the key again.
+Handler = Callable[[str], bool]
 
 SWEEP_SECONDS = 2.0
+MOST_SHARES = 32
+
+logger = logging.getLogger("belfry")
 
 _SHARES, _ARMED = CounterShare._meta.db_table, ArmedCounter._meta.db_table
 _handlers: dict[str, Handler] = {}
@@ -36,9 +41,15 @@ class Counts(NamedTuple):
     def pending(self) -> int:
         return self.members - self.succeeded - self.failed - self.cancelled
 
+    @property
+    def trouble(self) -> str:
+        """Such as "2 failed, 1 cancelled", or nothing."""
+        counts = {"failed": self.failed, "cancelled": self.cancelled}
+        return ", ".join(f"{count:,} {how}" for how, count in counts.items() if count)
+
 
 def on_end(kind: str) -> Callable[[Handler], Handler]:
-    """Register what gets the keys of this kind that end: each once, in the transaction that ends it."""
+    """Register what gets each key of this kind with nothing pending, in the transaction that ends it."""
 
     def register(handler: Handler) -> Handler:
         _handlers[kind] = handler
@@ -50,7 +61,8 @@ def on_end(kind: str) -> Callable[[Handler], Handler]:
 def add(key: str, change: Counts) -> None:
     """Change a counter, in the transaction that stores its members or settles them."""
     values = change._asdict()
-    changed = db.query(
+    # One transaction may add members one by one, and each change of a row would make the next slower.
+    changed = change.pending < 0 and db.query(
         f"""UPDATE {_SHARES} SET {", ".join(f"{name} = {name} + %({name})s" for name in values)}
             WHERE id = (SELECT id FROM {_SHARES} WHERE key = %(key)s LIMIT 1 {db.dialect().skip_locked})
             RETURNING id""",
@@ -69,9 +81,11 @@ def arm(key: str) -> None:
     _look_after_commit(key)
 
 
-def counts(key: str) -> Counts:
-    sums = ", ".join(f"coalesce(sum({name}), 0)" for name in Counts._fields)
-    return Counts(*map(int, db.query(f"SELECT {sums} FROM {_SHARES} WHERE key = %(key)s", key=key)[0]))
+def counts(keys: Sequence[str]) -> list[Counts]:
+    shares = CounterShare.objects.filter(key__in=keys)
+    sums = shares.values_list("key").annotate(*[Sum(name) for name in Counts._fields])
+    found = {key: Counts(*map(int, numbers)) for key, *numbers in sums}
+    return [found.get(key, Counts()) for key in keys]
 
 
 def forget(keys: Collection[str]) -> None:
@@ -79,25 +93,46 @@ def forget(keys: Collection[str]) -> None:
     CounterShare.objects.filter(key__in=keys).delete()
 
 
-def end_finished(key: str | None = None) -> None:
-    """End the armed counter with this key, or every one, if nothing of it is pending."""
-    finished = f"""
-        SELECT key FROM {_ARMED} AS armed WHERE {"key = %(key)s AND" if key else ""} 0 >= (
-            SELECT coalesce(sum(members - succeeded - failed - cancelled), 0)
-            FROM {_SHARES} WHERE key = armed.key
-        )"""
-    if not db.query(f"{finished} LIMIT 1", key=key):
-        return
-    with db.transaction():
-        ending = f"DELETE FROM {_ARMED} WHERE key IN ({finished} {db.dialect().skip_locked}) RETURNING key"
-        by_kind = defaultdict(list)
-        for (ended,) in db.query(ending, key=key):
-            by_kind[ended.partition(":")[0]].append(ended)
-        for kind, keys in by_kind.items():
-            _handlers[kind](keys)
+def end_finished(key: str | None = None) -> int:
+    """End the armed counter with this key, or every one, if nothing of it is pending. Return how many."""
+    pending = "coalesce(sum(members - succeeded - failed - cancelled), 0)"
+    statement = f"""SELECT armed.key, {pending}, count(*) FROM {_ARMED} AS armed
+                    LEFT JOIN {_SHARES} AS share ON share.key = armed.key
+                    {"WHERE armed.key = %(key)s" if key else ""} GROUP BY armed.key
+                    HAVING {pending} <= 0 OR count(*) > {MOST_SHARES}"""
+    ended = 0
+    for found, left, shares in db.query(statement, key=key):
+        try:
+            with db.transaction():
+                if shares > MOST_SHARES:
+                    _merge_shares(found)
+                ended += left <= 0 and _end(found)
+        except db.OUTAGES:
+            raise
+        except Exception:  # It is tried again, and must not keep the others from ending.
+            logger.exception("Cannot end %s yet.", found)
+    return ended
 
 
-hooks.every(SWEEP_SECONDS)(end_finished)
+@hooks.every(SWEEP_SECONDS)
+def _sweep() -> None:
+    end_finished()
+
+
+def _end(key: str) -> bool:
+    armed = ArmedCounter.objects.filter(key=key)
+    if armed.select_for_update(skip_locked=True).first() and _handlers[key.partition(":")[0]](key):
+        armed.delete()
+        return True
+    return False
+
+
+def _merge_shares(key: str) -> None:
+    free = f"SELECT id FROM {_SHARES} WHERE key = %(key)s {db.dialect().skip_locked}"
+    removal = f"DELETE FROM {_SHARES} WHERE id IN ({free}) RETURNING {', '.join(Counts._fields)}"
+    if shares := db.query(removal, key=key):
+        total = Counts(*map(sum, zip(*shares, strict=True)))
+        bulk.insert_rows(CounterShare, [{"key": key, **total._asdict()}])
 
 
 def _look_after_commit(key: str) -> None:

@@ -26,7 +26,7 @@ from tasks_app.core import celery_internals, codec
 from tasks_app.engine import claimed as claims
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.enqueue import NewTask, batch_owner
 from tasks_app.exceptions import Retry
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
@@ -164,6 +164,8 @@ class Attempt(Holder):
             self._retry = call
             return True
         replaces = headers.get("replaced_task_nesting", 0) > self.message.headers["replaced_task_nesting"]
+        if call.owner is None and (batch := self.claimed.batch):  # It waits for the rest of a chain too.
+            call = msgspec.structs.replace(call, owner=batch_owner(batch))
         return (self.is_ending or replaces) and super().take(call, headers)
 
     def consider_retry(self, error: Exception) -> None:

@@ -107,19 +107,12 @@ def _observe(endings: list[Outcome]) -> None:
 
 
 @counters.on_end(KIND)
-def _ended(keys: list[str]) -> None:
-    options, workers = registry.require(FINISH).options, list(Worker.objects.alive())
-    chords = Chord.objects.filter(group_id__in=[key.removeprefix(f"{KIND}:") for key in keys])
-    enqueue_all(
-        [
-            NewTask(
-                FINISH,
-                codec.encode({"group_id": group_id}),
-                options.replace(queue=served_queue(queue, workers)),
-            )
-            for group_id, queue in chords.values_list("group_id", "queue")
-        ]
-    )
+def _ended(key: str) -> bool:
+    if chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:")).only("queue").first():
+        queue = served_queue(chord.queue, list(Worker.objects.alive()))
+        options = registry.require(FINISH).options.replace(queue=queue)
+        enqueue_all([NewTask(FINISH, codec.encode({"group_id": chord.group_id}), options)])
+    return True
 
 
 @shared_task(name=FINISH, ignore_result=True, acks_late=True, attempts=10)  # type: ignore[call-overload,untyped-decorator]

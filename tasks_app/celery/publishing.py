@@ -10,6 +10,7 @@ from typing import Any
 import celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
+from msgspec.structs import replace
 
 from tasks_app import conf
 from tasks_app.celery import messages, transactions
@@ -18,7 +19,7 @@ from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
 from tasks_app.core import celery_internals, codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.enqueue import NewTask, with_keys
+from tasks_app.engine.enqueue import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput
 
@@ -34,6 +35,7 @@ _NO_PROPERTIES = frozenset(
         "immediate",
         "delivery_mode",
         "durable",
+        "batch",
         *REPRS,
         *OWN_OPTIONS,
     }
@@ -98,6 +100,8 @@ class _Interceptor:
             )
         elif self._store(body, options):
             self._is_stored = True
+        elif options.get("batch") is not None:
+            raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
         else:
             return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
         return None
@@ -109,8 +113,9 @@ class _Interceptor:
         task_type = registry.lookup(self._name)
         if not (isinstance(task_type, CeleryTaskType) and _names_one_queue(options)):
             return False
+        owner = None if options.get("batch") is None else batch_owner(options["batch"])
         is_stored_already = keeper is not None and keeper.continues(headers)
-        if not (is_stored_already or self._is_wanted(task_type.task, headers, options)):
+        if not (owner or is_stored_already or self._is_wanted(task_type.task, headers, options)):
             return False
         own_options = task_type.options
         if chosen := {key: options[key] for key in OWN_OPTIONS.intersection(options)}:
@@ -120,6 +125,7 @@ class _Interceptor:
         except InvalidInput as error:
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             return False
+        call = replace(call, owner=owner) if owner else call
         return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call])
 
     def _call(

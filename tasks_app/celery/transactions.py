@@ -72,7 +72,7 @@ def _enqueue(calls: Sequence[NewTask]) -> None:
         enqueue(calls[0])
     else:
         with transaction.atomic(savepoint=False):
-            enqueue_all(calls)
+            enqueue_all(calls, may_refuse=True)
 
 
 def _enqueue_on_any_connection(calls: Sequence[NewTask], connection: Any) -> None:

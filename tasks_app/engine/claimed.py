@@ -5,18 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import starmap
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db
+from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
-from tasks_app.engine.enqueue import NewTask, enqueue_all
+from tasks_app.engine.enqueue import NewTask, batch_owner, enqueue_all
 from tasks_app.engine.gate.rates import Permit
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
-from tasks_app.models.tasks import held_with
+from tasks_app.models.jobs import JOB
+from tasks_app.models.tasks import BATCH, held_with
+from tasks_app.models.workflows import WORKFLOW
+
+if TYPE_CHECKING:
+    from tasks_app.batches.batch import Batch
 
 
 class ClaimedTask(msgspec.Struct, gc=False):
@@ -48,6 +54,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     absorbed_by: int | None = None  # The task that ran in its place, under `unique`.
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
     external_result: str | None = None  # Goes on its record, for whoever knows its external id.
+    awaited_batch: int | None = None
 
     @property
     def options(self) -> TaskOptions:
@@ -57,6 +64,22 @@ class ClaimedTask(msgspec.Struct, gc=False):
     def headers(self) -> codec.Object:
         headers: codec.Object = codec.decode(self.stored_headers) if self.stored_headers else {}
         return headers
+
+    @property
+    def batch(self) -> "Batch | None":
+        """The batch that the task is a member of."""
+        return hooks.memberships[BATCH].handle(self.owner_id or 0) if self.owner_kind == BATCH else None
+
+    def wait_for(self, batch: "Batch | int") -> None:
+        """Once this step has returned, let its run go on only when the batch has succeeded."""
+        is_step = self.owner_kind == JOB or (
+            self.owner_kind == WORKFLOW and self.type.startswith("workflow.")
+        )
+        if not is_step or self.options.unique:
+            raise WrongState("Only a step of a job or a workflow can wait for a batch, and not a unique one.")
+        if self.awaited_batch not in (None, batch_id := batch_owner(batch).id):
+            raise WrongState(f"This step waits for batch {self.awaited_batch} already.")
+        self.awaited_batch = batch_id
 
     def publish_output(self, output: str) -> None:
         """Set `output`, and show it in the admin while the task still runs."""

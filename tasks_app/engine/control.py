@@ -10,7 +10,7 @@ from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
-from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all, with_keys
+from tasks_app.engine.enqueue import NewTask, Owner, enqueue, enqueue_all, with_keys
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
@@ -151,16 +151,19 @@ def retry(run_id: int) -> int:
     return answer
 
 
-def retry_many(run_ids: Collection[int]) -> dict[int, int | BelfryError]:
-    """Like `retry`. Return, for each run, the id of its new task or the reason why it has none."""
+def retry_many(run_ids: Collection[int], *, for_owner: bool = False) -> dict[int, int | BelfryError]:
+    """Like `retry`. Return, for each run, the id of its new task or the reason why it has none.
+
+    Only `for_owner` can a task be retried that does not stand alone.
+    """
     ids = sorted(set(run_ids))
     answers: dict[int, int | BelfryError] = {}
     for start in range(0, len(ids), RETRY_CHUNK):
-        answers |= _retry_together(ids[start : start + RETRY_CHUNK])
+        answers |= _retry_together(ids[start : start + RETRY_CHUNK], for_owner)
     return answers
 
 
-def _retry_together(ids: list[int]) -> dict[int, int | BelfryError]:
+def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryError]:
     answers: dict[int, int | BelfryError] = {}
     tasks = {}
     with db.transaction():
@@ -168,27 +171,35 @@ def _retry_together(ids: list[int]) -> dict[int, int | BelfryError]:
         found = {run.pk: run for run in runs.select_for_update()}
         for run_id in ids:
             try:
-                tasks[run_id] = _task_to_repeat(run_id, found.get(run_id))
+                tasks[run_id] = _task_to_repeat(run_id, found.get(run_id), for_owner)
             except BelfryError as refusal:
                 answers[run_id] = refusal
         free = {run_id: task for run_id, task in tasks.items() if not task.options.maximum_parallel_instances}
+        _take_back([found[run_id] for run_id in free])
         made = dict(zip(free, enqueue_all([*free.values()]), strict=True))
         # Each of the rest must be admitted. In one order, so that two callers cannot deadlock.
         for run_id in sorted(tasks.keys() - free, key=lambda n: (tasks[n].type, tasks[n].name or "", n)):
             try:
-                made[run_id] = enqueue(tasks[run_id])
+                with transaction.atomic():
+                    _take_back([found[run_id]])
+                    made[run_id] = enqueue(tasks[run_id])
             except BelfryError as refusal:
                 answers[run_id] = refusal
         bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
     return answers | made
 
 
-def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
+def _take_back(runs: list[TaskRun]) -> None:
+    for kind, membership in hooks.memberships.items():
+        membership.take_back([run for run in runs if run.owner_kind == kind])
+
+
+def _task_to_repeat(run_id: int, run: TaskRun | None, for_owner: bool) -> NewTask:
     if run is None:
         raise WrongState(f"There is no run {run_id}.")
     if run.status in (RunStatus.SUCCEEDED, RunStatus.FORWARDED) or not run.final:
         raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
-    if run.owner_step is not None:
+    if run.owner_step is not None and not for_owner:
         raise WrongState(
             f"Run {run_id} is part of a {run.owner_kind}. Resume that instead, or start another."
         )
@@ -196,4 +207,6 @@ def _task_to_repeat(run_id: int, run: TaskRun | None) -> NewTask:
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
     options = msgspec.convert(run.options, TaskOptions)
     data, headers = codec.encode(run.data), run.headers or {}
-    return with_keys(NewTask(run.type, data, options, run.name, headers=headers, external_id=run.external_id))
+    is_member = run.owner_kind in hooks.memberships
+    owner = Owner(run.owner_kind or "", run.owner_id or 0, run.owner_step) if is_member else None
+    return with_keys(NewTask(run.type, data, options, run.name, None, owner, headers, run.external_id))

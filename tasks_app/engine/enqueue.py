@@ -1,6 +1,7 @@
 """Storing tasks, in the caller's transaction if there is one."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -11,11 +12,13 @@ from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
+from tasks_app.core.notation import parse_id
 from tasks_app.core.options import Moment, TaskOptions, resolved
 from tasks_app.engine import admission, bulk, db, hooks, wakeups
 from tasks_app.engine.gate import fairness, keys
+from tasks_app.exceptions import InvalidInput
 from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.models.tasks import LiveTask
+from tasks_app.models.tasks import BATCH, LiveTask
 
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 4 * 1024 * 1024
@@ -48,6 +51,15 @@ class NewTask(msgspec.Struct, frozen=True):
     known_keys: keys.Keys | None = None
 
 
+def batch_owner(batch: object) -> Owner:
+    """The owner for a member of a `Batch`, which may be given by its id."""
+    if isinstance(owner := getattr(batch, "owner", None), Owner):
+        return owner
+    if (batch_id := parse_id(str(batch))) is None:
+        raise InvalidInput(f"Expected a Batch or its id, not {batch!r}.")
+    return Owner(BATCH, batch_id, None)
+
+
 def with_keys(task: NewTask) -> NewTask:
     """Make the task's keys now, for one that is stored later, where a key that fails could tell nobody."""
     return msgspec.structs.replace(task, known_keys=_keys(task, task.data)) if task.options.has_keys else task
@@ -55,7 +67,8 @@ def with_keys(task: NewTask) -> NewTask:
 
 def enqueue(task: NewTask, counting: admission.Scope = admission.Scope.LIVE) -> int:
     """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
-    together = transaction.atomic() if task.options.maximum_parallel_instances else nullcontext()
+    is_counted = task.options.maximum_parallel_instances or _is_member(task)
+    together = transaction.atomic() if is_counted else nullcontext()
     with _through_middleware(task) as task, together:
         return _store(task, [task.data], counting)[0]
 
@@ -69,10 +82,16 @@ def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
     return ids
 
 
-def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
-    """Store unlike tasks in the caller's transaction. None is refused: over a limit, it waits its turn."""
+def enqueue_all(tasks: Sequence[NewTask], *, may_refuse: bool = False) -> list[int]:
+    """Store unlike tasks in the caller's transaction. None is refused: over a limit, it waits its turn.
+
+    Only with `may_refuse` does a batch that is over refuse its members. Otherwise it goes on.
+    """
     if hooks.around_enqueue:
         tasks = [*map(_with_headers, tasks)]
+    members = Counter(task.owner[:2] for task in tasks if task.owner and _is_member(task))
+    for (kind, owner_id), count in sorted(members.items()):
+        hooks.memberships[kind].join(owner_id, count, may_refuse)
     due = [task for task in tasks if task.run_after is None]
     rows = [{"data": task.data, **_columns(task)} for task in due]
     if any(task.options.has_keys for task in due):
@@ -97,6 +116,10 @@ def enqueue_all(tasks: Sequence[NewTask]) -> list[int]:
     return ids
 
 
+def _is_member(task: NewTask) -> bool:
+    return task.owner is not None and task.owner.kind in hooks.memberships
+
+
 def _through_middleware(task: NewTask) -> AbstractContextManager[NewTask]:
     return _wrapped(task) if hooks.around_enqueue else nullcontext(task)
 
@@ -116,6 +139,8 @@ def _with_headers(task: NewTask) -> NewTask:
 def _store(task: NewTask, payloads: list[str], counting: admission.Scope) -> list[int]:
     if limit := task.options.maximum_parallel_instances:
         admission.admit(task.type, task.name, limit, len(payloads), counting)
+    if task.owner and _is_member(task):
+        hooks.memberships[task.owner.kind].join(task.owner.id, len(payloads), True)
     if task.run_after is None:
         ids = _store_due(task, payloads)
         wakeups.ring(task.options.queue)

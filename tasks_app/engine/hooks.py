@@ -1,13 +1,14 @@
 """Where features plug into the engine, so that the engine need not import them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from tasks_app.engine.claimed import ClaimedTask
     from tasks_app.engine.enqueue import NewTask
     from tasks_app.engine.outcomes import Outcome
+    from tasks_app.models import TaskRun
 
 T = TypeVar("T")
 Chain = list[Callable[[T], AbstractContextManager[object]]]
@@ -19,6 +20,17 @@ announcers: list[Callable[[list["Outcome"]], None]] = []
 duties: dict[Duty, float] = {}
 around_enqueue: Chain["NewTask"] = []
 around_attempt: Chain["ClaimedTask"] = []
+
+
+class Membership(NamedTuple):
+    """For an owner that counts its tasks, as a batch does. Each is called in the storing transaction."""
+
+    join: Callable[[int, int, bool], None]  # The owner's id, how many tasks, and whether it may refuse them.
+    take_back: Callable[[Sequence["TaskRun"]], None]  # The last runs of tasks that are about to be retried.
+    handle: Callable[[int], Any]  # What users get for the owner's id.
+
+
+memberships: dict[str, Membership] = {}  # By owner kind.
 
 
 def wrapped(chain: Chain[T], subject: T) -> ExitStack:

@@ -37,16 +37,19 @@ class _Ended(msgspec.Struct, array_like=True, gc=False):
     exit_code: int | None
     sends: tuple[NewTask, ...]
     external_result: str | None
+    awaited_batch: int | None
 
     @classmethod
     def of(cls, o: Outcome) -> "_Ended":
         task, output = o.task, o.task.output and codec.storable(o.task.output)
         attempt = o.status, o.result, o.error, o.traceback, o.next_attempt, o.started, o.duration
-        return cls(task.id, *attempt, output, task.exit_code, tuple(task.sends), task.external_result)
+        follows = tuple(task.sends), task.external_result, task.awaited_batch
+        return cls(task.id, *attempt, output, task.exit_code, *follows)
 
     def outcome(self, task: ClaimedTask) -> Outcome:
         task.output, task.exit_code = self.output, self.exit_code
         task.sends, task.external_result = self.sends, self.external_result
+        task.awaited_batch = self.awaited_batch
         attempt = self.result, self.error, self.traceback, self.next_attempt, self.started, self.duration
         return Outcome(task, self.status, *attempt)
 

@@ -30,7 +30,7 @@ from tasks_app.models import PendingEnding, RunStatus
 
 # It returns the endings that it has left alone because somebody else holds their owner's row.
 Handler = Callable[[list[Outcome]], list[Outcome] | None]
-Observer = Callable[[list[Outcome]], None]
+Reporter = Callable[[list[Outcome]], object]
 
 PATIENCE_SECONDS = 0.1  # Long enough for a beat or another worker to be done with a row.
 TAKE_UP_SECONDS = 1.0
@@ -43,7 +43,7 @@ logger = logging.getLogger("belfry")
 _handlers: dict[str, Handler] = {}  # By owner kind, or by an observer's name.
 _observers: list[str] = []
 _failable: set[str] = set()
-_reporters: list[Observer] = []
+_reporters: list[Reporter] = []
 
 
 class Fault(Exception):
@@ -86,10 +86,10 @@ def handler(kind: str, *, can_fail: bool = False) -> Callable[[Handler], Handler
     return register
 
 
-def observer(name: str) -> Callable[[Observer], Observer]:
+def observer(name: str) -> Callable[[Handler], Handler]:
     """Register what sees all final outcomes, on the hot path. It sees a success only once its owner has."""
 
-    def register(function: Observer) -> Observer:
+    def register(function: Handler) -> Handler:
         _observers.append(recipient := f"observer of {name}")
         _handlers[recipient] = function
         return function
@@ -97,7 +97,7 @@ def observer(name: str) -> Callable[[Observer], Observer]:
     return register
 
 
-def reporter(function: Observer) -> Observer:
+def reporter(function: Reporter) -> Reporter:
     """Register what tells people of an ending that cannot be handled. It gets a failure that says why."""
     _reporters.append(function)
     return function
@@ -165,9 +165,10 @@ def _tell_observers(final: list[Outcome], carefully: bool) -> None:
 
 
 def _offer_patiently(kind: str, endings: list[Outcome], carefully: bool) -> list[_Left]:
-    waiting = _first_stored(kind, {_owner(kind, ending) for ending in endings})
-    left = [_Left(ending) for ending in endings if _owner(kind, ending) in waiting]
-    endings = [ending for ending in endings if _owner(kind, ending) not in waiting]
+    left = []
+    if waiting := _first_stored(kind, {ending.task.owner_id for ending in endings}):
+        left = [_Left(ending) for ending in endings if ending.task.owner_id in waiting]
+        endings = [ending for ending in endings if ending.task.owner_id not in waiting]
     for _ in patience():
         refused = _offer(kind, endings, carefully) if endings else []
         if not refused or any(fault for _, fault in refused):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from django.db.models import Model
 
-from tasks_app.engine import bulk, db, owners, recurrence
+from tasks_app.batches import waiting
+from tasks_app.engine import bulk, control, db, owners, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
@@ -73,8 +74,8 @@ def _skip_unwanted(jobs: list[Job]) -> int:
     """Skip the waiting runs of jobs that are switched off, and waiting slots during a suspension."""
 
     def skip(of: list[Job], reason: str, **which: bool) -> int:
-        waiting = JobRun.objects.waiting().filter(job__in=of, was_resumed=False, **which)
-        return waiting.update(status=Status.SKIPPED, skip_reason=reason, finished_at=db.now())
+        unwanted = JobRun.objects.waiting().filter(job__in=of, was_resumed=False, **which)
+        return unwanted.update(status=Status.SKIPPED, skip_reason=reason, finished_at=db.now())
 
     off = [job for job in jobs if job.deleted_at or not job.is_active]
     count = skip(off, JobRun.SkipReason.INACTIVE) if off else 0
@@ -90,8 +91,14 @@ def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
     going = [run for run in runs.values() if not run.finished_at]
     for run in going:
         _go_on(run, by_run[run.pk], now)
-    _launch([run for run in going if not run.finished_at], now)
+    _launch([run for run in going if not (run.finished_at or by_run[run.pk].task.awaited_batch)], now)
     _store(going)
+    for run in going:
+        if not run.finished_at and (step := by_run[run.pk].task).awaited_batch:
+            ids = enqueue_all(
+                [waiting.waiter(step.awaited_batch, Owner(JOB, run.pk, run.step), step.options.queue)]
+            )
+            control.cancel(ids if run.cancel_requested else ())
     return [by_run[pk] for pk in owners.held(JobRun, by_run, runs)]
 
 
@@ -130,7 +137,9 @@ def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
     elif run.started_at is None and run.status != Status.CANCELLED:
         run.started_at = run.triggered_at  # Its worker was lost, and did not say.
     run.duration = (run.duration or 0) + (ending.duration or 0)
-    if run.status == Status.SUCCEEDED and run.step + 1 < len(_definition(run).steps):
+    if run.status == Status.SUCCEEDED and ending.task.awaited_batch:
+        run.status = Status.RUNNING
+    elif run.status == Status.SUCCEEDED and run.step + 1 < len(_definition(run).steps):
         run.step += 1
         run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
     if run.status != Status.RUNNING:
@@ -148,7 +157,8 @@ def _launch(runs: list[JobRun], now: datetime) -> None:
         definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
         try:
             tasks.append(
-                launch.task_for(
+                (run.was_resumed and waiting.resumed(owner))
+                or launch.task_for(
                     definition.name, definition.steps, definition.options, owner, run.job.tenant_id
                 )
             )

@@ -9,6 +9,7 @@ if not apps.apps_ready:
 
 from tasks_app.models.actions import LoggedAction
 from tasks_app.models.agents import AgentCursor
+from tasks_app.models.batches import TaskBatch
 from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
@@ -54,6 +55,7 @@ __all__ = [
     "RunStatus",
     "StartMark",
     "Suspension",
+    "TaskBatch",
     "TaskRun",
     "Tenant",
     "Worker",

@@ -8,6 +8,8 @@ from django.db.models.lookups import Exact
 from tasks_app.core.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 
+BATCH = "batch"  # The owner kind of a batch's members.
+
 READY = Q(lock_token__isnull=True, parked=False)
 RUNNING = Q(lock_token__isnull=False)
 PARKED = Q(parked=True)

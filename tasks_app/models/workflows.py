@@ -24,6 +24,7 @@ class WorkflowRun(models.Model):
     class Status(models.TextChoices):
         NEW = "new"
         PENDING = "pending"
+        UNDOING = "undoing"
         DONE = "done"
         FAILED = "failed"
         CANCELLED = "cancelled"
@@ -38,6 +39,7 @@ class WorkflowRun(models.Model):
     workflow = models.TextField(db_default="", blank=True)
     step = models.TextField(db_default="", blank=True, help_text="The step that it is at or ended at.")
     steps_ahead = JSONTextField(null=True, blank=True, help_text="That step, and those that were to follow.")
+    undo = JSONTextField(null=True, blank=True, help_text="The tasks that would undo its steps.")
     queue = models.TextField(db_default="workflow", help_text="Where its deadline and its routing run.")
     waits_for = models.TextField(db_default="", blank=True)
     deadline = models.DateTimeField(null=True, blank=True)

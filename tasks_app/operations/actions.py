@@ -11,6 +11,7 @@ from django.db.models import Model
 from django.db.models.functions import Now
 
 from tasks_app import jobs
+from tasks_app.batches.batch import Batch
 from tasks_app.core.limits import MOST
 from tasks_app.engine import control, db, queues, recurrence
 from tasks_app.engine.gate import overrides, waking
@@ -25,6 +26,7 @@ from tasks_app.models import (
     Notification,
     Queue,
     Suspension,
+    TaskBatch,
     TaskRun,
     WorkerTask,
     WorkflowRun,
@@ -144,9 +146,21 @@ def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> None:
         WorkflowHandle.of(run).resume()
 
 
-@action("Cancel", "Cancelled", lambda run: not run.finished_at)
+@action("Cancel", "Cancelled", lambda run: not run.finished_at and run.status != run.Status.UNDOING)
 def cancel_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Refusals:
     return {run.pk: f"{run} was over already." for run in runs if not WorkflowHandle.of(run).cancel()}
+
+
+@action(
+    "Retry the failed members", "Retried the failed members of", lambda row: Batch.get(row.pk).counts.failed
+)
+def retry_batches(user: User, rows: Sequence[TaskBatch]) -> Refusals:
+    return {row.pk: f"{row} has nothing to retry." for row in rows if not Batch.get(row.pk).retry_failed()}
+
+
+@action("Cancel", "Cancelled", lambda row: not (row.finished_at or row.is_cancelled))
+def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Refusals:
+    return {row.pk: f"{row} was over already." for row in rows if not Batch.get(row.pk).cancel()}
 
 
 @action("Mark as read", "Marked as read", lambda row: not row.read_at, "“{}” is marked as read already.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from tasks_app import conf
-from tasks_app.models import Beat, FutureTask, JobRun, RunStatus, Worker, WorkerTask, WorkflowRun
+from tasks_app.models import Beat, FutureTask, JobRun, RunStatus, TaskBatch, Worker, WorkerTask, WorkflowRun
 from tasks_app.models.job_runs import UNFINISHED
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, READY, RUNNING
@@ -61,6 +61,7 @@ JOB_RUNS = {
         if each not in ("due", "running")
     },
 }
+BATCHES = {each.value: Condition(each.label, Q(status=each)) for each in TaskBatch.Status}
 WORKFLOW_RUNS = {
     "unfinished": Condition("Unfinished", Q(finished_at=None)),
     "waiting": Condition("Waiting for an event", ~Q(waits_for="")),

@@ -12,8 +12,10 @@ from django.utils import timezone
 
 from tasks_app import conf
 from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.batches import TaskBatch
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
+from tasks_app.models.tasks import BATCH
 from tasks_app.models.tokens import IdempotencyKey
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
 from tasks_app.retention.sweep import Expired
@@ -36,6 +38,7 @@ def expired_logs(now: datetime) -> list[Expired]:
             "workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW, may_revive=True
         ),
         _task_runs(cutoff, success_cutoff),
+        Expired("batches", TaskBatch.objects.filter(finished_at__lt=cutoff), BATCH, may_revive=True),
         Expired("idempotency keys", IdempotencyKey.objects.filter(created_at__lt=success_cutoff)),
         Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
         *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
@@ -75,7 +78,9 @@ def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
         ~Exists(FutureTask.objects.filter(pk=OuterRef("task_id"))),
         finished_at__lt=success_cutoff,
     )
-    return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)))
+    # A batch may yet retry its failures, or be asked for the results of a map.
+    needed = Q(owner_kind=BATCH) & (~Q(status=RunStatus.SUCCEEDED) | Q(owner_step__isnull=False))
+    return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)).exclude(needed))
 
 
 def _admin_history(cutoff: datetime) -> Expired:

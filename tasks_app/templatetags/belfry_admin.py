@@ -21,7 +21,7 @@ register = template.Library()
 
 NOTHING = "–"  # noqa: RUF001
 TABS = (
-    *("Job", "JobRun", "WorkerTask", "FutureTask", "TaskRun", "WorkflowRun"),
+    *("Job", "JobRun", "WorkerTask", "FutureTask", "TaskRun", "TaskBatch", "WorkflowRun"),
     *("Queue", "LimitOverride", "Worker", "Notification", "Tenant"),
 )
 WITHOUT_TAB = ("Beat", "RecurrentTask")

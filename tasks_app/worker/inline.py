@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from django.db import DatabaseError, transaction
 
+from tasks_app.batches import counters
 from tasks_app.engine import claimed, db, future, owners, queues
 from tasks_app.engine.claim import Claimer
 from tasks_app.engine.claimed import ClaimedTask
@@ -62,6 +63,7 @@ def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]
 
 def due_queues() -> list[str]:
     """Do what upkeep would to make tasks ready, and return the queues that have any."""
+    counters.end_finished()
     while future.move_due():
         pass
     waking.wake_all()

@@ -7,9 +7,11 @@ The life of a run, in reading order:
     steps      Each step is a task that carries the message. It hands its function a `flow`.
     endings    In the transaction that settles that task, its result becomes the run's next move.
     router     The tasks for what cannot be decided on the spot: a message from outside, a wait that is over.
+    undoing    What a run that fails or is cancelled has to undo.
     handle     From the outside: follow a run, send it an event, cancel it, resume it.
 
 Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks` and `reporting`.
+`deploys` checks new code against the runs that are under way.
 `jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
 """
 

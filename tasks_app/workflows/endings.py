@@ -1,16 +1,22 @@
 """What the ending of a task means for its run. All of this is in the transaction that settles the task."""
 
+from itertools import chain
+
 import msgspec
 
+from tasks_app.batches import members
+from tasks_app.batches.members import WAITER
+from tasks_app.core import codec
+from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine import control, db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages, reporting
+from tasks_app.workflows import locks, messages, reporting, undoing
 from tasks_app.workflows.flow import WAIT_KEYS, forget_wait
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Message, Packet, TaskResult
-from tasks_app.workflows.progress import WAKE, Progress, alarms
+from tasks_app.workflows.progress import Progress, alarms
 from tasks_app.workflows.store import Status
 
 _decode_result = msgspec.json.Decoder(TaskResult).decode
@@ -32,22 +38,26 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
         if run_id in held:
             continue
         run = runs.get(run_id)
+        was_undoing = run and undoing.is_under_way(run)
+        if run and was_undoing:
+            progress.undo(run)
         if run and run.task_id == ending.task.id:
             run.task_id = None
-            _holder_ended(progress, run, ending, result)
+            is_undo = was_undoing and ending.task.type.endswith(undoing.SUFFIX)
+            (_undo_ended if is_undo else _holder_ended)(progress, run, ending, result)
         elif result:
             _pass_on(progress, run, result)
         elif ending.status is RunStatus.CANCELLED:
-            if run and not run.finished_at:
+            if run and not (run.finished_at or was_undoing):
                 _other_cancelled(progress, run, ending.task)
         elif ending.status is not RunStatus.SUCCEEDED:
-            _failed(progress, run, ending, blame_run=run is not None and not locks.holder_of(run))
+            _failed(progress, run, ending, blame_run=bool(run and not (was_undoing or locks.holder_of(run))))
     progress.write()
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
 
 def _result_of(ending: Outcome) -> TaskResult | None:
-    result = _decode_result(ending.result) if ending.result else None
+    result = _decode_result(ending.result) if ending.result and ending.task.type != WAITER else None
     if result and ending.task.keys and ending.task.options.unique:
         result.save_to = ending.task.owner_id  # The step may have run for several runs.
     return result
@@ -65,14 +75,19 @@ def _own_message(run: WorkflowRun, shared: Message) -> Message:
 
 
 def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
-    was_cancelled = run.status == Status.CANCELLED
+    was_cancelled = run.status == Status.CANCELLED or undoing.is_under_way(run)
     if result and result.save_to:
         progress.touch(run)
         if ending.task.options.unique and messages.job_id(result.message) != messages.job_id(run.message):
             result.message = _own_message(run, result.message)
         run.message = result.message
+        if result.map is not None:
+            name = f"{run.workflow}.{run.step}"[:MAX_LABEL_LENGTH]
+            run.meta["wait_batch"] = members.start_map(name, chain(*result.map))
         if not was_cancelled:
             reporting.set_status(run, result.status, ending.task.type)
+        elif batch_id := run.meta.get("wait_batch"):
+            members.cancel(batch_id)
     if was_cancelled:
         return
     if ending.status is RunStatus.CANCELLED:
@@ -82,6 +97,10 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
         if run.status == Status.DONE and messages.is_step(ending.task):
             progress.end(run, Status.DONE)
         _failed(progress, run, ending, blame_run=True)
+    elif ending.task.type == WAITER:
+        if ending.result:
+            messages.respond(run.message, result=codec.decode(ending.result))
+        progress.advance(run)
     elif result and result.reply_to == ROUTER and run.status == Status.FAILED:
         progress.end(run, Status.FAILED)
     elif result and result.reply_to == ROUTER and result.save_to and not result.stopped:
@@ -92,7 +111,18 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
                 progress.end(run, Status(run.status))
         elif run.meta.get("wait_for") and not _reply_address(result):
             progress.wait(run)
+        elif run.meta.get("wait_batch") and not _reply_address(result):
+            progress.wait_for_batch(run)
         _pass_on(progress, run, result)
+
+
+def _undo_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
+    if result:
+        run.message["data"] = result.message.get("data")
+        undoing.mark_undone(run, run.step)
+    else:
+        run.message["error"] = f"The undo of the step {run.step!r} did not succeed: {ending.error}"
+        progress.end(run, Status.FAILED)
 
 
 def _other_cancelled(progress: Progress, run: WorkflowRun, task: ClaimedTask) -> None:
@@ -101,7 +131,7 @@ def _other_cancelled(progress: Progress, run: WorkflowRun, task: ClaimedTask) ->
         was_for_router = task.type == messages.type_for(ROUTER) or Packet.decode(task.data).reply_to == ROUTER
         if was_for_router and not locks.holder_of(run) and not control.owned_ids(WORKFLOW, run.pk):
             progress.end(run, Status.CANCELLED)
-    elif task.type == WAKE:
+    elif messages.is_wake(task.type):
         if run.deadline and not alarms([run.pk]).exists():
             progress.end(run, Status.CANCELLED)
         elif locks.holder_of(run):

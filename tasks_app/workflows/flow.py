@@ -1,15 +1,25 @@
 """What a step's function is given."""
 
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from tasks_app.api.context import current_task
+from tasks_app.api.tasks import AnyTask, Task
+from tasks_app.batches.batch import Batch
+from tasks_app.core import codec
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_label, checked_moment
-from tasks_app.exceptions import InvalidInput
+from tasks_app.engine.enqueue import with_keys
+from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.workflows import messages
-from tasks_app.workflows.messages import Message, Meta, Options
+from tasks_app.workflows.messages import Calls, Message, Meta, Options
 
-WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id")
+WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id", "wait_batch")
+SLEEP = "end of sleep"  # The event that a sleeping run waits for.
 
 
 def forget_wait(meta: Meta) -> None:
@@ -23,6 +33,7 @@ class Flow:
     def __init__(self, message: Message) -> None:
         self.message = message
         self.stopped = False
+        self.mapped: list[Calls] | None = None
 
     @property
     def id(self) -> str:
@@ -52,13 +63,21 @@ class Flow:
 
     def wait_for(
         self,
-        event: str,
+        event: str | Batch,
         *,
         deadline: datetime | Duration | None = None,
         on_deadline: Literal["fail", "continue"] = "fail",
         event_id: str | None = None,
     ) -> None:
-        """Once this step has returned, start no other until the event has come. No worker is held."""
+        """Once this step has returned, start no other until the event has come or the batch has succeeded.
+
+        No worker is held.
+        """
+        if isinstance(event, Batch):
+            if deadline is not None or event_id is not None:
+                raise InvalidInput("A wait for a batch takes no deadline and no event id.")
+            current_task().wait_for(event)
+            return
         if on_deadline not in ("fail", "continue"):
             raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
         wait: Meta = {"wait_for": checked_label("event", event)}
@@ -71,6 +90,39 @@ class Flow:
             else:
                 wait["wait_seconds"] = max(moment, 0)
             wait["on_deadline"] = on_deadline
-        forget_wait(self.meta)
+        self._stop(replaces=self.meta.get("wait_for") not in (None, SLEEP) and event != SLEEP)
         self.meta.update(wait)
+
+    def sleep(self, duration: Duration | datetime) -> None:
+        """Once this step has returned, start no other for so long, or until then. No worker is held."""
+        checked_moment("A sleep", duration)
+        self.wait_for(SLEEP, deadline=duration, on_deadline="continue")
+
+    def map(self, task: AnyTask, calls: Iterable[Mapping[str, Any]]) -> None:
+        """Once this step has returned, run the task for each mapping of arguments, side by side.
+
+        The next step gets their results, in order, as `result`. If any of them fails, so does this step.
+        """
+        if not isinstance(calls, Iterable) or isinstance(calls, Mapping | str):
+            raise InvalidInput(f"flow.map takes a list of mappings, not {type(calls).__name__}.")
+        if current_task().options.unique:
+            raise WrongState("A unique step stands for several runs, so it cannot map.")
+        mapped, new_tasks = [], map(with_keys, map(Task.of(task).call_for, calls))
+        for like, group in groupby(new_tasks, lambda call: replace(call, data="{}", known_keys=None)):
+            alike = list(group)
+            keys = [call.known_keys for call in alike] if like.options.has_keys else []
+            mapped.append(Calls(like, [codec.decode(call.data) for call in alike], keys))
+        self._stop()
+        self.mapped = mapped
+
+    def finish(self) -> None:
+        """Called when the step has returned."""
+        if batch_id := current_task().awaited_batch:
+            self._stop()
+            self.meta["wait_batch"] = batch_id
+
+    def _stop(self, *, replaces: bool = False) -> None:
+        if self.stopped and not replaces:
+            raise WrongState("A step can do one of sleep, map and wait_for, once. Give the other a step too.")
+        forget_wait(self.meta)
         self.stopped = True

@@ -16,10 +16,10 @@ from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages
+from tasks_app.workflows import locks, messages, undoing
 from tasks_app.workflows import store as documents
-from tasks_app.workflows.messages import Options
-from tasks_app.workflows.progress import WAKE, is_awaited, progressing
+from tasks_app.workflows.messages import WAKE, Options
+from tasks_app.workflows.progress import is_awaited, progressing
 from tasks_app.workflows.store import Status
 
 T = TypeVar("T")
@@ -63,7 +63,9 @@ class WorkflowHandle:
         return _options_of(run) if result is None else result
 
     def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
-        wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"Job {self.id}")
+        wait_for(
+            lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"The workflow run {self.id}"
+        )
         return self.run
 
     def send_event(
@@ -94,7 +96,7 @@ class WorkflowHandle:
                 run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name, event_id=identity)
                 run.status = Status.PENDING.value
                 progress.touch(run)
-            if is_awaited(event, run) and run.status not in WorkflowRun.OVER:
+            if is_awaited(event, run) and run.status not in WorkflowRun.OVER and not undoing.has_begun(run):
                 if locks.holder_of(run):
                     progress.wake(run)
                 else:
@@ -102,7 +104,10 @@ class WorkflowHandle:
         return True
 
     def resume(self) -> None:
-        """Take up a failed or cancelled run at the step where it ended. One that was waiting waits anew."""
+        """Take up a failed or cancelled run at the step where it ended. One that was waiting waits anew.
+
+        If an undo failed, the undoing goes on. A run that is undone starts again at the first step that was.
+        """
         with progressing() as progress:
             run = self._only(progress.lock(self._rows()))
             if run.status not in (Status.FAILED, Status.CANCELLED):
@@ -110,23 +115,32 @@ class WorkflowHandle:
             if holder := locks.holder_of(run):
                 raise WrongState(f"{run} is still locked by {holder}. Try again in a moment.")
             run.message.pop("error", None)
-            run.status = Status.PENDING.value
-            if run.meta.get("wait_for"):
+            run.status, run.task_id = Status.PENDING.value, None
+            if undoing.has_begun(run) and undoing.owed(run):
+                undoing.restore_error(run)
+                progress.undo(run)
+            elif undoing.has_begun(run):
+                undoing.rewind(run)
+                progress.advance(run)
+            elif run.meta.get("wait_for"):
                 progress.wait(run)
+            elif run.meta.get("wait_batch"):
+                progress.wait_for_batch(run, retry=True)
             elif run.workflow:
                 progress.advance(run)
             else:
                 progress.hand_to(run, _last_message_again(run))
 
     def cancel(self) -> bool:
-        """End the run, interrupting its step. No later step starts. Return False if it was over already."""
+        """End the run, interrupting its step. Return False if it was over, or being undone, already."""
         with transaction.atomic():
             with progressing() as progress:
                 run = self._only(progress.lock(self._rows()))
-                if run.finished_at:
+                if run.finished_at or undoing.has_begun(run):
                     return False
+                at_work = control.owned_ids(WORKFLOW, run.pk)  # Before the first undo is among them.
                 progress.end(run, Status.CANCELLED)
-            control.cancel_owned(WORKFLOW, run.pk)
+            control.cancel(at_work)
         return True
 
     def _rows(self) -> QuerySet[WorkflowRun]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import zip_longest
 from typing import Annotated, Any, NewType
 from uuid import UUID
 
@@ -11,7 +12,9 @@ import msgspec
 from tasks_app.core import codec, log_context
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.gate.keys import Keys
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 
@@ -23,6 +26,8 @@ ResultJson = NewType("ResultJson", dict[str, object])  # A `TaskResult`, as its 
 
 ROUTER = "workflow"
 MESSAGE = "message"  # The owner kind of the tasks that carry a message with no document.
+WAKE = "jobqueue.workflow.wake"  # The task type that ends the wait of a job outside any workflow.
+WAKE_SUFFIX = ":wait"  # A workflow has one under its own name.
 PRIORITIES = {"high": 1, "low": -1}
 DUPLICATE_WINDOW_SECONDS = 120
 
@@ -47,6 +52,18 @@ class Packet(msgspec.Struct, omit_defaults=True):
             return Packet()
 
 
+class Calls(msgspec.Struct, omit_defaults=True):
+    """Calls of `flow.map` that differ only in their arguments, and the keys made of those."""
+
+    like: NewTask
+    arguments: list[codec.Object]
+    keys: list[Keys | None] = []
+
+    def __iter__(self) -> Iterator[NewTask]:
+        for arguments, keys in zip_longest(self.arguments, self.keys):
+            yield msgspec.structs.replace(self.like, data=as_json(arguments), known_keys=keys)
+
+
 class TaskResult(msgspec.Struct, omit_defaults=True):
     """What a task made of its message. It takes effect in the transaction that settles the task."""
 
@@ -55,18 +72,27 @@ class TaskResult(msgspec.Struct, omit_defaults=True):
     status: str | None = None
     reply_to: str | None = None
     stopped: bool = False
+    map: list[Calls] | None = None
 
     def as_json(self) -> ResultJson:
         # Not by msgspec's conversion, which would let a date in the message pass as text.
-        return ResultJson({name: value for name, value in msgspec.structs.asdict(self).items() if value})
+        parts = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+        if self.map is not None:
+            parts["map"] = codec.decode(msgspec.json.encode(self.map))
+        return ResultJson(parts)
 
 
 class _Meta(msgspec.Struct):
     """The keys of `meta` that Belfry computes with."""
 
     log: list[Any] = []
+    wait_batch: int | None = None
     wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**11)] | None = None
     wait_until: Annotated[float, msgspec.Meta(le=25 * 10**10)] | None = None
+
+
+def is_wake(task_type: str) -> bool:
+    return task_type == WAKE or task_type.endswith(WAKE_SUFFIX)
 
 
 def is_step(task: ClaimedTask) -> bool:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
+from tasks_app import signals
+from tasks_app.batches import waiting
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
@@ -19,22 +21,21 @@ from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import messages, reporting, steps, store
-from tasks_app.workflows.flow import forget_wait
-from tasks_app.workflows.messages import ROUTER, Message, Packet
+from tasks_app.workflows import locks, messages, reporting, steps, store, undoing
+from tasks_app.workflows.flow import SLEEP, forget_wait
+from tasks_app.workflows.messages import ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
 from tasks_app.workflows.store import Status
-
-WAKE = "jobqueue.workflow.wake"
 
 logger = logging.getLogger("belfry")
 
 
 class Progress:
-    """Changes to runs that were read for update, gathered so that a batch of them costs a few statements."""
+    """Changes to runs that were read for update, gathered so that a set of them costs a few statements."""
 
     def __init__(self) -> None:
         self._changed: dict[int, WorkflowRun] = {}
         self._waiting: list[WorkflowRun] = []
+        self._undoing: dict[int, WorkflowRun] = {}
         self._deadlines_met: list[int] = []
         self._tasks: list[tuple[NewTask, WorkflowRun | None]] = []  # Each with the run that it is to hold.
 
@@ -74,7 +75,7 @@ class Progress:
         if remaining:
             self.hand_to(run, plan.send(run, remaining))
             return
-        if run.step and (skipped := [name for name in plan.names if name not in run.meta["log"]]):
+        if run.step and (skipped := [name for name in plan.names if name not in plan.finished(run)]):
             run.meta["skipped"] = skipped
             logger.warning("%s is done without the steps %s, which it was already past.", run, skipped)
         self.end(run, Status.DONE)
@@ -93,10 +94,33 @@ class Progress:
         self.touch(run)
         self._waiting.append(run)
 
+    def wait_for_batch(self, run: WorkflowRun, *, retry: bool = False) -> None:
+        owner = Owner(WORKFLOW, run.pk)
+        self.hand_to(run, waiting.waiter(run.meta["wait_batch"], owner, run.queue, retry=retry))
+
     def end(self, run: WorkflowRun, status: Status) -> None:
+        """End the run, once it has undone what it must."""
+        if status != Status.DONE and run.undo and not undoing.has_begun(run):
+            undoing.begin(run, status)
+            self.undo(run)
+        else:
+            self._finish(run, status)
+
+    def undo(self, run: WorkflowRun) -> None:
+        """Start the next undo, unless a task has the run. Then its ending comes back here."""
+        self._set_status(run, Status.UNDOING)
+        self._undoing[run.pk] = run
+
+    def _finish(self, run: WorkflowRun, status: Status) -> None:
         self._set_status(run, status)
-        if run.meta.get("workflow") and (address := run.meta.get("reply_to")):
+        self._undoing.pop(run.pk, None)
+        if not (workflow := run.meta.get("workflow")):
+            return
+        if address := run.meta.get("reply_to"):
             self.reply(address, reporting.answer(run))
+        if signals.workflow_ended.receivers:
+            facts = {"run_id": run.key, "status": status.value, "error": run.error}
+            transaction.on_commit(partial(signals.workflow_ended.send_robust, workflow, **facts))
 
     def reply(self, address: str, message: Any, run: WorkflowRun | None = None) -> None:
         """With a run, the reply is cancelled with it, and a failure of the reply fails it."""
@@ -111,10 +135,12 @@ class Progress:
     def wake(self, run: WorkflowRun, at: datetime | None = None) -> None:
         """Have a task look whether the run's wait is over."""
         data, options = as_json({"run_id": run.pk}), TaskOptions(queue=run.queue)
-        self._tasks.append((NewTask(WAKE, data, options, None, at, Owner(WORKFLOW, run.pk)), None))
+        task_type = steps.wake_type(str(run.meta.get("workflow")))
+        self._tasks.append((NewTask(task_type, data, options, None, at, Owner(WORKFLOW, run.pk)), None))
 
     def write(self) -> None:
         self._hand_out_events()
+        self._hand_out_undos()
         if self._deadlines_met:
             # One that is skipped is falling due right now, and will find nothing to do.
             outdated = alarms(self._deadlines_met).select_for_update(skip_locked=True)
@@ -133,6 +159,15 @@ class Progress:
             run.deadline = None
             self._deadlines_met.append(run.pk)
 
+    def _hand_out_undos(self) -> None:
+        for run in list(self._undoing.values()):
+            if run.task_id and locks.holder_of(run):
+                continue
+            if owed := undoing.owed(run):
+                self._tasks.append((undoing.task_for(run, owed[0]), run))
+            else:
+                self._finish(run, undoing.conclude(run))
+
     def _hand_out_events(self) -> None:
         if not self._waiting:
             return
@@ -147,7 +182,8 @@ class Progress:
             if event := next((each for each in inboxes[run.pk] if is_awaited(each, run)), None):
                 used.append({"id": event.pk, "used": True})
                 run.message.pop("error", None)
-                messages.respond(run.message, event=event.data)
+                if event.name != SLEEP:
+                    messages.respond(run.message, event=event.data)
                 self.advance(run)
             elif run.deadline is None and (deadline := self._deadline_for(run)):
                 run.deadline = deadline
@@ -166,7 +202,8 @@ class Progress:
 
 def alarms(run_ids: list[int]) -> QuerySet[FutureTask]:
     """The tasks that act on the deadlines of runs."""
-    return FutureTask.objects.filter(type=WAKE, owner_id__in=db.listed(run_ids))
+    wakes = Q(type=WAKE) | Q(type__endswith=WAKE_SUFFIX)
+    return FutureTask.objects.filter(wakes, owner_kind=WORKFLOW, owner_id__in=db.listed(run_ids))
 
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:

@@ -41,10 +41,11 @@ def _describe(endings: list[Outcome]) -> dict[int, Subject]:
 def _subject(run: WorkflowRun, otherwise: str) -> Subject:
     # Senders choose the names of unknown workflows, and each name would bring its own share of mail.
     name = run.workflow if run.workflow in steps.plans else otherwise
+    noun = "run" if run.workflow else "job"  # As `JobQueue` calls it.
     return Subject(
         key=name,
         name=name,
-        command=f"step {run.step} of job {run.key}" if run.step else f"job {run.key}",
+        command=f"step {run.step} of {noun} {run.key}" if run.step else f"{noun} {run.key}",
         run=run,
         started_at=run.created_at,
         run_succeeded=run.status == WorkflowRun.Status.DONE,

@@ -10,16 +10,17 @@ from tasks_app.api.tasks import task
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import locks, messages, reporting, steps, store
-from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
-from tasks_app.workflows.progress import WAKE, Progress, is_awaited, progressing
+from tasks_app.workflows import locks, messages, reporting, steps, store, undoing
+from tasks_app.workflows.flow import SLEEP
+from tasks_app.workflows.messages import ROUTER, WAKE, Message, Packet, ResultJson, TaskResult
+from tasks_app.workflows.progress import Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
 DUPLICATE_POLLS = 20
 
 
-class JobFailed(BelfryError):
-    """A job cannot go on, for the reason given."""
+class WorkflowFailed(BelfryError):
+    """A run cannot go on, for the reason given."""
 
 
 @task(type=messages.type_for(ROUTER), queue=ROUTER, atomic=True)
@@ -60,7 +61,8 @@ def _begin(progress: Progress, store_name: str, message: Message, packet: Packet
 
 def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Packet) -> WorkflowRun:
     is_latest = packet.revision in (None, run.revision)
-    if run.status in (Status.DONE, Status.CANCELLED) or (run.finished_at and not is_latest):
+    is_over = run.status in (Status.DONE, Status.CANCELLED) or undoing.has_begun(run)
+    if is_over or (run.finished_at and not is_latest):
         return run
     _lock(run)
     run.task_id = None
@@ -70,7 +72,7 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Pac
         progress.wait(run)  # The job has moved on since this was sent, and its wait is not this one's to end.
         return run
     if run.error:
-        raise JobFailed(run.error)
+        raise WorkflowFailed(run.error)
     run.meta["workflow"] = run.meta.get("workflow") or messages.command(run.message)
     steps.plan_of(run.meta["workflow"]).remaining(run)
     progress.advance(run)
@@ -90,8 +92,9 @@ def wake(run_id: int) -> ResultJson | None:
     if has_come or run.deadline is None or run.deadline > db.now():
         return None  # As the holder ends, the run is given any event that it waits for.
     if run.meta.get("on_deadline") != "continue":
-        raise JobFailed(f"The event {run.waits_for!r} did not come before its deadline.")
-    messages.respond(run.message, event=None)
+        raise WorkflowFailed(f"The event {run.waits_for!r} did not come before its deadline.")
+    if run.waits_for != SLEEP:
+        messages.respond(run.message, event=None)
     return TaskResult(run.message, run.pk, reply_to=ROUTER).as_json()
 
 

@@ -9,24 +9,37 @@ from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
+from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
-from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
+from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.gate import keys
-from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.models import WorkflowRun
-from tasks_app.workflows import messages
+from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
+from tasks_app.models import TaskBatch, WorkflowRun
+from tasks_app.workflows import messages, undoing
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
 
 StepFunction = Callable[[Flow], Any]
 
+NOT_FOR_UNDO = KEY_OPTIONS | {"expires"}
+PAUSE_FOR_BATCH_SECONDS = 1
+
 
 class Step:
-    """A function that takes the flow, or the command of a `JobQueue` hook, with task options of its own."""
+    """A function that takes the flow, or the command of a `JobQueue` hook, with task options of its own.
+
+    `undo` is called if the run fails or is cancelled after this step. `renamed_from` gives its earlier names.
+    """
 
     def __init__(
-        self, action: StepFunction | str, *, name: str | None = None, **options: Unpack[OptionArguments]
+        self,
+        action: StepFunction | str,
+        *,
+        name: str | None = None,
+        undo: "StepFunction | Step | None" = None,
+        renamed_from: str | Sequence[str] = (),
+        **options: Unpack[OptionArguments],
     ) -> None:
         self.options: dict[str, Any] = dict(options)
         if isinstance(action, Task):
@@ -42,6 +55,11 @@ class Step:
             raise InvalidInput(f"The step {action!r} has no name. Write Step(function, name=...).")
         self.name = checked_label("name of a step", name)
         self.action = action
+        earlier = renamed_from if isinstance(renamed_from, list | tuple) else [renamed_from]
+        self.earlier_names = [checked_label("earlier name of a step", each) for each in earlier]
+        self.undo: Step | None = undo if isinstance(undo, Step | None) else Step(undo, name="undo")
+        if self.undo and (isinstance(self.undo.action, str) or self.undo.options.get("unique")):
+            raise InvalidInput(f"The undo of the step {name!r} must be a function, and cannot be unique.")
 
 
 def _check_signature(function: Any) -> None:
@@ -60,7 +78,9 @@ class Plan:
         self.names = [step.name for step in steps]
         if not steps:
             raise InvalidInput(f"The workflow {name!r} needs at least one step.")
-        if twice := [each for each in self.names if self.names.count(each) > 1]:
+        self._renamed = {earlier: step.name for step in steps for earlier in step.earlier_names}
+        all_names = [*self.names, *(earlier for step in steps for earlier in step.earlier_names)]
+        if twice := [each for each in all_names if all_names.count(each) > 1]:
             raise InvalidInput(
                 f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
             )
@@ -78,23 +98,45 @@ class Plan:
             for step, options in zip(steps, self._options, strict=True)
             if not isinstance(step.action, str)
         ]
+        self._undo_options = {
+            step.name: self._options_for_undo(step, step.undo, shared) for step in steps if step.undo
+        }
+
+    def _options_for_undo(self, step: Step, undo: Step, shared: OptionArguments) -> TaskOptions:
+        """It runs as its step does, but it never expires and is held back only by limits of its own."""
+        given = {**shared, **({} if isinstance(step.action, str) else step.options)}
+        inherited = {name: value for name, value in given.items() if name not in NOT_FOR_UNDO}
+        options = TaskOptions().replace(**inherited | undo.options)
+        options.check_keys(None, subject := f"The undo of the step {step.name!r}")
+        options.check_retries(undo.options, subject)
+        return options
 
     @property
     def origins(self) -> list[tuple[str, str | None]]:
         """The same whether the file that declares it is imported or run as a script."""
         return [(step.name, getattr(step.action, "__qualname__", None)) for step in self.steps]
 
+    def present_name(self, step: str) -> str:
+        return self._renamed.get(str(step), step)
+
+    def finished(self, run: WorkflowRun) -> list[str]:
+        return [*map(self.present_name, run.meta.get("log") or ())]
+
+    def lacks(self, step: str) -> NotFound:
+        hint = f"If it was renamed, give the step renamed_from={step!r}."
+        return NotFound(f"The workflow {self.name!r} has no step {step!r}, so nothing follows it. {hint}")
+
     def remaining(self, run: WorkflowRun) -> list[str]:
         """The steps after the last entry of the run's log, and any that a deploy has moved before it."""
-        if not (log := run.meta.get("log")):
+        if not (log := self.finished(run)):
             return self.names
-        last, owed = log[-1], run.steps_ahead or []
+        last, owed = log[-1], [*map(self.present_name, run.steps_ahead or ())]
         if last in self.names:
             following = self.names[self.names.index(last) + 1 :]
-        elif run.step in self.names and run.step not in log:  # Only a step that it had left behind is gone.
-            following = self.names[self.names.index(run.step) :]
+        elif (step := self.present_name(run.step)) in self.names and step not in log:
+            following = self.names[self.names.index(step) :]  # Only a step that it had left behind is gone.
         else:
-            raise NotFound(f"The workflow {self.name!r} has no step {last!r}, so nothing follows it.")
+            raise self.lacks(last)
         if last in owed[1:]:
             owed = []  # A message to the router has moved the run on.
         done = log[: log.index(last) + 1]  # One that names an earlier step again turns the run back to there.
@@ -105,7 +147,7 @@ class Plan:
         run.steps_ahead, index = remaining, self.names.index(remaining[0])
         step, options = self.steps[index], self._options[index]
         run.step = run.meta["worker"] = step.name
-        command, task_type = step.name, self._type(step)
+        command, task_type = step.name, self._type(step.name)
         if isinstance(step.action, str):
             command, task_type = step.action, messages.type_for(options.queue)
             options = options.replace(queue=messages.address_for(options.queue, run.message))
@@ -115,23 +157,26 @@ class Plan:
             run.queue = next(iter(self._worker_queues), ROUTER)
         run.message["data"] = {**messages.part(run.message, "data"), "command": command}
         packet = Packet(run.message, ROUTER, step.name, run.store)
-        task = messages.task_for(task_type, packet, options, run.pk, index)
-        if not options.has_keys:
-            return task
-        return replace(
-            task, known_keys=keys.of_arguments(task_type, messages.options(run.message), task.options)
-        )
+        if undo_options := self._undo_options.get(step.name):
+            undo_type = self._type(step.name) + undoing.SUFFIX
+            undoing.note(run, step.name, _task_for(run, undo_type, Packet(), undo_options, index))
+        return _task_for(run, task_type, packet, options, index)
 
     def register(self) -> None:
         if (earlier := plans.get(self.name)) and earlier.origins != self.origins:
             raise InvalidInput(f"There is a workflow {self.name!r} already, with other steps.")
         for step, options in zip(self.steps, self._options, strict=True):
-            if not isinstance(step.action, str):
-                registry.register(registry.TaskType(self._type(step), _as_task(step.action), options))
+            # A task that was stored before a rename has the earlier type.
+            for task_type in map(self._type, [step.name, *step.earlier_names]):
+                if not isinstance(step.action, str):
+                    registry.register(registry.TaskType(task_type, _as_task(step.action), options))
+                if step.undo and not isinstance(step.undo.action, str):
+                    undo = _as_undo(step.undo.action), self._undo_options[step.name]
+                    registry.register(registry.TaskType(task_type + undoing.SUFFIX, *undo))
         plans[self.name] = self
 
-    def _type(self, step: Step) -> str:
-        return f"workflow.{self.name}.{step.name}"
+    def _type(self, step: str) -> str:
+        return f"workflow.{self.name}.{step}"
 
 
 plans: dict[str, Plan] = {}
@@ -144,6 +189,17 @@ def plan_of(workflow: Any) -> Plan:
     raise NotFound(f"There is no workflow {workflow!r}.{did_you_mean(str(workflow), plans)}")
 
 
+def wake_type(workflow: str) -> str:
+    return f"workflow.{workflow}{messages.WAKE_SUFFIX}" if workflow in plans else messages.WAKE
+
+
+def _task_for(run: WorkflowRun, task_type: str, packet: Packet, options: TaskOptions, index: int) -> NewTask:
+    task = messages.task_for(task_type, packet, options, run.pk, index)
+    if not options.has_keys:
+        return task
+    return replace(task, known_keys=keys.of_arguments(task_type, messages.options(run.message), task.options))
+
+
 def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
     call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
 
@@ -151,8 +207,28 @@ def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
         flow, task = Flow(message), current_task()
         with messages.in_log_lines(flow.meta), messages.retrying_with_options(task):
             messages.respond(message, result=call(flow))
+        flow.finish()
         messages.check_meta(message)
         messages.log_worker(message, step)
-        return TaskResult(message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped).as_json()
+        return TaskResult(
+            message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped, map=flow.mapped
+        ).as_json()
 
     return run_step
+
+
+def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
+    call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
+
+    def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
+        flow, task = Flow(message), current_task()
+        if TaskBatch.objects.filter(pk=flow.meta.get("wait_batch") or 0, finished_at=None).exists():
+            waiting.look_again(PAUSE_FOR_BATCH_SECONDS)  # Its last members are still being stopped.
+        messages.respond(message, result=undoing.result_of(task.owner_id or 0, step))
+        with messages.in_log_lines(flow.meta), messages.retrying_with_options(task):
+            call(flow)
+        if flow.stopped or task.awaited_batch:
+            raise WrongState("An undo cannot sleep, map or wait.")
+        return TaskResult(message, task.owner_id).as_json()
+
+    return undo_step

@@ -92,7 +92,8 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
     run.updated_at = now
     run.finished_at = (run.finished_at or now) if run.status in WorkflowRun.OVER else None
     run.workflow = _text(run.meta.get("workflow"))
-    run.waits_for = "" if run.finished_at else _text(run.meta.get("wait_for"))
+    is_ending = run.finished_at or (run.undo and run.status == Status.UNDOING)
+    run.waits_for = "" if is_ending else _text(run.meta.get("wait_for"))
     if not run.waits_for:
         run.deadline = None
     return {
@@ -102,6 +103,7 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
         "workflow": run.workflow,
         "step": run.step,
         "steps_ahead": as_json(run.steps_ahead),
+        "undo": as_json(run.undo) if run.undo else None,
         "queue": run.queue,
         "waits_for": run.waits_for,
         "deadline": run.deadline,

@@ -11,11 +11,11 @@ from django.db import transaction
 from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.workflows import messages, store
+from tasks_app.workflows import messages, router, store
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
 from tasks_app.workflows.progress import progressing
-from tasks_app.workflows.steps import Plan, Step, StepFunction
+from tasks_app.workflows.steps import Plan, Step, StepFunction, wake_type
 
 Key = str | int | UUID
 
@@ -34,6 +34,9 @@ class Workflow:
             raise InvalidInput(f"The steps of a workflow must be a list, not {type(steps).__name__}.")
         self.name = name
         Plan(name, [step if isinstance(step, Step) else Step(step) for step in steps], options).register()
+        registry.register(
+            registry.TaskType(wake_type(name), router.wake.task_type.function, router.wake.options)
+        )
         _defined[name] = self
 
     @staticmethod

@@ -76,7 +76,7 @@ def test_a_member_that_is_retried_by_hand_counts_once(run_due):
     TaskHandle.of(body.parent[0]).retry()
     run_due()
 
-    assert (body.state, counters.counts(f"chord:{body.parent.id}").pending) == ("PENDING", 1)
+    assert (body.state, counters.counts([f"chord:{body.parent.id}"])[0].pending) == ("PENDING", 1)
 
 
 @pytest.mark.once

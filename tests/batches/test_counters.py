@@ -6,7 +6,7 @@ from django.db import connection, transaction
 
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
-from tasks_app.models import CounterShare
+from tasks_app.models import ArmedCounter, CounterShare
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -16,7 +16,7 @@ KEY = "test:1"
 @pytest.fixture
 def ended(monkeypatch):
     keys = []
-    monkeypatch.setitem(counters._handlers, "test", keys.extend)
+    monkeypatch.setitem(counters._handlers, "test", lambda key: keys.append(key) or True)
     return keys
 
 
@@ -29,7 +29,7 @@ def test_a_counter_ends_once_it_is_armed_and_nothing_is_pending(ended):
 
     counters.add(KEY, Counts(cancelled=1))
     counters.end_finished()
-    assert (ended, counters.counts(KEY)) == ([KEY], Counts(3, 1, 1, 1))
+    assert (ended, *counters.counts([KEY])) == ([KEY], Counts(3, 1, 1, 1))
 
 
 def test_the_sweep_ends_a_counter_whose_last_worker_died_after_its_commit(ended, monkeypatch):
@@ -60,3 +60,9 @@ def test_the_last_members_end_together_and_none_waits_for_another(ended):
 
     assert ended == [KEY]
     assert CounterShare.objects.count() <= 2 * workers
+
+
+def test_a_handler_that_raises_keeps_no_other_counter_from_ending(ended):
+    counters.arm("a kind that nobody knows:1")
+    ArmedCounter.objects.create(key=KEY)
+    assert (counters.end_finished(), ended, ArmedCounter.objects.count()) == (1, [KEY], 1)

@@ -11,7 +11,7 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign import canvases
+from tests.campaign import batches, canvases
 from tests.campaign.load import MIX, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -39,6 +39,8 @@ def findings(load, fleet):
         "workflows left open": list(WorkflowRun.objects.filter(finished_at=None)),
         "Celery results gone wrong": canvases.wrong_results(load.canvases),
         "Celery calls repeated": canvases.repeats(),
+        "batches gone wrong": batches.wrong_batches(load.batches),
+        "undos gone wrong": batches.wrong_undos(),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
@@ -54,6 +56,7 @@ def untested(load):
     happened |= {"flow": journal.entries("flow"), "a refusal": load.refusals}
     happened |= {name: False for name, *_ in load.canvases} | {"a Celery call": load.canvases}
     happened |= {name: True for name, result, _ in load.canvases if result.successful()}
+    happened |= batches.happened()
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")
     happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}
@@ -195,7 +198,9 @@ def workflows(load):
 def unreported_failures():
     """Each has an alert of its own or is counted in a digest, under its type or its kind of owner."""
     failures = TaskRun.objects.filter(final=True, status__in=FAILED, absorbed_by=None)
-    unreported = Counter(run.owner_kind or run.type for run in failures)
+    unreported = Counter(
+        run.type if run.owner_kind in (None, "batch") else run.owner_kind for run in failures
+    )
     for alert in Notification.objects.filter(kind__in=["failure", "digest"]):
         unreported[alert.subject_key.removeprefix("task:").partition(":")[0]] -= alert.count
     return list((+unreported).items())

@@ -9,7 +9,7 @@ from django.db import connection
 from tasks_app import LimitReached, jobs
 from tasks_app.engine import db
 from tasks_app.schedules import Every
-from tests.campaign import canvases
+from tests.campaign import batches, canvases
 from tests.sample import campaign
 
 SLOT = timedelta(seconds=1)
@@ -39,6 +39,7 @@ class Load:
         self.refusals = 0
         self.workflows = []
         self.canvases = []
+        self.batches = {}
         self.first_slots = {}
         self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
@@ -72,6 +73,7 @@ class Load:
             self._offer_until_refused()
             for seconds in (0, 0, LINGER_SECONDS / 3):
                 self.canvases += canvases.send(seconds)
+            self.batches |= batches.send(LINGER_SECONDS / 3)
             while len(self.workflows) < len(self) // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})

@@ -10,6 +10,7 @@ from django.db import transaction
 from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.engine import db
 from tasks_app.models import (
+    ArmedCounter,
     Beat,
     Chord,
     FutureTask,
@@ -20,11 +21,12 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tests.campaign import checker
+from tests.campaign import batches, checker
 from tests.campaign.faults import Faults
 from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
 from tests.sample import campaign
+from tests.sample.campaign_batches import on_finish
 from tests.support import journal
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
@@ -64,8 +66,11 @@ def rage(faults, load, fault_count, task_count):
 def come_to_rest(load, fleet, timeout):
     def is_at_rest():
         fleet.replace_the_dead()
+        db.persistently(batches.cancel_sleepers)
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
-        return not (ending or any(model.objects.exists() for model in (FutureTask, WorkerTask, Chord)))
+        return not (
+            ending or any(model.objects.exists() for model in (FutureTask, WorkerTask, Chord, ArmedCounter))
+        )
 
     def has_caught_up():
         fleet.replace_the_dead()
@@ -153,6 +158,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         WorkerTask.objects.filter(type=campaign.plain.type).delete()
     twice = [campaign.count_on.apply_async([0], task_id="twice") for _ in range(2)]
     load.canvases.append(("a call", twice[0], 2))
+    load.batches = batches.send(0)
+    on_finish.enqueue(min(load.batches))
     load.workflows.append(1)
     campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
@@ -189,6 +196,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "workflows left open",
         "Celery results gone wrong",
         "Celery calls repeated",
+        "batches gone wrong",
+        "undos gone wrong",
         "unreported failures",
         "orphans",
         "ended unasked",

@@ -69,7 +69,9 @@ def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
         raw.clear()
         with CaptureQueriesContext(connection) as captured:
             size = len(runner.run_claim("default"))
-        costs[size] = len(raw) + len(captured)
+        # In a test's transaction, the runner guards each task with a savepoint and a probe.
+        statements = [*raw, *(each["sql"] for each in captured)]
+        costs[size] = sum("SAVEPOINT" not in sql and sql != "SELECT 1" for sql in statements)
 
     assert max(costs) >= 32
     assert costs[max(costs)] <= costs[min(costs)]

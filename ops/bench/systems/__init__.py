@@ -103,6 +103,7 @@ _ALL = [
     _celery("celery-solo", "solo", 9_000),
     _celery("celery-prefork", "prefork", 5_000),
     _celery("celery-django", "prefork", 5_000, DJANGO_SETTINGS_MODULE=_DJANGO),
+    _celery("chords-on-redis", "solo", 5_000, BENCH_RESULTS="redis"),
     _celery("celery-results", "solo", 2_000, DJANGO_SETTINGS_MODULE=_DJANGO, BENCH_RESULTS="django-db"),
 ]
 SYSTEMS = {system.name: system for system in _ALL}

@@ -1,4 +1,4 @@
-"""Celery on Redis: by itself, in a Django project, or storing results through django-celery-results."""
+"""Celery on Redis: by itself, in a Django project, or storing results in Redis or django-celery-results."""
 
 import os
 from collections.abc import Iterable
@@ -10,9 +10,10 @@ from redis import Redis
 from .. import bodies
 from . import TYPES, Call
 
+BROKER = os.environ["CELERY_BROKER_URL"]
 RESULTS = os.environ.get("BENCH_RESULTS")
 
-app = Celery("bench", broker=os.environ["CELERY_BROKER_URL"], backend=RESULTS)
+app = Celery("bench", broker=BROKER, backend=BROKER if RESULTS == "redis" else RESULTS)
 app.conf.update(
     task_ignore_result=not RESULTS,
     worker_prefetch_multiplier=64,
@@ -22,11 +23,12 @@ work = bodies.chosen()
 if "atomic" in os.environ.get("BENCH_OPTIONS", ""):
     work = transaction.atomic(work)
 tasks = [app.task(name=f"work{kind}")(work) for kind in range(TYPES)]
-redis = Redis.from_url(os.environ["CELERY_BROKER_URL"])
+count_results = app.task(name="count_results")(lambda results: len(results))
+redis = Redis.from_url(BROKER)
 
 
 def install() -> None:
-    if RESULTS:
+    if RESULTS == "django-db":
         import django
         from django.core.management import call_command
 

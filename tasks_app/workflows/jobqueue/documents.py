@@ -235,7 +235,7 @@ class Documents:
             return "another has its lock"
         if self._state.revisions.get(run.key, run.revision) != run.revision:
             return "it has changed since it was read"
-        if run.status == Status.CANCELLED and run.task_id and self._holder.holds(run):
+        if run.status in (Status.CANCELLED, Status.UNDOING) and run.task_id and self._holder.holds(run):
             return "it has been cancelled"
         return None
 

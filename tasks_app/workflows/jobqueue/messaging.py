@@ -25,7 +25,7 @@ from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
 from tasks_app.workflows.jobqueue.tag import Tag
 from tasks_app.workflows.messages import PRIORITIES, ROUTER, Message, Packet, ResultJson, TaskResult
-from tasks_app.workflows.router import JobFailed
+from tasks_app.workflows.router import WorkflowFailed
 from tasks_app.workflows.store import Status
 
 Hook = Callable[[Message], Any]
@@ -226,7 +226,9 @@ class JobQueue(Documents):
         key = messages.job_id(msg)
         if not isinstance(msg, dict) or (step and not (key and key == messages.job_id(state.packet.message))):
             if step and not (state.forwarded or state.stopped or self._stored_status() in WorkflowRun.OVER):
-                raise JobFailed(f"The hook of the step {step!r} neither returned the message nor stopped.")
+                raise WorkflowFailed(
+                    f"The hook of the step {step!r} neither returned the message nor stopped."
+                )
             return self._acknowledge(None)
         if msg.get("error"):
             self.log(f"ERROR: {msg['error']}")

@@ -1,0 +1,152 @@
+"""Keeping a batch's counter as members join, end and are retried, and ending the batch.
+
+Whoever adds members holds a shared lock on the batch's row. Ending it takes that row if it is free, and then
+counts again. So a batch cannot end while members are on their way, and nobody waits for an adder.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import msgspec
+from django.db import connection
+from django.db.models.functions import Now
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
+
+from tasks_app.batches import counters
+from tasks_app.batches.counters import Counts
+from tasks_app.engine import control, db, future, hooks, owners, wakeups
+from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import NotFound, WrongState
+from tasks_app.models import FutureTask, RunStatus, TaskBatch, TaskRun, WorkerTask
+from tasks_app.models.batches import CANCELLING
+from tasks_app.models.tasks import BATCH
+
+Status = TaskBatch.Status
+
+WAITER = "belfry.wait_for_batch"
+CANCEL_ROWS = 10_000
+
+_COUNTED_AS: dict[str, str] = {RunStatus.SUCCEEDED: "succeeded", RunStatus.CANCELLED: "cancelled"}
+
+
+def key(batch_id: int) -> str:
+    return f"{BATCH}:{batch_id}"
+
+
+def counts(batch_ids: Collection[int]) -> dict[int, Counts]:
+    return dict(zip(batch_ids, counters.counts([*map(key, batch_ids)]), strict=True))
+
+
+def start_map(name: str, calls: Iterable[NewTask]) -> int:
+    """Store a batch whose members are numbered, in the caller's transaction, and return its id."""
+    pk = TaskBatch.objects.create(name=name, is_map=True).pk
+    enqueue_all([msgspec.structs.replace(call, owner=Owner(BATCH, pk, n)) for n, call in enumerate(calls)])
+    counters.arm(key(pk))
+    return pk
+
+
+def join(batch_id: int, count: int, may_refuse: bool) -> None:
+    """Count new members. If the batch is over and they may not be refused, it goes on."""
+    if connection.vendor == "postgresql":
+        db.query(f"SELECT 1 FROM {TaskBatch._meta.db_table} WHERE id = %(id)s FOR KEY SHARE", id=batch_id)
+    db.take_write_lock()
+    # Read anew, since the lock may have waited for the batch to end.
+    statement = f"SELECT status, is_cancelled FROM {TaskBatch._meta.db_table} WHERE id = %(id)s"
+    if not (found := db.query(statement, id=batch_id)):
+        if may_refuse:
+            raise NotFound(f"There is no batch {batch_id}.")
+        return
+    [(status, is_cancelled)] = found
+    if may_refuse and (is_cancelled or status != Status.RUNNING):
+        state = "was cancelled" if is_cancelled else "is over"
+        raise WrongState(f"Batch {batch_id} {state}, so it takes no more members.")
+    counters.add(key(batch_id), Counts(members=count))
+    if status != Status.RUNNING:
+        TaskBatch.objects.filter(pk=batch_id).update(status=Status.RUNNING, finished_at=None)
+        counters.arm(key(batch_id))
+
+
+def take_back(runs: Sequence[TaskRun]) -> None:
+    """Forget how members ended, since new tasks are about to take their places."""
+    for batch_id, ended in sorted(_tally((run.owner_id or 0, run.status) for run in runs).items()):
+        TaskBatch.objects.filter(pk=batch_id, status=Status.CANCELLED).update(is_cancelled=False)
+        join(batch_id, 0, may_refuse=False)
+        counters.add(key(batch_id), Counts(-ended.total(), **{name: -n for name, n in ended.items()}))
+
+
+@owners.handler(BATCH)
+def _members_ended(endings: list[Outcome]) -> None:
+    for batch_id, ended in _tally([(each.task.owner_id or 0, each.status) for each in endings]).items():
+        counters.add(key(batch_id), Counts(**ended))
+
+
+def _tally(statuses: Iterable[tuple[int, str]]) -> dict[int, Counter[str]]:
+    by_batch: dict[int, Counter[str]] = defaultdict(Counter)
+    for (batch_id, status), count in Counter(statuses).items():
+        by_batch[batch_id][_COUNTED_AS.get(status, "failed")] += count
+    return by_batch
+
+
+@counters.on_end(BATCH)
+def _end(ended_key: str) -> bool:
+    pk = int(ended_key.removeprefix(f"{BATCH}:"))
+    row = TaskBatch.objects.filter(pk=pk)
+    if not (batch := row.select_for_update(skip_locked=True).first()):
+        return not row.exists()
+    if (total := counts([pk])[pk]).pending:
+        return False
+    status = _final_status(batch, total)
+    due = {"on_finish": batch.on_finish}
+    if status == Status.SUCCEEDED:
+        due["on_success"] = batch.on_success
+    row.update(status=status, finished_at=Now(), **dict.fromkeys(due))
+    enqueue_all([msgspec.json.decode(stored, type=NewTask) for stored in due.values() if stored])
+    _wake_waiters(pk)
+    return True
+
+
+def _final_status(batch: TaskBatch, total: Counts) -> Status:
+    if batch.is_cancelled or (total.cancelled and not total.failed):
+        return Status.CANCELLED
+    return Status.FAILED if total.failed else Status.SUCCEEDED
+
+
+def _wake_waiters(batch_id: int) -> None:
+    waiting = FutureTask.objects.filter(type=WAITER, name=key(batch_id)).select_for_update(skip_locked=True)
+    if queues := dict(waiting.values_list("id", "queue")):
+        FutureTask.objects.filter(id__in=db.listed([*queues])).update(execution_time=Now())
+        future.move_in([*queues])
+        for queue in {*queues.values()}:
+            wakeups.ring(queue)
+
+
+def cancel(batch_id: int) -> bool:
+    if not TaskBatch.objects.filter(pk=batch_id, finished_at=None).update(is_cancelled=True):
+        return False
+    last = 0
+    while ids := _live_members(batch_id, after=last):
+        control.cancel(ids)
+        last = ids[-1]
+    return True
+
+
+@hooks.every(counters.SWEEP_SECONDS)
+def _finish_cancelling() -> None:
+    """The caller may have died half-way, and a member may have added another just then."""
+    for batch_id in TaskBatch.objects.filter(CANCELLING).values_list("id", flat=True):
+        control.cancel(_live_members(batch_id))
+
+
+def _live_members(batch_id: int, after: int = 0) -> list[int]:
+    wanted = {"owner_kind": BATCH, "owner_id": batch_id, "id__gt": after}
+    tables = WorkerTask.objects.filter(**wanted, cancelled=False), FutureTask.objects.filter(**wanted)
+    heads = (rows.order_by("id").values_list("id", flat=True)[:CANCEL_ROWS] for rows in tables)
+    return sorted(task_id for head in heads for task_id in head)[:CANCEL_ROWS]
+
+
+@receiver(post_delete, sender=TaskBatch)
+def _forget_counter(instance: TaskBatch, **_: Any) -> None:
+    counters.forget([key(instance.pk)])

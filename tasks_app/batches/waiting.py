@@ -1,0 +1,83 @@
+"""How a step of a job or a workflow waits for a batch: a second task of that step ends as the batch does.
+
+The run follows that task like any other, so failing, reporting and cancelling need nothing new. It holds no
+worker: it sleeps as a future task, which the end of the batch wakes. It also looks now and then.
+"""
+
+from typing import NoReturn
+
+from tasks_app.api.context import current_task
+from tasks_app.api.tasks import task
+from tasks_app.batches import members
+from tasks_app.batches.batch import Batch
+from tasks_app.batches.members import WAITER, Status
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions
+from tasks_app.engine import db, outcomes, owners
+from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.outcomes import NextAttempt, Outcome
+from tasks_app.exceptions import TaskFailed
+from tasks_app.models import RunStatus, TaskBatch, TaskRun
+
+SHORTEST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 60
+
+
+def waiter(batch_id: int, owner: Owner, queue: str, *, retry: bool = False) -> NewTask:
+    """With `retry`, as for a run that is resumed, it first repeats the members that did not succeed."""
+    data = codec.encode({"batch_id": batch_id, "retry": retry})
+    return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), owner=owner)
+
+
+def resumed(owner: Owner) -> NewTask | None:
+    """Return the task that takes a step up again, if it ended while it waited for a batch."""
+    last = TaskRun.objects.filter(owner_kind=owner.kind, owner_id=owner.id).order_by("id").last()
+    if last and (last.type, last.owner_step) == (WAITER, owner.step) and last.status != RunStatus.SUCCEEDED:
+        return waiter(last.data["batch_id"], owner, last.queue, retry=True)
+    return None
+
+
+def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:
+    """Put the current task off, at no cost and with no record."""
+    later = NextAttempt(seconds, on_record=False, data=codec.encode(data) if data else None)
+    raise outcomes.Ended(Outcome(current_task(), RunStatus.POSTPONED, next_attempt=later))
+
+
+@task(type=WAITER)
+def _wait(batch_id: int, retry: bool = False) -> list[object] | None:
+    """Return the results of a map."""
+    try:
+        return _look(Batch.get(batch_id), retry)
+    except db.OUTAGES:
+        look_again(SHORTEST_PAUSE_SECONDS)
+
+
+def _look(batch: Batch, retry: bool) -> list[object] | None:
+    row = batch.row
+    if not row.finished_at:
+        tenth_of_its_age = (db.now() - row.created_at).total_seconds() / 10
+        look_again(min(max(tenth_of_its_age, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
+    if row.status == Status.SUCCEEDED:
+        numbered = row.member_runs.filter(owner_step__isnull=False).order_by("owner_step")
+        return list(numbered.values_list("result", flat=True)) if row.is_map else None
+    if retry and batch.retry_failed(cancelled=True):
+        look_again(SHORTEST_PAUSE_SECONDS, {"batch_id": row.pk})
+    counts, unsuccessful = batch.counts, row.member_runs.exclude(status=RunStatus.SUCCEEDED)
+    first = unsuccessful.order_by("id").values_list("type", "error").first()
+    example = f" The first was {first[0]}: {first[1]}" if first else ""
+    raise TaskFailed(
+        f"{row} has {counts.members:,} members: {counts.trouble or 'it was cancelled'}.{example}"
+    )
+
+
+@owners.observer("batches")
+def _cancel_with_their_steps(endings: list[Outcome]) -> list[Outcome]:
+    cancelled = [each for each in endings if each.task.type == WAITER and each.status is RunStatus.CANCELLED]
+    held = []
+    for ending in cancelled:
+        row = TaskBatch.objects.filter(pk=codec.decode(ending.task.data).get("batch_id"))
+        if free := row.select_for_update(skip_locked=True, no_key=True).first():
+            members.cancel(free.pk)
+        elif row.exists():
+            held.append(ending)
+    return held

@@ -1,0 +1,120 @@
+"""What a run remembers so that its steps can be undone, by any process and after any deploy.
+
+When a step with an `undo` is sent, the task that would undo it is noted on the run. When the run fails or is
+cancelled, it is `undoing` until those of its finished steps have run, the last first. See `progress.end`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from tasks_app.core import codec
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.exceptions import WrongState
+from tasks_app.models import TaskRun, WorkflowRun
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.workflows import messages
+from tasks_app.workflows.messages import Packet
+from tasks_app.workflows.store import Status
+
+SUFFIX = ":undo"  # Of a step's task type.
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """`WorkflowRun.undo`."""
+
+    tasks: dict[str, NewTask] = {}  # By step, in the order in which those were sent.
+    ending: Status | None = None  # What the run will be when it is undone.
+    error: str = ""
+    undone: list[str] = []
+
+
+def record_of(run: WorkflowRun) -> Record:
+    return msgspec.json.decode(msgspec.json.encode(run.undo or {}), type=Record)
+
+
+@contextmanager
+def _changing(run: WorkflowRun) -> Iterator[Record]:
+    yield (record := record_of(run))
+    run.undo = codec.decode(msgspec.json.encode(record)) or None
+
+
+def note(run: WorkflowRun, step: str, task: NewTask) -> None:
+    with _changing(run) as record:
+        record.tasks.pop(step, None)
+        record.tasks[step] = task
+
+
+def has_begun(run: WorkflowRun) -> bool:
+    return bool(run.undo and run.undo.get("ending"))
+
+
+def is_under_way(run: WorkflowRun) -> bool:
+    return has_begun(run) and not run.finished_at
+
+
+def begin(run: WorkflowRun, ending: Status) -> None:
+    with _changing(run) as record:
+        record.ending, record.error = ending, run.error
+
+
+def owed(run: WorkflowRun) -> list[str]:
+    """The finished steps that have yet to be undone, in that order."""
+    return [step for step in reversed(record_of(run).tasks) if step in run.meta.get("log", ())]
+
+
+def task_for(run: WorkflowRun, step: str) -> NewTask:
+    run.step = step
+    packet = Packet(run.message, step=step, store=run.store)
+    return msgspec.structs.replace(record_of(run).tasks[step], data=msgspec.json.encode(packet).decode())
+
+
+def mark_undone(run: WorkflowRun, step: str) -> None:
+    with _changing(run) as record:
+        del record.tasks[step]
+        record.undone.append(step)
+    run.meta["undone"] = record.undone
+
+
+def conclude(run: WorkflowRun) -> Status:
+    """Return how a run that owes nothing more has ended. If nothing was undone, it resumes as any other."""
+    with _changing(run) as record:
+        ending = record.ending or Status.FAILED
+        if not record.undone:
+            record.ending, record.error = None, ""
+    return ending
+
+
+def restore_error(run: WorkflowRun) -> None:
+    """Put the reason why the run is being undone back in the place of an undo's own error."""
+    if error := record_of(run).error:
+        run.message["error"] = error
+
+
+def rewind(run: WorkflowRun) -> None:
+    """Turn a run that is undone back to the first step that was, with the message that it was given."""
+    undone, log = record_of(run).undone, run.meta["log"]
+    first = undone[-1]
+    again = log[log.index(first) :]
+    if kept := [step for step in again if step not in undone]:
+        raise WrongState(
+            f"{run} was undone, and resuming it would repeat the step {kept[0]!r}, which has no undo. "
+            "Start another run."
+        )
+    run.message = last_attempt(run.pk, first).data["message"]
+    run.step, run.steps_ahead, run.undo = first, [*again, *(run.steps_ahead or ())], None
+
+
+def result_of(run_id: int, step: str) -> object:
+    return messages.part(messages.part(last_attempt(run_id, step).result, "message"), "response").get(
+        "result"
+    )
+
+
+def last_attempt(run_id: int, step: str) -> TaskRun:
+    attempts = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id=run_id).exclude(type__endswith=SUFFIX)
+    for attempt in attempts.order_by("-id").iterator(chunk_size=20):
+        if attempt.data.get("step") == step:
+            return attempt
+    raise WrongState(f"The history of the step {step!r} is gone.")
