@@ -1,5 +1,5 @@
-"""Django signals about tasks and workflows. The sender is the task's type or the workflow's name, so
-compare it in the receiver.
+"""Django signals about tasks, jobs and workflows. The sender is the task's type, or the name of the job or
+the workflow, so compare it in the receiver.
 
 A receiver's error is logged and changes nothing. All but `task_started` follow the commit.
 """
@@ -11,3 +11,4 @@ task_started = Signal()  # task_id, attempt
 task_succeeded = Signal()  # task_id, attempt, result
 task_failed = Signal()  # task_id, attempt, error, final
 workflow_ended = Signal()  # run_id, status, error
+job_run_changed = Signal()  # job_id, run_id, status: as a run starts, and as it ends

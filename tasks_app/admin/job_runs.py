@@ -12,7 +12,7 @@ from tasks_app.admin.lists import Choice, as_id, linked
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import actions, diagnosis, lists, states, wording
-from tasks_app.templatetags.belfry_admin import badge, duration, url_of, when
+from tasks_app.templatetags.belfry_admin import badge, duration, exactly, url_of, when
 
 ATTEMPTS_SHOWN = 200
 Status = JobRun.Status
@@ -44,9 +44,11 @@ def remark(run: JobRun) -> str:
 @admin.register(JobRun)
 class JobRunAdmin(BelfryAdmin):
     resume = offer(actions.resume_job_runs)
+    resume_as_mended = offer(actions.resume_job_runs_as_mended)
+    cancel_backfill = offer(actions.cancel_backfills, confirm=True)
     run_again = offer(actions.repeat_job_runs)
     cancel = offer(actions.cancel_job_runs, confirm=True)
-    actions = ["resume", "run_again", "cancel"]
+    actions = ["resume", "resume_as_mended", "run_again", "cancel", "cancel_backfill"]
     detail_template = "job_run.html"
     empty_text = "No job has run yet."
     list_defer = ("job__steps", "job__description", "job__last_error")
@@ -54,11 +56,16 @@ class JobRunAdmin(BelfryAdmin):
         column("id", "run", str),
         column("shown_status", "status", badge),
         *("job_link", "trigger"),
+        column("slot", "slot", exactly),
         column("triggered_at", "triggered", when),
         column("duration", "duration", duration),
         remark,
     ]
-    list_filter = [RunState, linked("job", read=as_id, indexed=True)]
+    list_filter = [
+        RunState,
+        linked("job", read=as_id, indexed=True),
+        linked("backfill", "backfill_id", read=as_id, indexed=True),
+    ]
     list_select_related = ["job"]
     ordering = ["-id"]
     scan_by = "id"
@@ -73,6 +80,12 @@ class JobRunAdmin(BelfryAdmin):
         if run.job.deleted_at:
             return f"{run.job} (deleted)"
         return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job)
+
+    def buttons(self, request: HttpRequest, run: JobRun) -> dict[str, str]:
+        labels = super().buttons(request, run)
+        if "resume" in labels and run.version != run.job.version:
+            labels["resume"] = f"Resume in version {run.version}"
+        return labels
 
     def details(self, request: HttpRequest, run: JobRun) -> Context:
         self.prepare(request, [run])

@@ -1,5 +1,6 @@
 """Jobs: their list, each one's page, and what can be done to them."""
 
+from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin
@@ -14,14 +15,19 @@ from tasks_app.admin.base import Context, offer
 from tasks_app.admin.columns import column
 from tasks_app.admin.job_editing import JobEditing
 from tasks_app.admin.job_runs import remark, with_shown_status
+from tasks_app.admin.job_slots import JobSlots
 from tasks_app.admin.lists import Choice, linked
+from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id
+from tasks_app.jobs import links, slots
+from tasks_app.jobs.status import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import access, action_log, actions, diagnosis, lists, states, wording
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
 
 STRIP_LENGTH = 10
 RUNS_SHOWN = 15
+FOLLOWERS_SHOWN = 50
 LOG_ROWS = 100
 
 
@@ -31,7 +37,7 @@ class Show(Choice):
 
 
 @admin.register(Job)
-class JobAdmin(JobEditing):
+class JobAdmin(JobEditing, JobSlots):
     run_now = offer(actions.run_jobs)
     activate = offer(actions.activate_jobs)
     deactivate = offer(actions.deactivate_jobs)
@@ -91,10 +97,16 @@ class JobAdmin(JobEditing):
 
     def details(self, request: HttpRequest, job: Job) -> Context:
         runs = with_shown_status(list(job.runs.order_by("-id")[:RUNS_SHOWN]))
+        offset = slots.offset(job.pk, job.spread)
         return {
             "status": jobs.statuses([job])[job.pk],
             "schedule": wording.schedule(job.schedule),
-            "next_times": wording.next_times(job.schedule) if job.is_active else [],
+            "next_times": wording.next_times(job.schedule, offset) if job.is_active else [],
+            "offset": format_duration(offset),
+            "spread": format_duration(timedelta(seconds=job.spread or 0)),
+            "followers": links.followers(job).only("name")[:FOLLOWERS_SHOWN],
+            "may_run": job.is_active and self.has_operate_permission(request),
+            "has_slots": has_slots(job),
             "steps": wording.steps(job.steps),
             "runs": [(run, remark(run)) for run in runs],
             "obstacles": list(diagnosis.of_job(job)),

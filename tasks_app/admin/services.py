@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.html import format_html
 
 from tasks_app.admin.base import BelfryAdmin, Context, back
@@ -13,7 +13,7 @@ from tasks_app.admin.columns import column
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import Beat, Queue, Worker
-from tasks_app.operations import access, actions, clock, counts
+from tasks_app.operations import access, actions, clock, counts, lists
 from tasks_app.templatetags.belfry_admin import list_url, state, when
 
 
@@ -40,7 +40,7 @@ class QueueAdmin(BelfryAdmin):
         if not self.has_operate_permission(request):
             raise PermissionDenied
         try:
-            done = _flip(request.POST.get("switch"), request.POST.get("queue", "").strip(), request.user)
+            done = _flip(request.POST, request.user)
         except BelfryError as refusal:
             messages.warning(request, str(refusal))
         else:
@@ -48,14 +48,16 @@ class QueueAdmin(BelfryAdmin):
         return back(request)
 
 
-def _flip(switch: str | None, queue: str, user: access.User) -> str:
-    match switch:
+def _flip(posted: QueryDict, user: access.User) -> str:
+    queue = posted.get("queue", "").strip()
+    match switch := posted.get("switch"):
         case "pause":
             return actions.pause_queue(user, queue)
         case "unpause":
             return actions.resume_queue(user, queue)
         case "suspend":
-            return actions.suspend_scheduler(user)
+            names = filter(None, map(str.strip, posted.get("exempt", "").split(",")))
+            return actions.suspend_scheduler(user, exempt=[lists.job_as_typed(name) for name in names])
         case "resume":
             return actions.resume_scheduler(user)
     raise InvalidInput(f"There is no switch {switch!r}.")

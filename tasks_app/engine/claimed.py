@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import starmap
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -23,6 +24,8 @@ from tasks_app.models.workflows import WORKFLOW
 
 if TYPE_CHECKING:
     from tasks_app.batches.batch import Batch
+
+SLOT_HEADER = "slot"  # On the steps of jobs: the time in ISO form, a space, and its zone.
 
 
 class ClaimedTask(msgspec.Struct, gc=False):
@@ -80,6 +83,14 @@ class ClaimedTask(msgspec.Struct, gc=False):
         if self.awaited_batch not in (None, batch_id := batch_owner(batch).id):
             raise WrongState(f"This step waits for batch {self.awaited_batch} already.")
         self.awaited_batch = batch_id
+
+    @property
+    def slot(self) -> datetime | None:
+        """For a step of a job, the time that its run stands for, in the zone of the schedule."""
+        if self.owner_kind != JOB or SLOT_HEADER not in (headers := self.headers):
+            return None
+        time, zone = headers[SLOT_HEADER].split()
+        return datetime.fromisoformat(time).astimezone(ZoneInfo(zone))
 
     def publish_output(self, output: str) -> None:
         """Set `output`, and show it in the admin while the task still runs."""

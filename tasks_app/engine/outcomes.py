@@ -14,7 +14,7 @@ from tasks_app.core import annotated, codec, registry, retries
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import db
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.exceptions import BelfryError, Fail, Retry
 from tasks_app.models import RunStatus
 
@@ -139,10 +139,11 @@ def missed_its_turn(task: ClaimedTask) -> Outcome:
 
 
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
+    kept = {SLOT_HEADER: task.headers[SLOT_HEADER]} if task.slot else {}
     try:
         when = checked_moment("The time of a Retry", request.when)
         data = None if request.data is None else _encoded(task, request.data)
-        headers = None if request.headers is None else codec.encode(request.headers, "headers")
+        headers = None if request.headers is None else codec.encode({**request.headers, **kept}, "headers")
     except BelfryError as error:
         return failed(task, error)
     status, cause = RunStatus.FAILED if request.counts else RunStatus.POSTPONED, request.__cause__

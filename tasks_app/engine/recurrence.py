@@ -49,6 +49,7 @@ class Tick(NamedTuple):
     now: datetime
     # No slot up to this moment may run, because the scheduler is or was suspended.
     suspended_until: datetime | None
+    exempt_jobs: frozenset[int] = frozenset()
 
 
 # A source may leave a bookmark out of its answer. That one stays due.
@@ -88,7 +89,7 @@ def fire_due(among: QuerySet[RecurrentTask] | None = None) -> list[Move]:
             owned[bookmark.owner_kind].append(bookmark)
         if not owned:
             return []
-        tick = Tick(now, _suspended_until(now))
+        tick = _tick(now)
         return [move for bookmarks in owned.values() for move in _fire_contained(bookmarks, tick)]
 
 
@@ -161,13 +162,13 @@ def suspension() -> Suspension | None:
     return Suspension.objects.filter(ended_at=None).first()
 
 
-def suspend(by: str = "") -> bool:
+def suspend(by: str = "", exempt_jobs: Sequence[int] = ()) -> bool:
     """Let no schedule fire until `resume`. Tasks and runs by hand go on. Return False if none can now."""
     with db.transaction():
         if suspension():
             return False
         Suspension.objects.exclude(ended_at=None).delete()
-        Suspension.objects.create(by=by)
+        Suspension.objects.create(by=by, exempt_jobs=sorted(exempt_jobs))
         return True
 
 
@@ -176,5 +177,7 @@ def resume() -> bool:
     return bool(Suspension.objects.filter(ended_at=None).update(ended_at=Now()))
 
 
-def _suspended_until(now: datetime) -> datetime | None:
-    return max((end or now for end in Suspension.objects.values_list("ended_at", flat=True)), default=None)
+def _tick(now: datetime) -> Tick:
+    if (last := Suspension.objects.order_by("id").last()) is None:
+        return Tick(now, None)
+    return Tick(now, last.ended_at or now, frozenset(last.exempt_jobs or ()))

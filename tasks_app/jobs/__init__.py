@@ -3,6 +3,7 @@
 from tasks_app.jobs import firing as firing
 from tasks_app.jobs import records
 from tasks_app.jobs.agents import define_agent
+from tasks_app.jobs.backfills import Backfill, backfill, cancel_backfill
 from tasks_app.jobs.definitions import (
     activate,
     deactivate,
@@ -14,6 +15,7 @@ from tasks_app.jobs.definitions import (
     switch_many,
     update,
 )
+from tasks_app.jobs.files import export, load
 from tasks_app.jobs.records import read_all_active
 from tasks_app.jobs.runs import cancel, get_run, resume, run, wait
 from tasks_app.jobs.status import JobStatus, statuses
@@ -32,6 +34,7 @@ from tasks_app.jobs.steps import (
 
 __all__ = [
     "SQL",
+    "Backfill",
     "Call",
     "Command",
     "GenericAgent",
@@ -43,14 +46,18 @@ __all__ = [
     "Step",
     "StepFailed",
     "activate",
+    "backfill",
     "cancel",
+    "cancel_backfill",
     "deactivate",
     "define",
     "define_agent",
     "define_many",
     "delete",
+    "export",
     "get",
     "get_run",
+    "load",
     "read_all_active",
     "records",
     "restore",

@@ -1,10 +1,12 @@
 """Each job's bookmark, by which a beat finds it when it is due."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.db.models import Q, QuerySet
 
 from tasks_app.core import codec
@@ -21,6 +23,7 @@ from tasks_app.schedules.wallclock import TICK
 CRON, GENERIC_AGENT, OTHER = "Cron", "GenericAgent", "Job"
 SETTINGS_ORIGIN = "settings"
 GENERIC_AGENT_STEP = "belfry.generic_agent"
+HOLIDAY_ROWS = 2500
 
 
 class Timing(NamedTuple):
@@ -29,6 +32,7 @@ class Timing(NamedTuple):
     version: int
     schedule_text: str
     is_active: bool
+    spread: float | None
 
 
 @lru_cache(maxsize=4096)
@@ -43,29 +47,51 @@ def schedule_of(definition: Definition) -> Schedule:
     return schedule_from(as_json(definition.schedule))
 
 
+def zone_of(definition: Definition) -> str:
+    """The zone in which the job's slots are read."""
+    try:
+        return schedule_of(definition).zone or settings.TIME_ZONE
+    except InvalidInput:
+        return settings.TIME_ZONE
+
+
 def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
     """Point the bookmarks of jobs, given by their columns, at their first slots after now.
 
     So no edit fires a past slot. A job with the timing that it had `earlier` keeps its place, overdue or not.
     """
     found = of(*(job["id"] for job in jobs)).select_for_update()
-    columns = ("id", "owner_id", "type", "name", "last_execution_time", "next_execution_time")
+    columns = (
+        "id",
+        "owner_id",
+        "type",
+        "name",
+        "last_execution_time",
+        "next_execution_time",
+        "holiday_check_time",
+    )
     existing = {bookmark.owner_id: bookmark for bookmark in found.values_list(*columns, named=True)}
-    first_slot = cache(_first_slot)
+    first_times = cache(_first_times)
     new, moved, newly_labelled, passed_over = [], [], [], []
     for job in jobs:
         job_id, text, active = job["id"], as_json(job["schedule"]), job["is_active"]
         bookmark, was = existing.get(job_id), earlier.get(job_id)
         last_slot = bookmark.last_execution_time if bookmark else None
-        next_slot = bookmark.next_execution_time if bookmark else None
+        next_slot, holiday_check = None, bookmark.holiday_check_time if bookmark else None
+        if bookmark and bookmark.next_execution_time and was:
+            next_slot = bookmark.next_execution_time - slots.offset(job_id, was.spread)
         if not (next_slot and was and (was.schedule_text, was.is_active) == (text, active)):
             if next_slot and was and (overdue := _overdue(was.schedule_text, next_slot, now)):
                 passed_over.append(skips.Skip(job_id, was.version, overdue))
-            next_slot = first_slot(text, max(now, last_slot or now), now) if active else None
+            next_slot, holiday_check = (
+                first_times(text, max(now, last_slot or now), now) if active else (None, None)
+            )
         kind, name = label = _label(job)
         if not bookmark or (bookmark.type, bookmark.name) != label:
             newly_labelled.append(label)
-        row = {"type": kind, "name": name, "next_execution_time": next_slot, "change_time": now}
+        due = next_slot and next_slot + slots.offset(job_id, job["spread"])
+        times = {"next_execution_time": due, "holiday_check_time": holiday_check, "change_time": now}
+        row = {"type": kind, "name": name, **times}
         if bookmark:
             moved.append({"id": bookmark.id, **row})
         else:
@@ -96,15 +122,46 @@ def rewind(job: Job, slot: datetime) -> None:
     """Make a locked job due at a past slot, unless that was fired or skipped, or the job has run since."""
     if any(past and past >= slot for past in (job.last_run_at, skips.last_slot_on_record(job))):
         return
-    ahead = of(job.pk).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=slot)
-    ahead.update(next_execution_time=slot)
+    due = slot + slots.offset(job.pk, job.spread)
+    ahead = of(job.pk).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=due)
+    ahead.update(next_execution_time=due)
 
 
-def _first_slot(text: str, after: datetime, now: datetime) -> datetime | None:
+def record_holidays() -> None:
+    """Put on record the slots that holidays have taken. No bookmark waits for those, so firing does not."""
+    now = db.now()
+    due = RecurrentTask.objects.filter(holiday_check_time__lte=now).order_by("holiday_check_time")
+    if not due.exists():
+        return
+    with db.transaction():
+        locked = due.select_for_update(skip_locked=True)[:HOLIDAY_ROWS]
+        rows: Iterable[Any] = locked.values_list("owner_id", "id", "holiday_check_time")
+        by_job = {job_id: (bookmark_id, since) for job_id, bookmark_id, since in rows}
+        jobs = Job.objects.filter(id__in=db.listed([*by_job])).select_for_update(
+            skip_locked=True, no_key=True
+        )
+        skipped, moved = [], []
+        for job in jobs.only("version", "schedule"):
+            (bookmark_id, since), check = by_job[job.pk], None
+            with suppress(InvalidInput):  # Firing reports a damaged schedule.
+                schedule = schedule_of(job)
+                check = schedule.next_holiday_check(now)
+                for stretch in schedule.skipped_for_holidays(since - TICK, now):
+                    skipped.append(
+                        skips.Skip(job.pk, job.version, slots.Stretch(JobRun.SkipReason.HOLIDAY, *stretch))
+                    )
+            moved.append({"id": bookmark_id, "holiday_check_time": check})
+        skips.record(skipped, now)
+        bulk.update_rows(RecurrentTask, moved)
+
+
+def _first_times(text: str, after: datetime, now: datetime) -> tuple[datetime | None, datetime | None]:
+    """The first slot, and the first look for a slot that a holiday has taken."""
     try:
-        return schedule_from(text).next_after(after)
+        schedule = schedule_from(text)
     except InvalidInput:
-        return now  # Firing puts the fault on record.
+        return now, None  # Firing puts the fault on record.
+    return schedule.next_after(after), schedule.next_holiday_check(after)
 
 
 def _overdue(text: str, first_unhandled: datetime, now: datetime) -> slots.Stretch | None:

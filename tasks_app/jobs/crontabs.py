@@ -21,6 +21,7 @@ from django.utils.text import slugify
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import HOST_QUEUE_PREFIX
 from tasks_app.engine import db
+from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import definitions, fields
 from tasks_app.jobs.fields import Columns
@@ -92,6 +93,8 @@ def plan(crontab: Crontab, known: Sequence[Job], *, queue: str | None = None, ac
         job = earlier.get(index)
         kept = {name: getattr(job, name) for name in fields.NAMES} if job else _new(crontab, entry, names)
         chosen = {"queue": queue} if queue else {}
+        if job and "RANDOM_DELAY" in as_json(job.steps):
+            kept["spread"] = None  # The crontab said it, and may have stopped saying it.
         options = fields.checked({"options": kept["options"], **chosen})
         lines.append(
             Line(entry, job, kept | columns | options | {"is_active": activate or kept["is_active"]})
@@ -159,7 +162,8 @@ def _columns_of(entry: CrontabEntry, user: str, zone: str) -> Columns:
             stdin=entry.stdin or "",
             run_as=user,
         )
-        columns = fields.checked({"schedule": schedule.with_default_zone(zone), "steps": [step]})
+        spread = {"spread": entry.spread} if "RANDOM_DELAY" in entry.env else {}
+        columns = fields.checked({"schedule": schedule.with_default_zone(zone), "steps": [step], **spread})
     except InvalidInput as error:
         raise InvalidCrontab(entry.line, str(error)) from None
     try:

@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
-from tasks_app.jobs import fields, launch, versions
+from tasks_app.jobs import fields, launch, links, versions
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.models.jobs import ChangeReason, Revision
@@ -106,12 +106,20 @@ def _upsert(
 ) -> list[Job]:
     db.take_write_lock()
     chunks = (requests[start : start + CHUNK] for start in range(0, len(requests), CHUNK))
-    return [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged)]
+    freed: list[links.Key] = []
+    jobs = [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged, freed)]
+    links.check(jobs, freed)
+    return jobs
 
 
 def _upsert_chunk(
-    requests: list[_Request], audit: Audit, kept: Collection[str], even_if_unchanged: bool
+    requests: list[_Request],
+    audit: Audit,
+    kept: Collection[str],
+    even_if_unchanged: bool,
+    freed: list[links.Key],
 ) -> list[Job]:
+    """Add to `freed` the names that jobs have given up."""
     meant = Q(name__in={request.key[1] for request in requests})
     meant |= Q(uuid__in={request.uuid for request in requests if request.uuid})
     locked = Job.objects.with_next_run().filter(meant).order_by("id").select_for_update(no_key=True)
@@ -134,6 +142,7 @@ def _upsert_chunk(
     changed = {job.pk for job, _ in changes}
     if len(changed) < len(changes):
         raise InvalidInput("A job is defined twice: once by its name, and once by its UUID.")
+    freed += [(job.tenant_id, job.name) for job, columns in changes if job.name != columns["name"]]
     created = versions.create(new, audit)
     versions.revise(changes, audit)
     if written := [*created, *changed]:
@@ -204,7 +213,10 @@ def update(
             raise AlreadyExists(f"The job {name!r} exists already.")
         if _differs(current, columns):
             versions.revise([(current, columns)], Audit(by, reason, comment))
-        return get(current)
+        updated = get(current)
+        if updated.name != current.name or updated.schedule != current.schedule:
+            links.check([updated], [(current.tenant_id, current.name)])
+        return updated
 
 
 def activate(job: JobReference, **audit: Any) -> Job:
@@ -244,6 +256,7 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
         versions.end([current])
+        links.check([], [(current.tenant_id, current.name)])
 
 
 def _differs(job: Job, columns: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from django.core.validators import validate_email
 from django.db.models import TextChoices
 
 from tasks_app.core import codec, registry
+from tasks_app.core.durations import to_seconds
 from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.jobs import launch
@@ -26,6 +27,7 @@ from tasks_app.schedules import Cron, Every, Manual, Schedule
 from tasks_app.schedules.base import StoredSchedule
 
 MAX_STEPS = 1000
+LONGEST_SPREAD = timedelta(days=31)
 SYSTEM = "system"
 
 Columns = dict[str, Any]  # Some or all of a job's fields by name, as they are stored.
@@ -74,6 +76,13 @@ def _schedule(value: object) -> StoredSchedule:
                 f"not {value!r:.80}."
             )
     return schedule.with_default_zone(settings.TIME_ZONE).to_json()
+
+
+def _spread(value: object) -> float | None:
+    seconds = 0 if value is None else to_seconds("The spread", value)
+    if not 0 <= seconds <= LONGEST_SPREAD.total_seconds():
+        raise InvalidInput(f"The spread is from 0 to {LONGEST_SPREAD.days} days, not {value!r:.80}.")
+    return float(seconds) or None
 
 
 def _steps(value: object) -> list[StoredStep]:
@@ -130,6 +139,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "missed": partial(choice, "missed", Missed),
     "overlap": partial(choice, "overlap", Overlap),
     "max_parallel_runs": partial(_typed, "max_parallel_runs", Annotated[int, msgspec.Meta(ge=1, le=10**9)]),
+    "spread": _spread,
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
     "origin": partial(_text, "origin"),

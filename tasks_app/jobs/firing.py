@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
+from django.conf import settings
 from django.db.models import Count, TextField
 from django.db.models.functions import Cast
 
@@ -18,6 +19,7 @@ from tasks_app.jobs import bookmarks, launch, progress, reporting, skips, slots,
 from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
+from tasks_app.models.job_runs import COULD_NOT_RUN
 from tasks_app.models.jobs import JOB, Missed, Overlap
 from tasks_app.schedules import Schedule
 from tasks_app.schedules.wallclock import TICK
@@ -41,6 +43,7 @@ class DueJob(NamedTuple):
     is_active: bool
     is_on_record: bool
     tenant_id: int | None
+    spread: float | None
 
 
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
@@ -49,11 +52,13 @@ def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
     cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
     reporting.fault(_flag(job.pk, job.version, cause, tick.now))
     schedule = bookmarks.schedule_of(job)
-    since = max(filter(None, (bookmark.next_execution_time - TICK, skips.last_slot_on_record(job))))
-    if lost := slots.stretch(schedule, JobRun.SkipReason.ERROR, since, tick.now):
+    offset = slots.offset(job.pk, job.spread)
+    since = max(filter(None, (bookmark.next_execution_time - offset - TICK, skips.last_slot_on_record(job))))
+    if lost := slots.stretch(schedule, JobRun.SkipReason.ERROR, since, tick.now - offset):
         skips.record([Skip(job.pk, job.version, lost)], tick.now)
     last_slot = lost.last if lost else bookmark.last_execution_time
-    return Move(bookmark, last_slot, schedule.next_after(tick.now))
+    next_slot = schedule.next_after(tick.now - offset)
+    return Move(bookmark, last_slot, next_slot and next_slot + offset)
 
 
 @recurrence.source(JOB, on_fault=_could_not_fire)
@@ -83,10 +88,11 @@ class _Firing:
     """Decides job by job, and then writes for all of them at once."""
 
     def __init__(self, jobs: list[DueJob], tick: Tick) -> None:
-        self._now = tick.now
-        self._plan = cache(partial(slots.plan, tick=tick))
+        self._now, self._tick = tick.now, tick
+        self._plan = cache(slots.plan)
         self._read_unfinished([job for job in jobs if job.overlap != Overlap.ALLOW])
         self._first_tasks: dict[int, NewTask] = {}
+        self._zones: dict[int, str] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []
         self._skipped: list[Skip] = []
         self._superseded: list[int] = []
@@ -101,10 +107,11 @@ class _Firing:
         self._under_way: dict[int, list[JobRun]] = defaultdict(list)
         for run in under_way:
             self._under_way[run.job_id].append(run)
-        self._waiting = dict(runs.waiting().values_list("job").annotate(count=Count("*")))
+        counts = runs.waiting().values_list("job").annotate(Count("id"), backfilled=Count("backfill_id"))
+        self._waiting = {job_id: (count, backfilled) for job_id, count, backfilled in counts}
         self._replaceable: dict[int, list[JobRun]] = defaultdict(list)
         if ids := [job.id for job in jobs if job.missed != Missed.ALL and job.id in self._waiting]:
-            for run in JobRun.objects.waiting().filter(job__in=db.listed(ids), was_resumed=False):
+            for run in JobRun.objects.waiting().scheduled().filter(job__in=db.listed(ids), was_resumed=False):
                 self._replaceable[run.job_id].append(run)
 
     def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
@@ -119,15 +126,18 @@ class _Firing:
             # A job that was damaged in the database stops, on record, until it is written again.
             reporting.damaged(_flag(job.id, job.version, str(error), self._now))
             return Move(bookmark, bookmark.last_execution_time, None)
-        plan = self._plan(schedule, job.missed, bookmark.next_execution_time)
+        self._zones[job.id], offset = schedule.zone or settings.TIME_ZONE, slots.offset(job.id, job.spread)
+        tick = slots.as_seen_by(job.id, offset, self._tick)
+        plan = self._plan(schedule, job.missed, bookmark.next_execution_time - offset, tick)
         self._skipped += [Skip(job.id, job.version, stretch) for stretch in plan.skipped]
         if plan.to_run:
             self._admit(job, plan.to_run)
             self._report_overruns(job, schedule)
-        return Move(bookmark, plan.last_slot or bookmark.last_execution_time, plan.next_slot)
+        due = plan.next_slot and plan.next_slot + offset
+        return Move(bookmark, plan.last_slot or bookmark.last_execution_time, due)
 
     def _admit(self, job: DueJob, to_run: tuple[datetime, ...]) -> None:
-        waiting = self._waiting.get(job.id, 0)
+        waiting, backfilled = self._waiting.get(job.id, (0, 0))
         free = progress.room(job.overlap, job.max_parallel_runs, waiting + len(self._under_way[job.id]))
         for run in self._replaceable[job.id]:
             if run.slot and free <= 0:
@@ -138,7 +148,7 @@ class _Firing:
         for index, slot in enumerate(to_run):
             if index < free:
                 self._new.append((job, slot, Status.RUNNING))
-            elif may_wait and waiting + index < slots.MAX_CATCH_UP:
+            elif may_wait and waiting - backfilled + index < slots.MAX_CATCH_UP:
                 self._new.append((job, slot, Status.DUE))
             else:
                 self._skip_overlapping(job, to_run[index:])
@@ -168,11 +178,13 @@ class _Firing:
             for job, slot, status in self._new
         ]
         tasks = defaultdict(list)
-        for (job, _, status), run_id in zip(self._new, bulk.insert_rows(JobRun, rows), strict=True):
+        for (job, slot, status), run_id in zip(self._new, bulk.insert_rows(JobRun, rows), strict=True):
             if status == Status.RUNNING:
+                first, headers = self._first_tasks[job.id], launch.slot_headers(slot, self._zones[job.id])
                 tasks[job.id].append(
-                    msgspec.structs.replace(self._first_tasks[job.id], owner=Owner(JOB, run_id))
+                    msgspec.structs.replace(first, owner=Owner(JOB, run_id), headers=headers)
                 )
+                reporting.changed(job.name, job.id, run_id, status)
         return tasks
 
 
@@ -180,5 +192,10 @@ def _flag(job_id: int, version: int, cause: str, now: datetime) -> JobRun:
     error = codec.storable(cause, edge=1000)
     Job.objects.filter(pk=job_id).update(last_status=Status.FAILED, last_error=error)
     return JobRun.objects.create(
-        job_id=job_id, version=version, status=Status.FAILED, error=error, finished_at=now
+        job_id=job_id,
+        version=version,
+        status=Status.FAILED,
+        error=error,
+        exit_code=COULD_NOT_RUN,
+        finished_at=now,
     )

@@ -1,6 +1,7 @@
 """The task that carries out a step of a run."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, TypedDict
 
@@ -9,6 +10,7 @@ import msgspec
 from tasks_app.core import codec, registry, retries
 from tasks_app.core.names import is_function
 from tasks_app.core.options import KEY_OPTIONS, TaskOptions
+from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, with_keys
 from tasks_app.exceptions import InvalidInput
@@ -43,6 +45,10 @@ def task_for(
     if tenant_id and not options.fair and "fair" not in chosen:
         options = msgspec.structs.replace(options, fair=f"tenant {tenant_id}")
     return with_keys(NewTask(step["type"], data, options, name, owner=owner))
+
+
+def slot_headers(slot: datetime, zone: str) -> codec.Object:
+    return {SLOT_HEADER: f"{slot.isoformat()} {zone}"}
 
 
 def check_keys(steps: Sequence[StoredStep], job_options: Mapping[str, Any]) -> None:

@@ -3,23 +3,27 @@
 All of that happens under the lock of its job.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from django.db.models import Model
+import msgspec
+from django.db.models import Model, Q
 
 from tasks_app.batches import waiting
-from tasks_app.engine import bulk, control, db, owners, recurrence
+from tasks_app.core import registry
+from tasks_app.engine import bulk, control, db, hooks, owners, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, launch, reporting, versions
+from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, versions
 from tasks_app.models import Job, JobRun, RunStatus
-from tasks_app.models.job_runs import JobRunQuerySet
+from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
 
 Status = JobRun.Status
+
+UNATTENDED_SECONDS = 2
 
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
 _OF_A_RUN = (
@@ -39,15 +43,34 @@ def start_waiting(jobs: Collection[Job]) -> None:
     by_id = {job.pk: job for job in jobs}
     if (lines := _lines(by_id)) and _skip_unwanted([by_id[line.job_id] for line in lines]):
         lines = _lines(by_id)
-    while free := {line.first_run_id: n for line in lines if (n := line.room(by_id[line.job_id])) > 0}:
-        runs, now = list(JobRun.objects.filter(pk__in=db.listed([*free]))), db.now()
+    while free := [(line, n) for line in lines if (n := line.room(by_id[line.job_id])) > 0]:
+        ids = [run_id for line, count in free for run_id in line.first_runs(count)]
+        runs, now = list(JobRun.objects.filter(pk__in=db.listed(ids)).order_by("id")), db.now()
         for run in runs:
             run.job, run.status, run.admitted_at = by_id[run.job_id], Status.RUNNING, now
             if not run.was_resumed:
                 run.version = run.job.version  # It has waited, and the job may have been mended meanwhile.
+            reporting.changed(run.job.name, run.job_id, run.pk, run.status)
         _launch(runs, now)
         _save(JobRun, runs, _OF_A_RUN)
-        lines = _lines([run.job_id for run in runs if run.finished_at or free[run.pk] > 1])
+        _pass_on(damaged := [run for run in runs if run.finished_at])
+        lines = _lines([run.job_id for run in damaged])
+
+
+def start_if_free(job_ids: Sequence[int]) -> None:
+    """Start the waiting runs of those jobs that nobody holds. `start_unattended` comes back for the rest."""
+    chosen = Job.with_deleted.filter(id__in=db.listed(job_ids)).order_by("id")
+    versions.record_external_changes(chosen.filter(deleted_at=None))
+    jobs = list(chosen.select_for_update(skip_locked=True, no_key=True))
+    start_waiting(jobs)
+    follow_ups.skip_overlapping(jobs)
+
+
+@hooks.every(UNATTENDED_SECONDS)
+def start_unattended() -> None:
+    if ids := list(JobRun.objects.filter(UNATTENDED).values_list("job", flat=True).distinct()):
+        with db.transaction():
+            start_if_free(ids)
 
 
 class _Line(NamedTuple):
@@ -55,17 +78,27 @@ class _Line(NamedTuple):
 
     job_id: int
     first_run_id: int
+    second_run_id: int | None
     running: int
 
     def room(self, job: Job) -> float:
         return room(job.overlap, job.max_parallel_runs, self.running)
 
+    def first_runs(self, count: float) -> Iterable[int]:
+        if count == 1 or self.second_run_id is None:
+            return [self.first_run_id]
+        ids = JobRun.objects.waiting().filter(job=self.job_id).order_by("id").values_list("id", flat=True)
+        return ids if count == float("inf") else ids[: int(count)]
+
 
 def _lines(job_ids: Collection[int]) -> list[_Line]:
     """This costs the same however many runs wait: `due` sorts before `running`, as in their index."""
     runs = f"FROM {JobRun._meta.db_table} WHERE job_id = job.id AND finished_at IS NULL"
-    first = f"(SELECT CASE status WHEN 'due' THEN id END {runs} ORDER BY status, id LIMIT 1)"
-    statement = f"""SELECT id, {first}, (SELECT count(*) {runs} AND status = 'running')
+    first, second = (
+        f"(SELECT CASE status WHEN 'due' THEN id END {runs} ORDER BY status, id LIMIT 1 OFFSET {place})"
+        for place in (0, 1)
+    )
+    statement = f"""SELECT id, {first}, {second}, (SELECT count(*) {runs} AND status = 'running')
                     FROM {Job._meta.db_table} AS job WHERE id {db.among(job_ids)} AND {first} IS NOT NULL"""
     return [_Line(*row) for row in db.probe(statement)] if job_ids else []
 
@@ -73,14 +106,16 @@ def _lines(job_ids: Collection[int]) -> list[_Line]:
 def _skip_unwanted(jobs: list[Job]) -> int:
     """Skip the waiting runs of jobs that are switched off, and waiting slots during a suspension."""
 
-    def skip(of: list[Job], reason: str, **which: bool) -> int:
-        unwanted = JobRun.objects.waiting().filter(job__in=of, was_resumed=False, **which)
+    def skip(of: list[Job], reason: str, *which: Q) -> int:
+        unwanted = JobRun.objects.waiting().filter(*which, job__in=of, was_resumed=False)
         return unwanted.update(status=Status.SKIPPED, skip_reason=reason, finished_at=db.now())
 
     off = [job for job in jobs if job.deleted_at or not job.is_active]
     count = skip(off, JobRun.SkipReason.INACTIVE) if off else 0
-    if recurrence.suspension():
-        count += skip(jobs, JobRun.SkipReason.SUSPENDED, slot__isnull=False)
+    if suspension := recurrence.suspension():
+        suspended = [job for job in jobs if job.pk not in (suspension.exempt_jobs or ())]
+        unasked = Q(trigger__in=[JobRun.Trigger.SCHEDULE, JobRun.Trigger.FOLLOW_UP], backfill_id=None)
+        count += skip(suspended, JobRun.SkipReason.SUSPENDED, unasked)
     return count
 
 
@@ -143,7 +178,15 @@ def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
         run.step += 1
         run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
     if run.status != Status.RUNNING:
-        run.finished_at, run.error, run.exit_code = now, ending.error, ending.task.exit_code
+        run.finished_at, run.error, run.exit_code = now, ending.error, _exit_code(ending)
+
+
+def _exit_code(ending: Outcome) -> int | None:
+    if ending.task.exit_code is not None:
+        return ending.task.exit_code
+    if ending.status == RunStatus.FAILED and registry.lookup(ending.task.type) is None:
+        return COULD_NOT_RUN
+    return CUT_OFF if ending.status == RunStatus.LOST else None
 
 
 def _definition(run: JobRun) -> Definition:
@@ -156,15 +199,17 @@ def _launch(runs: list[JobRun], now: datetime) -> None:
     for run in runs:
         definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
         try:
-            tasks.append(
-                (run.was_resumed and waiting.resumed(owner))
-                or launch.task_for(
-                    definition.name, definition.steps, definition.options, owner, run.job.tenant_id
-                )
+            task = (run.was_resumed and waiting.resumed(owner)) or launch.task_for(
+                definition.name, definition.steps, definition.options, owner, run.job.tenant_id
             )
         except InvalidInput as error:
             run.status, run.error, run.finished_at = Status.FAILED, str(error), now
+            run.exit_code = COULD_NOT_RUN
             reporting.fault(run)
+        else:
+            zone = run.slot_zone or bookmarks.zone_of(definition)
+            headers = launch.slot_headers(run.slot or run.triggered_at, zone)
+            tasks.append(msgspec.structs.replace(task, headers=task.headers | headers))
     enqueue_all(tasks)
 
 
@@ -178,7 +223,16 @@ def _store(runs: list[JobRun]) -> None:
         return
     _save(Job, jobs.values(), _OF_A_JOB)
     bookmarks.note_last_runs([*jobs])
+    _pass_on(over)
     start_waiting(jobs.values())
+
+
+def _pass_on(over: list[JobRun]) -> None:
+    """Tell whoever follows runs, be it code or other jobs, that these have ended."""
+    for run in over:
+        reporting.changed(run.job.name, run.job_id, run.pk, run.status)
+    if followers := follow_ups.request(over):
+        start_if_free(followers)
 
 
 def _count(run: JobRun) -> None:

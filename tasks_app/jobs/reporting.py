@@ -1,8 +1,11 @@
-"""Telling people about a job's trouble."""
+"""Telling people about a job's trouble, and code about its runs."""
 
 import logging
+from functools import partial
 
-from tasks_app import notifications
+from django.db import transaction
+
+from tasks_app import notifications, signals
 from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.jobs.steps.base import description
@@ -11,6 +14,13 @@ from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES
 
 logger = logging.getLogger("belfry")
+
+
+def changed(name: str, job_id: int, run_id: int, status: str) -> None:
+    """Tell the project's own code, after the commit, that a run has started or ended."""
+    if signals.job_run_changed.receivers:
+        send = signals.job_run_changed.send_robust
+        transaction.on_commit(partial(send, name, job_id=job_id, run_id=run_id, status=str(status)))
 
 
 def overrun(run: JobRun) -> None:

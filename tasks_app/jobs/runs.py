@@ -1,39 +1,80 @@
 """What users can ask of a run, and do to it."""
 
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 
 from tasks_app.api.handles import wait_for
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
-from tasks_app.exceptions import NotFound, WrongState
-from tasks_app.jobs import definitions, fields, progress, versions
+from tasks_app.exceptions import InvalidInput, NotFound, WrongState
+from tasks_app.jobs import bookmarks, definitions, fields, progress, versions
 from tasks_app.jobs.definitions import JobReference
-from tasks_app.models import Job, JobRun
+from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import JOB
+from tasks_app.schedules.base import EARLIEST, LATEST
+from tasks_app.schedules.parsing import parse_date, parse_time, parse_zone
+from tasks_app.schedules.timed import resolve
+from tasks_app.schedules.wallclock import TICK
 
 Status, Trigger = JobRun.Status, JobRun.Trigger
 RunReference = JobRun | int
+Time = datetime | date | str
 
 
-def run(job: JobReference, *, by: Any = None, trigger: str = Trigger.MANUAL) -> JobRun:
-    """Run an active job as soon as it has room. Asking again while that run is held back adds no other."""
+def run(
+    job: JobReference, *, slot: Time | None = None, by: Any = None, trigger: str = Trigger.MANUAL
+) -> JobRun:
+    """Run an active job as soon as it has room. Asking again while that run is held back adds no other.
+
+    The steps get the `slot` as their logical time. Without one, they get the time of the request.
+    """
     request = {"trigger": fields.choice("The trigger", Trigger, trigger), "triggered_by": fields.username(by)}
     with transaction.atomic():
-        current = definitions.lock(job)
-        if not current.on_record:
-            versions.record_external_changes(Job.objects.filter(pk=current.pk))
-            current = definitions.lock(current)
-        if not current.is_active:
-            raise WrongState(f"The job {current.name!r} is inactive. Activate it first.")
+        current = lock_active(job)
+        moment = None if slot is None else read_time("slot", slot, current)
+        if moment and trigger != Trigger.MANUAL:
+            raise InvalidInput("Only a run by hand has a slot of your choice.")
         # `first()` would order by id, which invites a walk through the job's whole history.
-        run_id = min(current.runs.requested().values_list("id", flat=True), default=None)
+        run_id = min(current.runs.requested(moment).values_list("id", flat=True), default=None)
         if run_id is None:
-            row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, **request}
-            [run_id] = bulk.insert_rows(JobRun, [row])
+            row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, "slot": moment}
+            [run_id] = bulk.insert_rows(JobRun, [row | request])
         progress.start_waiting([current])
         return get_run(run_id)
+
+
+def lock_active(job: JobReference) -> Job:
+    current = _on_record(definitions.lock(job))
+    if not current.is_active:
+        raise WrongState(f"The job {current.name!r} is inactive. Activate it first.")
+    return current
+
+
+def _on_record(locked: Job) -> Job:
+    if locked.on_record:
+        return locked
+    versions.record_external_changes(Job.objects.filter(pk=locked.pk))
+    return definitions.lock(locked)
+
+
+def read_time(what: str, given: Time, job: Job, *, day_ends: bool = False) -> datetime:
+    """A time with no zone is in that of the job's schedule. A date is its first instant, or its last."""
+    zone, now = parse_zone(bookmarks.zone_of(job)), db.now()
+    if isinstance(given, str):
+        given = parse_date(given, now.astimezone(zone).date()) or parse_time(given, now=now, tz=zone)
+    if not isinstance(given, date):
+        raise InvalidInput(
+            f"The {what} is a datetime, a date or text such as '2027-03-01 09:00', not {given!r:.80}."
+        )
+    if not EARLIEST.year < given.year < LATEST.year - 1:
+        raise InvalidInput(f"The year {given.year} is out of range.")
+    if isinstance(given, datetime):
+        return resolve(given, zone).astimezone(UTC)
+    midnight = datetime.combine(given, time())
+    return resolve(midnight + timedelta(days=1), zone) - TICK if day_ends else resolve(midnight, zone)
 
 
 def get_run(run: RunReference) -> JobRun:
@@ -50,8 +91,8 @@ def wait(run: RunReference, timeout: Duration | None = None) -> JobRun:
     return get_run(pk)
 
 
-def resume(run: RunReference) -> JobRun:
-    """Take up a failed or cancelled run again at the step where it ended, in the version that it ran."""
+def resume(run: RunReference, *, current_version: bool = False) -> JobRun:
+    """Take up a failed or cancelled run at the step where it ended, in its own version or the current one."""
     with transaction.atomic():
         job = definitions.lock(get_run(run).job)
         current = get_run(run)
@@ -59,10 +100,36 @@ def resume(run: RunReference) -> JobRun:
             raise WrongState(f"Run {current.pk} is {current.status}; only a failed or cancelled one resumes.")
         if not job.versions.filter(version=current.version).exists():
             raise WrongState(f"Version {current.version} of the job has been purged. Run the job anew.")
+        if current_version:
+            job = _on_record(job)
+            if obstacle := why_not_in_current_version(current):
+                raise WrongState(obstacle)
+            JobRun.objects.filter(pk=current.pk).update(version=job.version)
         unended = {"finished_at": None, "error": "", "exit_code": None, "cancel_requested": False}
         JobRun.objects.filter(pk=current.pk).update(status=Status.DUE, was_resumed=True, **unended)
         progress.start_waiting([job])
         return get_run(current)
+
+
+def why_not_in_current_version(run: JobRun) -> str | None:
+    """The steps that a run has behind it must still be the first, or it would skip one or repeat one."""
+    versions_now = JobVersion.objects.filter(Q(version=run.version) | Q(valid_to=None), job=run.job_id)
+    steps = dict(versions_now.order_by("version").values_list("version", "steps"))
+    if run.version not in steps:
+        return f"Version {run.version} of the job has been purged. Run the job anew."
+    own, newest = steps[run.version], steps[max(steps)]
+    advice = f"Resume it in version {run.version}, or run the job anew."
+    if len(newest) <= run.step:
+        return f"The current version has no step {run.step + 1}. {advice}"
+    for number, (done, now) in enumerate(zip(own[: run.step], newest, strict=False), start=1):
+        if (done["type"], done["data"]) != (now["type"], now["data"]):
+            return f"Step {number} has changed since run {run.pk} passed it. {advice}"
+    return None
+
+
+def hold_job(run: JobRun) -> None:
+    """Lock the run's job until the commit, even if it has been deleted."""
+    list(Job.with_deleted.select_for_update(no_key=True).filter(pk=run.job_id).values("id"))
 
 
 def cancel(run: RunReference) -> bool:
@@ -70,7 +137,7 @@ def cancel(run: RunReference) -> bool:
     found = get_run(run)
     unfinished = JobRun.objects.unfinished().filter(pk=found.pk)
     with db.transaction():
-        list(Job.with_deleted.select_for_update(no_key=True).filter(pk=found.job_id).values("id"))
+        hold_job(found)
         if unfinished.waiting().update(status=Status.CANCELLED, finished_at=db.now()):
             return True
         if not unfinished.update(cancel_requested=True):

@@ -50,25 +50,18 @@ def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:
         db.lock_named("the start of the scheduler service")
         others = {other.host for other in Beat.objects.alive().exclude(pk=beat.pk) if not other.is_gone()}
         heartbeat.beat()
-        if beat.host in others or recurrence.suspension():
+        if beat.host in others:
             return
         hosts = [beat.host] if others else [beat.host, None]
         wanted = Job.objects.filter(is_active=True, schedule__in=[Autorun(host).to_json() for host in hosts])
+        if suspension := recurrence.suspension():
+            wanted = wanted.filter(id__in=db.listed(suspension.exempt_jobs or ()))
         # A request takes no lock, so a job that somebody's open transaction holds keeps no beat waiting.
         JobRun.objects.bulk_create(
             JobRun(job=job, version=job.version, status=JobRun.Status.DUE, **_AUTORUN)
             for job in wanted.exclude(id__in=JobRun.objects.requested().values("job")).order_by("id")
         )
-        _start_autoruns()
-
-
-def _start_autoruns() -> None:
-    """Start the requested runs of the jobs that are free. A later review starts the others."""
-    if ids := list(JobRun.objects.requested().filter(**_AUTORUN).values_list("job", flat=True)):
-        waiting = Job.with_deleted.filter(id__in=db.listed(ids)).order_by("id")
-        with db.transaction():
-            versions.record_external_changes(waiting.filter(deleted_at=None))
-            progress.start_waiting(waiting.select_for_update(skip_locked=True, no_key=True))
+        progress.start_unattended()
 
 
 def review(after_id: int) -> int:
@@ -87,5 +80,6 @@ def review(after_id: int) -> int:
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
     owners.take_up()  # Upkeep does too, but may be busy with another duty.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
-    _start_autoruns()
+    progress.start_unattended()
+    contained(bookmarks.record_holidays)
     return last_id or 0

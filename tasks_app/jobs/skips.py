@@ -40,12 +40,12 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
 
 def last_slot_on_record(job: Job) -> datetime | None:
     """The newest slot of the job that has run or was skipped."""
-    newest = job.runs.exclude(slot=None).order_by("-slot").first()
+    newest = job.runs.scheduled().order_by("-slot").first()
     return (newest.last_slot or newest.slot) if newest else None
 
 
 def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
-    newest = JobRun.objects.filter(job=OuterRef("pk"), slot__isnull=False).order_by("-slot")
+    newest = JobRun.objects.scheduled().filter(job=OuterRef("pk")).order_by("-slot")
     latest = Job.objects.filter(id__in=db.listed(job_ids)).values_list(Subquery(newest.values("pk")[:1]))
     rows = JobRun.objects.filter(pk__in=db.listed([pk for (pk,) in latest if pk]))
     return {run.job_id: run for run in rows.filter(status=JobRun.Status.SKIPPED)}

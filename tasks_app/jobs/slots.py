@@ -13,6 +13,8 @@ MAX_CATCH_UP = 100
 # How late a slot may be found and still be on time: by a scheduler that is busy, and by one that was away.
 GRACE = timedelta(minutes=1)
 GRACE_AFTER_ABSENCE = timedelta(seconds=5)
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+NO_OFFSET = timedelta()
 
 
 class Stretch(NamedTuple):
@@ -27,6 +29,17 @@ class Plan(NamedTuple):
     to_run: tuple[datetime, ...]
     last_slot: datetime | None
     next_slot: datetime | None
+
+
+def offset(job_id: int, spread: float | None) -> timedelta:
+    """How long after each slot a job starts. Multiples of the golden ratio fill a range evenly."""
+    return timedelta(milliseconds=int(spread * 1000 * (job_id * GOLDEN_RATIO % 1))) if spread else NO_OFFSET
+
+
+def as_seen_by(job_id: int, late_by: timedelta, tick: Tick) -> Tick:
+    """The tick by the clock of a job, which its offset sets back."""
+    until = None if job_id in tick.exempt_jobs else tick.suspended_until
+    return Tick(tick.now - late_by, until and until - late_by)
 
 
 def plan(schedule: Schedule, missed: str, first_unhandled: datetime, tick: Tick) -> Plan:

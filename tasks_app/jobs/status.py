@@ -36,11 +36,11 @@ def statuses(jobs: Iterable[Job]) -> dict[int, JobStatus]:
             return JobStatus.RUNNING
         if job.pk in held or (job.next_run_at and job.next_run_at <= now):
             return JobStatus.DUE
-        over = job.next_run_at is None and _has_slots(job) and job.last_status == JobRun.Status.SUCCEEDED
+        over = job.next_run_at is None and has_slots(job) and job.last_status == JobRun.Status.SUCCEEDED
         return JobStatus.DONE if over else JobStatus.WAITING
 
     return {job_id: status_of(job) for job_id, job in by_id.items()}
 
 
-def _has_slots(job: Job) -> bool:
-    return isinstance(job.schedule, dict) and job.schedule.get("kind") not in ("manual", "autorun")
+def has_slots(job: Job) -> bool:
+    return isinstance(job.schedule, dict) and job.schedule.get("kind") not in ("manual", "autorun", "after")

@@ -9,7 +9,7 @@ from django.db.models.expressions import RawSQL
 
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
-from tasks_app.jobs import bookmarks, fields
+from tasks_app.jobs import bookmarks, fields, links
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion
 from tasks_app.models.fields import JSONTextField
@@ -40,7 +40,9 @@ def create(definitions: Sequence[Columns], audit: Audit) -> list[int]:
     columns = {name: [_as_stored(name, each[name]) for each in definitions] for name in definitions[0]}
     ids = bulk.insert(Job, columns, stamp | origin)
     db.query(_open_versions(ids))
-    bookmarks.place([{"id": pk, **each} for pk, each in zip(ids, definitions, strict=True)], now)
+    created = [{"id": pk, **each} for pk, each in zip(ids, definitions, strict=True)]
+    bookmarks.place(created, now)
+    links.store(created)
     return ids
 
 
@@ -52,7 +54,7 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
     ids = [job.pk for job, _ in changes]
     # The save() of an outdated copy takes a job's row back to an earlier number, so the history counts.
     newest = db.query(
-        f"""SELECT job_id, valid_from, version, schedule, is_active FROM {_VERSIONS} AS v
+        f"""SELECT job_id, valid_from, version, schedule, is_active, spread FROM {_VERSIONS} AS v
             WHERE job_id {db.among(ids)}
               AND version = (SELECT max(version) FROM {_VERSIONS} WHERE job_id = v.job_id)"""
     )
@@ -69,6 +71,8 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
     bulk.update_rows(Job, rows)
     db.script((_close_versions(ids, at="valid_from"), _open_versions(ids)))
     bookmarks.place(revised, now, earlier)
+    links.remove(ids)
+    links.store(revised)
 
 
 def end(jobs: Sequence[Job]) -> None:
@@ -77,6 +81,7 @@ def end(jobs: Sequence[Job]) -> None:
     bulk.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
     db.query(_close_versions(ids, at="deleted_at"))
     bookmarks.of(*ids).delete()
+    links.remove(ids)
 
 
 def record_external_changes(jobs: JobQuerySet) -> None:

@@ -44,6 +44,7 @@ def details(job: Job) -> Facts:
         "missed",
         "overlap",
         "max_parallel_runs",
+        "spread",
         "options",
     )
     further = ("notify", "origin", "modified_by", "run_count", "average_duration", "last_error")
@@ -62,6 +63,7 @@ def of_run(run: JobRun) -> Facts:
         "trigger": run.trigger,
         "version": run.version,
         "slot": run.slot,
+        "backfill": run.backfill_id,
         "started_at": run.started_at,
         "duration": run.duration,
         "exit_code": run.exit_code,

@@ -16,19 +16,35 @@ EXAMPLE = """'{"name": "Ada"}'"""
 
 
 def read_object(option: str, given: str) -> codec.Object:
-    source = _read(option, given) if given == "-" or given.startswith("@") else given
+    source: str | bytes = given
+    if given == "-" or given.startswith("@"):
+        limit = conf.MAX_PAYLOAD_BYTES.value
+        source = _read(option, given.removeprefix("@"), SLACK * limit)
+        if len(source) > SLACK * limit:
+            raise InvalidInput(
+                f"{option} is over the limit of {limit:,} bytes (SCHEDULER_MAX_PAYLOAD_BYTES)."
+            )
+    if not isinstance(value := _parse(option, source, f" Write it like {EXAMPLE}."), dict):
+        raise InvalidInput(f"{option} must be a JSON object of arguments by name, like {EXAMPLE}.")
+    return value
+
+
+def read_file(path: str, most_bytes: int) -> Any:
+    if len(content := _read("The command", path, most_bytes)) > most_bytes:
+        raise InvalidInput(f"The file is over the limit of {most_bytes:,} bytes.")
+    return _parse("The file", content)
+
+
+def _parse(what: str, source: str | bytes, advice: str = "") -> Any:
     try:
-        value = json.loads(source, object_pairs_hook=_without_repeats)
+        return json.loads(source, object_pairs_hook=_without_repeats)
     except InvalidInput:
         raise
     except RecursionError:
         depth = conf.MAX_PAYLOAD_DEPTH.value
-        raise InvalidInput(f"{option} is nested more than {depth} levels deep.") from None
+        raise InvalidInput(f"{what} is nested more than {depth} levels deep.") from None
     except ValueError as error:
-        raise InvalidInput(f"{option} is not valid JSON: {_cause(error)}. Write it like {EXAMPLE}.") from None
-    if not isinstance(value, dict):
-        raise InvalidInput(f"{option} must be a JSON object of arguments by name, like {EXAMPLE}.")
-    return value
+        raise InvalidInput(f"{what} is not valid JSON: {_cause(error)}.{advice}") from None
 
 
 def _cause(error: ValueError) -> str:
@@ -40,16 +56,13 @@ def _cause(error: ValueError) -> str:
     return f"{error.msg.removesuffix(' at')} in line {error.lineno}, column {error.colno}, near {around!r}"
 
 
-def _read(option: str, given: str) -> bytes:
-    limit = conf.MAX_PAYLOAD_BYTES.value
+def _read(reader: str, path: str, most_bytes: int) -> bytes:
+    """Return one byte more than the most, if there is one."""
     try:
-        with sys.stdin.buffer if given == "-" else Path(given[1:]).expanduser().open("rb") as file:
-            content = file.read(SLACK * limit + 1)
+        with sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb") as file:
+            return file.read(most_bytes + 1)
     except OSError as error:
-        raise InvalidInput(f"{option} cannot read {given[1:]!r}: {error.strerror}.") from None
-    if len(content) > SLACK * limit:
-        raise InvalidInput(f"{option} is over the limit of {limit:,} bytes (SCHEDULER_MAX_PAYLOAD_BYTES).")
-    return content
+        raise InvalidInput(f"{reader} cannot read {path!r}: {error.strerror}.") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> codec.Object:

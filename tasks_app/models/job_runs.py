@@ -1,5 +1,6 @@
 """The history of jobs: every run, and every stretch of slots that did not run."""
 
+from datetime import datetime
 from typing import Self
 
 from django.db import models
@@ -13,6 +14,12 @@ from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import FutureTask, WorkerTask
 
 UNFINISHED = Q(finished_at=None)
+SCHEDULED = Q(trigger="schedule")
+# These are made without their job's lock, so one may still wait although the job has room.
+UNATTENDED = Q(status="due", trigger__in=["autorun", "follow-up"])
+
+# The exit codes of a run whose step gave none.
+CUT_OFF, COULD_NOT_RUN = 254, 255
 
 
 class JobRunQuerySet(models.QuerySet["JobRun"]):
@@ -25,9 +32,13 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
     def under_way(self) -> Self:
         return self.unfinished().filter(status=JobRun.Status.RUNNING)
 
-    def requested(self) -> Self:
+    def scheduled(self) -> Self:
+        """The slots that the schedule fired or skipped, each of them once. Other runs may repeat a slot."""
+        return self.filter(SCHEDULED, slot__isnull=False)
+
+    def requested(self, slot: datetime | None = None) -> Self:
         """Runs that were asked for and have yet to start. Each stands for any later request too."""
-        return self.waiting().filter(slot=None, was_resumed=False)
+        return self.waiting().filter(slot=slot, was_resumed=False)
 
     def abandoned(self) -> Self:
         """Runs that are under way, yet have neither a task nor its ending."""
@@ -56,12 +67,15 @@ class JobRun(models.Model):
         SCHEDULE = "schedule"
         MANUAL = "manual"
         AUTORUN = "autorun"
+        FOLLOW_UP = "follow-up"
+        BACKFILL = "backfill"
 
     class SkipReason(models.TextChoices):
         MISSED = "missed", "No scheduler was running"
         OVERLAP = "overlap", "An earlier run was still going"
         SUSPENDED = "suspended", "The scheduler was suspended"
         INACTIVE = "inactive", "The job was switched off while the run waited"
+        HOLIDAY = "holiday", "It was a holiday"
         ERROR = "error", "An error kept the job from firing"
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="runs", db_index=False)
@@ -71,6 +85,8 @@ class JobRun(models.Model):
     triggered_by = models.CharField(max_length=MAX_LABEL_LENGTH, db_default="", blank=True)
     triggered_at = models.DateTimeField(db_default=Now(), db_index=True)
     slot = models.DateTimeField(null=True, blank=True, help_text="For a skipped stretch, its first slot.")
+    slot_zone = models.TextField(null=True, blank=True, help_text="If the slot is another job's.")
+    backfill_id = models.BigIntegerField(null=True, blank=True, help_text="The backfill's first run.")
     last_slot = models.DateTimeField(null=True, blank=True)
     slot_count = models.BigIntegerField(db_default=1)
     skip_reason = models.CharField(max_length=10, choices=SkipReason, db_default="", blank=True)
@@ -92,7 +108,7 @@ class JobRun(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(name="one_run_per_slot", fields=["job", "slot"]),
+            models.UniqueConstraint(name="one_run_per_slot", fields=["job", "slot"], condition=SCHEDULED),
             models.CheckConstraint(
                 name="run_is_over_when_it_has_an_end",
                 condition=Q(status__in=["due", "running"]) & UNFINISHED
@@ -102,6 +118,10 @@ class JobRun(models.Model):
         indexes = [
             models.Index(name="belfry_runs_of_job", fields=["job", "-id"]),
             models.Index(name="belfry_runs_in_line", fields=["job", "status", "id"], condition=UNFINISHED),
+            models.Index(name="belfry_runs_unattended", fields=["job"], condition=UNATTENDED),
+            models.Index(
+                name="belfry_runs_of_backfill", fields=["backfill_id"], condition=Q(backfill_id__isnull=False)
+            ),
         ]
 
     def __str__(self) -> str:

@@ -60,6 +60,7 @@ class Definition(models.Model):
     missed = models.CharField("missed slots", max_length=10, choices=Missed, default=Missed.LATEST)
     overlap = models.CharField(max_length=10, choices=Overlap, default=Overlap.WAIT)
     max_parallel_runs = models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap.")
+    spread = models.FloatField(null=True, blank=True, help_text="Up to so many seconds from slot to start.")
     notify = JSONTextField(default=list, blank=True, help_text="Further addresses for failure mail.")
     party_id = models.UUIDField(null=True, blank=True)
     origin = models.TextField(blank=True, help_text="What maintains the job, such as settings or a crontab.")
@@ -161,6 +162,20 @@ class Job(Revision):
     @property
     def average_duration(self) -> float | None:
         return self.total_duration / self.run_count if self.run_count else None
+
+
+class FollowUp(models.Model):
+    """What an `After` schedule says, indexed, so that a run which ends finds the jobs that follow it."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="+")
+    follows = models.CharField(max_length=MAX_LABEL_LENGTH, help_text="The name of a job of the same tenant.")
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(name="belfry_followed_jobs", fields=["follows"])]
+
+    def __str__(self) -> str:
+        return f"{self.job} follows {self.follows}"
 
 
 class JobVersionQuerySet(models.QuerySet["JobVersion"]):

@@ -12,6 +12,7 @@ from django.db.models.functions import Now
 from tasks_app import conf
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE, HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
+from tasks_app.models.fields import JSONTextField
 
 S = TypeVar("S", bound="Service")
 
@@ -91,6 +92,7 @@ class Suspension(models.Model):
     began_at = models.DateTimeField(db_default=Now())
     ended_at = models.DateTimeField(null=True, blank=True)
     by = models.CharField(max_length=MAX_LABEL_LENGTH, blank=True)
+    exempt_jobs = JSONTextField(null=True, blank=True, help_text="The ids of jobs that fire all the same.")
 
     def __str__(self) -> str:
         return f"Suspended at {self.began_at}"

@@ -173,6 +173,9 @@ class RecurrentTask(models.Model):
     owner_id = models.BigIntegerField(null=True, blank=True)
     last_execution_time = models.DateTimeField(null=True, blank=True)
     next_execution_time = models.DateTimeField(null=True, blank=True, db_index=True)
+    holiday_check_time = models.DateTimeField(
+        null=True, blank=True, help_text="When a slot may next be skipped for a holiday."
+    )
     last_worker_task_id = models.BigIntegerField(null=True, blank=True, db_index=True)
     note = models.TextField(null=True, blank=True, help_text="What its owner remembers from the last firing.")
     last_worker_status = models.SmallIntegerField(null=True, blank=True)
@@ -181,6 +184,13 @@ class RecurrentTask(models.Model):
     change_time = models.DateTimeField(db_default=Now())
 
     class Meta:
+        indexes = [
+            models.Index(
+                name="belfry_holiday_checks",
+                fields=["holiday_check_time"],
+                condition=models.Q(holiday_check_time__isnull=False),
+            ),
+        ]
         constraints = [
             models.UniqueConstraint(name="one_bookmark_per_schedule", fields=["type", "name"]),
             models.UniqueConstraint(name="one_bookmark_per_owner", fields=["owner_kind", "owner_id"]),

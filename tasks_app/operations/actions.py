@@ -17,6 +17,7 @@ from tasks_app.engine import control, db, queues, recurrence
 from tasks_app.engine.gate import overrides, waking
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.jobs.fields import username
+from tasks_app.jobs.runs import Time, why_not_in_current_version
 from tasks_app.models import (
     ApiToken,
     FutureTask,
@@ -31,7 +32,7 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tasks_app.operations import action_log, limits
+from tasks_app.operations import action_log, limits, wording
 from tasks_app.operations.access import User
 from tasks_app.workflows import WorkflowHandle
 
@@ -129,15 +130,61 @@ def resume_job_runs(user: User, runs: Sequence[JobRun]) -> None:
         jobs.resume(run)
 
 
+def _can_resume_as_mended(run: JobRun) -> bool:
+    return _can_resume(run) and run.version != run.job.version and not why_not_in_current_version(run)
+
+
+@action("Resume in the current version", "Resumed in the current version", _can_resume_as_mended)
+def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> None:
+    for run in runs:
+        jobs.resume(run, current_version=True)
+
+
 @action("Run the job again", "Repeated", lambda run: run.finished_at and run.job.is_active)
 def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> None:
     for run in runs:
-        jobs.run(run.job, by=user)
+        jobs.run(run.job, slot=run.slot, by=user)
 
 
 @action("Cancel", "Cancelled", lambda run: not run.finished_at)
 def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Refusals:
     return {run.pk: f"Run {run.pk} was over already." for run in runs if not jobs.cancel(run)}
+
+
+def _has_live_backfill(run: JobRun) -> bool:
+    return bool(run.backfill_id and JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists())
+
+
+@action("Cancel the backfill", "Cancelled the backfill of", _has_live_backfill)
+def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Refusals:
+    idle = [run for run in runs if not (run.backfill_id and jobs.cancel_backfill(run.backfill_id))]
+    return {run.pk: "It belongs to no backfill that is still going." for run in idle}
+
+
+def run_job_for_slot(user: User, job: Job, slot: Time) -> JobRun:
+    with db.transaction():
+        run = jobs.run(job, slot=slot, by=user)
+        action_log.record(
+            user, [job], f"Started for the slot {wording.slot(job, run.slot or run.triggered_at)}."
+        )
+    return run
+
+
+def backfill_job(
+    user: User, job: Job, start: Time, end: Time, rerun: bool = False, previewed: str | None = None
+) -> jobs.Backfill:
+    """With the `fingerprint` of a preview, run those very slots or none."""
+    with db.transaction():
+        backfill = jobs.backfill(job, start, end, rerun=rerun, by=user)
+        if previewed not in (None, backfill.fingerprint):
+            raise WrongState(
+                "Nothing was started, since the slots to run are no longer those of the preview."
+            )
+        if backfill.id:
+            action_log.record(
+                user, [job], f"Started backfill {backfill.id}. {wording.backfill(job, backfill)[0]}"
+            )
+    return backfill
 
 
 @action("Resume", "Resumed", _can_resume)
@@ -206,11 +253,12 @@ def override_limit(user: User, name: str, size: int | None) -> str:
         return _logged(user, LimitOverride(name), done)
 
 
-def suspend_scheduler(user: User, via: str = "") -> str:
+def suspend_scheduler(user: User, via: str = "", exempt: Sequence[Job] = ()) -> str:
     with db.transaction():
-        if not recurrence.suspend(username(user)):
+        if not recurrence.suspend(username(user), [job.pk for job in exempt]):
             raise WrongState("The scheduler is suspended already.")
-        return _logged(user, Suspension.objects.latest("id"), f"Suspended{via or ' the scheduler'}.")
+        but = f", but for {', '.join(map(str, exempt))}" if exempt else ""
+        return _logged(user, Suspension.objects.latest("id"), f"Suspended{via or ' the scheduler'}{but}.")
 
 
 def resume_scheduler(user: User, via: str = "") -> str:

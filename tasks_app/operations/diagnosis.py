@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
+from tasks_app.jobs import links
 from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import limits, lists, states, wording
@@ -29,7 +30,8 @@ def of_queue(queue: str) -> Iterator[Obstacle]:
 def of_schedule(job: Job) -> Iterator[Obstacle]:
     if not job.is_active:
         yield Obstacle.INACTIVE
-    if job.next_run_at and recurrence.suspension():
+    suspension = recurrence.suspension() if job.next_run_at or links.followed(job.schedule) else None
+    if suspension and job.pk not in (suspension.exempt_jobs or ()):
         yield Obstacle.SUSPENDED
     if job.next_run_at and not Beat.objects.alive().exists():
         yield Obstacle.NO_BEAT
@@ -48,6 +50,10 @@ def of_task(task: WorkerTask | FutureTask) -> Iterator[str]:
 
 def of_job(job: Job) -> Iterator[str]:
     yield from of_schedule(job)
+    followed = links.followed(job.schedule)
+    active = Job.objects.filter(tenant=job.tenant_id, name__in=followed, is_active=True)
+    for name in sorted({*followed} - {*active.values_list("name", flat=True)}):
+        yield f"The job “{name}”, which this one follows, is inactive or gone."
     for task_type in wording.step_types(job.steps):
         if registry.lookup(task_type) is None:
             yield f"There is no task type “{task_type}” here. It may have been renamed or removed."

@@ -2,13 +2,17 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from django.db.models import QuerySet
 
+from tasks_app import jobs
 from tasks_app.core import masking
+from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db
-from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, TaskRun, WorkerTask
+from tasks_app.exceptions import NotFound
+from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, Suspension, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, states
 
@@ -74,3 +78,18 @@ def last_runs(jobs: list[Job], count: int) -> dict[int, list[tuple[int, str]]]:
     for job_id, run_id, _ in found:
         runs[job_id].append((run_id, statuses[run_id]))
     return runs
+
+
+def job_as_typed(given: str, tenant: str | None = None) -> Job:
+    """A name comes before an id, so that a job called 7 can be reached."""
+    try:
+        return jobs.get(given, tenant=tenant)
+    except NotFound:
+        with suppress(NotFound):
+            return jobs.get(parse_id(given) or given, tenant=tenant)
+        raise
+
+
+def exempt_jobs(suspension: Suspension | None) -> list[str]:
+    ids = (suspension and suspension.exempt_jobs) or []
+    return list(Job.objects.filter(id__in=ids).order_by("name").values_list("name", flat=True))

@@ -1,4 +1,4 @@
-"""What every schedule can do, and the two kinds that have no slots."""
+"""What every schedule can do, and the two simplest kinds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -39,6 +39,11 @@ class Schedule(ABC):
     def __str__(self) -> str:
         return self.describe()
 
+    @property
+    def zone(self) -> str | None:
+        """The name of its zone, if it has one."""
+        return getattr(self, "tz", None)
+
     @abstractmethod
     def describe(self) -> str:
         """The schedule in words, with its zone."""
@@ -59,6 +64,14 @@ class Schedule(ABC):
     def has_ended(self, moment: datetime) -> bool:
         """Whether the moment lies after the `end` that the schedule was given."""
         return False
+
+    def skipped_for_holidays(self, start: datetime, stop: datetime) -> list[tuple[datetime, datetime, int]]:
+        """For each holiday after start and up to stop: the first and last slot skipped, and how many."""
+        return []
+
+    def next_holiday_check(self, moment: datetime) -> datetime | None:
+        """A time after the moment before which no slot is skipped for a holiday. None if none ever is."""
+        return None
 
     def with_default_zone(self, name: str) -> Self:
         """This schedule, in the named zone unless it has its own."""
@@ -84,7 +97,10 @@ class Schedule(ABC):
                 f"{type(self).__name__} would be stored as a plain {stored.__name__}, "
                 f"without its own {methods}. Use a plain schedule, and let the step decide whether to act."
             )
-        return {"kind": self.kind} | {name: _encode(getattr(self, name)) for name in _fields(self.kind)}
+        values = {name: _encode(getattr(self, name)) for name in _fields(self.kind)}
+        # Only a schedule with holidays mentions them, so any other equals what was stored for it earlier.
+        unused = () if values.get("holidays") else ("holidays", "on_holiday")
+        return {"kind": self.kind} | {name: value for name, value in values.items() if name not in unused}
 
     @staticmethod
     def from_json(data: object) -> "Schedule":

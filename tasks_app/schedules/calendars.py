@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
+from tasks_app.schedules.days_off import Holidays
 from tasks_app.schedules.errors import InvalidSchedule, one_of, shown
 from tasks_app.schedules.intervals import Grid
+from tasks_app.schedules.observance import SKIP, Observing
 from tasks_app.schedules.parsing import parse_zone
-from tasks_app.schedules.timed import Timed, as_bound, resolve
+from tasks_app.schedules.timed import as_bound, resolve
 from tasks_app.schedules.wallclock import FixedTimes, Series, wall_time
 
 WEEKDAYS = {
@@ -35,7 +37,7 @@ REPEATS = {
 
 
 @dataclass(frozen=True, init=False)
-class Calendar(Timed):
+class Calendar(Observing):
     """Repeats every so many hours, days, weeks, months or years, counted from the start.
 
     Hours are elapsed time; longer units keep the start's wall-clock time. Weeks begin on Monday.
@@ -49,6 +51,8 @@ class Calendar(Timed):
     days: tuple[str, ...] = ()
     end: datetime | None = None
     tz: str | None = None
+    holidays: tuple[str, ...] = ()
+    on_holiday: str = SKIP
 
     def __init__(
         self,
@@ -58,6 +62,8 @@ class Calendar(Timed):
         days: Iterable[str] = (),
         end: datetime | None = None,
         tz: str | tzinfo | None = None,
+        holidays: Holidays = (),
+        on_holiday: str = SKIP,
     ) -> None:
         if not isinstance(repeat, str) or repeat.strip().lower() not in REPEATS:
             raise InvalidSchedule(f"Unknown repeat {shown(repeat)}. {one_of(repeat, REPEATS)}")
@@ -66,6 +72,9 @@ class Calendar(Timed):
             tz = start.tzinfo
         self._set(repeat=repeat, every=_every(every, repeat), days=_days(days, repeat))
         self._set_zone_and_bounds(tz, as_bound("start", start), end)
+        self._set_holidays(holidays, on_holiday)
+        if self.on_holiday != SKIP and self.every < 1 / 60:
+            raise InvalidSchedule("Slots that are less than a minute apart can be skipped, but not moved.")
 
     def _bounds(self, zone: tzinfo) -> tuple[datetime, datetime]:
         first, last = super()._bounds(zone)

@@ -16,8 +16,9 @@ from typing import Self
 from cronsim import CronSim, CronSimError
 from cronsim.cronsim import Field
 
+from tasks_app.schedules.days_off import Holidays
 from tasks_app.schedules.errors import InvalidSchedule, NeverFires, one_of, shown
-from tasks_app.schedules.timed import Timed
+from tasks_app.schedules.observance import SKIP, Observing
 from tasks_app.schedules.wallclock import HORIZON, FixedTimes, RealTimes, Series
 
 MACROS = {
@@ -44,7 +45,7 @@ _ANY_MOMENT = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, init=False)
-class Cron(Timed):
+class Cron(Observing):
     """Five cron fields or a macro such as `@daily`. `expression` stays as it was typed."""
 
     kind = "cron"
@@ -52,6 +53,8 @@ class Cron(Timed):
     tz: str | None = None
     start: datetime | None = None
     end: datetime | None = None
+    holidays: tuple[str, ...] = ()
+    on_holiday: str = SKIP
 
     def __init__(
         self,
@@ -59,12 +62,15 @@ class Cron(Timed):
         tz: str | tzinfo | None = None,
         start: datetime | None = None,
         end: datetime | None = None,
+        holidays: Holidays = (),
+        on_holiday: str = SKIP,
     ) -> None:
         if not isinstance(expression, str):
             raise InvalidSchedule(f"A cron expression must be text, not {shown(expression)}.")
         _pattern(expression)
         self._set(expression=expression)
         self._set_zone_and_bounds(tz, start, end)
+        self._set_holidays(holidays, on_holiday)
 
     @classmethod
     def from_lists(

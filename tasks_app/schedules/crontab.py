@@ -15,6 +15,7 @@ LONGEST_CRONTAB = 1024 * 1024
 MOST_JOBS = 10_000
 MOST_VARIABLES = 1_000
 MOST_COPIED_CHARACTERS = 20_000_000
+LONGEST_RANDOM_DELAY = 24 * 60
 
 _ASSIGNMENT = re.compile(r"""(["']?)([^\s="'@*][^\s="']*)\1\s*=(.*)""")
 # They ask for mail only on failure, no line in the system's log, and no overlap. Every job is like that.
@@ -53,6 +54,11 @@ class CrontabEntry:
     env: dict[str, str]
     tz: str | None
     notes: tuple[str, ...]
+
+    @property
+    def spread(self) -> int:
+        """The RANDOM_DELAY in force, in seconds."""
+        return 60 * _random_delay(self.env)
 
     def to_json(self) -> dict[str, str | dict[str, str] | None]:
         return {
@@ -106,6 +112,7 @@ def _assign(env: dict[str, str], name: str, value: str) -> None:
     if name == "CRON_TZ" and value:
         parse_zone(value)
     env[name] = value
+    _random_delay(env)
 
 
 def _entry(number: int, line: str, env: dict[str, str], system: bool, seed: str) -> CrontabEntry:
@@ -159,8 +166,11 @@ def _notes(
             f"The job follows CRON_TZ={schedule.tz}, as under cronie. Debian's and Ubuntu's cron ignore "
             "CRON_TZ and go by the machine's clock. To keep their times, remove it."
         )
-    if env.get("RANDOM_DELAY", "").strip("0"):
-        yield "RANDOM_DELAY has no effect: the job starts on time. For a fixed random minute, write ~."
+    if minutes := _random_delay(env):
+        yield (
+            f"The job starts up to RANDOM_DELAY={minutes} minutes late, as under cronie. Debian's and "
+            "Ubuntu's cron ignore RANDOM_DELAY. To start on time, remove it."
+        )
     if "\\\\" in command:
         yield (
             r"The command keeps \\ as two backslashes, as under cronie. Debian's and Ubuntu's cron make one "
@@ -171,6 +181,13 @@ def _notes(
             "Its command or a variable holds a no-break space, as pasted text often does. "
             "A shell does not split words there."
         )
+
+
+def _random_delay(env: dict[str, str]) -> int:
+    text = env.get("RANDOM_DELAY") or "0"
+    if not re.fullmatch(r"[0-9]{1,4}", text) or int(text) > LONGEST_RANDOM_DELAY:
+        raise InvalidInput(f"RANDOM_DELAY is from 0 to {LONGEST_RANDOM_DELAY:,} minutes, not {shown(text)}.")
+    return int(text)
 
 
 def _take(text: str, count: int) -> tuple[list[str], str]:

@@ -82,6 +82,20 @@ def parse_time(text: str, *, now: datetime, tz: str | tzinfo) -> datetime:
         raise InvalidInput(f"{shown(text)} is not a valid time: {error}.") from None
 
 
+def parse_date(text: str, today: date | None = None) -> date | None:
+    """Return the date, if the text is one and no more. Words such as "tomorrow" need `today`."""
+    words = plain_words(text, "date")
+    dated = next(filter(None, (form.fullmatch(words) for form in _DATES)), None)
+    if dated is None or (today is None and "relative" in dated.groupdict()):
+        return None
+    try:
+        return _date(dated, today or date.min)
+    except InvalidInput:
+        raise
+    except ValueError as error:
+        raise InvalidInput(f"{shown(text)} is not a valid date: {error}.") from None
+
+
 @cache
 def _zones() -> dict[str, str]:
     # "localtime" is whatever the machine uses, so it would mean something else on each host.

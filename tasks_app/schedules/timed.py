@@ -1,7 +1,7 @@
-"""What the schedules that have slots share: a zone, a start and an end."""
+"""What most schedules share: a zone, a start and an end, and slots between them."""
 
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
 from typing import Self
 
@@ -12,38 +12,16 @@ from tasks_app.schedules.parsing import parse_zone
 from tasks_app.schedules.wallclock import TICK, Series, first_instant
 
 
-class Timed(Schedule):
-    """A series of slots in a zone, cut to an optional start and end, both inclusive."""
+class Bounded(Schedule):
+    """A schedule with a zone, and an optional start and end, both inclusive."""
 
     tz: str | None
     start: datetime | None
     end: datetime | None
 
     @abstractmethod
-    def _series(self, zone: tzinfo) -> Series:
-        """The instants at which it would fire if it had no start and no end."""
-
-    @abstractmethod
     def _words(self) -> str:
-        """The series in words."""
-
-    def next_after(self, moment: datetime) -> datetime | None:
-        instant, zone = as_instant(moment), self._zone(moment)
-        first, last = self._bounds(zone)
-        slot = self._series(zone).after(max(instant, first - TICK)) if instant < last else None
-        return self._answer(slot, zone) if slot and slot <= last else None
-
-    def previous(self, moment: datetime) -> datetime | None:
-        instant, zone = as_instant(moment), self._zone(moment)
-        first, last = self._bounds(zone)
-        slot = self._series(zone).until(min(instant, last)) if instant >= first else None
-        return self._answer(slot, zone) if slot and slot >= first else None
-
-    def count_between(self, start: datetime, stop: datetime) -> int:
-        (low, high), zone = as_period(start, stop), self._zone(start)
-        first, last = self._bounds(zone)
-        low, high = max(low, first - TICK), min(high, last)
-        return self._series(zone).count(low, high) if low < high else 0
+        """When it fires, without the zone and the bounds."""
 
     def has_ended(self, moment: datetime) -> bool:
         return self.end is not None and resolve(self.end, self._zone(moment)) < as_instant(moment)
@@ -52,15 +30,17 @@ class Timed(Schedule):
         return self if self.tz else replace(self, tz=name)  # type: ignore[call-arg]
 
     def describe(self) -> str:
-        words = self._words() + self._bounds_in_words()
+        words = self._words() + self._bounds_in_words() + self._exceptions_in_words()
         return f"{words} ({self.tz})" if self.tz else words
 
     def _bounds_in_words(self) -> str:
         bounds = {"from": self.start, "until": self.end}
         return "".join(f", {word} {self._show(bound)}" for word, bound in bounds.items() if bound)
 
+    def _exceptions_in_words(self) -> str:
+        return ""
+
     def _set_zone_and_bounds(self, tz: object, start: object, end: object) -> None:
-        """A constructor's last step."""
         self._set(
             tz=_zone_name(tz),
             start=None if start is None else as_bound("start", start),
@@ -76,8 +56,6 @@ class Timed(Schedule):
         first, last = self._bounds(zone)
         if last < first:
             raise InvalidSchedule(f"The end, {self._show(self.end)}, is before the start.")
-        if self.tz and self.previous(last) is None:
-            raise InvalidSchedule("The schedule would never fire: no slot lies between its start and end.")
 
     def _zone(self, moment: datetime) -> tzinfo:
         return parse_zone(self.tz) if self.tz else moment.tzinfo or UTC
@@ -85,14 +63,65 @@ class Timed(Schedule):
     def _bounds(self, zone: tzinfo) -> tuple[datetime, datetime]:
         return resolve(self.start or EARLIEST, zone), resolve(self.end or LATEST, zone)
 
-    def _answer(self, slot: datetime, zone: tzinfo) -> datetime:
-        return slot if self.tz else slot.astimezone(zone)
-
     def _show(self, bound: datetime) -> str:
         if bound.tzinfo and self.tz:
             bound = as_instant(bound).astimezone(parse_zone(self.tz))
         text = bound.replace(tzinfo=None).isoformat(" ", "seconds" if bound.second else "minutes")
         return f"{text} UTC" if bound.tzinfo and not self.tz else text
+
+
+class Timed(Bounded):
+    """A series of slots, cut to the start and the end."""
+
+    @abstractmethod
+    def _series(self, zone: tzinfo) -> Series:
+        """The instants at which it would fire if it had no start and no end."""
+
+    def next_after(self, moment: datetime) -> datetime | None:
+        instant, zone = as_instant(moment), self._zone(moment)
+        return self._answer(self._slots(zone).after(instant), zone)
+
+    def previous(self, moment: datetime) -> datetime | None:
+        instant, zone = as_instant(moment), self._zone(moment)
+        return self._answer(self._slots(zone).until(instant), zone)
+
+    def count_between(self, start: datetime, stop: datetime) -> int:
+        low, high = as_period(start, stop)
+        return self._slots(self._zone(start)).count(low, high)
+
+    def _slots(self, zone: tzinfo) -> Series:
+        return self._unmoved(zone)
+
+    def _unmoved(self, zone: tzinfo) -> Series:
+        """The slots, before a holiday moves or skips any."""
+        return _Cut(self._series(zone), *self._bounds(zone))
+
+    def _set_zone_and_bounds(self, tz: object, start: object, end: object) -> None:
+        super()._set_zone_and_bounds(tz, start, end)
+        if self.tz and self.start and self.end and self._unmoved(parse_zone(self.tz)).until(LATEST) is None:
+            raise InvalidSchedule("The schedule would never fire: no slot lies between its start and end.")
+
+    def _answer(self, slot: datetime | None, zone: tzinfo) -> datetime | None:
+        return slot if self.tz or slot is None else slot.astimezone(zone)
+
+
+@dataclass(slots=True)
+class _Cut:
+    series: Series
+    first: datetime
+    last: datetime
+
+    def after(self, instant: datetime) -> datetime | None:
+        slot = self.series.after(max(instant, self.first - TICK)) if instant < self.last else None
+        return slot if slot and slot <= self.last else None
+
+    def until(self, instant: datetime) -> datetime | None:
+        slot = self.series.until(min(instant, self.last)) if instant >= self.first else None
+        return slot if slot and slot >= self.first else None
+
+    def count(self, start: datetime, stop: datetime) -> int:
+        low, high = max(start, self.first - TICK), min(stop, self.last)
+        return self.series.count(low, high) if low < high else 0
 
 
 def resolve(bound: datetime, zone: tzinfo) -> datetime:

@@ -9,7 +9,7 @@ from tasks_app import jobs
 from tasks_app.core.masking import MASK
 from tasks_app.core.options import TaskOptions
 from tasks_app.models import Job
-from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once
+from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, echo
 from tests.support.pages import form_of, post, read
@@ -40,6 +40,8 @@ def save(client, job, **changes):
         Cron("30 2 * * 1-5", tz="Europe/Berlin", end=START),
         Every(90.5, start=START),
         Calendar(START.replace(tzinfo=None), "weekly", 2, ["mon", "sat"], tz="Asia/Tokyo"),
+        Cron("@daily", holidays=["DE-BY", "2090-12-24", "weekends"], on_holiday="previous"),
+        After("a, b", "c", on="either", end=START),
         Once(START),
         Autorun("web1"),
         Manual(),
@@ -47,7 +49,9 @@ def save(client, job, **changes):
     ids=lambda schedule: schedule.kind,
 )
 def test_saving_an_untouched_schedule_changes_nothing(admin_client, schedule):
-    job = jobs.define("nightly", schedule=schedule, steps=[jobs.Call(add, a=1)])
+    steps = [jobs.Call(add, a=1)]
+    jobs.define_many({"name": name, "steps": steps} for name in ("a, b", "c"))
+    job = jobs.define("nightly", schedule=schedule, steps=steps, spread=90.5, metadata={"unseen": 1})
 
     assert "Nothing was changed" in save(admin_client, job)
 

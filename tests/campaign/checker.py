@@ -11,7 +11,7 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign import batches, canvases
+from tests.campaign import batches, canvases, follow_ups
 from tests.campaign.load import MIX, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -33,6 +33,7 @@ def findings(load, fleet):
         "admitted over the limit": admitted_over_the_limit(),
         "runs of a job at once": over_the_limit(campaign.job_step, 1),
         "slots not exactly once": slots(load),
+        "follow-ups not exactly once": follow_ups.not_exactly_once(),
         "steps of no run": steps_of_no_run(),
         "jobs that stopped firing": stopped_firing(load),
         "workflows gone wrong": workflows(load),
@@ -60,6 +61,7 @@ def untested(load):
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")
     happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}
+    happened |= follow_ups.succeeded()
     happened["a crash that caught a task"] = TaskRun.objects.filter(status="lost").exists()
     return [what for what, proof in happened.items() if not proof]
 

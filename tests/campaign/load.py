@@ -9,7 +9,7 @@ from django.db import connection
 from tasks_app import LimitReached, jobs
 from tasks_app.engine import db
 from tasks_app.schedules import Every
-from tests.campaign import batches, canvases
+from tests.campaign import batches, canvases, follow_ups
 from tests.sample import campaign
 
 SLOT = timedelta(seconds=1)
@@ -56,6 +56,7 @@ class Load:
             steps = [jobs.Call(campaign.job_step, alone_for=1.1 if overlap == "wait" else None)]
             job = jobs.define(missed, schedule=Every(SLOT), steps=steps, missed=missed, overlap=overlap)
             self.first_slots[job.pk] = job.next_run_at
+        follow_ups.define()
 
     def feed(self, count):
         """Offer about that many tasks. What an outage refuses does not count as accepted."""

@@ -166,6 +166,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     come_to_rest(load, fleet, timeout=60)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
     journal.note("job step", run=0)
+    journal.note("slot", label="after two", slot=load.ended_at.isoformat())
     for _ in range(2):
         journal.note("held", type=campaign.job_step.type, key=None, began=0, ended=1)
     WorkflowRun.objects.update(status="running", finished_at=None)
@@ -190,6 +191,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "admitted over the limit",
         "runs of a job at once",
         "slots not exactly once",
+        "follow-ups not exactly once",
         "steps of no run",
         "jobs that stopped firing",
         "workflows gone wrong",

@@ -94,3 +94,53 @@ def test_a_reader_that_leaves_early_causes_no_traceback(cluster):
     piped = cluster.run(["sh", "-c", '"$@" jobs list | true', "sh", *MANAGE])
 
     assert piped.stderr == ""
+
+
+def test_slots_of_ones_choice(clock):
+    call_command(
+        *("schedule_task", "tasks_app.hello", "--name=a", "--cron=0 9 * * *", "--spread=1m"),
+        *("--holidays=US", "--on-holiday=next"),
+        stdout=StringIO(),
+        stderr=StringIO(),
+    )
+    call_command(
+        "schedule_task",
+        "tasks_app.hello",
+        "--name=b",
+        "--after=a",
+        "--on=failure",
+        stdout=StringIO(),
+        stderr=StringIO(),
+    )
+    assert "moved from US holidays to the next working day" in manage("show", "a")
+    assert "After a fails" in manage("list")
+    manage("run", "a", "--slot", "2026-12-30 09:00")
+    work()
+
+    preview = manage("backfill", "a", "2026-12-30", "2027-01-02", "--dry-run")
+    started = json.loads(manage("backfill", "a", "2026-12-30", "2027-01-02", "--json"))
+
+    assert "To run: 2 slots, from Thu 2026-12-31 09:00" in preview
+    assert "as they have succeeded: 1 slot, Wed 2026-12-30" in preview
+    assert started["slots"] == ["2026-12-31T09:00:00Z", "2027-01-02T09:00:00Z"]
+    assert manage("cancel-backfill", started["id"]) == "Cancelled 2 of its runs.\n"
+
+
+def test_exporting_and_loading(clock, tmp_path):
+    jobs.define("a", schedule="@daily", steps=STEPS)
+    jobs.define("declared", steps=STEPS, origin="settings")
+    file = tmp_path / "jobs.json"
+    file.write_text(manage("export").replace("@daily", "@weekly"), encoding="utf-16")
+
+    assert '+    "expression": "@weekly"' in manage("load", file, "--dry-run")
+    assert manage("load", file, "--comment=abc123").startswith("updated   a\n")
+    assert manage("load", file) == "unchanged a\n"
+    assert jobs.get("a").change_commentary == "abc123"
+
+
+def test_suspending_all_but_some(clock):
+    job, out = jobs.define("a", schedule="* * * * *", steps=STEPS), StringIO()
+    call_command("scheduler", "suspend", "--except", "a", stdout=out)
+    clock.fire_at("12:01")
+
+    assert (job.runs.get().status, out.getvalue()[-11:]) == ("running", "but for a.\n")

@@ -139,7 +139,7 @@ def test_what_differs_between_crons_is_pointed_out_once(load):
         "2: The random time '~ 3 * * *' is fixe",
         "2: The command keeps \\\\ as two backsla",
         "5 and 1 more: The job follows CRON_TZ=",
-        "5 and 1 more: RANDOM_DELAY has no effe",
+        "5 and 1 more: The job starts up to RAN",
     ]
     assert {job["change"] for job in load(text, "--json")["jobs"]} == {"unchanged"}
 

@@ -8,7 +8,7 @@ from django.core.exceptions import BadRequest, ValidationError
 from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs
-from tasks_app.admin.forms.fields import Text, refusals_as_errors
+from tasks_app.admin.forms.fields import Seconds, Text, refusals_as_errors
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
@@ -23,7 +23,7 @@ from tasks_app.operations import access, wording
 
 NEW_KEY = "__key__"
 MOST_STEP_FIELDS = 50_000
-COLUMNS = ("name", "description", "is_active", "missed", "overlap", "max_parallel_runs", "notify")
+COLUMNS = ("name", "description", "is_active", "missed", "overlap", "max_parallel_runs", "spread", "notify")
 REASONS = [(each.value, each.label) for each in ChangeReason if each.startswith("common.")]
 
 
@@ -35,6 +35,10 @@ class JobForm(forms.Form):
     missed = forms.ChoiceField(label="Missed slots", choices=Missed.choices)
     overlap = forms.ChoiceField(label="While a run is going", choices=Overlap.choices)
     max_parallel_runs = forms.IntegerField(label="Runs at once", min_value=1)
+    spread = Seconds(
+        required=False,
+        help_text="Such as 10m: the job starts up to so long after each slot, always equally late.",
+    )
     notify = forms.CharField(
         label="Mail failures also to", required=False, help_text="Addresses, separated by commas."
     )
@@ -44,6 +48,7 @@ class JobForm(forms.Form):
 
     sections = {
         "about": ("name", "description", "tenant", "is_active"),
+        "timing": ("spread",),
         "policy": ("missed", "overlap", "max_parallel_runs", "notify"),
         "audit": ("reason", "comment"),
     }

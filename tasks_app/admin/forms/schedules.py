@@ -8,10 +8,12 @@ from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
 
-from tasks_app.admin.forms.fields import Seconds, refusals_as_errors, show_by_choice
+from tasks_app.admin.forms.fields import Lines, Seconds, refusals_as_errors, show_by_choice
 from tasks_app.operations import clock
-from tasks_app.schedules import Autorun, Calendar, Cron, Every, Manual, Once, Schedule
+from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once, Schedule
+from tasks_app.schedules.after import ENDINGS
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
+from tasks_app.schedules.observance import SKIP
 from tasks_app.schedules.parsing import parse_time, parse_zone
 
 LISTS = "lists"
@@ -20,12 +22,13 @@ KINDS: dict[type[Schedule], str] = {
     Every: "At an interval",
     Calendar: "By the calendar",
     Once: "Once",
+    After: "After other jobs",
     Autorun: "When the scheduler starts",
     Manual: "Only by hand",
 }
 FIELDS = {kind.kind: [field.name for field in fields(kind)] for kind in KINDS}
-FIELDS[LISTS] = ["minutes", "hours", "weekdays", "tz"]
-NEEDED = ("expression", "interval", "at", "minutes", "hours", "weekdays")
+FIELDS[LISTS] = ["minutes", "hours", "weekdays", "tz", "holidays", "on_holiday"]
+NEEDED = ("expression", "interval", "at", "jobs", "minutes", "hours", "weekdays")
 TIMES = ("at", "start", "end")
 
 
@@ -53,15 +56,31 @@ class ScheduleForm(forms.Form):
     minutes = _ticks([(minute, f"{minute:02}") for minute in range(0, 60, 5)])
     hours = _ticks([(hour, f"{hour:02}") for hour in range(24)])
     weekdays = _ticks([(number % 7, name[:3]) for number, name in enumerate(WEEKDAYS.values(), start=1)])
+    jobs = Lines(label="After the jobs", help_text="One name on each line. Any of them sets it off.")
+    on = forms.ChoiceField(
+        label="When one", choices=[(key, words.capitalize()) for key, words in ENDINGS.items()]
+    )
     start = forms.CharField(label="From", help_text="Such as 2027-03-01 09:00.")
     end = forms.CharField(label="Until")
     tz = forms.CharField(label="Time zone", help_text="Such as Europe/Berlin.")
+    holidays = forms.CharField(
+        help_text="Such as US, DE-BY, NYSE, 2027-12-24 or weekends, separated by commas."
+    )
+    on_holiday = forms.ChoiceField(
+        label="On a holiday",
+        choices=[
+            (SKIP, "Skip the slot"),
+            *((way, f"Run on the {way} working day") for way in ("previous", "next")),
+        ],
+    )
     host = forms.CharField(help_text="Empty for whichever host starts first.")
 
     def __init__(self, posted: Any, stored: Any) -> None:
         self.stored = stored if isinstance(stored, dict) else {}
         initial = {"tz": settings.TIME_ZONE} | {name: value for name, value in self.stored.items() if value}
         initial |= {name: str(initial[name]).replace("T", " ") for name in TIMES if name in initial}
+        if isinstance(holidays := initial.get("holidays"), list):
+            initial["holidays"] = ", ".join(map(str, holidays))
         super().__init__(posted, initial=initial, prefix="schedule", use_required_attribute=False)
         for name, field in self.fields.items():
             field.required = name == "kind"
@@ -81,7 +100,8 @@ class ScheduleForm(forms.Form):
             given["tz"] = parse_zone(given.get("tz", settings.TIME_ZONE)).key
             given |= {name: self._time(name, given["tz"]) for name in TIMES if name in given}
             if kind == LISTS:
-                return Cron.from_lists(**given).to_json()
+                ticked = Cron.from_lists(given["minutes"], given["hours"], given["weekdays"])
+                kind, given["expression"] = Cron.kind, ticked.expression
             own = {name: value for name, value in given.items() if name in FIELDS[kind]}
             return Schedule.from_json({"kind": kind, **own}).to_json()
 

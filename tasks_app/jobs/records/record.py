@@ -107,6 +107,6 @@ def schedule_of(revision: Revision) -> tuple[str, str | None]:
         schedule = bookmarks.schedule_of(revision)
     except InvalidInput as error:
         return str(error), None
-    if isinstance(schedule, Cron) and not (schedule.start or schedule.end):
+    if isinstance(schedule, Cron) and not (schedule.start or schedule.end or schedule.holidays):
         return schedule.expression, schedule.tz
-    return schedule.describe(), getattr(schedule, "tz", None)
+    return schedule.describe(), schedule.zone

@@ -20,6 +20,7 @@ from typing import IO, TypedDict
 from tasks_app import conf
 from tasks_app.api.context import current_task
 from tasks_app.jobs.steps.base import StepFailed
+from tasks_app.models.job_runs import COULD_NOT_RUN
 
 PUBLISH_SECONDS = 1.0
 LONGEST_WAIT = 0.1
@@ -120,6 +121,11 @@ class _Program:
         self._wakeups.put(None)
 
 
+def cannot_start(cause: str) -> StepFailed:
+    current_task().exit_code = COULD_NOT_RUN
+    return StepFailed(cause)
+
+
 def account(run_as: str) -> pwd.struct_passwd | None:
     """Return the user that a program will run as. A container's own user may have no entry."""
     if not run_as:
@@ -129,7 +135,7 @@ def account(run_as: str) -> pwd.struct_passwd | None:
     try:
         return pwd.getpwnam(run_as)
     except KeyError:
-        raise StepFailed(f"There is no user {run_as!r} on this worker's host.") from None
+        raise cannot_start(f"There is no user {run_as!r} on this worker's host.") from None
 
 
 def run(
@@ -137,6 +143,7 @@ def run(
 ) -> None:
     """Put the program's output and exit code on the running task's record. Raise unless the code is 0."""
     task, identity = current_task(), _identity(run_as)
+    env = {**env, "BELFRY_SLOT": slot.isoformat()} if (slot := task.slot) else env
     # In a session of its own, the watchdog survives a signal to the worker's whole group.
     with subprocess.Popen(
         WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, env={}, start_new_session=True
@@ -158,7 +165,7 @@ def run(
             with feed, output:
                 place = f" in {cwd!r}" if cwd else ""
                 user = f" as {run_as!r}" if identity else ""
-                raise StepFailed(f"The command cannot start{place}{user}: {error.strerror}.") from None
+                raise cannot_start(f"The command cannot start{place}{user}: {error.strerror}.") from None
         program = _Program(process, output)
         try:
             threading.Thread(target=_write, args=[feed, stdin.encode()], daemon=True).start()

@@ -12,7 +12,7 @@ from tasks_app import conf
 from tasks_app.core.masking import masked
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps import process
-from tasks_app.jobs.steps.base import Step, StepFailed
+from tasks_app.jobs.steps.base import Step
 
 PASS_ENV: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SHELL_PASS_ENV", list[str], [])
 # Any other variable of the worker may hold a secret.
@@ -106,7 +106,9 @@ class Command(Step, type="belfry.command"):
         user = process.account(self.run_as)
         cwd = Path(_expanded(self.cwd, user.pw_dir) if user else self.cwd)
         if not cwd.is_dir():
-            raise StepFailed(f"The command cannot start in {self.cwd!r}: there is no such directory.")
+            raise process.cannot_start(
+                f"The command cannot start in {self.cwd!r}: there is no such directory."
+            )
         # Celery takes the project's folder off the path again once it has imported the app.
         path = os.pathsep.join(str(Path(folder).absolute()) for folder in [*sys.path, "."])
         process.run(

@@ -1,25 +1,25 @@
 """Look at jobs and steer them."""
 
 from argparse import ArgumentParser
-from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, TypedDict
-from uuid import UUID
 
 from django.core.management import CommandError
 
 from tasks_app import jobs
-from tasks_app.core.notation import parse_id
-from tasks_app.exceptions import InvalidInput, NotFound
-from tasks_app.jobs import fields
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs import fields, files
 from tasks_app.management import job_listing as listing
+from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import diagnosis, lists
+from tasks_app.operations import diagnosis, lists, wording
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",
     "run": "Run a job now.",
+    "backfill": "Run a job for its past slots from START to END, in order.",
     "activate": "Let a job fire, from its next slot on.",
     "deactivate": "Stop a job from firing. A run that is under way goes on.",
     "history": "List a job's runs and skipped slots, the newest first.",
@@ -32,6 +32,14 @@ ON_A_RUN = {
     "resume": "Take up a failed or cancelled run at the step where it ended.",
     "cancel": "End a run, interrupting its step.",
 }
+OTHERS = {
+    "list": "List the jobs.",
+    "cancel-backfill": "Cancel the runs of a backfill that are not over.",
+    "export": "Print jobs as JSON, without their secrets.",
+    "load": "Define the jobs in a file like the one that export prints.",
+}
+DRY_RUN = "This was a dry run: nothing was stored."
+LONGEST_FILE = 64 * 1024 * 1024
 
 
 class Options(TypedDict, total=False):
@@ -43,34 +51,29 @@ class Options(TypedDict, total=False):
     number: int
     limit: int
     wait: bool
+    slot: str | None
+    current_version: bool
+    start: str
+    end: str
+    rerun: bool
+    dry_run: bool
+    backfill: int
+    jobs: list[str]
+    file: str
+    comment: str
 
 
 class Command(BelfryCommand):
-    help = "List, show, run, activate, deactivate and delete jobs, and see their history."
+    help = "List, show, run, backfill, switch, export, load and delete jobs, and see their history."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-        for name, text in {"list": "List the jobs.", **ON_A_JOB, **ON_A_RUN}.items():
-            action = actions.add_parser(name, help=text, description=text)
-            action.add_argument("--json", action="store_true", help="Print JSON.")
-            if name in ON_A_RUN:
-                action.add_argument("run", type=int, help="The run's id.")
-            else:
-                action.add_argument("--tenant", help="The name of a tenant.")
-            if name in ON_A_JOB:
-                action.add_argument("job", help="The job's name, id or UUID.")
-            if name == "restore":
-                action.add_argument("number", type=int, help="The version.")
-            if name in ("history", "versions"):
-                action.add_argument("--limit", type=int, default=20, help="How many to list (default: 20).")
-            if name in ("run", "resume"):
-                action.add_argument(
-                    "--wait", action="store_true", help="Show the output; exit with 1 if it fails."
-                )
+        for name, text in {**OTHERS, **ON_A_JOB, **ON_A_RUN}.items():
+            _add_options(name, actions.add_parser(name, help=text, description=text))
 
     def handle(self, *args: Any, **options: Any) -> None:
         self._json = options["json"]
-        getattr(self, f"_{options['action']}")(options)
+        getattr(self, f"_{options['action'].replace('-', '_')}")(options)
 
     def _list(self, options: Options) -> None:
         listed = Job.objects.with_next_run().select_related("tenant").order_by("name", "id")
@@ -105,15 +108,53 @@ class Command(BelfryCommand):
         self._say({"id": job.pk, "name": job.name, "deleted": True}, f"Deleted the job {job.name!r}.")
 
     def _run(self, options: Options) -> None:
-        self._started(jobs.run(_job(options)), options)
+        self._started(jobs.run(_job(options), slot=options["slot"]), options)
 
     def _resume(self, options: Options) -> None:
-        self._started(jobs.resume(options["run"]), options)
+        self._started(jobs.resume(options["run"], current_version=options["current_version"]), options)
 
     def _cancel(self, options: Options) -> None:
         if not jobs.cancel(options["run"]):
             raise CommandError(f"Run {options['run']} is over already.")
         self._say(listing.of_run(jobs.get_run(options["run"])), f"Cancelled run {options['run']}.")
+
+    def _backfill(self, options: Options) -> None:
+        job, dry_run = _job(options), options["dry_run"]
+        backfill = jobs.backfill(
+            job, options["start"], options["end"], rerun=options["rerun"], dry_run=dry_run
+        )
+        lines = wording.backfill(job, backfill)
+        if backfill.succeeded:
+            lines.append("--rerun takes those that have succeeded too.")
+        if backfill.id:
+            lines.append(f"That is backfill {backfill.id}. To stop it: jobs cancel-backfill {backfill.id}")
+        self._say(asdict(backfill), "\n".join([*lines, *[DRY_RUN] * dry_run]))
+        if options["wait"] and backfill.id:
+            ended = [jobs.wait(run) for run in backfill.runs.filter(job=job)]
+            if failed := [run for run in ended if run.status != JobRun.Status.SUCCEEDED]:
+                raise CommandError(f"{len(failed):,} of its runs did not succeed, first run {failed[0].pk}.")
+
+    def _cancel_backfill(self, options: Options) -> None:
+        if not (count := jobs.cancel_backfill(options["backfill"])):
+            raise CommandError(f"Backfill {options['backfill']} is over already.")
+        self._say({"id": options["backfill"], "cancelled": count}, f"Cancelled {count:,} of its runs.")
+
+    def _export(self, options: Options) -> None:
+        chosen = Job.objects.filter(origin="").select_related("tenant").order_by("name", "tenant__name")
+        if options["tenant"] is not None:
+            chosen = chosen.filter(tenant=fields.tenant_id(options["tenant"]))
+        named = [_job({**options, "job": job}) for job in options["jobs"]]
+        self.stdout.write(files.as_text(jobs.export(named or chosen)))
+
+    def _load(self, options: Options) -> None:
+        given = json_input.read_file(options["file"], LONGEST_FILE)
+        loaded = jobs.load(given, dry_run=options["dry_run"], comment=options["comment"])
+        lines = []
+        for job in loaded:
+            lines += [f"{job.change:<9} {job.name}{f' ({job.tenant})' if job.tenant else ''}"]
+            lines += [f"  {line}" for line in job.difference if options["dry_run"] or job.change == "updated"]
+        lines = [*(lines or ["The file has no jobs."]), *[DRY_RUN] * options["dry_run"]]
+        self._say([job._asdict() for job in loaded], "\n".join(lines))
 
     def _output(self, options: Options) -> None:
         self._run_in_full(jobs.get_run(options["run"]))
@@ -149,15 +190,43 @@ class Command(BelfryCommand):
             self.stdout.write(words)
 
 
+def _add_options(name: str, action: ArgumentParser) -> None:
+    add = action.add_argument
+    add("--json", action="store_true", help="Print JSON.")
+    if name in ON_A_RUN:
+        add("run", type=int, help="The run's id.")
+    if name in (*ON_A_JOB, "list", "export"):
+        add("--tenant", help="The name of a tenant.")
+    if name in ON_A_JOB:
+        add("job", help="The job's name, id or UUID.")
+    if name in ("run", "resume", "backfill"):
+        add("--wait", action="store_true", help="Wait for the end, and exit with 1 unless it succeeds.")
+    if name in ("backfill", "load"):
+        add("--dry-run", action="store_true", help="Show what would happen, and store nothing.")
+    match name:
+        case "restore":
+            add("number", type=int, help="The version.")
+        case "history" | "versions":
+            add("--limit", type=int, default=20, help="How many to list (default: 20).")
+        case "run":
+            add("--slot", metavar="TIME", help="The time that the run stands for, in the schedule's zone.")
+        case "resume":
+            add("--current-version", action="store_true", help="Go on with the job's steps as they are now.")
+        case "backfill":
+            add("start", help="A date or a time, in the schedule's zone.")
+            add("end", help="The same. A date includes all of that day.")
+            add("--rerun", action="store_true", help="Also run the slots that have succeeded.")
+        case "cancel-backfill":
+            add("backfill", type=int, help="The backfill's id.")
+        case "export":
+            add("jobs", nargs="*", help="Default: all but those that settings or a crontab maintain.")
+        case "load":
+            add("file", help="The file, or - for standard input.")
+            add("--comment", default="", help="Kept with the new versions, such as a commit's id.")
+
+
 def _job(options: Options) -> Job:
-    """A name comes before an id, so that a job called 7 can be reached."""
-    given, tenant = options["job"], fields.tenant_id(options["tenant"])
-    try:
-        return jobs.get(given, tenant=tenant)
-    except NotFound:
-        with suppress(ValueError, NotFound):
-            return jobs.get(parse_id(given) or UUID(given), tenant=tenant)
-        raise
+    return lists.job_as_typed(options["job"], options["tenant"])
 
 
 def _limit(options: Options) -> int:

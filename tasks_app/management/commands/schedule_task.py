@@ -1,6 +1,7 @@
 import json
 import re
 from argparse import ArgumentParser
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from hashlib import blake2b
@@ -23,7 +24,9 @@ from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, RunStatus, TaskRun
 from tasks_app.operations import diagnosis
 from tasks_app.operations.diagnosis import Obstacle
-from tasks_app.schedules import Cron, Every, Schedule
+from tasks_app.schedules import After, Cron, Every, Schedule
+from tasks_app.schedules.after import ENDINGS
+from tasks_app.schedules.observance import SKIP, WAYS
 from tasks_app.schedules.parsing import parse_time, parse_zone
 
 TASK_OPTIONS = (
@@ -31,6 +34,7 @@ TASK_OPTIONS = (
     *("retry_on", "backoff", "max_backoff"),
     *("ordered", "fair", "unique", "debounce", "max_debounce"),
 )
+NEEDS = {"holidays": ["cron"], "on_holiday": ["holidays"], "on": ["after"], "spread": ["cron", "every"]}
 LIMIT = re.compile(r"\s*(?P<size>[0-9]{1,10})\s*(?:/(?P<per>[^:]+))?(?::(?P<key>.+))?")
 LOOK_FOR_WORKERS_SECONDS = 5
 INTERRUPTED = 130
@@ -60,6 +64,22 @@ class Command(BelfryCommand):
         when("--in", metavar="DURATION", help="run once, after a delay such as 5m")
         when("--cron", metavar="EXPR", help="define a job on a cron schedule, such as '0 3 * * *'")
         when("--every", metavar="DURATION", help="define a job at an interval, such as 15m")
+        when(
+            "--after",
+            metavar="JOB",
+            action="append",
+            help="define a job that follows that one; may be repeated",
+        )
+        add("--on", choices=ENDINGS, help="with --after, the ending that it follows (default: success)")
+        add(
+            "--holidays", metavar="LIST", help="with --cron: calendars and dates, such as 'DE-BY, 2027-12-24'"
+        )
+        add("--on-holiday", choices=WAYS, help="skip the slot (default), or move it to that working day")
+        add(
+            "--spread",
+            metavar="DURATION",
+            help="start the job at a steady offset of up to this from each slot",
+        )
         add("--tz", metavar="ZONE", help=f"the zone of --at and --cron (default: {settings.TIME_ZONE})")
         add("--name", help="the job's name, or the name under which the task shares a limit")
         add("--queue", metavar="Q")
@@ -103,13 +123,14 @@ class Command(BelfryCommand):
             options["limits"] = [_limit(text, given["scope"]) for text in given["limit"]]
         elif given["scope"]:
             raise InvalidInput("--scope says what a --limit counts, so it needs one.")
-        if given["cron"] is None and given["every"] is None:
+        if (schedule := _schedule(given)) is None:
             self.enqueue(step, given["name"], self.due_time(given["at"], given["in"]), options, given["wait"])
         elif given["wait"]:
-            raise InvalidInput("--wait is for a task that runs once, not for --cron or --every.")
+            raise InvalidInput("--wait is for a task that runs once, not for --cron, --every or --after.")
         else:
-            schedule = Cron(given["cron"]) if given["every"] is None else Every(given["every"])
-            self.define(step, given["name"], schedule.with_default_zone(self.zone.key), options)
+            self.define(
+                step, given["name"], schedule.with_default_zone(self.zone.key), given["spread"], options
+            )
 
     def due_time(self, at: str | None, delay: str | None) -> datetime | None:
         if at is not None:
@@ -165,7 +186,9 @@ class Command(BelfryCommand):
             raise CommandError(f"Task {run.task_id} failed: {run.error}", returncode=status)
         self.say(f"Task {run.task_id} succeeded in {run.duration or 0:.2f} s.")
 
-    def define(self, step: jobs.Step, name: str | None, schedule: Schedule, options: codec.Object) -> None:
+    def define(
+        self, step: jobs.Step, name: str | None, schedule: Schedule, spread: str | None, options: codec.Object
+    ) -> None:
         name = _default_name(step, schedule) if name is None else name
         queue = step.as_task().using(name=name, **options).options.queue
         # A job counts its own runs. As a task option, the limit would count all tasks of the step's type.
@@ -178,6 +201,7 @@ class Command(BelfryCommand):
             name,
             schedule=schedule,
             steps=[step],
+            spread=spread,
             max_parallel_runs=limit or options.get("max_running", 1),
             overlap="allow" if limit == 0 else "wait",
         )
@@ -220,6 +244,17 @@ def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.
     if data is not None:
         raise InvalidInput("--data holds the arguments of a TYPE, so it does not go with --shell.")
     return jobs.Shell(command)
+
+
+def _schedule(given: Mapping[str, Any]) -> Schedule | None:
+    for option, needed in NEEDS.items():
+        if given[option] is not None and all(given[each] is None for each in needed):
+            raise InvalidInput(f"--{option.replace('_', '-')} goes with --{' or --'.join(needed)}.")
+    if given["cron"] is not None:
+        return Cron(given["cron"], holidays=given["holidays"], on_holiday=given["on_holiday"] or SKIP)
+    if given["after"] is not None:
+        return After(given["after"], on=given["on"] or "success")
+    return None if given["every"] is None else Every(given["every"])
 
 
 def _limit(text: str, scope: str | None) -> Concurrency | Rate:

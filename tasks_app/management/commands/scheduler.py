@@ -8,9 +8,9 @@ from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.management.base import BelfryCommand
-from tasks_app.operations import health
+from tasks_app.operations import health, lists
 
 MAX_ROWS = 10_000
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
@@ -33,7 +33,15 @@ class Command(BelfryCommand):
         check = actions.add_parser(
             "health", help="list the problems, and exit with status 1 if there are any"
         )
-        actions.add_parser("suspend", help="let no schedule fire; tasks and runs by hand go on")
+        suspend = actions.add_parser("suspend", help="let no schedule fire; tasks and runs by hand go on")
+        suspend.add_argument(
+            "--except",
+            dest="exempt",
+            metavar="JOB",
+            nargs="+",
+            action="extend",
+            help="jobs that go on firing",
+        )
         actions.add_parser("resume", help="let schedules fire again, from their next slots on")
         tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
         tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
@@ -65,9 +73,15 @@ class Command(BelfryCommand):
         if problems:
             raise CommandError("Belfry is not healthy.")
 
-    def suspend(self, **_: Any) -> None:
-        state = "now" if recurrence.suspend(by="the command line") else "already"
-        self.stdout.write(f"The scheduler is {state} suspended. No schedule fires until `scheduler resume`.")
+    def suspend(self, *, exempt: list[str] | None, **_: Any) -> None:
+        is_new = recurrence.suspend("the command line", [lists.job_as_typed(job).pk for job in exempt or ()])
+        if exempt and not is_new:
+            raise WrongState("The scheduler is suspended already. To exempt other jobs, resume it first.")
+        but = f", but for {', '.join(names)}" if (names := lists.exempt_jobs(recurrence.suspension())) else ""
+        state = "now" if is_new else "already"
+        self.stdout.write(
+            f"The scheduler is {state} suspended. No schedule fires until `scheduler resume`{but}."
+        )
 
     def resume(self, **_: Any) -> None:
         resumed = recurrence.resume()

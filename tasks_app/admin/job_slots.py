@@ -1,0 +1,83 @@
+"""The pages that run a job for slots of one's choice."""
+
+from django import forms
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path, reverse
+
+from tasks_app import jobs
+from tasks_app.admin.base import BelfryAdmin, Context
+from tasks_app.exceptions import BelfryError
+from tasks_app.jobs import bookmarks
+from tasks_app.models import Job
+from tasks_app.operations import actions, wording
+from tasks_app.templatetags.belfry_admin import url_of
+
+SLOTS_SHOWN = 50
+
+
+class SlotForm(forms.Form):
+    slot = forms.CharField(help_text="The time that the run stands for, such as 2027-03-01 09:00.")
+
+
+class BackfillForm(forms.Form):
+    start = forms.CharField(label="From", help_text="Such as 2027-03-01, or 2027-03-01 09:00.")
+    end = forms.CharField(label="Until", initial="now", help_text="A date includes all of that day.")
+    rerun = forms.BooleanField(label="Repeat what has succeeded", required=False)
+
+
+class JobSlots(BelfryAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        views = {"run_for_slot": self.run_for_slot_view, "backfill": self.backfill_view}
+        own = [
+            path(f"<int:job_id>/{name}/", self.admin_site.admin_view(view), name=f"tasks_app_job_{name}")
+            for name, view in views.items()
+        ]
+        return own + super().get_urls()
+
+    def run_for_slot_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
+        job, form = self._operable(request, job_id), SlotForm(request.POST or None)
+        if form.is_valid():
+            try:
+                run = actions.run_job_for_slot(request.user, job, form.cleaned_data["slot"])
+                return HttpResponseRedirect(url_of("jobrun", run.pk))
+            except BelfryError as refusal:
+                form.add_error(None, str(refusal))
+        return self._form_page(request, job, {"title": f"Run {job} for a slot", "form": form, "verb": "Run"})
+
+    def backfill_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
+        job, form = self._operable(request, job_id), BackfillForm(request.POST or None)
+        context: Context = {"title": f"Backfill {job}", "form": form, "verb": "Preview"}
+        if form.is_valid():
+            try:
+                if previewed := request.POST.get("previewed"):
+                    backfill = actions.backfill_job(
+                        request.user, job, **form.cleaned_data, previewed=previewed
+                    )
+                    messages.success(request, " ".join(wording.backfill(job, backfill)))
+                    runs = reverse("admin:tasks_app_jobrun_changelist", current_app=self.admin_site.name)
+                    return HttpResponseRedirect(f"{runs}?backfill={backfill.id}")
+                context |= _preview(job, jobs.backfill(job, **form.cleaned_data, dry_run=True))
+            except BelfryError as refusal:
+                form.add_error(None, str(refusal))
+        return self._form_page(request, job, context)
+
+    def _operable(self, request: HttpRequest, job_id: int) -> Job:
+        job: Job = self.find(request, str(job_id))
+        if not self.has_operate_permission(request):
+            raise PermissionDenied
+        return job
+
+    def _form_page(self, request: HttpRequest, job: Job, context: Context) -> HttpResponse:
+        about = {"row": job, "schedule": wording.schedule(job.schedule), "zone": bookmarks.zone_of(job)}
+        return self.page(request, "job_slots.html", context | about)
+
+
+def _preview(job: Job, plan: jobs.Backfill) -> Context:
+    return {
+        "plan": plan,
+        "summary": wording.backfill(job, plan),
+        "times": [(wording.slot(job, slot), slot) for slot in plan.slots[:SLOTS_SHOWN]],
+        "others": max(len(plan.slots) - SLOTS_SHOWN, 0),
+    }

@@ -1,0 +1,113 @@
+"""Backfills, runs for a slot, holidays, exemptions and resuming, as the admin offers them."""
+
+import re
+from html import unescape
+
+import pytest
+
+from tasks_app import jobs, testing
+from tasks_app.engine import recurrence
+from tasks_app.models import JobRun, LoggedAction, Tenant
+from tasks_app.operations import clock
+from tasks_app.schedules import After, Cron
+from tests.sample.basics import fail
+from tests.support.jobs import STEPS, utc
+from tests.support.pages import act, post, read
+
+pytestmark = [pytest.mark.once, pytest.mark.django_db]
+
+
+def text(response):
+    return unescape(response if isinstance(response, str) else response.text)
+
+
+def test_a_backfill_runs_what_its_preview_showed_once(admin_client):
+    job = jobs.define("monthly", schedule="@monthly", steps=STEPS)
+    path = f"job/{job.pk}/backfill/"
+    assert path in text(read(admin_client, f"job/{job.pk}/change/"))
+    assert "ambiguous" in text(post(admin_client, path, {"start": "01/02/2024", "end": "now"}))
+
+    preview = text(post(admin_client, path, {"start": "2024-01-01", "end": "2024-03-01"}))
+    assert "To run: 3 slots, from Mon 2024-01-01" in preview
+    assert not JobRun.objects.exists()
+    confirmation = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', preview))
+    post(admin_client, path, confirmation)
+
+    assert "no longer those of the preview" in text(post(admin_client, path, confirmation))
+    assert (job.runs.count(), LoggedAction.objects.count()) == (3, 1)
+    act(admin_client, "jobrun", "cancel_backfill", job.runs.last(), confirmed="")
+    assert {run.status for run in job.runs.all()} == {"cancelled"}
+
+
+def test_a_run_for_a_slot_keeps_it_when_it_is_repeated(admin_client):
+    job = jobs.define("a", schedule=Cron("@daily", "Asia/Tokyo"), steps=STEPS)
+    post(admin_client, f"job/{job.pk}/run_for_slot/", {"slot": "2024-01-01 09:00"})
+    testing.run_due()
+
+    act(admin_client, "jobrun", "run_again", job.runs.get())
+
+    assert [run.slot for run in job.runs.all()] == [utc("2024-01-01")] * 2
+
+
+@pytest.mark.parametrize("page", ["backfill", "run_for_slot"])
+def test_only_who_may_operate_the_job_gets_there(staff, page):
+    job = jobs.define("a", schedule="@daily", steps=STEPS, tenant=Tenant.objects.create(name="ours"))
+    path = f"job/{job.pk}/{page}/"
+
+    read(staff("view", tenant="ours"), path, 403)
+    read(staff("view", "operate", tenant="theirs"), path, 404)
+    read(staff("view", "operate", tenant="ours"), path)
+
+
+def test_both_versions_are_offered_where_they_differ(admin_client):
+    run = jobs.run(jobs.define("a", steps=[*STEPS, jobs.Call(fail)]))
+    testing.run_due(allow_failures=True)
+    assert "current version" not in text(read(admin_client, f"jobrun/{run.pk}/change/"))
+    jobs.update("a", steps=STEPS * 2)
+
+    page = text(read(admin_client, f"jobrun/{run.pk}/change/"))
+    act(admin_client, "jobrun", "resume_as_mended", run)
+    testing.run_due()
+
+    assert "Resume in version 1" in page
+    assert "Resume in the current version" in page
+    assert jobs.get_run(run).status == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("policy", "line"),
+    [
+        ("skip", r"Mon 2027-05-31 09:00[^<]*, skipped: a holiday"),
+        ("previous", r"Fri 2027-05-28 09:00[^<]*, moved from a"),
+    ],
+)
+def test_the_preview_shows_what_holidays_do(admin_client, monkeypatch, policy, line):
+    monkeypatch.setattr(clock, "now", lambda: utc("2027-04-01"))
+    typed = {"kind": "cron", "expression": "0 9 LW * *", "tz": "UTC", "holidays": "us", "on_holiday": policy}
+
+    page = post(
+        admin_client, "job/preview/schedule/", {f"schedule-{name}": value for name, value in typed.items()}
+    )
+
+    assert re.search(line, text(page))
+
+
+def test_the_pages_of_jobs_that_follow_each_other(admin_client):
+    leader = jobs.define("extract", steps=STEPS, is_active=False)
+    follower = jobs.define("load", schedule=After("extract"), steps=STEPS)
+
+    assert "Followed by" in text(read(admin_client, f"job/{leader.pk}/change/"))
+    assert "which this one follows, is inactive" in text(read(admin_client, f"job/{follower.pk}/change/"))
+    assert "'load' follows 'extract'" in text(post(admin_client, f"job/{leader.pk}/delete/", {"post": "yes"}))
+    assert jobs.get("extract")
+
+
+def test_suspending_all_but_some(admin_client):
+    job = jobs.define("a", steps=STEPS)
+
+    assert "There is no job 'b'" in text(
+        post(admin_client, "queue/", {"switch": "suspend", "exempt": "a, b"})
+    )
+    post(admin_client, "queue/", {"switch": "suspend", "exempt": "a"})
+
+    assert recurrence.suspension().exempt_jobs == [job.pk]
