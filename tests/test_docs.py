@@ -32,7 +32,11 @@ def run_commands(cluster, page, env):
 
 
 def test_the_readme_the_tutorial_and_the_page_on_tasks(cluster):
-    _settings, *examples = blocks("README.md", "python") + blocks("docs/tasks.md", "python")
+    _settings, *examples = (
+        blocks("README.md", "python")
+        + blocks("docs/tasks.md", "python")
+        + blocks("docs/concurrency.md", "python")
+    )
     modules = {f"example{number}": code for number, code in enumerate(examples)}
     for name, code in [*modules.items(), ("shop", *blocks("docs/tutorial.md", "python"))]:
         (cluster.folder / f"{name}.py").write_text(code)
@@ -43,7 +47,7 @@ def test_the_readme_the_tutorial_and_the_page_on_tasks(cluster):
     tutorial = run_commands(cluster, "docs/tutorial.md", env)
     assert "Sent invoice 42" in tutorial
     assert "Sent invoice 7" in tutorial
-    mains = "".join(f"; import {name}; {name}.main()" for name in modules)
+    mains = "".join(f"; import {name}; {name}.main()" for name, code in modules.items() if "main()" in code)
     ran = cluster.python(f"import scheduler_project.setup{mains}", env)
     assert (ran.returncode, ran.stdout) == (0, "Sent invoice 42\n"), ran.stderr
     assert set(Job.objects.values_list("name", flat=True)) == {"clock", "invoices", "nightly"}

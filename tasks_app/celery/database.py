@@ -44,7 +44,7 @@ def apart(action: Callable[[], T]) -> T:
 @contextmanager
 def _engines_connection() -> Iterator[None]:
     try:
-        with own_connection():
+        with own_connection(for_task=running.get() is not None):
             try:
                 yield
             except db.OUTAGES:

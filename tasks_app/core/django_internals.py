@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
@@ -76,3 +76,19 @@ def route_sync_calls(executor: Executor) -> None:
     """Have `sync_to_async` use this executor, in this context and in those that are copied from it."""
     SyncToAsync.context_to_thread_executor[_SYNC_CALLS] = executor
     SyncToAsync.thread_sensitive_context.set(_SYNC_CALLS)
+
+
+@contextmanager
+def savepoint_made_by_block(
+    connection: BaseDatabaseWrapper, name: str, undone_by: type[Exception]
+) -> Iterator[None]:
+    """Like a nested `atomic`, without its two round trips. The commit releases the savepoint."""
+    connection.savepoint_ids.append(name)
+    try:
+        yield
+    except undone_by:
+        connection.needs_rollback = False
+        connection.savepoint_rollback(name)
+        raise
+    finally:
+        connection.savepoint_ids.pop()

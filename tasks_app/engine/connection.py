@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from weakref import WeakSet
 
@@ -18,7 +18,8 @@ from tasks_app.core import django_internals
 
 # libpq's settings for noticing a host that has vanished. The project's own OPTIONS win.
 KEEPALIVES = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 3, "keepalives_count": 3}
-MOST_IDLE = 2
+MOST_FOR_TASKS = 2
+MOST_IDLE = MOST_FOR_TASKS + 2
 LEAST_PATIENCE_SECONDS = 5
 FORGIVE_SECONDS = 600
 
@@ -56,6 +57,7 @@ class _Connection:
 class _Pool:
     def __init__(self) -> None:
         self.idle: list[_Connection] = []
+        self.for_tasks = threading.Semaphore(MOST_FOR_TASKS)
         self._all: WeakSet[_Connection] = WeakSet()
         self._lock = threading.Lock()
         self._watchdog: threading.Thread | None = None
@@ -105,21 +107,30 @@ def is_own(connection: BaseDatabaseWrapper) -> bool:
 
 
 @contextmanager
-def own_connection() -> Iterator[None]:
-    """Within the block, this thread's default connection is one of the engine's. Run no task in it."""
+def own_connection(*, for_task: bool = False) -> Iterator[None]:
+    """Within the block, this thread's default connection is one of the engine's. Run no task in it.
+
+    What is done `for_task` takes turns, or hundreds of threads would each open one.
+    """
     theirs = connections[DEFAULT_DB_ALIAS]
     # SQLite has one writer, so another connection would wait for this very thread.
     if is_own(theirs) or (theirs.vendor == "sqlite" and theirs.in_atomic_block):
         yield
         return
-    ours = _pool.take()
-    connections[DEFAULT_DB_ALIAS] = ours.wrapper
+    callbacks: list[Callable[[], object]] = []
     try:
-        yield
+        with _pool.for_tasks if for_task else nullcontext():
+            ours = _pool.take()
+            try:
+                connections[DEFAULT_DB_ALIAS], ours.committed = ours.wrapper, callbacks
+                yield
+            except KeyboardInterrupt:  # A task was interrupted, perhaps in the middle of a statement.
+                django_internals.force_close(ours.wrapper)
+                raise
+            finally:
+                connections[DEFAULT_DB_ALIAS] = theirs
+                _pool.give_back(ours)
     finally:
-        connections[DEFAULT_DB_ALIAS] = theirs
-        callbacks, ours.committed = ours.committed, []
-        _pool.give_back(ours)
         for callback in callbacks:
             try:
                 callback()

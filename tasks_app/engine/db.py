@@ -89,23 +89,17 @@ def piggyback_transaction() -> Iterator[tuple[Statements, Statements]]:
         yield (), ()
         return
     try:
-        yield (dialect().begin, *_guard(on_indexes=True)), ("COMMIT",)
+        yield (dialect().begin, *guard(on_indexes=True)), ("COMMIT",)
     except BaseException:
         disconnect()
         raise
 
 
 def guard_transaction(*, on_indexes: bool = False) -> None:
-    script(_guard(on_indexes=on_indexes))
+    script(guard(on_indexes=on_indexes))
 
 
-def guard_tasks_transaction(session: Row) -> None:
-    """Like `guard_transaction`, after a task has used it. `session` is the engine's `read_session`."""
-    statements, parameters = dialect().restore_session(*session)
-    script((*_guard(on_indexes=False), *statements), **parameters)
-
-
-def _guard(*, on_indexes: bool) -> Statements:
+def guard(*, on_indexes: bool = False) -> Statements:
     """The statements with which every transaction of the engine's own begins."""
     return dialect().guard(int(conf.LOCK_TIMEOUT.value * 1000), on_indexes)
 

@@ -3,9 +3,12 @@
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+
+if TYPE_CHECKING:
+    from tasks_app.core.psycopg_internals import Scripts
 
 Row = tuple[Any, ...]
 # A column of values, by name: its SQL type, and a value for each row.
@@ -72,15 +75,12 @@ class PostgreSQL:
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Send the statements in one round trip, and return all the rows that they give."""
-        from psycopg import ClientCursor
+        scripts: Scripts | None = vars(connection).get("belfry_scripts")
+        if scripts is None or scripts.connection is not connection.connection:
+            from tasks_app.core import psycopg_internals
 
-        cursor = ClientCursor(connection.connection).execute(";".join(statements), parameters)
-        rows: list[Row] = []
-        while True:
-            if cursor.rownumber is not None:
-                rows += cursor.fetchall()
-            if not cursor.nextset():
-                return rows
+            scripts = connection.belfry_scripts = psycopg_internals.Scripts(connection.connection)
+        return scripts.run(";".join(statements), parameters)
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
@@ -89,13 +89,13 @@ class PostgreSQL:
         plans = [f"{way} = off" for way in ("enable_seqscan", "enable_bitmapscan", "enable_sort")]
         return *(f"SET LOCAL {setting}" for setting in limits + plans * on_indexes), _NO_COMPILING
 
-    read_session = "SELECT current_setting('search_path'), current_setting('role')"
+    read_session = """SELECT format('set_config(''role'', %%L, true), set_config(''search_path'', %%L, true)',
+                                    current_setting('role'), current_setting('search_path'))"""
 
-    def restore_session(self, search_path: str, role: str) -> tuple[tuple[str, ...], dict[str, str]]:
+    def restore_session(self, settings: str) -> tuple[str, ...]:
         """Undo, until the commit, what a task may have set. It may wait for any lock, as the task could."""
-        settings = "set_config('role', %(role)s, true), set_config('search_path', %(search_path)s, true)"
-        statements = "SET LOCAL statement_timeout = 0", "SET LOCAL lock_timeout = 0", f"SELECT {settings}"
-        return statements, {"search_path": search_path, "role": role}
+        no_timeouts = "SET LOCAL statement_timeout = 0", "SET LOCAL lock_timeout = 0"
+        return *no_timeouts, f"SELECT WHERE concat({settings.replace('%', '%%')}) IS NULL"
 
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         """Keep the planner from sorting a table that its statistics take for empty."""
@@ -212,10 +212,10 @@ class SQLite:
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         return (self.lock_named,)
 
-    read_session = "SELECT '', ''"
+    read_session = "SELECT ''"
 
-    def restore_session(self, search_path: str, role: str) -> tuple[tuple[str, ...], dict[str, str]]:
-        return (), {}
+    def restore_session(self, settings: str) -> tuple[str, ...]:
+        return ()
 
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         return statements

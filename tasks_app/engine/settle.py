@@ -3,10 +3,11 @@
 import logging
 from functools import cache, partial
 
-from django.db import transaction
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from tasks_app import signals
 from tasks_app.core import codec
+from tasks_app.core.django_internals import savepoint_made_by_block
 from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.enqueue import enqueue_all
@@ -14,6 +15,7 @@ from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import held_with
 
 logger = logging.getLogger("belfry")
 
@@ -30,28 +32,43 @@ def settle(endings: list[Outcome]) -> list[Outcome]:
 
 
 def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
-    with db.transaction():
-        _schedule_next_attempts([ending for ending in endings if ending.next_attempt])
-        recorded = _record_and_remove(endings)
-        if sends := [task for ending in recorded for task in ending.task.sends]:
-            enqueue_all(sends)
-        owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
-        transaction.on_commit(partial(_announce, recorded))
+    opening = () if db.in_transaction() else db.guard()
+    with transaction.atomic():
+        recorded = _store(endings, opening, carefully=carefully)
     waking.release(endings)
     return recorded
 
 
-def settle_with_task(outcome: Outcome, *, outermost: bool) -> bool:
+def settle_with_task(outcome: Outcome) -> bool:
     """Settle in an atomic task's own transaction, with its session put right. Return whether it counts."""
-    if outermost:
-        db.guard_tasks_transaction(_engines_session())
-    return bool(settle([outcome]))
+    opening = *db.guard(), *db.dialect().restore_session(_engines_session()), "SAVEPOINT settling"
+    try:
+        with savepoint_made_by_block(connections[DEFAULT_DB_ALIAS], "settling", undone_by=owners.Fault):
+            recorded = _store([outcome], opening, carefully=False)
+    except owners.Fault:
+        return bool(_settle([outcome], carefully=True))
+    waking.release([outcome])
+    return bool(recorded)
+
+
+def _store(endings: list[Outcome], opening: db.Statements, *, carefully: bool) -> list[Outcome]:
+    """`opening` begins the transaction, and goes with the first statement."""
+    if going_on := [ending for ending in endings if ending.next_attempt]:
+        db.script(opening)
+        opening = ()
+        _schedule_next_attempts(going_on)
+    recorded = _record_and_remove(endings, opening)
+    if sends := [task for ending in recorded for task in ending.task.sends]:
+        enqueue_all(sends)
+    owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
+    transaction.on_commit(partial(_announce, recorded))
+    return recorded
 
 
 @cache
-def _engines_session() -> db.Row:
+def _engines_session() -> str:
     with own_connection():
-        return db.persistently(lambda: db.query(db.dialect().read_session)[0])
+        return str(db.persistently(lambda: db.query(db.dialect().read_session))[0][0])
 
 
 def settle_surely(endings: list[Outcome]) -> None:
@@ -83,10 +100,10 @@ def _schedule_next_attempts(endings: list[Outcome]) -> None:
     for token, ids in claimed.by_token(ending.task for ending in endings).items():
         future.copy_out({task_id: next_attempts[task_id] for task_id in ids}, token)
         if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].on_record]:
-            WorkerTask.objects.filter(id__in=unrecorded, lock_token=token, cancelled=False).delete()
+            WorkerTask.objects.filter(held_with(token), id__in=unrecorded, cancelled=False).delete()
 
 
-def _record_and_remove(endings: list[Outcome]) -> list[Outcome]:
+def _record_and_remove(endings: list[Outcome], opening: db.Statements) -> list[Outcome]:
     ids = [ending.task.id for ending in endings]
     given, parameters = bulk.select_values(
         {
@@ -105,7 +122,7 @@ def _record_and_remove(endings: list[Outcome]) -> list[Outcome]:
         }
     )
     held = claimed.still_held([ending.task for ending in endings])
-    runs = db.script(db.dialect().record_and_remove(given, held), **parameters)
+    runs = db.script((*opening, *db.dialect().record_and_remove(given, held)), **parameters)
     by_id = dict(zip(ids, endings, strict=True))
     recorded = []
     for task_id, run_id, was_cancelled in runs:

@@ -15,6 +15,7 @@ import msgspec
 from asgiref.sync import sync_to_async
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from django.db import DEFAULT_DB_ALIAS, InternalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import signals
 from tasks_app.api import context
@@ -160,17 +161,19 @@ class Slot:
 
     def _call_atomically(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> Outcome:
         connection, has_returned = connections[DEFAULT_DB_ALIAS], False
-        outermost, session = not connection.in_atomic_block, None
+        session = None
         try:
             with transaction.atomic():
                 session, depth = connection.connection, django_internals.atomic_depth(connection)
                 outcome = self._call(task, task_type, began)
                 if django_internals.atomic_depth(connection) != depth:
                     raise transaction.TransactionManagementError("The task left a transaction open.")
-                has_returned = not transaction.get_rollback() and not db.dialect().transaction_has_failed(
-                    connection.connection
+                if _has_nothing_to_commit(connection):
+                    return outcome  # So it is settled with the others of its claim.
+                has_returned = not (
+                    transaction.get_rollback() or db.dialect().transaction_has_failed(session)
                 )
-                if not settle_with_task(self._concluded(outcome, began, False), outermost=outermost):
+                if not settle_with_task(self._concluded(outcome, began, False)):
                     transaction.set_rollback(True)
         except db.OUTAGES as error:
             # Either all of it was committed, and this outcome will be refused, or none of it was.
@@ -227,6 +230,13 @@ def _type_to_run(task: ClaimedTask) -> registry.TaskType:
     if task_type is None or (task_type.is_coroutine and not event_loop.is_possible()):
         raise Ended(outcomes.unknown_type(task, datetime.fromtimestamp(time.monotonic() + clock_offset, UTC)))
     return task_type
+
+
+def _has_nothing_to_commit(connection: BaseDatabaseWrapper) -> bool:
+    is_untouched = db.dialect().transaction_is_open(connection.connection) is False
+    return is_untouched and not (
+        connection.needs_rollback or any(django_internals.commit_callbacks(connection))
+    )
 
 
 def _after_its_turn(task: ClaimedTask, permit: Permit) -> float:

@@ -3,6 +3,7 @@ from django.contrib.admin.models import LogEntry
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from tests.support.statements import round_trips
 from tasks_app import jobs, testing
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
@@ -48,7 +49,7 @@ def test_retrying_more_runs_takes_no_more_statements(admin_client):
     def statements_for(count):
         fail.enqueue_many([{}] * count)
         runs = testing.run_due(allow_failures=True)
-        with CaptureQueriesContext(connection) as queries:
+        with round_trips() as queries:
             assert f"Retried {count} task runs" in act(admin_client, "taskrun", "retry", *runs)
         WorkerTask.objects.all().delete()
         return len(queries)

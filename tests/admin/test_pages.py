@@ -8,6 +8,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from tests.support.statements import round_trips
 from tasks_app import jobs, testing
 from tasks_app.admin import lists
 from tasks_app.engine import queues
@@ -197,7 +198,7 @@ def test_more_rows_take_no_more_queries(admin_client):
         for name in names:
             jobs.run(jobs.define(name, schedule="@daily", steps=[jobs.Call(fail)]))
         testing.run_due(allow_failures=True)
-        with CaptureQueriesContext(connection) as queries:
+        with round_trips() as queries:
             for path in "", "job/", "jobrun/", "taskrun/", "notification/":
                 read(admin_client, path)
         return len(queries)

@@ -1,8 +1,9 @@
-"""Each private part of Django, asgiref, billiard and Celery's pools that Belfry uses is as it expects."""
+"""Each private part of Django, psycopg, billiard and Celery's pools that Belfry uses is as it expects."""
 
 import asyncio
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import current_thread
 
 import billiard.pool
@@ -13,10 +14,11 @@ from celery.apps.worker import on_cold_shutdown
 from celery.concurrency import prefork
 from celery.worker.autoscale import Autoscaler
 from celery.worker.components import Pool
-from django.db import connections, transaction
+from django.db import DataError, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 
 from tasks_app.core import django_internals
+from tasks_app.engine import db
 from tasks_app.worker import pool_internals
 
 
@@ -98,3 +100,30 @@ def test_the_pool_is_made_and_stopped_as_expected():
     )
     assert "self._pool._pool" in inspect.getsource(prefork.TaskPool._get_info)
     assert "worker.wait_for_soft_shutdown()" in inspect.getsource(on_cold_shutdown)
+
+
+@pytest.mark.postgres
+def test_a_script_keeps_text_as_text_and_joins_the_callers_transaction(fresh):
+    text = "'; SELECT 1; -- \\' %s %(x)s \N{SNOWMAN}"
+    assert db.script(["SELECT %(a)s", "SELECT %(b)s, -%(c)s, '%%'"], a=text, b=None, c=-1) == [
+        (text,),
+        (None, 1, "%"),
+    ]
+    with pytest.raises(DataError):
+        db.query("SELECT 1 / 0")
+
+    with transaction.atomic():
+        db.query("INSERT INTO auth_group (name) VALUES ('undone')")
+        transaction.set_rollback(True)
+    assert not db.query("SELECT name FROM auth_group")
+
+
+def test_a_savepoint_that_the_block_makes_undoes_rows_and_callbacks(fresh):
+    with transaction.atomic():
+        with suppress(KeyError), django_internals.savepoint_made_by_block(fresh, "mine", KeyError):
+            db.script(["SAVEPOINT mine", "INSERT INTO auth_group (name) VALUES ('undone')"])
+            transaction.on_commit(print)
+            raise KeyError
+
+        assert not db.query("SELECT name FROM auth_group")
+        assert not [*django_internals.commit_callbacks(fresh)]

@@ -4,6 +4,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from tests.support.statements import round_trips
 from tasks_app import jobs
 from tasks_app.engine import recurrence
 from tasks_app.jobs import firing, reporting, service, slots
@@ -261,7 +262,7 @@ def test_a_fault_that_cannot_be_put_on_record_stops_no_other_job(clock, monkeypa
 
 def test_firing_takes_as_many_queries_for_many_jobs_as_for_one(clock):
     def queries_at(time):
-        with CaptureQueriesContext(connection) as queries:
+        with round_trips() as queries:
             clock.fire_at(time)
         return len(queries)
 

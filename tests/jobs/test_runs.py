@@ -6,6 +6,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from tests.support.statements import round_trips
 from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
@@ -231,7 +232,7 @@ def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch)
         job = jobs.define(name, schedule="* * * * *", steps=STEPS, missed="all", queue=name)
         clock.fire_at(slot)
         read.clear()
-        with CaptureQueriesContext(connection) as queries:
+        with round_trips() as queries:
             InlineRunner().run_claim(name)
         spent = len(queries), len(read)
         assert [run.status for run in job.runs.order_by("id")[:3]] == ["succeeded", "running", "due"]

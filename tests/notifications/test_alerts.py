@@ -9,6 +9,7 @@ from django.db import connection
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
+from tests.support.statements import round_trips
 from tasks_app import jobs, notifications
 from tasks_app.engine import claimed, db, outcomes, recurrence
 from tasks_app.engine.outcomes import Outcome
@@ -144,19 +145,15 @@ def test_a_healthy_batch_costs_one_query_even_while_another_type_is_failing(monk
     jobs.run(jobs.define("healthy", steps=[jobs.Call(add, a=1)]))
     add.enqueue_many({"a": number} for number in range(100))
     endings = [Outcome(task, RunStatus.SUCCEEDED) for task in claim(enqueued())]
-    statements, query = [], db.query
-    monkeypatch.setattr(db, "query", lambda text, **given: statements.append(text) or query(text, **given))
 
-    with CaptureQueriesContext(connection) as through_the_orm:
+    with round_trips(at_most=1):
         _observe(endings)
 
-    assert (len(statements), len(through_the_orm)) == (1, 0)
 
-
-def test_a_flood_of_failures_takes_a_few_statements(django_assert_max_num_queries):
+def test_a_flood_of_failures_takes_a_few_statements():
     tasks = claim(maybe_fail.enqueue_many([{}] * 1000))
 
-    with django_assert_max_num_queries(8):
+    with round_trips(at_most=8):
         settle([outcomes.given_up(task, f"Error {task.id}") for task in tasks])
 
     assert inbox() == [FAILURE] * 5 + [("digest", "held", 995)]

@@ -16,6 +16,7 @@ from django.utils import timezone
 from django_celery_beat.models import ClockedSchedule, CrontabSchedule, IntervalSchedule, PeriodicTask
 from django_celery_beat.schedulers import ModelEntry
 
+from tests.support.statements import round_trips
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
 from tasks_app.engine import recurrence
@@ -162,7 +163,7 @@ def test_an_idle_beat_reads_one_page_and_hurries_only_after_a_change(monkeypatch
         watcher.keep_up()
         assert (RecurrentTask.objects.count(), watcher.is_behind) == (marked, marked < 7)
 
-    with CaptureQueriesContext(connection) as queries:
+    with round_trips() as queries:
         watcher.keep_up()
     assert len(queries) == 1
 

@@ -4,6 +4,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.utils import timezone
 
+from tests.support.statements import round_trips
 from tasks_app import jobs
 from tasks_app import scheduler_db as tasks
 from tasks_app.jobs import service
@@ -158,7 +159,7 @@ def test_without_any_generic_agent_the_cleanup_drops_nothing():
 
 
 @pytest.mark.once
-def test_many_entries_cost_no_more_statements_than_a_few(declare, django_assert_max_num_queries):
+def test_many_entries_cost_no_more_statements_than_a_few(declare):
     declare(*(entry(f"entry {number}") for number in range(40)))
-    with django_assert_max_num_queries(20):
+    with round_trips(at_most=20):
         tasks.cron_task_to_execute(1, 1)

@@ -11,6 +11,7 @@ from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
+from tests.support.statements import round_trips
 from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, task
 from tasks_app.core import registry
 from tasks_app.engine import db as engine_db
@@ -59,19 +60,16 @@ def test_only_a_key_makes_two_starts_one_run():
 
 
 def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
-    raw, query = [], engine_db.query
-    monkeypatch.setattr(engine_db, "query", lambda sql, **given: raw.append(sql) or query(sql, **given))
     monkeypatch.setattr("tasks_app.worker.capacity.CLAIM_SECONDS", 1000)
     runner = InlineRunner()
     patient.start_many({"order": number} for number in range(200))
     costs = {}
     while len(costs) < 4:
-        raw.clear()
-        with CaptureQueriesContext(connection) as captured:
+        with round_trips() as sent:
             size = len(runner.run_claim("default"))
-        # In a test's transaction, the runner guards each task with a savepoint and a probe.
-        statements = [*raw, *(each["sql"] for each in captured)]
-        costs[size] = sum("SAVEPOINT" not in sql and sql != "SELECT 1" for sql in statements)
+        # In a test's transaction, the runner guards each task with a probe.
+        costs[size] = len([sql for sql in sent if sql != "SELECT 1"])
+        print(size, [s[:80] for s in sent if s!="SELECT 1"][:14])
 
     assert max(costs) >= 32
     assert costs[max(costs)] <= costs[min(costs)]

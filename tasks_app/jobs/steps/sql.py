@@ -93,22 +93,17 @@ class SQL(Step, type="belfry.sql"):
 
 
 def _stream(session: Any, command: str) -> str:
-    """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`.
+    """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`."""
+    from psycopg import errors, pq
 
-    A cursor either keeps every row or takes only one statement, so this speaks to libpq.
-    """
-    from psycopg import errors, generators, pq
+    from tasks_app.core.psycopg_internals import results_row_by_row
 
-    libpq, encoding = session.pgconn, session.info.encoding
-    libpq.send_query(command.encode(encoding))
-    libpq.set_single_row_mode()
-    session.wait(generators.send(libpq))
     lines, failure = [], None
-    while result := session.wait(generators.fetch(libpq)):
+    for result in results_row_by_row(session, command):
         if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
             raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
         if result.status == pq.ExecStatus.FATAL_ERROR:
-            failure = failure or errors.error_from_result(result, encoding)
+            failure = failure or errors.error_from_result(result, session.info.encoding)
         elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
             lines.append(f"{result.command_status.decode()}\n")
     if failure:

@@ -1,0 +1,27 @@
+"""Counting what a block sends to the database. Django's own helpers do not see the engine's plain SQL."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from django.db import connection
+
+from tasks_app.engine import db
+
+
+@contextmanager
+def round_trips(at_most=None):
+    """Yield a list of the SQL of each, through the ORM or not, but for savepoints."""
+    sent, script = [], db.script
+
+    def through_the_orm(execute, sql, *rest):
+        if "SAVEPOINT" not in sql:
+            sent.append(sql)
+        return execute(sql, *rest)
+
+    def plain(statements, /, **parameters):
+        sent.append(";".join(statements))
+        return script(statements, **parameters)
+
+    with connection.execute_wrapper(through_the_orm), patch.object(db, "script", plain):
+        yield sent
+    assert at_most is None or len(sent) <= at_most, "\n".join(sent)
