@@ -1,15 +1,13 @@
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
-from tests.support.statements import round_trips
 from tasks_app import jobs, testing
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
 from tasks_app.operations import action_log
 from tests.sample.basics import add, fail
 from tests.support.pages import act
+from tests.support.statements import round_trips
 
 
 def logged():

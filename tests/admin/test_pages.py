@@ -4,11 +4,8 @@ from html import unescape
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from tests.support.statements import round_trips
 from tasks_app import jobs, testing
 from tasks_app.admin import lists
 from tasks_app.engine import queues
@@ -17,6 +14,7 @@ from tasks_app.operations import counts
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, form_of, post, read
+from tests.support.statements import round_trips
 
 MARKUP = "<i>&amp;"
 

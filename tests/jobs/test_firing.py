@@ -2,15 +2,14 @@
 
 import pytest
 from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
-from tests.support.statements import round_trips
 from tasks_app import jobs
 from tasks_app.engine import recurrence
 from tasks_app.jobs import firing, reporting, service, slots
 from tasks_app.models import Job, JobRun, RecurrentTask, Suspension, WorkerTask
 from tasks_app.schedules import Cron, Every, Once
 from tests.support.jobs import STEPS, history, utc, work
+from tests.support.statements import round_trips
 
 
 def minutely(name="job", **fields):

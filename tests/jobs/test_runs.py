@@ -3,10 +3,7 @@
 from functools import partial
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
-from tests.support.statements import round_trips
 from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
@@ -16,6 +13,7 @@ from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal
 from tests.support.jobs import STEPS, marks, work
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db(transaction=True)
 

@@ -5,13 +5,10 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
-from django.db import connection
 from django.db.models import F
-from django.test.utils import CaptureQueriesContext
 
-from tests.support.statements import round_trips
 from tasks_app import jobs, notifications
-from tasks_app.engine import claimed, db, outcomes, recurrence
+from tasks_app.engine import claimed, outcomes, recurrence
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import (
@@ -30,6 +27,7 @@ from tasks_app.schedules import Every
 from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, fail
 from tests.sample.unruly import maybe_fail
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db
 

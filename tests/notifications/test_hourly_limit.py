@@ -8,9 +8,9 @@ import pytest
 from django.db import connection
 from django.db.models import F
 
-from tests.support.statements import round_trips
 from tasks_app.models import AlertCounter, Notification, Recipient
 from tasks_app.notifications import Subject, recipients, report_failure, send_pending
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db
 
@@ -47,9 +47,7 @@ def test_each_recipient_gets_twenty_mails_and_one_digest(smtp):
 
 
 @pytest.mark.parametrize("recipient", ["ops@example.com", ""])
-def test_a_storm_takes_no_statement_for_each_mail_that_nobody_gets(
-    settings, recipient
-):
+def test_a_storm_takes_no_statement_for_each_mail_that_nobody_gets(settings, recipient):
     settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
     settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = recipient
     fail_jobs(range(60))

@@ -9,14 +9,11 @@ import pytest
 import time_machine
 from celery import current_app, schedules
 from celery.schedules import crontab
-from django.db import connection
 from django.db.models import F
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from django_celery_beat.models import ClockedSchedule, CrontabSchedule, IntervalSchedule, PeriodicTask
 from django_celery_beat.schedulers import ModelEntry
 
-from tests.support.statements import round_trips
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
 from tasks_app.engine import recurrence
@@ -25,6 +22,7 @@ from tasks_app.worker import inline
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
+from tests.support.statements import round_trips
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")

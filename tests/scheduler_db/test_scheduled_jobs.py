@@ -4,13 +4,13 @@ import pytest
 from django.contrib.auth.models import Group
 from django.utils import timezone
 
-from tests.support.statements import round_trips
 from tasks_app import jobs
 from tasks_app import scheduler_db as tasks
 from tasks_app.jobs import service
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.schedules import Cron
 from tests.sample.basics import echo
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db
 

@@ -8,19 +8,17 @@ from pathlib import Path
 
 import pytest
 from django.contrib.auth.models import Group
-from django.db import connection, transaction
-from django.test.utils import CaptureQueriesContext
+from django.db import transaction
 
-from tests.support.statements import round_trips
 from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_task, task
 from tasks_app.core import registry
-from tasks_app.engine import db as engine_db
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
 from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, last, mixed, patient, plain
 from tests.support import journal
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db
 
@@ -69,7 +67,6 @@ def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
             size = len(runner.run_claim("default"))
         # In a test's transaction, the runner guards each task with a probe.
         costs[size] = len([sql for sql in sent if sql != "SELECT 1"])
-        print(size, [s[:80] for s in sent if s!="SELECT 1"][:14])
 
     assert max(costs) >= 32
     assert costs[max(costs)] <= costs[min(costs)]
