@@ -16,6 +16,7 @@ PLUGGED_IN = (
     "jobs",
     "scheduler_db",
     "workflows",
+    "observability.rollup",
     "operations.health",
     "retention",
     "celery.backend",

@@ -47,10 +47,10 @@ def _insert_runs(now: str, started_at: str) -> str:
     """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries."""
     return f"""
         INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME)}, create_time, task_id, worker, output,
-                            started_at, finished_at, final, status)
+                            due_at, started_at, finished_at, final, status)
         SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME])},
                t.create_time, t.id, t.worker, coalesce(o.output, t.output),
-               coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
+               t.due_time, coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
                CASE WHEN t.cancelled AND o.status <> 'succeeded' THEN 'cancelled' ELSE o.status END
     """
 
@@ -66,9 +66,16 @@ class PostgreSQL:
     row_address = "ctid"
     dead_rows = "SELECT pg_stat_get_dead_tuples(%(table)s::regclass)"
     isolation = "current_setting('transaction_isolation')"
+    other_writers = """SELECT virtualtransaction FROM pg_locks
+        WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        AND relation = %(table)s::regclass AND mode = 'RowExclusiveLock'
+        AND pid IS DISTINCT FROM pg_backend_pid()"""
 
     def seconds(self, moment: str) -> str:
         return f"date_part('epoch', {moment})"
+
+    def whole(self, number: str) -> str:
+        return f"floor({number})::bigint"
 
     def moment(self, seconds: str) -> str:
         return f"to_timestamp({seconds})"
@@ -198,9 +205,13 @@ class SQLite:
     row_address = "rowid"
     dead_rows = "SELECT 0"
     isolation = "'read committed'"
+    other_writers = "SELECT 0 WHERE false"
 
     def seconds(self, moment: str) -> str:
         return f"round((julianday({moment}) - 2440587.5) * 86400, 3)"
+
+    def whole(self, number: str) -> str:
+        return f"CAST({number} AS integer)"
 
     def moment(self, seconds: str) -> str:
         return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f', {seconds}, 'unixepoch')"

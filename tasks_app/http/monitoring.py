@@ -52,7 +52,7 @@ def _health(request: HttpRequest) -> Health:
 
 
 def _metrics(request: HttpRequest) -> HttpResponse:
-    from tasks_app.http import gauges
+    from tasks_app.http.metrics import CONTENT_TYPE, exposition
 
     user = callers.token_owner(callers.from_header(request))
     if user is None:
@@ -61,4 +61,4 @@ def _metrics(request: HttpRequest) -> HttpResponse:
     if not access.may_monitor(user):
         refusal = "This account may not view the jobs of every tenant.\n"
         return HttpResponse(refusal, TEXT, HTTPStatus.FORBIDDEN)
-    return HttpResponse(gauges.exposition(), gauges.CONTENT_TYPE)
+    return HttpResponse(exposition(), CONTENT_TYPE)

@@ -20,6 +20,7 @@ from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
 from tasks_app.models.services import Beat, Queue, Suspension, Worker
+from tasks_app.models.statistics import StatisticsCursor, TypeStatistics
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, StartMark, WorkerTask
 from tasks_app.models.tokens import ApiToken, IdempotencyKey
 from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
@@ -55,10 +56,12 @@ __all__ = [
     "Revocation",
     "RunStatus",
     "StartMark",
+    "StatisticsCursor",
     "Suspension",
     "TaskBatch",
     "TaskRun",
     "Tenant",
+    "TypeStatistics",
     "Worker",
     "WorkerTask",
     "WorkflowEvent",

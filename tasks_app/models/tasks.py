@@ -82,6 +82,8 @@ class WorkerTask(LiveTask):
     lock_update_time = models.DateTimeField(null=True, blank=True, db_column="lock_renewed_at")
     worker = models.TextField(null=True, blank=True, help_text="Empty for a lock taken by hand.")
     output = models.TextField(null=True, blank=True)
+    log = models.TextField(null=True, blank=True)
+    progress = JSONTextField(null=True, blank=True, help_text="How much is done, and of how much.")
 
     class Meta:
         indexes = [

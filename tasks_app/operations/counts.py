@@ -56,12 +56,6 @@ def tasks_by_worker() -> Counter[str | None]:
     return Counter(dict(WorkerTask.objects.filter(RUNNING).values_list("worker").annotate(Count("id"))))
 
 
-def runs_by_queue(since: datetime) -> list[tuple[str, str, int]]:
-    """The queue, the status and the number of the attempts that have ended."""
-    ended = TaskRun.objects.filter(finished_at__gte=since)
-    return list(ended.values_list("queue", "status").annotate(number=Count("*")))
-
-
 def jobs(state: str) -> int:
     return Job.objects.filter(JOBS[state].rows).count()
 

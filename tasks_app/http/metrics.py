@@ -1,17 +1,20 @@
 """The metrics. All are read from the database, so every web process gives the same answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
+from itertools import accumulate
 from typing import Any
 
 from django.db.models import Min
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tasks_app.engine import db, recurrence
-from tasks_app.models import Beat, Queue, RecurrentTask, Worker
-from tasks_app.operations import counts, health
+from tasks_app.models import Beat, Queue, RecurrentTask, RunStatus, Worker
+from tasks_app.models.runs import FAILURES
+from tasks_app.observability.numbers import BOUNDS, Histogram
+from tasks_app.operations import counts, health, statistics
 from tasks_app.operations.states import TaskState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -24,15 +27,16 @@ STATE_LABELS: dict[str, str] = {
 
 
 def exposition() -> bytes:
-    return generate_latest(_Gauges())
+    return generate_latest(_Metrics())
 
 
-class _Gauges(Collector):
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+class _Metrics(Collector):
+    def collect(self) -> Iterator[Metric]:
         now = db.now()
         yield from _services()
         yield from _tasks(now)
         yield from _jobs(now)
+        yield from _task_types()
 
 
 def _services() -> Iterator[GaugeMetricFamily]:
@@ -50,7 +54,7 @@ def _tasks(now: datetime) -> Iterator[GaugeMetricFamily]:
     yield _labelled("queue_wait_seconds", "How long the next task has waited.", ["queue"], waits)
     paused = Queue.objects.values_list("name", "paused")
     yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused)
-    ended = counts.runs_by_queue(since=now - timedelta(minutes=1))
+    ended = statistics.last_minute(now)
     yield _labelled("runs_last_minute", "Attempts that ended in the last minute.", ["queue", "status"], ended)
 
 
@@ -60,6 +64,30 @@ def _jobs(now: datetime) -> Iterator[GaugeMetricFamily]:
     yield _gauge("jobs_failing", "Active jobs whose last run failed.", counts.jobs("failing"))
     yield _gauge("schedule_delay_seconds", "How late the earliest unfired slot is.", _age(earliest, now))
     yield _gauge("suspended", "1 while the scheduler is suspended.", bool(recurrence.suspension()))
+
+
+def _task_types() -> Iterator[Metric]:
+    totals = statistics.totals()
+    runs = CounterMetricFamily("belfry_task_runs", "Attempts that have ended.", labels=["type", "status"])
+    # Prometheus sees no increase in the first sample of a series, so these begin at 0.
+    zeros: dict[str, int] = dict.fromkeys([RunStatus.SUCCEEDED, *sorted(FAILURES)], 0)
+    for task_type, numbers in totals.items():
+        for status, count in (zeros | numbers.statuses).items():
+            runs.add_metric([task_type, str(status)], count)
+    yield runs
+    waits = {task_type: numbers.wait for task_type, numbers in totals.items()}
+    yield _histograms("task_wait_seconds", "From when an attempt was due until it started.", waits)
+    durations = {task_type: numbers.duration for task_type, numbers in totals.items()}
+    yield _histograms("task_duration_seconds", "How long an attempt took.", durations)
+
+
+def _histograms(name: str, meaning: str, by_type: dict[str, Histogram]) -> HistogramMetricFamily:
+    family = HistogramMetricFamily(f"belfry_{name}", meaning, labels=["type"])
+    bounds = [*map(str, BOUNDS), "+Inf"]
+    for task_type, histogram in by_type.items():
+        buckets = [*zip(bounds, accumulate(histogram.counts), strict=True)]
+        family.add_metric([task_type], buckets, histogram.seconds)
+    return family
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
