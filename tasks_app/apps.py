@@ -16,7 +16,7 @@ PLUGGED_IN = (
     "jobs",
     "scheduler_db",
     "workflows",
-    "observability.rollup",
+    "observability",
     "operations.health",
     "retention",
     "celery.backend",

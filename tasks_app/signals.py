@@ -9,6 +9,6 @@ from django.dispatch import Signal
 task_enqueued = Signal()  # task_id
 task_started = Signal()  # task_id, attempt
 task_succeeded = Signal()  # task_id, attempt, result
-task_failed = Signal()  # task_id, attempt, error, final
+task_failed = Signal()  # task_id, attempt, error, exception, final
 workflow_ended = Signal()  # run_id, status, error
 job_run_changed = Signal()  # job_id, run_id, status: as a run starts, and as it ends

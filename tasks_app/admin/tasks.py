@@ -100,7 +100,7 @@ class LiveTaskPages(TaskPages):
 @admin.register(WorkerTask)
 class WorkerTaskAdmin(LiveTaskPages):
     empty_text = "No task is waiting or running. Those that have ended are under Task runs."
-    list_defer = ("data", "output")
+    list_defer = ("data", "output", "log")
     list_display = [
         *("id", state, narrowing("type"), narrowing("name"), narrowing("queue"), "priority", "attempt"),
         column("due_time", "due", when),
@@ -153,7 +153,7 @@ class TaskRunAdmin(TaskPages):
     actions = ["retry"]
     empty_text = "No task has run yet."
     id_field = "task_id"
-    list_defer = ("data", "result", "traceback", "output")
+    list_defer = ("data", "result", "traceback", "output", "log")
     list_display = [
         column("task_id", "task", str),
         *("outcome", narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),

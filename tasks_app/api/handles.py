@@ -13,11 +13,12 @@ from tasks_app.core import registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.notation import parse_id
+from tasks_app.core.progress import Progress
 from tasks_app.engine import control, queues, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
-from tasks_app.models import RunStatus, TaskRun
+from tasks_app.models import RunStatus, TaskRun, WorkerTask
 
 R = TypeVar("R")
 
@@ -62,6 +63,13 @@ class TaskHandle(Generic[R]):
         """The record of the last attempt, once the task is over. If it was absorbed, that is its leader's."""
         own = TaskRun.objects.filter(task_id=self.id, final=True).first()
         return (TaskHandle(own.absorbed_by).run or own) if own and own.absorbed_by else own
+
+    @property
+    def progress(self) -> Progress | None:
+        """What the running attempt last reported, or the last attempt once the task is over."""
+        live = WorkerTask.objects.filter(id=self.id).values_list("progress").first()
+        stored = live[0] if live else (run := self.run) and run.progress
+        return Progress(*stored) if stored else None
 
     def wait(self, timeout: Duration | None = None) -> R:
         """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout`."""

@@ -60,6 +60,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
 
 class _Headers(msgspec.Struct):
     celery: Stored | None = None
+    sentry: Any = None
 
 
 _decode_headers = msgspec.json.Decoder(_Headers).decode
@@ -215,6 +216,8 @@ def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
     options, released = task.options, data.pop(FORMAT_1_KEY, {})
     headers = {"retries": task.attempt - 1, "timelimit": [options.timeout, None], "ignore_result": None}
     priority = {"priority": belfry_priority(options.priority)} if options.priority else {}
+    if task.stored_headers and (trace := _decode_headers(task.stored_headers).sentry):
+        headers["headers"] = trace  # Where Sentry's integration for Celery looks.
     places = {"args": released["args"]} if released else {}
     return Stored(headers | released.get("headers", {}), priority, places)
 

@@ -22,7 +22,7 @@ OWN_OPTIONS = frozenset(TaskOptions.__struct_fields__) - {"queue", "priority", "
 
 
 class CeleryTaskType(registry.TaskType):
-    has_router = True
+    has_router = runs_in_celerys_tracer = True
 
     def __init__(self, task: Any) -> None:
         self.task = task

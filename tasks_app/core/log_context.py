@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 Labels = Callable[[], Mapping[str, object]]
@@ -14,8 +14,8 @@ _labels: ContextVar[Labels | None] = ContextVar("log labels", default=None)
 def labelled(labels: Labels) -> Iterator[None]:
     """Begin each line with `name=value` for the labels that are not None. They are read for each line."""
     # A logger's filter misses the records of its children, and a format is the project's to choose.
-    for handler in _handlers():
-        handler.addFilter(_add_prefix)
+    for handler in handlers():
+        handler.addFilter(_add_labels)
     token = _labels.set(labels)
     try:
         yield
@@ -23,20 +23,40 @@ def labelled(labels: Labels) -> Iterator[None]:
         _labels.reset(token)
 
 
-def _handlers() -> list[logging.Handler]:
+def handlers() -> list[logging.Handler]:
     """The public way, a walk through every logger, would take longer than a quick step."""
     references = logging._handlerList[:]  # type: ignore[attr-defined]
     return [handler for reference in references if (handler := reference())]
 
 
-def _add_prefix(record: logging.LogRecord) -> bool:
-    is_new = not hasattr(record, "_labelled")  # It passes each handler, and some pass it on later.
-    record._labelled = True
-    # Structured loggers pass a mapping, which their formatters expect to get back.
-    if is_new and (labels := _labels.get()) and not isinstance(record.msg, Mapping):
-        known = {name: str(value) for name, value in labels().items() if value is not None}
-        prefix = "".join(
-            f"{name}={text if text.isprintable() else repr(text)} " for name, text in known.items()
-        )
-        record.msg = f"{prefix.replace('%', '%%') if record.args else prefix}{record.msg}"
+def is_first_sight(record: logging.LogRecord, mark: str) -> bool:
+    """A record passes each handler, and some pass it on later."""
+    is_new = not hasattr(record, mark)
+    setattr(record, mark, True)
+    return is_new
+
+
+def prepend(record: logging.LogRecord, labels: Mapping[str, object]) -> None:
+    """The labels go in as an argument, since error trackers group lines by their template."""
+    # Structured loggers pass a mapping or JSON, which has to stay as it is.
+    if isinstance(record.msg, Mapping) or (isinstance(record.msg, str) and record.msg.startswith('{"')):
+        return
+    known = {name: str(value) for name, value in labels.items() if value is not None}
+    prefix = "".join(f"{name}={text if text.isprintable() else repr(text)} " for name, text in known.items())
+    message, arguments = str(record.msg), record.args
+    if isinstance(arguments, Mapping) and ("%(" in message or "%" not in message.replace("%%", "")):
+        name = f"labels {len(arguments)}"
+        record.msg, record.args = f"%({name})s{message}", {**arguments, name: prefix}
+    elif isinstance(arguments, Mapping):
+        record.msg, record.args = f"%s{message}", (prefix, arguments)
+    elif arguments:
+        record.msg, record.args = f"%s{message}", (prefix, *arguments)
+    else:
+        record.msg, record.args = f"%s{message.replace('%', '%%')}", (prefix,)
+
+
+def _add_labels(record: logging.LogRecord) -> bool:
+    if is_first_sight(record, "_labelled") and (labels := _labels.get()):
+        with suppress(Exception):  # A filter's error would reach whoever logs. The handler reports it.
+            prepend(record, labels())
     return True

@@ -132,6 +132,11 @@ def masked_text(text: str, stored_arguments: str = "", edge: int | None = None) 
     return codec.storable(text, edge, partial(_masked_part, _secrets_of(stored_arguments)))
 
 
+def is_untouched(text: str) -> bool:
+    """Whether `masked_text` has returned this text as it got it."""
+    return MASK not in text and not _EARLIER_CUT.search(text)
+
+
 def masked_repeats(text: str, stored_arguments: str) -> str:
     """Mask only the secrets of a task's arguments, under whatever name the text repeats them."""
     return _with_masks(

@@ -22,6 +22,7 @@ class TaskType:
     declares_rerun = False
     only_waits = False  # For another program, so it may share a process with any task.
     has_router = False  # Whether `route` can make a difference.
+    runs_in_celerys_tracer = False
     interval: timedelta | None = None  # The least time from one start to the next, over all workers.
 
     def __init__(self, name: str, function: Callable[..., Any], options: TaskOptions) -> None:

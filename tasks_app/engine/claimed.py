@@ -1,6 +1,7 @@
 """A task in the hands of whoever holds its lock, and the writes that take and return that lock."""
 
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -10,8 +11,10 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tasks_app.core import codec
+from tasks_app.core import codec, progress
+from tasks_app.core.masking import named_json
 from tasks_app.core.options import TaskOptions
+from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.engine.enqueue import NewTask, batch_owner, enqueue_all
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from tasks_app.batches.batch import Batch
 
 SLOT_HEADER = "slot"  # On the steps of jobs: the time in ISO form, a space, and its zone.
+PUBLISH_SECONDS = 1.0  # How long a log line or progress waits, so that a quick task costs no write.
+MOST_PROGRESS = 10**18
 
 
 class ClaimedTask(msgspec.Struct, gc=False):
@@ -52,7 +57,9 @@ class ClaimedTask(msgspec.Struct, gc=False):
     max_running: int | None = None
     output: str | None = None
     exit_code: int | None = None
-    has_new_output: bool = False
+    logged: TaskLog | None = None
+    reported: tuple[float, float | None] | None = None  # Its progress.
+    publish_at: float | None = None  # When to store what it has to show, by `time.monotonic`.
     permit: Permit | None = None  # Under a rate or a pace.
     absorbed_by: int | None = None  # The task that ran in its place, under `unique`.
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
@@ -96,7 +103,23 @@ class ClaimedTask(msgspec.Struct, gc=False):
         """Set `output`, and show it in the admin while the task still runs."""
         if not isinstance(output, str):
             raise InvalidInput(f"publish_output takes text, not {type(output).__name__}.")
-        self.output, self.has_new_output = output, True
+        self.output, self.publish_at = output, time.monotonic()
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Say how far the task has got. It only notes the numbers, so call it as often as you like."""
+        try:
+            is_valid = 0 <= done <= MOST_PROGRESS and (total is None or 0 <= total <= MOST_PROGRESS)
+        except (TypeError, ValueError, ArithmeticError):
+            is_valid = False
+        if not is_valid:
+            raise InvalidInput(f"progress takes numbers from 0 to 10**18, not {done!r:.50} of {total!r:.50}.")
+        self.reported = done, total
+        self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS
+
+    def add_to_log(self, line: str) -> None:
+        self.logged = self.logged or TaskLog(named_json(self.type, self.data))
+        self.logged.add(line)
+        self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS
 
 
 _HALF = 31  # Bits of a token.
@@ -138,11 +161,16 @@ def still_held(tasks: Sequence[ClaimedTask]) -> str:
 
 
 def store_output(tasks: Iterable[ClaimedTask]) -> None:
-    """Show what running tasks have published."""
+    """Show the output, logs and progress of running tasks."""
     for task in tasks:
-        task.has_new_output = False
-        statement = f"UPDATE {TASKS} SET output = %(output)s WHERE {still_held([task])}"
-        db.query(statement, output=codec.storable(str(task.output)))
+        task.publish_at = None
+        db.query(
+            f"""UPDATE {TASKS} SET output = %(output)s, log = %(log)s, progress = %(progress)s
+                WHERE {still_held([task])}""",
+            output=task.output and codec.storable(str(task.output)),
+            log=task.logged and task.logged.text(),
+            progress=task.reported and progress.as_stored(*task.reported),
+        )
 
 
 def lock_key(node_id: int, pid: int) -> int:

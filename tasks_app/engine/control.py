@@ -167,7 +167,7 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
     answers: dict[int, int | BelfryError] = {}
     tasks = {}
     with db.transaction():
-        runs = TaskRun.objects.filter(id__in=ids).order_by("id").defer("result", "traceback", "output")
+        runs = TaskRun.objects.filter(id__in=ids).order_by("id").defer("result", "traceback", "output", "log")
         found = {run.pk: run for run in runs.select_for_update()}
         for run_id in ids:
             try:

@@ -47,9 +47,10 @@ def _insert_runs(now: str, started_at: str) -> str:
     """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries."""
     return f"""
         INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME)}, create_time, task_id, worker, output,
-                            due_at, started_at, finished_at, final, status)
+                            log, progress, due_at, started_at, finished_at, final, status)
         SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME])},
                t.create_time, t.id, t.worker, coalesce(o.output, t.output),
+               coalesce(o.log, t.log), coalesce(o.progress, t.progress),
                t.due_time, coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
                CASE WHEN t.cancelled AND o.status <> 'succeeded' THEN 'cancelled' ELSE o.status END
     """

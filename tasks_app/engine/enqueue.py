@@ -87,7 +87,7 @@ def enqueue_all(tasks: Sequence[NewTask], *, may_refuse: bool = False) -> list[i
 
     Only with `may_refuse` does a batch that is over refuse its members. Otherwise it goes on.
     """
-    if hooks.around_enqueue:
+    if _has_middleware():
         tasks = [*map(_with_headers, tasks)]
     members = Counter(task.owner[:2] for task in tasks if task.owner and _is_member(task))
     for (kind, owner_id), count in sorted(members.items()):
@@ -120,8 +120,14 @@ def _is_member(task: NewTask) -> bool:
     return task.owner is not None and task.owner.kind in hooks.memberships
 
 
+def _has_middleware() -> bool:
+    for prepare in hooks.before_enqueue:
+        prepare()
+    return bool(hooks.around_enqueue)
+
+
 def _through_middleware(task: NewTask) -> AbstractContextManager[NewTask]:
-    return _wrapped(task) if hooks.around_enqueue else nullcontext(task)
+    return _wrapped(task) if _has_middleware() else nullcontext(task)
 
 
 @contextmanager

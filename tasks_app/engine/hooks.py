@@ -18,6 +18,7 @@ Duty = Callable[[], None]
 # They get every attempt that went on record, after the commit.
 announcers: list[Callable[[list["Outcome"]], None]] = []
 duties: dict[Duty, float] = {}
+before_enqueue: list[Callable[[], None]] = []  # They may add to the chains.
 around_enqueue: Chain["NewTask"] = []
 around_attempt: Chain["ClaimedTask"] = []
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import msgspec
 
 from tasks_app.core import codec
+from tasks_app.core.progress import as_stored
+from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import db, hooks
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import MARKS, TASKS
@@ -38,18 +40,23 @@ class _Ended(msgspec.Struct, array_like=True, gc=False):
     sends: tuple[NewTask, ...]
     external_result: str | None
     awaited_batch: int | None
+    log: str | None = None
+    progress: str | None = None
 
     @classmethod
     def of(cls, o: Outcome) -> "_Ended":
         task, output = o.task, o.task.output and codec.storable(o.task.output)
         attempt = o.status, o.result, o.error, o.traceback, o.next_attempt, o.started, o.duration
+        shown = task.logged.text() if task.logged else None, task.reported and as_stored(*task.reported)
         follows = tuple(task.sends), task.external_result, task.awaited_batch
-        return cls(task.id, *attempt, output, task.exit_code, *follows)
+        return cls(task.id, *attempt, output, task.exit_code, *follows, *shown)
 
     def outcome(self, task: ClaimedTask) -> Outcome:
         task.output, task.exit_code = self.output, self.exit_code
         task.sends, task.external_result = self.sends, self.external_result
         task.awaited_batch = self.awaited_batch
+        task.logged = TaskLog("", self.log) if self.log else None
+        task.reported = codec.decode(self.progress) if self.progress else None
         attempt = self.result, self.error, self.traceback, self.next_attempt, self.started, self.duration
         return Outcome(task, self.status, *attempt)
 

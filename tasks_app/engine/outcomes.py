@@ -51,7 +51,7 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
         return changes | {name: codec.decode(changes[name]) for name in encoded}
 
 
-class Outcome(msgspec.Struct, gc=False):
+class Outcome(msgspec.Struct):
     task: ClaimedTask
     status: RunStatus
     result: str | None = None  # JSON
@@ -61,6 +61,7 @@ class Outcome(msgspec.Struct, gc=False):
     started: float | None = None  # Seconds since the epoch, by the database's clock.
     duration: float | None = None
     run_id: int | None = None  # Set when it is settled.
+    exception: BaseException | None = None  # Only in the process that raised it, until it is announced.
 
 
 class Ended(Exception):
@@ -117,6 +118,7 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
         status,
         error=masked_text(summary.strip(), arguments, edge=1000),
         traceback=masked_text("".join(trace.format()), arguments),
+        exception=error,
     )
 
 

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ _handlers: dict[str, Handler] = {}  # By owner kind, or by an observer's name.
 _observers: list[str] = []
 _failable: set[str] = set()
 _reporters: list[Reporter] = []
+_at_hand: ContextVar[Sequence[Outcome]] = ContextVar("endings at hand", default=())
 
 
 class Fault(Exception):
@@ -121,6 +123,11 @@ def tell(final: list[Outcome], *, carefully: bool = False) -> None:
     _tell_observers(final, carefully)
 
 
+def at_hand() -> Sequence[Outcome]:
+    """The endings that a handler is acting on, if it is one that asks."""
+    return _at_hand.get()
+
+
 def held(model: type[Model], wanted: Iterable[int], locked: Container[int]) -> set[int]:
     """Of the rows that a handler could not lock, return those that somebody holds. The rest are gone."""
     missing = [pk for pk in wanted if pk and pk not in locked]
@@ -181,6 +188,7 @@ def _offer(recipient: str, endings: list[Outcome], carefully: bool = True) -> li
     """Return what is not taken. A set that raises is halved until the ending at fault stands alone."""
     if recipient not in _handlers:  # During a rolling deploy, another worker may know it.
         return [_Left(ending, LookupError(f"No worker knows a {recipient!r}.")) for ending in endings]
+    outer = _at_hand.set(endings)
     try:
         with transaction.atomic() if carefully else nullcontext():
             return [_Left(ending) for ending in _handlers[recipient](endings) or ()]
@@ -192,6 +200,8 @@ def _offer(recipient: str, endings: list[Outcome], carefully: bool = True) -> li
         if len(endings) == 1 or isinstance(fault, db.OUTAGES):
             logger.exception("The %s cannot take the ending of task %s yet.", recipient, endings[0].task.id)
             return [_Left(ending, fault) for ending in endings]
+    finally:
+        _at_hand.reset(outer)
     middle = len(endings) // 2
     left = _offer(recipient, endings[:middle])
     waiting = {_owner(recipient, ending) for ending, _ in left} - {None}
@@ -229,7 +239,7 @@ def _encode(outcome: Outcome) -> str:
     stored = _Stored(*(getattr(outcome, name) for name in _Stored.__struct_fields__))
     output, code = outcome.task.output, outcome.task.exit_code  # Whatever the task made of them.
     output, code = codec.storable(output) if output else None, code if type(code) is int else None
-    stored.task = replace(stored.task, sends=(), output=output, exit_code=code)
+    stored.task = replace(stored.task, sends=(), logged=None, reported=None, output=output, exit_code=code)
     return msgspec.json.encode(stored).decode()
 
 

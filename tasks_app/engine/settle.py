@@ -6,7 +6,7 @@ from functools import cache, partial
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from tasks_app import signals
-from tasks_app.core import codec
+from tasks_app.core import codec, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
 from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners
 from tasks_app.engine.connection import own_connection
@@ -16,6 +16,8 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import held_with
+
+FAILURE_LINE = "Task %s #%s failed: %s"
 
 logger = logging.getLogger("belfry")
 
@@ -117,6 +119,8 @@ def _record_and_remove(endings: list[Outcome], opening: db.Statements) -> list[O
             "error": ("text", [ending.error for ending in endings]),
             "traceback": ("text", [ending.traceback for ending in endings]),
             "output": ("text", [e.task.output and codec.storable(e.task.output) for e in endings]),
+            "log": ("text", [e.task.logged and e.task.logged.text() for e in endings]),
+            "progress": ("text", [e.task.reported and progress.as_stored(*e.task.reported) for e in endings]),
             "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
             "external_result": ("text", [ending.task.external_result for ending in endings]),
         }
@@ -140,12 +144,13 @@ def _announce(recorded: list[Outcome]) -> None:
     for ending in recorded:
         task = ending.task
         if ending.error and ending.status in FAILURES:
-            logger.warning("Task %s #%s failed: %s", task.type, task.id, ending.traceback or ending.error)
+            _log_failure(ending)
             signals.task_failed.send_robust(
                 task.type,
                 task_id=task.id,
                 attempt=task.attempt,
                 error=ending.error,
+                exception=ending.exception,
                 final=not ending.next_attempt,
             )
         elif signals.task_succeeded.receivers and ending.status is RunStatus.SUCCEEDED:
@@ -153,3 +158,13 @@ def _announce(recorded: list[Outcome]) -> None:
             signals.task_succeeded.send_robust(
                 task.type, task_id=task.id, attempt=task.attempt, result=result
             )
+        ending.exception = None  # Its frames hold the task's variables, and often this outcome.
+
+
+def _log_failure(ending: Outcome) -> None:
+    task = ending.task
+    # A handler would write the exception out whole, with any secret that was masked or cut away.
+    if ending.exception is not None and masking.is_untouched(ending.traceback):
+        logger.warning(FAILURE_LINE, task.type, task.id, ending.error, exc_info=ending.exception)
+    else:
+        logger.warning(FAILURE_LINE, task.type, task.id, ending.traceback or ending.error)

@@ -30,9 +30,10 @@ def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
     runs = TaskRun.objects.filter(task_id__in=ids, final=True)
     found: dict[int, TaskRow | None] = {
         **FutureTask.objects.defer(*large).in_bulk(ids),
-        **WorkerTask.objects.defer(*large, "output").in_bulk(ids),
+        **WorkerTask.objects.defer(*large, "output", "log").in_bulk(ids),
         **{
-            run.task_id: run for run in runs.defer(*large, "result", "traceback", "output", "external_result")
+            run.task_id: run
+            for run in runs.defer(*large, "result", "traceback", "output", "log", "external_result")
         },
     }
     # The first release stored an error with the secrets that its task got by position.

@@ -15,9 +15,10 @@ from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import Beat, FutureTask, Worker, WorkerTask
 from tasks_app.models.tasks import Call
-from tasks_app.operations import access, clock, states
+from tasks_app.operations import access, attempts, clock, states
 
 register = template.Library()
+register.filter("progress", attempts.progress_of)
 
 NOTHING = "–"  # noqa: RUF001
 TABS = (

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from django.db import DatabaseError, transaction
 
+from tasks_app import observability
 from tasks_app.batches import counters
 from tasks_app.engine import claimed, db, future, owners, queues
 from tasks_app.engine.claim import Claimer
@@ -33,6 +34,7 @@ class InlineRunner:
         self._look = 2 * claim.handled
         if not claim.tasks:
             return claim.ended if claim.more_waiting else None
+        observability.prepare(name_tasks=False)
         sequence = Sequence(queue, claim, nullcontext, is_marked=capacity.needs_mark)
         endings = sequence.run(self._execute, lambda: False)
         self._durations.learn(endings)

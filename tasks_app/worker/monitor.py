@@ -82,7 +82,7 @@ class Monitor:
             self._write(sequence.release)
         elif is_slow and self._slots.unsettled:
             self._write(self._settle_slots)
-        elif published := [task for task in running if task.has_new_output]:
+        elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
             self._write(partial(claimed.store_output, published))
         elif self._rows.stuck and self.tasks_in_hand.acquire(blocking=False):
             self._end_if_only_stuck_tasks_are_left()

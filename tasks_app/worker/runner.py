@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from tasks_app import observability
 from tasks_app.engine import claimed, db, queues, wakeups
 from tasks_app.engine.claim import Claim, Claimer
 from tasks_app.engine.connection import own_connection
@@ -162,6 +163,7 @@ class Runner:
     def _start(self, queue: str, claim: Claim, capacity: Capacity) -> None:
         if claim.more_waiting:
             wakeups.ring(queue)
+        observability.prepare(name_tasks=True)
         if capacity.in_slots:
             self._slots.start(claim.tasks)
             self._count(len(claim.tasks))

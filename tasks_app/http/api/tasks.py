@@ -21,6 +21,7 @@ from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.operations import access, actions, diagnosis, lists, starts, states
+from tasks_app.operations.attempts import log_of, progress_of
 from tasks_app.operations.lists import TaskRow
 from tasks_app.operations.paging import Source
 
@@ -30,6 +31,15 @@ LiveStatus = Literal["scheduled", "retrying", "waiting", "held", "running"]
 FinalStatus = Literal["succeeded", "failed", "cancelled", "forwarded"]
 
 router = Router(tags=["tasks"])
+
+
+class Progress(Output):
+    done: float
+    total: float | None
+
+    @classmethod
+    def of_row(cls, row: TaskRow) -> Self | None:
+        return cls.of(progress) if (progress := progress_of(row)) else None
 
 
 class Attempt(Output):
@@ -45,13 +55,16 @@ class Attempt(Output):
     error: str
     traceback: str
     output: str | None
+    log: str | None
+    progress: Progress | None
 
     @classmethod
     def masked(cls, run: TaskRun) -> Self:
         arguments = json.dumps(masking.named(run.type, run.data))
         texts = {name: getattr(run, name) for name in ("error", "traceback", "output")}
         shown = {name: text and masking.masked_text(text, arguments) for name, text in texts.items()}
-        return cls.of(run, result=masking.masked_value(run.result, arguments), **shown)
+        result = masking.masked_value(run.result, arguments)
+        return cls.of(run, result=result, progress=Progress.of_row(run), **shown)
 
 
 class TaskSummary(Output):
@@ -85,6 +98,8 @@ class Task(TaskSummary):
     options: codec.Object
     result: Any
     output: str | None = Field(description="So far, while it runs.")
+    log: str | None = Field(description="So far, while it runs.")
+    progress: Progress | None
     obstacles: list[str] = Field(description="Why it does not start.")
     attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} that have ended, oldest first.")
 
@@ -220,4 +235,5 @@ def _details(row: TaskRow) -> Task:
         output = output and masking.masked_text(output, json.dumps(masking.named(row.type, row.data)))
         ending = {"result": None, "output": output, "obstacles": list(diagnosis.of_task(row))}
     arguments = masking.masked_value(masking.shown(row.type, row.data, row.headers))
+    ending |= {"log": log_of(row), "progress": Progress.of_row(row)}
     return Task.of_row(row, arguments=arguments, attempts=attempts, **ending)

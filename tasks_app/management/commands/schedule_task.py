@@ -155,10 +155,18 @@ class Command(BelfryCommand):
             self.write_json(report)
 
     def wait(self, handle: TaskHandle[Any], queue: str, obstacle: Obstacle | None) -> TaskRun:
+        shown = None
+
+        def is_over() -> bool:
+            nonlocal shown
+            if (progress := handle.progress) and progress != shown:
+                self.say(f"Task {handle.id}: {(shown := progress)}")
+            return not handle.status.is_live
+
         try:
             while handle.status.is_live:
                 with suppress(WaitTimeout):
-                    wait_for(lambda: not handle.status.is_live, LOOK_FOR_WORKERS_SECONDS, "The task")
+                    wait_for(is_over, LOOK_FOR_WORKERS_SECONDS, "The task")
                     break
                 obstacle = self.warn_of_obstacle(queue, unless=obstacle)
         except KeyboardInterrupt:
@@ -171,7 +179,7 @@ class Command(BelfryCommand):
 
     def show_outcome(self, run: TaskRun, report: codec.Object) -> None:
         if self.as_json:
-            facts = ("status", "result", "output", "error", "exit_code", "duration")
+            facts = ("status", "result", "output", "log", "progress", "error", "exit_code", "duration")
             self.write_json(report | {fact: getattr(run, fact) for fact in facts})
         if run.output:
             self.say(run.output)

@@ -5,7 +5,7 @@ import tasks_app.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("tasks_app", "0009_start_marks"),
+        ("tasks_app", "0012_calendar"),
     ]
 
     operations = [

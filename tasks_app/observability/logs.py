@@ -1,0 +1,62 @@
+"""Keeping what a task logs with its attempt, and naming the task in the worker's own log.
+
+Both are filters on the project's handlers, so they follow its levels and cost nothing until a line is logged.
+"""
+
+import logging
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from celery.app.log import TaskFormatter
+
+from tasks_app.api.context import running
+from tasks_app.core import log_context
+
+# Celery's line for the end of each task names it already, and tells nothing that its record does not.
+CELERYS_OWN = "celery.app.trace"
+
+_formatter = logging.Formatter()
+
+
+def watch_handlers(*, name_tasks: bool) -> None:
+    """Call it before tasks run, and again from time to time, since handlers come and go."""
+    for handler in log_context.handlers():
+        handler.addFilter(_keep)
+        if name_tasks:
+            has_own_place = isinstance(handler.formatter, TaskFormatter)
+            handler.addFilter(_add_fields if has_own_place else _add_fields_and_prefix)
+
+
+def _keep(record: logging.LogRecord) -> bool:
+    if (task := running.get()) and record.name != CELERYS_OWN and log_context.is_first_sight(record, "_kept"):
+        with suppress(Exception):  # A filter's error would reach whoever logs. The handler reports it.
+            task.add_to_log(_line(record))
+    return True
+
+
+def _line(record: logging.LogRecord) -> str:
+    moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+    line = f"{moment.removesuffix('+00:00')}Z {record.levelname} {record.name}: {record.getMessage()}"
+    if record.exc_info and record.exc_info[0]:
+        line += "\n" + _formatter.formatException(record.exc_info)
+    return f"{line}\n{record.stack_info}" if record.stack_info else line
+
+
+def _add_fields(record: logging.LogRecord) -> bool:
+    """They have the names that Celery's format for tasks uses."""
+    if task := running.get():
+        vars(record).setdefault("task_name", task.type)
+        vars(record).setdefault("task_id", task.id)
+    return True
+
+
+def _add_fields_and_prefix(record: logging.LogRecord) -> bool:
+    if (
+        (task := running.get())
+        and record.name != CELERYS_OWN
+        and log_context.is_first_sight(record, "_named")
+    ):
+        _add_fields(record)
+        with suppress(Exception):
+            log_context.prepend(record, {"task": task.type, "task_id": task.id})
+    return True

@@ -1,0 +1,135 @@
+"""Real workers with the real SDKs, which `tests.sample.observed` sets up."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tasks_app import jobs
+from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask
+from tasks_app.schedules import Cron, Every
+from tests.sample import observed
+from tests.sample.basics import add, die, fail, mark
+from tests.support import journal
+from tests.support.jobs import Clock
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.once
+
+
+def finish(worker):
+    """Let all tasks end, and the SDK send what it has."""
+    wait_until(
+        lambda: (
+            not (FutureTask.objects.exists() or WorkerTask.objects.exists() or FutureTask.objects.exists())
+        )
+    )
+    worker.stop()
+
+
+def bodies(kind):
+    return [entry.body for entry in journal.entries(f"sentry {kind}")]
+
+
+@pytest.mark.parametrize("sdks", ["sentry", "sentry celery", "otel", "otel celery"])
+def test_each_attempt_has_one_span_in_its_callers_trace(cluster, sdks):
+    jobs.define("traced", steps=[jobs.Call(add, a=1), jobs.Call(add, a=2)])
+    observed.set_everything_off.enqueue()
+    stranger = mark.enqueue()
+    worker = cluster.worker(1, env={"OBSERVED_BY": sdks})
+    finish(worker)
+
+    spans, runs = journal.entries("span"), TaskRun.objects.all()
+    assert len(runs) == 13
+    assert Counter(span.type for span in spans) == Counter(run.type for run in runs)
+    by_trace = Counter(span.trace for span in spans)
+    assert sorted(by_trace.values()) == [1, len(runs) - 1]
+    assert [span.type for span in spans if by_trace[span.trace] == 1] == [stranger.run.type]
+    failed = sorted(span.type for span in spans if span.failed)
+    assert failed == [observed.celery_stumble.name, observed.stumble.type]
+    if "sentry" in sdks:
+        kinds = sorted(event["exception"]["values"][-1]["type"] for event in bodies("event"))
+        assert kinds == ["OSError", "ValueError"]
+        assert {event["contexts"]["trace"]["trace_id"] for event in bodies("event")} == {spans[0].trace}
+
+
+def test_spans_follow_the_conventions_for_messaging(cluster):
+    call = (
+        "from tests.sample.observed import stumble; stumble.using(queue='mail').enqueue(password='hunter2!')"
+    )
+    cluster.python(f"import scheduler_project.setup; {call}", env={"OBSERVED_BY": "otel"})
+    finish(cluster.worker(1, env={"OBSERVED_BY": "otel"}))
+
+    (sent,), (span,) = journal.entries("send"), journal.entries("span")
+    assert (sent.name, span.name) == ("send mail", "process mail")
+    assert (span.parent, span.links) == (sent.id, [sent.id])
+    assert span.attributes == {
+        "messaging.system": "belfry",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
+        "messaging.destination.name": "mail",
+        "messaging.message.id": str(TaskRun.objects.get().task_id),
+        "belfry.task.type": observed.stumble.type,
+        "belfry.task.attempt": 1,
+        "error.type": "ValueError",
+    }
+    assert span.events[0]["exception.message"] == "ValueError: Refused ********"
+    assert "hunter2!" not in str(span)
+
+
+def test_each_failure_is_one_event_with_its_own_user_and_no_secret(cluster):
+    observed.stumble.enqueue(user="ada")
+    anonymous = observed.stumble.enqueue(password="hunter" + "2!")
+    observed.stumble_later.enqueue_many([{"user": name} for name in ("bob", "cy")])
+    mark.using(timeout=0.2).enqueue(gate="never")
+    die.using(on_crash="fail", run_after=1).enqueue()
+    mark.using(run_after=60).enqueue().cancel()
+    finish(cluster.worker(1, env={"OBSERVED_BY": "sentry celery log-events"}))
+
+    events = [event for event in bodies("event") if event.get("logger") in (None, "belfry")]
+    errors = {event.get("user", {}).get("id"): event for event in events if "exception" in event}
+    assert {user: event["exception"]["values"][-1]["value"] for user, event in errors.items()} == {
+        "ada": "Refused None",
+        None: "Refused ********",
+        "bob": "'bob'",
+        "cy": "'cy'",
+    }
+    assert str(errors[None]["tags"]["belfry.task.id"]) == str(anonymous.id)
+    assert "Serving ada" not in json.dumps(errors[None].get("breadcrumbs"))
+    assert "hunter2!" not in json.dumps(events)
+    others = sorted(event["fingerprint"] for event in events if "exception" not in event)
+    assert (others, len(events)) == ([["belfry", "lost", die.type], ["belfry", "timed_out", mark.type]], 6)
+
+
+def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
+    with monkeypatch.context() as patch:
+        clock, steps = Clock(patch, "2020-01-06 11:59:30"), [jobs.Call(add, a=1), jobs.Call(add, a=2)]
+        jobs.define("watched", schedule=Cron("0 13 * * mon", tz="Europe/Berlin"), steps=steps)
+        broken = jobs.define("watched too", schedule=Every("1h"), steps=[*steps, jobs.Call(fail)])
+        jobs.define("ignored", schedule=Every("1h"), steps=steps)
+        clock.fire_at("12:59:31")
+    jobs.define("watched by hand", steps=steps)
+    jobs.run("watched by hand")
+    finish(cluster.worker(1, env={"OBSERVED_BY": "sentry", "SCHEDULER_SENTRY_MONITORS": "watched*"}))
+
+    assert JobRun.objects.exclude(started_at=None).count() == 4
+    by_run = {}
+    for each in bodies("check_in"):
+        by_run.setdefault((each["monitor_slug"], each["check_in_id"]), []).append(each["status"])
+    assert {slug: statuses for (slug, _), statuses in by_run.items()} == {
+        "watched": ["in_progress", "ok"],
+        f"watched-too-{broken.uuid.hex[:8]}": ["in_progress", "error"],
+    }
+    assert {json.dumps(each["monitor_config"]) for each in bodies("check_in")} == {
+        '{"schedule": {"type": "crontab", "value": "0 13 * * mon"}, "timezone": "Europe/Berlin"}',
+        '{"schedule": {"type": "interval", "value": 60, "unit": "minute"}}',
+    }
+
+
+def test_belfry_imports_no_sdk_that_the_project_has_not(cluster):
+    script = """import sys, scheduler_project.setup
+from tests.sample.basics import add
+from tasks_app.worker.inline import run_due
+add.enqueue(1)
+print(len(run_due()), [name for name in sys.modules if name.startswith(("sentry", "opentelemetry"))])"""
+    assert cluster.python(script).stdout == "1 []\n"
