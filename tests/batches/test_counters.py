@@ -32,9 +32,10 @@ def test_a_counter_ends_once_it_is_armed_and_nothing_is_pending(ended):
     assert (ended, *counters.counts([KEY])) == ([KEY], Counts(3, 1, 1, 1))
 
 
-def test_the_sweep_ends_a_counter_whose_last_worker_died_after_its_commit(ended, monkeypatch):
-    monkeypatch.setattr(counters, "_look", lambda key: None)
-    counters.arm(KEY)
+def test_the_sweep_ends_a_counter_that_could_not_be_ended_after_its_commit(ended, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(counters._handlers, "test", lambda keys: 1 / 0)
+        counters.arm(KEY)
     assert ended == []
 
     counters.end_finished()
