@@ -185,7 +185,9 @@ class Attempt(Holder):
         headers = self.claimed.headers
         headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
         calls, self.calls = self.calls, []
-        database.as_caller(lambda: claims.send_early(self.claimed, calls, headers))
+        # An atomic task's links commit with its writes.
+        act = database.as_caller if self.claimed.options.atomic else database.apart
+        act(lambda: claims.send_early(self.claimed, calls, headers))
 
     def _refuse_if_revoked(self) -> None:
         headers = self.message.headers

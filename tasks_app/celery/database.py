@@ -36,9 +36,13 @@ def as_caller(action: Callable[[], T]) -> T:
 def apart(action: Callable[[], T]) -> T:
     """In a worker, act outside the task's transaction, as a server of results would, and through outages."""
     if not in_worker or _in_coroutine():
-        return as_caller(action)
+        return as_caller(lambda: _again_if_stale(action))
     with _engines_connection():
-        return db.persistently(action) if running.get() else action()
+        return db.persistently(action) if running.get() else _again_if_stale(action)
+
+
+def _again_if_stale(action: Callable[[], T]) -> T:
+    return action() if db.in_transaction() else db.twice(action)
 
 
 @contextmanager

@@ -207,9 +207,13 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.
 
 
 def send_early(task: ClaimedTask, sends: Sequence[NewTask], headers: codec.Object) -> None:
-    """Store what a running task sends, with new headers that note it, unless the task has lost its lock."""
+    """Store what a running task sends, once, with new headers that note it. It must have its lock."""
     with db.transaction():
-        if WorkerTask.objects.filter(held_with(task.token), id=task.id).update(headers=headers):
+        if (
+            WorkerTask.objects.filter(held_with(task.token), id=task.id)
+            .exclude(headers=headers)
+            .update(headers=headers)
+        ):
             enqueue_all(sends)
 
 
