@@ -136,7 +136,7 @@ def _merge_shares(key: str) -> None:
 
 
 def _look_after_commit(key: str) -> None:
-    transaction.on_commit(partial(_look, key), robust=True)
+    transaction.on_commit(partial(_look, key))
 
 
 def _look(key: str) -> None:
@@ -144,4 +144,8 @@ def _look(key: str) -> None:
         end_finished(key)
         return
     with own_connection():
-        end_finished(key)
+        try:
+            end_finished(key)
+        except db.OUTAGES as error:
+            logger.warning("Cannot end %s now. Upkeep will try again. (%s)", key, error)
+            db.disconnect()

@@ -112,6 +112,8 @@ class Backend(celery_internals.ResultStore):
         self, result: Any, propagate: bool = True, callback: Any = None, **waiting: Any
     ) -> Any:
         for _, meta in self.get_many([result.id], **waiting):
+            if meta["status"] in states.PROPAGATE_STATES and waiting.get("on_interval"):
+                waiting["on_interval"]()  # It raises the error of an earlier link, which is the cause.
             celery_internals.accept_meta(result, meta)
         return result.maybe_throw(propagate=propagate, callback=callback)
 
