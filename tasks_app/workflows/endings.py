@@ -117,11 +117,12 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
 
 
 def _undo_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
+    step = Packet.decode(ending.task.data).step or ""
     if result:
         run.message["data"] = result.message.get("data")
-        undoing.mark_undone(run, run.step)
+        undoing.mark_undone(run, step)
     else:
-        run.message["error"] = f"The undo of the step {run.step!r} did not succeed: {ending.error}"
+        run.message["error"] = f"The undo of the step {step!r} did not succeed: {ending.error}"
         progress.end(run, Status.FAILED)
 
 

@@ -1,12 +1,13 @@
 """Telling how a run ended. Failures are reported under their workflow, with a link to the run."""
 
 from tasks_app.engine import db
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.notifications import Subject, describer, report_failure
-from tasks_app.workflows import steps
-from tasks_app.workflows.messages import Message, with_error
+from tasks_app.workflows import steps, undoing
+from tasks_app.workflows.messages import Message, Packet, with_error
 
 NO_REASON = "It was marked as failed, with no error given."
 
@@ -32,20 +33,25 @@ def _describe(endings: list[Outcome]) -> dict[int, Subject]:
     owners = db.listed([ending.task.owner_id or 0 for ending in endings])
     runs = {run.pk: run for run in WorkflowRun.objects.filter(pk__in=owners).defer("message")}
     return {
-        ending.task.id: _subject(run, ending.task.type)
+        ending.task.id: _subject(run, ending.task.type, _undo_in(ending.task))
         for ending in endings
         if (run := runs.get(ending.task.owner_id or 0))
     }
 
 
-def _subject(run: WorkflowRun, otherwise: str) -> Subject:
+def _undo_in(task: ClaimedTask) -> str:
+    return f"the undo of step {Packet.decode(task.data).step}" if task.type.endswith(undoing.SUFFIX) else ""
+
+
+def _subject(run: WorkflowRun, otherwise: str, part: str = "") -> Subject:
     # Senders choose the names of unknown workflows, and each name would bring its own share of mail.
     name = run.workflow if run.workflow in steps.plans else otherwise
     noun = "run" if run.workflow else "job"  # As `JobQueue` calls it.
+    part = part or (run.step and f"step {run.step}")
     return Subject(
         key=name,
         name=name,
-        command=f"step {run.step} of {noun} {run.key}" if run.step else f"{noun} {run.key}",
+        command=f"{part} of {noun} {run.key}" if part else f"{noun} {run.key}",
         run=run,
         started_at=run.created_at,
         run_succeeded=run.status == WorkflowRun.Status.DONE,

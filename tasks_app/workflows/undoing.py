@@ -65,7 +65,6 @@ def owed(run: WorkflowRun) -> list[str]:
 
 
 def task_for(run: WorkflowRun, step: str) -> NewTask:
-    run.step = step
     packet = Packet(run.message, step=step, store=run.store)
     return msgspec.structs.replace(record_of(run).tasks[step], data=msgspec.json.encode(packet).decode())
 

@@ -55,7 +55,9 @@ def test_an_undo_that_fails_is_reported_and_can_be_resumed(work):
     work()
     assert did()[4:] == ["undo hotel", "undo flight", "undo flight"]
     assert run.run.error == "The undo of the step 'flight' did not succeed: ValueError: Stuck."
-    assert Notification.objects.filter(kind="failure").count() == 2
+    first, second = Notification.objects.filter(kind="failure").order_by("id")
+    assert f"step mail of run {run.id}" in first.body
+    assert f"the undo of step flight of run {run.id}" in second.body
     journal.note("mended")
     run.resume()
     assert run.status == "undoing"
