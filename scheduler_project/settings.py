@@ -98,6 +98,7 @@ AXES_COOLOFF_TIME = timedelta(minutes=15)
 # Both together, so that a stranger can lock out neither an account nor everyone behind one address.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_LOCKOUT_CALLABLE = "scheduler_project.logins.locked_out"
 AXES_RESET_ON_SUCCESS = True
 AXES_DISABLE_ACCESS_LOG = True  # Nothing would purge it.
 AXES_VERBOSE = False
@@ -105,6 +106,7 @@ AXES_VERBOSE = False
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+    {"NAME": "scheduler_project.logins.UnlockOnNewPassword"},
 ]
 
 # With DEBUG off, Django would print nothing about a request that crashed.

@@ -25,6 +25,7 @@ def django_db_setup(backend, django_test_environment, django_db_blocker):
     backend.start()
     with django_db_blocker.unblock():
         call_command("migrate", run_syncdb=True, verbosity=0)
+        delete_all_rows()  # The groups, so that the first test begins as all others do.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TransactionTestCase, "_fixture_teardown", lambda case: delete_all_rows())
         yield

@@ -6,23 +6,33 @@ in `operations.actions`, and name it in the page's `actions`:
     cancel = offer(actions.cancel_job_runs, confirm=True)
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.utils import model_ngettext, unquote
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.template.response import TemplateResponse
 from django.utils.http import url_has_allowed_host_and_scheme
 
+from tasks_app.admin.guard import Context as Context
 from tasks_app.admin.lists import BoundedList
+from tasks_app.core.notation import parse_id
+from tasks_app.engine import db
 from tasks_app.operations import access, counts
-from tasks_app.operations.actions import Action
+from tasks_app.operations.actions import Action, Report
+from tasks_app.templatetags.belfry_admin import list_url
 
-REASONS_SHOWN = 3
+REASONS_SHOWN = 6
+SAMPLE_ROWS = 10
 
-Context = dict[str, object]
+
+class Buttons(NamedTuple):
+    url: str
+    pk: int
+    labels: dict[str, str]  # By action.
 
 
 def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:
@@ -32,15 +42,37 @@ def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:
     return HttpResponseRedirect(target if is_ours else otherwise or request.get_full_path())
 
 
-def offer(action: Action[Any], *, confirm: bool = False, permission: str = "operate") -> Any:
-    """Make an admin action. A row's own page has a button for it if it is offered for that row."""
+def offer(
+    action: Action[Any],
+    *,
+    confirm: bool = False,
+    permission: str = "operate",
+    note: str = "",
+    form: type[forms.Form] | None = None,
+) -> Any:
+    """Make an admin action. A row's own page has a button for it unless there is an objection.
+
+    The confirmation shows the `note`, and asks with the `form` for the verb's further arguments.
+    """
 
     def view(page: "BelfryAdmin", request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
+        counted = request.POST.get("counted")
         takes_unseen_rows = request.POST.get("select_across") == "1"
-        if (confirm or takes_unseen_rows) and "confirmed" not in request.POST:
-            return page.ask(request, action, queryset)
-        page.report(request, action, *action.apply(request.user, list(queryset[: counts.COUNT_CAP])))
-        return back(request)
+        is_confirmed = "confirmed" in request.POST and not takes_unseen_rows
+        if counted is not None:
+            ids = [pk for text in counted.split(",", counts.COUNT_CAP) if (pk := parse_id(text)) is not None]
+        elif takes_unseen_rows:
+            ids = list(queryset.values_list("pk", flat=True)[: counts.COUNT_CAP])
+        else:
+            ids = [int(pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
+        details = form(request.POST if is_confirmed else None) if form else forms.Form({})
+        if not details.is_valid() or ((confirm or takes_unseen_rows) and not is_confirmed):
+            return page.ask(request, action, ids, {"note": note, "form": details})
+        rows = page.rows(request, ids)
+        page.report(request, action, action.apply(request.user, rows, **details.cleaned_data))
+        if gone := len({*ids}) - len(rows):
+            messages.warning(request, f"Skipped {page.count(gone)}: {page.gone_text}.")
+        return page.after(request, action)
 
     vars(view)["action"] = action
     return admin.action(view, description=action.label, permissions=[permission])
@@ -51,6 +83,7 @@ class BelfryAdmin(BoundedList):
 
     # A row's own page, filled by `details`. Without one, Django shows the row's fields.
     detail_template: str | None = None
+    gone_text = "no longer there"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return access.visible(request.user, super().get_queryset(request))
@@ -81,48 +114,59 @@ class BelfryAdmin(BoundedList):
         if not self.has_view_permission(request):
             raise PermissionDenied
         if (row := self.get_object(request, unquote(object_id))) is None:
-            raise Http404(f"There is no such {self.opts.verbose_name}. It may have been purged.")
+            raise Http404(f"There is no such {self.opts.verbose_name}. It may have been deleted or purged.")
         return row
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         self.find(request, object_id)
         return super().history_view(request, object_id, extra_context)
 
-    def buttons(self, request: HttpRequest, row: Any) -> dict[str, str]:
-        """The labels, by action, of what the user may apply to the row as it stands."""
+    def buttons(self, request: HttpRequest, row: Any) -> Buttons:
+        """What the user may apply to the row as it stands."""
         allowed = self.get_actions(request).values()
         found = {name: getattr(view, "action", None) for view, name, _ in allowed}
-        return {name: action.label for name, action in found.items() if action and action.offered(row)}
+        labels = {
+            name: action.label for name, action in found.items() if action and not action.objection(row)
+        }
+        return Buttons(list_url(str(self.opts.model_name)), row.pk, labels)
 
-    def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
-        request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts}
-        return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
+    def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
+        """The rows for an action, whether or not the list's filters still find them."""
+        rows = self.get_queryset(request).filter(pk__in=db.listed(ids)).defer(*self.list_defer)
+        if isinstance(self.list_select_related, list | tuple):
+            rows = rows.select_related(*self.list_select_related)
+        return list(rows)
 
-    def ask(self, request: HttpRequest, action: Action[Any], queryset: QuerySet[Any]) -> HttpResponse:
-        count, is_capped = counts.capped(queryset)
-        context: Context = {
-            "title": f"{action.label}: {count:,} {model_ngettext(self.opts, count)}?",
+    def ask(
+        self, request: HttpRequest, action: Action[Any], ids: list[int], context: Context
+    ) -> HttpResponse:
+        """The confirmation carries the ids that it counted, so no row that comes later is touched."""
+        context |= {
+            "title": f"{action.label}: {self.count(len(ids))}?",
             "label": action.label,
-            "sample": queryset[:10],
-            "others": max(count - 10, 0),
-            "is_capped": is_capped,
-            "posted": [(name, value) for name, values in request.POST.lists() for value in values],
+            "action": request.POST["action"],
+            "sample": self.rows(request, ids[:SAMPLE_ROWS]),
+            "others": max(len(ids) - SAMPLE_ROWS, 0),
+            "is_capped": len(ids) == counts.COUNT_CAP,
+            "counted": ",".join(map(str, ids)),
+            "next": back(request)["Location"],
         }
         return self.page(request, "confirm.html", context)
 
-    def report(
-        self, request: HttpRequest, action: Action[Any], changed: list[Any], refusals: list[str]
-    ) -> None:
-        if changed:
-            what = (
-                f"“{changed[0]}”"
-                if len(changed) == 1
-                else f"{len(changed):,} {self.opts.verbose_name_plural}"
-            )
-            messages.success(request, f"{action.done} {what}.")
-        if refusals:
-            reasons = list(dict.fromkeys(refusals))[:REASONS_SHOWN]
-            messages.warning(request, f"Skipped {len(refusals):,}: {' '.join(reasons)}")
-        if not changed and not refusals:
-            messages.warning(request, "Nothing was done: what you selected is no longer there.")
+    def after(self, request: HttpRequest, action: Action[Any]) -> HttpResponse:
+        return back(request)
+
+    def count(self, number: int) -> str:
+        return f"{number:,} {model_ngettext(self.opts, number)}"
+
+    def report(self, request: HttpRequest, action: Action[Any], report: Report[Any]) -> None:
+        def name(rows: list[Any]) -> str:
+            return f"“{rows[0]}”" if len(rows) == 1 else self.count(len(rows))
+
+        for caveat, rows in report.done.items():
+            messages.success(request, f"{action.done} {name(rows)}{caveat}.")
+        reasons = sorted(report.skipped.items(), key=lambda each: -len(each[1]))
+        for reason, rows in reasons[:REASONS_SHOWN]:
+            messages.warning(request, f"Skipped {name(rows)}: {reason.removesuffix('.')}.")
+        if others := sum(len(rows) for _, rows in reasons[REASONS_SHOWN:]):
+            messages.warning(request, f"Skipped {others:,} more, for other reasons.")

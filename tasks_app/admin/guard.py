@@ -1,19 +1,25 @@
 """One rule for every page, whoever wrote it.
 
 A page is for operators, unless it confines others to their own rows. Seeing a page allows none of its
-actions. Whatever is changed on a page is in the action log.
+actions. Whatever is changed on a page is in the action log. A form acts once, and a refusal gets a page.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
-from django.db import transaction
+from django.core.exceptions import PermissionDenied
+from django.db import connection, transaction
 from django.db.models import Model, QuerySet
-from django.http import HttpRequest, HttpResponseBase
+from django.forms import Script
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, reverse
 
+from tasks_app.admin.once import once
 from tasks_app.operations import access, action_log
 
 if TYPE_CHECKING:
@@ -22,9 +28,56 @@ else:
     ModelAdmin = admin.ModelAdmin
 
 Action = Callable[[Any, HttpRequest, QuerySet[Any]], HttpResponseBase | None]
+Context = dict[str, object]
+View = Callable[..., HttpResponseBase]
+
+FORBIDDEN = "Your account lacks the permission for this. Whoever manages the accounts can give it to you."
 
 
 class Guarded(ModelAdmin):
+    class Media:
+        js = [Script("tasks_app/forms.js", type="module")]
+
+    @property
+    def urls(self) -> list[URLPattern]:
+        patterns = self.get_urls()
+        for pattern in patterns:
+            if isinstance(pattern, URLPattern):
+                pattern.callback = self._guarded(pattern.callback)
+        return patterns
+
+    def _guarded(self, view: View) -> View:
+        @wraps(view)
+        def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+            def answer() -> HttpResponseBase:
+                try:
+                    # Django rolls a request back only for an exception that reaches it.
+                    with (
+                        transaction.atomic() if connection.settings_dict["ATOMIC_REQUESTS"] else nullcontext()
+                    ):
+                        return view(request, *args, **kwargs)
+                except PermissionDenied as refusal:
+                    return self.refusal(request, 403, "That is not open to you", str(refusal) or FORBIDDEN)
+                except Http404 as refusal:
+                    return self.refusal(request, 404, "That is not here", str(refusal))
+
+            if request.method == "POST" and self.admin_site.has_permission(request):
+                return once(request, answer, home=reverse("admin:index", current_app=self.admin_site.name))
+            return answer()
+
+        return guarded
+
+    def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        shared = {**self.admin_site.each_context(request), "opts": self.opts}
+        return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
+
+    def refusal(self, request: HttpRequest, status: int, title: str, reason: str) -> HttpResponse:
+        opts = self.opts if self.has_view_permission(request) else None
+        response = self.page(request, "refusal.html", {"title": title, "reason": reason, "opts": opts})
+        response.status_code = status
+        return response
+
     def admits(self, request: HttpRequest) -> bool:
         return access.admits(request.user, self.model)
 

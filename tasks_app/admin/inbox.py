@@ -12,8 +12,8 @@ from django.views.decorators.http import require_POST
 
 from tasks_app import notifications
 from tasks_app.admin.base import BelfryAdmin, back, offer
-from tasks_app.admin.columns import brief, column
-from tasks_app.admin.lists import Choice
+from tasks_app.admin.columns import brief, column, tenant_column
+from tasks_app.admin.lists import Choice, linked
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification
 from tasks_app.operations import access, action_log, actions
@@ -44,10 +44,15 @@ class NotificationAdmin(BelfryAdmin):
     empty_text = "Nothing has failed."
     list_defer = ("body", "facts")
     list_display = ["subject", column("kind", "kind", badge), column("created_at", "reported", when), "mail"]
-    list_filter = [Read, Kind, Mail]
+    list_filter = [Read, Kind, Mail, linked("tenant", "tenant__name")]
+    list_select_related = ["tenant"]
+    list_title = "Inbox"
     ordering = ["-id"]
     scan_by = "id"
     search_fields = ["title"]
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        return [*self.list_display, *tenant_column("tenant")]
 
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view(require_POST(self.test_mail_view))

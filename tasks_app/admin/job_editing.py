@@ -120,7 +120,11 @@ class JobEditing(BelfryAdmin):
         if not isinstance(form := forms.get(request.POST.get("key", "")), AgentForm):
             raise Http404
         try:
-            return render(request, "admin/tasks_app/parts/matches.html", {"preview": form.preview()})
+            return render(
+                request,
+                "admin/tasks_app/parts/matches.html",
+                {"preview": form.preview(), "limit": form.cleaned_data["limit"]},
+            )
         except BelfryError as refusal:
             return render(request, "admin/tasks_app/parts/matches.html", {"refusal": refusal})
 

@@ -6,12 +6,12 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from tasks_app.admin.base import BelfryAdmin, Context, offer
-from tasks_app.admin.columns import brief, column
+from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
+from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.lists import Choice, as_id, linked
-from tasks_app.models import JobRun
+from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import actions, diagnosis, lists, states, wording
+from tasks_app.operations import access, actions, diagnosis, lists, states, wording
 from tasks_app.templatetags.belfry_admin import badge, duration, exactly, url_of, when
 
 ATTEMPTS_SHOWN = 200
@@ -30,8 +30,13 @@ class RunState(Choice):
 def with_shown_status(runs: list[JobRun]) -> list[JobRun]:
     statuses = states.of_job_runs({run.pk: run.status for run in runs})
     for run in runs:
-        vars(run)["shown_status"] = statuses[run.pk]
+        took = run.duration if run.started_at else None
+        vars(run).update(shown_status=statuses[run.pk], time=run.slot or run.triggered_at, took=took)
     return runs
+
+
+def job_name(request: HttpRequest, job_id: int) -> object:
+    return access.visible(request.user, Job.with_deleted.filter(pk=job_id)).first() or "An unknown job"
 
 
 def remark(run: JobRun) -> str:
@@ -53,24 +58,28 @@ class JobRunAdmin(BelfryAdmin):
     empty_text = "No job has run yet."
     list_defer = ("job__steps", "job__description", "job__last_error")
     list_display = [
-        column("id", "run", str),
+        column("id", "run", "#{}".format),
         column("shown_status", "status", badge),
         *("job_link", "trigger"),
-        column("slot", "slot", exactly),
-        column("triggered_at", "triggered", when),
-        column("duration", "duration", duration),
+        column("time", "for", exactly),
+        column("finished_at", "finished", when),
+        column("took", "duration", duration),
         remark,
     ]
     list_filter = [
         RunState,
-        linked("job", read=as_id, indexed=True),
+        linked("job", read=as_id, indexed=True, show=job_name),
         linked("backfill", "backfill_id", read=as_id, indexed=True),
+        linked("tenant", "job__tenant__name"),
     ]
-    list_select_related = ["job"]
+    list_select_related = ["job__tenant"]
     ordering = ["-id"]
     scan_by = "id"
     search_fields = ["job__name"]
     search_help_text = "Part of a job's name."
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        return [*self.list_display, *tenant_column("job.tenant")]
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         with_shown_status(rows)
@@ -81,11 +90,11 @@ class JobRunAdmin(BelfryAdmin):
             return f"{run.job} (deleted)"
         return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job)
 
-    def buttons(self, request: HttpRequest, run: JobRun) -> dict[str, str]:
-        labels = super().buttons(request, run)
-        if "resume" in labels and run.version != run.job.version:
-            labels["resume"] = f"Resume in version {run.version}"
-        return labels
+    def buttons(self, request: HttpRequest, run: JobRun) -> Buttons:
+        buttons = super().buttons(request, run)
+        if "resume" in buttons.labels and run.version != run.job.version:
+            buttons.labels["resume"] = f"Resume in version {run.version}"
+        return buttons
 
     def details(self, request: HttpRequest, run: JobRun) -> Context:
         self.prepare(request, [run])

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+from django import forms
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
@@ -10,9 +11,8 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
 
-from tasks_app import jobs
-from tasks_app.admin.base import Context, offer
-from tasks_app.admin.columns import column
+from tasks_app.admin.base import Buttons, Context, offer
+from tasks_app.admin.columns import column, tenant_column
 from tasks_app.admin.job_editing import JobEditing
 from tasks_app.admin.job_runs import remark, with_shown_status
 from tasks_app.admin.job_slots import JobSlots
@@ -29,6 +29,14 @@ STRIP_LENGTH = 10
 RUNS_SHOWN = 15
 FOLLOWERS_SHOWN = 50
 LOG_ROWS = 100
+DELETING = "A deleted job fires no more, and its name is free. Its runs go on, and stay until purged."
+MOVING = "The tenant's members will see a job's earlier runs and versions too."
+
+
+class MoveForm(forms.Form):
+    tenant = forms.ModelChoiceField(
+        Tenant.objects.order_by("name"), required=False, empty_label="None: a system job"
+    )
 
 
 class Show(Choice):
@@ -41,10 +49,12 @@ class JobAdmin(JobEditing, JobSlots):
     run_now = offer(actions.run_jobs)
     activate = offer(actions.activate_jobs)
     deactivate = offer(actions.deactivate_jobs)
-    actions = ["run_now", "activate", "deactivate"]
+    move = offer(actions.move_jobs, permission="move", form=MoveForm, note=MOVING)
+    delete = offer(actions.delete_jobs, permission="delete", confirm=True, note=DELETING)
+    actions = ["run_now", "activate", "deactivate", "move", "delete"]
     detail_template = "job.html"
     empty_text = "There are no jobs yet. A job is a list of steps with a schedule."
-    list_defer = ("steps", "last_error")
+    list_defer = ("description", "last_error")
     list_display = [
         *("name", "status"),
         column("schedule", "schedule", wording.schedule),
@@ -63,7 +73,19 @@ class JobAdmin(JobEditing, JobSlots):
         return visible.with_next_run()  # type: ignore[no-any-return]
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
-        return [*self.list_display, *(["tenant"] if Tenant.objects.exists() else [])]
+        return [*self.list_display, *tenant_column("tenant")]
+
+    def has_move_permission(self, request: HttpRequest) -> bool:
+        return (
+            access.is_operator(request.user)
+            and self.has_change_permission(request)
+            and Tenant.objects.exists()
+        )
+
+    def buttons(self, request: HttpRequest, row: Job) -> Buttons:
+        buttons = super().buttons(request, row)
+        buttons.labels.pop("delete", None)  # Its page has a link, which leads back to the list afterwards.
+        return buttons
 
     def get_urls(self) -> list[URLPattern]:
         log = path("actions/", self.admin_site.admin_view(self.log_view), name="tasks_app_action_log")
@@ -81,7 +103,7 @@ class JobAdmin(JobEditing, JobSlots):
         )
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        statuses, outcomes = jobs.statuses(rows), lists.last_runs(rows, STRIP_LENGTH)
+        statuses, outcomes = states.of_jobs(rows), lists.last_runs(rows, STRIP_LENGTH)
         for job in rows:
             job.status, job.outcomes = statuses[job.pk], outcomes[job.pk]
 
@@ -99,7 +121,7 @@ class JobAdmin(JobEditing, JobSlots):
         runs = with_shown_status(list(job.runs.order_by("-id")[:RUNS_SHOWN]))
         offset = slots.offset(job.pk, job.spread)
         return {
-            "status": jobs.statuses([job])[job.pk],
+            "status": states.of_jobs([job])[job.pk],
             "schedule": wording.schedule(job.schedule),
             "next_times": wording.next_times(job.schedule, offset) if job.is_active else [],
             "offset": format_duration(offset),
@@ -108,6 +130,7 @@ class JobAdmin(JobEditing, JobSlots):
             "may_run": job.is_active and self.has_operate_permission(request),
             "has_slots": has_slots(job),
             "steps": wording.steps(job.steps),
+            "options": wording.job_options(job),
             "runs": [(run, remark(run)) for run in runs],
             "obstacles": list(diagnosis.of_job(job)),
             "may_change": self.has_change_permission(request, job),

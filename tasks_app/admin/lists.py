@@ -18,8 +18,10 @@ from django.utils.text import capfirst
 
 from tasks_app.admin.guard import Guarded
 from tasks_app.core.notation import parse_id
-from tasks_app.operations import counts
+from tasks_app.operations import counts, search
+from tasks_app.operations.search import Found, Position
 from tasks_app.operations.states import Condition
+from tasks_app.templatetags.belfry_admin import exactly
 
 if TYPE_CHECKING:
     AnyPaginator = Paginator[Any]
@@ -82,8 +84,9 @@ def linked(
     parameter: str,
     lookup: str = "",
     *,
-    read: Callable[[str], object] = str,
+    read: Callable[[str], Any] = str,
     indexed: bool = False,
+    show: Callable[[HttpRequest, Any], object] = lambda request, value: value,
     **also: str,
 ) -> type[Filter]:
     """A filter that links lead to. It shows only while it is set, since finding its values takes a scan."""
@@ -94,55 +97,76 @@ def linked(
         is_indexed = indexed
 
         def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-            return [(value, value)] if (value := self.value()) else []
-
-        def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+            if not (text := self.value()):
+                return []
             try:
-                return queryset.filter(**{lookup or parameter: read(self.value() or "")}, **also)
+                self.given = read(text)
+                label = exactly(self.given) if read is as_time else show(request, self.given)
             except (ValueError, OverflowError) as error:
                 raise IncorrectLookupParameters(error) from None
+            return [(text, str(label))]
+
+        def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+            return queryset.filter(**{lookup or parameter: self.given}, **also)
 
     return Linked
 
 
 class WindowedChangeList(ChangeList):
     model_admin: "BoundedList"
-    is_windowed = False
-    window = SCAN_ROWS
+    window = 0  # How many rows it looked at, if there are more.
+    has_stopped = False  # Whether a search found so many that it looked no further.
     older_url = ""
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
         if any("\0" in value for value in request.GET.values()):
             raise IncorrectLookupParameters
-        rows: QuerySet[Any] = super().get_queryset(request, exclude_parameters)
-        rows = rows.defer(*self.model_admin.list_defer)
-        cursor = self.model_admin.scan_by
+        page, text = self.model_admin, self.query.strip()
+        rows: QuerySet[Any] = super().get_queryset(request, exclude_parameters).defer(*page.list_defer)
+        if text and (exact := page.look_up(rows, text)) is not None:
+            return exact
         in_use = list(self._filters_in_use())
-        searches = bool(self.query) and not self.model_admin.is_indexed_search(self.query)
-        if cursor is None or not (searches or any(not each.is_indexed for each in in_use)):
-            return rows
-        candidates: Any = self.root_queryset
-        for each in in_use:
-            if each.is_indexed:
-                candidates = each.queryset(request, candidates)
-        edge = candidates.order_by(f"-{cursor}").values_list(cursor, flat=True)[SCAN_ROWS:].first()
-        if edge is None:
-            return rows
-        self.is_windowed, self.older_url = True, self._url_from(edge)
-        return rows.filter(**{f"{cursor}__gte": edge})
+        if page.scan_by and (text or any(not each.is_indexed for each in in_use)):
+            candidates: Any = self.root_queryset
+            for each in in_use:
+                if each.is_indexed:
+                    candidates = each.queryset(request, candidates)
+            size = search.SEARCHED_ROWS if text else SCAN_ROWS
+            if (edge := search.edge(candidates, page.scan_by, size)) is not None:
+                self.window, self.older_url = size, self._url_with("before", edge)
+                rows = rows.filter(**{f"{page.scan_by}__gte": edge})
+        if text:
+            rows, stopped_at = page.search(request, rows, text)
+            if stopped_at is not None:
+                self.has_stopped, self.older_url = True, self._url_with("before", stopped_at)
+        return rows
+
+    def get_ordering(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        """Just as an index has it. Django would add the id, and sort a million rows that share a time."""
+        return [*self.model_admin.get_ordering(request)]
 
     def get_results(self, request: HttpRequest) -> None:
+        if self._is_action(request):
+            return
         super().get_results(request)
         self.is_capped = self.result_count == counts.COUNT_CAP
         paginator: Any = self.paginator
         self.result_list = paginator.rows(self.page_num if self.multi_page else 1)
         rows = list(self.result_list)
-        if self.is_capped and rows and self.model_admin.scan_by:
-            self.older_url = self._url_from(getattr(rows[-1], self.model_admin.scan_by))
+        self.onward_url = ""
+        if self.is_capped and rows and (onward := self.model_admin.onward_from(rows[-1])):
+            self.onward_url = self._url_with(*onward)
+        for row in rows:
+            row.list = self  # For columns whose links keep the other filters.
         self.model_admin.prepare(request, rows)
 
-    def _url_from(self, edge: datetime | int) -> str:
-        return self.get_query_string({"before": edge.isoformat() if isinstance(edge, datetime) else edge})
+    def _is_action(self, request: HttpRequest) -> bool:
+        """Django answers one without showing the list."""
+        has_rows = ACTION_CHECKBOX_NAME in request.POST and "_save" not in request.POST
+        return has_rows and bool(self.model_admin.get_actions(request))
+
+    def _url_with(self, parameter: str, edge: Position) -> str:
+        return self.get_query_string({parameter: edge.isoformat() if isinstance(edge, datetime) else edge})
 
     def _filters_in_use(self) -> Iterator[Filter]:
         return (each for each in self.filter_specs if isinstance(each, Filter) and each.value() is not None)
@@ -153,6 +177,7 @@ class BoundedList(Guarded):
     scan_by: str | None = None
     # Large fields that the list does not show.
     list_defer: tuple[str, ...] = ()
+    list_title = ""
     empty_text = "Nothing here yet."
 
     list_max_show_all = 0
@@ -184,11 +209,25 @@ class BoundedList(Guarded):
             pk.isdecimal() and parse_id(pk) is not None for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)
         ):
             raise BadRequest("Rows are selected by their ids.")
-        title = {"title": capfirst(self.opts.verbose_name_plural)}
+        title = {"title": self.list_title or capfirst(self.opts.verbose_name_plural)}
         return super().changelist_view(request, title | (extra_context or {}))
 
-    def is_indexed_search(self, term: str) -> bool:
-        return False
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        """The list calls `look_up` and `search` instead, once it knows its window."""
+        return queryset, False
+
+    def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
+        """What an index finds for a search, anywhere in the table, or None if the rows must be read."""
+        return None
+
+    def search(self, request: HttpRequest, rows: QuerySet[Any], text: str) -> Found:
+        return Found(super().get_search_results(request, rows, text)[0])
+
+    def onward_from(self, row: Any) -> tuple[str, Position] | None:
+        """The filter that makes the list begin at this row."""
+        return ("before", getattr(row, self.scan_by)) if self.scan_by else None
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         """Fetch, for all rows of one page at once, whatever else their columns show."""

@@ -31,6 +31,11 @@ def guard_pages() -> None:
 class PeriodicPages(Guarded):
     """A schedule's page shows periodic tasks too."""
 
+    @property
+    def change_list_template(self) -> Any:  # type: ignore[override]
+        """With Belfry's navigation, unless the project has given the list a template."""
+        return super().change_list_template or "admin/tasks_app/change_list.html"
+
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         """A filter on the arguments would be a guess at a masked value."""
         return not set(lookup.split("__")) & set(JSON_FIELDS) and super().lookup_allowed(

@@ -1,25 +1,41 @@
 """Tasks that wait or run, tasks for later, and the history of their attempts."""
 
+from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q, QuerySet
+from django.db import transaction
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path
+from django.utils.html import format_html
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import brief, column, narrowing
 from tasks_app.admin.forms.tasks import EnqueueForm
-from tasks_app.admin.lists import Choice, as_id, as_time, linked
-from tasks_app.core.masking import named
+from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
+from tasks_app.admin.task_types import task_types
+from tasks_app.admin.triage import all_tasks, failure_groups
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control
 from tasks_app.exceptions import BelfryError
-from tasks_app.models import FutureTask, RecurrentTask, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import access, action_log, actions, diagnosis, lists, states
-from tasks_app.templatetags.belfry_admin import badge, duration, scrubbed, state, url_of, when
+from tasks_app.operations import (
+    access,
+    action_log,
+    actions,
+    diagnosis,
+    failures,
+    lists,
+    search,
+    states,
+    wording,
+)
+from tasks_app.operations.search import Found, Position
+from tasks_app.templatetags.belfry_admin import duration, outcome, state, url_of, when
 
 ATTEMPTS_SHOWN = 50
 BY_CALL: list[Any] = [
@@ -43,50 +59,94 @@ class Outcome(Choice):
 
     @property
     def is_indexed(self) -> bool:
-        return self.value() == "failures"
+        return self.value() in ("failures", "open")
+
+
+class Like(Filter):
+    title, parameter_name = "error", "like"
+    is_indexed = True
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(value, "Those of one group")] if (value := self.value()) else []
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset & failures.like(parse_id(self.value() or "") or 0)
+
+
+@admin.display(description="task")
+def number(row: WorkerTask | FutureTask | TaskRun) -> str:
+    return f"#{row.task_id if isinstance(row, TaskRun) else row.pk}"
+
+
+@admin.display(description="type")
+def type_and_name(row: Any) -> str:
+    name = format_html('<br><span class="muted">{}</span>', narrowing("name")(row)) if row.name else ""
+    return format_html("{}{}", narrowing("type")(row), name)
+
+
+ARGUMENTS = column("arguments", "arguments", lambda text: format_html("<code>{}</code>", text))
 
 
 class TaskPages(BelfryAdmin):
     """A task has one id in three tables, and the same page in each."""
 
     detail_template = "task.html"
-    id_field = "id"
-    list_defer: tuple[str, ...] = ("data",)
+    list_defer: tuple[str, ...] = ("data", "headers")
     search_fields = ["type", "name"]
-    search_help_text = "A task's id, Celery's id for it, or part of its type or name."
+    search_help_text = "Words of its type, name, arguments or error, or an id such as #77."
 
-    def is_indexed_search(self, term: str) -> bool:
-        return parse_id(term) is not None
+    def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
+        return search.tasks_by_id(rows, text)
 
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
-    ) -> tuple[QuerySet[Any], bool]:
-        if self.is_indexed_search(search_term):
-            by_id = Q(**{self.id_field: parse_id(search_term)}) | Q(external_id=search_term.strip())
-            return queryset.filter(by_id), False
-        if search_term and (calls := queryset.filter(external_id=search_term.strip())).exists():
-            return calls, False
-        return super().get_search_results(request, queryset, search_term)
+    def search(self, request: HttpRequest, rows: QuerySet[Any], text: str) -> Found:
+        return search.tasks(rows, text, self.scan_by or "id")
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        lists.describe_calls(rows)
 
     def details(self, request: HttpRequest, row: Any) -> Context:
-        task_id = getattr(row, self.id_field)
-        live = control.live_task(task_id)
+        """Whichever attempt led here, the page is about the task as it stands."""
+        task_id = row.task_id if isinstance(row, TaskRun) else row.pk
+        latest = lists.latest_of_task(task_id) or row
+        live = None if isinstance(latest, TaskRun) else latest
+        page: Any = self.admin_site.get_model_admin(type(latest))
         owner_page = OWNER_PAGES.get(row.owner_kind)
-        may_enqueue = self.has_operate_permission(request) and access.may_enqueue(request.user, row.type)
         return {
             "title": f"{row.type} #{task_id}",
+            "buttons": page.buttons(request, latest),
             "attempts": lists.attempts_of_task(task_id, ATTEMPTS_SHOWN),
             "live": live,
             "obstacles": list(diagnosis.of_task(live)) if live else [],
+            "options": wording.options(
+                {"queue": row.queue} | row.options if isinstance(row.options, dict) else {}
+            ),
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
-            "may_copy": may_enqueue and isinstance(row, TaskRun) and row.owner_step is None,
+            "to_copy": not live
+            and page.has_operate_permission(request)
+            and _may_copy(request, latest)
+            and latest,
         }
+
+
+def _may_copy(request: HttpRequest, run: Any) -> bool:
+    """A copy would stand alone, and so could not take the place of a step or of a batch's member."""
+    return (
+        run.owner_kind not in OWNER_PAGES
+        and not run.retried_as
+        and access.may_enqueue(request.user, run.type)
+    )
 
 
 class LiveTaskPages(TaskPages):
     cancel = offer(actions.cancel_tasks, confirm=True)
     actions = ["cancel"]
+    gone_text = "over already"
     list_filter = BY_CALL
+    scan_by = "id"
+
+    def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
+        """A task that was selected is meant, whichever table it has gone to since."""
+        return lists.live_tasks(ids)
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
@@ -99,16 +159,20 @@ class LiveTaskPages(TaskPages):
 
 @admin.register(WorkerTask)
 class WorkerTaskAdmin(LiveTaskPages):
-    empty_text = "No task is waiting or running. Those that have ended are under Task runs."
-    list_defer = ("data", "output", "log")
+    empty_text = "No task is waiting or running."
+    list_defer = ("data", "headers", "output", "log")
     list_display = [
-        *("id", state, narrowing("type"), narrowing("name"), narrowing("queue"), "priority", "attempt"),
+        *(number, state, type_and_name, ARGUMENTS, narrowing("queue"), "priority", "attempt"),
         column("due_time", "due", when),
         column("lock_time", "taken", when),
     ]
     list_filter = [State, *BY_CALL, linked("worker")]
+    list_title = "Tasks that wait or run"
     ordering = ["-id"]
-    scan_by = "id"
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(partial(all_tasks, self))
+        return [path("all/", view, name="tasks_app_all_tasks"), *super().get_urls()]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.has_operate_permission(request)
@@ -121,15 +185,18 @@ class WorkerTaskAdmin(LiveTaskPages):
         form = EnqueueForm(request, earlier)
         if form.is_valid() and form.options.is_valid():
             try:
-                task = form.enqueue()
+                with transaction.atomic():
+                    task = form.enqueue()
+                    action_log.record(request.user, [task], "Enqueued.", ADDITION)
+                    if earlier and earlier.status in (*FAILURES, RunStatus.CANCELLED) and earlier.final:
+                        actions.retry_as(request.user, earlier, task)
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
             else:
-                action_log.record(request.user, [task], "Enqueued.", ADDITION)
                 messages.success(request, f"Enqueued “{task}”.")
                 return HttpResponseRedirect(url_of("workertask", task.pk))
         context = {
-            "title": "Enqueue a task",
+            "title": f"Edit and enqueue {earlier.type} #{earlier.task_id}" if earlier else "Enqueue a task",
             "form": form,
             "task_types": access.suggested_types(request.user),
         }
@@ -138,53 +205,45 @@ class WorkerTaskAdmin(LiveTaskPages):
 
 @admin.register(FutureTask)
 class FutureTaskAdmin(LiveTaskPages):
+    run_now = offer(actions.hasten_tasks)
+    actions = ["run_now", "cancel"]
     empty_text = "No task is waiting for its time or for another attempt."
     list_display = [
-        *("id", state, narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
+        *(number, state, type_and_name, ARGUMENTS, narrowing("queue"), "attempt"),
         column("execution_time", "due", when),
     ]
-    ordering = ["-id"]
-    scan_by = "id"
+    list_filter = [*BY_CALL, linked("from", "execution_time__gte", read=as_time, indexed=True)]
+    list_title = "Tasks for later"
+    ordering = ["execution_time"]
+
+    def onward_from(self, row: FutureTask) -> tuple[str, Position]:
+        return "from", row.execution_time
 
 
 @admin.register(TaskRun)
 class TaskRunAdmin(TaskPages):
     retry = offer(actions.retry_tasks)
-    actions = ["retry"]
+    dismiss = offer(actions.dismiss_failures)
+    actions = ["retry", "dismiss"]
     empty_text = "No task has run yet."
-    id_field = "task_id"
-    list_defer = ("data", "result", "traceback", "output", "log")
+    list_defer = ("data", "headers", "options", "result", "traceback", "output", "log", "external_result")
     list_display = [
-        column("task_id", "task", str),
-        *("outcome", narrowing("type"), narrowing("name"), narrowing("queue"), "attempt"),
+        *(number, outcome, type_and_name, ARGUMENTS, narrowing("queue"), "attempt"),
         column("finished_at", "finished", when),
         column("duration", "duration", duration),
         column("error", "error", brief),
     ]
-    list_filter = [Outcome, *BY_CALL, linked("since", "finished_at__gte", read=as_time, indexed=True)]
+    list_filter = [Outcome, Like, *BY_CALL, linked("since", "finished_at__gte", read=as_time, indexed=True)]
+    list_title = "Attempts that have ended"
     ordering = ["-finished_at", "-id"]
     scan_by = "finished_at"
 
-    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        """The first release stored an error with the secrets that its task got by position."""
-        failed = {run.pk: run for run in rows if run.error}
-        positional = TaskRun.objects.filter(pk__in=failed, data__contains='"args"')
-        for pk, task_type, data in positional.values_list("pk", "type", "data"):
-            failed[pk].error = scrubbed(failed[pk].error, named(task_type, data))
-
-    @admin.display
-    def outcome(self, run: TaskRun) -> str:
-        return badge(run.status, run.get_status_display().lower())
-
-
-@admin.register(RecurrentTask)
-class RecurrentTaskAdmin(BelfryAdmin):
-    empty_text = "Nothing is scheduled."
-    list_display = [
-        *("name", "type"),
-        column("last_execution_time", "last slot", when),
-        column("next_execution_time", "next slot", when),
-    ]
-    list_display_links = None
-    ordering = ["next_execution_time", "id"]
-    search_fields = ["name"]
+    def get_urls(self) -> list[URLPattern]:
+        views = {"failures": failure_groups, "types": task_types}
+        return [
+            *(
+                path(f"{name}/", self.admin_site.admin_view(partial(view, self)), name=f"tasks_app_{name}")
+                for name, view in views.items()
+            ),
+            *super().get_urls(),
+        ]

@@ -6,23 +6,29 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
+from tasks_app.admin.columns import column
+from tasks_app.admin.once import has_acted
 from tasks_app.models import ApiToken
 from tasks_app.operations import access, actions
+from tasks_app.templatetags.belfry_admin import badge, list_url, url_of
+
+SHOWN_ONCE = "A token is shown only once. If you did not copy it, revoke it and issue another."
 
 
 @admin.register(ApiToken)
 class ApiTokenAdmin(BelfryAdmin):
-    list_display = ("name", "hint", "user", "is_valid", "created_at", "last_used_at")
+    list_display = ("name", "hint", "user", column("state", "state", badge), "created_at", "last_used_at")
     list_select_related = ("user",)
     ordering = ("-id",)
     revoke = offer(actions.revoke_tokens, confirm=True, permission="revoke")
     actions = ("revoke",)
+    detail_template = "token.html"
     raw_id_fields = ("user",)
     empty_text = "No tokens yet. One stands in for a password at the control API, /healthz and /metrics."
 
-    @admin.display(description="Valid", boolean=True)
-    def is_valid(self, token: ApiToken) -> bool:
-        return token.revoked_at is None
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """A token is revoked, not deleted. But Django asks this too before it deletes the token's user."""
+        return obj is not None and not request.path.startswith(list_url("apitoken"))
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return access.may(request.user, "tasks_app.add_apitoken")
@@ -31,8 +37,6 @@ class ApiTokenAdmin(BelfryAdmin):
         return self.has_view_permission(request)
 
     def get_fields(self, request: HttpRequest, obj: ApiToken | None = None) -> list[Any]:
-        if obj:
-            return ["name", "hint", "user", "created_at", "last_used_at", "revoked_at"]
         return ["name", "user"] if access.is_superuser(request.user) else ["name"]
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, str | list[str]]:
@@ -51,4 +55,6 @@ class ApiTokenAdmin(BelfryAdmin):
             "token": obj,
             "secret": vars(request)["belfry_secret"],
         }
-        return self.page(request, "token_issued.html", context)
+        response = self.page(request, "token_issued.html", context)
+        has_acted(response, url_of("apitoken", obj.pk), SHOWN_ONCE)
+        return response

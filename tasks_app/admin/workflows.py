@@ -16,9 +16,9 @@ from tasks_app.exceptions import NotFound
 from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import actions, diagnosis, lists, states
+from tasks_app.operations import actions, diagnosis, lists, search, states
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
-from tasks_app.workflows import locks, messages, steps, store, undoing
+from tasks_app.workflows import locks, messages, steps, undoing
 
 ENTRIES_SHOWN = 100
 Status = WorkflowRun.Status
@@ -61,23 +61,19 @@ class WorkflowRunAdmin(BelfryAdmin):
     ordering = ["-id"]
     scan_by = "id"
     search_fields = ["workflow", "^key"]
-    search_help_text = "A run's id or its beginning, or part of a workflow's name."
+    search_help_text = (
+        "The key that a run was started with, its id or the beginning of that, or its workflow."
+    )
 
-    def is_indexed_search(self, term: str) -> bool:
-        return store.is_id(term.strip())
-
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
-    ) -> tuple[QuerySet[Any], bool]:
-        if self.is_indexed_search(search_term):
-            return queryset.filter(key=search_term.strip()), False
-        return super().get_search_results(request, queryset, search_term)
+    def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
+        return search.workflow_runs_by_key(rows, text)
 
     def details(self, request: HttpRequest, run: WorkflowRun) -> Context:
         live = lists.live_step(WORKFLOW, run.pk)
         return {
             "status": status(run),
             "batch_url": (batch_id := run.meta.get("wait_batch")) and url_of("taskbatch", batch_id),
+            "live": live,
             "holder": locks.holder_of(run),
             "obstacles": list(diagnosis.of_task(live)) if live else [],
             "timeline": _timeline(run, live if live and not messages.is_wake(live.type) else None),

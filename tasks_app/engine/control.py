@@ -5,10 +5,11 @@ from enum import StrEnum
 
 import msgspec
 from django.db import connection, transaction
+from django.db.models.functions import Now
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes
+from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue, enqueue_all, with_keys
 from tasks_app.engine.settle import settle
@@ -17,7 +18,7 @@ from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, Work
 from tasks_app.models.runs import FAILURES
 
 CANCEL_CHUNK = 900
-RETRY_CHUNK = 128
+RETRY_CHUNK = 900
 REQUEST_SECONDS = 2.0
 
 
@@ -76,20 +77,24 @@ def cancel(task_ids: Collection[int]) -> int:
     One that waits ends here and now. One that runs is interrupted by its worker within a moment, and
     may yet succeed first. Neither gets another attempt.
     """
-    ids = sorted(set(task_ids))
-    count = 0
+    return len(cancel_live(task_ids))
+
+
+def cancel_live(task_ids: Collection[int]) -> set[int]:
+    """Like `cancel`. Return the tasks that were still live."""
+    ids, live = sorted(set(task_ids)), set()
     for start in range(0, len(ids), CANCEL_CHUNK):
         remaining = set(ids[start : start + CANCEL_CHUNK])
         if db.in_transaction() and connection.vendor == "postgresql":
             requested = _request_where_running(remaining)
-            count += len(requested)
+            live |= requested
             remaining -= requested
         while remaining:
             found = _cancel_where_found(remaining)
-            count += len(found)
+            live |= found
             # A task that was moving between the tables can be missed in both.
             remaining = _still_live(remaining - found)
-    return count
+    return live
 
 
 def cancel_owned(kind: str, owner_id: int) -> int:
@@ -141,6 +146,19 @@ def _still_live(ids: set[int]) -> set[int]:
         return ids
     looks = [f"SELECT id FROM {table} WHERE id {db.among(ids)}" for table in (TASKS, FUTURE)]
     return {row[0] for row in db.query(" UNION ".join(looks))}
+
+
+def hasten(task_ids: Collection[int]) -> set[int]:
+    """Make tasks for later due now, and return those that were still for later."""
+    with db.transaction():
+        later = FutureTask.objects.filter(id__in=db.listed([*task_ids]))
+        queues = dict(later.order_by("id").select_for_update().values_list("id", "queue"))
+        if queues:
+            FutureTask.objects.filter(id__in=db.listed([*queues])).update(execution_time=Now())
+            future.move_in([*queues])
+        for queue in {*queues.values()}:
+            wakeups.ring(queue)
+    return {*queues}
 
 
 def retry(run_id: int) -> int:

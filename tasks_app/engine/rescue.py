@@ -76,9 +76,11 @@ def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
     theirs = tasks.filter(lock_token__range=claimed.tokens_of(holder))
     with db.transaction():
         # The condition is checked again under the lock, since the holder may just have come back.
-        locked = defaultdict(list)
-        for token, task_id in theirs.select_for_update(skip_locked=True).values_list("lock_token", "id"):
+        rows = theirs.select_for_update(skip_locked=True).values_list("lock_token", "id", "lock_time")
+        locked, taken_at = defaultdict(list), {}
+        for token, task_id, lock_time in rows:
             locked[token or 0].append(task_id)
+            taken_at[task_id] = lock_time
         if sum(map(len, locked.values())) < theirs.count():
             return False
         progress = marks.take_over(
@@ -88,7 +90,11 @@ def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
             claimed.unlock(ids, token)
         for queue in {task.options.queue for task in progress.unstarted}:
             wakeups.ring(queue)
-        settle_surely(progress.ended + _outcomes(progress.unknown, crash))
+        lost, now = _outcomes(progress.unknown, crash), db.now()
+        for ending in lost:  # Nobody timed it, so it lasted from its claim until it was found out.
+            if ending.duration is None and (began := taken_at[ending.task.id]):
+                ending.started, ending.duration = began.timestamp(), (now - began).total_seconds()
+        settle_surely(progress.ended + lost)
     return True
 
 

@@ -259,6 +259,45 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
         links.check([], [(current.tenant_id, current.name)])
 
 
+@transaction.atomic
+def delete_many(jobs: Collection[Job]) -> set[int]:
+    """Like `delete`. Return the ids of those that were still there."""
+    if locked := lock_many(jobs):
+        versions.end(locked)
+        links.check([], [(job.tenant_id, job.name) for job in locked])
+    return {job.pk for job in locked}
+
+
+@transaction.atomic
+def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dict[int, str]:
+    """Give jobs, with their history, to a tenant or to the system. Return why some stay, by their ids."""
+    tenant_id, locked, moving = fields.tenant_id(tenant), lock_many(jobs), []
+    freed: list[links.Key] = []
+    refusals = dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
+    namesakes = Job.objects.filter(tenant=tenant_id, name__in={job.name for job in locked})
+    taken = set(namesakes.values_list("name", flat=True))
+    for job in locked:
+        if job.name in taken:
+            refusals[job.pk] = "there already" if job.tenant_id == tenant_id else "the name is taken there"
+        else:
+            taken.add(job.name)
+            freed.append((job.tenant_id, job.name))
+            job.tenant_id = tenant_id
+            moving.append(job)
+    Job.objects.filter(id__in=db.listed([job.pk for job in moving])).update(tenant=tenant_id)
+    comment = f"Moved to {f'the tenant {tenant}' if tenant else 'the system'}."
+    versions.revise([(job, {}) for job in moving], Audit(comment=comment, **audit))
+    links.check(moving, freed)
+    return refusals
+
+
+def lock_many(jobs: Iterable[Job]) -> list[Job]:
+    """Like `lock`, leaving out those that have been deleted."""
+    db.take_write_lock()
+    wanted = Job.objects.filter(id__in=db.listed([job.pk for job in jobs])).order_by("id")
+    return list(wanted.select_for_update(no_key=True))
+
+
 def _differs(job: Job, columns: Mapping[str, Any]) -> bool:
     return as_json([getattr(job, name) for name in columns]) != as_json([*columns.values()])
 

@@ -7,7 +7,7 @@ from tasks_app.exceptions import NotSetUp
 if not apps.apps_ready:
     raise NotSetUp
 
-from tasks_app.models.actions import LoggedAction
+from tasks_app.models.actions import LoggedAction, Submission
 from tasks_app.models.agents import AgentCursor
 from tasks_app.models.batches import TaskBatch
 from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
@@ -57,6 +57,7 @@ __all__ = [
     "RunStatus",
     "StartMark",
     "StatisticsCursor",
+    "Submission",
     "Suspension",
     "TaskBatch",
     "TaskRun",

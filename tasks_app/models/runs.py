@@ -18,6 +18,10 @@ class RunStatus(models.TextChoices):
 
 
 FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
+# A failure that somebody may yet retry or dismiss. That of a step is taken up with its run.
+OPEN_FAILURE = Q(
+    status__in=sorted(map(str, FAILURES)), final=True, owner_step=None, retried_as=None, dismissed_at=None
+)
 
 
 class TaskRun(Call):
@@ -43,6 +47,7 @@ class TaskRun(Call):
     retried_as = models.BigIntegerField(
         null=True, blank=True, help_text="The task that was made to retry it."
     )
+    dismissed_at = models.DateTimeField(null=True, blank=True, help_text="Its failure needs nothing more.")
 
     class Meta:
         indexes = [
@@ -54,6 +59,9 @@ class TaskRun(Call):
             ),
             models.Index(
                 name="belfry_task_unsuccessful", fields=["task_id"], condition=~Q(status="succeeded")
+            ),
+            models.Index(
+                name="belfry_run_open_failures", fields=["finished_at", "id"], condition=OPEN_FAILURE
             ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
             models.Index(name="belfry_run_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),

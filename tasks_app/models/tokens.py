@@ -61,6 +61,10 @@ class ApiToken(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def state(self) -> str:
+        return "revoked" if self.revoked_at else "valid" if self.user.is_active else "account inactive"
+
     def clean(self) -> None:
         try:
             checked_label("token's name", self.name or "unnamed")  # The field itself refuses an empty one.

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
-from django.db.models import Model, QuerySet
+from django.contrib.auth import get_user_model
+from django.contrib.auth.models import Permission, PermissionsMixin
+from django.db.models import Model, Q, QuerySet
 
 from tasks_app import conf
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
-from tasks_app.models import ApiToken, Job, JobRun, Notification
-from tasks_app.models.jobs import tenants_of
+from tasks_app.models import ApiToken, Job, JobRun, Notification, Tenant
+from tasks_app.models.jobs import ALL_TENANTS, tenants_of
 from tasks_app.operations.wording import stored_steps
 
 User: TypeAlias = Any  # Of the project's own user model.
@@ -73,6 +75,18 @@ def visible(user: User, rows: Rows) -> Rows:
         return rows
     lookup = TENANT_LOOKUPS.get(rows.model)
     return rows.filter(**{f"{lookup}__in": tenants(user)}) if lookup else rows.none()
+
+
+def shut_out_by_a_tenant(most: int = 50) -> list[User]:
+    """The accounts that are operators only for as long as there is no tenant."""
+    users = get_user_model()
+    if Tenant.objects.exists() or not issubclass(users, PermissionsMixin):
+        return []
+    ours = Permission.objects.filter(content_type__app_label="tasks_app")
+    all_tenants = ours.filter(codename=ALL_TENANTS.partition(".")[2])
+    holders = users._default_manager.filter(Q(user_permissions__in=ours) | Q(groups__permissions__in=ours))
+    others = holders.exclude(user_permissions__in=all_tenants).exclude(groups__permissions__in=all_tenants)
+    return [user for user in others.exclude(is_superuser=True).distinct()[:most] if user.is_active]
 
 
 def is_superuser(user: User) -> bool:

@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 
 from django.apps import apps
+from django.db import connection
 from django.db.models import Model
+from django.utils import timezone
 
+from tasks_app.engine import bulk
 from tasks_app.models import LoggedAction
 from tasks_app.operations.access import User
 
@@ -14,24 +17,32 @@ SUBJECT_LENGTH = 200
 
 
 def record(user: User, subjects: Iterable[Model], message: str, flag: int = CHANGE) -> None:
-    """Enter an action in the log, and in the history that Django's admin shows for each subject."""
+    """Enter an action on rows of one model in the log, and in the history that Django's admin shows."""
     subjects = list(subjects)
     append(user, subjects, message)
-    if apps.is_installed("django.contrib.admin"):
-        apps.get_model("admin.LogEntry").objects.log_actions(user.pk, subjects, flag, message)
+    if subjects and apps.is_installed("django.contrib.admin"):
+        entries, content_types = apps.get_model("admin.LogEntry"), apps.get_model("contenttypes.ContentType")
+        shared = {
+            "action_time": timezone.now(),
+            "user_id": entries._meta.get_field("user").get_db_prep_value(user.pk, connection),
+            "content_type_id": content_types.objects.get_for_model(subjects[0]).pk,
+            "action_flag": flag,
+            "change_message": message,
+        }
+        ids = [str(subject.pk) for subject in subjects]
+        bulk.insert(entries, {"object_id": ids, "object_repr": _names(subjects)}, shared)
 
 
 def append(user: User, subjects: Iterable[Model], message: str) -> None:
     """Enter an action that Django's admin has in its history already."""
-    LoggedAction.objects.bulk_create(
-        LoggedAction(
-            account=user.get_username(),
-            kind=str(subject._meta.verbose_name),
-            subject=str(subject)[:SUBJECT_LENGTH],
-            message=message,
-        )
-        for subject in subjects
-    )
+    if subjects := list(subjects):
+        kind = str(subjects[0]._meta.verbose_name)
+        shared = {"account": str(user.get_username()), "kind": kind, "message": message}
+        bulk.insert(LoggedAction, {"subject": _names(subjects)}, shared)
+
+
+def _names(subjects: Iterable[Model]) -> list[str]:
+    return [str(subject)[:SUBJECT_LENGTH] for subject in subjects]
 
 
 def newest(count: int, before: int | None = None) -> list[LoggedAction]:

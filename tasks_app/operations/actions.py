@@ -3,9 +3,11 @@
 The caller finds the rows with `access.visible`, and asks `access` whether the user may act at all.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from datetime import datetime
+from functools import cache, partial
+from typing import Concatenate, Generic, NamedTuple, TypeVar
 
 from django.db.models import Model
 from django.db.models.functions import Now
@@ -13,11 +15,13 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.batches.batch import Batch
 from tasks_app.core.limits import MOST
+from tasks_app.core.options import checked_label
 from tasks_app.engine import control, db, queues, recurrence
 from tasks_app.engine.gate import overrides, waking
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
+from tasks_app.jobs import definitions
 from tasks_app.jobs.fields import username
-from tasks_app.jobs.runs import Time, why_not_in_current_version
+from tasks_app.jobs.runs import Time
 from tasks_app.models import (
     ApiToken,
     FutureTask,
@@ -29,136 +33,187 @@ from tasks_app.models import (
     Suspension,
     TaskBatch,
     TaskRun,
+    Tenant,
     WorkerTask,
     WorkflowRun,
 )
-from tasks_app.operations import action_log, limits, wording
+from tasks_app.models.runs import OPEN_FAILURE
+from tasks_app.operations import access, action_log, limits, objections, wording
 from tasks_app.operations.access import User
 from tasks_app.workflows import WorkflowHandle
 
 M = TypeVar("M", bound=Model)
-# By primary key, why rows were left as they were.
-Refusals = dict[int, str]
+# By primary key, why a row was left as it was, or else a Caveat.
+Remarks = dict[int, str]
 
-ROWS_TOGETHER = 100
+ROWS_TOGETHER = 2000
+OVER = "over already"
+
+
+class Caveat(str):
+    """What has to be said of a row that was changed, to follow its name."""
+
+
+class Report(NamedTuple, Generic[M]):
+    done: dict[str, list[M]]  # By caveat, which is empty for most.
+    skipped: dict[str, list[M]]  # By reason.
 
 
 @dataclass(frozen=True)
 class Action(Generic[M]):
-    """Something to do to rows. Its verb may refuse some by returning why, or all with a BelfryError."""
+    """Something to do to rows. Its verb may refuse some in its remarks, or all with a BelfryError."""
 
-    verb: Callable[[User, Sequence[M]], Refusals | None]
+    verb: Callable[..., Remarks | None]
     label: str
     done: str
-    offered: Callable[[M], object]
-    # With this, a row that is not `offered` is refused in these words, and the others go in sets.
-    # Without it, each row goes to the verb alone, which gives its own reasons.
-    unfit: str
+    # Why it does not apply to a row as it stands, in words that suit one row or many. No button offers that.
+    objection: Callable[[M], str | None]
+    in_sets: bool
 
-    def perform(self, user: User, rows: Sequence[M], via: str = "") -> Refusals:
+    def perform(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Remarks:
         with db.transaction():
-            refused = self.verb(user, rows) or {}
-            action_log.record(user, [row for row in rows if row.pk not in refused], f"{self.done}{via}.")
-        return refused
+            remarks = self.verb(user, rows, **details) or {}
+            changed = [row for row in rows if _was_changed(row, remarks)]
+            action_log.record(user, changed, f"{self.done}{via}.")
+        return remarks
 
-    def apply(self, user: User, rows: Sequence[M]) -> tuple[list[M], list[str]]:
-        """Return the rows that were changed, and the reason for each that was not.
-
-        They commit a few at a time, so the log tells how far a request got that was cut short.
-        """
-        refusals = {row.pk: self.unfit.format(row) for row in rows if self.unfit and not self.offered(row)}
-        fitting, size = [row for row in rows if row.pk not in refusals], ROWS_TOGETHER if self.unfit else 1
+    def apply(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Report[M]:
+        """The rows commit a set at a time, so the log tells how far a request got that was cut short."""
+        remarks = {row.pk: reason for row in rows if (reason := self.objection(row))}
+        fitting, size = [row for row in rows if row.pk not in remarks], ROWS_TOGETHER if self.in_sets else 1
         for start in range(0, len(fitting), size):
             group = fitting[start : start + size]
             try:
-                refusals |= self.perform(user, group)
+                remarks |= self.perform(user, group, via, **details)
             except BelfryError as refusal:
-                refusals |= {row.pk: str(refusal) for row in group}
-        return [row for row in rows if row.pk not in refusals], list(refusals.values())
+                remarks |= {row.pk: str(refusal) for row in group}
+        report: Report[M] = Report({}, {})
+        for row in rows:
+            part = report.done if _was_changed(row, remarks) else report.skipped
+            part.setdefault(remarks.get(row.pk, ""), []).append(row)
+        return report
+
+
+def _was_changed(row: Model, remarks: Remarks) -> bool:
+    return row.pk not in remarks or isinstance(remarks[row.pk], Caveat)
 
 
 def action(
-    label: str, done: str, offered: Callable[..., object] = lambda row: True, unfit: str = ""
-) -> Callable[[Callable[[User, Sequence[M]], Refusals | None]], Action[M]]:
-    return lambda verb: Action(verb, label, done, offered, unfit)
+    label: str, done: str, *, objection: Callable[..., str | None] = lambda row: None, in_sets: bool = False
+) -> Callable[[Callable[Concatenate[User, Sequence[M], ...], Remarks | None]], Action[M]]:
+    return lambda verb: Action(verb, label, done, objection, in_sets)
 
 
-def _can_resume(run: JobRun | WorkflowRun) -> bool:
-    return run.status in (run.Status.FAILED, run.Status.CANCELLED)
+def _left_out(rows: Sequence[Model], changed: Collection[int], reason: str) -> Remarks:
+    return {row.pk: reason for row in rows if row.pk not in changed}
 
 
-def _can_retry(run: TaskRun) -> bool:
-    return run.final and run.status != "succeeded" and run.owner_step is None and not run.retried_as
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_task, in_sets=True)
+def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remarks:
+    ids = [task.pk for task in tasks]
+    live = control.cancel_live(ids)
+    running = WorkerTask.objects.filter(id__in=db.listed(ids)).values_list("id", flat=True)
+    stopping = Caveat(", which had started and may yet finish")
+    return dict.fromkeys(running, stopping) | _left_out(tasks, live, OVER)
 
 
-@action("Cancel", "Cancelled", unfit="“{}” is cancelled already.")
-def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> None:
-    if not control.cancel([task.pk for task in tasks]):
-        raise WrongState("Nothing was left to cancel.")
+@action("Run now", "Brought forward", objection=objections.to_hastening, in_sets=True)
+def hasten_tasks(user: User, tasks: Sequence[FutureTask]) -> Remarks:
+    return _left_out(tasks, control.hasten([task.pk for task in tasks]), "due already")
 
 
-@action(
-    "Retry",
-    "Retried",
-    _can_retry,
-    "“{}” succeeded, was tried again already, or is a step of a job or a workflow.",
-)
-def retry_tasks(user: User, runs: Sequence[TaskRun]) -> Refusals:
+@action("Retry", "Retried", objection=objections.to_retrying, in_sets=True)
+def retry_tasks(user: User, runs: Sequence[TaskRun]) -> Remarks:
     answers = control.retry_many([run.pk for run in runs])
     return {pk: str(answer) for pk, answer in answers.items() if isinstance(answer, BelfryError)}
 
 
-@action("Run now", "Started", lambda job: job.is_active)
-def run_jobs(user: User, rows: Sequence[Job]) -> None:
-    for job in rows:
-        jobs.run(job, by=user)
+@action("Dismiss", "Dismissed", objection=objections.to_dismissing, in_sets=True)
+def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
+    still_open = TaskRun.objects.filter(OPEN_FAILURE, id__in=db.listed([run.pk for run in runs]))
+    ids = list(still_open.order_by("id").select_for_update().values_list("id", flat=True))
+    TaskRun.objects.filter(id__in=db.listed(ids)).update(dismissed_at=Now())
+    return _left_out(runs, {*ids}, "retried or dismissed meanwhile")
 
 
-@action("Activate", "Activated", lambda job: not job.is_active, "“{}” is activated already.")
+def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
+    """Note that an edited task, enqueued in this transaction, takes the place of one that did not succeed."""
+    if not TaskRun.objects.filter(pk=run.pk, retried_as=None).update(retried_as=task.pk):
+        raise WrongState(f"Task {run.task_id} has been retried already, so nothing was enqueued.")
+    action_log.record(user, [run], f"Retried with edits, as task {task.pk}.")
+
+
+@action("Run now", "Queued", objection=objections.to_running_job)
+def run_jobs(user: User, rows: Sequence[Job]) -> Remarks:
+    return {job.pk: remark for job in rows if (remark := _request(user, job, None))}
+
+
+def _request(user: User, job: Job, slot: datetime | None) -> str | None:
+    was_waiting = job.runs.requested(slot).exists()
+    run = jobs.run(job, slot=slot, by=user)
+    if was_waiting:
+        return "a run is waiting already"
+    return Caveat(" behind an earlier run") if run.status == JobRun.Status.DUE else None
+
+
+@action("Activate", "Activated", objection=objections.to_activating, in_sets=True)
 def activate_jobs(user: User, rows: Sequence[Job]) -> None:
     jobs.switch_many(rows, is_active=True, by=user)
 
 
-@action("Deactivate", "Deactivated", lambda job: job.is_active, "“{}” is deactivated already.")
+@action("Deactivate", "Deactivated", objection=objections.to_deactivating, in_sets=True)
 def deactivate_jobs(user: User, rows: Sequence[Job]) -> None:
     jobs.switch_many(rows, is_active=False, by=user)
 
 
-@action("Resume", "Resumed", _can_resume)
-def resume_job_runs(user: User, runs: Sequence[JobRun]) -> None:
-    for run in runs:
-        jobs.resume(run)
+@action("Delete", "Deleted", in_sets=True)
+def delete_jobs(user: User, rows: Sequence[Job]) -> Remarks:
+    may_write = cache(partial(access.may_write, user))
+    allowed = [job for job in rows if may_write(tuple(wording.step_types(job.steps)))]
+    forbidden = _left_out(rows, {job.pk for job in allowed}, "with steps that you may not write")
+    return _left_out(rows, definitions.delete_many(allowed), "deleted already") | forbidden
 
 
-def _can_resume_as_mended(run: JobRun) -> bool:
-    return _can_resume(run) and run.version != run.job.version and not why_not_in_current_version(run)
+@action("Move to a tenant", "Moved", objection=objections.to_moving, in_sets=True)
+def move_jobs(user: User, rows: Sequence[Job], tenant: Tenant | None) -> Remarks:
+    return definitions.move_many(rows, tenant, by=user)
 
 
-@action("Resume in the current version", "Resumed in the current version", _can_resume_as_mended)
-def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> None:
-    for run in runs:
-        jobs.resume(run, current_version=True)
+@action("Resume", "Resumed", objection=objections.to_resuming_job_run)
+def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
+    held = [run for run in runs if jobs.resume(run).status == JobRun.Status.DUE]
+    return {run.pk: Caveat(" behind an earlier run") for run in held}
 
 
-@action("Run the job again", "Repeated", lambda run: run.finished_at and run.job.is_active)
-def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> None:
-    for run in runs:
-        jobs.run(run.job, slot=run.slot, by=user)
+@action(
+    "Resume in the current version",
+    "Resumed in the current version",
+    objection=objections.to_resuming_as_mended,
+)
+def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> Remarks:
+    held = [run for run in runs if jobs.resume(run, current_version=True).status == JobRun.Status.DUE]
+    return {run.pk: Caveat(" behind an earlier run") for run in held}
 
 
-@action("Cancel", "Cancelled", lambda run: not run.finished_at)
-def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Refusals:
-    return {run.pk: f"Run {run.pk} was over already." for run in runs if not jobs.cancel(run)}
+@action("Run the job again", "Repeated", objection=objections.to_repeating_job_run)
+def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
+    return {run.pk: remark for run in runs if (remark := _request(user, run.job, run.slot))}
 
 
-def _has_live_backfill(run: JobRun) -> bool:
-    return bool(run.backfill_id and JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists())
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
+def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
+    return {run.pk: OVER for run in runs if not jobs.cancel(run)}
 
 
-@action("Cancel the backfill", "Cancelled the backfill of", _has_live_backfill)
-def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Refusals:
-    idle = [run for run in runs if not (run.backfill_id and jobs.cancel_backfill(run.backfill_id))]
-    return {run.pk: "It belongs to no backfill that is still going." for run in idle}
+@action(
+    "Cancel the backfill",
+    "Cancelled the backfill of",
+    objection=objections.to_cancelling_backfill,
+    in_sets=True,
+)
+def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Remarks:
+    cancelled = {each for each in {run.backfill_id for run in runs} if each and jobs.cancel_backfill(each)}
+    return {run.pk: "its backfill is over" for run in runs if run.backfill_id not in cancelled}
 
 
 def run_job_for_slot(user: User, job: Job, slot: Time) -> JobRun:
@@ -187,40 +242,35 @@ def backfill_job(
     return backfill
 
 
-@action("Resume", "Resumed", _can_resume)
+@action("Resume", "Resumed", objection=objections.to_resuming_workflow_run)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> None:
     for run in runs:
         WorkflowHandle.of(run).resume()
 
 
-@action("Cancel", "Cancelled", lambda run: not run.finished_at and run.status != run.Status.UNDOING)
-def cancel_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Refusals:
-    return {run.pk: f"{run} was over already." for run in runs if not WorkflowHandle.of(run).cancel()}
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
+def cancel_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
+    return {run.pk: OVER for run in runs if not WorkflowHandle.of(run).cancel()}
 
 
-@action(
-    "Retry the failed members", "Retried the failed members of", lambda row: Batch.get(row.pk).counts.failed
-)
-def retry_batches(user: User, rows: Sequence[TaskBatch]) -> Refusals:
-    return {row.pk: f"{row} has nothing to retry." for row in rows if not Batch.get(row.pk).retry_failed()}
+@action("Retry the failed members", "Retried the failed members of", objection=objections.to_retrying_batch)
+def retry_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
+    return {row.pk: "nothing to retry" for row in rows if not Batch.get(row.pk).retry_failed()}
 
 
-@action("Cancel", "Cancelled", lambda row: not (row.finished_at or row.is_cancelled))
-def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Refusals:
-    return {row.pk: f"{row} was over already." for row in rows if not Batch.get(row.pk).cancel()}
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_batch)
+def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
+    return {row.pk: OVER for row in rows if not Batch.get(row.pk).cancel()}
 
 
-@action("Mark as read", "Marked as read", lambda row: not row.read_at, "“{}” is marked as read already.")
+@action("Mark as read", "Marked as read", objection=objections.to_marking_read, in_sets=True)
 def mark_read(user: User, rows: Sequence[Notification]) -> None:
     Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
 
 
-@action("Revoke", "Revoked")
-def revoke_tokens(user: User, tokens: Sequence[ApiToken]) -> Refusals:
-    stored = ApiToken.objects.all()
-    return {
-        each.pk: f"“{each}” is revoked already." for each in tokens if not stored.filter(pk=each.pk).revoke()
-    }
+@action("Revoke", "Revoked", objection=objections.to_revoking, in_sets=True)
+def revoke_tokens(user: User, tokens: Sequence[ApiToken]) -> None:
+    ApiToken.objects.filter(id__in=db.listed([each.pk for each in tokens])).revoke()
 
 
 # Each switch returns what it has entered in the log.
@@ -236,6 +286,20 @@ def resume_queue(user: User, queue: str) -> str:
     with db.transaction():
         queues.resume(queue)
         return _logged(user, Queue(queue), f"Resumed the queue “{queue}”.")
+
+
+def pause_type(user: User, task_type: str) -> str:
+    with db.transaction():
+        overrides.set_paused(checked_label("task type", task_type), True)
+        done = f"Paused the type “{task_type}”. Tasks that are running will finish."
+        return _logged(user, LimitOverride(task_type), done)
+
+
+def resume_type(user: User, task_type: str) -> str:
+    with db.transaction():
+        overrides.set_paused(checked_label("task type", task_type), False)
+        waking.after_commit(waking.wake_all)
+        return _logged(user, LimitOverride(task_type), f"Resumed the type “{task_type}”.")
 
 
 def override_limit(user: User, name: str, size: int | None) -> str:

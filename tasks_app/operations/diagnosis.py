@@ -1,15 +1,23 @@
 """Why something does not run, worked out when it is asked, so that it shows when all else is down."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from enum import StrEnum
+
+from django.template.defaultfilters import pluralize
 
 from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
+from tasks_app.engine.gate import overrides
 from tasks_app.jobs import links
-from tasks_app.models import Beat, FutureTask, Job, WorkerTask
+from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import limits, lists, states, wording
+from tasks_app.models.tasks import RUNNING
+from tasks_app.operations import clock, counts, limits, lists, schedules, states, wording
 from tasks_app.operations.states import TaskState
+
+# Up to this, a wait needs no explaining.
+PROMPTLY = timedelta(seconds=2)
 
 
 class Obstacle(StrEnum):
@@ -18,6 +26,17 @@ class Obstacle(StrEnum):
     INACTIVE = "This job is inactive, so it starts neither by its schedule nor by hand."
     SUSPENDED = "The scheduler is suspended, so this job's slots are skipped."
     NO_BEAT = "No beat is running, so no schedule fires."
+
+
+def absences() -> Iterator[str]:
+    """The health check waits until work is overdue. Somebody who is looking wants to know before."""
+    if not Worker.objects.alive().exists():
+        yield "No worker is running, so no task runs."
+    is_needed = RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False)
+    if not Beat.objects.alive().exists() and (
+        is_needed.exists() or schedules.unseen_periodic_tasks().exists()
+    ):
+        yield Obstacle.NO_BEAT
 
 
 def of_queue(queue: str) -> Iterator[Obstacle]:
@@ -41,11 +60,23 @@ def of_task(task: WorkerTask | FutureTask) -> Iterator[str]:
     state = states.of_task(task)
     if state in (TaskState.RUNNING, TaskState.CANCELLING):
         return
+    obstacles = [obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue)]
+    if task.type in overrides.paused_types():
+        obstacles.append(f"The type “{task.type}” is paused.")
+    yield from obstacles
     if isinstance(task, WorkerTask) and state == TaskState.HELD:
         yield limits.why_held(task)
-    yield from (obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue))
+    elif isinstance(task, WorkerTask) and not obstacles and clock.now() - task.due_time > PROMPTLY:
+        yield _why_waiting(task)
     if task.unknown_since:
         yield f"A worker did not know the type “{task.type}”. It may be running older code."
+
+
+def _why_waiting(task: WorkerTask) -> str:
+    workers = [worker.pk for worker in Worker.objects.alive() if worker.serves(task.queue)]
+    running = counts.capped(WorkerTask.objects.filter(RUNNING, worker__in=workers))
+    busy = f"are running {running} task{pluralize(running.number)}" if running.number else "take none"
+    return f"It waits for a free slot. The workers of the queue “{task.queue}” {busy}."
 
 
 def of_job(job: Job) -> Iterator[str]:
@@ -57,6 +88,12 @@ def of_job(job: Job) -> Iterator[str]:
     for task_type in wording.step_types(job.steps):
         if registry.lookup(task_type) is None:
             yield f"There is no task type “{task_type}” here. It may have been renamed or removed."
+    if job.is_active and job.next_run_at is None and states.of_jobs([job])[job.pk] == "expired":
+        yield "Its schedule has no time left, so it runs only by hand."
+    if job.next_run_at and clock.now() - job.next_run_at > PROMPTLY and Beat.objects.alive().exists():
+        yield "Its slot has come, and beat has not fired it yet. Beat is behind, or the job is being edited."
+    if job.runs.waiting().exists():
+        yield "A run waits for an earlier one to end."
     oldest = job.runs.unfinished().filter(status="running").order_by("id").first()
     if oldest and (step := lists.live_step(JOB, oldest.pk)):
         yield from of_task(step)

@@ -50,6 +50,8 @@ def why_held(task: WorkerTask) -> str:
         return f"The limit that held it has been lifted, so it is about to go on. {waited}"
     if hold.rule.kind is Kind.UNIQUE and hold.behind:
         return f"Task {hold.behind} has absorbed it, and it ends when that does. {waited}"
+    if hold.rule.kind is Kind.PAUSE:
+        return waited
     sentences = [f"It is held by the limit “{hold.rule.name}”, which allows {_allowance(hold.rule)}."]
     if hold.behind:
         sentences.append(f"Task {hold.behind} goes first.")
@@ -74,6 +76,8 @@ def _allowance(rule: Rule) -> str:
             return f"{rule.size:,} in {span}"
         case Kind.PACE:
             return f"one start every {span}" if rule.seconds else "any pace"
+        case Kind.PAUSE:
+            return "no start"
         case Kind.ORDER:
             return "one at a time, oldest first"
         case Kind.UNIQUE:

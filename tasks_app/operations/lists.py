@@ -2,19 +2,23 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q
+from django.db.models.functions import Length
 
 from tasks_app import jobs
-from tasks_app.core import masking
+from tasks_app.core.masking import masked_text, named
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db
+from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import NotFound
-from tasks_app.models import FutureTask, Job, JobRun, RecurrentTask, Suspension, TaskRun, WorkerTask
-from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, states
+from tasks_app.models import FutureTask, Job, JobRun, Suspension, TaskRun, WorkerTask
+from tasks_app.operations import states, wording
+
+LONGEST_DESCRIBED = 20_000
 
 TaskRow = WorkerTask | FutureTask | TaskRun
 
@@ -38,12 +42,38 @@ def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
     }
     # The first release stored an error with the secrets that its task got by position.
     positional = runs.exclude(error="").filter(data__contains='"args"').values_list("task_id", "type", "data")
-    arguments = {task_id: json.dumps(masking.named(*call)) for task_id, *call in positional}
+    arguments = {task_id: json.dumps(named(*call)) for task_id, *call in positional}
     rows = [row for task_id in ids if (row := found.get(task_id) or latest_of_task(task_id))]
     for run in rows:
         if isinstance(run, TaskRun):
-            run.error = masking.masked_text(run.error, arguments.get(run.task_id, ""), error_edge)
+            run.error = masked_text(run.error, arguments.get(run.task_id, ""), error_edge)
     return rows
+
+
+def live_tasks(ids: list[int]) -> list[WorkerTask | FutureTask]:
+    """Those that are not over, with just what an action needs to know of them."""
+    wanted, known = Q(id__in=db.listed(ids)), ("type", "owner_kind", "is_retry")
+    later = FutureTask.objects.filter(wanted).only(*known)
+    due = WorkerTask.objects.filter(wanted).only(*known, "cancelled")
+    tasks: list[WorkerTask | FutureTask] = [*later, *due]
+    return list({task.pk: task for task in tasks}.values())
+
+
+def describe_calls(rows: Sequence[Any]) -> None:
+    """Give rows of one table a line of their `arguments`, and mask what their errors repeat of those."""
+    by_id = {row.pk: row for row in rows}
+    for row in rows:
+        row.arguments = "…"
+    stored = type(rows[0]).objects.filter(pk__in=by_id) if rows else TaskRun.objects.none()
+    # The first release stored an error with the secrets that its task got by position.
+    wanted = stored.alias(size=Length("data")).filter(
+        Q(size__lte=LONGEST_DESCRIBED) | Q(data__contains='"args"')
+    )
+    for pk, data, headers in wanted.values_list("pk", "data", "headers"):
+        row = by_id[pk]
+        row.arguments = wording.arguments(row.type, data, headers)
+        if isinstance(row, TaskRun) and row.error:
+            row.error = masked_text(row.error, as_json(named(row.type, data)))
 
 
 def attempts_of_task(task_id: int, count: int) -> list[TaskRun]:
@@ -55,15 +85,6 @@ def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
     """The task that works for a job's or a workflow's run."""
     ids = control.owned_ids(owner_kind, owner_id)
     return control.live_task(min(ids)) if ids else None
-
-
-def coming_jobs(user: access.User, count: int) -> list[Job]:
-    visible: QuerySet[Any] = access.visible(user, Job.objects.with_next_run())
-    bookmarks = RecurrentTask.objects.filter(owner_kind=JOB, next_execution_time__isnull=False)
-    if not access.is_operator(user):
-        bookmarks = bookmarks.filter(owner_id__in=visible.values("id"))
-    first = list(bookmarks.order_by("next_execution_time").values_list("owner_id", flat=True)[:count])
-    return list(visible.filter(id__in=first).order_by("next_run_at", "name"))
 
 
 def last_runs(jobs: list[Job], count: int) -> dict[int, list[tuple[int, str]]]:

@@ -1,16 +1,29 @@
 """The states that people see, each with its one name and the condition that finds its rows."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from typing import NamedTuple
 
 from django.db.models import Q
 
-from tasks_app import conf
-from tasks_app.models import Beat, FutureTask, JobRun, RunStatus, TaskBatch, Worker, WorkerTask, WorkflowRun
+from tasks_app import conf, jobs
+from tasks_app.core import registry
+from tasks_app.jobs.status import has_slots
+from tasks_app.models import (
+    Beat,
+    FutureTask,
+    Job,
+    JobRun,
+    RunStatus,
+    TaskBatch,
+    Worker,
+    WorkerTask,
+    WorkflowRun,
+)
 from tasks_app.models.job_runs import UNFINISHED
-from tasks_app.models.runs import FAILURES
+from tasks_app.models.runs import FAILURES, OPEN_FAILURE
 from tasks_app.models.tasks import PARKED, READY, RUNNING
-from tasks_app.operations import clock
+from tasks_app.operations import clock, wording
 
 
 class TaskState(StrEnum):
@@ -42,6 +55,7 @@ DUE_TASKS: dict[str, Condition] = {
 TASK_RUNS = {
     "failures": Condition("Any failure", FAILED),
     "final": Condition("Failed for good", FAILED & Q(final=True, retried_as=None)),
+    "open": Condition("To retry or dismiss", OPEN_FAILURE),
     **{
         each.value: Condition(each.label, Q(status=each) & (Q() if each == "succeeded" else _UNSUCCESSFUL))
         for each in RunStatus
@@ -79,6 +93,30 @@ def of_task(task: WorkerTask | FutureTask) -> TaskState:
     if task.lock_token is not None:
         return TaskState.CANCELLING if task.cancelled else TaskState.RUNNING
     return TaskState.HELD if task.parked else TaskState.WAITING
+
+
+def of_tasks(ids: Collection[int]) -> dict[int, TaskState]:
+    """The states of those that are not over."""
+    later = FutureTask.objects.filter(id__in=ids).only("is_retry")
+    due = WorkerTask.objects.filter(id__in=ids).only("lock_token", "cancelled", "parked")
+    tasks: list[WorkerTask | FutureTask] = [*later, *due]
+    return {task.pk: of_task(task) for task in tasks}
+
+
+def of_jobs(rows: Collection[Job]) -> dict[int, str]:
+    """As `jobs.statuses`, but a job is `waiting` only if its time will come, and it can run then."""
+    statuses: dict[int, str] = {**jobs.statuses(rows)}
+    for job in rows:
+        if statuses[job.pk] != jobs.JobStatus.WAITING:
+            continue
+        types = wording.step_types(job.steps)
+        if not (wording.is_schedule(job.schedule) and types and all(map(registry.lookup, types))):
+            statuses[job.pk] = "broken"
+        elif job.schedule["kind"] == "manual":
+            statuses[job.pk] = "manual"
+        elif job.next_run_at is None and has_slots(job):
+            statuses[job.pk] = "expired"
+    return statuses
 
 
 def of_service(service: Worker | Beat) -> str:

@@ -1,5 +1,6 @@
 """Stored schedules and steps in words. One that can no longer be read still gets its line."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -8,16 +9,32 @@ from django.utils import timezone
 from django.utils.text import camel_case_to_spaces, capfirst
 
 from tasks_app.core import codec
+from tasks_app.core.durations import format_duration
+from tasks_app.core.masking import masked, masked_repeats, named, shown
 from tasks_app.core.notation import time_with_zone
+from tasks_app.engine.dialects import as_json
+from tasks_app.engine.enqueue import Owner
 from tasks_app.exceptions import BelfryError
-from tasks_app.jobs import Backfill, bookmarks, slots
+from tasks_app.jobs import Backfill, bookmarks, launch, slots
 from tasks_app.jobs.steps.base import Step, kinds
-from tasks_app.models import Job
+from tasks_app.models.jobs import JOB, Job
 from tasks_app.operations import clock
 from tasks_app.schedules import Schedule
 from tasks_app.schedules.observance import Observing
 
 TIMES_PREVIEWED = 5
+LINE_LENGTH = 100
+_OPTION_LABELS = {
+    "on_crash": "If its worker dies",
+    "expires": "Expires after",
+    "backoff": "Wait before a retry",
+    "atomic": "In one transaction",
+    "per_process": "At once in a process",
+    "max_running": "Running at most",
+    "maximum_parallel_instances": "Enqueued at most",
+    "max_debounce": "Longest debounce",
+    "retry_on": "Retried on",
+}
 
 
 class StepText(NamedTuple):
@@ -31,6 +48,69 @@ def schedule(stored: Any) -> str:
         return Schedule.from_json(stored).describe()
     except BelfryError as error:
         return f"Not valid: {error}"
+
+
+def is_schedule(stored: Any) -> bool:
+    try:
+        Schedule.from_json(stored)
+    except BelfryError:
+        return False
+    return True
+
+
+def arguments(task_type: str, data: Any, headers: Any) -> str:
+    """A call's arguments in one short line, masked."""
+    given = masked(shown(task_type, data, headers))
+    pairs = [f"{name}={as_json(value)}" for name, value in given.items()] if isinstance(given, dict) else []
+    line = masked_repeats(
+        ", ".join(pairs) or (as_json(given) if given else ""), as_json(named(task_type, data))
+    )
+    return line if len(line) <= LINE_LENGTH else line[:LINE_LENGTH] + "…"
+
+
+def options(stored: Any) -> list[tuple[str, str]]:
+    """Stored task options, each with its label."""
+    given = stored if isinstance(stored, dict) else {}
+    return [(option_label(name), _option(name, value)) for name, value in given.items()]
+
+
+def job_options(job: Job) -> list[tuple[str, str]]:
+    """The queues and priorities that its steps end up with, and the options that it gives them all."""
+    tasks = []
+    for number in range(len(stored_steps(job.steps))):
+        with suppress(BelfryError):
+            tasks.append(
+                launch.task_for(job.name, job.steps, job.options, Owner(JOB, 0, number), job.tenant_id)
+            )
+    placing = {
+        name: list(dict.fromkeys(getattr(task.options, name) for task in tasks))
+        for name in ("queue", "priority")
+    }
+    return options(placing | job.options | placing if tasks else {})
+
+
+def option_label(name: str) -> str:
+    return _OPTION_LABELS.get(name) or capfirst(name.replace("_", " "))
+
+
+def _option(name: str, value: Any) -> str:
+    match name, value:
+        case _, None:
+            return "none"
+        case _, bool():
+            return "yes" if value else "no"
+        case "on_crash", _:
+            return "run it again" if value == "rerun" else "fail"
+        case "timeout" | "expires" | "backoff" | "debounce" | "max_debounce", int() | float():
+            return format_duration(timedelta(seconds=value))
+        case "limits", list():
+            return "; ".join(map(_limit, value))
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _limit(stored: codec.Object) -> str:
+    span = f"in {format_duration(timedelta(seconds=stored['per']))}" if stored.get("per") else "at once"
+    return f"{stored.get('size')} {span}" + (f" for each {stored['key']}" if stored.get("key") else "")
 
 
 def next_times(stored: Any, offset: timedelta = slots.NO_OFFSET) -> list[tuple[str, datetime]]:

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django import template
+from django.db.models import Model
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
@@ -13,19 +14,14 @@ from django.utils.html import format_html
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
-from tasks_app.models import Beat, FutureTask, Worker, WorkerTask
+from tasks_app.models import Beat, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import Call
-from tasks_app.operations import access, attempts, clock, states
+from tasks_app.operations import attempts, clock, states
 
 register = template.Library()
 register.filter("progress", attempts.progress_of)
 
 NOTHING = "–"  # noqa: RUF001
-TABS = (
-    *("Job", "JobRun", "WorkerTask", "FutureTask", "TaskRun", "TaskBatch", "WorkflowRun"),
-    *("Queue", "LimitOverride", "Worker", "Notification", "Tenant"),
-)
-WITHOUT_TAB = ("Beat", "RecurrentTask")
 
 
 def url_of(model_name: str, pk: object) -> str:
@@ -77,6 +73,17 @@ def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
 
 
 @register.filter
+def outcome(run: TaskRun) -> str:
+    """How an attempt ended, and what has been done about it."""
+    status = badge(run.status, run.get_status_display().lower())
+    if run.retried_as:
+        link = url_of("workertask", run.retried_as)
+        return format_html('{} <a class="nowrap" href="{}">retried as #{}</a>', status, link, run.retried_as)
+    sequel = "dismissed" if run.dismissed_at else "" if run.final else "not its last"
+    return format_html('{} <span class="muted nowrap">{}</span>', status, sequel) if sequel else status
+
+
+@register.filter
 def arguments(call: Call) -> Any:
     return named(call.type, call.data)
 
@@ -99,17 +106,6 @@ def scrubbed(text: str, arguments: Any = None) -> str:
     return masked_text(text, as_json(arguments))
 
 
-@register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
-def belfry_tabs(context: template.Context) -> dict[str, object]:
-    apps = [app for app in context.get("available_apps") or [] if app["app_label"] == "tasks_app"]
-    pages = {page["object_name"]: page for app in apps for page in app["models"] if page["admin_url"]}
-    names = [name for name in dict.fromkeys([*TABS, *pages]) if name in pages and name not in WITHOUT_TAB]
-    request = context["request"]
-    tabs = [("Overview", app["app_url"]) for app in apps]
-    tabs += [(pages[name]["name"], pages[name]["admin_url"]) for name in names]
-    if "Job" in pages and access.may_read_log(request.user):
-        tabs.append(("Action log", pages["Job"]["admin_url"] + "actions/"))
-    return {
-        "tabs": tabs,
-        "current": max((url for _, url in tabs if request.path.startswith(url)), default=""),
-    }
+@register.filter
+def url(row: Model) -> str:
+    return reverse(f"admin:{row._meta.app_label}_{row._meta.model_name}_change", args=[row.pk])

@@ -10,8 +10,9 @@ from django.http import HttpRequest
 
 from tasks_app import conf, notifications, summaries
 from tasks_app.engine import recurrence
+from tasks_app.engine.gate import overrides
 from tasks_app.models import Beat, FutureTask, Job, Notification, Worker
-from tasks_app.operations import access, clock, counts, health, lists, states, wording
+from tasks_app.operations import access, clock, counts, diagnosis, health, schedules, states
 from tasks_app.operations.counts import Amount, Bar
 from tasks_app.templatetags.belfry_admin import list_url
 
@@ -59,7 +60,7 @@ class Overview:
     @cached_property
     def problems(self) -> list[str]:
         """The health check names jobs and queues, so it is for operators who may see them."""
-        return health.check()
+        return [*diagnosis.absences(), *health.check()]
 
     @property
     def sees_health(self) -> bool:
@@ -68,6 +69,10 @@ class Overview:
     @cached_property
     def queues(self) -> list[counts.QueueState]:
         return counts.queue_states(self.since) if "Queue" in self.pages else []
+
+    @cached_property
+    def paused_types(self) -> list[str]:
+        return overrides.paused_types() if "TaskRun" in self.pages else []
 
     @cached_property
     def unserved(self) -> list[str]:
@@ -115,8 +120,8 @@ class Overview:
     def beats(self) -> list[Beat]:
         return list(Beat.objects.order_by("id")[:50])
 
-    def coming(self) -> list[tuple[Job, str]]:
-        return [(job, wording.schedule(job.schedule)) for job in lists.coming_jobs(self.user, ROWS)]
+    def coming(self) -> list[schedules.Entry]:
+        return schedules.coming(self.user, ROWS)
 
     def tables(self) -> list[tuple[summaries.Table, list[list[str | int]]]]:
         """Asked for by a link, since they count whole tables."""

@@ -5,7 +5,7 @@ from tasks_app import jobs, testing
 from tasks_app.engine import queues, recurrence
 from tasks_app.models import Job, JobRun, Notification, TaskRun, Tenant, WorkerTask
 from tests.sample.basics import add, echo, fail
-from tests.support.pages import ROOT, act, form_of, post, read
+from tests.support.pages import ROOT, act, confirm, form_of, post, read
 
 pytestmark = pytest.mark.once
 
@@ -46,7 +46,7 @@ def test_a_viewer_is_offered_nothing_and_can_do_nothing(staff):
 def test_operating_does_not_include_editing(staff):
     job, operator = failed_run("nightly").job, staff("view", "operate")
 
-    assert "Started “nightly”" in act(operator, "job", "run_now", job)
+    assert "Queued “nightly”" in act(operator, "job", "run_now", job)
     read(operator, f"job/{job.pk}/edit/", 403)
     read(operator, f"job/{job.pk}/delete/", 403)
 
@@ -131,7 +131,8 @@ def test_a_member_sees_and_touches_only_its_tenant(staff):
         assert post(member, f"job/{run.job_id}/restore/1/from/1/").status_code == 404
         post(member, f"job/{run.job_id}/delete/", {"post": "yes"})
     for model, action in ("jobrun", "resume"), ("job", "deactivate"), ("notification", "mark_read"):
-        act(member, model, action, 0, select_across="1", index="0", confirmed="")
+        confirm(member, act(member, model, action, 0, select_across="1", index="0"))
+        act(member, model, action, 0, confirmed="", counted=",".join(map(str, range(1000))))
 
     assert dict(Job.objects.values_list("name", "is_active")) == {
         "ours": False,

@@ -65,5 +65,5 @@ def test_a_retry_that_a_limit_refuses_is_reported_and_not_logged(admin_client):
 
     page = act(admin_client, "taskrun", "retry", first, second)
 
-    assert f"Skipped 1: {fail.type} is limited to 1" in page
+    assert f"”: {fail.type} is limited to 1" in page
     assert (logged(), WorkerTask.objects.count()) == ({first.pk}, 1)

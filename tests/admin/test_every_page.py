@@ -126,7 +126,7 @@ def test_the_log_has_changes_to_accounts_and_outlives_them(admin_client, staff):
     staff("view", "operate").post("/admin/tasks_app/queue/", {"switch": "suspend"})
     leaver, permission = User.objects.latest("id"), Permission.objects.get(codename="operate")
     admin_client.post("/admin/auth/group/add/", {"name": "night shift"})
-    group = f"/admin/auth/group/{Group.objects.get().pk}/change/"
+    group = f"/admin/auth/group/{Group.objects.get(name='night shift').pk}/change/"
     admin_client.post(group, {"name": "night shift", "permissions": permission.pk})
     admin_client.post(f"/admin/auth/user/{leaver.pk}/delete/", {"post": "yes"})
 

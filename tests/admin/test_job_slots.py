@@ -33,7 +33,9 @@ def test_a_backfill_runs_what_its_preview_showed_once(admin_client):
     confirmation = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', preview))
     post(admin_client, path, confirmation)
 
-    assert "no longer those of the preview" in text(post(admin_client, path, confirmation))
+    assert "had been sent before" in text(post(admin_client, path, confirmation))
+    from_another_tab = confirmation | {"csrfmiddlewaretoken": "other"}
+    assert "no longer those of the preview" in text(post(admin_client, path, from_another_tab))
     assert (job.runs.count(), LoggedAction.objects.count()) == (3, 1)
     act(admin_client, "jobrun", "cancel_backfill", job.runs.last(), confirmed="")
     assert {run.status for run in job.runs.all()} == {"cancelled"}

@@ -7,13 +7,12 @@ from django.contrib.admin.models import LogEntry
 from django.utils import timezone
 
 from tasks_app import jobs, testing
-from tasks_app.admin import lists
 from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
-from tasks_app.operations import counts
+from tasks_app.operations import counts, search
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
-from tests.support.pages import ROOT, act, form_of, post, read
+from tests.support.pages import ROOT, act, confirm, form_of, post, read
 from tests.support.statements import round_trips
 
 MARKUP = "<i>&amp;"
@@ -119,7 +118,7 @@ def test_the_overview_counts_by_queue_and_by_minute(admin_client):
     assert "a queue that no worker serves: mail" in page
     assert ">1</a> (25.00%) in the last hour" in page
     TaskRun.objects.all().delete()
-    assert "Not healthy.</strong> Queue 'mail' is not moving" in read(admin_client, "")
+    assert "Queue 'mail' is not moving" in read(admin_client, "")
 
 
 @pytest.mark.once
@@ -165,7 +164,7 @@ def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
 
 
 def test_a_search_goes_back_a_window_at_a_time(admin_client, monkeypatch):
-    monkeypatch.setattr(lists, "SCAN_ROWS", 2)
+    monkeypatch.setattr(search, "SEARCHED_ROWS", 2)
     needle = add.using(name="needle").enqueue(1)
     add.enqueue_many([{"a": 1}] * 4)
 
@@ -259,7 +258,7 @@ def test_an_action_reports_what_it_did_and_what_it_skipped(admin_client):
 
     page = act(admin_client, "taskrun", "retry", *runs)
     assert "Retried 2 task runs" in page
-    assert "Skipped 1: " in page
+    assert "attempt 1”: succeeded." in page
 
     waiting = list(WorkerTask.objects.all())
     assert "Cancel: 2 worker tasks?" in act(admin_client, "workertask", "cancel", *waiting)
@@ -277,9 +276,9 @@ def test_an_action_on_all_that_match_asks_first_and_logs_only_changes(admin_clie
     assert "Run now: 3 jobs?" in act(admin_client, "job", "run_now", 0, **everything)
     assert not WorkerTask.objects.exists()
 
-    page = act(admin_client, "job", "deactivate", 0, **everything, confirmed="")
+    page = confirm(admin_client, act(admin_client, "job", "deactivate", 0, **everything))
     assert "Deactivated 2 jobs" in page
-    assert "Skipped 1: “off” is deactivated already" in page
+    assert "Skipped “off”: inactive already" in page
     assert sorted(LogEntry.objects.values_list("object_repr", flat=True)) == ["a", "b"]
     assert list(Job.objects.order_by("name").values_list("is_active", "version", "modified_by")) == [
         *[(False, 2, "admin")] * 2,

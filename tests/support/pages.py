@@ -1,5 +1,6 @@
 """Using the admin's pages through Django's test client, as a browser would."""
 
+import re
 from html import unescape
 from html.parser import HTMLParser
 
@@ -22,6 +23,14 @@ def post(client, path, fields=None):
 def act(client, model, action, *rows, **extra):
     fields = {"action": action, "_selected_action": [getattr(row, "pk", row) for row in rows], **extra}
     return unescape(post(client, f"{model}/", fields).text)
+
+
+def confirm(client, page, **answers):
+    """Say yes on a confirmation, and return the page that follows."""
+    form, content = _Form(), page.partition('<div id="page"')[2]
+    form.feed(content)
+    [path] = re.findall(r'<form method="post" action="([^"]*)">', content)
+    return unescape(client.post(path, form.values | {"confirmed": "", **answers}, follow=True).text)
 
 
 def form_of(client, path):

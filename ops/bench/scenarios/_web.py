@@ -1,5 +1,6 @@
 """A filled site behind the web server of `up`, and people who visit it."""
 
+import re
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,10 @@ ADMIN = "/admin/tasks_app/"
 # Far above the ids of the real rows that are copied.
 FIRST_COPY = 10**9
 QUEUE = "CASE n % 4 WHEN 0 THEN 'default' ELSE 'queue' || n % 4 END"
+CALL = {
+    "type": "'shop.task' || n % 21",
+    "data": """'{"order":' || n || ',"customer":"c' || n % 1000 || '@example.org","token":"hunter2"}'""",
+}
 
 QUERIES = {
     "job/": "q=absent q=job state=failing state=running state=inactive tenant=acme p={last_page}",
@@ -90,6 +95,19 @@ def open_pages(visitor: Visitor, paths: list[str], filled: Filled, repeats: int)
     return {url: milliseconds(partial(visitor.get, url), repeats) for url in urls}
 
 
+def act_on_all(visitor: Visitor, path: str, action: str, **answers: object) -> float:
+    """Select all that match, and return the time from the confirmation to the page that follows."""
+    question = visitor.post(ADMIN + path, action=action, _selected_action=0, select_across=1, index=0)
+    [counted] = re.findall(r'name="counted" value="([^"]*)"', question)
+    fields = {"action": action, "_selected_action": 0, "counted": counted, "confirmed": "", **answers}
+
+    def confirm() -> None:
+        if '<li class="success">' not in visitor.post(ADMIN + path.partition("?")[0], **fields):
+            raise RuntimeError(f"{action} did not succeed on {path}.")
+
+    return milliseconds(confirm)
+
+
 def call_the_api(visitor: Visitor, filled: Filled, secret: str, actions: list[str]) -> dict[str, float]:
     query = urlencode({"do": 875, "login": "operator", "password": secret, "id": filled.ids["job"]})
     return {
@@ -139,12 +157,14 @@ def fill(count: int) -> Filled:
         status=status,
         finished_at=f"now() - interval '1 day' * (1 - n / {50 * count}.0)",
         queue=QUEUE,
+        **CALL,
+        error="CASE n % 50 WHEN 0 THEN 'Error' || n % 7 || 'x: order ' || n || ' was refused' ELSE '' END",
         traceback="''",
         **dict.fromkeys(["owner_kind", "owner_id", "owner_step"], "NULL"),
     )
     multiply(models.JobRun, 10 * count, job_id=f"{copies[0].pk} + n % {count}", status=status)
-    multiply(models.WorkerTask, 10 * count, queue=QUEUE)
-    multiply(models.FutureTask, count, id=f"{FIRST_COPY} + n")
+    multiply(models.WorkerTask, 10 * count, queue=QUEUE, **CALL)
+    multiply(models.FutureTask, count, id=f"{FIRST_COPY} + n", **CALL)
     multiply(models.Notification, count)
     [flow, *_] = workflow.start_many({"first": 0} for _ in range(max(count // 10, 20)))
     with connection.cursor() as cursor:

@@ -83,4 +83,4 @@ def actions(site: Site, operator: Visitor, filled: Filled) -> Iterator[tuple[str
         newest = [pk for (pk,) in site.sql(f"SELECT id FROM tasks_app_{model} ORDER BY id DESC LIMIT {FEW}")]
         yield f"{name}, {FEW}", act(f"{model}/", action=action, _selected_action=newest, confirmed="")
     for name, (path, action) in ON_ALL.items():
-        yield name, act(path, action=action, _selected_action=0, select_across=1, index=0, confirmed="")
+        yield name, _web.act_on_all(operator, path, action)

@@ -1,6 +1,7 @@
 """Form fields for JSON values, which show a secret masked and keep it if the mask is left alone."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,13 +16,39 @@ from tasks_app.core.masking import MASK
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
 
+_EXPECTED = re.compile(
+    r"Expected `(?P<type>[^`]+)`(?: (?P<bound>[<>]=?) (?P<number>-?[\d.e+]*\d)|, got `\w+`)?"
+)
+_BOUNDS = {">": "more than", ">=": "at least", "<": "less than", "<=": "at most"}
+_TYPES = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "names with values",
+    "null": "empty",
+}
+
 
 @contextmanager
 def refusals_as_errors() -> Iterator[None]:
     try:
         yield
     except BelfryError as refusal:
-        raise ValidationError(str(refusal)) from None
+        raise ValidationError(_in_plain_words(str(refusal))) from None
+
+
+def _in_plain_words(refusal: str) -> str:
+    """Values are checked by msgspec, which speaks of Python's types."""
+
+    def expectation(found: re.Match[str]) -> str:
+        if found["bound"]:
+            return f"it must be {_BOUNDS[found['bound']]} {float(found['number']):,.10g}"
+        return f"it must be {' or '.join(_TYPES.get(name, name) for name in found['type'].split(' | '))}"
+
+    plain = _EXPECTED.sub(expectation, refusal)
+    return re.sub(r" - at `\$\.?([^`]*)`", r", at \1", plain)
 
 
 def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
@@ -124,6 +151,8 @@ class Pairs(Lines):
         pairs = [line.partition("=") for line in super().read(text)]
         if bad := [name for name, equals, _ in pairs if not equals]:
             raise ValidationError(f"Write each line as NAME=value, unlike {bad[0]!r:.80}.")
+        if bad := [name for name, _, _ in pairs if len(name.split()) != 1]:
+            raise ValidationError(f"A name is one word, unlike {bad[0]!r:.80}. Write A=1, with no “export”.")
         return {name.strip(): value.strip() for name, _, value in pairs}
 
 

@@ -72,13 +72,14 @@ class AgentForm(KindForm):
 
     def preview(self) -> Preview:
         """The rows that match so far, whatever is still missing about the action."""
-        finders = ("model", "criteria", "exclude")
+        finders = ("model", "criteria", "exclude", "limit")
         for name in finders:
             if errors := self.errors.get(name):
                 raise InvalidInput(f"{self[name].label}: {errors[0]}")
-        return GenericAgent.from_data(
+        agent = GenericAgent.from_data(
             {name: self.cleaned_data[name] for name in finders} | {"action": "delete"}
-        ).preview()
+        )
+        return agent.preview()
 
 
 def _default(own: Field[Any]) -> Any:

@@ -14,7 +14,7 @@ from tasks_app.core.masking import masked, shown
 from tasks_app.core.names import is_function
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun, WorkerTask
-from tasks_app.operations import access, clock
+from tasks_app.operations import access, clock, wording
 from tasks_app.schedules.parsing import parse_time
 
 
@@ -66,7 +66,6 @@ class OptionsForm(forms.Form):
     priority = forms.IntegerField(required=False, help_text="Higher goes first.")
     on_crash = forms.ChoiceField(
         required=False,
-        label="If its worker dies",
         choices=[("", ""), ("fail", "Fail"), ("rerun", "Run it again")],
     )
     atomic = forms.NullBooleanField(
@@ -94,7 +93,12 @@ class OptionsForm(forms.Form):
         self.fields = {
             name: field for name, field in self.fields.items() if access.may_set(request.user, name)
         }
+        for name, field in self.fields.items():
+            field.label = wording.option_label(name)
         self.reserved = access.reserved(request.user, stored)
+
+    def labels_in_use(self) -> list[str]:
+        return [wording.option_label(name) for name in self.initial]
 
     def clean(self) -> codec.Object:
         # A stored None lifts a declared timeout or limit, and shows as empty too.

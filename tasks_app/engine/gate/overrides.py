@@ -4,7 +4,7 @@ import time
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import OVERRIDES
-from tasks_app.engine.gate.rules import Rulebook, pace_name
+from tasks_app.engine.gate.rules import Rulebook, pace_name, pause_name
 from tasks_app.models import LimitOverride
 
 FRESH_SECONDS = 0.5
@@ -40,3 +40,13 @@ def set_size(name: str, size: float | None) -> None:
 def set_pace(task_type: str, seconds: float | None) -> None:
     """Keep a type's starts that far apart. 0 lifts its pace, and None brings back what it declares."""
     set_size(pace_name(task_type), seconds)
+
+
+def set_paused(task_type: str, is_paused: bool) -> None:
+    """Start no task of a type, in any queue, or let them go on. Those that are claimed finish."""
+    set_size(pause_name(task_type), 0 if is_paused else None)
+
+
+def paused_types() -> list[str]:
+    names = LimitOverride.objects.filter(name__endswith=pause_name("")).values_list("name", flat=True)
+    return sorted(name.removesuffix(pause_name("")) for name in names)

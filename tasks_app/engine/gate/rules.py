@@ -24,6 +24,7 @@ class Kind(Enum):
     PACE = "pace"
     ORDER = "ordered"
     UNIQUE = "unique"
+    PAUSE = "pause"
 
 
 class Rule(NamedTuple):
@@ -63,7 +64,7 @@ class Terms(NamedTuple):
     options: TaskOptions
     stored: tuple[Rule, ...]  # In the order of a task's `keys`.
     max_running: Rule | None
-    pace: tuple[Rule, int] | None
+    of_type: tuple[tuple[Rule, int], ...]  # Its pause and its pace, each with its key.
     is_free: bool  # Whether there is nothing to decide.
 
 
@@ -84,8 +85,7 @@ class Rulebook(dict[tuple[str, str], Terms]):
         bound = list(zip(terms.stored, keys.decode(task.keys), strict=False)) if task.keys else []
         if terms.max_running:
             bound.append((terms.max_running, keys.running_key(task.type, task.name)))
-        if terms.pace:
-            bound.append(terms.pace)
+        bound += terms.of_type
         return Entry(task, terms, bound)
 
     def __missing__(self, subject: tuple[str, str]) -> Terms:
@@ -105,15 +105,17 @@ class Rulebook(dict[tuple[str, str], Terms]):
             stored.append(Rule(Kind.ORDER, f"{task_type}: ordered", group))
         if options.unique:
             stored.append(Rule(Kind.UNIQUE, f"{task_type}: unique", group, seconds=options.debounce or 0))
-        max_running = pace = None
+        max_running, of_type = None, []
         if size := options.running_limit:
             max_running = self._overridden(Rule(Kind.MAX_RUNNING, f"{task_type}: max_running", group, size))
+        if (paused := pause_name(task_type)) in self.overrides:
+            of_type.append((Rule(Kind.PAUSE, paused, group, size=0), db.digest("pause", task_type)))
         if interval := self.overrides.get(pace_name(task_type), _declared_interval(task_type)):
             # Starts that were spaced by another interval do not count against this one.
             key = db.digest("pace", task_type, interval)
-            pace = Rule(Kind.PACE, pace_name(task_type), group, seconds=interval), key
-        is_free = not (stored or max_running or pace or options.expires or options.fair)
-        self[subject] = terms = Terms(options, tuple(stored), max_running, pace, is_free)
+            of_type.append((Rule(Kind.PACE, pace_name(task_type), group, seconds=interval), key))
+        is_free = not (stored or max_running or of_type or options.expires or options.fair)
+        self[subject] = terms = Terms(options, tuple(stored), max_running, tuple(of_type), is_free)
         return terms
 
     def _overridden(self, rule: Rule) -> Rule:
@@ -122,6 +124,10 @@ class Rulebook(dict[tuple[str, str], Terms]):
 
 def pace_name(task_type: str) -> str:
     return f"{task_type}: pace"
+
+
+def pause_name(task_type: str) -> str:
+    return f"{task_type}: paused"
 
 
 @lru_cache(maxsize=1024)

@@ -99,7 +99,7 @@ def wake(left: Mapping[int, int]) -> bool:
             if not usage.places[key]:
                 next_in_order.append(usage.next_in_order[key])
             continue
-        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # A pace may have been lifted.
+        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # A pace or a pause has been lifted.
         if room > 0 or entry.task.id in usage.ended_by:
             # Quick tasks share a place, so a claim can use more than there is room for.
             count = room if rule and rule.kind in (Kind.RATE, Kind.PACE) else max(room, 2 * left[key], 1)

@@ -107,8 +107,8 @@ def find(user: access.User, rows: QuerySet[M], **lookup: object) -> M:
 
 
 def act(user: access.User, action: Action[Any], row: Model) -> None:
-    for reason in action.perform(user, [row], VIA).values():
-        raise WrongState(reason)
+    for reason in action.apply(user, [row], VIA).skipped:
+        raise WrongState(f"Nothing was done to “{row}”: {reason.removesuffix('.')}.")
 
 
 def once(

@@ -1,12 +1,13 @@
 """Stored criteria and changes, as arguments for Django's `filter` and `update`."""
 
 import re
+from contextlib import nullcontext
 from datetime import date, datetime
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import FieldDoesNotExist, ValidationError
-from django.db import models
+from django.db import DataError, OperationalError, ProgrammingError, connections, models, router, transaction
 from django.utils import timezone
 
 from tasks_app.core.durations import parse_duration
@@ -30,10 +31,30 @@ def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> lis
             value = _moments(field, value, now)
         if rest[-1:] in (["in"], ["range"]) and not isinstance(value, list):
             raise InvalidInput(f"The criterion {path!r} needs a list, not {value!r:.80}.")
+        if rest[-1:] == ["range"] and len(value) != 2:
+            raise InvalidInput(f"The criterion {path!r} needs two values, its ends, not {value!r:.80}.")
+        if rest[-1:] in (["regex"], ["iregex"]):
+            _check_pattern(model, path, value)
         if rest[-1:] == ["isnull"] and not isinstance(value, bool):
             raise InvalidInput(f"The criterion {path!r} is True or False, not {value!r:.80}.")
         resolved.append((path, value))
     return resolved
+
+
+def _check_pattern(model: type[models.Model], path: str, pattern: object) -> None:
+    """Each database has its own syntax, and would find a fault only when it comes to a row."""
+    connection: Any = connections[router.db_for_write(model)]
+    try:
+        # A savepoint keeps the caller's transaction usable.
+        guard = transaction.atomic(connection.alias) if connection.in_atomic_block else nullcontext()
+        with guard, connection.cursor() as cursor:
+            cursor.execute(f"SELECT '' {connection.operators['regex']}", [str(pattern)])
+    except (DataError, OperationalError, ProgrammingError) as error:
+        if not connection.is_usable():
+            raise
+        raise InvalidInput(
+            f"The criterion {path!r} needs a regular expression, not {pattern!r:.80}."
+        ) from error
 
 
 def assignments(model: type[models.Model], changes: Changes, now: datetime) -> Changes:

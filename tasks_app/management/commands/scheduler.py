@@ -10,7 +10,7 @@ from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.management.base import BelfryCommand
-from tasks_app.operations import health, lists
+from tasks_app.operations import health, lists, roles
 
 MAX_ROWS = 10_000
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
@@ -43,6 +43,7 @@ class Command(BelfryCommand):
             help="jobs that go on firing",
         )
         actions.add_parser("resume", help="let schedules fire again, from their next slots on")
+        actions.add_parser("groups", help="make the groups Belfry Viewer, Operator and Author")
         tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
         tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
         tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
@@ -72,6 +73,10 @@ class Command(BelfryCommand):
             self.stdout.write("\n".join(problems) or "Belfry is healthy.")
         if problems:
             raise CommandError("Belfry is not healthy.")
+
+    def groups(self, **_: Any) -> None:
+        made = roles.create_groups()
+        self.stdout.write(f"Made {', '.join(made)}." if made else "The groups exist already.")
 
     def suspend(self, *, exempt: list[str] | None, **_: Any) -> None:
         is_new = recurrence.suspend("the command line", [lists.job_as_typed(job).pk for job in exempt or ()])

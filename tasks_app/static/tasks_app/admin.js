@@ -5,7 +5,7 @@ const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 // Pages that refresh themselves
 
 function isBusy(page) {
-  return document.hidden || page.querySelector("input:focus, :active") || !getSelection().isCollapsed;
+  return document.hidden || page.querySelector("input:focus, :active, form[aria-busy]") || !getSelection().isCollapsed;
 }
 
 function replaceKeepingPlace(page, fresh) {
@@ -19,23 +19,38 @@ function replaceKeepingPlace(page, fresh) {
   page.replaceWith(fresh);
   for (const { id, open } of folds) document.getElementById(id)?.toggleAttribute("open", open);
   followOutput();
+  makeScrollable(fresh);
   for (const { id, scrollTop } of scrolled) document.getElementById(id)?.scrollTo(0, scrollTop);
   all(".scroll", fresh).forEach((box, index) => box.scrollTo(sideways[index] ?? 0, 0));
   const successor = all("a, button, summary", fresh)[focused];
   if (successor?.textContent === focusedText) successor.focus({ preventScroll: true });
 }
 
+// The keyboard can scroll only what it can reach.
+function makeScrollable(root) {
+  for (const box of all("pre, .scroll, .results", root)) {
+    if (box.scrollHeight > box.clientHeight || box.scrollWidth > box.clientWidth) box.tabIndex = 0;
+  }
+}
+
 function followOutput() {
   for (const box of all("pre.output")) box.scrollTop = box.scrollHeight;
+}
+
+async function fetchPage() {
+  const response = await fetch(location.href);
+  if ([403, 404].includes(response.status)) return { cause: "gone" };
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("page");
+  if (fresh) return { fresh };
+  return { cause: response.ok && response.redirected ? "session" : "server" };
 }
 
 async function keepFresh() {
   for (let page; (page = document.querySelector("#page[data-refresh]")); ) {
     await new Promise((resolve) => setTimeout(resolve, page.dataset.refresh * 1000));
     if (isBusy(page)) continue;
-    const text = await fetch(location.href).then((response) => response.text(), () => "");
-    const fresh = new DOMParser().parseFromString(text, "text/html").getElementById("page");
-    document.getElementById("stale").hidden = Boolean(fresh);
+    const { fresh, cause } = await fetchPage().catch(() => ({ cause: "server" }));
+    for (const notice of all("#stale [data-cause]")) notice.hidden = notice.dataset.cause !== cause;
     if (fresh && !isBusy(page)) replaceKeepingPlace(page, fresh);
   }
 }
@@ -54,10 +69,23 @@ function showChosenKinds() {
 async function preview(section, extra = {}) {
   const body = new FormData(section.closest("form"));
   for (const [name, value] of Object.entries(extra)) body.set(name, value);
+  // With its token in a header, it is no submission that has to be kept from repeating.
+  const headers = { "X-CSRFToken": body.get("csrfmiddlewaretoken") };
+  body.delete("csrfmiddlewaretoken");
   const asked = (section.asked = Symbol());
-  const response = await fetch(section.dataset.preview, { method: "POST", body }).catch(() => null);
-  const html = response?.ok && !response.redirected ? await response.text() : "The preview is not available.";
+  const response = await fetch(section.dataset.preview, { method: "POST", body, headers }).catch(() => null);
+  let html = "The preview is not available.";
+  if (response?.redirected) html = "Your session has ended. Log in again in another tab, and go on here.";
+  else if (response?.ok) html = await response.text();
   if (section.asked === asked) section.querySelector(".preview").innerHTML = html;
+}
+
+// What matched before an edit says nothing about the rule as it is now.
+function withdrawPreview({ target }) {
+  const section = target.closest(".step")?.querySelector("[data-preview]");
+  if (!section) return;
+  section.asked = null;
+  section.querySelector(".preview").replaceChildren();
 }
 
 function addStep(button) {
@@ -101,6 +129,7 @@ document.addEventListener("change", showChosenKinds);
 const schedule = document.getElementById("schedule");
 if (schedule) {
   schedule.closest("form").addEventListener("formdata", packSteps);
+  schedule.closest("form").addEventListener("input", withdrawPreview);
   let pause;
   schedule.addEventListener("input", () => {
     clearTimeout(pause);
@@ -111,5 +140,6 @@ if (schedule) {
 
 showChosenKinds();
 followOutput();
-document.querySelector(".tabs [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+for (const tab of all(".tabs [aria-current]")) tab.parentElement.scrollLeft = tab.offsetLeft - 80;
+makeScrollable(document);
 keepFresh();

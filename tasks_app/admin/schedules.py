@@ -1,0 +1,53 @@
+"""Every schedule in one list, the soonest first."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import F, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
+
+from tasks_app.admin.base import BelfryAdmin
+from tasks_app.admin.columns import column
+from tasks_app.models import RecurrentTask
+from tasks_app.operations import counts, schedules
+from tasks_app.operations.search import Found
+from tasks_app.templatetags.belfry_admin import NOTHING, badge, url, when
+
+
+def _status(status: str) -> str:
+    return badge(status) if status else NOTHING
+
+
+@admin.register(RecurrentTask)
+class ScheduleAdmin(BelfryAdmin):
+    empty_text = "Nothing is scheduled."
+    list_display = [
+        "owner",
+        column("entry.status", "status", _status),
+        column("entry.schedule", "schedule", str),
+        column("entry.owner", "kind", lambda owner: owner._meta.verbose_name if owner else "bookmark"),
+        column("entry.last_status", "last run", _status),
+        column("last_execution_time", "last slot", when),
+        column("next_execution_time", "next slot", when),
+    ]
+    list_display_links = None
+    list_title = "Schedules"
+    ordering = [F("next_execution_time").asc(nulls_last=True)]
+    search_fields = ["name"]
+    search_help_text = "Part of the name of a job or a periodic task."
+
+    def search(self, request: HttpRequest, rows: QuerySet[Any], text: str) -> Found:
+        return Found(schedules.named(rows, text))
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        for row, entry in zip(rows, schedules.entries(rows), strict=True):
+            row.entry = entry
+
+    @admin.display(description="name")
+    def owner(self, row: Any) -> str:
+        owner, name = row.entry.owner, row.entry.name
+        return format_html('<a href="{}">{}</a>', url(owner), name) if owner else str(name)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"unseen": counts.capped(schedules.unseen_periodic_tasks())})

@@ -1,0 +1,121 @@
+"""Why an action does not apply to a row as it stands, or None if it does.
+
+A reason follows "Skipped 3 runs:" as well as "Skipped “nightly”:".
+"""
+
+from tasks_app.batches.batch import Batch
+from tasks_app.jobs.runs import why_not_in_current_version
+from tasks_app.models import (
+    ApiToken,
+    FutureTask,
+    Job,
+    JobRun,
+    Notification,
+    RunStatus,
+    TaskBatch,
+    TaskRun,
+    WorkerTask,
+    WorkflowRun,
+)
+from tasks_app.models.workflows import WORKFLOW
+from tasks_app.workflows import locks
+
+
+def to_cancelling_task(task: WorkerTask | FutureTask) -> str | None:
+    return "told to stop already" if isinstance(task, WorkerTask) and task.cancelled else None
+
+
+def to_hastening(task: WorkerTask | FutureTask) -> str | None:
+    if isinstance(task, WorkerTask):
+        return "due already"
+    return "the timer of a workflow run" if task.owner_kind == WORKFLOW and not task.is_retry else None
+
+
+def to_retrying(run: TaskRun) -> str | None:
+    if run.status in (RunStatus.SUCCEEDED, RunStatus.FORWARDED):
+        return run.get_status_display().lower()
+    if not run.final:
+        return "followed by another attempt"
+    if run.owner_step is not None:
+        return f"part of a {run.owner_kind}, whose run can be resumed instead"
+    return "retried already" if run.retried_as else None
+
+
+def to_dismissing(run: TaskRun) -> str | None:
+    if run.status == RunStatus.CANCELLED:
+        return "cancelled"
+    return to_retrying(run) or ("dismissed already" if run.dismissed_at else None)
+
+
+def to_running_job(job: Job) -> str | None:
+    if job.deleted_at:
+        return "the job has been deleted"
+    return None if job.is_active else "the job is inactive"
+
+
+def to_activating(job: Job) -> str | None:
+    return "active already" if job.is_active else None
+
+
+def to_deactivating(job: Job) -> str | None:
+    return None if job.is_active else "inactive already"
+
+
+def to_moving(job: Job) -> str | None:
+    return f"maintained by {job.origin}, which would make it anew" if job.origin else None
+
+
+def to_cancelling_run(run: JobRun | WorkflowRun) -> str | None:
+    if run.finished_at:
+        return "over already"
+    if run.status == WorkflowRun.Status.UNDOING:
+        return "being undone"
+    return "told to stop already" if isinstance(run, JobRun) and run.cancel_requested else None
+
+
+def to_repeating_job_run(run: JobRun) -> str | None:
+    return to_running_job(run.job) if run.finished_at else "not over yet"
+
+
+def to_resuming_job_run(run: JobRun) -> str | None:
+    if reason := _to_resuming(run) or to_running_job(run.job):
+        return reason
+    is_kept = run.version == run.job.version or run.job.versions.filter(version=run.version).exists()
+    return None if is_kept else "the version of the job has been purged"
+
+
+def to_resuming_as_mended(run: JobRun) -> str | None:
+    if run.version == run.job.version:
+        return "in the current version already"
+    return to_resuming_job_run(run) or why_not_in_current_version(run)
+
+
+def to_cancelling_backfill(run: JobRun) -> str | None:
+    if run.backfill_id is None:
+        return "part of no backfill"
+    is_going = not run.finished_at or JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists()
+    return None if is_going else "its backfill is over"
+
+
+def to_resuming_workflow_run(run: WorkflowRun) -> str | None:
+    return _to_resuming(run) or ("a step is still stopping" if locks.holder_of(run) else None)
+
+
+def _to_resuming(run: JobRun | WorkflowRun) -> str | None:
+    return None if run.status in (run.Status.FAILED, run.Status.CANCELLED) else "neither failed nor cancelled"
+
+
+def to_retrying_batch(batch: TaskBatch) -> str | None:
+    return None if Batch.get(batch.pk).counts.failed else "nothing to retry"
+
+
+def to_cancelling_batch(batch: TaskBatch) -> str | None:
+    return "over already" if batch.finished_at else "told to stop already" if batch.is_cancelled else None
+
+
+def to_marking_read(notification: Notification) -> str | None:
+    return "read already" if notification.read_at else None
+
+
+def to_revoking(token: ApiToken) -> str | None:
+    return "revoked already" if token.revoked_at else None

@@ -1,0 +1,86 @@
+"""Every schedule, whether a job or a periodic task has it, as its bookmark leads to it."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.db.models import Model, Q, QuerySet
+
+from tasks_app.celery.periodic.timing import KIND as PERIODIC
+from tasks_app.models import Job, RecurrentTask, TaskRun
+from tasks_app.models.jobs import JOB
+from tasks_app.operations import access, clock, states, wording
+
+
+class Entry(NamedTuple):
+    owner: Model | None  # A bookmark that was made by hand has none.
+    name: str
+    schedule: str
+    status: str
+    last_status: str
+    next_at: datetime | None
+
+
+def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
+    def owner_ids(kind: str) -> list[int | None]:
+        return [each.owner_id for each in bookmarks if each.owner_kind == kind]
+
+    jobs = Job.objects.with_next_run().select_related("tenant").in_bulk(owner_ids(JOB))
+    statuses = states.of_jobs([*jobs.values()])
+    rows = _periodic_tasks().select_related("interval", "crontab", "solar", "clocked")
+    periodic = rows.in_bulk(owner_ids(PERIODIC))
+    last_tasks = [each.last_worker_task_id or 0 for each in bookmarks if each.owner_kind == PERIODIC]
+    ended = dict(TaskRun.objects.filter(task_id__in=last_tasks, final=True).values_list("task_id", "status"))
+    live = states.of_tasks([pk for pk in last_tasks if pk not in ended])
+
+    def entry(bookmark: RecurrentTask) -> Entry:
+        next_at, task_id = bookmark.next_execution_time, bookmark.last_worker_task_id or 0
+        if bookmark.owner_kind == JOB and (job := jobs.get(bookmark.owner_id)):
+            words = wording.schedule(job.schedule)
+            return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at)
+        if bookmark.owner_kind == PERIODIC and (row := periodic.get(bookmark.owner_id)):
+            status = _status(row.enabled, live.get(task_id), next_at)
+            words = str(row.interval or row.crontab or row.solar or row.clocked or "")
+            return Entry(row, row.name, words, status, ended.get(task_id, ""), next_at)
+        return Entry(None, bookmark.name, bookmark.type, "", "", next_at)
+
+    return [entry(bookmark) for bookmark in bookmarks]
+
+
+def _status(is_enabled: bool, task: states.TaskState | None, next_at: datetime | None) -> str:
+    if not is_enabled:
+        return "inactive"
+    if task:
+        return "running" if task is states.TaskState.RUNNING else "due"
+    if next_at is None:
+        return "expired"
+    return "due" if next_at <= clock.now() else "waiting"
+
+
+def coming(user: access.User, count: int) -> list[Entry]:
+    """What runs next, of all that the user may see."""
+    visible = Q(pk__in=[])
+    if access.may(user, "tasks_app.view_job"):
+        own = access.visible(user, Job.objects.values("id"))
+        visible |= Q(owner_kind=JOB) & (Q() if access.is_operator(user) else Q(owner_id__in=own))
+    if access.is_operator(user) and access.may(user, "django_celery_beat.view_periodictask"):
+        visible |= Q(owner_kind=PERIODIC)
+    bookmarks = RecurrentTask.objects.filter(visible, next_execution_time__isnull=False)
+    return entries(list(bookmarks.order_by("next_execution_time")[:count]))
+
+
+def named(bookmarks: QuerySet[RecurrentTask], text: str) -> QuerySet[RecurrentTask]:
+    """The bookmark of a tenant's job goes by the job's UUID."""
+    of_tenants = Job.objects.filter(tenant__isnull=False, name__icontains=text).values("id")
+    return bookmarks.filter(Q(name__icontains=text) | Q(owner_kind=JOB, owner_id__in=of_tenants))
+
+
+def unseen_periodic_tasks() -> QuerySet[Any]:
+    """A beat gives each its bookmark within moments, so these tell that none has run since they were made."""
+    marked = RecurrentTask.objects.filter(owner_kind=PERIODIC).values("owner_id")
+    return _periodic_tasks().filter(enabled=True).exclude(id__in=marked)
+
+
+def _periodic_tasks() -> QuerySet[Any]:
+    return QuerySet(apps.get_model("django_celery_beat.PeriodicTask"))

@@ -1,0 +1,103 @@
+"""Finding tasks and workflow runs by what people know of them. No search matches what a page would mask."""
+
+import re
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from django.db.models import Q, QuerySet
+
+from tasks_app.core import registry
+from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
+from tasks_app.core.notation import parse_id
+from tasks_app.engine import db
+from tasks_app.engine.dialects import as_json
+from tasks_app.models import TaskRun, WorkflowKey, WorkflowRun, WorkflowView
+from tasks_app.workflows import messages, steps
+
+# Arguments and errors have no index, which every task would pay for. So a search reads this many rows.
+SEARCHED_ROWS = 20_000
+MOST_FOUND = 300
+MOST_WORDS = 8
+
+Position = datetime | int
+
+
+class Found(NamedTuple):
+    rows: QuerySet[Any]
+    stopped_at: Position | None = None  # If there were so many that it did not look any further back.
+
+
+def edge(rows: QuerySet[Any], cursor: str, size: int) -> Position | None:
+    """Where the newest `size` rows end along an indexed field, or None if there are no more than those."""
+    found: Position | None = rows.order_by(f"-{cursor}").values_list(cursor, flat=True)[size:].first()
+    return found
+
+
+def tasks_by_id(rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
+    """Look up `#77`, or Celery's id, in the whole table. A bare number is more likely an argument."""
+    text = text.strip()
+    if text.startswith("#") and (task_id := parse_id(text)) is not None:
+        return rows.filter(**{"task_id" if rows.model is TaskRun else "id": task_id})
+    calls = rows.filter(external_id=text)
+    return calls if calls.order_by().exists() else None
+
+
+def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int = MOST_FOUND) -> Found:
+    """The rows that have each word in their type, name, arguments or error. Pass a window of them."""
+    words = re.findall(r"""[^\s=,"']+""", text)[:MOST_WORDS]
+    details = ["data", "error"] if rows.model is TaskRun else ["data"]
+    by_label = _has_all(words, ["type", "name"])
+    if not words:
+        return Found(rows.none())
+    # The database finds the candidates, and each is then held against what its page shows.
+    candidates = rows.filter(_has_all(words, ["type", "name", *details])).exclude(by_label)
+    columns = candidates.order_by(f"-{cursor}").values_list("pk", cursor, "type", "name", "headers", *details)
+    patterns = [re.compile(_pattern(word), re.IGNORECASE) for word in words]
+    found: list[int] = []
+    stopped_at = None
+    for pk, position, *call in columns.iterator(most):
+        visible = _as_shown(*call)
+        if all(pattern.search(visible) for pattern in patterns):
+            found.append(pk)
+        if len(found) == most:
+            rows, stopped_at = rows.filter(**{f"{cursor}__gte": position}), position
+            break
+    return Found(rows.filter(by_label | Q(pk__in=db.listed(found))), stopped_at)
+
+
+def _has_all(words: list[str], fields: list[str]) -> Q:
+    return Q(*(Q(*(_has(field, word) for field in fields), _connector=Q.OR) for word in words))
+
+
+def _has(field: str, word: str) -> Q:
+    if word.isdecimal():
+        return Q(**{f"{field}__contains": word, f"{field}__regex": _pattern(word)})
+    return Q(**{f"{field}__icontains": word})
+
+
+def _pattern(word: str) -> str:
+    """A number is found whole: 77 is not in 1770."""
+    return f"(^|[^0-9]){word}([^0-9]|$)" if word.isdecimal() else re.escape(word)
+
+
+def _as_shown(task_type: str, name: str | None, headers: Any, data: Any, error: str = "") -> str:
+    stored = as_json(named(task_type, data))
+    arguments = masked_repeats(as_json(masked(shown(task_type, data, headers))), stored)
+    return "\n".join([task_type, name or "", arguments, error and masked_text(error, stored)])
+
+
+def workflow_runs_by_key(rows: QuerySet[WorkflowRun], text: str) -> QuerySet[WorkflowRun] | None:
+    """The runs with this id, or that were started with this key, or that a view holds under it."""
+    registry.discover()
+    key, number = text.strip(), parse_id(text)
+    ids = [key, *(messages.digest(workflow, key) for workflow in steps.plans)]
+    in_views = [
+        messages.digest(store, view, value)
+        for store, view in WorkflowView.objects.values_list("store", "name")
+        for value in ([key] if number is None else [key, number])
+    ]
+    found = [
+        *WorkflowRun.objects.filter(key__in=ids).values_list("pk", flat=True),
+        *WorkflowKey.objects.filter(digest__in=in_views).values_list("run", flat=True)[:MOST_FOUND],
+    ]
+    return rows.filter(pk__in=found) if found else None
