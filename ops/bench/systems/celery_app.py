@@ -23,8 +23,12 @@ work = bodies.chosen()
 if "atomic" in os.environ.get("BENCH_OPTIONS", ""):
     work = transaction.atomic(work)
 tasks = [app.task(name=f"work{kind}")(work) for kind in range(TYPES)]
-count_results = app.task(name="count_results")(lambda results: len(results))
 redis = Redis.from_url(BROKER)
+
+
+@app.task(name="count_results")
+def count_results(results: list[None]) -> int:
+    return len(results)
 
 
 def install() -> None:
