@@ -76,6 +76,7 @@ def store(
 def _requests(definitions: Iterable[Mapping[str, Any]]) -> list[_Request]:
     requests: dict[tuple[int | None, str], _Request] = {}
     tenants: dict[str, int | None] = {}
+    definitions = list(definitions)
     for definition in definitions:
         if not isinstance(definition, Mapping):
             raise InvalidInput(
@@ -89,7 +90,7 @@ def _requests(definitions: Iterable[Mapping[str, Any]]) -> list[_Request]:
             columns = fields.checked(given)
             request = _Request(tenants[repr(tenant)], columns, fields.version(expected), fields.uuid(uuid))
         except InvalidInput as error:
-            if requests:
+            if len(definitions) > 1:
                 error.args = (f"In the job {given['name']!r:.80}: {error}",)
             raise
         if requests.setdefault(request.key, request) is not request:

@@ -7,8 +7,10 @@ from django.db import transaction
 from django.db.models import Q
 
 from tasks_app.api.handles import wait_for
+from tasks_app.batches import waiting
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
+from tasks_app.engine.enqueue import Owner
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import bookmarks, definitions, fields, progress, versions
 from tasks_app.jobs.definitions import JobReference
@@ -121,7 +123,9 @@ def why_not_in_current_version(run: JobRun) -> str | None:
     advice = f"Resume it in version {run.version}, or run the job anew."
     if len(newest) <= run.step:
         return f"The current version has no step {run.step + 1}. {advice}"
-    for number, (done, now) in enumerate(zip(own[: run.step], newest, strict=False), start=1):
+    # A step that waits for its batch has run, and is not run again.
+    passed = run.step + bool(waiting.resumed(Owner(JOB, run.pk, run.step)))
+    for number, (done, now) in enumerate(zip(own[:passed], newest, strict=False), start=1):
         if (done["type"], done["data"]) != (now["type"], now["data"]):
             return f"Step {number} has changed since run {run.pk} passed it. {advice}"
     return None

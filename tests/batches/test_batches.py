@@ -213,6 +213,15 @@ def test_a_step_of_a_job_waits_and_resuming_repeats_only_the_failed(db):
     assert (jobs.get_run(run).status, events(), charged()) == ("succeeded", ["report"], [-2, -2, 1])
 
 
+def test_a_changed_step_is_not_passed_over_for_the_batch_of_the_old_one(db):
+    run = monthly(1, -2)
+    work()
+    jobs.update(run.job, steps=[jobs.Shell("true"), *run.job.steps[1:]])
+
+    with pytest.raises(WrongState, match="Step 1 has changed"):
+        jobs.resume(run, current_version=True)
+
+
 def test_cancelling_the_run_of_a_job_cancels_its_batch(db):
     run = monthly(1, 2)
     work("default")

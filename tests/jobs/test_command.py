@@ -138,6 +138,14 @@ def test_exporting_and_loading(clock, tmp_path):
     assert jobs.get("a").change_commentary == "abc123"
 
 
+def test_an_export_is_utf_8_in_any_locale(cluster):
+    jobs.define("nächtlich", steps=STEPS)
+
+    exported = cluster.run([*MANAGE, "jobs", "export"], env={"PYTHONIOENCODING": "ascii"})
+
+    assert json.loads(exported.stdout)[0]["name"] == "nächtlich"
+
+
 def test_suspending_all_but_some(clock):
     job, out = jobs.define("a", schedule="* * * * *", steps=STEPS), StringIO()
     call_command("scheduler", "suspend", "--except", "a", stdout=out)

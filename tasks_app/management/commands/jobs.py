@@ -1,7 +1,9 @@
 """Look at jobs and steer them."""
 
+import sys
 from argparse import ArgumentParser
 from dataclasses import asdict
+from io import TextIOWrapper
 from typing import Any, TypedDict
 
 from django.core.management import CommandError
@@ -144,6 +146,8 @@ class Command(BelfryCommand):
         if options["tenant"] is not None:
             chosen = chosen.filter(tenant=fields.tenant_id(options["tenant"]))
         named = [_job({**options, "job": job}) for job in options["jobs"]]
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # JSON is that in any locale.
         self.stdout.write(files.as_text(jobs.export(named or chosen)))
 
     def _load(self, options: Options) -> None:
