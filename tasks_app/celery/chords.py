@@ -1,7 +1,8 @@
 """Chords under the `belfry` result backend. A member counts in the transaction that settles it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -19,14 +20,14 @@ from tasks_app.batches.counters import Counts
 from tasks_app.celery import database
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.holding import holding
-from tasks_app.celery.messages import from_text, to_text
+from tasks_app.celery.messages import Message, from_text, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.core import codec, registry
 from tasks_app.engine import bulk, db, owners
 from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.models import Chord, ChordPart, Worker
+from tasks_app.models import Chord, ChordPart, TaskRun, Worker
 
 KIND = "chord"
 FINISH = "belfry.finish_chord"
@@ -126,7 +127,7 @@ def _finish(group_id: str) -> None:
         from_text(chord.body), chord.content_type, chord.content_encoding, accept=accepted
     )
     body = app.signature(stored)
-    with holding() as calls:
+    with holding() as calls, _as_last_member(group_id):
         try:
             body.delay(_results(chord))
         except db.OUTAGES:
@@ -141,6 +142,24 @@ def _finish(group_id: str) -> None:
                 enqueue_all(calls)
 
     database.apart(finish)
+
+
+@contextmanager
+def _as_last_member(group_id: str) -> Iterator[None]:
+    """On Celery the member that ends last sends the body, which takes its parent and its root from that."""
+
+    def family() -> tuple[str, str]:
+        part = ChordPart.objects.filter(group_id=group_id).last()
+        last = part.member_id if part else group_id
+        run = TaskRun.objects.filter(external_id=last).last()
+        return last, Message.of_row(run).headers["root_id"] if run else last
+
+    parent_id, root_id = database.apart(family)
+    _finish.push_request(id=parent_id, root_id=root_id)
+    try:
+        yield
+    finally:
+        _finish.pop_request()
 
 
 def _results(chord: Chord) -> list[Any]:

@@ -130,3 +130,13 @@ def test_another_backend_hears_of_a_success_after_its_link_is_stored_once(run_du
     TaskHandle.of(result.parent).retry()
     run_due()
     assert TaskRun.objects.filter(external_id=result.id).count() == 1
+
+
+@pytest.mark.once
+def test_a_chord_s_body_descends_from_its_last_member(run_due):
+    first = plus.s(1, 1)
+    body = (first | chord([plus.s(1), plus.s(2)], total.s())).delay()
+    run_due()
+
+    headers = TaskHandle.of(body).run.headers["celery"]["headers"]
+    assert (headers["root_id"], headers["parent_id"]) == (body.parent.parent.id, body.parent[1].id)
