@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from typing import TypeVar
 from weakref import WeakSet
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -15,6 +16,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
+
+T = TypeVar("T")
 
 # libpq's settings for noticing a host that has vanished. The project's own OPTIONS win.
 KEEPALIVES = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 3, "keepalives_count": 3}
@@ -136,6 +139,18 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
                 callback()
             except Exception:
                 logger.exception("Something that follows a commit has failed.")
+
+
+def on_own_connection(action: Callable[[BaseDatabaseWrapper], T]) -> T:
+    """For one statement of a hot path, which would spend as long on becoming the default connection."""
+    ours = _pool.take()
+    try:
+        return action(ours.wrapper)
+    except BaseException:
+        django_internals.force_close(ours.wrapper)
+        raise
+    finally:
+        _pool.give_back(ours)
 
 
 def close_idle() -> None:

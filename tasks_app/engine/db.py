@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -41,7 +41,10 @@ def query(statement: str, /, **parameters: Any) -> list[Row]:
 
 def script(statements: Sequence[str], /, **parameters: Any) -> list[Row]:
     """Like `query`, for statements in order. Return all the rows that they give."""
-    connection: Any = connections[DEFAULT_DB_ALIAS]
+    return script_on(connections[DEFAULT_DB_ALIAS], statements, parameters)
+
+
+def script_on(connection: Any, statements: Sequence[str], parameters: Mapping[str, object]) -> list[Row]:
     connection.close_if_health_check_failed()
     if connection.connection is None:
         connection.ensure_connection()

@@ -7,9 +7,11 @@ and with no marks any task of the claim may have started.
 """
 
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app.core import codec
 from tasks_app.core.progress import as_stored
@@ -19,6 +21,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import MARKS, TASKS
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import NextAttempt, Outcome
+from tasks_app.engine.prepared import Prepared
 from tasks_app.models import RunStatus
 
 SWEEP_SECONDS = 60.0
@@ -74,6 +77,14 @@ def first_mark(token: int) -> str:
     return f"INSERT INTO {MARKS} (token, position) VALUES ({token:d}, 0)"
 
 
+@cache
+def _marking() -> Prepared:
+    statement = f"""INSERT INTO {MARKS} (token, position, starts, ended)
+                    SELECT token, %(position)s, %(starts)s, %(ended)s FROM {MARKS}
+                    WHERE token = %(token)s AND position = 0 {db.dialect().keep_row} RETURNING 1"""
+    return Prepared(statement, token="bigint", position="integer", starts="bigint", ended="text")
+
+
 class Marker:
     def __init__(self, token: int) -> None:
         self._token = token
@@ -89,15 +100,14 @@ class Marker:
     def is_due(self, task: ClaimedTask) -> bool:
         return self._ended is not None or task.options.on_crash == "fail"
 
-    def mark(self, task: ClaimedTask) -> bool:
+    def mark(self, task: ClaimedTask, connection: BaseDatabaseWrapper) -> bool:
         """Return whether the task may start."""
         self._position += 1
-        statement = f"""INSERT INTO {MARKS} (token, position, starts, ended)
-            SELECT token, {self._position}, {task.id}, %(ended)s FROM {MARKS}
-            WHERE token = {self._token} AND position = 0 {db.dialect().keep_row} RETURNING 1"""
-        is_marked = bool(db.query(statement, ended=self._ended))
+        rows = _marking().run(
+            connection, token=self._token, position=self._position, starts=task.id, ended=self._ended
+        )
         self._ended = None
-        return is_marked
+        return bool(rows)
 
     def remove(self) -> None:
         db.query(f"DELETE FROM {MARKS} WHERE token = {self._token}")

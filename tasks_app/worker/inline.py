@@ -1,7 +1,6 @@
 """Running what is due on the caller's thread and connection, with no broker, no worker and no timeouts."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from django.db import DatabaseError, transaction
 
@@ -35,7 +34,7 @@ class InlineRunner:
         if not claim.tasks:
             return claim.ended if claim.more_waiting else None
         observability.prepare(name_tasks=False)
-        sequence = Sequence(queue, claim, nullcontext, is_marked=capacity.needs_mark)
+        sequence = Sequence(queue, claim, is_marked=capacity.needs_mark, inline=True)
         endings = sequence.run(self._execute, lambda: False)
         self._durations.learn(endings)
         return claim.ended + endings

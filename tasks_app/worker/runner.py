@@ -10,12 +10,13 @@ from functools import partial
 from tasks_app import observability
 from tasks_app.engine import claimed, db, queues, wakeups
 from tasks_app.engine.claim import Claim, Claimer
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker
 from tasks_app.worker import events, execute
 from tasks_app.worker.board import Board, ProcessRows
-from tasks_app.worker.capacity import CLAIM_ROWS, SMALLEST_LOOK, Capacity, Durations, PoolCapacity
+from tasks_app.worker.capacity import CLAIM_ROWS, SMALLEST_LOOK, Capacity, Durations, PoolCapacity, needs_of
 from tasks_app.worker.execute import Slot
 from tasks_app.worker.monitor import Monitor
 from tasks_app.worker.sequence import Sequence, popped
@@ -24,6 +25,8 @@ from tasks_app.worker.slots import PoolSlots, Slots
 
 TURN_SECONDS = 1.0
 NEWS_SECONDS = 0.01  # How often a process with busy slots looks at the board.
+# With a backlog, refilling slots comes first: it settles, rings and looks for other queues only this often.
+BACKLOG_SECONDS = 0.05
 CLOCK_SECONDS = 10.0
 PAUSE_WHEN_CONTENDED = 0.002
 
@@ -64,7 +67,8 @@ class Runner:
         self._tasks_left = most_tasks or math.inf
         self._is_too_big = is_too_big
         self._look = SMALLEST_LOOK
-        self._clock_set = -math.inf
+        self._clock_set = self._settled = self._asked = self._rung = -math.inf
+        self._last_in_slots: ClaimedTask | None = None
         self._with_calls: dict[
             str, bool
         ] = {}  # For each queue, whether Celery would give it that one's calls.
@@ -79,7 +83,7 @@ class Runner:
         """Work on a queue, and return those that may have more."""
         self._rows.holder = claimed.new_holder()
         self._rows.beat()
-        self._with_calls[queue] = with_calls
+        self._with_calls = {queue: with_calls}
         self._monitor.wake()
         try:
             return self._work(_Queues({queue: None}), time.monotonic() + seconds)
@@ -90,18 +94,19 @@ class Runner:
         board, slots, news = self._board, self._slots, self._board.news
         shared_since = time.monotonic()  # When the main thread was last free.
         while True:
-            if freed := slots.collect():
+            if slots.collect():
                 known.try_again()
-                self._look = freed + (SMALLEST_LOOK if self._look < freed else self._look // 2)
             if slots.leave_main_thread_free:
                 shared_since = time.monotonic()
-            if slots.busy and news != (news := board.news):
+            has_backlog = known.without_room and time.monotonic() < self._asked + BACKLOG_SECONDS
+            if slots.busy and not has_backlog and news != (news := board.news):
                 known.try_again()
                 known.ready |= dict.fromkeys(self._ready_queues())
             queue = self._next_queue(known, gives_way := time.monotonic() > shared_since + TURN_SECONDS)
             if queue is not None:
                 self._serve(queue, known, gives_way)
-            if slots.unsettled:
+            can_wait = known.without_room and slots.busy and not slots.holds_once
+            if slots.unsettled and not (can_wait and time.monotonic() < self._settled + BACKLOG_SECONDS):
                 self._settle_slots()
             if slots.busy:
                 if queue is None:
@@ -132,6 +137,7 @@ class Runner:
                 return
             if claim.tasks:
                 self._start(queue, claim, capacity)
+        self._last_in_slots = claim.tasks[-1] if claim.tasks and capacity.in_slots else None
         if capacity.lacks_main_thread:
             known.needing_main_thread.add(queue)
         lacks_room = capacity.lacks_slots or capacity.lacks_main_thread
@@ -161,7 +167,8 @@ class Runner:
         return None
 
     def _start(self, queue: str, claim: Claim, capacity: Capacity) -> None:
-        if claim.more_waiting:
+        if claim.more_waiting and not (self._slots.busy and time.monotonic() < self._rung + BACKLOG_SECONDS):
+            self._rung = time.monotonic()
             wakeups.ring(queue)
         observability.prepare(name_tasks=True)
         if capacity.in_slots:
@@ -170,7 +177,7 @@ class Runner:
         else:
             if len(claim.tasks) == 1:
                 events.started(claim.tasks)
-            self._monitor.sequence = Sequence(queue, claim, own_connection, is_marked=capacity.needs_mark)
+            self._monitor.sequence = Sequence(queue, claim, is_marked=capacity.needs_mark)
 
     def _run_in_turn(self, sequence: Sequence) -> None:
         try:
@@ -190,27 +197,35 @@ class Runner:
     def _settle_slots(self) -> None:
         with self._monitor.tasks_in_hand, own_connection():
             settle_surely(list(popped(self._slots.unsettled)))
+        self._settled = time.monotonic()
 
     def _ready_queues(self) -> list[str]:
+        self._asked = time.monotonic()
         try:
             with own_connection():
                 ready = queues.with_ready_tasks()
-                worker = Worker.objects.filter(id=self._claimer.worker).first() if ready else None
+                # Remote control can change what the worker serves, so its row is read for each new queue.
+                if new := {*ready} - self._with_calls.keys():
+                    for worker in Worker.objects.filter(id=self._claimer.worker):
+                        self._with_calls |= {
+                            each: worker.takes_celery_calls(each) for each in new if worker.serves(each)
+                        }
         except db.OUTAGES:
             return []  # Upkeep tells the news again.
-        served = {
-            queue: worker.takes_celery_calls(queue) for queue in ready if worker and worker.serves(queue)
-        }
-        self._with_calls |= served
-        return [*served]
+        return [queue for queue in ready if queue in self._with_calls]
 
     def _make_slots(self, rows: ProcessRows) -> Slots:
         return Slots(rows)
 
     def _capacity(self, gives_way: bool) -> Capacity:
+        look = self._look
+        if last := self._last_in_slots:  # More of its type are likely to follow.
+            look = (
+                needs_of(last.type, last.stored_options).slots - self._slots.busy[last.type] + SMALLEST_LOOK
+            )
         return Capacity(
             self._durations,
-            self._look,
+            look,
             most=int(min(self._tasks_left, CLAIM_ROWS)),
             busy=self._slots.busy,
             main_thread_is_free=self._slots.leave_main_thread_free,

@@ -4,18 +4,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.engine import db, wakeups
 from tasks_app.engine.claim import Claim, hand_back
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.connection import on_own_connection, own_connection
 from tasks_app.engine.marks import Marker
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 
 T = TypeVar("T")
-EngineConnection = Callable[[], AbstractContextManager[object]]
 
 # Slow tasks tend to come together, so this many of those that follow one get a claim each.
 SUSPECTS = 16
@@ -24,10 +27,14 @@ SUSPECTS = 16
 class Sequence:
     """Another thread may `release` it meanwhile. Whichever thread pops an item deals with it."""
 
-    def __init__(self, queue: str, claim: Claim, connection: EngineConnection, *, is_marked: bool) -> None:
+    def __init__(self, queue: str, claim: Claim, *, is_marked: bool, inline: bool = False) -> None:
+        """`inline`, it uses the caller's connection."""
         self.began = time.monotonic()
         self._queue = queue
-        self._connection = connection
+        self._inline = inline
+        self._connection: Callable[[], AbstractContextManager[object]] = (
+            nullcontext if inline else own_connection
+        )
         self._marker = Marker(claim.token) if is_marked else None
         self._unstarted = deque(claim.tasks)
         self._finished: deque[Outcome] = deque()
@@ -69,8 +76,11 @@ class Sequence:
             settle_surely(list(popped(self._finished)))
 
     def _mark(self, marker: Marker, task: ClaimedTask) -> bool:
+        if not self._inline:
+            with suppress(*db.OUTAGES):
+                return on_own_connection(partial(marker.mark, task))
         with self._connection():
-            return db.persistently(lambda: marker.mark(task))
+            return db.persistently(lambda: marker.mark(task, connections[DEFAULT_DB_ALIAS]))
 
 
 def popped(items: deque[T]) -> Iterator[T]:

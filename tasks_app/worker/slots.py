@@ -31,6 +31,7 @@ class Slots:
         self.busy: Counter[str] = Counter()
         self.coroutines: dict[Slot, asyncio.Task[None]] = {}
         self.unsettled: deque[Outcome] = deque()
+        self.holds_once = False  # Whether a task that must not start twice has been among those now busy.
         self._rows = rows
         self._free: list[Slot] = []
         self._ended: deque[tuple[Slot, ClaimedTask]] = deque()
@@ -50,9 +51,11 @@ class Slots:
 
     def start(self, tasks: list[ClaimedTask]) -> None:
         coroutines = []
+        self.holds_once &= bool(self.busy)
         for task in tasks:
             slot = self._free.pop() if self._free else self._new_slot()
             needs = needs_of(task.type, task.stored_options)
+            self.holds_once |= needs.once
             if needs.only_waits:
                 self._only_waiting.add(task.type)
             if needs.is_coroutine and self._has_event_loop():

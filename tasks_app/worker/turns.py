@@ -1,5 +1,6 @@
 """The beginning and the end of a turn in a process: finding its runner, its signals, and when it must end."""
 
+import gc
 import logging
 import os
 import resource
@@ -81,6 +82,7 @@ def runner_for(settings: Settings, pid: int) -> Runner:
         registry.discover()
         workers.join_pool_process(settings.hostname, settings.time_limit, settings.soft_time_limit)
         worker_process_shutdown.connect(close_process)
+        gc.freeze()  # Thousands of slots set off full collections, which need not walk through Django.
     board = boards[settings.worker_id]
     runner = Runner(
         settings.worker_id, board, settings.most_tasks, is_too_big if settings.most_kilobytes else None

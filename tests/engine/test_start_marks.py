@@ -1,6 +1,7 @@
 """Tasks that must not start twice share a claim, and a crash costs only the one that was running."""
 
 import pytest
+from django.db import connection
 
 from tasks_app.engine import claimed, db, marks, rescue
 from tasks_app.engine.claim import Claimer
@@ -52,14 +53,14 @@ def test_a_worker_that_was_taken_for_dead_starts_nothing():
     claim = claim_all()
     first, second, third, _ = claim.tasks
     marker = marks.Marker(claim.token)
-    assert marker.mark(first)
+    assert marker.mark(first, connection)
     first.output = "Done."
     marker.note(Outcome(first, RunStatus.SUCCEEDED, "7"))
-    assert marker.mark(second)
+    assert marker.mark(second, connection)
 
     take_for_dead(claim)
 
-    assert not marker.mark(third)
+    assert not marker.mark(third, connection)
     assert [handle.status for handle in handles] == ["succeeded", "failed", "waiting", "waiting"]
     assert (handles[0].wait(0), handles[0].run.output) == (7, "Done.")
     assert not StartMark.objects.exists()
@@ -82,6 +83,6 @@ def test_a_worker_that_outlives_a_crash_of_the_database_loses_nothing(cluster):
     cluster.postgres.restart("immediate")
     db.disconnect()
 
-    assert not marks.Marker(claim.token).mark(claim.tasks[0])
+    assert not marks.Marker(claim.token).mark(claim.tasks[0], connection)
     claimed.unlock([task.id for task in claim.tasks], claim.token)
     assert [handle.status for handle in handles] == ["waiting"] * 3

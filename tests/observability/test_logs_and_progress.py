@@ -5,6 +5,7 @@ import signal
 from decimal import Decimal
 
 import pytest
+from django.db import connection
 from django.urls import reverse
 
 from tasks_app import TaskFailed, TaskHandle, signals
@@ -83,7 +84,7 @@ def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     first.progress(Decimal("1.5"), 3)
     marker = marks.Marker(token)
     marker.note(Outcome(first, RunStatus.SUCCEEDED))
-    marker.mark(second)
+    marker.mark(second, connection)
 
     settle(marks.take_over(claimed.held(ids, token)).ended)
     assert (TaskHandle(ids[0]).run.log, TaskHandle(ids[0]).progress) == ("A line", (1.5, 3))

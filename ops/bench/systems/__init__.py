@@ -89,7 +89,7 @@ _ALL = [
         f"{__name__}.dramatiq_app",
         lambda count: [f"dramatiq {__name__}.dramatiq_app --processes {count} --threads 200"],
         load=15_000,
-        environment={"dramatiq_queue_prefetch": "1000", "dramatiq_worker_timeout": "1000"},
+        environment={"dramatiq_queue_prefetch": "20000"},
     ),
     System(
         "procrastinate",
