@@ -21,6 +21,7 @@ from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
+from tasks_app.observability.tracing import with_trace
 
 RETRY_ROWS = 10_000
 
@@ -85,7 +86,7 @@ class Batch:
 
     def _encoded_callbacks(self, pk: int) -> dict[str, str]:
         calls = {when: with_keys(task.call_for({"batch_id": pk})) for when, task in self._callbacks.items()}
-        return {when: msgspec.json.encode(call).decode() for when, call in calls.items()}
+        return {when: msgspec.json.encode(with_trace(call)).decode() for when, call in calls.items()}
 
     @property
     def id(self) -> int:

@@ -11,7 +11,7 @@ from celery import shared_task, states
 from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Subquery
 from django.db.models.functions import Now
 from kombu import serialization
 
@@ -28,6 +28,7 @@ from tasks_app.engine import bulk, db, owners
 from tasks_app.engine.enqueue import NewTask, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Chord, ChordPart, TaskRun, Worker
+from tasks_app.observability import tracing
 
 KIND = "chord"
 FINISH = "belfry.finish_chord"
@@ -112,7 +113,10 @@ def _ended(key: str) -> bool:
     if chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:")).only("queue").first():
         queue = served_queue(chord.queue, list(Worker.objects.alive()))
         options = registry.require(FINISH).options.replace(queue=queue)
-        enqueue_all([NewTask(FINISH, codec.encode({"group_id": chord.group_id}), options)])
+        finish = NewTask(FINISH, codec.encode({"group_id": chord.group_id}), options)
+        member = ChordPart.objects.filter(group_id=chord.group_id).values("member_id")[:1]
+        headers = TaskRun.objects.filter(external_id=Subquery(member)).values_list("headers", flat=True)[:1]
+        enqueue_all([*tracing.following(next(iter(headers), None) or {}, [finish])])
     return True
 
 

@@ -2,6 +2,8 @@
 
 from django.db import models
 
+PERIODIC = "periodic"  # The kind of owner that a row is to its tasks.
+
 
 class DeclaredRow(models.Model):
     """The name of a row that was stored from a Celery app's beat schedule, and that stops with its entry."""

@@ -1,15 +1,17 @@
-"""Checking in with Sentry's cron monitors as the scheduled run of a job starts and ends."""
+"""Checking in with Sentry's cron monitors as a scheduled run of a job, or a periodic task, starts and ends."""
 
 import logging
 import re
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING
-from uuid import uuid5
+from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import NAMESPACE_OID, uuid5
 
+from django.apps import apps
 from django.db import transaction
 from django.utils.text import slugify
 
@@ -20,6 +22,7 @@ from tasks_app.engine.connection import own_connection
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Job, JobRun, RunStatus
 from tasks_app.models.jobs import JOB
+from tasks_app.models.periodic import PERIODIC
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.cron import MACROS
 
@@ -35,62 +38,137 @@ _PLAIN_CRON = re.compile(r"(?:[\d*,/-]+ ){3}(?:(?:[\d*,/-]|[a-z]{3})+(?: |$)){2}
 logger = logging.getLogger("belfry")
 
 
+class _Monitored(NamedTuple):
+    """A task, with what Sentry needs to know of the run that it belongs to."""
+
+    task: ClaimedTask
+    slug: str
+    check_in_id: str
+    config: "MonitorConfig | None"
+    has_more_steps: bool = False
+
+    def check_in(self, status: str) -> None:
+        from sentry_sdk.crons import capture_checkin
+
+        capture_checkin(self.slug, self.check_in_id, status, monitor_config=self.config)
+
+
 def check_in_at_start(task: ClaimedTask) -> None:
-    if MONITORS.value and task.owner_kind == JOB and not task.owner_step and task.attempt == 1:
+    if not task.owner_step and task.attempt == 1 and task.owner_kind in _monitored_kinds():
         # The task's own thread may be the event loop's, or be in a transaction.
         with ThreadPoolExecutor(1) as thread:
-            if error := thread.submit(_start, task.owner_id or 0).exception():
+            if error := thread.submit(_start, task).exception():
                 logger.warning("Cannot check in with Sentry: %s", error)
 
 
-def _start(run_id: int) -> None:
+def _start(task: ClaimedTask) -> None:
     with own_connection():
-        for run in _monitored([run_id]):
-            _check_in(run, "in_progress")
+        for each in db.twice(lambda: _monitored([task])):
+            each.check_in("in_progress")
 
 
 @owners.observer("Sentry's monitors")
 def _check_in_at_end(endings: list[Outcome]) -> None:
-    if not (MONITORS.value and "sentry_sdk" in sys.modules):
+    if not (kinds := _monitored_kinds()):
         return
-    steps = {each.task.owner_id or 0: each.status for each in endings if each.task.owner_kind == JOB}
-    for run in _monitored([*steps]) if steps else ():
-        if run.finished_at or steps[run.pk] is not RunStatus.SUCCEEDED:
-            status = "ok" if run.status == JobRun.Status.SUCCEEDED else "error"
-            transaction.on_commit(partial(_check_in, run, status))
+    by_id = {each.task.id: each for each in endings if each.task.owner_kind in kinds}
+    for each in _monitored([ending.task for ending in by_id.values()]):
+        if by_id[each.task.id].status not in (RunStatus.SUCCEEDED, RunStatus.FORWARDED):
+            transaction.on_commit(partial(each.check_in, "error"))
+        elif not each.has_more_steps:
+            transaction.on_commit(partial(each.check_in, "ok"))
 
 
-def _monitored(run_ids: list[int]) -> list[JobRun]:
-    """A run by hand must not hide that a slot was missed."""
-    patterns = MONITORS.value if isinstance(MONITORS.value, list) else ["*"]
-    runs = JobRun.objects.filter(
-        pk__in=db.listed(run_ids), trigger=JobRun.Trigger.SCHEDULE, was_resumed=False
-    )
-    return [run for run in runs.select_related("job") if any(fnmatchcase(run.job.name, p) for p in patterns)]
+def _monitored_kinds() -> tuple[str, ...]:
+    if "sentry_sdk" not in sys.modules:
+        return ()
+    return (JOB, PERIODIC) if MONITORS.value else (PERIODIC,) if _celery_integration() else ()
 
 
-def _check_in(run: JobRun, status: str) -> None:
-    from sentry_sdk.crons import capture_checkin
+def _celery_integration() -> Any:
+    """Return Sentry's integration for Celery, if the project has asked that to monitor beat's tasks."""
+    if not hasattr(sdk := sys.modules["sentry_sdk"], "get_client"):  # Before version 2.
+        return None
+    integration = sdk.get_client().get_integration("celery")
+    return integration if integration and integration.monitor_beat_tasks else None
 
-    check_in_id = uuid5(run.job.uuid, str(run.pk)).hex
-    capture_checkin(_slug(run.job), check_in_id, status, run.duration, _config(run.job))
+
+def _is_asked_for(name: str) -> bool:
+    patterns = MONITORS.value
+    return any(fnmatchcase(name, each) for each in patterns) if isinstance(patterns, list) else patterns
+
+
+def _monitored(tasks: list[ClaimedTask]) -> list[_Monitored]:
+    steps = [task for task in tasks if task.owner_kind == JOB]
+    calls = [task for task in tasks if task.owner_kind == PERIODIC]
+    return [*(_of_jobs(steps) if steps else ()), *(_of_periodic_rows(calls) if calls else ())]
+
+
+def _of_jobs(steps: list[ClaimedTask]) -> Iterator[_Monitored]:
+    by_run = {task.owner_id or 0: task for task in steps}
+    # A run by hand must not hide that a slot was missed.
+    runs = JobRun.objects.filter(pk__in=db.listed([*by_run]), trigger=JobRun.Trigger.SCHEDULE)
+    for run in runs.filter(was_resumed=False).select_related("job"):
+        if _is_asked_for((job := run.job).name):
+            check_in_id, has_more = uuid5(job.uuid, str(run.pk)).hex, run.status != JobRun.Status.SUCCEEDED
+            yield _Monitored(by_run[run.pk], _slug(job), check_in_id, _config_of_job(job), has_more)
+
+
+def _of_periodic_rows(calls: list[ClaimedTask]) -> Iterator[_Monitored]:
+    """A row's name is its slug, as with Sentry's own integration, so its monitor goes on."""
+    from sentry_sdk.utils import match_regex_list
+
+    rows = apps.get_model("django_celery_beat.PeriodicTask").objects.select_related("interval", "crontab")
+    by_id, integration = rows.in_bulk([task.owner_id for task in calls]), _celery_integration()
+    for task in calls:
+        if (row := by_id.get(task.owner_id)) and (
+            _is_asked_for(row.name)
+            or (integration and not match_regex_list(row.name, integration.exclude_beat_tasks))
+        ):
+            yield _Monitored(
+                task, row.name, uuid5(NAMESPACE_OID, f"{row.name}#{task.id}").hex, _config_of_row(row)
+            )
 
 
 def _slug(job: Job) -> str:
-    """Jobs whose names are not fit to be slugs, or not unique, get a part of their UUID too."""
+    """A job whose name is no slug, or may not be unique, gets a part of its UUID too."""
     slug = slugify(job.name.replace(".", "-"))
     if slug == job.name and len(slug) <= LONGEST_SLUG and not slug.isdigit() and job.tenant_id is None:
         return slug
     return f"{slug[: LONGEST_SLUG - 9] or 'job'}-{job.uuid.hex[:8]}"
 
 
-def _config(job: Job) -> "MonitorConfig | None":
-    """With its schedule, Sentry makes the monitor itself. It knows only plain cron and whole minutes."""
-    match Schedule.from_json(job.schedule):
-        case Cron(expression=expression, tz=zone):
-            fields = " ".join(expression.lower().split())
-            if _PLAIN_CRON.fullmatch(fields := MACROS.get(fields, fields)):
-                return {"schedule": {"type": "crontab", "value": fields}, "timezone": zone or "UTC"}
-        case Every(interval=interval) if not interval % MINUTE:
-            return {"schedule": {"type": "interval", "value": interval // MINUTE, "unit": "minute"}}
+def _config_of_job(job: Job) -> "MonitorConfig | None":
+    """Given a schedule, Sentry makes the monitor itself. It knows only plain cron and whole minutes."""
+    match None if job.spread else Schedule.from_json(job.schedule):
+        case Cron() as cron if not cron.holidays:
+            return _crontab(cron.expression, cron.tz or "UTC")
+        case Every(interval=interval):
+            return _interval(interval)
     return None
+
+
+def _config_of_row(row: Any) -> "MonitorConfig | None":
+    if crontab := row.crontab:
+        fields = (
+            crontab.minute,
+            crontab.hour,
+            crontab.day_of_month,
+            crontab.month_of_year,
+            crontab.day_of_week,
+        )
+        return _crontab(" ".join(fields), str(crontab.timezone))
+    return _interval(timedelta(**{row.interval.period: row.interval.every})) if row.interval else None
+
+
+def _crontab(expression: str, zone: str) -> "MonitorConfig | None":
+    fields = " ".join(expression.lower().split())
+    if not _PLAIN_CRON.fullmatch(fields := MACROS.get(fields, fields)):
+        return None
+    return {"schedule": {"type": "crontab", "value": fields}, "timezone": zone}
+
+
+def _interval(interval: timedelta) -> "MonitorConfig | None":
+    if interval % MINUTE:
+        return None
+    return {"schedule": {"type": "interval", "value": interval // MINUTE, "unit": "minute"}}

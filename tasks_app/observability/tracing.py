@@ -1,7 +1,7 @@
 """What Sentry and OpenTelemetry have in common: when to join them, and which trace a task continues."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import ClassVar
@@ -95,9 +95,10 @@ def with_trace(call: NewTask) -> NewTask:
     return call
 
 
-def headers_following(task: ClaimedTask) -> codec.Object:
-    """The headers with which a call continues the trace of this task."""
-    return {sdk.header: carrier for sdk in _joined if (carrier := sdk.carrier_in(task.headers))}
+def following(headers: codec.Object, calls: Iterable[NewTask]) -> Iterable[NewTask]:
+    """Give calls the trace of the task that has these headers."""
+    traces = {sdk.header: carrier for sdk in _joined if (carrier := sdk.carrier_in(headers))}
+    return (replace(call, headers=traces | call.headers) for call in calls) if traces else calls
 
 
 def join_sdks() -> None:

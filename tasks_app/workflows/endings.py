@@ -13,6 +13,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
+from tasks_app.observability import tracing
 from tasks_app.workflows import locks, messages, reporting, undoing
 from tasks_app.workflows.flow import WAIT_KEYS, forget_wait
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Message, Packet, TaskResult
@@ -83,7 +84,8 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
         run.message = result.message
         if result.map is not None:
             name = f"{run.workflow}.{run.step}"[:MAX_LABEL_LENGTH]
-            run.meta["wait_batch"] = members.start_map(name, chain(*result.map))
+            calls = tracing.following(ending.task.headers, chain(*result.map))
+            run.meta["wait_batch"] = members.start_map(name, calls)
         if not was_cancelled:
             reporting.set_status(run, result.status, ending.task.type)
         elif batch_id := run.meta.get("wait_batch"):

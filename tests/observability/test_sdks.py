@@ -2,8 +2,11 @@
 
 import json
 from collections import Counter
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs
 from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask
@@ -37,10 +40,10 @@ def test_each_attempt_has_one_span_in_its_callers_trace(cluster, sdks):
     observed.set_everything_off.enqueue()
     stranger = mark.enqueue()
     worker = cluster.worker(1, env={"OBSERVED_BY": sdks})
+    wait_until(lambda: TaskRun.objects.count() >= 23)
     finish(worker)
 
     spans, runs = journal.entries("span"), TaskRun.objects.all()
-    assert len(runs) == 13
     assert Counter(span.type for span in spans) == Counter(run.type for run in runs)
     by_trace = Counter(span.trace for span in spans)
     assert sorted(by_trace.values()) == [1, len(runs) - 1]
@@ -124,6 +127,26 @@ def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
         '{"schedule": {"type": "crontab", "value": "0 13 * * mon"}, "timezone": "Europe/Berlin"}',
         '{"schedule": {"type": "interval", "value": 60, "unit": "minute"}}',
     }
+
+
+def test_periodic_tasks_check_in_if_sentrys_integration_for_celery_asks(cluster):
+    hourly = IntervalSchedule.objects.create(every=1, period="hours")
+    long_ago = timezone.now() - timedelta(hours=2)
+    for name, task in ("Sync stock", observed.celery_link), ("Bill", observed.celery_stumble):
+        PeriodicTask.objects.create(name=name, task=task.name, interval=hourly, last_run_at=long_ago)
+    cluster.beat()
+    worker = cluster.worker(1, env={"OBSERVED_BY": "sentry celery beat"})
+    journal.wait_for("sentry check_in", 4)
+    finish(worker)
+
+    assert sorted((each["monitor_slug"], each["status"]) for each in bodies("check_in")) == [
+        ("Bill", "error"),
+        ("Bill", "in_progress"),
+        ("Sync stock", "in_progress"),
+        ("Sync stock", "ok"),
+    ]
+    assert len({each["check_in_id"] for each in bodies("check_in")}) == 2
+    assert bodies("check_in")[0]["monitor_config"]["schedule"]["value"] == 60
 
 
 def test_belfry_imports_no_sdk_that_the_project_has_not(cluster):

@@ -8,7 +8,7 @@ from datetime import timedelta
 from celery import chord, shared_task
 from celery.utils.log import get_task_logger
 
-from tasks_app import Retry, Task, current_task, jobs, task
+from tasks_app import Batch, Retry, Task, current_task, jobs, task
 from tasks_app.workflows import Workflow
 from tests.support import journal
 
@@ -100,10 +100,19 @@ def one(flow):
 
 
 def two(flow):
+    flow.map(report, [{"done": 1}])
+
+
+def three(flow):
     pass
 
 
-traced = Workflow("traced", steps=[one, two])
+@task
+def call_back(batch_id):
+    pass
+
+
+traced = Workflow("traced", steps=[one, two, three])
 
 
 @task
@@ -114,11 +123,9 @@ def set_everything_off():
     traced.start()
     (celery_link.s() | celery_link.s()).delay()
     Task.named(celery_stumble.name).enqueue()
-
-
-@task
-def start_chord():
     chord([celery_link.s(), celery_link.s()], celery_link.s()).delay()
+    with Batch("traced", on_finish=call_back) as batch:
+        report.using(batch=batch).enqueue_many([{"done": 1}, {"done": 2}])
 
 
 def _set_up_sentry():

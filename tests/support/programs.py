@@ -9,6 +9,7 @@ DEBIAN_PACKAGES = {
     "postgres": "postgresql",
     "initdb": "postgresql",
     "ip": "iproute2",
+    "promtool": "prometheus",
     "systemd-analyze": "systemd",
 }
 

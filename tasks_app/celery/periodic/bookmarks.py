@@ -11,10 +11,10 @@ from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
 from tasks_app.celery.periodic import timing
 from tasks_app.celery.periodic.rows import Row, read
-from tasks_app.celery.periodic.timing import KIND
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.models import RecurrentTask
+from tasks_app.models.periodic import PERIODIC
 
 PAGE_ROWS = 500
 LOOK_SECONDS = 0.5
@@ -60,7 +60,7 @@ def review(after_id: int) -> int:
     """Bring the bookmarks of the next page of rows in step. Return where to go on, or 0 at the end."""
     page = read(PeriodicTask.objects.filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
     last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
-    ours = RecurrentTask.objects.filter(owner_kind=KIND)
+    ours = RecurrentTask.objects.filter(owner_kind=PERIODIC)
     in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
     found = in_range.values_list("owner_id", "name", "last_execution_time", "next_execution_time", "note")
     names = {row_id: name for row_id, name, *_ in found}
@@ -86,7 +86,7 @@ def _mark(rows: list[Row]) -> None:
     """Give the rows bookmarks that are due, unless another beat has just done so."""
     given, parameters = bulk.select_values(
         {"owner_id": ("bigint", [row.pk for row in rows]), "name": ("text", [_label(row) for row in rows])},
-        {"owner_kind": ("text", KIND), "type": ("text", "PeriodicTask")},
+        {"owner_kind": ("text", PERIODIC), "type": ("text", "PeriodicTask")},
     )
     db.query(
         f"""INSERT INTO {BOOKMARKS} (owner_id, name, owner_kind, type, next_execution_time)

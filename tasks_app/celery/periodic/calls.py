@@ -18,7 +18,6 @@ from tasks_app.celery import publishing
 from tasks_app.celery.holding import holding
 from tasks_app.celery.messages import tagged, untagged
 from tasks_app.celery.periodic.rows import Row, read
-from tasks_app.celery.periodic.timing import KIND
 from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of, served_queue
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
@@ -29,6 +28,7 @@ from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
+from tasks_app.models.periodic import PERIODIC
 
 LONGEST_EXPIRY = 10**9
 # The options of an entry in the beat schedule that its row holds, and where an operator may change them.
@@ -132,7 +132,7 @@ def _known(name: str) -> registry.TaskType | None:
 
 
 def _owner(row: Row) -> Owner:
-    return Owner(KIND, row.pk, step=None)
+    return Owner(PERIODIC, row.pk, step=None)
 
 
 def _parsed(row: Row, field: str, kind: type[list[Any] | dict[str, Any]]) -> Any:

@@ -7,16 +7,16 @@ from django_celery_beat.models import PeriodicTask
 from tasks_app import notifications
 from tasks_app.celery.periodic import calls, timing
 from tasks_app.celery.periodic.rows import Row, read
-from tasks_app.celery.periodic.timing import KIND
 from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
+from tasks_app.models.periodic import PERIODIC
 
 LOOK_AGAIN = timedelta(seconds=1)
 
 
-@recurrence.source(KIND)
+@recurrence.source(PERIODIC)
 def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
     wanted = PeriodicTask.objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
     # Somebody's open transaction may hold a row, and beat must not wait for it.
@@ -75,12 +75,12 @@ def _tasks(row: Row, caller: calls.Caller) -> list[NewTask]:
         return [calls.failure_for(row, error)]
 
 
-@owners.handler(KIND)
+@owners.handler(PERIODIC)
 def _ended(endings: list[Outcome]) -> None:
     """Nothing follows a row's task. It has an owner so that its history and its alerts are the row's."""
 
 
-@notifications.describer(KIND)
+@notifications.describer(PERIODIC)
 def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
     rows = PeriodicTask.objects.filter(id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
     subjects = {

@@ -13,8 +13,6 @@ from tasks_app.celery.routes import app
 from tasks_app.schedules import Cron, InvalidSchedule
 from tasks_app.schedules.wallclock import TICK
 
-KIND = "periodic"
-
 # Computed again from just after it, a solar event can come out a moment later and so fire twice.
 _SOLAR_MARGIN = timedelta(minutes=1)
 
