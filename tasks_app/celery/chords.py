@@ -115,8 +115,8 @@ def _ended(key: str) -> bool:
         options = registry.require(FINISH).options.replace(queue=queue)
         finish = NewTask(FINISH, codec.encode({"group_id": chord.group_id}), options)
         member = ChordPart.objects.filter(group_id=chord.group_id).values("member_id")[:1]
-        headers = TaskRun.objects.filter(external_id=Subquery(member)).values_list("headers", flat=True)[:1]
-        enqueue_all([*tracing.following(next(iter(headers), None) or {}, [finish])])
+        headers = TaskRun.objects.filter(external_id=Subquery(member)).values_list("headers", flat=True)
+        enqueue_all([*tracing.following(headers.order_by("external_id").first() or {}, [finish])])
     return True
 
 

@@ -1,4 +1,4 @@
-"""Checking in with Sentry's cron monitors as a scheduled run of a job, or a periodic task, starts and ends."""
+"""Checking in with Sentry's cron monitors as scheduled work starts and ends."""
 
 import logging
 import re

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from datetime import timedelta
+from importlib.metadata import version
 
 import pytest
 from django.utils import timezone
@@ -52,6 +53,7 @@ def test_each_attempt_has_one_span_in_its_callers_trace(cluster, sdks):
     assert failed == [observed.celery_stumble.name, observed.stumble.type]
     if "sentry" in sdks:
         kinds = sorted(event["exception"]["values"][-1]["type"] for event in bodies("event"))
+        assert bodies("event")[0]["sdk"]["version"] == version("sentry-sdk")
         assert kinds == ["OSError", "ValueError"]
         assert {event["contexts"]["trace"]["trace_id"] for event in bodies("event")} == {spans[0].trace}
 

@@ -138,6 +138,11 @@ def _set_up_sentry():
             for item in envelope.items:
                 if item.type in ("event", "check_in"):
                     journal.note(f"sentry {item.type}", body=item.payload.json)
+                elif item.type == "transaction":  # Version 2 of the SDK sends these in the place of spans.
+                    name, trace = item.payload.json["transaction"], item.payload.json["contexts"]["trace"]
+                    journal.note(
+                        "span", type=name, trace=trace["trace_id"], failed=trace.get("status", "ok") != "ok"
+                    )
 
     def note_span(span, hint):
         attributes = span["attributes"]
