@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from django.apps import apps
 from django.db.models import Model, Q, QuerySet
 
-from tasks_app.celery.periodic.timing import KIND as PERIODIC
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
+from tasks_app.models.periodic import PERIODIC
 from tasks_app.operations import access, clock, states, wording
 
 
