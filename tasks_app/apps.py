@@ -17,7 +17,7 @@ PLUGGED_IN = (
     "scheduler_db",
     "workflows",
     "observability",
-    "operations.health",
+    "operations.absences",
     "retention",
     "celery.backend",
     "celery.control",

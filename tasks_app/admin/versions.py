@@ -4,6 +4,7 @@ from difflib import unified_diff
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tasks_app.core.masking import MASK
 from tasks_app.jobs.fields import NAMES
 from tasks_app.models import Job, JobVersion
 from tasks_app.operations import wording
@@ -42,6 +43,8 @@ def _changes(earlier: JobVersion | None, version: JobVersion) -> list[Change]:
 def _lines(name: str, value: Any) -> list[str]:
     if value is None:
         return []
+    if name == "ping_urls":
+        return [f"{event}: {MASK}" for event in value]
     if name == "schedule":
         return [wording.schedule(value)]
     return (pretty(value) if isinstance(value, list | dict) else str(value)).splitlines()

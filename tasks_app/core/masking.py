@@ -27,7 +27,7 @@ Span = tuple[int, int]
 
 _WORD = (
     r"passw(?!ordless)|passphrase|secret(?!ar[iy])|token(?!i[sz])|credential|authorization"
-    r"|(?:api|private|access|signing|encryption)[-_]?key|alert_urls"
+    r"|(?:api|private|access|signing|encryption)[-_]?key|(?:alert|ping)_urls"
 )
 # These are common inside other words, so they count only at the end of a name.
 _ENDING = r"(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))"

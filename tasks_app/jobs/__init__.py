@@ -1,5 +1,6 @@
 """Jobs: named, versioned lists of steps with a schedule. Every face changes them through these verbs."""
 
+from tasks_app.jobs import expectations as expectations
 from tasks_app.jobs import firing as firing
 from tasks_app.jobs import records
 from tasks_app.jobs.agents import define_agent

@@ -18,7 +18,7 @@ from tasks_app.models.jobs import ChangeReason, Revision
 
 CHUNK = 5000
 # Operators set these, so a definition that leaves them out does not undo their work.
-KEPT_UNLESS_GIVEN = ("is_active", "notify")
+KEPT_UNLESS_GIVEN = ("is_active", "notify", "ping_urls")
 
 R = TypeVar("R", bound=Revision)
 JobReference = Job | int | UUID | str

@@ -16,10 +16,10 @@ from django.core.validators import validate_email
 from django.db.models import TextChoices
 
 from tasks_app.core import codec, registry
-from tasks_app.core.durations import to_seconds
+from tasks_app.core.durations import LONGEST_DURATION, to_seconds
 from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.jobs import launch
+from tasks_app.jobs import launch, pings
 from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
@@ -85,6 +85,13 @@ def _spread(value: object) -> float | None:
     return float(seconds) or None
 
 
+def _expectation(value: object) -> float | None:
+    seconds = None if value is None else float(to_seconds("expect_success_every", value))
+    if seconds is not None and not 0 < seconds <= LONGEST_DURATION.total_seconds():
+        raise InvalidInput(f"expect_success_every is more than 0 and at most 100 years, not {value!r:.80}.")
+    return seconds
+
+
 def _steps(value: object) -> list[StoredStep]:
     if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_STEPS:
         raise InvalidInput(f"A job needs a list of 1 to {MAX_STEPS:,} steps, such as [jobs.Shell('date')].")
@@ -140,6 +147,8 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "overlap": partial(choice, "overlap", Overlap),
     "max_parallel_runs": partial(_typed, "max_parallel_runs", Annotated[int, msgspec.Meta(ge=1, le=10**9)]),
     "spread": _spread,
+    "expect_success_every": _expectation,
+    "ping_urls": pings.checked_urls,
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
     "origin": partial(_text, "origin"),

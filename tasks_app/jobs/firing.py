@@ -44,6 +44,7 @@ class DueJob(NamedTuple):
     is_on_record: bool
     tenant_id: int | None
     spread: float | None
+    ping_urls: object
 
 
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
@@ -184,7 +185,7 @@ class _Firing:
                 tasks[job.id].append(
                     msgspec.structs.replace(first, owner=Owner(JOB, run_id), headers=headers)
                 )
-                reporting.changed(job.name, job.id, run_id, status)
+                reporting.changed(job, run_id, status)
         return tasks
 
 

@@ -30,7 +30,15 @@ _OF_A_RUN = (
     *("version", "status", "skip_reason", "step", "admitted_at", "started_at", "finished_at"),
     *("duration", "counted_duration", "exit_code", "error"),
 )
-_OF_A_JOB = ("run_count", "total_duration", "last_run_at", "last_duration", "last_status", "last_error")
+_OF_A_JOB = (
+    "run_count",
+    "total_duration",
+    "last_run_at",
+    "last_duration",
+    "last_status",
+    "last_error",
+    "last_success_at",
+)
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:
@@ -50,7 +58,7 @@ def start_waiting(jobs: Collection[Job]) -> None:
             run.job, run.status, run.admitted_at = by_id[run.job_id], Status.RUNNING, now
             if not run.was_resumed:
                 run.version = run.job.version  # It has waited, and the job may have been mended meanwhile.
-            reporting.changed(run.job.name, run.job_id, run.pk, run.status)
+            reporting.changed(run.job, run.pk, run.status)
         _launch(runs, now)
         _save(JobRun, runs, _OF_A_RUN)
         _pass_on(damaged := [run for run in runs if run.finished_at])
@@ -230,7 +238,7 @@ def _store(runs: list[JobRun]) -> None:
 def _pass_on(over: list[JobRun]) -> None:
     """Tell whoever follows runs, be it code or other jobs, that these have ended."""
     for run in over:
-        reporting.changed(run.job.name, run.job_id, run.pk, run.status)
+        reporting.changed(run.job, run.pk, run.status)
     if followers := follow_ups.request(over):
         start_if_free(followers)
 
@@ -243,6 +251,8 @@ def _count(run: JobRun) -> None:
     job.run_count += run.counted_duration is None
     job.total_duration += duration - (run.counted_duration or 0)
     run.counted_duration = duration
+    if run.status == Status.SUCCEEDED:
+        job.last_success_at = run.finished_at
     if job.last_run_at is None or run.started_at >= job.last_run_at:
         job.last_run_at, job.last_duration = run.started_at, duration
         job.last_status, job.last_error = run.status, run.error

@@ -2,25 +2,32 @@
 
 import logging
 from functools import partial
+from typing import TYPE_CHECKING
 
 from django.db import transaction
 
 from tasks_app import notifications, signals
+from tasks_app.core.notation import time_with_zone
 from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.jobs import pings
 from tasks_app.jobs.steps.base import description
-from tasks_app.models import JobRun
+from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES
+
+if TYPE_CHECKING:
+    from tasks_app.jobs.firing import DueJob
 
 logger = logging.getLogger("belfry")
 
 
-def changed(name: str, job_id: int, run_id: int, status: str) -> None:
-    """Tell the project's own code, after the commit, that a run has started or ended."""
+def changed(job: "Job | DueJob", run_id: int, status: str) -> None:
+    """Tell its monitor and the project's own code, after the commit, that a run has started or ended."""
+    pings.store(job.ping_urls, job.id, status)
     if signals.job_run_changed.receivers:
         send = signals.job_run_changed.send_robust
-        transaction.on_commit(partial(send, name, job_id=job_id, run_id=run_id, status=str(status)))
+        transaction.on_commit(partial(send, job.name, job_id=job.id, run_id=run_id, status=str(status)))
 
 
 def overrun(run: JobRun) -> None:
@@ -28,6 +35,15 @@ def overrun(run: JobRun) -> None:
     text = f"{run} is still going two slots later."
     logger.warning(text)
     notifications.report_warning(JOB, _subject(run), text)
+
+
+def missed(stretches: list[JobRun]) -> None:
+    def text(run: JobRun) -> str:
+        slots = f"{run.unreported_slots:,} slot{'' if run.unreported_slots == 1 else 's'}"
+        last = time_with_zone(run.last_slot or run.triggered_at)
+        return f"{run.job.name} missed {slots}, up to {last}, since no beat fired in time."
+
+    notifications.report_warnings(JOB, [(_subject(run), text(run)) for run in stretches])
 
 
 def fault(run: JobRun) -> None:

@@ -26,13 +26,16 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
     for job_id, version, stretch in sorted(skips, key=lambda skip: skip.stretch.first):
         before = open_ended.get(job_id)
         end = {"last_slot": stretch.last, "finished_at": now}
+        missed = stretch.slots if stretch.reason == JobRun.SkipReason.MISSED else None
         if before and (before.skip_reason, before.version) == (stretch.reason, version):
             before.slot_count += stretch.slots
-            longer[before.pk] = {"id": before.pk, "slot_count": before.slot_count, **end}
+            before.unreported_slots = missed and missed + (before.unreported_slots or 0)
+            counts = {"slot_count": before.slot_count, "unreported_slots": before.unreported_slots}
+            longer[before.pk] = {"id": before.pk, **counts, **end}
         else:
             open_ended.pop(job_id, None)
             why = {"status": str(JobRun.Status.SKIPPED), "skip_reason": str(stretch.reason)}
-            extent = {"slot": stretch.first, "slot_count": stretch.slots, **end}
+            extent = {"slot": stretch.first, "slot_count": stretch.slots, "unreported_slots": missed, **end}
             new.append({"job_id": job_id, "version": version, **why, **extent})
     bulk.update_rows(JobRun, list(longer.values()))
     bulk.insert_rows(JobRun, new)

@@ -107,6 +107,6 @@ def _close_versions(ids: Sequence[int], at: str) -> str:
 
 
 def _as_stored(name: str, value: object) -> object:
-    if name in _JSON_COLUMNS:
+    if name in _JSON_COLUMNS and value is not None:
         return as_json(value)
     return value.hex if isinstance(value, UUID) else value

@@ -45,6 +45,7 @@ def details(job: Job) -> Facts:
         "overlap",
         "max_parallel_runs",
         "spread",
+        "expect_success_every",
         "options",
     )
     further = ("notify", "origin", "modified_by", "run_count", "average_duration", "last_error")

@@ -14,7 +14,7 @@ from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.gate import AbsorbedCall, FairClock, LimitOverride, RateBucket
-from tasks_app.models.job_runs import JobRun
+from tasks_app.models.job_runs import JobRun, Ping
 from tasks_app.models.jobs import FollowUp, Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
@@ -49,6 +49,7 @@ __all__ = [
     "LoggedAction",
     "Notification",
     "PendingEnding",
+    "Ping",
     "Queue",
     "RateBucket",
     "Recipient",

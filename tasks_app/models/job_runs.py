@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Self
 
 from django.db import models
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q
 from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
@@ -15,6 +15,7 @@ from tasks_app.models.tasks import FutureTask, WorkerTask
 
 UNFINISHED = Q(finished_at=None)
 SCHEDULED = Q(trigger="schedule")
+FIRST_OF_A_BACKFILL = Q(backfill_id=F("id"))
 # These are made without their job's lock, so one may still wait although the job has room.
 UNATTENDED = Q(status="due", trigger__in=["autorun", "follow-up"])
 
@@ -28,6 +29,10 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
 
     def waiting(self) -> Self:
         return self.unfinished().filter(status=JobRun.Status.DUE)
+
+    def backfills(self) -> Self:
+        """The first run of each, whose id it has."""
+        return self.filter(FIRST_OF_A_BACKFILL)
 
     def under_way(self) -> Self:
         return self.unfinished().filter(status=JobRun.Status.RUNNING)
@@ -100,6 +105,9 @@ class JobRun(models.Model):
     cancel_requested = models.BooleanField(db_default=False)
     was_resumed = models.BooleanField(db_default=False)
     overrun_reported = models.BooleanField(db_default=False)
+    unreported_slots = models.BigIntegerField(
+        null=True, blank=True, help_text="Missed, and no alert has said so."
+    )
     counted_duration = models.FloatField(null=True, blank=True, help_text="Its share of the job's counters.")
 
     objects = JobRunQuerySet.as_manager()
@@ -118,6 +126,10 @@ class JobRun(models.Model):
         indexes = [
             models.Index(name="belfry_runs_of_job", fields=["job", "-id"]),
             models.Index(name="belfry_runs_in_line", fields=["job", "status", "id"], condition=UNFINISHED),
+            models.Index(
+                name="belfry_runs_unreported", fields=["id"], condition=Q(unreported_slots__isnull=False)
+            ),
+            models.Index(name="belfry_backfills", fields=["id"], condition=FIRST_OF_A_BACKFILL),
             models.Index(name="belfry_runs_unattended", fields=["job"], condition=UNATTENDED),
             models.Index(
                 name="belfry_runs_of_backfill", fields=["backfill_id"], condition=Q(backfill_id__isnull=False)
@@ -136,3 +148,18 @@ class JobRun(models.Model):
     def step_runs(self) -> models.QuerySet[TaskRun]:
         """Every finished attempt at its steps, in order. `owner_step` says which step."""
         return TaskRun.objects.filter(owner_kind=JOB, owner_id=self.pk).order_by("id")
+
+
+class Ping(models.Model):
+    """A request that an outside monitor has yet to get. See `jobs.pings`."""
+
+    job_id = models.BigIntegerField(db_index=True)
+    url = models.TextField()
+    created_at = models.DateTimeField(db_default=Now())
+    tried_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"A ping of job {self.job_id}"

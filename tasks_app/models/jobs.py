@@ -61,6 +61,8 @@ class Definition(models.Model):
     overlap = models.CharField(max_length=10, choices=Overlap, default=Overlap.WAIT)
     max_parallel_runs = models.PositiveIntegerField(default=1, help_text="Runs beyond this many overlap.")
     spread = models.FloatField(null=True, blank=True, help_text="Up to so many seconds from slot to start.")
+    expect_success_every = models.FloatField(null=True, blank=True, help_text="In seconds.")
+    ping_urls = JSONTextField("ping URLs", null=True, blank=True, help_text="By event.")
     notify = JSONTextField(default=list, blank=True, help_text="Further addresses for failure mail.")
     party_id = models.UUIDField(null=True, blank=True)
     origin = models.TextField(blank=True, help_text="What maintains the job, such as settings or a crontab.")
@@ -126,6 +128,7 @@ class Job(Revision):
     run_count = models.BigIntegerField(db_default=0)
     total_duration = models.FloatField(db_default=0.0)
     last_run_at = models.DateTimeField(null=True, blank=True)
+    last_success_at = models.DateTimeField(null=True, blank=True)
     last_status = models.CharField(max_length=10, db_default="", blank=True)
     last_duration = models.FloatField(null=True, blank=True)
     last_error = models.TextField(db_default="", blank=True)
@@ -147,6 +150,9 @@ class Job(Revision):
         ]
         indexes = [
             models.Index(name="belfry_job_name", fields=["name"]),
+            models.Index(
+                name="belfry_job_expecting", fields=["id"], condition=Q(expect_success_every__isnull=False)
+            ),
             models.Index(name="belfry_job_origin", fields=["origin"], condition=~Q(origin="")),
         ]
         permissions = [

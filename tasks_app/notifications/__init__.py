@@ -7,17 +7,28 @@ address and a message to each of the `alert_urls`.
 """
 
 from tasks_app.notifications.delivery import problems, send_pending
-from tasks_app.notifications.observer import report_failure, report_warning
+from tasks_app.notifications.observer import (
+    Notice,
+    ongoing,
+    report_failure,
+    report_lasting,
+    report_warning,
+    report_warnings,
+)
 from tasks_app.notifications.sender import is_mail_configured, send_test_mail
 from tasks_app.notifications.subjects import Subject, describer, type_scope
 
 __all__ = [
+    "Notice",
     "Subject",
     "describer",
     "is_mail_configured",
+    "ongoing",
     "problems",
     "report_failure",
+    "report_lasting",
     "report_warning",
+    "report_warnings",
     "send_pending",
     "send_test_mail",
     "type_scope",

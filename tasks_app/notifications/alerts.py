@@ -34,7 +34,8 @@ def record(events: list[Event]) -> None:
         held = Notification.objects.filter(subject_key__in=locked, delivery=Delivery.HELD)
         changes = _Changes(list(held.select_for_update()), now)
         for key, counter in locked.items():
-            if alerts := [event for event in by_subject[key] if event.kind != Kind.RECOVERY]:
+            news = (event for event in by_subject[key] if not (event.lasts and counter.failing))
+            if alerts := [event for event in news if event.kind != Kind.RECOVERY]:
                 changes.alert(counter, alerts)
             if counter.failing and (last := by_subject[key][-1]).kind == Kind.RECOVERY:
                 changes.recover(counter, last)
@@ -52,7 +53,7 @@ class _Changes:
         self._outdated: list[int] = []
 
     def alert(self, counter: AlertCounter, alerts: list[Event]) -> None:
-        if any(event.kind == Kind.FAILURE for event in alerts):
+        if any(event.kind == Kind.FAILURE or event.lasts for event in alerts):
             counter.failing = True
             if premature := self._held.pop((counter.pk, Kind.RECOVERY), None):
                 self._outdated.append(premature.pk)

@@ -1,7 +1,7 @@
 """Finding the failures and the recoveries among final outcomes. This is on the hot path."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tasks_app.core.masking import masked_text
 from tasks_app.engine import bulk, db, owners
@@ -13,6 +13,7 @@ from tasks_app.notifications.subjects import Subject, describers, type_scope
 from tasks_app.notifications.wording import Event
 
 Kind = Notification.Kind
+Notice = tuple[Subject, str]
 
 
 def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
@@ -22,7 +23,25 @@ def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
 
 def report_warning(owner_kind: str, subject: Subject, text: str) -> None:
     """Like `report_failure`, for trouble that no recovery notice follows."""
-    alerts.record([Event(Kind.WARNING, owner_kind, subject, masked_text(text))])
+    report_warnings(owner_kind, [(subject, text)])
+
+
+def report_warnings(owner_kind: str, notices: Iterable[Notice]) -> None:
+    alerts.record([Event(Kind.WARNING, owner_kind, subject, masked_text(text)) for subject, text in notices])
+
+
+def ongoing(scope: str) -> set[str]:
+    """The keys of the subjects whose lasting trouble has been reported, and its end not yet."""
+    keys = AlertCounter.objects.filter(scope=scope, failing=True).values_list("pk", flat=True)
+    return {key.removeprefix(scope).removeprefix(":") for key in keys}
+
+
+def report_lasting(scope: str, begun: Iterable[Notice], over: Iterable[Notice]) -> None:
+    """Report the start and the end of trouble that lasts: each once, however many workers notice it."""
+    events = [Event(Kind.WARNING, scope, subject, text, lasts=True) for subject, text in begun]
+    if events := events + [Event(Kind.RECOVERY, scope, subject, text) for subject, text in over]:
+        with db.transaction():
+            alerts.record(events)
 
 
 @owners.reporter

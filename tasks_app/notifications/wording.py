@@ -31,8 +31,9 @@ class Event(NamedTuple):
     kind: Notification.Kind
     scope: str
     subject: Subject
-    error: str  # Masked.
+    error: str  # Masked. For a recovery, what to say if it is no success.
     outcome: Outcome | None = None
+    lasts: bool = False  # A warning that is given once, until its recovery.
 
     @property
     def subject_key(self) -> str:
@@ -100,6 +101,8 @@ def _by_frequency(errors: Counter[str], total: int) -> list[str]:
 
 
 def recovery(event: Event, now: datetime) -> Notification:
+    if event.error:
+        return _about(event, now, Kind.RECOVERY, "Scheduler Recovered", event.error)
     body = f"{event.subject.name} has succeeded again, at {time_with_zone(now)}."
     return _about(event, now, Kind.RECOVERY, "Scheduler Run Recovered", body)
 

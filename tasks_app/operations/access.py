@@ -146,6 +146,11 @@ def may_set(user: User, option: str) -> bool:
     return is_operator(user) or may(user, WRITE_PRIVILEGED) or option in TENANT_OPTIONS.value
 
 
+def may_set_urls(user: User) -> bool:
+    """A worker requests them from inside the network."""
+    return is_operator(user) and may(user, WRITE_PRIVILEGED)
+
+
 def reserved(user: User, options: object) -> codec.Object:
     """Those of the stored options that the user may not change."""
     stored = options if isinstance(options, dict) else {}

@@ -226,7 +226,13 @@ def run_job_for_slot(user: User, job: Job, slot: Time) -> JobRun:
 
 
 def backfill_job(
-    user: User, job: Job, start: Time, end: Time, rerun: bool = False, previewed: str | None = None
+    user: User,
+    job: Job,
+    start: Time,
+    end: Time,
+    rerun: bool = False,
+    previewed: str | None = None,
+    via: str = "",
 ) -> jobs.Backfill:
     """With the `fingerprint` of a preview, run those very slots or none."""
     with db.transaction():
@@ -237,7 +243,7 @@ def backfill_job(
             )
         if backfill.id:
             action_log.record(
-                user, [job], f"Started backfill {backfill.id}. {wording.backfill(job, backfill)[0]}"
+                user, [job], f"Started backfill {backfill.id}{via}. {wording.backfill(job, backfill)[0]}"
             )
     return backfill
 

@@ -63,7 +63,7 @@ def ask_of_queues(names: Collection[str], columns: str) -> list[db.Row]:
     return db.query(f"WITH asked(name) AS (VALUES {values}) SELECT name, {columns} FROM asked", **parameters)
 
 
-def _overdue_schedules(now: datetime) -> Iterator[str]:
+def overdue_schedules(now: datetime) -> Iterator[str]:
     deadline = now - timedelta(seconds=MAX_SCHEDULE_DELAY.value)
     overdue = RecurrentTask.objects.filter(next_execution_time__lt=deadline, owner_kind__isnull=False)
     earliest = list(overdue.order_by("next_execution_time")[:MOST_NAMED])
@@ -116,7 +116,7 @@ def _unsent_mail(now: datetime) -> Iterator[str]:
 
 
 _EXAMINATIONS: tuple[Callable[[datetime], Iterator[str]], ...] = (
-    _overdue_schedules,
+    overdue_schedules,
     _stalled_queues,
     _late_future_tasks,
     _abandoned_tasks,

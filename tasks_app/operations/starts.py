@@ -1,7 +1,10 @@
 """Actions that make something, and return it. As in `actions`, the caller asks `access` first."""
 
+from collections.abc import Iterable
+
 from tasks_app import jobs
 from tasks_app.api.tasks import Task
+from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.engine import db
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
@@ -16,6 +19,16 @@ def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: s
         subject = WorkerTask(id=task_id, type=task.type)
         action_log.record(user, [subject], f"Enqueued{via}.", action_log.ADDITION)
     return task_id
+
+
+def start_batch(
+    user: User, batch: Batch, calls: Iterable[tuple[Task[..., object], codec.Object]], via: str = ""
+) -> int:
+    with db.transaction(), batch:
+        for task, arguments in calls:
+            task.using(batch=batch).enqueue_data(arguments)
+        action_log.record(user, [batch.row], f"Started{via}.", action_log.ADDITION)
+    return batch.id
 
 
 def run_job(user: User, job: Job, via: str = "") -> JobRun:

@@ -189,3 +189,20 @@ def test_every_task_option_survives_an_edit(admin_client):
 
     assert "as version 2" in save(admin_client, job, description="Edited.")
     assert (jobs.get(job).options, jobs.get(job).steps) == (options, job.steps)
+
+
+@pytest.mark.parametrize(
+    "urls", ["https://monitor.invalid/s3cret", {"failure": "https://monitor.invalid/s3cret"}]
+)
+def test_only_a_privileged_operator_sees_and_sets_ping_urls(admin_client, staff, urls):
+    job = jobs.define("load", steps=[jobs.Call(add, a=1)], ping_urls=urls, expect_success_every="25h")
+    author = staff("view_job", "change_job")
+    assert "s3cret" not in str(form_of(author, f"job/{job.pk}/edit/"))
+
+    save(author, job, description="Theirs.", ping_urls="https://elsewhere.invalid/")
+    save(admin_client, job, name="renamed")
+
+    saved = jobs.get(job)
+    assert (saved.version, saved.ping_urls, saved.expect_success_every) == (3, job.ping_urls, 90_000)
+    save(admin_client, job, ping_urls="")
+    assert jobs.get(job).ping_urls is None

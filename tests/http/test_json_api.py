@@ -215,6 +215,22 @@ def test_a_job_is_switched_run_cancelled_and_resumed(root):
     assert logged() == ["Deactivated", "Activated", "Queued to run", "Cancelled", "Resumed"]
 
 
+def test_a_backfill_is_previewed_started_and_cancelled(root):
+    job = jobs.define("load", schedule="0 3 * * *", steps=STEPS)
+    request = {"job": job.pk, "start": "2020-03-01", "end": "2020-03-03"}
+    assert root.post("backfills", {**request, "start": "soon"}, 422)["errors"][0]["field"] == "start"
+    assert len(root.post("backfills", {**request, "dry_run": True})["slots"]) == 3
+    assert root.ids("backfills") == []
+
+    backfill = root.post("backfills", request, 201)["id"]
+
+    assert root.post("backfills", request)["slots"] == []
+    assert root.ids("backfills", job=job.pk) == [backfill]
+    assert len(root.ids("job-runs", backfill=backfill)) == 3
+    assert root.post(f"backfills/{backfill}/cancel")["runs"] == {"cancelled": 3}
+    root.post(f"backfills/{backfill}/cancel", expect=409)
+
+
 def test_a_workflow_is_started_found_by_its_key_and_sent_an_event(root):
     start = {"workflow": flows.patient.name, "key": 42}
     run = root.post("workflow-runs", start, 201)
@@ -232,6 +248,30 @@ def test_a_workflow_is_started_found_by_its_key_and_sent_an_event(root):
 
     assert root.get(path)["result"] == {"event": {"paid": True}}
     assert [(each["name"], each["used"]) for each in root.get(f"{path}/events")["items"]] == [("go", True)]
+
+
+def test_a_batch_is_started_whole_retried_and_cancelled(root):
+    calls = [{"type": echo.type}, {"type": fail.type}]
+    [fault] = root.post("batches", {"tasks": [*calls, {"type": add.type}]}, 422)["errors"]
+    assert fault["field"] == "tasks.2.arguments"
+    assert (
+        root.post("batches", {"tasks": [], "on_finish": add.type}, 422)["errors"][0]["field"] == "on_finish"
+    )
+    batch = root.post("batches", {"name": "billing", "tasks": calls}, 201, key="k")["id"]
+    echo.enqueue()
+
+    work()
+
+    assert root.get(f"batches/{batch}")["counts"] == {
+        "pending": 0,
+        "succeeded": 1,
+        "failed": 1,
+        "cancelled": 0,
+    }
+    assert root.ids("batches", name="billing", status="failed") == [batch]
+    assert len(root.ids("tasks", batch=batch)) == 2
+    assert root.post(f"batches/{batch}/retry")["counts"]["pending"] == 1
+    assert root.post(f"batches/{batch}/cancel")["is_cancelled"]
 
 
 def test_queues_and_limits(root):
@@ -253,7 +293,8 @@ def test_queues_and_limits(root):
 def operations(client):
     described = client.get("/api/v1/openapi.json").json()["paths"]
     bodies = {"tasks": {"type": echo.type}, "workflow-runs": {"workflow": "plain"}, "events": {"name": "go"}}
-    bodies |= {"override": {"name": "any", "size": 1}}
+    bodies |= {"batches": {"tasks": []}}
+    bodies |= {"override": {"name": "any", "size": 1}, "backfills": {"job": 1, "start": "a", "end": "b"}}
     for path, methods in described.items():
         for method in methods:
             yield method, path, bodies.get(path.rpartition("/")[2], {})
@@ -294,6 +335,7 @@ def test_a_member_reaches_only_the_jobs_of_its_tenant(account):
 
 
 def test_a_shell_command_takes_a_further_permission(account):
-    operator = Api(account("operator", "operate", "view_workertask"))
+    operator = Api(account("operator", "operate", "view_workertask", "view_taskbatch"))
+    operator.post("batches", {"tasks": [{"type": "belfry.shell", "arguments": {"command": "true"}}]}, 403)
     operator.post("tasks", {"type": "belfry.shell", "arguments": {"command": "true"}}, 403)
     operator.post("tasks", {"type": echo.type}, 201)

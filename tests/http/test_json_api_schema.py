@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tasks_app import jobs
+from tasks_app import Batch, jobs
 from tests.sample import flows
 from tests.sample.basics import echo, fail
 from tests.support.jobs import STEPS, work
@@ -36,12 +36,17 @@ def schema(db):
 @pytest.fixture
 def known():
     """By resource, values that lead past the look-ups."""
-    job, task, flow = jobs.define("load", steps=STEPS), fail.enqueue(), flows.patient.start()
-    run = jobs.run(job)
+    job = jobs.define("load", schedule="@yearly", steps=STEPS)
+    with Batch() as batch:
+        task = fail.using(batch=batch).enqueue()
+    run, backfill = jobs.run(job), jobs.backfill(job, "2020-01-01", "2021-01-01")
+    flow = flows.patient.start()
     work()
-    return {"tasks": task.id, "jobs": job.pk, "job-runs": run.pk, "workflow-runs": flow.id}
+    of_jobs = {"jobs": job.pk, "job-runs": run.pk, "backfills": backfill.id}
+    return {**of_jobs, "tasks": task.id, "batches": batch.id, "workflow-runs": flow.id}
 
 
+@pytest.mark.postgres  # It is the stricter about text and numbers.
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 def test_every_answer_is_as_described_and_a_refusal_names_its_field(schema, known, account, mode):
     bearer = account("root", is_superuser=True).bearer
@@ -73,5 +78,5 @@ def aim(case, known):
     if "id" in case.path_parameters:
         case.path_parameters["id"] = known[case.path.split("/")[3]]
     if isinstance(case.body, dict):
-        names = {"type": echo.type, "workflow": flows.plain.name}
+        names = {"type": echo.type, "workflow": flows.plain.name, "job": known["jobs"]}
         case.body |= {field: name for field, name in names.items() if field in case.body}

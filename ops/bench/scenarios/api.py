@@ -14,11 +14,13 @@ LIST = Measure("Answer the slowest list of the JSON API", "ms", (Target(100),))
 REPEATS = 3
 TASK_STATUSES = "scheduled retrying waiting held running succeeded failed cancelled"
 QUERIES = {
-    "tasks": "limit=200 queue=absent queue=queue1 status=failed&type=absent cursor=500000&type=absent "
+    "tasks": "limit=200 queue=absent batch=1 queue=queue1 status=failed&type=absent cursor=500000&name=no "
     + " ".join(f"status={status}" for status in TASK_STATUSES.split()),
     "jobs": "limit=200 name=first tenant=acme status=inactive status=running status=failing",
     "job-runs": "limit=200 job={job} status=failed status=skipped status=unfinished cursor=1000",
     "workflow-runs": "limit=200 workflow=absent workflow=absent&key=1 status=waiting status=failed",
+    "batches": "status=failed",
+    "backfills": "",
     "queues": "",
     "limits": "",
 }

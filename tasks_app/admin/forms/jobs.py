@@ -1,5 +1,6 @@
 """A whole job: its own fields, its schedule, its steps and their options."""
 
+import json
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -8,12 +9,12 @@ from django.core.exceptions import BadRequest, ValidationError
 from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs
-from tasks_app.admin.forms.fields import Seconds, Text, refusals_as_errors
+from tasks_app.admin.forms.fields import Seconds, Structured, Text, refusals_as_errors
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
-from tasks_app.jobs import fields
+from tasks_app.jobs import fields, pings
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Shell
 from tasks_app.jobs.steps.base import kinds
@@ -23,8 +24,31 @@ from tasks_app.operations import access, wording
 
 NEW_KEY = "__key__"
 MOST_STEP_FIELDS = 50_000
-COLUMNS = ("name", "description", "is_active", "missed", "overlap", "max_parallel_runs", "spread", "notify")
+COLUMNS = (
+    "name",
+    "description",
+    "is_active",
+    "missed",
+    "overlap",
+    "max_parallel_runs",
+    "spread",
+    "notify",
+    "expect_success_every",
+    "ping_urls",
+)
 REASONS = [(each.value, each.label) for each in ChangeReason if each.startswith("common.")]
+
+
+class PingUrls(Structured):
+    hint = 'It gets /start and /fail too. Or as JSON: {"start": …, "success": …, "failure": …}'
+    widget: Any = forms.TextInput
+
+    def write(self, value: dict[str, str]) -> str:
+        url = value.get("success", "")
+        return url if pings.checked_urls(url) == value else json.dumps(value)
+
+    def read(self, text: str) -> dict[str, str] | None:
+        return pings.checked_urls(super().read(text) if text.lstrip().startswith("{") else text)
 
 
 class JobForm(forms.Form):
@@ -42,6 +66,12 @@ class JobForm(forms.Form):
     notify = forms.CharField(
         label="Mail failures also to", required=False, help_text="Addresses, separated by commas."
     )
+    expect_success_every = Seconds(
+        label="Expect a success every",
+        required=False,
+        help_text="Such as 25h. Without one, an alert goes out.",
+    )
+    ping_urls = PingUrls(label="Ping URL", required=False)
     reason = forms.ChoiceField(required=False, choices=[("", "Changed"), *REASONS])
     comment = Text(required=False, help_text="Kept with this version.")
     expected_version = forms.IntegerField(widget=forms.HiddenInput, min_value=0)
@@ -49,7 +79,7 @@ class JobForm(forms.Form):
     sections = {
         "about": ("name", "description", "tenant", "is_active"),
         "timing": ("spread",),
-        "policy": ("missed", "overlap", "max_parallel_runs", "notify"),
+        "policy": ("missed", "overlap", "max_parallel_runs", "notify", "expect_success_every", "ping_urls"),
         "audit": ("reason", "comment"),
     }
 
@@ -67,6 +97,8 @@ class JobForm(forms.Form):
         self.options = OptionsForm(request, posted, stored["options"], "options")
         self.steps = self._step_forms(posted, as_agent)
         self._offer_tenants()
+        if not access.may_set_urls(request.user):
+            del self.fields["ping_urls"]
 
     def _step_forms(self, posted: QueryDict | None, as_agent: bool) -> list[StepForm]:
         stored = {str(n): step for n, step in enumerate(wording.stored_steps(self.job and self.job.steps))}
@@ -109,7 +141,9 @@ class JobForm(forms.Form):
     def save(self) -> Job:
         typed = self.cleaned_data
         definition: codec.Object = {
-            **{name: typed[name] for name in (*COLUMNS, "expected_version", "comment")},
+            **{
+                name: typed[name] for name in (*COLUMNS, "expected_version", "comment") if name in self.fields
+            },
             "schedule": self.schedule.cleaned_data,
             "steps": [step.to_json() for step in self.steps],
             "options": self.options.cleaned_data,

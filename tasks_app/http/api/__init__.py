@@ -9,7 +9,17 @@ from django.urls import Resolver404, resolve
 from tasks_app.http import callers
 
 # A project may have an /api/v1/ of its own, and keeps all other paths there.
-RESOURCES = (r"openapi\.json", "tasks", "jobs", "job-runs", "workflow-runs", "queues", "limits")
+RESOURCES = (
+    r"openapi\.json",
+    "tasks",
+    "jobs",
+    "job-runs",
+    "backfills",
+    "workflow-runs",
+    "batches",
+    "queues",
+    "limits",
+)
 ROUTE = rf"^api/v1/(?P<path>(?:{'|'.join(RESOURCES)})(?:/.*)?)$"
 NOT_INSTALLED = "The JSON API needs django-ninja: pip install 'django-belfry[api]'"
 

@@ -99,10 +99,10 @@ def operator(request: Request, model: type[Model]) -> access.User:
     return request.auth
 
 
-def find(user: access.User, rows: QuerySet[M], **lookup: object) -> M:
+def find(user: access.User, rows: QuerySet[M], noun: str = "", **lookup: object) -> M:
     """Another tenant's row does not seem to exist."""
     if (row := access.visible(user, rows).filter(**lookup).first()) is None:
-        raise NotFound(f"There is no such {rows.model._meta.verbose_name}. It may have been purged.")
+        raise NotFound(f"There is no such {noun or rows.model._meta.verbose_name}. It may have been purged.")
     return row
 
 

@@ -34,6 +34,7 @@ class JobSummary(Output):
     schedule: Any
     next_run_at: datetime | None
     last_run_at: datetime | None
+    last_success_at: datetime | None
     last_status: str
     run_count: int
     average_duration: float | None
@@ -47,6 +48,8 @@ class Job(JobSummary):
     missed: str
     overlap: str
     max_parallel_runs: int
+    spread: float | None
+    expect_success_every: float | None
     last_error: str
     obstacles: list[str] = Field(description="Why it does not run.")
 
@@ -57,6 +60,7 @@ class JobRunSummary(Output):
     version: int
     status: RunStatus
     trigger: str
+    backfill_id: int | None
     triggered_by: str
     triggered_at: datetime
     slot: datetime | None
@@ -84,6 +88,7 @@ class JobFilters(Paging):
 
 class JobRunFilters(Paging):
     job: Number | None = None
+    backfill: Number | None = None
     status: Literal["unfinished", "succeeded", "failed", "cancelled", "skipped"] | None = None
 
 
@@ -135,6 +140,7 @@ def deactivate_job(request: Request, id: Id) -> Job:
 def list_job_runs(request: Request, query: Query[JobRunFilters]) -> Page[JobRunSummary]:
     user = base.viewer(request, models.JobRun)
     found = access.visible(user, models.JobRun.objects.filter(query.equal("job")))
+    found = found if query.backfill is None else found.filter(backfill_id=query.backfill)
     wanted = states.JOB_RUNS[query.status].rows if query.status else Q()
     source = Source(found.filter(wanted)) if query.status == "unfinished" else Source(found, wanted)
     rows, rest = query.rows(source, models.JobRun.objects.all())

@@ -1,7 +1,7 @@
 """Tasks. One id stands for a task whether it is for later, due or over."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -13,13 +13,14 @@ from pydantic import Field
 from tasks_app.api import tasks as api
 from tasks_app.core import codec, masking
 from tasks_app.engine.control import TaskStatus
-from tasks_app.exceptions import InvalidInput, NotFound, WrongState
+from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.http.api import base
-from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Output, Page, Paging, Request
+from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import BATCH
 from tasks_app.operations import access, actions, diagnosis, lists, starts, states
 from tasks_app.operations.attempts import log_of, progress_of
 from tasks_app.operations.lists import TaskRow
@@ -109,6 +110,7 @@ class TaskFilters(Paging):
     type: Label | None = None
     name: Label | None = None
     queue: Label | None = None
+    batch: Number | None = None
 
 
 class NewTask(Input):
@@ -118,32 +120,37 @@ class NewTask(Input):
     name: Label | None = None
     run_after: Any = Field(None, description="An ISO 8601 time with its offset, seconds, or text such as 5m.")
 
-    def task(self) -> api.Task[..., object]:
-        with blaming("type"):
+    def task(self, within: str = "") -> api.Task[..., object]:
+        with blaming(f"{within}type"):
             task = api.Task.named(self.type)
-        with blaming("arguments"):
+        with blaming(f"{within}arguments"):
             task.task_type.encode(self.arguments)
         for option, value in self.options.items():
-            with blaming(f"options.{option}"):
+            with blaming(f"{within}options.{option}"):
                 task.options.replace(**{option: value})
-        with blaming("options"):
+        with blaming(f"{within}options"):
             task = task.using(**self.options)
-        with blaming("name"):
+        with blaming(f"{within}name"):
             task = task.using(name=self.name)
-        with blaming("run_after"):
+        with blaming(f"{within}run_after"):
             return task.using(run_after=_moment(self.run_after))
+
+
+def check_types(request: Request, task_types: Iterable[str]) -> None:
+    """Before they are looked up, since the hints for a wrong call name tasks and their arguments."""
+    user = base.operator(request, WorkerTask)
+    if not all(access.may_enqueue(user, each) for each in set(task_types)):
+        raise Forbidden(access.NOT_PRIVILEGED)
 
 
 @router.post("/tasks", response=or_refusal(Task, 200, 201))
 def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) -> Status[Task]:
-    user = base.operator(request, WorkerTask)
-    if not access.may_enqueue(user, body.type):
-        raise Forbidden(access.NOT_PRIVILEGED)
+    check_types(request, [body.type])
 
     def enqueue() -> int:
         task = body.task()
-        with blaming("arguments", InvalidInput):
-            return starts.enqueue(user, task, body.arguments, base.VIA)
+        with blaming("arguments"):
+            return starts.enqueue(request.auth, task, body.arguments, base.VIA)
 
     return base.once(
         request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made))
@@ -153,7 +160,8 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
 @router.get("/tasks", response=or_refusal(Page[TaskSummary]))
 def list_tasks(request: Request, query: Query[TaskFilters]) -> Page[TaskSummary]:
     """The newest first, without those of a kind that the account may not view."""
-    sources = list(_sources(query.status, query.equal("type", "name", "queue")))
+    in_batch = Q() if query.batch is None else Q(owner_kind=BATCH, owner_id=query.batch)
+    sources = list(_sources(query.status, query.equal("type", "name", "queue") & in_batch))
     if not (allowed := [each for each in sources if access.may_view(request.auth, each.rows.model)]):
         base.viewer(request, sources[0].rows.model)
     ids, rest = query.ids(*allowed)

@@ -8,7 +8,7 @@ from ninja.operation import Operation
 from ninja.security import HttpBearer
 
 from tasks_app.http import callers
-from tasks_app.http.api import errors, jobs, queues, tasks, workflows
+from tasks_app.http.api import backfills, batches, errors, jobs, queues, tasks, workflows
 from tasks_app.operations.access import User
 
 
@@ -27,7 +27,7 @@ class Api(NinjaAPI):
 
 api = Api(title="Belfry", version="1", auth=Token(), openapi_url=None)
 errors.handle(api)
-for resource in tasks, jobs, workflows, queues:
+for resource in tasks, jobs, backfills, workflows, batches, queues:
     api.add_router("", resource.router)
 
 

@@ -101,7 +101,9 @@ def list_workflow_runs(request: Request, query: Query[WorkflowRunFilters]) -> Pa
                 raise InvalidInput("A key belongs to a workflow, so give that too.")
             found = found.filter(key=Workflow.id_for(query.workflow, query.key))
     wanted = query.equal("workflow") & (states.WORKFLOW_RUNS[query.status].rows if query.status else Q())
-    rows, rest = query.rows(Source(found, wanted), models.WorkflowRun.objects.defer("message"))
+    rows, rest = query.rows(
+        Source(found, wanted), models.WorkflowRun.objects.defer("message", "steps_ahead", "undo")
+    )
     return Page[WorkflowRunSummary](items=[WorkflowRunSummary.of(run, id=run.key) for run in rows], next=rest)
 
 

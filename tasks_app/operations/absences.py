@@ -1,0 +1,60 @@
+"""Alerts that no beat runs, or that a queue has no worker. Any worker that is left raises them."""
+
+import time
+from collections.abc import Collection
+
+from tasks_app import conf, notifications
+from tasks_app.engine import db, hooks, queues
+from tasks_app.models import Beat, RecurrentTask, Worker
+from tasks_app.notifications import Subject
+from tasks_app.operations import health
+
+LOOK_SECONDS = 5.0
+NO_BEAT, NO_WORKER = "no_beat", "no_worker"
+
+_first_seen: dict[str, dict[str, float]] = {}
+
+
+@hooks.every(LOOK_SECONDS)
+def watch() -> None:
+    _watch_beat()
+    _watch_queues()
+
+
+def _watch_beat() -> None:
+    """With no beat, `scheduler tick` may be firing. So it takes a dead beat, or an overdue slot."""
+    trouble = ""
+    if not Beat.objects.alive().exists():
+        trouble = next(health.overdue_schedules(db.now()), "")
+        scheduled = RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False)
+        if not trouble and Beat.objects.exists() and scheduled.exists():
+            trouble = "No beat is running, so no schedule fires."
+    begun, over = _changes(NO_BEAT, {""} if trouble else set(), conf.LOCK_TIMEOUT.value)
+    beat = Subject("", "beat")
+    notifications.report_lasting(
+        NO_BEAT, [(beat, trouble) for _ in begun], [(beat, "Schedules fire again.") for _ in over]
+    )
+
+
+def _watch_queues() -> None:
+    waiting = queues.with_ready_tasks()
+    workers = list(Worker.objects.alive()) if waiting else []
+    unserved = {queue for queue in waiting if not any(worker.serves(queue) for worker in workers)}
+    begun, over = _changes(NO_WORKER, unserved, health.MAX_QUEUE_WAIT.value)
+
+    def notices(names: set[str], text: str) -> list[notifications.Notice]:
+        return [(Subject(name, f"queue {name}"), text.format(name)) for name in sorted(names)]
+
+    notifications.report_lasting(
+        NO_WORKER,
+        notices(begun, "Tasks wait in the queue {!r}, and no worker serves it."),
+        notices(over, "The queue {!r} no longer waits for a worker."),
+    )
+
+
+def _changes(scope: str, troubled: Collection[str], patience: float) -> tuple[set[str], set[str]]:
+    """Which troubles to report, and which are over. A restart is none, so this worker must see one last."""
+    now, earlier = time.monotonic(), _first_seen.get(scope, {})
+    since = _first_seen[scope] = {key: earlier.get(key, now) for key in troubled}
+    reported = notifications.ongoing(scope)
+    return {key for key in since if now - since[key] >= patience} - reported, reported - since.keys()
