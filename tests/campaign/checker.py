@@ -24,6 +24,7 @@ def findings(load, fleet):
         "lost tasks": lost_tasks(load),
         "atomic effects not exactly once": atomic_effects(),
         "started twice": started_twice(),
+        "sessions inherited": [entry.id for entry in journal.entries("inherited a session")],
         "over the limit": over_the_limit(campaign.limited, campaign.LIMIT),
         "over a key's limit": over_the_limit(campaign.keyed, campaign.LIMIT_FOR_A_KEY),
         "over the rate": over_the_rate(),

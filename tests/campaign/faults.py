@@ -4,6 +4,7 @@ import signal
 from contextlib import suppress
 
 import psutil
+from django.db import connections
 
 from tasks_app import conf
 from tasks_app.engine import claimed, db
@@ -29,6 +30,7 @@ class Faults:
             ("worker", self.terminate_a_worker, 1),
             ("worker", self.cut_a_workers_power, 1),
             ("worker", self.freeze_a_worker, 2),
+            ("worker", self.deploy, 0.5),
             ("beat", self.kill_a_beat, 1),
             ("beat", self.terminate_a_beat, 1),
             ("beat", self.freeze_a_beat, 2),
@@ -42,6 +44,8 @@ class Faults:
                 ("postgres", self.crash_postgres, 1.5),
                 ("postgres", self.keep_postgres_away, 0.5),
                 ("postgres", self.cut_connections, 2),
+                ("network", self.silence_connections, 1),
+                ("snapshot", self.hold_a_snapshot, 1),
             ]
         return faults
 
@@ -73,6 +77,16 @@ class Faults:
 
     def freeze_a_worker(self):
         yield from self._freeze(self.chance.choice(self.fleet.workers))
+
+    def deploy(self):
+        """Tell every worker to stop, and kill those that take too long."""
+        old = [*self.fleet.workers]
+        self.fleet.told_to_end.update(old)
+        for worker in old:
+            worker.signal(signal.SIGTERM)
+        yield 1
+        for worker in old:
+            worker.kill()
 
     def kill_a_beat(self):
         yield from self._end(self.fleet.beats, signal.SIGKILL)
@@ -111,6 +125,18 @@ class Faults:
     def cut_connections(self):
         self.postgres.cut_connections()
         yield 0
+
+    def silence_connections(self):
+        self.fleet.proxy.silence()
+        yield LONG + 2
+        self.fleet.proxy.drop_silent()  # As keepalives would, for the connections of tasks.
+
+    def hold_a_snapshot(self):
+        dump = connections.create_connection("default")
+        with suppress(*db.OUTAGES):
+            dump.cursor().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM auth_group")
+        yield 2 * LONG
+        dump.close()
 
     def _a_while(self):
         return self.chance.choice([BRIEF, BRIEF, LONG])

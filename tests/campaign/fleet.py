@@ -15,8 +15,10 @@ ENVIRONMENT = {
 
 
 class Fleet:
-    def __init__(self, cluster, workers=WORKERS, beats=BEATS):
+    def __init__(self, cluster, workers=WORKERS, beats=BEATS, proxy=None):
+        """The last worker and the last beat reach PostgreSQL through the proxy."""
         self.cluster = cluster
+        self.proxy = proxy
         self.workers = [None] * workers
         self.beats = [None] * beats
         self.ended = []
@@ -33,8 +35,13 @@ class Fleet:
     def _worker(self, place):
         # SQLite has no clock but that of the process that asks, so a wrong one would be a wrong database.
         skewed = place == 1 and self.cluster.postgres
-        environment = ENVIRONMENT | ({"WRONG_CLOCK_HOURS": WRONG_CLOCK_HOURS} if skewed else {})
+        environment = self._environment(place) | ({"WRONG_CLOCK_HOURS": WRONG_CLOCK_HOURS} if skewed else {})
         return self.cluster.worker(POOL_PROCESSES, f"default,roll-call.{place}", env=environment, wait=False)
 
     def _beat(self, place):
-        return self.cluster.start("beat", [*CELERY, "beat", "--loglevel=INFO"], ENVIRONMENT)
+        return self.cluster.start("beat", [*CELERY, "beat", "--loglevel=INFO"], self._environment(place))
+
+    def _environment(self, place):
+        if not self.proxy or place < WORKERS - 1:
+            return ENVIRONMENT
+        return ENVIRONMENT | {"DATABASE_URL": self.proxy.in_front_of(self.cluster.postgres.url)}

@@ -15,7 +15,10 @@ from tests.sample import campaign
 SLOT = timedelta(seconds=1)
 # Each kind of task, with its share of the load.
 MIX = [
-    (campaign.plain, 74),
+    (campaign.plain, 63),
+    (campaign.threaded, 5),
+    (campaign.coroutine, 5),
+    (campaign.untidy, 1),
     (campaign.plain.using(run_after=timedelta(seconds=2)), 8),
     (campaign.retrying, 4),
     (campaign.atomic, 3),
@@ -44,6 +47,7 @@ class Load:
         self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
         self._lingering = [campaign.plain, campaign.limited, campaign.unrepeatable]
+        self._lingering += [campaign.threaded, campaign.coroutine]
         self._lingering += [campaign.atomic] if connection.vendor == "postgresql" else []
         self._numbers = iter(range(10**9))
 

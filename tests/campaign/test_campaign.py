@@ -1,7 +1,7 @@
 import random
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
@@ -29,6 +29,7 @@ from tests.sample import campaign
 from tests.sample.campaign_batches import on_finish
 from tests.support import journal
 from tests.support.processes import Process
+from tests.support.silence import SilencingProxy
 from tests.support.waiting import wait_until
 
 SECONDS_BETWEEN_FAULTS = 1.2
@@ -103,10 +104,16 @@ def not_working(fleet, timeout=60):
     return silent
 
 
+@pytest.fixture
+def proxy(cluster):
+    with SilencingProxy(cluster.postgres.port) if cluster.postgres else nullcontext() as proxy:
+        yield proxy
+
+
 @pytest.mark.timeout(7200)
-def test_the_guarantees_hold_under_faults(cluster, smtp, pytestconfig):
+def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, pytestconfig):
     seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
-    load, fleet = Load(seed), Fleet(cluster)
+    load, fleet = Load(seed), Fleet(cluster, proxy=proxy)
     load.define_jobs()
     for worker in fleet.workers:
         worker.wait_for_log(" ready.")
@@ -143,6 +150,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
         (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
         (campaign.doomed, [{}] * 2),
+        (campaign.untidy, [{"inherits": True}]),
         (campaign.keyed.using(limits=[]), [{"seconds": 0.3}] * 3 + [{"seconds": 0}] * 30),
         (campaign.ordered.using(ordered=False, backoff=0.5), [{}] * 8),
         (
@@ -182,6 +190,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "lost tasks",
         "atomic effects not exactly once",
         "started twice",
+        "sessions inherited",
         "over the limit",
         "over a key's limit",
         "over the rate",

@@ -87,7 +87,7 @@ def test_a_worker_needs_no_temporary_file(cluster, tmp_path, start_method):
 @pytest.mark.postgres
 def test_worker_and_beat_get_over_connections_that_fall_silent(cluster):
     with SilencingProxy(cluster.postgres.port) as proxy:
-        url = cluster.postgres.url.replace(str(cluster.postgres.port), str(proxy.port))
+        url = proxy.in_front_of(cluster.postgres.url)
         env = {"DATABASE_URL": url, "SCHEDULER_LOCK_TIMEOUT": 6}
         worker, beat = cluster.worker(concurrency=1, env=env), cluster.beat(env=env)
         assert add.enqueue(1).wait(60) == 1

@@ -1,11 +1,13 @@
 """The mixed load of the fault campaign. Each task writes down what it did, for the checker to judge."""
 
+import asyncio
 import os
 import time
 from uuid import uuid4
 
 from celery import shared_task
 from django.contrib.auth.models import Group
+from django.db import connection
 
 from tasks_app import Concurrency, Rate, current_task, task
 from tasks_app.engine import db
@@ -30,6 +32,31 @@ def note(event, **facts):
 @task
 def plain(seconds=0):
     time.sleep(seconds)
+    note("done")
+
+
+@task(per_process=8)
+def threaded(seconds=WORK_SECONDS):
+    time.sleep(seconds)
+    note("done")
+
+
+@task
+async def coroutine(seconds=WORK_SECONDS):
+    await asyncio.sleep(seconds)
+    note("done")
+
+
+@task(attempts=10, backoff=0.1)
+def untidy(inherits=False):
+    """Leave a temporary table behind, and say if another task has left one."""
+    with connection.cursor() as cursor:
+        for _ in range(1 + inherits):
+            cursor.execute("CREATE TEMPORARY TABLE IF NOT EXISTS leftovers (task bigint)")
+            cursor.execute("INSERT INTO leftovers VALUES (%s)", [current_task().id])
+        cursor.execute("SELECT count(*) FROM leftovers")
+        if cursor.fetchone() != (1,):
+            note("inherited a session")
     note("done")
 
 

@@ -20,26 +20,42 @@ class SilencingProxy:
         return self
 
     def __exit__(self, *exception):
-        for each in self._listener, *self._sockets:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-            each.close()
+        _close([self._listener, *self._sockets])
+
+    def in_front_of(self, url):
+        return url.replace(f":{self._target[1]}", f":{self.port}")
 
     def silence(self):
         self._silent.update(self._sockets)
 
+    def drop_silent(self):
+        _close(self._silent)
+
     def _accept(self):
         with suppress(OSError):
             while True:
-                near, far = self._listener.accept()[0], socket.create_connection(self._target)
+                near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
                 self._sockets += near, far
-                for ends in (near, far), (far, near):
-                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+                for source, sink in (near, far), (far, near):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
 
     def _relay(self, source, sink):
         with suppress(OSError):
             while data := source.recv(65536):
                 if source not in self._silent:
                     sink.sendall(data)
-            if source not in self._silent:
-                sink.shutdown(socket.SHUT_WR)
+        if source not in self._silent:
+            _close([source, sink])
+
+
+def _close(sockets):
+    for each in [*sockets]:
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()
