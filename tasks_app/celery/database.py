@@ -12,7 +12,7 @@ from typing import TypeVar
 from django.db import DatabaseError, ProgrammingError
 
 from tasks_app.api.context import running
-from tasks_app.engine import db
+from tasks_app.engine import db, drivers
 from tasks_app.engine.connection import close_idle, own_connection
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def cannot_take_writes(error: DatabaseError) -> bool:
     """Whether the database refused because Belfry's tables are not there yet, or because it only reads."""
     if isinstance(error, ProgrammingError):
         return True
-    if getattr(error.__cause__, "sqlstate", None) == READ_ONLY_TRANSACTION:
+    if drivers.sqlstate(error) == READ_ONLY_TRANSACTION:
         return True
     return any(words in str(error) for words in ("no such table", "no column named", "readonly database"))
 

@@ -16,8 +16,8 @@ from django.db.transaction import atomic
 
 from tasks_app import conf
 from tasks_app.core import django_internals
-from tasks_app.engine.dialects import DIALECTS, Dialect
-from tasks_app.engine.dialects import Row as Row
+from tasks_app.engine.dialects import Dialect, dialect_of
+from tasks_app.engine.drivers import Row as Row
 
 T = TypeVar("T")
 Statements = tuple[str, ...]
@@ -31,7 +31,7 @@ logger = logging.getLogger("belfry")
 
 @cache
 def dialect() -> Dialect:
-    return DIALECTS[connections[DEFAULT_DB_ALIAS].vendor]
+    return dialect_of(connections[DEFAULT_DB_ALIAS])
 
 
 def query(statement: str, /, **parameters: Any) -> list[Row]:

@@ -3,14 +3,14 @@
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+from django.db.backends.base.base import BaseDatabaseWrapper
 
-if TYPE_CHECKING:
-    from tasks_app.core.psycopg_internals import Scripts
+from tasks_app.engine import drivers
+from tasks_app.engine.drivers import Row
 
-Row = tuple[Any, ...]
 # A column of values, by name: its SQL type, and a value for each row.
 Columns = dict[str, tuple[str, Sequence[Any]]]
 
@@ -72,6 +72,9 @@ class PostgreSQL:
         AND relation = %(table)s::regclass AND mode = 'RowExclusiveLock'
         AND pid IS DISTINCT FROM pg_backend_pid()"""
 
+    def __init__(self, driver: drivers.Driver) -> None:
+        self._driver = driver
+
     def seconds(self, moment: str) -> str:
         return f"date_part('epoch', {moment})"
 
@@ -82,13 +85,8 @@ class PostgreSQL:
         return f"to_timestamp({seconds})"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
-        """Send the statements in one round trip, and return all the rows that they give."""
-        scripts: Scripts | None = vars(connection).get("belfry_scripts")
-        if scripts is None or scripts.connection is not connection.connection:
-            from tasks_app.core import psycopg_internals
-
-            scripts = connection.belfry_scripts = psycopg_internals.Scripts(connection.connection)
-        return scripts.run(";".join(statements), parameters)
+        """Run the statements as one, and return all the rows that they give."""
+        return self._driver.run(connection, statements, parameters)
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
@@ -123,7 +121,7 @@ class PostgreSQL:
         return keep, "SET LOCAL lock_timeout = 1", *statements, restore
 
     def is_lock_timeout(self, error: Exception) -> bool:
-        return getattr(error.__cause__, "sqlstate", None) == "55P03"
+        return drivers.sqlstate(error) == "55P03"
 
     # Each row is a stretch of task ids, from its first to its last, and the time.
     reserve_ids: tuple[str, ...] = (
@@ -185,12 +183,12 @@ class PostgreSQL:
         )
 
     def transaction_has_failed(self, raw: Any) -> bool:
-        return bool(raw.pgconn.transaction_status >= 3)
+        return self._driver.state(raw) >= drivers.IN_ERROR
 
     def transaction_is_open(self, raw: Any) -> bool | None:
         """Ask the driver's connection, without a round trip. None means that it is closed."""
-        status: int = raw.pgconn.transaction_status
-        return None if status == 4 else status != 0
+        state = self._driver.state(raw)
+        return None if state == drivers.CLOSED else state != drivers.IDLE
 
 
 class SQLite:
@@ -302,4 +300,8 @@ class SQLite:
 
 
 Dialect = PostgreSQL | SQLite
-DIALECTS: dict[str, Dialect] = {"postgresql": PostgreSQL(), "sqlite": SQLite()}
+VENDORS = ("postgresql", "sqlite")
+
+
+def dialect_of(connection: BaseDatabaseWrapper) -> Dialect:
+    return PostgreSQL(drivers.of(connection)) if connection.vendor == "postgresql" else SQLite()

@@ -13,7 +13,7 @@ from django.db.backends.signals import connection_created
 
 from tasks_app.core import django_internals
 from tasks_app.engine.connection import is_own
-from tasks_app.engine.dialects import DIALECTS
+from tasks_app.engine.dialects import VENDORS, dialect_of
 
 # What outlasts a transaction: settings, temporary tables, session locks, and code that may make any of them.
 _CHANGES_SESSION = re.compile(
@@ -34,7 +34,7 @@ class Session:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
         self.is_changed = False
-        self._dialect = DIALECTS.get(connection.vendor)
+        self._dialect = dialect_of(connection) if connection.vendor in VENDORS else None
         connection.execute_wrappers.insert(0, self)
 
     def __call__(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:

@@ -7,7 +7,6 @@ import sqlite3
 import subprocess
 from contextlib import closing, contextmanager
 
-import psycopg
 import pytest
 from django.conf import settings
 from django.db import connection
@@ -102,11 +101,15 @@ def test_a_full_disk_under_postgresql(cluster):
     with (
         small_disk(cluster.postgres.folder / "disk") as disk,
         copy_on(disk, cluster.postgres) as url,
-        psycopg.connect(url, autocommit=True) as database,
+        cluster.postgres.session(url) as database,
     ):
         outlast_a_full_disk(cluster, disk, url, os.strerror(errno.ENOSPC))
 
-        assert wait_until(lambda: database.execute(HISTORY).fetchall()) == [(handle.id, "succeeded")]
+        def history():
+            database.execute(HISTORY)
+            return database.fetchall()
+
+        assert wait_until(history) == [(handle.id, "succeeded")]
     assert len(journal.entries("start")) == 1
 
 

@@ -66,6 +66,7 @@ def test_a_claim_that_fails_leaves_no_transaction_open(monkeypatch):
 
 
 @pytest.mark.postgres
+@pytest.mark.needs("psycopg")
 def test_a_claim_that_commits_after_its_connection_broke_is_found_too(monkeypatch):
     handle, script = echo.using(on_crash="fail").enqueue("once"), db.script
 

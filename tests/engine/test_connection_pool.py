@@ -14,6 +14,7 @@ DATABASES["default"].update(CONN_MAX_AGE=0, OPTIONS={"pool": True})
 
 
 @pytest.mark.postgres
+@pytest.mark.needs("psycopg")
 def test_upkeep_and_pool_processes_have_connections_of_their_own(cluster):
     (cluster.folder / "pooled.py").write_text(SETTINGS)
     worker = cluster.worker(

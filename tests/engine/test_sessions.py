@@ -35,7 +35,12 @@ def start_with(cluster, database_settings, **env):
 
 @pytest.mark.postgres
 @pytest.mark.parametrize(
-    "settings", ["CONN_MAX_AGE=0", "CONN_MAX_AGE=600", "CONN_MAX_AGE=0, OPTIONS={'pool': True}"]
+    "settings",
+    [
+        "CONN_MAX_AGE=0",
+        "CONN_MAX_AGE=600",
+        pytest.param("CONN_MAX_AGE=0, OPTIONS={'pool': True}", marks=pytest.mark.needs("psycopg")),
+    ],
 )
 def test_each_task_gets_a_clean_session_and_runs_once(cluster, settings):
     start_with(cluster, settings)

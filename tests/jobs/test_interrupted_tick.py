@@ -4,7 +4,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from itertools import pairwise
 
-import psycopg
 import pytest
 
 from tasks_app import jobs
@@ -28,9 +27,9 @@ def job(cluster):
 def held_before_enqueueing(postgres):
     """Yield the id of the session that is firing."""
     waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'tasks_app_workertask'::regclass"
-    with psycopg.connect(postgres.url) as obstacle:
-        obstacle.execute("LOCK TABLE tasks_app_workertask IN SHARE MODE")
-        yield wait_until(lambda: obstacle.execute(f"{waiting} AND mode = 'RowExclusiveLock'").fetchone())[0]
+    with postgres.session() as obstacle:
+        obstacle.execute("BEGIN; LOCK TABLE tasks_app_workertask IN SHARE MODE")
+        yield wait_until(lambda: postgres.execute(f"{waiting} AND mode = 'RowExclusiveLock'"))[0][0]
 
 
 def wait_for_more_slots(job):

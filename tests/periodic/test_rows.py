@@ -4,7 +4,6 @@ import json
 from datetime import timedelta
 from decimal import Decimal
 
-import psycopg
 import pytest
 import time_machine
 from celery import current_app, schedules
@@ -188,10 +187,12 @@ def test_a_suspension_skips_slots_but_holds_one_off_rows():
 def test_a_row_in_somebody_s_transaction_stops_no_other(backend):
     overdue("held")
     overdue("free")
-    with psycopg.connect(backend.postgres.url) as other:
+    with backend.postgres.session() as other:
+        other.execute("BEGIN")
         other.execute("UPDATE django_celery_beat_periodictask SET description = 'x' WHERE name = 'held'")
         fire()
         assert WorkerTask.objects.get().name == "free"
+        other.execute("COMMIT")
     fire()
     assert WorkerTask.objects.count() == 2
 

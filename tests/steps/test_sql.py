@@ -6,6 +6,7 @@ from django.db import connection
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
+from tasks_app.worker.turns import RSS_BYTES
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 
@@ -23,6 +24,8 @@ def test_statements_run_as_they_are_written(run_step):
     assert run.status == "succeeded"
     assert groups() == {"100%s; ?", "b"}
     expected = {"sqlite": "Rows changed: 2\n", "postgresql": "INSERT 0 1\nINSERT 0 1\nSELECT 2\n"}
+    if connection.Database.__name__ == "psycopg2":
+        expected["postgresql"] = "SELECT 2\n"
     assert run.output == expected[connection.vendor]
 
 
@@ -63,11 +66,12 @@ def test_only_known_and_allowed_databases_are_accepted(db, settings):
 
 
 @pytest.mark.postgres
+@pytest.mark.needs("psycopg")
 def test_rows_are_discarded_as_they_arrive(run_step):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     run = run_step(jobs.SQL("SELECT 1; SELECT repeat('x', 100000) FROM generate_series(1, 3000)"))
     assert run.output == "SELECT 1\nSELECT 3000\n"
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100 * 1024
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100 * 2**20 / RSS_BYTES
 
 
 @pytest.mark.postgres

@@ -3,8 +3,10 @@
 import signal
 import sys
 import unittest
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.backend import Backend
 from tests.support.programs import require
@@ -40,10 +42,28 @@ def pytest_report_header(config):
     return f"back end: {config.stash[BACKEND].name}"
 
 
+def pytest_itemcollected(item):
+    if _uses_database(item):
+        item.add_marker("uses_database")
+
+
 def pytest_collection_modifyitems(config, items):
     backend = config.stash[BACKEND].name
-    config.hook.pytest_deselected(items=[item for item in items if backend not in _backends_of(item)])
-    items[:] = [item for item in items if backend in _backends_of(item)]
+
+    def applies(item):
+        needed = [marker.args[0] for marker in item.iter_markers("needs")]
+        return backend in _backends_of(item) and all(map(_is_installed, needed))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def _is_installed(text):
+    requirement = Requirement(text)
+    try:
+        return metadata.version(requirement.name) in requirement.specifier
+    except metadata.PackageNotFoundError:
+        return False
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,9 +16,15 @@ DEBIAN_PACKAGES = {
 
 def require(program):
     """Return a program's path, or skip the test and say what to install."""
-    if path := shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), *_server_folders()])):
+    folders = [*_in_front_of_wrappers(), *os.get_exec_path(), *_server_folders()]
+    if path := shutil.which(program, path=os.pathsep.join(folders)):
         return path
     raise SkipTest(f"{program} is missing: apt-get install {DEBIAN_PACKAGES.get(program, program)}")
+
+
+def _in_front_of_wrappers():
+    """Debian's `rabbitmq-server` on the PATH would become the system's service account."""
+    return [] if os.environ.get("BELFRY_TEST_PATH_ONLY") else ["/usr/lib/rabbitmq/bin"]
 
 
 def _server_folders():

@@ -14,7 +14,10 @@ import subprocess
 import tempfile
 import threading
 from abc import ABC, abstractmethod
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.support.processes import Process
@@ -69,7 +72,7 @@ class Server(ABC):
             self.folder = Path(tempfile.mkdtemp(prefix=f"belfry-{self.program}-"))
             self._prepare()
         command = [program, *self._arguments()]
-        self.process = Process(command, self.folder / "log", cwd=self.folder, **self._account())
+        self.process = Process(command, self.folder / "log", cwd=self.folder, **self._options())
         self.process.wait_for_log(self.ready_message)
         return self
 
@@ -101,8 +104,8 @@ class Server(ABC):
     def _prepare(self):  # noqa: B027
         """Fill the new data folder."""
 
-    def _account(self):
-        """The `Popen` options that say whom to run as."""
+    def _options(self):
+        """Options for `Popen`, such as whom to run as."""
         return {}
 
     @abstractmethod
@@ -131,12 +134,18 @@ class Postgres(Server):
         self.stop(mode)
         self.start()
 
+    @contextmanager
+    def session(self, url=None):
+        """A cursor in autocommit, with the driver that Django would take."""
+        driver = import_module("psycopg" if find_spec("psycopg") else "psycopg2")
+        with closing(driver.connect(url or self.url)) as connection:
+            connection.autocommit = True
+            yield connection.cursor()
+
     def execute(self, statement, parameters=None):
         """Run a statement on a connection of its own, and return its rows."""
-        import psycopg
-
-        with psycopg.connect(self.url, autocommit=True) as connection:
-            cursor = connection.execute(statement, parameters)
+        with self.session() as cursor:
+            cursor.execute(statement, parameters)
             return cursor.fetchall() if cursor.description else []
 
     def cut_connections(self):
@@ -147,15 +156,15 @@ class Postgres(Server):
         )
         return len(ended)
 
-    def _account(self):
+    def _options(self):
         return {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses to run as root.
 
     def _prepare(self):
-        if self._account():
-            shutil.chown(self.folder, **self._account())
+        if self._options():
+            shutil.chown(self.folder, **self._options())
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
         command = [require("initdb"), *options, "data"]
-        subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self._account())
+        subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self._options())
 
     def _arguments(self):
         return ["-D", "data", *(f"--{name}={value}" for name, value in self.settings.items())]
@@ -182,6 +191,39 @@ class Redis(Server):
 
     def _arguments(self):
         return ["--bind", HOST, "--port", self.port, "--save", ""]
+
+
+class RabbitMQ(Server):
+    program = "rabbitmq-server"
+    ready_message = "Server startup complete"
+
+    @property
+    def url(self):
+        return f"amqp://guest:guest@{HOST}:{self.port}//"
+
+    def stop(self):
+        if self.process:
+            self.process.kill()  # With Erlang's name server, which would stay.
+
+    def _prepare(self):
+        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n")
+
+    def _options(self):
+        names = "CONF_ENV_FILE", "ENABLED_PLUGINS_FILE", "LOG_BASE", "MNESIA_BASE"
+        env = {f"RABBITMQ_{name}": self.folder / name.lower() for name in names} | {
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": free_port(),
+            "HOME": self.folder,
+            "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
+            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_LOGS": "-",
+            "RABBITMQ_NODENAME": f"belfry{self.port}@localhost",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1 -kernel inet_dist_use_interface {127,0,0,1}",
+        }
+        return {"env": {**os.environ, **{name: str(value) for name, value in env.items()}}}
+
+    def _arguments(self):
+        return []
 
 
 class Nats(Server):

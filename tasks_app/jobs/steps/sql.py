@@ -4,13 +4,16 @@ import math
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from django.db import DEFAULT_DB_ALIAS, Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
+from tasks_app.engine import drivers
+from tasks_app.engine.dialects import VENDORS
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step, StepFailed
 
@@ -46,7 +49,7 @@ class SQL(Step, type="belfry.sql"):
             raise InvalidInput(
                 f"SQL steps cannot use the database {self.database!r}. They can use: {', '.join(allowed)}."
             )
-        if connections[self.database].vendor not in ("postgresql", "sqlite"):
+        if connections[self.database].vendor not in VENDORS:
             raise InvalidInput(f"SQL steps run on PostgreSQL and SQLite, and {self.database!r} is neither.")
 
     def describe(self) -> str:
@@ -59,26 +62,31 @@ class SQL(Step, type="belfry.sql"):
         try:
             connection.ensure_connection()
             with connection.wrap_database_errors:
-                current_task().output = execute(connection.connection)
+                current_task().output = execute(connection)
         except Error as error:
             raise StepFailed(f"The SQL failed: {error}") from error
         finally:
             connection.close()  # Which rolls back what was not committed.
 
-    def _on_postgresql(self, session: Any) -> str:
+    def _on_postgresql(self, connection: BaseDatabaseWrapper) -> str:
+        driver, session = drivers.of(connection), connection.connection
         if self.transaction:
-            with session.transaction():
-                session.execute(f"SET LOCAL statement_timeout = {math.ceil(self.statement_timeout * 1000)}")
-                return _stream(session, self.command)
-        # Behind PgBouncer, a setting for the whole session would reach other clients.
-        timer = threading.Timer(self.statement_timeout, session.cancel_safe)
-        timer.start()
-        try:
-            return _stream(session, self.command)
-        finally:
-            timer.cancel()
+            milliseconds = math.ceil(self.statement_timeout * 1000)
+            driver.run(connection, ["BEGIN", f"SET LOCAL statement_timeout = {milliseconds}"], {})
+            lines = driver.run_text(session, self.command)
+            driver.run(connection, ["COMMIT"], {})
+        else:
+            # Behind PgBouncer, a setting for the whole session would reach other clients.
+            timer = threading.Timer(self.statement_timeout, driver.cancel, [session])
+            timer.start()
+            try:
+                lines = driver.run_text(session, self.command)
+            finally:
+                timer.cancel()
+        return "".join(f"{line}\n" for line in lines)
 
-    def _on_sqlite(self, session: Any) -> str:
+    def _on_sqlite(self, connection: BaseDatabaseWrapper) -> str:
+        session = connection.connection
         deadline = time.monotonic() + self.statement_timeout
         # Calling into Python also lets a cancel's signal through.
         session.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
@@ -90,22 +98,3 @@ class SQL(Step, type="belfry.sql"):
             raise
         session.commit()
         return f"Rows changed: {session.total_changes}\n"
-
-
-def _stream(session: Any, command: str) -> str:
-    """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`."""
-    from psycopg import errors, pq
-
-    from tasks_app.core.psycopg_internals import results_row_by_row
-
-    lines, failure = [], None
-    for result in results_row_by_row(session, command):
-        if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
-            raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
-        if result.status == pq.ExecStatus.FATAL_ERROR:
-            failure = failure or errors.error_from_result(result, session.info.encoding)
-        elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
-            lines.append(f"{result.command_status.decode()}\n")
-    if failure:
-        raise failure
-    return "".join(lines)

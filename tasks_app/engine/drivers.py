@@ -1,0 +1,131 @@
+"""What differs between psycopg 3 and psycopg2. Belfry works on whichever Django has found."""
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+if TYPE_CHECKING:
+    from tasks_app.core.psycopg_internals import Scripts
+
+Row = tuple[Any, ...]
+
+# libpq's states of a connection.
+IDLE, IN_ERROR, CLOSED = 0, 3, 4
+LOOK_SECONDS = 0.1
+
+
+def sqlstate(error: Exception) -> str | None:
+    """PostgreSQL's code for what Django has raised."""
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+
+
+class Psycopg3:
+    def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
+        """Send the statements in one round trip, and return all the rows that they give."""
+        scripts: Scripts | None = vars(connection).get("belfry_scripts")
+        if scripts is None or scripts.connection is not connection.connection:
+            from tasks_app.core import psycopg_internals
+
+            scripts = connection.belfry_scripts = psycopg_internals.Scripts(connection.connection)
+        return scripts.run(";".join(statements), parameters)
+
+    def state(self, raw: Any) -> int:
+        state: int = raw.pgconn.transaction_status
+        return state
+
+    def cancel(self, raw: Any) -> None:
+        raw.cancel_safe()
+
+    def run_text(self, raw: Any, text: str) -> list[str]:
+        """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`."""
+        from psycopg import errors, pq
+
+        from tasks_app.core.psycopg_internals import results_row_by_row
+
+        lines, failure = [], None
+        for result in results_row_by_row(raw, text):
+            if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+                raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or errors.error_from_result(result, raw.info.encoding)
+            elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
+                lines.append(result.command_status.decode())
+        if failure:
+            raise failure
+        return lines
+
+
+class Psycopg2:
+    """Of several statements that are sent together, it shows only the last one's result."""
+
+    _GIVES_NO_ROWS = re.compile(
+        r"\s*(SET|BEGIN|COMMIT|SAVEPOINT|(INSERT|UPDATE|DELETE)\b(?!.*\bRETURNING\b))", re.S
+    )
+
+    def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
+        """Make a round trip for each statement that may give rows. The others ride along."""
+        if not statements:
+            return []
+        raw, trips = connection.connection, self._trips(statements)
+        is_in_transaction = not raw.autocommit or self.state(raw) != IDLE or trips[0].startswith("BEGIN")
+        if len(trips) == 1 or is_in_transaction:
+            return self._send(raw, trips, parameters)
+        try:  # They must still be one transaction, as they would be in one trip.
+            return self._send(raw, self._trips(("BEGIN", *statements, "COMMIT")), parameters)
+        except BaseException:
+            with suppress(raw.Error):
+                raw.cursor().execute("ROLLBACK")
+            raise
+
+    def _trips(self, statements: Sequence[str]) -> list[str]:
+        trips: list[list[str]] = [[]]
+        for statement in statements[:-1]:
+            trips[-1].append(statement)
+            if not self._GIVES_NO_ROWS.match(statement):
+                trips.append([])
+        trips[-1].append(statements[-1])
+        return [";".join(trip) for trip in trips]
+
+    def _send(self, raw: Any, trips: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
+        rows: list[Row] = []
+        with raw.cursor() as cursor:
+            for trip in trips:
+                # Without parameters it would leave %% as it is.
+                cursor.execute(trip, parameters or {"": None})
+                if cursor.description:
+                    rows += cursor.fetchall()
+        return rows
+
+    def state(self, raw: Any) -> int:
+        state: int = raw.info.transaction_status
+        return state
+
+    def cancel(self, raw: Any) -> None:
+        raw.cancel()
+
+    def run_text(self, raw: Any, text: str) -> list[str]:
+        """Return a line for the last statement. A thread does the waiting, which no signal could end."""
+        cursor = raw.cursor()
+        with ThreadPoolExecutor(1, "belfry-sql") as thread:
+            running = thread.submit(cursor.execute, text)
+            try:
+                while wait([running], LOOK_SECONDS).not_done:
+                    pass
+            finally:
+                while not running.done():
+                    self.cancel(raw)
+                    wait([running], LOOK_SECONDS)
+        running.result()
+        return [cursor.statusmessage]
+
+
+Driver = Psycopg3 | Psycopg2
+
+
+def of(connection: BaseDatabaseWrapper) -> Driver:
+    """The driver of a connection to PostgreSQL."""
+    return Psycopg2() if connection.Database.__name__ == "psycopg2" else Psycopg3()  # type: ignore[attr-defined]
