@@ -13,7 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, DatabaseError, Error, connections, trans
 
 from tasks_app.celery import database
 from tasks_app.core import celery_internals
-from tasks_app.core.django_internals import commit_callbacks
+from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import control, db
 from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
 from tasks_app.exceptions import WrongState
@@ -28,7 +28,8 @@ logger = logging.getLogger("belfry")
 class _Uncommitted:
     """Waits among the commit's callbacks, which Django lets go of when it rolls back."""
 
-    def __init__(self, call: NewTask) -> None:
+    def __init__(self, call: NewTask, *, is_in_test: bool) -> None:
+        self._is_in_test = is_in_test
         self.type, self.id, self.headers = call.type, call.external_id, call.headers
         self.is_committed = False
         self.polls: list[float] = []
@@ -37,7 +38,7 @@ class _Uncommitted:
         self.is_committed = True
 
     def __del__(self) -> None:
-        if not self.is_committed:
+        if not (self.is_committed or self._is_in_test):
             logger.warning("A rollback dropped the call of %s[%s].", self.type, self.id)
 
 
@@ -56,7 +57,7 @@ def _store(calls: Sequence[NewTask]) -> bool:
             with nullcontext() if any(_uncommitted(connection)) else transaction.atomic():
                 _enqueue(calls)
             for call in calls:
-                transaction.on_commit(_Uncommitted(call))
+                transaction.on_commit(_Uncommitted(call, is_in_test=is_in_test_case(connection)))
         else:
             _enqueue_on_any_connection(calls, connection)
     except DatabaseError as error:

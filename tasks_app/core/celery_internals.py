@@ -55,7 +55,20 @@ def read_settings_quickly() -> None:
                     return source[name]
         return read(conf, key)
 
-    Settings.__getitem__ = quickly  # type: ignore[method-assign]
+    def quickly_by_spelling(conf: Any, key: str) -> Any:
+        sources = [
+            each if type(each) is dict else plain_settings(getattr(each, "obj", None)) for each in conf.maps
+        ]
+        if conf.key_t is None and None not in sources:
+            for name in conf._to_keys(key):
+                for source, present in zip(conf.maps, sources, strict=True):
+                    if name in present:  # type: ignore[operator]
+                        return source[name]
+        return read(conf, key)
+
+    # Celery 5.5 tries each spelling in every source before it tries the next spelling.
+    is_by_source = read(Settings({"key": True}, [{"A_KEY": False}], prefix="A"), "key")
+    Settings.__getitem__ = quickly if is_by_source else quickly_by_spelling  # type: ignore[method-assign]
 
 
 def around_sending(wrapper: Callable[..., Any]) -> None:
@@ -67,6 +80,11 @@ def around_sending(wrapper: Callable[..., Any]) -> None:
 
 def around_choosing_backend(wrapper: Callable[..., Any]) -> None:
     wrap(celery.Celery, "_get_backend", wrapper)
+
+
+def forget_backend(app: Any) -> None:
+    """Have the app choose its result backend again."""
+    app._backend_cache = app._local.backend = None
 
 
 def around_reading_state(wrapper: Callable[..., Any]) -> None:

@@ -48,6 +48,11 @@ def atomic_depth(connection: BaseDatabaseWrapper) -> int:
     return len(connection.atomic_blocks)
 
 
+def is_in_test_case(connection: BaseDatabaseWrapper) -> bool:
+    """Whether the open transaction is that of a test, which is always rolled back."""
+    return bool(connection.atomic_blocks and vars(connection.atomic_blocks[0]).get("_from_testcase"))
+
+
 def force_close(connection: BaseDatabaseWrapper) -> None:
     """Close a connection so that its next use opens another, even if an atomic block was never left."""
     connection.in_atomic_block = False

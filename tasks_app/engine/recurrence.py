@@ -79,10 +79,10 @@ def seconds_until_due() -> float | None:
     return None if due is None else (db.to_datetime(due) - db.to_datetime(now)).total_seconds()
 
 
-def fire_due(among: QuerySet[RecurrentTask] | None = None) -> list[Move]:
+def fire_due(among: QuerySet[RecurrentTask] | None = None, now: datetime | None = None) -> list[Move]:
     """Move up to `FIRE_ROWS` due bookmarks that nobody else is moving, the earliest first."""
     with db.transaction(on_indexes=True):
-        now = db.now()
+        now = now or db.now()
         due = (RecurrentTask.objects.all() if among is None else among).filter(next_execution_time__lte=now)
         owned = defaultdict(list)
         for bookmark in locked(due.order_by("next_execution_time"), skip_locked=True):

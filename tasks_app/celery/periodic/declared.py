@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +29,11 @@ logger = logging.getLogger("belfry")
 @service.declarer
 def store_beat_schedule() -> None:
     app.finalize(auto=True)  # Its signal is where projects call `add_periodic_task`.
-    entries = {**_built_in(), **app.conf.beat_schedule}
+    store_entries(_built_in())
+
+
+def store_entries(built_in: Mapping[str, dict[str, Any]] = {}) -> None:
+    entries = {**built_in, **app.conf.beat_schedule}
     _follow_entries(entries.keys())
     for name, entry in entries.items():
         try:

@@ -101,6 +101,12 @@ def bring_nearer(seconds: float) -> None:
         db.query(statement)
 
 
+def next_expiry(after: float) -> float | None:
+    """For tests: when the first bucket leaves its window, in seconds like `after`."""
+    [(until,)] = db.query(f"SELECT min(until) FROM {BUCKETS} WHERE until > {in_microseconds(after):d}")
+    return int(until) / 10**6 if until else None
+
+
 def take_expired(most: int) -> list[int]:
     """Remove buckets that have left their windows, and return the key of each."""
     sql = db.dialect()

@@ -1,33 +1,46 @@
 """For your own tests: see what was enqueued, and run it in the test's process. It needs only the database."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, cast
 from unittest.mock import patch
 
 import celery
-from django.db.models import F
-from django.db.models.functions import Greatest, Now
-from django.test import TestCase
+from django.test import TestCase, override_settings
 
+from tasks_app import conf
+from tasks_app.api.context import running
 from tasks_app.api.tasks import Task
 from tasks_app.celery import publishing
 from tasks_app.core import codec, registry
-from tasks_app.core.celery_internals import project_app
+from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment, checked_queue
 from tasks_app.engine import db
-from tasks_app.engine.gate import rates
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.models import FutureTask, TaskRun, WorkerTask, WorkflowRun
+from tasks_app.jobs.launch import slot_headers
+from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES
+from tasks_app.testing import clock
 from tasks_app.worker import inline
 
-__all__ = ["Enqueued", "assert_enqueued", "assert_not_enqueued", "enqueued", "run_due"]
+__all__ = [
+    "Enqueued",
+    "advance",
+    "as_task",
+    "assert_enqueued",
+    "assert_not_enqueued",
+    "enqueued",
+    "now",
+    "run_due",
+    "storing_celery_calls",
+]
 
 __unittest = __tracebackhide__ = True  # A failed assertion points at the test, in unittest and in pytest.
 
@@ -81,24 +94,105 @@ def run_due(
     if isinstance(after, datetime):
         raise InvalidInput(f"`after` must be a duration, not {after!r}.")
     if after is not None and (seconds := checked_moment("`after`", after)):
-        after = timedelta(seconds=cast(float, seconds))
-        # No further than to now, or a task would expire for want of a worker that the test never had.
-        FutureTask.objects.update(execution_time=Greatest(F("execution_time") - after, Now()))
-        WorkerTask.objects.exclude(unique_key=None).update(due_time=F("due_time") - after)
-        rates.bring_nearer(after.total_seconds())
-        WorkflowRun.objects.exclude(deadline=None).update(deadline=F("deadline") - after)
+        clock.bring_nearer(timedelta(seconds=cast(float, seconds)))
+    return _runs_of(_run_all(queue), allow_failures)
+
+
+def advance(time: Duration | datetime, *, allow_failures: bool = False) -> list[TaskRun]:
+    """Move time on by a duration or to a moment. Schedules fire and tasks run, each when its time comes.
+
+    It returns and raises as `run_due` does. `timezone.now()` stays as it is.
+    """
+    endings: list[Outcome] = []
+    with patch.object(publisher, "send"):
+        for _ in clock.moments_until(checked_moment("time to advance", time)):
+            endings += _run_all(None)
+    return _runs_of(endings, allow_failures)
+
+
+def now() -> datetime:
+    """Return the time that `advance` has reached."""
+    return clock.now()
+
+
+@contextmanager
+def as_task(
+    task: AnyTask,
+    *,
+    attempt: int = 1,
+    name: str | None = None,
+    headers: codec.Object | None = None,
+    slot: datetime | None = None,
+) -> Iterator[ClaimedTask]:
+    """Within the block, `current_task()` works, so that a task that uses it can be called directly."""
+    task_type = registry.require(task.name) if isinstance(task, celery.Task) else _type_of(task)
+    options = task.options if isinstance(task, Task) else task_type.options
+    if slot is not None:
+        checked_moment("The slot", slot)
+        headers = {**(headers or {}), **slot_headers(slot, getattr(slot.tzinfo, "key", "UTC"))}
+    current = ClaimedTask(
+        id=0,
+        type=task_type.name,
+        name=name,
+        data="{}",
+        stored_options=options.to_json(),
+        attempt=attempt,
+        attempts=max(options.attempts, attempt),
+        crashes=0,
+        owner_kind=JOB if slot else None,
+        owner_id=None,
+        owner_step=None,
+        limit_key=None,
+        unknown_since=None,
+        cancelled=False,
+        token=0,
+        stored_headers=codec.encode(headers) if headers else None,
+    )
+    token = running.set(current)
+    try:
+        yield current
+    finally:
+        running.reset(token)
+
+
+@contextmanager
+def storing_celery_calls() -> Iterator[None]:
+    """Store Celery's calls as in production, even if the tests have `task_always_eager` or `memory://`."""
+    changes, chosen = project_app().conf.changes, conf.DURABLE_CELERY.value
+    # Under a namespace, Celery 5.5 looks for the longer name first.
+    not_eager = dict.fromkeys(("task_always_eager", f"{project_app().namespace}_TASK_ALWAYS_EAGER"), False)
+    with patch.dict(changes, not_eager), override_settings(SCHEDULER_DURABLE_CELERY=chosen or True):
+        _choose_backend_again()
+        try:
+            yield
+        finally:
+            _choose_backend_again()
+
+
+def _choose_backend_again() -> None:
+    """A project without a result backend has Belfry's only while its calls are stored."""
+    if not project_app().conf.result_backend:
+        forget_backend(project_app())
+
+
+def _run_all(queue: str | None) -> list[Outcome]:
     endings: list[Outcome] = []
     with patch.object(publisher, "send"):
         while more := _run_and_commit(queue):
             endings += more
+    return endings
+
+
+def _runs_of(endings: list[Outcome], allow_failures: bool) -> list[TaskRun]:
     for ending in endings:
         if ending.status in FAILURES and not ending.next_attempt and not allow_failures:
             task = ending.task
             raise TaskFailed(f"Task {task.type} #{task.id} failed: {ending.error}\n\n{ending.traceback}")
         if ending.next_attempt and not ending.next_attempt.on_record:
             registry.require(ending.task.type)  # A worker would wait for a deploy that brings the type.
-    run_ids = db.listed([ending.run_id for ending in endings if ending.run_id])
-    return list(TaskRun.objects.filter(pk__in=run_ids).order_by("id"))
+    # An atomic task's record is written before those of the tasks that ran before it in its claim.
+    places = {ending.run_id: place for place, ending in enumerate(endings) if ending.run_id}
+    return sorted(TaskRun.objects.filter(pk__in=db.listed([*places])), key=lambda run: places[run.pk])
 
 
 def _run_and_commit(queue: str | None) -> list[Outcome]:
