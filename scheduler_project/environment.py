@@ -1,6 +1,8 @@
 """Turns environment variables into settings. An empty variable counts as unset."""
 
 import os
+import socket
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -48,6 +50,13 @@ def home() -> Home:
     return Home(Path(text("SCHEDULER_HOME") or platformdirs.user_data_dir("belfry")).expanduser().resolve())
 
 
+def host_name(home: Home) -> str:
+    """The embedded database serves one machine, whose jobs must not stop when its network renames it."""
+    if text("SCHEDULER_HOST_NAME") or text("DATABASE_URL"):
+        return text("SCHEDULER_HOST_NAME")
+    return home.remembered("host-name", socket.gethostname())
+
+
 def time_zone() -> str:
     name = text("SCHEDULER_TIME_ZONE") or tzlocal.get_localzone_name() or "UTC"
     try:
@@ -65,6 +74,8 @@ def database(home: Home) -> dict[str, object]:
     else:
         # SQLite gives its journal files the permissions of this one.
         config = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(home.file("belfry.sqlite3"))}
+    if config["ENGINE"].endswith("postgresql") and not (find_spec("psycopg") or find_spec("psycopg2")):
+        raise ImproperlyConfigured("PostgreSQL needs a driver: pip install 'django-belfry[postgres]'")
     options = SQLITE_OPTIONS if config["ENGINE"].endswith("sqlite3") else POSTGRESQL_OPTIONS
     return {
         "CONN_MAX_AGE": 600,

@@ -28,13 +28,17 @@ class Home:
         return file
 
     def secret(self, name: str, size: int = 48) -> str:
-        """Return `size` random bytes as text, the same for every process even if several start at once."""
+        """Return `size` random bytes as text, which are the same from then on."""
+        return self.remembered(name, secrets.token_urlsafe(size))
+
+    def remembered(self, name: str, text: str) -> str:
+        """Return the first text that was given under this name, even if several processes start at once."""
         with self._creating(name) as file:
             if not file.exists():
                 with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-                    draft.write(secrets.token_urlsafe(size))
+                    draft.write(text)
                     draft.flush()
-                    os.fsync(draft)  # A power cut must not leave an empty secret.
+                    os.fsync(draft)  # A power cut must not leave an empty file.
                     file.hardlink_to(draft.name)  # Unlike a rename, a link never replaces the winner's.
             return file.read_text().strip()
 

@@ -13,6 +13,7 @@ globals().update(environment.email())
 DATABASES = {"default": environment.database(HOME)}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 DEFAULT_FROM_EMAIL = SERVER_EMAIL = environment.text("DEFAULT_FROM_EMAIL") or "belfry@localhost"
+SCHEDULER_HOST_NAME = environment.host_name(HOME)
 TIME_ZONE = environment.time_zone()
 USE_TZ = True
 

@@ -23,7 +23,8 @@ PLUGGED_IN = (
     "celery.control",
     "celery.endings",
     "celery.forwarding",
-    "celery.periodic",
+    "celery.periodic.declared",
+    "celery.periodic.firing",
     "checks",
 )
 

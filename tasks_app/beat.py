@@ -4,13 +4,13 @@ import gc
 import logging
 import os
 import secrets
-import socket
 import time
 from functools import cached_property
 from typing import Any
 
 from django_celery_beat.schedulers import DatabaseScheduler
 
+from tasks_app import conf
 from tasks_app.celery.periodic.bookmarks import Watcher
 from tasks_app.core import registry
 from tasks_app.engine import recurrence
@@ -38,7 +38,7 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     @cached_property
     def _beat(self) -> Beat:
-        host = socket.gethostname()
+        host = conf.host_name()
         return Beat(id=f"beat@{host}/{secrets.token_hex(4)}", host=host, pid=os.getpid())
 
     @cached_property

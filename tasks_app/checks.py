@@ -2,22 +2,25 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib import metadata
 
 from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
-from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, router, transaction
 from django.utils.module_loading import import_string
 
 from tasks_app import conf
+from tasks_app.celery.database import cannot_take_writes
 from tasks_app.celery.routes import app
-from tasks_app.engine.dialects import DIALECTS
+from tasks_app.engine.dialects import VENDORS
 from tasks_app.notifications import alert_urls
+from tasks_app.operations import misfits
 
 SCHEDULER = "tasks_app.beat.Scheduler"
-BEAT_APP = "django_celery_beat"
 OLDEST_SQLITE = (3, 35)
+MOST_MISFITS = 20
 
 Messages = Iterator[CheckMessage]
 
@@ -28,13 +31,7 @@ def _check(find: Callable[[], Messages]) -> None:
 
 @_check
 def _beat() -> Messages:
-    if not apps.is_installed(BEAT_APP):
-        yield Error(
-            f"Belfry's scheduler builds on {BEAT_APP}, which is not installed.",
-            hint=f"Add {BEAT_APP!r} to INSTALLED_APPS, and migrate.",
-            id="belfry.E001",
-        )
-    elif not _is_our_scheduler(scheduler := app.conf.beat_scheduler):
+    if not _is_our_scheduler(scheduler := app.conf.beat_scheduler):
         yield Warning(
             f"The beat scheduler is {scheduler!r}, which fires none of Belfry's jobs.",
             hint=f"Set CELERY_BEAT_SCHEDULER = {SCHEDULER!r}. It runs your present schedules too.",
@@ -55,7 +52,7 @@ def _is_our_scheduler(scheduler: str | type) -> bool:
 @_check
 def _database() -> Messages:
     connection = connections[DEFAULT_DB_ALIAS]
-    if connection.vendor not in DIALECTS:
+    if connection.vendor not in VENDORS:
         yield Error(
             f"Belfry cannot run on the default database, {connection.settings_dict['ENGINE']}.",
             hint="Use PostgreSQL or, on a single machine, SQLite.",
@@ -64,7 +61,7 @@ def _database() -> Messages:
     elif connection.vendor == "sqlite" and sqlite3.sqlite_version_info < OLDEST_SQLITE:
         yield Error(f"Belfry needs SQLite 3.35 or later, not {sqlite3.sqlite_version}.", id="belfry.E002")
     elif connection.vendor == "postgresql":
-        from psycopg import IsolationLevel
+        from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
         level = connection.settings_dict["OPTIONS"].get("isolation_level")
         if level not in (None, IsolationLevel.READ_COMMITTED):
@@ -94,6 +91,35 @@ def _server_settings(isolation: str, encoding: str) -> Messages:
         )
 
 
+@register(Tags.database)
+def _stored_work(databases: Sequence[str] | None = None, **_: object) -> list[CheckMessage]:
+    """Only a warning, since the migration that an error would stop may be the one that mends it."""
+    if DEFAULT_DB_ALIAS not in (databases or ()) or connections[DEFAULT_DB_ALIAS].vendor not in VENDORS:
+        return []
+    return [
+        *_misfits(
+            misfits.of_tasks(), "belfry.W003", "Keep the old form until they have run, or cancel them."
+        ),
+        *_misfits(misfits.of_jobs(), "belfry.W004", "Change the job's steps, or deactivate it."),
+        *_misfits(misfits.of_periodic_rows(), "belfry.W005", "Change the row, or disable it."),
+    ]
+
+
+def _misfits(found: Iterator[tuple[str, str]], check_id: str, hint: str) -> Messages:
+    connection = connections[DEFAULT_DB_ALIAS]
+    try:
+        with transaction.atomic() if connection.in_atomic_block else nullcontext():
+            listed = list(found)
+    except DatabaseError as error:
+        if not cannot_take_writes(error):
+            raise
+        return  # There are no tables yet.
+    for what, reason in listed[:MOST_MISFITS]:
+        yield Warning(f"{what} cannot run on this code. {reason}", hint=hint, id=check_id)
+    if more := len(listed[MOST_MISFITS:]):
+        yield Warning(f"{more} more cannot run on this code.", hint=hint, id=check_id)
+
+
 def _wrong_isolation(hint: str) -> Error:
     return Error(
         "Belfry needs the isolation level 'read committed': at any other, limits count from an old snapshot.",
@@ -104,7 +130,7 @@ def _wrong_isolation(hint: str) -> Error:
 
 @_check
 def _routers() -> Messages:
-    for label in filter(apps.is_installed, ("tasks_app", BEAT_APP)):
+    for label in "tasks_app", "django_celery_beat":
         for model in apps.get_app_config(label).get_models():
             aliases = {router.db_for_read(model), router.db_for_write(model)}
             if aliases != {DEFAULT_DB_ALIAS} or not router.allow_migrate_model(DEFAULT_DB_ALIAS, model):
@@ -137,6 +163,10 @@ def _alert_urls() -> Messages:
         yield from (Error(fault, id="belfry.E009") for fault in alert_urls.faults())
 
 
+def _has_sns() -> bool:
+    return tuple(map(int, metadata.version("kombu").split(".")[:2])) >= (5, 7)
+
+
 @_check
 def _broker() -> Messages:
     try:
@@ -145,7 +175,14 @@ def _broker() -> Messages:
     except (ImportError, KeyError, ValueError) as error:
         yield Warning(f"Celery cannot load its broker's transport: {error}.", id="belfry.W002")
         return
-    if "fanout" not in transport.implements.exchange_type:
+    if transport.driver_type == "sqs":
+        if not _has_sns() or not connection.transport_options.get("supports_fanout"):
+            yield Error(
+                "SQS broadcasts only through SNS, and without that no worker would hear of a task.",
+                hint="With kombu 5.7 or later, set 'supports_fanout' in CELERY_BROKER_TRANSPORT_OPTIONS.",
+                id="belfry.E007",
+            )
+    elif "fanout" not in transport.implements.exchange_type:
         yield Error(
             f"The broker ({transport.driver_name}) cannot broadcast, so no worker would hear of a task.",
             hint="Set CELERY_BROKER_URL to a Redis or RabbitMQ server.",

@@ -1,5 +1,6 @@
 """Belfry's settings. Each is declared once, with its type, and may also be given as text."""
 
+import socket
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar, get_origin
 
@@ -90,3 +91,11 @@ MAX_PAYLOAD_DEPTH = Setting("SCHEDULER_MAX_PAYLOAD_DEPTH", Annotated[int, msgspe
 OUTPUT_EDGE_BYTES = Setting("SCHEDULER_OUTPUT_EDGE_BYTES", Positive, 128 * 1024)
 BASE_URL = Setting("SCHEDULER_BASE_URL", str, "")
 FLOWER_URL = Setting("SCHEDULER_FLOWER_URL", str, "")
+HOST_NAME = Setting("SCHEDULER_HOST_NAME", Annotated[str, msgspec.Meta(max_length=255)], "")
+
+_HOST_AT_START = socket.gethostname()
+
+
+def host_name() -> str:
+    """This machine's name, the same for as long as the process lasts. A laptop's changes with its network."""
+    return HOST_NAME.value or _HOST_AT_START

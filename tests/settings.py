@@ -2,6 +2,7 @@
 
 import os
 
+import billiard
 import django
 
 from scheduler_project.settings import *  # noqa: F403
@@ -10,6 +11,8 @@ from scheduler_project.settings import INSTALLED_APPS
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
+if os.environ.get("BELFRY_TEST_SPAWN"):  # As on macOS, where Celery is not told.
+    billiard.set_start_method("spawn", force=True)
 CELERY_WORKER_POOL_START_METHOD = os.environ.get("CELERY_WORKER_POOL_START_METHOD", "fork")
 CELERY_TASK_ROUTES = {"tests.sample.adopted.render": {"queue": "gpu"}}
 _TASKS_API = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"

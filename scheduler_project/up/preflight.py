@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.core.management import CommandError
-from django.db import OperationalError, connection
-from kombu.exceptions import OperationalError as BrokerError
 
-from scheduler_project import celery_app
 from scheduler_project.home import Home
 from scheduler_project.up.services import LOOPBACK, Services
 
@@ -43,19 +40,3 @@ def check_ports(services: Services) -> None:
         except OSError as error:
             reason = os.strerror(error.errno or 0).lower()
             raise CommandError(f"Cannot use port {port}: {reason}. Choose another with {option}.") from None
-
-
-def check_connections() -> None:
-    try:
-        connection.ensure_connection()
-    except OperationalError as error:
-        raise CommandError(f"Cannot reach the database (DATABASE_URL): {_first_line(error)}") from None
-    try:
-        with celery_app.connection_for_write() as broker:
-            broker.ensure_connection(max_retries=0)
-    except BrokerError as error:
-        raise CommandError(f"Cannot reach the broker (CELERY_BROKER_URL): {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

@@ -66,6 +66,12 @@ class _Headers(msgspec.Struct):
 _decode_headers = msgspec.json.Decoder(_Headers).decode
 
 
+def stored_places(headers: str | None) -> codec.Object | None:
+    """The header for `TaskType.join_call`, or None if the task's data only describes its call."""
+    stored = (_decode_headers(headers).celery if headers else None) or Stored()
+    return stored.places if stored.body is None else None
+
+
 class _Row(NamedTuple):
     """Of a task's row or a run, what a claimed task has and a message needs."""
 

@@ -45,10 +45,16 @@ def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: A
 
 
 def usual_route(task: Any) -> dict[str, Any]:
+    queues = task.app.amqp.queues
+    known = set(queues)
     try:
         return route(task, (), {}) or {}
     except Exception:  # A router may need arguments, and a type has none.
         return {}
+    finally:
+        # Routing creates queues, and on Celery 5.5 a worker without -Q would consume them.
+        for name in queues.keys() - known:
+            queues.pop(name, None)
 
 
 def routed_queues() -> set[str]:

@@ -73,6 +73,10 @@ class AnnotatedTaskType(TaskType):
     def encode(self, data: Any) -> str:
         return super().encode(self.stored_arguments(data) if isinstance(data, Mapping) else data)
 
+    def check_stored(self, data: codec.Object) -> None:
+        super().check_stored(data)
+        self.stored_arguments(self.arguments_in(data))
+
     def arguments_in(self, data: codec.Object) -> codec.Object:
         return {
             name: conversion.load(value) if (conversion := self._conversion(name)) else value

@@ -1,7 +1,7 @@
 """Which function a task type stands for. Only what is registered here can run from a payload."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
@@ -97,13 +97,19 @@ class TaskType:
             if not isinstance(data, Mapping):
                 raise self._misfit(f"needs a mapping of arguments by name, not {type(data).__name__}.")
             data = dict(data)
-        names = data.keys()
+        self.check_names(data.keys())
+        return codec.encode(data)
+
+    def check_stored(self, data: codec.Object) -> None:
+        """Raise InvalidInput if the function has changed so that a stored call no longer fits it."""
+        self.check_names(data.keys())
+
+    def check_names(self, names: KeysView[str]) -> None:
         if not (self._takes_any_name or names <= self._allowed):
-            unknown = str(next(name for name in data if name not in self._allowed))
+            unknown = str(next(name for name in names if name not in self._allowed))
             raise self._misfit(f"has no argument {unknown!r}.{did_you_mean(unknown, self._allowed)}")
         if not names >= self._required:
             raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
-        return codec.encode(data)
 
     def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
         """Return a stored call's arguments by name, with the values that the function will get."""

@@ -4,7 +4,6 @@ import hashlib
 import os
 import pwd
 import re
-import socket
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from django.conf import settings
 from django.db import transaction
 from django.utils.text import slugify
 
+from tasks_app import conf
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import HOST_QUEUE_PREFIX
 from tasks_app.engine import db
@@ -47,7 +47,7 @@ class Crontab:
     @property
     def origin(self) -> str:
         owner = f" of {self.owner}" if self.owner else ""
-        return f"the crontab {self.source}{owner} on {socket.gethostname()}"
+        return f"the crontab {self.source}{owner} on {conf.host_name()}"
 
     def user_of(self, entry: CrontabEntry) -> str:
         return entry.user or self.owner
@@ -152,7 +152,7 @@ def _machine_zone() -> str:
 
 
 def _columns_of(entry: CrontabEntry, user: str, zone: str) -> Columns:
-    schedule = Autorun(socket.gethostname()) if isinstance(entry.schedule, Autorun) else entry.schedule
+    schedule = Autorun(conf.host_name()) if isinstance(entry.schedule, Autorun) else entry.schedule
     recipients = re.findall(r"[^\s,;]+", entry.env.get("MAILTO", ""))
     try:
         step = Shell(
@@ -174,7 +174,7 @@ def _columns_of(entry: CrontabEntry, user: str, zone: str) -> Columns:
 
 
 def _new(crontab: Crontab, entry: CrontabEntry, names: set[str]) -> Columns:
-    host = socket.gethostname()
+    host = conf.host_name()
     program = slugify(PurePath(_program(masked_text(entry.command))).stem)[:40] or "cron"
     for twin in count():
         # Equal lines are told apart by their place.

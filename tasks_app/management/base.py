@@ -13,6 +13,8 @@ from django.db import Error, OperationalError, ProgrammingError, connection
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
 
+NOT_MIGRATED = "Belfry's tables are missing or out of date. Run the `migrate` command first."
+
 
 class BelfryCommand(BaseCommand):
     """A command that reports a refusal, an outage or missing tables in one line, and exits with status 1."""
@@ -45,10 +47,8 @@ class BelfryCommand(BaseCommand):
         except BelfryError as error:
             raise CommandError(error) from error
         except (*db.OUTAGES, ProgrammingError) as error:
-            if isinstance(error, OperationalError | ProgrammingError) and _lacks_migrations():
-                raise CommandError(
-                    "Belfry's tables are missing or out of date. Run the `migrate` command first."
-                ) from error
+            if isinstance(error, OperationalError | ProgrammingError) and lacks_migrations():
+                raise CommandError(NOT_MIGRATED) from error
             if isinstance(error, ProgrammingError):
                 raise
             cause = str(error).partition("\n")[0]
@@ -61,7 +61,7 @@ class BelfryCommand(BaseCommand):
         self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder, indent=2))
 
 
-def _lacks_migrations() -> bool:
+def lacks_migrations() -> bool:
     if connection.connection is None:
         return False  # Asking would only wait for the server a second time.
     from django.db.migrations.executor import MigrationExecutor

@@ -1,7 +1,6 @@
 """One turn of a beat and a worker, in a process that then exits."""
 
 import os
-import socket
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +33,7 @@ def tick(queues: Sequence[str] = ()) -> Report:
     fired = recurrence.fire_all_due()
     rescue.free_expired_hand_locks()
     # Upkeep would be cut short in the middle of a duty, such as sending a mail, so those are done below.
-    with Supervisor(f"tick@{socket.gethostname()}", queues=queues, does_duties=False) as supervisor:
+    with Supervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor:
         ran = _run_due(supervisor)
         if _stay_for_rescue():
             ran += _run_due(supervisor)

@@ -1,7 +1,6 @@
 """The processes that serve Belfry, as they last reported, and what operators have paused."""
 
 import os
-import socket
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -39,9 +38,7 @@ class Service(models.Model):
 
     def is_gone(self) -> bool:
         """Whether this machine knows the process to be dead, without waiting for its silence to last."""
-        return self.host == socket.gethostname() and (
-            self.pid == os.getpid() or not psutil.pid_exists(self.pid)
-        )
+        return self.host == conf.host_name() and (self.pid == os.getpid() or not psutil.pid_exists(self.pid))
 
 
 def _served_with(queue: str) -> str:

@@ -127,7 +127,7 @@ class Dispatcher(bootsteps.ConsumerStep):
             self._settings.worker_id,
             self._board,
             pool,
-            lambda: pool.num_processes - len(state.reserved_requests),
+            lambda: pool.limit - len(state.reserved_requests),
         )
         self._turn_over(turn.queue, turn.take_with(self._runner))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import billiard
 from billiard import pool as billiard_pool
 from celery.platforms import EX_FAILURE
 
@@ -25,7 +26,12 @@ def outlive_killed_processes(pool: Any) -> None:
 
 
 def forks(pool: Any) -> bool:
-    return bool(pool.forking_enable)
+    """Celery says so unless it is told otherwise, but on macOS billiard spawns all the same."""
+    return bool(pool.forking_enable) and forks_by_default()
+
+
+def forks_by_default() -> bool:
+    return bool(billiard.get_start_method() == "fork")
 
 
 def send_to_spawned_processes(pool: Any, *values: object) -> None:

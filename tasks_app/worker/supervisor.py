@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import secrets
-import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,11 @@ import billiard
 from celery import current_app
 from django.db import connections
 
+from tasks_app import conf
 from tasks_app.core import django_internals
 from tasks_app.engine import connection
 from tasks_app.models import Worker
-from tasks_app.worker import upkeep_process
+from tasks_app.worker import pool_internals, upkeep_process
 from tasks_app.worker.board import Board
 
 RESTART_SECONDS = 0.5
@@ -42,7 +42,7 @@ class Supervisor:
         self.name = name
         self.worker = Worker(
             id=f"{name}/{secrets.token_hex(4)}",
-            host=socket.gethostname(),
+            host=conf.host_name(),
             pid=os.getpid(),
             queues=list(queues),
             excluded_queues=list(excluded),
@@ -51,7 +51,7 @@ class Supervisor:
         self.runner_thread = ThreadPoolExecutor(1, "belfry-runner")  # For a pool that has no processes.
         self._does_duties = does_duties
         self._spares_worker = spares_worker
-        self.may_fork = True
+        self.may_fork = pool_internals.forks_by_default()
         self._closing = threading.Event()
         self._keeper: threading.Thread | None = None
 

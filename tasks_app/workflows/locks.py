@@ -6,7 +6,6 @@ no heartbeat, and gets a lease.
 """
 
 import os
-import socket
 import threading
 from datetime import timedelta
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
+from tasks_app import conf
 from tasks_app.engine import claimed, control, db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import Retry
@@ -46,7 +46,7 @@ class Holder(NamedTuple):
 
     @property
     def signature(self) -> str:
-        return f"{self.name}:{socket.gethostname()}:{os.getpid()}:{threading.get_native_id()}"
+        return f"{self.name}:{conf.host_name()}:{os.getpid()}:{threading.get_native_id()}"
 
     def holds(self, run: WorkflowRun) -> bool:
         if self.task:

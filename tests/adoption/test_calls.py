@@ -314,6 +314,7 @@ def test_an_expired_or_revoked_call_is_revoked_in_celery_too(run_due):
 
 
 @pytest.mark.once
+@pytest.mark.needs("celery>=5.7")  # Before, it purges every queue that this process has sent to.
 def test_purge_cancels_the_waiting_calls_and_no_other_task(cluster):
     calls = [adopted.plus.delay(1, 2), adopted.plus.apply_async((1, 2), countdown=60), adopted.render.delay()]
     own = add.enqueue(1)

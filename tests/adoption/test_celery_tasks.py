@@ -86,6 +86,7 @@ def test_a_bound_task_has_its_request(run_due):
 
 @pytest.mark.once
 @pytest.mark.parametrize("quietly", [False, True])
+@pytest.mark.needs("celery>=5.7")  # Before, `retry(args=...)` clashes with arguments that came by name.
 def test_retry_keeps_the_task_and_takes_new_arguments(run_due, quietly):
     handle = durable(adopted.count_down).enqueue(2, quietly=quietly)
     run_due()
@@ -97,6 +98,7 @@ def test_retry_keeps_the_task_and_takes_new_arguments(run_due, quietly):
 
 
 @pytest.mark.once
+@pytest.mark.needs("celery>=5.7")  # Before, `retry(args=...)` clashes with arguments that came by name.
 def test_max_retries_ends_with_the_given_error(run_due):
     handle = durable(adopted.count_down).enqueue(9)
     run_due()

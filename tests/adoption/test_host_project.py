@@ -34,7 +34,7 @@ class PgBouncer(Server):
             "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
         )
 
-    def _account(self):
+    def _options(self):
         return {"user": "nobody"} if os.geteuid() == 0 else {}  # PgBouncer refuses to run as root.
 
     def _arguments(self):

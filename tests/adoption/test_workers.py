@@ -1,5 +1,6 @@
 """Celery's calls on real workers: who takes them, how they end, and remote control."""
 
+import celery
 import pytest
 from celery import chord, current_app
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
@@ -34,7 +35,8 @@ def test_endings_that_belfry_decides_reach_the_backend_the_hooks_and_the_errback
         killed.get(timeout=60, follow_parents=False)
     errors = {each.id: each.error for each in journal.wait_for("errback", 2)}
     assert errors == {slow.id: "TimeLimitExceeded", killed.parent.id: "WorkerLostError"}
-    assert [each.id for each in journal.wait_for("on_failure")] == [slow.id]
+    if celery.VERSION >= (5, 7):  # Celery 5.5 tells no hook of a time limit.
+        assert [each.id for each in journal.wait_for("on_failure")] == [slow.id]
     assert [(each.soft, each.timeout) for each in journal.entries("on_timeout")] == [(False, 1)]
     assert adopted.in_progress.delay().get(timeout=60) == "through"
     assert len(journal.entries("request succeeded")) == 1

@@ -66,8 +66,10 @@ def test_a_pool_without_processes_runs_tasks_itself(cluster, pool):
 
 
 @pytest.mark.once
-def test_a_spawned_process_knows_the_workers_time_limit(cluster):
-    cluster.worker(concurrency=1, args=["--time-limit=0.3"], env={"CELERY_WORKER_POOL_START_METHOD": "spawn"})
+@pytest.mark.needs("celery>=5.7")
+@pytest.mark.parametrize("env", [{"CELERY_WORKER_POOL_START_METHOD": "spawn"}, {"BELFRY_TEST_SPAWN": 1}])
+def test_a_spawned_process_knows_the_workers_time_limit(cluster, env):
+    cluster.worker(concurrency=1, args=["--time-limit=0.3"], env=env)
 
     with pytest.raises(TaskFailed, match=r"Timed out after 0\.3 s"):
         Task.named(celery_at_gate.name).enqueue("never").wait(60)

@@ -1,5 +1,6 @@
 import os
 import runpy
+import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +37,22 @@ def test_the_defaults_are_embedded_and_private(load, tmp_path):
     assert settings["SECRET_KEY"] == load()["SECRET_KEY"]
     assert len(settings["SECRET_KEY"]) >= 50
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [home, *home.iterdir()]}
-    assert modes == {"home": 0o700, "broker": 0o700, "belfry.sqlite3": 0o600, "secret-key": 0o600}
+    files = dict.fromkeys(["belfry.sqlite3", "host-name", "secret-key"], 0o600)
+    assert modes == {"home": 0o700, "broker": 0o700, **files}
+
+
+def test_the_embedded_back_end_keeps_the_first_name_of_its_host(load, monkeypatch):
+    first = socket.gethostname()
+    assert load()["SCHEDULER_HOST_NAME"] == first
+    monkeypatch.setattr(socket, "gethostname", lambda: "dhcp-17.example.com")
+    assert load()["SCHEDULER_HOST_NAME"] == first
+    assert load(SCHEDULER_HOST_NAME="chosen")["SCHEDULER_HOST_NAME"] == "chosen"
+
+
+def test_a_missing_driver_names_its_extra(load, monkeypatch):
+    monkeypatch.setattr("scheduler_project.environment.find_spec", lambda name: None)
+    with pytest.raises(ImproperlyConfigured, match=r"django-belfry\[postgres\]"):
+        load(DATABASE_URL="postgres://db/jobs")
 
 
 def test_production_needs_no_data_folder(load, tmp_path):
@@ -50,7 +66,7 @@ def test_production_needs_no_data_folder(load, tmp_path):
     )
     database = settings["DATABASES"]["default"]
 
-    assert (database["PASSWORD"], database["OPTIONS"]) == ("p@s#s", {"connect_timeout": 3})
+    assert (database["PASSWORD"], database["OPTIONS"]["connect_timeout"]) == ("p@s#s", 3)
     assert "CELERY_BROKER_TRANSPORT" not in settings
     assert (settings["EMAIL_HOST"], settings["EMAIL_USE_TLS"]) == ("mail", True)
     assert settings["SECRET_KEY"] == "$ecret"

@@ -9,7 +9,7 @@ from tests.support.waiting import wait_until
 
 SUPERVISE = """
 import os, sys
-from scheduler_project.up.supervisor import Supervisor
+from tasks_app.management.up.supervisor import Supervisor
 commands = {name: ["sh", "-c", script] for name, script in zip(["first", "second"], sys.argv[1:])}
 with Supervisor(commands, os.environ) as supervisor:
     supervisor.wait_for_stop()

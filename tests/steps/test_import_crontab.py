@@ -95,9 +95,9 @@ def test_importing_again_follows_the_file_and_keeps_what_it_cannot_say(load):
 
 
 @pytest.mark.once
-def test_the_same_file_on_another_host_makes_other_jobs(load, monkeypatch):
+def test_the_same_file_on_another_host_makes_other_jobs(load, settings):
     load("@daily a\n", "--activate")
-    monkeypatch.setattr(socket, "gethostname", lambda: "other.example.com")
+    settings.SCHEDULER_HOST_NAME = "other.example.com"
     load("@daily b\n")
     assert states() == {"a": True, "b": False}
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.models import User
-from django.core.management import BaseCommand, CommandError, call_command
-from django.db import connections
+from django.core.management import CommandError, call_command
 from django.db.models import Q
 
 from scheduler_project.up import preflight
 from scheduler_project.up.services import USERNAME, Services
-from scheduler_project.up.supervisor import Supervisor
+from tasks_app.management.commands import up
+from tasks_app.management.up import project
 
 FLOWER_PASSWORD_FILE = "flower-password"
 PASSWORD_BYTES = 15
@@ -40,37 +40,35 @@ To reset the admin's password:
 """
 
 
-class Command(BaseCommand):
+class Command(up.Command):
     help = "Migrate, then run a worker, beat, the admin and Flower, for this machine only."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument("--port", type=int, default=8000, help="the admin's port (default: 8000)")
         parser.add_argument("--flower-port", type=int, default=5555, help="Flower's port (default: 5555)")
-        parser.add_argument("--concurrency", type=int, default=4, help="tasks run at once (default: 4)")
 
-    def handle(self, *, port: int, flower_port: int, concurrency: int, verbosity: int, **_: Any) -> None:
-        if concurrency < 1:
-            raise CommandError(f"--concurrency must be at least 1, not {concurrency}.")
-        services = Services(port, flower_port, concurrency, log_level="INFO" if verbosity > 1 else "WARNING")
+    def run(self, **options: Any) -> None:
+        services, verbosity = Services(options["port"], options["flower_port"]), options["verbosity"]
         with preflight.only_instance(settings.HOME, services.url):
             preflight.check_ports(services)
-            preflight.check_connections()
+            project.check_connections("DATABASE_URL")
             self.say("Starting Belfry...")
             try:
                 call_command("migrate", interactive=False, verbosity=max(verbosity - 1, 0))
             except KeyboardInterrupt:
                 raise CommandError("Interrupted before anything had started.") from None
-            self.serve(services)
-        self.say("Stopped.")
+            self.serve(services, log_level="INFO" if verbosity > 1 else "WARNING")
 
-    def serve(self, services: Services) -> None:
+    def serve(self, services: Services, log_level: str) -> None:
         flower_password = settings.HOME.secret(FLOWER_PASSWORD_FILE, PASSWORD_BYTES)
-        with Supervisor(services.commands(), services.environment(flower_password)) as supervisor:
+        commands = (
+            self.worker_and_beat(services.worker_name, log_level, "--task-events") | services.commands()
+        )
+        with self.running(commands, services.environment(flower_password)) as supervisor:
             if supervisor.wait_until(services.are_ready):
                 self.welcome(services, flower_password)
-                connections.close_all()
-                supervisor.wait_for_stop()
-            self.say("\nWaiting for running tasks to finish. Ctrl-C again kills them.")
+                self.stay(supervisor)
 
     def welcome(self, services: Services, flower_password: str) -> None:
         # The account is made only now, so that a failed start cannot lose its password.
@@ -92,10 +90,6 @@ class Command(BaseCommand):
                 username=USERNAME,
             )
         )
-
-    def say(self, text: str) -> None:
-        self.stdout.write(text)
-        self.stdout.flush()
 
 
 def create_first_admin() -> str | None:

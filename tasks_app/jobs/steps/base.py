@@ -272,5 +272,8 @@ class _StepType(registry.TaskType):
 
     def encode(self, data: Any) -> str:
         encoded = super().encode(data)
-        self._kind.from_data(data).check()
+        self.check_stored(data)
         return encoded
+
+    def check_stored(self, data: codec.Object) -> None:
+        self._kind.from_data(data).check()

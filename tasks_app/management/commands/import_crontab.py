@@ -2,7 +2,6 @@ import os
 import pwd
 import shlex
 import shutil
-import socket
 import sys
 from argparse import ArgumentParser
 from collections import defaultdict
@@ -12,6 +11,7 @@ from typing import Any
 
 from django.db import connection
 
+from tasks_app import conf
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import DEFAULT_QUEUE, checked_label, checked_queue
 from tasks_app.engine import queues
@@ -132,7 +132,7 @@ def _read(file: str, system: bool, user: str | None, source: str | None) -> Cron
         raise InvalidInput("The input is empty. Did the command before the pipe fail?")
     if path and not system and (path == Path("/etc/crontab") or path.parent == Path("/etc/cron.d")):
         raise InvalidInput(f"{path} is a system crontab. Add --system.")
-    entries = parse_crontab(text, system=system, seed=socket.gethostname())
+    entries = parse_crontab(text, system=system, seed=conf.host_name())
     owner = "" if system else user or _owner(path)
     if owner and not crontabs.is_user(owner):
         raise InvalidInput(f"There is no user {owner!r} on this host. Name the crontab's owner with --user.")
