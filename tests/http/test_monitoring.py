@@ -82,7 +82,8 @@ def test_a_deferred_task_waits_only_from_its_time(db):
     assert problem.endswith("(1 in all). No worker is running.")
 
     future.move_due()
-    assert health.check() == []
+    [problem] = health.check()
+    assert "has waited 1:00:0" in problem
 
 
 def test_a_long_task_is_healthy_while_its_worker_lives(db):

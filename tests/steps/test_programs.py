@@ -56,7 +56,7 @@ def test_commands_on_threads_are_interrupted_one_by_one(monkeypatch, tmp_path):
     monkeypatch.setattr(process, "current_task", lambda: tasks[get_ident()])
 
     def run(number):
-        tasks[get_ident()] = SimpleNamespace(number=number, publish_output=lambda _: followed.add(number))
+        tasks[get_ident()] = SimpleNamespace(number=number, slot=None, publish_output=lambda _: followed.add(number))
         script = (
             f"trap 'echo stopped; exit' TERM; mkfifo {number}; echo ready; read word <{number}; echo $word"
         )
@@ -104,9 +104,9 @@ def test_only_harmless_and_named_variables_are_inherited(run_step, monkeypatch, 
         (jobs.Shell("exit 3"), 3, "The command exited with code 3."),
         (jobs.Shell("kill 0"), 143, "The command was ended by signal 15"),
         (jobs.Shell("true", env={"SHELL": "/no/shell"}), 127, "exited with code 127"),
-        (jobs.Shell("true", cwd="/no/folder"), None, "cannot start in '/no/folder': No such file"),
-        (jobs.Shell("true", run_as="no-such-user"), None, "There is no user 'no-such-user'"),
-        (jobs.Command("check", cwd="/no/folder"), None, "cannot start in '/no/folder'"),
+        (jobs.Shell("true", cwd="/no/folder"), 255, "cannot start in '/no/folder': No such file"),
+        (jobs.Shell("true", run_as="no-such-user"), 255, "There is no user 'no-such-user'"),
+        (jobs.Command("check", cwd="/no/folder"), 255, "cannot start in '/no/folder'"),
     ],
 )
 def test_a_failure_names_its_cause(run_step, step, code, error):

@@ -1,6 +1,7 @@
 """What `forking` imports once for all its forks. Nothing here may read the settings or import Belfry."""
 
 import gc
+import sys
 import zoneinfo
 from importlib import import_module
 
@@ -19,6 +20,9 @@ MODULES = """
 for module in MODULES:
     import_module(module)
 assert not settings.configured
+# Celery's command line has loaded Belfry's plug-in, and a fork may be for another release.
+for name in [name for name in sys.modules if name.startswith("tasks_app")]:
+    del sys.modules[name]
 
 ZONES = [zoneinfo.ZoneInfo(name) for name in zoneinfo.available_timezones()]  # django-celery-beat loads all.
 gc.freeze()

@@ -95,7 +95,7 @@ def test_hooks_deadlines_events_and_cancels_on_an_ordinary_worker(cluster):
     assert "must be a mapping" in bad.wait(60)["error"]
     answer = asked.wait(60)
     assert answer["meta"]["log"] == ["first", "bill", "last"]
-    worker.wait_for_log(f"job={answer['meta']['id']} user=7 First of 2.")
+    worker.wait_for_log(f"job={answer['meta']['id']} user=7 task=workflow.mixed.first")
     assert late.wait(60) == {"event": None}
     assert [handle.wait(60) for handle in raced] == [{"event": handle.id} for handle in raced]
     with pytest.raises(TaskCancelled):
