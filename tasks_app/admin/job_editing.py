@@ -68,7 +68,12 @@ class JobEditing(BelfryAdmin):
         return self._write(request, "Add a generic agent", JobForm(request, None, as_agent=True))
 
     def edit_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
-        job = self._changeable(request, job_id)
+        deleted = access.visible(request.user, Job.with_deleted.filter(pk=job_id, deleted_at__isnull=False))
+        if request.method == "POST" and (job := deleted.first()):
+            if not (self.has_view_permission(request) and self.has_change_permission(request, job)):
+                raise PermissionDenied
+        else:
+            job = self._changeable(request, job_id)
         return self._write(request, f"Edit {job}", JobForm(request, job))
 
     def _changeable(self, request: HttpRequest, job_id: int) -> Job:
@@ -78,14 +83,22 @@ class JobEditing(BelfryAdmin):
         return job
 
     def _write(self, request: HttpRequest, title: str, form: JobForm) -> HttpResponse:
-        is_stale = False
-        if form.is_valid():
+        is_stale, is_deleted = False, bool(form.job and form.job.deleted_at)
+        may_add = self.has_add_permission(request)
+        anew = is_deleted and may_add and "anew" in request.POST
+        if form.is_valid() and (anew or not is_deleted):
             try:
-                return self._saved(request, form.job, form.save())
+                return self._saved(request, None if anew else form.job, form.save(anew=anew))
             except BelfryError as refusal:
                 is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
                 form.add_error(None, str(refusal))
-        context: Context = {"title": title, "form": form, "row": form.job, "is_stale": is_stale}
+        context: Context = {
+            "title": title,
+            "form": form,
+            "row": form.job,
+            "is_stale": is_stale,
+            "may_add": may_add,
+        }
         return self.page(
             request, "job_form.html", context | {"task_types": access.suggested_types(request.user)}
         )

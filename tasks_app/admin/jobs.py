@@ -134,5 +134,5 @@ class JobAdmin(JobEditing, JobSlots):
             "runs": [(run, remark(run)) for run in runs],
             "obstacles": list(diagnosis.of_job(job)),
             "may_change": self.has_change_permission(request, job),
-            "may_delete": self.has_delete_permission(request, job),
+            "may_delete": self.has_delete_permission(request, job) and not links.followed_by_others([job]),
         }

@@ -99,7 +99,7 @@ class TaskPages(BelfryAdmin):
         return search.tasks_by_id(rows, text)
 
     def search(self, request: HttpRequest, rows: QuerySet[Any], text: str) -> Found:
-        return search.tasks(rows, text, self.scan_by or "id")
+        return search.tasks(rows, text, self.scan_by or "id", search.MOST_FOUND)
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         lists.describe_calls(rows)

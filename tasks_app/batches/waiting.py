@@ -29,6 +29,12 @@ def waiter(batch_id: int, owner: Owner, queue: str, *, retry: bool = False) -> N
     return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), owner=owner)
 
 
+def owners_with_waiters(kind: str, owner_ids: list[int]) -> set[int | None]:
+    """Those that have ever waited for a batch. `resumed` has nothing for the others."""
+    waiters = TaskRun.objects.filter(owner_kind=kind, owner_id__in=db.listed(owner_ids), type=WAITER)
+    return set(waiters.values_list("owner_id", flat=True)) if owner_ids else set()
+
+
 def resumed(owner: Owner) -> NewTask | None:
     """Return the task that takes a step up again, if it ended while it waited for a batch."""
     last = TaskRun.objects.filter(owner_kind=owner.kind, owner_id=owner.id).order_by("id").last()

@@ -97,13 +97,9 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
     return live
 
 
-def cancel_owned(kind: str, owner_id: int) -> int:
-    return cancel(owned_ids(kind, owner_id))
-
-
-def owned_ids(kind: str, owner_id: int) -> list[int]:
-    """Return the ids of an owner's live tasks, from both tables in one statement."""
-    owned = {"owner_kind": kind, "owner_id": owner_id}
+def owned_ids(kind: str, *owner_ids: int) -> list[int]:
+    """Return the ids of owners' live tasks, from both tables in one statement."""
+    owned = {"owner_kind": kind, "owner_id__in": db.listed(owner_ids)}
     due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
     return [row["id"] for row in due.values("id").union(later.values("id"))]
 

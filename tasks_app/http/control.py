@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
 from http import HTTPStatus
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
@@ -25,7 +24,7 @@ VIA = " through the control API"
 JOB_ACTIONS = {
     "activate": actions.activate_jobs,
     "deactivate": actions.deactivate_jobs,
-    "run": replace(actions.run_jobs, done="Queued to run"),
+    "run": actions.run_job_or_refuse,
 }
 SCHEDULER_ACTIONS = {
     "suspend": (actions.suspend_scheduler, "suspended"),

@@ -73,10 +73,10 @@ def cancel_backfill(backfill: Backfill | int) -> int:
     left, count = runs_of(pk).filter(finished_at=None, cancel_requested=False), 0
     while run := left.first():  # Until no run has ended meanwhile, and set off another.
         with db.transaction():
-            runs.hold_job(run)
+            runs.hold_jobs([run])
             of_job = left.filter(job=run.job_id)
             count += of_job.filter(status=Status.DUE).update(status=Status.CANCELLED, finished_at=db.now())
-            count += sum(map(runs.cancel, of_job))
+            count += len(runs.cancel_many(list(of_job)))
     return count
 
 

@@ -29,6 +29,7 @@ HOLIDAY_ROWS = 2500
 class Timing(NamedTuple):
     """What a version of a job said about when it runs."""
 
+    since: datetime
     version: int
     schedule_text: str
     is_active: bool
@@ -71,7 +72,7 @@ def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int
         "holiday_check_time",
     )
     existing = {bookmark.owner_id: bookmark for bookmark in found.values_list(*columns, named=True)}
-    first_times = cache(_first_times)
+    first_times, stretch = cache(_first_times), cache(_stretch)
     new, moved, newly_labelled, passed_over = [], [], [], []
     for job in jobs:
         job_id, text, active = job["id"], as_json(job["schedule"]), job["is_active"]
@@ -81,8 +82,14 @@ def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int
         if bookmark and bookmark.next_execution_time and was:
             next_slot = bookmark.next_execution_time - slots.offset(job_id, was.spread)
         if not (next_slot and was and (was.schedule_text, was.is_active) == (text, active)):
-            if next_slot and was and (overdue := _overdue(was.schedule_text, next_slot, now)):
-                passed_over.append(skips.Skip(job_id, was.version, overdue))
+            unfired = None
+            if was and next_slot:
+                unfired = stretch(was.schedule_text, JobRun.SkipReason.MISSED, next_slot - TICK, now)
+            elif was and not was.is_active:
+                since = max(was.since, last_slot or was.since)
+                unfired = stretch(was.schedule_text, JobRun.SkipReason.INACTIVE, since, now)
+            if was and unfired:
+                passed_over.append(skips.Skip(job_id, was.version, unfired))
             next_slot, holiday_check = (
                 first_times(text, max(now, last_slot or now), now) if active else (None, None)
             )
@@ -164,11 +171,9 @@ def _first_times(text: str, after: datetime, now: datetime) -> tuple[datetime | 
     return schedule.next_after(after), schedule.next_holiday_check(after)
 
 
-def _overdue(text: str, first_unhandled: datetime, now: datetime) -> slots.Stretch | None:
-    if first_unhandled > now:
-        return None
+def _stretch(text: str, reason: str, after: datetime, now: datetime) -> slots.Stretch | None:
     try:
-        return slots.stretch(schedule_from(text), JobRun.SkipReason.MISSED, first_unhandled - TICK, now)
+        return slots.stretch(schedule_from(text), reason, after, now)
     except InvalidInput:
         return None
 

@@ -261,20 +261,28 @@ def delete(job: JobReference, *, expected_version: int | None = None) -> None:
 
 
 @transaction.atomic
-def delete_many(jobs: Collection[Job]) -> set[int]:
-    """Like `delete`. Return the ids of those that were still there."""
-    if locked := lock_many(jobs):
+def delete_many(jobs: Collection[Job]) -> dict[int, str]:
+    """Like `delete`. Return why some were not deleted, by their ids."""
+    locked, refusals = _lock_to_free(jobs)
+    if locked:
         versions.end(locked)
         links.check([], [(job.tenant_id, job.name) for job in locked])
-    return {job.pk for job in locked}
+    return refusals
+
+
+def _lock_to_free(jobs: Collection[Job]) -> tuple[list[Job], dict[int, str]]:
+    """Lock the jobs that can give up their names, and say why the others cannot."""
+    locked = lock_many(jobs)
+    refusals = dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
+    refusals |= {job.pk: "followed by another job" for job in links.followed_by_others(locked)}
+    return [job for job in locked if job.pk not in refusals], refusals
 
 
 @transaction.atomic
 def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dict[int, str]:
     """Give jobs, with their history, to a tenant or to the system. Return why some stay, by their ids."""
-    tenant_id, locked, moving = fields.tenant_id(tenant), lock_many(jobs), []
+    (locked, refusals), tenant_id, moving = _lock_to_free(jobs), fields.tenant_id(tenant), []
     freed: list[links.Key] = []
-    refusals = dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
     namesakes = Job.objects.filter(tenant=tenant_id, name__in={job.name for job in locked})
     taken = set(namesakes.values_list("name", flat=True))
     for job in locked:
@@ -296,7 +304,7 @@ def lock_many(jobs: Iterable[Job]) -> list[Job]:
     """Like `lock`, leaving out those that have been deleted."""
     db.take_write_lock()
     wanted = Job.objects.filter(id__in=db.listed([job.pk for job in jobs])).order_by("id")
-    return list(wanted.select_for_update(no_key=True))
+    return list(wanted.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True))
 
 
 def _differs(job: Job, columns: Mapping[str, Any]) -> bool:

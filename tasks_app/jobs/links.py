@@ -40,9 +40,20 @@ def followers(job: Job) -> QuerySet[Job]:
     return Job.objects.filter(tenant=job.tenant_id, id__in=linked).order_by("name")
 
 
+def followed_by_others(jobs: Collection[Job]) -> list[Job]:
+    """Those of the jobs that one outside them follows."""
+    outside = FollowUp.objects.exclude(job__in=db.listed([job.pk for job in jobs]))
+    keys = {*outside.filter(follows__in={job.name for job in jobs}).values_list("job__tenant", "follows")}
+    return [job for job in jobs if (job.tenant_id, job.name) in keys]
+
+
 def check(written: Collection[Job], freed: Collection[Key] = ()) -> None:
     """Refuse what this transaction has done, if it leaves a job that follows nothing, or itself."""
-    for tenant_id, name in freed:
+    in_use = FollowUp.objects.filter(follows__in={name for _, name in freed}).values_list(
+        "follows", flat=True
+    )
+    followed_names = {*in_use}
+    for tenant_id, name in (key for key in freed if key[1] in followed_names):
         orphans = followers(Job(tenant_id=tenant_id, name=name))
         if (orphan := orphans.first()) and not Job.objects.filter(tenant=tenant_id, name=name).exists():
             raise WrongState(f"The job {orphan.name!r} follows {name!r}. Change its schedule first.")

@@ -203,11 +203,11 @@ def _definition(run: JobRun) -> Definition:
 
 def _launch(runs: list[JobRun], now: datetime) -> None:
     """Enqueue the step that each run is at. If that is damaged, the run fails."""
-    tasks = []
+    tasks, may_wait = [], waiting.owners_with_waiters(JOB, [run.pk for run in runs if run.was_resumed])
     for run in runs:
         definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
         try:
-            task = (run.was_resumed and waiting.resumed(owner)) or launch.task_for(
+            task = (run.pk in may_wait and waiting.resumed(owner)) or launch.task_for(
                 definition.name, definition.steps, definition.options, owner, run.job.tenant_id
             )
         except InvalidInput as error:

@@ -1,10 +1,11 @@
 """What users can ask of a run, and do to it."""
 
+from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from tasks_app.api.handles import wait_for
 from tasks_app.batches import waiting
@@ -39,13 +40,41 @@ def run(
         moment = None if slot is None else read_time("slot", slot, current)
         if moment and trigger != Trigger.MANUAL:
             raise InvalidInput("Only a run by hand has a slot of your choice.")
-        # `first()` would order by id, which invites a walk through the job's whole history.
-        run_id = min(current.runs.requested(moment).values_list("id", flat=True), default=None)
-        if run_id is None:
-            row = {"job_id": current.pk, "version": current.version, "status": Status.DUE, "slot": moment}
-            [run_id] = bulk.insert_rows(JobRun, [row | request])
-        progress.start_waiting([current])
+        [(run_id, _)] = _request([(current, moment)], request)
         return get_run(run_id)
+
+
+@transaction.atomic
+def run_many(
+    wanted: Sequence[tuple[Job, datetime | None]], *, by: Any = None
+) -> list[tuple[int, bool] | None]:
+    """Like `run`. Return each run's id and whether it is new, or None if its job is inactive."""
+    active = {job.pk: job for job in _lock_on_record(job for job, _ in wanted) if job.is_active}
+    possible = [(active[job.pk], slot) for job, slot in wanted if job.pk in active]
+    made = iter(_request(possible, {"trigger": Trigger.MANUAL.value, "triggered_by": fields.username(by)}))
+    return [next(made) if job.pk in active else None for job, _ in wanted]
+
+
+def _request(wanted: list[tuple[Job, datetime | None]], request: dict[str, str]) -> list[tuple[int, bool]]:
+    locked, keys = {job.pk: job for job, _ in wanted}, [(job.pk, slot) for job, slot in wanted]
+    requested = JobRun.objects.requested({slot for _, slot in keys}).filter(job__in=db.listed([*locked]))
+    # In order of id, the database would be invited to walk through a job's whole history.
+    ids = {
+        (job, slot): pk for pk, job, slot in sorted(requested.values_list("id", "job", "slot"), reverse=True)
+    }
+    new = [key for key in dict.fromkeys(keys) if key not in ids]
+    rows = [
+        {"job_id": job, "version": locked[job].version, "status": Status.DUE.value, "slot": slot, **request}
+        for job, slot in new
+    ]
+    unclaimed = dict(zip(new, bulk.insert_rows(JobRun, rows), strict=True))
+    ids |= unclaimed
+    progress.start_waiting(locked.values())
+    return [(ids[key], unclaimed.pop(key, None) is not None) for key in keys]
+
+
+def _lock_on_record(jobs: Iterable[Job]) -> list[Job]:
+    return [*map(_on_record, definitions.lock_many(jobs))]
 
 
 def lock_active(job: JobReference) -> Job:
@@ -107,10 +136,28 @@ def resume(run: RunReference, *, current_version: bool = False) -> JobRun:
             if obstacle := why_not_in_current_version(current):
                 raise WrongState(obstacle)
             JobRun.objects.filter(pk=current.pk).update(version=job.version)
-        unended = {"finished_at": None, "error": "", "exit_code": None, "cancel_requested": False}
-        JobRun.objects.filter(pk=current.pk).update(status=Status.DUE, was_resumed=True, **unended)
-        progress.start_waiting([job])
+        _take_up([current.pk], [job])
         return get_run(current)
+
+
+@transaction.atomic
+def resume_many(runs: Sequence[JobRun]) -> set[int]:
+    """Resume runs of active jobs, each in its own version. Return those that could be."""
+    jobs = [job for job in _lock_on_record(run.job for run in runs) if job.is_active]
+    is_kept = Exists(JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version")))
+    ended = JobRun.objects.filter(
+        is_kept, pk__in=db.listed([run.pk for run in runs]), status__in=[Status.FAILED, Status.CANCELLED]
+    )
+    active = {job.pk for job in jobs}
+    ids = [pk for pk, job_id in ended.values_list("id", "job") if job_id in active]
+    _take_up(ids, jobs)
+    return {*ids}
+
+
+def _take_up(run_ids: list[int], locked: list[Job]) -> None:
+    unended = {"finished_at": None, "error": "", "exit_code": None, "cancel_requested": False}
+    JobRun.objects.filter(pk__in=db.listed(run_ids)).update(status=Status.DUE, was_resumed=True, **unended)
+    progress.start_waiting(locked)
 
 
 def why_not_in_current_version(run: JobRun) -> str | None:
@@ -131,21 +178,25 @@ def why_not_in_current_version(run: JobRun) -> str | None:
     return None
 
 
-def hold_job(run: JobRun) -> None:
-    """Lock the run's job until the commit, even if it has been deleted."""
-    list(Job.with_deleted.select_for_update(no_key=True).filter(pk=run.job_id).values("id"))
+def hold_jobs(runs: Iterable[JobRun]) -> None:
+    """Lock the jobs of runs until the commit, even those that have been deleted."""
+    jobs = Job.with_deleted.filter(pk__in=db.listed([run.job_id for run in runs])).order_by("id")
+    list(jobs.select_for_update(no_key=True).values_list("id"))
 
 
 def cancel(run: RunReference) -> bool:
     """End a run, interrupting its step. No later step starts. Return False if it was over already."""
-    found = get_run(run)
-    unfinished = JobRun.objects.unfinished().filter(pk=found.pk)
+    return bool(cancel_many([get_run(run)]))
+
+
+def cancel_many(runs: Sequence[JobRun]) -> set[int]:
+    """Like `cancel`. Return those that were not over."""
+    unfinished = JobRun.objects.unfinished().filter(pk__in=db.listed([run.pk for run in runs]))
     with db.transaction():
-        hold_job(found)
-        if unfinished.waiting().update(status=Status.CANCELLED, finished_at=db.now()):
-            return True
-        if not unfinished.update(cancel_requested=True):
-            return False
-        if not control.cancel_owned(JOB, found.pk):
+        hold_jobs(runs)
+        ids = set(unfinished.values_list("id", flat=True))
+        unfinished.waiting().update(status=Status.CANCELLED, finished_at=db.now())
+        if unfinished.update(cancel_requested=True):
+            control.cancel(control.owned_ids(JOB, *ids))
             progress.end_abandoned(unfinished)
-    return True
+    return ids

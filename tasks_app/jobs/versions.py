@@ -58,14 +58,14 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
             WHERE job_id {db.among(ids)}
               AND version = (SELECT max(version) FROM {_VERSIONS} WHERE job_id = v.job_id)"""
     )
-    began = {job_id: db.to_datetime(valid_from) for job_id, valid_from, *_ in newest}
-    earlier = {job_id: bookmarks.Timing(*timing) for job_id, _, *timing in newest}
+    earlier = {job_id: bookmarks.Timing(db.to_datetime(since), *rest) for job_id, since, *rest in newest}
     revised, rows = [], []
     for job, columns in changes:
         definition = {name: getattr(job, name) for name in fields.NAMES} | columns
         revised.append({"id": job.pk, "uuid": job.uuid, "tenant_id": job.tenant_id, **definition})
-        version = earlier[job.pk].version if job.pk in earlier else job.version
-        period = {"version": version + 1, "valid_from": _after(began.get(job.pk, job.valid_from), now)}
+        was = earlier.get(job.pk)
+        version, since = (was.version, was.since) if was else (job.version, job.valid_from)
+        period = {"version": version + 1, "valid_from": _after(since, now)}
         stored = {name: _as_stored(name, value) for name, value in definition.items()}
         rows.append({"id": job.pk, **stored, **stamp, **period})
     bulk.update_rows(Job, rows)

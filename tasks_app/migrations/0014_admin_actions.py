@@ -30,6 +30,23 @@ class Migration(migrations.Migration):
             name="dismissed_at",
             field=models.DateTimeField(blank=True, help_text="Its failure needs nothing more.", null=True),
         ),
+        migrations.AlterField(
+            model_name="jobrun",
+            name="skip_reason",
+            field=models.CharField(
+                blank=True,
+                choices=[
+                    ("missed", "No scheduler was running"),
+                    ("overlap", "An earlier run was still going"),
+                    ("suspended", "The scheduler was suspended"),
+                    ("inactive", "The job was inactive"),
+                    ("holiday", "It was a holiday"),
+                    ("error", "An error kept the job from firing"),
+                ],
+                db_default="",
+                max_length=10,
+            ),
+        ),
         migrations.AddIndex(
             model_name="taskrun",
             index=models.Index(

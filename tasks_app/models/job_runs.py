@@ -1,5 +1,6 @@
 """The history of jobs: every run, and every stretch of slots that did not run."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Self
 
@@ -41,9 +42,10 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
         """The slots that the schedule fired or skipped, each of them once. Other runs may repeat a slot."""
         return self.filter(SCHEDULED, slot__isnull=False)
 
-    def requested(self, slot: datetime | None = None) -> Self:
+    def requested(self, slots: Collection[datetime | None] = (None,)) -> Self:
         """Runs that were asked for and have yet to start. Each stands for any later request too."""
-        return self.waiting().filter(slot=slot, was_resumed=False)
+        for_slots = Q(slot__in=[*filter(None, slots)]) | (Q(slot=None) if None in slots else Q())
+        return self.waiting().filter(for_slots, was_resumed=False)
 
     def abandoned(self) -> Self:
         """Runs that are under way, yet have neither a task nor its ending."""
@@ -79,7 +81,7 @@ class JobRun(models.Model):
         MISSED = "missed", "No scheduler was running"
         OVERLAP = "overlap", "An earlier run was still going"
         SUSPENDED = "suspended", "The scheduler was suspended"
-        INACTIVE = "inactive", "The job was switched off while the run waited"
+        INACTIVE = "inactive", "The job was inactive"
         HOLIDAY = "holiday", "It was a holiday"
         ERROR = "error", "An error kept the job from firing"
 

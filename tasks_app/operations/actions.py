@@ -5,7 +5,6 @@ The caller finds the rows with `access.visible`, and asks `access` whether the u
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cache, partial
 from typing import Concatenate, Generic, NamedTuple, TypeVar
 
@@ -20,6 +19,7 @@ from tasks_app.engine import control, db, queues, recurrence
 from tasks_app.engine.gate import overrides, waking
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.jobs import definitions
+from tasks_app.jobs import runs as job_runs
 from tasks_app.jobs.fields import username
 from tasks_app.jobs.runs import Time
 from tasks_app.models import (
@@ -40,7 +40,7 @@ from tasks_app.models import (
 from tasks_app.models.runs import OPEN_FAILURE
 from tasks_app.operations import access, action_log, limits, objections, wording
 from tasks_app.operations.access import User
-from tasks_app.workflows import WorkflowHandle
+from tasks_app.workflows import handle as workflow_runs
 
 M = TypeVar("M", bound=Model)
 # By primary key, why a row was left as it was, or else a Caveat.
@@ -143,17 +143,33 @@ def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
     action_log.record(user, [run], f"Retried with edits, as task {task.pk}.")
 
 
-@action("Run now", "Queued", objection=objections.to_running_job)
+@action("Run now", "Queued", objection=objections.to_running_job, in_sets=True)
 def run_jobs(user: User, rows: Sequence[Job]) -> Remarks:
-    return {job.pk: remark for job in rows if (remark := _request(user, job, None))}
+    return _requested(rows, job_runs.run_many([(job, None) for job in rows], by=user))
 
 
-def _request(user: User, job: Job, slot: datetime | None) -> str | None:
-    was_waiting = job.runs.requested(slot).exists()
-    run = jobs.run(job, slot=slot, by=user)
-    if was_waiting:
-        return "a run is waiting already"
-    return Caveat(" behind an earlier run") if run.status == JobRun.Status.DUE else None
+@action("Run now", "Queued to run")
+def run_job_or_refuse(user: User, rows: Sequence[Job]) -> None:
+    """For the control API, whose reply gives the error's own words."""
+    for job in rows:
+        jobs.run(job, by=user)
+
+
+def _requested(rows: Sequence[Model], runs: list[tuple[int, bool] | None]) -> Remarks:
+    held, remarks = _held([run[0] for run in runs if run]), {}
+    for row, run in zip(rows, runs, strict=True):
+        if run is None:
+            remarks[row.pk] = "the job is inactive"
+        elif not run[1]:
+            remarks[row.pk] = "such a run is waiting already"
+        elif run[0] in held:
+            remarks[row.pk] = held[run[0]]
+    return remarks
+
+
+def _held(run_ids: Collection[int]) -> Remarks:
+    held = JobRun.objects.waiting().filter(id__in=db.listed([*run_ids])).values_list("id", flat=True)
+    return dict.fromkeys(held, Caveat(" behind an earlier run"))
 
 
 @action("Activate", "Activated", objection=objections.to_activating, in_sets=True)
@@ -171,7 +187,7 @@ def delete_jobs(user: User, rows: Sequence[Job]) -> Remarks:
     may_write = cache(partial(access.may_write, user))
     allowed = [job for job in rows if may_write(tuple(wording.step_types(job.steps)))]
     forbidden = _left_out(rows, {job.pk for job in allowed}, "with steps that you may not write")
-    return _left_out(rows, definitions.delete_many(allowed), "deleted already") | forbidden
+    return definitions.delete_many(allowed) | forbidden
 
 
 @action("Move to a tenant", "Moved", objection=objections.to_moving, in_sets=True)
@@ -179,10 +195,10 @@ def move_jobs(user: User, rows: Sequence[Job], tenant: Tenant | None) -> Remarks
     return definitions.move_many(rows, tenant, by=user)
 
 
-@action("Resume", "Resumed", objection=objections.to_resuming_job_run)
+@action("Resume", "Resumed", objection=objections.to_resuming_job_run, in_sets=True)
 def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    held = [run for run in runs if jobs.resume(run).status == JobRun.Status.DUE]
-    return {run.pk: Caveat(" behind an earlier run") for run in held}
+    resumed = job_runs.resume_many(runs)
+    return _held(resumed) | _left_out(runs, resumed, "resumed meanwhile, or the job was changed")
 
 
 @action(
@@ -191,18 +207,17 @@ def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
     objection=objections.to_resuming_as_mended,
 )
 def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> Remarks:
-    held = [run for run in runs if jobs.resume(run, current_version=True).status == JobRun.Status.DUE]
-    return {run.pk: Caveat(" behind an earlier run") for run in held}
+    return _held([jobs.resume(run, current_version=True).pk for run in runs])
 
 
-@action("Run the job again", "Repeated", objection=objections.to_repeating_job_run)
+@action("Run the job again", "Repeated", objection=objections.to_repeating_job_run, in_sets=True)
 def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    return {run.pk: remark for run in runs if (remark := _request(user, run.job, run.slot))}
+    return _requested(runs, job_runs.run_many([(run.job, run.slot) for run in runs], by=user))
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run, in_sets=True)
 def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    return {run.pk: OVER for run in runs if not jobs.cancel(run)}
+    return _left_out(runs, job_runs.cancel_many(runs), OVER)
 
 
 @action(
@@ -220,7 +235,7 @@ def run_job_for_slot(user: User, job: Job, slot: Time) -> JobRun:
     with db.transaction():
         run = jobs.run(job, slot=slot, by=user)
         action_log.record(
-            user, [job], f"Started for the slot {wording.slot(job, run.slot or run.triggered_at)}."
+            user, [job], f"Queued for the slot {wording.slot(job, run.slot or run.triggered_at)}."
         )
     return run
 
@@ -248,15 +263,14 @@ def backfill_job(
     return backfill
 
 
-@action("Resume", "Resumed", objection=objections.to_resuming_workflow_run)
-def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> None:
-    for run in runs:
-        WorkflowHandle.of(run).resume()
+@action("Resume", "Resumed", objection=objections.to_resuming_workflow_run, in_sets=True)
+def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
+    return workflow_runs.resume_many([run.pk for run in runs])
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run, in_sets=True)
 def cancel_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
-    return {run.pk: OVER for run in runs if not WorkflowHandle.of(run).cancel()}
+    return _left_out(runs, workflow_runs.cancel_many([run.pk for run in runs]), OVER)
 
 
 @action("Retry the failed members", "Retried the failed members of", objection=objections.to_retrying_batch)

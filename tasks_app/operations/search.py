@@ -42,7 +42,7 @@ def tasks_by_id(rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
     return calls if calls.order_by().exists() else None
 
 
-def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int = MOST_FOUND) -> Found:
+def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:
     """The rows that have each word in their type, name, arguments or error. Pass a window of them."""
     words = re.findall(r"""[^\s=,"']+""", text)[:MOST_WORDS]
     details = ["data", "error"] if rows.model is TaskRun else ["data"]

@@ -43,6 +43,11 @@ def duration(seconds: float | None) -> str:
 
 
 @register.filter
+def share(fraction: float | None) -> str:
+    return NOTHING if fraction is None else "<\xa00.1%" if 0 < fraction < 0.001 else f"{fraction:.1%}"
+
+
+@register.filter
 def age(moment: datetime | None) -> str:
     return duration(max(round((clock.now() - moment).total_seconds()), 1)) if moment else NOTHING
 

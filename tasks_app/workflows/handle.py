@@ -1,5 +1,6 @@
 """Following a run from the outside, and what may be done to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -19,7 +20,7 @@ from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import locks, messages, undoing
 from tasks_app.workflows import store as documents
 from tasks_app.workflows.messages import WAKE, Options
-from tasks_app.workflows.progress import is_awaited, progressing
+from tasks_app.workflows.progress import Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
 T = TypeVar("T")
@@ -114,34 +115,11 @@ class WorkflowHandle:
                 raise WrongState(f"{run} is {run.status}; only a failed or cancelled one resumes.")
             if holder := locks.holder_of(run):
                 raise WrongState(f"{run} is still locked by {holder}. Try again in a moment.")
-            run.message.pop("error", None)
-            run.status, run.task_id = Status.PENDING.value, None
-            if undoing.has_begun(run) and undoing.owed(run):
-                undoing.restore_error(run)
-                progress.undo(run)
-            elif undoing.has_begun(run):
-                undoing.rewind(run)
-                progress.advance(run)
-            elif run.meta.get("wait_for"):
-                progress.wait(run)
-            elif run.meta.get("wait_batch"):
-                progress.wait_for_batch(run, retry=True)
-            elif run.workflow:
-                progress.advance(run)
-            else:
-                progress.hand_to(run, _last_message_again(run))
+            _take_up(progress, run)
 
     def cancel(self) -> bool:
         """End the run, interrupting its step. Return False if it was over, or being undone, already."""
-        with transaction.atomic():
-            with progressing() as progress:
-                run = self._only(progress.lock(self._rows()))
-                if run.finished_at or undoing.has_begun(run):
-                    return False
-                at_work = control.owned_ids(WORKFLOW, run.pk)  # Before the first undo is among them.
-                progress.end(run, Status.CANCELLED)
-            control.cancel(at_work)
-        return True
+        return bool(cancel_many([self._only(list(self._rows().values_list("id", flat=True)))]))
 
     def _rows(self) -> QuerySet[WorkflowRun]:
         return documents.named(self.store, self.id)
@@ -150,6 +128,57 @@ class WorkflowHandle:
         if not found:
             raise NotFound(f"There is no workflow run {self.id!r}.")
         return found[0]
+
+
+def resume_many(ids: Sequence[int]) -> dict[int, str]:
+    """Like `WorkflowHandle.resume`, by primary key. Return why some were not resumed."""
+    refusals = dict.fromkeys(ids, "no longer failed or cancelled")
+    with progressing() as progress:
+        ended = WorkflowRun.objects.filter(
+            id__in=db.listed(ids), status__in=[Status.FAILED, Status.CANCELLED]
+        )
+        for run in progress.lock(ended):
+            try:
+                if locks.holder_of(run):
+                    raise WrongState("a step is still stopping")
+                _take_up(progress, run)
+                del refusals[run.pk]
+            except WrongState as refusal:
+                refusals[run.pk] = str(refusal)
+    return refusals
+
+
+def _take_up(progress: Progress, run: WorkflowRun) -> None:
+    run.message.pop("error", None)
+    run.status, run.task_id = Status.PENDING.value, None
+    if undoing.has_begun(run) and undoing.owed(run):
+        undoing.restore_error(run)
+        progress.undo(run)
+    elif undoing.has_begun(run):
+        undoing.rewind(run)
+        progress.advance(run)
+    elif run.meta.get("wait_for"):
+        progress.wait(run)
+    elif run.meta.get("wait_batch"):
+        progress.wait_for_batch(run, retry=True)
+    elif run.workflow:
+        progress.advance(run)
+    else:
+        progress.hand_to(run, _last_message_again(run))
+
+
+def cancel_many(ids: Sequence[int]) -> set[int]:
+    """Like `WorkflowHandle.cancel`, by primary key. Return those that were cancelled."""
+    with transaction.atomic():
+        with progressing() as progress:
+            locked = progress.lock(WorkflowRun.objects.filter(id__in=db.listed(ids)))
+            runs = [run for run in locked if not (run.finished_at or undoing.has_begun(run))]
+            # Before the first undo is among them.
+            at_work = control.owned_ids(WORKFLOW, *(run.pk for run in runs))
+            for run in runs:
+                progress.end(run, Status.CANCELLED)
+        control.cancel(at_work)
+    return {run.pk for run in runs}
 
 
 def _options_of(run: WorkflowRun) -> Options:

@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
 from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Permission
 from django.test import Client
 
 from tasks_app.models import Tenant
+from tests.support import browser
+from tests.support.programs import require
 
 
 @pytest.fixture
@@ -25,3 +29,10 @@ def staff(db):
         return client
 
     return log_in
+
+
+@pytest.fixture
+def in_browser(cluster, admin_client):
+    """Call a function with a logged-in page."""
+    require("chromium")
+    return partial(browser.visit, cluster.web().url, admin_client.session.session_key)

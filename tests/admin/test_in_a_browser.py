@@ -1,44 +1,8 @@
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-from django.conf import settings
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tasks_app import jobs
-from tests.support.pages import ROOT
-from tests.support.programs import require
-
-pytestmark = pytest.mark.once
-
-PATIENCE_MS = 60_000
-
-
-@pytest.fixture
-def in_browser(cluster, admin_client):
-    """Call a function with a logged-in page. It gets a thread, since Playwright runs an event loop."""
-    require("chromium")
-    web = cluster.web()
-    cookie = {"name": settings.SESSION_COOKIE_NAME, "value": admin_client.session.session_key, "url": web.url}
-
-    def browse(visit):
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(base_url=web.url + ROOT)
-            page.context.add_cookies([cookie])
-            page.set_default_timeout(PATIENCE_MS)
-            expect.set_options(timeout=PATIENCE_MS)
-            errors = []
-            page.on("pageerror", lambda error: errors.append(error))
-            visit(page)
-            assert not errors
-
-    with ThreadPoolExecutor(1) as thread:
-        yield lambda visit: thread.submit(browse, visit).result()
-
-
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).first.click()
+from tests.support.browser import press
 
 
 def write_a_job(page, gate):
@@ -102,6 +66,10 @@ def preview_an_agent(page):
     expect(page.get_by_label("Changes")).to_be_hidden()
     press(page, "Preview the matches")
     expect(page.locator(".step .preview")).to_contain_text("1 row matches now")
+    page.get_by_label("Criteria").fill('{"username__regex": "("}')
+    expect(page.locator(".step .preview")).to_be_empty()
+    press(page, "Preview the matches")
+    expect(page.locator(".step .preview")).to_contain_text("needs a regular expression")
 
 
 def test_an_operators_day(cluster, in_browser, tmp_path):
@@ -116,6 +84,7 @@ def test_an_operators_day(cluster, in_browser, tmp_path):
     in_browser(visit)
 
 
+@pytest.mark.once
 def test_a_job_with_more_fields_than_django_takes_is_saved(in_browser):
     steps = [jobs.Shell(f"echo 'é & {number}=%20+'\ndate") for number in range(80)]
     job = jobs.define("long", steps=steps)

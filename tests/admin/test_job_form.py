@@ -206,3 +206,42 @@ def test_only_a_privileged_operator_sees_and_sets_ping_urls(admin_client, staff,
     assert (saved.version, saved.ping_urls, saved.expect_success_every) == (3, job.ping_urls, 90_000)
     save(admin_client, job, ping_urls="")
     assert jobs.get(job).ping_urls is None
+
+
+@pytest.mark.once
+def test_a_schedule_reopens_as_it_was_typed(admin_client):
+    job = jobs.define("nightly", steps=[jobs.Call(add, a=1)])
+
+    def reopened(**typed):
+        save(admin_client, job, **{f"schedule-{name}": value for name, value in typed.items()})
+        form = form_of(admin_client, f"job/{job.pk}/edit/")
+        assert "Nothing was changed" in save(admin_client, job)
+        assert {name: form[f"schedule-{name}"] for name in typed} == typed
+
+    reopened(kind=["once"], at=["2090-01-10 02:30"], tz=["Europe/Berlin"])
+    reopened(at=["2090-01-10 02:30"], tz=["Asia/Tokyo"])
+    assert jobs.get(job).schedule["at"].startswith("2090-01-09T17:30")
+    reopened(kind=["lists"], minutes=["0", "30"], hours=["4"], weekdays=["1", "0"])
+    reopened(kind=["cron"], expression=["0,30 4 * * 1,7"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "told"),
+    [
+        ("shell", {"command": "date", "env": "export A=1"}, "Write A=1"),
+        ("command", {"command": "clearsession"}, "Did you mean 'clearsessions'?"),
+        ("pause", {"job": "nihgtly"}, "There is no job 'nihgtly'"),
+        ("generic_agent", {"criteria": '{"name__regex": "("}'}, "needs a regular expression"),
+        ("generic_agent", {"criteria": '{"id__range": [1]}'}, "needs two values"),
+        ("generic_agent", {"criteria": '{"id": 1}', "limit": "0"}, "it must be"),
+    ],
+)
+def test_a_step_that_could_never_work_is_refused_in_plain_words(admin_client, kind, typed, told):
+    job = jobs.define("nightly", steps=[jobs.Call(add, a=1)])
+    typed = {"model": "auth.Group", "action": "delete", **typed}
+
+    page = save(
+        admin_client, job, steps=f"new belfry.{kind}", **{f"step-new-{name}": typed[name] for name in typed}
+    )
+
+    assert (told in page, "Expected `" in page, jobs.get(job).version) == (True, False, 1)

@@ -122,15 +122,15 @@ def test_a_cancel_that_meets_the_ending_of_its_step_does_not_deadlock(
     else:
         handle = gated.start({"gate": "open"})
         cancel, status = handle.cancel, lambda: handle.status
-    settling, tell, cancel_owned = Event(), owners.tell, control.cancel_owned
+    settling, tell, cancel_tasks = Event(), owners.tell, control.cancel
 
-    def cancel_while_settling(*owner):
+    def cancel_while_settling(ids):
         journal.open_gate("open")
         assert settling.wait(60)
-        return cancel_owned(*owner)
+        return cancel_tasks(ids)
 
     monkeypatch.setattr(owners, "tell", lambda *given, **how: settling.set() or tell(*given, **how))
-    monkeypatch.setattr(control, "cancel_owned", cancel_while_settling)
+    monkeypatch.setattr(control, "cancel", cancel_while_settling)
     monkeypatch.setattr(control, "_request_where_running", lambda ids: set())  # As if claimed a moment later.
     worker = elsewhere()
     journal.wait_for("start" if kind == "job" else "at gate")

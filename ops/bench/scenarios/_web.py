@@ -23,19 +23,25 @@ CALL = {
     "data": """'{"order":' || n || ',"customer":"c' || n % 1000 || '@example.org","token":"hunter2"}'""",
 }
 
+SEARCHES = "q=absent q=1 q=%231 q=order+77 q=example.org"
 QUERIES = {
     "job/": "q=absent q=job state=failing state=running state=inactive tenant=acme p={last_page}",
     "jobrun/": "q=absent status=failed status=skipped status=unfinished job={job} p={last_page}",
-    "workertask/": "q=absent q=1 state=running state=held state=waiting&queue=queue1 queue=absent",
-    "futuretask/": "q=absent queue=absent",
-    "taskrun/": "q=absent q=1 outcome=failures outcome=failures&queue=absent outcome=lost p={last_page}",
+    "workertask/": f"{SEARCHES} state=running state=held state=waiting&queue=queue1 queue=absent",
+    "futuretask/": f"{SEARCHES} queue=absent p={{last_page}}",
+    "taskrun/": f"{SEARCHES} q=refused outcome=failures outcome=failures&q=absent outcome=failures&queue=absent "
+    "outcome=lost outcome=open like={failure} p={last_page}",
+    "workertask/all/": f"{SEARCHES} type=shop.task1 queue=absent",
+    "taskrun/failures/": "type=shop.task1",
+    "taskrun/types/": "period=hour period=month type=shop.task1",
+    "taskbatch/": "q=absent",
     "workflowrun/": "q=absent status=unfinished status=waiting",
     "notification/": "q=absent read=no mail=refused",
-    "recurrenttask/": "q=absent",
+    "recurrenttask/": "q=absent q=job p={last_page}",
 }
 WITH_PAGES = ("job", "jobrun", "workertask", "futuretask", "taskrun", "workflowrun", "notification")
 PAGES = {
-    "overview": ["", "?period=day", "?summaries", "queue/"],
+    "overview": ["", "?period=day", "?summaries", "queue/", "limitoverride/"],
     "list": [
         *QUERIES,
         *(f"{path}?{query}" for path, queries in QUERIES.items() for query in queries.split()),
@@ -172,4 +178,5 @@ def fill(count: int) -> Filled:
         cursor.execute("CHECKPOINT")
     last_page = max(min(count, COUNT_CAP) // BoundedList.list_per_page, 1)
     ids |= {"job": job.pk, "workflowrun": flow.run.pk, "last_page": last_page}
+    ids["failure"] = models.TaskRun.objects.filter(status="failed").latest("finished_at").pk
     return Filled(ids, models.ApiToken(name="bench", user=operator).issue())

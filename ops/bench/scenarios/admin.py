@@ -1,4 +1,4 @@
-"""Open every admin page and call the control API beside 5 million runs, a million tasks and 100,000 jobs."""
+"""Use every admin page and the control API beside 5 million runs, a million tasks and 100,000 jobs."""
 
 import sys
 from collections.abc import Iterator
@@ -8,10 +8,28 @@ from ..figures import Figure, Measure, Target
 from ..lab import Lab
 from . import _web
 
-PAGE = Measure("Open the slowest admin page", "ms", (Target(300),))
+PAGE = Measure("Open the slowest admin page", "ms", (Target(200),))
+BULK = Measure("Finish the slowest action on 10,000 rows", "ms", (Target(2000),))
 CALL = Measure("Answer the slowest control API call", "ms", (Target(300),))
 
 REPEATS = 3
+# In an order in which each finds rows that it applies to.
+ACTIONS = [
+    ("taskrun/?outcome=open", "dismiss"),
+    ("taskrun/?outcome=open", "retry"),
+    ("futuretask/", "run_now"),
+    ("futuretask/", "cancel"),
+    ("workertask/?state=waiting", "cancel"),
+    ("notification/", "mark_read"),
+    ("workflowrun/", "cancel"),
+    ("workflowrun/", "resume"),
+    ("job/?q=job", "run_now"),
+    ("jobrun/?status=unfinished", "cancel"),
+    ("jobrun/?status=cancelled", "resume"),
+    ("job/?q=job", "deactivate"),
+    ("job/?q=job", "activate"),
+    ("job/?q=job", "delete"),
+]
 
 
 def run(lab: Lab) -> Iterator[Figure]:
@@ -23,7 +41,8 @@ def run(lab: Lab) -> Iterator[Figure]:
             own = _web.open_pages(_web.Visitor(operator.url, "member"), _web.MEMBERS_PAGES, filled, REPEATS)
             pages |= {f"{url} as a member": value for url, value in own.items()}
             calls = _web.call_the_api(operator, filled, filled.token, _web.CALLS)
-            for measure, times in (PAGE, pages), (CALL, calls):
+            actions = {" ".join(each): _web.act_on_all(operator, *each) for each in ACTIONS}
+            for measure, times in (PAGE, pages), (CALL, calls), (BULK, actions):
                 for name in sorted(times, key=times.__getitem__)[-5:]:
                     print(f"{times[name]:6.0f} ms  {name}", file=sys.stderr)
                 yield measure.of("belfry", max(times.values()))

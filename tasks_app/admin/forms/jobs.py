@@ -6,22 +6,25 @@ from urllib.parse import parse_qsl
 
 from django import forms
 from django.core.exceptions import BadRequest, ValidationError
+from django.core.management import get_commands
 from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs
 from tasks_app.admin.forms.fields import Seconds, Structured, Text, refusals_as_errors
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
-from tasks_app.admin.forms.steps import CALL, StepForm, kind_of
+from tasks_app.admin.forms.steps import CALL, KindForm, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
+from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs import fields, pings
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
-from tasks_app.jobs.steps import SQL, Command, Shell
+from tasks_app.jobs.steps import SQL, Command, Pause, Resume, Shell
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
 from tasks_app.operations import access, wording
 
+TICKED = "schedule_made_with_ticks"  # In a job's metadata. The schedule itself is a cron expression.
 NEW_KEY = "__key__"
 MOST_STEP_FIELDS = 50_000
 COLUMNS = (
@@ -93,7 +96,9 @@ class JobForm(forms.Form):
         }
         super().__init__(posted, initial=initial, use_required_attribute=False)
         self.request, self.job = request, job
-        self.schedule = ScheduleForm(posted, job.schedule if job else {"kind": LISTS if as_agent else "cron"})
+        self.metadata = stored["metadata"] if isinstance(stored["metadata"], dict) else {}
+        schedule = job.schedule if job else {"kind": LISTS if as_agent else "cron"}
+        self.schedule = ScheduleForm(posted, schedule, as_ticks=TICKED in self.metadata)
         self.options = OptionsForm(request, posted, stored["options"], "options")
         self.steps = self._step_forms(posted, as_agent)
         self._offer_tenants()
@@ -137,8 +142,26 @@ class JobForm(forms.Form):
         with refusals_as_errors():
             steps = [step.to_json() for step in self.steps]
             access.check_definition(self.request.user, steps, self.options.cleaned_data, self.job)
+            for step in self.steps:
+                self._check_names(step)
 
-    def save(self) -> Job:
+    def _check_names(self, step: StepForm) -> None:
+        """Code may name what is yet to come. In a form, that is a typing mistake."""
+        if not isinstance(step.form, KindForm):
+            return
+        typed, stored = step.form.step(), step.form.stored
+        if isinstance(typed, Command) and not typed.config and typed.command != stored["command"]:
+            if (name := typed.command.strip()) not in (known := get_commands()):
+                raise InvalidInput(f"There is no management command {name!r}.{did_you_mean(name, known)}")
+        elif isinstance(typed, Pause | Resume) and typed.job not in (
+            stored["job"],
+            self.cleaned_data.get("name"),
+        ):
+            tenant = self.job.tenant_id if self.job else self.cleaned_data.get("tenant") or None
+            if "tenant" not in self.errors:
+                jobs.get(typed.job, tenant=tenant)
+
+    def save(self, *, anew: bool = False) -> Job:
         typed = self.cleaned_data
         definition: codec.Object = {
             **{
@@ -147,12 +170,15 @@ class JobForm(forms.Form):
             "schedule": self.schedule.cleaned_data,
             "steps": [step.to_json() for step in self.steps],
             "options": self.options.cleaned_data,
+            "metadata": {key: value for key, value in self.metadata.items() if key != TICKED}
+            | ({TICKED: True} if self.schedule["kind"].data == LISTS else {}),
             "reason": typed["reason"] or None,
             "by": self.request.user,
         }
-        if self.job:
+        if self.job and not anew:
             return jobs.update(self.job, **definition)
-        definition |= {"expected_version": 0, "tenant": typed.get("tenant") or None}
+        tenant = self.job.tenant_id if self.job else typed.get("tenant") or None
+        definition |= {"expected_version": 0, "tenant": tenant}
         return jobs.define(**definition)
 
 

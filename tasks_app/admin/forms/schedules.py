@@ -1,5 +1,6 @@
 """A job's schedule. The page shows only the fields of the chosen kind."""
 
+import re
 from dataclasses import fields
 from datetime import datetime
 from typing import Any
@@ -34,6 +35,27 @@ TIMES = ("at", "start", "end")
 
 def _ticks(choices: Any) -> forms.MultipleChoiceField:
     return forms.MultipleChoiceField(choices=choices, widget=forms.CheckboxSelectMultiple({"class": "ticks"}))
+
+
+def _as_typed(stored: object, zone: str) -> str:
+    """A time as it reads in the schedule's zone. Only in an hour that comes twice does it need an offset."""
+    try:
+        moment = datetime.fromisoformat(str(stored))
+        local = moment.astimezone(parse_zone(zone)) if moment.tzinfo else moment
+    except (ValueError, OverflowError):
+        return str(stored)
+    is_ambiguous = local.replace(fold=0).utcoffset() != local.replace(fold=1).utcoffset()
+    shown = local if is_ambiguous else local.replace(tzinfo=None)
+    return shown.isoformat(" ", "seconds" if local.second else "minutes")
+
+
+def _ticked(expression: object) -> dict[str, object]:
+    """The ticks that make this expression, if any do."""
+    if not (found := re.fullmatch(r"([\d,]+) ([\d,]+) \* \* ([\d,]+)", str(expression))):
+        return {}
+    minutes, hours, weekdays = ([int(each) for each in part.split(",") if each] for part in found.groups())
+    ticks = {"kind": LISTS, "minutes": minutes, "hours": hours, "weekdays": [day % 7 for day in weekdays]}
+    return {} if any(minute % 5 for minute in minutes) else ticks
 
 
 class ScheduleForm(forms.Form):
@@ -75,10 +97,12 @@ class ScheduleForm(forms.Form):
     )
     host = forms.CharField(help_text="Empty for whichever host starts first.")
 
-    def __init__(self, posted: Any, stored: Any) -> None:
+    def __init__(self, posted: Any, stored: Any, *, as_ticks: bool = False) -> None:
         self.stored = stored if isinstance(stored, dict) else {}
         initial = {"tz": settings.TIME_ZONE} | {name: value for name, value in self.stored.items() if value}
-        initial |= {name: str(initial[name]).replace("T", " ") for name in TIMES if name in initial}
+        initial |= {name: _as_typed(initial[name], initial["tz"]) for name in TIMES if name in initial}
+        if as_ticks:
+            initial |= _ticked(initial.get("expression"))
         if isinstance(holidays := initial.get("holidays"), list):
             initial["holidays"] = ", ".join(map(str, holidays))
         super().__init__(posted, initial=initial, prefix="schedule", use_required_attribute=False)
@@ -107,6 +131,6 @@ class ScheduleForm(forms.Form):
 
     def _time(self, name: str, zone: str) -> datetime | str:
         text = self.cleaned_data[name]
-        if text == self.initial.get(name):
+        if text == self.initial.get(name) and zone == self.initial["tz"]:
             return str(self.stored[name])
         return parse_time(text, now=clock.now(), tz=zone)
