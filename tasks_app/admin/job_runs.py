@@ -50,7 +50,11 @@ def remark(run: JobRun) -> str:
 class JobRunAdmin(BelfryAdmin):
     resume = offer(actions.resume_job_runs)
     resume_as_mended = offer(actions.resume_job_runs_as_mended)
-    cancel_backfill = offer(actions.cancel_backfills, confirm=True)
+    cancel_backfill = offer(
+        actions.cancel_backfills,
+        confirm=True,
+        note="Every run of the backfill that is not over will be cancelled.",
+    )
     run_again = offer(actions.repeat_job_runs)
     cancel = offer(actions.cancel_job_runs, confirm=True)
     actions = ["resume", "resume_as_mended", "run_again", "cancel", "cancel_backfill"]

@@ -85,6 +85,8 @@ class JobAdmin(JobEditing, JobSlots):
     def buttons(self, request: HttpRequest, row: Job) -> Buttons:
         buttons = super().buttons(request, row)
         buttons.labels.pop("delete", None)  # Its page has a link, which leads back to the list afterwards.
+        if row.runs.requested().exists():
+            buttons.labels.pop("run_now", None)
         return buttons
 
     def get_urls(self) -> list[URLPattern]:

@@ -64,10 +64,9 @@ def _first_rows(table: QuerySet[Any], part: Part, cursor: str, given: dict[str, 
         return list(exact[:ROWS])
     # A part with a filter has an index of its own.
     candidates = table.filter(part.condition) if part.filters else table
-    if part.condition is RUNNING:
-        rows = rows.order_by()  # They are few, and in order of id they would be sought among all that wait.
-    elif (given or not part.filters) and (edge := search.edge(candidates, cursor, search.SEARCHED_ROWS)):
-        rows = rows.filter(**{f"{cursor}__gte": edge}) if given or part.condition else rows
+    needs_a_scan = given or (part.condition and not part.filters)
+    if needs_a_scan and (edge := search.edge(candidates, cursor, search.SEARCHED_ROWS)):
+        rows = rows.filter(**{f"{cursor}__gte": edge})
     if "q" in given:
         rows = search.tasks(rows, given["q"], cursor, ROWS).rows
     return list(rows[:ROWS])

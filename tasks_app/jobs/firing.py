@@ -11,6 +11,7 @@ from django.db.models import Count, TextField
 from django.db.models.functions import Cast
 
 from tasks_app.core import codec
+from tasks_app.core.notation import time_with_zone
 from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
@@ -50,7 +51,7 @@ class DueJob(NamedTuple):
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
     """The fault costs the slots that are due, which go on record, and no later one."""
     job = Job.objects.get(pk=bookmark.owner_id)
-    cause = f"The slot at {bookmark.next_execution_time} could not fire: {error!r}"
+    cause = f"The slot at {time_with_zone(bookmark.next_execution_time)} could not fire: {error!r}"
     reporting.fault(_flag(job.pk, job.version, cause, tick.now))
     schedule = bookmarks.schedule_of(job)
     offset = slots.offset(job.pk, job.spread)

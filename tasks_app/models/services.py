@@ -10,6 +10,7 @@ from django.db.models.functions import Now
 
 from tasks_app import conf
 from tasks_app.core import registry
+from tasks_app.core.notation import time_with_zone
 from tasks_app.core.options import DEFAULT_QUEUE, HOST_QUEUE_PREFIX, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 
@@ -92,4 +93,4 @@ class Suspension(models.Model):
     exempt_jobs = JSONTextField(null=True, blank=True, help_text="The ids of jobs that fire all the same.")
 
     def __str__(self) -> str:
-        return f"Suspended at {self.began_at}"
+        return f"Suspended at {time_with_zone(self.began_at)}"

@@ -1,7 +1,10 @@
 """Finding tasks and workflow runs by what people know of them. No search matches what a page would mask."""
 
 import re
+from collections.abc import Iterator
 from datetime import datetime
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
@@ -18,6 +21,7 @@ from tasks_app.workflows import messages, steps
 SEARCHED_ROWS = 20_000
 MOST_FOUND = 300
 MOST_WORDS = 8
+LARGEST_PAGE = 2000
 
 Position = datetime | int
 
@@ -43,30 +47,33 @@ def tasks_by_id(rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
 
 
 def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:
-    """The rows that have each word in their type, name, arguments or error. Pass a window of them."""
+    """The newest rows that have each word in their type, name, arguments or error. Pass a window of them."""
     words = re.findall(r"""[^\s=,"']+""", text)[:MOST_WORDS]
-    details = ["data", "error"] if rows.model is TaskRun else ["data"]
-    by_label = _has_all(words, ["type", "name"])
-    if not words:
-        return Found(rows.none())
-    # The database finds the candidates, and each is then held against what its page shows.
-    candidates = rows.filter(_has_all(words, ["type", "name", *details])).exclude(by_label)
-    columns = candidates.order_by(f"-{cursor}").values_list("pk", cursor, "type", "name", "headers", *details)
+    fields = ["type", "name", "data", *(["error"] if rows.model is TaskRun else [])]
     patterns = [re.compile(_pattern(word), re.IGNORECASE) for word in words]
-    found: list[int] = []
-    stopped_at = None
-    for pk, position, *call in columns.iterator(most):
+    # The database finds the candidates, and each is then held against what its page shows.
+    candidates = rows.filter(*(reduce(or_, [_has(field, word) for field in fields]) for word in words))
+    columns = candidates.order_by(f"-{cursor}", "-pk").values_list("pk", cursor, "headers", *fields)
+    found, stopped_at = [], None
+    for pk, position, *call in _in_growing_pages(columns, most):
         visible = _as_shown(*call)
         if all(pattern.search(visible) for pattern in patterns):
             found.append(pk)
         if len(found) == most:
-            rows, stopped_at = rows.filter(**{f"{cursor}__gte": position}), position
+            stopped_at = position
             break
-    return Found(rows.filter(by_label | Q(pk__in=db.listed(found))), stopped_at)
+    return Found(rows.filter(pk__in=db.listed(found)), stopped_at)
 
 
-def _has_all(words: list[str], fields: list[str]) -> Q:
-    return Q(*(Q(*(_has(field, word) for field in fields), _connector=Q.OR) for word in words))
+def _in_growing_pages(rows: QuerySet[Any, Any], size: int) -> Iterator[Any]:
+    """The first page mostly does. A cursor would have the server work out every row beforehand."""
+    start = 0
+    while True:
+        page = list(rows[start : start + size])
+        yield from page
+        if len(page) < size:
+            return
+        start, size = start + size, min(4 * size, LARGEST_PAGE)
 
 
 def _has(field: str, word: str) -> Q:
@@ -80,7 +87,7 @@ def _pattern(word: str) -> str:
     return f"(^|[^0-9]){word}([^0-9]|$)" if word.isdecimal() else re.escape(word)
 
 
-def _as_shown(task_type: str, name: str | None, headers: Any, data: Any, error: str = "") -> str:
+def _as_shown(headers: Any, task_type: str, name: str | None, data: Any, error: str = "") -> str:
     stored = as_json(named(task_type, data))
     arguments = masked_repeats(as_json(masked(shown(task_type, data, headers))), stored)
     return "\n".join([task_type, name or "", arguments, error and masked_text(error, stored)])
