@@ -8,7 +8,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from tasks_app import jobs, testing
 from tasks_app.celery.periodic import bookmarks
 from tasks_app.engine import recurrence, rescue
-from tasks_app.models import JobVersion, Tenant, Worker, WorkerTask
+from tasks_app.models import JobVersion, TaskRun, Tenant, Worker, WorkerTask, WorkflowRun
 from tasks_app.observability import rollup
 from tasks_app.operations import search
 from tasks_app.schedules import Once
@@ -160,3 +160,30 @@ def test_a_run_that_was_killed_lasted_until_then(admin_client):
     rescue.rescue_from_silent_workers()
 
     assert "2\xa0min" in read(admin_client, f"jobrun/{run.pk}/change/")
+
+
+def test_the_page_of_a_cancelled_run_follows_until_its_step_has_stopped(admin_client):
+    handle = Workflow("stopping", [step]).start({})
+    WorkerTask.objects.update(lock_token=1, worker="busy")
+    WorkflowRun.objects.update(status="cancelled", finished_at=timezone.now())
+    WorkerTask.objects.update(cancelled=True)
+
+    page = read(admin_client, f"workflowrun/{handle.run.pk}/change/")
+
+    assert ("cancelling" in page, "data-refresh" in page, 'value="resume"' in page) == (True, True, False)
+
+
+@pytest.mark.once
+def test_pages_use_plain_words(admin_client):
+    job = jobs.define("a", steps=[jobs.Call(fail)], queue="mail", priority=3, timeout=90, on_crash="rerun")
+    jobs.run(job)
+    [attempt] = testing.run_due(allow_failures=True)
+    TaskRun.objects.update(status="cancelled")
+
+    facts = dict(re.findall(r"<dt>(.*?)</dt><dd>(.*?)</dd>", read(admin_client, f"job/{job.pk}/change/")))
+
+    assert [facts[label] for label in ("Queue", "Priority", "Timeout", "If its worker dies")] == [
+        *("mail", "3", "1 minute 30 seconds", "run it again")
+    ]
+    assert "Traceback" not in read(admin_client, f"taskrun/{attempt.pk}/change/")
+    assert "2020-01-01 09:00:00 UTC" in read(admin_client, "taskrun/?since=2020-01-01T09:00Z")
