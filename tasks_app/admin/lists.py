@@ -50,6 +50,11 @@ class CappedPaginator(AnyPaginator):
 
 class Filter(admin.SimpleListFilter):
     @property
+    def searched(self) -> int:
+        """How many rows a search looks at while this is set."""
+        return search.SEARCHED_ROWS
+
+    @property
     def is_indexed(self) -> bool:
         """Whether an index finds the matches in the list's order, however rare they are."""
         return False
@@ -131,7 +136,7 @@ class WindowedChangeList(ChangeList):
             for each in in_use:
                 if each.is_indexed:
                     candidates = each.queryset(request, candidates)
-            size = search.SEARCHED_ROWS if text else SCAN_ROWS
+            size = min([search.SEARCHED_ROWS, *(each.searched for each in in_use)]) if text else SCAN_ROWS
             if (edge := search.edge(candidates, page.scan_by, size)) is not None:
                 self.window, self.older_url = size, self._url_with("before", edge)
                 rows = rows.filter(**{f"{page.scan_by}__gte": edge})

@@ -61,6 +61,10 @@ class Outcome(Choice):
     def is_indexed(self) -> bool:
         return self.value() in ("failures", "open")
 
+    @property
+    def searched(self) -> int:
+        return search.SEARCHED_FAILURES if self.is_indexed else super().searched
+
 
 class Like(Filter):
     title, parameter_name = "error", "like"

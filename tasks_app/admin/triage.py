@@ -52,6 +52,7 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         "sections": sections,
         "given": given,
         "window": search.SEARCHED_ROWS,
+        "failures_window": search.SEARCHED_FAILURES,
         "namesake": task_id and lists.latest_of_task(task_id) and task_id,
         "may_enqueue": page.has_add_permission(request),
     }
@@ -64,8 +65,9 @@ def _first_rows(table: QuerySet[Any], part: Part, cursor: str, given: dict[str, 
         return list(exact[:ROWS])
     # A part with a filter has an index of its own.
     candidates = table.filter(part.condition) if part.filters else table
+    size = search.SEARCHED_FAILURES if part.condition is states.FAILED else search.SEARCHED_ROWS
     needs_a_scan = given or (part.condition and not part.filters)
-    if needs_a_scan and (edge := search.edge(candidates, cursor, search.SEARCHED_ROWS)):
+    if needs_a_scan and (edge := search.edge(candidates, cursor, size)):
         rows = rows.filter(**{f"{cursor}__gte": edge})
     if "q" in given:
         rows = search.tasks(rows, given["q"], cursor, ROWS).rows

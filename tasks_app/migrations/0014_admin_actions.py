@@ -57,7 +57,7 @@ class Migration(migrations.Migration):
                     ("retried_as", None),
                     ("status__in", ["failed", "lost", "timed_out"]),
                 ),
-                fields=["finished_at", "id"],
+                fields=["finished_at", "id", "type"],
                 name="belfry_run_open_failures",
             ),
         ),

@@ -61,7 +61,7 @@ class TaskRun(Call):
                 name="belfry_task_unsuccessful", fields=["task_id"], condition=~Q(status="succeeded")
             ),
             models.Index(
-                name="belfry_run_open_failures", fields=["finished_at", "id"], condition=OPEN_FAILURE
+                name="belfry_run_open_failures", fields=["finished_at", "id", "type"], condition=OPEN_FAILURE
             ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
             models.Index(name="belfry_run_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),

@@ -19,6 +19,8 @@ from tasks_app.workflows import messages, steps
 
 # Arguments and errors have no index, which every task would pay for. So a search reads this many rows.
 SEARCHED_ROWS = 20_000
+# Failures lie scattered among the other runs, so each of them costs a page of the table.
+SEARCHED_FAILURES = 5000
 MOST_FOUND = 300
 MOST_WORDS = 8
 LARGEST_PAGE = 2000

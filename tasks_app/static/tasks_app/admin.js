@@ -91,7 +91,9 @@ function withdrawPreview({ target }) {
 function addStep(button) {
   const key = `new${crypto.getRandomValues(new Uint32Array(1))[0]}`;
   const steps = document.getElementById("steps");
-  steps.insertAdjacentHTML("beforeend", button.nextElementSibling.innerHTML.replaceAll("__key__", key));
+  const options = document.getElementById("blank-options").innerHTML;
+  const html = button.nextElementSibling.innerHTML.replace("<!--options-->", () => options);
+  steps.insertAdjacentHTML("beforeend", html.replaceAll("__key__", key));
   showChosenKinds();
   steps.lastElementChild.querySelector(".field :is(input, textarea, select)")?.focus();
 }
