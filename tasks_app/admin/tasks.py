@@ -88,7 +88,11 @@ def type_and_name(row: Any) -> str:
     return format_html("{}{}", narrowing("type")(row), name)
 
 
-ARGUMENTS = column("arguments", "arguments", lambda text: format_html("<code>{}</code>", text))
+@admin.display
+def arguments(row: Any) -> str:
+    error = brief(row.error) if isinstance(row, TaskRun) else ""
+    below = format_html('<br><span class="error-text">{}</span>', error) if error else ""
+    return format_html("<code>{}</code>{}", row.arguments, below)
 
 
 class TaskPages(BelfryAdmin):
@@ -166,7 +170,7 @@ class WorkerTaskAdmin(LiveTaskPages):
     empty_text = "No task is waiting or running."
     list_defer = ("data", "headers", "output", "log")
     list_display = [
-        *(number, state, type_and_name, ARGUMENTS, narrowing("queue"), "priority", "attempt"),
+        *(number, state, type_and_name, arguments, narrowing("queue"), "priority", "attempt"),
         column("due_time", "due", when),
         column("lock_time", "taken", when),
     ]
@@ -213,7 +217,7 @@ class FutureTaskAdmin(LiveTaskPages):
     actions = ["run_now", "cancel"]
     empty_text = "No task is waiting for its time or for another attempt."
     list_display = [
-        *(number, state, type_and_name, ARGUMENTS, narrowing("queue"), "attempt"),
+        *(number, state, type_and_name, arguments, narrowing("queue"), "attempt"),
         column("execution_time", "due", when),
     ]
     list_filter = [*BY_CALL, linked("from", "execution_time__gte", read=as_time, indexed=True)]
@@ -232,10 +236,9 @@ class TaskRunAdmin(TaskPages):
     empty_text = "No task has run yet."
     list_defer = ("data", "headers", "options", "result", "traceback", "output", "log", "external_result")
     list_display = [
-        *(number, outcome, type_and_name, ARGUMENTS, narrowing("queue"), "attempt"),
+        *(number, outcome, type_and_name, arguments, narrowing("queue"), "attempt"),
         column("finished_at", "finished", when),
         column("duration", "duration", duration),
-        column("error", "error", brief),
     ]
     list_filter = [Outcome, Like, *BY_CALL, linked("since", "finished_at__gte", read=as_time, indexed=True)]
     list_title = "Attempts that have ended"

@@ -8,7 +8,7 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from tasks_app.admin.base import BelfryAdmin, Context, offer
+from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
 from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.batches.members import WAITER
@@ -67,6 +67,12 @@ class WorkflowRunAdmin(BelfryAdmin):
 
     def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
         return search.workflow_runs_by_key(rows, text)
+
+    def buttons(self, request: HttpRequest, run: WorkflowRun) -> Buttons:
+        buttons = super().buttons(request, run)
+        if "resume" in buttons.labels and locks.holder_of(run):
+            del buttons.labels["resume"]
+        return buttons
 
     def details(self, request: HttpRequest, run: WorkflowRun) -> Context:
         live = lists.live_step(WORKFLOW, run.pk)

@@ -67,7 +67,7 @@ def live_task(task_id: int) -> WorkerTask | FutureTask | None:
     """Return the task's row, from whichever table has it, or None if the task is over."""
     while True:
         row = WorkerTask.objects.filter(id=task_id).first() or FutureTask.objects.filter(id=task_id).first()
-        if row or not _still_live({task_id}):
+        if row or not still_live({task_id}):
             return row
 
 
@@ -93,7 +93,7 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
             found = _cancel_where_found(remaining)
             live |= found
             # A task that was moving between the tables can be missed in both.
-            remaining = _still_live(remaining - found)
+            remaining = still_live(remaining - found)
     return live
 
 
@@ -106,7 +106,9 @@ def owned_ids(kind: str, *owner_ids: int) -> list[int]:
 
 def _request_where_running(ids: set[int]) -> set[int]:
     """Marking a running task would lock its row, and its worker would wait for the caller's commit."""
-    running = set(WorkerTask.objects.filter(id__in=ids, worker__isnull=False).values_list("id", flat=True))
+    running = set(
+        WorkerTask.objects.filter(id__in=db.listed([*ids]), worker__isnull=False).values_list("id", flat=True)
+    )
     if running:
         CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
         transaction.on_commit(_grant_requests, robust=True)
@@ -122,22 +124,24 @@ def _grant_requests() -> None:
 
 def _cancel_where_found(ids: set[int]) -> set[int]:
     with db.transaction():
-        later = FutureTask.objects.filter(id__in=ids).order_by("id").select_for_update()
+        later = FutureTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         if later_ids := list(later.values_list("id", flat=True)):
             future.move_in(later_ids)
-        due = WorkerTask.objects.filter(id__in=ids).order_by("id").select_for_update()
+        due = WorkerTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         rows = list(due.values_list("id", "worker"))
         # No worker will ever answer for a task that is free or locked by hand.
         unattended = [task_id for task_id, worker in rows if worker is None]
         token = claimed.new_token()
-        WorkerTask.objects.filter(id__in=[task_id for task_id, _ in rows]).update(cancelled=True)
-        WorkerTask.objects.filter(id__in=unattended).update(lock_token=token, parked=False)
+        if attended := [task_id for task_id, worker in rows if worker is not None]:
+            WorkerTask.objects.filter(id__in=db.listed(attended)).update(cancelled=True)
         if unattended:
+            taken = WorkerTask.objects.filter(id__in=db.listed(unattended))
+            taken.update(cancelled=True, lock_token=token, parked=False)
             settle([outcomes.cancelled(task) for task in claimed.held(unattended, token)])
     return {task_id for task_id, _ in rows}
 
 
-def _still_live(ids: set[int]) -> set[int]:
+def still_live(ids: set[int]) -> set[int]:
     if not ids:
         return ids
     looks = [f"SELECT id FROM {table} WHERE id {db.among(ids)}" for table in (TASKS, FUTURE)]
@@ -181,7 +185,11 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
     answers: dict[int, int | BelfryError] = {}
     tasks = {}
     with db.transaction():
-        runs = TaskRun.objects.filter(id__in=ids).order_by("id").defer("result", "traceback", "output", "log")
+        runs = (
+            TaskRun.objects.filter(id__in=db.listed(ids))
+            .order_by("id")
+            .defer("result", "traceback", "output", "log")
+        )
         found = {run.pk: run for run in runs.select_for_update()}
         for run_id in ids:
             try:

@@ -143,9 +143,10 @@ def patience() -> Iterator[None]:
         yield
 
 
-def is_pending(task_id: int) -> bool:
-    """Whether the task is over, but its owner has yet to hear of that."""
-    return PendingEnding.objects.filter(task_id=task_id).exclude(recipient__in=_observers).exists()
+def pending(task_ids: Sequence[int]) -> set[int]:
+    """Those of the tasks that are over, but whose owners have yet to hear of that."""
+    endings = PendingEnding.objects.filter(task_id__in=db.listed(task_ids)).exclude(recipient__in=_observers)
+    return set(endings.values_list("task_id", flat=True)) if task_ids else set()
 
 
 def take_up(kind: str | None = None, owner_ids: Sequence[int] = ()) -> int:

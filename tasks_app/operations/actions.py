@@ -130,8 +130,13 @@ def retry_tasks(user: User, runs: Sequence[TaskRun]) -> Remarks:
 
 @action("Dismiss", "Dismissed", objection=objections.to_dismissing, in_sets=True)
 def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
-    still_open = TaskRun.objects.filter(OPEN_FAILURE, id__in=db.listed([run.pk for run in runs]))
-    ids = list(still_open.order_by("id").select_for_update().values_list("id", flat=True))
+    locked = (
+        TaskRun.objects.filter(id__in=db.listed([run.pk for run in runs])).order_by("id").select_for_update()
+    )
+    # As a filter, the condition would have the database read the whole index of open failures.
+    ids = [
+        pk for pk, is_open in locked.annotate(is_open=OPEN_FAILURE).values_list("id", "is_open") if is_open
+    ]
     TaskRun.objects.filter(id__in=db.listed(ids)).update(dismissed_at=Now())
     return _left_out(runs, {*ids}, "retried or dismissed meanwhile")
 
@@ -263,7 +268,7 @@ def backfill_job(
     return backfill
 
 
-@action("Resume", "Resumed", objection=objections.to_resuming_workflow_run, in_sets=True)
+@action("Resume", "Resumed", objection=objections.to_resuming, in_sets=True)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return workflow_runs.resume_many([run.pk for run in runs])
 

@@ -18,7 +18,6 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks
 
 
 def to_cancelling_task(task: WorkerTask | FutureTask) -> str | None:
@@ -78,7 +77,7 @@ def to_repeating_job_run(run: JobRun) -> str | None:
 
 
 def to_resuming_job_run(run: JobRun) -> str | None:
-    if reason := _to_resuming(run) or to_running_job(run.job):
+    if reason := to_resuming(run) or to_running_job(run.job):
         return reason
     is_kept = run.version == run.job.version or run.job.versions.filter(version=run.version).exists()
     return None if is_kept else "the version of the job has been purged"
@@ -97,11 +96,7 @@ def to_cancelling_backfill(run: JobRun) -> str | None:
     return None if is_going else "its backfill is over"
 
 
-def to_resuming_workflow_run(run: WorkflowRun) -> str | None:
-    return _to_resuming(run) or ("a step is still stopping" if locks.holder_of(run) else None)
-
-
-def _to_resuming(run: JobRun | WorkflowRun) -> str | None:
+def to_resuming(run: JobRun | WorkflowRun) -> str | None:
     return None if run.status in (run.Status.FAILED, run.Status.CANCELLED) else "neither failed nor cancelled"
 
 

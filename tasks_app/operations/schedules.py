@@ -41,7 +41,9 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
             return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at)
         if bookmark.owner_kind == PERIODIC and (row := periodic.get(bookmark.owner_id)):
             status = _status(row.enabled, live.get(task_id), next_at)
-            words = str(row.interval or row.crontab or row.solar or row.clocked or "")
+            words = (
+                row.crontab.human_readable if row.crontab else str(row.interval or row.solar or row.clocked)
+            )
             return Entry(row, row.name, words, status, ended.get(task_id, ""), next_at)
         return Entry(None, bookmark.name, bookmark.type, "", "", next_at)
 

@@ -137,10 +137,11 @@ def resume_many(ids: Sequence[int]) -> dict[int, str]:
         ended = WorkflowRun.objects.filter(
             id__in=db.listed(ids), status__in=[Status.FAILED, Status.CANCELLED]
         )
-        for run in progress.lock(ended):
+        runs = progress.lock(ended)
+        held = locks.holders(runs)
+        refusals |= dict.fromkeys(held, "a step is still stopping")
+        for run in (run for run in runs if run.pk not in held):
             try:
-                if locks.holder_of(run):
-                    raise WrongState("a step is still stopping")
                 _take_up(progress, run)
                 del refusals[run.pk]
             except WrongState as refusal:

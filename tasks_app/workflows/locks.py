@@ -7,6 +7,7 @@ no heartbeat, and gets a lease.
 
 import os
 import threading
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -25,9 +26,16 @@ REQUEUE_DELAY = timedelta(seconds=1)
 
 
 def holder_of(run: WorkflowRun) -> str | None:
-    if run.task_id and (control.status_of(run.task_id).is_live or owners.is_pending(run.task_id)):
-        return f"task {run.task_id}"
-    return run.locked_by if run.locked_until and run.locked_until > db.now() else None
+    return holders([run]).get(run.pk)
+
+
+def holders(runs: Sequence[WorkflowRun]) -> dict[int, str]:
+    """Who has each of the runs that are locked."""
+    task_ids = {run.task_id for run in runs if run.task_id}
+    at_work = control.still_live(task_ids)
+    at_work |= owners.pending([*task_ids - at_work])
+    leased = {run.pk: run.locked_by for run in runs if run.locked_until and run.locked_until > db.now()}
+    return leased | {run.pk: f"task {run.task_id}" for run in runs if run.task_id in at_work}
 
 
 def for_update_or_retry(wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
