@@ -34,7 +34,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="taskrun",
             index=models.Index(
-                condition=models.Q(("status", "succeeded"), _negated=True),
+                condition=models.Q(models.Q(("status", "succeeded"), _negated=True), ("task_id__gt", 0)),
                 fields=["task_id"],
                 name="belfry_task_unsuccessful",
             ),

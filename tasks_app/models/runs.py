@@ -18,6 +18,8 @@ class RunStatus(models.TextChoices):
 
 
 FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
+# Only a query that repeats this gets the index. PostgreSQL would read all of it for those that go by time.
+UNSUCCESSFUL_BY_TASK = ~Q(status="succeeded") & Q(task_id__gt=0)
 # A failure that somebody may yet retry or dismiss. That of a step is taken up with its run.
 OPEN_FAILURE = Q(
     status__in=sorted(map(str, FAILURES)), final=True, owner_step=None, retried_as=None, dismissed_at=None
@@ -57,9 +59,7 @@ class TaskRun(Call):
                 fields=["finished_at", "id", "status", "queue"],
                 condition=~Q(status="succeeded"),
             ),
-            models.Index(
-                name="belfry_task_unsuccessful", fields=["task_id"], condition=~Q(status="succeeded")
-            ),
+            models.Index(name="belfry_task_unsuccessful", fields=["task_id"], condition=UNSUCCESSFUL_BY_TASK),
             models.Index(
                 name="belfry_run_open_failures", fields=["finished_at", "id", "type"], condition=OPEN_FAILURE
             ),

@@ -19,7 +19,7 @@ from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Ou
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
-from tasks_app.models.runs import FAILURES
+from tasks_app.models.runs import FAILURES, UNSUCCESSFUL_BY_TASK
 from tasks_app.models.tasks import BATCH
 from tasks_app.operations import access, actions, diagnosis, lists, starts, states
 from tasks_app.operations.attempts import log_of, progress_of
@@ -215,7 +215,7 @@ def _sources(status: str | None, wanted: Q) -> Iterator[Source]:
         yield Source(TaskRun.objects.all(), wanted & ended, "task_id")
     elif status in ("failed", "cancelled", "forwarded"):
         ended = Q(final=True, status__in=sorted(FAILURES) if status == "failed" else [status])
-        yield Source(TaskRun.objects.exclude(status=RunStatus.SUCCEEDED), wanted & ended, "task_id")
+        yield Source(TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK), wanted & ended, "task_id")
 
 
 def _find(request: Request, task_id: int) -> TaskRow:
