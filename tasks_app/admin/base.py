@@ -83,6 +83,8 @@ class BelfryAdmin(BoundedList):
 
     # A row's own page, filled by `details`. Without one, Django shows the row's fields.
     detail_template: str | None = None
+    # All that its actions read of a row, which spares them most of the time for 10,000.
+    action_fields: tuple[str, ...] = ()
     gone_text = "no longer there"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
@@ -132,10 +134,11 @@ class BelfryAdmin(BoundedList):
 
     def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
         """The rows for an action, whether or not the list's filters still find them."""
-        rows = self.get_queryset(request).filter(pk__in=db.listed(ids)).defer(*self.list_defer)
-        if isinstance(self.list_select_related, list | tuple):
-            rows = rows.select_related(*self.list_select_related)
-        return list(rows)
+        rows = access.visible(request.user, self.model._default_manager.filter(pk__in=db.listed(ids)))
+        if related := {field.partition("__")[0] for field in self.action_fields if "__" in field}:
+            rows = rows.select_related(*related)
+        rows = rows.order_by(*self.get_ordering(request))
+        return list(rows.only(*self.action_fields) if self.action_fields else rows)
 
     def ask(
         self, request: HttpRequest, action: Action[Any], ids: list[int], context: Context

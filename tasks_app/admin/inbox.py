@@ -40,6 +40,7 @@ class Mail(Choice):
 class NotificationAdmin(BelfryAdmin):
     mark_read = offer(actions.mark_read)
     actions = ["mark_read"]
+    action_fields = ("title", "read_at")
     detail_template = "notification.html"
     empty_text = "Nothing has failed."
     list_defer = ("body", "facts")

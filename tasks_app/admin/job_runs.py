@@ -58,6 +58,10 @@ class JobRunAdmin(BelfryAdmin):
     run_again = offer(actions.repeat_job_runs)
     cancel = offer(actions.cancel_job_runs, confirm=True)
     actions = ["resume", "resume_as_mended", "run_again", "cancel", "cancel_backfill"]
+    action_fields = (
+        *("status", "finished_at", "cancel_requested", "version", "step", "slot", "backfill_id"),
+        *("job__name", "job__is_active", "job__deleted_at", "job__version"),
+    )
     detail_template = "job_run.html"
     empty_text = "No job has run yet."
     list_defer = ("job__steps", "job__description", "job__last_error")

@@ -233,6 +233,10 @@ class TaskRunAdmin(TaskPages):
     retry = offer(actions.retry_tasks)
     dismiss = offer(actions.dismiss_failures)
     actions = ["retry", "dismiss"]
+    action_fields = (
+        *("type", "task_id", "attempt", "status", "final"),
+        *("owner_kind", "owner_step", "retried_as", "dismissed_at"),
+    )
     empty_text = "No task has run yet."
     list_defer = ("data", "headers", "options", "result", "traceback", "output", "log", "external_result")
     list_display = [

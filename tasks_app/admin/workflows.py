@@ -45,6 +45,7 @@ class WorkflowRunAdmin(BelfryAdmin):
     resume = offer(actions.resume_workflow_runs)
     cancel = offer(actions.cancel_workflow_runs, confirm=True)
     actions = ["resume", "cancel"]
+    action_fields = ("key", "workflow", "status", "finished_at")
     detail_template = "workflow_run.html"
     empty_text = "No workflow has been started yet."
     list_defer = ("message",)

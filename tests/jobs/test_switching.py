@@ -40,4 +40,4 @@ def test_switching_a_job_on_fires_no_slot_that_passed_while_it_was_off(clock, ad
 
     assert jobs.get(job).next_run_at == utc("2027-01-05 12:25")
     assert not recurrence.fire_due()
-    assert not job.runs.exists()
+    assert [(run.status, run.skip_reason) for run in job.runs.all()] == [("skipped", "inactive")]

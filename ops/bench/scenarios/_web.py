@@ -29,8 +29,8 @@ QUERIES = {
     "jobrun/": "q=absent status=failed status=skipped status=unfinished job={job} p={last_page}",
     "workertask/": f"{SEARCHES} state=running state=held state=waiting&queue=queue1 queue=absent",
     "futuretask/": f"{SEARCHES} queue=absent p={{last_page}}",
-    "taskrun/": f"{SEARCHES} q=refused outcome=failures outcome=failures&q=absent outcome=failures&queue=absent "
-    "outcome=lost outcome=open like={failure} p={last_page}",
+    "taskrun/": f"{SEARCHES} q=refused outcome=failures outcome=failures&q=absent outcome=lost "
+    "outcome=failures&queue=absent outcome=open like={failure} p={last_page}",
     "workertask/all/": f"{SEARCHES} type=shop.task1 queue=absent",
     "taskrun/failures/": "type=shop.task1",
     "taskrun/types/": "period=hour period=month type=shop.task1",
@@ -128,6 +128,7 @@ def fill(count: int) -> Filled:
 
     from tasks_app import jobs, models, testing
     from tasks_app.admin.lists import BoundedList
+    from tasks_app.observability import rollup
     from tasks_app.operations.counts import COUNT_CAP
     from tasks_app.tasks import hello
 
@@ -173,6 +174,7 @@ def fill(count: int) -> Filled:
     multiply(models.FutureTask, count, id=f"{FIRST_COPY} + n", **CALL)
     multiply(models.Notification, count)
     [flow, *_] = workflow.start_many({"first": 0} for _ in range(max(count // 10, 20)))
+    rollup.roll_up()
     with connection.cursor() as cursor:
         cursor.execute("VACUUM ANALYZE")
         cursor.execute("CHECKPOINT")
