@@ -303,7 +303,7 @@ def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dic
 def lock_many(jobs: Iterable[Job]) -> list[Job]:
     """Like `lock`, leaving out those that have been deleted."""
     db.take_write_lock()
-    wanted = Job.objects.filter(id__in=db.listed([job.pk for job in jobs])).order_by("id")
+    wanted: QuerySet[Any] = Job.objects.filter(id__in=db.listed([job.pk for job in jobs])).order_by("id")
     return list(wanted.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True))
 
 

@@ -54,8 +54,9 @@ def _ticked(expression: object) -> dict[str, object]:
     if not (found := re.fullmatch(r"([\d,]+) ([\d,]+) \* \* ([\d,]+)", str(expression))):
         return {}
     minutes, hours, weekdays = ([int(each) for each in part.split(",") if each] for part in found.groups())
-    ticks = {"kind": LISTS, "minutes": minutes, "hours": hours, "weekdays": [day % 7 for day in weekdays]}
-    return {} if any(minute % 5 for minute in minutes) else ticks
+    if any(minute % 5 for minute in minutes):
+        return {}
+    return {"kind": LISTS, "minutes": minutes, "hours": hours, "weekdays": [day % 7 for day in weekdays]}
 
 
 class ScheduleForm(forms.Form):
