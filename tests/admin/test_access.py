@@ -151,7 +151,10 @@ def test_a_members_job_belongs_to_its_tenant_and_pauses_no_other(staff):
     for tenant in "globex", "":
         post(member, "job/add/", form | {"tenant": tenant})
     assert not Job.objects.filter(name="mine").exists()
+    assert "There is no job" in post(member, "job/add/", form).text
+    own_target = jobs.define("target", steps=[jobs.Call(add, a=1)], tenant="acme")
     post(member, "job/add/", form)
+    jobs.delete(own_target)
     run = jobs.run(jobs.get("mine", tenant="acme"))
     testing.run_due(allow_failures=True)
 
