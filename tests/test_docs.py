@@ -31,22 +31,22 @@ def run_commands(cluster, page, env):
     return "".join(outputs)
 
 
-def test_the_readme_the_tutorial_and_the_page_on_tasks(cluster):
+def test_the_readme_the_standalone_guide_and_the_pages_on_tasks(cluster):
     _settings, *examples = (
         blocks("README.md", "python")
         + blocks("docs/tasks.md", "python")
         + blocks("docs/concurrency.md", "python")
     )
     modules = {f"example{number}": code for number, code in enumerate(examples)}
-    for name, code in [*modules.items(), ("shop", *blocks("docs/tutorial.md", "python"))]:
+    for name, code in [*modules.items(), ("shop", *blocks("docs/standalone.md", "python"))]:
         (cluster.folder / f"{name}.py").write_text(code)
     env = {"SCHEDULER_IMPORTS": ",".join([*modules, "shop"]), "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
     cluster.worker(env=env)
 
     assert "Filesystem" in run_commands(cluster, "README.md", env)
-    tutorial = run_commands(cluster, "docs/tutorial.md", env)
-    assert "Sent invoice 42" in tutorial
-    assert "Sent invoice 7" in tutorial
+    standalone = run_commands(cluster, "docs/standalone.md", env)
+    assert "Sent invoice 42" in standalone
+    assert "Sent invoice 7" in standalone
     mains = "".join(f"; import {name}; {name}.main()" for name, code in modules.items() if "main()" in code)
     ran = cluster.python(f"import scheduler_project.setup{mains}", env)
     assert (ran.returncode, ran.stdout) == (0, "Sent invoice 42\n"), ran.stderr

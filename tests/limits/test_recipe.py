@@ -1,4 +1,4 @@
-"""The webhook sender in docs/flow-control.md, run as it is written."""
+"""The webhook sender in docs/webhooks.md, run as it is written."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,7 +43,7 @@ def receiver():
 
 
 def test_the_webhook_sender(cluster, receiver):
-    [recipe] = blocks("docs/flow-control.md", "python")
+    [recipe] = blocks("docs/webhooks.md", "python")
     (cluster.folder / "webhooks.py").write_text(recipe)
     env = {"SCHEDULER_IMPORTS": "webhooks", "PYTHONPATH": f"{ROOT}:{cluster.folder}", "no_proxy": HOST}
     called = cluster.python(f"URL = 'http://{HOST}:{receiver.server_port}'{CALLS}", env)
