@@ -16,9 +16,8 @@ REPEATS = 3
 # In an order in which each finds rows that it applies to.
 ACTIONS = [
     ("taskrun/?outcome=open", "dismiss"),
-    ("taskrun/?outcome=open", "retry"),
+    ("taskrun/?outcome=final", "retry"),
     ("futuretask/", "run_now"),
-    ("futuretask/", "cancel"),
     ("workertask/?state=waiting", "cancel"),
     ("notification/", "mark_read"),
     ("workflowrun/", "cancel"),
