@@ -24,6 +24,12 @@ def is_running(process):
         return False
 
 
+def _tracks(process):
+    with suppress(psutil.Error):
+        return any("_tracker import main" in word for word in process.cmdline())
+    return False
+
+
 class Process:
     def __init__(self, command, log_path, env=None, **options):
         self.command = [str(word) for word in command]
@@ -63,9 +69,9 @@ class Process:
         return self.popen.wait(timeout)
 
     def children(self, recursive=True):
-        """Its living descendants, as psutil processes."""
+        """Its living descendants, as psutil processes, but for the helper that spawning brings along."""
         with suppress(psutil.NoSuchProcess):
-            return [child for child in self._main.children(recursive) if is_running(child)]
+            return [each for each in self._main.children(recursive) if is_running(each) and not _tracks(each)]
         return []
 
     def family(self):
