@@ -29,10 +29,19 @@ _WORD = (
     r"passw(?!ordless)|passphrase|secret(?!ar[iy])|token(?!i[sz])|credential|authorization"
     r"|(?:api|private|access|signing|encryption)[-_]?key|(?:alert|ping)_urls"
 )
+# A key of any other kind, such as `stripe_key`, is taken for a secret.
+_PLAIN_KEYS = (
+    "blob bucket cache dedup dedupe fair file foreign group idempotency issue limit lock lookup object order "
+    "partition primary project public redis routing row s3 shard sort storage unique"
+)
+_NAMED_KEY = r"(?<=[a-z\d][_-])key" + "".join(f"(?<!{kind}.key)" for kind in _PLAIN_KEYS.split())
+_QUALIFIED = r"(?<=[a-z\d][_-])(?:pass|pwd?)\d{0,3}[_-](?!count|rate|through|env)[\w-]{1,40}"  # DB_PASS_PROD
 # These are common inside other words, so they count only at the end of a name.
-_ENDING = r"(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))"
+_ENDING = (
+    rf"{_QUALIFIED}|(?:(?<!by)(?<!com)pass|pwd|(?<![a-z])(?:pw|auth|(?-i:KEY))|{_NAMED_KEY})(?:_?\d{{1,3}})?"
+)
 _NAME = rf"(?:(?:{_WORD})[\w-]{{0,40}}|{_ENDING})"
-_OPTION = rf"(?<![\w-])--(?!no-)[\w-]{{0,40}}?{_NAME}"
+_OPTION = rf"(?<![\w-])--(?!no-)[\w-]{{0,40}}?{_NAME}(?<!-stdin)"
 _SAME_COMMAND = r"(?:\\\n|[^\n|;&]){0,200}?"  # A backslash continues the line.
 # Programs, and the option that takes their password.
 _PROGRAMS = {
@@ -54,6 +63,7 @@ _INTRODUCTIONS = (
     r"\b(?:password|identified by)\s++(?=')",  # SQL
     *(rf"\b(?:{names}){_SAME_COMMAND} (?-i:{option})" for names, option in _PROGRAMS.items()),
     r"\bsshpass -p ?",
+    rf"\becho (?:-n )?+(?={_SAME_COMMAND} \|{_SAME_COMMAND} --password-stdin)",
     rf"\bcurl\b{_SAME_COMMAND} (?:-[a-z]{{0,5}}u ?|--user[ =])[^\s:]{{1,200}}:",
 )
 # The last is a string inside another, as of JSON in a shell command.
@@ -68,9 +78,10 @@ _SECRET_NAME = re.compile(rf"{_WORD}|(?:{_ENDING})$", re.I)
 _ABOUT_A_SECRET = re.compile(r"(?:type|name|field|file|path|count|length|limit|ttl)$", re.I)
 _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
+_SHORT_WORD = r"(?:pass|pwd?|auth|key)(?:[\d_-][\w-]{0,44})?"
 # Every introduction has one of these, in lower case. Most text has none, and is spared the slower patterns.
 _HINT = re.compile(
-    rf"""{_WORD}|(?:pass|pwd?|auth|key)\\?["']? *+[:=]|--[\w-]{{0,80}}(?:pass|pwd?|auth|key)\b|identified"""
+    rf"""{_WORD}|{_SHORT_WORD}\\?["']? *+[:=]|--[\w-]{{0,80}}{_SHORT_WORD}\b|identified"""
     rf"|(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -|://[^\s:/@]{{0,200}}:"
 )
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")

@@ -50,6 +50,11 @@ pytestmark = pytest.mark.once
         ("cd&&STRIPE_KEY=a&b&&sync", "cd&&STRIPE_KEY=********&&sync"),
         ("GET /a?key=hunter2&page=2&my_token=x&b=c", "GET /a?key=********&page=2&my_token=********&b=c"),
         *((text, text) for text in ("PWD=/srv bypass=1 key=7", "tokenizer=base max_tokens=4096")),
+        ("DB_PASS_PROD=hunter2 sync", "DB_PASS_PROD=******** sync"),
+        ("SMTP_PASS2=hunter2 sync", "SMTP_PASS2=******** sync"),
+        ("pay(stripe_key='hunter2', cache_key='a')", "pay(stripe_key=********, cache_key='a')"),
+        ("echo x | docker login --password-stdin reg", "echo ******** | docker login --password-stdin reg"),
+        *((text, text) for text in ("max_pass_count=3 passes=2 monkey=1", "sort --sort-key name")),
         ("docker run -p 80:80 shop", "docker run -p 80:80 shop"),
         ("Wrong password: try again", "Wrong password: try again"),
         ("mysql -p shop; mkdir -pv a", "mysql -p shop; mkdir -pv a"),
@@ -72,7 +77,19 @@ def test_output_that_repeats_a_secret_as_the_shell_read_it_is_masked(command):
 
 
 @pytest.mark.parametrize(
-    "name", ["MYSQL_PWD", "DB_PASS", "dbPass", "PGPASS", "STRIPE_KEY", "auth", "authToken"]
+    "name",
+    [
+        "MYSQL_PWD",
+        "DB_PASS",
+        "dbPass",
+        "PGPASS",
+        "STRIPE_KEY",
+        "auth",
+        "authToken",
+        "DB_PASS_PROD",
+        "SMTP_PASS2",
+        "stripe_key",
+    ],
 )
 def test_names_of_secrets(name):
     assert masked({name: "hunter2"}) == {name: "********"}
