@@ -44,6 +44,24 @@ def carry_over(apps: Any, schema_editor: Any) -> None:
         )
 
 
+def leave_view(apps: Any, schema_editor: Any) -> None:
+    """For a worker of the first release that ends a step while the job is held, as only PostgreSQL allows.
+
+    With no table it would record the step as failed. It takes this view's refusal for an outage, and tries
+    again until the job is free.
+    """
+    if schema_editor.connection.vendor == "postgresql":
+        schema_editor.execute(
+            """CREATE VIEW tasks_app_stepending (run_id, status, started_at, duration, exit_code, error)
+               AS SELECT 0::bigint, ''::text, now(), 0::float8, 0, ''::text WHERE false"""
+        )
+
+
+def drop_view(apps: Any, schema_editor: Any) -> None:
+    if schema_editor.connection.vendor == "postgresql":
+        schema_editor.execute("DROP VIEW IF EXISTS tasks_app_stepending")
+
+
 class Migration(migrations.Migration):
     dependencies = [("tasks_app", "0002_postgresql")]
     operations = [
@@ -72,6 +90,7 @@ class Migration(migrations.Migration):
         ),
         migrations.RunPython(carry_over, migrations.RunPython.noop),
         migrations.DeleteModel(name="StepEnding"),
+        migrations.RunPython(leave_view, drop_view),
         migrations.AddIndex(
             model_name="jobrun",
             index=models.Index(

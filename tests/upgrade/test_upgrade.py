@@ -5,6 +5,8 @@ from collections import defaultdict
 from contextlib import suppress
 from subprocess import TimeoutExpired
 
+import pytest
+
 from tests.support import journal
 from tests.support.waiting import wait_until
 from tests.upgrade.release import reached
@@ -156,3 +158,21 @@ def test_ids_go_on_and_the_release_can_neither_lock_nor_move_a_newer_task(old, n
     assert min(ids) > last_id
     assert old.call("before:take_and_move", ids[0]) == [True, True]
     assert new.call("after:statuses", ids) == ["waiting", "scheduled"]
+
+
+@pytest.mark.postgres
+def test_a_worker_of_the_release_fails_no_step_whose_job_is_held(old, new):
+    worker = old.worker(wait=False)
+    tasks, runs = old.call("before:start_work")
+    journal.wait_for("ran", 2)
+    new.migrate()
+    reached(new.begin("after:hold_job", "job under way"), "holding")
+
+    journal.open_gate("migrated")
+    worker.wait_for_log("tasks_app_stepending")
+    journal.open_gate("commit")
+    worker.stop()
+    new.worker(env=QUICK_RESCUE, wait=False)
+
+    assert set(new.call("after:finish", tasks, runs)["statuses"].values()) == {"succeeded"}
+    assert versions_that_ran()["step under way"] == ["old"]

@@ -2,12 +2,14 @@
 
 from datetime import timedelta
 
+from django.db import transaction
 from django.test import Client
 from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskHandle, jobs
 from tasks_app.models import JobVersion
+from tests.support import journal
 from tests.support.waiting import wait_until
 from tests.upgrade.shop.tasks import checkout, fail, note, total
 
@@ -97,3 +99,10 @@ def offer_ordered():
 
 def statuses(ids):
     return [TaskHandle(number).status for number in ids]
+
+
+def hold_job(name):
+    with transaction.atomic():
+        jobs.update(name, description="Held.")
+        journal.note("holding")
+        journal.wait_at("commit")
