@@ -29,6 +29,11 @@ def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, update_wrapper(method, original))
 
 
+def current_app() -> Any:
+    """The app itself, for another thread or process, in which Celery's proxy would stand for another."""
+    return _state.get_current_app()
+
+
 def project_app() -> Any:
     """The first app that was made under Django. Any that is made later becomes the current one."""
     first = _state.default_app

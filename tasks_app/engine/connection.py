@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
+from tasks_app.engine import db
 
 T = TypeVar("T")
 
@@ -127,7 +128,8 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
             try:
                 connections[DEFAULT_DB_ALIAS], ours.committed = ours.wrapper, callbacks
                 yield
-            except KeyboardInterrupt:  # A task was interrupted, perhaps in the middle of a statement.
+            # It may be broken, or a task may have been interrupted in the middle of a statement.
+            except (*db.OUTAGES, KeyboardInterrupt):
                 django_internals.force_close(ours.wrapper)
                 raise
             finally:

@@ -49,7 +49,7 @@ def script_on(connection: Any, statements: Sequence[str], parameters: Mapping[st
     if connection.connection is None:
         connection.ensure_connection()
     connection.validate_no_broken_transaction()
-    # The driver's own cursor: with DEBUG on, Django's would keep every batch in memory.
+    # The driver's own cursor: with DEBUG on, Django's would keep every statement in memory.
     with connection.wrap_database_errors:
         return dialect().run(connection, statements, parameters)
 

@@ -135,9 +135,9 @@ def forwarded(task: ClaimedTask, message_id: str) -> Outcome:
     return Outcome(task, RunStatus.FORWARDED, codec.encode(message_id))
 
 
-def missed_its_turn(task: ClaimedTask) -> Outcome:
-    """It was claimed under a rate, and could not start in time. It asks again, at no cost."""
-    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(0, on_record=False))
+def missed_its_turn(task: ClaimedTask, pause: float = 0) -> Outcome:
+    """It was claimed and could not start, as when a rate's window has passed. It asks again, at no cost."""
+    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(pause, on_record=False))
 
 
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:

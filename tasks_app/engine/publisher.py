@@ -9,8 +9,10 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from celery import Celery, current_app
+from celery import Celery
 from kombu import Producer
+
+from tasks_app.core import celery_internals
 
 Delivery = Callable[[Celery, Producer], None]
 
@@ -46,7 +48,7 @@ class Publisher:
             self._waiting[key] = delivery
             self._changed.notify_all()
             if self._thread is None:
-                app = current_app._get_current_object()  # type: ignore[attr-defined]
+                app = celery_internals.current_app()
                 self._thread = threading.Thread(target=self._run, args=(app,), name="publisher", daemon=True)
                 self._thread.start()
 

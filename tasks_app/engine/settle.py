@@ -89,6 +89,7 @@ def settle_surely(endings: list[Outcome]) -> None:
         task = endings[0].task
         logger.exception("The outcome of task %s cannot be stored.", task.id)
         task.output, task.exit_code = task.output if isinstance(task.output, str) else None, None
+        task.sends, task.external_result = (), None  # They follow an ending that is not the one on record.
         db.persistently(partial(settle, [outcomes.given_up(task, error)]))
 
 

@@ -13,6 +13,7 @@ from kombu import Exchange, Producer
 from tasks_app.core.django_internals import commit_callbacks
 from tasks_app.engine.publisher import publisher
 
+# Web processes of the release before ring on this name during an upgrade.
 EXCHANGE = Exchange("belfry.doorbell", type="fanout", durable=False, delivery_mode=1)
 
 

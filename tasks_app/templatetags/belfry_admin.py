@@ -84,8 +84,8 @@ def outcome(run: TaskRun) -> str:
     if run.retried_as:
         link = url_of("workertask", run.retried_as)
         return format_html('{} <a class="nowrap" href="{}">retried as #{}</a>', status, link, run.retried_as)
-    sequel = "dismissed" if run.dismissed_at else "" if run.final else "not its last"
-    return format_html('{} <span class="muted nowrap">{}</span>', status, sequel) if sequel else status
+    remark = "dismissed" if run.dismissed_at else "" if run.final else "not its last"
+    return format_html('{} <span class="muted nowrap">{}</span>', status, remark) if remark else status
 
 
 @register.filter

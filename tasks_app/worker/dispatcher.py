@@ -35,7 +35,6 @@ class Dispatcher(bootsteps.ConsumerStep):
         self._supervisor: Supervisor = parent.controller.belfry
         self._board = self._supervisor.board
         self._name = uuid4().hex
-        self._turns: Counter[str] = Counter()
         self._in_main_process = not isinstance(parent.pool, prefork.TaskPool | solo.TaskPool)
         self._runner: PoolRunner | None = None
         controller, is_prefork = parent.controller, isinstance(parent.pool, prefork.TaskPool)
@@ -46,7 +45,9 @@ class Dispatcher(bootsteps.ConsumerStep):
         )
 
     def start(self, parent: Any) -> None:
-        # Celery empties its line whenever it reconnects to the broker, and then starts this step again.
+        # Whenever Celery reconnects to the broker, it empties its line, drops without a word the turns that
+        # no process has accepted yet, and starts this step again.
+        self._turns: Counter[str] = Counter()
         self._fresh: dict[str, None] = {}  # Queues that have just got work go before those with a backlog.
         self._backlogged: dict[str, None] = {}
         self._in_line = False

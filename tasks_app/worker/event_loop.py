@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import connections
 from kombu.utils.compat import detect_environment
@@ -19,6 +19,8 @@ from tasks_app import conf
 from tasks_app.core import django_internals
 from tasks_app.worker.board import SlotRow
 from tasks_app.worker.sessions import Session, Sessions
+
+T = TypeVar("T")
 
 ORM_THREADS = conf.Setting("SCHEDULER_ASYNC_ORM_THREADS", conf.Positive, 4)
 
@@ -84,6 +86,35 @@ class _Lane(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1, "belfry-orm")
         self.users = 0
+        self.serving: SlotRow | None = None
+        self.callers: dict[Future[Any], SlotRow] = {}  # Of the calls that have not returned.
+
+    def call_for(self, row: SlotRow, call: Callable[[], T]) -> Future[T]:
+        """The task's clock stands still while it waits for the calls of others."""
+        if self.serving is not row and (self.users > 1 or self.callers):
+            row.pause()
+        future = self.submit(self._serve, row, call)
+        self.callers[future] = row
+        future.add_done_callback(self._forget)
+        return future
+
+    def held_up(self) -> set[SlotRow]:
+        """The tasks that wait behind the call of one that has been told to stop."""
+        row = self.serving
+        return {*self.callers.copy().values()} - {row} if row and row.stop_order() else set()
+
+    def _serve(self, row: SlotRow, call: Callable[[], T]) -> T:
+        self.serving = row
+        row.resume()
+        try:
+            return call()
+        finally:
+            self.serving = None
+
+    def _forget(self, future: Future[Any]) -> None:
+        row = self.callers.pop(future)
+        if future.cancelled():
+            row.resume()
 
 
 class SyncCalls:
@@ -107,14 +138,9 @@ class SyncCalls:
             self._private: list[Session] = []
             self._lane = min(get().lanes, key=lambda lane: lane.users)
             self._lane.users += 1
-        if self._lane.users > 1:
-            self._row.pause()
-        future = self._lane.submit(self._call, call)
-        future.add_done_callback(lambda _: self._row.resume() if future.cancelled() else None)
-        return future
+        return self._lane.call_for(self._row, partial(self._call, call))
 
     def _call(self, call: Callable[[], object]) -> object:
-        self._row.resume()
         sessions = Sessions.of_this_thread()
         shared = {each.connection.alias: connections[each.connection.alias] for each in self._private}
         for session in self._private:
@@ -133,19 +159,18 @@ class SyncCalls:
 
     async def end(self) -> bool:
         """Wait for a call that is still running. Return whether a transaction had to be rolled back."""
-        self._row.pause()
         self._lane.users -= 1
-        ending = asyncio.wrap_future(self._lane.submit(self._end, self._lane))
+        ending = asyncio.wrap_future(self._lane.call_for(self._row, self._end))
         while not ending.done():
             with suppress(asyncio.CancelledError):  # The order to stop came just too late.
                 await asyncio.shield(ending)
         return ending.result()
 
-    def _end(self, lane: _Lane) -> bool:
+    def _end(self) -> bool:
         left_open = any(session.in_transaction() for session in self._private)
         for session in self._private:
             session.discard()
-        if not lane.users:  # Another may still be reading from a cursor.
+        if not self._lane.users:  # Another may still be reading from a cursor.
             Sessions.of_this_thread().end_task()
         return left_open
 

@@ -111,14 +111,14 @@ def _event(kind: str, task: ClaimedTask, now: float) -> Event:
     )
 
 
-def _send(batch: list[Event]) -> None:
-    publisher.send(object(), partial(_publish, batch))
+def _send(events: list[Event]) -> None:
+    publisher.send(object(), partial(_publish, events))
 
 
-def _publish(batch: list[Event], app: Celery, producer: Producer) -> None:
+def _publish(events: list[Event], app: Celery, producer: Producer) -> None:
     exchange = get_exchange(producer.connection, name=app.conf.event_exchange)
     producer.publish(
-        msgspec.json.encode(batch),
+        msgspec.json.encode(events),
         exchange=exchange,
         routing_key="task.multi",
         declare=[exchange],

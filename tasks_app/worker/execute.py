@@ -50,7 +50,9 @@ def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> flo
 def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
     if reason is Reason.TIMEOUT:
         timeout = timeout_of(task.options, registry.lookup(task.type))
-        return outcomes.failed(task, f"Timed out after {timeout:g} s.", RunStatus.TIMED_OUT)
+        # An upkeep process that was spawned does not know the worker's own time limit.
+        error = f"Timed out after {timeout:g} s." if timeout else "Timed out."
+        return outcomes.failed(task, error, RunStatus.TIMED_OUT)
     if reason is Reason.SHUTDOWN:
         return outcomes.crashed(task, "its worker was shut down", own=False)
     return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
@@ -268,6 +270,8 @@ def _end_forked_child(error: BaseException) -> NoReturn:
 
 def _ends_the_process(error: BaseException) -> bool:
     """Tell an order to shut down from a task that merely calls sys.exit()."""
+    if threading.current_thread() is not threading.main_thread():
+        return False  # It would end only this thread, whose slot would stay busy for ever.
     ctrl_c = (
         type(error) is KeyboardInterrupt and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )

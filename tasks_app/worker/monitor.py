@@ -70,7 +70,7 @@ class Monitor:
             self._orders = orders
             for slot in [slot for slot in self._slots.all if slot.row.stop_order()]:
                 self._slots.pass_on_order(slot)
-        if not self._is_loop_blocked():
+        if not (self._is_loop_blocked() or self._all_wait_for_stuck_tasks()):
             self._rows.beat()
         if self._writing and not self._writing.done():
             return
@@ -106,6 +106,14 @@ class Monitor:
             logger.warning("Ending process %s: a task did not stop when it was told to.", os.getpid())
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def _all_wait_for_stuck_tasks(self) -> bool:
+        """A coroutine that is stuck in a synchronous call keeps the thread that others need for theirs."""
+        if not (self._rows.stuck and self._slots.coroutines) or self._slots.unsettled:
+            return False
+        held_up = {row for lane in event_loop.get().lanes for row in lane.held_up()}
+        others = {slot.row for slot in self._slots.all if slot.task and not slot.row.stop_order()}
+        return bool(others) and others <= held_up
+
     def _is_loop_blocked(self) -> bool:
         """Name a coroutine that keeps the event loop to itself, and stop the others' clocks meanwhile."""
         if not (self._slots.coroutines or self._paused):
@@ -122,13 +130,13 @@ class Monitor:
         return now - self._loop_asked > BLOCKED_SECONDS
 
     def _report_blocker(self, coroutines: dict[Slot, asyncio.Task[None]]) -> None:
-        self._paused = [*coroutines]
         culprit = "Something that a task has started"
         for slot, coroutine in coroutines.items():
             if coroutine is not self._blocker:
                 slot.row.pause()
             elif task := slot.task:
                 culprit = f"Task {task.type} #{task.id}"
+        self._paused = [*coroutines]  # Only now, or an answer could resume them before they are paused.
         frame = sys._current_frames()[event_loop.get().thread.ident or 0]
         place = "".join(traceback.format_stack(frame, limit=3)).rstrip()
         logger.warning("%s blocks the event loop, and %d tasks with it:\n%s", culprit, len(coroutines), place)

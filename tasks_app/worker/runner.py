@@ -69,9 +69,7 @@ class Runner:
         self._look = SMALLEST_LOOK
         self._clock_set = self._settled = self._asked = self._rung = -math.inf
         self._last_in_slots: ClaimedTask | None = None
-        self._with_calls: dict[
-            str, bool
-        ] = {}  # For each queue, whether Celery would give it that one's calls.
+        self._with_calls: dict[str, bool] = {}  # For each queue, whether it takes Celery's calls too.
         self._has_run = False
 
     @property
@@ -88,7 +86,8 @@ class Runner:
         try:
             return self._work(_Queues({queue: None}), time.monotonic() + seconds)
         finally:
-            self._rows.holder = 0  # From here on, upkeep rescues whatever its tokens still hold.
+            with self._monitor.tasks_in_hand:  # The monitor may still be settling.
+                self._rows.holder = 0  # From here on, upkeep rescues whatever its tokens still hold.
 
     def _work(self, known: _Queues, deadline: float) -> list[str]:
         board, slots, news = self._board, self._slots, self._board.news

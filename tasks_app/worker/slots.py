@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import threading
 from collections import Counter, deque
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any
 
 from tasks_app.core import django_internals
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.outcomes import Outcome, missed_its_turn
 from tasks_app.exceptions import Interrupted
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ProcessRows
@@ -21,6 +22,9 @@ from tasks_app.worker.sequence import popped
 from tasks_app.worker.sessions import Sessions
 
 IDLE_THREAD_SECONDS = 60
+NO_THREAD_SECONDS = 1.0
+
+logger = logging.getLogger("belfry")
 
 
 class Slots:
@@ -122,7 +126,12 @@ class Slots:
             inbox = self._idle_threads.pop()
         except IndexError:
             inbox = SimpleQueue()
-            threading.Thread(target=self._serve, args=[inbox], name="belfry-task", daemon=True).start()
+            try:
+                threading.Thread(target=self._serve, args=[inbox], name="belfry-task", daemon=True).start()
+            except RuntimeError as error:  # As at a container's limit of threads.
+                logger.warning("Task %s has to wait for a thread: %s", task.id, error)
+                self._end(slot, missed_its_turn(task, NO_THREAD_SECONDS))
+                return
         inbox.put((slot, task))
 
     def _serve(self, inbox: SimpleQueue[tuple[Slot, ClaimedTask]]) -> None:

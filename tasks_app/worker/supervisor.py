@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import billiard
-from celery import current_app
 from django.db import connections
 
 from tasks_app import conf
-from tasks_app.core import django_internals
+from tasks_app.core import celery_internals, django_internals
 from tasks_app.engine import connection
 from tasks_app.models import Worker
 from tasks_app.worker import pool_internals, upkeep_process
@@ -92,7 +91,7 @@ class Supervisor:
                 connections.close_all()
                 connection.close_idle()
             context: Any = billiard.get_context(method)
-            app = current_app._get_current_object()  # type: ignore[attr-defined]
+            app = celery_internals.current_app()
             upkeep = context.Process(target=upkeep_process.main, args=(app, orders), name="Upkeep")
         upkeep.start()
         return upkeep
@@ -104,4 +103,7 @@ class Supervisor:
             if self._closing.wait(RESTART_SECONDS):
                 return
             logger.warning("The upkeep process ended. Starting another.")
-            upkeep = self._start_upkeep("spawn")  # A fork would copy locks that other threads are holding.
+            try:
+                upkeep = self._start_upkeep("spawn")  # A fork would copy locks that other threads hold.
+            except OSError as error:  # What killed it, such as a lack of memory, may last a while.
+                logger.warning("Cannot start it yet: %s", error)

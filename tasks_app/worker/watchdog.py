@@ -94,7 +94,7 @@ class Watchdog:
                 casualty |= bool(watched.rows.holder)
                 with self._lock:
                     self._dead[watched.rows.index] = self._living.pop(watched.rows.index)
-            elif watched.rows.holder:
+            elif watched.rows.holder or watched.rows.stuck:
                 watched.look(self._board.stopping)
         return casualty
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import current_thread
@@ -17,7 +18,7 @@ from celery.worker.components import Pool
 from django.db import DataError, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 
-from tasks_app.core import django_internals
+from tasks_app.core import celery_internals, django_internals, log_context
 from tasks_app.engine import db
 from tasks_app.worker import pool_internals
 
@@ -127,3 +128,13 @@ def test_a_savepoint_that_the_block_makes_undoes_rows_and_callbacks(fresh):
 
         assert not db.query("SELECT name FROM auth_group")
         assert not [*django_internals.commit_callbacks(fresh)]
+
+
+def test_every_log_handler_can_be_found():
+    handler = logging.NullHandler()
+
+    assert handler in log_context.handlers()
+
+
+def test_the_current_app_is_no_proxy():
+    assert type(celery_internals.current_app()) is Celery

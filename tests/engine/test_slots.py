@@ -4,11 +4,21 @@ import asyncio
 import sys
 
 import pytest
+from django.db import connection
 
 from tasks_app import InvalidInput, TaskCancelled, TaskFailed, jobs, resource
 from tasks_app.models import TaskRun, WorkerTask
 from tests.sample.basics import add, mark
-from tests.sample.concurrent import coroutine, hog_the_gil, threaded, use_client, wait_for_child
+from tests.sample.concurrent import (
+    call_at_gate,
+    coroutine,
+    hog_the_gil,
+    refuse_threads,
+    shut_down,
+    threaded,
+    use_client,
+    wait_for_child,
+)
 from tests.support import journal
 from tests.support.waiting import wait_until
 
@@ -220,3 +230,53 @@ def test_a_task_that_waits_for_another_on_a_full_worker_says_so(cluster):
 
     cluster.worker(concurrency=1)
     assert parent.wait(60) == parent.id + 1
+
+
+@pytest.mark.postgres
+def test_a_process_with_a_long_task_takes_work_again_after_its_connections_were_cut(cluster):
+    cluster.worker(concurrency=1)
+    long = coroutine.enqueue(gate="go")
+    journal.wait_for("start")
+
+    cluster.postgres.cut_connections()
+    connection.close()
+
+    assert coroutine.enqueue().wait(20)
+    assert long.status == "running"
+
+
+@pytest.mark.once
+def test_a_coroutine_that_is_stuck_on_an_orm_thread_does_not_keep_others_waiting_for_ever(cluster):
+    cluster.worker(concurrency=1, env=IMPATIENT | {"SCHEDULER_ASYNC_ORM_THREADS": 1})
+    neighbour, stuck = call_at_gate.enqueue(None, after="go"), call_at_gate.enqueue("never")
+    journal.wait_for("called")
+    journal.open_gate("go")
+    stuck.cancel()
+
+    neighbour.wait(20)
+
+    assert (statuses(stuck), statuses(neighbour)) == (["cancelled"], ["lost", "succeeded"])
+
+
+@pytest.mark.once
+def test_a_task_that_gets_no_thread_waits_and_harms_no_neighbour(cluster):
+    worker = cluster.worker(concurrency=1)
+    neighbour = refuse_threads.enqueue()
+    journal.wait_for("refusing")
+    refused = threaded.using(on_crash="fail").enqueue()
+    worker.wait_for_log(f"Task {refused.id} has to wait for a thread")
+
+    journal.open_gate("threads")
+    refused.wait(60)
+    journal.open_gate("go")
+    neighbour.wait(60)
+
+    assert statuses(neighbour) == statuses(refused) == ["succeeded"]
+
+
+@pytest.mark.once
+def test_a_thread_that_asks_for_a_shutdown_fails_and_frees_its_slot(cluster):
+    cluster.worker(concurrency=1)
+
+    with pytest.raises(TaskFailed, match="WorkerShutdown"):
+        shut_down.enqueue().wait(20)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from asgiref.sync import sync_to_async
 from celery import shared_task
+from celery.exceptions import WorkerShutdown
 from django.contrib.auth.models import Group
 from django.db import connection
 
@@ -141,3 +142,30 @@ class Stamp(Middleware):
             journal.note("raised", error=str(error))
             raise
         journal.note("wrapped", id=task.id, current=current_task().id, stamp=task.headers["stamp"])
+
+
+@task
+async def call_at_gate(gate, after=None):
+    journal.note("start", id=current_task().id)
+    await at_gate(after)
+    await sync_to_async(lambda: (journal.note("called"), gate and journal.wait_at(gate)))()
+
+
+@task(per_process=5)
+def shut_down():
+    raise WorkerShutdown
+
+
+@task(per_process=5)
+def refuse_threads():
+    """As at a container's limit, until the gate opens."""
+    start = threading.Thread.start
+
+    def start_if_allowed(thread):
+        if thread.name == "belfry-task" and not journal.is_open("threads"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    threading.Thread.start = start_if_allowed
+    journal.note("refusing")
+    journal.wait_at("go")

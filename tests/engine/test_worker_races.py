@@ -1,0 +1,112 @@
+"""Moments too short to meet with a real worker, staged with its parts."""
+
+import threading
+import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+from celery.concurrency import prefork
+
+from tasks_app.engine import claimed
+from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle_surely
+from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.worker.board import Board, Reason
+from tasks_app.worker.dispatcher import Dispatcher
+from tasks_app.worker.execute import stopped
+from tasks_app.worker.runner import Runner
+from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.watchdog import Watchdog
+from tests.sample.basics import add
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.once
+
+
+def claim_one():
+    [task] = Claimer("test").claim("default", claimed.new_token(), OneTask()).tasks
+    return task
+
+
+def test_a_turn_that_celery_dropped_as_it_reconnected_keeps_no_process():
+    supervisor, consumer = Supervisor("test"), MagicMock()
+    supervisor.worker.celery_queues = []
+    supervisor.make_board()
+    pool = MagicMock(spec=prefork.TaskPool, num_processes=1)
+    consumer.controller.configure_mock(belfry=supervisor, pool=pool, autoscaler=None)
+    consumer.configure_mock(pool=pool, on_task_request=lambda request: request.execute_using_pool(pool))
+    dispatcher = Dispatcher(consumer)
+    dispatcher.get_consumers = lambda channel: []
+    dispatcher.create(consumer)
+
+    for _ in range(2):
+        dispatcher.start(consumer)
+        dispatcher._hear("default")
+
+    assert pool.apply_async.call_count == 2
+
+
+def test_a_turn_keeps_its_claims_until_the_monitor_has_settled_them():
+    board = Board("test", 1)
+    runner = Runner("test", board)
+    [rows] = board.processes()
+    board.stopping = True
+    turn = threading.Thread(target=runner.take_turn, args=["default"])
+
+    with runner._monitor.tasks_in_hand:
+        turn.start()
+        turn.join(0.2)
+        wait_until(lambda: rows.holder, 5)
+    turn.join()
+
+    assert not rows.holder
+
+
+def test_a_process_whose_stuck_task_ended_with_its_turn_may_work_again():
+    board = Board("test", 1)
+    rows, watchdog = board.join(), Watchdog(board)
+    slot = rows.new_slot()
+    rows.holder = 1
+    slot.begin(1, 1, time.monotonic(), None, 0)
+    [watched] = watchdog.living()
+    watched.kill = lambda why: None
+    watched._grace_ends[1, 1] = 0
+    watchdog.look()
+    assert rows.stuck == 1
+
+    slot.end()
+    rows.holder = 0
+    watchdog.look()
+
+    assert rows.stuck == 0
+
+
+def test_an_upkeep_process_that_cannot_be_replaced_at_once_is_replaced_later():
+    supervisor = Supervisor("test")
+    replacement = SimpleNamespace(join=supervisor._closing.set)
+    supervisor._start_upkeep = MagicMock(side_effect=[BlockingIOError(), replacement])
+
+    supervisor._keep(SimpleNamespace(join=lambda: None))
+
+    assert supervisor._start_upkeep.call_count == 2
+
+
+def test_a_timeout_is_recorded_by_an_upkeep_that_does_not_know_the_limit(db):
+    add.enqueue(1)
+
+    assert stopped(claim_one(), Reason.TIMEOUT).status == RunStatus.TIMED_OUT
+
+
+def test_an_outcome_that_cannot_be_stored_sends_nothing(db):
+    handle = add.enqueue(1)
+    task = claim_one()
+    task.sends, task.exit_code = [NewTask(add.type, "{}", task.options)], "no number"
+    task.output = object()
+
+    settle_surely([Outcome(task, RunStatus.SUCCEEDED)])
+
+    assert handle.status == "failed"
+    assert not WorkerTask.objects.exists()
