@@ -27,7 +27,7 @@ from tasks_app.engine import claimed as claims
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import NewTask, batch_owner
-from tasks_app.exceptions import Retry
+from tasks_app.exceptions import Fail, Retry
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
@@ -82,7 +82,10 @@ def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return run(*args, **kwargs)
         except Exception as error:
-            attempt.consider_retry(error)
+            meant = attempt.withdraw_retry(error)
+            attempt.consider_retry(meant or error)
+            if meant:
+                raise meant from meant.__cause__
             raise
         finally:
             attempt.in_body, attempt.is_ending, attempt.body_is_over = False, True, True
@@ -167,6 +170,13 @@ class Attempt(Holder):
         if call.owner is None and (batch := self.claimed.batch):  # It waits for the rest of a chain too.
             call = msgspec.structs.replace(call, owner=batch_owner(batch))
         return (self.is_ending or replaces) and super().take(call, headers)
+
+    def withdraw_retry(self, error: Exception) -> Fail | Retry | None:
+        """`autoretry_for=(Exception,)` also catches what steers a task. Return that, and drop its retry."""
+        if self._retry and isinstance(error, exceptions.Retry) and isinstance(error.exc, Fail | Retry):
+            self._retry = None
+            return error.exc
+        return None
 
     def consider_retry(self, error: Exception) -> None:
         """An error that Belfry's own options will try again is, to Celery, a retry and not yet a failure."""

@@ -212,3 +212,18 @@ def test_a_duration_has_three_forms(duration):
 def test_a_timestamp_is_not_taken_for_a_delay(moment):
     with pytest.raises(InvalidInput):
         throw.using(run_after=moment)
+
+
+@shared_task(autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)
+def retries_everything(error):
+    raise ERRORS[error]()
+
+
+@pytest.mark.parametrize(("error", "attempts"), [("fail", 1), ("counted", 1), ("value", 3)])
+def test_autoretry_for_leaves_fail_and_retry_their_meaning(error, attempts):
+    retries_everything.delay(error)
+    run_due(allow_failures=True)
+
+    assert not enqueued()
+    assert TaskRun.objects.count() == attempts
+    assert TaskRun.objects.latest("id").status == "failed"
