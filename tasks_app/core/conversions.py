@@ -3,12 +3,14 @@
 import dataclasses
 from contextlib import suppress
 from datetime import datetime
+from functools import partial, reduce
 from typing import Any
 
 import msgspec
 from msgspec import inspect as types
 
 from tasks_app.core import codec
+from tasks_app.core.masking import is_secret_name
 from tasks_app.exceptions import InvalidInput
 
 _BEYOND_JSON = (
@@ -24,6 +26,7 @@ class Conversion:
 
     def __init__(self, annotation: Any) -> None:
         self._decode = msgspec.json.Decoder(annotation, dec_hook=_load_model).decode
+        self._kind = types.type_info(annotation)
 
     @classmethod
     def of(cls, annotation: Any) -> "Conversion | None":
@@ -36,22 +39,64 @@ class Conversion:
     def load(self, stored: Any) -> Any:
         """What was stored before the annotation was written may not fit it, and then stays as it is."""
         try:
-            return self._decode(msgspec.json.encode(stored))
+            return self._read(stored)
         except msgspec.ValidationError:
             return stored
 
     def dump(self, value: Any, place: str) -> Any:
         """Return the stored form of a value that fits the annotation. It may be in that form already."""
         try:
-            encoded = _encode(value)
-            back = self._decode(encoded)
+            stored = codec.decode(_encode(value))
+            back = self._read(stored)
         except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise InvalidInput(f"{place} does not fit its annotation: {str(error).rstrip('.')}.") from None
         if not _is_alike(value, back):
             raise InvalidInput(
                 f"{place} would not come back the same: it, or a part of it, is not of the annotated type."
             )
-        return codec.decode(encoded)
+        return _reshaped(self._kind, stored, by_name=True)
+
+    def _read(self, stored: Any) -> Any:
+        try:
+            return self._decode(msgspec.json.encode(stored))
+        except msgspec.ValidationError:
+            return self._decode(msgspec.json.encode(_reshaped(self._kind, stored, by_name=False)))
+
+
+def _reshaped(kind: types.Type | None, value: Any, *, by_name: bool) -> Any:
+    """Turn named tuples into objects, or back into lists. Only by its name can a secret be masked."""
+    if not isinstance(value, list | dict):
+        return value
+    inner = partial(_reshaped, by_name=by_name)
+    match kind, value:
+        case types.Metadata(type=part), _:
+            return inner(part, value)
+        case types.UnionType(types=parts), _:
+            return reduce(lambda shaped, part: inner(part, shaped), parts, value)
+        case types.NamedTupleType(fields=fields), list() if len(value) <= len(fields):
+            named = {f.name: inner(f.type, item) for f, item in zip(fields, value, strict=False)}
+            return named if by_name and any(map(is_secret_name, named)) else [*named.values()]
+        case types.NamedTupleType(fields=fields), dict() if value.keys() == {
+            f.name for f in fields[: len(value)]
+        }:
+            return value if by_name else [inner(f.type, value[f.name]) for f in fields[: len(value)]]
+        case types.CollectionType(item_type=part), list():
+            return [inner(part, item) for item in value]
+        case types.TupleType(item_types=parts), list() if len(parts) == len(value):
+            return list(map(inner, parts, value))
+        case types.DictType(value_type=part), dict():
+            return {key: inner(part, item) for key, item in value.items()}
+        case (
+            (
+                types.DataclassType(fields=fields)
+                | types.StructType(fields=fields)
+                | types.TypedDictType(fields=fields)
+            ),
+            dict(),
+        ):
+            kinds = {f.encode_name: f.type for f in fields}
+            return {key: inner(kinds.get(key), item) for key, item in value.items()}
+    return value
 
 
 def is_plain(value: object) -> bool:

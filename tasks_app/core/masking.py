@@ -222,10 +222,14 @@ def _by_name(task_type: str, args: list[Any]) -> dict[Any, Any]:
     return fitting | ({"args": args[len(fitting) :]} if args else {})
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def _is_secret(name: str, value: Any) -> bool:
     is_a_count = type(value) is int and name.lower().endswith("tokens")
     is_a_directory = name in ("PWD", "OLDPWD") and str(value).startswith("/")
-    return bool(_SECRET_NAME.search(name)) and not (is_a_count or is_a_directory)
+    return is_secret_name(name) and not (is_a_count or is_a_directory)
 
 
 def _masked_part(secrets: Sequence[str], text: str, start: int, end: int) -> str:

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasks_app import InvalidInput, Retry, Task, TaskHandle, current_task, jobs, task
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, masking, registry
 from tasks_app.core.annotated import task_type_for
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.gate import keys
@@ -248,3 +248,30 @@ def test_keys_are_made_from_converted_values(annotation, unique, one, same, othe
         return keys.of_arguments("echo", task_type.key_arguments(stored), options)
 
     assert key(one) == key(same) != key(other)
+
+
+class Login(NamedTuple):
+    password: str
+    since: date = date.min
+
+
+@dataclass
+class Account:
+    login: Login | None
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Login, Login("hunter22")),
+        (dict[str, list[Login]], {"all": [Login("hunter22")]}),
+        (tuple[int, Account], (1, Account(Login("hunter22")))),
+    ],
+)
+def test_a_secret_in_a_named_tuple_is_masked_and_comes_back(annotation, value):
+    task_type = echo_of(annotation)
+    stored = task_type.encode({"value": value})
+
+    assert "hunter22" not in masking.preview(stored)
+    assert task_type.arguments_in(json.loads(stored)) == {"value": value}
+    assert task_type.encode(json.loads(stored)) == stored
