@@ -121,13 +121,15 @@ def _upsert_chunk(
     freed: list[links.Key],
 ) -> list[Job]:
     """Add to `freed` the names that jobs have given up."""
-    meant = Q(name__in={request.key[1] for request in requests})
+    meant = Q(name__in={name for request in requests for name in fields.spellings(request.key[1])})
     meant |= Q(uuid__in={request.uuid for request in requests if request.uuid})
     locked = Job.objects.with_next_run().filter(meant).order_by("id").select_for_update(no_key=True)
     by_name = {(job.tenant_id, job.name): job for job in locked}
     by_uuid = {(job.tenant_id, job.uuid): job for job in locked}
     defaults, new, changes = fields.defaults(), [], []
     for request in requests:
+        if namesake := named(by_name, *request.key):
+            request.columns["name"] = namesake.name
         identified = by_uuid.get((request.tenant_id, request.uuid)) if request.uuid else None
         job = identified or by_name.get(request.key)
         _expect(job, request.key[1], request.expected_version)
@@ -152,6 +154,10 @@ def _upsert_chunk(
     return [by_name[request.key] for request in requests]
 
 
+def named(jobs: Mapping[links.Key, Job], tenant_id: int | None, name: str) -> Job | None:
+    return next(filter(None, (jobs.get((tenant_id, each)) for each in fields.spellings(name))), None)
+
+
 def get(job: JobReference, *, tenant: TenantReference = None) -> Job:
     """Return a job as it is now, by its id, UUID or name, within the tenant if given. Raise NotFound."""
     return _require(Job.objects.with_next_run(), job, fields.tenant_id(tenant))
@@ -166,8 +172,9 @@ def lock(job: JobReference) -> Job:
 def find(among: QuerySet[R], job: UUID | str, *named_within: Q) -> R | None:
     """Return the job, or the first such version. Text is a name first, and otherwise a UUID."""
     if not isinstance(job, UUID):
-        if named := among.filter(*named_within, name=fields.name(job))[:1]:
-            return named[0]
+        for name in fields.spellings(fields.name(job)):
+            if found := among.filter(*named_within, name=name)[:1]:
+                return found[0]
         try:
             job = UUID(job.strip())
         except ValueError:

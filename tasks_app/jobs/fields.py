@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from unicodedata import normalize
 from uuid import UUID
 
 import msgspec
@@ -58,6 +59,11 @@ def checked(given: Mapping[str, object]) -> Columns:
 
 def name(value: object) -> str:
     return checked_label("job's name", value).strip()
+
+
+def spellings(name: str) -> list[str]:
+    """The name as given, and then as it may be stored: an accent is one code point or two."""
+    return [*dict.fromkeys((name, normalize("NFC", name), normalize("NFD", name)))]
 
 
 def _schedule(value: object) -> StoredSchedule:

@@ -52,10 +52,11 @@ def load(
         tenants = {repr(each.get("tenant")): each.get("tenant") for each in given}
         ids = {text: fields.tenant_id(tenant) for text, tenant in tenants.items()}
         keys = [(ids[repr(each.get("tenant"))], fields.name(each.get("name"))) for each in given]
-        namesakes = Job.objects.filter(name__in={name for _, name in keys}).select_related("tenant")
+        names = {spelling for _, name in keys for spelling in fields.spellings(name)}
+        namesakes = Job.objects.filter(name__in=names).select_related("tenant")
         locked = namesakes.order_by("id").select_for_update(of=["self"], no_key=True)
         known = {(job.tenant_id, job.name): job for job in locked}
-        before = [known.get(key) for key in keys]
+        before = [definitions.named(known, *key) for key in keys]
         complete = list(map(_completed, given, before))
         after = definitions.store(complete, Audit(by, ChangeReason.IMPORT, comment), kept=["is_active"])
         report = list(map(_compared, before, after))

@@ -95,3 +95,12 @@ def test_all_load_or_none():
         with pytest.raises((InvalidInput, WrongState), match=cause):
             jobs.load([good, bad])
     assert Job.objects.count() == 1
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_a_name_is_the_same_however_its_accents_are_encoded(stored, typed):
+    job = jobs.define(stored, steps=[UPLOAD])
+    [exported] = jobs.export([typed])
+
+    assert [each.change for each in jobs.load([exported | {"name": typed}])] == ["unchanged"]
+    assert jobs.define(typed, steps=STEPS) == job == Job.objects.get(name=stored)
