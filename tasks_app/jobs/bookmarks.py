@@ -1,7 +1,6 @@
 """Each job's bookmark, by which a beat finds it when it is due."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tasks_app.jobs import skips, slots
 from tasks_app.models import Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB, Definition
 from tasks_app.schedules import Schedule
+from tasks_app.schedules.errors import MissingExtra
 from tasks_app.schedules.wallclock import TICK
 
 # Bookmarks have the types under which `scheduler_db` knows them.
@@ -40,6 +40,8 @@ class Timing(NamedTuple):
 def schedule_from(text: str) -> Schedule:
     try:
         return Schedule.from_json(codec.decode(text))
+    except MissingExtra:
+        raise
     except ValueError as error:
         raise InvalidInput(f"The job's schedule is damaged: {error}") from None
 
@@ -150,13 +152,17 @@ def record_holidays() -> None:
         skipped, moved = [], []
         for job in jobs.only("version", "schedule"):
             (bookmark_id, since), check = by_job[job.pk], None
-            with suppress(InvalidInput):  # Firing reports a damaged schedule.
+            try:
                 schedule = schedule_of(job)
                 check = schedule.next_holiday_check(now)
                 for stretch in schedule.skipped_for_holidays(since - TICK, now):
                     skipped.append(
                         skips.Skip(job.pk, job.version, slots.Stretch(JobRun.SkipReason.HOLIDAY, *stretch))
                     )
+            except MissingExtra:
+                continue
+            except InvalidInput:
+                pass  # Firing reports a damaged schedule.
             moved.append({"id": bookmark_id, "holiday_check_time": check})
         skips.record(skipped, now)
         bulk.update_rows(RecurrentTask, moved)

@@ -23,6 +23,7 @@ from tasks_app.models import Job, JobRun
 from tasks_app.models.job_runs import COULD_NOT_RUN
 from tasks_app.models.jobs import JOB, Missed, Overlap
 from tasks_app.schedules import Schedule
+from tasks_app.schedules.errors import MissingExtra
 from tasks_app.schedules.wallclock import TICK
 
 Status = JobRun.Status
@@ -124,19 +125,30 @@ class _Firing:
             self._first_tasks[job.id] = launch.task_for(
                 job.name, job.steps, job.options, _NOBODY_YET, job.tenant_id
             )
+        except MissingExtra as error:
+            return self._put_off(job, bookmark, str(error))
         except InvalidInput as error:
             # A job that was damaged in the database stops, on record, until it is written again.
             reporting.damaged(_flag(job.id, job.version, str(error), self._now))
             return Move(bookmark, bookmark.last_execution_time, None)
         self._zones[job.id], offset = schedule.zone or settings.TIME_ZONE, slots.offset(job.id, job.spread)
         tick = slots.as_seen_by(job.id, offset, self._tick)
-        plan = self._plan(schedule, job.missed, bookmark.next_execution_time - offset, tick)
+        plan = self._plan(schedule, job.missed, _due_since(job, bookmark) - offset, tick)
         self._skipped += [Skip(job.id, job.version, stretch) for stretch in plan.skipped]
         if plan.to_run:
             self._admit(job, plan.to_run)
             self._report_overruns(job, schedule)
         due = plan.next_slot and plan.next_slot + offset
         return Move(bookmark, plan.last_slot or bookmark.last_execution_time, due)
+
+    def _put_off(self, job: DueJob, bookmark: Bookmark, cause: str) -> Move:
+        """Leave the slot to a beat that can read the schedule. The note says since when it has been due."""
+        note = f"{job.version} {_due_since(job, bookmark).isoformat()}"
+        if note != bookmark.note:
+            reporting.damaged(_flag(job.id, job.version, cause, self._now))
+        return Move(
+            bookmark, bookmark.last_execution_time, self._now + recurrence.PAUSE_AFTER_ERROR, note=note
+        )
 
     def _admit(self, job: DueJob, to_run: tuple[datetime, ...]) -> None:
         waiting, backfilled = self._waiting.get(job.id, (0, 0))
@@ -188,6 +200,15 @@ class _Firing:
                 )
                 reporting.changed(job, run_id, status)
         return tasks
+
+
+def _due_since(job: DueJob, bookmark: Bookmark) -> datetime:
+    """Before the bookmark's time, if this version of the job was put off and has not fired since."""
+    if bookmark.note and (noted := bookmark.note.split())[0] == str(job.version):
+        since, last = datetime.fromisoformat(noted[1]), bookmark.last_execution_time
+        if last is None or last + slots.offset(job.id, job.spread) < since:
+            return since
+    return bookmark.next_execution_time
 
 
 def _flag(job_id: int, version: int, cause: str, now: datetime) -> JobRun:

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.schedules.errors import InvalidSchedule, shown
+from tasks_app.schedules.errors import InvalidSchedule, MissingExtra, shown
 from tasks_app.schedules.parsing import parse_date
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ def _spelled(text: str) -> str:
         return WEEKENDS
     try:
         return day.isoformat() if (day := parse_date(text)) else _code(text)
+    except InvalidSchedule:
+        raise
     except InvalidInput as error:
         raise InvalidSchedule(str(error)) from None
 
@@ -138,7 +140,7 @@ def _places() -> dict[str, bool]:
     try:
         from holidays.registry import EntityLoader
     except ImportError:
-        raise InvalidInput(
+        raise MissingExtra(
             "Public holidays need the extra `holidays`: pip install 'django-belfry[holidays]'."
         ) from None
     countries, markets = EntityLoader.get_country_codes(), EntityLoader.get_financial_codes()

@@ -17,6 +17,10 @@ class NeverFires(InvalidSchedule):
     """A well-formed cron expression that no date matches."""
 
 
+class MissingExtra(InvalidSchedule):
+    """A schedule that may be sound, and that this installation cannot read."""
+
+
 def shown(value: object) -> str:
     """Quote a user's value so that a message stays one short line."""
     return _brief.repr(value)

@@ -1,5 +1,6 @@
 """Slots as logical time, holidays on record, spread, exemptions, exit codes and the signal."""
 
+import sys
 from datetime import timedelta
 
 import pytest
@@ -7,9 +8,9 @@ import pytest
 from tasks_app import jobs, signals, testing
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import service
+from tasks_app.jobs import bookmarks, service
 from tasks_app.models import Job, JobRun, WorkerTask
-from tasks_app.schedules import Cron
+from tasks_app.schedules import Cron, days_off
 from tests.sample.basics import fail
 from tests.sample.slots import note_slot, noted
 from tests.support import journal
@@ -187,3 +188,21 @@ def test_it_does_not_if_it_would_skip_a_step(clock, steps, cause):
 
     with pytest.raises(WrongState, match=cause):
         jobs.resume(run, current_version=True)
+
+
+def test_a_beat_without_the_extra_reports_once_and_leaves_the_slot_to_one_that_has_it(clock, monkeypatch):
+    job = jobs.define("a", schedule=Cron("0 15 * * *", holidays="BE"), missed="all", steps=STEPS)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "holidays.registry", None)
+        for cached in days_off._places, days_off._spelled, bookmarks.schedule_from:
+            cached.cache_clear()
+        clock.fire_at("2027-01-04 15:00")
+        clock.fire_at("2027-01-04 15:05")
+        assert "django-belfry[holidays]" in job.runs.get().error
+
+    for moment in "2027-01-04 15:10", "2027-01-05 15:00":
+        clock.fire_at(moment)
+        work()
+
+    slots = job.runs.exclude(slot=None).order_by("slot").values_list("slot", "status")
+    assert list(slots) == [(utc("2027-01-04 15:00"), "succeeded"), (utc("2027-01-05 15:00"), "succeeded")]
