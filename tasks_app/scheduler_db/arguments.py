@@ -64,7 +64,12 @@ def of_type(type: str | None) -> dict[str, str]:
 
 
 def new_task(
-    type: str, data: Mapping[str, Any], name: str | None, attempts: object, limit: object
+    type: str,
+    data: Mapping[str, Any],
+    name: str | None,
+    attempts: object,
+    limit: object,
+    more: Mapping[str, Any] = {},
 ) -> NewTask:
     """Any type will do, since a worker may know it. One that is known here lends its checks and options."""
     known = registry.lookup(checked_label("type", type))
@@ -72,11 +77,15 @@ def new_task(
         raise InvalidInput(f"The data must be a mapping, which may be empty, not {shown(data)}.")
     count = 1 if attempts is None or whole(attempts) == 0 else positive("attempts", attempts, 10**9)
     encoded = known.encode(data) if known else codec.encode(dict(data))
-    chosen: dict[str, Any] = {"attempts": count}
+    chosen: dict[str, Any] = {**more, "attempts": count}
     if (instances := whole(limit) or 0) > 0:
         chosen["maximum_parallel_instances"] = instances
     usual = known.options if known else TaskOptions()
     options = usual.replace(**(known.route(encoded, chosen) if known else chosen))
+    if known:
+        known.check_keys(options)
+    else:
+        options.check_keys(None, type)
     return NewTask(type, encoded, options, None if name in (None, "") else checked_label("name", name))
 
 

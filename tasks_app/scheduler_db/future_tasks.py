@@ -9,6 +9,7 @@ from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import control, db, future
 from tasks_app.engine.admission import Scope
+from tasks_app.engine.enqueue import NewTask
 from tasks_app.models import FutureTask
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment
@@ -23,9 +24,7 @@ def future_task_add(
     maximum_parallel_instances: int | None = 0,
 ) -> int:
     """Like `task_add`, for a time that may be past. The limit counts future tasks only."""
-    task = arguments.new_task(type, data, name, attempts, maximum_parallel_instances)
-    when = arguments.moment("execution_time", execution_time)
-    return worker_tasks.store(replace(task, run_after=when), Scope.FUTURE_ONLY)
+    return _store(arguments.new_task(type, data, name, attempts, maximum_parallel_instances), execution_time)
 
 
 def schedule_task(
@@ -35,11 +34,18 @@ def schedule_task(
     attempts: int | None = 1,
     maximum_parallel_instances: int | None = 0,
     execution_time: Moment | None = None,
+    **options: Any,
 ) -> int:
-    """Add a future task if there is an execution time, and a worker task otherwise."""
+    """Add a future task if there is an execution time, and a worker task otherwise, with any task options."""
+    task = arguments.new_task(type, data, name, attempts, maximum_parallel_instances, options)
     if execution_time is None:
-        return worker_tasks.task_add(type, data, name, attempts, maximum_parallel_instances)
-    return future_task_add(execution_time, type, data, name, attempts, maximum_parallel_instances)
+        return worker_tasks.store(task, Scope.DUE_OR_RETRYING)
+    return _store(task, execution_time)
+
+
+def _store(task: NewTask, execution_time: Moment) -> int:
+    when = arguments.moment("execution_time", execution_time)
+    return worker_tasks.store(replace(task, run_after=when), Scope.FUTURE_ONLY)
 
 
 def future_task_get(task_id: int) -> dict[str, Any]:
