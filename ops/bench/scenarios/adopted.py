@@ -64,6 +64,7 @@ def run_chord(numbers: range) -> float:
 
     began = time.monotonic()
     result = chord([task.s(number) for number in numbers])(count.s())
-    if (counted := result.get(timeout=600)) != len(numbers):
+    # Following its parents, Celery looks through all the members again after each one's result.
+    if (counted := result.get(timeout=600, follow_parents=False)) != len(numbers):
         raise RuntimeError(f"The body of a chord of {len(numbers):,} got {counted:,} results.")
     return time.monotonic() - began

@@ -75,6 +75,7 @@ def time_chord(numbers: range) -> float:
 
     began = time.monotonic()
     result = chord([tasks[0].s(number) for number in numbers], count_results.s()).delay()
-    if (count := result.get(120, interval=0.01)) != len(numbers):
+    # Following its parents, Celery looks through all the members again after each one's result.
+    if (count := result.get(600, interval=0.01, follow_parents=False)) != len(numbers):
         raise RuntimeError(f"A chord of {len(numbers):,} calls gave {count:,} results.")
     return time.monotonic() - began
