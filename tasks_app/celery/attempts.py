@@ -27,6 +27,7 @@ from tasks_app.engine import claimed as claims
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.enqueue import NewTask, batch_owner
+from tasks_app.engine.gate import uniqueness
 from tasks_app.exceptions import Fail, Retry
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
@@ -112,6 +113,8 @@ class Attempt(Holder):
         task, message = self.task, self.message
         self._refuse_if_revoked()
         message.decode(task.app)
+        if self.claimed.options.unique:
+            self._take_newest_arguments()
         args, kwargs, canvas = message.payload
         request = {
             **message.headers,
@@ -207,6 +210,15 @@ class Attempt(Holder):
             expires = maybe_make_aware(maybe_iso8601(headers["expires"]), self.task.app.timezone)  # type: ignore[arg-type]
             if expires < datetime.now(UTC):
                 raise outcomes.Ended(outcomes.expired(self.claimed))
+
+    def _take_newest_arguments(self) -> None:
+        """The claim copied the newest call's data, which only describes a pickled body."""
+        newest = database.apart(lambda: uniqueness.newest_absorbed(self.claimed.id))
+        if newest and newest.data == codec.decode(self.claimed.data):  # Unless a retry has chosen others.
+            twin, message = Message.of_row(newest), self.message
+            twin.decode(self.task.app)
+            message.payload = *twin.payload[:2], message.payload[2]
+            message.headers |= {key: twin.headers[key] for key in ("argsrepr", "kwargsrepr")}
 
     def _soft_limit(self) -> AbstractContextManager[None]:
         given = (self.message.headers["timelimit"] or (None, None))[1]

@@ -9,6 +9,7 @@ import celery
 from celery.app import amqp, backends
 from celery.app.utils import Settings
 from celery.result import AsyncResult
+from celery.utils.collections import DictAttribute
 
 from tasks_app.core.django_internals import plain_settings
 
@@ -46,13 +47,16 @@ def read_settings_quickly() -> None:
     That is a third of the cost of `delay()`. This finds the same value, and remembers none.
     """
     read = Settings.__getitem__
-    spellings: dict[tuple[str | None, str], tuple[str, ...]] = {}
+    spellings: dict[tuple[object, ...], tuple[str, ...]] = {}
 
     def quickly(conf: Any, key: str) -> Any:
-        if (names := spellings.get((conf.prefix, key))) is None:
-            names = spellings[conf.prefix, key] = conf._to_keys(key)
+        if (names := spellings.get(asked := (key, conf.prefix, *(conf._keys or ())))) is None:
+            names = spellings[asked] = conf._to_keys(key)
         for source in conf.maps if conf.key_t is None else ():
-            present = source if type(source) is dict else plain_settings(getattr(source, "obj", None))
+            kind = type(source)
+            present = (
+                source if kind is dict else plain_settings(source.obj) if kind is DictAttribute else None
+            )
             if present is None:
                 break
             for name in names:

@@ -82,7 +82,11 @@ def _marking() -> Prepared:
     statement = f"""INSERT INTO {MARKS} (token, position, starts, ended)
                     SELECT token, %(position)s, %(starts)s, %(ended)s FROM {MARKS}
                     WHERE token = %(token)s AND position = 0 {db.dialect().keep_row} RETURNING 1"""
-    return Prepared(statement, token="bigint", position="integer", starts="bigint", ended="text")
+    return Prepared(
+        statement,
+        {"token": "bigint", "position": "integer", "starts": "bigint", "ended": "text"},
+        on_indexes=True,
+    )
 
 
 class Marker:

@@ -3,23 +3,26 @@
 import asyncio
 import math
 import pickle
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
-from celery import Celery, current_app, signals
+from celery import Celery, chord, current_app, signals
 from celery.exceptions import TaskRevokedError
 from django.db import DatabaseError, connection, transaction
 from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
 from tasks_app.celery import messages, publishing, transactions
+from tasks_app.engine import prepared
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
+from tests.support.cluster import CELERY
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -321,8 +324,7 @@ def test_purge_cancels_the_waiting_calls_and_no_other_task(cluster):
     assert current_app.control.purge() == 2
     assert [TaskHandle.of(call).status for call in calls] == ["cancelled", "cancelled", "waiting"]
 
-    as_plug_in = "import tasks_app.celery.cli, celery.bin.celery as cli; cli.celery(%r)"
-    purged = cluster.python(as_plug_in % ["-A", "scheduler_project", "purge", "-f", "-Q", "gpu"])
+    purged = cluster.run([*CELERY, "purge", "-f", "-Q", "gpu"])
     assert "Cancelled 1 stored call." in purged.stdout
     assert (TaskHandle.of(calls[2]).status, own.status) == ("cancelled", "waiting")
 
@@ -351,3 +353,39 @@ def test_the_admin_finds_a_call_by_celery_s_id(admin_client):
     page = admin_client.get("/admin/tasks_app/workertask/", {"q": wanted.id})
 
     assert [row.external_id for row in page.context["cl"].result_list] == [wanted.id]
+
+
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_a_unique_call_runs_with_the_newest_arguments(run_due, accept_pickle, serializer):
+    results = [adopted.plus.apply_async((1, b), unique="{a}", serializer=serializer) for b in (10, 20, 30)]
+    run_due()
+
+    assert [result.get(timeout=10) for result in results] == [31, 31, 31]
+
+
+def test_protocol_1_carries_chains_retries_and_chords(run_due, broker, monkeypatch):
+    monkeypatch.setattr(current_app.amqp, "create_task_message", current_app.amqp.as_task_v1)
+    monkeypatch.setitem(current_app.conf.changes, "task_protocol", 1)
+    chained = (adopted.count_down.s(1) | adopted.plus.si(1, b=2) | adopted.plus.s(3)).delay()
+    body = chord([adopted.plus.s(1, 1), adopted.plus.s(2, 2)])(adopted.total.s())
+    run_due()
+
+    assert (chained.get(timeout=10), body.get(timeout=10), broker) == (6, 6, [])
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_a_call_is_stored_after_the_caller_drops_prepared_statements(broker, in_transaction):
+    connection.close()
+    for number in range(prepared.USES_BEFORE_PREPARING):
+        adopted.plus.delay(number, "it's 100%")
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM pg_prepared_statements WHERE name LIKE 'belfry%'")
+        assert cursor.fetchone() == (1,)
+        cursor.execute("DEALLOCATE ALL")
+    with transaction.atomic() if in_transaction else nullcontext():
+        adopted.plus.delay(prepared.USES_BEFORE_PREPARING, "it's 100%")
+
+    stored = [task.data for task in WorkerTask.objects.order_by("id")]
+    assert stored == [{"a": a, "b": "it's 100%"} for a in range(prepared.USES_BEFORE_PREPARING + 1)]
+    assert broker == []

@@ -89,3 +89,11 @@ def test_settings_are_read_as_celery_reads_them(request, override):
     assert [app.conf[key] for key in keys] == [ConfigurationView.__getitem__(app.conf, key) for key in keys]
     assert app.conf.task_serializer == ("pickle" if override else "json")
     assert app.conf.get("no_such_setting") is None
+
+
+def test_settings_without_celery_s_old_names_do_not_hide_them_from_an_app():
+    assert Settings({"task_publish_retry_policy": 1}, prefix="OWN")["task_publish_retry_policy"] == 1
+    app = Celery(set_as_current=False, namespace="OWN")
+    app.conf.finalize().changes["CELERY_TASK_PUBLISH_RETRY_POLICY"] = {"max_retries": 9}
+
+    assert app.conf["task_publish_retry_policy"] == {"max_retries": 9}

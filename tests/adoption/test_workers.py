@@ -96,7 +96,8 @@ def test_a_chord_outlives_its_worker_and_its_broker(cluster):
 
 
 @pytest.mark.postgres
-def test_a_worker_without_belfry_gets_the_calls_of_its_queue(cluster, tmp_path):
+@pytest.mark.parametrize("with_belfry", ["worker", "beat"])
+def test_a_worker_without_belfry_gets_the_calls_of_its_queue(cluster, tmp_path, with_belfry):
     (tmp_path / "theirs.py").write_text(
         "import celery, os\n"
         "from tests.support import journal\n"
@@ -105,7 +106,10 @@ def test_a_worker_without_belfry_gets_the_calls_of_its_queue(cluster, tmp_path):
     )
     command = [*CELERY[:3], "-A", "theirs", "worker", "-Q", "old", "-P", "solo", "--without-mingle"]
     cluster.start("theirs", command, {"DJANGO_SETTINGS_MODULE": None}, cwd=tmp_path)
-    cluster.worker(queues="celery")
+    if with_belfry == "worker":
+        cluster.worker(queues="celery")
+    else:
+        cluster.beat()
     nobodys = adopted.note.apply_async(["nobody's"], queue="unserved")
     theirs = adopted.note.apply_async(["theirs"], queue="old")
 

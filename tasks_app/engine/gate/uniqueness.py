@@ -11,7 +11,7 @@ from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN
 from tasks_app.engine.gate.rules import Entry
 from tasks_app.engine.gate.usage import Twins, Usage, last_run_of_leader
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.models import RunStatus
+from tasks_app.models import RunStatus, WorkerTask
 
 
 class Absorbing:
@@ -71,6 +71,12 @@ def _take_from_newest(column: str, newest: Mapping[int, int]) -> list[str]:
                 WHERE twin.unique_key = {TASKS}.unique_key AND twin.is_retry <= false AND twin.id <= {bound}
                 ORDER BY twin.is_retry DESC, twin.id DESC LIMIT 1"""
     return [f"UPDATE {TASKS} SET {column} = coalesce(({value}), {column}) WHERE id {db.among(newest)}"]
+
+
+def newest_absorbed(leader: int) -> WorkerTask | None:
+    """Return the newest of the calls that a task has absorbed, if it is newer than the task."""
+    [(newest,)] = db.query(f"SELECT max(task_id) FROM {ABSORBED} WHERE leader_id = %(id)s", id=leader)
+    return WorkerTask.objects.filter(id=newest).first() if newest and newest > leader else None
 
 
 def outcomes_like(runs: Mapping[int, int], tasks: Sequence[ClaimedTask]) -> list[Outcome]:
