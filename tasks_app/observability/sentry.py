@@ -1,13 +1,13 @@
 """A scope and a span in Sentry for each attempt, and one event for each failure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 from uuid import uuid4
 
 import sentry_sdk
-from sentry_sdk.utils import event_from_exception
+from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.engine.claimed import ClaimedTask
@@ -151,16 +151,57 @@ def _is_dealt_with(ending: Outcome) -> bool:
 
 
 def _masked(task: ClaimedTask, event: "Event", hint: "Hint") -> "Event":
-    """Sentry knows a secret only by a variable's name, and Belfry's frames hold all the arguments as text."""
+    """Sentry knows a secret only by a variable's name."""
     arguments = named_json(task.type, task.data)
+    _attach_bare_stack(event)
     for exception in event.get("exception", {}).get("values", ()):
         exception["value"] = masked_text(exception.get("value") or "", arguments)
-        for frame in exception.get("stacktrace", {}).get("frames", ()):
-            if (frame.get("module") or "").startswith(("tasks_app.", "contextlib")):
-                frame.pop("vars", None)
-            for name, value in frame.get("vars", {}).items():
-                if (shown := masked_text(str(value), arguments)) != str(value):
-                    frame["vars"][name] = shown
+    for frame in _frames(event):
+        if (frame.get("module") or "").startswith("contextlib"):
+            frame.pop("vars", None)
+        _mask_values(frame.get("vars", {}), arguments)
+    if _mask_values(line := cast(dict[str, Any], event.get("logentry", {})), arguments):
+        line.pop("params", None)  # Apart from their template, they would not be known for secrets.
+    _mask_values(event.get("extra", {}), arguments)
+    for crumb in cast(dict[str, Any], event.get("breadcrumbs", {})).get("values", ()):
+        if _mask_values(data := dict(crumb.get("data") or {}), arguments):  # The task's own dictionary stays.
+            crumb["data"] = data
+        if message := crumb.get("message"):
+            crumb["message"] = masked_text(safe_str(message), arguments)
+    return event
+
+
+def _mask_values(values: MutableMapping[str, Any], arguments: str) -> bool:
+    """Replace each value that holds a secret with its masked text, and say whether there was one."""
+    texts = {name: safe_str(value) for name, value in values.items()}
+    changed = {name: shown for name, text in texts.items() if (shown := masked_text(text, arguments)) != text}
+    values.update(changed)
+    return bool(changed)
+
+
+def _attach_bare_stack(event: "Event") -> None:
+    """Sentry would attach one with every variable, after the last chance to mask them."""
+    is_wanted = sentry_sdk.get_client().options.get("attach_stacktrace")
+    if is_wanted and not event.keys() & {"type", "exception", "stacktrace", "threads"}:
+        stack = current_stacktrace()
+        for frame in stack["frames"]:
+            frame.pop("vars", None)
+        event["threads"] = {"values": [{"stacktrace": stack, "crashed": False, "current": True}]}
+
+
+def _frames(event: "Event") -> Iterator[dict[str, Any]]:
+    """The event of a log line has its stack under `threads`."""
+    for stack in (*event.get("exception", {}).get("values", ()), *event.get("threads", {}).get("values", ())):
+        yield from (stack.get("stacktrace") or {}).get("frames", ())
+
+
+def _without_own_variables(event: "Event", hint: "Hint") -> "Event":
+    """Belfry's frames hold the arguments of a whole claim as text, inside an attempt and outside."""
+    if event.get("logger") == "belfry":
+        _attach_bare_stack(event)
+    for frame in _frames(event):
+        if (frame.get("module") or "").startswith("tasks_app."):
+            frame.pop("vars", None)
     return event
 
 
@@ -175,4 +216,5 @@ def _celery_integration() -> object:
 
 if MAJOR_VERSION >= 2:
     sentry_sdk.Scope.get_global_scope().add_event_processor(_without_failure_lines)
+    sentry_sdk.Scope.get_global_scope().add_event_processor(_without_own_variables)
 link = Sentry()

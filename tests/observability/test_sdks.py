@@ -106,6 +106,22 @@ def test_each_failure_is_one_event_with_its_own_user_and_no_secret(cluster):
     assert (others, len(events)) == ([["belfry", "lost", die.type], ["belfry", "timed_out", mark.type]], 6)
 
 
+def test_no_secret_reaches_sentry_in_a_log_line_a_stack_or_a_command(cluster):
+    secret = "hunter" + "2!"
+    observed.blurt.enqueue(secret)
+    observed.talk.using(timeout=0.2).enqueue("slow", gate="never", password=secret)
+    jobs.run(jobs.define("dump", steps=[jobs.Shell(f"false --password={secret}")]))
+    finish(cluster.worker(1, env={"OBSERVED_BY": "sentry log-events"}))
+
+    events = bodies("event")
+    assert secret not in json.dumps([events, bodies("program")])
+    assert ["belfry", "timed_out", observed.talk.type] in [event.get("fingerprint") for event in events]
+    (line,) = [event for event in events if "sent" in event.get("extra", {})]
+    assert line["logentry"]["formatted"].endswith("Trying ********")
+    assert line["extra"]["sent"] == "********"
+    assert "Trying ********" in json.dumps([event["breadcrumbs"] for event in events if "exception" in event])
+
+
 def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
     with monkeypatch.context() as patch:
         clock, steps = Clock(patch, "2020-01-06 11:59:30"), [jobs.Call(add, a=1), jobs.Call(add, a=2)]

@@ -71,6 +71,12 @@ def stumble(user=None, password=None, until_attempt=99):
 
 
 @task
+def blurt(password):
+    logger.warning("Trying %s", password, extra={"sent": password})
+    raise ValueError("Refused")
+
+
+@task
 async def stumble_later(user):
     import sentry_sdk
 
@@ -148,6 +154,8 @@ def _set_up_sentry():
         attributes = span["attributes"]
         if span["is_segment"] and attributes.get("sentry.op") == "queue.process":
             journal.note("span", type=span["name"], trace=span["trace_id"], failed=span["status"] != "ok")
+        elif attributes.get("sentry.op") == "subprocess":
+            journal.note("sentry program", body=span["name"])
         return span
 
     sentry_sdk.init(

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import Context
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import IO, TypedDict
@@ -151,15 +152,18 @@ def run(
         (source, feed), (output, sink) = _pipe(identity), _pipe(identity)
         try:
             with source, sink:
-                process = subprocess.Popen(
-                    [*_signal_reset(), *LAUNCHER, *arguments],
-                    stdin=source,
-                    stdout=sink,
-                    stderr=watchdog.stdin,
-                    env=env,
-                    cwd=cwd or None,
-                    start_new_session=True,
-                    **identity,
+                # Outside the task's trace, where Sentry would name a span after the command and its secrets.
+                process = Context().run(
+                    lambda: subprocess.Popen(
+                        [*_signal_reset(), *LAUNCHER, *arguments],
+                        stdin=source,
+                        stdout=sink,
+                        stderr=watchdog.stdin,
+                        env=env,
+                        cwd=cwd or None,
+                        start_new_session=True,
+                        **identity,
+                    )
                 )
         except OSError as error:
             with feed, output:
