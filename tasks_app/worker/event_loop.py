@@ -9,6 +9,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -24,6 +26,9 @@ T = TypeVar("T")
 
 ORM_THREADS = conf.Setting("SCHEDULER_ASYNC_ORM_THREADS", conf.Positive, 4)
 
+# It is an extra, since a web server such as uvicorn would start to use it too.
+_LOOP = "uvloop" if find_spec("uvloop") else "asyncio"
+
 logger = logging.getLogger("belfry")
 
 
@@ -35,9 +40,7 @@ def is_possible() -> bool:
 
 class EventLoop:
     def __init__(self) -> None:
-        import uvloop
-
-        self.loop = uvloop.new_event_loop()
+        self.loop: asyncio.AbstractEventLoop = import_module(_LOOP).new_event_loop()
         self.lanes = [_Lane() for _ in range(ORM_THREADS.value)]
         self._is_closing = False
         self.thread = threading.Thread(target=self._run, name="belfry-event-loop", daemon=True)

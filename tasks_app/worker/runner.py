@@ -85,6 +85,9 @@ class Runner:
         self._monitor.wake()
         try:
             return self._work(_Queues({queue: None}), time.monotonic() + seconds)
+        except Exception:
+            self._let_slots_end()  # Or their tasks would be rescued while they run.
+            raise
         finally:
             with self._monitor.tasks_in_hand:  # The monitor may still be settling.
                 self._rows.holder = 0  # From here on, upkeep rescues whatever its tokens still hold.
@@ -112,6 +115,12 @@ class Runner:
                     slots.wait(NEWS_SECONDS)
             elif queue is None or not known.ready or board.queues_wait or time.monotonic() > deadline:
                 return [*known.ready]
+
+    def _let_slots_end(self) -> None:
+        while self._slots.busy:
+            self._slots.wait(TURN_SECONDS)
+            self._slots.collect()
+            self._settle_slots()
 
     def _must_stop(self) -> bool:
         return bool(self._board.stopping or self.is_leaving or self._rows.stuck or self._has_outgrown())
