@@ -4,6 +4,7 @@ from typing import Any
 
 from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app import conf
 
@@ -40,11 +41,18 @@ class TasksAppConfig(AppConfig):
         for module in PLUGGED_IN:
             import_module(f"{self.name}.{module}")
         conf.hide_secrets()
+        _let_sqlite_transactions_wait()
         import_module(f"{self.name}.api.middleware").load()
         if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
             periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
+
+
+def _let_sqlite_transactions_wait() -> None:
+    """In SQLite's default mode, one that reads and then enqueues fails at once while a worker is writing."""
+    if (connection := connections[DEFAULT_DB_ALIAS]).vendor == "sqlite":
+        connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
 
 
 def _note_options(options: dict[str, Any], **_: Any) -> None:

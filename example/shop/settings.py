@@ -42,5 +42,3 @@ INSTALLED_APPS += ["shop", "tasks_app", "django_celery_beat"]
 CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"
 CELERY_BROKER_URL = "redis://localhost:6379/0"
 EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
-# Several processes write to SQLite now, so each transaction should wait for its turn at the start.
-DATABASES["default"]["OPTIONS"] = {"transaction_mode": "IMMEDIATE"}

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from celery import chain, group
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import Batch, InvalidInput, TaskHandle, WaitTimeout, jobs, testing
@@ -152,9 +152,8 @@ def test_members_that_are_added_one_by_one_leave_few_shares(db):
     assert (CounterShare.objects.count(), batch.counts.pending) == (1, counters.MOST_SHARES + 1)
 
 
+@pytest.mark.postgres  # SQLite has one writer.
 def test_a_batch_does_not_end_while_a_member_is_on_its_way(transactional_db):
-    if connection.vendor == "sqlite":
-        pytest.skip("SQLite has one writer.")
     batch = billing(1)
 
     def work_apart():
