@@ -18,6 +18,7 @@ from tasks_app.admin.forms.tasks import EnqueueForm
 from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
 from tasks_app.admin.task_types import task_types
 from tasks_app.admin.triage import all_tasks, failure_groups
+from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
@@ -137,12 +138,12 @@ class TaskPages(BelfryAdmin):
 
 
 def _may_copy(request: HttpRequest, run: Any) -> bool:
-    """A copy would stand alone, and so could not take the place of a step or of a batch's member."""
-    return (
-        run.owner_kind not in OWNER_PAGES
-        and not run.retried_as
-        and access.may_enqueue(request.user, run.type)
-    )
+    return _can_be_copied(run) and not run.retried_as and access.may_enqueue(request.user, run.type)
+
+
+def _can_be_copied(run: TaskRun) -> bool:
+    """A copy cannot stand for a step or a batch's member, nor show arguments that were hidden."""
+    return run.owner_kind not in OWNER_PAGES and SHOWN_HEADER not in (run.headers or {})
 
 
 class LiveTaskPages(TaskPages):
@@ -190,6 +191,7 @@ class WorkerTaskAdmin(LiveTaskPages):
             raise PermissionDenied
         like = request.GET.get("like")
         earlier = TaskRunAdmin(TaskRun, self.admin_site).find(request, like) if like else None
+        earlier = earlier if earlier and _can_be_copied(earlier) else None
         form = EnqueueForm(request, earlier)
         if form.is_valid() and form.options.is_valid():
             try:

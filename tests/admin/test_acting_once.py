@@ -7,6 +7,7 @@ from django.contrib.sessions.models import Session
 from playwright.sync_api import expect
 
 from tasks_app import jobs, testing
+from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.engine import control
 from tasks_app.models import ApiToken, FutureTask, JobRun, TaskRun, WorkerTask
 from tests.sample.basics import add, fail
@@ -207,3 +208,14 @@ def test_actions_on_jobs_and_runs_take_no_more_statements_for_more_rows(admin_cl
 
     few = statements_for(2)
     assert statements_for(22) < few + 20  # Not even one for each row.
+
+
+def test_a_step_or_a_call_with_hidden_arguments_is_not_copied(admin_client):
+    jobs.run(jobs.define("broken", steps=[jobs.Call(fail)]))
+    hidden = fail.enqueue("real")
+    WorkerTask.objects.filter(id=hidden.id).update(headers={SHOWN_HEADER: {"message": "stand-in"}})
+
+    for run in testing.run_due(allow_failures=True):
+        path = f"workertask/add/?like={run.pk}"
+        assert path not in read(admin_client, f"taskrun/{run.pk}/change/")
+        assert not any(form_of(admin_client, path).get("type", []))

@@ -122,6 +122,7 @@ def read_job(request: Request, id: Id) -> Job:
 def run_job(request: Request, id: Id, key: IdempotencyKey = None) -> Status[JobRun]:
     """Run it as soon as it has room. While such a run is held back, asking again gives the same run."""
     user = base.operator(request, models.Job)
+    base.viewer(request, models.JobRun)  # The answer is the run.
     job = base.find(user, _jobs(), pk=id)
     return base.once(request, key, ["run", id], lambda: starts.run_job(user, job, base.VIA).pk, _run_details)
 
