@@ -1,5 +1,6 @@
 """Whatever an owner or an observer does, a task is on record as it ended, and its ending is not lost."""
 
+import inspect
 from datetime import UTC, datetime
 
 import pytest
@@ -135,17 +136,20 @@ def test_an_ending_that_the_first_release_stored_is_taken_up(transactional_db):
     WorkerTask.objects.all().delete()
     loader, started = MigrationLoader(connection), datetime(2027, 1, 1, tzinfo=UTC)
     [migration] = [each for (_, name), each in loader.disk_migrations.items() if "pending_endings" in name]
+    migration_module = inspect.getmodule(migration)
     state = loader.project_state(migration.dependencies)
     create, carry_over = migration.operations[:2]
     create.state_forwards("tasks_app", state)
     old = state.apps.get_model("tasks_app", "StepEnding")
     with connection.schema_editor() as editor:
+        migration_module.drop_view(state.apps, editor)
         editor.create_model(old)
         old.objects.create(
             run_id=run.pk, status="failed", started_at=started, duration=2, exit_code=3, error="No."
         )
         carry_over.code(state.apps, editor)
         editor.delete_model(old)
+        migration_module.leave_view(state.apps, editor)
 
     owners.take_up()
 

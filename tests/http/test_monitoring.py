@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tasks_app import jobs
 from tasks_app.engine import future, queues
-from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
+from tasks_app.models import FutureTask, JobRun, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
 from tasks_app.operations import health
 from tasks_app.schedules import Cron, Every
 from tasks_app.worker import inline
@@ -162,6 +162,7 @@ def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, 
     wait_until(lambda: "Queue 'mail' is not moving" in problems(web, ada))
     worker.thaw()
     wait_until(lambda: not problems(web, ada))
+    wait_until(lambda: not (WorkerTask.objects.exists() or JobRun.objects.unfinished().exists()))
     worker.kill()
 
     cluster.redis.stop()

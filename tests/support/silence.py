@@ -41,9 +41,11 @@ class SilencingProxy:
                     near.close()
                     continue
                 self._sockets += near, far
-                for source, sink in (near, far), (far, near):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+                for each in near, far:
+                    with suppress(OSError):  # The other end may be gone already.
+                        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for ends in (near, far), (far, near):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
     def _relay(self, source, sink):
         with suppress(OSError):

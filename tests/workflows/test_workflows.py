@@ -69,7 +69,7 @@ def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
         costs[size] = len([sql for sql in sent if sql != "SELECT 1"])
 
     assert max(costs) >= 32
-    assert costs[max(costs)] <= costs[min(costs)]
+    assert costs[max(costs)] <= costs[min(costs)] + 1  # Some claims also look for fair tasks.
 
 
 def test_a_failed_run_is_reported_and_resumes_at_its_step(work):
