@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import secrets
+import selectors
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,7 @@ class Supervisor:
     def _keep(self, upkeep: Any) -> None:
         """Runs on a thread, since Celery's loop stands still while the broker is down or the pool drains."""
         while True:
-            upkeep.join()
+            _join(upkeep)
             if self._closing.wait(RESTART_SECONDS):
                 return
             logger.warning("The upkeep process ended. Starting another.")
@@ -107,3 +108,12 @@ class Supervisor:
                 upkeep = self._start_upkeep("spawn")  # A fork would copy locks that other threads hold.
             except OSError as error:  # What killed it, such as a lack of memory, may last a while.
                 logger.warning("Cannot start it yet: %s", error)
+
+
+def _join(upkeep: Any) -> None:
+    if not isinstance(upkeep, threading.Thread) and upkeep.is_alive():
+        # gevent stops every greenlet to wait for a process that it has not forked itself.
+        with selectors.DefaultSelector() as selector:
+            selector.register(upkeep.sentinel, selectors.EVENT_READ)
+            selector.select()
+    upkeep.join()
