@@ -86,10 +86,10 @@ def test_a_process_whose_stuck_task_ended_with_its_turn_may_work_again():
 
 def test_an_upkeep_process_that_cannot_be_replaced_at_once_is_replaced_later():
     supervisor = Supervisor("test")
-    replacement = SimpleNamespace(join=supervisor._closing.set)
+    replacement = SimpleNamespace(is_alive=bool, join=supervisor._closing.set)
     supervisor._start_upkeep = MagicMock(side_effect=[BlockingIOError(), replacement])
 
-    supervisor._keep(SimpleNamespace(join=lambda: None))
+    supervisor._keep(SimpleNamespace(is_alive=bool, join=lambda: None))
 
     assert supervisor._start_upkeep.call_count == 2
 
