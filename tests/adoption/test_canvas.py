@@ -133,6 +133,7 @@ def test_another_backend_hears_of_a_success_after_its_link_is_stored_once(run_du
 
 
 @pytest.mark.once
+@pytest.mark.needs("celery>=5.7")  # Before, Celery gave the body the parent of the chord.
 def test_a_chord_s_body_descends_from_its_last_member(run_due):
     first = plus.s(1, 1)
     body = (first | chord([plus.s(1), plus.s(2)], total.s())).delay()

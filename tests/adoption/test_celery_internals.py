@@ -91,6 +91,7 @@ def test_settings_are_read_as_celery_reads_them(request, override):
     assert app.conf.get("no_such_setting") is None
 
 
+@pytest.mark.needs("celery>=5.7")  # Before, a default came before an old name.
 def test_settings_without_celery_s_old_names_do_not_hide_them_from_an_app():
     assert Settings({"task_publish_retry_policy": 1}, prefix="OWN")["task_publish_retry_policy"] == 1
     app = Celery(set_as_current=False, namespace="OWN")
