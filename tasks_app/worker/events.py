@@ -17,6 +17,8 @@ from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024
 ID_PREFIX = "belfry-"  # A bare number could be the id that somebody gave a Celery call.
+# Flower reads more slowly than large batches end. With two events for each task, it loses some.
+MOST_COUNTED = 250
 
 _KINDS = {
     RunStatus.SUCCEEDED: "task-succeeded",
@@ -66,7 +68,8 @@ def ended(endings: list[Outcome]) -> None:
     if _hostname and endings:
         now = time.time()
         # Flower counts a task as processed when it hears that it was received.
-        unannounced = [ending.task for ending in endings if ending.task.id not in _announced]
+        counted = [each.task for each in endings if len(endings) <= MOST_COUNTED or each.task.external_id]
+        unannounced = [task for task in counted if task.id not in _announced]
         _send(
             [
                 *(_event("task-received", task, now) for task in unannounced),
