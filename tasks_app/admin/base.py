@@ -22,7 +22,7 @@ from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
 from tasks_app.operations import access, counts
-from tasks_app.operations.actions import Action, Report
+from tasks_app.operations.bulk_action import Action, Report
 from tasks_app.templatetags.belfry_admin import list_url
 
 REASONS_SHOWN = 6

@@ -11,7 +11,7 @@ from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import bookmarks
 from tasks_app.models import Job
-from tasks_app.operations import actions, wording
+from tasks_app.operations import starts, wording
 from tasks_app.templatetags.belfry_admin import url_of
 
 SLOTS_SHOWN = 50
@@ -40,7 +40,7 @@ class JobSlots(BelfryAdmin):
         job, form = self._operable(request, job_id), SlotForm(request.POST or None)
         if form.is_valid():
             try:
-                run = actions.run_job_for_slot(request.user, job, form.cleaned_data["slot"])
+                run = starts.run_job(request.user, job, slot=form.cleaned_data["slot"])
                 return HttpResponseRedirect(url_of("jobrun", run.pk))
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
@@ -52,7 +52,7 @@ class JobSlots(BelfryAdmin):
         if form.is_valid():
             try:
                 if previewed := request.POST.get("previewed"):
-                    backfill = actions.backfill_job(
+                    backfill = starts.backfill_job(
                         request.user, job, **form.cleaned_data, previewed=previewed
                     )
                     messages.success(request, " ".join(wording.backfill(job, backfill)))

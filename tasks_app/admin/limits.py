@@ -10,7 +10,7 @@ from tasks_app.admin.base import BelfryAdmin, Context, back
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import LimitOverride
-from tasks_app.operations import actions, limits
+from tasks_app.operations import limits, switches
 
 
 @admin.register(LimitOverride)
@@ -32,7 +32,7 @@ class LimitAdmin(BelfryAdmin):
         try:
             size = None if "reset" in request.POST else _size(request.POST.get("size", ""))
             messages.success(
-                request, actions.override_limit(request.user, request.POST.get("name", ""), size)
+                request, switches.override_limit(request.user, request.POST.get("name", ""), size)
             )
         except BelfryError as refusal:
             messages.warning(request, str(refusal))

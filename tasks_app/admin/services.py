@@ -13,7 +13,7 @@ from tasks_app.admin.columns import column
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import BelfryError, InvalidInput
 from tasks_app.models import Beat, Queue, Worker
-from tasks_app.operations import access, actions, clock, counts, lists
+from tasks_app.operations import access, clock, counts, lists, switches
 from tasks_app.templatetags.belfry_admin import list_url, state, when
 
 
@@ -52,14 +52,14 @@ def _flip(posted: QueryDict, user: access.User) -> str:
     queue = posted.get("queue", "").strip()
     match switch := posted.get("switch"):
         case "pause":
-            return actions.pause_queue(user, queue)
+            return switches.pause_queue(user, queue)
         case "unpause":
-            return actions.resume_queue(user, queue)
+            return switches.resume_queue(user, queue)
         case "suspend":
             names = filter(None, map(str.strip, posted.get("exempt", "").split(",")))
-            return actions.suspend_scheduler(user, exempt=[lists.job_as_typed(name) for name in names])
+            return switches.suspend_scheduler(user, exempt=[lists.job_as_typed(name) for name in names])
         case "resume":
-            return actions.resume_scheduler(user)
+            return switches.resume_scheduler(user)
     raise InvalidInput(f"There is no switch {switch!r}.")
 
 

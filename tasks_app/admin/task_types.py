@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from tasks_app.admin.base import BelfryAdmin, Context, back
 from tasks_app.engine.gate import overrides
 from tasks_app.exceptions import BelfryError
-from tasks_app.operations import access, actions, statistics
+from tasks_app.operations import access, statistics, switches
 from tasks_app.operations.statistics import Numbers, Period
 from tasks_app.templatetags.belfry_admin import NOTHING, duration, share
 
@@ -88,7 +88,7 @@ def _charts(stretches: list[statistics.Stretch]) -> list[Chart]:
 
 
 def _switch(request: HttpRequest) -> HttpResponse:
-    switch = actions.pause_type if "pause" in request.POST else actions.resume_type
+    switch = switches.pause_type if "pause" in request.POST else switches.resume_type
     try:
         messages.success(request, switch(request.user, request.POST.get("type", "")))
     except BelfryError as refusal:

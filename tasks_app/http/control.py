@@ -1,6 +1,7 @@
 """The control API: `/.Node/?do=875&login=…&password=…&id=…&action=…`."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -16,19 +17,19 @@ from tasks_app.http import callers
 from tasks_app.http.callers import Credentials, Forbidden
 from tasks_app.http.replies import reply
 from tasks_app.models import Job
-from tasks_app.operations import access, actions
+from tasks_app.operations import access, actions, starts, switches
 
 MODULE = "875"
 VIA = " through the control API"
 
-JOB_ACTIONS = {
-    "activate": actions.activate_jobs,
-    "deactivate": actions.deactivate_jobs,
-    "run": actions.run_job_or_refuse,
+JOB_ACTIONS: dict[str, tuple[Callable[[access.User, Job], object], str]] = {
+    "activate": (lambda user, job: actions.activate_jobs.perform(user, [job], VIA), "activated"),
+    "deactivate": (lambda user, job: actions.deactivate_jobs.perform(user, [job], VIA), "deactivated"),
+    "run": (lambda user, job: starts.run_job(user, job, VIA), "queued to run"),
 }
 SCHEDULER_ACTIONS = {
-    "suspend": (actions.suspend_scheduler, "suspended"),
-    "resume": (actions.resume_scheduler, "resumed"),
+    "suspend": (switches.suspend_scheduler, "suspended"),
+    "resume": (switches.resume_scheduler, "resumed"),
 }
 ACTIONS = ("status", *JOB_ACTIONS, *SCHEDULER_ACTIONS)
 
@@ -93,8 +94,9 @@ def _act(user: access.User, parameters: QueryDict) -> HttpResponse:
     job = _job(user, _single(parameters, "id"))
     if action == "status":
         return reply(HTTPStatus.OK, f"Status of job {job.pk}.", job)
-    JOB_ACTIONS[action].perform(user, [job], VIA)
-    return _done(user, f"Job {job.pk} was successfully {JOB_ACTIONS[action].done.lower()}.", jobs.get(job))
+    verb, done = JOB_ACTIONS[action]
+    verb(user, job)
+    return _done(user, f"Job {job.pk} was successfully {done}.", jobs.get(job))
 
 
 def _done(user: access.User, message: str, job: Job | None = None) -> HttpResponse:

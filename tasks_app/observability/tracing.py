@@ -1,6 +1,7 @@
 """What Sentry and OpenTelemetry have in common: when to join them, and which trace a task continues."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -27,13 +28,13 @@ _unjoined = {"sentry_sdk": "sentry", "opentelemetry.trace": "otel"}
 _joined: list["Tracing"] = []
 
 
-class Tracing(middleware.Middleware):
+class Tracing(middleware.Middleware, ABC):
     header: ClassVar[str]  # Where a task keeps its trace.
     trace_field: ClassVar[str]  # What a carrier always has.
 
+    @abstractmethod
     def here(self) -> Carrier:
         """The trace that the calling code is in."""
-        raise NotImplementedError
 
     def announce(self, recorded: list[Outcome]) -> None:
         """Hear of attempts that have gone on record, also of those that no process saw end."""

@@ -1,36 +1,26 @@
-"""What people can do. Each change commits together with its entry in the action log.
+"""What people can do to rows. Each change commits together with its entry in the action log.
 
 The caller finds the rows with `access.visible`, and asks `access` whether the user may act at all.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from functools import cache, partial
-from typing import Concatenate, Generic, NamedTuple, TypeVar
 
 from django.db.models import Model
 from django.db.models.functions import Now
 
 from tasks_app import jobs
 from tasks_app.batches.batch import Batch
-from tasks_app.core.limits import MOST
-from tasks_app.core.options import checked_label
-from tasks_app.engine import control, db, queues, recurrence
-from tasks_app.engine.gate import overrides, waking
-from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
+from tasks_app.engine import control, db
+from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs import definitions
 from tasks_app.jobs import runs as job_runs
-from tasks_app.jobs.fields import username
-from tasks_app.jobs.runs import Time
 from tasks_app.models import (
     ApiToken,
     FutureTask,
     Job,
     JobRun,
-    LimitOverride,
     Notification,
-    Queue,
-    Suspension,
     TaskBatch,
     TaskRun,
     Tenant,
@@ -38,70 +28,12 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.models.runs import OPEN_FAILURE
-from tasks_app.operations import access, action_log, limits, objections, wording
+from tasks_app.operations import access, action_log, objections, wording
 from tasks_app.operations.access import User
+from tasks_app.operations.bulk_action import Caveat, Remarks, action
 from tasks_app.workflows import handle as workflow_runs
 
-M = TypeVar("M", bound=Model)
-# By primary key, why a row was left as it was, or else a Caveat.
-Remarks = dict[int, str]
-
-ROWS_TOGETHER = 2000
 OVER = "over already"
-
-
-class Caveat(str):
-    """What has to be said of a row that was changed, to follow its name."""
-
-
-class Report(NamedTuple, Generic[M]):
-    done: dict[str, list[M]]  # By caveat, which is empty for most.
-    skipped: dict[str, list[M]]  # By reason.
-
-
-@dataclass(frozen=True)
-class Action(Generic[M]):
-    """Something to do to rows. Its verb may refuse some in its remarks, or all with a BelfryError."""
-
-    verb: Callable[..., Remarks | None]
-    label: str
-    done: str
-    # Why it does not apply to a row as it stands, in words that suit one row or many. No button offers that.
-    objection: Callable[[M], str | None]
-    in_sets: bool
-
-    def perform(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Remarks:
-        with db.transaction():
-            remarks = self.verb(user, rows, **details) or {}
-            changed = [row for row in rows if _was_changed(row, remarks)]
-            action_log.record(user, changed, f"{self.done}{via}.")
-        return remarks
-
-    def apply(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Report[M]:
-        """The rows commit a set at a time, so the log tells how far a request got that was cut short."""
-        remarks = {row.pk: reason for row in rows if (reason := self.objection(row))}
-        fitting, size = [row for row in rows if row.pk not in remarks], ROWS_TOGETHER if self.in_sets else 1
-        for start in range(0, len(fitting), size):
-            group = fitting[start : start + size]
-            try:
-                remarks |= self.perform(user, group, via, **details)
-            except BelfryError as refusal:
-                remarks |= {row.pk: str(refusal) for row in group}
-        report: Report[M] = Report({}, {})
-        for row in rows:
-            part = report.done if _was_changed(row, remarks) else report.skipped
-            part.setdefault(remarks.get(row.pk, ""), []).append(row)
-        return report
-
-
-def _was_changed(row: Model, remarks: Remarks) -> bool:
-    return row.pk not in remarks or isinstance(remarks[row.pk], Caveat)
-
-
-def action(
-    label: str, done: str, *, objection: Callable[..., str | None] = lambda row: None, in_sets: bool = False
-) -> Callable[[Callable[Concatenate[User, Sequence[M], ...], Remarks | None]], Action[M]]:
-    return lambda verb: Action(verb, label, done, objection, in_sets)
 
 
 def _left_out(rows: Sequence[Model], changed: Collection[int], reason: str) -> Remarks:
@@ -151,13 +83,6 @@ def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
 @action("Run now", "Queued", objection=objections.to_running_job, in_sets=True)
 def run_jobs(user: User, rows: Sequence[Job]) -> Remarks:
     return _requested(rows, job_runs.run_many([(job, None) for job in rows], by=user))
-
-
-@action("Run now", "Queued to run")
-def run_job_or_refuse(user: User, rows: Sequence[Job]) -> None:
-    """For the control API, whose reply gives the error's own words."""
-    for job in rows:
-        jobs.run(job, by=user)
 
 
 def _requested(rows: Sequence[Model], runs: list[tuple[int, bool] | None]) -> Remarks:
@@ -236,38 +161,6 @@ def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Remarks:
     return {run.pk: "its backfill is over" for run in runs if run.backfill_id not in cancelled}
 
 
-def run_job_for_slot(user: User, job: Job, slot: Time) -> JobRun:
-    with db.transaction():
-        run = jobs.run(job, slot=slot, by=user)
-        action_log.record(
-            user, [job], f"Queued for the slot {wording.slot(job, run.slot or run.triggered_at)}."
-        )
-    return run
-
-
-def backfill_job(
-    user: User,
-    job: Job,
-    start: Time,
-    end: Time,
-    rerun: bool = False,
-    previewed: str | None = None,
-    via: str = "",
-) -> jobs.Backfill:
-    """With the `fingerprint` of a preview, run those very slots or none."""
-    with db.transaction():
-        backfill = jobs.backfill(job, start, end, rerun=rerun, by=user)
-        if previewed not in (None, backfill.fingerprint):
-            raise WrongState(
-                "Nothing was started, since the slots to run are no longer those of the preview."
-            )
-        if backfill.id:
-            action_log.record(
-                user, [job], f"Started backfill {backfill.id}{via}. {wording.backfill(job, backfill)[0]}"
-            )
-    return backfill
-
-
 @action("Resume", "Resumed", objection=objections.to_resuming, in_sets=True)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return workflow_runs.resume_many([run.pk for run in runs])
@@ -296,67 +189,3 @@ def mark_read(user: User, rows: Sequence[Notification]) -> None:
 @action("Revoke", "Revoked", objection=objections.to_revoking, in_sets=True)
 def revoke_tokens(user: User, tokens: Sequence[ApiToken]) -> None:
     ApiToken.objects.filter(id__in=db.listed([each.pk for each in tokens])).revoke()
-
-
-# Each switch returns what it has entered in the log.
-
-
-def pause_queue(user: User, queue: str) -> str:
-    with db.transaction():
-        queues.pause(queue)
-        return _logged(user, Queue(queue), f"Paused the queue “{queue}”. Tasks that are running will finish.")
-
-
-def resume_queue(user: User, queue: str) -> str:
-    with db.transaction():
-        queues.resume(queue)
-        return _logged(user, Queue(queue), f"Resumed the queue “{queue}”.")
-
-
-def pause_type(user: User, task_type: str) -> str:
-    with db.transaction():
-        overrides.set_paused(checked_label("task type", task_type), True)
-        done = f"Paused the type “{task_type}”. Tasks that are running will finish."
-        return _logged(user, LimitOverride(task_type), done)
-
-
-def resume_type(user: User, task_type: str) -> str:
-    with db.transaction():
-        overrides.set_paused(checked_label("task type", task_type), False)
-        waking.after_commit(waking.wake_all)
-        return _logged(user, LimitOverride(task_type), f"Resumed the type “{task_type}”.")
-
-
-def override_limit(user: User, name: str, size: int | None) -> str:
-    """Give a limit another size on all workers. 0 holds all of its tasks, and None ends the override."""
-    if not (limit := next((each for each in limits.states() if each.name == name), None)):
-        raise NotFound(f"There is no limit “{name[:300]}” now.")
-    if size is not None and not limit.is_adjustable:
-        raise InvalidInput(f"The limit “{name}” has no size to change.")
-    if size is not None and not 0 <= size <= MOST:
-        raise InvalidInput(f"The size of a limit is from 0 to {MOST:,}, not {size}.")
-    with db.transaction():
-        overrides.set_size(name, size)
-        waking.after_commit(waking.wake_all)
-        done = f"Reset the limit “{name}”." if size is None else f"Set the limit “{name}” to {size:,}."
-        return _logged(user, LimitOverride(name), done)
-
-
-def suspend_scheduler(user: User, via: str = "", exempt: Sequence[Job] = ()) -> str:
-    with db.transaction():
-        if not recurrence.suspend(username(user), [job.pk for job in exempt]):
-            raise WrongState("The scheduler is suspended already.")
-        but = f", but for {', '.join(map(str, exempt))}" if exempt else ""
-        return _logged(user, Suspension.objects.latest("id"), f"Suspended{via or ' the scheduler'}{but}.")
-
-
-def resume_scheduler(user: User, via: str = "") -> str:
-    with db.transaction():
-        if not recurrence.resume():
-            raise WrongState("The scheduler is not suspended.")
-        return _logged(user, Suspension.objects.latest("id"), f"Resumed{via or ' the scheduler'}.")
-
-
-def _logged(user: User, subject: Model, message: str) -> str:
-    action_log.record(user, [subject], message)
-    return message

@@ -7,8 +7,10 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.engine import db
+from tasks_app.exceptions import WrongState
+from tasks_app.jobs.runs import Time
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
-from tasks_app.operations import action_log
+from tasks_app.operations import action_log, wording
 from tasks_app.operations.access import User
 from tasks_app.workflows import Workflow, WorkflowHandle
 
@@ -31,11 +33,35 @@ def start_batch(
     return batch.id
 
 
-def run_job(user: User, job: Job, via: str = "") -> JobRun:
+def run_job(user: User, job: Job, via: str = "", slot: Time | None = None) -> JobRun:
     with db.transaction():
-        run = jobs.run(job, by=user)
-        action_log.record(user, [job], f"Queued to run{via}.")
+        run = jobs.run(job, slot=slot, by=user)
+        purpose = f"for the slot {wording.slot(job, run.slot)}" if run.slot else "to run"
+        action_log.record(user, [job], f"Queued {purpose}{via}.")
     return run
+
+
+def backfill_job(
+    user: User,
+    job: Job,
+    start: Time,
+    end: Time,
+    rerun: bool = False,
+    previewed: str | None = None,
+    via: str = "",
+) -> jobs.Backfill:
+    """With the `fingerprint` of a preview, run those very slots or none."""
+    with db.transaction():
+        backfill = jobs.backfill(job, start, end, rerun=rerun, by=user)
+        if previewed not in (None, backfill.fingerprint):
+            raise WrongState(
+                "Nothing was started, since the slots to run are no longer those of the preview."
+            )
+        if backfill.id:
+            action_log.record(
+                user, [job], f"Started backfill {backfill.id}{via}. {wording.backfill(job, backfill)[0]}"
+            )
+    return backfill
 
 
 def start_workflow(

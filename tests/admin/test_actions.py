@@ -4,7 +4,7 @@ from django.contrib.admin.models import LogEntry
 from tasks_app import jobs, testing
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
-from tasks_app.operations import action_log, actions
+from tasks_app.operations import action_log, bulk_action
 from tests.sample.basics import add, fail
 from tests.support.pages import act
 from tests.support.statements import round_trips
@@ -33,7 +33,7 @@ def cut_short(monkeypatch, module, name):
 def test_an_action_that_is_cut_short_leaves_whole_rows_and_logs_those(admin_client, monkeypatch, place):
     *untouched, newest = [jobs.run(jobs.define(name, steps=[jobs.Call(add, a=1)])) for name in "abc"]
     cut_short(monkeypatch, *place)
-    monkeypatch.setattr(actions, "ROWS_TOGETHER", 1)
+    monkeypatch.setattr(bulk_action, "ROWS_TOGETHER", 1)
 
     with pytest.raises(TimeoutError):
         act(admin_client, "jobrun", "cancel", *untouched, newest, confirmed="")

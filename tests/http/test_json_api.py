@@ -288,6 +288,7 @@ def test_queues_and_limits(root):
 
     assert root.ids("tasks", status="held") == [held.id]
     assert root.post("limits/override", {"name": "none", "size": 1}, 422)["errors"][0]["field"] == "name"
+    assert {" through the JSON API." in entry.message for entry in LoggedAction.objects.all()} == {True}
 
 
 def operations(client):

@@ -11,7 +11,7 @@ from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.jobs.runs import read_time
-from tasks_app.operations import access, actions
+from tasks_app.operations import access, actions, starts
 from tasks_app.operations.paging import Source
 
 router = Router(tags=["backfills"])
@@ -55,7 +55,7 @@ def start_backfill(request: Request, body: NewBackfill) -> Status[Plan]:
         if body.dry_run:
             plan = jobs.backfill(job, body.start, body.end, rerun=body.rerun, dry_run=True)
         else:
-            plan = actions.backfill_job(user, job, body.start, body.end, body.rerun, via=base.VIA)
+            plan = starts.backfill_job(user, job, body.start, body.end, body.rerun, via=base.VIA)
     return Status(201 if plan.id else 200, Plan.of(plan))
 
 

@@ -14,7 +14,7 @@ from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.http.api.errors import blaming
 from tasks_app.http.callers import Forbidden
 from tasks_app.operations import access, idempotency, paging
-from tasks_app.operations.actions import Action
+from tasks_app.operations.bulk_action import Action
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")

@@ -15,6 +15,7 @@ from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import NewTask, check_types
 from tasks_app.models import TaskBatch
 from tasks_app.operations import actions, starts, states
+from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 
 MOST_TASKS = 1000
@@ -98,7 +99,7 @@ def retry_batch(request: Request, id: Id) -> Batch:
     return _act(request, id, actions.retry_batches)
 
 
-def _act(request: Request, batch_id: int, action: actions.Action[TaskBatch]) -> Batch:
+def _act(request: Request, batch_id: int, action: Action[TaskBatch]) -> Batch:
     user = base.operator(request, TaskBatch)
     base.act(user, action, base.find(user, TaskBatch.objects.all(), pk=batch_id))
     return read_batch(request, batch_id)

@@ -16,6 +16,7 @@ from tasks_app.http.api.errors import or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, actions, diagnosis, lists, starts, states, wording
+from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 
 RunStatus = Literal["due", "running", "succeeded", "failed", "cancelled", "skipped"]
@@ -183,7 +184,7 @@ def _switch(request: Request, job_id: int, *, is_active: bool) -> Job:
     return read_job(request, job_id)
 
 
-def _act_on_run(request: Request, run_id: int, action: actions.Action[models.JobRun]) -> JobRun:
+def _act_on_run(request: Request, run_id: int, action: Action[models.JobRun]) -> JobRun:
     user = base.operator(request, models.JobRun)
     base.act(user, action, base.find(user, models.JobRun.objects.all(), pk=run_id))
     return _run_details(run_id)

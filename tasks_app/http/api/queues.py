@@ -14,7 +14,7 @@ from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Input, ListQuery, Output, Page, Request
 from tasks_app.http.api.errors import blaming, or_refusal
-from tasks_app.operations import actions, clock, counts, limits
+from tasks_app.operations import clock, counts, limits, switches
 
 QueueName = Annotated[str, Path(max_length=MAX_LABEL_LENGTH)]
 Count = Annotated[int, Field(description=f"Counting stops at {counts.COUNT_CAP:,}.")]
@@ -75,13 +75,13 @@ def list_queues(request: Request, query: Query[ByName]) -> Page[Queue]:
 @router.post("/queues/{path:name}/pause", response=or_refusal(Done))
 def pause_queue(request: Request, name: QueueName) -> Done:
     with blaming("name"):
-        return Done(detail=actions.pause_queue(base.operator(request, models.Queue), name))
+        return Done(detail=switches.pause_queue(base.operator(request, models.Queue), name, base.VIA))
 
 
 @router.post("/queues/{path:name}/resume", response=or_refusal(Done))
 def resume_queue(request: Request, name: QueueName) -> Done:
     with blaming("name"):
-        return Done(detail=actions.resume_queue(base.operator(request, models.Queue), name))
+        return Done(detail=switches.resume_queue(base.operator(request, models.Queue), name, base.VIA))
 
 
 @router.get("/limits", response=or_refusal(Page[Limit]))
@@ -96,7 +96,7 @@ def override_limit(request: Request, body: Override) -> Done:
     """Give a limit another size on all workers."""
     user = base.operator(request, models.LimitOverride)
     with blaming("name", (NotFound, InvalidInput)):
-        return Done(detail=actions.override_limit(user, body.name, body.size))
+        return Done(detail=switches.override_limit(user, body.name, body.size, base.VIA))
 
 
 def _page(items: Iterable[Named], query: ByName) -> tuple[list[Named], str | None]:

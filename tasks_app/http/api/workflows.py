@@ -17,6 +17,7 @@ from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.operations import access, actions, diagnosis, lists, starts, states
+from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 from tasks_app.workflows import Workflow, messages, store
 
@@ -149,7 +150,7 @@ def _find(user: access.User, run_id: str) -> models.WorkflowRun:
     return base.find(user, runs, key=run_id)
 
 
-def _act(request: Request, run_id: str, action: actions.Action[models.WorkflowRun]) -> WorkflowRun:
+def _act(request: Request, run_id: str, action: Action[models.WorkflowRun]) -> WorkflowRun:
     user = base.operator(request, models.WorkflowRun)
     base.act(user, action, _find(user, run_id))
     return _details(_find(user, run_id))
