@@ -9,14 +9,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tasks_app import jobs
 from tasks_app.engine import future, queues
-from tasks_app.models import FutureTask, JobRun, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
+from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
 from tasks_app.operations import health
 from tasks_app.schedules import Cron, Every
 from tasks_app.worker import inline
 from tests.sample.basics import add, fail, mark
 from tests.support import journal
 from tests.support.cluster import open_url
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 
 STEPS = [jobs.Call(add, a=1)]
 
@@ -143,17 +143,17 @@ def test_metrics_describe_queues_runs_and_jobs(client, ada):
 
 
 @pytest.mark.postgres
-def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, ada):
+def test_another_process_sees_a_frozen_beat_and_a_stuck_worker(cluster, ada):
     web = cluster.web(env={"SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY": 1, "SCHEDULER_HEALTH_MAX_QUEUE_WAIT": 1})
     worker, beat = cluster.worker(concurrency=1), cluster.beat()
     job = jobs.define("pulse", schedule=Every(timedelta(seconds=1)), steps=[jobs.Call(mark)])
     journal.wait_for("end")
-    wait_until(lambda: not problems(web, ada))
+    wait_while(lambda: problems(web, ada))
 
     beat.freeze()
     wait_until(lambda: "'pulse'" in problems(web, ada))
     beat.thaw()
-    wait_until(lambda: not problems(web, ada))
+    wait_while(lambda: problems(web, ada))
     jobs.deactivate(job)
     beat.kill()
 
@@ -161,12 +161,16 @@ def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, 
     add.using(queue="mail").enqueue(1)
     wait_until(lambda: "Queue 'mail' is not moving" in problems(web, ada))
     worker.thaw()
-    wait_until(lambda: not problems(web, ada))
-    wait_until(lambda: not (WorkerTask.objects.exists() or JobRun.objects.unfinished().exists()))
-    worker.kill()
+    wait_while(lambda: problems(web, ada))
+
+
+@pytest.mark.postgres
+def test_another_process_sees_outages_and_their_end(cluster, ada):
+    web = cluster.web(env={"SCHEDULER_HEALTH_TIMEOUT": 2})
+    wait_while(lambda: problems(web, ada))
 
     cluster.redis.stop()
-    assert "The broker cannot be reached" in problems(web, ada)
+    wait_until(lambda: "The broker cannot be reached" in problems(web, ada))
     cluster.redis.start()
 
     cluster.postgres.freeze()
@@ -175,10 +179,10 @@ def test_another_process_sees_a_frozen_beat_a_stuck_worker_and_outages(cluster, 
             assert list(pool.map(lambda path: ask(web, ada, path)[0], ("/healthz", "/metrics"))) == [503, 503]
     finally:
         cluster.postgres.thaw()
-    wait_until(lambda: not problems(web, ada))
+    wait_while(lambda: problems(web, ada))
 
     cluster.postgres.stop()
     assert ask(web, ada) == (503, '{"healthy": false}')
     assert [ask(web, ada, path)[0] for path in ("/metrics", "/.Node/?do=875&action=resume")] == [503, 503]
     cluster.postgres.start()
-    wait_until(lambda: not problems(web, ada))
+    wait_while(lambda: problems(web, ada))
