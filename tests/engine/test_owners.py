@@ -1,9 +1,11 @@
 """Whatever an owner or an observer does, a task is on record as it ended, and its ending is not lost."""
 
-import inspect
 from datetime import UTC, datetime
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
+from django.apps import apps
 from django.contrib.auth.models import Group
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
@@ -135,21 +137,20 @@ def test_an_ending_that_the_first_release_stored_is_taken_up(transactional_db):
     run = jobs.run(jobs.define("job", steps=STEPS))
     WorkerTask.objects.all().delete()
     loader, started = MigrationLoader(connection), datetime(2027, 1, 1, tzinfo=UTC)
-    [migration] = [each for (_, name), each in loader.disk_migrations.items() if "pending_endings" in name]
-    migration_module = inspect.getmodule(migration)
-    state = loader.project_state(migration.dependencies)
-    create, carry_over = migration.operations[:2]
-    create.state_forwards("tasks_app", state)
-    old = state.apps.get_model("tasks_app", "StepEnding")
+    old = loader.project_state(("tasks_app", "0002_postgresql")).apps.get_model("tasks_app", "StepEnding")
+    migration = import_module("tasks_app.migrations.0004_jobs")
     with connection.schema_editor() as editor:
-        migration_module.drop_view(state.apps, editor)
+        if connection.vendor == "postgresql":
+            editor.execute("DROP VIEW tasks_app_stepending")
         editor.create_model(old)
         old.objects.create(
             run_id=run.pk, status="failed", started_at=started, duration=2, exit_code=3, error="No."
         )
-        carry_over.code(state.apps, editor)
+        both = SimpleNamespace(get_model=lambda *name: old if "StepEnding" in name else apps.get_model(*name))
+        migration.carry_over_endings(both, editor)
         editor.delete_model(old)
-        migration_module.leave_view(state.apps, editor)
+        if connection.vendor == "postgresql":
+            editor.execute(migration.REFUSING_VIEW)
 
     owners.take_up()
 

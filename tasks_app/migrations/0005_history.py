@@ -1,10 +1,11 @@
+"""What reads a whole history, and so is done apart. Only the recording of runs waits for it."""
+
 from itertools import islice
 from typing import Any
 
 from django.apps import apps as installed
 from django.contrib.auth import get_user_model
 from django.db import migrations, models
-from django.db.models.functions import Now
 
 
 def copy_admin_log(apps: Any, schema_editor: Any) -> None:
@@ -46,32 +47,37 @@ def copy_admin_log(apps: Any, schema_editor: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("tasks_app", "0005_envelope")]
-
+    dependencies = [("tasks_app", "0004_jobs")]
     operations = [
-        migrations.AlterModelOptions(
-            name="apitoken",
-            options={
-                "permissions": [("read_control_api", "Can read the status of jobs through the control API")],
-                "verbose_name": "API token",
-            },
-        ),
-        migrations.CreateModel(
-            name="LoggedAction",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("time", models.DateTimeField(db_default=Now(), db_index=True)),
-                ("account", models.TextField()),
-                ("kind", models.TextField(help_text="What the subject is, such as a job or a user.")),
-                ("subject", models.TextField()),
-                ("message", models.TextField()),
-            ],
-            options={"default_permissions": ()},
-        ),
         migrations.RunPython(copy_admin_log, migrations.RunPython.noop),
+        migrations.AddIndex(
+            "taskrun",
+            models.Index(
+                condition=models.Q(("external_id__isnull", False)),
+                fields=["external_id"],
+                name="belfry_run_external_id",
+            ),
+        ),
+        migrations.AddIndex(
+            "taskrun",
+            models.Index(
+                condition=models.Q(models.Q(("status", "succeeded"), _negated=True), ("task_id__gt", 0)),
+                fields=["task_id"],
+                name="belfry_task_unsuccessful",
+            ),
+        ),
+        migrations.AddIndex(
+            "taskrun",
+            models.Index(
+                condition=models.Q(
+                    ("dismissed_at", None),
+                    ("final", True),
+                    ("owner_step", None),
+                    ("retried_as", None),
+                    ("status__in", ["failed", "lost", "timed_out"]),
+                ),
+                fields=["finished_at", "id", "type"],
+                name="belfry_run_open_failures",
+            ),
+        ),
     ]
