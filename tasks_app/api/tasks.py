@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import update_wrapper
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
 
 import celery
 from asgiref.sync import sync_to_async
@@ -17,11 +17,8 @@ from tasks_app.core.annotated import task_type_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
-from tasks_app.engine.enqueue import NewTask, batch_owner, enqueue, enqueue_many
+from tasks_app.engine.enqueue import BatchReference, NewTask, batch_owner, enqueue, enqueue_many
 from tasks_app.exceptions import InvalidInput
-
-if TYPE_CHECKING:
-    from tasks_app.batches.batch import Batch
 
 AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"
 P = ParamSpec("P")
@@ -70,7 +67,7 @@ class Task(Generic[P, R]):
         *,
         name: str | None = None,
         run_after: datetime | Duration | None = None,
-        batch: "Batch | int | None" = None,
+        batch: BatchReference | None = None,
         **options: Unpack[OptionArguments],
     ) -> Self:
         """Return this task with other options, a name for its limits, an earliest time, or a batch."""

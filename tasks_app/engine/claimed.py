@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import starmap
-from typing import TYPE_CHECKING
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -17,16 +17,13 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
-from tasks_app.engine.enqueue import NewTask, batch_owner, enqueue_all
+from tasks_app.engine.enqueue import BatchReference, NewTask, batch_owner, enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import BATCH, held_with
 from tasks_app.models.workflows import WORKFLOW
-
-if TYPE_CHECKING:
-    from tasks_app.batches.batch import Batch
 
 SLOT_HEADER = "slot"  # On the steps of jobs: the time in ISO form, a space, and its zone.
 PUBLISH_SECONDS = 1.0  # How long a log line or progress waits, so that a quick task costs no write.
@@ -76,11 +73,11 @@ class ClaimedTask(msgspec.Struct, gc=False):
         return headers
 
     @property
-    def batch(self) -> "Batch | None":
-        """The batch that the task is a member of."""
+    def batch(self) -> Any:
+        """The `Batch` that the task is a member of, or None."""
         return hooks.memberships[BATCH].handle(self.owner_id or 0) if self.owner_kind == BATCH else None
 
-    def wait_for(self, batch: "Batch | int") -> None:
+    def wait_for(self, batch: BatchReference) -> None:
         """Once this step has returned, let its run go on only when the batch has succeeded."""
         is_step = self.owner_kind == JOB or (
             self.owner_kind == WORKFLOW and self.type.startswith("workflow.")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from django.db import transaction
@@ -49,6 +49,14 @@ class NewTask(msgspec.Struct, frozen=True):
     headers: codec.Object = {}
     external_id: str | None = None
     known_keys: keys.Keys | None = None
+
+
+class _Batch(Protocol):
+    @property
+    def owner(self) -> Owner: ...
+
+
+BatchReference = _Batch | int
 
 
 def batch_owner(batch: object) -> Owner:
