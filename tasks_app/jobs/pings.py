@@ -17,6 +17,7 @@ from django.db.models import Exists, OuterRef
 from tasks_app.engine import db, hooks
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import JobRun, Ping
+from tasks_app.observability import tracing
 
 Status = JobRun.Status
 
@@ -98,7 +99,9 @@ def _claim() -> list[Ping]:
 def _failure_to_send(url: str) -> tuple[str, bool]:
     """Why the ping did not arrive, without its URL, and whether another try might do."""
     try:
-        urlopen(Request(_checked(url), headers={"User-Agent": "Belfry"}), timeout=TIMEOUT_SECONDS).close()
+        request = Request(_checked(url), headers={"User-Agent": "Belfry"})
+        with tracing.unobserved():
+            urlopen(request, timeout=TIMEOUT_SECONDS).close()
     except HTTPError as answer:
         answer.close()
         return f"the monitor answered {answer.code}", answer.code >= 500 or answer.code in (408, 429)

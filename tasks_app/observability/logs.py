@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from celery.app.log import TaskFormatter
 
 from tasks_app.api.context import running
-from tasks_app.core import log_context
+from tasks_app.core import log_context, masking
 
 # Celery's line for the end of each task names it already, and tells nothing that its record does not.
 CELERYS_OWN = "celery.app.trace"
@@ -25,6 +25,20 @@ def watch_handlers(*, name_tasks: bool) -> None:
         if name_tasks:
             has_own_place = isinstance(handler.formatter, TaskFormatter)
             handler.addFilter(_add_fields if has_own_place else _add_fields_and_prefix)
+
+
+def _mask_celerys_error(record: logging.LogRecord) -> bool:
+    """Celery's line for a failure or a retry quotes the exception, which may repeat the task's secrets."""
+    if (task := running.get()) and isinstance(facts := record.args, dict) and "exc" in facts:
+        arguments = masking.named_json(task.type, task.data)
+        for name in facts.keys() & {"exc", "traceback", "args", "kwargs"}:
+            facts[name] = masking.masked_text(str(facts[name]), arguments)
+        if record.exc_info and not masking.is_untouched(traceback := facts.get("traceback", "")):
+            record.exc_info, record.exc_text = None, traceback
+    return True
+
+
+logging.getLogger(CELERYS_OWN).addFilter(_mask_celerys_error)
 
 
 def _keep(record: logging.LogRecord) -> bool:

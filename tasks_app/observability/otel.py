@@ -29,6 +29,10 @@ class OpenTelemetry(tracing.Tracing):
         propagate.inject(carrier)
         return carrier
 
+    def looking_away(self) -> AbstractContextManager[object]:
+        utilities = sys.modules.get("opentelemetry.instrumentation.utils")
+        return utilities.suppress_instrumentation() if utilities else nullcontext()
+
     @contextmanager
     def enqueue(self, call: NewTask) -> Iterator[None]:
         if tracing.CELERY_HEADER in call.headers and _is_celery_instrumented():

@@ -41,6 +41,12 @@ class Sentry(tracing.Tracing):
         return dict(sentry_sdk.get_current_scope().iter_trace_propagation_headers())
 
     @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """The breadcrumbs end with the first scope, and the second has no span to add to."""
+        with sentry_sdk.isolation_scope(), sentry_sdk.scope.use_scope(sentry_sdk.Scope()):
+            yield
+
+    @contextmanager
     def enqueue(self, call: NewTask) -> Iterator[None]:
         carrier, span = self.inherited(call), None
         if not carrier and sentry_sdk.get_current_span():

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from typing import ClassVar
 
@@ -35,6 +35,10 @@ class Tracing(middleware.Middleware, ABC):
     @abstractmethod
     def here(self) -> Carrier:
         """The trace that the calling code is in."""
+
+    @abstractmethod
+    def looking_away(self) -> AbstractContextManager[object]:
+        """Nothing that this thread does in the block gets a span or a breadcrumb."""
 
     def announce(self, recorded: list[Outcome]) -> None:
         """Hear of attempts that have gone on record, also of those that no process saw end."""
@@ -100,6 +104,16 @@ def following(headers: codec.Object, calls: Iterable[NewTask]) -> Iterable[NewTa
     """Give calls the trace of the task that has these headers."""
     traces = {sdk.header: carrier for sdk in _joined if (carrier := sdk.carrier_in(headers))}
     return (replace(call, headers=traces | call.headers) for call in calls) if traces else calls
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For a request whose URL is a secret, since the SDKs record the URL of every request."""
+    join_sdks()
+    with ExitStack() as stack:
+        for sdk in _joined:
+            stack.enter_context(sdk.looking_away())
+        yield
 
 
 def join_sdks() -> None:

@@ -125,6 +125,17 @@ def test_a_failure_is_logged_and_signalled_with_its_exception_unless_that_shows_
     assert "hunter2!" not in caplog.text
 
 
+def test_celerys_own_lines_about_a_retry_and_a_failure_show_no_secret(transactional_db, caplog):
+    caplog.set_level("INFO", "celery.app.trace")
+    observed.celery_blurt.delay("hunter" + "2!")
+    run_due()
+
+    retry, failure = [record for record in caplog.records if record.name == "celery.app.trace"]
+    assert "retry" in retry.getMessage()
+    assert "OSError: Refused ********" in failure.exc_text
+    assert "hunter2!" not in caplog.text + str([retry.data, failure.data])
+
+
 @pytest.mark.parametrize(
     ("message", "arguments", "expected"),
     [

@@ -122,6 +122,37 @@ def test_no_secret_reaches_sentry_in_a_log_line_a_stack_or_a_command(cluster):
     assert "Trying ********" in json.dumps([event["breadcrumbs"] for event in events if "exception" in event])
 
 
+PING_WITHIN_A_TRACE = """
+import scheduler_project.setup, sys, sentry_sdk, tests.sample.observed
+from opentelemetry.instrumentation.utils import is_http_instrumentation_enabled
+from urllib.request import urlopen
+from tasks_app.jobs import pings
+from tests.support import journal
+
+def as_opentelemetry_would(event, details):
+    if event == "urllib.Request" and is_http_instrumentation_enabled():
+        journal.note("request", url=details[0])
+
+sys.addaudithook(as_opentelemetry_would)
+with sentry_sdk.start_span(name="tick"):
+    pings.send_due()
+    urlopen("{url}/public").close()
+    sentry_sdk.capture_message("Afterwards")
+sentry_sdk.flush()
+"""
+
+
+def test_no_sdk_is_shown_a_ping_url(cluster, webhook):
+    url = f"http://{webhook.address}"
+    jobs.run(jobs.define("load", steps=[jobs.Shell("true")], ping_urls=f"{url}/hidden"))
+    cluster.python(PING_WITHIN_A_TRACE.format(url=url), env={"OBSERVED_BY": "sentry otel"})
+
+    assert [path for path, _ in webhook.requests] == ["/hidden/start", "/public"]
+    assert [entry.url for entry in journal.entries("request")] == [f"{url}/public"]
+    assert bodies("request") == [f"GET {url}/public"]
+    assert "hidden" not in json.dumps(bodies("event"))
+
+
 def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
     with monkeypatch.context() as patch:
         clock, steps = Clock(patch, "2020-01-06 11:59:30"), [jobs.Call(add, a=1), jobs.Call(add, a=2)]

@@ -96,6 +96,11 @@ def celery_stumble():
     raise OSError("From Celery")
 
 
+@shared_task(bind=True, max_retries=1)
+def celery_blurt(self, password):
+    raise self.retry(exc=OSError(f"Refused {password}"), countdown=0)
+
+
 @shared_task
 def celery_link(*_):
     pass
@@ -156,10 +161,12 @@ def _set_up_sentry():
             journal.note("span", type=span["name"], trace=span["trace_id"], failed=span["status"] != "ok")
         elif attributes.get("sentry.op") == "subprocess":
             journal.note("sentry program", body=span["name"])
+        elif attributes.get("sentry.op") == "http.client":
+            journal.note("sentry request", body=span["name"])
         return span
 
     sentry_sdk.init(
-        "http://key@127.0.0.1/1",  # The transport sends nothing there.
+        "http://key@sentry.invalid/1",  # The transport sends nothing there.
         transport=ToJournal,
         traces_sample_rate=1,
         before_send_span=note_span,
