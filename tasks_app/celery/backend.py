@@ -29,7 +29,7 @@ from tasks_app.celery.routes import app as project_app
 from tasks_app.core import celery_internals, codec
 from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import RUNS, as_json
-from tasks_app.models import CeleryResult, TaskRun
+from tasks_app.models import CeleryResult
 
 NAME = "belfry"
 CLEANUP_SECONDS = 600
@@ -90,11 +90,11 @@ class Backend(celery_internals.ResultStore):
         return {task_id: self._meta(task_id, found.get(task_id)) for task_id in task_ids}
 
     def erase(self, task_id: str) -> None:
-        def erase() -> None:
-            CeleryResult.objects.filter(key=TASK + task_id).delete()
-            TaskRun.objects.filter(external_id=task_id).update(external_result=None)
-
-        database.apart(erase)
+        statements = (
+            f"DELETE FROM {CeleryResult._meta.db_table} WHERE key = %(key)s",
+            f"UPDATE {RUNS} SET external_result = NULL WHERE external_id = %(id)s",
+        )
+        database.apart(lambda: db.script(statements, key=TASK + task_id, id=str(task_id)))
 
     def write_group(self, group_id: str, result: Any) -> None:
         meta = to_text(self.encode({"result": result.as_tuple()}))

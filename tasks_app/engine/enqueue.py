@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -100,25 +101,9 @@ def enqueue_all(tasks: Sequence[NewTask], *, may_refuse: bool = False) -> list[i
     members = Counter(task.owner[:2] for task in tasks if task.owner and _is_member(task))
     for (kind, owner_id), count in sorted(members.items()):
         hooks.memberships[kind].join(owner_id, count, may_refuse)
-    due = [task for task in tasks if task.run_after is None]
-    rows = [{"data": task.data, **_columns(task)} for task in due]
-    if any(task.options.has_keys for task in due):
-        own_keys = [_keys(task, task.data) for task in due]
-        turns = fairness.turns_for(
-            (own.fair_key, row["queue"], row["priority"]) for own, row in zip(own_keys, rows, strict=True)
-        )
-        rows = [
-            {**row, **own._asdict(), "turn": turn}
-            for row, own, turn in zip(rows, own_keys, turns, strict=True)
-        ]
-    due_ids = bulk.insert_rows(WorkerTask, rows)
-    for queue in {task.options.queue for task in due}:
-        wakeups.ring(queue)
-    remaining = iter(due_ids)
-    ids = [
-        next(remaining) if task.run_after is None else _store_for_later(task, [task.data])[0]
-        for task in tasks
-    ]
+    due = iter(_store_all_due([task for task in tasks if task.run_after is None]))
+    later = iter(_store_all_for_later([task for task in tasks if task.run_after is not None]))
+    ids = [next(due if task.run_after is None else later) for task in tasks]
     for task, task_id in zip(tasks, ids, strict=True):
         _announce(task, [task_id])
     return ids
@@ -179,14 +164,51 @@ def _store_due(task: NewTask, payloads: list[str]) -> list[int]:
 
 def _store_for_later(task: NewTask, payloads: list[str]) -> list[int]:
     columns = _by_payload(task, payloads)
-    stretches = db.script(db.dialect().reserve_ids, count=len(payloads))
-    ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
-    now = db.to_datetime(stretches[0][2])
-    when = resolved(task.run_after or 0, now)
-    if task.options.expires:
-        when = max(when, now)  # It has not been waiting since a time that was past already.
+    ids, now = _reserve_for_later(len(payloads))
+    shared = {**_columns(task), "execution_time": _execution_time(task, now)}
+    return bulk.insert(FutureTask, {"id": ids, **columns}, shared)
+
+
+def _store_all_due(tasks: list[NewTask]) -> list[int]:
+    rows = _rows(tasks)
+    if any(task.options.fair for task in tasks):
+        turns = fairness.turns_for((row["fair_key"], row["queue"], row["priority"]) for row in rows)
+        for row, turn in zip(rows, turns, strict=True):
+            row["turn"] = turn
+    ids = bulk.insert_rows(WorkerTask, rows)
+    for queue in {task.options.queue for task in tasks}:
+        wakeups.ring(queue)
+    return ids
+
+
+def _store_all_for_later(tasks: list[NewTask]) -> list[int]:
+    if rows := _rows(tasks):
+        ids, now = _reserve_for_later(len(tasks))
+        for row, task, task_id in zip(rows, tasks, ids, strict=True):
+            row.update(id=task_id, execution_time=_execution_time(task, now))
+    return bulk.insert_rows(FutureTask, rows)
+
+
+def _reserve_for_later(count: int) -> tuple[list[int], datetime]:
+    """Return ids from the worker table's sequence, and the database's time."""
+    stretches = db.script(db.dialect().reserve_ids, count=count)
     wakeups.note_later_task()
-    return bulk.insert(FutureTask, {"id": ids, **columns}, {**_columns(task), "execution_time": when})
+    ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
+    return ids, db.to_datetime(stretches[0][2])
+
+
+def _execution_time(task: NewTask, now: datetime) -> datetime:
+    when = resolved(task.run_after or 0, now)
+    # One that expires has not been waiting since a time that was past already.
+    return max(when, now) if task.options.expires else when
+
+
+def _rows(tasks: list[NewTask]) -> list[dict[str, Any]]:
+    rows = [{"data": task.data, **_columns(task)} for task in tasks]
+    if any(task.options.has_keys for task in tasks):
+        for row, task in zip(rows, tasks, strict=True):
+            row.update(_keys(task, task.data)._asdict())
+    return rows
 
 
 def _by_payload(task: NewTask, payloads: list[str]) -> dict[str, Sequence[Any]]:

@@ -1,12 +1,16 @@
 """Actions that make something, and return it. As in `actions`, the caller asks `access` first."""
 
 from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec.structs import replace
 
 from tasks_app import jobs
 from tasks_app.api.tasks import Task
 from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.engine import db
+from tasks_app.engine import enqueue as storing
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs.runs import Time
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
@@ -27,8 +31,13 @@ def start_batch(
     user: User, batch: Batch, calls: Iterable[tuple[Task[..., object], codec.Object]], via: str = ""
 ) -> int:
     with db.transaction(), batch:
-        for task, arguments in calls:
-            task.using(batch=batch).enqueue_data(arguments)
+        members = (replace(task.call_for(arguments), owner=batch.owner) for task, arguments in calls)
+        for needs_admission, alike in groupby(members, lambda new: new.options.maximum_parallel_instances):
+            if needs_admission:
+                for member in alike:
+                    storing.enqueue(member)
+            else:
+                storing.enqueue_all([*alike], may_refuse=True)
         action_log.record(user, [batch.row], f"Started{via}.", action_log.ADDITION)
     return batch.id
 

@@ -7,10 +7,12 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from tasks_app import InvalidInput, Task, TaskHandle, signals, task
+from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.testing import enqueued
 from tasks_app.worker.inline import run_due
 from tests.sample import basics
+from tests.support.statements import round_trips
 
 
 def nested(depth):
@@ -77,6 +79,19 @@ def test_tasks_for_later_share_their_ids_with_due_ones(transactional_db):
     handles = [later.enqueue(), basics.echo.enqueue(), *later.enqueue_many([{}] * 3), basics.echo.enqueue()]
     assert [handle.id - handles[0].id for handle in handles] == [0, 1, 2, 3, 4, 5]
     assert FutureTask.objects.filter(execution_time__gt=Now() + timedelta(minutes=59)).count() == 4
+
+
+def test_unlike_tasks_are_stored_in_a_few_round_trips_whenever_they_are_due(db):
+    kinds = [basics.echo, *(basics.echo.using(run_after=hours * 3600) for hours in (1, 2))]
+    kinds.append(kinds[1].using(ordered="{value}"))
+    with round_trips(at_most=3):
+        ids = enqueue_all([kinds[n % 4].call_for({"value": n}) for n in range(40)])
+
+    due, later = WorkerTask.objects.in_bulk(), FutureTask.objects.in_bulk()
+    assert [(due | later)[pk].data["value"] for pk in ids] == [*range(40)]
+    assert {*due} == {*ids[::4]}
+    assert later[ids[2]].execution_time - later[ids[1]].execution_time == timedelta(hours=1)
+    assert {pk for pk in later if later[pk].order_key} == {*ids[3::4]}
 
 
 @pytest.mark.parametrize("run_after", [None, timedelta(hours=1)])

@@ -13,6 +13,7 @@ from tasks_app.operations import paging
 from tests.sample import flow_control, flows
 from tests.sample.basics import add, echo, fail
 from tests.support.jobs import STEPS, work
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db
 
@@ -272,6 +273,15 @@ def test_a_batch_is_started_whole_retried_and_cancelled(root):
     assert len(root.ids("tasks", batch=batch)) == 2
     assert root.post(f"batches/{batch}/retry")["counts"]["pending"] == 1
     assert root.post(f"batches/{batch}/cancel")["is_cancelled"]
+
+
+def test_a_batch_takes_no_round_trip_for_each_member_and_still_admits_them(root):
+    with round_trips(at_most=30):
+        root.post("batches", {"tasks": [{"type": echo.type}, {"type": fail.type, "run_after": 60}] * 20}, 201)
+    limited = {"type": add.type, "arguments": {"a": 1, "b": 2}, "options": {"maximum_parallel_instances": 1}}
+    root.post("batches", {"tasks": [limited, {"type": echo.type}, limited]}, 429)
+
+    assert (WorkerTask.objects.count(), FutureTask.objects.count()) == (20, 20)
 
 
 def test_queues_and_limits(root):
