@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
@@ -55,31 +56,41 @@ class Lab:
         `imports` are more task modules for Belfry. `embedded` means SQLite and the embedded broker, and
         `distant` puts PostgreSQL a millisecond away. Other keywords are environment variables.
         """
+        is_copy = system.name == "belfry" and not embedded
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="belfry-bench-")))
-            variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
-            variables["SCHEDULER_HOME"] = str(folder / "home")
+            variables = _variables(folder)
             variables["SCHEDULER_IMPORTS"] = ",".join([system.app, *imports])
             if not embedded:
-                database = stack.enter_context(self._database())
+                database = stack.enter_context(self._database(self._migrated if is_copy else "template1"))
                 port = stack.enter_context(self._proxy(folder)) if distant else self.postgres.port
-                variables["DATABASE_URL"] = f"postgres://postgres@{HOST}:{port}/{database}"
+                variables["DATABASE_URL"] = _url(port, database)
                 variables["CELERY_BROKER_URL"] = self.redis.url
                 stack.callback(self.redis.flush)
             site = stack.enter_context(
                 closing(Site(system, folder, {**variables, **system.environment, **environment}))
             )
-            site.call(client.install)
+            site.call(client.unfinished if is_copy else client.install)  # Either way, the client is ready.
             try:
                 yield site
             except Exception:
                 print(site.logs(), file=sys.stderr)
                 raise
 
+    @cached_property
+    def _migrated(self) -> str:
+        """A database with Belfry's tables. Copying it is much quicker than migrating for each site."""
+        self.postgres.execute("CREATE DATABASE migrated")
+        with tempfile.TemporaryDirectory(prefix="belfry-bench-") as folder:
+            variables = _variables(Path(folder)) | {"DATABASE_URL": _url(self.postgres.port, "migrated")}
+            with closing(Site(SYSTEMS["belfry"], Path(folder), variables)) as site:
+                site.call(client.install)
+        return "migrated"
+
     @contextmanager
-    def _database(self) -> Iterator[str]:
+    def _database(self, template: str) -> Iterator[str]:
         name = f"site{next(self._serials)}"
-        self.postgres.execute(f"CREATE DATABASE {name}")
+        self.postgres.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         try:
             yield name
         finally:
@@ -96,6 +107,15 @@ class Lab:
             yield port
         finally:
             proxy.kill()
+
+
+def _variables(folder: Path) -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    return inherited | {"SCHEDULER_HOME": str(folder / "home")}
+
+
+def _url(port: int, database: str) -> str:
+    return f"postgres://postgres@{HOST}:{port}/{database}"
 
 
 @contextmanager

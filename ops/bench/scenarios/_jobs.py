@@ -16,7 +16,7 @@ from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Schedule
 from tasks_app.worker.inline import InlineRunner
 
-from ..sizes import milliseconds
+from ..sizes import milliseconds, on_each
 from ..systems.belfry_app import tasks
 
 Timings = Iterator[tuple[str, float]]
@@ -146,8 +146,7 @@ def _daily_job(number: int) -> dict[str, Any]:
 
 
 def _each(operation: Callable[[int], object]) -> float:
-    numbers = iter(range(REPEATS))
-    return milliseconds(lambda: operation(next(numbers)), REPEATS)
+    return on_each(operation, range(REPEATS))
 
 
 def _fire_slots(count: int) -> float:

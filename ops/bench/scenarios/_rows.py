@@ -3,6 +3,10 @@
 from django.db import connection
 from django.db.models import Model
 
+from tasks_app import testing
+from tasks_app.models import TaskRun
+from tasks_app.tasks import hello
+
 
 def multiply(model: type[Model], copies: int, **expressions: str) -> None:
     """Copy a table's first row. A keyword gives a column's SQL, in which `n` counts the copies from 1."""
@@ -17,3 +21,13 @@ def multiply(model: type[Model], copies: int, **expressions: str) -> None:
         )
         if cursor.rowcount != copies:
             raise RuntimeError(f"{table} has no row to copy.")
+
+
+def add_history(runs: int) -> None:
+    """So many runs of other tasks and Celery calls, which no operation should have to read."""
+    hello.enqueue()
+    testing.run_due()
+    columns = {"type": "'shop.task' || n % 21", "external_id": "CASE n % 2 WHEN 0 THEN md5(n::text) END"}
+    multiply(TaskRun, runs, task_id="-n", **columns)
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE")

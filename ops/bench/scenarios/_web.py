@@ -1,5 +1,6 @@
 """A filled site behind the web server of `up`, and people who visit it."""
 
+import json
 import re
 from datetime import timedelta
 from functools import partial
@@ -78,6 +79,12 @@ class Visitor:
     def post(self, path: str, **fields: Any) -> str:
         [csrf] = [str(cookie.value) for cookie in self._cookies.cookiejar if "csrf" in cookie.name]
         return self._open(Request(self.url + path, urlencode(fields, True).encode(), {"X-CSRFToken": csrf}))
+
+    def api(self, token: str, path: str, body: object = None, **headers: str) -> Any:
+        """Read from the JSON API, or with a body write to it."""
+        data = None if body is None else json.dumps(body).encode()
+        headers |= {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        return json.loads(self._open(Request(f"{self.url}/api/v1/{path}", data, headers)))
 
     def _open(self, request: Request) -> str:
         with self._opener.open(request) as response:

@@ -39,17 +39,19 @@ def time_commands(site: Site, size: int) -> dict[str, float]:
     site.sql("VACUUM ANALYZE")
     lines = (f"{n % 60} {n % 24} 29 2 * /srv/bin/report-{n} --all >>/tmp/report.log\n" for n in range(size))
     (site.folder / "crontab").write_text("MAILTO=ops@example.com\n" + "".join(lines))
-    times = {command: milliseconds(partial(_manage, site, command)) for command in COMMANDS}
+    times = {command: milliseconds(partial(manage, site, command)) for command in COMMANDS}
     if left := site.call(count_expired):
         raise RuntimeError(f"The purges have left {left:,} rows.")
     return times
 
 
-def _manage(site: Site, command: str) -> None:
-    program = [sys.executable, "-c", "from scheduler_project.cli import main; main()", *command.split()]
-    ended = subprocess.run(program, env=site.environment, cwd=site.folder, capture_output=True, text=True)
+def manage(site: Site, command: str) -> str:
+    program = [sys.executable, "-m", "django", *command.split()]
+    variables = site.environment | {"DJANGO_SETTINGS_MODULE": "scheduler_project.settings"}
+    ended = subprocess.run(program, env=variables, cwd=site.folder, capture_output=True, text=True)
     if ended.returncode:
         raise RuntimeError(f"`{command}` failed: {ended.stderr}")
+    return ended.stdout
 
 
 def fill(size: int) -> None:
