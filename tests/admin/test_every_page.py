@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +16,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django_celery_beat import models as beat
 
-from tasks_app import jobs, migrations, testing
+from tasks_app import jobs, testing
 from tasks_app.models import ApiToken, LoggedAction, Tenant, WorkerTask
 from tests.sample.basics import add, fail
 from tests.support.pages import read
@@ -141,13 +140,11 @@ def test_the_log_has_changes_to_accounts_and_outlives_them(admin_client, staff):
 
 
 def test_the_upgrade_copies_what_the_admin_had_logged(admin_user):
-    [path] = Path(migrations.__file__).parent.glob("*_action_log.py")
+    migration = import_module("tasks_app.migrations.0005_history")
     LogEntry.objects.log_actions(admin_user.pk, [admin_user], 2, [{"changed": {"fields": ["Groups"]}}])
     LogEntry.objects.log_actions(admin_user.pk, [Tenant(id=1, name="acme")], DELETION)
 
-    import_module(f"{migrations.__name__}.{path.stem}").copy_admin_log(
-        apps, SimpleNamespace(connection=connection)
-    )
+    migration.copy_admin_log(apps, SimpleNamespace(connection=connection))
 
     first, second = LogEntry.objects.order_by("id").values_list("action_time", flat=True)
     assert list(
