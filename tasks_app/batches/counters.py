@@ -114,7 +114,7 @@ def end_finished(key: str | None = None) -> int:
     return ended
 
 
-@hooks.every(SWEEP_SECONDS)
+@hooks.every(SWEEP_SECONDS, if_any=[ArmedCounter.objects.all()])
 def _sweep() -> None:
     end_finished()
 

@@ -133,7 +133,7 @@ def cancel(batch_id: int) -> bool:
     return True
 
 
-@hooks.every(counters.SWEEP_SECONDS)
+@hooks.every(counters.SWEEP_SECONDS, if_any=[TaskBatch.objects.filter(CANCELLING)])
 def _finish_cancelling() -> None:
     """The caller may have died half-way, and a member may have added another just then."""
     for batch_id in TaskBatch.objects.filter(CANCELLING).values_list("id", flat=True):

@@ -83,9 +83,13 @@ def route_sync_calls(executor: Executor) -> None:
     SyncToAsync.thread_sensitive_context.set(_SYNC_CALLS)
 
 
+def has_savepoint(connection: BaseDatabaseWrapper, name: str) -> bool:
+    return name in connection.savepoint_ids
+
+
 @contextmanager
 def savepoint_made_by_block(
-    connection: BaseDatabaseWrapper, name: str, undone_by: type[Exception]
+    connection: BaseDatabaseWrapper, name: str, undone_by: tuple[type[Exception], ...]
 ) -> Iterator[None]:
     """Like a nested `atomic`, without its two round trips. The commit releases the savepoint."""
     connection.savepoint_ids.append(name)

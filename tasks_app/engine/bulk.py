@@ -9,7 +9,6 @@ from django.db import DEFAULT_DB_ALIAS, connections, models
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import Columns
-from tasks_app.engine.prepared import Prepared
 
 
 def select_values(
@@ -33,11 +32,7 @@ def select_values(
 
 def insert_one(model: type[models.Model], row: Mapping[str, Any], **computed: str) -> int:
     """Insert a row, with further columns from expressions in SQL. Return its id."""
-    if computed:
-        return int(db.query(_insertion(model, (*row,), (*computed.items(),)), **_as_stored(row))[0][0])
-    return int(
-        _prepared_insertion(model, (*row,)).run(connections[DEFAULT_DB_ALIAS], **_as_stored(row))[0][0]
-    )
+    return int(db.query(_insertion(model, (*row,), (*computed.items(),)), **_as_stored(row))[0][0])
 
 
 def insert(
@@ -64,13 +59,8 @@ def _insertion(
 ) -> str:
     values = {name: f"%({name})s" for name in names} | dict(computed)
     table = model._meta.db_table
-    return f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
-
-
-@lru_cache(maxsize=256)
-def _prepared_insertion(model: type[models.Model], names: tuple[str, ...]) -> Prepared:
-    kinds = _column_kinds(model)
-    return Prepared(_insertion(model, names, ()), {name: kinds[name] for name in names})
+    statement = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
+    return statement if computed else db.Recurring(statement)
 
 
 def insert_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:

@@ -18,7 +18,7 @@ from tasks_app.engine.gate.decision import Decision
 from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due
-from tasks_app.engine.heads import Head
+from tasks_app.engine.heads import SMALLEST_LOOK, Head
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 
@@ -38,7 +38,7 @@ class Claim:
 class OneTask:
     """The capacity of a claimer that is no worker."""
 
-    look = 8
+    look = SMALLEST_LOOK
     is_full = needs_mark = False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:

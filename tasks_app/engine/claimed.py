@@ -184,14 +184,18 @@ def lock(
     in_turn: Sequence[int] = (),
 ) -> list[ClaimedTask]:
     """Put the token on those of the tasks that are free, and return them. Every later write must show it."""
-    now, among = db.dialect().now, db.among(ids)
-    shares_a_place = f"id {db.among(in_turn)}" if in_turn else "false"
+    is_lone = len(ids) == 1
+    now, among = db.dialect().now, "= %(id)s" if is_lone else db.among(ids)
+    shares_a_place = "false" if not in_turn else "true" if is_lone else f"id {db.among(in_turn)}"
     locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
                                      lock_time = {now}, lock_renewed_at = {now}, parked = false,
                                      in_turn = {shares_a_place}
                   WHERE id {among} AND {TOKEN} = 0"""
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
-    rows = db.script((locking, *commit, _reading(among)), token=token, key=key, worker=worker)
+    reading: db.Statements = (_reading(among),)
+    if is_lone:
+        locking, reading = db.Recurring(locking), db.dialect().by_index(db.Recurring(*reading))
+    rows = db.script((locking, *commit, *reading), id=is_lone and ids[0], token=token, key=key, worker=worker)
     return _in_order(ids, rows)
 
 

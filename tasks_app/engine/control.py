@@ -115,7 +115,8 @@ def _request_where_running(ids: set[int]) -> set[int]:
     return running
 
 
-@hooks.every(REQUEST_SECONDS)  # In case the caller dies right after its commit.
+# In case the caller dies right after its commit.
+@hooks.every(REQUEST_SECONDS, if_any=[CancelRequest.objects.all()])
 def _grant_requests() -> None:
     if requests := dict(CancelRequest.objects.values_list("id", "task_id")):
         cancel([*requests.values()])

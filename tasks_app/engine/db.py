@@ -18,6 +18,7 @@ from tasks_app import conf
 from tasks_app.core import django_internals
 from tasks_app.engine.dialects import Dialect, dialect_of
 from tasks_app.engine.drivers import Row as Row
+from tasks_app.engine.prepared import Recurring as Recurring
 
 T = TypeVar("T")
 Statements = tuple[str, ...]

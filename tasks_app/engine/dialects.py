@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from tasks_app.engine import drivers
+from tasks_app.engine import drivers, prepared
 from tasks_app.engine.drivers import Row
 
 # A column of values, by name: its SQL type, and a value for each row.
@@ -86,7 +86,7 @@ class PostgreSQL:
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Run the statements as one, and return all the rows that they give."""
-        return self._driver.run(connection, statements, parameters)
+        return prepared.run(self._driver, connection, statements, parameters)
 
     def guard(self, timeout_ms: int, on_indexes: bool) -> tuple[str, ...]:
         # A frozen process must not hold rows for ever, nor may a live one wait for ever on somebody else's.
@@ -106,6 +106,10 @@ class PostgreSQL:
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         """Keep the planner from sorting a table that its statistics take for empty."""
         return _NO_COMPILING, "SET LOCAL enable_sort = off", *statements, "SET LOCAL enable_sort TO DEFAULT"
+
+    def by_index(self, *statements: str) -> tuple[str, ...]:
+        """For statements whose plans are kept, and may be made while a table is empty."""
+        return "SET LOCAL enable_seqscan = off", *statements, "SET LOCAL enable_seqscan TO DEFAULT"
 
     lock_named = "SELECT pg_advisory_xact_lock(%(key)s::bigint)"
 
@@ -229,6 +233,8 @@ class SQLite:
 
     def in_index_order(self, *statements: str) -> tuple[str, ...]:
         return statements
+
+    by_index = in_index_order
 
     # Any write takes the write lock, whichever transaction mode the project has chosen.
     lock_named = f"DELETE FROM {QUEUES} WHERE 0"

@@ -16,11 +16,14 @@ Row = tuple[Any, ...]
 # libpq's states of a connection.
 IDLE, IN_ERROR, CLOSED = 0, 3, 4
 LOOK_SECONDS = 0.1
+GIVES_NO_ROWS = re.compile(
+    r"\s*(SET|BEGIN|COMMIT|SAVEPOINT|EXECUTE belfry_write|(INSERT|UPDATE|DELETE)\b(?!.*\bRETURNING\b))", re.S
+)
 
 
 def sqlstate(error: Exception) -> str | None:
     """PostgreSQL's code for what Django has raised."""
-    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+    return getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
 
 
 class Psycopg3:
@@ -62,10 +65,6 @@ class Psycopg3:
 class Psycopg2:
     """Of several statements that are sent together, it shows only the last one's result."""
 
-    _GIVES_NO_ROWS = re.compile(
-        r"\s*(SET|BEGIN|COMMIT|SAVEPOINT|(INSERT|UPDATE|DELETE)\b(?!.*\bRETURNING\b))", re.S
-    )
-
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Make a round trip for each statement that may give rows. The others ride along."""
         if not statements:
@@ -85,7 +84,7 @@ class Psycopg2:
         trips: list[list[str]] = [[]]
         for statement in statements[:-1]:
             trips[-1].append(statement)
-            if not self._GIVES_NO_ROWS.match(statement):
+            if not GIVES_NO_ROWS.match(statement):
                 trips.append([])
         trips[-1].append(statements[-1])
         return [";".join(trip) for trip in trips]

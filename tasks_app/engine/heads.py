@@ -9,6 +9,8 @@ from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rules import Due
 
 LOOK_FOR_FAIR_SECONDS = 0.1
+SMALLEST_LOOK = 8
+WHOLE = ("",)
 
 
 class Head:
@@ -55,7 +57,7 @@ class Head:
             if rows or not whole.is_time:
                 return rows[:look]
             begin = ()
-        return whole.query(lambda: self._select([""], look, begin))
+        return whole.query(lambda: self._select(WHOLE, look, begin))
 
     def _select(self, conditions: Iterable[str], look: int, begin: db.Statements) -> list[db.Row]:
         statements = [
@@ -64,4 +66,6 @@ class Head:
                 ORDER BY {IN_TURN} LIMIT {look} {db.dialect().skip_locked}"""
             for condition in conditions
         ]
+        if conditions == WHOLE and look == SMALLEST_LOOK:
+            statements = [*map(db.Recurring, statements)]
         return self._rules.read_with((*begin, *statements), **self._parameters)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from django.db.models import QuerySet
+
 if TYPE_CHECKING:
     from tasks_app.engine.claimed import ClaimedTask
     from tasks_app.engine.enqueue import NewTask
@@ -17,10 +19,15 @@ Duty = Callable[[], None]
 
 # They get every attempt that went on record, after the commit.
 announcers: list[Callable[[list["Outcome"]], None]] = []
-duties: dict[Duty, float] = {}
+duties: dict[Duty, "When"] = {}
 before_enqueue: list[Callable[[], None]] = []  # They may add to the chains.
 around_enqueue: Chain["NewTask"] = []
 around_attempt: Chain["ClaimedTask"] = []
+
+
+class When(NamedTuple):
+    seconds: float
+    if_any: Sequence[QuerySet[Any]]
 
 
 class Membership(NamedTuple):
@@ -42,11 +49,14 @@ def wrapped(chain: Chain[T], subject: T) -> ExitStack:
         return stack.pop_all()
 
 
-def every(seconds: float) -> Callable[[Duty], Duty]:
-    """Register a duty for the upkeep of every worker. Several workers may do it at the same time."""
+def every(seconds: float, *, if_any: Sequence[QuerySet[Any]] = ()) -> Callable[[Duty], Duty]:
+    """Register a duty for the upkeep of every worker. Several workers may do it at the same time.
+
+    With `if_any`, it is passed over while all those sets of rows are empty, which an idle worker asks cheaply.
+    """
 
     def register(duty: Duty) -> Duty:
-        duties[duty] = seconds
+        duties[duty] = When(seconds, if_any)
         return duty
 
     return register

@@ -21,7 +21,6 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import MARKS, TASKS
 from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.outcomes import NextAttempt, Outcome
-from tasks_app.engine.prepared import Prepared
 from tasks_app.models import RunStatus
 
 SWEEP_SECONDS = 60.0
@@ -78,15 +77,11 @@ def first_mark(token: int) -> str:
 
 
 @cache
-def _marking() -> Prepared:
+def _marking() -> db.Statements:
     statement = f"""INSERT INTO {MARKS} (token, position, starts, ended)
                     SELECT token, %(position)s, %(starts)s, %(ended)s FROM {MARKS}
                     WHERE token = %(token)s AND position = 0 {db.dialect().keep_row} RETURNING 1"""
-    return Prepared(
-        statement,
-        {"token": "bigint", "position": "integer", "starts": "bigint", "ended": "text"},
-        on_indexes=True,
-    )
+    return db.dialect().by_index(db.Recurring(statement))
 
 
 class Marker:
@@ -107,9 +102,8 @@ class Marker:
     def mark(self, task: ClaimedTask, connection: BaseDatabaseWrapper) -> bool:
         """Return whether the task may start."""
         self._position += 1
-        rows = _marking().run(
-            connection, token=self._token, position=self._position, starts=task.id, ended=self._ended
-        )
+        mark = {"token": self._token, "position": self._position, "starts": task.id, "ended": self._ended}
+        rows = db.script_on(connection, _marking(), mark)
         self._ended = None
         return bool(rows)
 

@@ -161,7 +161,7 @@ def take_up(kind: str | None = None, owner_ids: Sequence[int] = ()) -> int:
     return taken
 
 
-@hooks.every(TAKE_UP_SECONDS)
+@hooks.every(TAKE_UP_SECONDS, if_any=[PendingEnding.objects.all()])
 def _take_up_all() -> None:
     take_up()
 

@@ -1,73 +1,92 @@
-"""A statement that PostgreSQL plans once for each session, where a connection keeps its session."""
+"""Having PostgreSQL plan a statement once for each session, where a connection keeps its session.
 
-from collections.abc import Mapping
-from hashlib import blake2b
+Planning a statement about one task takes longer than running it.
+"""
+
+import re
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from django.db import DatabaseError
+from django.db import OperationalError
 
-from tasks_app.engine import db
-from tasks_app.engine.connection import is_own
+from tasks_app.core.django_internals import has_savepoint
+from tasks_app.engine.drivers import GIVES_NO_ROWS, IDLE, Driver, Row
 
 # A caller's connection may last for one request, which would not repay the preparing.
-USES_BEFORE_PREPARING = 50
-_NO_SUCH_STATEMENT, _DUPLICATE_STATEMENT = "26000", "42P05"
-_IDLE = 0  # libpq's status of a session with no transaction.
+USES_BEFORE_PREPARING = 20
+SAVEPOINT = "belfry"
+_NO_SUCH_STATEMENT = "26000"
+_PARAMETER = re.compile(r"%\((\w+)\)s")
 
 
-class _Use:
-    """Of one statement on one connection."""
+class Recurring(str):
+    """A statement that is sent often, word for word. It keeps its plan however its tables grow.
 
-    count = 0
-    is_prepared = False
+    In a transaction of Django's it is sent in full, unless that has `SAVEPOINT` to go back to.
+    """
+
+    __slots__ = ()
 
 
-class Prepared:
-    """Its parameters are `%(name)s`, each with the SQL type that it is given here."""
+class Vanished(OperationalError):
+    """A prepared statement has been dropped, as by DEALLOCATE. Its connection will prepare no more."""
 
-    def __init__(self, statement: str, types: Mapping[str, str], *, on_indexes: bool = False) -> None:
-        self._statement = statement
-        name = f"belfry_{blake2b(statement.encode(), digest_size=8).hexdigest()}"
-        numbered = statement % {parameter: f"${number}" for number, parameter in enumerate(types, 1)}
-        self._prepare = f"PREPARE {name} ({', '.join(types.values())}) AS {numbered}"
-        # The plan outlasts the table's size.
-        self._execute = (
-            *["SET LOCAL enable_seqscan = off"] * on_indexes,
-            f"EXECUTE {name} ({', '.join(f'%({each})s' for each in types)})",
-        )
-        self._uses: WeakKeyDictionary[object, _Use] = WeakKeyDictionary()
 
-    def run(self, connection: Any, /, **parameters: object) -> list[db.Row]:
-        if use := self._use_on(connection):
-            try:
-                use.count += 1
-                if use.count == (1 if is_own(connection) else USES_BEFORE_PREPARING):
-                    use.is_prepared = self._prepare_on(connection)
-                if use.is_prepared:
-                    return db.script_on(connection, self._execute, parameters)
-            except DatabaseError as error:
-                state = getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
-                if state not in (_NO_SUCH_STATEMENT, _DUPLICATE_STATEMENT):
-                    raise
-                use.is_prepared = False  # Somebody else looks after this session, as with DISCARD ALL.
-        return db.script_on(connection, (self._statement,), parameters)
+class _Session:
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+        self._executes: dict[str, str] = {}
 
-    def _use_on(self, connection: Any) -> _Use | None:
-        """None in a transaction, which a statement that has vanished would break."""
-        if connection.vendor != "postgresql":
-            return None
-        connection.close_if_health_check_failed()
-        if connection.connection is None:
-            connection.ensure_connection()
-        if not (connection.autocommit and connection.connection.info.transaction_status == _IDLE):
-            return None
-        return self._uses.get(connection.connection) or self._uses.setdefault(connection.connection, _Use())
+    def shortened(self, statement: Recurring, driver: Driver, connection: Any) -> str:
+        if statement not in self._executes:
+            self._uses[statement] += 1
+            if self._uses[statement] == USES_BEFORE_PREPARING and not _is_pooled(driver, connection):
+                self._executes[statement] = _prepare(statement, driver, connection)
+        return self._executes.get(statement, statement)
 
-    def _prepare_on(self, connection: Any) -> bool:
-        """A pooler such as PgBouncer greets its clients with a process id of its own making."""
-        [(pid,)] = db.script_on(connection, ("SELECT pg_backend_pid()",), {})
-        if pid != connection.connection.info.backend_pid:
-            return False
-        db.script_on(connection, (self._prepare,), {})
-        return True
+
+_sessions: WeakKeyDictionary[object, _Session] = WeakKeyDictionary()  # By the driver's connection.
+_distrusted: WeakSet[object] = WeakSet()  # Django's connections, which outlast their sessions.
+
+
+def run(
+    driver: Driver, connection: Any, statements: Sequence[str], parameters: Mapping[str, object]
+) -> list[Row]:
+    """Like the driver's `run`, but a statement that has recurred often enough is sent by its name."""
+    raw = connection.connection
+    may_fail = raw.autocommit or has_savepoint(connection, SAVEPOINT)
+    if Recurring not in map(type, statements) or not may_fail or connection in _distrusted:
+        return driver.run(connection, statements, parameters)
+    session, was_idle = _sessions.get(raw) or _sessions.setdefault(raw, _Session()), driver.state(raw) == IDLE
+    shortened = [
+        session.shortened(each, driver, connection) if type(each) is Recurring else each
+        for each in statements
+    ]
+    try:
+        return driver.run(connection, shortened, parameters)
+    except connection.Database.Error as error:
+        if error.diag.sqlstate != _NO_SUCH_STATEMENT:
+            raise
+        _distrusted.add(connection)
+        if was_idle and driver.state(raw) == IDLE:  # So nothing of it has taken effect.
+            return driver.run(connection, statements, parameters)
+        raise Vanished(str(error)) from error
+
+
+def _is_pooled(driver: Driver, connection: Any) -> bool:
+    """A pooler such as PgBouncer greets its clients with a process id of its own making."""
+    [(pid,)] = driver.run(connection, ("SELECT pg_backend_pid()",), {})
+    return bool(pid != connection.connection.info.backend_pid)
+
+
+def _prepare(statement: str, driver: Driver, connection: Any) -> str:
+    """Return what to send from now on."""
+    name = f"belfry_{'write' if GIVES_NO_ROWS.match(statement) else 'read'}_{secrets.token_hex(8)}"
+    parameters = [*dict.fromkeys(_PARAMETER.findall(statement))]
+    numbered = _PARAMETER.sub(lambda found: f"${parameters.index(found[1]) + 1}", statement)
+    driver.run(connection, (f"PREPARE {name} AS {numbered}",), {})
+    arguments = ", ".join(f"%({each})s" for each in parameters)
+    return f"EXECUTE {name} ({arguments})" if arguments else f"EXECUTE {name}"

@@ -8,8 +8,9 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from tasks_app import signals
 from tasks_app.core import codec, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
-from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners
+from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners, prepared
 from tasks_app.engine.connection import own_connection
+from tasks_app.engine.dialects import TOKEN
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
@@ -43,11 +44,12 @@ def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
 
 def settle_with_task(outcome: Outcome) -> bool:
     """Settle in an atomic task's own transaction, with its session put right. Return whether it counts."""
-    opening = *db.guard(), *db.dialect().restore_session(_engines_session()), "SAVEPOINT settling"
+    opening = *db.guard(), *db.dialect().restore_session(_engines_session()), f"SAVEPOINT {prepared.SAVEPOINT}"
+    mishaps = owners.Fault, prepared.Vanished
     try:
-        with savepoint_made_by_block(connections[DEFAULT_DB_ALIAS], "settling", undone_by=owners.Fault):
+        with savepoint_made_by_block(connections[DEFAULT_DB_ALIAS], prepared.SAVEPOINT, undone_by=mishaps):
             recorded = _store([outcome], opening, carefully=False)
-    except owners.Fault:
+    except mishaps:
         return bool(_settle([outcome], carefully=True))
     waking.release([outcome])
     return bool(recorded)
@@ -126,8 +128,11 @@ def _record_and_remove(endings: list[Outcome], opening: db.Statements) -> list[O
             "external_result": ("text", [ending.task.external_result for ending in endings]),
         }
     )
-    held = claimed.still_held([ending.task for ending in endings])
-    runs = db.script((*opening, *db.dialect().record_and_remove(given, held)), **parameters)
+    if len(endings) == 1:
+        recording = _recording_one(given)
+    else:
+        recording = db.dialect().record_and_remove(given, claimed.still_held([each.task for each in endings]))
+    runs = db.script((*opening, *recording), **parameters)
     by_id = dict(zip(ids, endings, strict=True))
     recorded = []
     for task_id, run_id, was_cancelled in runs:
@@ -137,6 +142,12 @@ def _record_and_remove(endings: list[Outcome], opening: db.Statements) -> list[O
             ending.status, ending.next_attempt = RunStatus.CANCELLED, None
         recorded.append(ending)
     return recorded
+
+
+@cache
+def _recording_one(given: str) -> db.Statements:
+    statements = db.dialect().record_and_remove(given, f"id = %(id)s AND {TOKEN} = %(token)s")
+    return db.dialect().by_index(*map(db.Recurring, statements))
 
 
 def _announce(recorded: list[Outcome]) -> None:

@@ -11,15 +11,19 @@ from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine import db, hooks
 from tasks_app.jobs import reporting
-from tasks_app.models import Job, JobRun, JobVersion
+from tasks_app.models import AlertCounter, Job, JobRun, JobVersion
 from tasks_app.notifications import Notice, Subject
 
 LOOK_SECONDS = 5.0
 REPORTS_AT_ONCE = 1000
 OVERDUE = "overdue_job"
 
+_EXPECTING = Job.objects.filter(is_active=True, expect_success_every__isnull=False)
+_REPORTED = AlertCounter.objects.filter(scope=OVERDUE, failing=True)
+_UNREPORTED = JobRun.objects.filter(unreported_slots__isnull=False)
 
-@hooks.every(LOOK_SECONDS)
+
+@hooks.every(LOOK_SECONDS, if_any=[_EXPECTING, _REPORTED, _UNREPORTED])
 def watch() -> None:
     _watch_successes(db.now())
     _report_missed_slots()
@@ -44,7 +48,7 @@ def _overdue(now: datetime) -> set[int]:
     native = connection.features.has_native_duration_field
     template = "(%(expressions)s * interval '1 second')" if native else "CAST(%(expressions)s * 1e6 AS INT)"
     period = Func("expect_success_every", template=template, output_field=DurationField())
-    expecting = Job.objects.filter(is_active=True, expect_success_every__isnull=False).annotate(
+    expecting = _EXPECTING.annotate(
         since=ExpressionWrapper(Value(now) - period, DateTimeField()),
         fine_at=Coalesce("last_success_at", "created_at"),
     )
@@ -69,10 +73,9 @@ def _subject(job: Job) -> Subject:
 
 
 def _report_missed_slots() -> None:
-    unreported = JobRun.objects.filter(unreported_slots__isnull=False)
-    while unreported.exists():
+    while _UNREPORTED.exists():
         with db.transaction():
-            free = unreported.select_related("job").select_for_update(
+            free = _UNREPORTED.select_related("job").select_for_update(
                 skip_locked=True, of=["self"], no_key=True
             )
             if not (stretches := list(free[:REPORTS_AT_ONCE])):

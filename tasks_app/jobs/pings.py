@@ -69,7 +69,7 @@ def store(urls: object, job_id: int, status: str) -> None:
         Ping.objects.create(job_id=job_id, url=url)
 
 
-@hooks.every(POLL_SECONDS)
+@hooks.every(POLL_SECONDS, if_any=[Ping.objects.all()])
 def send_due() -> None:
     while pings := _claim():
         with ThreadPoolExecutor(AT_ONCE) as threads:
@@ -83,8 +83,6 @@ def send_due() -> None:
 
 def _claim() -> list[Ping]:
     """Take the first ping of some jobs. One that is not sent comes up again, even if this worker dies."""
-    if not Ping.objects.exists():
-        return []
     with db.transaction():
         now = db.now()
         if late := Ping.objects.filter(created_at__lt=now - GIVE_UP_AFTER).delete()[0]:

@@ -74,7 +74,7 @@ def start_if_free(job_ids: Sequence[int]) -> None:
     follow_ups.skip_overlapping(jobs)
 
 
-@hooks.every(UNATTENDED_SECONDS)
+@hooks.every(UNATTENDED_SECONDS, if_any=[JobRun.objects.filter(UNATTENDED)])
 def start_unattended() -> None:
     if ids := list(JobRun.objects.filter(UNATTENDED).values_list("job", flat=True).distinct()):
         with db.transaction():

@@ -33,12 +33,12 @@ def send_pending() -> int:
 
 
 # Each duty has a thread, so a service that does not answer holds up no mail.
-@hooks.every(POLL_SECONDS)
+@hooks.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
 def _poll_for_mail() -> None:
     _send_due(~TO_A_URL)
 
 
-@hooks.every(POLL_SECONDS)
+@hooks.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
 def _poll_for_urls() -> None:
     _send_due(TO_A_URL)
 

@@ -69,7 +69,7 @@ def _failing(scopes: Collection[str]) -> set[str]:
     given, parameters = bulk.select_values({"scope": ("text", [*scopes])})
     failing = f"SELECT 1 FROM {AlertCounter._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
     statement = f"SELECT scope FROM ({given}) AS seen WHERE ({failing}) IS NOT NULL"
-    return {row[0] for row in db.query(statement, **parameters)}
+    return {row[0] for row in db.query(db.Recurring(statement), **parameters)}
 
 
 def _events(scope: str, endings: list[Outcome]) -> list[Event]:

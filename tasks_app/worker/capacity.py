@@ -9,12 +9,12 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.core import registry
 from tasks_app.core.options import MAX_PER_PROCESS, TaskOptions
+from tasks_app.engine.heads import SMALLEST_LOOK
 from tasks_app.engine.outcomes import Outcome
 
 CLAIM_SECONDS = 0.05
 CLAIM_ROWS = 1000
 CLAIM_BYTES = 8 * 1024 * 1024
-SMALLEST_LOOK = 8
 DEFAULT_PER_PROCESS = 20
 
 

@@ -4,7 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache, partial
+from itertools import chain, compress
+from typing import Any, TypeVar
+
+from django.db import connection
 
 from tasks_app.engine import db, hooks
 from tasks_app.engine.connection import own_connection
@@ -12,6 +17,7 @@ from tasks_app.engine.connection import own_connection
 T = TypeVar("T")
 
 SLOW_SECONDS = 0.1
+TOGETHER_SECONDS = 0.1  # Duties that come up so close to one another share one look for work.
 
 logger = logging.getLogger("belfry")
 
@@ -19,14 +25,32 @@ logger = logging.getLogger("belfry")
 def keep_doing(leaving: threading.Event) -> None:
     """Quick duties follow one another, and so need one connection. A slow one is left to its thread."""
     due = dict.fromkeys(hooks.duties, 0.0)
-    under_way: dict[hooks.Duty, threading.Thread] = {}
+    under_way: dict[hooks.Duty, Future[None]] = {}
+    threads = ThreadPoolExecutor(len(due), "belfry-duty")
     while not leaving.wait(max(min(due.values()) - time.monotonic(), 0)):
-        duty = min(due, key=due.__getitem__)
-        due[duty] = time.monotonic() + hooks.duties[duty]
-        if duty not in under_way or not under_way[duty].is_alive():
-            under_way[duty] = threading.Thread(target=contained, args=[duty], name="belfry-duty", daemon=True)
-            under_way[duty].start()
-            under_way[duty].join(SLOW_SECONDS)
+        now = time.monotonic()
+        come_up = tuple(duty for duty, moment in due.items() if moment <= now + TOGETHER_SECONDS)
+        due |= {duty: now + hooks.duties[duty].seconds for duty in come_up}
+        for duty in contained(partial(_with_work, come_up)) or ():
+            if duty not in under_way or under_way[duty].done():
+                under_way[duty] = threads.submit(contained, duty)
+                wait([under_way[duty]], SLOW_SECONDS)
+    threads.shutdown(wait=False)
+
+
+def _with_work(duties: tuple[hooks.Duty, ...]) -> list[hooks.Duty]:
+    tests, parameters = zip(*map(_test_for_work, duties), strict=True)
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT {', '.join(tests)}", [*chain(*parameters)])
+        return [*compress(duties, cursor.fetchone())]
+
+
+@cache
+def _test_for_work(duty: hooks.Duty) -> tuple[str, list[Any]]:
+    """Compiling a queryset takes several times as long as asking the database."""
+    queries = [rows.order_by().values("pk").query.sql_with_params() for rows in hooks.duties[duty].if_any]
+    test = " OR ".join(f"EXISTS ({sql})" for sql, _ in queries) or "true"
+    return test, [value for _, values in queries for value in values]
 
 
 def contained(duty: Callable[[], T]) -> T | None:
@@ -37,6 +61,6 @@ def contained(duty: Callable[[], T]) -> T | None:
         except db.OUTAGES as error:
             logger.warning("Cannot use the database: %s", error)
         except Exception:
-            logger.exception("%s failed.", duty.__qualname__)
+            logger.exception("%s failed.", getattr(duty, "__qualname__", "A duty"))
         db.disconnect()
     return None

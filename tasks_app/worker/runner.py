@@ -12,11 +12,12 @@ from tasks_app.engine import claimed, db, queues, wakeups
 from tasks_app.engine.claim import Claim, Claimer
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
+from tasks_app.engine.heads import SMALLEST_LOOK
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker
 from tasks_app.worker import events, execute
 from tasks_app.worker.board import Board, ProcessRows
-from tasks_app.worker.capacity import CLAIM_ROWS, SMALLEST_LOOK, Capacity, Durations, PoolCapacity, needs_of
+from tasks_app.worker.capacity import CLAIM_ROWS, Capacity, Durations, PoolCapacity, needs_of
 from tasks_app.worker.execute import Slot
 from tasks_app.worker.monitor import Monitor
 from tasks_app.worker.sequence import Sequence, popped

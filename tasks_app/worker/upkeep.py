@@ -99,7 +99,7 @@ class Upkeep:
             return *db.probe(times)[0], None, None
         ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"
         running = f"SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1"
-        return self._whole_reads.query(lambda: db.probe(f"{times}, ({ready}), ({running})"))[0]
+        return self._whole_reads.query(lambda: db.probe(db.Recurring(f"{times}, ({ready}), ({running})")))[0]
 
     def _ring_again(self, *, reread_queues: bool) -> None:
         """For work that nobody has taken, since a ring can be lost."""

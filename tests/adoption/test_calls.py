@@ -373,19 +373,3 @@ def test_protocol_1_carries_chains_retries_and_chords(run_due, broker, monkeypat
     assert (chained.get(timeout=10), body.get(timeout=10), broker) == (6, 6, [])
 
 
-@pytest.mark.postgres
-@pytest.mark.parametrize("in_transaction", [False, True])
-def test_a_call_is_stored_after_the_caller_drops_prepared_statements(broker, in_transaction):
-    connection.close()
-    for number in range(prepared.USES_BEFORE_PREPARING):
-        adopted.plus.delay(number, "it's 100%")
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT count(*) FROM pg_prepared_statements WHERE name LIKE 'belfry%'")
-        assert cursor.fetchone() == (1,)
-        cursor.execute("DEALLOCATE ALL")
-    with transaction.atomic() if in_transaction else nullcontext():
-        adopted.plus.delay(prepared.USES_BEFORE_PREPARING, "it's 100%")
-
-    stored = [task.data for task in WorkerTask.objects.order_by("id")]
-    assert stored == [{"a": a, "b": "it's 100%"} for a in range(prepared.USES_BEFORE_PREPARING + 1)]
-    assert broker == []

@@ -121,7 +121,8 @@ def test_a_script_keeps_text_as_text_and_joins_the_callers_transaction(fresh):
 
 def test_a_savepoint_that_the_block_makes_undoes_rows_and_callbacks(fresh):
     with transaction.atomic():
-        with suppress(KeyError), django_internals.savepoint_made_by_block(fresh, "mine", KeyError):
+        with suppress(KeyError), django_internals.savepoint_made_by_block(fresh, "mine", (KeyError,)):
+            assert django_internals.has_savepoint(fresh, "mine")
             db.script(["SAVEPOINT mine", "INSERT INTO auth_group (name) VALUES ('undone')"])
             transaction.on_commit(print)
             raise KeyError

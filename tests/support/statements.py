@@ -6,32 +6,23 @@ from unittest.mock import patch
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 
 from tasks_app.engine import db
-from tasks_app.engine.prepared import Prepared
 
 
 @contextmanager
 def round_trips(at_most=None):
     """Yield a list of the SQL of each, through the ORM or not, but for savepoints."""
-    sent, script, run = [], db.script, Prepared.run
+    sent, script_on = [], db.script_on
 
     def through_the_orm(execute, sql, *rest):
         if "SAVEPOINT" not in sql:
             sent.append(sql)
         return execute(sql, *rest)
 
-    def plain(statements, /, **parameters):
-        sent.append(";".join(statements))
-        return script(statements, **parameters)
-
-    def prepared(self, on, /, **parameters):
+    def plain(on, statements, parameters):
         if on is connections[DEFAULT_DB_ALIAS]:
-            sent.append(self._statement)
-        return run(self, on, **parameters)
+            sent.append(";".join(statements))
+        return script_on(on, statements, parameters)
 
-    with (
-        connection.execute_wrapper(through_the_orm),
-        patch.object(db, "script", plain),
-        patch.object(Prepared, "run", prepared),
-    ):
+    with connection.execute_wrapper(through_the_orm), patch.object(db, "script_on", plain):
         yield sent
     assert at_most is None or len(sent) <= at_most, "\n".join(sent)

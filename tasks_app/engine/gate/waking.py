@@ -192,10 +192,9 @@ class Waker:
 
     def tend(self) -> float:
         """Do what is due, and return the seconds until more is."""
-        [(now, first_end, any_parked)] = db.probe(f"""
-            SELECT {db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
-                   (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)
-        """)
+        survey = f"""SELECT {db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
+                            (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)"""
+        [(now, first_end, any_parked)] = db.probe(db.Recurring(survey))
         if any_parked and time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
             self._swept_to = _sweep(self._swept_to)

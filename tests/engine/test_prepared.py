@@ -1,0 +1,65 @@
+"""Statements that recur are prepared, and nothing is lost when somebody drops them."""
+
+from contextlib import nullcontext
+
+import pytest
+from django.db import connection, transaction
+
+from tasks_app.engine import claimed, db, prepared
+from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine.connection import own_connection
+from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.worker.inline import run_due
+from tests.sample.basics import add
+
+pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+
+OFTEN = prepared.USES_BEFORE_PREPARING + 1
+
+
+@pytest.fixture(autouse=True)
+def new_session(monkeypatch):
+    monkeypatch.setattr(prepared, "_distrusted", set())
+    connection.close()
+
+
+def drop_prepared(about):
+    assert any(about in statement for (statement,) in db.query("SELECT statement FROM pg_prepared_statements"))
+    db.query("DEALLOCATE ALL")
+
+
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_a_task_is_stored_once(in_transaction):
+    for number in range(OFTEN):
+        add.using(name="it's 100%").enqueue(number)
+    drop_prepared("INSERT INTO")
+    with transaction.atomic() if in_transaction else nullcontext():
+        add.using(name="it's 100%").enqueue(OFTEN)
+
+    stored = [(task.data["a"], task.name) for task in WorkerTask.objects.order_by("id")]
+    assert stored == [(number, "it's 100%") for number in range(OFTEN + 1)]
+
+
+def test_an_atomic_task_runs_once():
+    for number in range(OFTEN):
+        add.using(atomic=True, headers=None).enqueue(number)
+        run_due()
+    drop_prepared("DELETE FROM")
+    handle = add.using(atomic=True).enqueue(1, 2)
+    run_due()
+
+    assert handle.wait(0) == 3
+    assert TaskRun.objects.count() == OFTEN + 1
+
+
+def test_a_claim_goes_on_with_a_new_session():
+    claimer = Claimer("worker")
+    ids = [add.enqueue(number).id for number in range(OFTEN + 1)]
+
+    def claim():
+        return db.twice(lambda: claimer.claim("default", claimed.new_token(), OneTask())).tasks[0].id
+
+    with own_connection():
+        taken = [claim() for _ in range(OFTEN)]
+        drop_prepared("SKIP LOCKED")
+        assert [*taken, claim()] == ids
