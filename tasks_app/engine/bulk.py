@@ -59,7 +59,9 @@ def _insertion(
 ) -> str:
     values = {name: f"%({name})s" for name in names} | dict(computed)
     table = model._meta.db_table
-    statement = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
+    statement = (
+        f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
+    )
     return statement if computed else db.Recurring(statement)
 
 

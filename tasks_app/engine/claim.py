@@ -59,14 +59,16 @@ class Claimer:
         self._heads: dict[str, Head] = {}
         self._refusals: Counter[str] = Counter()
 
-    def claim(self, queue: str, token: int, capacity: Capacity, *, with_calls: bool = True) -> Claim:
-        """`with_calls` is False for a queue whose calls Celery would keep from this worker."""
+    def claim(self, queue: str, token: int, capacity: Capacity, *, with_celery_calls: bool = True) -> Claim:
+        """`with_celery_calls` is False for a queue whose calls Celery would keep from this worker."""
         if queue not in self._heads:
             self._heads[queue] = Head(queue, self._only_type, self._rules)
         claim, decision = Claim(token), Decision(token, queue)
         try:
             with db.piggyback_transaction() as (begin, commit):
-                rows, may_have_more = self._heads[queue].read(capacity.look, begin, with_calls=with_calls)
+                rows, may_have_more = self._heads[queue].read(
+                    capacity.look, begin, with_celery_calls=with_celery_calls
+                )
                 decision.decide(rows, self._rules.book, capacity)
                 is_refused = decision.contended and not decision.handled
                 self._refusals[queue] = self._refusals[queue] + 1 if is_refused else 0

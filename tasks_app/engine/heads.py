@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from tasks_app.engine import db, dead_rows
-from tasks_app.engine.dialects import IN_TURN, QUEUES, TASKS
+from tasks_app.engine.dialects import QUEUES, READY_ORDER, TASKS
 from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rules import Due
 
@@ -27,13 +27,13 @@ class Head:
         self._last_priority, self._allowed = 0, ""
         self._no_fair_until = 0.0
 
-    def read(self, look: int, begin: db.Statements, *, with_calls: bool) -> tuple[list[db.Row], bool]:
+    def read(self, look: int, begin: db.Statements, *, with_celery_calls: bool) -> tuple[list[db.Row], bool]:
         """Lock up to `look` rows. Return them, and whether more may be ready.
 
-        A claimer that is not `with_calls` takes none of Celery's, and does not search behind one at the head.
+        Unless it is `with_celery_calls`, it takes none of those, and does not search behind one at the head.
         """
-        foremost = f"SELECT external_id {self._ready} ORDER BY {IN_TURN} LIMIT 1"
-        self._allowed = "" if with_calls else f"AND external_id IS NULL AND ({foremost}) IS NULL"
+        foremost = f"SELECT external_id {self._ready} ORDER BY {READY_ORDER} LIMIT 1"
+        self._allowed = "" if with_celery_calls else f"AND external_id IS NULL AND ({foremost}) IS NULL"
         # Tasks that are not fair have turn 0. So that they starve no others, they get every second claim.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
@@ -63,7 +63,7 @@ class Head:
         statements = [
             f"""SELECT {Due.columns()} {self._ready} {self._allowed} {condition}
                   AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
-                ORDER BY {IN_TURN} LIMIT {look} {db.dialect().skip_locked}"""
+                ORDER BY {READY_ORDER} LIMIT {look} {db.dialect().skip_locked}"""
             for condition in conditions
         ]
         if conditions == WHOLE and look == SMALLEST_LOOK:

@@ -52,7 +52,7 @@ def wrapped(chain: Chain[T], subject: T) -> ExitStack:
 def every(seconds: float, *, if_any: Sequence[QuerySet[Any]] = ()) -> Callable[[Duty], Duty]:
     """Register a duty for the upkeep of every worker. Several workers may do it at the same time.
 
-    With `if_any`, it is passed over while all those sets of rows are empty, which an idle worker asks cheaply.
+    With `if_any`, it is passed over while all those sets of rows are empty, which costs far less.
     """
 
     def register(duty: Duty) -> Duty:

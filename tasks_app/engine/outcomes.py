@@ -135,7 +135,7 @@ def forwarded(task: ClaimedTask, message_id: str) -> Outcome:
     return Outcome(task, RunStatus.FORWARDED, codec.encode(message_id))
 
 
-def missed_its_turn(task: ClaimedTask, pause: float = 0) -> Outcome:
+def not_started(task: ClaimedTask, pause: float = 0) -> Outcome:
     """It was claimed and could not start, as when a rate's window has passed. It asks again, at no cost."""
     return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(pause, on_record=False))
 

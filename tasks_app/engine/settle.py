@@ -44,7 +44,11 @@ def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
 
 def settle_with_task(outcome: Outcome) -> bool:
     """Settle in an atomic task's own transaction, with its session put right. Return whether it counts."""
-    opening = *db.guard(), *db.dialect().restore_session(_engines_session()), f"SAVEPOINT {prepared.SAVEPOINT}"
+    opening = (
+        *db.guard(),
+        *db.dialect().restore_session(_engines_session()),
+        f"SAVEPOINT {prepared.SAVEPOINT}",
+    )
     mishaps = owners.Fault, prepared.Vanished
     try:
         with savepoint_made_by_block(connections[DEFAULT_DB_ALIAS], prepared.SAVEPOINT, undone_by=mishaps):

@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
 from tasks_app.engine import db, publisher, queues
-from tasks_app.engine.dialects import IN_TURN, TASKS
+from tasks_app.engine.dialects import READY_ORDER, TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
@@ -21,7 +21,7 @@ MOST_NAMED = 5
 MOST_COUNTED = 1000
 RUNS_SEARCHED = 50_000
 READY_IN_QUEUE = (
-    f"FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = asked.name ORDER BY {IN_TURN}"
+    f"FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = asked.name ORDER BY {READY_ORDER}"
 )
 
 

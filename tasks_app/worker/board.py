@@ -157,7 +157,8 @@ class Board(_View):
     queues_wait = _Cell(2)  # For a process, while none is working on them.
     messages_wait = _Cell(3)  # Celery's own, for a process.
     is_closed = _Cell(4)
-    _processes_used = _Cell(5)
+    queue_changes = _Cell(5)  # How often remote control has changed what the worker serves.
+    _processes_used = _Cell(6)
 
     def __init__(self, name: str, processes: int, handle: Any = None) -> None:
         boards[name] = self

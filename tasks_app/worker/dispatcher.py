@@ -11,7 +11,7 @@ from celery.worker import state
 from kombu import Consumer, Message, Queue
 
 from tasks_app.engine import wakeups
-from tasks_app.worker import monitoring, pool_internals, turns
+from tasks_app.worker import pool_internals, remote_control, turns
 from tasks_app.worker.runner import TURN_SECONDS, PoolRunner
 from tasks_app.worker.supervisor import Supervisor
 from tasks_app.worker.turns import Settings, Turn
@@ -61,8 +61,8 @@ class Dispatcher(bootsteps.ConsumerStep):
 
     def get_consumers(self, channel: Any) -> list[Consumer]:
         name = f"{wakeups.EXCHANGE.name}.{self._name}"
-        bell = Queue(name, wakeups.EXCHANGE, durable=False, exclusive=True, auto_delete=True)
-        return [Consumer(channel, [bell], callbacks=[self._hear], accept=["json"], no_ack=True)]
+        rings = Queue(name, wakeups.EXCHANGE, durable=False, exclusive=True, auto_delete=True)
+        return [Consumer(channel, [rings], callbacks=[self._hear], accept=["json"], no_ack=True)]
 
     def _hear(self, body: object, message: Message | None = None) -> None:
         for queue in body if isinstance(body, list) else [body]:
@@ -106,8 +106,9 @@ class Dispatcher(bootsteps.ConsumerStep):
             self._settings,
             queue,
             seconds=0 if self._fresh or self._backlogged or _messages_wait() else TURN_SECONDS,
-            with_calls=self._supervisor.worker.takes_celery_calls(queue),
-            is_monitored=monitoring.is_monitored(self._consumer),
+            with_celery_calls=self._supervisor.worker.takes_celery_calls(queue),
+            is_served=self._supervisor.worker.serves(queue),
+            is_monitored=remote_control.is_monitored(self._consumer),
         )
         if self._in_main_process:
             self._supervisor.runner_thread.submit(self._take_here, turn, pool)

@@ -35,27 +35,9 @@ from tasks_app.worker.sessions import Sessions
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
 # Added to time.monotonic(), this gives the database's clock.
-clock_offset = 0.0
+_clock_offset = 0.0
 
 _decode_arguments = msgspec.json.Decoder(codec.Object).decode
-
-
-def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
-    timeout = options.timeout or (task_type.default_timeout if task_type else None)
-    if options.atomic and not timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
-        return SQLITE_ATOMIC_TIMEOUT
-    return timeout
-
-
-def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
-    if reason is Reason.TIMEOUT:
-        timeout = timeout_of(task.options, registry.lookup(task.type))
-        # An upkeep process that was spawned does not know the worker's own time limit.
-        error = f"Timed out after {timeout:g} s." if timeout else "Timed out."
-        return outcomes.failed(task, error, RunStatus.TIMED_OUT)
-    if reason is Reason.SHUTDOWN:
-        return outcomes.crashed(task, "its worker was shut down", own=False)
-    return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
 
 
 def interrupt_here() -> NoReturn:
@@ -90,7 +72,7 @@ class Slot:
         try:
             task_type = _type_to_run(task)
             if task.permit:
-                began = _after_its_turn(task, task.permit)
+                began = _wait_for_permit(task, task.permit)
             if task.options.atomic:
                 outcome = self._call_atomically(task, task_type, began)
             else:
@@ -110,7 +92,7 @@ class Slot:
             task_type = _type_to_run(task)
             if task.permit:
                 await asyncio.sleep(task.permit.delay)
-                began = _after_its_turn(task, task.permit)
+                began = _wait_for_permit(task, task.permit)
             if signals.task_started.receivers:
                 await sync_to_async(_signal_start)(task)
             result, arguments = None, _arguments(task)
@@ -219,8 +201,31 @@ class Slot:
             outcome = outcomes.failed(
                 outcome.task, "The task left a transaction open, which was rolled back."
             )
-        outcome.started, outcome.duration = began + clock_offset, time.monotonic() - began
+        outcome.started, outcome.duration = began + _clock_offset, time.monotonic() - began
         return outcome
+
+
+def set_clock() -> None:
+    global _clock_offset
+    _clock_offset = db.now().timestamp() - time.monotonic()
+
+
+def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
+    timeout = options.timeout or (task_type.default_timeout if task_type else None)
+    if options.atomic and not timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+        return SQLITE_ATOMIC_TIMEOUT
+    return timeout
+
+
+def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
+    if reason is Reason.TIMEOUT:
+        timeout = timeout_of(task.options, registry.lookup(task.type))
+        # An upkeep process that was spawned does not know the worker's own time limit.
+        error = f"Timed out after {timeout:g} s." if timeout else "Timed out."
+        return outcomes.failed(task, error, RunStatus.TIMED_OUT)
+    if reason is Reason.SHUTDOWN:
+        return outcomes.crashed(task, "its worker was shut down", own=False)
+    return outcomes.cancelled(task)  # Without the lock, any outcome will be refused.
 
 
 def _type_to_run(task: ClaimedTask) -> registry.TaskType:
@@ -230,7 +235,9 @@ def _type_to_run(task: ClaimedTask) -> registry.TaskType:
         raise Ended(outcomes.given_up(task, "Worker lost: its last lock expired.", RunStatus.LOST))
     task_type = registry.lookup(task.type)
     if task_type is None or (task_type.is_coroutine and not event_loop.is_possible()):
-        raise Ended(outcomes.unknown_type(task, datetime.fromtimestamp(time.monotonic() + clock_offset, UTC)))
+        raise Ended(
+            outcomes.unknown_type(task, datetime.fromtimestamp(time.monotonic() + _clock_offset, UTC))
+        )
     return task_type
 
 
@@ -241,10 +248,10 @@ def _has_nothing_to_commit(connection: BaseDatabaseWrapper) -> bool:
     )
 
 
-def _after_its_turn(task: ClaimedTask, permit: Permit) -> float:
+def _wait_for_permit(task: ClaimedTask, permit: Permit) -> float:
     """Return the time of the start, since waiting for a rate counts against no timeout."""
     if not permit.wait():
-        raise Ended(outcomes.missed_its_turn(task))
+        raise Ended(outcomes.not_started(task))
     return time.monotonic()
 
 

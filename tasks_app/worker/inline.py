@@ -13,8 +13,7 @@ from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.capacity import Capacity, Durations
-from tasks_app.worker.execute import Slot
-from tasks_app.worker.runner import set_clock
+from tasks_app.worker.execute import Slot, set_clock
 from tasks_app.worker.sequence import Sequence
 
 

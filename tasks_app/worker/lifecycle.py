@@ -13,7 +13,7 @@ from tasks_app.celery.periodic import rows
 from tasks_app.celery.routes import belfry_queue, routed_queues
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.worker import monitoring, pool_internals, turns
+from tasks_app.worker import pool_internals, remote_control, turns
 from tasks_app.worker.board import Stopping
 from tasks_app.worker.dispatcher import Dispatcher
 from tasks_app.worker.supervisor import Supervisor
@@ -34,7 +34,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
-    monitoring.install()
+    remote_control.install()
     worker.app.steps["worker"].add(Presence)
     worker.app.steps["consumer"].add(Dispatcher)
     worker.belfry = Supervisor(

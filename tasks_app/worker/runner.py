@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
 
 from tasks_app import observability
@@ -15,10 +15,10 @@ from tasks_app.engine.connection import own_connection
 from tasks_app.engine.heads import SMALLEST_LOOK
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker
-from tasks_app.worker import events, execute
+from tasks_app.worker import events
 from tasks_app.worker.board import Board, ProcessRows
 from tasks_app.worker.capacity import CLAIM_ROWS, Capacity, Durations, PoolCapacity, needs_of
-from tasks_app.worker.execute import Slot
+from tasks_app.worker.execute import Slot, set_clock
 from tasks_app.worker.monitor import Monitor
 from tasks_app.worker.sequence import Sequence, popped
 from tasks_app.worker.sessions import Sessions
@@ -34,17 +34,37 @@ PAUSE_WHEN_CONTENDED = 0.002
 logger = logging.getLogger("belfry")
 
 
-@dataclass
 class _Queues:
     """The queues that a turn knows to have work."""
 
-    ready: dict[str, None]  # In the order in which they are served.
-    without_room: set[str] = field(default_factory=set)
-    needing_main_thread: set[str] = field(default_factory=set)
+    def __init__(self, board: Board, first: str, with_celery_calls: bool) -> None:
+        self.ready = {first: None}  # In the order in which they are served.
+        self.without_room: set[str] = set()
+        self.needing_main_thread: set[str] = set()
+        self.with_celery_calls = {first: with_celery_calls}  # For each that the worker is known to serve.
+        self._board = board
+        self._news, self._changes = board.news, board.queue_changes
+        self._next_look = 0.0
 
     def try_again(self) -> None:
         self.ready |= dict.fromkeys(self.without_room)
         self.without_room.clear()
+
+    def follow_news(self, worker_id: str) -> None:
+        if self._news == self._board.news or (self.without_room and time.monotonic() < self._next_look):
+            return
+        self._news, self._next_look = self._board.news, time.monotonic() + BACKLOG_SECONDS
+        self.try_again()
+        if self._changes != (changes := self._board.queue_changes):
+            self._changes, self.ready, self.with_celery_calls = changes, {}, {}
+            self.needing_main_thread.clear()
+        with suppress(*db.OUTAGES), own_connection():  # After an outage, upkeep tells the news again.
+            ready = queues.with_ready_tasks()
+            if new := {*ready} - self.with_celery_calls.keys():
+                for worker in Worker.objects.filter(id=worker_id):
+                    served = filter(worker.serves, new)
+                    self.with_celery_calls |= {queue: worker.takes_celery_calls(queue) for queue in served}
+            self.ready |= {queue: None for queue in ready if queue in self.with_celery_calls}
 
 
 class Runner:
@@ -58,6 +78,7 @@ class Runner:
         is_too_big: Callable[[], bool] | None = None,
     ) -> None:
         self.is_leaving = False
+        self._worker_id = worker_id
         self._board = board
         self._rows = rows = board.join()
         self.main = Slot(rows.new_slot())
@@ -67,10 +88,9 @@ class Runner:
         self._durations = Durations()
         self._tasks_left = most_tasks or math.inf
         self._is_too_big = is_too_big
-        self._look = SMALLEST_LOOK
-        self._clock_set = self._settled = self._asked = self._rung = -math.inf
+        self._look = SMALLEST_LOOK  # How many rows the next claim reads.
+        self._clock_set_at = self._settled_at = self._rung_at = -math.inf
         self._last_in_slots: ClaimedTask | None = None
-        self._with_calls: dict[str, bool] = {}  # For each queue, whether it takes Celery's calls too.
         self._has_run = False
 
     @property
@@ -78,14 +98,15 @@ class Runner:
         """Whether the process should end, and another take its place."""
         return bool(self.is_leaving or self._tasks_left <= 0 or self._has_outgrown())
 
-    def take_turn(self, queue: str, seconds: float = TURN_SECONDS, *, with_calls: bool = True) -> list[str]:
+    def take_turn(
+        self, queue: str, seconds: float = TURN_SECONDS, *, with_celery_calls: bool = True
+    ) -> list[str]:
         """Work on a queue, and return those that may have more."""
         self._rows.holder = claimed.new_holder()
         self._rows.beat()
-        self._with_calls = {queue: with_calls}
         self._monitor.wake()
         try:
-            return self._work(_Queues({queue: None}), time.monotonic() + seconds)
+            return self._work(_Queues(self._board, queue, with_celery_calls), time.monotonic() + seconds)
         except Exception:
             self._let_slots_end()  # Or their tasks would be rescued while they run.
             raise
@@ -94,28 +115,30 @@ class Runner:
                 self._rows.holder = 0  # From here on, upkeep rescues whatever its tokens still hold.
 
     def _work(self, known: _Queues, deadline: float) -> list[str]:
-        board, slots, news = self._board, self._slots, self._board.news
-        shared_since = time.monotonic()  # When the main thread was last free.
+        slots, main_thread_free_at = self._slots, time.monotonic()
         while True:
             if slots.collect():
                 known.try_again()
+            if slots.busy:
+                known.follow_news(self._worker_id)
             if slots.leave_main_thread_free:
-                shared_since = time.monotonic()
-            has_backlog = known.without_room and time.monotonic() < self._asked + BACKLOG_SECONDS
-            if slots.busy and not has_backlog and news != (news := board.news):
-                known.try_again()
-                known.ready |= dict.fromkeys(self._ready_queues())
-            queue = self._next_queue(known, gives_way := time.monotonic() > shared_since + TURN_SECONDS)
+                main_thread_free_at = time.monotonic()
+            # Once slots have had the process for a turn, they let it empty for whatever has to run alone.
+            gives_way = time.monotonic() > main_thread_free_at + TURN_SECONDS
+            queue = self._next_queue(known, gives_way)
             if queue is not None:
                 self._serve(queue, known, gives_way)
-            can_wait = known.without_room and slots.busy and not slots.holds_once
-            if slots.unsettled and not (can_wait and time.monotonic() < self._settled + BACKLOG_SECONDS):
+            if slots.unsettled and not self._refilling_comes_first(known):
                 self._settle_slots()
             if slots.busy:
                 if queue is None:
                     slots.wait(NEWS_SECONDS)
-            elif queue is None or not known.ready or board.queues_wait or time.monotonic() > deadline:
+            elif queue is None or not known.ready or self._board.queues_wait or time.monotonic() > deadline:
                 return [*known.ready]
+
+    def _refilling_comes_first(self, known: _Queues) -> bool:
+        has_backlog = known.without_room and self._slots.busy and not self._slots.holds_once
+        return bool(has_backlog) and time.monotonic() < self._settled_at + BACKLOG_SECONDS
 
     def _let_slots_end(self) -> None:
         while self._slots.busy:
@@ -131,7 +154,6 @@ class Runner:
         return self._is_too_big is not None and self._has_run and self._is_too_big()
 
     def _next_queue(self, known: _Queues, gives_way: bool) -> str | None:
-        """Once slots have had the process for a turn, they let it empty for whatever has to run alone."""
         if self._must_stop() or self._tasks_left <= 0 or (gives_way and self._board.messages_wait):
             return None
         choices = known.needing_main_thread if gives_way and known.needing_main_thread else known.ready
@@ -142,7 +164,7 @@ class Runner:
         known.needing_main_thread.discard(queue)
         capacity = self._capacity(gives_way)
         with self._monitor.tasks_in_hand:
-            if (claim := self._claim(queue, capacity)) is None:
+            if (claim := self._claim(queue, capacity, known.with_celery_calls[queue])) is None:
                 return
             if claim.tasks:
                 self._start(queue, claim, capacity)
@@ -157,18 +179,18 @@ class Runner:
         elif claim.more_waiting:
             known.ready[queue] = None
         if sequence := self._monitor.sequence:
-            self._run_in_turn(sequence)
+            self._run_sequence(sequence)
         elif claim.more_waiting and not (lacks_room or claim.handled):
             time.sleep(PAUSE_WHEN_CONTENDED)
 
-    def _claim(self, queue: str, capacity: Capacity) -> Claim | None:
+    def _claim(self, queue: str, capacity: Capacity, with_celery_calls: bool) -> Claim | None:
         try:
             with own_connection():
-                if time.monotonic() > self._clock_set + CLOCK_SECONDS:
+                if time.monotonic() > self._clock_set_at + CLOCK_SECONDS:
                     db.twice(set_clock)  # The connection may have gone stale while this process was idle.
-                    self._clock_set = time.monotonic()
-                token, with_calls = claimed.new_token(self._rows.holder), self._with_calls[queue]
-                return db.twice(lambda: self._claimer.claim(queue, token, capacity, with_calls=with_calls))
+                    self._clock_set_at = time.monotonic()
+                claim = partial(self._claimer.claim, queue, claimed.new_token(self._rows.holder), capacity)
+                return db.twice(partial(claim, with_celery_calls=with_celery_calls))
         except db.OUTAGES as error:
             logger.warning("Cannot claim tasks, because the database is not available: %s", error)
         except Exception:
@@ -176,8 +198,10 @@ class Runner:
         return None
 
     def _start(self, queue: str, claim: Claim, capacity: Capacity) -> None:
-        if claim.more_waiting and not (self._slots.busy and time.monotonic() < self._rung + BACKLOG_SECONDS):
-            self._rung = time.monotonic()
+        if claim.more_waiting and not (
+            self._slots.busy and time.monotonic() < self._rung_at + BACKLOG_SECONDS
+        ):
+            self._rung_at = time.monotonic()
             wakeups.ring(queue)
         observability.prepare(name_tasks=True)
         if capacity.in_slots:
@@ -188,7 +212,7 @@ class Runner:
                 events.started(claim.tasks)
             self._monitor.sequence = Sequence(queue, claim, is_marked=capacity.needs_mark)
 
-    def _run_in_turn(self, sequence: Sequence) -> None:
+    def _run_sequence(self, sequence: Sequence) -> None:
         try:
             endings = sequence.run(
                 partial(self.main.execute, sessions=Sessions.of_this_thread()), self._must_stop
@@ -206,22 +230,7 @@ class Runner:
     def _settle_slots(self) -> None:
         with self._monitor.tasks_in_hand, own_connection():
             settle_surely(list(popped(self._slots.unsettled)))
-        self._settled = time.monotonic()
-
-    def _ready_queues(self) -> list[str]:
-        self._asked = time.monotonic()
-        try:
-            with own_connection():
-                ready = queues.with_ready_tasks()
-                # Remote control can change what the worker serves, so its row is read for each new queue.
-                if new := {*ready} - self._with_calls.keys():
-                    for worker in Worker.objects.filter(id=self._claimer.worker):
-                        self._with_calls |= {
-                            each: worker.takes_celery_calls(each) for each in new if worker.serves(each)
-                        }
-        except db.OUTAGES:
-            return []  # Upkeep tells the news again.
-        return [queue for queue in ready if queue in self._with_calls]
+        self._settled_at = time.monotonic()
 
     def _make_slots(self, rows: ProcessRows) -> Slots:
         return Slots(rows)
@@ -256,7 +265,3 @@ class PoolRunner(Runner):
     def _capacity(self, gives_way: bool) -> Capacity:
         room = self._free_places() - self._slots.busy.total()
         return PoolCapacity(self._durations, room + 1, most=room)
-
-
-def set_clock() -> None:
-    execute.clock_offset = db.now().timestamp() - time.monotonic()

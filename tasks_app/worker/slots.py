@@ -12,7 +12,7 @@ from typing import Any
 
 from tasks_app.core import django_internals
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome, missed_its_turn
+from tasks_app.engine.outcomes import Outcome, not_started
 from tasks_app.exceptions import Interrupted
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ProcessRows
@@ -130,7 +130,7 @@ class Slots:
                 threading.Thread(target=self._serve, args=[inbox], name="belfry-task", daemon=True).start()
             except RuntimeError as error:  # As at a container's limit of threads.
                 logger.warning("Task %s has to wait for a thread: %s", task.id, error)
-                self._end(slot, missed_its_turn(task, NO_THREAD_SECONDS))
+                self._end(slot, not_started(task, NO_THREAD_SECONDS))
                 return
         inbox.put((slot, task))
 

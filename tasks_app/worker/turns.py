@@ -47,14 +47,17 @@ class Turn:
     settings: Settings
     queue: str
     seconds: float
-    with_calls: bool
+    with_celery_calls: bool
+    is_served: bool  # Remote control may have taken the queue away since it rang.
     is_monitored: bool
 
     def take_with(self, runner: Runner) -> list[str]:
         """Return the queues that may have more."""
+        if not self.is_served:
+            return []
         events.speak_as(self.settings.hostname if self.is_monitored else None)
         try:
-            return runner.take_turn(self.queue, self.seconds, with_calls=self.with_calls)
+            return runner.take_turn(self.queue, self.seconds, with_celery_calls=self.with_celery_calls)
         except Exception:
             logger.exception("Cannot work on the queue %s.", self.queue)
             return []

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import pickle
-from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -15,7 +14,6 @@ from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
 from tasks_app.celery import messages, publishing, transactions
-from tasks_app.engine import prepared
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
@@ -371,5 +369,3 @@ def test_protocol_1_carries_chains_retries_and_chords(run_due, broker, monkeypat
     run_due()
 
     assert (chained.get(timeout=10), body.get(timeout=10), broker) == (6, 6, [])
-
-

@@ -15,7 +15,7 @@ from kombu.utils import json
 
 from tasks_app.celery import backend
 from tasks_app.core import celery_internals
-from tasks_app.worker import monitoring
+from tasks_app.worker import remote_control
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_project_s_app_is_not_one_that_is_made_later():
 
 
 def test_the_commands_that_are_extended_exist():
-    assert monitoring.EXTENSIONS.keys() <= celery_internals.remote_commands().keys()
+    assert remote_control.EXTENSIONS.keys() <= celery_internals.remote_commands().keys()
 
 
 @pytest.mark.parametrize("override", [False, True])

@@ -7,7 +7,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 
 from tasks_app import TaskHandle
 from tasks_app.models import TaskRun, Worker
-from tests.sample import adopted
+from tests.sample import adopted, concurrent
 from tests.sample.basics import add
 from tests.support import journal
 from tests.support.cluster import CELERY
@@ -141,6 +141,20 @@ def test_a_call_runs_only_where_celery_would_have_sent_it(cluster):
     assert adopted.plus.delay(1, 1).get(timeout=60) == 2
     assert TaskHandle.of(again).status == "waiting"
     assert not Worker.objects.get().takes_celery_calls("scans")
+
+
+@pytest.mark.once
+def test_a_process_with_busy_slots_leaves_a_queue_that_is_cancelled(cluster):
+    worker, scan = cluster.worker(concurrency=1), concurrent.coroutine.using(queue="scans")
+    running = scan.enqueue(gate="never")
+    journal.wait_for("start")
+
+    order(worker, "cancel_consumer", "scans")
+    left = scan.enqueue()
+    for _ in range(2):
+        concurrent.coroutine.enqueue().wait(60)
+
+    assert (running.status, left.status) == ("running", "waiting")
 
 
 @pytest.mark.postgres

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+from django.contrib.auth.models import Group
 from django.db import connection, transaction
 
 from tasks_app.engine import claimed, db, prepared
@@ -10,9 +11,10 @@ from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.connection import own_connection
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.worker.inline import run_due
-from tests.sample.basics import add
+from tests.sample.basics import add, create_group
+from tests.support import journal
 
-pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+pytestmark = [pytest.mark.postgres, pytest.mark.usefixtures("transactional_db")]
 
 OFTEN = prepared.USES_BEFORE_PREPARING + 1
 
@@ -24,7 +26,9 @@ def new_session(monkeypatch):
 
 
 def drop_prepared(about):
-    assert any(about in statement for (statement,) in db.query("SELECT statement FROM pg_prepared_statements"))
+    assert any(
+        about in statement for (statement,) in db.query("SELECT statement FROM pg_prepared_statements")
+    )
     db.query("DEALLOCATE ALL")
 
 
@@ -42,14 +46,14 @@ def test_a_task_is_stored_once(in_transaction):
 
 def test_an_atomic_task_runs_once():
     for number in range(OFTEN):
-        add.using(atomic=True, headers=None).enqueue(number)
+        create_group.enqueue(number)
         run_due()
     drop_prepared("DELETE FROM")
-    handle = add.using(atomic=True).enqueue(1, 2)
+    create_group.enqueue(OFTEN)
     run_due()
 
-    assert handle.wait(0) == 3
-    assert TaskRun.objects.count() == OFTEN + 1
+    assert [run.status for run in TaskRun.objects.all()] == ["succeeded"] * (OFTEN + 1)
+    assert len(journal.entries("created")) == Group.objects.count() == OFTEN + 1
 
 
 def test_a_claim_goes_on_with_a_new_session():

@@ -1,7 +1,7 @@
 """Tasks that must not start twice share a claim, and a crash costs only the one that was running."""
 
 import pytest
-from django.db import connection
+from django.db import connections
 
 from tasks_app.engine import claimed, db, marks, rescue
 from tasks_app.engine.claim import Claimer
@@ -53,14 +53,14 @@ def test_a_worker_that_was_taken_for_dead_starts_nothing():
     claim = claim_all()
     first, second, third, _ = claim.tasks
     marker = marks.Marker(claim.token)
-    assert marker.mark(first, connection)
+    assert marker.mark(first, connections["default"])
     first.output = "Done."
     marker.note(Outcome(first, RunStatus.SUCCEEDED, "7"))
-    assert marker.mark(second, connection)
+    assert marker.mark(second, connections["default"])
 
     take_for_dead(claim)
 
-    assert not marker.mark(third, connection)
+    assert not marker.mark(third, connections["default"])
     assert [handle.status for handle in handles] == ["succeeded", "failed", "waiting", "waiting"]
     assert (handles[0].wait(0), handles[0].run.output) == (7, "Done.")
     assert not StartMark.objects.exists()
@@ -83,6 +83,6 @@ def test_a_worker_that_outlives_a_crash_of_the_database_loses_nothing(cluster):
     cluster.postgres.restart("immediate")
     db.disconnect()
 
-    assert not marks.Marker(claim.token).mark(claim.tasks[0], connection)
+    assert not marks.Marker(claim.token).mark(claim.tasks[0], connections["default"])
     claimed.unlock([task.id for task in claim.tasks], claim.token)
     assert [handle.status for handle in handles] == ["waiting"] * 3

@@ -127,7 +127,7 @@ class Decision:
 
     def _permit(self, timed: list[tuple[Rule, int]]) -> Permit:
         usage = self._usage
-        earliest = usage.next_turn(timed[-1][1]) if timed[-1][0].kind is Kind.PACE else usage.now
+        earliest = usage.next_start(timed[-1][1]) if timed[-1][0].kind is Kind.PACE else usage.now
         latest = earliest + rates.time_to_start(min([rule.seconds for rule, _ in timed]), usage.round_trip)
         counted = []
         for rule, key in timed:
@@ -135,9 +135,9 @@ class Decision:
                 usage.starts[key] += 1
                 until, window = rates.bucket_end(latest, rule.seconds), rule.seconds
             else:
-                usage.last_end[key] = next_turn = earliest + rule.seconds
-                until, window = rates.in_microseconds(next_turn), 0
-                self._buckets.set_timer(key, next_turn - rates.PACE_LEAD_SECONDS)
+                usage.last_end[key] = next_start = earliest + rule.seconds
+                until, window = rates.in_microseconds(next_start), 0
+                self._buckets.set_timer(key, next_start - rates.PACE_LEAD_SECONDS)
             self._buckets[key, until] += 1
             counted.append((key, until, window))
         return Permit(earliest, latest, usage.clock_offset, counted)

@@ -12,7 +12,7 @@ from tasks_app.engine.dialects import BUCKETS
 
 MICROSECONDS = 1_000_000
 BUCKETS_PER_WINDOW = 200
-# A paced task is claimed up to this long before its turn, which is more than it takes to wake and claim it.
+# A paced task is claimed up to this long before its start, which is more than it takes to wake and claim it.
 PACE_LEAD_SECONDS = 0.05
 
 

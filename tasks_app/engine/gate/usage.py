@@ -118,7 +118,7 @@ class Usage:
         if rule.kind is Kind.RATE:
             return rule.size - self.starts[key]
         if rule.kind is Kind.PACE:
-            spare = self.now + PACE_LEAD_SECONDS - self.next_turn(key)
+            spare = self.now + PACE_LEAD_SECONDS - self.next_start(key)
             return 1 + int(spare / rule.seconds) if spare >= 0 else 0
         taken = self.places.get(key, ())
         if rule.kind is Kind.ORDER:
@@ -133,7 +133,7 @@ class Usage:
         if rule.kind is Kind.RATE:
             return self.first_end.get(key)
         if rule.kind is Kind.PACE:
-            return self.next_turn(key) - PACE_LEAD_SECONDS
+            return self.next_start(key) - PACE_LEAD_SECONDS
         if rule.kind is Kind.UNIQUE and rule.seconds and (twins := self.twins[key]).retrying != entry.task.id:
             quiet = (twins.due or 0) + rule.seconds
             if longest := entry.terms.options.max_debounce:
@@ -141,7 +141,7 @@ class Usage:
             return quiet if quiet > self.now else None
         return None
 
-    def next_turn(self, key: int) -> float:
+    def next_start(self, key: int) -> float:
         return max(self.last_end.get(key, 0), self.now)
 
 

@@ -14,7 +14,7 @@ from django.db import transaction
 
 from tasks_app.engine import db, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import BUCKETS, IN_TURN, IS_PARKED, TASKS, WOKEN
+from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due, Entry, Kind
@@ -110,7 +110,7 @@ def wake(left: Mapping[int, int]) -> bool:
     for number, ((queue, count), its_keys) in enumerate(by_count.items()):
         parameters[f"queue{number}"] = queue
         first = f"""SELECT id FROM {TASKS} WHERE parked AND limit_key = k AND queue = %(queue{number})s
-                    ORDER BY {IN_TURN} LIMIT {count} {sql.skip_locked}"""
+                    ORDER BY {READY_ORDER} LIMIT {count} {sql.skip_locked}"""
         chosen.append(f"SELECT found.value FROM {sql.for_each(sql.number_rows('k', its_keys), first)}")
     if next_in_order:
         chosen.append(
@@ -135,7 +135,7 @@ def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:
             SELECT k, (SELECT queue {parked} AND queue > in_queue ORDER BY queue LIMIT 1)
             FROM lines WHERE in_queue IS NOT NULL
         )
-        SELECT (SELECT id {parked} AND queue = in_queue ORDER BY {IN_TURN} LIMIT 1)
+        SELECT (SELECT id {parked} AND queue = in_queue ORDER BY {READY_ORDER} LIMIT 1)
         FROM lines WHERE in_queue IS NOT NULL"""
     rules = overrides.CurrentRules()
     reading = f"SELECT queue, {Due.columns()} FROM {TASKS} WHERE id {sql.among_results(heads)}"
@@ -192,7 +192,8 @@ class Waker:
 
     def tend(self) -> float:
         """Do what is due, and return the seconds until more is."""
-        survey = f"""SELECT {db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
+        survey = f"""SELECT {db.dialect().now_in_microseconds},
+                            (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
                             (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)"""
         [(now, first_end, any_parked)] = db.probe(db.Recurring(survey))
         if any_parked and time.monotonic() >= self._next_sweep:

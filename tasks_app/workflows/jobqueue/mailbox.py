@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from tasks_app.engine import claimed, db, future, outcomes, rescue
 from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import FUTURE, IN_TURN, TASKS
+from tasks_app.engine.dialects import FUTURE, READY_ORDER, TASKS
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
@@ -75,7 +75,7 @@ def receive(queue: str) -> Delivery | None:
         delivery.settle(outcomes.crashed(task, "its last lock expired", own=True))
         return receive(queue)
     if task.permit and not task.permit.wait():
-        delivery.settle(outcomes.missed_its_turn(task))
+        delivery.settle(outcomes.not_started(task))
         return receive(queue)
     return delivery
 
@@ -84,7 +84,7 @@ def _survey(task_type: str, addresses: tuple[str, str, str]) -> db.Row:
     """One look at a few indexes, which is all that an empty mailbox costs."""
     sql, mine = db.dialect(), f"FROM {TASKS} WHERE type = %(type)s"
     ready = f"{mine} AND lock_token IS NULL AND NOT parked"
-    head = f"(SELECT id {ready} AND queue = %({{}})s ORDER BY {IN_TURN} LIMIT 1)"
+    head = f"(SELECT id {ready} AND queue = %({{}})s ORDER BY {READY_ORDER} LIMIT 1)"
     statement = f"""
         SELECT (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1) <= {sql.now},
                EXISTS (SELECT 1 {mine} AND lock_token IS NOT NULL) OR EXISTS (SELECT 1 {mine} AND parked),

@@ -187,6 +187,8 @@ def _without(queues: Iterable[str] | None, name: str) -> list[str]:
 def _save_queues(worker: Worker) -> None:
     fields = {name: getattr(worker, name) for name in ("queues", "excluded_queues", "celery_queues")}
     _unless_outage(lambda: Worker.objects.filter(pk=worker.pk).update(**fields), 0)
+    boards[worker.id].queue_changes += 1
+    boards[worker.id].tell_news()
 
 
 def _unless_outage(action: Callable[[], T], otherwise: T) -> T:
