@@ -103,7 +103,7 @@ class Claimer:
     def _lock(self, decision: Decision, key: int, commit: db.Statements) -> list[ClaimedTask]:
         rest = (*decision.statements(), *commit)
         if decision.chosen:
-            return claimed.lock(decision.chosen, decision.token, key, self.worker, rest, decision.in_turn)
+            return claimed.lock(decision.chosen, decision.token, key, self.worker, rest, decision.in_sequence)
         if rest:
             db.script(rest)
         return []

@@ -181,15 +181,15 @@ def lock(
     key: int,
     worker: str | None,
     commit: db.Statements = (),
-    in_turn: Sequence[int] = (),
+    in_sequence: Sequence[int] = (),
 ) -> list[ClaimedTask]:
     """Put the token on those of the tasks that are free, and return them. Every later write must show it."""
     is_lone = len(ids) == 1
     now, among = db.dialect().now, "= %(id)s" if is_lone else db.among(ids)
-    shares_a_place = "false" if not in_turn else "true" if is_lone else f"id {db.among(in_turn)}"
+    shares_a_place = "false" if not in_sequence else "true" if is_lone else f"id {db.among(in_sequence)}"
     locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
                                      lock_time = {now}, lock_renewed_at = {now}, parked = false,
-                                     in_turn = {shares_a_place}
+                                     in_sequence = {shares_a_place}
                   WHERE id {among} AND {TOKEN} = 0"""
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
     reading: db.Statements = (_reading(among),)

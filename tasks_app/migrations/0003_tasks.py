@@ -334,7 +334,7 @@ class Migration(migrations.Migration):
             migrations.AddField("workertask", "fair_key", models.BigIntegerField(blank=True, null=True)),
             migrations.AddField(
                 "workertask",
-                "in_turn",
+                "in_sequence",
                 models.BooleanField(db_default=False, help_text="Its claim runs one task at a time."),
             ),
             migrations.AddField("workertask", "is_retry", models.BooleanField(db_default=False)),

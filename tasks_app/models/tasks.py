@@ -73,7 +73,7 @@ class WorkerTask(LiveTask):
     turn = models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0.")
     parked = models.BooleanField(db_default=False)
     limit_key = models.BigIntegerField(null=True, blank=True, help_text="What it is, or was last, parked on.")
-    in_turn = models.BooleanField(db_default=False, help_text="Its claim runs one task at a time.")
+    in_sequence = models.BooleanField(db_default=False, help_text="Its claim runs one task at a time.")
     cancelled = models.BooleanField(db_default=False, help_text="Asked to stop while it was running.")
     lock_token = models.BigIntegerField(null=True, blank=True)
     lock_key = models.BigIntegerField(db_default=0)

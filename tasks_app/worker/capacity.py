@@ -1,4 +1,4 @@
-"""What a process has room for: tasks that should take a moment in turn, or as many as it has free slots."""
+"""What a process has room for: tasks that should take a moment together, or as many as it has free slots."""
 
 import math
 from collections import Counter, defaultdict
@@ -59,7 +59,7 @@ class Durations(dict[str, float]):
 
 
 class Capacity:
-    """The room for one claim, whose first task decides whether it runs in turn or in slots."""
+    """The room for one claim, whose first task decides whether it runs in sequence or in slots."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Capacity:
         main_thread_is_free: bool = True,
         gives_way: bool = False,
     ) -> None:
-        """`busy` counts the slots in use by type. Without it, every task runs in turn.
+        """`busy` counts the slots in use by type. Without it, every task runs in sequence.
 
         One that `gives_way` takes nothing from behind a task that needs the main thread.
         """

@@ -1,4 +1,4 @@
-"""Running the tasks of one claim in turn, without letting a slow one hold up the others."""
+"""Running the tasks of one claim one by one, without letting a slow one hold up the others."""
 
 import threading
 import time

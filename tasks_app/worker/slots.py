@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import threading
 from collections import Counter, deque
@@ -23,6 +24,7 @@ from tasks_app.worker.sessions import Sessions
 
 IDLE_THREAD_SECONDS = 60
 NO_THREAD_SECONDS = 1.0
+OBJECTS_PER_SLOT = 5
 
 logger = logging.getLogger("belfry")
 
@@ -87,6 +89,9 @@ class Slots:
 
     def _new_slot(self) -> Slot:
         self.all.append(slot := Slot(self._rows.new_slot()))
+        # A collection that comes before the slots have turned over would find only living objects.
+        if 0 < gc.get_threshold()[0] < OBJECTS_PER_SLOT * len(self.all):
+            gc.set_threshold(OBJECTS_PER_SLOT * len(self.all))
         return slot
 
     def _end(self, slot: Slot, outcome: Outcome) -> None:

@@ -40,7 +40,7 @@ class Decision:
         self.to_wake: Counter[int] = (
             Counter()
         )  # Keys that may have both room and parked tasks after the commit.
-        self.in_turn: list[int] = []  # Those of the chosen that take one place between them.
+        self.in_sequence: list[int] = []  # Those of the chosen that take one place between them.
         self.token, self._queue = token, queue
         self._taken_whole: list[int] = []
         self._buckets = Buckets()
@@ -110,7 +110,7 @@ class Decision:
         task, usage, timed = entry.task, self._usage, []
         self.chosen.append(task.id)
         if entry.bound and place == self.token:
-            self.in_turn.append(task.id)
+            self.in_sequence.append(task.id)
         for rule, key in entry.bound:
             if rule.kind is Kind.RATE or rule.kind is Kind.PACE:
                 timed.append((rule, key))

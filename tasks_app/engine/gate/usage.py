@@ -146,10 +146,10 @@ class Usage:
 
 
 def _running(columns: str, condition: str, since: float) -> str:
-    """Tasks that one process runs in turn take one place between them."""
+    """Tasks that one process runs in sequence take one place between them."""
     sql = db.dialect()
     recent = f"AND lock_time >= {sql.moment(str(since))}" if since else ""
-    return f"""SELECT {columns}, CASE WHEN in_turn THEN lock_token ELSE id END, {sql.seconds("lock_time")}
+    return f"""SELECT {columns}, CASE WHEN in_sequence THEN lock_token ELSE id END, {sql.seconds("lock_time")}
                FROM {TASKS} WHERE lock_token IS NOT NULL AND {condition} {recent}"""
 
 
