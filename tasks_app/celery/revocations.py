@@ -72,7 +72,7 @@ def revoke(ids: Iterable[object], *, terminate: bool) -> set[str]:
     while chunk := set(islice(remaining, CHUNK)):
         with db.transaction():
             later = FutureTask.objects.filter(external_id__in=chunk).values_list("id", "external_id")
-            due = WorkerTask.objects.filter(external_id__in=chunk).order_by("id")
+            due = WorkerTask.objects.filter(external_id__in=chunk)
             # Locked, so that none is claimed and then interrupted, which only `terminate` may do.
             free = due.filter(worker=None).select_for_update(skip_locked=True)
             ended = dict([*later, *free.values_list("id", "external_id")])

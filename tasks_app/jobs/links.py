@@ -70,17 +70,31 @@ def _check_chains(tenant_id: int | None, jobs: list[Job]) -> None:
         f"the links between the jobs of tenant {tenant_id}"
     )  # Two writers could each add half a circle.
     peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
-    links = FollowUp.objects.filter(job__tenant=tenant_id)
+    links = FollowUp.objects.filter(job__in=db.listed([job.pk for job in jobs]))
     existing = set(peers.filter(name__in=links.values("follows")))
     for job in jobs:
         if missing := next((name for name in followed(job.schedule) if name not in existing), None):
             hint = did_you_mean(missing, peers.exclude(pk=job.pk)[:2000])
             raise InvalidInput(f"There is no job {missing!r} for {job.name!r} to follow.{hint}")
     chains: TopologicalSorter[str] = TopologicalSorter()
-    for name, follows in links.values_list("job__name", "follows"):
+    for name, follows in _links_upstream(tenant_id, jobs):
         chains.add(name, follows)
     try:
         chains.prepare()
     except CycleError as circle:
         names = " after ".join(map(repr, reversed(circle.args[1])))
         raise InvalidInput(f"Jobs cannot follow each other in a circle: {names:.500}.") from None
+
+
+def _links_upstream(tenant_id: int | None, jobs: list[Job]) -> list[db.Row]:
+    """The names in each link that leads from these jobs, however far. Any new circle lies among those."""
+    linked = f"{Job._meta.db_table} AS job JOIN {FollowUp._meta.db_table} AS link ON link.job_id = job.id"
+    return db.query(
+        f"""WITH RECURSIVE found(name, follows) AS (
+                SELECT job.name, link.follows FROM {linked} WHERE job.id {db.among([job.pk for job in jobs])}
+                UNION
+                SELECT job.name, link.follows FROM found, {linked}
+                WHERE job.name = found.follows AND coalesce(job.tenant_id, 0) = {tenant_id or 0:d}
+            )
+            SELECT name, follows FROM found ORDER BY name, follows"""
+    )

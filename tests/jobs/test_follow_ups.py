@@ -85,6 +85,16 @@ def test_a_suspension_skips_follow_ups_on_record(clock):
     assert (history(skipped), history(exempt)) == (["09:00 suspended"], ["09:00 succeeded"])
 
 
+def test_a_namesake_in_another_tenant_closes_no_circle(clock):
+    Tenant.objects.create(name="acme")
+    for tenant, first, second in (None, "a", "b"), ("acme", "b", "a"):
+        jobs.define(first, steps=STEPS, tenant=tenant)
+        jobs.define(second, schedule=After(first), steps=STEPS, tenant=tenant)
+
+    with pytest.raises(InvalidInput, match="circle"):
+        jobs.define("b", schedule=After("a"), steps=STEPS, tenant="acme")
+
+
 def test_circles_and_missing_jobs_are_refused(clock):
     jobs.define_many([{"name": "b", "schedule": After("a"), "steps": STEPS}, {"name": "a", "steps": STEPS}])
     follower("c", "b")
