@@ -17,6 +17,7 @@ from tasks_app.models import FutureTask, Job, JobRun, RunStatus, TaskBatch, Task
 from tasks_app.observability.rollup import roll_up
 from tasks_app.operations import limits, statistics
 from tasks_app.schedules import After, Cron
+from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import Flow, Step, Workflow
 
 from ..sizes import milliseconds, on_each
@@ -177,7 +178,12 @@ def _calendar(size: int) -> Timings:
     )
     period, made = hourly_job("cancelled", size), []
     yield "backfill: preview all", milliseconds(partial(jobs.backfill, *period, dry_run=True))
+    jobs.define("slow", schedule=After("cancelled"), steps=steps, options={"queue": "unserved"})
     yield "backfill: start all", milliseconds(lambda: made.append(jobs.backfill(*period)))
+    yield (
+        "backfill: carry out its next run",
+        milliseconds(partial(InlineRunner().run_claim, "default"), REPEATS),
+    )
     yield "backfill: cancel all", milliseconds(partial(jobs.cancel_backfill, made[0]))
 
 

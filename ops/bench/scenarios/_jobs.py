@@ -55,7 +55,7 @@ def _all_jobs(size: int) -> Timings:
     yield "define all, changed", milliseconds(partial(define_all, "Second."))
     yield "fire all", _fire_slots(1)
     runner = InlineRunner()
-    yield "carry out a run", milliseconds(partial(runner.run_batch, "default"), min(size, 3 * REPEATS))
+    yield "carry out a run", milliseconds(partial(runner.run_claim, "default"), min(size, 3 * REPEATS))
     JobRun.objects.update(slot=None)  # So that the same slots can fire again.
     yield "fire all, late and overlapping", _fire_slots(3)
     yield "statuses of all", milliseconds(lambda: jobs.statuses(Job.objects.with_next_run()))

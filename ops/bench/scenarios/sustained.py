@@ -30,8 +30,8 @@ def run(lab: Lab) -> Iterator[Figure]:
             began = time.monotonic()
             producer = site.submit(produce, trial.issued, began + 5 * minute)
             for number in range(1, 6):
-                sizes = []
-                while time.monotonic() < began + number * minute:
+                sizes: list[int] = []
+                while not sizes or time.monotonic() < began + number * minute:
                     site.let_run(minute / 20)
                     sizes.append(site.sql(f"SELECT pg_total_relation_size('{table}')")[0][0])
                 yield MEMORY.of(f"belfry, minute {number}", trial.workers[0].megabytes())
