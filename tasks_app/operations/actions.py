@@ -21,6 +21,7 @@ from tasks_app.models import (
     Job,
     JobRun,
     Notification,
+    RunStatus,
     TaskBatch,
     TaskRun,
     Tenant,
@@ -42,9 +43,10 @@ def _left_out(rows: Sequence[Model], changed: Collection[int], reason: str) -> R
 
 @action("Cancel", "Cancelled", objection=objections.to_cancelling_task, in_sets=True)
 def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remarks:
-    ids = [task.pk for task in tasks]
-    live = control.cancel_live(ids)
-    running = WorkerTask.objects.filter(id__in=db.listed(ids)).values_list("id", flat=True)
+    live = control.cancel_live([task.pk for task in tasks])
+    # One that was running may have ended otherwise by now, so only the history can say which are cancelled.
+    ended = TaskRun.objects.filter(task_id__in=db.listed([*live]), final=True, status=RunStatus.CANCELLED)
+    running = live - {*ended.values_list("task_id", flat=True)}
     stopping = Caveat(", which had started and may yet finish")
     return dict.fromkeys(running, stopping) | _left_out(tasks, live, OVER)
 

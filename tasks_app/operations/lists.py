@@ -52,11 +52,13 @@ def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
 
 def live_tasks(ids: list[int]) -> list[WorkerTask | FutureTask]:
     """Those that are not over, with just what an action needs to know of them."""
-    wanted, known = Q(id__in=db.listed(ids)), ("type", "owner_kind", "is_retry")
-    later = FutureTask.objects.filter(wanted).only(*known)
-    due = WorkerTask.objects.filter(wanted).only(*known, "cancelled")
-    tasks: list[WorkerTask | FutureTask] = [*later, *due]
-    return list({task.pk: task for task in tasks}.values())
+    found: dict[int, WorkerTask | FutureTask] = {}
+    while ids:
+        wanted, known = Q(id__in=db.listed(ids)), ("type", "owner_kind", "is_retry")
+        found |= {task.pk: task for task in FutureTask.objects.filter(wanted).only(*known)}
+        found |= {task.pk: task for task in WorkerTask.objects.filter(wanted).only(*known, "cancelled")}
+        ids = [*control.still_live({*ids} - found.keys())]  # One that was put off between the two looks.
+    return [*found.values()]
 
 
 def describe_calls(rows: Sequence[Any]) -> None:

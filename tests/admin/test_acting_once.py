@@ -10,6 +10,7 @@ from tasks_app import jobs, testing
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.engine import control
 from tasks_app.models import ApiToken, FutureTask, JobRun, TaskRun, WorkerTask
+from tasks_app.operations import lists
 from tests.sample.basics import add, fail
 from tests.support.browser import meanwhile, press
 from tests.support.pages import act, confirm, form_of, post, read
@@ -118,6 +119,33 @@ def test_a_confirmation_acts_on_what_it_counted(admin_client):
     assert "Cancelled 2 future tasks." in answer
     assert "Skipped 1 future task: over already." in answer
     assert [each.status for each in (stays, falls_due, newcomer)] == ["cancelled", "cancelled", "scheduled"]
+
+
+@pytest.mark.once
+def test_a_task_that_succeeds_while_it_is_cancelled_is_not_called_cancelled(admin_client, monkeypatch):
+    def let_it_finish(ids):
+        testing.run_due()
+        return {*ids}
+
+    handle = add.enqueue(1)
+    monkeypatch.setattr(control, "cancel_live", let_it_finish)
+
+    assert "may yet finish" in act(admin_client, "workertask", "cancel", handle.id, confirmed="")
+    assert handle.status == "succeeded"
+
+
+@pytest.mark.once
+def test_a_task_that_is_put_off_while_it_is_looked_for_is_found(db, monkeypatch):
+    handle, look = fail.using(attempts=2, backoff=3600).enqueue(), WorkerTask.objects.filter
+
+    def look_too_late(*conditions):
+        monkeypatch.undo()
+        testing.run_due(allow_failures=True)
+        return look(*conditions)
+
+    monkeypatch.setattr(WorkerTask.objects, "filter", look_too_late)
+
+    assert [task.pk for task in lists.live_tasks([handle.id])] == [handle.id]
 
 
 @pytest.mark.once
