@@ -1,14 +1,14 @@
 """From the release to the present code, with real processes of both."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from subprocess import TimeoutExpired
 
 import pytest
 
 from tests.support import journal
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 from tests.upgrade.release import reached
 
 VALUE = {"text": "Größe\0", "numbers": [1, 1.0, 2**60], "nothing": None}
@@ -36,17 +36,28 @@ def stop_after_its_chance(old_worker, is_done):
     """It may rightly do nothing on the new tables, and be unable to stop, so neither is waited for long."""
     with suppress(AssertionError):
         wait_until(is_done, CHANCE_SECONDS)
+    stop_or_kill(old_worker)
+
+
+def stop_or_kill(process):
     with suppress(TimeoutExpired):
-        old_worker.stop(CHANCE_SECONDS)
-    old_worker.kill()
+        process.stop(CHANCE_SECONDS)
+    process.kill()
 
 
-def test_all_that_the_release_leaves_is_finished_after_the_upgrade(old, new, smtp):
+def sales():
+    return Counter(entry.label for entry in journal.entries("sold"))
+
+
+def test_all_that_the_release_leaves_or_is_asked_meanwhile_is_finished(old, new, smtp, pytestconfig):
+    size = pytestconfig.getoption("tasks")
     smtp.stop()
-    worker, doomed = old.worker(queues="default", wait=False), old.worker(queues="doomed", wait=False)
+    worker, doomed = old.worker(queues="default,sales", wait=False), old.worker(queues="doomed", wait=False)
     beat, web = old.beat(), old.begin("before:leave_work")
+    busy_web = old.begin("sales:keep_calling", size // 300, 600 / size)
     reached(web, "stop")
-    beat.stop()
+    reached(busy_web, "sold")
+    stop_or_kill(beat)  # It hangs if the signal finds it in the middle of a statement.
     worker.stop()
     doomed.kill()
     journal.open_gate("stopped")
@@ -56,10 +67,12 @@ def test_all_that_the_release_leaves_is_finished_after_the_upgrade(old, new, smt
     journal.open_gate("migrated")
     tasks = left.tasks | reached(web, "enqueued").tasks
     smtp.start()
-    new.worker(concurrency=3, queues="default,later,doomed", env=QUICK_RESCUE, wait=False)
+    new.worker(concurrency=3, queues="default,later,doomed,sales", env=QUICK_RESCUE, wait=False)
     new.beat()
     wait_until(lambda: any(entry.version == "new" for entry in journal.entries("ran") if is_limited(entry)))
     journal.open_gate("limit")
+    journal.open_gate("restart")
+    assert busy_web.wait() == 0, busy_web.log
     found = new.call("after:finish", tasks, left.runs)
 
     failed = dict.fromkeys(["failed", "failed job", "unrepeatable"], "failed")
@@ -102,6 +115,17 @@ def test_all_that_the_release_leaves_is_finished_after_the_upgrade(old, new, smt
     subjects = {f"Scheduler Run Failed: {name}" for name in ("shop.mended", "failed job", "shop.hold")}
     wait_until(lambda: subjects <= {message["Subject"] for message in smtp.messages})
     assert sum("Failed" in message["Subject"] for message in smtp.messages) == 3
+
+    called = Counter(label for entry in journal.entries("called") for label in entry.labels)
+    wait_while(lambda: [*(called - sales())][:10], 60 + size / 200)
+    assert new.call("after:close_shop") == {
+        "seconds between slots": [1],
+        "succeeded": len(versions_that_ran()["often: job"]),
+    }
+    assert sales() == called  # No process that served them was killed, so each ran just once.
+    print(
+        f"\nCalls by the version that ran them: {Counter(each.version for each in journal.entries('sold'))}"
+    )
 
 
 def test_a_worker_of_the_release_loses_nothing_and_runs_nothing_wrongly_on_the_new_tables(old, new, smtp):

@@ -1,6 +1,7 @@
 """What is done with the present code, through its documented interfaces alone."""
 
 from datetime import timedelta
+from itertools import pairwise
 
 from django.db import transaction
 from django.test import Client
@@ -8,10 +9,10 @@ from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskHandle, jobs
-from tasks_app.models import JobVersion
+from tasks_app.models import FutureTask, JobVersion, WorkerTask, WorkflowRun
 from tests.support import journal
 from tests.support.waiting import wait_until
-from tests.upgrade.shop.tasks import checkout, fail, note, total
+from tests.upgrade.shop.tasks import SALES, checkout, fail, note, total
 
 PATIENCE = 60
 
@@ -54,6 +55,21 @@ def go_on(failed_task, failed_run, token):
         "steps in each version": [len(version.steps) for version in versions],
         "order": pay(42),
         "metrics": metrics.status_code,
+    }
+
+
+def close_shop():
+    """Stop the job that fires each second, and wait for all sales. Return what the job has on record."""
+    job = jobs.deactivate("often")
+    live = [model.objects.filter(queue=SALES) for model in (FutureTask, WorkerTask)]
+    live += [job.runs.unfinished(), WorkflowRun.objects.unfinished()]
+    wait_until(lambda: not any(rows.exists() for rows in live), PATIENCE)
+    runs = [*job.runs.order_by("slot")]
+    return {
+        "seconds between slots": sorted(
+            {(later.slot - (run.last_slot or run.slot)).total_seconds() for run, later in pairwise(runs)}
+        ),
+        "succeeded": sum(run.status == "succeeded" for run in runs),
     }
 
 

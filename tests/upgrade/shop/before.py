@@ -37,7 +37,8 @@ def leave_work():
     tasks["next year"] = note.using(run_after=timedelta(days=365)).enqueue("next year").id
     assert WorkerTask.objects.filter(data__contains="__django__").exists()
     assert FutureTask.objects.filter(type="shop.note").count() == 2
-    assert Notification.objects.filter(delivery="pending").update(send_after=timezone.now()) == 2
+    Notification.objects.filter(delivery="pending").update(send_after=timezone.now())
+    assert Notification.objects.filter(delivery="pending", kind="failure").count() == 2
     token = ApiToken(user=User.objects.create_superuser("ada"), name="deploys").issue()
     journal.note("left", tasks=tasks, runs={name: run.pk for name, run in runs.items()}, token=token)
 
@@ -113,7 +114,9 @@ def _start_tasks():
     """Two are running when their worker is killed, and two are parked behind one of those."""
     limited = hold.using(queue="doomed", name="one at a time", max_running=1)
     tasks = {label: limited.enqueue(label, "limit") for label in ("running", "parked 1", "parked 2")}
-    wait_until(lambda: _has_run("running") and WorkerTask.objects.filter(parked=True).count() == 2)
+    wait_until(
+        lambda: _has_run("running") and WorkerTask.objects.filter(type=hold.type, parked=True).count() == 2
+    )
     tasks["unrepeatable"] = hold.using(queue="doomed", on_crash="fail").enqueue("unrepeatable", "never")
     wait_until(lambda: _has_run("unrepeatable"))
     return {label: handle.id for label, handle in tasks.items()}

@@ -17,6 +17,7 @@ else:
     from django import tasks as django_tasks
 
 VERSION = "new" if Path(tasks_app.__file__).parents[1] == Path(__file__).parents[3] else "old"
+SALES = "sales"
 
 
 def ran(label, **facts):
@@ -91,3 +92,24 @@ def ship(flow):
 
 
 checkout = Workflow("checkout", steps=[ask, ship])
+
+
+@task(type="shop.sell", queue=SALES)
+def sell(label):
+    journal.note("sold", label=label, version=VERSION)
+
+
+@shared_task(name="shop.sell_with_celery")
+def sell_with_celery(label):
+    sell(label)
+
+
+def pack(flow):
+    sell(f"{flow.options['label']}: pack")
+
+
+def post(flow):
+    sell(f"{flow.options['label']}: post")
+
+
+sale = Workflow("sale", steps=[pack, post], queue=SALES)
