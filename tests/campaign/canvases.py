@@ -1,4 +1,4 @@
-"""The campaign's unedited Celery tasks, chains and chords, and how they are judged."""
+"""The campaign's unedited Celery tasks, chains, chords and errbacks, and how they are judged."""
 
 from collections import Counter
 
@@ -8,7 +8,14 @@ from django.db import transaction
 from django.db.models import Count
 
 from tasks_app.models import TaskRun
-from tests.sample.campaign import count_on, count_on_acking_late, sum_up
+from tests.sample.campaign import (
+    clean_up,
+    count_on,
+    count_on_acking_late,
+    count_on_after_a_retry,
+    refuse,
+    sum_up,
+)
 from tests.support import journal
 
 SIZE = 5
@@ -19,6 +26,7 @@ def send(seconds):
     canvases = {
         "a call": (count_on.s(0, seconds), 1),
         "a call with acks_late": (count_on_acking_late.s(0, seconds), 1),
+        "a call that retries": (count_on_after_a_retry.s(0), 1),
         "a chain": (
             chain(count_on.s(0), count_on_acking_late.s(seconds), *[count_on.s() for _ in range(SIZE - 2)]),
             SIZE,
@@ -29,6 +37,7 @@ def send(seconds):
         ),
     }
     with transaction.atomic():  # Without one, a call would go to the broker while the database is away.
+        refuse.s().on_error(clean_up.s()).delay()
         return [(name, canvas.delay(), expected) for name, (canvas, expected) in canvases.items()]
 
 
@@ -51,6 +60,13 @@ def _ids(result):
     while result is not None:
         yield from (each.id for each in getattr(result, "results", [result]))
         result = result.parent
+
+
+def wrong_errbacks():
+    """Each call that failed or was lost sent one errback. That is a task which a crash may repeat."""
+    sent = Counter(call for call, _ in {(entry.call, entry.task) for entry in journal.entries("errback")})
+    due = Counter(TaskRun.objects.filter(type=refuse.name, final=True).values_list("external_id", flat=True))
+    return [*(sent - due), *(due - sent)]
 
 
 def repeats():

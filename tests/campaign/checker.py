@@ -12,27 +12,30 @@ from django.db.models import Q
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
 from tests.campaign import batches, canvases, follow_ups
-from tests.campaign.load import MIX, SLOT
+from tests.campaign.load import MIX, OVERDUE, SLOT
 from tests.sample import campaign
 from tests.support import journal
 
 FAILED = ("failed", "timed_out", "lost")
+SCOPED = campaign.scoped, campaign.scoped_thread
 
 
-def findings(load, fleet):
+def findings(load, fleet, operator):
     found = {
         "lost tasks": lost_tasks(load),
+        "ran though rolled back": journal.entries("rolled back"),
         "atomic effects not exactly once": atomic_effects(),
         "started twice": started_twice(),
         "sessions inherited": [entry.id for entry in journal.entries("inherited a session")],
-        "over the limit": over_the_limit(campaign.limited, campaign.LIMIT),
-        "over a key's limit": over_the_limit(campaign.keyed, campaign.LIMIT_FOR_A_KEY),
+        "over the limit": over_the_limit(campaign.LIMIT, campaign.limited),
+        "over a key's limit": over_the_limit(campaign.LIMIT_FOR_A_KEY, campaign.keyed),
+        "over a scope's limit": over_the_limit(campaign.LIMIT_FOR_A_KEY, *SCOPED),
         "over the rate": over_the_rate(),
-        "out of order": out_of_order() + over_the_limit(campaign.ordered, 1),
-        "twins at once": over_the_limit(campaign.unique, 1),
+        "out of order": out_of_order() + over_the_limit(1, campaign.ordered),
+        "twins at once": over_the_limit(1, campaign.unique),
         "calls that no newer run followed": stale_runs(load),
         "admitted over the limit": admitted_over_the_limit(),
-        "runs of a job at once": over_the_limit(campaign.job_step, 1),
+        "runs of a job at once": over_the_limit(1, campaign.job_step),
         "slots not exactly once": slots(load),
         "follow-ups not exactly once": follow_ups.not_exactly_once(),
         "steps of no run": steps_of_no_run(),
@@ -41,8 +44,12 @@ def findings(load, fleet):
         "workflows left open": list(WorkflowRun.objects.filter(finished_at=None)),
         "Celery results gone wrong": canvases.wrong_results(load.canvases),
         "Celery calls repeated": canvases.repeats(),
+        "errbacks not exactly once": canvases.wrong_errbacks(),
         "batches gone wrong": batches.wrong_batches(load.batches),
         "undos gone wrong": batches.wrong_undos(),
+        "forms that did not act once": operator.wrong_enqueues(),
+        "cancels not as shown or told": operator.wrong_cancels(),
+        "edits not as shown or told": operator.wrong_edits(),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
@@ -50,7 +57,7 @@ def findings(load, fleet):
     return {guarantee: wrong[:10] for guarantee, wrong in found.items() if wrong}
 
 
-def untested(load):
+def untested(load, operator):
     """What never happened, so that finding no fault with it would mean nothing."""
     happened = {kind.type: load.tasks[kind.type] for kind, _ in MIX}
     holders = campaign.limited, campaign.keyed, campaign.ordered, campaign.unique, campaign.job_step
@@ -58,7 +65,9 @@ def untested(load):
     happened |= {"flow": journal.entries("flow"), "a refusal": load.refusals}
     happened |= {name: False for name, *_ in load.canvases} | {"a Celery call": load.canvases}
     happened |= {name: True for name, result, _ in load.canvases if result.successful()}
-    happened |= batches.happened()
+    happened |= {"an errback": journal.entries("errback"), "a place held in a scope": holdings(*SCOPED)}
+    happened |= batches.happened() | operator.happened()
+    happened["a timeout"] = TaskRun.objects.filter(status="timed_out").exists()
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")
     happened |= {f"a run of job {job}": succeeded.filter(job=job).exists() for job in load.first_slots}
@@ -89,6 +98,8 @@ def lost_tasks(load):
                 return task_type == campaign.unrepeatable.type or "3 times" in error
             case [["failed", _]]:
                 return task_id in raised
+            case [["timed_out", _]]:
+                return any(task_type == kind.type for kind in OVERDUE)
         return False
 
     accepted = ((task_type, task_id) for task_type, ids in load.tasks.items() for task_id in ids)
@@ -107,11 +118,11 @@ def started_twice():
     return [task_id for task_id, count in starts.items() if count > 1]
 
 
-def holdings(kind):
-    """By key, the times for which tasks of a kind held their locks, in the order of their starts."""
+def holdings(*kinds):
+    """By key, the times for which tasks of these kinds held their locks, in the order of their starts."""
     by_key = defaultdict(list)
     for entry in sorted(journal.entries("held"), key=lambda entry: entry.began):
-        if entry.type == kind.type:
+        if any(entry.type == kind.type for kind in kinds):
             by_key[entry.key].append(entry)
     return by_key
 
@@ -121,13 +132,13 @@ def _deepest(periods):
     return max(accumulate(change for _, change in changes), default=0)
 
 
-def most_at_once(kind):
-    depths = (_deepest((entry.began, entry.ended) for entry in held) for held in holdings(kind).values())
+def most_at_once(*kinds):
+    depths = (_deepest((entry.began, entry.ended) for entry in held) for held in holdings(*kinds).values())
     return max(depths, default=0)
 
 
-def over_the_limit(kind, limit):
-    return [most] if (most := most_at_once(kind)) > limit else []
+def over_the_limit(limit, *kinds):
+    return [most] if (most := most_at_once(*kinds)) > limit else []
 
 
 def over_the_rate():

@@ -1,4 +1,4 @@
-"""What goes wrong. Each fault is a generator: it strikes, yields how many seconds it lasts, and heals."""
+"""What goes wrong. Each fault is a generator: it strikes, yields the seconds until it goes on, and heals."""
 
 import signal
 from contextlib import suppress
@@ -30,7 +30,8 @@ class Faults:
             ("worker", self.terminate_a_worker, 1),
             ("worker", self.cut_a_workers_power, 1),
             ("worker", self.freeze_a_worker, 2),
-            ("worker", self.deploy, 0.5),
+            ("worker", self.deploy_all_at_once, 0.5),
+            ("worker", self.deploy_one_by_one, 0.5),
             ("beat", self.kill_a_beat, 1),
             ("beat", self.terminate_a_beat, 1),
             ("beat", self.freeze_a_beat, 2),
@@ -78,15 +79,12 @@ class Faults:
     def freeze_a_worker(self):
         yield from self._freeze(self.chance.choice(self.fleet.workers))
 
-    def deploy(self):
-        """Tell every worker to stop, and kill those that take too long."""
-        old = [*self.fleet.workers]
-        self.fleet.told_to_end.update(old)
-        for worker in old:
-            worker.signal(signal.SIGTERM)
-        yield 1
-        for worker in old:
-            worker.kill()
+    def deploy_all_at_once(self):
+        yield from self._replace([*self.fleet.workers])
+
+    def deploy_one_by_one(self):
+        for worker in [*self.fleet.workers]:
+            yield from self._replace([worker])
 
     def kill_a_beat(self):
         yield from self._end(self.fleet.beats, signal.SIGKILL)
@@ -167,6 +165,15 @@ class Faults:
         self.fleet.told_to_end.add(victim)
         victim.signal(number)
         yield 0
+
+    def _replace(self, old):
+        """Tell workers to stop, and kill those that take too long."""
+        self.fleet.told_to_end.update(old)
+        for worker in old:
+            worker.signal(signal.SIGTERM)
+        yield 1
+        for worker in old:
+            worker.kill()
 
     def _freeze(self, victim):
         victim.freeze()

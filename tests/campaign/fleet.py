@@ -1,7 +1,5 @@
 """The workers and beats of a campaign. Like a service manager, it replaces those that have ended."""
 
-from tests.support.cluster import CELERY
-
 LOCK_TIMEOUT = 4
 POOL_PROCESSES = 2
 WORKERS = BEATS = 3
@@ -39,7 +37,7 @@ class Fleet:
         return self.cluster.worker(POOL_PROCESSES, f"default,roll-call.{place}", env=environment, wait=False)
 
     def _beat(self, place):
-        return self.cluster.start("beat", [*CELERY, "beat", "--loglevel=INFO"], self._environment(place))
+        return self.cluster.beat(self._environment(place), wait=False)
 
     def _environment(self, place):
         if not self.proxy or place < WORKERS - 1:

@@ -3,10 +3,11 @@
 import random
 from collections import defaultdict
 from datetime import timedelta
+from itertools import cycle
 
-from django.db import connection
+from django.db import connection, transaction
 
-from tasks_app import LimitReached, jobs
+from tasks_app import LimitReached, Task, jobs
 from tasks_app.engine import db
 from tasks_app.schedules import Every
 from tests.campaign import batches, canvases, follow_ups
@@ -15,7 +16,7 @@ from tests.sample import campaign
 SLOT = timedelta(seconds=1)
 # Each kind of task, with its share of the load.
 MIX = [
-    (campaign.plain, 63),
+    (campaign.plain, 62),
     (campaign.threaded, 5),
     (campaign.coroutine, 5),
     (campaign.untidy, 1),
@@ -26,9 +27,12 @@ MIX = [
     (campaign.unrepeatable, 2),
     (campaign.doomed, 1),
     (campaign.keyed, 2),
+    (campaign.scoped, 0.5),
+    (campaign.scoped_thread, 0.5),
     (campaign.ordered, 2),
     (campaign.unique, 2),
 ]
+OVERDUE = campaign.overdue, campaign.overdue.using(per_process=8), campaign.overdue_coroutine
 KEYS = 5
 TASKS_PER_WORKFLOW = 100
 LINGER_SECONDS = 1.5
@@ -49,6 +53,7 @@ class Load:
         self._lingering = [campaign.plain, campaign.limited, campaign.unrepeatable]
         self._lingering += [campaign.threaded, campaign.coroutine]
         self._lingering += [campaign.atomic] if connection.vendor == "postgresql" else []
+        self._overdue = cycle(OVERDUE)
         self._numbers = iter(range(10**9))
 
     def __len__(self):
@@ -75,7 +80,9 @@ class Load:
                 self.offer(kind, [self._call(kind) for _ in range(drawn.count(kind))])
             keyed = self._random.choice([campaign.keyed, campaign.ordered, campaign.unique])
             self.offer(keyed, [self._call(keyed) | {"seconds": LINGER_SECONDS}])
+            self.offer(next(self._overdue), [{}])
             self._offer_until_refused()
+            self._roll_back()
             for seconds in (0, 0, LINGER_SECONDS / 3):
                 self.canvases += canvases.send(seconds)
             self.batches |= batches.send(LINGER_SECONDS / 3)
@@ -96,6 +103,12 @@ class Load:
                 self.accept(campaign.admitted, [campaign.admitted.enqueue()])
         except LimitReached:
             self.refusals += 1
+
+    def _roll_back(self):
+        with transaction.atomic():
+            campaign.rolled_back.delay()
+            Task.named(campaign.rolled_back.name).enqueue()
+            transaction.set_rollback(True)
 
     def offer(self, kind, calls):
         handles = kind.enqueue_many(calls)

@@ -8,7 +8,9 @@ import pytest
 from django.db import transaction
 
 from tasks_app import TaskFailed, WaitTimeout, jobs
-from tasks_app.engine import db
+from tasks_app.admin import once
+from tasks_app.admin.forms.jobs import JobForm
+from tasks_app.engine import control, db
 from tasks_app.models import (
     ArmedCounter,
     Beat,
@@ -21,7 +23,7 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tests.campaign import batches, checker
+from tests.campaign import admin, batches, checker
 from tests.campaign.faults import Faults
 from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
@@ -33,6 +35,7 @@ from tests.support.silence import SilencingProxy
 from tests.support.waiting import wait_until
 
 SECONDS_BETWEEN_FAULTS = 1.2
+PATIENCE = 150
 
 
 def rage(faults, load, fault_count, task_count):
@@ -46,8 +49,9 @@ def rage(faults, load, fault_count, task_count):
     while struck.total() < fault_count or lasting or len(load) < task_count:
         for target, (until, fault) in list(lasting.items()):
             if time.monotonic() >= until:
-                next(fault, None)
                 del lasting[target]
+                with suppress(StopIteration):
+                    lasting[target] = next(fault) + time.monotonic(), fault
         faults.fleet.replace_the_dead()
         untried = [entry for entry in faults.menu() if entry[1].__name__ not in struck]
         menu = [entry for entry in untried or faults.menu() if entry[0] not in lasting]
@@ -64,25 +68,29 @@ def rage(faults, load, fault_count, task_count):
     return struck
 
 
-def come_to_rest(load, fleet, timeout):
-    def is_at_rest():
-        fleet.replace_the_dead()
-        db.persistently(batches.cancel_sleepers)
-        ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
-        return not (
-            ending or any(model.objects.exists() for model in (FutureTask, WorkerTask, Chord, ArmedCounter))
-        )
+def come_to_rest(load, fleet):
+    """Wait for as long as the work that is left keeps shrinking, however slow the machine is."""
 
     def has_caught_up():
         fleet.replace_the_dead()
         return not checker.stopped_firing(load)
 
+    def left():
+        fleet.replace_the_dead()
+        db.persistently(batches.cancel_sleepers)
+        db.persistently(admin.hasten_the_rest)
+        ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
+        rows = [model.objects for model in (FutureTask, WorkerTask, Chord, ArmedCounter)]
+        return len(ending) + sum(each.count() for each in [*rows, JobRun.objects.unfinished()])
+
     db.disconnect()
     load.ended_at = db.persistently(db.now)
-    wait_until(has_caught_up, timeout)
+    wait_until(has_caught_up, PATIENCE)
     for job in load.first_slots:
         db.persistently(lambda job=job: jobs.deactivate(job))
-    wait_until(lambda: is_at_rest() and is_at_rest() and not JobRun.objects.unfinished().exists(), timeout)
+    while before := left() or left():  # One look can miss a task that is moving between tables.
+        time.sleep(min(before / 1000, 1))
+        wait_until(lambda before=before: left() < before, PATIENCE)
 
 
 def not_working(fleet, timeout=60):
@@ -110,16 +118,23 @@ def proxy(cluster):
         yield proxy
 
 
+@pytest.fixture
+def operator(cluster, admin_client, monkeypatch):
+    monkeypatch.setattr(once, "PATIENCE_SECONDS", 2)  # For the twin of a form that an outage cut short.
+    return admin.Operator(admin_client)
+
+
 @pytest.mark.timeout(7200)
-def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, pytestconfig):
+def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytestconfig):
     seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
     load, fleet = Load(seed), Fleet(cluster, proxy=proxy)
     load.define_jobs()
     for worker in fleet.workers:
         worker.wait_for_log(" ready.")
 
-    struck = rage(Faults(fleet, smtp, random.Random(seed)), load, fault_count, tasks)
-    come_to_rest(load, fleet, timeout=120 + tasks / 200)
+    with operator:
+        struck = rage(Faults(fleet, smtp, random.Random(seed)), load, fault_count, tasks)
+    come_to_rest(load, fleet)
 
     assert not_working(fleet) == []
     clocks = {round((entry.clock - time.time()) / 3600) for entry in journal.entries("present")}
@@ -129,9 +144,10 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, pytestconfig):
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
         wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)
-    assert checker.findings(load, fleet) == {}
-    assert checker.untested(load) == []
+    assert checker.findings(load, fleet, operator) == {}
+    assert checker.untested(load, operator) == []
     print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
+    print(f"Forms sent twice: {operator}")
     print(f"Faults: {dict(struck)}")
     print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
     print(f"Job runs: {dict(Counter(JobRun.objects.values_list('status', flat=True)))}")
@@ -140,8 +156,16 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, pytestconfig):
     )
 
 
+def break_the_admin(monkeypatch):
+    """It takes every form for new, cancels more than it counted, and saves a job whatever its version."""
+    cancel, later = control.cancel_live, FutureTask.objects.filter(type=campaign.by_hand.type)
+    monkeypatch.setattr(once, "_begin", lambda key: True)
+    monkeypatch.setattr(control, "cancel_live", lambda ids: cancel([*ids, *(row.pk for row in later.all())]))
+    monkeypatch.setattr(JobForm, "clean_expected_version", lambda form: None, raising=False)
+
+
 @pytest.mark.once
-def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smtp):
+def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smtp, operator, monkeypatch):
     load, fleet = Load(0), Fleet(cluster, workers=1, beats=1)
     load.define_jobs()
     stray = cluster.worker(concurrency=campaign.LIMIT + 1, env=ENVIRONMENT)
@@ -166,17 +190,21 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         WorkerTask.objects.filter(type=campaign.plain.type).delete()
     twice = [campaign.count_on.apply_async([0], task_id="twice") for _ in range(2)]
     load.canvases.append(("a call", twice[0], 2))
+    campaign.rolled_back.delay()
+    campaign.refuse.delay()
+    break_the_admin(monkeypatch)
+    operator.use_every_form()
     load.batches = batches.send(0)
     on_finish.enqueue(min(load.batches))
     load.workflows.append(1)
     campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
-    come_to_rest(load, fleet, timeout=60)
+    come_to_rest(load, fleet)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
     journal.note("job step", run=0)
     journal.note("slot", label="after two", slot=load.ended_at.isoformat())
-    for _ in range(2):
-        journal.note("held", type=campaign.job_step.type, key=None, began=0, ended=1)
+    for kind in campaign.job_step, campaign.job_step, *checker.SCOPED:
+        journal.note("held", type=kind.type, key=None, began=0, ended=1)
     WorkflowRun.objects.update(status="running", finished_at=None)
     load.ended_at += timedelta(hours=1)
     wait_until(lambda: smtp.messages and not checker.unmailed(smtp))
@@ -186,13 +214,15 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     Notification.objects.filter(kind="failure").update(subject_key="task:another")
     fleet.ended.append(stray)
 
-    assert list(checker.findings(load, fleet)) == [
+    assert list(checker.findings(load, fleet, operator)) == [
         "lost tasks",
+        "ran though rolled back",
         "atomic effects not exactly once",
         "started twice",
         "sessions inherited",
         "over the limit",
         "over a key's limit",
+        "over a scope's limit",
         "over the rate",
         "out of order",
         "twins at once",
@@ -207,8 +237,12 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "workflows left open",
         "Celery results gone wrong",
         "Celery calls repeated",
+        "errbacks not exactly once",
         "batches gone wrong",
         "undos gone wrong",
+        "forms that did not act once",
+        "cancels not as shown or told",
+        "edits not as shown or told",
         "unreported failures",
         "orphans",
         "ended unasked",

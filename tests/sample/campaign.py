@@ -16,6 +16,7 @@ from tasks_app.workflows import Workflow
 from tests.support import journal
 
 LIMIT, LIMIT_FOR_A_KEY = 3, 1
+SHARED = Concurrency(LIMIT_FOR_A_KEY, key="{key}", scope="campaign")
 RATE, RATE_SECONDS = 5, 0.25
 WORK_SECONDS = 0.02
 
@@ -45,6 +46,17 @@ def threaded(seconds=WORK_SECONDS):
 async def coroutine(seconds=WORK_SECONDS):
     await asyncio.sleep(seconds)
     note("done")
+
+
+@task(timeout=0.1)
+def overdue():
+    while True:
+        time.sleep(WORK_SECONDS)
+
+
+@task(timeout=0.1)
+async def overdue_coroutine():
+    await asyncio.Event().wait()
 
 
 @task(attempts=10, backoff=0.1)
@@ -79,6 +91,18 @@ def limited(seconds=WORK_SECONDS):
 
 @task(limits=[Concurrency(LIMIT_FOR_A_KEY, key="{key}"), Rate(RATE, RATE_SECONDS)], fair="{key}")
 def keyed(key=0, seconds=WORK_SECONDS):
+    hold(seconds, key)
+    note("done")
+
+
+@task(limits=[SHARED])
+def scoped(key=0, seconds=WORK_SECONDS):
+    hold(seconds, key)
+    note("done")
+
+
+@task(limits=[SHARED], per_process=8)
+def scoped_thread(key=0, seconds=WORK_SECONDS):
     hold(seconds, key)
     note("done")
 
@@ -135,6 +159,16 @@ def doomed():
     raise ValueError("Every time.")
 
 
+@shared_task
+def rolled_back():
+    journal.note("rolled back")
+
+
+@task
+def by_hand(number=None):
+    time.sleep(WORK_SECONDS)
+
+
 @task
 def job_step(alone_for=None):
     note("unrepeatable")
@@ -177,6 +211,24 @@ def count_on(self, number, seconds=0):
 def count_on_acking_late(number, seconds=0):
     time.sleep(seconds)
     return number + 1
+
+
+@shared_task(bind=True, rate_limit="20/s")
+def count_on_after_a_retry(self, number):
+    journal.note("celery start", call=f"{self.request.id}, retry {self.request.retries}")
+    if not self.request.retries:
+        raise self.retry(countdown=0.1)
+    return number + 1
+
+
+@shared_task
+def refuse():
+    raise ValueError("Every time.")
+
+
+@shared_task(acks_late=True)
+def clean_up(failed_call):
+    journal.note("errback", call=failed_call, task=clean_up.request.id)
 
 
 @shared_task(bind=True)

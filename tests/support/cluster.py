@@ -82,9 +82,10 @@ class Cluster:
             worker.wait_for_log(" ready.")
         return worker
 
-    def beat(self, env=None, args=()):
+    def beat(self, env=None, args=(), wait=True):
         beat = self._fork("beat", [*CELERY, "beat", "--loglevel=INFO", *args], env)
-        beat.wait_for_log("beat: Starting")
+        if wait:
+            beat.wait_for_log("beat: Starting")
         return beat
 
     def flower(self, env=None):

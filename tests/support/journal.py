@@ -22,8 +22,8 @@ def note(event, **facts):
 def entries(event=None):
     """Return what was noted, in order. Each entry has `event`, `pid`, `at` and its own facts."""
     lines = (_folder() / "entries").read_text().split("\n")[:-1]
-    noted = [SimpleNamespace(**json.loads(line)) for line in lines]
-    return [entry for entry in noted if event in (None, entry.event)]
+    start = f'{{"event": {json.dumps(event)},' if event else ""
+    return [SimpleNamespace(**json.loads(line)) for line in lines if line.startswith(start)]
 
 
 def wait_for(event, count=1):
