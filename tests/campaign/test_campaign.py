@@ -172,14 +172,14 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     for kind, calls in [
         (campaign.atomic.using(atomic=False), [{"fail_first": True}]),
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
-        (campaign.limited.using(max_running=99), [{"seconds": 1.5}] * 6),
+        (campaign.limited.using(max_running=99), [{"together": campaign.LIMIT + 1}] * (campaign.LIMIT + 1)),
         (campaign.doomed, [{}] * 2),
         (campaign.untidy, [{"inherits": True}]),
-        (campaign.keyed.using(limits=[]), [{"seconds": 0.3}] * 3 + [{"seconds": 0}] * 30),
+        (campaign.keyed.using(limits=[]), [{"together": 2}] * 2),
         (campaign.ordered.using(ordered=False, backoff=0.5), [{}] * 8),
         (
             campaign.unique.using(unique=False, debounce=None, max_debounce=None),
-            [{"seconds": 0.5, "version": 1}] * 3,
+            [{"together": 2, "version": 1}] * 2,
         ),
         (campaign.admitted.using(maximum_parallel_instances=99), [{"seconds": 0}] * 4),
     ]:
@@ -205,6 +205,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     journal.note("slot", label="after two", slot=load.ended_at.isoformat())
     for kind in campaign.job_step, campaign.job_step, *checker.SCOPED:
         journal.note("held", type=kind.type, key=None, began=0, ended=1)
+    for key in range(1, campaign.RATE + 2):
+        journal.note("held", type=campaign.keyed.type, key=key, began=0, ended=1)
     WorkflowRun.objects.update(status="running", finished_at=None)
     load.ended_at += timedelta(hours=1)
     wait_until(lambda: smtp.messages and not checker.unmailed(smtp))

@@ -72,26 +72,28 @@ def untidy(inherits=False):
     note("done")
 
 
-def hold(seconds, key=None):
-    """Take some time, and note it if the task had its lock throughout."""
-    began = time.monotonic()
+def hold(seconds, key=None, together=None):
+    """Take some time, or wait until so many run together. Note it if the task had its lock throughout."""
+    me, began = current_task(), time.monotonic()
     time.sleep(seconds)
+    if together:
+        note(f"waiting in {me.type}")
+        journal.wait_for(f"waiting in {me.type}", together)
     ended = time.monotonic()
-    me = current_task()
     # A lock never comes back, so a task that has it now has had it all along.
     if db.persistently(WorkerTask.objects.filter(id=me.id, lock_token=me.token).exists):
         note("held", type=me.type, key=key, began=began, ended=ended)
 
 
 @task(max_running=LIMIT)
-def limited(seconds=WORK_SECONDS):
-    hold(seconds)
+def limited(seconds=WORK_SECONDS, together=None):
+    hold(seconds, together=together)
     note("done")
 
 
 @task(limits=[Concurrency(LIMIT_FOR_A_KEY, key="{key}"), Rate(RATE, RATE_SECONDS)], fair="{key}")
-def keyed(key=0, seconds=WORK_SECONDS):
-    hold(seconds, key)
+def keyed(key=0, seconds=WORK_SECONDS, together=None):
+    hold(seconds, key, together)
     note("done")
 
 
@@ -116,8 +118,8 @@ def ordered(key=0, seconds=0):
 
 
 @task(unique="{key}", debounce=0.05, max_debounce=0.5)
-def unique(key=0, version=0, seconds=WORK_SECONDS):
-    hold(seconds, key)
+def unique(key=0, version=0, seconds=WORK_SECONDS, together=None):
+    hold(seconds, key, together)
     note("done")
     return version
 
