@@ -9,6 +9,7 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
 from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.lists import Choice, as_id, linked
+from tasks_app.jobs.runs import can_resume
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, actions, diagnosis, lists, states, wording
@@ -100,6 +101,9 @@ class JobRunAdmin(BelfryAdmin):
 
     def buttons(self, request: HttpRequest, run: JobRun) -> Buttons:
         buttons = super().buttons(request, run)
+        for name, current_version in ("resume", False), ("resume_as_mended", True):
+            if name in buttons.labels and not can_resume(run, current_version=current_version):
+                del buttons.labels[name]
         if "resume" in buttons.labels and run.version != run.job.version:
             buttons.labels["resume"] = f"Resume in version {run.version}"
         return buttons

@@ -17,7 +17,7 @@ from tasks_app.engine import db, outcomes, owners
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.exceptions import TaskFailed
-from tasks_app.models import RunStatus, TaskBatch, TaskRun
+from tasks_app.models import RunStatus, TaskBatch
 
 SHORTEST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 60
@@ -27,20 +27,6 @@ def waiter(batch_id: int, owner: Owner, queue: str, *, retry: bool = False) -> N
     """With `retry`, as for a run that is resumed, it first repeats the members that did not succeed."""
     data = codec.encode({"batch_id": batch_id, "retry": retry})
     return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), owner=owner)
-
-
-def owners_with_waiters(kind: str, owner_ids: list[int]) -> set[int | None]:
-    """Those that have ever waited for a batch. `resumed` has nothing for the others."""
-    waiters = TaskRun.objects.filter(owner_kind=kind, owner_id__in=db.listed(owner_ids), type=WAITER)
-    return set(waiters.values_list("owner_id", flat=True)) if owner_ids else set()
-
-
-def resumed(owner: Owner) -> NewTask | None:
-    """Return the task that takes a step up again, if it ended while it waited for a batch."""
-    last = TaskRun.objects.filter(owner_kind=owner.kind, owner_id=owner.id).order_by("id").last()
-    if last and (last.type, last.owner_step) == (WAITER, owner.step) and last.status != RunStatus.SUCCEEDED:
-        return waiter(last.data["batch_id"], owner, last.queue, retry=True)
-    return None
 
 
 def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:

@@ -71,12 +71,8 @@ def cancel_backfill(backfill: Backfill | int) -> int:
     if not runs_of(pk).exists():
         raise NotFound(f"There is no backfill {pk}.")
     left, count = runs_of(pk).filter(finished_at=None, cancel_requested=False), 0
-    while run := left.first():  # Until no run has ended meanwhile, and set off another.
-        with db.transaction():
-            runs.hold_jobs([run])
-            of_job = left.filter(job=run.job_id)
-            count += of_job.filter(status=Status.DUE).update(status=Status.CANCELLED, finished_at=db.now())
-            count += len(runs.cancel_many(list(of_job)))
+    while ids := list(left.values_list("id", flat=True)):  # One that ends meanwhile may set off another.
+        count += len(runs.cancel_many(ids))
     return count
 
 

@@ -5,7 +5,6 @@ from datetime import datetime
 from functools import cache
 from typing import NamedTuple
 
-import msgspec
 from django.conf import settings
 from django.db.models import Count, TextField
 from django.db.models.functions import Cast
@@ -19,6 +18,7 @@ from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks, launch, progress, reporting, skips, slots, versions
 from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
+from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
 from tasks_app.models import Job, JobRun
 from tasks_app.models.job_runs import COULD_NOT_RUN
 from tasks_app.models.jobs import JOB, Missed, Overlap
@@ -29,7 +29,6 @@ from tasks_app.schedules.wallclock import TICK
 Status = JobRun.Status
 # Each report takes several statements. When workers stop, thousands fall due, and must not hold up the beat.
 OVERRUN_REPORTS_AT_ONCE = 20
-_NOBODY_YET = Owner(JOB, 0)
 
 
 class DueJob(NamedTuple):
@@ -37,8 +36,8 @@ class DueJob(NamedTuple):
     name: str
     version: int
     schedule_text: str
-    steps: list[launch.StoredStep]
-    options: dict[str, object]
+    steps: list[StoredStep]
+    options: ChosenOptions
     missed: str
     overlap: str
     max_parallel_runs: int
@@ -122,9 +121,7 @@ class _Firing:
             return Move(bookmark, bookmark.last_execution_time, None)
         try:
             schedule = bookmarks.schedule_from(job.schedule_text)
-            self._first_tasks[job.id] = launch.task_for(
-                job.name, job.steps, job.options, _NOBODY_YET, job.tenant_id
-            )
+            self._first_tasks[job.id] = launch.task_for(job.name, job.steps, job.options, 0, job.tenant_id)
         except MissingExtra as error:
             return self._put_off(job, bookmark, str(error))
         except InvalidInput as error:
@@ -194,10 +191,8 @@ class _Firing:
         tasks = defaultdict(list)
         for (job, slot, status), run_id in zip(self._new, bulk.insert_rows(JobRun, rows), strict=True):
             if status == Status.RUNNING:
-                first, headers = self._first_tasks[job.id], launch.slot_headers(slot, self._zones[job.id])
-                tasks[job.id].append(
-                    msgspec.structs.replace(first, owner=Owner(JOB, run_id), headers=headers)
-                )
+                first, zone = self._first_tasks[job.id], self._zones[job.id]
+                tasks[job.id].append(launch.for_run(first, Owner(JOB, run_id), slot, zone))
                 reporting.changed(job, run_id, status)
         return tasks
 

@@ -1,11 +1,10 @@
 """The task that carries out a step of a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, TypedDict
 
-import msgspec
+from msgspec.structs import replace
 
 from tasks_app.core import codec, registry, retries
 from tasks_app.core.names import is_function
@@ -14,24 +13,15 @@ from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import NewTask, Owner, with_keys
 from tasks_app.exceptions import InvalidInput
-
-
-class StoredStep(TypedDict):
-    type: str
-    data: Mapping[str, object]
-    options: Mapping[str, Any]
+from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
 
 
 def task_for(
-    job_name: str,
-    steps: Sequence[StoredStep],
-    job_options: Mapping[str, Any],
-    owner: Owner,
-    tenant_id: int | None,
+    job_name: str, steps: Sequence[StoredStep], job_options: ChosenOptions, number: int, tenant_id: int | None
 ) -> NewTask:
     """A step's options come before the job's, and those before the ones that its task was declared with."""
     try:
-        step = steps[owner.step or 0]
+        step = steps[number]
         chosen = {**job_options, **step["options"]}
         name = chosen.pop("name", None)
         data = as_json(step["data"])
@@ -43,15 +33,19 @@ def task_for(
     if name is None and not options.running_limit:
         name = job_name
     if tenant_id and not options.fair and "fair" not in chosen:
-        options = msgspec.structs.replace(options, fair=f"tenant {tenant_id}")
-    return with_keys(NewTask(step["type"], data, options, name, owner=owner))
+        options = replace(options, fair=f"tenant {tenant_id}")
+    return with_keys(NewTask(step["type"], data, options, name))
+
+
+def for_run(task: NewTask, owner: Owner, slot: datetime, zone: str) -> NewTask:
+    return replace(task, owner=owner, headers=slot_headers(slot, zone))
 
 
 def slot_headers(slot: datetime, zone: str) -> codec.Object:
     return {SLOT_HEADER: f"{slot.isoformat()} {zone}"}
 
 
-def check_keys(steps: Sequence[StoredStep], job_options: Mapping[str, Any]) -> None:
+def check_keys(steps: Sequence[StoredStep], job_options: ChosenOptions) -> None:
     """Refuse a job with a key or a pause that could not be worked out when its step is due."""
     for number, step in enumerate(steps):
         chosen = {**job_options, **step["options"]}
@@ -62,8 +56,7 @@ def check_keys(steps: Sequence[StoredStep], job_options: Mapping[str, Any]) -> N
         own = TaskOptions().replace(**{name: chosen[name] for name in chosen.keys() & KEY_OPTIONS})
         if any(map(is_function, own.named_keys)):
             raise InvalidInput("A job is stored, so its keys are format strings. Give a function to @task.")
-        options = task_for("", steps, job_options, Owner("", 0, number), None).options
-        registry.require(step["type"]).check_keys(options)
+        registry.require(step["type"]).check_keys(task_for("", steps, job_options, number, None).options)
 
 
 @lru_cache(maxsize=1024)

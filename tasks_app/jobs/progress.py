@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-import msgspec
 from django.db.models import Model, Q
 
 from tasks_app.batches import waiting
@@ -27,7 +26,7 @@ UNATTENDED_SECONDS = 2
 
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
 _OF_A_RUN = (
-    *("version", "status", "skip_reason", "step", "admitted_at", "started_at", "finished_at"),
+    *("version", "status", "step", "awaited_batch", "admitted_at", "started_at", "finished_at"),
     *("duration", "counted_duration", "exit_code", "error"),
 )
 _OF_A_JOB = (
@@ -59,7 +58,7 @@ def start_waiting(jobs: Collection[Job]) -> None:
             if not run.was_resumed:
                 run.version = run.job.version  # It has waited, and the job may have been mended meanwhile.
             reporting.changed(run.job, run.pk, run.status)
-        _launch(runs, now)
+        _launch(runs, now, retry_batches=True)
         _save(JobRun, runs, _OF_A_RUN)
         _pass_on(damaged := [run for run in runs if run.finished_at])
         lines = _lines([run.job_id for run in damaged])
@@ -134,14 +133,10 @@ def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
     going = [run for run in runs.values() if not run.finished_at]
     for run in going:
         _go_on(run, by_run[run.pk], now)
-    _launch([run for run in going if not (run.finished_at or by_run[run.pk].task.awaited_batch)], now)
+    _launch([run for run in going if not run.finished_at], now)
     _store(going)
-    for run in going:
-        if not run.finished_at and (step := by_run[run.pk].task).awaited_batch:
-            ids = enqueue_all(
-                [waiting.waiter(step.awaited_batch, Owner(JOB, run.pk, run.step), step.options.queue)]
-            )
-            control.cancel(ids if run.cancel_requested else ())
+    if unwanted := [run.pk for run in going if run.cancel_requested and not run.finished_at]:
+        control.cancel(control.owned_ids(JOB, *unwanted))  # Their waiters, and with those their batches.
     return [by_run[pk] for pk in owners.held(JobRun, by_run, runs)]
 
 
@@ -180,11 +175,13 @@ def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
     elif run.started_at is None and run.status != Status.CANCELLED:
         run.started_at = run.triggered_at  # Its worker was lost, and did not say.
     run.duration = (run.duration or 0) + (ending.duration or 0)
-    if run.status == Status.SUCCEEDED and ending.task.awaited_batch:
-        run.status = Status.RUNNING
-    elif run.status == Status.SUCCEEDED and run.step + 1 < len(_definition(run).steps):
-        run.step += 1
-        run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
+    if run.status == Status.SUCCEEDED:
+        run.awaited_batch = ending.task.awaited_batch
+        if run.awaited_batch:
+            run.status = Status.RUNNING
+        elif run.step + 1 < len(_definition(run).steps):
+            run.step += 1
+            run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
     if run.status != Status.RUNNING:
         run.finished_at, run.error, run.exit_code = now, ending.error, _exit_code(ending)
 
@@ -201,38 +198,38 @@ def _definition(run: JobRun) -> Definition:
     return run.job if run.job.on_record and run.version == run.job.version else run.definition
 
 
-def _launch(runs: list[JobRun], now: datetime) -> None:
-    """Enqueue the step that each run is at. If that is damaged, the run fails."""
-    tasks, may_wait = [], waiting.owners_with_waiters(JOB, [run.pk for run in runs if run.was_resumed])
+def _launch(runs: list[JobRun], now: datetime, *, retry_batches: bool = False) -> None:
+    """Enqueue the step that each run is at, or its waiter. If the step is damaged, the run fails."""
+    tasks = []
     for run in runs:
         definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
         try:
-            task = (run.pk in may_wait and waiting.resumed(owner)) or launch.task_for(
-                definition.name, definition.steps, definition.options, owner, run.job.tenant_id
+            task = launch.task_for(
+                definition.name, definition.steps, definition.options, run.step, run.job.tenant_id
             )
         except InvalidInput as error:
             run.status, run.error, run.finished_at = Status.FAILED, str(error), now
             run.exit_code = COULD_NOT_RUN
             reporting.fault(run)
+            continue
+        if run.awaited_batch:
+            tasks.append(waiting.waiter(run.awaited_batch, owner, task.options.queue, retry=retry_batches))
         else:
             zone = run.slot_zone or bookmarks.zone_of(definition)
-            headers = launch.slot_headers(run.slot or run.triggered_at, zone)
-            tasks.append(msgspec.structs.replace(task, headers=task.headers | headers))
+            tasks.append(launch.for_run(task, owner, run.slot or run.triggered_at, zone))
     enqueue_all(tasks)
 
 
 def _store(runs: list[JobRun]) -> None:
     """Save the runs. Those that are over count for their jobs, and make room for others."""
     over = [run for run in runs if run.finished_at]
-    for run in over:
-        _count(run)
+    counted = {run.job_id: run.job for run in over if _count(run)}
     _save(JobRun, runs, _OF_A_RUN)
-    if not (jobs := {run.job_id: run.job for run in over}):
-        return
-    _save(Job, jobs.values(), _OF_A_JOB)
-    bookmarks.note_last_runs([*jobs])
+    if counted:
+        _save(Job, counted.values(), _OF_A_JOB)
+        bookmarks.note_last_runs([*counted])
     _pass_on(over)
-    start_waiting(jobs.values())
+    start_waiting([run.job for run in over])
 
 
 def _pass_on(over: list[JobRun]) -> None:
@@ -243,10 +240,10 @@ def _pass_on(over: list[JobRun]) -> None:
         start_if_free(followers)
 
 
-def _count(run: JobRun) -> None:
-    """Add a run that has started to its job's counters. One that was resumed counts once."""
+def _count(run: JobRun) -> bool:
+    """Add a run to its job's counters, unless it never started. One that was resumed counts once."""
     if run.started_at is None:
-        return
+        return False
     job, duration = run.job, run.duration or 0.0
     job.run_count += run.counted_duration is None
     job.total_duration += duration - (run.counted_duration or 0)
@@ -256,6 +253,7 @@ def _count(run: JobRun) -> None:
     if job.last_run_at is None or run.started_at >= job.last_run_at:
         job.last_run_at, job.last_duration = run.started_at, duration
         job.last_status, job.last_error = run.status, run.error
+    return True
 
 
 def _save(model: type[Model], instances: Iterable[Model], names: tuple[str, ...]) -> None:

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from django.db import transaction
 
-from tasks_app import notifications, signals
+from tasks_app import notifications, run_steps, signals
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine import db
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.jobs import pings
 from tasks_app.jobs.steps.base import description
@@ -59,13 +58,8 @@ def damaged(run: JobRun) -> None:
 
 @notifications.describer(JOB)
 def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
-    ids = db.listed([ending.task.owner_id or 0 for ending in endings])
-    runs = {run.pk: run for run in JobRun.objects.filter(pk__in=ids).select_related("job")}
-    return {
-        ending.task.id: _subject_of_step(run, ending)
-        for ending in endings
-        if (run := runs.get(ending.task.owner_id or 0))
-    }
+    pairs = run_steps.with_runs(endings, JobRun.objects.select_related("job"))
+    return {ending.task.id: _subject_of_step(run, ending) for ending, run in pairs}
 
 
 def _subject_of_step(run: JobRun, ending: Outcome) -> notifications.Subject:

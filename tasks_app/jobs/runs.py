@@ -5,13 +5,12 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import OuterRef, QuerySet, Subquery
 
+from tasks_app import run_steps
 from tasks_app.api.handles import wait_for
-from tasks_app.batches import waiting
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
-from tasks_app.engine.enqueue import Owner
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import bookmarks, definitions, fields, progress, versions
 from tasks_app.jobs.definitions import JobReference
@@ -25,6 +24,15 @@ from tasks_app.schedules.wallclock import TICK
 Status, Trigger = JobRun.Status, JobRun.Trigger
 RunReference = JobRun | int
 Time = datetime | date | str
+
+_RESUMED = {
+    "status": Status.DUE.value,
+    "was_resumed": True,
+    "cancel_requested": False,
+    "finished_at": None,
+    "exit_code": None,
+    "error": "",
+}
 
 
 def run(
@@ -124,79 +132,74 @@ def wait(run: RunReference, timeout: Duration | None = None) -> JobRun:
 
 def resume(run: RunReference, *, current_version: bool = False) -> JobRun:
     """Take up a failed or cancelled run at the step where it ended, in its own version or the current one."""
-    with transaction.atomic():
-        job = definitions.lock(get_run(run).job)
-        current = get_run(run)
-        if current.status not in (Status.FAILED, Status.CANCELLED):
-            raise WrongState(f"Run {current.pk} is {current.status}; only a failed or cancelled one resumes.")
-        if not job.versions.filter(version=current.version).exists():
-            raise WrongState(f"Version {current.version} of the job has been purged. Run the job anew.")
-        if current_version:
-            job = _on_record(job)
-            if obstacle := why_not_in_current_version(current):
-                raise WrongState(obstacle)
-            JobRun.objects.filter(pk=current.pk).update(version=job.version)
-        _take_up([current.pk], [job])
-        return get_run(current)
+    found = get_run(run)
+    definitions.get(found.job)  # A deleted job is NotFound.
+    run_steps.require_resumed(found, resume_many([found], current_version=current_version))
+    return get_run(found)
 
 
 @transaction.atomic
-def resume_many(runs: Sequence[JobRun]) -> set[int]:
-    """Resume runs of active jobs, each in its own version. Return those that could be."""
-    jobs = [job for job in _lock_on_record(run.job for run in runs) if job.is_active]
-    is_kept = Exists(JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version")))
-    ended = JobRun.objects.filter(
-        is_kept, pk__in=db.listed([run.pk for run in runs]), status__in=[Status.FAILED, Status.CANCELLED]
+def resume_many(runs: Sequence[JobRun], *, current_version: bool = False) -> run_steps.Refusals:
+    jobs, ids = {job.pk: job for job in _lock_on_record(run.job for run in runs)}, [run.pk for run in runs]
+    rows = []
+
+    def take_up(run: JobRun) -> str | None:
+        if not (job := jobs.get(run.job_id)):
+            return "the job has been deleted"
+        if obstacle := _obstacle(run, job if current_version else None):
+            return obstacle
+        rows.append({"id": run.pk, "version": job.version if current_version else run.version, **_RESUMED})
+        return None
+
+    refusals = run_steps.resume(ids, _with_own_steps(ids), take_up)
+    bulk.update_rows(JobRun, rows)
+    progress.start_waiting(jobs.values())
+    return refusals
+
+
+def can_resume(run: JobRun, *, current_version: bool) -> bool:
+    """Whether the versions of its job let a run be resumed."""
+    return not any(_obstacle(own, run.job if current_version else None) for own in _with_own_steps([run.pk]))
+
+
+def _with_own_steps(run_ids: list[int]) -> QuerySet[JobRun]:
+    own_version = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
+    runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
+    return runs.only("job", "status", "version", "step", "awaited_batch").annotate(
+        own_steps=Subquery(own_version.values("steps"))
     )
-    active = {job.pk for job in jobs}
-    ids = [pk for pk, job_id in ended.values_list("id", "job") if job_id in active]
-    _take_up(ids, jobs)
-    return {*ids}
 
 
-def _take_up(run_ids: list[int], locked: list[Job]) -> None:
-    unended = {"finished_at": None, "error": "", "exit_code": None, "cancel_requested": False}
-    JobRun.objects.filter(pk__in=db.listed(run_ids)).update(status=Status.DUE, was_resumed=True, **unended)
-    progress.start_waiting(locked)
-
-
-def why_not_in_current_version(run: JobRun) -> str | None:
-    """The steps that a run has behind it must still be the first, or it would skip one or repeat one."""
-    versions_now = JobVersion.objects.filter(Q(version=run.version) | Q(valid_to=None), job=run.job_id)
-    steps = dict(versions_now.order_by("version").values_list("version", "steps"))
-    if run.version not in steps:
-        return f"Version {run.version} of the job has been purged. Run the job anew."
-    own, newest = steps[run.version], steps[max(steps)]
-    advice = f"Resume it in version {run.version}, or run the job anew."
-    if len(newest) <= run.step:
-        return f"The current version has no step {run.step + 1}. {advice}"
-    # A step that waits for its batch has run, and is not run again.
-    passed = run.step + bool(waiting.resumed(Owner(JOB, run.pk, run.step)))
-    for number, (done, now) in enumerate(zip(own[:passed], newest, strict=False), start=1):
+def _obstacle(run: JobRun, current: Job | None) -> str | None:
+    """To go on in the `current` version, that must begin with the steps that the run has passed."""
+    if (own := vars(run)["own_steps"]) is None:
+        return "the version of the job has been purged"
+    if current is None:
+        return None
+    advice = "resume in the earlier version, or run the job anew"
+    if len(current.steps) <= run.step:
+        return f"the current version has no step {run.step + 1}; {advice}"
+    passed = own[: run.step + bool(run.awaited_batch)]
+    for number, (done, now) in enumerate(zip(passed, current.steps, strict=False), start=1):
         if (done["type"], done["data"]) != (now["type"], now["data"]):
-            return f"Step {number} has changed since run {run.pk} passed it. {advice}"
+            return f"step {number} has changed since it ran; {advice}"
     return None
-
-
-def hold_jobs(runs: Iterable[JobRun]) -> None:
-    """Lock the jobs of runs until the commit, even those that have been deleted."""
-    jobs = Job.with_deleted.filter(pk__in=db.listed([run.job_id for run in runs])).order_by("id")
-    list(jobs.select_for_update(no_key=True).values_list("id"))
 
 
 def cancel(run: RunReference) -> bool:
     """End a run, interrupting its step. No later step starts. Return False if it was over already."""
-    return bool(cancel_many([get_run(run)]))
+    return bool(cancel_many([get_run(run).pk]))
 
 
-def cancel_many(runs: Sequence[JobRun]) -> set[int]:
+def cancel_many(run_ids: Sequence[int]) -> set[int]:
     """Like `cancel`. Return those that were not over."""
-    unfinished = JobRun.objects.unfinished().filter(pk__in=db.listed([run.pk for run in runs]))
+    runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
     with db.transaction():
-        hold_jobs(runs)
-        ids = set(unfinished.values_list("id", flat=True))
-        unfinished.waiting().update(status=Status.CANCELLED, finished_at=db.now())
-        if unfinished.update(cancel_requested=True):
-            control.cancel(control.owned_ids(JOB, *ids))
-            progress.end_abandoned(unfinished)
+        jobs = Job.with_deleted.filter(pk__in=runs.values("job")).order_by("id")
+        list(jobs.select_for_update(no_key=True).values_list("id"))
+        ids = set(runs.unfinished().values_list("id", flat=True))
+        runs.waiting().update(status=Status.CANCELLED, finished_at=db.now())
+        control.cancel(control.owned_ids(JOB, *ids))
+        if runs.unfinished().update(cancel_requested=True):  # Their steps are running, or gone.
+            progress.end_abandoned(runs)
     return ids

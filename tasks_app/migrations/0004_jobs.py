@@ -193,6 +193,11 @@ class Migration(migrations.Migration):
             migrations.RemoveConstraint("jobrun", "one_run_per_slot"),
             migrations.AddField(
                 "jobrun",
+                "awaited_batch",
+                models.BigIntegerField(blank=True, help_text="That step has run, and waits.", null=True),
+            ),
+            migrations.AddField(
+                "jobrun",
                 "backfill_id",
                 models.BigIntegerField(blank=True, help_text="The backfill's first run.", null=True),
             ),

@@ -98,6 +98,7 @@ class JobRun(models.Model):
     slot_count = models.BigIntegerField(db_default=1)
     skip_reason = models.CharField(max_length=10, choices=SkipReason, db_default="", blank=True)
     step = models.IntegerField(db_default=0, help_text="The step that it is at or ended at, counted from 0.")
+    awaited_batch = models.BigIntegerField(null=True, blank=True, help_text="That step has run, and waits.")
     admitted_at = models.DateTimeField(null=True, blank=True, help_text="If it was held back or resumed.")
     started_at = models.DateTimeField(null=True, blank=True, help_text="Known once the first step has ended.")
     finished_at = models.DateTimeField(null=True, blank=True)

@@ -32,6 +32,7 @@ from tasks_app.models.runs import OPEN_FAILURE
 from tasks_app.operations import access, action_log, objections, wording
 from tasks_app.operations.access import User
 from tasks_app.operations.bulk_action import Caveat, Remarks, action
+from tasks_app.run_steps import why_not_resumable
 from tasks_app.workflows import handle as workflow_runs
 
 OVER = "over already"
@@ -129,17 +130,22 @@ def move_jobs(user: User, rows: Sequence[Job], tenant: Tenant | None) -> Remarks
 
 @action("Resume", "Resumed", objection=objections.to_resuming_job_run, in_sets=True)
 def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    resumed = job_runs.resume_many(runs)
-    return _held(resumed) | _left_out(runs, resumed, "resumed meanwhile, or the job was changed")
+    return _resumed(runs, current_version=False)
 
 
 @action(
     "Resume in the current version",
     "Resumed in the current version",
     objection=objections.to_resuming_as_mended,
+    in_sets=True,
 )
 def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> Remarks:
-    return _held([jobs.resume(run, current_version=True).pk for run in runs])
+    return _resumed(runs, current_version=True)
+
+
+def _resumed(runs: Sequence[JobRun], *, current_version: bool) -> Remarks:
+    refusals = job_runs.resume_many(runs, current_version=current_version)
+    return _held([run.pk for run in runs]) | refusals
 
 
 @action("Run the job again", "Repeated", objection=objections.to_repeating_job_run, in_sets=True)
@@ -149,7 +155,7 @@ def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
 
 @action("Cancel", "Cancelled", objection=objections.to_cancelling_run, in_sets=True)
 def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    return _left_out(runs, job_runs.cancel_many(runs), OVER)
+    return _left_out(runs, job_runs.cancel_many([run.pk for run in runs]), OVER)
 
 
 @action(
@@ -163,7 +169,7 @@ def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Remarks:
     return {run.pk: "its backfill is over" for run in runs if run.backfill_id not in cancelled}
 
 
-@action("Resume", "Resumed", objection=objections.to_resuming, in_sets=True)
+@action("Resume", "Resumed", objection=why_not_resumable, in_sets=True)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return workflow_runs.resume_many([run.pk for run in runs])
 

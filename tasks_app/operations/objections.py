@@ -4,7 +4,6 @@ A reason follows "Skipped 3 runs:" as well as "Skipped “nightly”:".
 """
 
 from tasks_app.batches.batch import Batch
-from tasks_app.jobs.runs import why_not_in_current_version
 from tasks_app.models import (
     ApiToken,
     FutureTask,
@@ -18,6 +17,7 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.models.workflows import WORKFLOW
+from tasks_app.run_steps import why_not_resumable
 
 
 def to_cancelling_task(task: WorkerTask | FutureTask) -> str | None:
@@ -77,16 +77,11 @@ def to_repeating_job_run(run: JobRun) -> str | None:
 
 
 def to_resuming_job_run(run: JobRun) -> str | None:
-    if reason := to_resuming(run) or to_running_job(run.job):
-        return reason
-    is_kept = run.version == run.job.version or run.job.versions.filter(version=run.version).exists()
-    return None if is_kept else "the version of the job has been purged"
+    return why_not_resumable(run) or to_running_job(run.job)
 
 
 def to_resuming_as_mended(run: JobRun) -> str | None:
-    if run.version == run.job.version:
-        return "in the current version already"
-    return to_resuming_job_run(run) or why_not_in_current_version(run)
+    return "in the current version already" if run.version == run.job.version else to_resuming_job_run(run)
 
 
 def to_cancelling_backfill(run: JobRun) -> str | None:
@@ -94,10 +89,6 @@ def to_cancelling_backfill(run: JobRun) -> str | None:
         return "part of no backfill"
     is_going = not run.finished_at or JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists()
     return None if is_going else "its backfill is over"
-
-
-def to_resuming(run: JobRun | WorkflowRun) -> str | None:
-    return None if run.status in (run.Status.FAILED, run.Status.CANCELLED) else "neither failed nor cancelled"
 
 
 def to_retrying_batch(batch: TaskBatch) -> str | None:

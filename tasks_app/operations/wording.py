@@ -13,11 +13,10 @@ from tasks_app.core.durations import format_duration
 from tasks_app.core.masking import masked, masked_repeats, named, shown
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import Owner
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import Backfill, bookmarks, launch, slots
 from tasks_app.jobs.steps.base import Step, kinds
-from tasks_app.models.jobs import JOB, Job
+from tasks_app.models.jobs import Job
 from tasks_app.operations import clock
 from tasks_app.schedules import Schedule
 from tasks_app.schedules.observance import Observing
@@ -79,9 +78,7 @@ def job_options(job: Job) -> list[tuple[str, str]]:
     tasks = []
     for number in range(len(stored_steps(job.steps))):
         with suppress(BelfryError):
-            tasks.append(
-                launch.task_for(job.name, job.steps, job.options, Owner(JOB, 0, number), job.tenant_id)
-            )
+            tasks.append(launch.task_for(job.name, job.steps, job.options, number, job.tenant_id))
     placing = {
         name: list(dict.fromkeys(getattr(task.options, name) for task in tasks))
         for name in ("queue", "priority")

@@ -70,7 +70,7 @@ def _own_message(run: WorkflowRun, shared: Message) -> Message:
     step, meta = messages.part(shared, "meta"), run.meta
     forget_wait(meta)
     meta.update({key: step[key] for key in WAIT_KEYS if key in step})
-    messages.respond(own, result=messages.part(shared, "response").get("result"))
+    messages.respond(own, result=messages.result(shared))
     messages.log_worker(own, step["log"][-1])
     return own
 

@@ -54,7 +54,7 @@ class Flow:
     @property
     def result(self) -> Any:
         """What the step before returned."""
-        return messages.part(self.message, "response").get("result")
+        return messages.result(self.message)
 
     @property
     def event(self) -> Any:

@@ -8,6 +8,7 @@ import msgspec
 from django.db import transaction
 from django.db.models import QuerySet
 
+from tasks_app import run_steps
 from tasks_app.api.handles import wait_for
 from tasks_app.core import codec
 from tasks_app.core.durations import Duration
@@ -24,6 +25,8 @@ from tasks_app.workflows.progress import Progress, is_awaited, progressing
 from tasks_app.workflows.store import Status
 
 T = TypeVar("T")
+
+STILL_HELD = "still locked, as by a step that is stopping; try again in a moment"
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class WorkflowHandle:
             raise TaskCancelled(f"{run} was cancelled.")
         if run.status != Status.DONE:
             raise TaskFailed(f"{run} failed: {run.error}")
-        result = messages.part(run.message, "response").get("result")
+        result = messages.result(run.message)
         return _options_of(run) if result is None else result
 
     def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
@@ -109,13 +112,8 @@ class WorkflowHandle:
 
         If an undo failed, the undoing goes on. A run that is undone starts again at the first step that was.
         """
-        with progressing() as progress:
-            run = self._only(progress.lock(self._rows()))
-            if run.status not in (Status.FAILED, Status.CANCELLED):
-                raise WrongState(f"{run} is {run.status}; only a failed or cancelled one resumes.")
-            if holder := locks.holder_of(run):
-                raise WrongState(f"{run} is still locked by {holder}. Try again in a moment.")
-            _take_up(progress, run)
+        run = self.run
+        run_steps.require_resumed(run, resume_many([run.pk]))
 
     def cancel(self) -> bool:
         """End the run, interrupting its step. Return False if it was over, or being undone, already."""
@@ -130,42 +128,38 @@ class WorkflowHandle:
         return found[0]
 
 
-def resume_many(ids: Sequence[int]) -> dict[int, str]:
-    """Like `WorkflowHandle.resume`, by primary key. Return why some were not resumed."""
-    refusals = dict.fromkeys(ids, "no longer failed or cancelled")
+def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
+    """Like `WorkflowHandle.resume`, by primary key."""
     with progressing() as progress:
-        ended = WorkflowRun.objects.filter(
-            id__in=db.listed(ids), status__in=[Status.FAILED, Status.CANCELLED]
-        )
-        runs = progress.lock(ended)
+        runs = progress.lock(WorkflowRun.objects.filter(id__in=db.listed(ids)))
         held = locks.holders(runs)
-        refusals |= dict.fromkeys(held, "a step is still stopping")
-        for run in (run for run in runs if run.pk not in held):
-            try:
-                _take_up(progress, run)
-                del refusals[run.pk]
-            except WrongState as refusal:
-                refusals[run.pk] = str(refusal)
-    return refusals
+        return run_steps.resume(
+            ids, runs, lambda run: STILL_HELD if run.pk in held else _take_up(progress, run)
+        )
 
 
-def _take_up(progress: Progress, run: WorkflowRun) -> None:
+def _take_up(progress: Progress, run: WorkflowRun) -> str | None:
+    """Return why not, if it cannot be. Then the run is not saved."""
     run.message.pop("error", None)
     run.status, run.task_id = Status.PENDING.value, None
-    if undoing.has_begun(run) and undoing.owed(run):
-        undoing.restore_error(run)
-        progress.undo(run)
-    elif undoing.has_begun(run):
-        undoing.rewind(run)
-        progress.advance(run)
-    elif run.meta.get("wait_for"):
-        progress.wait(run)
-    elif run.meta.get("wait_batch"):
-        progress.wait_for_batch(run, retry=True)
-    elif run.workflow:
-        progress.advance(run)
-    else:
-        progress.hand_to(run, _last_message_again(run))
+    try:
+        if undoing.has_begun(run) and undoing.owed(run):
+            undoing.restore_error(run)
+            progress.undo(run)
+        elif undoing.has_begun(run):
+            undoing.rewind(run)
+            progress.advance(run)
+        elif run.meta.get("wait_for"):
+            progress.wait(run)
+        elif run.meta.get("wait_batch"):
+            progress.wait_for_batch(run, retry=True)
+        elif run.workflow:
+            progress.advance(run)
+        else:
+            progress.hand_to(run, _last_message_again(run))
+    except WrongState as refusal:
+        return str(refusal)
+    return None
 
 
 def cancel_many(ids: Sequence[int]) -> set[int]:
@@ -190,8 +184,6 @@ def _last_message_again(run: WorkflowRun) -> NewTask:
     """For a job outside any workflow, the step is the message that was not handled."""
     last = run.step_runs.filter(final=True).exclude(status=RunStatus.SUCCEEDED).exclude(type=WAKE).last()
     if last is None:
-        raise WrongState(
-            f"{run} belongs to no workflow and no hook failed on it, so it has no step to resume."
-        )
+        raise WrongState("part of no workflow, and no hook failed, so there is no step to resume")
     options = msgspec.convert(last.options, TaskOptions)
     return NewTask(last.type, codec.encode(last.data), options, owner=Owner(WORKFLOW, run.pk))

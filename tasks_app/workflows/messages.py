@@ -180,6 +180,11 @@ def log_worker(message: Message, worker: str) -> None:
         log.append(worker)
 
 
+def result(message: Any) -> Any:
+    """What the last step returned."""
+    return part(message, "response").get("result")
+
+
 def respond(message: Message, **entries: Any) -> None:
     message["response"] = {**part(message, "response"), **entries}
 

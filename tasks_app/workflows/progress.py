@@ -160,9 +160,8 @@ class Progress:
             self._deadlines_met.append(run.pk)
 
     def _hand_out_undos(self) -> None:
-        for run in list(self._undoing.values()):
-            if run.task_id and locks.holder_of(run):
-                continue
+        held = locks.holders([run for run in self._undoing.values() if run.task_id])
+        for run in [run for run in self._undoing.values() if run.pk not in held]:
             if owed := undoing.owed(run):
                 self._tasks.append((undoing.task_for(run, owed[0]), run))
             else:

@@ -1,6 +1,6 @@
 """Telling how a run ended. Failures are reported under their workflow, with a link to the run."""
 
-from tasks_app.engine import db
+from tasks_app import run_steps
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import WorkflowRun
@@ -30,13 +30,8 @@ def answer(run: WorkflowRun) -> Message:
 
 @describer(WORKFLOW)
 def _describe(endings: list[Outcome]) -> dict[int, Subject]:
-    owners = db.listed([ending.task.owner_id or 0 for ending in endings])
-    runs = {run.pk: run for run in WorkflowRun.objects.filter(pk__in=owners).defer("message")}
-    return {
-        ending.task.id: _subject(run, ending.task.type, _undo_in(ending.task))
-        for ending in endings
-        if (run := runs.get(ending.task.owner_id or 0))
-    }
+    pairs = run_steps.with_runs(endings, WorkflowRun.objects.defer("message"))
+    return {ending.task.id: _subject(run, ending.task.type, _undo_in(ending.task)) for ending, run in pairs}
 
 
 def _undo_in(task: ClaimedTask) -> str:

@@ -97,18 +97,13 @@ def rewind(run: WorkflowRun) -> None:
     first = undone[-1]
     again = log[log.index(first) :]
     if kept := [step for step in again if step not in undone]:
-        raise WrongState(
-            f"{run} was undone, and resuming it would repeat the step {kept[0]!r}, which has no undo. "
-            "Start another run."
-        )
+        raise WrongState(f"that would repeat the step {kept[0]!r}, which has no undo; start another run")
     run.message = last_attempt(run.pk, first).data["message"]
     run.step, run.steps_ahead, run.undo = first, [*again, *(run.steps_ahead or ())], None
 
 
 def result_of(run_id: int, step: str) -> object:
-    return messages.part(messages.part(last_attempt(run_id, step).result, "message"), "response").get(
-        "result"
-    )
+    return messages.result(messages.part(last_attempt(run_id, step).result, "message"))
 
 
 def last_attempt(run_id: int, step: str) -> TaskRun:

@@ -231,6 +231,11 @@ def test_actions_on_jobs_and_runs_take_no_more_statements_for_more_rows(admin_cl
             runs = list(JobRun.objects.filter(job__in=made))
             for action, done in ("cancel", "Cancelled"), ("resume", "Resumed"):
                 assert f"{done} {count} job runs." in act(admin_client, "jobrun", action, *runs, confirmed="")
+            for action in "deactivate", "activate":
+                act(admin_client, "job", action, *made)
+            for action, done in ("resume", "Resumed"), ("resume_as_mended", "in the current version"):
+                act(admin_client, "jobrun", "cancel", *runs, confirmed="")
+                assert f"{done} {count} job runs." in act(admin_client, "jobrun", action, *runs)
             assert f"Deleted {count} jobs." in act(admin_client, "job", "delete", *made, confirmed="")
         return len(trips)
 

@@ -76,6 +76,19 @@ def test_both_versions_are_offered_where_they_differ(admin_client):
     assert jobs.get_run(run).status == "succeeded"
 
 
+def test_a_version_that_a_run_cannot_resume_in_is_neither_offered_nor_taken(admin_client):
+    run = jobs.run(jobs.define("a", steps=[*STEPS, jobs.Call(fail)]))
+    testing.run_due(allow_failures=True)
+    job = jobs.update("a", steps=STEPS)
+
+    assert "Resume in the current version" not in text(read(admin_client, f"jobrun/{run.pk}/change/"))
+    assert "the current version has no step 2" in act(admin_client, "jobrun", "resume_as_mended", run)
+    job.versions.filter(version=1).delete()
+    assert "Resume in" not in text(read(admin_client, f"jobrun/{run.pk}/change/"))
+    assert "has been purged" in act(admin_client, "jobrun", "resume", run)
+    assert jobs.get_run(run).status == "failed"
+
+
 @pytest.mark.parametrize(
     ("policy", "line"),
     [

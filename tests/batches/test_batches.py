@@ -11,7 +11,8 @@ from tasks_app import Batch, InvalidInput, TaskHandle, WaitTimeout, jobs, testin
 from tasks_app.batches import counters, members
 from tasks_app.engine import db as engine_db
 from tasks_app.exceptions import NotFound, WrongState
-from tasks_app.models import CounterShare, TaskBatch, TaskRun, WorkerTask
+from tasks_app.jobs import progress
+from tasks_app.models import CounterShare, FutureTask, JobRun, TaskBatch, TaskRun, WorkerTask
 from tests.sample.batched import bill, celery_charge, charge, finished, report, split, succeeded
 from tests.support import journal
 from tests.support.cluster import ROOT
@@ -212,12 +213,24 @@ def test_a_step_of_a_job_waits_and_resuming_repeats_only_the_failed(db):
     assert (jobs.get_run(run).status, events(), charged()) == ("succeeded", ["report"], [-2, -2, 1])
 
 
+def test_a_step_whose_waiter_was_removed_resumes_with_the_same_batch(db):
+    run = monthly(1, 2)
+    work("default")
+    FutureTask.objects.filter(type=members.WAITER).delete()
+    progress.end_abandoned(JobRun.objects.all())
+
+    jobs.resume(run)
+    work()
+
+    assert (jobs.get_run(run).status, TaskBatch.objects.count(), charged()) == ("succeeded", 1, [1, 2])
+
+
 def test_a_changed_step_is_not_passed_over_for_the_batch_of_the_old_one(db):
     run = monthly(1, -2)
     work()
     jobs.update(run.job, steps=[jobs.Shell("true"), *run.job.steps[1:]])
 
-    with pytest.raises(WrongState, match="Step 1 has changed"):
+    with pytest.raises(WrongState, match="step 1 has changed"):
         jobs.resume(run, current_version=True)
 
 

@@ -180,7 +180,7 @@ def test_a_run_resumes_in_the_current_version_without_repeating_a_step(clock):
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause"), [(["new", "one", "two"], "Step 1 has changed"), (["one"], "no step 2")]
+    ("steps", "cause"), [(["new", "one", "two"], "step 1 has changed"), (["one"], "no step 2")]
 )
 def test_it_does_not_if_it_would_skip_a_step(clock, steps, cause):
     run = failed_at_step_two()

@@ -63,7 +63,7 @@ def test_the_first_failure_ends_a_run_which_resumes_there_in_its_own_version():
     job = jobs.get(job)
     assert (jobs.get_run(run).status, started()) == ("succeeded", ["a", "c"])
     assert (job.run_count, job.last_status, job.last_error) == (1, "succeeded", "")
-    with pytest.raises(WrongState, match="only a failed or cancelled"):
+    with pytest.raises(WrongState, match="neither failed nor cancelled"):
         jobs.resume(run)
 
 
