@@ -9,7 +9,7 @@ from django.urls import URLPattern, path, reverse
 from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.exceptions import BelfryError
-from tasks_app.jobs import bookmarks
+from tasks_app.jobs import slots
 from tasks_app.models import Job
 from tasks_app.operations import starts, wording
 from tasks_app.templatetags.belfry_admin import url_of
@@ -70,7 +70,7 @@ class JobSlots(BelfryAdmin):
         return job
 
     def _form_page(self, request: HttpRequest, job: Job, context: Context) -> HttpResponse:
-        about = {"row": job, "schedule": wording.schedule(job.schedule), "zone": bookmarks.zone_of(job)}
+        about = {"row": job, "schedule": wording.schedule(job.schedule), "zone": slots.zone_of(job)}
         return self.page(request, "job_slots.html", context | about)
 
 

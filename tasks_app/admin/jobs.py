@@ -20,7 +20,7 @@ from tasks_app.admin.lists import Choice, linked
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id
 from tasks_app.jobs import links, slots
-from tasks_app.jobs.status import has_slots
+from tasks_app.jobs.slots import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import access, action_log, actions, diagnosis, lists, states, wording
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when

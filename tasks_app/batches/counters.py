@@ -2,7 +2,7 @@
 
 A counter is the sum of its shares, so no transaction waits for another. New members add a share, and endings
 change one that nobody holds. Two that end the last members cannot see each other, so the end is looked for
-after each commit, and by a chore in case that process dies.
+after each commit, and by upkeep in case that process dies.
 
 A key is "kind:anything". Its kind says which handler hears of the end.
 """

@@ -16,7 +16,7 @@ from django.dispatch import receiver
 
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
-from tasks_app.engine import control, db, future, hooks, owners, wakeups
+from tasks_app.engine import control, db, hooks, owners
 from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
@@ -71,7 +71,7 @@ def join(batch_id: int, count: int, may_refuse: bool) -> None:
 
 def take_back(runs: Sequence[TaskRun]) -> None:
     """Forget how members ended, since new tasks are about to take their places."""
-    for batch_id, ended in sorted(_tally((run.owner_id or 0, run.status) for run in runs).items()):
+    for batch_id, ended in sorted(_count_by_batch((run.owner_id or 0, run.status) for run in runs).items()):
         TaskBatch.objects.filter(pk=batch_id, status=Status.CANCELLED).update(is_cancelled=False)
         join(batch_id, 0, may_refuse=False)
         counters.add(key(batch_id), Counts(-ended.total(), **{name: -n for name, n in ended.items()}))
@@ -79,11 +79,13 @@ def take_back(runs: Sequence[TaskRun]) -> None:
 
 @owners.handler(BATCH)
 def _members_ended(endings: list[Outcome]) -> None:
-    for batch_id, ended in _tally([(each.task.owner_id or 0, each.status) for each in endings]).items():
+    for batch_id, ended in _count_by_batch(
+        [(each.task.owner_id or 0, each.status) for each in endings]
+    ).items():
         counters.add(key(batch_id), Counts(**ended))
 
 
-def _tally(statuses: Iterable[tuple[int, str]]) -> dict[int, Counter[str]]:
+def _count_by_batch(statuses: Iterable[tuple[int, str]]) -> dict[int, Counter[str]]:
     by_batch: dict[int, Counter[str]] = defaultdict(Counter)
     for (batch_id, status), count in Counter(statuses).items():
         by_batch[batch_id][_COUNTED_AS.get(status, "failed")] += count
@@ -116,11 +118,8 @@ def _final_status(batch: TaskBatch, total: Counts) -> Status:
 
 def _wake_waiters(batch_id: int) -> None:
     waiting = FutureTask.objects.filter(type=WAITER, name=key(batch_id)).select_for_update(skip_locked=True)
-    if queues := dict(waiting.values_list("id", "queue")):
-        FutureTask.objects.filter(id__in=db.listed([*queues])).update(execution_time=Now())
-        future.move_in([*queues])
-        for queue in {*queues.values()}:
-            wakeups.ring(queue)
+    if ids := list(waiting.values_list("id", flat=True)):
+        control.hasten(ids)
 
 
 def cancel(batch_id: int) -> bool:

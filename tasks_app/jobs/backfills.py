@@ -84,7 +84,7 @@ def _plan(job: Job, start: Time, end: Time, rerun: bool) -> Backfill:
     first, last = runs.read_time("start", start, job), runs.read_time("end", end, job, day_ends=True)
     if last < first:
         raise InvalidInput("The end of the backfill is before its start.")
-    schedule, now = bookmarks.schedule_of(job), db.now()
+    schedule, now = slots.schedule_of(job), db.now()
     last = min(last, now)
     wanted = list(islice(schedule.between(first - TICK, last), MOST_SLOTS + 1)) if first <= last else []
     if not wanted:

@@ -2,20 +2,17 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
-from django.conf import settings
 from django.db.models import Q, QuerySet
 
-from tasks_app.core import codec
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import skips, slots
 from tasks_app.models import Job, JobRun, RecurrentTask
-from tasks_app.models.jobs import JOB, Definition
-from tasks_app.schedules import Schedule
+from tasks_app.models.jobs import JOB
 from tasks_app.schedules.errors import MissingExtra
 from tasks_app.schedules.wallclock import TICK
 
@@ -34,28 +31,6 @@ class Timing(NamedTuple):
     schedule_text: str
     is_active: bool
     spread: float | None
-
-
-@lru_cache(maxsize=4096)
-def schedule_from(text: str) -> Schedule:
-    try:
-        return Schedule.from_json(codec.decode(text))
-    except MissingExtra:
-        raise
-    except ValueError as error:
-        raise InvalidInput(f"The job's schedule is damaged: {error}") from None
-
-
-def schedule_of(definition: Definition) -> Schedule:
-    return schedule_from(as_json(definition.schedule))
-
-
-def zone_of(definition: Definition) -> str:
-    """The zone in which the job's slots are read."""
-    try:
-        return schedule_of(definition).zone or settings.TIME_ZONE
-    except InvalidInput:
-        return settings.TIME_ZONE
 
 
 def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
@@ -153,7 +128,7 @@ def record_holidays() -> None:
         for job in jobs.only("version", "schedule"):
             (bookmark_id, since), check = by_job[job.pk], None
             try:
-                schedule = schedule_of(job)
+                schedule = slots.schedule_of(job)
                 check = schedule.next_holiday_check(now)
                 for stretch in schedule.skipped_for_holidays(since - TICK, now):
                     skipped.append(
@@ -171,7 +146,7 @@ def record_holidays() -> None:
 def _first_times(text: str, after: datetime, now: datetime) -> tuple[datetime | None, datetime | None]:
     """The first slot, and the first look for a slot that a holiday has taken."""
     try:
-        schedule = schedule_from(text)
+        schedule = slots.schedule_from(text)
     except InvalidInput:
         return now, None  # Firing puts the fault on record.
     return schedule.next_after(after), schedule.next_holiday_check(after)
@@ -179,7 +154,7 @@ def _first_times(text: str, after: datetime, now: datetime) -> tuple[datetime | 
 
 def _stretch(text: str, reason: str, after: datetime, now: datetime) -> slots.Stretch | None:
     try:
-        return slots.stretch(schedule_from(text), reason, after, now)
+        return slots.stretch(slots.schedule_from(text), reason, after, now)
     except InvalidInput:
         return None
 

@@ -15,7 +15,7 @@ from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, launch, progress, reporting, skips, slots, versions
+from tasks_app.jobs import launch, progress, reporting, skips, slots, versions
 from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
@@ -53,7 +53,7 @@ def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
     job = Job.objects.get(pk=bookmark.owner_id)
     cause = f"The slot at {time_with_zone(bookmark.next_execution_time)} could not fire: {error!r}"
     reporting.fault(_flag(job.pk, job.version, cause, tick.now))
-    schedule = bookmarks.schedule_of(job)
+    schedule = slots.schedule_of(job)
     offset = slots.offset(job.pk, job.spread)
     since = max(filter(None, (bookmark.next_execution_time - offset - TICK, skips.last_slot_on_record(job))))
     if lost := slots.stretch(schedule, JobRun.SkipReason.ERROR, since, tick.now - offset):
@@ -120,7 +120,7 @@ class _Firing:
         if not job.is_active:
             return Move(bookmark, bookmark.last_execution_time, None)
         try:
-            schedule = bookmarks.schedule_from(job.schedule_text)
+            schedule = slots.schedule_from(job.schedule_text)
             self._first_tasks[job.id] = launch.task_for(job.name, job.steps, job.options, 0, job.tenant_id)
         except MissingExtra as error:
             return self._put_off(job, bookmark, str(error))

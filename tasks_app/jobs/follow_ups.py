@@ -8,7 +8,7 @@ from django.db.models import Q
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine import bulk, db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, slots
+from tasks_app.jobs import slots
 from tasks_app.models import FollowUp, Job, JobRun
 from tasks_app.models.jobs import Missed, Overlap
 from tasks_app.schedules import After
@@ -40,7 +40,7 @@ def request(ended: Collection[JobRun]) -> list[int]:
             "trigger": str(JobRun.Trigger.FOLLOW_UP),
             "triggered_by": str(run)[-MAX_LABEL_LENGTH:],
             "slot": run.slot or run.triggered_at,
-            "slot_zone": run.slot_zone or bookmarks.zone_of(run.job),
+            "slot_zone": run.slot_zone or slots.zone_of(run.job),
             "backfill_id": run.backfill_id,
         }
         for job, run in sorted(pairs, key=lambda pair: pair[1].pk)
@@ -75,7 +75,7 @@ def skip_overlapping(jobs: Collection[Job]) -> None:
 
 def _follows(job: Job, run: JobRun) -> bool:
     try:
-        schedule = bookmarks.schedule_of(job)
+        schedule = slots.schedule_of(job)
     except InvalidInput:
         return False
     succeeded = run.status == Status.SUCCEEDED

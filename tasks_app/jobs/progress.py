@@ -15,7 +15,7 @@ from tasks_app.engine import bulk, control, db, hooks, owners, recurrence
 from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, versions
+from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, slots, versions
 from tasks_app.models import Job, JobRun, RunStatus
 from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
@@ -215,7 +215,7 @@ def _launch(runs: list[JobRun], now: datetime, *, retry_batches: bool = False) -
         if run.awaited_batch:
             tasks.append(waiting.waiter(run.awaited_batch, owner, task.options.queue, retry=retry_batches))
         else:
-            zone = run.slot_zone or bookmarks.zone_of(definition)
+            zone = run.slot_zone or slots.zone_of(definition)
             tasks.append(launch.for_run(task, owner, run.slot or run.triggered_at, zone))
     enqueue_all(tasks)
 

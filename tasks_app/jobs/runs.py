@@ -12,7 +12,7 @@ from tasks_app.api.handles import wait_for
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
-from tasks_app.jobs import bookmarks, definitions, fields, progress, versions
+from tasks_app.jobs import definitions, fields, progress, slots, versions
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import JOB
@@ -101,7 +101,7 @@ def _on_record(locked: Job) -> Job:
 
 def read_time(what: str, given: Time, job: Job, *, day_ends: bool = False) -> datetime:
     """A time with no zone is in that of the job's schedule. A date is its first instant, or its last."""
-    zone, now = parse_zone(bookmarks.zone_of(job)), db.now()
+    zone, now = parse_zone(slots.zone_of(job)), db.now()
     if isinstance(given, str):
         given = parse_date(given, now.astimezone(zone).date()) or parse_time(given, now=now, tz=zone)
     if not isinstance(given, date):

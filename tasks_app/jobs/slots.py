@@ -1,12 +1,19 @@
-"""Which of a job's overdue slots run, and which are skipped and why. Nothing here touches the database."""
+"""A job's schedule, and which of its overdue slots run or are skipped. Nothing here touches the database."""
 
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import NamedTuple
 
+from django.conf import settings
+
+from tasks_app.core import codec
+from tasks_app.engine.dialects import as_json
 from tasks_app.engine.recurrence import Tick
+from tasks_app.exceptions import InvalidInput
 from tasks_app.models import JobRun
-from tasks_app.models.jobs import Missed
+from tasks_app.models.jobs import Definition, Missed
 from tasks_app.schedules import Schedule
+from tasks_app.schedules.errors import MissingExtra
 from tasks_app.schedules.wallclock import TICK
 
 MAX_CATCH_UP = 100
@@ -29,6 +36,32 @@ class Plan(NamedTuple):
     to_run: tuple[datetime, ...]
     last_slot: datetime | None
     next_slot: datetime | None
+
+
+@lru_cache(maxsize=4096)
+def schedule_from(text: str) -> Schedule:
+    try:
+        return Schedule.from_json(codec.decode(text))
+    except MissingExtra:
+        raise
+    except ValueError as error:
+        raise InvalidInput(f"The job's schedule is damaged: {error}") from None
+
+
+def schedule_of(definition: Definition) -> Schedule:
+    return schedule_from(as_json(definition.schedule))
+
+
+def zone_of(definition: Definition) -> str:
+    """The zone in which the job's slots are read."""
+    try:
+        return schedule_of(definition).zone or settings.TIME_ZONE
+    except InvalidInput:
+        return settings.TIME_ZONE
+
+
+def has_slots(job: Definition) -> bool:
+    return isinstance(job.schedule, dict) and job.schedule.get("kind") not in ("manual", "autorun", "after")
 
 
 def offset(job_id: int, spread: float | None) -> timedelta:

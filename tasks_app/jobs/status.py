@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from tasks_app.engine import db
-from tasks_app.jobs import bookmarks
+from tasks_app.jobs import bookmarks, slots
 from tasks_app.models import Job, JobRun
 
 
@@ -36,11 +36,7 @@ def statuses(jobs: Iterable[Job]) -> dict[int, JobStatus]:
             return JobStatus.RUNNING
         if job.pk in held or (job.next_run_at and job.next_run_at <= now):
             return JobStatus.DUE
-        over = job.next_run_at is None and has_slots(job) and job.last_status == JobRun.Status.SUCCEEDED
+        over = job.next_run_at is None and slots.has_slots(job) and job.last_status == JobRun.Status.SUCCEEDED
         return JobStatus.DONE if over else JobStatus.WAITING
 
     return {job_id: status_of(job) for job_id, job in by_id.items()}
-
-
-def has_slots(job: Job) -> bool:
-    return isinstance(job.schedule, dict) and job.schedule.get("kind") not in ("manual", "autorun", "after")

@@ -10,7 +10,7 @@ from tasks_app.core.masking import masked_text
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks
+from tasks_app.jobs import slots
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
@@ -131,7 +131,7 @@ def _title(name: str) -> str:
 
 def _schedule(definition: Definition) -> str:
     try:
-        return bookmarks.schedule_from(codec.encode(definition.schedule)).describe()
+        return slots.schedule_from(codec.encode(definition.schedule)).describe()
     except InvalidInput as error:
         return str(error)
 

@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from tasks_app import conf, jobs
 from tasks_app.core import registry
-from tasks_app.jobs.status import has_slots
+from tasks_app.jobs.slots import has_slots
 from tasks_app.models import (
     Beat,
     FutureTask,

@@ -14,7 +14,7 @@ from tasks_app.core.masking import masked, masked_repeats, named, shown
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
-from tasks_app.jobs import Backfill, bookmarks, launch, slots
+from tasks_app.jobs import Backfill, launch, slots
 from tasks_app.jobs.steps.base import Step, kinds
 from tasks_app.models.jobs import Job
 from tasks_app.operations import clock
@@ -127,7 +127,7 @@ def next_times(stored: Any, offset: timedelta = slots.NO_OFFSET) -> list[tuple[s
 
 
 def slot(job: Job, moment: datetime) -> str:
-    return _time(moment, ZoneInfo(bookmarks.zone_of(job)))
+    return _time(moment, ZoneInfo(slots.zone_of(job)))
 
 
 def _time(moment: datetime, zone: tzinfo) -> str:

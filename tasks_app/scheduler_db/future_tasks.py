@@ -13,6 +13,7 @@ from tasks_app.engine.enqueue import NewTask
 from tasks_app.models import FutureTask
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment
+from tasks_app.scheduler_db.rows import Row
 
 
 def future_task_add(
@@ -48,7 +49,7 @@ def _store(task: NewTask, execution_time: Moment) -> int:
     return worker_tasks.store(replace(task, run_after=when), Scope.FUTURE_ONLY)
 
 
-def future_task_get(task_id: int) -> dict[str, Any]:
+def future_task_get(task_id: int) -> Row:
     """Return the task, or {} if there is none. It moves in one transaction, so it is never seen locked."""
     task = FutureTask.objects.filter(id=arguments.identifier("task_id", task_id)).first()
     if task is None:
@@ -74,7 +75,7 @@ def future_task_delete(task_id: int) -> bool:
     return True
 
 
-def future_task_list(type: str | None = None) -> list[dict[str, Any]]:
+def future_task_list(type: str | None = None) -> list[Row]:
     """Return `task_id`, `execution_time`, `name` and `type` of every future task, by id."""
     tasks = FutureTask.objects.filter(**arguments.of_type(type)).order_by("id")
     return [

@@ -19,6 +19,7 @@ from tasks_app.jobs.from_settings import five_field_cron
 from tasks_app.models import RecurrentTask, RunStatus
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment
+from tasks_app.scheduler_db.rows import Row
 from tasks_app.schedules.errors import shown
 
 # The tasks of a hand-made bookmark have it as their owner, so no other task pays for recording a result.
@@ -59,12 +60,12 @@ def recurrent_task_execute(
     return True
 
 
-def recurrent_task_get(task_id: int) -> dict[str, Any]:
+def recurrent_task_get(task_id: int) -> Row:
     """Return the bookmark, or {} if there is none."""
     return next(iter(_described(pk=arguments.identifier("task_id", task_id))), {})
 
 
-def recurrent_task_list(type: str | None = None) -> list[dict[str, Any]]:
+def recurrent_task_list(type: str | None = None) -> list[Row]:
     """Return the bookmarks by id: those made by hand, and those of jobs that have a coming slot."""
     return _described(**arguments.of_type(type))
 
@@ -128,7 +129,7 @@ def _has_room(task: NewTask) -> bool:
     return limit is None or admission.try_admit(task.type, task.name, limit, admission.Scope.DUE_OR_RETRYING)
 
 
-def _described(**conditions: object) -> list[dict[str, Any]]:
+def _described(**conditions: object) -> list[Row]:
     in_use = RecurrentTask.objects.filter(
         Q(owner_kind=None) | Q(next_execution_time__isnull=False), **conditions
     )

@@ -12,6 +12,7 @@ from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import LimitReached
 from tasks_app.models import CancelRequest, WorkerTask
 from tasks_app.scheduler_db import arguments
+from tasks_app.scheduler_db.rows import Row
 
 LIMIT_REACHED = -1
 
@@ -32,7 +33,7 @@ def task_add(
     )
 
 
-def task_get(task_id: int) -> dict[str, Any]:
+def task_get(task_id: int) -> Row:
     """Return the task, or {} if there is none. Its `attempts` are those that have not begun."""
     task = _present().filter(id=arguments.identifier("task_id", task_id)).first()
     if task is None:
@@ -50,7 +51,7 @@ def task_get(task_id: int) -> dict[str, Any]:
     }
 
 
-def task_list(type: str | None = None) -> list[dict[str, Any]]:
+def task_list(type: str | None = None) -> list[Row]:
     """Return `task_id`, `name` and `type` of every task, locked or not, by id."""
     rows = _present().filter(**arguments.of_type(type)).values_list("id", "name", "type")
     return [{"task_id": task_id, "name": name, "type": kind} for task_id, name, kind in rows]

@@ -13,7 +13,7 @@ from tasks_app.core import codec, xml_text
 from tasks_app.core.durations import Duration
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import bookmarks, definitions
+from tasks_app.jobs import bookmarks, definitions, slots
 from tasks_app.jobs.fields import Columns
 from tasks_app.models import Job, JobRun
 from tasks_app.schedules import Autorun, Schedule
@@ -50,7 +50,7 @@ class TaskGroup(Properties):
         self._job, self._uuid = job, job.uuid if job else uuid4()
         self.name, self._enabled = (job.name, job.is_active) if job else ("", True)
         self._tasks = [GroupTask.of(jobs.Step.from_json(step)) for step in job.steps] if job else []
-        stored = job.metadata.get(KEY, {}) | properties_of(bookmarks.schedule_of(job)) if job else {}
+        stored = job.metadata.get(KEY, {}) | properties_of(slots.schedule_of(job)) if job else {}
         self._timing = Timing(**stored)
         for name in Timing.__struct_fields__:
             setattr(self, name, getattr(self._timing, name))
@@ -123,7 +123,7 @@ class TaskGroup(Properties):
             return False
         with db.transaction():
             job, now = definitions.lock(self._job), db.now()
-            schedule = bookmarks.schedule_of(job)
+            schedule = slots.schedule_of(job)
             if not job.is_active or schedule.has_ended(now) or job.runs.unfinished().exists():
                 return False
             if occurrence := schedule.previous(now):
@@ -132,7 +132,7 @@ class TaskGroup(Properties):
 
     def execute_if_autorun(self) -> None:
         job = jobs.get(self._job) if self._job else None
-        if job and job.is_active and isinstance(bookmarks.schedule_of(job), Autorun):
+        if job and job.is_active and isinstance(slots.schedule_of(job), Autorun):
             jobs.run(job, trigger=JobRun.Trigger.AUTORUN)
 
     def wait(self, timeout: Duration | None = None) -> JobRun:
@@ -154,7 +154,7 @@ class TaskGroup(Properties):
 
     def _schedule(self) -> Schedule:
         """The stored one, whatever its kind, until a scheduling property changes."""
-        timing, stored = Timing.of(self), bookmarks.schedule_of(self._job) if self._job else None
+        timing, stored = Timing.of(self), slots.schedule_of(self._job) if self._job else None
         if stored and timing == self._timing:
             return stored
         return timing.schedule(getattr(stored, "tz", None) or settings.TIME_ZONE)

@@ -19,9 +19,9 @@ from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 
 # Users add keys of their own to each of these.
-Message = dict[str, Any]
-Meta = dict[str, Any]
-Options = dict[str, Any]
+Message = codec.Object
+Meta = codec.Object
+Options = codec.Object
 ResultJson = NewType("ResultJson", dict[str, object])  # A `TaskResult`, as its task returns it.
 
 ROUTER = "workflow"
@@ -100,7 +100,7 @@ def is_step(task: ClaimedTask) -> bool:
     return Packet.decode(task.data).step is not None
 
 
-def part(message: Any, name: str) -> dict[str, Any]:
+def part(message: Any, name: str) -> codec.Object:
     """Return a part that should be a mapping, or an empty one in its place."""
     found = message.get(name) if isinstance(message, dict) else None
     return found if isinstance(found, dict) else {}
@@ -114,7 +114,7 @@ def options(message: Message) -> Options:
     return mapping("The message's options", data["options"])
 
 
-def mapping(what: str, value: Any) -> dict[str, Any]:
+def mapping(what: str, value: Any) -> codec.Object:
     if not isinstance(value, dict):
         raise InvalidInput(f"{what} must be a mapping, not {type(value).__name__}.")
     return value

@@ -201,34 +201,32 @@ def _task_for(run: WorkflowRun, task_type: str, packet: Packet, options: TaskOpt
 
 
 def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
-    call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
-
     def run_step(message: Message, step: str, **_: Any) -> ResultJson:
-        flow, task = Flow(message), current_task()
-        with messages.in_log_lines(flow.meta), messages.retrying_with_options(task):
-            messages.respond(message, result=call(flow))
+        flow = Flow(message)
+        messages.respond(message, result=_call(function, flow))
         flow.finish()
         messages.check_meta(message)
         messages.log_worker(message, step)
-        return TaskResult(
-            message, task.owner_id, reply_to=ROUTER, stopped=flow.stopped, map=flow.mapped
-        ).as_json()
+        run_id = current_task().owner_id
+        return TaskResult(message, run_id, reply_to=ROUTER, stopped=flow.stopped, map=flow.mapped).as_json()
 
     return run_step
 
 
 def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
-    call = async_to_sync(function) if inspect.iscoroutinefunction(function) else function
-
     def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
         if TaskBatch.objects.filter(pk=flow.meta.get("wait_batch") or 0, finished_at=None).exists():
             waiting.look_again(PAUSE_FOR_BATCH_SECONDS)  # Its last members are still being stopped.
         messages.respond(message, result=undoing.result_of(task.owner_id or 0, step))
-        with messages.in_log_lines(flow.meta), messages.retrying_with_options(task):
-            call(flow)
+        _call(function, flow)
         if flow.stopped or task.awaited_batch:
             raise WrongState("An undo cannot sleep, map or wait.")
         return TaskResult(message, task.owner_id).as_json()
 
     return undo_step
+
+
+def _call(function: StepFunction, flow: Flow) -> Any:
+    with messages.in_log_lines(flow.meta), messages.retrying_with_options(current_task()):
+        return (async_to_sync(function) if inspect.iscoroutinefunction(function) else function)(flow)

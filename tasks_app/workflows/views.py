@@ -7,14 +7,14 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from tasks_app.core import registry
+from tasks_app.core import codec, registry
 from tasks_app.core.options import checked_label
 from tasks_app.engine import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
 from tasks_app.workflows.messages import digest
 
-KeyOf = Callable[[dict[str, Any]], Any]
+KeyOf = Callable[[codec.Object], Any]  # From a document.
 
 REBUILD_ROWS = 2000
 

@@ -10,12 +10,12 @@ from django.db import transaction
 
 from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
-from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
+from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages, router, store
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
 from tasks_app.workflows.progress import progressing
-from tasks_app.workflows.steps import Plan, Step, StepFunction, wake_type
+from tasks_app.workflows.steps import Plan, Step, StepFunction, plan_of, wake_type
 
 Key = str | int | UUID
 
@@ -41,10 +41,7 @@ class Workflow:
 
     @staticmethod
     def named(name: str) -> "Workflow":
-        registry.discover()
-        if name not in _defined:
-            raise NotFound(f"There is no workflow {name!r}.{did_you_mean(name, _defined)}")
-        return _defined[name]
+        return _defined[plan_of(name).name]
 
     @staticmethod
     def id_for(name: str, key: Key) -> str:
@@ -98,9 +95,7 @@ class Workflow:
         return [WorkflowHandle(run_id, store_name) for run_id in by_id]
 
     def _id_for(self, key: Key | None) -> str:
-        if key is None:
-            return secrets.token_hex(16)
-        return self.id_for(self.name, key)
+        return secrets.token_hex(16) if key is None else self.id_for(self.name, key)
 
     def _message(self, options: Mapping[str, Any] | None, **meta: Any) -> Message:
         if not isinstance(options, Mapping | None):

@@ -8,7 +8,7 @@ import pytest
 from tasks_app import jobs, signals, testing
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import bookmarks, service
+from tasks_app.jobs import service, slots
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.schedules import Cron, days_off
 from tests.sample.basics import fail
@@ -194,7 +194,7 @@ def test_a_beat_without_the_extra_reports_once_and_leaves_the_slot_to_one_that_h
     job = jobs.define("a", schedule=Cron("0 15 * * *", holidays="BE"), missed="all", steps=STEPS)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "holidays.registry", None)
-        for cached in days_off._places, days_off._spelled, bookmarks.schedule_from:
+        for cached in days_off._places, days_off._spelled, slots.schedule_from:
             cached.cache_clear()
         clock.fire_at("2027-01-04 15:00")
         clock.fire_at("2027-01-04 15:05")
@@ -204,5 +204,5 @@ def test_a_beat_without_the_extra_reports_once_and_leaves_the_slot_to_one_that_h
         clock.fire_at(moment)
         work()
 
-    slots = job.runs.exclude(slot=None).order_by("slot").values_list("slot", "status")
-    assert list(slots) == [(utc("2027-01-04 15:00"), "succeeded"), (utc("2027-01-05 15:00"), "succeeded")]
+    runs = job.runs.exclude(slot=None).order_by("slot").values_list("slot", "status")
+    assert list(runs) == [(utc("2027-01-04 15:00"), "succeeded"), (utc("2027-01-05 15:00"), "succeeded")]

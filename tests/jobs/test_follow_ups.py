@@ -54,6 +54,17 @@ def test_it_follows_the_ending_that_it_names_of_any_of_its_jobs(clock):
     assert not JobRun.objects.filter(job__name__in=["off", "ended", "theirs"]).exists()
 
 
+def test_it_runs_after_each_of_its_jobs_even_for_one_slot(clock):
+    leaders = [jobs.define(name, steps=STEPS) for name in ("east", "west")]
+    follower("load", ["east", "west"])
+
+    for job in leaders:
+        jobs.run(job, slot="2026-01-01")
+    work()
+
+    assert [slot[:10] for slot in noted("load")] == ["2026-01-01"] * 2
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [

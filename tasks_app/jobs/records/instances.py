@@ -2,7 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Any, cast
+from typing import Any, TypedDict
 
 from tasks_app.jobs.records.reading import PAGE_SIZE, sliced
 from tasks_app.jobs.records.record import Action, schedule_of
@@ -15,7 +15,23 @@ _HAS_FIRED = [Status.RUNNING, Status.SUCCEEDED, Status.FAILED, Status.CANCELLED]
 _STATUSES: dict[str, str] = {Status.RUNNING: "starting", Status.SUCCEEDED: "succeeded"}
 
 
-def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) -> dict[str, Any]:
+class _Reply(TypedDict):
+    success: bool
+    message: str
+
+
+class InstanceList(_Reply):
+    instances: list[Row]
+    total_available_count: int
+
+
+class SchedulerStatus(_Reply):
+    jobs: list[Row]
+    total_running: int
+    total_active: int
+
+
+def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) -> InstanceList:
     """The runs that the user may see, or all of them, the newest first. Skipped slots are not runs."""
     runs = JobRun.objects.filter(status__in=_HAS_FIRED)
     if user is not None and (tenants := tenants_of(user)) is not None:
@@ -29,11 +45,10 @@ def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) 
     return {"success": True, "message": "", "instances": instances, "total_available_count": runs.count()}
 
 
-def scheduler_status(user: Any = None) -> dict[str, Any]:
+def scheduler_status(user: Any = None) -> SchedulerStatus:
     """Every job that the user may see, or all of them, inactive ones too."""
     jobs = Job.objects.with_next_run() if user is None else Job.objects.visible_to(user).with_next_run()
-    under_way = JobRun.objects.unfinished().filter(status=Status.RUNNING).order_by("id")
-    running = list(under_way.values_list("job", "triggered_at"))
+    running = list(JobRun.objects.under_way().order_by("id").values_list("job", "triggered_at"))
     counts, newest = Counter(job_id for job_id, _ in running), dict(running)
     listed = [
         _status(job, counts[job.pk], newest.get(job.pk)) for job in jobs.order_by("name", "id").iterator()
@@ -42,7 +57,7 @@ def scheduler_status(user: Any = None) -> dict[str, Any]:
         "success": True,
         "message": "",
         "jobs": listed,
-        "total_running": sum(cast(int, job["running_count"]) for job in listed),
+        "total_running": sum(int(job["running_count"] or 0) for job in listed),
         "total_active": sum(bool(job["is_active"]) for job in listed),
     }
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks
+from tasks_app.jobs import slots
 from tasks_app.jobs.fields import Columns
 from tasks_app.jobs.steps import SQL, NatsPublish, Step
 from tasks_app.jobs.steps.base import Arguments
@@ -104,7 +104,7 @@ def record_of(revision: Revision, job: Job) -> JobRecord:
 def schedule_of(revision: Revision) -> tuple[str, str | None]:
     """A cron expression as it was typed, or any other schedule in words, and its zone."""
     try:
-        schedule = bookmarks.schedule_of(revision)
+        schedule = slots.schedule_of(revision)
     except InvalidInput as error:
         return str(error), None
     if isinstance(schedule, Cron) and not (schedule.start or schedule.end or schedule.holidays):

@@ -11,6 +11,7 @@ from django.db.models import QuerySet
 
 from tasks_app import conf
 from tasks_app.api import context
+from tasks_app.core import codec
 from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
@@ -40,7 +41,7 @@ class ThreadState(threading.local):
         self.clear()
 
     def clear(self) -> None:
-        self.job: dict[str, Any] = {}
+        self.job: codec.Object = {}
         self.locked: dict[str, int] = {}  # The runs whose locks it has, by id.
         self.revisions: dict[str, int] = {}  # Of the documents that it has read.
         self.packet = Packet()
@@ -61,12 +62,12 @@ class Documents:
         self.configure()
 
     @property
-    def job(self) -> dict[str, Any]:
+    def job(self) -> codec.Object:
         """The current job: a whole document, or just its `message` after a dequeue."""
         return self._state.job
 
     @job.setter
-    def job(self, job: dict[str, Any]) -> None:
+    def job(self, job: codec.Object) -> None:
         self._state.job = messages.mapping("A job", job)
 
     @property

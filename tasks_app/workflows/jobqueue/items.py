@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from decimal import ROUND_HALF_UP, Decimal, InvalidOperation
 from typing import Any
 
+from tasks_app.core import codec
 from tasks_app.exceptions import InvalidInput
 from tasks_app.workflows.messages import Options
 
@@ -25,7 +26,7 @@ def write_totals(options: Options, items: Iterable[Any]) -> None:
         options.update(net=_rounded(net), tax_amount=_rounded(tax))
 
 
-def _price(item: dict[str, Any]) -> Decimal:
+def _price(item: codec.Object) -> Decimal:
     amount, interval = _number(item.get("amount")), _number(item.get("interval") or 1)
     if amount is None or amount <= 0 or interval is None or interval < 0:
         return Decimal(0)
