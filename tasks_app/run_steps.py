@@ -32,7 +32,7 @@ def resume(wanted: Iterable[int], locked: Iterable[Run], take_up: Callable[[Run]
 
 def require_resumed(run: JobRun | WorkflowRun, refusals: Refusals) -> None:
     if run.pk in refusals:
-        raise WrongState(f"Cannot resume {run}: {refusals[run.pk].removesuffix('.')}.")
+        raise WrongState(f"{run} is {run.status}, and cannot resume: {refusals[run.pk].removesuffix('.')}.")
 
 
 def with_runs(endings: Sequence[Outcome], among: QuerySet[Run]) -> Iterator[tuple[Outcome, Run]]:

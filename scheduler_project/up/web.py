@@ -1,5 +1,6 @@
 """The web server of `up`. It keeps no access log, since a query string can hold a password."""
 
+import gc
 import logging
 import sys
 
@@ -11,6 +12,7 @@ from scheduler_project.wsgi import application
 if __name__ == "__main__":
     # A browser fetching one page's static files at once is enough to set off this warning.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    gc.freeze()  # Thousands of rows set off full collections, which need not walk through Django.
     waitress.serve(
         application,
         listen=sys.argv[1],

@@ -123,11 +123,11 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
 
 
 def cancelled(task: ClaimedTask) -> Outcome:
-    return given_up(task, "Cancelled.", RunStatus.CANCELLED)
+    return Outcome(task, RunStatus.CANCELLED, error="Cancelled.")
 
 
 def expired(task: ClaimedTask) -> Outcome:
-    return given_up(task, EXPIRED, RunStatus.CANCELLED)
+    return Outcome(task, RunStatus.CANCELLED, error=EXPIRED)
 
 
 def forwarded(task: ClaimedTask, message_id: str) -> Outcome:

@@ -1,12 +1,11 @@
 """The list of job instances and the live status of jobs, as JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from tasks_app.core import codec
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.http import callers
@@ -17,7 +16,7 @@ from tasks_app.operations import access
 @callers.endpoint
 @require_safe
 def instances(request: HttpRequest) -> HttpResponse:
-    def answer(user: access.User) -> codec.Object:
+    def answer(user: access.User) -> Mapping[str, object]:
         return records.instance_list(user, offset=_number(request, "offset"), limit=_number(request, "limit"))
 
     return _reply(request, "tasks_app.view_jobrun", answer)
@@ -30,7 +29,7 @@ def status(request: HttpRequest) -> HttpResponse:
 
 
 def _reply(
-    request: HttpRequest, permission: str, answer: Callable[[access.User], codec.Object]
+    request: HttpRequest, permission: str, answer: Callable[[access.User], Mapping[str, object]]
 ) -> HttpResponse:
     try:
         user = callers.token_owner_or_session(request)

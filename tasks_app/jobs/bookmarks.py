@@ -11,6 +11,7 @@ from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import skips, slots
+from tasks_app.jobs.fields import Columns
 from tasks_app.models import Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules.errors import MissingExtra
@@ -21,6 +22,7 @@ CRON, GENERIC_AGENT, OTHER = "Cron", "GenericAgent", "Job"
 SETTINGS_ORIGIN = "settings"
 GENERIC_AGENT_STEP = "belfry.generic_agent"
 HOLIDAY_ROWS = 2500
+JOB_FIELDS = ("id", "uuid", "tenant_id", "name", "origin", "steps", "schedule", "spread", "is_active")
 
 
 class Timing(NamedTuple):
@@ -33,8 +35,8 @@ class Timing(NamedTuple):
     spread: float | None
 
 
-def place(jobs: Sequence[Mapping[str, Any]], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
-    """Point the bookmarks of jobs, given by their columns, at their first slots after now.
+def place(jobs: Sequence[Columns], now: datetime, earlier: Mapping[int, Timing] = {}) -> None:
+    """Point the bookmarks of jobs, given by their `JOB_FIELDS`, at their first slots after now.
 
     So no edit fires a past slot. A job with the timing that it had `earlier` keeps its place, overdue or not.
     """
@@ -159,7 +161,7 @@ def _stretch(text: str, reason: str, after: datetime, now: datetime) -> slots.St
         return None
 
 
-def _label(job: Mapping[str, Any]) -> tuple[str, str]:
+def _label(job: Columns) -> tuple[str, str]:
     """A bookmark's type and name. Two tenants may use one name, so their jobs go by UUID."""
     name = str(job["uuid"]) if job["tenant_id"] else job["name"]
     if job["origin"] == SETTINGS_ORIGIN:

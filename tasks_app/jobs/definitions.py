@@ -1,6 +1,6 @@
 """Defining, finding, changing and deleting jobs."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 from uuid import UUID, uuid4
@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
-from tasks_app.jobs import fields, launch, links, versions
+from tasks_app.jobs import bookmarks, fields, launch, links, versions
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.models.jobs import ChangeReason, Revision
@@ -169,6 +169,12 @@ def lock(job: JobReference) -> Job:
     return _require(Job.objects.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True), job)
 
 
+def lock_many(ids: Sequence[int]) -> QuerySet[Job]:
+    """Like `lock`, for the jobs that are read from this. It leaves out those that have been deleted."""
+    db.take_write_lock()
+    return Job.objects.filter(id__in=db.listed(ids)).order_by("id").select_for_update(no_key=True)
+
+
 def find(among: QuerySet[R], job: UUID | str, *named_within: Q) -> R | None:
     """Return the job, or the first such version. Text is a name first, and otherwise a UUID."""
     if not isinstance(job, UUID):
@@ -242,8 +248,7 @@ def switch_many(jobs: Iterable[JobReference], *, is_active: bool, **audit: Any) 
     db.take_write_lock()
     change = fields.checked({"is_active": is_active})
     ids = [(job if isinstance(job, Job) else get(job)).pk for job in jobs]
-    differing = Job.objects.filter(id__in=db.listed(ids), is_active=not is_active)
-    locked = differing.order_by("id").select_for_update(no_key=True)
+    locked = lock_many(ids).filter(is_active=not is_active).only(*bookmarks.JOB_FIELDS)
     versions.revise([(job, change) for job in locked], Audit(**audit))
 
 
@@ -279,7 +284,7 @@ def delete_many(jobs: Collection[Job]) -> dict[int, str]:
 
 def _lock_to_free(jobs: Collection[Job]) -> tuple[list[Job], dict[int, str]]:
     """Lock the jobs that can give up their names, and say why the others cannot."""
-    locked = lock_many(jobs)
+    locked = list(lock_many([job.pk for job in jobs]).only(*bookmarks.JOB_FIELDS, "valid_from"))
     refusals = dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
     refusals |= {job.pk: "followed by another job" for job in links.followed_by_others(locked)}
     return [job for job in locked if job.pk not in refusals], refusals
@@ -305,13 +310,6 @@ def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dic
     versions.revise([(job, {}) for job in moving], Audit(comment=comment, **audit))
     links.check(moving, freed)
     return refusals
-
-
-def lock_many(jobs: Iterable[Job]) -> list[Job]:
-    """Like `lock`, leaving out those that have been deleted."""
-    db.take_write_lock()
-    wanted: QuerySet[Any] = Job.objects.filter(id__in=db.listed([job.pk for job in jobs])).order_by("id")
-    return list(wanted.annotate(on_record=versions.ON_RECORD).select_for_update(no_key=True))
 
 
 def _differs(job: Job, columns: Mapping[str, Any]) -> bool:

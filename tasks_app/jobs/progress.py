@@ -3,7 +3,7 @@
 All of that happens under the lock of its job.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -25,19 +25,18 @@ Status = JobRun.Status
 UNATTENDED_SECONDS = 2
 
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
-_OF_A_RUN = (
-    *("version", "status", "step", "awaited_batch", "admitted_at", "started_at", "finished_at"),
-    *("duration", "counted_duration", "exit_code", "error"),
+_ADMISSION = ("version", "status", "admitted_at", "finished_at", "exit_code", "error")
+_PROGRESS = (*_ADMISSION, "step", "awaited_batch", "started_at", "duration", "counted_duration")
+_COUNTERS = (
+    *("run_count", "total_duration", "last_success_at"),
+    *("last_run_at", "last_duration", "last_status", "last_error"),
 )
-_OF_A_JOB = (
-    "run_count",
-    "total_duration",
-    "last_run_at",
-    "last_duration",
-    "last_status",
-    "last_error",
-    "last_success_at",
+# All that starting its runs reads of a job. Loading the rest would take as long again.
+JOB_FIELDS = (
+    *("name", "tenant", "version", "is_active", "deleted_at", "steps", "options", "schedule"),
+    *("overlap", "missed", "max_parallel_runs", "ping_urls"),
 )
+_RUN_FIELDS = ("job", "slot", "slot_zone", "triggered_at", "backfill_id", "was_resumed", "cancel_requested")
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:
@@ -59,7 +58,7 @@ def start_waiting(jobs: Collection[Job]) -> None:
                 run.version = run.job.version  # It has waited, and the job may have been mended meanwhile.
             reporting.changed(run.job, run.pk, run.status)
         _launch(runs, now, retry_batches=True)
-        _save(JobRun, runs, _OF_A_RUN)
+        _save(JobRun, runs, _ADMISSION)
         _pass_on(damaged := [run for run in runs if run.finished_at])
         lines = _lines([run.job_id for run in damaged])
 
@@ -131,8 +130,9 @@ def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
     by_run = {ending.task.owner_id or 0: ending for ending in endings}
     runs, now = _lock([*by_run]), db.now()
     going = [run for run in runs.values() if not run.finished_at]
+    definitions = _definitions([run for run in going if by_run[run.pk].status == RunStatus.SUCCEEDED])
     for run in going:
-        _go_on(run, by_run[run.pk], now)
+        _go_on(run, by_run[run.pk], definitions, now)
     _launch([run for run in going if not run.finished_at], now)
     _store(going)
     if unwanted := [run.pk for run in going if run.cancel_requested and not run.finished_at]:
@@ -160,6 +160,7 @@ def end_abandoned(among: JobRunQuerySet) -> None:
 def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     """Lock the runs with their jobs, leaving out those that are not free."""
     runs = JobRun.objects.filter(pk__in=db.listed(run_ids)).select_related("job")
+    runs = runs.only(*_RUN_FIELDS, *_PROGRESS, *(f"job__{name}" for name in JOB_FIELDS + _COUNTERS))
     locked = runs.annotate(job_on_record=versions.ON_RECORD).select_for_update(skip_locked=True, no_key=True)
     jobs: dict[int, Job] = {}
     for run in locked:
@@ -168,7 +169,7 @@ def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     return {run.pk: run for run in locked}
 
 
-def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
+def _go_on(run: JobRun, ending: Outcome, definitions: Mapping[int, Definition], now: datetime) -> None:
     run.status = _STATUSES.get(ending.status, Status.FAILED)
     if run.started_at is None and ending.started:
         run.started_at = datetime.fromtimestamp(ending.started, UTC)
@@ -179,7 +180,7 @@ def _go_on(run: JobRun, ending: Outcome, now: datetime) -> None:
         run.awaited_batch = ending.task.awaited_batch
         if run.awaited_batch:
             run.status = Status.RUNNING
-        elif run.step + 1 < len(_definition(run).steps):
+        elif run.step + 1 < len(definitions[run.pk].steps):
             run.step += 1
             run.status = Status.CANCELLED if run.cancel_requested else Status.RUNNING
     if run.status != Status.RUNNING:
@@ -194,15 +195,17 @@ def _exit_code(ending: Outcome) -> int | None:
     return CUT_OFF if ending.status == RunStatus.LOST else None
 
 
-def _definition(run: JobRun) -> Definition:
-    return run.job if run.job.on_record and run.version == run.job.version else run.definition
+def _definitions(runs: list[JobRun]) -> Mapping[int, Definition]:
+    """What each run goes by, which for most is its job as it stands."""
+    current = {run.pk: run.job for run in runs if run.job.on_record and run.version == run.job.version}
+    return {**current, **versions.of_runs([run for run in runs if run.pk not in current])}
 
 
 def _launch(runs: list[JobRun], now: datetime, *, retry_batches: bool = False) -> None:
     """Enqueue the step that each run is at, or its waiter. If the step is damaged, the run fails."""
-    tasks = []
+    tasks, definitions = [], _definitions(runs)
     for run in runs:
-        definition, owner = _definition(run), Owner(JOB, run.pk, run.step)
+        definition, owner = definitions[run.pk], Owner(JOB, run.pk, run.step)
         try:
             task = launch.task_for(
                 definition.name, definition.steps, definition.options, run.step, run.job.tenant_id
@@ -224,9 +227,9 @@ def _store(runs: list[JobRun]) -> None:
     """Save the runs. Those that are over count for their jobs, and make room for others."""
     over = [run for run in runs if run.finished_at]
     counted = {run.job_id: run.job for run in over if _count(run)}
-    _save(JobRun, runs, _OF_A_RUN)
+    _save(JobRun, runs, _PROGRESS)
     if counted:
-        _save(Job, counted.values(), _OF_A_JOB)
+        _save(Job, counted.values(), _COUNTERS)
         bookmarks.note_last_runs([*counted])
     _pass_on(over)
     start_waiting([run.job for run in over])

@@ -1,6 +1,6 @@
 """What users can ask of a run, and do to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
@@ -57,7 +57,7 @@ def run_many(
     wanted: Sequence[tuple[Job, datetime | None]], *, by: Any = None
 ) -> list[tuple[int, bool] | None]:
     """Like `run`. Return each run's id and whether it is new, or None if its job is inactive."""
-    active = {job.pk: job for job in _lock_on_record(job for job, _ in wanted) if job.is_active}
+    active = {job.pk: job for job in _lock_on_record([job.pk for job, _ in wanted]) if job.is_active}
     possible = [(active[job.pk], slot) for job, slot in wanted if job.pk in active]
     made = iter(_request(possible, {"trigger": Trigger.MANUAL.value, "triggered_by": fields.username(by)}))
     return [next(made) if job.pk in active else None for job, _ in wanted]
@@ -81,8 +81,9 @@ def _request(wanted: list[tuple[Job, datetime | None]], request: dict[str, str])
     return [(ids[key], unclaimed.pop(key, None) is not None) for key in keys]
 
 
-def _lock_on_record(jobs: Iterable[Job]) -> list[Job]:
-    return [*map(_on_record, definitions.lock_many(jobs))]
+def _lock_on_record(job_ids: Sequence[int]) -> list[Job]:
+    locked: QuerySet[Any] = definitions.lock_many(job_ids).only(*progress.JOB_FIELDS)
+    return [*map(_on_record, locked.annotate(on_record=versions.ON_RECORD))]
 
 
 def lock_active(job: JobReference) -> Job:
@@ -140,8 +141,8 @@ def resume(run: RunReference, *, current_version: bool = False) -> JobRun:
 
 @transaction.atomic
 def resume_many(runs: Sequence[JobRun], *, current_version: bool = False) -> run_steps.Refusals:
-    jobs, ids = {job.pk: job for job in _lock_on_record(run.job for run in runs)}, [run.pk for run in runs]
-    rows = []
+    jobs = {job.pk: job for job in _lock_on_record([run.job_id for run in runs])}
+    ids, rows = [run.pk for run in runs], []
 
     def take_up(run: JobRun) -> str | None:
         if not (job := jobs.get(run.job_id)):
@@ -195,8 +196,8 @@ def cancel_many(run_ids: Sequence[int]) -> set[int]:
     """Like `cancel`. Return those that were not over."""
     runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
     with db.transaction():
-        jobs = Job.with_deleted.filter(pk__in=runs.values("job")).order_by("id")
-        list(jobs.select_for_update(no_key=True).values_list("id"))
+        jobs = Job.with_deleted.filter(pk__in=db.listed([*runs.values_list("job", flat=True)]))
+        list(jobs.order_by("id").select_for_update(no_key=True).values_list("id"))
         ids = set(runs.unfinished().values_list("id", flat=True))
         runs.waiting().update(status=Status.CANCELLED, finished_at=db.now())
         control.cancel(control.owned_ids(JOB, *ids))

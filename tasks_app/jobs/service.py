@@ -74,9 +74,8 @@ def review(after_id: int) -> int:
     unmarked = jobs.filter(~Exists(RecurrentTask.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"))))
     if unmarked.exists():
         with db.transaction():
-            bookmarks.place(
-                list(unmarked.select_for_update(skip_locked=True, no_key=True).values()), db.now()
-            )
+            free = unmarked.select_for_update(skip_locked=True, no_key=True)
+            bookmarks.place(list(free.values(*bookmarks.JOB_FIELDS)), db.now())
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
     owners.take_up()  # Upkeep does too, but may be busy with another duty.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))

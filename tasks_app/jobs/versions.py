@@ -1,6 +1,6 @@
 """The one way in which a job's row changes: with a new version, and with its bookmark kept in step."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from uuid import UUID
 
@@ -11,7 +11,7 @@ from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.jobs import bookmarks, fields, links
 from tasks_app.jobs.fields import Audit, Columns
-from tasks_app.models import Job, JobVersion
+from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import ChangeReason, JobQuerySet, Revision
 
@@ -47,7 +47,10 @@ def create(definitions: Sequence[Columns], audit: Audit) -> list[int]:
 
 
 def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
-    """Give jobs, which the caller has locked, a new version with these columns changed."""
+    """Give jobs, which the caller has locked, a new version with these columns changed.
+
+    Of their other fields, it reads only `bookmarks.JOB_FIELDS`.
+    """
     if not changes:
         return
     now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
@@ -59,15 +62,19 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
               AND version = (SELECT max(version) FROM {_VERSIONS} WHERE job_id = v.job_id)"""
     )
     earlier = {job_id: bookmarks.Timing(db.to_datetime(since), *rest) for job_id, since, *rest in newest}
+    # Bookmarks compare schedules as text, so one that was written with SQL is written again.
+    changed = {"schedule", *(name for _, columns in changes for name in columns)}
     revised, rows = [], []
     for job, columns in changes:
-        definition = {name: getattr(job, name) for name in fields.NAMES} | columns
-        revised.append({"id": job.pk, "uuid": job.uuid, "tenant_id": job.tenant_id, **definition})
+        revised.append(
+            new := {name: getattr(job, name) for name in (*bookmarks.JOB_FIELDS, *changed)} | columns
+        )
         was = earlier.get(job.pk)
         version, since = (was.version, was.since) if was else (job.version, job.valid_from)
         period = {"version": version + 1, "valid_from": _after(since, now)}
-        stored = {name: _as_stored(name, value) for name, value in definition.items()}
-        rows.append({"id": job.pk, **stored, **stamp, **period})
+        rows.append(
+            {"id": job.pk, **{name: _as_stored(name, new[name]) for name in changed}, **stamp, **period}
+        )
     bulk.update_rows(Job, rows)
     db.script((_close_versions(ids, at="valid_from"), _open_versions(ids)))
     bookmarks.place(revised, now, earlier)
@@ -82,6 +89,17 @@ def end(jobs: Sequence[Job]) -> None:
     db.query(_close_versions(ids, at="deleted_at"))
     bookmarks.of(*ids).delete()
     links.remove(ids)
+
+
+def of_runs(runs: Collection[JobRun]) -> dict[int, JobVersion]:
+    """Each run's version by the run's id, unless it has been purged."""
+    if not runs:
+        return {}
+    candidates = JobVersion.objects.filter(
+        job__in=db.listed([run.job_id for run in runs]), version__in={run.version for run in runs}
+    ).only("job", "version", *fields.NAMES)
+    found = {(each.job_id, each.version): each for each in candidates}
+    return {run.pk: own for run in runs if (own := found.get((run.job_id, run.version)))}
 
 
 def record_external_changes(jobs: JobQuerySet) -> None:

@@ -11,6 +11,7 @@ from django.db.models.functions import Now
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.jobs import JOB, Job, JobVersion
+from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import FutureTask, WorkerTask
 
@@ -61,7 +62,7 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
         return self.annotate(has_begun=Exists(at_work) | Exists(on_record))
 
 
-class JobRun(models.Model):
+class JobRun(LoadedInBulk):
     class Status(models.TextChoices):
         DUE = "due"  # Held back by an earlier run of the job.
         RUNNING = "running"

@@ -11,6 +11,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
+from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.tasks import RecurrentTask
 
 JOB = "job"  # The owner kind of a job's bookmark and of its steps' tasks.
@@ -48,7 +49,7 @@ class ChangeReason(models.TextChoices):
     OTHER = "common.other", "Other"
 
 
-class Definition(models.Model):
+class Definition(LoadedInBulk):
     """What a job does, and when."""
 
     name = models.CharField(max_length=MAX_LABEL_LENGTH)

@@ -7,6 +7,7 @@ from django.db.models.lookups import Exact
 
 from tasks_app.core.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
+from tasks_app.models.loading import LoadedInBulk
 
 BATCH = "batch"  # The owner kind of a batch's members.
 
@@ -25,7 +26,7 @@ def held_with(token: int) -> Exact:
     return Exact(Coalesce("lock_token", 0, output_field=models.BigIntegerField()), token)
 
 
-class Call(models.Model):
+class Call(LoadedInBulk):
     """What was asked for. A task carries it from table to table, and into its history."""
 
     type = models.CharField(max_length=MAX_LABEL_LENGTH)

@@ -8,6 +8,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
+from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
 
 WORKFLOW = "workflow"  # The owner kind of the tasks that work on a run.
@@ -18,7 +19,7 @@ class WorkflowRunQuerySet(models.QuerySet["WorkflowRun"]):
         return self.filter(finished_at=None)
 
 
-class WorkflowRun(models.Model):
+class WorkflowRun(LoadedInBulk):
     """One passage of a message through a workflow. `JobQueue` calls it a job."""
 
     class Status(models.TextChoices):

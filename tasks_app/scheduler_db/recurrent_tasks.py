@@ -62,7 +62,7 @@ def recurrent_task_execute(
 
 def recurrent_task_get(task_id: int) -> Row:
     """Return the bookmark, or {} if there is none."""
-    return next(iter(_described(pk=arguments.identifier("task_id", task_id))), {})
+    return next(iter(_described(pk=arguments.identifier("task_id", task_id))), Row())
 
 
 def recurrent_task_list(type: str | None = None) -> list[Row]:

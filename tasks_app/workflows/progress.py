@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
-from django.db.models.functions import Now
+from django.db.models import BigIntegerField, Q, QuerySet
+from django.db.models.expressions import RawSQL
 
 from tasks_app import signals
 from tasks_app.batches import waiting
@@ -53,8 +53,12 @@ class Progress:
         return runs
 
     def lock(self, wanted: QuerySet[WorkflowRun], *, skip_locked: bool = False) -> list[WorkflowRun]:
-        if runs := store.for_update(wanted.annotate(read_at=Now()), skip_locked=skip_locked):
-            self.now = vars(runs[0])["read_at"]
+        # Django is slow to read times: this one comes as a number, and `updated_at` is about to be replaced.
+        clock = RawSQL(db.dialect().now_in_microseconds, (), BigIntegerField())
+        if runs := store.for_update(
+            wanted.defer("updated_at").annotate(read_at=clock), skip_locked=skip_locked
+        ):
+            self.now = datetime.fromtimestamp(vars(runs[0])["read_at"] / 1e6, UTC)
         return runs
 
     def touch(self, run: WorkflowRun) -> None:

@@ -8,6 +8,7 @@ from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs import service
 from tasks_app.models import Job, JobRun, WorkerTask
+from tasks_app.models.loading import LoadedInBulk
 from tasks_app.worker.inline import InlineRunner
 from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
@@ -249,3 +250,16 @@ def test_waiting_runs_start_as_far_as_there_is_room(clock):
     InlineRunner().run_claim("default")
 
     assert [run.status for run in job.runs.order_by("id")] == ["succeeded", *["running"] * 3, "due", "due"]
+
+
+@pytest.mark.parametrize("fields", [(), ("name", "tenant")], ids=["whole", "in part"])
+def test_a_row_is_loaded_as_django_would_load_it(clock, monkeypatch, fields):
+    jobs.define("a", steps=[jobs.Call(fail)])
+
+    def loaded():
+        job = Job.objects.only(*fields).get()
+        return vars(job) | {"_state": vars(job._state)}
+
+    ours = loaded()
+    monkeypatch.delattr(LoadedInBulk, "from_db")
+    assert ours == loaded()

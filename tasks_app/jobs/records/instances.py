@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, TypedDict
 
+from tasks_app.jobs import versions
 from tasks_app.jobs.records.reading import PAGE_SIZE, sliced
 from tasks_app.jobs.records.record import Action, schedule_of
 from tasks_app.models import Job, JobRun, JobVersion
@@ -37,11 +38,8 @@ def instance_list(user: Any = None, *, offset: int = 0, limit: int = PAGE_SIZE) 
     if user is not None and (tenants := tenants_of(user)) is not None:
         runs = runs.filter(job__tenant__in=tenants)
     page = list(sliced(runs.prefetch_related("job").order_by("-triggered_at", "-id"), offset, limit))
-    candidates = JobVersion.objects.filter(
-        job__in={run.job_id for run in page}, version__in={run.version for run in page}
-    )
-    versions = {(each.job_id, each.version): each for each in candidates}
-    instances = [_instance(run, versions.get((run.job_id, run.version))) for run in page]
+    own_versions = versions.of_runs(page)
+    instances = [_instance(run, own_versions.get(run.pk)) for run in page]
     return {"success": True, "message": "", "instances": instances, "total_available_count": runs.count()}
 
 
