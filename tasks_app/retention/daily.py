@@ -1,15 +1,17 @@
 """The purges as built-in jobs."""
 
 from contextlib import suppress
-from uuid import NAMESPACE_URL, uuid5
+from uuid import NAMESPACE_URL, UUID, uuid5
 
 from django.utils import timezone
 
 from tasks_app import conf, jobs
+from tasks_app.engine import db, hooks
 from tasks_app.exceptions import AlreadyExists
 from tasks_app.jobs import service
 from tasks_app.jobs.steps import Command
 from tasks_app.models import Job
+from tasks_app.retention.rules import expired_logs, expired_messages, expired_versions
 from tasks_app.schedules import Cron
 
 ENABLED = conf.Setting("SCHEDULER_PURGE_JOBS", bool, True)
@@ -27,15 +29,28 @@ def declare_purges() -> None:
     if not ENABLED.value:
         return
     for command, cron, description in PURGES:
-        uuid = uuid5(NAMESPACE_URL, f"belfry:{command}")
-        if Job.with_deleted.filter(uuid=uuid).exists():
+        if Job.with_deleted.filter(uuid=_uuid(command)).exists():
             continue
         with suppress(AlreadyExists):  # Another beat was quicker, or the operator has a job of that name.
             jobs.define(
                 command,
-                uuid=uuid,
+                uuid=_uuid(command),
                 expected_version=0,
                 description=f"Built in. {description}",
                 schedule=Cron(cron, tz=timezone.get_default_timezone_name()),
                 steps=[Command(command).using(on_crash="rerun")],
             )
+
+
+@hooks.every(3600)
+def purge_without_beat() -> None:
+    """A project that has never run a beat has none of the jobs, and its history would grow for ever."""
+    if not ENABLED.value or Job.with_deleted.filter(uuid__in=[_uuid(name) for name, *_ in PURGES]).exists():
+        return
+    for rule in expired_logs, expired_versions, expired_messages:
+        for expired in rule(db.now()):
+            sum(expired.delete())
+
+
+def _uuid(command: str) -> UUID:
+    return uuid5(NAMESPACE_URL, f"belfry:{command}")

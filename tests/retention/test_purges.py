@@ -251,3 +251,20 @@ def test_the_built_in_jobs_purge_and_keep_what_an_operator_did_to_them(transacti
     run_due()
     assert TaskRun.objects.get() == run.step_runs.get()
     assert "Removed task runs: 1" in run.step_runs.get().output
+
+
+def test_workers_purge_until_a_beat_has_made_the_jobs(db, settings):
+    def left_after_duty():
+        retention.daily.purge_without_beat()
+        return TaskRun.objects.count()
+
+    record(OLD)
+    record(timezone.now())
+    assert left_after_duty() == 2
+    settings.SCHEDULER_PURGE_JOBS = True
+    assert left_after_duty() == 1
+
+    retention.daily.declare_purges()
+    jobs.delete("purgelogs")
+    record(OLD)
+    assert left_after_duty() == 2
