@@ -11,13 +11,14 @@ from traceback import format_exception
 from typing import TYPE_CHECKING, Any
 
 import django
+from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import control, outcomes
@@ -87,32 +88,57 @@ class DjangoTaskType(registry.TaskType):
         self.task = task
         without_context = partial(task.func, None) if task.takes_context else task.func
         super().__init__(task.module_path, without_context, _options(task, task.get_backend()))
-        self.is_coroutine = False  # The API awaits it.
 
     @property
     def origin(self) -> str:
         return f"a Django task in {self.task.func.__module__}"
 
-    def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
+    def arguments_in(self, data: codec.Object) -> codec.Object:
         kwargs = dict(data)
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
 
-    def call(self, data: dict[str, Any]) -> Any:
-        running = current_task()
-        result = _read_result(running.id)
-        task, sender = result.task, type(result.task.get_backend())
-        signals.task_started.send_robust(sender, task_result=result)
-        context = [base.TaskContext(task_result=result)] if task.takes_context else []
+    def call(self, data: codec.Object) -> Any:
+        if self.is_coroutine:
+            return _await()
+        result = _start()
         try:
-            value = utils.normalize_json(task.call(*context, *result.args, **result.kwargs))
+            value = utils.normalize_json(result.task.call(*_arguments(result), **result.kwargs))
         except BaseException as error:
-            if outcomes.is_final(running, error):
-                errors = [*result.errors, _raised(error)]
-                failed = replace(result, status=Status.FAILED, finished_at=timezone.now(), errors=errors)
-                signals.task_finished.send_robust(sender, task_result=failed)
+            _fail(result, error)
             raise
-        signals.task_finished.send_robust(sender, task_result=_succeeded(result, value, timezone.now()))
+        _finish(_succeeded(result, value, timezone.now()))
         return value
+
+
+async def _await() -> Any:
+    result = await sync_to_async(_start)()
+    try:
+        value = utils.normalize_json(await result.task.acall(*_arguments(result), **result.kwargs))
+    except BaseException as error:
+        await sync_to_async(_fail)(result, error)
+        raise
+    await sync_to_async(_finish)(_succeeded(result, value, timezone.now()))
+    return value
+
+
+def _start() -> Result:
+    result = _read_result(current_task().id)
+    signals.task_started.send_robust(type(result.task.get_backend()), task_result=result)
+    return result
+
+
+def _arguments(result: Result) -> list[Any]:
+    return [base.TaskContext(task_result=result), *result.args] if result.task.takes_context else result.args
+
+
+def _fail(result: Result, error: BaseException) -> None:
+    if outcomes.is_final(current_task(), error):
+        errors = [*result.errors, _raised(error)]
+        _finish(replace(result, status=Status.FAILED, finished_at=timezone.now(), errors=errors))
+
+
+def _finish(result: Result) -> None:
+    signals.task_finished.send_robust(type(result.task.get_backend()), task_result=result)
 
 
 def _options(task: Task, backend: BaseTaskBackend) -> TaskOptions:
@@ -186,7 +212,7 @@ def _read_result(task_id: int) -> Result:
 
 def _succeeded(result: Result, value: Any, finished_at: datetime) -> Result:
     succeeded = replace(result, status=Status.SUCCESSFUL, finished_at=finished_at)
-    object.__setattr__(succeeded, "_return_value", value)
+    django_internals.set_return_value(succeeded, value)
     return succeeded
 
 

@@ -74,6 +74,11 @@ def is_due_for_review(connection: BaseDatabaseWrapper) -> bool:
     return is_old or was_checked or connection.errors_occurred or not connection.autocommit
 
 
+def set_return_value(task_result: object, value: object) -> None:
+    """The Tasks API gives its backends no other way."""
+    object.__setattr__(task_result, "_return_value", value)
+
+
 _SYNC_CALLS = ThreadSensitiveContext()
 
 

@@ -15,6 +15,7 @@ from tests.sample.django_api import (
     api,
     exceptions,
     linger,
+    meet,
     own_state,
     sell,
     signals,
@@ -125,6 +126,10 @@ def test_signals_and_a_rollback(run_due):
     run_due()
     assert [status for signal, _, status in heard[3:] if signal is signals.task_finished] == ["FAILED"]
 
+    meet.enqueue(0)
+    run_due()
+    assert heard[-1] == (signals.task_finished, "meet", "FAILED")
+
     heard.clear()
     linger.enqueue()
     run_due()
@@ -158,3 +163,6 @@ def test_on_a_real_worker(cluster):
     assert result.return_value == ["far", 1, result.id, "RUNNING"]
     assert result.worker_ids[0].startswith("worker0@test")
     assert TaskHandle(int(visitor.using(backend="default").enqueue().id)).wait(60) == "from another backend"
+
+    together = [meet.enqueue(2) for _ in range(3)]
+    assert [TaskHandle(int(each.id)).wait(60) for each in together] == [1.5] * 3

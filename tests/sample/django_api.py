@@ -1,5 +1,6 @@
 """Tasks of Django's Tasks API."""
 
+import asyncio
 from datetime import timedelta
 
 import django
@@ -30,6 +31,18 @@ def total(a, b=0):
 @api.task
 async def total_later(a, b):
     return a + b
+
+
+_arrived = []
+
+
+@api.task(takes_context=True)
+async def meet(context, others):
+    """It ends only once that many others have started in its process."""
+    _arrived.append(context.task_result.id)
+    while len(_arrived) <= others:
+        await asyncio.sleep(0.01)
+    return len(_arrived) / others
 
 
 @api.task(takes_context=True)
