@@ -10,9 +10,12 @@ from celery.local import Proxy
 
 from tasks_app.celery import database, forwarding
 from tasks_app.celery.attempts import this_worker
-from tasks_app.celery.routes import belfry_queue
+from tasks_app.celery.periodic import rows
+from tasks_app.celery.routes import OTHER_DEFAULT_QUEUE, belfry_queue, routed_queues
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
+from tasks_app.core.options import DEFAULT_QUEUE
+from tasks_app.models import Worker
 
 logger = logging.getLogger("belfry")
 
@@ -47,11 +50,27 @@ def join_without_claiming(worker: Any) -> None:
     )
 
     def start(**_: Any) -> None:
-        stop = forwarding.start_for_own_queues(lambda: consumed_queues(worker.app))
+        stop = forwarding.start_for_own_queues(lambda: _consumed_queues(worker.app))
         signals.worker_shutdown.connect(lambda **_: stop(), weak=False)
 
     signals.worker_ready.connect(start, weak=False)
 
 
-def consumed_queues(app: Any) -> set[str]:
+def match_queues(worker: Worker, app: Any) -> None:
+    """Give a worker the calls that Celery would give it, and keep the others from it."""
+    consumed, routed = _consumed_queues(app), routed_queues() | rows.celery_queues()
+    declared = {*map(belfry_queue, app.amqp.Queues(app.conf.task_queues))}
+    excluded = {*worker.excluded_queues}
+    # In -Q and -X, "default" stands for Celery's default queue too, unless Celery has another of that name.
+    has_other_default = OTHER_DEFAULT_QUEUE in routed | declared
+    if has_other_default and DEFAULT_QUEUE in consumed:
+        excluded.discard(DEFAULT_QUEUE)
+    if not worker.queues or (DEFAULT_QUEUE in worker.queues and not has_other_default):
+        consumed.add(DEFAULT_QUEUE)
+    if not worker.queues:
+        excluded |= routed - consumed
+    worker.celery_queues, worker.excluded_queues = sorted(consumed), sorted(excluded)
+
+
+def _consumed_queues(app: Any) -> set[str]:
     return {belfry_queue(name) for name in app.amqp.queues.consume_from}

@@ -57,7 +57,8 @@ class Worker(Service):
 
     def takes_celery_calls(self, queue: str) -> bool:
         """Without `-Q` it serves almost any queue, but Celery would give it the calls of only some."""
-        return self.serves(queue) and queue in (DEFAULT_QUEUE, *self.queues, *(self.celery_queues or ()))
+        given = [DEFAULT_QUEUE, *self.queues] if self.celery_queues is None else self.celery_queues
+        return self.serves(queue) and queue in given
 
     def serves(self, queue: str) -> bool:
         for name in queue, _served_with(queue):

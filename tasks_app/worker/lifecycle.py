@@ -9,10 +9,8 @@ from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
 from tasks_app.celery import publishing, workers
-from tasks_app.celery.periodic import rows
-from tasks_app.celery.routes import belfry_queue, routed_queues
+from tasks_app.celery.routes import belfry_queue
 from tasks_app.core import registry
-from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.worker import pool_internals, remote_control, turns
 from tasks_app.worker.board import Stopping
 from tasks_app.worker.dispatcher import Dispatcher
@@ -97,12 +95,7 @@ def _queue_names(option: Any) -> list[str]:
 
 
 def _open(instance: Any, **_: Any) -> None:
-    worker, consumed = instance.belfry.worker, workers.consumed_queues(instance.app)
-    worker.celery_queues = sorted(consumed)
-    if not worker.queues:
-        # What Celery would keep from this worker, Belfry keeps from it too.
-        foreign = (routed_queues() | rows.celery_queues()) - consumed - {DEFAULT_QUEUE}
-        worker.excluded_queues = sorted({*worker.excluded_queues, *foreign})
+    workers.match_queues(instance.belfry.worker, instance.app)
     instance.belfry.open()
 
 

@@ -4,9 +4,12 @@ import celery
 import pytest
 from celery import chord, current_app
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from kombu import Queue
 
 from tasks_app import TaskHandle
+from tasks_app.celery import workers
 from tasks_app.models import TaskRun, Worker
+from tasks_app.worker import lifecycle
 from tests.sample import adopted, concurrent
 from tests.sample.basics import add
 from tests.support import journal
@@ -208,3 +211,28 @@ def test_flower_counts_what_is_active_and_processed(cluster):
     wait_until(lambda: counts() == [1, 21, 20])
     assert flower.api.tasks()[running.id]["state"] == "STARTED"
     wait_until(lambda: sum(ask(worker, "stats")["total"].values()) >= 20)
+
+
+@pytest.mark.parametrize(
+    ("has_other_default", "named", "excluded", "takes"),
+    [
+        (True, ["default"], [], {"celery.default"}),
+        (True, [], ["default"], {"default"}),
+        (True, ["celery"], [], {"default"}),
+        (True, [], [], {"default", "celery.default"}),
+        (False, ["default"], [], {"default", "celery.default"}),
+        (False, [], ["default"], set()),
+    ],
+)
+def test_the_name_default_means_celery_s_queue_if_it_has_one(
+    transactional_db, has_other_default, named, excluded, takes
+):
+    app = celery.Celery(set_as_current=False, fixups=[], broker="memory://")
+    app.conf.task_queues = [Queue("celery"), Queue("default")] if has_other_default else None
+    app.amqp.queues.select(named)
+    app.amqp.queues.deselect(excluded)
+    worker = Worker(queues=lifecycle._queue_names(named), excluded_queues=lifecycle._queue_names(excluded))
+    workers.match_queues(worker, app)
+
+    assert {*filter(worker.takes_celery_calls, ["default", "celery.default"])} == takes
+    assert worker.serves("default") is bool(takes)

@@ -7,6 +7,7 @@ from django.db import DatabaseError
 from django.db.models import QuerySet
 from django_celery_beat.models import PeriodicTask
 
+from tasks_app.celery.routes import belfry_queue
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
 from tasks_app.engine import db
@@ -37,4 +38,4 @@ def celery_queues() -> set[str]:
     with suppress(DatabaseError):
         named = set(PeriodicTask.objects.filter(queue__gt="").values_list("task", "queue").distinct())
     db.disconnect()  # The worker is about to fork.
-    return {queue for task, queue in named if isinstance(registry.lookup(task), CeleryTaskType)}
+    return {belfry_queue(queue) for task, queue in named if isinstance(registry.lookup(task), CeleryTaskType)}
