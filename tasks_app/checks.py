@@ -13,10 +13,12 @@ from django.utils.module_loading import import_string
 
 from tasks_app import conf
 from tasks_app.celery.database import cannot_take_writes
+from tasks_app.celery.periodic import declared
 from tasks_app.celery.routes import app
 from tasks_app.engine.dialects import VENDORS
 from tasks_app.notifications import alert_urls
 from tasks_app.operations import misfits
+from tasks_app.schedules import InvalidSchedule
 
 SCHEDULER = "tasks_app.beat.Scheduler"
 OLDEST_SQLITE = (3, 35)
@@ -37,6 +39,15 @@ def _beat() -> Messages:
             hint=f"Set CELERY_BEAT_SCHEDULER = {SCHEDULER!r}. It runs your present schedules too.",
             id="belfry.W001",
         )
+
+
+@_check
+def _beat_schedule() -> Messages:
+    for name, entry in app.conf.beat_schedule.items():
+        try:
+            declared.check_class(entry.get("schedule"))
+        except InvalidSchedule as refusal:
+            yield Warning(f"{name!r} of the beat schedule will not run. {refusal}", id="belfry.W006")
 
 
 def _is_our_scheduler(scheduler: str | type) -> bool:

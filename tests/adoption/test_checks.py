@@ -4,7 +4,7 @@ from pathlib import Path
 
 import kombu
 import pytest
-from celery import Celery
+from celery import Celery, schedules
 from django.core.checks import run_checks
 from django.db import connection
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
@@ -54,6 +54,17 @@ def app(monkeypatch):
 
 def test_a_right_set_up_is_silent(db):
     assert run_checks(tags=["belfry", "database"], databases=["default"]) == []
+
+
+def test_a_schedule_that_beat_would_refuse(app):
+    class OnPayday(schedules.schedule):
+        def is_due(self, last_run_at):
+            return False, 60
+
+    app.conf.beat_schedule = {"payroll": {"schedule": OnPayday(2)}, "plain": {"schedule": 5}}
+
+    assert [*found()] == ["belfry.W006"]
+    assert "'payroll' of the beat schedule will not run" in found()["belfry.W006"]
 
 
 @pytest.mark.parametrize("scheduler", ["celery.beat:PersistentScheduler", "django", "no.such:Thing"])

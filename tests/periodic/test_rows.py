@@ -58,7 +58,7 @@ def test_missed_slots_fire_once_with_the_row_s_arguments_and_queue():
     run = TaskRun.objects.get()
     assert (run.type, run.name, run.queue, run.owner_id) == (row.task, "row", "reports", row.pk)
     assert (run.result["args"], run.result["kwargs"]) == ([1, "a"], {"b": 2})
-    assert run.result["headers"] == {"tenant": "x", "periodic_task_name": "row"}
+    assert run.result["headers"] == {"tenant": "x", "periodic_task_name": "row", "celery_beat_task": True}
 
 
 def test_a_bookmark_that_has_moved_comes_due_again():

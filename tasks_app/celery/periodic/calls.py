@@ -76,7 +76,8 @@ class Caller:
         args, kwargs = _parsed(row, "args", list), _parsed(row, "kwargs", dict)
         declared = self._entries.get(row.name, {}).get("options") or {}
         options = {key: value for key, value in declared.items() if key not in IN_THE_ROW} | routing_of(row)
-        options["headers"] = {**_parsed(row, "headers", dict), "periodic_task_name": row.name}
+        from_beat = {"periodic_task_name": row.name, "celery_beat_task": True}
+        options["headers"] = _parsed(row, "headers", dict) | from_beat
         if row.expires or row.expire_seconds:
             options["expires"] = row.expires or self._now + timedelta(seconds=row.expire_seconds)
         if known and not isinstance(known, CeleryTaskType):

@@ -14,6 +14,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app.celery import backend
 from tasks_app.celery.periodic import bookmarks
+from tasks_app.celery.periodic.timing import crontab_words
 from tasks_app.celery.routes import app
 from tasks_app.engine import db
 from tasks_app.jobs import service
@@ -99,9 +100,8 @@ def _store(name: str, entry: dict[str, Any]) -> None:
         transaction.set_rollback(_stored(name) == before)
 
 
-def _storable(given: Any) -> Any:
-    """Return the schedule in a form that django-celery-beat stores without changing its meaning."""
-    schedule = schedules.maybe_schedule(given, app=app)
+def check_class(schedule: object) -> None:
+    """Raise InvalidSchedule if a row would lose what a subclass of Celery's schedules has changed."""
     usual = next((kind for kind in type(schedule).__mro__ if kind.__module__.startswith(_LIBRARIES)), None)
     for method in ("is_due", "remaining_estimate"):
         if usual and getattr(type(schedule), method, None) is not getattr(usual, method, None):
@@ -109,18 +109,17 @@ def _storable(given: Any) -> Any:
                 f"Its schedule class {type(schedule).__name__} has its own {method}, "
                 "which a row cannot hold. Use a plain interval or crontab, and let the task return early."
             )
+
+
+def _storable(given: Any) -> Any:
+    """Return the schedule in a form that django-celery-beat stores without changing its meaning."""
+    check_class(schedule := schedules.maybe_schedule(given, app=app))
     if not isinstance(schedule, crontab):
         return schedule
     # It would store the `str` of a range or a list.
     if all(isinstance(field, str | int) for field in schedule.__reduce__()[1][:5]):
         return schedule
-    sizes = {"minute": 60, "hour": 24, "day_of_week": 7, "day_of_month": 31, "month_of_year": 12}
-    sets = {name: sorted(getattr(schedule, name)) for name in sizes}
-    words = {
-        name: "*" if len(sets[name]) == size else ",".join(map(str, sets[name]))
-        for name, size in sizes.items()
-    }
-    plain: Any = crontab(**words, app=app)
+    plain: Any = crontab(**crontab_words(schedule), app=app)
     plain.tz = schedule.tz
     return plain
 

@@ -15,6 +15,7 @@ from tasks_app.schedules.wallclock import TICK
 
 # Computed again from just after it, a solar event can come out a moment later and so fire twice.
 _SOLAR_MARGIN = timedelta(minutes=1)
+_CRONTAB_SIZES = {"minute": 60, "hour": 24, "day_of_week": 7, "day_of_month": 31, "month_of_year": 12}
 
 
 def next_look(row: Row, passed: datetime | None) -> datetime | None:
@@ -96,9 +97,8 @@ def _successor(row: Row) -> Callable[[datetime], datetime | None]:
 def _crontab(zone: tzinfo, *fields: str) -> Callable[[datetime], datetime | None]:
     """Celery reads the fields. Unlike cron, it wants both the day of the month and the weekday to match."""
     parsed: Any = schedules.crontab(*fields)
-    sets = (parsed.minute, 60), (parsed.hour, 24), (parsed.day_of_month, 31), (parsed.month_of_year, 12)
-    words = ("*" if len(chosen) == size else ",".join(map(str, sorted(chosen))) for chosen, size in sets)
-    on_any_weekday = Cron(f"{' '.join(words)} *", tz=zone)
+    words = "{minute} {hour} {day_of_month} {month_of_year} *".format_map(crontab_words(parsed))
+    on_any_weekday = Cron(words, tz=zone)
 
     @lru_cache(maxsize=2)  # Rows that fire together have the same last run, and then the same next one.
     def after(moment: datetime) -> datetime | None:
@@ -110,6 +110,15 @@ def _crontab(zone: tzinfo, *fields: str) -> Callable[[datetime], datetime | None
         return None
 
     return after
+
+
+def crontab_words(crontab: schedules.crontab) -> dict[str, str]:
+    """Return each field as `*` or as a list, however it was written."""
+    values = {name: sorted(getattr(crontab, name)) for name in _CRONTAB_SIZES}
+    return {
+        name: "*" if len(values[name]) == size else ",".join(map(str, values[name]))
+        for name, size in _CRONTAB_SIZES.items()
+    }
 
 
 def _solar_event(event: str, latitude: float, longitude: float, moment: datetime) -> datetime:
