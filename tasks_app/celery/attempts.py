@@ -215,10 +215,9 @@ class Attempt(Holder):
         """The claim copied the newest call's data, which only describes a pickled body."""
         newest = database.apart(lambda: uniqueness.newest_absorbed(self.claimed.id))
         if newest and newest.data == codec.decode(self.claimed.data):  # Unless a retry has chosen others.
-            twin, message = Message.of_row(newest), self.message
+            twin = Message.of_row(newest)
             twin.decode(self.task.app)
-            message.payload = *twin.payload[:2], message.payload[2]
-            message.headers |= {key: twin.headers[key] for key in ("argsrepr", "kwargsrepr")}
+            self.message.take_call_of(twin)
 
     def _soft_limit(self) -> AbstractContextManager[None]:
         given = (self.message.headers["timelimit"] or (None, None))[1]

@@ -20,7 +20,7 @@ from tasks_app.batches.counters import Counts
 from tasks_app.celery import database
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.holding import holding
-from tasks_app.celery.messages import Message, from_text, to_text
+from tasks_app.celery.messages import Message, accepted_content, from_text, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.core import codec, registry
@@ -40,7 +40,7 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> None:
     """Note a chord whose members are about to be sent."""
     # A header that a generator yields must not be read ahead.
     is_nested = type(results) is list and any(isinstance(each, GroupResult) for each in results)
-    content_type, encoding, raw = serialization.dumps(body, app.conf.task_serializer)
+    content_type, encoding, raw = serialization.dumps(body, _serializer_of(app, body))
     routed = app.amqp.router.route({"queue": body.options.get("queue")}, body.name).get("queue")
     chord = Chord(
         group_id=group_id,
@@ -51,22 +51,30 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> None:
         nested_header=app.GroupResult(group_id, results).as_tuple() if is_nested else None,
     )
 
-    def begin() -> None:
-        with transaction.atomic():
-            _forget(group_id)  # A signature that was frozen has the same ids each time that it is sent.
-            chord.save(force_insert=True)
+    @transaction.atomic
+    def store() -> None:
+        _forget(group_id)  # A signature that was frozen has the same ids each time that it is sent.
+        chord.save(force_insert=True)
 
-    database.as_caller(begin)
+    database.as_caller(store)
+
+
+def _serializer_of(app: Any, body: Any) -> str:
+    """The project's usual one may be unable to write the arguments, or may show what this one encrypts."""
+    while links := getattr(body, "tasks", None):
+        body = app.signature(next(iter(links)))
+    task = app.tasks.get(body.name)
+    return str((body.options.get("serializer") or task.serializer) if task else app.conf.task_serializer)
 
 
 def set_size(group_id: str, size: int) -> None:
-    def set_size() -> None:
-        with transaction.atomic():
-            if Chord.objects.filter(group_id=group_id, size=None).update(size=size):
-                counters.add(_key(group_id), Counts(members=size))
-                counters.arm(_key(group_id))
+    @transaction.atomic
+    def store() -> None:
+        if Chord.objects.filter(group_id=group_id, size=None).update(size=size):
+            counters.add(_key(group_id), Counts(members=size))
+            counters.arm(_key(group_id))
 
-    database.as_caller(set_size)
+    database.as_caller(store)
 
 
 def add_member(group_id: str) -> None:
@@ -126,11 +134,8 @@ def _finish(group_id: str) -> None:
     app = project_app
     if (chord := database.apart(Chord.objects.filter(group_id=group_id).first)) is None:
         return
-    accepted = serialization.prepare_accept_content(app.conf.accept_content)
-    stored = serialization.loads(
-        from_text(chord.body), chord.content_type, chord.content_encoding, accept=accepted
-    )
-    body = app.signature(stored)
+    stored = from_text(chord.body), chord.content_type, chord.content_encoding
+    body = app.signature(serialization.loads(*stored, accept=accepted_content(app)))
     with holding() as calls, _as_last_member(group_id):
         try:
             body.delay(_results(chord))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from tasks_app.celery.attempts import this_worker
-from tasks_app.celery.messages import Message
+from tasks_app.celery.messages import JSON, Message
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
@@ -16,6 +16,7 @@ from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.models.tasks import READY
 
 MOST_LISTED = 1000
+TIMER_PRIORITY = 6  # What Celery lists for every call with an ETA.
 
 
 class Start(NamedTuple):
@@ -41,11 +42,10 @@ def waiting(worker: Worker) -> list[codec.Object]:
 
 
 def scheduled(worker: Worker) -> list[codec.Object]:
-    rows = FutureTask.objects.filter(queue__in=_speaks_for(worker)).order_by("execution_time")
+    rows = FutureTask.objects.filter(queue__in=_speaks_for(worker), type__in=[*app.tasks])
     return [
-        {"eta": row.execution_time.isoformat(), "priority": 6, "request": _info(row)}
-        for row in rows[:MOST_LISTED]
-        if _is_a_call(row)
+        {"eta": row.execution_time.isoformat(), "priority": TIMER_PRIORITY, "request": _info(row)}
+        for row in rows.order_by("execution_time")[:MOST_LISTED]
     ]
 
 
@@ -77,12 +77,11 @@ def _is_a_call(row: WorkerTask | FutureTask) -> bool:
 
 def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: bool = False) -> codec.Object:
     message = Message.of_row(row)
-    headers = message.headers
-    args, kwargs = headers["argsrepr"], headers["kwargsrepr"]
-    with suppress(Exception):
+    with suppress(Exception):  # A call that cannot be read is listed all the same.
         message.decode(app)
-        if not safe and message.content_type == "application/json":
-            args, kwargs, _ = message.payload
+    headers = message.headers
+    is_plain = message.payload and not safe and message.content_type == JSON
+    args, kwargs = message.payload[:2] if is_plain else (headers["argsrepr"], headers["kwargsrepr"])
     return {
         "id": headers["id"],
         "name": headers["shadow"] or row.type,

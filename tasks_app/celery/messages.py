@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from uuid import NAMESPACE_OID, uuid5
 
 import msgspec
+from celery.app.task import Context
 from celery.utils.saferepr import saferepr
 from kombu import serialization
 from kombu.utils import json as celery_json
@@ -198,7 +199,7 @@ class Message(msgspec.Struct):
 
     def decode(self, app: Any) -> None:
         """Read the body, if the project accepts its kind of content."""
-        accepted = _accepted(app)
+        accepted = accepted_content(app)
         if self.was_published and isinstance(self.content, tuple) and not self.has_tags and _reads_as_is(app):
             body = self.content
         elif self.was_published:
@@ -216,6 +217,12 @@ class Message(msgspec.Struct):
             canvas | {"callbacks": None, "chain": None} if self.links_sent else canvas,
         )
 
+    def take_call_of(self, other: "Message") -> None:
+        """Take its arguments and the headers that its caller added, but keep the id and the canvas."""
+        self.payload = *other.payload[:2], self.payload[2]
+        own = {key: value for key, value in self.headers.items() if hasattr(Context, key)}
+        self.headers = {key: value for key, value in other.headers.items() if not hasattr(Context, key)} | own
+
 
 def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
     """For a call that Celery never saw, as from `Task.named` or a job's step."""
@@ -229,14 +236,16 @@ def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
 
 
 @lru_cache(maxsize=8)
-def _accepted(app: Any) -> set[str] | None:
+def accepted_content(app: Any) -> set[str] | None:
     return serialization.prepare_accept_content(app.conf.accept_content)
 
 
 @lru_cache(maxsize=8)
 def _reads_as_is(app: Any) -> bool:
     """Whether the project's decoder would give back JSON without tags just as it is."""
-    return JSON in (_accepted(app) or [JSON]) and celery_internals.decoder_of(JSON) is celery_json.loads
+    return (
+        JSON in (accepted_content(app) or [JSON]) and celery_internals.decoder_of(JSON) is celery_json.loads
+    )
 
 
 def _plain_body(content_type: str, raw: str | bytes) -> Any:

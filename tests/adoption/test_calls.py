@@ -5,6 +5,7 @@ import math
 import pickle
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from celery import Celery, chord, current_app, signals
@@ -13,10 +14,10 @@ from django.db import DatabaseError, connection, transaction
 from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
-from tasks_app.celery import messages, publishing, transactions
+from tasks_app.celery import inspection, messages, publishing, transactions
 from tasks_app.engine.enqueue import NewTask, enqueue
 from tasks_app.exceptions import WrongState
-from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted
 from tests.sample.basics import add
 from tests.support import journal
@@ -41,9 +42,10 @@ def broker(monkeypatch):
 
 @pytest.fixture
 def accept_pickle(monkeypatch):
-    monkeypatch.setattr(
-        messages, "_accepted", lambda app: {"application/json", "application/x-python-serialize"}
-    )
+    monkeypatch.setitem(current_app.conf.changes, "accept_content", ["json", "pickle"])
+    messages.accepted_content.cache_clear()
+    yield
+    messages.accepted_content.cache_clear()
 
 
 def test_a_call_is_a_task_with_its_arguments_by_name(run_due, broker):
@@ -359,6 +361,39 @@ def test_a_unique_call_runs_with_the_newest_arguments(run_due, accept_pickle, se
     run_due()
 
     assert [result.get(timeout=10) for result in results] == [31, 31, 31]
+
+
+@pytest.mark.once
+def test_a_unique_call_takes_the_newest_headers_and_hides_what_the_newest_hid(run_due):
+    call = partial(adopted.describe_request.apply_async, unique="all")
+    first = call(["old"], headers={"tenant": "a", "user": 7})
+    call(["secret"], headers={"tenant": "b"}, argsrepr="(hidden)")
+    run_due()
+
+    seen = first.get(timeout=10)
+    assert (seen["id"], seen["args"], seen["headers"]) == (first.id, ["secret"], {"tenant": "b"})
+    assert TaskHandle.of(first).run.headers["shown_arguments"] == {"args": "(hidden)"}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("in_chain", [False, True])
+def test_a_chord_s_body_keeps_its_serializer(run_due, accept_pickle, in_chain):
+    member, body = (adopted.reprs.s(*args).set(serializer="pickle") for args in ([], [{1}]))
+    result = chord([member])(body | adopted.reprs.s() if in_chain else body)
+    run_due()
+
+    assert "{1}" in result.get(timeout=10)[0]
+
+
+@pytest.mark.once
+def test_other_tasks_for_later_hide_no_call_from_inspect(monkeypatch):
+    monkeypatch.setattr(inspection, "MOST_LISTED", 1)
+    add.using(run_after="1h").enqueue(1)
+    later = adopted.plus.apply_async((1, 2), countdown=7200)
+
+    [listed] = inspection.scheduled(Worker(id="only", celery_queues=["default"]))
+
+    assert (listed["request"]["id"], listed["request"]["args"]) == (later.id, [1, 2])
 
 
 def test_protocol_1_carries_chains_retries_and_chords(run_due, broker, monkeypatch):

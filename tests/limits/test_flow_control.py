@@ -10,11 +10,13 @@ import pytest
 from django.core.management import call_command
 from django.db import connections, transaction
 from django.db.models import F
+from msgspec.structs import replace
 
 from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, jobs, scheduler_db, task
 from tasks_app.engine import claimed, future
 from tasks_app.engine import db as engine_db
 from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine.enqueue import enqueue
 from tasks_app.models import FutureTask, Notification, TaskRun, Tenant, WorkerTask
 from tasks_app.testing import enqueued, run_due
 from tasks_app.workflows import Step, Workflow
@@ -184,6 +186,17 @@ def test_waiting_calls_become_one_run_with_the_newest_arguments():
 
     assert [(each.status, each.wait(0), each.run) for each in handles] == [("succeeded", "c", merged)] * 3
     assert (withdrawn.status, other.run, len(journal.entries("start"))) == ("cancelled", alone, 2)
+
+
+@pytest.mark.parametrize("newest", [{"language": "fr"}, {}])
+def test_the_newest_arguments_come_with_their_headers(newest):
+    unique = work.using(unique=CUSTOMER)
+    for value, headers in ("old", {"language": "de", "user": 7}), ("new", newest):
+        enqueue(replace(unique.call_for({"value": value}), headers=headers))
+
+    [run] = run_due()
+
+    assert (run.result, run.headers) == ("new", newest)
 
 
 def test_unique_true_compares_all_the_arguments_however_they_are_written():

@@ -68,6 +68,7 @@ class Decision:
                 break
         for key in self._taken_whole:  # Settling this claim will wake those.
             del self.to_wake[key]
+        self._absorbing.take_headers()
 
     def _decide(self, entry: Entry, capacity: Capacity) -> bool:
         """Return False if it is the claimer that has no room."""

@@ -5,13 +5,17 @@ They stay parked until it ends. Then a claim finds its last run, and ends each o
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tasks_app.engine import db
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN
+from tasks_app.core import codec
+from tasks_app.engine import bulk, db
+from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
+from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN, as_json
 from tasks_app.engine.gate.rules import Entry
 from tasks_app.engine.gate.usage import Twins, Usage, last_run_of_leader
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
+
+# These tie a task to its own job run, or to its own result and canvas.
+_OWN_HEADERS = (SLOT_HEADER, "celery")
 
 
 class Absorbing:
@@ -43,6 +47,22 @@ class Absorbing:
             if leader not in (twins.newest, twins.leader):
                 self._with_new_data[leader] = twins.newest
 
+    def take_headers(self) -> None:
+        """They go with the arguments: they may say for whom those are meant, or which of them to hide."""
+        if not self._with_new_data:
+            return
+        newest = _of_newest("coalesce(twin.headers, '{}')", self._with_new_data)
+        rows = db.query(f"SELECT id, headers, {newest} FROM {TASKS} WHERE id {db.among(self._with_new_data)}")
+        changed = []
+        for leader, stored, offered in rows:
+            own = codec.decode(stored or "{}")
+            headers = {key: value for key, value in own.items() if key in _OWN_HEADERS} | {
+                key: value for key, value in codec.decode(offered or "{}").items() if key not in _OWN_HEADERS
+            }
+            if offered and headers != own:
+                changed.append({"id": leader, "headers": as_json(headers)})
+        bulk.update_rows(WorkerTask, changed)
+
     def statements(self) -> db.Statements:
         statements = [
             *_take_from_newest("keys", self._with_new_keys),
@@ -63,14 +83,18 @@ class Absorbing:
 
 
 def _take_from_newest(column: str, newest: Mapping[int, int]) -> list[str]:
-    """If the newest call has just been cancelled, the one before it is the newest."""
     if not newest:
         return []
+    value = f"coalesce({_of_newest(f'twin.{column}', newest)}, {column})"
+    return [f"UPDATE {TASKS} SET {column} = {value} WHERE id {db.among(newest)}"]
+
+
+def _of_newest(expression: str, newest: Mapping[int, int]) -> str:
+    """If the newest call has just been cancelled, the one before it is the newest."""
     bound = db.dialect().number_for_id(newest, f"{TASKS}.id")
-    value = f"""SELECT twin.{column} FROM {TASKS} AS twin
+    return f"""(SELECT {expression} FROM {TASKS} AS twin
                 WHERE twin.unique_key = {TASKS}.unique_key AND twin.is_retry <= false AND twin.id <= {bound}
-                ORDER BY twin.is_retry DESC, twin.id DESC LIMIT 1"""
-    return [f"UPDATE {TASKS} SET {column} = coalesce(({value}), {column}) WHERE id {db.among(newest)}"]
+                ORDER BY twin.is_retry DESC, twin.id DESC LIMIT 1)"""
 
 
 def newest_absorbed(leader: int) -> WorkerTask | None:
