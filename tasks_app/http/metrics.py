@@ -43,7 +43,7 @@ def _services() -> Iterator[GaugeMetricFamily]:
     workers = list(Worker.objects.alive())
     yield _gauge("healthy", "1 while the health check passes.", not health.check())
     yield _gauge("workers", "Workers that are alive.", len(workers))
-    yield _gauge("worker_processes", "Tasks that they can run at once.", sum(w.concurrency for w in workers))
+    yield _gauge("worker_processes", "Their pool processes.", sum(w.concurrency for w in workers))
     yield _gauge("beats", "Beats that are alive.", Beat.objects.alive().count())
 
 
