@@ -243,9 +243,8 @@ def accepted_content(app: Any) -> set[str] | None:
 @lru_cache(maxsize=8)
 def _reads_as_is(app: Any) -> bool:
     """Whether the project's decoder would give back JSON without tags just as it is."""
-    return (
-        JSON in (accepted_content(app) or [JSON]) and celery_internals.decoder_of(JSON) is celery_json.loads
-    )
+    is_accepted = JSON in (accepted_content(app) or [JSON])
+    return is_accepted and celery_internals.decoder_of(JSON) is celery_json.loads
 
 
 def _plain_body(content_type: str, raw: str | bytes) -> Any:

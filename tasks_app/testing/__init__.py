@@ -12,7 +12,7 @@ from django.test import TestCase, override_settings
 
 from tasks_app import conf
 from tasks_app.api.context import running
-from tasks_app.api.tasks import Task
+from tasks_app.api.tasks import AnyTask, Task
 from tasks_app.celery import publishing
 from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import forget_backend, project_app
@@ -44,21 +44,19 @@ __all__ = [
 
 __unittest = __tracebackhide__ = True  # A failed assertion points at the test, in unittest and in pytest.
 
-AnyTask = Task[..., Any] | celery.Task | str  # type: ignore[type-arg]
-
 
 @dataclass(frozen=True)
 class Enqueued:
     id: int
     type: str
-    arguments: dict[str, Any]
+    arguments: codec.Object
     name: str | None
     queue: str
     priority: int
     run_after: datetime | None = None
 
 
-def enqueued(task: AnyTask | None = None) -> list[Enqueued]:
+def enqueued(task: "AnyTask | None" = None) -> list[Enqueued]:
     """Return the tasks that are not over, of one type or of all, in the order in which they were enqueued."""
     chosen = {} if task is None else {"type": _type_of(task).name}
     columns = ("id", "type", "data", "name", "queue", "priority")
@@ -125,19 +123,18 @@ def as_task(
     slot: datetime | None = None,
 ) -> Iterator[ClaimedTask]:
     """Within the block, `current_task()` works, so that a task that uses it can be called directly."""
-    task_type = registry.require(task.name) if isinstance(task, celery.Task) else _type_of(task)
-    options = task.options if isinstance(task, Task) else task_type.options
+    task = Task.of(task)
     if slot is not None:
         checked_moment("The slot", slot)
         headers = {**(headers or {}), **slot_headers(slot, getattr(slot.tzinfo, "key", "UTC"))}
     current = ClaimedTask(
         id=0,
-        type=task_type.name,
+        type=task.type,
         name=name,
         data="{}",
-        stored_options=options.to_json(),
+        stored_options=task.options.to_json(),
         attempt=attempt,
-        attempts=max(options.attempts, attempt),
+        attempts=max(task.options.attempts, attempt),
         crashes=0,
         owner_kind=JOB if slot else None,
         owner_id=None,
@@ -158,10 +155,11 @@ def as_task(
 @contextmanager
 def storing_celery_calls() -> Iterator[None]:
     """Store Celery's calls as in production, even if the tests have `task_always_eager` or `memory://`."""
-    changes, chosen = project_app().conf.changes, conf.DURABLE_CELERY.value
+    settings, chosen = project_app().conf, conf.DURABLE_CELERY.value
+    settings.get("task_always_eager")  # Celery loads them at the first read, and drops the changes so far.
     # Under a namespace, Celery 5.5 looks for the longer name first.
     not_eager = dict.fromkeys(("task_always_eager", f"{project_app().namespace}_TASK_ALWAYS_EAGER"), False)
-    with patch.dict(changes, not_eager), override_settings(SCHEDULER_DURABLE_CELERY=chosen or True):
+    with patch.dict(settings.changes, not_eager), override_settings(SCHEDULER_DURABLE_CELERY=chosen or True):
         _choose_backend_again()
         try:
             yield
@@ -201,21 +199,15 @@ def _run_and_commit(queue: str | None) -> list[Outcome]:
         return inline.run_due(lambda name: queue in (None, name))
 
 
-def _enqueued(task_id: int, type: str, data: dict[str, Any], *rest: Any) -> Enqueued:
+def _enqueued(task_id: int, type: str, data: codec.Object, *rest: Any) -> Enqueued:
     known = registry.lookup(type)
     return Enqueued(task_id, type, known.arguments_in(data) if known else data, *rest)
 
 
 def _type_of(task: AnyTask) -> registry.TaskType:
-    if isinstance(task, Task):
-        return task.task_type
-    if isinstance(task, celery.Task):
-        if not (publishing.is_on(project_app()) and publishing.is_durable(task)):
-            raise InvalidInput(f"The calls of {task.name} are not stored here. See SCHEDULER_DURABLE_CELERY.")
-        return registry.require(task.name)
-    if isinstance(task, str):
-        return registry.require(task)
-    raise InvalidInput(f"Expected a task or its type, not {task!r}. Is @task missing?")
+    if isinstance(task, celery.Task) and not (publishing.is_on(project_app()) and publishing.is_durable(task)):
+        raise InvalidInput(f"The calls of {task.name} are not stored here. See SCHEDULER_DURABLE_CELERY.")
+    return Task.of(task).task_type
 
 
 def _calls(task: AnyTask, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Enqueued]:

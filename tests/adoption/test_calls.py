@@ -42,7 +42,8 @@ def broker(monkeypatch):
 
 @pytest.fixture
 def accept_pickle(monkeypatch):
-    monkeypatch.setitem(current_app.conf.changes, "accept_content", ["json", "pickle"])
+    accepted = [*current_app.conf.accept_content, "pickle"]
+    monkeypatch.setitem(current_app.conf.changes, "accept_content", accepted)
     messages.accepted_content.cache_clear()
     yield
     messages.accepted_content.cache_clear()
@@ -404,3 +405,14 @@ def test_protocol_1_carries_chains_retries_and_chords(run_due, broker, monkeypat
     run_due()
 
     assert (chained.get(timeout=10), body.get(timeout=10), broker) == (6, 6, [])
+
+
+@pytest.mark.once
+def test_calls_are_not_eager_even_in_the_first_test_that_uses_celery(monkeypatch):
+    app = Celery(set_as_current=False, fixups=[])
+    app.config_from_object({"task_always_eager": True})
+    monkeypatch.setattr(testing, "project_app", lambda: app)
+
+    with testing.storing_celery_calls():
+        assert not app.conf.task_always_eager
+    assert app.conf.task_always_eager
