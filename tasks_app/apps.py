@@ -23,6 +23,7 @@ PLUGGED_IN = (
     "celery.backend",
     "celery.control",
     "celery.endings",
+    "celery.fixup",
     "celery.forwarding",
     "celery.periodic.declared",
     "celery.periodic.firing",

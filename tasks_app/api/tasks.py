@@ -31,7 +31,7 @@ class Task(Generic[P, R]):
     def __init__(self, task_type: registry.TaskType, template: NewTask | None = None) -> None:
         self.task_type = task_type
         self.template = template or NewTask(task_type.name, options=task_type.options)
-        self.chosen: dict[str, Any] = {}
+        self.chosen: OptionArguments = {}
 
     @classmethod
     def named(cls, type: str) -> "Task[..., Any]":

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -116,21 +115,9 @@ class Attempt(Holder):
         if self.claimed.options.unique:
             self._take_newest_arguments()
         args, kwargs, canvas = message.payload
-        request = {
-            **message.headers,
-            **canvas,
-            "properties": message.properties,
-            "reply_to": message.properties["reply_to"],
-            "correlation_id": message.properties["correlation_id"],
-            "delivery_info": message.delivery_info,
-            "hostname": this_worker.hostname,
-            "is_eager": False,
-        }
-        if (
-            not message.was_published
-            and (queue := message.delivery_info["routing_key"]) not in task.app.amqp.queues
-        ):
-            task.app.amqp.queues.add(queue)  # Or Celery might refuse to send a retry there.
+        request = message.request(this_worker.hostname)
+        if not message.was_published:
+            _know_queue(task.app, message.delivery_info["routing_key"])
         is_followed = task.Request != USUAL_REQUEST or signals.task_received.receivers
         if is_followed:
             signals.task_received.send(sender=this_worker.consumer, request=self.request)
@@ -138,8 +125,8 @@ class Attempt(Holder):
             self.request.on_accepted(os.getpid(), time.monotonic())
         outer, outer_holder = current.set(self), holder.set(self)
         try:
-            with self._soft_limit():
-                result, trouble, runtime, shown = tracer.current()(self.id, args, kwargs, request)
+            trace = self._in_soft_limit(tracer.current())
+            result, trouble, runtime, shown = trace(self.id, args, kwargs, request)
             error = trouble.retval if trouble else None
             if is_followed or isinstance(error, exceptions.Reject):
                 self.request.on_success((1, result, runtime) if trouble else (0, shown, runtime))
@@ -219,11 +206,11 @@ class Attempt(Holder):
             twin.decode(self.task.app)
             self.message.take_call_of(twin)
 
-    def _soft_limit(self) -> AbstractContextManager[None]:
+    def _in_soft_limit(self, trace: Callable[..., Any]) -> Callable[..., Any]:
         given = (self.message.headers["timelimit"] or (None, None))[1]
         if seconds := given or self.task.soft_time_limit or this_worker.soft_time_limit:
-            return soft_time_limit(seconds, lambda: self.request.on_timeout(True, seconds))
-        return nullcontext()
+            return soft_time_limit(seconds, lambda: self.request.on_timeout(True, seconds))(trace)
+        return trace
 
     def _end(self, error: Any) -> None:
         if self._retry:
@@ -252,6 +239,12 @@ class Attempt(Holder):
             following.queue, following.priority = call.options.queue, call.options.priority
             following.options = msgspec.structs.replace(self.claimed.options, **changed).to_json()
         raise outcomes.Ended(outcome)
+
+
+def _know_queue(app: Any, queue: str) -> None:
+    """Or Celery might refuse to send a retry there."""
+    if queue not in app.amqp.queues:
+        app.amqp.queues.add(queue)
 
 
 def worker_request(task: Any, message: Message, **options: Any) -> Any:
@@ -288,12 +281,6 @@ def _mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args
             attempt.is_ending = False
 
 
-def _close_database(close: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Belfry looks after the connections around its tasks, and an atomic task's must stay open."""
-    if current.get() is None:
-        close(*args, **kwargs)
-
-
 celery_internals.wrap(Backend, "mark_as_done", _mark_as_done)
 celery_internals.wrap(Backend, "mark_as_failure", _mark_as_failure)
-celery_internals.around_closing_database(_close_database)
+celery_internals.trace_quickly()

@@ -16,7 +16,6 @@ import msgspec
 from celery import states
 from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import ResultSet, result_from_tuple
-from celery.utils.saferepr import saferepr
 from django.db import DatabaseError, transaction
 from django.db.models.functions import Now
 from kombu.exceptions import EncodeError
@@ -24,7 +23,7 @@ from kombu.exceptions import EncodeError
 from tasks_app import conf
 from tasks_app.celery import attempts, chords, database, publishing
 from tasks_app.celery.attempts import Report
-from tasks_app.celery.messages import JSON, SHOWN_LENGTH, from_text, to_text
+from tasks_app.celery.messages import JSON, from_text, short_repr, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.core import celery_internals, codec
 from tasks_app.engine import db, hooks
@@ -65,14 +64,20 @@ class Backend(celery_internals.ResultStore):
     def as_uri(self, include_password: bool = False) -> str:
         return f"{NAME}://"
 
-    def write(self, task_id: str, result: Any, state: str, traceback: str | None, request: Any) -> None:
+    def store_result(
+        self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_: Any
+    ) -> Any:
+        result = self.encode_result(result, state)
         meta = self._encoded(result, state, traceback, request)
-        if attempt := _ending_attempt(task_id):
-            if not (attempt.report and attempt.report.state == states.SUCCESS):
-                attempt.report = msgspec.structs.replace(
-                    attempt.report or Report(), state=state, meta=meta, is_result=True
-                )
-            return
+        if not (attempt := _ending_attempt(str(task_id))):
+            self._write_state(str(task_id), state, meta)
+        elif attempt.report is None:
+            attempt.report = Report(state, meta, is_result=True)
+        elif attempt.report.state != states.SUCCESS:
+            attempt.report = msgspec.structs.replace(attempt.report, state=state, meta=meta, is_result=True)
+        return result
+
+    def _write_state(self, task_id: str, state: str, meta: str) -> None:
         try:
             database.apart(lambda: _write(TASK + task_id, state, meta))
         except DatabaseError as error:
@@ -184,13 +189,15 @@ class Backend(celery_internals.ResultStore):
         if self._is_extended:
             meta = celery_internals.full_meta(self, result, state, traceback, request)
         else:
-            more = {
-                "traceback": traceback,
-                "children": self.current_task_children(request),
-                "group_id": getattr(request, "group", None),
-                "parent_id": getattr(request, "parent_id", None),
-            }
-            meta = {"result": result, **{key: value for key, value in more.items() if value}}
+            meta = {"result": result}
+            for key, value in (
+                ("traceback", traceback),
+                ("children", self.current_task_children(request)),
+                ("group_id", getattr(request, "group", None)),
+                ("parent_id", getattr(request, "parent_id", None)),
+            ):
+                if value:
+                    meta[key] = value
         if result is None and len(meta) == 1:
             return self._no_result
         if self._was_chosen or getattr(request, "chord", None):
@@ -198,7 +205,7 @@ class Backend(celery_internals.ResultStore):
         with suppress(EncodeError):
             if len(text := to_text(self.encode(meta))) <= conf.MAX_PAYLOAD_BYTES.value:
                 return text
-        shown = saferepr(result, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH]
+        shown = short_repr(result)
         if state in states.EXCEPTION_STATES and isinstance(result, dict):
             return to_text(self.encode({"result": {**result, "exc_message": [shown]}}))
         return to_text(self.encode({"result": shown}))

@@ -17,7 +17,7 @@ from tasks_app.api.tasks import task
 from tasks_app.celery.attempts import worker_request
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.routes import app, served_queue
-from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
 from tasks_app.engine import outcomes, owners
 from tasks_app.engine.enqueue import enqueue_all
@@ -58,7 +58,7 @@ def _is_unheard(ending: Outcome) -> bool:
     if ending.status in _DECIDED_BY_BELFRY or (
         ending.status is RunStatus.FAILED and not ended.external_result
     ):
-        return bool(ended.external_id) or isinstance(registry.lookup(ended.type), CeleryTaskType)
+        return bool(ended.external_id) or is_celery_task(ended.type)
     return False
 
 

@@ -5,22 +5,22 @@ Those are workers without Belfry, as during an upgrade, and workers with the eve
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from celery import signals
-from django.db.models import QuerySet
 
 from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app, belfry_queue, celery_queue
-from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, registry
 from tasks_app.engine import claimed, db, future, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker, WorkerTask
+from tasks_app.models.tasks import READY
 
 LOOK_SECONDS = 2.0
 OWN_LOOK_SECONDS = 0.2
@@ -36,7 +36,7 @@ logger = logging.getLogger("belfry")
 
 @hooks.every(LOOK_SECONDS)
 def forward_to_other_workers() -> None:
-    if not (stranded := [queue for queue in _unclaimed_queues() if _head_is_a_call(queue)]):
+    if not (stranded := [queue for queue in _unclaimed_queues() if _calls(queue)]):
         return
     with app.connection_for_write(transport_options={"max_retries": 0}) as connection:
         replies = app.control.inspect(timeout=REPLY_SECONDS, connection=connection).active_queues() or {}
@@ -96,23 +96,15 @@ def _unclaimed_queues() -> list[str]:
     return [queue for queue in ready if not any(worker.takes_celery_calls(queue) for worker in workers)]
 
 
-def _ready(queue: str) -> QuerySet[WorkerTask]:
-    return WorkerTask.objects.filter(queue=queue, lock_token=None, parked=False).order_by("-priority", "id")
-
-
-def _head_is_a_call(queue: str) -> bool:
-    return any(_calls(queue))
-
-
-def _calls(queue: str) -> Iterator[int]:
-    for task_id, task_type in _ready(queue).values_list("id", "type")[:ROWS]:
-        if isinstance(registry.lookup(task_type), CeleryTaskType):
-            yield task_id
+def _calls(queue: str) -> list[int]:
+    """The ids of the Celery calls among the next tasks of a queue."""
+    ready = WorkerTask.objects.filter(READY, queue=queue).order_by("-priority", "id")
+    return [task_id for task_id, name in ready.values_list("id", "type")[:ROWS] if is_celery_task(name)]
 
 
 def _forward_all(queues: Collection[str]) -> None:
     for queue in queues:
-        while ids := [*_calls(queue)]:
+        while ids := _calls(queue):
             with app.producer_or_acquire() as producer:
                 producer.connection.ensure_connection(max_retries=0)
                 for task_id in ids:

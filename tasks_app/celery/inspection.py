@@ -9,8 +9,8 @@ from django.db.models import Q
 from tasks_app.celery.attempts import this_worker
 from tasks_app.celery.messages import JSON, Message
 from tasks_app.celery.routes import app
-from tasks_app.celery.tasks import CeleryTaskType
-from tasks_app.core import codec, registry
+from tasks_app.celery.tasks import is_celery_task
+from tasks_app.core import codec
 from tasks_app.engine import db
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.models.tasks import READY
@@ -29,7 +29,7 @@ Started = Mapping[int, Start]  # The tasks that are running on this worker, by t
 
 def active(started: Started, *, safe: bool) -> list[codec.Object]:
     rows = WorkerTask.objects.filter(id__in=db.listed([*started])).order_by("id")
-    return [_info(row, started[row.pk], safe=safe) for row in rows if _is_a_call(row)]
+    return [_info(row, started[row.pk], safe=safe) for row in rows if is_celery_task(row.type)]
 
 
 def waiting(worker: Worker) -> list[codec.Object]:
@@ -38,7 +38,7 @@ def waiting(worker: Worker) -> list[codec.Object]:
         WorkerTask.objects.filter(READY, queue=queue).order_by("-priority", "id")
         for queue in _speaks_for(worker)
     )
-    return [_info(row) for head in heads for row in head[:MOST_LISTED] if _is_a_call(row)]
+    return [_info(row) for head in heads for row in head[:MOST_LISTED] if is_celery_task(row.type)]
 
 
 def scheduled(worker: Worker) -> list[codec.Object]:
@@ -69,10 +69,6 @@ def _speaks_for(worker: Worker) -> list[str]:
         for queue in worker.celery_queues or ()
         if worker.serves(queue) and not any(other.takes_celery_calls(queue) for other in earlier)
     ]
-
-
-def _is_a_call(row: WorkerTask | FutureTask) -> bool:
-    return isinstance(registry.lookup(row.type), CeleryTaskType)
 
 
 def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: bool = False) -> codec.Object:

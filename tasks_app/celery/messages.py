@@ -44,6 +44,8 @@ _NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
 _SCALARS = frozenset({str, int, bool, type(None)})
 _TAG = '"__type__"'
 
+Body = tuple[list[Any], codec.Object, codec.Object]  # The arguments by position and by name, and the canvas.
+
 
 class Stored(msgspec.Struct, omit_defaults=True):
     """The header. It leaves out whatever is usual."""
@@ -110,16 +112,9 @@ def pack(
         if canvas != _NO_CANVAS:
             header["canvas"] = canvas
     else:
-        is_open = content_type in OPEN_FORMATS
-        args, kwargs = (
-            [*map(described, body[0] * is_open)],
-            {k: described(v) for k, v in body[1].items() if is_open},
-        )
-        header |= {
-            "body": to_text(raw),
-            "content_type": content_type,
-            "content_encoding": encoding,
-        }
+        args, kwargs = body[:2] if content_type in OPEN_FORMATS else ((), {})
+        args, kwargs = [*map(described, args)], {name: described(value) for name, value in kwargs.items()}
+        header |= {"body": to_text(raw), "content_type": content_type, "content_encoding": encoding}
     data, header["places"] = task_type.split_call(args, kwargs)
     if not hidden:
         return codec.encode(data), {HEADER: header}
@@ -134,15 +129,13 @@ class Message(msgspec.Struct):
     headers: codec.Object
     properties: codec.Object
     delivery_info: codec.Object
-    content: (
-        str | bytes | tuple[list[Any], codec.Object, codec.Object]
-    )  # Serialized, or as plain JSON values.
+    content: str | bytes | Body  # Serialized, or as plain JSON values.
     content_type: str = JSON
     content_encoding: str = "utf-8"
-    payload: Any = None  # Set by `decode`.
     was_published: bool = True  # Or else enqueued through Belfry's own interface.
     links_sent: bool = False
     has_tags: bool = True
+    payload: Any = None  # Set by `decode`.
 
     @classmethod
     def of(cls, task: ClaimedTask | _Row, task_type: registry.TaskType | None, data: codec.Object) -> Self:
@@ -167,15 +160,7 @@ class Message(msgspec.Struct):
         properties = {"correlation_id": task_id, "reply_to": "", **stored.properties}
         kind = stored.content_type, stored.content_encoding
         return cls(
-            headers,
-            properties,
-            delivery_info,
-            content,
-            *kind,
-            None,
-            was_published,
-            stored.links_sent,
-            has_tags,
+            headers, properties, delivery_info, content, *kind, was_published, stored.links_sent, has_tags
         )
 
     @property
@@ -199,11 +184,12 @@ class Message(msgspec.Struct):
 
     def decode(self, app: Any) -> None:
         """Read the body, if the project accepts its kind of content."""
-        accepted = accepted_content(app)
         if self.was_published and isinstance(self.content, tuple) and not self.has_tags and _reads_as_is(app):
             body = self.content
         elif self.was_published:
-            body = serialization.loads(self.body, self.content_type, self.content_encoding, accept=accepted)
+            body = serialization.loads(
+                self.body, self.content_type, self.content_encoding, accept=accepted_content(app)
+            )
         else:
             body = celery_json.loads(self.body)
             self.headers |= {
@@ -211,11 +197,22 @@ class Message(msgspec.Struct):
                 "kwargsrepr": saferepr(body[1], SHOWN_LENGTH),
             }
         args, kwargs, canvas = body
-        self.payload = (
-            args,
-            kwargs,
-            canvas | {"callbacks": None, "chain": None} if self.links_sent else canvas,
-        )
+        if self.links_sent:
+            canvas = canvas | {"callbacks": None, "chain": None}
+        self.payload = args, kwargs, canvas
+
+    def request(self, hostname: str) -> codec.Object:
+        """Return what a worker gives the tracer, for a message that has been decoded."""
+        return {
+            **self.headers,
+            **self.payload[2],
+            "properties": self.properties,
+            "reply_to": self.properties["reply_to"],
+            "correlation_id": self.properties["correlation_id"],
+            "delivery_info": self.delivery_info,
+            "hostname": hostname,
+            "is_eager": False,
+        }
 
     def take_call_of(self, other: "Message") -> None:
         """Take its arguments and the headers that its caller added, but keep the id and the canvas."""
@@ -284,7 +281,11 @@ def described(value: Any) -> Any:
     with suppress(InvalidInput):
         codec.encode(plain := _as_plain(value))
         return plain
-    return codec.storable(saferepr(value, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH])
+    return codec.storable(short_repr(value))
+
+
+def short_repr(value: object) -> str:
+    return saferepr(value, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH]
 
 
 def to_text(serialized: str | bytes) -> str:

@@ -26,20 +26,11 @@ from tasks_app.exceptions import InvalidInput
 GROUP_ROWS = 500
 REPRS = ("argsrepr", "kwargsrepr")
 # What `Producer.publish` gets that is no property of the message.
-_NO_PROPERTIES = frozenset(
-    {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers"}
-    | {
-        "timeout",
-        "confirm_timeout",
-        "mandatory",
-        "immediate",
-        "delivery_mode",
-        "durable",
-        "batch",
-        *REPRS,
-        *OWN_OPTIONS,
-    }
-)
+_NO_PROPERTIES = {
+    *("exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers"),
+    *("timeout", "confirm_timeout", "mandatory", "immediate", "delivery_mode"),
+    *("durable", "batch", *REPRS, *OWN_OPTIONS),
+}
 
 logger = logging.getLogger("belfry")
 

@@ -8,8 +8,9 @@ from typing import Any
 from celery.local import Proxy
 from kombu.utils.functional import maybe_list
 
+from tasks_app.core import codec
 from tasks_app.core.celery_internals import project_app
-from tasks_app.core.options import DEFAULT_QUEUE
+from tasks_app.core.options import DEFAULT_QUEUE, OptionArguments
 from tasks_app.models import Worker
 
 EXCHANGE_OPTIONS = {"exchange", "routing_key"}
@@ -32,7 +33,7 @@ def _import_tasks(app: Any) -> None:
         import_module(module)
 
 
-def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> dict[str, Any] | None:
+def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: Any) -> OptionArguments | None:
     """Return the queue and priority that Celery would pick, or None if that is up to the broker."""
     options = {**routing_of(task), **chosen}
     names_only_an_exchange = "queue" not in options and options.keys() & EXCHANGE_OPTIONS
@@ -44,7 +45,7 @@ def route(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **chosen: A
     return {"queue": belfry_queue(queue.name), "priority": belfry_priority(found.get("priority"))}
 
 
-def usual_route(task: Any) -> dict[str, Any]:
+def usual_route(task: Any) -> OptionArguments:
     queues = task.app.amqp.queues
     known = set(queues)
     try:
@@ -62,7 +63,7 @@ def routed_queues() -> set[str]:
     return {usual_route(task).get("queue", DEFAULT_QUEUE) for task in all_tasks().values()}
 
 
-def routing_of(holder: object) -> dict[str, Any]:
+def routing_of(holder: object) -> codec.Object:
     """Return the routing options that are set on a Celery task, or on a row of django-celery-beat."""
     given = {key: getattr(holder, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
     return {key: value for key, value in given.items() if value not in (None, "")}

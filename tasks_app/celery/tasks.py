@@ -82,6 +82,10 @@ class CeleryTaskType(registry.TaskType):
         return attempts.Attempt(self.task, claimed, Message.of(claimed, self, data)).run(self._tracer)
 
 
+def is_celery_task(name: str) -> bool:
+    return isinstance(registry.lookup(name), CeleryTaskType)
+
+
 def _offer() -> dict[str, Callable[[], registry.TaskType]]:
     return {name: partial(CeleryTaskType, task) for name, task in all_tasks().items()}
 

@@ -1,7 +1,7 @@
 """Every private part of Celery that adopting its tasks relies on. A test fails when one of them changes."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import lru_cache, partial, update_wrapper
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ from celery.app.utils import Settings
 from celery.result import AsyncResult
 from celery.utils.collections import DictAttribute
 
+from tasks_app.core import codec
 from tasks_app.core.django_internals import plain_settings
 
 _state: Any = import_module("celery._state")
@@ -80,6 +81,26 @@ def read_settings_quickly() -> None:
     Settings.__getitem__ = quickly if is_by_source else quickly_by_spelling  # type: ignore[method-assign]
 
 
+def trace_quickly() -> None:
+    """Spare each task two things that Celery's tracer works out anew, which are a fifth of its cost."""
+    trace: Any = import_module("celery.app.trace")
+    context: Any = trace.Context
+    find, describe = context._get_custom_headers, trace.saferepr
+
+    @lru_cache(maxsize=256)
+    def custom_names(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(find(None, dict.fromkeys(names)) or ())
+
+    def custom_headers(_: object, *args: Any, **kwargs: Any) -> codec.Object | None:
+        given = dict(*args, **kwargs)
+        return {name: given[name] for name in custom_names(tuple(given))} or None
+
+    context._get_custom_headers = custom_headers
+    trace.saferepr = lambda value, *args, **kwargs: (
+        "None" if value is None else describe(value, *args, **kwargs)
+    )
+
+
 def around_sending(wrapper: Callable[..., Any]) -> None:
     """Wrap each app's `send_task_message`. `wrapper` gets the original, the app, and the arguments."""
     wrap(amqp.AMQP, "_create_task_sender", lambda create, self: partial(wrapper, create(self), self.app))
@@ -101,9 +122,11 @@ def around_reading_state(wrapper: Callable[..., Any]) -> None:
     wrap(AsyncResult, "_get_task_meta", wrapper)
 
 
-def around_closing_database(wrapper: Callable[..., Any]) -> None:
-    """Wrap what Celery's Django fixup does before and after each task."""
-    wrap(import_module("celery.fixups.django").DjangoWorkerFixup, "close_database", wrapper)
+def around_closing(database: Callable[..., Any], caches: Callable[..., Any]) -> None:
+    """Wrap what Celery's Django fixup does around each task."""
+    fixup = import_module("celery.fixups.django").DjangoWorkerFixup
+    wrap(fixup, "close_database", database)
+    wrap(fixup, "close_cache", caches)
 
 
 def decoder_of(content_type: str) -> object:
@@ -121,9 +144,9 @@ def build_tracer(task: Any, hostname: str) -> Callable[..., Any]:
     return tracer
 
 
-def full_meta(backend: Any, result: Any, state: str, traceback: str | None, request: Any) -> dict[str, Any]:
+def full_meta(backend: Any, result: Any, state: str, traceback: str | None, request: Any) -> codec.Object:
     """All that Celery's own backends store with a result under `result_extended`."""
-    meta: dict[str, Any] = backend._get_result_meta(result, state, traceback, request)
+    meta: codec.Object = backend._get_result_meta(result, state, traceback, request)
     return meta
 
 
@@ -144,10 +167,6 @@ def remote_commands() -> dict[str, Callable[..., Any]]:
 
 class ResultStore(_BaseBackend):  # type: ignore[misc]
     """Celery's base backend. What it leaves to its subclasses has names here that are not private."""
-
-    def _store_result(self, task_id: str, result: Any, state: str, traceback: Any = None, **more: Any) -> Any:
-        self.write(str(task_id), result, state, traceback, more.get("request"))
-        return result
 
     def _get_task_meta_for(self, task_id: str) -> Any:
         return self.read([str(task_id)])[str(task_id)]
@@ -171,6 +190,6 @@ def is_unread(result: Any) -> bool:
     return isinstance(result, AsyncResult) and getattr(result, "_cache", None) is None
 
 
-def accept_meta(result: Any, meta: dict[str, Any]) -> None:
+def accept_meta(result: Any, meta: codec.Object) -> None:
     """Let an `AsyncResult` keep a final state, and call what waits for it."""
     result._maybe_set_cache(meta)

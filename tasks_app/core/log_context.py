@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
+from tasks_app.core import logging_internals
+
 Labels = Callable[[], Mapping[str, object]]
 
 _labels: ContextVar[Labels | None] = ContextVar("log labels", default=None)
@@ -14,19 +16,13 @@ _labels: ContextVar[Labels | None] = ContextVar("log labels", default=None)
 def labelled(labels: Labels) -> Iterator[None]:
     """Begin each line with `name=value` for the labels that are not None. They are read for each line."""
     # A logger's filter misses the records of its children, and a format is the project's to choose.
-    for handler in handlers():
+    for handler in logging_internals.handlers():
         handler.addFilter(_add_labels)
     token = _labels.set(labels)
     try:
         yield
     finally:
         _labels.reset(token)
-
-
-def handlers() -> list[logging.Handler]:
-    """The public way, a walk through every logger, would take longer than a quick step."""
-    references = logging._handlerList[:]  # type: ignore[attr-defined]
-    return [handler for reference in references if (handler := reference())]
 
 
 def is_first_sight(record: logging.LogRecord, mark: str) -> bool:

@@ -111,7 +111,7 @@ class TaskType:
         if not names >= self._required:
             raise self._misfit(f"needs the argument {min(self._required - names)!r}.")
 
-    def arguments_in(self, data: dict[str, Any]) -> dict[str, Any]:
+    def arguments_in(self, data: codec.Object) -> codec.Object:
         """Return a stored call's arguments by name, with the values that the function will get."""
         return data
 
@@ -133,7 +133,7 @@ class TaskType:
         """Return the options that were chosen for an encoded call, and any that its arguments decide."""
         return chosen
 
-    def call(self, data: dict[str, Any]) -> Any:
+    def call(self, data: codec.Object) -> Any:
         if not self._needs_positions:
             return self.function(**data)
         args, kwargs = self.place_arguments(data)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from celery.app.log import TaskFormatter
 
 from tasks_app.api.context import running
-from tasks_app.core import log_context, masking
+from tasks_app.core import log_context, logging_internals, masking
 
 # Celery's line for the end of each task names it already, and tells nothing that its record does not.
 CELERYS_OWN = "celery.app.trace"
@@ -20,7 +20,7 @@ _formatter = logging.Formatter()
 
 def watch_handlers(*, name_tasks: bool) -> None:
     """Call it before tasks run, and again from time to time, since handlers come and go."""
-    for handler in log_context.handlers():
+    for handler in logging_internals.handlers():
         handler.addFilter(_keep)
         if name_tasks:
             has_own_place = isinstance(handler.formatter, TaskFormatter)

@@ -205,7 +205,9 @@ def _enqueued(task_id: int, type: str, data: codec.Object, *rest: Any) -> Enqueu
 
 
 def _type_of(task: AnyTask) -> registry.TaskType:
-    if isinstance(task, celery.Task) and not (publishing.is_on(project_app()) and publishing.is_durable(task)):
+    if isinstance(task, celery.Task) and not (
+        publishing.is_on(project_app()) and publishing.is_durable(task)
+    ):
         raise InvalidInput(f"The calls of {task.name} are not stored here. See SCHEDULER_DURABLE_CELERY.")
     return Task.of(task).task_type
 

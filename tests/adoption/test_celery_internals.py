@@ -5,15 +5,17 @@ import inspect
 import pytest
 from celery import Celery, current_app
 from celery.app import amqp, backends, trace
+from celery.app.task import Context
 from celery.app.utils import Settings
 from celery.backends.base import Backend, BaseBackend
 from celery.fixups.django import DjangoWorkerFixup
 from celery.result import AsyncResult
 from celery.utils.collections import ConfigurationView
 from celery.worker.request import Request
+from django.core.cache import caches
 from kombu.utils import json
 
-from tasks_app.celery import backend
+from tasks_app.celery import backend, fixup
 from tasks_app.core import celery_internals
 from tasks_app.worker import remote_control
 
@@ -44,7 +46,8 @@ def test_signatures(function, parameters):
         (DjangoWorkerFixup.on_task_prerun, "close_database"),
         (DjangoWorkerFixup.on_task_postrun, "close_database"),
         (Request.on_timeout, "_context"),
-        (BaseBackend.store_result, "_store_result"),
+        (DjangoWorkerFixup.on_task_postrun, "close_cache"),
+        (Context.__init__, "_get_custom_headers"),
         (BaseBackend.get_task_meta, "_get_task_meta_for"),
         (BaseBackend.forget, "_forget"),
         (BaseBackend.save_group, "_save_group"),
@@ -54,6 +57,29 @@ def test_signatures(function, parameters):
 )
 def test_celery_still_calls_what_is_wrapped_or_overridden(caller, callee):
     assert f"self.{callee}" in inspect.getsource(caller)
+
+
+def test_a_request_has_only_its_own_custom_headers():
+    usual = {"id": "a", "lang": "py", "argsrepr": "()"}
+    found = [Context({**usual, **more}, args=()).headers for more in ({"user": 1}, {"user": 2}, {})]
+
+    assert found == [{"user": 1}, {"user": 2}, None]
+
+
+def test_the_tracer_describes_results_as_celery_does():
+    assert "saferepr(R" in inspect.getsource(trace)
+    assert [trace.saferepr(value, 8) for value in (None, {"a": 1})] == ["None", "{'a': 1}"]
+
+
+def test_a_cache_that_has_been_used_is_closed_after_a_task(settings, monkeypatch):
+    monkeypatch.setattr(fixup, "_has_caches", False)
+    settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    closed = []
+    caches["default"].close = lambda: closed.append(True)
+
+    DjangoWorkerFixup(current_app).close_cache()
+
+    assert closed == [True]
 
 
 def test_the_decoder_of_json_is_known():

@@ -18,7 +18,7 @@ from celery.worker.components import Pool
 from django.db import DataError, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 
-from tasks_app.core import celery_internals, django_internals, log_context
+from tasks_app.core import celery_internals, django_internals, logging_internals
 from tasks_app.engine import db
 from tasks_app.worker import pool_internals
 
@@ -134,7 +134,7 @@ def test_a_savepoint_that_the_block_makes_undoes_rows_and_callbacks(fresh):
 def test_every_log_handler_can_be_found():
     handler = logging.NullHandler()
 
-    assert handler in log_context.handlers()
+    assert handler in logging_internals.handlers()
 
 
 def test_the_current_app_is_no_proxy():

@@ -8,8 +8,7 @@ from django.db.models import QuerySet
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery.routes import belfry_queue
-from tasks_app.celery.tasks import CeleryTaskType
-from tasks_app.core import registry
+from tasks_app.celery.tasks import is_celery_task
 from tasks_app.engine import db
 
 _SCHEDULES = ("interval", "crontab", "solar", "clocked")
@@ -38,4 +37,4 @@ def celery_queues() -> set[str]:
     with suppress(DatabaseError):
         named = set(PeriodicTask.objects.filter(queue__gt="").values_list("task", "queue").distinct())
     db.disconnect()  # The worker is about to fork.
-    return {belfry_queue(queue) for task, queue in named if isinstance(registry.lookup(task), CeleryTaskType)}
+    return {belfry_queue(queue) for task, queue in named if is_celery_task(task)}
