@@ -1,4 +1,4 @@
-"""The task tables as people read them. Each shows its first rows by id, and counts the rest."""
+"""The task tables for people. Each shows its first rows by id, and counts the rest, up to a `cap`."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -61,7 +61,7 @@ def seconds_to_string(seconds: float) -> str:
     return "< 1 Second"
 
 
-def worker(limit: int = ROWS) -> list[Table]:
+def worker(limit: int = ROWS, cap: int | None = None) -> list[Table]:
     now = db.now()
     tasks = WorkerTask.objects.only("name", "type", "create_time", "lock_key", "lock_time")
     unhandled = _table(
@@ -69,6 +69,7 @@ def worker(limit: int = ROWS) -> list[Table]:
         "No task is waiting for a worker.",
         tasks.filter(lock_token=None),
         limit,
+        cap,
         name=lambda task: task.name or "",
         type=lambda task: task.type,
         create_time=lambda task: time_to_string(task.create_time),
@@ -78,6 +79,7 @@ def worker(limit: int = ROWS) -> list[Table]:
         "No task is running.",
         tasks.filter(DUE_TASKS[TaskState.RUNNING].rows),
         limit,
+        cap,
         name=lambda task: task.name or "",
         type=lambda task: task.type,
         node_id=lambda task: str(task.lock_key)[1:4],
@@ -87,12 +89,13 @@ def worker(limit: int = ROWS) -> list[Table]:
     return [unhandled, handled]
 
 
-def future(limit: int = ROWS) -> list[Table]:
+def future(limit: int = ROWS, cap: int | None = None) -> list[Table]:
     table = _table(
         "Tasks to be executed in future:",
         "No task is scheduled for later.",
         FutureTask.objects.only("name", "type", "execution_time"),
         limit,
+        cap,
         name=lambda task: task.name or "",
         type=lambda task: task.type,
         execution_time=lambda task: time_to_string(task.execution_time),
@@ -100,18 +103,18 @@ def future(limit: int = ROWS) -> list[Table]:
     return [table]
 
 
-def cron(limit: int = ROWS) -> list[Table]:
+def cron(limit: int = ROWS, cap: int | None = None) -> list[Table]:
     """The entries of SCHEDULER_CRON_TASKS."""
-    return _recurrent("cron", _scheduled().filter(type=CRON), limit)
+    return _recurrent("cron", _scheduled().filter(type=CRON), limit, cap)
 
 
-def generic_agent(limit: int = ROWS) -> list[Table]:
-    return _recurrent("generic agent", _scheduled().filter(type=GENERIC_AGENT), limit)
+def generic_agent(limit: int = ROWS, cap: int | None = None) -> list[Table]:
+    return _recurrent("generic agent", _scheduled().filter(type=GENERIC_AGENT), limit, cap)
 
 
-def job(limit: int = ROWS) -> list[Table]:
+def job(limit: int = ROWS, cap: int | None = None) -> list[Table]:
     """Everything else that has a coming slot."""
-    return _recurrent("job", _scheduled().exclude(type__in=(CRON, GENERIC_AGENT)), limit)
+    return _recurrent("job", _scheduled().exclude(type__in=(CRON, GENERIC_AGENT)), limit, cap)
 
 
 def recurrent(
@@ -120,10 +123,10 @@ def recurrent(
     """The bookmarks of a type that `schedules` names, with their next slots by those schedules."""
     now = db.now()
     bookmarks = RecurrentTask.objects.filter(type=type, name__in=schedules)
-    return _recurrent(display_type, bookmarks, limit, lambda each: schedules[each.name].next_after(now))
+    return _recurrent(display_type, bookmarks, limit, None, lambda each: schedules[each.name].next_after(now))
 
 
-GROUPS: dict[str, Callable[[int], list[Table]]] = {
+GROUPS: dict[str, Callable[[int, int | None], list[Table]]] = {
     "future": future,
     "cron": cron,
     "generic-agent": generic_agent,
@@ -132,8 +135,8 @@ GROUPS: dict[str, Callable[[int], list[Table]]] = {
 }
 
 
-def everything(limit: int = ROWS) -> list[Table]:
-    return [table for group in GROUPS.values() for table in group(limit)]
+def everything(limit: int = ROWS, cap: int | None = None) -> list[Table]:
+    return [table for group in GROUPS.values() for table in group(limit, cap)]
 
 
 def _scheduled() -> QuerySet[RecurrentTask]:
@@ -144,6 +147,7 @@ def _recurrent(
     display_type: str,
     bookmarks: QuerySet[RecurrentTask],
     limit: int,
+    cap: int | None,
     next_slot: Callable[[RecurrentTask], datetime | None] = lambda bookmark: bookmark.next_execution_time,
 ) -> list[Table]:
     def duration(seconds: float | None) -> str:
@@ -156,6 +160,7 @@ def _recurrent(
         f"There are no recurrent {display_type} tasks.",
         bookmarks.annotate(label=Case(When(owner_kind=JOB, then=job_name), default="name")),
         limit,
+        cap,
         name=attrgetter("label"),
         last_execution_time=lambda each: time_to_string(each.last_execution_time) or NOT_AVAILABLE,
         last_worker_status=lambda each: _STATUSES[each.last_worker_status],
@@ -166,15 +171,16 @@ def _recurrent(
 
 
 def _table(
-    header: str, if_empty: str, rows: QuerySet[M], limit: int, /, **cells: Callable[[M], str]
+    header: str, if_empty: str, rows: QuerySet[M], limit: int, cap: int | None, /, **cells: Callable[[M], str]
 ) -> Table:
     if not isinstance(limit, int) or not 0 <= limit <= 10**9:
         raise InvalidInput(f"The limit must be a number of rows, not {limit!r}.")
     shown = list(rows.order_by("id")[:limit])
+    counted = rows if cap is None else rows.values("pk")[: limit + cap]
     return Table(
         header=header,
         columns=[Column(key=key, label=_COLUMNS[key][0], width=_COLUMNS[key][1]) for key in cells],
         rows=[{"task_id": row.pk} | {key: cell(row) for key, cell in cells.items()} for row in shown],
         no_data_message=if_empty,
-        left_out=max(rows.count() - limit, 0) if len(shown) == limit else 0,
+        left_out=max(counted.count() - limit, 0) if len(shown) == limit else 0,
     )

@@ -6,21 +6,23 @@ in `operations.actions`, and name it in the page's `actions`:
     cancel = offer(actions.cancel_job_runs, confirm=True)
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.utils import model_ngettext, unquote
-from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from tasks_app.admin.guard import Context as Context
+from tasks_app.admin.guard import require
 from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
+from tasks_app.exceptions import BelfryError
 from tasks_app.operations import access, counts
 from tasks_app.operations.bulk_action import Action, Report
 from tasks_app.templatetags.belfry_admin import list_url
@@ -40,6 +42,15 @@ def back(request: HttpRequest, otherwise: str = "") -> HttpResponse:
     target = request.POST.get("next", "")
     is_ours = url_has_allowed_host_and_scheme(target, allowed_hosts=None)
     return HttpResponseRedirect(target if is_ours else otherwise or request.get_full_path())
+
+
+def answer(request: HttpRequest, change: Callable[[], str], otherwise: str = "") -> HttpResponse:
+    """Make a change that concerns no row, and go back to tell what it did or why it was refused."""
+    try:
+        messages.success(request, change())
+    except BelfryError as refusal:
+        messages.warning(request, str(refusal))
+    return back(request, otherwise)
 
 
 def offer(
@@ -72,7 +83,7 @@ def offer(
         page.report(request, action, action.apply(request.user, rows, **details.cleaned_data))
         if gone := len({*ids}) - len(rows):
             messages.warning(request, f"Skipped {page.count(gone)}: {page.gone_text}.")
-        return page.after(request, action)
+        return back(request)
 
     vars(view)["action"] = action
     return admin.action(view, description=action.label, permissions=[permission])
@@ -113,8 +124,7 @@ class BelfryAdmin(BoundedList):
 
     def find(self, request: HttpRequest, object_id: str) -> Any:
         """Return a row that the user may see. Another tenant's does not seem to exist."""
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+        require(self.has_view_permission(request))
         if (row := self.get_object(request, unquote(object_id))) is None:
             raise Http404(f"There is no such {self.opts.verbose_name}. It may have been deleted or purged.")
         return row
@@ -155,9 +165,6 @@ class BelfryAdmin(BoundedList):
             "next": back(request)["Location"],
         }
         return self.page(request, "confirm.html", context)
-
-    def after(self, request: HttpRequest, action: Action[Any]) -> HttpResponse:
-        return back(request)
 
     def count(self, number: int) -> str:
         return f"{number:,} {model_ngettext(self.opts, number)}"

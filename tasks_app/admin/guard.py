@@ -17,7 +17,7 @@ from django.db.models import Model, QuerySet
 from django.forms import Script
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, reverse
+from django.urls import URLPattern, path, reverse
 
 from tasks_app.admin.once import once
 from tasks_app.operations import access, action_log
@@ -27,11 +27,16 @@ if TYPE_CHECKING:
 else:
     ModelAdmin = admin.ModelAdmin
 
-Action = Callable[[Any, HttpRequest, QuerySet[Any]], HttpResponseBase | None]
+AdminAction = Callable[[Any, HttpRequest, QuerySet[Any]], HttpResponseBase | None]
 Context = dict[str, object]
 View = Callable[..., HttpResponseBase]
 
 FORBIDDEN = "Your account lacks the permission for this. Whoever manages the accounts can give it to you."
+
+
+def require(permission: object) -> None:
+    if not permission:
+        raise PermissionDenied
 
 
 class Guarded(ModelAdmin):
@@ -67,6 +72,9 @@ class Guarded(ModelAdmin):
 
         return guarded
 
+    def route(self, pattern: str, view: View, name: str) -> URLPattern:
+        return path(pattern, self.admin_site.admin_view(view), name=f"tasks_app_{name}")
+
     def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
         request.current_app = self.admin_site.name
         shared = {**self.admin_site.each_context(request), "opts": self.opts}
@@ -96,7 +104,7 @@ class Guarded(ModelAdmin):
     def has_operate_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request) and access.may(request.user, access.OPERATE)
 
-    def get_actions(self, request: HttpRequest) -> dict[str, tuple[Action, str, str]]:
+    def get_actions(self, request: HttpRequest) -> dict[str, tuple[AdminAction, str, str]]:
         """Django offers an action that names no permission to whoever sees the list, and logs none."""
         may_act = self.has_change_permission(request) or self.has_operate_permission(request)
         actions = {}
@@ -130,7 +138,7 @@ def guard(site: admin.AdminSite, models: Iterable[type[Model]], rule: type[Guard
             site.register(model, type(pages.__name__, (rule, pages), {"__module__": pages.__module__}))
 
 
-def _logged(action: Action, message: str) -> Action:
+def _logged(action: AdminAction, message: str) -> AdminAction:
     @wraps(action)
     def logged(page: Any, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponseBase | None:
         with transaction.atomic():

@@ -2,19 +2,18 @@
 
 from typing import Any
 
-from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
 from tasks_app import notifications
-from tasks_app.admin.base import BelfryAdmin, back, offer
+from tasks_app.admin.base import BelfryAdmin, answer, offer
 from tasks_app.admin.columns import brief, column, tenant_column
+from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, linked
-from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification
 from tasks_app.operations import access, action_log, actions
 from tasks_app.operations.states import Condition
@@ -56,8 +55,7 @@ class NotificationAdmin(BelfryAdmin):
         return [*self.list_display, *tenant_column("tenant")]
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.test_mail_view))
-        return [path("test-mail/", view, name="tasks_app_test_mail"), *super().get_urls()]
+        return [self.route("test-mail/", require_POST(self.test_mail_view), "test_mail"), *super().get_urls()]
 
     @admin.display
     def subject(self, row: Notification) -> str:
@@ -71,22 +69,21 @@ class NotificationAdmin(BelfryAdmin):
         return format_html("{} {}", state, brief(row.delivery_error))
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = {"may_test": self._may_test(request)}
-        return super().changelist_view(
-            request, context | {"is_mail_configured": notifications.is_mail_configured()}
-        )
+        context = {
+            "may_test": self._may_test(request),
+            "is_mail_configured": notifications.is_mail_configured(),
+        }
+        return super().changelist_view(request, context)
 
     def _may_test(self, request: HttpRequest) -> bool:
         return access.is_operator(request.user) and self.has_operate_permission(request)
 
     def test_mail_view(self, request: HttpRequest) -> HttpResponse:
-        if not self._may_test(request):
-            raise PermissionDenied
-        try:
-            done = f"Sent a test mail to {', '.join(notifications.send_test_mail())}."
-        except BelfryError as refusal:
-            messages.error(request, str(refusal))
-        else:
-            action_log.record(request.user, [Notification(id=0, title="Test mail")], done)
-            messages.success(request, done)
-        return back(request, otherwise=list_url("notification"))
+        require(self._may_test(request))
+        return answer(request, lambda: _send_test_mail(request.user), otherwise=list_url("notification"))
+
+
+def _send_test_mail(user: access.User) -> str:
+    done = f"Sent a test mail to {', '.join(notifications.send_test_mail())}."
+    action_log.record(user, [Notification(id=0, title="Test mail")], done)
+    return done

@@ -3,11 +3,9 @@
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.models import ADDITION, CHANGE
-from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.views.decorators.http import require_POST
 
 from tasks_app import jobs
@@ -16,6 +14,7 @@ from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.forms.jobs import JobForm
 from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
+from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict, WrongState
 from tasks_app.models import Job
@@ -25,21 +24,15 @@ from tasks_app.templatetags.belfry_admin import url_of
 
 class JobEditing(BelfryAdmin):
     def get_urls(self) -> list[URLPattern]:
-        views: dict[str, tuple[str, Any]] = {
-            "add_agent": ("add/agent/", self.add_agent_view),
-            "preview_schedule": ("preview/schedule/", require_POST(self.preview_schedule_view)),
-            "preview_matches": ("preview/matches/", require_POST(self.preview_matches_view)),
-            "edit": ("<int:job_id>/edit/", self.edit_view),
-            "restore": (
-                "<int:job_id>/restore/<int:version>/from/<int:current>/",
-                require_POST(self.restore_view),
-            ),
-        }
-        own = [
-            path(route, self.admin_site.admin_view(view), name=f"tasks_app_job_{name}")
-            for name, (route, view) in views.items()
+        restore = "<int:job_id>/restore/<int:version>/from/<int:current>/"
+        return [
+            self.route("add/agent/", self.add_agent_view, "job_add_agent"),
+            self.route("preview/schedule/", require_POST(self.preview_schedule_view), "job_preview_schedule"),
+            self.route("preview/matches/", require_POST(self.preview_matches_view), "job_preview_matches"),
+            self.route("<int:job_id>/edit/", self.edit_view, "job_edit"),
+            self.route(restore, require_POST(self.restore_view), "job_restore"),
+            *super().get_urls(),
         ]
-        return own + super().get_urls()
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         has_a_place = self.has_view_permission(request) and access.tenants(request.user) != []
@@ -58,28 +51,24 @@ class JobEditing(BelfryAdmin):
         return self.has_add_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED)
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
-        if not self.has_add_permission(request):
-            raise PermissionDenied
+        require(self.has_add_permission(request))
         return self._write(request, "Add a job", JobForm(request, None))
 
     def add_agent_view(self, request: HttpRequest) -> HttpResponse:
-        if not self._may_add_agent(request):
-            raise PermissionDenied
+        require(self._may_add_agent(request))
         return self._write(request, "Add a generic agent", JobForm(request, None, as_agent=True))
 
     def edit_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
         deleted = access.visible(request.user, Job.with_deleted.filter(pk=job_id, deleted_at__isnull=False))
         if request.method == "POST" and (job := deleted.first()):
-            if not (self.has_view_permission(request) and self.has_change_permission(request, job)):
-                raise PermissionDenied
+            require(self.has_view_permission(request) and self.has_change_permission(request, job))
         else:
             job = self._changeable(request, job_id)
         return self._write(request, f"Edit {job}", JobForm(request, job))
 
     def _changeable(self, request: HttpRequest, job_id: int) -> Job:
         job: Job = self.find(request, str(job_id))
-        if not self.has_change_permission(request, job):
-            raise PermissionDenied
+        require(self.has_change_permission(request, job))
         return job
 
     def _write(self, request: HttpRequest, title: str, form: JobForm) -> HttpResponse:
@@ -98,24 +87,21 @@ class JobEditing(BelfryAdmin):
             "row": form.job,
             "is_stale": is_stale,
             "may_add": may_add,
+            "task_types": access.suggested_types(request.user),
         }
-        return self.page(
-            request, "job_form.html", context | {"task_types": access.suggested_types(request.user)}
-        )
+        return self.page(request, "job_form.html", context)
 
     def _saved(self, request: HttpRequest, before: Job | None, job: Job) -> HttpResponse:
         if before and before.version == job.version:
             messages.info(request, "Nothing was changed.")
         else:
-            action_log.record(
-                request.user, [job], f"Saved version {job.version}.", CHANGE if before else ADDITION
-            )
+            flag = action_log.CHANGE if before else action_log.ADDITION
+            action_log.record(request.user, [job], f"Saved version {job.version}.", flag)
             messages.success(request, f"Saved “{job}” as version {job.version}.")
         return HttpResponseRedirect(url_of("job", job.pk))
 
     def preview_schedule_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+        require(self.has_view_permission(request))
         form = ScheduleForm(request.POST, {})
         context: Context = {"form": form}
         if form.is_valid():
@@ -126,20 +112,16 @@ class JobEditing(BelfryAdmin):
         return render(request, "admin/tasks_app/parts/schedule_preview.html", context)
 
     def preview_matches_view(self, request: HttpRequest) -> HttpResponse:
-        if not (self.has_view_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED)):
-            raise PermissionDenied
+        require(self.has_view_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED))
         job = self.find(request, request.GET["job"]) if request.GET.get("job") else None
         forms = {step.key: step.form for step in JobForm(request, job).steps}
         if not isinstance(form := forms.get(request.POST.get("key", "")), AgentForm):
             raise Http404
         try:
-            return render(
-                request,
-                "admin/tasks_app/parts/matches.html",
-                {"preview": form.preview(), "limit": form.cleaned_data["limit"]},
-            )
+            context = {"preview": form.preview(), "limit": form.cleaned_data["limit"]}
         except BelfryError as refusal:
-            return render(request, "admin/tasks_app/parts/matches.html", {"refusal": refusal})
+            context = {"refusal": refusal}
+        return render(request, "admin/tasks_app/parts/matches.html", context)
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         job = self.find(request, object_id)

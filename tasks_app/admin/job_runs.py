@@ -12,7 +12,7 @@ from tasks_app.admin.lists import Choice, as_id, linked
 from tasks_app.jobs.runs import can_resume
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, actions, diagnosis, lists, states, wording
+from tasks_app.operations import access, actions, diagnosis, states, task_rows, wording
 from tasks_app.templatetags.belfry_admin import badge, duration, exactly, url_of, when
 
 ATTEMPTS_SHOWN = 200
@@ -110,8 +110,8 @@ class JobRunAdmin(BelfryAdmin):
 
     def details(self, request: HttpRequest, run: JobRun) -> Context:
         self.prepare(request, [run])
-        live = lists.live_step(JOB, run.pk)
-        attempts = list(run.step_runs.reverse()[:ATTEMPTS_SHOWN])[::-1]
+        live = task_rows.live_step(JOB, run.pk)
+        attempts = task_rows.attempts_of_run(run, ATTEMPTS_SHOWN)
         version = run.job.versions.filter(version=run.version).first()
         # Once its version is purged, a run knows its steps by their attempts alone.
         texts = dict(enumerate(wording.steps(version.steps))) if version else {}
@@ -132,5 +132,5 @@ class JobRunAdmin(BelfryAdmin):
         return {
             "job_link": self.job_link(run),
             "timeline": [] if run.status == Status.SKIPPED else timeline,
-            "obstacles": list(diagnosis.of_task(live)) if live else held,
+            "obstacles": diagnosis.of_task(live) if live else held,
         }

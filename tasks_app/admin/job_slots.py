@@ -2,17 +2,17 @@
 
 from django import forms
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern
 
 from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
+from tasks_app.admin.guard import require
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import slots
 from tasks_app.models import Job
 from tasks_app.operations import starts, wording
-from tasks_app.templatetags.belfry_admin import url_of
+from tasks_app.templatetags.belfry_admin import list_url, url_of
 
 SLOTS_SHOWN = 50
 
@@ -29,12 +29,11 @@ class BackfillForm(forms.Form):
 
 class JobSlots(BelfryAdmin):
     def get_urls(self) -> list[URLPattern]:
-        views = {"run_for_slot": self.run_for_slot_view, "backfill": self.backfill_view}
-        own = [
-            path(f"<int:job_id>/{name}/", self.admin_site.admin_view(view), name=f"tasks_app_job_{name}")
-            for name, view in views.items()
+        return [
+            self.route("<int:job_id>/run_for_slot/", self.run_for_slot_view, "job_run_for_slot"),
+            self.route("<int:job_id>/backfill/", self.backfill_view, "job_backfill"),
+            *super().get_urls(),
         ]
-        return own + super().get_urls()
 
     def run_for_slot_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
         job, form = self._operable(request, job_id), SlotForm(request.POST or None)
@@ -56,8 +55,7 @@ class JobSlots(BelfryAdmin):
                         request.user, job, **form.cleaned_data, previewed=previewed
                     )
                     messages.success(request, " ".join(wording.backfill(job, backfill)))
-                    runs = reverse("admin:tasks_app_jobrun_changelist", current_app=self.admin_site.name)
-                    return HttpResponseRedirect(f"{runs}?backfill={backfill.id}")
+                    return HttpResponseRedirect(list_url("jobrun", backfill=backfill.id))
                 context |= _preview(job, jobs.backfill(job, **form.cleaned_data, dry_run=True))
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
@@ -65,8 +63,7 @@ class JobSlots(BelfryAdmin):
 
     def _operable(self, request: HttpRequest, job_id: int) -> Job:
         job: Job = self.find(request, str(job_id))
-        if not self.has_operate_permission(request):
-            raise PermissionDenied
+        require(self.has_operate_permission(request))
         return job
 
     def _form_page(self, request: HttpRequest, job: Job, context: Context) -> HttpResponse:

@@ -5,14 +5,14 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
 
 from tasks_app.admin.base import Buttons, Context, offer
 from tasks_app.admin.columns import column, tenant_column
+from tasks_app.admin.guard import require
 from tasks_app.admin.job_editing import JobEditing
 from tasks_app.admin.job_runs import remark, with_shown_status
 from tasks_app.admin.job_slots import JobSlots
@@ -22,7 +22,7 @@ from tasks_app.core.notation import parse_id
 from tasks_app.jobs import links, slots
 from tasks_app.jobs.slots import has_slots
 from tasks_app.models import Job, Tenant
-from tasks_app.operations import access, action_log, actions, diagnosis, lists, states, wording
+from tasks_app.operations import access, action_log, actions, diagnosis, job_rows, states, wording
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
 
 STRIP_LENGTH = 10
@@ -91,22 +91,17 @@ class JobAdmin(JobEditing, JobSlots):
         return buttons
 
     def get_urls(self) -> list[URLPattern]:
-        log = path("actions/", self.admin_site.admin_view(self.log_view), name="tasks_app_action_log")
-        return [log, *super().get_urls()]
+        return [self.route("actions/", self.log_view, "action_log"), *super().get_urls()]
 
     def log_view(self, request: HttpRequest) -> HttpResponse:
-        if not access.may_read_log(request.user):
-            raise PermissionDenied
+        require(access.may_read_log(request.user))
         entries = action_log.newest(LOG_ROWS, parse_id(request.GET.get("before", "")))
         older = len(entries) == LOG_ROWS and entries[-1].pk
-        return self.page(
-            request,
-            "action_log.html",
-            {"title": "Action log", "entries": entries, "older": older, "opts": None},
-        )
+        context: Context = {"title": "Action log", "entries": entries, "older": older, "opts": None}
+        return self.page(request, "action_log.html", context)
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        statuses, outcomes = states.of_jobs(rows), lists.last_runs(rows, STRIP_LENGTH)
+        statuses, outcomes = states.of_jobs(rows), job_rows.last_runs(rows, STRIP_LENGTH)
         for job in rows:
             job.status, job.outcomes = statuses[job.pk], outcomes[job.pk]
 

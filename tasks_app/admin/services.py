@@ -3,17 +3,17 @@
 from datetime import timedelta
 from typing import Any
 
-from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.contrib import admin
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.html import format_html
 
-from tasks_app.admin.base import BelfryAdmin, Context, back
+from tasks_app.admin.base import BelfryAdmin, Context, answer
 from tasks_app.admin.columns import column
+from tasks_app.admin.guard import require
 from tasks_app.engine import recurrence
-from tasks_app.exceptions import BelfryError, InvalidInput
+from tasks_app.exceptions import InvalidInput
 from tasks_app.models import Beat, Queue, Worker
-from tasks_app.operations import access, clock, counts, lists, switches
+from tasks_app.operations import access, clock, counts, job_rows, switches
 from tasks_app.templatetags.belfry_admin import list_url, state, when
 
 
@@ -23,9 +23,9 @@ class QueueAdmin(BelfryAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if request.method == "POST":
-            return self._switch(request)
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+            require(self.has_operate_permission(request))
+            return answer(request, lambda: _flip(request.POST, request.user))
+        require(self.has_view_permission(request))
         since = clock.now() - timedelta(days=1)
         context: Context = {
             "title": "Queues",
@@ -35,17 +35,6 @@ class QueueAdmin(BelfryAdmin):
             "may_switch": self.has_operate_permission(request),
         }
         return self.page(request, "queues.html", context)
-
-    def _switch(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_operate_permission(request):
-            raise PermissionDenied
-        try:
-            done = _flip(request.POST, request.user)
-        except BelfryError as refusal:
-            messages.warning(request, str(refusal))
-        else:
-            messages.success(request, done)
-        return back(request)
 
 
 def _flip(posted: QueryDict, user: access.User) -> str:
@@ -57,7 +46,7 @@ def _flip(posted: QueryDict, user: access.User) -> str:
             return switches.resume_queue(user, queue)
         case "suspend":
             names = filter(None, map(str.strip, posted.get("exempt", "").split(",")))
-            return switches.suspend_scheduler(user, exempt=[lists.job_as_typed(name) for name in names])
+            return switches.suspend_scheduler(user, exempt=[job_rows.job_as_typed(name) for name in names])
         case "resume":
             return switches.resume_scheduler(user)
     raise InvalidInput(f"There is no switch {switch!r}.")

@@ -4,17 +4,16 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.models import ADDITION
-from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import brief, column, narrowing
 from tasks_app.admin.forms.tasks import EnqueueForm
+from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
 from tasks_app.admin.task_types import task_types
 from tasks_app.admin.triage import all_tasks, failure_groups
@@ -26,16 +25,17 @@ from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
 from tasks_app.operations import (
     access,
-    action_log,
     actions,
     diagnosis,
     failures,
-    lists,
     search,
+    starts,
     states,
+    task_rows,
     wording,
 )
 from tasks_app.operations.search import Found, Position
+from tasks_app.operations.task_rows import TaskRow
 from tasks_app.templatetags.belfry_admin import duration, outcome, state, url_of, when
 
 ATTEMPTS_SHOWN = 50
@@ -79,8 +79,8 @@ class Like(Filter):
 
 
 @admin.display(description="task")
-def number(row: WorkerTask | FutureTask | TaskRun) -> str:
-    return f"#{row.task_id if isinstance(row, TaskRun) else row.pk}"
+def number(row: TaskRow) -> str:
+    return f"#{task_rows.id_of(row)}"
 
 
 @admin.display(description="type")
@@ -111,34 +111,32 @@ class TaskPages(BelfryAdmin):
         return search.tasks(rows, text, self.scan_by or "id", search.MOST_FOUND)
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        lists.describe_calls(rows)
+        task_rows.describe_calls(rows)
 
-    def details(self, request: HttpRequest, row: Any) -> Context:
+    def details(self, request: HttpRequest, row: TaskRow) -> Context:
         """Whichever attempt led here, the page is about the task as it stands."""
-        task_id = row.task_id if isinstance(row, TaskRun) else row.pk
-        latest = lists.latest_of_task(task_id) or row
+        task_id = task_rows.id_of(row)
+        latest = task_rows.latest(task_id) or row
         live = None if isinstance(latest, TaskRun) else latest
         page: Any = self.admin_site.get_model_admin(type(latest))
-        owner_page = OWNER_PAGES.get(row.owner_kind)
+        owner_page = OWNER_PAGES.get(row.owner_kind or "")
         return {
             "title": f"{row.type} #{task_id}",
             "buttons": page.buttons(request, latest),
-            "attempts": lists.attempts_of_task(task_id, ATTEMPTS_SHOWN),
+            "attempts": task_rows.attempts(task_id, ATTEMPTS_SHOWN),
             "live": live,
-            "obstacles": list(diagnosis.of_task(live)) if live else [],
+            "obstacles": diagnosis.of_task(live),
             "options": wording.options(
                 {"queue": row.queue} | row.options if isinstance(row.options, dict) else {}
             ),
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
-            "to_copy": not live
-            and page.has_operate_permission(request)
-            and _may_copy(request, latest)
-            and latest,
+            "to_copy": page.has_operate_permission(request) and _may_copy(request, latest) and latest,
         }
 
 
-def _may_copy(request: HttpRequest, run: Any) -> bool:
-    return _can_be_copied(run) and not run.retried_as and access.may_enqueue(request.user, run.type)
+def _may_copy(request: HttpRequest, row: TaskRow) -> bool:
+    is_open = isinstance(row, TaskRun) and _can_be_copied(row) and not row.retried_as
+    return is_open and access.may_enqueue(request.user, row.type)
 
 
 def _can_be_copied(run: TaskRun) -> bool:
@@ -155,13 +153,13 @@ class LiveTaskPages(TaskPages):
 
     def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
         """A task that was selected is meant, whichever table it has gone to since."""
-        return lists.live_tasks(ids)
+        return task_rows.live_tasks(ids)
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
             return super().change_view(request, object_id, *args, **kwargs)
         except Http404:
-            if (task_id := parse_id(object_id)) and (row := lists.latest_of_task(task_id)):
+            if (task_id := parse_id(object_id)) and (row := task_rows.latest(task_id)):
                 return HttpResponseRedirect(url_of(str(row._meta.model_name), row.pk))
             raise
 
@@ -180,15 +178,13 @@ class WorkerTaskAdmin(LiveTaskPages):
     ordering = ["-id"]
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(partial(all_tasks, self))
-        return [path("all/", view, name="tasks_app_all_tasks"), *super().get_urls()]
+        return [self.route("all/", partial(all_tasks, self), "all_tasks"), *super().get_urls()]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.has_operate_permission(request)
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
-        if not self.has_add_permission(request):
-            raise PermissionDenied
+        require(self.has_add_permission(request))
         like = request.GET.get("like")
         earlier = TaskRunAdmin(TaskRun, self.admin_site).find(request, like) if like else None
         earlier = earlier if earlier and _can_be_copied(earlier) else None
@@ -196,8 +192,7 @@ class WorkerTaskAdmin(LiveTaskPages):
         if form.is_valid() and form.options.is_valid():
             try:
                 with transaction.atomic():
-                    task = form.enqueue()
-                    action_log.record(request.user, [task], "Enqueued.", ADDITION)
+                    task = starts.enqueue(request.user, form.task(), form.cleaned_data["arguments"])
                     if earlier and earlier.status in (*FAILURES, RunStatus.CANCELLED) and earlier.final:
                         actions.retry_as(request.user, earlier, task)
             except BelfryError as refusal:
@@ -252,11 +247,8 @@ class TaskRunAdmin(TaskPages):
     scan_by = "finished_at"
 
     def get_urls(self) -> list[URLPattern]:
-        views = {"failures": failure_groups, "types": task_types}
         return [
-            *(
-                path(f"{name}/", self.admin_site.admin_view(partial(view, self)), name=f"tasks_app_{name}")
-                for name, view in views.items()
-            ),
+            self.route("failures/", partial(failure_groups, self), "failures"),
+            self.route("types/", partial(task_types, self), "types"),
             *super().get_urls(),
         ]

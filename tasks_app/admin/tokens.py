@@ -24,7 +24,7 @@ class ApiTokenAdmin(BelfryAdmin):
     actions = ("revoke",)
     detail_template = "token.html"
     raw_id_fields = ("user",)
-    empty_text = "No tokens yet. One stands in for a password at the control API, /healthz and /metrics."
+    empty_text = "No tokens yet. One stands in for a password at the APIs, /healthz and /metrics."
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         """A token is revoked, not deleted. But Django asks this too before it deletes the token's user."""

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from django.core.exceptions import PermissionDenied
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from tasks_app.admin.base import BelfryAdmin, Context
+from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import failures, lists, search, states
+from tasks_app.operations import failures, search, states, task_rows
 from tasks_app.templatetags.belfry_admin import list_url
 
 ROWS = 8
@@ -41,10 +41,9 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         own: Any = page.admin_site.get_model_admin(part.model)
         if own.has_view_permission(request):
             rows = _first_rows(own.get_queryset(request).defer(*own.list_defer), part, own.scan_by, given)
-            lists.describe_calls(rows)
+            task_rows.describe_calls(rows)
             sections.append((part.title, rows, list_url(own.opts.model_name, **part.filters, **given)))
-    if not sections:
-        raise PermissionDenied
+    require(sections)
     task_id = parse_id(text) if (text := given.get("q", "")).isdecimal() else None
     context: Context = {
         "title": "Tasks",
@@ -53,7 +52,7 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         "given": given,
         "window": search.SEARCHED_ROWS,
         "failures_window": search.SEARCHED_FAILURES,
-        "namesake": task_id and lists.latest_of_task(task_id) and task_id,
+        "namesake": task_id and task_rows.latest(task_id) and task_id,
         "may_enqueue": page.has_add_permission(request),
     }
     return page.page(request, "all_tasks.html", context)
@@ -75,11 +74,10 @@ def _first_rows(table: QuerySet[Any], part: Part, cursor: str, given: dict[str, 
 
 
 def failure_groups(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
-    if not page.has_view_permission(request):
-        raise PermissionDenied
+    require(page.has_view_permission(request))
     runs, task_type = page.get_queryset(request), _parameter(request, "type")
     groups, total = failures.groups(runs.filter(type=task_type) if task_type else runs, GROUPS)
-    lists.describe_calls([group.example for group in groups])
+    task_rows.describe_calls([group.example for group in groups])
     context: Context = {
         "title": f"Failures of {task_type}" if task_type else "Failures",
         "opts": None,

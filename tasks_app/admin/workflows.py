@@ -16,7 +16,7 @@ from tasks_app.exceptions import NotFound
 from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import actions, diagnosis, lists, search, states
+from tasks_app.operations import actions, diagnosis, search, states, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
 from tasks_app.workflows import locks, messages, steps, undoing
 
@@ -76,20 +76,20 @@ class WorkflowRunAdmin(BelfryAdmin):
         return buttons
 
     def details(self, request: HttpRequest, run: WorkflowRun) -> Context:
-        live = lists.live_step(WORKFLOW, run.pk)
+        live = task_rows.live_step(WORKFLOW, run.pk)
         return {
             "status": status(run),
             "batch_url": (batch_id := run.meta.get("wait_batch")) and url_of("taskbatch", batch_id),
             "live": live,
             "holder": locks.holder_of(run),
-            "obstacles": list(diagnosis.of_task(live)) if live else [],
+            "obstacles": diagnosis.of_task(live),
             "timeline": _timeline(run, live if live and not messages.is_wake(live.type) else None),
         }
 
 
 def _timeline(run: WorkflowRun, live: Call | None) -> list[Context]:
     """What has happened, in order, then what is happening, then the steps to come."""
-    attempts = list(run.step_runs.reverse()[:ENTRIES_SHOWN])[::-1]
+    attempts = task_rows.attempts_of_run(run, ENTRIES_SHOWN)
     for attempt in attempts:
         attempt.result = messages.part(messages.part(attempt.result, "message"), "response").get("result")
     past: list[TaskRun | WorkflowEvent] = [*attempts, *run.events.order_by("-id")[:ENTRIES_SHOWN]]

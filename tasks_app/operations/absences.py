@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from tasks_app import conf, notifications
 from tasks_app.engine import db, hooks, queues
-from tasks_app.models import Beat, RecurrentTask, Worker
+from tasks_app.models import Beat, Worker
 from tasks_app.notifications import Subject
-from tasks_app.operations import health
+from tasks_app.operations import health, schedules
 
 LOOK_SECONDS = 5.0
 NO_BEAT, NO_WORKER = "no_beat", "no_worker"
@@ -26,8 +26,7 @@ def _watch_beat() -> None:
     trouble = ""
     if not Beat.objects.alive().exists():
         trouble = next(health.overdue_schedules(db.now()), "")
-        scheduled = RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False)
-        if not trouble and Beat.objects.exists() and scheduled.exists():
+        if not trouble and Beat.objects.exists() and schedules.any_is_set():
             trouble = "No beat is running, so no schedule fires."
     begun, over = _changes(NO_BEAT, {""} if trouble else set(), conf.LOCK_TIMEOUT.value)
     beat = Subject("", "beat")

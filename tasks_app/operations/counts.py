@@ -2,37 +2,35 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from itertools import pairwise
-from typing import Any, NamedTuple
+from datetime import datetime
+from typing import Any, NamedTuple, Self
 
-from django.db import connection
 from django.db.models import Count, QuerySet
 
 from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import db, queues
-from tasks_app.engine.dialects import RUNS
 from tasks_app.models import FutureTask, Job, Queue, TaskRun, Worker, WorkerTask
-from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import PARKED, RUNNING
 from tasks_app.operations import health
 from tasks_app.operations.states import DUE_TASKS, FAILED, JOBS, TaskState
 
 COUNT_CAP = 10_000
-BAR_CAP = 1000
 
 
 class Amount(NamedTuple):
     number: int
     is_capped: bool = False
 
+    @classmethod
+    def up_to_cap(cls, number: int) -> Self:
+        return cls(number, number == COUNT_CAP)
+
     def __str__(self) -> str:
         return f"{self.number:,}{'+' if self.is_capped else ''}"
 
 
 def capped(rows: QuerySet[Any]) -> Amount:
-    number = rows.order_by().values("pk")[:COUNT_CAP].count()
-    return Amount(number, number == COUNT_CAP)
+    return Amount.up_to_cap(rows.order_by().values("pk")[:COUNT_CAP].count())
 
 
 def total(counts: list[Amount]) -> Amount:
@@ -105,41 +103,5 @@ def _ready(names: set[str]) -> dict[str, tuple[Amount, datetime | None]]:
             (SELECT min(due_time) FROM (SELECT due_time {head}) AS head)""",
     )
     return {
-        name: (Amount(count, count == COUNT_CAP), oldest and db.to_datetime(oldest))
-        for name, count, oldest in rows
+        name: (Amount.up_to_cap(count), oldest and db.to_datetime(oldest)) for name, count, oldest in rows
     }
-
-
-class Bar(NamedTuple):
-    start: datetime
-    end: datetime
-    runs: int
-    is_exact: bool
-
-
-def bars(now: datetime, width: timedelta, number: int) -> tuple[list[Bar], list[Bar]]:
-    """Return the finished and the failed attempts in each of the last stretches of this width.
-
-    A busy stretch is not counted through. Its size follows from its first and last ids, which rise with time.
-    """
-    end = now - (now - datetime(2000, 1, 1, tzinfo=UTC)) % width + width
-    edges = [end - width * back for back in range(number, -1, -1)]
-    stretches = ", ".join(f"({n}, %(edge{n})s, %(edge{n + 1})s)" for n in range(number))
-    within = f"FROM {RUNS} WHERE finished_at >= low AND finished_at < high"
-    failures = ", ".join(f"'{status}'" for status in FAILURES)
-    rows = db.query(
-        f"""WITH stretch(n, low, high) AS (VALUES {stretches})
-            SELECT (SELECT count(*) FROM (SELECT 1 {within} ORDER BY finished_at LIMIT {BAR_CAP}) AS head),
-                   (SELECT id {within} ORDER BY finished_at DESC LIMIT 1)
-                       - (SELECT id {within} ORDER BY finished_at LIMIT 1) + 1,
-                   (SELECT count(*) FROM (
-                       SELECT 1 {within} AND NOT (status = 'succeeded') AND status IN ({failures})
-                       ORDER BY finished_at LIMIT {BAR_CAP}) AS head)
-            FROM stretch ORDER BY n""",
-        **{f"edge{n}": connection.ops.adapt_datetimefield_value(edge) for n, edge in enumerate(edges)},
-    )
-    finished, failed = [], []
-    for (start, stop), (count, span, failure_count) in zip(pairwise(edges), rows, strict=True):
-        finished.append(Bar(start, stop, count if count < BAR_CAP else max(count, span), count < BAR_CAP))
-        failed.append(Bar(start, stop, failure_count, failure_count < BAR_CAP))
-    return finished, failed

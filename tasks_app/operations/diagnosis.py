@@ -10,10 +10,10 @@ from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.jobs import links
-from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, Worker, WorkerTask
+from tasks_app.models import Beat, FutureTask, Job, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import clock, counts, limits, lists, schedules, states, wording
+from tasks_app.operations import clock, counts, limits, schedules, states, task_rows, wording
 from tasks_app.operations.states import TaskState
 
 # Up to this, a wait needs no explaining.
@@ -32,9 +32,8 @@ def absences() -> Iterator[str]:
     """The health check waits until work is overdue. Somebody who is looking wants to know before."""
     if not Worker.objects.alive().exists():
         yield "No worker is running, so no task runs."
-    is_needed = RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False)
     if not Beat.objects.alive().exists() and (
-        is_needed.exists() or schedules.unseen_periodic_tasks().exists()
+        schedules.any_is_set() or schedules.unseen_periodic_tasks().exists()
     ):
         yield Obstacle.NO_BEAT
 
@@ -56,20 +55,19 @@ def of_schedule(job: Job) -> Iterator[Obstacle]:
         yield Obstacle.NO_BEAT
 
 
-def of_task(task: WorkerTask | FutureTask) -> Iterator[str]:
-    state = states.of_task(task)
-    if state in (TaskState.RUNNING, TaskState.CANCELLING):
-        return
+def of_task(task: WorkerTask | FutureTask | None) -> list[str]:
+    if task is None or (state := states.of_task(task)) in (TaskState.RUNNING, TaskState.CANCELLING):
+        return []
     obstacles = [obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue)]
     if task.type in overrides.paused_types():
         obstacles.append(f"The type “{task.type}” is paused.")
-    yield from obstacles
     if isinstance(task, WorkerTask) and state == TaskState.HELD:
-        yield limits.why_held(task)
+        obstacles.append(limits.why_held(task))
     elif isinstance(task, WorkerTask) and not obstacles and clock.now() - task.due_time > PROMPTLY:
-        yield _why_waiting(task)
+        obstacles.append(_why_waiting(task))
     if task.unknown_since:
-        yield f"A worker did not know the type “{task.type}”. It may be running older code."
+        obstacles.append(f"A worker did not know the type “{task.type}”. It may be running older code.")
+    return obstacles
 
 
 def _why_waiting(task: WorkerTask) -> str:
@@ -94,6 +92,5 @@ def of_job(job: Job) -> Iterator[str]:
         yield "Its slot has come, and beat has not fired it yet. Beat is behind, or the job is being edited."
     if job.runs.waiting().exists():
         yield "A run waits for an earlier one to end."
-    oldest = job.runs.unfinished().filter(status="running").order_by("id").first()
-    if oldest and (step := lists.live_step(JOB, oldest.pk)):
-        yield from of_task(step)
+    if oldest := job.runs.unfinished().filter(status="running").order_by("id").first():
+        yield from of_task(task_rows.live_step(JOB, oldest.pk))

@@ -37,8 +37,7 @@ def groups(runs: QuerySet[TaskRun], most: int) -> tuple[list[Group], counts.Amou
         for ids in shown
         if ids[0] in ends and ids[-1] in ends
     ]
-    total = sum(map(len, members))
-    return found, counts.Amount(total, total == counts.COUNT_CAP)
+    return found, counts.Amount.up_to_cap(sum(map(len, members)))
 
 
 def like(run_id: int) -> QuerySet[TaskRun]:

@@ -78,6 +78,11 @@ def named(bookmarks: QuerySet[RecurrentTask], text: str) -> QuerySet[RecurrentTa
     return bookmarks.filter(Q(name__icontains=text) | Q(owner_kind=JOB, owner_id__in=of_tenants))
 
 
+def any_is_set() -> bool:
+    """Whether a slot is to come that only a beat or a tick would fire."""
+    return RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False).exists()
+
+
 def unseen_periodic_tasks() -> QuerySet[Any]:
     """A beat gives each its bookmark within moments, so these tell that none has run since they were made."""
     marked = RecurrentTask.objects.filter(owner_kind=PERIODIC).values("owner_id")

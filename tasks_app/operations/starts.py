@@ -19,12 +19,12 @@ from tasks_app.operations.access import User
 from tasks_app.workflows import Workflow, WorkflowHandle
 
 
-def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: str = "") -> int:
+def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: str = "") -> WorkerTask:
+    """Return a stand-in for the task's row, which a worker may have taken already."""
     with db.transaction():
-        task_id = task.enqueue_data(arguments).id
-        subject = WorkerTask(id=task_id, type=task.type)
-        action_log.record(user, [subject], f"Enqueued{via}.", action_log.ADDITION)
-    return task_id
+        row = WorkerTask(id=task.enqueue_data(arguments).id, type=task.type)
+        action_log.record(user, [row], f"Enqueued{via}.", action_log.ADDITION)
+    return row
 
 
 def start_batch(

@@ -27,6 +27,7 @@ _OPTION_LABELS = {
     "on_crash": "If its worker dies",
     "expires": "Expires after",
     "backoff": "Wait before a retry",
+    "max_backoff": "Longest wait before a retry",
     "atomic": "In one transaction",
     "per_process": "At once in a process",
     "max_running": "Running at most",
@@ -98,7 +99,7 @@ def _option(name: str, value: Any) -> str:
             return "yes" if value else "no"
         case "on_crash", _:
             return "run it again" if value == "rerun" else "fail"
-        case "timeout" | "expires" | "backoff" | "debounce" | "max_debounce", int() | float():
+        case "timeout" | "expires" | "backoff" | "max_backoff" | "debounce" | "max_debounce", int() | float():
             return format_duration(timedelta(seconds=value))
         case "limits", list():
             return "; ".join(map(_limit, value))

@@ -16,10 +16,10 @@ from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import Beat, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import Call
-from tasks_app.operations import attempts, clock, states
+from tasks_app.operations import clock, states, task_rows
 
 register = template.Library()
-register.filter("progress", attempts.progress_of)
+register.filter("progress", task_rows.progress_of)
 
 NOTHING = "–"  # noqa: RUF001
 

@@ -1,9 +1,9 @@
 """The first page: is it healthy, and if not, where to look. Each part is worked out only if it is shown."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import cached_property
 from typing import NamedTuple
-from urllib.parse import urlencode
 
 from django import template
 from django.http import HttpRequest
@@ -12,16 +12,14 @@ from tasks_app import conf, notifications, summaries
 from tasks_app.engine import recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Beat, FutureTask, Job, Notification, Worker
-from tasks_app.operations import access, clock, counts, diagnosis, health, schedules, states
-from tasks_app.operations.counts import Amount, Bar
+from tasks_app.operations import access, clock, counts, diagnosis, health, schedules, states, statistics
+from tasks_app.operations.counts import Amount
 from tasks_app.templatetags.belfry_admin import list_url
 
 register = template.Library()
 
 ROWS = 6
 SUMMARY_ROWS = 20
-# The width of a bar, and how many there are.
-PERIODS = {"hour": (timedelta(minutes=1), 60), "day": (timedelta(minutes=30), 48)}
 
 
 class Tile(NamedTuple):
@@ -29,16 +27,6 @@ class Tile(NamedTuple):
     value: Amount
     url: str
     is_bad: bool = False
-
-
-class Chart(NamedTuple):
-    title: str
-    style: str
-    bars: list[tuple[Bar, str]]
-    total: Amount
-    peak: int
-    url: str
-    share: str = ""  # Of all attempts.
 
 
 class Overview:
@@ -50,7 +38,9 @@ class Overview:
         self.is_operator = access.is_operator(request.user)
         self.is_outsider = access.tenants(request.user) == []
         self.may_switch = "Queue" in pages and access.may(request.user, access.OPERATE)
-        self.period = "day" if request.GET.get("period") == "day" else "hour"
+        self.period, self.other_period = (
+            ("day", "hour") if request.GET.get("period") == "day" else ("hour", "day")
+        )
         self.now = clock.now()
         self.since = self.now - timedelta(days=1)
         self.suspension = recurrence.suspension()
@@ -105,13 +95,9 @@ class Overview:
             )
         return tiles
 
-    def charts(self) -> list[Chart]:
-        finished, failed = counts.bars(self.now, *PERIODS[self.period])
-        throughput = _chart("Throughput", "succeeded", finished)
-        failures = _chart("Failures", "failed", failed, outcome="failures")
-        if failures.total.number and not failures.total.is_capped:
-            failures = failures._replace(share=f"{failures.total.number / throughput.total.number:.2%}")
-        return [throughput, failures]
+    @cached_property
+    def stretches(self) -> list[statistics.Stretch]:
+        return statistics.over_time(statistics.Period[self.period.upper()])
 
     def workers(self) -> list[tuple[Worker, int]]:
         shown, tasks = Worker.objects.order_by("-last_seen")[:50], counts.tasks_by_worker()
@@ -123,13 +109,10 @@ class Overview:
     def coming(self) -> list[schedules.Entry]:
         return schedules.coming(self.user, ROWS)
 
-    def tables(self) -> list[tuple[summaries.Table, list[list[str | int]]]]:
-        """Asked for by a link, since they count whole tables."""
-        tables = summaries.everything(SUMMARY_ROWS)
-        return [
-            (each, [[row[column["key"]] for column in each["columns"]] for row in each["rows"]])
-            for each in tables
-        ]
+    def tables(self) -> Iterator[tuple[summaries.Table, list[list[str | int]], Amount]]:
+        for table in summaries.everything(SUMMARY_ROWS, counts.COUNT_CAP):
+            cells = [[row[column["key"]] for column in table["columns"]] for row in table["rows"]]
+            yield table, cells, Amount.up_to_cap(table["left_out"])
 
     @property
     def sees_summaries(self) -> bool:
@@ -140,17 +123,3 @@ class Overview:
 def belfry_overview(context: template.Context) -> Overview:
     listed = [page for app in context["app_list"] for page in app["models"]]
     return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})
-
-
-def _chart(title: str, style: str, bars: list[Bar], **filters: str) -> Chart:
-    runs = list_url("taskrun")
-    linked = [
-        (
-            bar,
-            f"{runs}?{urlencode({**filters, 'since': bar.start.isoformat(), 'before': bar.end.isoformat()})}",
-        )
-        for bar in bars
-    ]
-    total = counts.total([Amount(bar.runs, not bar.is_exact) for bar in bars])
-    url = list_url("taskrun", **filters, since=bars[0].start.isoformat())
-    return Chart(title, style, linked, total, max(bar.runs for bar in bars), url)

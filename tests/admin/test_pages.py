@@ -1,3 +1,4 @@
+import html
 import re
 from datetime import UTC, datetime, timedelta
 from html import unescape
@@ -6,10 +7,12 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.utils import timezone
 
-from tasks_app import jobs, testing
+from tasks_app import jobs, summaries, testing
 from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
+from tasks_app.observability import rollup
 from tasks_app.operations import counts, search
+from tasks_app.templatetags import belfry_overview
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, confirm, form_of, post, read
@@ -109,14 +112,16 @@ def test_the_overview_counts_by_queue_and_by_minute(admin_client):
     TaskRun.objects.filter(status="failed").update(finished_at=now - timedelta(minutes=2))
 
     default, mail = counts.queue_states(now - timedelta(days=1))
-    finished, failed = counts.bars(now, timedelta(minutes=1), 3)
+    rollup.roll_up()
 
     assert [(str(each.waiting), str(each.failed)) for each in (default, mail)] == [("0", "0"), ("2", "1")]
     assert mail.oldest == now - timedelta(hours=2)
-    assert ([bar.runs for bar in finished], [bar.runs for bar in failed]) == ([1, 0, 3], [1, 0, 0])
     page = read(admin_client, "")
     assert "a queue that no worker serves: mail" in page
-    assert ">1</a> (25.00%) in the last hour" in page
+    assert re.findall(r">([^<>]+)</a> in the last hour", page) == ["4", "25.0%"]
+    bars = re.findall(r'<a href="/admin/tasks_app/([^"]+)" tabindex="-1"[^>]*: (\S+)">', page)
+    assert [count for _, count in bars] == ["1", "3", "100.0%"]
+    assert "3 in this list" in " ".join(read(admin_client, html.unescape(bars[1][0])).split())
     TaskRun.objects.all().delete()
     assert "Queue 'mail' is not moving" in read(admin_client, "")
 
@@ -129,6 +134,7 @@ def test_pages_go_by_the_databases_clock(admin_client, monkeypatch, hours):
     Beat.objects.create(id="gone", host="gone", pid=1, last_seen=now - timedelta(hours=2))
     add.enqueue(1)
     testing.run_due()
+    rollup.roll_up()
     monkeypatch.setattr(timezone, "now", lambda: datetime.now(UTC) + timedelta(hours=hours))
 
     beats, overview = read(admin_client, "beat/"), read(admin_client, "")
@@ -150,17 +156,13 @@ def test_a_task_has_the_same_state_in_its_list_and_on_its_page(admin_client):
 
 def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
     monkeypatch.setattr(counts, "COUNT_CAP", 3)
-    monkeypatch.setattr(counts, "BAR_CAP", 3)
     add.enqueue_many([{"a": 1}] * 5)
 
     assert "<strong>3+</strong> Waiting" in read(admin_client, "")
     assert "3 or more" in read(admin_client, "workertask/")
-    testing.run_due()
-    now = timezone.now()
-    for seconds, run in enumerate(TaskRun.objects.order_by("id")):
-        TaskRun.objects.filter(pk=run.pk).update(finished_at=now.replace(second=seconds))
-    [bar], _ = counts.bars(now, timedelta(minutes=1), 1)
-    assert (bar.runs, bar.is_exact) == (5, False)
+    monkeypatch.setattr(belfry_overview, "SUMMARY_ROWS", 1)
+    assert "And 3+ more." in read(admin_client, "?summaries")
+    assert summaries.worker(1)[0]["left_out"] == 4
 
 
 def test_a_search_goes_back_a_window_at_a_time(admin_client, monkeypatch):

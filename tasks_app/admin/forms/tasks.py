@@ -13,7 +13,7 @@ from tasks_app.core import codec
 from tasks_app.core.masking import masked, named
 from tasks_app.core.names import is_function
 from tasks_app.jobs.steps.base import checked_options
-from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.models import TaskRun
 from tasks_app.operations import access, clock, wording
 from tasks_app.schedules.parsing import parse_time
 
@@ -167,8 +167,6 @@ class EnqueueForm(CallForm):
         with refusals_as_errors():
             return parse_time(text, now=clock.now(), tz=timezone.get_current_timezone()) if text else None
 
-    def enqueue(self) -> WorkerTask:
-        """Store the task, and return a stand-in for its row, which a worker may have taken already."""
+    def task(self) -> Task[..., object]:
         task = Task.named(self.cleaned_data["type"])
-        chosen = task.using(run_after=self.cleaned_data["run_after"], **self.options.cleaned_data)
-        return WorkerTask(id=chosen.enqueue_data(self.cleaned_data["arguments"]).id, type=task.type)
+        return task.using(run_after=self.cleaned_data["run_after"], **self.options.cleaned_data)

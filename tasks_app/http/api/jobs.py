@@ -15,7 +15,7 @@ from tasks_app.http.api.base import Id, IdempotencyKey, Label, Number, Output, P
 from tasks_app.http.api.errors import or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, actions, diagnosis, lists, starts, states, wording
+from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows, wording
 from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 
@@ -191,11 +191,11 @@ def _act_on_run(request: Request, run_id: int, action: Action[models.JobRun]) ->
 
 
 def _run_details(run_id: int) -> JobRun:
-    run, live = jobs.get_run(run_id), lists.live_step(JOB, run_id)
+    run, live = jobs.get_run(run_id), task_rows.live_step(JOB, run_id)
     return JobRun.of(
         run,
         status=str(states.of_job_runs({run.pk: run.status})[run.pk]),
         error=masking.masked_text(run.error),
-        obstacles=list(diagnosis.of_task(live)) if live else [],
-        attempts=[*map(Attempt.masked, run.step_runs.reverse()[:ATTEMPTS_SHOWN])][::-1],
+        obstacles=diagnosis.of_task(live),
+        attempts=[*map(Attempt.masked, task_rows.attempts_of_run(run, ATTEMPTS_SHOWN))],
     )

@@ -21,10 +21,9 @@ from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES, UNSUCCESSFUL_BY_TASK
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import access, actions, diagnosis, lists, starts, states
-from tasks_app.operations.attempts import log_of, progress_of
-from tasks_app.operations.lists import TaskRow
+from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows
 from tasks_app.operations.paging import Source
+from tasks_app.operations.task_rows import TaskRow
 
 ATTEMPTS_SHOWN = 50
 
@@ -40,7 +39,7 @@ class Progress(Output):
 
     @classmethod
     def of_row(cls, row: TaskRow) -> Self | None:
-        return cls.of(progress) if (progress := progress_of(row)) else None
+        return cls.of(progress) if (progress := task_rows.progress_of(row)) else None
 
 
 class Attempt(Output):
@@ -150,7 +149,7 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
     def enqueue() -> int:
         task = body.task()
         with blaming("arguments"):
-            return starts.enqueue(request.auth, task, body.arguments, base.VIA)
+            return starts.enqueue(request.auth, task, body.arguments, base.VIA).pk
 
     return base.once(
         request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made))
@@ -165,7 +164,7 @@ def list_tasks(request: Request, query: Query[TaskFilters]) -> Page[TaskSummary]
     if not (allowed := [each for each in sources if access.may_view(request.auth, each.rows.model)]):
         base.viewer(request, sources[0].rows.model)
     ids, rest = query.ids(*allowed)
-    rows = lists.summaries_of_tasks(ids, base.ERROR_EDGE)
+    rows = task_rows.summaries(ids, base.ERROR_EDGE)
     return Page[TaskSummary](items=[*map(TaskSummary.of_row, rows)], next=rest)
 
 
@@ -227,21 +226,21 @@ def _find(request: Request, task_id: int) -> TaskRow:
 
 
 def _latest(task_id: int) -> TaskRow:
-    if (row := lists.latest_of_task(task_id)) is None:
+    if (row := task_rows.latest(task_id)) is None:
         raise NotFound(f"There is no task {task_id}. It may have been purged.")
     return row
 
 
 def _details(row: TaskRow) -> Task:
-    task_id = row.task_id if isinstance(row, TaskRun) else row.pk
-    attempts = [*map(Attempt.masked, lists.attempts_of_task(task_id, ATTEMPTS_SHOWN))]
+    task_id = task_rows.id_of(row)
+    attempts = [*map(Attempt.masked, task_rows.attempts(task_id, ATTEMPTS_SHOWN))]
     ending: dict[str, object]
     if isinstance(row, TaskRun):
         ending = {**Attempt.masked(row).model_dump(include={"result", "error", "output"}), "obstacles": []}
     else:
         output = row.output if isinstance(row, WorkerTask) else None
         output = output and masking.masked_text(output, json.dumps(masking.named(row.type, row.data)))
-        ending = {"result": None, "output": output, "obstacles": list(diagnosis.of_task(row))}
+        ending = {"result": None, "output": output, "obstacles": diagnosis.of_task(row)}
     arguments = masking.masked_value(masking.shown(row.type, row.data, row.headers))
-    ending |= {"log": log_of(row), "progress": Progress.of_row(row)}
+    ending |= {"log": None if isinstance(row, FutureTask) else row.log, "progress": Progress.of_row(row)}
     return Task.of_row(row, arguments=arguments, attempts=attempts, **ending)

@@ -16,7 +16,7 @@ from tasks_app.http.api.base import IdempotencyKey, Input, Label, Output, Page, 
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import access, actions, diagnosis, lists, starts, states
+from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows
 from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 from tasks_app.workflows import Workflow, messages, store
@@ -157,13 +157,13 @@ def _act(request: Request, run_id: str, action: Action[models.WorkflowRun]) -> W
 
 
 def _details(run: models.WorkflowRun) -> WorkflowRun:
-    live, message = lists.live_step(WORKFLOW, run.pk), masking.masked_value(run.message)
+    live, message = task_rows.live_step(WORKFLOW, run.pk), masking.masked_value(run.message)
     return WorkflowRun.of(
         run,
         id=run.key,
         options=messages.part(messages.part(message, "data"), "options"),
         result=messages.part(message, "response").get("result"),
         error=masking.masked_text(run.error, json.dumps(run.message)),
-        obstacles=list(diagnosis.of_task(live)) if live else [],
-        attempts=[*map(Attempt.masked, run.step_runs.reverse()[:ATTEMPTS_SHOWN])][::-1],
+        obstacles=diagnosis.of_task(live),
+        attempts=[*map(Attempt.masked, task_rows.attempts_of_run(run, ATTEMPTS_SHOWN))],
     )

@@ -12,7 +12,7 @@ from tasks_app.models import ApiToken
 
 
 class Command(BelfryCommand):
-    help = "Create, list and revoke the tokens for the control API, /healthz and /metrics."
+    help = "Create, list and revoke the tokens for the APIs, /healthz and /metrics."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

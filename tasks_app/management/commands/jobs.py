@@ -16,7 +16,7 @@ from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import diagnosis, lists, wording
+from tasks_app.operations import diagnosis, job_rows, task_rows, wording
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",
@@ -164,7 +164,7 @@ class Command(BelfryCommand):
         self._run_in_full(jobs.get_run(options["run"]))
 
     def _started(self, run: JobRun, options: Options) -> None:
-        step = lists.live_step(JOB, run.pk)
+        step = task_rows.live_step(JOB, run.pk)
         if step and diagnosis.Obstacle.NO_WORKER in diagnosis.of_queue(step.queue):
             self.stderr.write(f"No worker serves the queue {step.queue!r}, so the run waits for one.")
         if not options["wait"]:
@@ -230,7 +230,7 @@ def _add_options(name: str, action: ArgumentParser) -> None:
 
 
 def _job(options: Options) -> Job:
-    return lists.job_as_typed(options["job"], options["tenant"])
+    return job_rows.job_as_typed(options["job"], options["tenant"])
 
 
 def _limit(options: Options) -> int:

@@ -10,7 +10,7 @@ from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.management.base import BelfryCommand
-from tasks_app.operations import health, lists, roles
+from tasks_app.operations import health, job_rows, roles
 
 MAX_ROWS = 10_000
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
@@ -56,7 +56,7 @@ class Command(BelfryCommand):
     def summary(self, *, group: str | None, limit: int, json: bool, **_: Any) -> None:
         if not 0 <= limit <= MAX_ROWS:
             raise InvalidInput(f"--limit must be from 0 to {MAX_ROWS:,}, not {limit}.")
-        tables = summaries.GROUPS[group](limit) if group else summaries.everything(limit)
+        tables = summaries.GROUPS[group](limit, None) if group else summaries.everything(limit)
         suspension = recurrence.suspension()
         if json:
             self.write_json({"suspended": suspension is not None, "tables": tables})
@@ -79,10 +79,16 @@ class Command(BelfryCommand):
         self.stdout.write(f"Made {', '.join(made)}." if made else "The groups exist already.")
 
     def suspend(self, *, exempt: list[str] | None, **_: Any) -> None:
-        is_new = recurrence.suspend("the command line", [lists.job_as_typed(job).pk for job in exempt or ()])
+        is_new = recurrence.suspend(
+            "the command line", [job_rows.job_as_typed(job).pk for job in exempt or ()]
+        )
         if exempt and not is_new:
             raise WrongState("The scheduler is suspended already. To exempt other jobs, resume it first.")
-        but = f", but for {', '.join(names)}" if (names := lists.exempt_jobs(recurrence.suspension())) else ""
+        but = (
+            f", but for {', '.join(names)}"
+            if (names := job_rows.exempt_jobs(recurrence.suspension()))
+            else ""
+        )
         state = "now" if is_new else "already"
         self.stdout.write(
             f"The scheduler is {state} suspended. No schedule fires until `scheduler resume`{but}."

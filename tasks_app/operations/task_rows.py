@@ -1,34 +1,38 @@
-"""Rows for people to read, each list at a cost that the size of the tables does not change."""
+"""A task's rows in its three tables, for people to read, at a cost that no table's size changes."""
 
 import json
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from django.db.models import Q
 from django.db.models.functions import Length
 
-from tasks_app import jobs
 from tasks_app.core.masking import masked_text, named
-from tasks_app.core.notation import parse_id
+from tasks_app.core.progress import Progress
 from tasks_app.engine import control, db
 from tasks_app.engine.dialects import as_json
-from tasks_app.exceptions import NotFound
-from tasks_app.models import FutureTask, Job, JobRun, Suspension, TaskRun, WorkerTask
-from tasks_app.operations import states, wording
+from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask, WorkflowRun
+from tasks_app.operations import wording
 
 LONGEST_DESCRIBED = 20_000
 
 TaskRow = WorkerTask | FutureTask | TaskRun
 
 
-def latest_of_task(task_id: int) -> TaskRow | None:
+def id_of(row: TaskRow) -> int:
+    return row.task_id if isinstance(row, TaskRun) else row.pk
+
+
+def progress_of(row: TaskRow) -> Progress | None:
+    return None if isinstance(row, FutureTask) or not row.progress else Progress(*row.progress)
+
+
+def latest(task_id: int) -> TaskRow | None:
     """The task's live row, or else its last attempt."""
     return control.live_task(task_id) or TaskRun.objects.filter(task_id=task_id).order_by("id").last()
 
 
-def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
+def summaries(ids: list[int], error_edge: int) -> list[TaskRow]:
     """The latest row of each task, without its large fields, and with its error cut and masked."""
     large = ("data", "headers", "options")
     runs = TaskRun.objects.filter(task_id__in=ids, final=True)
@@ -43,7 +47,7 @@ def summaries_of_tasks(ids: list[int], error_edge: int) -> list[TaskRow]:
     # The first release stored an error with the secrets that its task got by position.
     positional = runs.exclude(error="").filter(data__contains='"args"').values_list("task_id", "type", "data")
     arguments = {task_id: json.dumps(named(*call)) for task_id, *call in positional}
-    rows = [row for task_id in ids if (row := found.get(task_id) or latest_of_task(task_id))]
+    rows = [row for task_id in ids if (row := found.get(task_id) or latest(task_id))]
     for run in rows:
         if isinstance(run, TaskRun):
             run.error = masked_text(run.error, arguments.get(run.task_id, ""), error_edge)
@@ -78,42 +82,17 @@ def describe_calls(rows: Sequence[Any]) -> None:
             row.error = masked_text(row.error, as_json(named(row.type, data)))
 
 
-def attempts_of_task(task_id: int, count: int) -> list[TaskRun]:
+def attempts(task_id: int, count: int) -> list[TaskRun]:
     """The last attempts, the oldest first."""
     return list(TaskRun.objects.filter(task_id=task_id).order_by("-id")[:count])[::-1]
+
+
+def attempts_of_run(run: JobRun | WorkflowRun, count: int) -> list[TaskRun]:
+    """The last attempts at its steps, the oldest first."""
+    return list(run.step_runs.reverse()[:count])[::-1]
 
 
 def live_step(owner_kind: str, owner_id: int) -> WorkerTask | FutureTask | None:
     """The task that works for a job's or a workflow's run."""
     ids = control.owned_ids(owner_kind, owner_id)
     return control.live_task(min(ids)) if ids else None
-
-
-def last_runs(jobs: list[Job], count: int) -> dict[int, list[tuple[int, str]]]:
-    """The ids and statuses of each job's last runs, the oldest first, by one index probe for each job."""
-    probes = [
-        f"""SELECT * FROM (SELECT job_id, id, status FROM {JobRun._meta.db_table} WHERE job_id = {job.pk:d}
-                           ORDER BY id DESC LIMIT {count:d}) AS latest"""
-        for job in jobs
-    ]
-    found = sorted(db.query(" UNION ALL ".join(probes))) if probes else []
-    statuses = states.of_job_runs({run_id: status for _, run_id, status in found})
-    runs = defaultdict(list)
-    for job_id, run_id, _ in found:
-        runs[job_id].append((run_id, statuses[run_id]))
-    return runs
-
-
-def job_as_typed(given: str, tenant: str | None = None) -> Job:
-    """A name comes before an id, so that a job called 7 can be reached."""
-    try:
-        return jobs.get(given, tenant=tenant)
-    except NotFound:
-        with suppress(NotFound):
-            return jobs.get(parse_id(given) or given, tenant=tenant)
-        raise
-
-
-def exempt_jobs(suspension: Suspension | None) -> list[str]:
-    ids = (suspension and suspension.exempt_jobs) or []
-    return list(Job.objects.filter(id__in=ids).order_by("name").values_list("name", flat=True))
