@@ -23,7 +23,7 @@ from tasks_app.jobs import links, slots
 from tasks_app.jobs.slots import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import access, action_log, actions, diagnosis, job_rows, states, wording
-from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
+from tasks_app.templatetags.belfry_admin import NOTHING, badge, list_url, when
 
 STRIP_LENGTH = 10
 RUNS_SHOWN = 15
@@ -111,7 +111,8 @@ class JobAdmin(JobEditing, JobSlots):
 
     @admin.display
     def recent_runs(self, job: Any) -> str:
-        marks = [(url_of("jobrun", run), status, status, status) for run, status in job.outcomes]
+        runs = list_url("jobrun")  # Reversing each run's URL would take a quarter of the page's time.
+        marks = [(f"{runs}{run}/change/", status, status, status) for run, status in job.outcomes]
         strip = format_html_join("", '<a href="{}" class="{}" title="{}" aria-label="{}"></a>', marks)
         return format_html('<span class="strip">{}</span>', strip) if marks else NOTHING
 

@@ -11,9 +11,11 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import BadRequest
 from django.core.paginator import Paginator
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 
 from tasks_app.admin.guard import Guarded
@@ -44,8 +46,8 @@ class CappedPaginator(AnyPaginator):
     def count(self) -> int:
         return len(self.keys)
 
-    def rows(self, page: int) -> Any:
-        return self.object_list.filter(pk__in=self.keys[(page - 1) * self.per_page : page * self.per_page])
+    def keys_of(self, page: int) -> list[Any]:
+        return self.keys[(page - 1) * self.per_page : page * self.per_page]
 
 
 class Filter(admin.SimpleListFilter):
@@ -127,7 +129,7 @@ class WindowedChangeList(ChangeList):
         if any("\0" in value for value in request.GET.values()):
             raise IncorrectLookupParameters
         page, text = self.model_admin, self.query.strip()
-        rows: QuerySet[Any] = super().get_queryset(request, exclude_parameters).defer(*page.list_defer)
+        rows: QuerySet[Any] = super().get_queryset(request, exclude_parameters)
         if text and (exact := page.look_up(rows, text)) is not None:
             return exact
         in_use = list(self._filters_in_use())
@@ -156,7 +158,9 @@ class WindowedChangeList(ChangeList):
         super().get_results(request)
         self.is_capped = self.result_count == counts.COUNT_CAP
         paginator: Any = self.paginator
-        self.result_list = paginator.rows(self.page_num if self.multi_page else 1)
+        shown = self.root_queryset.filter(pk__in=paginator.keys_of(self.page_num if self.multi_page else 1))
+        shown = shown.defer(*self.model_admin.list_defer).order_by(*self.get_ordering(request, shown))
+        self.result_list = self.apply_select_related(shown)
         rows = list(self.result_list)
         self.onward_url = ""
         if self.is_capped and rows and (onward := self.model_admin.onward_from(rows[-1])):
@@ -188,12 +192,18 @@ class BoundedList(Guarded):
     list_max_show_all = 0
     list_per_page = 50
     paginator = CappedPaginator
+    preserve_filters = False  # A row's page has no use for them.
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     sortable_by = ()
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return WindowedChangeList
+
+    def action_checkbox(self, row: Model) -> SafeString:
+        """Django renders templates for each, which takes a sixth of a list's time."""
+        box = '<input type="checkbox" name="{}" value="{}" class="action-select" aria-label="Select {}">'
+        return format_html(box, ACTION_CHECKBOX_NAME, str(row.pk), str(row))
 
     def get_list_filter(self, request: HttpRequest) -> list[Any]:
         if self.scan_by is None:

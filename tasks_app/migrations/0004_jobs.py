@@ -379,6 +379,12 @@ class Migration(migrations.Migration):
                     name="belfry_job_expecting",
                 ),
             ),
+            migrations.AddIndex(
+                "job",
+                models.Index(
+                    condition=models.Q(("last_status", "failed")), fields=["id"], name="belfry_job_failed"
+                ),
+            ),
             migrations.AddField(
                 "jobversion",
                 "spread",

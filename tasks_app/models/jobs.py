@@ -154,6 +154,7 @@ class Job(Revision):
             models.Index(
                 name="belfry_job_expecting", fields=["id"], condition=Q(expect_success_every__isnull=False)
             ),
+            models.Index(name="belfry_job_failed", fields=["id"], condition=Q(last_status="failed")),
             models.Index(name="belfry_job_origin", fields=["origin"], condition=~Q(origin="")),
         ]
         permissions = [

@@ -22,6 +22,7 @@ POLL_SECONDS = 2.0
 LEASE = timedelta(minutes=5)
 # How long a server may put off one mail. RFC 5321 advises four to five days.
 GIVE_UP_AFTER = timedelta(days=5)
+OLDEST_EXAMINED = 1000
 TO_A_URL = Q(address__startswith=alert_urls.PREFIX)
 
 logger = logging.getLogger("belfry")
@@ -61,8 +62,9 @@ def _send_due(which: Q) -> set[int]:
 
 def problems(patience: timedelta, now: datetime) -> Iterator[str]:
     """Say why mail does not go out. A notification that has reached somebody is not a problem."""
-    waiting = Notification.objects.due(now).filter(sent_at=None).order_by("pk")
-    if cause := waiting.exclude(delivery_error="").values_list("delivery_error", flat=True).first():
+    waiting = Notification.objects.due(now).filter(sent_at=None)
+    errors = waiting.order_by("send_after").values_list("delivery_error", flat=True)[:OLDEST_EXAMINED]
+    if cause := next(filter(None, errors), None):
         yield f"Failure mail cannot be sent: {cause}"
     elif waiting.filter(send_after__lt=now - patience).exists():
         yield "Failure mail is overdue. No worker has tried to send it."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, Self
 
+from django.db import connection
 from django.db.models import Count, QuerySet
 
 from tasks_app.core.options import DEFAULT_QUEUE
@@ -91,7 +92,11 @@ def queue_states(failed_since: datetime) -> list[QueueState]:
 
 
 def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
-    return Counter(rows.values_list("queue", flat=True)[:COUNT_CAP])
+    """The ORM cannot group a slice."""
+    head, parameters = rows.values("queue")[:COUNT_CAP].query.sql_with_params()
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT queue, count(*) FROM ({head}) AS head GROUP BY queue", parameters)
+        return Counter(dict(cursor.fetchall()))
 
 
 def _ready(names: set[str]) -> dict[str, tuple[Amount, datetime | None]]:

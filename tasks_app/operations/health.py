@@ -80,20 +80,22 @@ def overdue_schedules(now: datetime) -> Iterator[str]:
 
 def _stalled_queues(now: datetime) -> Iterator[str]:
     deadline = now - timedelta(seconds=MAX_QUEUE_WAIT.value)
-    for queue, due in next_in_line().items():
-        if due < deadline and not _has_moved(queue, since=deadline):
-            cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
-            yield f"Queue {queue!r} is not moving: its next task has waited {_since(due, now)}. {cause}"
+    late = {queue: due for queue, due in next_in_line().items() if due < deadline}
+    for queue in sorted(_unmoved({*late}, since=deadline)):
+        cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
+        yield f"Queue {queue!r} is not moving: its next task has waited {_since(late[queue], now)}. {cause}"
 
 
-def _has_moved(queue: str, since: datetime) -> bool:
+def _unmoved(names: set[str], since: datetime) -> set[str]:
     """A long queue is healthy for as long as workers take from it."""
-    if WorkerTask.objects.filter(RUNNING, queue=queue, lock_time__gte=since).exists():
-        return True
+    taken = WorkerTask.objects.filter(RUNNING, queue__in=names, lock_time__gte=since)
+    if not (names := names - {*taken.values_list("queue", flat=True).distinct()}):
+        return names
     recent = TaskRun.objects.filter(finished_at__gte=since)
     newest_first = recent.order_by("-finished_at").values_list("finished_at", flat=True)
     horizon = newest_first[RUNS_SEARCHED:].first() or since
-    return recent.filter(finished_at__gte=horizon, queue=queue, worker__isnull=False).exists()
+    ended = recent.filter(finished_at__gte=horizon, queue__in=names, worker__isnull=False)
+    return names - {*ended.values_list("queue", flat=True).distinct()}
 
 
 def _late_future_tasks(now: datetime) -> Iterator[str]:

@@ -93,7 +93,7 @@ def test_the_type_that_fails_most_comes_first_and_can_be_paused(admin_client):
 
     first = admin_client.get(ROOT + "taskrun/types/").context["rows"][0]
     assert (first.name, first.numbers.failure_rate) == (fail.type, 0.5)
-    assert "Peak: 50.0%" in read(admin_client, f"taskrun/types/?type={fail.type}&period=month")
+    assert "Peak in 1\xa0d: 50.0%" in read(admin_client, f"taskrun/types/?type={fail.type}&period=month")
 
     post(admin_client, "taskrun/types/", {"type": add.type, "pause": ""})
     held, _ = add.enqueue(1), echo.enqueue()

@@ -307,7 +307,7 @@ def test_a_task_is_enqueued_again_with_edits_and_its_secret(admin_client):
 @pytest.mark.once
 def test_the_test_mail_arrives_or_says_why_not(admin_client, settings, smtp):
     assert "No mail is configured" in read(admin_client, "")
-    assert 'class="error"' in post(admin_client, "notification/test-mail/").text
+    assert 'class="warning"' in post(admin_client, "notification/test-mail/").text
 
     settings.SCHEDULER_JOB_FAILURE_EMAIL_TO = "ops@example.org"
 
