@@ -15,6 +15,7 @@ from celery.app.task import Context
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery.attempts import worker_request
+from tasks_app.celery.holding import holding
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
@@ -64,14 +65,18 @@ def _is_unheard(ending: Outcome) -> bool:
 
 @task(type="belfry.tell_celery", priority=BEFORE_ALL_ELSE, attempts=10)
 def tell_celery(run_ids: list[int]) -> None:
-    failed, last_error = [], None
+    """The errbacks and links that it sends are stored with its own ending, so a repeat sends none twice."""
+    failed, sends, last_error = [], [], None
     for run in TaskRun.objects.filter(id__in=run_ids).order_by("id"):
         try:
-            _tell(run)
+            with holding() as calls:
+                _tell(run)
+            sends += calls
         except Exception as error:
             logger.exception("Cannot tell Celery how task %s ended.", run.task_id)
             failed.append(run.pk)
             last_error = error
+    current_task().sends = sends
     if last_error:
         outcome = outcomes.failed(current_task(), last_error)
         if outcome.next_attempt:

@@ -6,10 +6,10 @@ from celery.backends.cache import CacheBackend
 from celery.exceptions import ChordError
 from celery.result import GroupResult
 
-from tasks_app import TaskHandle
+from tasks_app import TaskHandle, testing
 from tasks_app.batches import counters
-from tasks_app.celery import publishing
-from tasks_app.engine import settle
+from tasks_app.celery import endings, publishing
+from tasks_app.engine import claimed, outcomes, settle
 from tasks_app.models import ArmedCounter, Chord, ChordPart, CounterShare, TaskRun, WorkerTask
 from tests.sample import adopted
 from tests.sample.adopted import divide, plus, total
@@ -57,6 +57,30 @@ def test_a_failure_reaches_the_errbacks_and_the_rest_of_the_canvas(run_due):
         (body.id, "ChordError"),
     ]
     assert [each.id for each in journal.entries("errback task")] == [chained.parent.id]
+
+
+@pytest.mark.once
+def test_the_errback_of_a_lost_call_is_sent_once_though_celery_is_told_twice(monkeypatch):
+    class Crash(BaseException):
+        pass
+
+    def tell_and_crash(run):
+        tell(run)
+        raise Crash
+
+    tell = endings._tell
+    lost = plus.s(1, 1).on_error(adopted.note_failed_id.s()).delay()
+    WorkerTask.objects.update(lock_token=1)
+    [held] = claimed.held([WorkerTask.objects.get().pk], 1)
+    settle.settle([outcomes.crashed(held, "its process died", own=True)])
+    with monkeypatch.context() as patch:
+        patch.setattr(endings, "_tell", tell_and_crash)
+        with pytest.raises(Crash):
+            endings.tell_celery([TaskRun.objects.get().pk])
+
+    testing.run_due()
+
+    assert [each.id for each in journal.entries("errback task")] == [lost.id]
 
 
 @pytest.mark.once
