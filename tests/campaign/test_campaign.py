@@ -3,6 +3,7 @@ import time
 from collections import Counter
 from contextlib import nullcontext, suppress
 from datetime import timedelta
+from pprint import pformat
 
 import pytest
 from django.db import transaction
@@ -144,7 +145,8 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytest
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
         wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)
-    assert checker.findings(load, fleet, operator) == {}
+    if findings := checker.findings(load, fleet, operator):
+        pytest.fail(pformat(findings, width=200, compact=True))  # An assertion would show only the first.
     assert checker.untested(load, operator) == []
     print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
     print(f"Forms sent twice: {operator}")
