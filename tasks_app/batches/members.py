@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
-from django.db import connection
 from django.db.models.functions import Now
 from django.db.models.signals import post_delete
 from django.dispatch import receiver
@@ -50,16 +49,14 @@ def start_map(name: str, calls: Iterable[NewTask]) -> int:
 
 def join(batch_id: int, count: int, may_refuse: bool) -> None:
     """Count new members. If the batch is over and they may not be refused, it goes on."""
-    if connection.vendor == "postgresql":
-        db.query(f"SELECT 1 FROM {TaskBatch._meta.db_table} WHERE id = %(id)s FOR KEY SHARE", id=batch_id)
     db.take_write_lock()
+    read = f"SELECT status, is_cancelled FROM {TaskBatch._meta.db_table} WHERE id = %(id)s"
     # Read anew, since the lock may have waited for the batch to end.
-    statement = f"SELECT status, is_cancelled FROM {TaskBatch._meta.db_table} WHERE id = %(id)s"
-    if not (found := db.query(statement, id=batch_id)):
+    if not (found := db.script((f"{read} {db.dialect().keep_row}", read), id=batch_id)):
         if may_refuse:
             raise NotFound(f"There is no batch {batch_id}.")
         return
-    [(status, is_cancelled)] = found
+    status, is_cancelled = found[-1]
     if may_refuse and (is_cancelled or status != Status.RUNNING):
         state = "was cancelled" if is_cancelled else "is over"
         raise WrongState(f"Batch {batch_id} {state}, so it takes no more members.")

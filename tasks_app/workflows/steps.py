@@ -216,7 +216,8 @@ def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
 def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
     def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
-        if TaskBatch.objects.filter(pk=flow.meta.get("wait_batch") or 0, finished_at=None).exists():
+        batch_id = flow.meta.get("wait_batch")
+        if batch_id and TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists():
             waiting.look_again(PAUSE_FOR_BATCH_SECONDS)  # Its last members are still being stopped.
         messages.respond(message, result=undoing.result_of(task.owner_id or 0, step))
         _call(function, flow)
