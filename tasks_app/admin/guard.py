@@ -18,6 +18,7 @@ from django.forms import Script
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.text import capfirst
 
 from tasks_app.admin.once import once
 from tasks_app.operations import access, action_log
@@ -40,8 +41,14 @@ def require(permission: object) -> None:
 
 
 class Guarded(ModelAdmin):
+    list_title = ""  # If the name of the model is not what people look for.
+
     class Media:
         js = [Script("tasks_app/forms.js", type="module")]
+
+    @property
+    def title_of_list(self) -> str:
+        return self.list_title or capfirst(str(self.opts.verbose_name_plural))
 
     @property
     def urls(self) -> list[URLPattern]:
@@ -77,7 +84,11 @@ class Guarded(ModelAdmin):
 
     def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
         request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts}
+        shared = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "list_title": self.title_of_list,
+        }
         return TemplateResponse(request, f"admin/tasks_app/{template}", shared | context)
 
     def refusal(self, request: HttpRequest, status: int, title: str, reason: str) -> HttpResponse:

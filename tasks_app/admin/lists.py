@@ -16,7 +16,6 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
-from django.utils.text import capfirst
 
 from tasks_app.admin.guard import Guarded
 from tasks_app.core.notation import parse_id
@@ -186,7 +185,6 @@ class BoundedList(Guarded):
     scan_by: str | None = None
     # Large fields that the list does not show.
     list_defer: tuple[str, ...] = ()
-    list_title = ""
     empty_text = "Nothing here yet."
 
     list_max_show_all = 0
@@ -224,8 +222,7 @@ class BoundedList(Guarded):
             pk.isdecimal() and parse_id(pk) is not None for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)
         ):
             raise BadRequest("Rows are selected by their ids.")
-        title = {"title": self.list_title or capfirst(self.opts.verbose_name_plural)}
-        return super().changelist_view(request, title | (extra_context or {}))
+        return super().changelist_view(request, {"title": self.title_of_list} | (extra_context or {}))
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str

@@ -187,3 +187,12 @@ def test_pages_use_plain_words(admin_client):
     ]
     assert "Traceback" not in read(admin_client, f"taskrun/{attempt.pk}/change/")
     assert "2020-01-01 09:00:00 UTC" in read(admin_client, "taskrun/?since=2020-01-01T09:00Z")
+
+
+def test_a_tasks_page_names_its_list_as_that_does_and_its_options_in_words(admin_client):
+    task = add.using(run_after="1h", attempts=2, max_backoff="10m").enqueue(1)
+
+    page = read(admin_client, f"futuretask/{task.id}/change/")
+
+    assert ">Tasks for later</a>" in page
+    assert "<dt>Longest wait before a retry</dt><dd>10 minutes</dd>" in page
