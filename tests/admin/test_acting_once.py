@@ -10,7 +10,7 @@ from tasks_app import jobs, testing
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.engine import control
 from tasks_app.models import ApiToken, FutureTask, JobRun, TaskRun, WorkerTask
-from tasks_app.operations import lists
+from tasks_app.operations import task_rows
 from tests.sample.basics import add, fail
 from tests.support.browser import meanwhile, press
 from tests.support.pages import act, confirm, form_of, post, read
@@ -145,7 +145,7 @@ def test_a_task_that_is_put_off_while_it_is_looked_for_is_found(db, monkeypatch)
 
     monkeypatch.setattr(WorkerTask.objects, "filter", look_too_late)
 
-    assert [task.pk for task in lists.live_tasks([handle.id])] == [handle.id]
+    assert [task.pk for task in task_rows.live_tasks([handle.id])] == [handle.id]
 
 
 @pytest.mark.once
