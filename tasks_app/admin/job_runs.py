@@ -104,6 +104,8 @@ class JobRunAdmin(BelfryAdmin):
         for name, current_version in ("resume", False), ("resume_as_mended", True):
             if name in buttons.labels and not can_resume(run, current_version=current_version):
                 del buttons.labels[name]
+        if not (run.backfill_id and JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists()):
+            buttons.labels.pop("cancel_backfill", None)
         if "resume" in buttons.labels and run.version != run.job.version:
             buttons.labels["resume"] = f"Resume in version {run.version}"
         return buttons

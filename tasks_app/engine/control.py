@@ -17,7 +17,7 @@ from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES
 
-CANCEL_CHUNK = 900
+CANCEL_CHUNK = 2000
 RETRY_CHUNK = 900
 REQUEST_SECONDS = 2.0
 

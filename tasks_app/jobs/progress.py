@@ -25,8 +25,10 @@ Status = JobRun.Status
 UNATTENDED_SECONDS = 2
 
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
-_ADMISSION = ("version", "status", "admitted_at", "finished_at", "exit_code", "error")
-_PROGRESS = (*_ADMISSION, "step", "awaited_batch", "started_at", "duration", "counted_duration")
+# The columns that change as a run is admitted, as a step ends, and as a run counts for its job.
+_OUTCOME = ("status", "finished_at", "exit_code", "error")
+_ADMISSION = (*_OUTCOME, "version", "admitted_at")
+_PROGRESS = (*_OUTCOME, "step", "awaited_batch", "started_at", "duration", "counted_duration")
 _COUNTERS = (
     *("run_count", "total_duration", "last_success_at"),
     *("last_run_at", "last_duration", "last_status", "last_error"),
@@ -36,7 +38,10 @@ JOB_FIELDS = (
     *("name", "tenant", "version", "is_active", "deleted_at", "steps", "options", "schedule"),
     *("overlap", "missed", "max_parallel_runs", "ping_urls"),
 )
-_RUN_FIELDS = ("job", "slot", "slot_zone", "triggered_at", "backfill_id", "was_resumed", "cancel_requested")
+_RUN_FIELDS = (
+    *(*_PROGRESS, "job", "version", "was_resumed", "cancel_requested"),
+    *("slot", "slot_zone", "triggered_at", "backfill_id"),
+)
 
 
 def room(overlap: str, max_parallel_runs: int, running: int) -> float:
@@ -51,7 +56,8 @@ def start_waiting(jobs: Collection[Job]) -> None:
         lines = _lines(by_id)
     while free := [(line, n) for line in lines if (n := line.room(by_id[line.job_id])) > 0]:
         ids = [run_id for line, count in free for run_id in line.first_runs(count)]
-        runs, now = list(JobRun.objects.filter(pk__in=db.listed(ids)).order_by("id")), db.now()
+        runs = list(JobRun.objects.filter(pk__in=db.listed(ids)).only(*_RUN_FIELDS).order_by("id"))
+        now = db.now()
         for run in runs:
             run.job, run.status, run.admitted_at = by_id[run.job_id], Status.RUNNING, now
             if not run.was_resumed:
@@ -160,7 +166,7 @@ def end_abandoned(among: JobRunQuerySet) -> None:
 def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     """Lock the runs with their jobs, leaving out those that are not free."""
     runs = JobRun.objects.filter(pk__in=db.listed(run_ids)).select_related("job")
-    runs = runs.only(*_RUN_FIELDS, *_PROGRESS, *(f"job__{name}" for name in JOB_FIELDS + _COUNTERS))
+    runs = runs.only(*_RUN_FIELDS, *(f"job__{name}" for name in JOB_FIELDS + _COUNTERS))
     locked = runs.annotate(job_on_record=versions.ON_RECORD).select_for_update(skip_locked=True, no_key=True)
     jobs: dict[int, Job] = {}
     for run in locked:

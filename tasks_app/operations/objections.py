@@ -85,10 +85,7 @@ def to_resuming_as_mended(run: JobRun) -> str | None:
 
 
 def to_cancelling_backfill(run: JobRun) -> str | None:
-    if run.backfill_id is None:
-        return "part of no backfill"
-    is_going = not run.finished_at or JobRun.objects.unfinished().filter(backfill_id=run.backfill_id).exists()
-    return None if is_going else "its backfill is over"
+    return "part of no backfill" if run.backfill_id is None else None
 
 
 def to_retrying_batch(batch: TaskBatch) -> str | None:

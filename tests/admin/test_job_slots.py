@@ -61,6 +61,19 @@ def test_only_who_may_operate_the_job_gets_there(staff, page):
     read(staff("view", "operate", tenant="ours"), path)
 
 
+def test_a_backfill_can_be_cancelled_from_any_of_its_runs_until_it_is_over(admin_client):
+    jobs.define("daily", schedule="0 3 * * *", steps=STEPS)
+    first, last = jobs.backfill("daily", "2026-01-01", "2026-01-02").runs
+    jobs.cancel(first)
+    page = f"jobrun/{first.pk}/change/"
+
+    assert "Cancel the backfill" in text(read(admin_client, page))
+    act(admin_client, "jobrun", "cancel_backfill", first, confirmed="")
+    assert jobs.get_run(last).status == "cancelled"
+    assert "Cancel the backfill" not in text(read(admin_client, page))
+    assert "its backfill is over" in act(admin_client, "jobrun", "cancel_backfill", first, confirmed="")
+
+
 def test_both_versions_are_offered_where_they_differ(admin_client):
     run = jobs.run(jobs.define("a", steps=[*STEPS, jobs.Call(fail)]))
     testing.run_due(allow_failures=True)

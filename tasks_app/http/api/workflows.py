@@ -162,7 +162,7 @@ def _details(run: models.WorkflowRun) -> WorkflowRun:
         run,
         id=run.key,
         options=messages.part(messages.part(message, "data"), "options"),
-        result=messages.part(message, "response").get("result"),
+        result=messages.result(message),
         error=masking.masked_text(run.error, json.dumps(run.message)),
         obstacles=diagnosis.of_task(live),
         attempts=[*map(Attempt.masked, task_rows.attempts_of_run(run, ATTEMPTS_SHOWN))],
