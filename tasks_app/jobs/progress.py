@@ -16,7 +16,7 @@ from tasks_app.engine.enqueue import Owner, enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, slots, versions
-from tasks_app.models import Job, JobRun, RunStatus
+from tasks_app.models import Job, JobRun, JobVersion, RunStatus
 from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
 
@@ -203,8 +203,13 @@ def _exit_code(ending: Outcome) -> int | None:
 
 def _definitions(runs: list[JobRun]) -> Mapping[int, Definition]:
     """What each run goes by, which for most is its job as it stands."""
-    current = {run.pk: run.job for run in runs if run.job.on_record and run.version == run.job.version}
-    return {**current, **versions.of_runs([run for run in runs if run.pk not in current])}
+    found: dict[int, Definition] = {
+        run.pk: run.job for run in runs if run.job.on_record and run.version == run.job.version
+    }
+    found |= versions.of_runs([run for run in runs if run.pk not in found])
+    if lost := next((run for run in runs if run.pk not in found), None):
+        raise JobVersion.DoesNotExist(f"Version {lost.version} of the job is gone.")
+    return found
 
 
 def _launch(runs: list[JobRun], now: datetime, *, retry_batches: bool = False) -> None:

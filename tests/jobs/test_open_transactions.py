@@ -84,7 +84,7 @@ def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_othe
     service.review(0)
 
     assert [jobs.get_run(run).status for run in (broken, sound)] == ["failed", "succeeded"]
-    assert "JobVersion matching query does not exist" in jobs.get_run(broken).error
+    assert "Version 1 of the job is gone" in jobs.get_run(broken).error
     assert Notification.objects.get().kind == "failure"
 
 
