@@ -13,7 +13,7 @@ PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
 if os.environ.get("BELFRY_TEST_SPAWN"):  # As on macOS, where Celery is not told.
     billiard.set_start_method("spawn", force=True)
-    CELERY_WORKER_PROC_ALIVE_TIMEOUT = 60  # On a busy machine, a start takes longer than Celery waits.
+CELERY_WORKER_PROC_ALIVE_TIMEOUT = 60  # On a busy machine, a spawned start takes longer than Celery waits.
 CELERY_WORKER_POOL_START_METHOD = os.environ.get("CELERY_WORKER_POOL_START_METHOD", "fork")
 CELERY_TASK_ROUTES = {"tests.sample.adopted.render": {"queue": "gpu"}}
 _TASKS_API = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"

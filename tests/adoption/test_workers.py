@@ -45,6 +45,7 @@ def test_endings_that_belfry_decides_reach_the_backend_the_hooks_and_the_errback
     assert len(journal.entries("request succeeded")) == 1
 
 
+@pytest.mark.once
 def test_inspect_and_revoke(cluster):
     worker = cluster.worker(concurrency=2)
     spared, stopped = adopted.in_progress.delay("spared"), adopted.in_progress.delay("never")

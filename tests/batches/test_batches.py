@@ -173,6 +173,7 @@ def test_a_batch_does_not_end_while_a_member_is_on_its_way(transactional_db):
 def test_on_workers_with_celery_calls_and_a_crash(cluster, capsys):
     with Batch("billing", on_finish=finished, on_success=succeeded) as batch:
         charge.using(batch=batch).enqueue(1, gate="open")
+    cluster.env["SCHEDULER_LOCK_TIMEOUT"] = 3
     worker = cluster.worker()
     journal.wait_for("charge")
     with pytest.raises(WaitTimeout):

@@ -106,6 +106,7 @@ def test_the_late_result_of_a_frozen_worker_changes_nothing(cluster):
     assert handle.wait() == result == journal.entries("start")[1].pid
 
 
+@pytest.mark.once
 def test_a_dead_upkeep_is_replaced(cluster):
     worker = cluster.worker(concurrency=1)
     pool_pid = mark.enqueue().wait(60)

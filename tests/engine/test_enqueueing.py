@@ -119,7 +119,7 @@ def test_a_task_follows_a_transaction_that_is_managed_by_hand(transactional_db, 
 @pytest.mark.once
 def test_a_script_that_forgets_the_set_up_is_shown_the_line(cluster):
     script = "from tasks_app import task"
-    forgotten = cluster.python(script, env={"DJANGO_SETTINGS_MODULE": None})
+    forgotten = cluster.python(script, env={"DJANGO_SETTINGS_MODULE": None}, fresh=True)
     assert forgotten.returncode != 0
     assert "import scheduler_project.setup" in forgotten.stderr.splitlines()[-1]
 

@@ -24,6 +24,7 @@ def test_the_autoscaler_grows_the_pool_for_waiting_tasks(cluster, least):
     assert len({handle.wait(60) for handle in handles}) == 4
 
 
+@pytest.mark.once
 def test_a_process_is_replaced_after_so_many_tasks(cluster):
     cluster.worker(args=["--max-tasks-per-child=3"])
 

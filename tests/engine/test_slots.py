@@ -7,7 +7,7 @@ import pytest
 from django.db import connection
 
 from tasks_app import InvalidInput, TaskCancelled, TaskFailed, jobs, resource
-from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.models import TaskRun, Worker, WorkerTask
 from tests.sample.basics import add, mark
 from tests.sample.concurrent import (
     call_at_gate,
@@ -183,7 +183,7 @@ def test_a_worker_that_stops_lets_its_slots_finish_and_starts_no_more(cluster, t
     handles = task.using(per_process=2).enqueue_many([{"gate": "go"}] * 4)
     journal.wait_for("start", 2)
     worker.popen.terminate()
-    worker.wait_for_log("Warm shutdown")
+    wait_until(Worker.objects.filter(is_stopping=True).exists)
     journal.open_gate("go")
 
     worker.wait()

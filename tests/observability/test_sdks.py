@@ -204,4 +204,4 @@ from tests.sample.basics import add
 from tasks_app.worker.inline import run_due
 add.enqueue(1)
 print(len(run_due()), [name for name in sys.modules if name.startswith(("sentry", "opentelemetry"))])"""
-    assert cluster.python(script).stdout == "1 []\n"
+    assert cluster.python(script, fresh=True).stdout == "1 []\n"

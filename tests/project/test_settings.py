@@ -164,4 +164,4 @@ def test_check_covers_the_admins_pages(cluster, tmp_path):
 def test_one_line_sets_up_a_script(cluster):
     code = "import scheduler_project.setup\n"
     code += "from django.contrib.auth.models import User; print(User.objects.count())"
-    assert cluster.python(code, env={"DJANGO_SETTINGS_MODULE": None}).stdout == "0\n"
+    assert cluster.python(code, env={"DJANGO_SETTINGS_MODULE": None}, fresh=True).stdout == "0\n"

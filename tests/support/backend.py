@@ -24,6 +24,10 @@ CONFIGURATION = (
 )
 
 
+def configuration():
+    return {name: value for name, value in os.environ.items() if name.startswith(CONFIGURATION)}
+
+
 def unconfigured_environment():
     """This process's environment without any setting of Belfry's, and with bytecode caching on."""
     dropped = (*CONFIGURATION, "PYTHONDONTWRITEBYTECODE")

@@ -11,13 +11,15 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from django.db import transaction
 
-from tests.support.forking import ForkedProcess
+from tests.support import forking
+from tests.support.backend import configuration
 from tests.support.processes import Process
 from tests.support.servers import HOST, free_port, is_listening
 
 ROOT = Path(__file__).resolve().parents[2]
 CELERY = [sys.executable, "-m", "celery", "-A", "scheduler_project"]
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
+USUAL_CONFIGURATION = configuration()
 
 
 def open_url(url, credentials=None, data=None):
@@ -106,26 +108,24 @@ class Cluster:
     def manage(self, *args, input=None, env=None):
         return self.run([sys.executable, self.root / "manage.py", *args], input, env)
 
-    def python(self, code, env=None):
+    def python(self, code, env=None, fresh=False):
         """Run a script, which has to `import scheduler_project.setup` itself."""
-        return self.run([sys.executable, "-c", code], env=env)
+        return self.run([sys.executable, "-c", code], env=env, fresh=fresh)
 
-    def run(self, command, input=None, env=None, cwd=None):
-        """Run any command to its end, and return the `CompletedProcess`, with text output."""
-        return subprocess.run(
-            [str(word) for word in command],
-            input=input or "",
-            env=self.environment(env),
-            cwd=cwd or self.root,
-            capture_output=True,
-            text=True,
-            timeout=120,
-            check=False,
-        )
+    def run(self, command, input=None, env=None, cwd=None, fresh=False):
+        """Run any command to its end, and return the `CompletedProcess`, with text output.
+
+        Unless it is to be `fresh`, Python starts with the libraries imported.
+        """
+        command, env = [str(word) for word in command], self.environment(env)
+        options = {"input": input or "", "env": env, "cwd": cwd or self.root, "timeout": 120}
+        if not fresh and forking.can_run(command, env):
+            return forking.run(command, **options)
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
     def start(self, label, command, env=None, cwd=None):
         """Start any command, to be killed when the test ends."""
-        return self._add(Process, label, command, env, cwd or self.root)
+        return self._add(Process, label, command, env, cwd=cwd or self.root)
 
     def freeze_between_writes(self, process):
         """Freeze it, but not while it has SQLite's one write lock, which would stop everybody."""
@@ -141,11 +141,16 @@ class Cluster:
             process.kill()
 
     def _fork(self, label, command, env):
-        return self._add(ForkedProcess, label, command, env, self.root)
+        is_usual = (
+            not env and self.env == {"PYTHONPATH": str(ROOT)} and configuration() == USUAL_CONFIGURATION
+        )
+        # Django's checks are a fifth of a start. Whatever `start` starts still runs them.
+        env = {"CELERY_SKIP_CHECKS": 1, **(env or {})}
+        return self._add(forking.ForkedProcess, label, command, env, cwd=self.root, set_up=is_usual)
 
-    def _add(self, kind, label, command, env, cwd):
+    def _add(self, kind, label, command, env, **options):
         log_path = self.folder / f"{label}{len(self.processes)}.log"
-        self.processes.append(kind(command, log_path, self.environment(env), cwd=cwd))
+        self.processes.append(kind(command, log_path, self.environment(env), **options))
         return self.processes[-1]
 
     def _serve(self, label, command, port, env):

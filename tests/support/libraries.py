@@ -17,6 +17,7 @@ MODULES = """
     waitress whitenoise xml.etree.ElementTree
 """.split()  # noqa: SIM905
 
+gc.disable()
 for module in MODULES:
     import_module(module)
 assert not settings.configured
@@ -26,3 +27,5 @@ for name in [name for name in sys.modules if name.startswith("tasks_app")]:
 
 ZONES = [zoneinfo.ZoneInfo(name) for name in zoneinfo.available_timezones()]  # django-celery-beat loads all.
 gc.freeze()
+gc.set_threshold(50_000)
+gc.enable()

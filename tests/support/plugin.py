@@ -1,5 +1,6 @@
 """Chooses the back end, which has to happen before pytest-django reads the settings."""
 
+import gc
 import signal
 import sys
 import unittest
@@ -30,6 +31,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config):
     sys.dont_write_bytecode = False
+    gc.set_threshold(50_000)  # At the usual 700, collecting takes a tenth of the time.
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     backend = early_config.stash[BACKEND] = Backend(early_config.known_args_namespace.backend)
@@ -56,6 +58,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _is_installed(text):

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 BACKENDS = ["sqlite", "postgres"]
-PROCESSES_PER_BACKEND = 3  # More than the cores call for, because most tests wait on other processes.
+PROCESSES = 6  # More than two cores call for, because many tests wait on other processes.
 NO_TESTS_SELECTED = 5
 
 
@@ -25,7 +25,7 @@ def run_passes(backends, arguments, folder):
 
     def start(backend, output=None):
         options = [f"--backend={backend}", f"--junitxml={folder / backend}.xml"]
-        options += [f"--numprocesses={PROCESSES_PER_BACKEND}", "--dist=worksteal"]
+        options += [f"--numprocesses={PROCESSES // len(backends)}", "--dist=worksteal"]
         options += [f"--override-ini=cache_dir=.pytest_cache/{backend}"]
         command = [sys.executable, "-m", "pytest", *options, *arguments]
         return subprocess.Popen(command, stdout=output, stderr=output)

@@ -53,6 +53,7 @@ class Server(ABC):
         self.port = port or free_port()
         self.folder = None
         self.process = None
+        self._is_frozen = False
 
     def __enter__(self):
         return self.start()
@@ -84,10 +85,13 @@ class Server(ABC):
         self.start()
 
     def freeze(self):
+        self._is_frozen = True
         self.process.freeze()
 
     def thaw(self):
-        self.process.thaw()
+        if self._is_frozen:
+            self.process.thaw()
+            self._is_frozen = False
 
     def close(self):
         self.stop()
