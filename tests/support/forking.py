@@ -4,6 +4,7 @@ Belfry and its settings are loaded anew in each fork, with its own environment, 
 """
 
 import atexit
+import faulthandler
 import multiprocessing
 import os
 import runpy
@@ -98,6 +99,7 @@ def _run(command, streams, env, cwd):
     sys.stdin = sys.__stdin__ = os.fdopen(0)  # Multiprocessing has put another in its place.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)
+    faulthandler.enable(2)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

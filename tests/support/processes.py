@@ -86,7 +86,12 @@ class Process:
     def stop(self, timeout=60):
         """Ask for a warm shutdown, and return the exit status."""
         self.signal(signal.SIGTERM)
-        return self.wait(timeout)
+        try:
+            return self.wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.signal(signal.SIGABRT)  # A fork then logs where each of its threads is.
+            self.wait()
+            raise
 
     def kill(self):
         """SIGKILL the whole family, as a power cut would. `signal(SIGKILL)` spares the descendants."""
