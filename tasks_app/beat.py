@@ -28,7 +28,7 @@ logger = logging.getLogger("belfry")
 
 
 class Scheduler(DatabaseScheduler):  # type: ignore[misc]
-    _signed_on = _is_ticking = False
+    _signed_on = _is_ticking = _is_closed = False
 
     def setup_schedule(self) -> None:
         registry.discover()
@@ -47,6 +47,8 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     def tick(self, *_: Any, **__: Any) -> float:
         """Fire what is due, and return the seconds until the next tick. No failure ends the beat."""
+        if self._is_closed:  # The signal handler's own SystemExit can land in code that swallows it.
+            raise SystemExit
         self._is_ticking = True
         try:
             wait = contained(self._tick)
@@ -82,6 +84,7 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     def close(self) -> None:
         # Celery calls this from its signal handler, perhaps in the middle of a statement, and then again.
+        self._is_closed = True
         if self._signed_on and not self._is_ticking:
             contained(self._heartbeat.sign_off)
 

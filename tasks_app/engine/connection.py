@@ -128,8 +128,8 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
             try:
                 connections[DEFAULT_DB_ALIAS], ours.committed = ours.wrapper, callbacks
                 yield
-            # It may be broken, or a task may have been interrupted in the middle of a statement.
-            except (*db.OUTAGES, KeyboardInterrupt):
+            # It may be broken, or a signal may have struck in the middle of a statement.
+            except (*db.OUTAGES, KeyboardInterrupt, SystemExit):
                 django_internals.force_close(ours.wrapper)
                 raise
             finally:

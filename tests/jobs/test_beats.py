@@ -7,7 +7,9 @@ from itertools import pairwise
 import pytest
 from django.db import connection
 
+from scheduler_project import celery_app
 from tasks_app import jobs
+from tasks_app.beat import Scheduler
 from tasks_app.engine import db
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import service
@@ -123,3 +125,13 @@ def test_an_autorun_job_with_a_host_runs_with_the_first_beat_there():
     assert sign_on("first", "east") == ["anywhere", "east"]
     assert sign_on("second", "east") == ["anywhere", "east"]
     assert sign_on("third", "west") == ["anywhere", "east", "west"]
+
+
+@pytest.mark.once
+@pytest.mark.django_db
+def test_a_beat_ends_although_the_exit_of_its_signal_handler_was_swallowed():
+    scheduler = Scheduler(celery_app)
+    scheduler.close()
+
+    with pytest.raises(SystemExit):
+        scheduler.tick()

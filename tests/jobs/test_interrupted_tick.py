@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from tasks_app import jobs
-from tasks_app.models import WorkerTask
+from tasks_app.models import Beat, WorkerTask
 from tasks_app.schedules import Every
 from tests.support.jobs import STEPS
 from tests.support.waiting import wait_until
@@ -67,3 +67,16 @@ def test_a_slot_whose_connection_was_cut_fires_on_the_next(cluster, job):
     wait_for_more_slots(job)
     beat.kill()
     assert_each_slot_fired_once(job)
+
+
+def test_a_beat_that_is_stopped_in_a_statement_signs_off(cluster):
+    beat = cluster.beat()
+    wait_until(Beat.objects.exists)
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'tasks_app_recurrenttask'::regclass"
+
+    with cluster.postgres.session() as obstacle:
+        obstacle.execute("BEGIN; LOCK TABLE tasks_app_recurrenttask")
+        wait_until(lambda: cluster.postgres.execute(waiting))
+        assert beat.stop() == 0
+
+    assert not Beat.objects.exists()
