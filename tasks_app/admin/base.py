@@ -78,7 +78,9 @@ def offer(
             ids = [int(pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
         details = form(request.POST if is_confirmed else None) if form else forms.Form({})
         if not details.is_valid() or ((confirm or takes_unseen_rows) and not is_confirmed):
-            return page.ask(request, action, ids, {"note": note, "form": details})
+            return page.ask(
+                request, action, ids, {"action": request.POST["action"], "note": note, "form": details}
+            )
         rows = page.rows(request, ids)
         page.report(request, action, action.apply(request.user, rows, **details.cleaned_data))
         if gone := len({*ids}) - len(rows):
@@ -154,17 +156,16 @@ class BelfryAdmin(BoundedList):
         self, request: HttpRequest, action: Action[Any], ids: list[int], context: Context
     ) -> HttpResponse:
         """The confirmation carries the ids that it counted, so no row that comes later is touched."""
-        context |= {
+        facts: Context = {
             "title": f"{action.label}: {self.count(len(ids))}?",
             "label": action.label,
-            "action": request.POST["action"],
             "sample": self.rows(request, ids[:SAMPLE_ROWS]),
             "others": max(len(ids) - SAMPLE_ROWS, 0),
             "is_capped": len(ids) == counts.COUNT_CAP,
             "counted": ",".join(map(str, ids)),
             "next": back(request)["Location"],
         }
-        return self.page(request, "confirm.html", context)
+        return self.page(request, "confirm.html", facts | context)
 
     def count(self, number: int) -> str:
         return f"{number:,} {model_ngettext(self.opts, number)}"

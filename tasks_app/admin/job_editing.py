@@ -1,4 +1,4 @@
-"""The pages that write a job: its form, its versions and its deletion."""
+"""The pages that write a job: its form and its versions."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
 from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
-from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict, WrongState
+from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
 from tasks_app.models import Job
 from tasks_app.operations import access, action_log, wording
 from tasks_app.templatetags.belfry_admin import url_of
@@ -147,20 +147,6 @@ class JobEditing(BelfryAdmin):
         except BelfryError as refusal:
             messages.error(request, str(refusal))
             return HttpResponseRedirect(url_of("job", job.pk))
-
-    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        """A deleted job keeps its versions and runs, so nothing goes with it."""
-        return [str(job) for job in objs], {"jobs": len(objs)}, set(), []
-
-    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
-        try:
-            return super().delete_view(request, object_id, extra_context)
-        except WrongState as refusal:
-            messages.error(request, str(refusal))
-            return HttpResponseRedirect(url_of("job", self.find(request, object_id).pk))
-
-    def delete_model(self, request: HttpRequest, obj: Job) -> None:
-        jobs.delete(obj)
 
     def get_actions(self, request: HttpRequest) -> Any:
         actions = super().get_actions(request)

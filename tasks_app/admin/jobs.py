@@ -90,6 +90,12 @@ class JobAdmin(JobEditing, JobSlots):
             buttons.labels.pop("run_now", None)
         return buttons
 
+    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        job = self.find(request, object_id)
+        require(self.has_delete_permission(request, job))
+        context: Context = {"action": "delete", "note": DELETING, "next": list_url("job")}
+        return self.ask(request, actions.delete_jobs, [job.pk], context)
+
     def get_urls(self) -> list[URLPattern]:
         return [self.route("actions/", self.log_view, "action_log"), *super().get_urls()]
 

@@ -129,7 +129,7 @@ def test_a_member_sees_and_touches_only_its_tenant(staff):
         read(member, f"jobrun/{run.pk}/change/", 404)
         read(member, f"notification/{note.pk}/change/", 404)
         assert post(member, f"job/{run.job_id}/restore/1/from/1/").status_code == 404
-        post(member, f"job/{run.job_id}/delete/", {"post": "yes"})
+        read(member, f"job/{run.job_id}/delete/", 404)
     for model, action in ("jobrun", "resume"), ("job", "deactivate"), ("notification", "mark_read"):
         confirm(member, act(member, model, action, 0, select_across="1", index="0"))
         act(member, model, action, 0, confirmed="", counted=",".join(map(str, range(1000))))

@@ -12,7 +12,7 @@ from tasks_app.models import Job
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, echo
-from tests.support.pages import form_of, post, read
+from tests.support.pages import confirm, form_of, post, read
 
 pytestmark = pytest.mark.once
 
@@ -150,8 +150,7 @@ def test_versions_tell_what_changed_and_can_be_restored(admin_client):
 def test_deleting_keeps_the_history(admin_client):
     run = jobs.run(jobs.define("nightly", steps=[jobs.Call(add, a=1)]))
 
-    assert "Delete nightly?" in read(admin_client, f"job/{run.job_id}/delete/")
-    post(admin_client, f"job/{run.job_id}/delete/", {"post": "yes"})
+    confirm(admin_client, read(admin_client, f"job/{run.job_id}/delete/"))
 
     assert not Job.objects.exists()
     assert "nightly (deleted)" in read(admin_client, f"jobrun/{run.pk}/change/")

@@ -12,7 +12,7 @@ from tasks_app.operations import clock
 from tasks_app.schedules import After, Cron
 from tests.sample.basics import fail
 from tests.support.jobs import STEPS, utc
-from tests.support.pages import act, post, read
+from tests.support.pages import act, confirm, post, read
 
 pytestmark = [pytest.mark.once, pytest.mark.django_db]
 
@@ -126,7 +126,8 @@ def test_the_pages_of_jobs_that_follow_each_other(admin_client):
 
     assert "Followed by" in text(read(admin_client, f"job/{leader.pk}/change/"))
     assert "which this one follows, is inactive" in text(read(admin_client, f"job/{follower.pk}/change/"))
-    assert "'load' follows 'extract'" in text(post(admin_client, f"job/{leader.pk}/delete/", {"post": "yes"}))
+    answer = confirm(admin_client, read(admin_client, f"job/{leader.pk}/delete/"))
+    assert "Skipped “extract”: followed by another job." in answer
     assert jobs.get("extract")
 
 

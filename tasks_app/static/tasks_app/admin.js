@@ -120,7 +120,6 @@ const clicks = {
   "[data-move]": moveStep,
   "[data-remove]": (button) => button.closest(".step").remove(),
   "[data-matches]": (button) => preview(button.closest("[data-preview]"), { key: button.dataset.matches }),
-  "[data-back]": () => history.back(),
 };
 
 document.addEventListener("click", ({ target }) => {
