@@ -18,7 +18,7 @@ from tasks_app.models import FutureTask, TaskRun
 from tests.sample import campaign
 from tests.support import pages
 
-SECONDS_BETWEEN_FORMS = 1
+SECONDS_BETWEEN_FORMS = 4
 COUNTED = 4
 TOMORROW = campaign.by_hand.using(run_after=timedelta(days=1))
 

@@ -83,7 +83,7 @@ class Load:
             self.offer(next(self._overdue), [{}])
             self._offer_until_refused()
             self._roll_back()
-            for seconds in (0, 0, LINGER_SECONDS / 3):
+            for seconds in (0, LINGER_SECONDS / 3):
                 self.canvases += canvases.send(seconds)
             self.batches |= batches.send(LINGER_SECONDS / 3)
             while len(self.workflows) < len(self) // TASKS_PER_WORKFLOW:

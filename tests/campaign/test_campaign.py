@@ -90,7 +90,7 @@ def come_to_rest(load, fleet):
     for job in load.first_slots:
         db.persistently(lambda job=job: jobs.deactivate(job))
     while before := left() or left():  # One look can miss a task that is moving between tables.
-        time.sleep(min(before / 1000, 1))
+        time.sleep(min(0.2 + before / 1000, 2))  # Counting takes time from the workers.
         wait_until(lambda before=before: left() < before, PATIENCE)
 
 
