@@ -33,13 +33,17 @@ MIX = [
     (campaign.unique, 2),
 ]
 OVERDUE = campaign.overdue, campaign.overdue.using(per_process=8), campaign.overdue_coroutine
+MOST_MIXED = 25_000
 KEYS = 5
 TASKS_PER_WORKFLOW = 100
 LINGER_SECONDS = 1.5
 
 
 class Load:
-    def __init__(self, seed):
+    def __init__(self, seed, size=0):
+        """Only one part in `dilution` of a large load is mixed. The rest is cheap, plain tasks."""
+        self.dilution = max(size // MOST_MIXED, 1)
+        self._feeds = 0
         self._random = random.Random(seed)
         self.tasks = defaultdict(list)
         self.versions = {}  # What each call of the unique task was given.
@@ -73,7 +77,11 @@ class Load:
             return
         kinds, shares = zip(*MIX, strict=True)
         drawn = self._random.choices(kinds, shares, k=count)
+        is_mixed, self._feeds = self._feeds % self.dilution == 0, self._feeds + 1
         try:
+            if not is_mixed:
+                self.offer(campaign.plain, [{}] * count)
+                return
             for kind in self._lingering:
                 self.accept(kind, [kind.enqueue(seconds=LINGER_SECONDS)])
             for kind in kinds:
@@ -86,7 +94,7 @@ class Load:
             for seconds in (0, LINGER_SECONDS / 3):
                 self.canvases += canvases.send(seconds)
             self.batches |= batches.send(LINGER_SECONDS / 3)
-            while len(self.workflows) < len(self) // TASKS_PER_WORKFLOW:
+            while len(self.workflows) < len(self) // self.dilution // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})
                 self.workflows.append(number)

@@ -19,6 +19,7 @@ from tasks_app.models import (
     FutureTask,
     JobRun,
     Notification,
+    PendingEnding,
     Recipient,
     TaskRun,
     WorkerTask,
@@ -61,7 +62,7 @@ def rage(faults, load, fault_count, task_count):
             fault = strike()
             lasting[target] = time.monotonic() + next(fault), fault
             struck[strike.__name__] += 1
-            next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS
+            next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS / min(load.dilution, 2)
         # A frozen process may hold SQLite's write lock, and only this loop can thaw it.
         if faults.postgres or lasting.keys() <= {"mail"}:
             load.feed(task_count * struck.total() // fault_count - len(load))
@@ -81,7 +82,7 @@ def come_to_rest(load, fleet):
         db.persistently(batches.cancel_sleepers)
         db.persistently(admin.hasten_the_rest)
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
-        rows = [model.objects for model in (FutureTask, WorkerTask, Chord, ArmedCounter)]
+        rows = [model.objects for model in (FutureTask, WorkerTask, Chord, ArmedCounter, PendingEnding)]
         return len(ending) + sum(each.count() for each in [*rows, JobRun.objects.unfinished()])
 
     db.disconnect()
@@ -128,7 +129,7 @@ def operator(cluster, admin_client, monkeypatch):
 @pytest.mark.timeout(7200)
 def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytestconfig):
     seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
-    load, fleet = Load(seed), Fleet(cluster, proxy=proxy)
+    load, fleet = Load(seed, tasks), Fleet(cluster, proxy=proxy)
     load.define_jobs()
     for worker in fleet.workers:
         worker.wait_for_log(" ready.")
