@@ -22,7 +22,8 @@ from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import control, outcomes
-from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
 
 if TYPE_CHECKING or django.VERSION < (6, 0):

@@ -17,7 +17,8 @@ from tasks_app.core.annotated import task_type_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
-from tasks_app.engine.enqueue import BatchReference, NewTask, batch_owner, enqueue, enqueue_many
+from tasks_app.engine.enqueue import enqueue, enqueue_many
+from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput
 
 AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"

@@ -16,7 +16,7 @@ from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import checked_label
 from tasks_app.engine import control, db, hooks, wakeups
-from tasks_app.engine.enqueue import Owner, with_keys
+from tasks_app.engine.new_tasks import Owner, with_keys
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.models.runs import FAILURES

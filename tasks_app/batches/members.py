@@ -16,7 +16,8 @@ from django.dispatch import receiver
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
 from tasks_app.engine import control, db, hooks, owners
-from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, RunStatus, TaskBatch, TaskRun, WorkerTask

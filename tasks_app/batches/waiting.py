@@ -14,7 +14,7 @@ from tasks_app.batches.members import WAITER, Status
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db, outcomes, owners
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskBatch

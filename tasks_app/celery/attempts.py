@@ -25,8 +25,8 @@ from tasks_app.core import celery_internals, codec
 from tasks_app.engine import claimed as claims
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import NewTask, batch_owner
 from tasks_app.engine.gate import uniqueness
+from tasks_app.engine.new_tasks import NewTask, batch_owner
 from tasks_app.exceptions import Fail, Retry
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)

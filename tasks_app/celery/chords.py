@@ -25,7 +25,8 @@ from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.core import codec, registry
 from tasks_app.engine import bulk, db, owners
-from tasks_app.engine.enqueue import NewTask, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Chord, ChordPart, TaskRun, Worker
 from tasks_app.observability import tracing

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 
 
 class Holder:

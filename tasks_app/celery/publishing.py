@@ -19,7 +19,7 @@ from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
 from tasks_app.core import celery_internals, codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.enqueue import NewTask, batch_owner, with_keys
+from tasks_app.engine.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput
 

@@ -15,7 +15,8 @@ from tasks_app.celery import database
 from tasks_app.core import celery_internals
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import control, db
-from tasks_app.engine.enqueue import NewTask, enqueue, enqueue_all
+from tasks_app.engine.enqueue import enqueue, enqueue_all
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 
 # One look at the state of an uncommitted call is harmless. Looks that go on are a loop that cannot end.

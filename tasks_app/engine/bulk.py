@@ -10,10 +10,10 @@ from django.db import DEFAULT_DB_ALIAS, connections, models
 from tasks_app.engine import db
 from tasks_app.engine.dialects import Columns
 
+Values = dict[str, Any]  # By column or parameter, as the database holds them.
 
-def select_values(
-    columns: Columns, constants: Mapping[str, tuple[str, Any]] = {}
-) -> tuple[str, dict[str, Any]]:
+
+def select_values(columns: Columns, constants: Mapping[str, tuple[str, Any]] = {}) -> tuple[str, Values]:
     """Return a SELECT that yields the given columns, and its parameters. A uniform column travels once."""
     first = next(iter(columns))
     count = len(columns[first][1])
@@ -67,24 +67,24 @@ def _insertion(
 
 def insert_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:
     """Like `insert`, for rows that all have the same keys."""
-    return insert(model, _transposed(rows)) if rows else []
+    return insert(model, transposed(rows)) if rows else []
 
 
 def update_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> None:
     """Give rows, which all have `id` and the same other keys, their own values in one statement."""
     if not rows:
         return
-    select, parameters = select_values(_typed(model, _transposed(rows)))
+    select, parameters = select_values(_typed(model, transposed(rows)))
     changes = ", ".join(f"{name} = new.{name}" for name in rows[0] if name != "id")
     table = model._meta.db_table
     db.query(f"UPDATE {table} SET {changes} FROM ({select}) AS new WHERE {table}.id = new.id", **parameters)
 
 
-def _transposed(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def transposed(rows: Sequence[Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def _as_stored(row: Mapping[str, Any]) -> dict[str, Any]:
+def _as_stored(row: Mapping[str, Any]) -> Values:
     return {
         name: _stored_time(value) if isinstance(value, datetime) else value for name, value in row.items()
     }

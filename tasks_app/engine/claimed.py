@@ -17,8 +17,9 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
-from tasks_app.engine.enqueue import BatchReference, NewTask, batch_owner, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate.rates import Permit
+from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.models.jobs import JOB

@@ -11,7 +11,8 @@ from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
-from tasks_app.engine.enqueue import NewTask, Owner, enqueue, enqueue_all, with_keys
+from tasks_app.engine.enqueue import enqueue, enqueue_all
+from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 
 if TYPE_CHECKING:
     from tasks_app.engine.claimed import ClaimedTask
-    from tasks_app.engine.enqueue import NewTask
+    from tasks_app.engine.new_tasks import NewTask
     from tasks_app.engine.outcomes import Outcome
     from tasks_app.models import TaskRun
 

@@ -19,7 +19,7 @@ from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import db, hooks
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import MARKS, TASKS
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.models import RunStatus
 

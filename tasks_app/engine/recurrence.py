@@ -16,7 +16,8 @@ from django.db.models.functions import Now
 
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
-from tasks_app.engine.enqueue import NewTask, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.models import RecurrentTask, Suspension
 
 FIRE_ROWS = 2500

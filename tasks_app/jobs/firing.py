@@ -12,7 +12,7 @@ from django.db.models.functions import Cast
 from tasks_app.core import codec
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine import bulk, db, owners, recurrence
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import launch, progress, reporting, skips, slots, versions

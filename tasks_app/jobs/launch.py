@@ -11,7 +11,7 @@ from tasks_app.core.names import is_function
 from tasks_app.core.options import KEY_OPTIONS, TaskOptions
 from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import NewTask, Owner, with_keys
+from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
 

@@ -12,7 +12,8 @@ from django.db.models import Model, Q
 from tasks_app.batches import waiting
 from tasks_app.core import registry
 from tasks_app.engine import bulk, control, db, hooks, owners, recurrence
-from tasks_app.engine.enqueue import Owner, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, slots, versions

@@ -9,7 +9,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.observability import tracing
 from tasks_app.observability.tracing import Carrier
 

@@ -11,7 +11,7 @@ from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Ended, Outcome
 from tasks_app.engine.settle import FAILURE_LINE
 from tasks_app.models import RunStatus

@@ -13,7 +13,7 @@ from tasks_app.api import middleware
 from tasks_app.core import codec, registry
 from tasks_app.engine import hooks, outcomes, owners
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import Retry
 from tasks_app.models.runs import FAILURES

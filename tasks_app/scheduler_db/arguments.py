@@ -12,7 +12,7 @@ from django.utils import timezone
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_moment
 from tasks_app.engine import claimed, db
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.errors import shown
 from tasks_app.schedules.parsing import parse_time

@@ -9,7 +9,7 @@ from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import control, db, future
 from tasks_app.engine.admission import Scope
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.models import FutureTask
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment

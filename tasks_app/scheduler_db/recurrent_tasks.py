@@ -12,7 +12,7 @@ from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.core.options import checked_label
 from tasks_app.engine import admission, db, owners, recurrence
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.from_settings import five_field_cron

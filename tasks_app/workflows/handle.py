@@ -14,7 +14,7 @@ from tasks_app.core import codec
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
-from tasks_app.engine.enqueue import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW

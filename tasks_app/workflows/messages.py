@@ -13,8 +13,8 @@ from tasks_app.core import codec, log_context
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import NewTask, Owner
 from tasks_app.engine.gate.keys import Keys
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 

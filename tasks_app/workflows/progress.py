@@ -17,7 +17,8 @@ from tasks_app.batches import waiting
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW

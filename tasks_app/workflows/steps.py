@@ -12,8 +12,8 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
-from tasks_app.engine.enqueue import NewTask
 from tasks_app.engine.gate import keys
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
 from tasks_app.models import TaskBatch, WorkflowRun
 from tasks_app.workflows import messages, undoing

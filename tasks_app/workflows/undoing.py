@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import msgspec
 
 from tasks_app.core import codec
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import TaskRun, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW

@@ -15,7 +15,8 @@ from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
 from tasks_app.celery import inspection, messages, publishing, transactions
-from tasks_app.engine.enqueue import NewTask, enqueue
+from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted

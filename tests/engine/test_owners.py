@@ -14,7 +14,8 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db, owners
-from tasks_app.engine.enqueue import NewTask, Owner, enqueue
+from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.models import Notification, PendingEnding, TaskRun, WorkerTask
 from tests.sample.basics import add
 from tests.support.jobs import STEPS, work

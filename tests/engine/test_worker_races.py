@@ -10,7 +10,7 @@ from celery.concurrency import prefork
 
 from tasks_app.engine import claimed
 from tasks_app.engine.claim import Claimer, OneTask
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import RunStatus, WorkerTask

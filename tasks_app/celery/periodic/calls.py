@@ -24,7 +24,8 @@ from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
 from tasks_app.engine import db, outcomes
-from tasks_app.engine.enqueue import NewTask, Owner, enqueue_all
+from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker

@@ -8,7 +8,7 @@ from tasks_app import notifications
 from tasks_app.celery.periodic import calls, timing
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.engine import bulk, db, owners, recurrence
-from tasks_app.engine.enqueue import NewTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.models.periodic import PERIODIC

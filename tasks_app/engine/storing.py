@@ -1,0 +1,112 @@
+"""Writing the rows of new tasks: one statement for those that are due, and one for those for later."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions, resolved
+from tasks_app.engine import bulk, db, wakeups
+from tasks_app.engine.gate import fairness, keys
+from tasks_app.engine.new_tasks import NewTask
+from tasks_app.models import FutureTask, WorkerTask
+from tasks_app.models.tasks import LiveTask
+
+Varying = dict[str, Sequence[Any]]  # Columns with a value for each row.
+
+_COLUMN_DEFAULTS = {field.name: field.db_default for field in LiveTask._meta.fields if field.has_db_default()}
+
+
+def store_alike(task: NewTask, payloads: list[str]) -> list[int]:
+    """Store a task for each payload, and return their ids."""
+    varying: Varying = {"data": payloads}
+    if task.options.has_keys:
+        varying |= _key_columns([*map(task.keys_for, payloads)])
+    if task.run_after is None:
+        return _store_due(varying, _columns(task))
+    return _store_for_later(varying, _columns(task), [task])
+
+
+def store_unlike(tasks: Sequence[NewTask]) -> list[int]:
+    due = [task for task in tasks if task.run_after is None]
+    later = [task for task in tasks if task.run_after is not None]
+    due_ids = iter(_store_due(_all_columns(due), {}) if due else ())
+    later_ids = iter(_store_for_later(_all_columns(later), {}, later) if later else ())
+    return [next(due_ids if task.run_after is None else later_ids) for task in tasks]
+
+
+def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
+    queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
+    places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
+    if len(places) == 1:  # Its turn is found in the same round trip.
+        row = _given(shared) | {name: values[0] for name, values in varying.items()}
+        turn = fairness.next_turn("%(fair_key)s", fairness.lane(*places[0][1:]))
+        ids = [bulk.insert_one(WorkerTask, row, turn=turn)]
+    else:
+        turns = {"turn": fairness.turns_for(places)} if places else {}
+        ids = bulk.insert(WorkerTask, varying | turns, _given(shared))
+    for queue in {*varying.get("queue", ())} or [shared["queue"]]:
+        wakeups.ring(queue)
+    return ids
+
+
+def _store_for_later(varying: Varying, shared: bulk.Values, tasks: list[NewTask]) -> list[int]:
+    """`tasks` has one for each row, or one for all. The ids come from the worker table's sequence."""
+    stretches = db.script(db.dialect().reserve_ids, count=len(varying["data"]))
+    ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
+    now = db.to_datetime(stretches[0][2])
+    times = [_execution_time(task, now) for task in tasks] * (len(ids) // len(tasks))
+    wakeups.note_later_task()
+    return bulk.insert(FutureTask, {"id": ids, "execution_time": times, **varying}, shared)
+
+
+def _execution_time(task: NewTask, now: datetime) -> datetime:
+    when = resolved(task.run_after or 0, now)
+    # One that expires has not been waiting since a time that was past already.
+    return max(when, now) if task.options.expires else when
+
+
+def _all_columns(tasks: list[NewTask]) -> Varying:
+    columns = bulk.transposed([{"data": task.data, **_columns(task)} for task in tasks])
+    if any(task.options.has_keys for task in tasks):
+        columns |= _key_columns([task.keys_for(task.data) for task in tasks])
+    return columns
+
+
+def _key_columns(of_rows: list[keys.Keys]) -> Varying:
+    columns = zip(keys.Keys._fields, zip(*of_rows, strict=True), strict=True)
+    return {name: values for name, values in columns if any(values)}
+
+
+def _columns(task: NewTask) -> bulk.Values:
+    by_options = _option_columns(task.options)
+    owner_kind, owner_id, owner_step = task.owner or (None, None, None)
+    return {
+        "type": task.type,
+        "name": task.name,
+        "headers": codec.encode(task.headers, "headers") if task.headers else None,
+        "external_id": task.external_id,
+        "owner_kind": owner_kind,
+        "owner_id": owner_id,
+        "owner_step": owner_step,
+        **by_options,
+    }
+
+
+@lru_cache(maxsize=1024)
+def _option_columns(options: TaskOptions) -> bulk.Values:
+    """The options whole, and again as columns those that SQL must see."""
+    return {
+        "options": options.to_json(),
+        "queue": options.queue,
+        "priority": options.priority,
+        "attempts": options.attempts,
+        "max_running": options.running_limit,
+    }
+
+
+def _given(columns: bulk.Values) -> bulk.Values:
+    """Leave out what the table would fill in anyway."""
+    return {name: value for name, value in columns.items() if value != _COLUMN_DEFAULTS.get(name)}
