@@ -5,6 +5,7 @@ Belfry and its settings are loaded anew in each fork, with its own environment, 
 
 import atexit
 import faulthandler
+import fcntl
 import multiprocessing
 import os
 import runpy
@@ -43,6 +44,8 @@ def run(command, input, env, cwd, timeout):
             status = fork.wait(timeout)
         finally:
             fork.send_signal(signal.SIGKILL)
+        with stdout.open() as output:  # As with a pipe, wait for the descendants that can still write.
+            fcntl.flock(output, fcntl.LOCK_EX)
         return subprocess.CompletedProcess(command, status, stdout.read_text(), stderr.read_text())
 
 
@@ -96,6 +99,7 @@ def _run(command, streams, env, cwd):
         opened = os.open(path, os.O_RDWR | os.O_CREAT | (os.O_APPEND if number else 0))
         os.dup2(opened, number)
         os.close(opened)
+    fcntl.flock(1, fcntl.LOCK_SH)
     sys.stdin = sys.__stdin__ = os.fdopen(0)  # Multiprocessing has put another in its place.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)
