@@ -31,6 +31,7 @@ def fill(number: int, million: int) -> None:
     from django.db import connection
 
     from tasks_app.models import FutureTask, TaskRun
+    from tasks_app.observability.rollup import roll_up
 
     from ..systems.belfry_app import tasks
     from ._rows import multiply
@@ -38,7 +39,8 @@ def fill(number: int, million: int) -> None:
     tasks[0].using(run_after=timedelta(days=1)).enqueue(number)
     multiply(FutureTask, million, id=f"{FIRST_COPY} + n")
     multiply(TaskRun, 5 * million, task_id=f"{2 * FIRST_COPY} + n")
+    # Otherwise the drain would pay for the fill.
+    roll_up()
     with connection.cursor() as cursor:
-        # Otherwise the drain would pay for the fill.
         cursor.execute("VACUUM ANALYZE")
         cursor.execute("CHECKPOINT")
