@@ -46,7 +46,6 @@ _observers: list[str] = []
 _failable: set[str] = set()
 _reporters: list[Reporter] = []
 _at_hand: ContextVar[Sequence[Outcome]] = ContextVar("endings at hand", default=())
-_taking_up: ContextVar[bool] = ContextVar("taking up", default=False)
 
 
 class Fault(Exception):
@@ -127,11 +126,6 @@ def tell(final: list[Outcome], *, carefully: bool = False) -> None:
 def at_hand() -> Sequence[Outcome]:
     """The endings that a handler is acting on, if it is one that asks."""
     return _at_hand.get()
-
-
-def is_taking_up() -> bool:
-    """Whether the endings at hand were stored. No task is held then, so an observer may wait for its rows."""
-    return _taking_up.get()
 
 
 def held(model: type[Model], wanted: Iterable[int], locked: Container[int]) -> set[int]:
@@ -271,11 +265,7 @@ def _take_up(chosen: QuerySet[PendingEnding]) -> int:
         by_recipient = defaultdict(list)
         for row in chosen.select_for_update(skip_locked=True):
             by_recipient[row.recipient].append(row)
-        outer = _taking_up.set(True)
-        try:
-            return sum(_offer_again(recipient, rows) for recipient, rows in sorted(by_recipient.items()))
-        finally:
-            _taking_up.reset(outer)
+        return sum(_offer_again(recipient, rows) for recipient, rows in sorted(by_recipient.items()))
 
 
 def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:

@@ -21,21 +21,16 @@ ALERTS_PER_HOUR = conf.Setting("SCHEDULER_FAILURE_MAILS_PER_HOUR", conf.Positive
 _CHANGING = ("title", "body", "count", "facts", "run_model", "run_id", "read_at", "delivery", "send_after")
 
 
-def record(events: list[Event], *, may_wait: bool = True) -> list[Event]:
-    """Turn events, given in the order in which they happened, into notifications.
-
-    Unless it `may_wait`, it leaves and returns those of a subject that somebody else is reporting on.
-    """
+def record(events: list[Event]) -> None:
+    """Turn events, given in the order in which they happened, into notifications."""
     by_subject = defaultdict(list)
     for event in events:
         by_subject[event.subject_key].append(event)
     alerted = {event.subject_key: event.scope for event in events if event.kind != Kind.RECOVERY}
     with transaction.atomic(savepoint=False):
         now = db.now()
-        locked, busy = counters.lock(alerted, now, if_failing=by_subject, may_wait=may_wait)
-        left = [event for event in events if event.subject_key in busy]
-        if not locked:
-            return left
+        if not (locked := counters.lock(alerted, now, if_failing=by_subject)):
+            return
         held = Notification.objects.filter(subject_key__in=locked, delivery=Delivery.HELD)
         changes = _Changes(list(held.select_for_update()), now)
         for key, counter in locked.items():
@@ -46,7 +41,6 @@ def record(events: list[Event], *, may_wait: bool = True) -> list[Event]:
                 changes.recover(counter, last)
         changes.write()
         counters.save(locked)
-    return left
 
 
 class _Changes:

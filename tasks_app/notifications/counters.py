@@ -11,28 +11,21 @@ HOUR = timedelta(hours=1)
 
 
 def lock(
-    scopes: Mapping[str, str], now: datetime, if_failing: Collection[str] = (), *, may_wait: bool = True
-) -> tuple[dict[str, AlertCounter], set[str]]:
+    scopes: Mapping[str, str], now: datetime, if_failing: Collection[str] = ()
+) -> dict[str, AlertCounter]:
     """Return the counters with these keys, in a new hour if theirs is over, and the others that are failing.
 
-    Also return the keys of those that it has left to somebody who holds them, unless it `may_wait`.
     Everybody locks in the order of the keys, so that no two writers deadlock.
     """
-    wanted = AlertCounter.objects.filter(Q(pk__in=scopes) | Q(pk__in=if_failing, failing=True))
-    # Inserting a row that is there would wait for whoever is changing it.
-    present = set() if may_wait else set(wanted.values_list("pk", flat=True))
-    if not (may_wait or scopes or present):
-        return {}, set()
-    missing = sorted(scopes.keys() - present)
-    fresh = [AlertCounter(subject_key=key, scope=scopes[key], hour_ends_at=now) for key in missing]
+    fresh = [AlertCounter(subject_key=key, scope=scopes[key], hour_ends_at=now) for key in sorted(scopes)]
     AlertCounter.objects.bulk_create(fresh, ignore_conflicts=True)
-    found = wanted.order_by("pk").select_for_update(skip_locked=not may_wait)
+    wanted = AlertCounter.objects.filter(Q(pk__in=scopes) | Q(pk__in=if_failing, failing=True))
     # A fresh one stands in for any that a purge has removed since.
-    locked = {counter.pk: counter for counter in [*(fresh if may_wait else ()), *found]}
+    locked = {counter.pk: counter for counter in [*fresh, *wanted.order_by("pk").select_for_update()]}
     for key, counter in locked.items():
         if key in scopes and counter.hour_ends_at <= now:
             counter.hour_ends_at, counter.alerts, counter.digest_sent_early = now + HOUR, 0, False
-    return locked, {*scopes, *present} - locked.keys()
+    return locked
 
 
 def save(locked: Mapping[str, AlertCounter]) -> None:

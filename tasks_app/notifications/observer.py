@@ -44,20 +44,9 @@ def report_lasting(scope: str, begun: Iterable[Notice], over: Iterable[Notice]) 
             alerts.record(events)
 
 
-@owners.observer("notifications")
-def _observe(endings: list[Outcome]) -> list[Outcome]:
-    """In an outage every worker has failures of one type, and they must not queue up for its counter."""
-    events = _events_among(endings)
-    left = alerts.record(events, may_wait=owners.is_taking_up()) if events else []
-    return [event.outcome for event in left if event.outcome]
-
-
 @owners.reporter
-def _report(failures: list[Outcome]) -> None:
-    alerts.record(_events_among(failures))
-
-
-def _events_among(endings: list[Outcome]) -> list[Event]:
+@owners.observer("notifications")
+def _observe(endings: list[Outcome]) -> None:
     by_origin = defaultdict(list)
     for ending in endings:
         # The run that absorbed a call speaks for it, unless the call's job or workflow has its own story.
@@ -69,7 +58,8 @@ def _events_among(endings: list[Outcome]) -> list[Event]:
         by_scope[owner_kind if owner_kind and owner_kind in describers else type_scope(task_type)] += group
     troubled = {scope for scope, group in by_scope.items() if any(e.status in FAILURES for e in group)}
     troubled |= _failing(by_scope.keys() - troubled)
-    return [event for scope in troubled for event in _events(scope, by_scope[scope])]
+    if events := [event for scope in troubled for event in _events(scope, by_scope[scope])]:
+        alerts.record(events)
 
 
 def _failing(scopes: Collection[str]) -> set[str]:

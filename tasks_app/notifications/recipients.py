@@ -60,7 +60,7 @@ class _HourlyLimit:
 
     def __init__(self, addresses: set[str], now: datetime) -> None:
         self._now = now
-        self._counters, _ = counters.lock(dict.fromkeys(map(_key, addresses), SCOPE), now)
+        self._counters = counters.lock(dict.fromkeys(map(_key, addresses), SCOPE), now)
         # What still waits from earlier hours counts too, or the end of a long outage would bring a flood.
         waiting = Recipient.objects.waiting().filter(address__in=addresses)
         self._waiting = Counter(map(_key, waiting.values_list("address", flat=True)))

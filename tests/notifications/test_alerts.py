@@ -1,17 +1,14 @@
 """Which outcomes become which notifications, and what that costs."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
-from django.db import connection, transaction
 from django.db.models import F
 
 from tasks_app import jobs, notifications
-from tasks_app.engine import claimed, outcomes, owners, recurrence
+from tasks_app.engine import claimed, outcomes, recurrence
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import (
@@ -19,7 +16,6 @@ from tasks_app.models import (
     Job,
     JobRun,
     Notification,
-    PendingEnding,
     RecurrentTask,
     RunStatus,
     Tenant,
@@ -152,28 +148,10 @@ def test_a_healthy_batch_costs_one_query_even_while_another_type_is_failing(monk
         _observe(endings)
 
 
-@pytest.mark.postgres
-def test_no_worker_waits_for_a_subject_that_another_is_reporting_on(transactional_db):
-    def settle_elsewhere():
-        with closing(connection):
-            settle([outcomes.given_up(task, "Down.") for task in tasks])
-
-    happen("Broken.")
-    tasks = claim([maybe_fail.enqueue(), fail.enqueue()])
-    with ThreadPoolExecutor(1) as worker, transaction.atomic():
-        AlertCounter.objects.update(alerts=F("alerts"))
-        worker.submit(settle_elsewhere).result(timeout=60)
-
-    assert (inbox(), PendingEnding.objects.get().task_id) == ([FAILURE] * 2, tasks[0].id)
-    assert owners.take_up() == 1
-    assert inbox() == [FAILURE] * 3
-    assert AlertCounter.objects.get(pk__contains=maybe_fail.type).alerts == 2
-
-
 def test_a_flood_of_failures_takes_a_few_statements():
     tasks = claim(maybe_fail.enqueue_many([{}] * 1000))
 
-    with round_trips(at_most=9):
+    with round_trips(at_most=8):
         settle([outcomes.given_up(task, f"Error {task.id}") for task in tasks])
 
     assert inbox() == [FAILURE] * 5 + [("digest", "held", 995)]
