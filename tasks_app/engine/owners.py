@@ -88,11 +88,14 @@ def handler(kind: str, *, can_fail: bool = False) -> Callable[[Handler], Handler
     return register
 
 
-def observer(name: str) -> Callable[[Handler], Handler]:
-    """Register what sees all final outcomes, on the hot path. It sees a success only once its owner has."""
+def observer(name: str, *, last: bool = False) -> Callable[[Handler], Handler]:
+    """Register what sees all final outcomes, on the hot path. It sees a success only once its owner has.
+
+    One that takes a lock for which other workers wait comes `last`, just before the commit.
+    """
 
     def register(function: Handler) -> Handler:
-        _observers.append(recipient := f"observer of {name}")
+        _observers.insert(len(_observers) if last else 0, recipient := f"observer of {name}")
         _handlers[recipient] = function
         return function
 

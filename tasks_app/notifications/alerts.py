@@ -7,6 +7,7 @@ from collections import defaultdict
 from datetime import datetime
 
 from django.db import transaction
+from django.db.models import Subquery
 
 from tasks_app import conf
 from tasks_app.engine import db
@@ -18,7 +19,7 @@ Kind, Delivery = Notification.Kind, Notification.Delivery
 
 ALERTS_PER_HOUR = conf.Setting("SCHEDULER_FAILURE_MAILS_PER_HOUR", conf.Positive, 5)
 
-_CHANGING = ("title", "body", "count", "facts", "run_model", "run_id", "read_at", "delivery", "send_after")
+_CONTENT = ("title", "body", "count", "facts", "run_model", "run_id", "read_at")
 
 
 def record(events: list[Event]) -> None:
@@ -29,6 +30,8 @@ def record(events: list[Event]) -> None:
     alerted = {event.subject_key: event.scope for event in events if event.kind != Kind.RECOVERY}
     with transaction.atomic(savepoint=False):
         now = db.now()
+        if len(by_subject) == 1 and _add_to_digest(events, now):
+            return
         if not (locked := counters.lock(alerted, now, if_failing=by_subject)):
             return
         held = Notification.objects.filter(subject_key__in=locked, delivery=Delivery.HELD)
@@ -41,6 +44,27 @@ def record(events: list[Event]) -> None:
                 changes.recover(counter, last)
         changes.write()
         counters.save(locked)
+
+
+def _add_to_digest(events: list[Event], now: datetime) -> bool:
+    """Count one subject's failures, if that is all that they change. Return whether it is.
+
+    In an outage every worker queues up for one counter, which it then holds until the commit. So here one
+    statement locks the counter and reads the digest, and one more is all that the others wait for.
+    """
+    if any(event.kind != Kind.FAILURE for event in events):
+        return False
+    spent = AlertCounter.objects.filter(
+        pk=events[0].subject_key, failing=True, alerts__gte=ALERTS_PER_HOUR.value, hour_ends_at__gt=now
+    )
+    key = Subquery(spent.select_for_update().values("pk"))
+    held = Notification.objects.filter(subject_key=key, kind=Kind.DIGEST, delivery=Delivery.HELD)
+    if earlier := held.select_for_update().first():
+        digest = wording.digest(events, earlier, now)
+        Notification.objects.filter(pk=earlier.pk).update(
+            **{name: getattr(digest, name) for name in _CONTENT}
+        )
+    return earlier is not None
 
 
 class _Changes:
@@ -85,7 +109,10 @@ class _Changes:
             Notification.objects.filter(pk__in=self._outdated).delete()
         stored = [each for each in self._held.values() if each.pk]
         Notification.objects.bulk_create(
-            stored, update_conflicts=True, unique_fields=["id"], update_fields=_CHANGING
+            stored,
+            update_conflicts=True,
+            unique_fields=["id"],
+            update_fields=[*_CONTENT, "delivery", "send_after"],
         )
         Notification.objects.bulk_create(self._new)
 

@@ -45,7 +45,7 @@ def report_lasting(scope: str, begun: Iterable[Notice], over: Iterable[Notice]) 
 
 
 @owners.reporter
-@owners.observer("notifications")
+@owners.observer("notifications", last=True)
 def _observe(endings: list[Outcome]) -> None:
     by_origin = defaultdict(list)
     for ending in endings:

@@ -1,14 +1,17 @@
 """Which outcomes become which notifications, and what that costs."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
+from django.db import connection, transaction
 from django.db.models import F
 
 from tasks_app import jobs, notifications
-from tasks_app.engine import claimed, outcomes, recurrence
+from tasks_app.engine import claimed, db, outcomes, recurrence
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import (
@@ -28,6 +31,7 @@ from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, fail
 from tests.sample.unruly import maybe_fail
 from tests.support.statements import round_trips
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
 
@@ -142,20 +146,81 @@ def test_a_healthy_batch_costs_one_query_even_while_another_type_is_failing(monk
     happen("Broken.")
     jobs.run(jobs.define("healthy", steps=[jobs.Call(add, a=1)]))
     add.enqueue_many({"a": number} for number in range(100))
-    endings = [Outcome(task, RunStatus.SUCCEEDED) for task in claim(enqueued())]
+    successes = [Outcome(task, RunStatus.SUCCEEDED) for task in claim(enqueued())]
 
     with round_trips(at_most=1):
-        _observe(endings)
+        _observe(successes)
 
 
 def test_a_flood_of_failures_takes_a_few_statements():
     tasks = claim(maybe_fail.enqueue_many([{}] * 1000))
 
-    with round_trips(at_most=8):
+    with round_trips(at_most=9):
         settle([outcomes.given_up(task, f"Error {task.id}") for task in tasks])
 
     assert inbox() == [FAILURE] * 5 + [("digest", "held", 995)]
     assert Notification.objects.get(kind="digest").body.endswith("985 times: other errors")
+
+
+def endings(*errors):
+    tasks = claim(maybe_fail.enqueue_many([{}] * len(errors)))
+    return [
+        outcomes.given_up(task, error) if error else Outcome(task, RunStatus.SUCCEEDED)
+        for task, error in zip(tasks, errors, strict=True)
+    ]
+
+
+def test_in_an_outage_one_statement_follows_the_one_that_locks_the_counter():
+    happen(*"abcdef")
+    failures = endings("g", "h")
+
+    with round_trips() as sent:
+        settle(failures)
+
+    assert [AlertCounter._meta.db_table in statement for statement in sent[-3:]] == [False, True, False]
+    assert sum(AlertCounter._meta.db_table in statement for statement in sent) == 1
+    assert inbox() == [FAILURE] * 5 + [("digest", "held", 3)]
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("has_flapped", [False, True])
+@pytest.mark.parametrize("errors", [("Down.", "Down."), ("Down.", None), (None, "Down.")])
+def test_two_workers_report_what_one_would_in_the_order_of_their_commits(
+    transactional_db, errors, has_flapped
+):
+    def reports(settle_both):
+        Notification.objects.all().delete()
+        AlertCounter.objects.all().delete()
+        happen(*"abcdef")
+        if has_flapped:  # From now on, a recovery leaves the digest held.
+            happen(None)
+            happen("g")
+        settle_both(*endings(*errors))
+        so_far = inbox()
+        happen(None)
+        return so_far, inbox()
+
+    def one_by_one(first, second):
+        settle([first])
+        settle([second])
+
+    def at_once(first, second):
+        def settle_second():
+            with closing(connection):
+                settle([second])
+
+        with ThreadPoolExecutor(1) as worker, transaction.atomic():
+            settle([first])
+            settling = worker.submit(settle_second)
+            wait_until(
+                lambda: db.query("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+            )
+        settling.result()
+
+    expected = reports(one_by_one)
+
+    assert reports(at_once) == expected
+    assert expected[1][-1][0] == "recovery"
 
 
 def test_a_job_recovers_only_when_a_whole_run_succeeds():
