@@ -202,9 +202,13 @@ def clean_up() -> None:
 
 def _forget(group_id: str) -> bool:
     was_there, _ = Chord.objects.filter(group_id=group_id).delete()
-    ChordPart.objects.filter(group_id=group_id).delete()
-    counters.forget([_key(group_id)])
+    forget_members([group_id])
     return bool(was_there)
+
+
+def forget_members(group_ids: Sequence[str]) -> None:
+    ChordPart.objects.filter(group_id__in=group_ids).delete()
+    counters.forget([*map(_key, group_ids)])
 
 
 def _key(group_id: str) -> str:

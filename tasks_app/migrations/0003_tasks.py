@@ -94,6 +94,7 @@ class Migration(migrations.Migration):
                             blank=True, help_text="Known once the last member is being sent.", null=True
                         ),
                     ),
+                    ("created_at", models.DateTimeField(db_default=Now())),
                 ],
             ),
             migrations.CreateModel(

@@ -26,6 +26,7 @@ class Chord(models.Model):
     queue = models.TextField()
     nested_header = models.JSONField(null=True, blank=True, help_text="The results, if some are groups.")
     size = models.IntegerField(null=True, blank=True, help_text="Known once the last member is being sent.")
+    created_at = models.DateTimeField(db_default=Now())
 
     def __str__(self) -> str:
         return self.group_id

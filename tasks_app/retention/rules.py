@@ -11,8 +11,10 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from tasks_app import conf
+from tasks_app.celery import chords
 from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.batches import TaskBatch
+from tasks_app.models.celery import Chord, ChordPart
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
 from tasks_app.models.tasks import BATCH
@@ -39,6 +41,7 @@ def expired_logs(now: datetime) -> list[Expired]:
         ),
         _task_runs(cutoff, success_cutoff),
         Expired("batches", TaskBatch.objects.filter(finished_at__lt=cutoff), BATCH, may_revive=True),
+        _chords(cutoff),
         Expired("idempotency keys", IdempotencyKey.objects.filter(created_at__lt=success_cutoff)),
         Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
         *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
@@ -81,6 +84,17 @@ def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
     # A batch may yet retry its failures, or be asked for the results of a map.
     needed = Q(owner_kind=BATCH) & (~Q(status=RunStatus.SUCCEEDED) | Q(owner_step__isnull=False))
     return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)).exclude(needed))
+
+
+def _chords(cutoff: datetime) -> Expired:
+    """Those that wait for a member which will never end, as one that the broker has lost."""
+    ended_lately = ChordPart.objects.filter(group_id=OuterRef("pk"), stored_at__gte=cutoff)
+    silent = Chord.objects.filter(~Exists(ended_lately), created_at__lt=cutoff)
+    for model in WorkerTask, FutureTask:
+        # No index leads from a chord to its members, but they are about as old as it is, and few tasks are.
+        old = model.objects.filter(create_time__lt=cutoff + timedelta(days=1))
+        silent = silent.exclude(Exists(old.filter(headers__contains=OuterRef("pk"))))
+    return Expired("chords", silent, delete_parts=chords.forget_members)
 
 
 def _admin_history(cutoff: datetime) -> Expired:

@@ -1,10 +1,10 @@
 """Deleting any number of rows with flat memory and short transactions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import connection
 from django.db.models import Count, Max, Model, QuerySet
@@ -34,6 +34,8 @@ class Expired:
     owner_kind: str | None = None
     # Whether a row can come into use again, as a run does that is resumed. Such rows are locked first.
     may_revive: bool = False
+    # Given the keys of a chunk, it deletes what belongs to those rows without a foreign key.
+    delete_parts: Callable[[list[Any]], None] | None = None
 
     @property
     def count(self) -> int:
@@ -71,6 +73,8 @@ class Expired:
     def _delete(self, chunk: QuerySet[Model]) -> int:
         if self.owner_kind:
             TaskRun.objects.filter(owner_kind=self.owner_kind, owner_id__in=chunk.values("pk")).delete()
+        if self.delete_parts:
+            self.delete_parts([*chunk.values_list("pk", flat=True)])
         _, by_model = chunk.only("pk").delete()
         return by_model.get(self.rows.model._meta.label, 0)
 
