@@ -15,6 +15,7 @@ from django.db.models.functions import Cast
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery.messages import stored_places, untagged
+from tasks_app.celery.periodic.lazy import PLACEHOLDER
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import InvalidInput
@@ -114,5 +115,5 @@ def _check_row(name: str, args_text: str | None, kwargs_text: str | None) -> Non
     args, kwargs = json.loads(args_text or "null") or [], json.loads(kwargs_text or "null") or {}
     if isinstance(task_type, CeleryTaskType):
         _check_celery_call(task_type, args, kwargs)
-    else:
-        task_type.encode(untagged(task_type.name_arguments(args, kwargs)))
+    elif PLACEHOLDER not in (named := task_type.name_arguments(args, kwargs)).values():
+        task_type.encode(untagged(named))

@@ -3,10 +3,12 @@
 import json
 from datetime import timedelta
 from decimal import Decimal
+from itertools import count
 
 import pytest
 import time_machine
 from celery import current_app, schedules
+from celery.beat import BeatLazyFunc, Scheduler
 from celery.schedules import crontab
 from django.db.models import F
 from django.utils import timezone
@@ -15,8 +17,9 @@ from django_celery_beat.schedulers import ModelEntry
 
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
-from tasks_app.engine import recurrence
+from tasks_app.engine import db, recurrence
 from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
+from tasks_app.operations import misfits
 from tasks_app.worker import inline
 from tests.sample import adopted
 from tests.sample.basics import add
@@ -357,6 +360,41 @@ def test_an_entry_keeps_all_its_options_and_its_first_last_run(monkeypatch):
 
     assert TaskRun.objects.get(name="hourly").options["timeout"] == 7
     assert len(journal.entries("linked")) == 1
+
+
+@pytest.mark.once
+def test_lazy_arguments_are_worked_out_for_each_slot_as_by_celery_s_own_beat(monkeypatch):
+    def entry():
+        kwargs = {"price": BeatLazyFunc(Decimal, "1.50"), "plain": 2}
+        return {"schedule": 3600, "args": ("a", BeatLazyFunc(next, count())), "kwargs": kwargs}
+
+    declare(monkeypatch, lazy=entry())
+    celerys = Scheduler(current_app, lazy=True)
+    its_entry = celerys.Entry("lazy", adopted.describe_request.name, app=current_app, **entry())
+    for _ in range(2):
+        PeriodicTask.objects.update(last_run_at=timezone.now() - 2 * HOUR)
+        fire()
+        celerys.apply_async(its_entry, advance=False)
+    inline.run_due()
+
+    runs = TaskRun.objects.order_by("task_id")
+    calls = [(run.result["args"], run.result["kwargs"]) for run in runs]
+    assert [args for args, _ in calls] == [["a", 0], ["a", 0], ["a", 1], ["a", 1]]
+    assert calls[0::2] == calls[1::2]
+
+
+def test_a_lazy_argument_that_cannot_be_had_fails_its_row_alone(monkeypatch):
+    functions = {"broken": BeatLazyFunc(db.query, "SELECT nonsense"), "sound": BeatLazyFunc(int, "7")}
+    due = {"task": add.type, "schedule": 3600, "last_run_at": timezone.now() - 2 * HOUR}
+    declare(monkeypatch, **{name: {**due, "args": [function]} for name, function in functions.items()})
+    overdue("copy", add.type, args=PeriodicTask.objects.get(name="sound").args)
+    assert not list(misfits.of_periodic_rows())
+    fire_and_run()
+
+    runs = {run.name: run for run in TaskRun.objects.all()}
+    assert runs["sound"].result == 7
+    assert "nonsense" in runs["broken"].error
+    assert "no BeatLazyFunc for its argument 0" in runs["copy"].error
 
 
 @pytest.mark.once

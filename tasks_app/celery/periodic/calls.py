@@ -17,6 +17,7 @@ from tasks_app.api.tasks import task
 from tasks_app.celery import publishing
 from tasks_app.celery.holding import holding
 from tasks_app.celery.messages import tagged, untagged
+from tasks_app.celery.periodic import lazy
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of, served_queue
 from tasks_app.celery.tasks import CeleryTaskType
@@ -37,7 +38,7 @@ IN_THE_ROW = frozenset({"queue", "exchange", "routing_key", "priority", "headers
 
 
 @task(type="belfry.publish_to_celery", attempts=10, on_crash="fail")
-def publish(task: str, args: list[Any], kwargs: dict[str, Any], options: dict[str, Any]) -> None:
+def publish(task: str, args: list[Any], kwargs: codec.Object, options: codec.Object) -> None:
     """Make a call that is for the broker, which beat must not wait for."""
     call = untagged({"args": args, "kwargs": kwargs, **options, "durable": False})
     sent = app.tasks[task].apply_async(**call) if task in app.tasks else app.send_task(task, **call)
@@ -73,9 +74,9 @@ class Caller:
         ]
 
     def _calls(self, row: Row) -> list[NewTask]:
-        known = self._known(row.task)
-        args, kwargs = _parsed(row, "args", list), _parsed(row, "kwargs", dict)
-        declared = self._entries.get(row.name, {}).get("options") or {}
+        known, entry = self._known(row.task), self._entries.get(row.name, {})
+        args, kwargs = lazy.evaluated(_parsed(row, "args", list), _parsed(row, "kwargs", dict), entry)
+        declared = entry.get("options") or {}
         options = {key: value for key, value in declared.items() if key not in IN_THE_ROW} | routing_of(row)
         from_beat = {"periodic_task_name": row.name, "celery_beat_task": True}
         options["headers"] = _parsed(row, "headers", dict) | from_beat
@@ -137,7 +138,7 @@ def _owner(row: Row) -> Owner:
     return Owner(PERIODIC, row.pk, step=None)
 
 
-def _parsed(row: Row, field: str, kind: type[list[Any] | dict[str, Any]]) -> Any:
+def _parsed(row: Row, field: str, kind: type[list[Any] | codec.Object]) -> Any:
     """Celery's tags stay on the values."""
     try:
         return convert(json.loads(getattr(row, field) or "null") or kind(), kind)

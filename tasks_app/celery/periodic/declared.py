@@ -13,7 +13,8 @@ from django.db.models import Q
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app.celery import backend
-from tasks_app.celery.periodic import bookmarks
+from tasks_app.celery.periodic import bookmarks, lazy
+from tasks_app.celery.periodic.lazy import Entry
 from tasks_app.celery.periodic.timing import crontab_words
 from tasks_app.celery.routes import app
 from tasks_app.engine import db
@@ -33,7 +34,7 @@ def store_beat_schedule() -> None:
     store_entries(_built_in())
 
 
-def store_entries(built_in: Mapping[str, dict[str, Any]] = {}) -> None:
+def store_entries(built_in: Mapping[str, Entry] = {}) -> None:
     entries = {**built_in, **app.conf.beat_schedule}
     _follow_entries(entries.keys())
     for name, entry in entries.items():
@@ -71,14 +72,14 @@ def _follow_entries(names: Collection[str]) -> None:
         DeclaredRow.objects.bulk_create(DeclaredRow(name=name, app=str(app.main)) for name in names)
 
 
-def _built_in() -> dict[str, dict[str, Any]]:
+def _built_in() -> dict[str, Entry]:
     if app.conf.result_backend in (None, "", backend.NAME) or not app.conf.result_expires:
         return {}
     name = "celery.backend_cleanup"
     return {name: {"task": name, "schedule": crontab("0", "4"), "options": {"expire_seconds": 12 * 3600}}}
 
 
-def _store(name: str, entry: dict[str, Any]) -> None:
+def _store(name: str, entry: Entry) -> None:
     from django_celery_beat.schedulers import ModelEntry
 
     options = dict(entry.get("options") or {})
@@ -88,7 +89,12 @@ def _store(name: str, entry: dict[str, Any]) -> None:
     with db.transaction():
         db.lock_named(LOCK)
         before = _stored(name)
-        fields = {**entry, "schedule": _storable(entry["schedule"]), "options": options}
+        fields = {
+            **entry,
+            **lazy.storable(entry),
+            "schedule": _storable(entry["schedule"]),
+            "options": options,
+        }
         if before:
             fields.pop("last_run_at", None)  # It says when the first run is, not each start of beat.
         row = ModelEntry.from_entry(name, app=app, **fields).model
@@ -130,5 +136,5 @@ def _microseconds(schedule: Any) -> int | None:
     return microseconds if microseconds % 10**6 and microseconds < 2**31 else None
 
 
-def _stored(name: str) -> list[dict[str, Any]]:
+def _stored(name: str) -> list[dict[str, object]]:
     return [{**row, "date_changed": None} for row in PeriodicTask.objects.filter(name=name).values()]
