@@ -154,7 +154,7 @@ class _Firing:
             if run.slot and free <= 0:
                 self._superseded.append(run.pk)
                 self._skip_overlapping(job, (run.slot,))
-        # Slots that catch up together take turns, whatever the policy for meeting an earlier run.
+        # Slots that catch up together run one after another, whatever the overlap policy.
         may_wait = job.overlap == Overlap.WAIT or free > 0
         for index, slot in enumerate(to_run):
             if index < free:

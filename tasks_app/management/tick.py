@@ -1,4 +1,4 @@
-"""One turn of a beat and a worker, in a process that then exits."""
+"""What a beat and a worker would do now, in a process that then exits."""
 
 import os
 import time

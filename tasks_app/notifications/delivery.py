@@ -100,8 +100,8 @@ def _claim_next(due: QuerySet[Recipient]) -> Recipient | None:
         subject_key=OuterRef("notification__subject_key"),
         pk__lt=OuterRef("notification"),
     )
-    in_turn = due.filter(~Exists(earlier)).select_related("notification").order_by("notification", "pk")
-    while recipient := in_turn.first():
+    in_order = due.filter(~Exists(earlier)).select_related("notification").order_by("notification", "pk")
+    while recipient := in_order.first():
         if due.filter(pk=recipient.pk).update(send_after=db.now() + LEASE):
             return recipient
     return None

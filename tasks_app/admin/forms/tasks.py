@@ -74,7 +74,7 @@ class OptionsForm(forms.Form):
     per_process = forms.IntegerField(
         required=False, min_value=1, help_text="How many may run at once in a process."
     )
-    max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait their turn.")
+    max_running = forms.IntegerField(required=False, min_value=1, help_text="Further ones wait.")
     maximum_parallel_instances = forms.IntegerField(required=False, min_value=1)
     name = forms.CharField(required=False, help_text="The two above count the tasks of one type and name.")
     limits = Structured(
@@ -83,7 +83,7 @@ class OptionsForm(forms.Form):
         help_text='As JSON. A rate has "per", in seconds: [{"size": 10, "per": 1, "key": "{customer}"}]',
     )
     ordered = KeyField(required=False, help_text="A key, such as {account}: one at a time, oldest first.")
-    fair = KeyField(required=False, help_text="A key whose values take turns.")
+    fair = KeyField(required=False, help_text="A key whose values are served round-robin.")
     unique = KeyField(required=False, help_text="A key whose waiting calls become one run, or true for all.")
     debounce = Seconds(required=False, help_text="With unique, how long no further call must have come.")
     max_debounce = Seconds(required=False, help_text="The longest that a call waits for that.")

@@ -101,7 +101,7 @@ class Command(BelfryCommand):
         add(
             "--ordered", metavar="KEY", nargs="?", const=True, help="one at a time for a key like '{account}'"
         )
-        add("--fair", metavar="KEY", help="let the values of a key take turns")
+        add("--fair", metavar="KEY", help="serve the values of a key round-robin")
         add(
             "--unique",
             metavar="KEY",

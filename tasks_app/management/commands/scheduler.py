@@ -17,7 +17,7 @@ WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
 
 
 class Command(BelfryCommand):
-    help = "Look at the scheduler, suspend or resume it, or give it one turn."
+    help = "Look at the scheduler, suspend or resume it, or run what is due."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
