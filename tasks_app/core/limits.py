@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
 from string import Formatter
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -164,7 +164,7 @@ def _register(function: Callable[..., object]) -> str:
     named = {each.name: each for each in parameters if each.kind is not each.VAR_KEYWORD}
     takes_all = len(named) < len(parameters)
 
-    def read(arguments: dict[str, Any]) -> object:
+    def read(arguments: dict[str, object]) -> object:
         return function(**{key: value for key, value in arguments.items() if takes_all or key in named})
 
     _functions[name] = _KeyReader(read, [key for key, each in named.items() if each.default is each.empty])

@@ -193,6 +193,11 @@ def named(task_type: str, data: Any) -> Any:
     return data
 
 
+def arguments_json(task_type: str, data: Any) -> str:
+    """A call's data in the form that `masked_text` and `masked_repeats` take."""
+    return msgspec.json.encode(named(task_type, data)).decode()
+
+
 def named_json(task_type: str, stored: str) -> str:
     """As `named`, from stored JSON to stored JSON."""
     if '"args"' in stored:

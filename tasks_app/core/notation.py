@@ -1,4 +1,4 @@
-"""How every face reads an id and writes a time."""
+"""How every face reads an id, and writes a time or an error."""
 
 import reprlib
 from datetime import datetime, tzinfo
@@ -35,3 +35,8 @@ def time_with_zone(moment: datetime, zone: tzinfo | None = None) -> str:
     """The same with the zone's short name, which tells the two halves of a repeated hour apart."""
     local = moment.astimezone(zone or timezone.get_default_timezone())
     return f"{time_to_string(local, local.tzinfo)} {local.tzname()}"
+
+
+def first_line(error: Exception) -> str:
+    """Drivers add hints and the statement to an error's cause."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -59,7 +59,7 @@ class TaskType:
         """What this worker allows a task of the type that was enqueued without a timeout."""
         return None
 
-    def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> codec.Object:
         """Return a call's arguments by name. Those of `*args` become a list under that name."""
         data = {parameter.name: value for parameter, value in zip(self._positional, args, strict=False)}
         if surplus := list(args[len(data) :]):

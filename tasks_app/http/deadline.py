@@ -29,14 +29,14 @@ def promptly(work: Callable[[], T]) -> T:
     outcome: Future[T] = Future()
     if _threads.acquire(timeout=TIMEOUT.value):
         # A pool's threads would keep the process from ending.
-        Thread(target=_settle, args=(outcome, work), daemon=True).start()
+        Thread(target=_answer, args=(outcome, work), daemon=True).start()
     try:
         return outcome.result(deadline - monotonic())
     except TimeoutError:
         raise OperationalError(f"No answer within {TIMEOUT.value:g} s.") from None
 
 
-def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
+def _answer(outcome: Future[T], work: Callable[[], T]) -> None:
     try:
         # Belfry hangs up on a server that stays silent, so the thread does not keep its place for ever.
         with own_connection(), closing(connection):

@@ -147,7 +147,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "description": partial(_text, "description"),
     "schedule": _schedule,
     "steps": _steps,
-    "options": lambda value: checked_options(_typed("options", dict[str, Any], value)),
+    "options": lambda value: checked_options(_typed("options", codec.Object, value)),
     "is_active": partial(_typed, "is_active", bool),
     "missed": partial(choice, "missed", Missed),
     "overlap": partial(choice, "overlap", Overlap),
@@ -158,7 +158,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "notify": _addresses,
     "party_id": partial(_typed, "party_id", UUID | None),
     "origin": partial(_text, "origin"),
-    "metadata": lambda value: codec.decode(codec.encode(_typed("metadata", dict[str, Any], value))),
+    "metadata": lambda value: codec.decode(codec.encode(_typed("metadata", codec.Object, value))),
 }
 
 

@@ -10,6 +10,7 @@ from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, OperationalError, ProgrammingError, connection
 
+from tasks_app.core.notation import first_line
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
 
@@ -51,8 +52,7 @@ class BelfryCommand(BaseCommand):
                 raise CommandError(NOT_MIGRATED) from error
             if isinstance(error, ProgrammingError):
                 raise
-            cause = str(error).partition("\n")[0]
-            raise CommandError(f"The database is not available: {cause}") from error
+            raise CommandError(f"The database is not available: {first_line(error)}") from error
 
     def warn(self, message: str) -> None:
         self.stderr.write(message, self.style.WARNING)

@@ -1,19 +1,18 @@
 """Jobs, runs and versions as the `jobs` command shows them: as JSON values, and as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from tasks_app import jobs
 from tasks_app.core import codec
-from tasks_app.core.masking import masked_text
+from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import slots
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
+from tasks_app.operations import wording
 
 Facts = dict[str, object]
 
@@ -26,7 +25,7 @@ def summaries(listed: Sequence[Job]) -> list[Facts]:
             "name": job.name,
             "tenant": job.tenant.name if job.tenant else None,
             "status": statuses[job.pk],
-            "schedule": _schedule(job),
+            "schedule": wording.schedule(job.schedule),
             "next_run": job.next_run_at,
             "last_run": job.last_run_at,
             "last_status": job.last_status or None,
@@ -79,14 +78,17 @@ def step_runs(run: JobRun) -> list[Facts]:
     shown = ("status", "attempt", "duration", "exit_code", "error")
     return [
         {"step": (each.owner_step or 0) + 1, **{name: getattr(each, name) for name in shown}}
-        | {"output": each.output and masked_text(each.output, as_json(each.data))}
+        | {"output": each.output and masked_text(each.output, arguments_json(each.type, each.data))}
         for each in run.step_runs
     ]
 
 
 def of_version(version: JobVersion) -> Facts:
     shown = ("version", "valid_from", "valid_to", "modified_by", "change_reason_code", "change_commentary")
-    return {**{name: getattr(version, name) for name in shown}, "schedule": _schedule(version)}
+    return {
+        **{name: getattr(version, name) for name in shown},
+        "schedule": wording.schedule(version.schedule),
+    }
 
 
 def table(rows: Sequence[Facts]) -> str:
@@ -100,7 +102,7 @@ def table(rows: Sequence[Facts]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def sheet(facts: Mapping[str, Any]) -> str:
+def sheet(facts: Facts) -> str:
     given = {_title(name): text(value) for name, value in facts.items() if value not in (None, "", [], {})}
     width = max(map(len, given)) + 2
     return "\n".join(
@@ -127,13 +129,6 @@ def text(value: Any) -> str:
 
 def _title(name: str) -> str:
     return name.replace("_", " ").capitalize()
-
-
-def _schedule(definition: Definition) -> str:
-    try:
-        return slots.schedule_from(codec.encode(definition.schedule)).describe()
-    except InvalidInput as error:
-        return str(error)
 
 
 def _steps(definition: Definition) -> list[str]:

@@ -1,6 +1,5 @@
 """What people are told about failures: the admin's inbox, which is also the outbox for mail."""
 
-import json
 from datetime import datetime
 from functools import cached_property
 from typing import Self
@@ -86,7 +85,7 @@ class Notification(models.Model):
     def _arguments(self) -> str:
         is_of_a_task = self.run_model == "taskrun" and self.run_id.isdecimal()
         run = TaskRun.objects.filter(pk=int(self.run_id)).first() if is_of_a_task else None
-        return json.dumps(masking.named(run.type, run.data)) if run else ""
+        return masking.arguments_json(run.type, run.data) if run else ""
 
     @property
     def link(self) -> str:

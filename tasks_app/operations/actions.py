@@ -42,7 +42,7 @@ def _left_out(rows: Sequence[Model], changed: Collection[int], reason: str) -> R
     return {row.pk: reason for row in rows if row.pk not in changed}
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_task, in_sets=True)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_task)
 def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remarks:
     live = control.cancel_live([task.pk for task in tasks])
     # One that was running may have ended otherwise by now, so only the history can say which are cancelled.
@@ -52,18 +52,18 @@ def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remark
     return dict.fromkeys(running, stopping) | _left_out(tasks, live, OVER)
 
 
-@action("Run now", "Brought forward", objection=objections.to_hastening, in_sets=True)
+@action("Run now", "Brought forward", objection=objections.to_hastening)
 def hasten_tasks(user: User, tasks: Sequence[FutureTask]) -> Remarks:
     return _left_out(tasks, control.hasten([task.pk for task in tasks]), "due already")
 
 
-@action("Retry", "Retried", objection=objections.to_retrying, in_sets=True)
+@action("Retry", "Retried", objection=objections.to_retrying)
 def retry_tasks(user: User, runs: Sequence[TaskRun]) -> Remarks:
     answers = control.retry_many([run.pk for run in runs])
     return {pk: str(answer) for pk, answer in answers.items() if isinstance(answer, BelfryError)}
 
 
-@action("Dismiss", "Dismissed", objection=objections.to_dismissing, in_sets=True)
+@action("Dismiss", "Dismissed", objection=objections.to_dismissing)
 def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
     locked = (
         TaskRun.objects.filter(id__in=db.listed([run.pk for run in runs])).order_by("id").select_for_update()
@@ -83,7 +83,7 @@ def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
     action_log.record(user, [run], f"Retried with edits, as task {task.pk}.")
 
 
-@action("Run now", "Queued", objection=objections.to_running_job, in_sets=True)
+@action("Run now", "Queued", objection=objections.to_running_job)
 def run_jobs(user: User, rows: Sequence[Job]) -> Remarks:
     return _requested(rows, job_runs.run_many([(job, None) for job in rows], by=user))
 
@@ -105,17 +105,17 @@ def _held(run_ids: Collection[int]) -> Remarks:
     return dict.fromkeys(held, Caveat(" behind an earlier run"))
 
 
-@action("Activate", "Activated", objection=objections.to_activating, in_sets=True)
+@action("Activate", "Activated", objection=objections.to_activating)
 def activate_jobs(user: User, rows: Sequence[Job]) -> None:
     jobs.switch_many(rows, is_active=True, by=user)
 
 
-@action("Deactivate", "Deactivated", objection=objections.to_deactivating, in_sets=True)
+@action("Deactivate", "Deactivated", objection=objections.to_deactivating)
 def deactivate_jobs(user: User, rows: Sequence[Job]) -> None:
     jobs.switch_many(rows, is_active=False, by=user)
 
 
-@action("Delete", "Deleted", in_sets=True)
+@action("Delete", "Deleted")
 def delete_jobs(user: User, rows: Sequence[Job]) -> Remarks:
     may_write = cache(partial(access.may_write, user))
     allowed = [job for job in rows if may_write(tuple(wording.step_types(job.steps)))]
@@ -123,12 +123,12 @@ def delete_jobs(user: User, rows: Sequence[Job]) -> Remarks:
     return definitions.delete_many(allowed) | forbidden
 
 
-@action("Move to a tenant", "Moved", objection=objections.to_moving, in_sets=True)
+@action("Move to a tenant", "Moved", objection=objections.to_moving)
 def move_jobs(user: User, rows: Sequence[Job], tenant: Tenant | None) -> Remarks:
     return definitions.move_many(rows, tenant, by=user)
 
 
-@action("Resume", "Resumed", objection=objections.to_resuming_job_run, in_sets=True)
+@action("Resume", "Resumed", objection=objections.to_resuming_job_run)
 def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
     return _resumed(runs, current_version=False)
 
@@ -137,7 +137,6 @@ def resume_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
     "Resume in the current version",
     "Resumed in the current version",
     objection=objections.to_resuming_as_mended,
-    in_sets=True,
 )
 def resume_job_runs_as_mended(user: User, runs: Sequence[JobRun]) -> Remarks:
     return _resumed(runs, current_version=True)
@@ -148,52 +147,52 @@ def _resumed(runs: Sequence[JobRun], *, current_version: bool) -> Remarks:
     return _held([run.pk for run in runs]) | refusals
 
 
-@action("Run the job again", "Repeated", objection=objections.to_repeating_job_run, in_sets=True)
+@action("Run the job again", "Repeated", objection=objections.to_repeating_job_run)
 def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
     return _requested(runs, job_runs.run_many([(run.job, run.slot) for run in runs], by=user))
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_run, in_sets=True)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
 def cancel_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
     return _left_out(runs, job_runs.cancel_many([run.pk for run in runs]), OVER)
 
 
-@action(
-    "Cancel the backfill",
-    "Cancelled the backfill of",
-    objection=objections.to_cancelling_backfill,
-    in_sets=True,
-)
+@action("Cancel the backfill", "Cancelled the backfill of", objection=objections.to_cancelling_backfill)
 def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Remarks:
     cancelled = {each for each in {run.backfill_id for run in runs} if each and jobs.cancel_backfill(each)}
     return {run.pk: "its backfill is over" for run in runs if run.backfill_id not in cancelled}
 
 
-@action("Resume", "Resumed", objection=why_not_resumable, in_sets=True)
+@action("Resume", "Resumed", objection=why_not_resumable)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return workflow_runs.resume_many([run.pk for run in runs])
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_run, in_sets=True)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_run)
 def cancel_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return _left_out(runs, workflow_runs.cancel_many([run.pk for run in runs]), OVER)
 
 
-@action("Retry the failed members", "Retried the failed members of", objection=objections.to_retrying_batch)
+@action(
+    "Retry the failed members",
+    "Retried the failed members of",
+    objection=objections.to_retrying_batch,
+    singly=True,
+)
 def retry_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
     return {row.pk: "nothing to retry" for row in rows if not Batch.get(row.pk).retry_failed()}
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_batch)
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_batch, singly=True)
 def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
     return {row.pk: OVER for row in rows if not Batch.get(row.pk).cancel()}
 
 
-@action("Mark as read", "Marked as read", objection=objections.to_marking_read, in_sets=True)
+@action("Mark as read", "Marked as read", objection=objections.to_marking_read)
 def mark_read(user: User, rows: Sequence[Notification]) -> None:
     Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
 
 
-@action("Revoke", "Revoked", objection=objections.to_revoking, in_sets=True)
+@action("Revoke", "Revoked", objection=objections.to_revoking)
 def revoke_tokens(user: User, tokens: Sequence[ApiToken]) -> None:
     ApiToken.objects.filter(id__in=db.listed([each.pk for each in tokens])).revoke()

@@ -36,7 +36,7 @@ class Action(Generic[M]):
     done: str
     # Why it does not apply to a row as it stands, in words that suit one row or many. No button offers that.
     objection: Callable[[M], str | None]
-    in_sets: bool
+    singly: bool  # Whether each row needs a transaction of its own.
 
     def perform(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Remarks:
         with db.transaction():
@@ -48,7 +48,7 @@ class Action(Generic[M]):
     def apply(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Report[M]:
         """The rows commit a set at a time, so the log tells how far a request got that was cut short."""
         remarks = {row.pk: reason for row in rows if (reason := self.objection(row))}
-        fitting, size = [row for row in rows if row.pk not in remarks], ROWS_TOGETHER if self.in_sets else 1
+        fitting, size = [row for row in rows if row.pk not in remarks], 1 if self.singly else ROWS_TOGETHER
         for start in range(0, len(fitting), size):
             group = fitting[start : start + size]
             try:
@@ -67,6 +67,6 @@ def _was_changed(row: Model, remarks: Remarks) -> bool:
 
 
 def action(
-    label: str, done: str, *, objection: Callable[..., str | None] = lambda row: None, in_sets: bool = False
+    label: str, done: str, *, objection: Callable[..., str | None] = lambda row: None, singly: bool = False
 ) -> Callable[[Callable[Concatenate[User, Sequence[M], ...], Remarks | None]], Action[M]]:
-    return lambda verb: Action(verb, label, done, objection, in_sets)
+    return lambda verb: Action(verb, label, done, objection, singly)

@@ -8,6 +8,7 @@ from django.db import Error as DatabaseError
 from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
+from tasks_app.core.notation import first_line
 from tasks_app.engine import db, publisher, queues
 from tasks_app.engine.dialects import READY_ORDER, TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
@@ -36,7 +37,7 @@ def database_problems() -> list[str]:
         now = db.now()
         return [problem for examine in _EXAMINATIONS for problem in examine(now)]
     except DatabaseError as error:
-        return [f"The database cannot be used: {_first_line(error)}"]
+        return [f"The database cannot be used: {first_line(error)}"]
 
 
 def broker_problems() -> list[str]:
@@ -44,7 +45,7 @@ def broker_problems() -> list[str]:
         with current_app.connection_for_write(transport_options=publisher.TRANSPORT_OPTIONS) as broker:
             broker.ensure_connection(max_retries=0)
     except Exception as error:  # Each transport has errors of its own.
-        return [f"The broker cannot be reached: {_first_line(error)}"]
+        return [f"The broker cannot be reached: {first_line(error)}"]
     return []
 
 
@@ -133,7 +134,3 @@ def _count(rows: QuerySet[RecurrentTask] | QuerySet[FutureTask] | QuerySet[Worke
 
 def _since(moment: datetime, now: datetime) -> timedelta:
     return timedelta(seconds=round((now - moment).total_seconds()))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

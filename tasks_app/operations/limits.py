@@ -29,8 +29,8 @@ def states() -> list[LimitState]:
     found = {
         use.rule.name: LimitState(
             use.rule.name,
-            _allowance(use.rule),
-            None if use.override is None else _allowance(_overridden(use.rule, use.override)),
+            _in_words(use.rule),
+            None if use.override is None else _in_words(_overridden(use.rule, use.override)),
             use.rule.kind in ADJUSTABLE,
             use.taken,
             _held(use.holding),
@@ -52,7 +52,7 @@ def why_held(task: WorkerTask) -> str:
         return f"Task {hold.behind} has absorbed it, and it ends when that does. {waited}"
     if hold.rule.kind is Kind.PAUSE:
         return waited
-    sentences = [f"It is held by the limit “{hold.rule.name}”, which allows {_allowance(hold.rule)}."]
+    sentences = [f"It is held by the limit “{hold.rule.name}”, which allows {_in_words(hold.rule)}."]
     if hold.behind:
         sentences.append(f"Task {hold.behind} goes first.")
     if hold.seconds_left is not None:
@@ -69,7 +69,7 @@ def _overridden(rule: Rule, size: float) -> Rule:
     return rule._replace(seconds=size) if rule.kind is Kind.PACE else rule._replace(size=int(size))
 
 
-def _allowance(rule: Rule) -> str:
+def _in_words(rule: Rule) -> str:
     span = format_duration(timedelta(seconds=rule.seconds))
     match rule.kind:
         case Kind.RATE:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.apps import apps
 from django.db.models import Model, Q, QuerySet
+from django_celery_beat.models import PeriodicTask
 
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
@@ -28,7 +28,7 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
 
     jobs = Job.objects.with_next_run().select_related("tenant").in_bulk(owner_ids(JOB))
     statuses = states.of_jobs([*jobs.values()])
-    rows = _periodic_tasks().select_related("interval", "crontab", "solar", "clocked")
+    rows = PeriodicTask.objects.select_related("interval", "crontab", "solar", "clocked")
     periodic = rows.in_bulk(owner_ids(PERIODIC))
     last_tasks = [each.last_worker_task_id or 0 for each in bookmarks if each.owner_kind == PERIODIC]
     ended = dict(TaskRun.objects.filter(task_id__in=last_tasks, final=True).values_list("task_id", "status"))
@@ -83,11 +83,7 @@ def any_is_set() -> bool:
     return RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False).exists()
 
 
-def unseen_periodic_tasks() -> QuerySet[Any]:
+def unseen_periodic_tasks() -> QuerySet[PeriodicTask]:
     """A beat gives each its bookmark within moments, so these tell that none has run since they were made."""
     marked = RecurrentTask.objects.filter(owner_kind=PERIODIC).values("owner_id")
-    return _periodic_tasks().filter(enabled=True).exclude(id__in=marked)
-
-
-def _periodic_tasks() -> QuerySet[Any]:
-    return QuerySet(apps.get_model("django_celery_beat.PeriodicTask"))
+    return QuerySet(PeriodicTask).filter(enabled=True).exclude(id__in=marked)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from django.db.models import Q, QuerySet
 
 from tasks_app.core import registry
-from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
+from tasks_app.core.masking import arguments_json, masked, masked_repeats, masked_text, shown
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
@@ -90,7 +90,7 @@ def _pattern(word: str) -> str:
 
 
 def _as_shown(headers: Any, task_type: str, name: str | None, data: Any, error: str = "") -> str:
-    stored = as_json(named(task_type, data))
+    stored = arguments_json(task_type, data)
     arguments = masked_repeats(as_json(masked(shown(task_type, data, headers))), stored)
     return "\n".join([task_type, name or "", arguments, error and masked_text(error, stored)])
 

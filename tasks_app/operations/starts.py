@@ -10,7 +10,8 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.engine import db
-from tasks_app.engine import enqueue as storing
+from tasks_app.engine.enqueue import enqueue as enqueue_one
+from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs.runs import Time
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
@@ -35,9 +36,9 @@ def start_batch(
         for needs_admission, alike in groupby(members, lambda new: new.options.maximum_parallel_instances):
             if needs_admission:
                 for member in alike:
-                    storing.enqueue(member)
+                    enqueue_one(member)
             else:
-                storing.enqueue_all([*alike], may_refuse=True)
+                enqueue_all([*alike], may_refuse=True)
         action_log.record(user, [batch.row], f"Started{via}.", action_log.ADDITION)
     return batch.id
 

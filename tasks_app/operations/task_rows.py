@@ -1,16 +1,14 @@
 """A task's rows in its three tables, for people to read, at a cost that no table's size changes."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import Q
 from django.db.models.functions import Length
 
-from tasks_app.core.masking import masked_text, named
+from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.progress import Progress
 from tasks_app.engine import control, db
-from tasks_app.engine.dialects import as_json
 from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.operations import wording
 
@@ -46,7 +44,7 @@ def summaries(ids: list[int], error_edge: int) -> list[TaskRow]:
     }
     # The first release stored an error with the secrets that its task got by position.
     positional = runs.exclude(error="").filter(data__contains='"args"').values_list("task_id", "type", "data")
-    arguments = {task_id: json.dumps(named(*call)) for task_id, *call in positional}
+    arguments = {task_id: arguments_json(*call) for task_id, *call in positional}
     rows = [row for task_id in ids if (row := found.get(task_id) or latest(task_id))]
     for run in rows:
         if isinstance(run, TaskRun):
@@ -79,7 +77,7 @@ def describe_calls(rows: Sequence[Any]) -> None:
         row = by_id[pk]
         row.arguments = wording.arguments(row.type, data, headers)
         if isinstance(row, TaskRun) and row.error:
-            row.error = masked_text(row.error, as_json(named(row.type, data)))
+            row.error = masked_text(row.error, arguments_json(row.type, data))
 
 
 def attempts(task_id: int, count: int) -> list[TaskRun]:

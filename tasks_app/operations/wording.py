@@ -10,7 +10,7 @@ from django.utils.text import camel_case_to_spaces, capfirst
 
 from tasks_app.core import codec
 from tasks_app.core.durations import format_duration
-from tasks_app.core.masking import masked, masked_repeats, named, shown
+from tasks_app.core.masking import arguments_json, masked, masked_repeats, shown
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
@@ -63,7 +63,7 @@ def arguments(task_type: str, data: Any, headers: Any) -> str:
     given = masked(shown(task_type, data, headers))
     pairs = [f"{name}={as_json(value)}" for name, value in given.items()] if isinstance(given, dict) else []
     line = masked_repeats(
-        ", ".join(pairs) or (as_json(given) if given else ""), as_json(named(task_type, data))
+        ", ".join(pairs) or (as_json(given) if given else ""), arguments_json(task_type, data)
     )
     return line if len(line) <= LINE_LENGTH else line[:LINE_LENGTH] + "…"
 

@@ -63,7 +63,8 @@ def test_a_damaged_job_can_still_be_shown():
     jobs.define("job", steps=STEPS)
     Job.objects.update(schedule="nonsense", steps=7)
 
-    assert manage("show", "job").count("damaged") == 2
+    shown = manage("show", "job")
+    assert ("Not valid" in shown, "steps are damaged" in shown) == (True, True)
 
 
 def test_waiting_for_a_run_shows_its_output_and_fails_with_it(cluster):

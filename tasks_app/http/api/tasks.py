@@ -1,6 +1,5 @@
 """Tasks. One id stands for a task whether it is for later, due or over."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -60,7 +59,7 @@ class Attempt(Output):
 
     @classmethod
     def masked(cls, run: TaskRun) -> Self:
-        arguments = json.dumps(masking.named(run.type, run.data))
+        arguments = masking.arguments_json(run.type, run.data)
         texts = {name: getattr(run, name) for name in ("error", "traceback", "output")}
         shown = {name: text and masking.masked_text(text, arguments) for name, text in texts.items()}
         result = masking.masked_value(run.result, arguments)
@@ -239,7 +238,7 @@ def _details(row: TaskRow) -> Task:
         ending = {**Attempt.masked(row).model_dump(include={"result", "error", "output"}), "obstacles": []}
     else:
         output = row.output if isinstance(row, WorkerTask) else None
-        output = output and masking.masked_text(output, json.dumps(masking.named(row.type, row.data)))
+        output = output and masking.masked_text(output, masking.arguments_json(row.type, row.data))
         ending = {"result": None, "output": output, "obstacles": diagnosis.of_task(row)}
     arguments = masking.masked_value(masking.shown(row.type, row.data, row.headers))
     ending |= {"log": None if isinstance(row, FutureTask) else row.log, "progress": Progress.of_row(row)}

@@ -8,6 +8,7 @@ from django.db import OperationalError, connection
 from kombu.exceptions import OperationalError as BrokerError
 
 from tasks_app.core.celery_internals import project_app
+from tasks_app.core.notation import first_line
 
 _LIBRARIES = ("celery", "django_celery_beat", "flower", "tasks_app", "__main__", "__mp_main__")
 
@@ -38,13 +39,9 @@ def check_connections(database_setting: str) -> None:
     try:
         connection.ensure_connection()
     except OperationalError as error:
-        raise CommandError(f"Cannot reach the database ({database_setting}): {_first_line(error)}") from None
+        raise CommandError(f"Cannot reach the database ({database_setting}): {first_line(error)}") from None
     try:
         with project_app().connection_for_write() as broker:
             broker.ensure_connection(max_retries=0)
     except BrokerError as error:
-        raise CommandError(f"Cannot reach the broker (CELERY_BROKER_URL): {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+        raise CommandError(f"Cannot reach the broker (CELERY_BROKER_URL): {first_line(error)}") from None
