@@ -141,6 +141,7 @@ def test_a_call_runs_only_where_celery_would_have_sent_it(cluster):
     assert kept.get(timeout=60) == 3
 
     order(worker, "cancel_consumer", "scans")
+    assert adopted.plus.delay(1, 1).get(timeout=60) == 2  # After any claim that was under way.
     again = adopted.plus.apply_async((1, 2), queue="scans")
     assert adopted.plus.delay(1, 1).get(timeout=60) == 2
     assert TaskHandle.of(again).status == "waiting"
@@ -154,6 +155,7 @@ def test_a_process_with_busy_slots_leaves_a_queue_that_is_cancelled(cluster):
     journal.wait_for("start")
 
     order(worker, "cancel_consumer", "scans")
+    concurrent.coroutine.enqueue().wait(60)  # After any claim that was under way.
     left = scan.enqueue()
     for _ in range(2):
         concurrent.coroutine.enqueue().wait(60)
