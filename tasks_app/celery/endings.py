@@ -25,6 +25,7 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskRun, Worker
+from tasks_app.models.runs import SUCCEEDED
 
 BEFORE_ALL_ELSE = 10**9
 RUNS_PER_TASK = 100
@@ -37,7 +38,7 @@ logger = logging.getLogger("belfry")
 def _observe(endings: list[Outcome]) -> None:
     by_queue = defaultdict(list)
     for ending in endings:
-        if (ending.status is not RunStatus.SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
+        if (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
             by_queue[ending.task.options.queue].append(ending.run_id)
     if by_queue:
         workers = list(Worker.objects.alive())

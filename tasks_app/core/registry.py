@@ -178,8 +178,9 @@ def discover() -> None:
 
 
 def lookup(name: str) -> TaskType | None:
-    if name not in _types:
-        discover()
+    if known := _types.get(name):
+        return known
+    discover()
     if name not in _types:
         for adopter in adopters:
             if adopt := adopter().get(name):

@@ -34,6 +34,7 @@ _CALL = (
     *("type", "name", "queue", "data", "options", "headers", "external_id"),
     *("attempt", "owner_kind", "owner_id", "owner_step"),
 )
+_ATTEMPT = ("id", "create_time", "due_time", "lock_time", "worker", "output", "log", "progress", "cancelled")
 _OUTCOME = ("duration", "result", "error", "traceback", "exit_code", "external_result")
 # A short statement that the planner overrates would spend 20 ms being compiled.
 _NO_COMPILING = "SET LOCAL jit = off"
@@ -178,7 +179,7 @@ class PostgreSQL:
         return (
             f"""
             WITH t AS (
-                DELETE FROM {TASKS} WHERE {held} RETURNING *
+                DELETE FROM {TASKS} WHERE {held} RETURNING {", ".join(_CALL + _ATTEMPT)}
             )
             {_insert_runs(self.now, self.moment("o.started"))}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import NamedTuple
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import Exists, F, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
@@ -39,9 +39,10 @@ def held_by_silent_workers() -> QuerySet[WorkerTask]:
     )
 
 
-def rescue_from_silent_workers() -> None:
+def rescue_from_silent_workers(judge: str) -> None:
     """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
-    orphans = held_by_silent_workers()
+    # If it has stalled since it made sure of that, the others may have too.
+    orphans = held_by_silent_workers().filter(Exists(Worker.objects.alive().filter(id=judge)))
     stopping = orphans.filter(worker__in=Worker.objects.filter(is_stopping=True).values("id"))
     told_to_stop = holders(stopping)
     for holder in holders(orphans):

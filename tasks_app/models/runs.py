@@ -17,6 +17,7 @@ class RunStatus(models.TextChoices):
     FORWARDED = "forwarded", "Sent to the broker"
 
 
+SUCCEEDED = RunStatus.SUCCEEDED  # For loops over all outcomes: Python 3.11 is slow to look up a member.
 FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
 # Only a query that repeats this gets the index. PostgreSQL would read all of it for those that go by time.
 UNSUCCESSFUL_BY_TASK = ~Q(status="succeeded") & Q(task_id__gt=0)

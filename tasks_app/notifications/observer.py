@@ -15,6 +15,8 @@ from tasks_app.notifications.wording import Event
 Kind = Notification.Kind
 Notice = tuple[Subject, str]
 
+NO_VERDICT = frozenset({RunStatus.CANCELLED, RunStatus.FORWARDED})
+
 
 def report_failure(owner_kind: str, subject: Subject, error: str) -> None:
     """Report a failure that is no task's outcome, in the caller's transaction."""
@@ -51,12 +53,12 @@ def _observe(endings: list[Outcome]) -> None:
     for ending in endings:
         # The run that absorbed a call speaks for it, unless the call's job or workflow has its own story.
         is_echo = ending.task.absorbed_by and ending.task.owner_kind not in describers
-        if ending.status not in (RunStatus.CANCELLED, RunStatus.FORWARDED) and not is_echo:
+        if ending.status not in NO_VERDICT and not is_echo:
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)
     for (owner_kind, task_type), group in by_origin.items():
         by_scope[owner_kind if owner_kind and owner_kind in describers else type_scope(task_type)] += group
-    troubled = {scope for scope, group in by_scope.items() if any(e.status in FAILURES for e in group)}
+    troubled = {scope for scope, group in by_scope.items() if FAILURES & {each.status for each in group}}
     troubled |= _failing(by_scope.keys() - troubled)
     if events := [event for scope in troubled for event in _events(scope, by_scope[scope])]:
         alerts.record(events)

@@ -13,7 +13,7 @@ from tasks_app.engine.heads import SMALLEST_LOOK
 from tasks_app.engine.outcomes import Outcome
 
 CLAIM_SECONDS = 0.05
-CLAIM_ROWS = 1000
+CLAIM_ROWS = 2000
 CLAIM_BYTES = 8 * 1024 * 1024
 DEFAULT_PER_PROCESS = 20
 

@@ -27,7 +27,7 @@ from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.outcomes import Ended, Outcome
 from tasks_app.engine.settle import settle_with_task
 from tasks_app.exceptions import Interrupted, Retry
-from tasks_app.models import RunStatus
+from tasks_app.models.runs import SUCCEEDED, RunStatus
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ONCE, WAITS, Reason, SlotRow
 from tasks_app.worker.sessions import Sessions
@@ -186,7 +186,7 @@ class Slot:
     def _succeeded(self, task: ClaimedTask, result: object) -> Outcome:
         if self.stopped_for:
             raise Interrupted  # The task swallowed it.
-        return Outcome(task, RunStatus.SUCCEEDED, None if result is None else codec.encode(result, "result"))
+        return Outcome(task, SUCCEEDED, None if result is None else codec.encode(result, "result"))
 
     def _outcome_of(self, task: ClaimedTask, error: BaseException) -> Outcome:
         if self.stopped_for:

@@ -1,6 +1,7 @@
 """A worker's identity and board, and the upkeep process that it keeps alive."""
 
 import atexit
+import gc
 import logging
 import os
 import secrets
@@ -91,6 +92,7 @@ class Supervisor:
             if method == "fork":
                 connections.close_all()
                 connection.close_idle()
+                gc.freeze()  # Or the first collection in each fork, the pool's too, would copy all its pages.
             context: Any = billiard.get_context(method)
             app = celery_internals.current_app()
             upkeep = context.Process(target=upkeep_process.main, args=(app, orders), name="Upkeep")

@@ -50,9 +50,7 @@ class Upkeep:
             time.sleep(LOOK_SECONDS)
         if is_orphan():
             # Nothing of a dead worker may go on running once its tasks are given to others.
-            for watched in self._watchdog.living():
-                watched.kill("its worker has died")
-            time.sleep(LOOK_SECONDS)
+            self._watchdog.kill_all("its worker has died", FAREWELL_SECONDS)
         self._watchdog.look()
         self._leaving.set()
         self._wake.set()
@@ -81,7 +79,7 @@ class Upkeep:
         if just_beat and (any_running or self._whole_reads.are_slow):
             rescue.free_expired_hand_locks()
             if self._heartbeat.may_judge_others:
-                rescue.rescue_from_silent_workers()
+                rescue.rescue_from_silent_workers(judge=self._worker.id)
         pause = min(self._waker.tend(), ROUND_SECONDS)
         if any_ready:
             self._ring_again(reread_queues=sweep)

@@ -64,15 +64,13 @@ class Watched:
             if self._grace_ends[key] < now:
                 del self._grace_ends[key]
         stuck = [task for task in running if self._grace_ends.get((task.token, task.id), now) < now]
+        self.rows.stuck = len(stuck) if self._is_expendable else 0
         for task in stuck:
             if task not in self._reported:
                 logger.warning("Task %s has not stopped. It keeps its lock for as long as it runs.", task.id)
         self._reported = {*stuck}
-        if not self._is_expendable:
-            return
-        self.rows.stuck = len(stuck)
         is_stalled = now - self.rows.pulse / 1000 > STALLED_SECONDS
-        if stuck and is_stalled and not any(task.traits & ONCE for task in {*running} - {*stuck}):
+        if self.rows.stuck and is_stalled and not any(task.traits & ONCE for task in {*running} - {*stuck}):
             self.kill(f"task {stuck[0].id} did not stop when it was told to")
 
 
@@ -97,6 +95,15 @@ class Watchdog:
             elif watched.rows.holder or watched.rows.stuck:
                 watched.look(self._board.stopping)
         return casualty
+
+    def kill_all(self, why: str, seconds: float) -> None:
+        """Kill every process, and give them that long to be gone."""
+        deadline = time.monotonic() + seconds
+        for watched in self.living():
+            watched.kill(why)
+        while self.living() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.look()
 
     def living(self) -> list[Watched]:
         with self._lock:

@@ -157,7 +157,7 @@ def test_a_run_that_was_killed_lasted_until_then(admin_client):
     run = jobs.run(jobs.define("long", steps=[jobs.Shell("sleep 600")]))
     WorkerTask.objects.update(lock_token=1, worker="gone", lock_time=timezone.now() - timedelta(minutes=2))
 
-    rescue.rescue_from_silent_workers()
+    rescue.rescue_from_silent_workers(judge=Worker.objects.create(id="here", pid=1).id)
 
     assert "2\xa0min" in read(admin_client, f"jobrun/{run.pk}/change/")
 

@@ -2,18 +2,20 @@
 
 import threading
 import time
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 from celery.concurrency import prefork
+from django.utils import timezone
 
-from tasks_app.engine import claimed
+from tasks_app.engine import claimed, rescue
 from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
-from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.models import RunStatus, Worker, WorkerTask
 from tasks_app.worker.board import Board, Reason
 from tasks_app.worker.dispatcher import Dispatcher
 from tasks_app.worker.execute import stopped
@@ -98,6 +100,18 @@ def test_a_timeout_is_recorded_by_an_upkeep_that_does_not_know_the_limit(db):
     add.enqueue(1)
 
     assert stopped(claim_one(), Reason.TIMEOUT).status == RunStatus.TIMED_OUT
+
+
+def test_a_worker_that_has_stalled_itself_judges_nobody(db):
+    long_ago, handle = timezone.now() - timedelta(hours=1), add.enqueue(1)
+    Worker.objects.create(id="stalled", pid=1, last_seen=long_ago)
+    WorkerTask.objects.update(lock_token=1, worker="stalled", lock_time=long_ago)
+
+    rescue.rescue_from_silent_workers(judge="stalled")
+    assert handle.status == "running"
+
+    rescue.rescue_from_silent_workers(judge=Worker.objects.create(id="well", pid=2).id)
+    assert handle.status != "running"
 
 
 def test_an_outcome_that_cannot_be_stored_sends_nothing(db):
