@@ -3,12 +3,17 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
+
+from django.db.models.functions import Now
 
 from tasks_app import conf, notifications
 from tasks_app.core import registry
-from tasks_app.engine import hooks, owners, recurrence, rescue
+from tasks_app.engine import db, hooks, owners, recurrence, rescue
+from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.jobs import service
+from tasks_app.models import FutureTask
 from tasks_app.models.runs import FAILURES, RunStatus
 from tasks_app.worker import inline, turns
 from tasks_app.worker.supervisor import Supervisor
@@ -35,8 +40,8 @@ def tick(queues: Sequence[str] = ()) -> Report:
     # Upkeep would be cut short in the middle of a duty, such as sending a mail, so those are done below.
     with Supervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor:
         ran = _run_due(supervisor)
-        if _stay_for_rescue():
-            ran += _run_due(supervisor)
+        _stay_for_rescue()
+        ran += _run_due(supervisor)
     turns.close_process()
     mailed = notifications.send_pending()
     for duty in hooks.duties:
@@ -52,19 +57,25 @@ def _run_due(supervisor: Supervisor) -> list[RunStatus]:
     try:
         while True:
             before = len(ran)
-            more = [
-                runner.take_turn(queue) for queue in inline.due_queues() if supervisor.worker.serves(queue)
-            ]
+            more = [runner.take_turn(queue) for queue in _due_queues() if supervisor.worker.serves(queue)]
             if len(ran) == before and not any(more) and not owners.take_up():
                 return ran
     finally:
         hooks.announcers.pop()
 
 
-def _stay_for_rescue() -> bool:
+def _due_queues() -> list[str]:
+    """Upkeep makes tasks ready too. Those that it has in hand would be missed, so this waits for it."""
+    inline.due_queues()
+    with suppress(*db.OUTAGES), db.transaction():
+        FutureTask.objects.filter(execution_time__lte=Now()).order_by(
+            "execution_time"
+        ).select_for_update().first()
+    return with_ready_tasks()
+
+
+def _stay_for_rescue() -> None:
     """Upkeep takes over from the dead only after a lock timeout on duty, which few ticks would last."""
-    deadline, stayed = time.monotonic() + LONGEST_STAY * conf.LOCK_TIMEOUT.value, False
+    deadline = time.monotonic() + LONGEST_STAY * conf.LOCK_TIMEOUT.value
     while rescue.held_by_silent_workers().exists() and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS)
-        stayed = True
-    return stayed

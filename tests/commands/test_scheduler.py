@@ -4,13 +4,15 @@ from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import jobs, scheduler_db
-from tasks_app.engine import claimed, recurrence
+from tasks_app.engine import claimed, future, recurrence
 from tasks_app.models import RecurrentTask, Tenant, WorkerTask
 from tasks_app.schedules import Every
 from tests.sample.basics import add, die, echo, fail, mark
+from tests.support.cluster import MANAGE
 
 
 @pytest.fixture
@@ -119,6 +121,17 @@ def test_a_tick_alone_fires_runs_stops_rescues_and_mails(cluster, smtp):
     assert jobs.get("declared").next_run_at
     assert json.loads(result.stdout) == {"fired": 1, "ran": 5, "failed": 2, "mailed": 2}
     assert len(smtp.messages) == 2
+
+
+@pytest.mark.postgres
+def test_a_tick_runs_a_task_that_upkeep_is_just_making_ready(cluster):
+    handle = echo.using(run_after=timedelta(0)).enqueue()
+    with transaction.atomic():
+        assert future.move_due() == 1
+        tick = cluster.start("tick", [*MANAGE, "scheduler", "tick"])
+        tick.wait_until(lambda: cluster.postgres.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
+
+    assert (tick.wait(), handle.status) == (0, "succeeded")
 
 
 @pytest.mark.once

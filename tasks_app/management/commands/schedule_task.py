@@ -147,14 +147,15 @@ class Command(BelfryCommand):
         self.say(f"Task {handle.id} ({task.type}) is {when} on the queue {queue!r}.")
         if due and (db.now() - due).total_seconds() >= 1:
             self.warn("That time has passed, so the task is due at once.")
-        obstacle = self.warn_of_obstacle(queue)
         report = {"id": handle.id, "type": task.type, "name": name, "queue": queue, "run_after": due}
         if wait:
-            self.show_outcome(self.wait(handle, queue, obstacle), report)
-        elif self.as_json:
+            self.show_outcome(self.wait(handle, queue), report)
+            return
+        self.warn_of_obstacle(queue)
+        if self.as_json:
             self.write_json(report)
 
-    def wait(self, handle: TaskHandle[Any], queue: str, obstacle: Obstacle | None) -> TaskRun:
+    def wait(self, handle: TaskHandle[Any], queue: str) -> TaskRun:
         shown = None
 
         def is_over() -> bool:
@@ -164,6 +165,7 @@ class Command(BelfryCommand):
             return not handle.status.is_live
 
         try:
+            obstacle = self.warn_of_obstacle(queue)
             while handle.status.is_live:
                 with suppress(WaitTimeout):
                     wait_for(is_over, LOOK_FOR_WORKERS_SECONDS, "The task")
