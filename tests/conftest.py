@@ -4,6 +4,7 @@ from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 
+from tasks_app.core.celery_internals import project_app
 from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND
@@ -44,6 +45,12 @@ def delete_all_rows():
 @pytest.fixture(autouse=True)
 def empty_journal():
     journal.clear()
+
+
+@pytest.fixture(autouse=True)
+def result_backend():
+    """Celery keeps the first that it chooses, which is none in a test that switches stored calls off."""
+    return project_app().backend
 
 
 @pytest.fixture
