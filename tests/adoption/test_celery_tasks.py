@@ -239,7 +239,8 @@ def test_time_limits_crashes_and_routes_on_a_real_worker(cluster):
         PeriodicTask(name=queue, task=task, queue=queue, enabled=False)
         for queue, task in {"scans": adopted.note.name, "sums": add.type}.items()
     )
-    cluster.worker(args=["--time-limit=4", "--soft-time-limit=2"])
+    # A soft limit is long, because a task that has not begun by then cannot catch it.
+    cluster.worker(concurrency=3, args=["--time-limit=7", "--soft-time-limit=4"])
     past_the_soft_limit = durable(adopted.linger).enqueue(stubborn=False)
     past_the_hard_limit = durable(adopted.linger).enqueue(stubborn=True)
     replaced = durable(adopted.delegate).enqueue("stand-in")
@@ -264,7 +265,7 @@ def test_time_limits_crashes_and_routes_on_a_real_worker(cluster):
     assert (len(journal.entries("die")), len(journal.entries("die late"))) == (1, 2)
     assert atomic.wait(60) == "<Group: staff>"
     assert past_the_soft_limit.wait(60) == "tidied up"
-    with pytest.raises(TaskFailed, match="Timed out after 4 s"):
+    with pytest.raises(TaskFailed, match="Timed out after 7 s"):
         past_the_hard_limit.wait(60)
     assert replaced.wait(60) is None
     journal.wait_for("stand-in")

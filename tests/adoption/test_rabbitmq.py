@@ -24,7 +24,8 @@ print(*current_app.control.inspect(limit=1, timeout=60).ping())
 @pytest.mark.postgres
 def test_it_carries_rings_messages_and_commands_and_its_crash_loses_no_task(cluster):
     with RabbitMQ() as rabbit:
-        sockets = [each for process in rabbit.process.family() for each in process.net_connections()]
+        family = {process.pid for process in rabbit.process.family()}  # Some of them live for a moment.
+        sockets = [each for each in psutil.net_connections() if each.pid in family]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} <= {HOST, "::1"}
         env = {"CELERY_BROKER_URL": rabbit.url}
         worker = cluster.worker(env=env)

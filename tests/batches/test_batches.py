@@ -173,8 +173,7 @@ def test_a_batch_does_not_end_while_a_member_is_on_its_way(transactional_db):
 def test_on_workers_with_celery_calls_and_a_crash(cluster, capsys):
     with Batch("billing", on_finish=finished, on_success=succeeded) as batch:
         charge.using(batch=batch).enqueue(1, gate="open")
-    cluster.env["SCHEDULER_LOCK_TIMEOUT"] = 3
-    worker = cluster.worker()
+    worker = cluster.worker(concurrency=1)
     journal.wait_for("charge")
     with pytest.raises(WaitTimeout):
         batch.wait(0.01)
@@ -185,7 +184,7 @@ def test_on_workers_with_celery_calls_and_a_crash(cluster, capsys):
         chain(celery_charge.s(5), celery_charge.s()).apply_async(batch=batch)
         chain(celery_charge.s(6), celery_charge.s().set(batch=batch)).apply_async(batch=batch)
     journal.open_gate("open")
-    cluster.worker()
+    cluster.worker(env={"SCHEDULER_LOCK_TIMEOUT": 3})
     assert batch.wait(60, progress=True) == (8, 8, 0, 0)
     assert "8/8" in capsys.readouterr().err
     journal.wait_for("succeeded")

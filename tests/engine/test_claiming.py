@@ -36,7 +36,8 @@ def test_a_claim_takes_about_50_ms_of_work_and_believes_slowness_at_once():
     assert [taken_after(seconds) for seconds in (0.0101, 0.04, 0.0, 0.0)] == [5, 1, 2, 5]
 
 
-def test_a_suspect_or_a_new_type_joins_no_claim_and_is_joined_by_none():
+def test_a_suspect_or_a_new_type_joins_no_claim_and_is_joined_by_none(monkeypatch):
+    monkeypatch.setattr("tasks_app.worker.capacity.CLAIM_SECONDS", 3600)  # However slow the first task is.
     kinds = [echo, echo, echo.using(on_crash="fail"), echo, echo, add.using(name="new type"), echo]
     handles = [kind.enqueue(1) for kind in kinds]
     WorkerTask.objects.filter(id=handles[3].id).update(alone=True)

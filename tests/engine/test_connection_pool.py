@@ -22,4 +22,4 @@ def test_upkeep_and_pool_processes_have_connections_of_their_own(cluster):
     )
     moved_by_upkeep = echo.using(run_after=timedelta(milliseconds=1)).enqueue("later")
     assert moved_by_upkeep.wait(30) == "later"
-    assert "Upkeep cannot use the database" not in worker.log
+    assert "Cannot use the database" not in worker.log

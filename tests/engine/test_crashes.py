@@ -14,6 +14,7 @@ from tests.support import journal
 from tests.support.processes import is_running
 from tests.support.waiting import wait_until
 
+# Only for a worker that takes over. Beside another that is at work, it would take a stall for a death.
 IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
 
 
@@ -64,13 +65,13 @@ def test_an_atomic_task_writes_exactly_once(cluster, then):
 
 
 def test_another_worker_takes_over_after_a_power_cut(cluster):
-    first = cluster.worker(env=IMPATIENT)
+    first = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="second")
     journal.wait_for("start")
 
     first.kill()
     journal.open_gate("second")
-    cluster.worker(env=IMPATIENT)
+    cluster.worker(concurrency=1, env=IMPATIENT)
 
     handle.wait(60)
     assert statuses(handle) == ["lost", "succeeded"]
@@ -89,12 +90,12 @@ def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(clust
 
 
 def test_the_late_result_of_a_frozen_worker_changes_nothing(cluster):
-    frozen = cluster.worker(env=IMPATIENT)
+    frozen = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="late")
     journal.wait_for("start")
     cluster.freeze_between_writes(frozen)
     journal.open_gate("late")
-    successor = cluster.worker(env=IMPATIENT)
+    successor = cluster.worker(concurrency=1, env=IMPATIENT)
     result = handle.wait(60)
     successor.stop()
 
@@ -165,13 +166,13 @@ def test_a_worker_goes_on_after_redis_restarts_empty(cluster):
 
 @pytest.mark.postgres
 def test_a_task_outlasts_a_database_outage_longer_than_its_lock(cluster):
-    workers = [cluster.worker(env=IMPATIENT), cluster.worker(env=IMPATIENT)]
+    workers = [cluster.worker(concurrency=1, env={"SCHEDULER_LOCK_TIMEOUT": 5}) for _ in range(2)]
     handle = mark.enqueue(gate="outage")
     journal.wait_for("start")
     cluster.postgres.stop()
     connection.close()
     journal.open_gate("outage")
-    wait_until(lambda: any("trying again in 2.0 s" in worker.log for worker in workers))
+    wait_until(lambda: any(each.log.count("trying again in 2.0 s") > 1 for each in workers))  # After 5.15 s.
 
     cluster.postgres.start()
 

@@ -18,7 +18,7 @@ from tasks_app.worker.board import Board
 from tasks_app.worker.upkeep import Upkeep
 from tests.sample.basics import add, echo, fail
 from tests.support.pages import read
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 
 pytestmark = pytest.mark.postgres
 
@@ -29,6 +29,9 @@ ROWS_READ = """
     WHERE oid = %(table)s::regclass
        OR oid IN (SELECT indexrelid FROM pg_index WHERE indrelid = %(table)s::regclass)
 """
+OTHER_SNAPSHOTS = (
+    "SELECT query FROM pg_stat_activity WHERE backend_xmin IS NOT NULL AND pid <> pg_backend_pid()"
+)
 
 
 def test_whoever_enqueues_never_talks_to_the_broker(cluster, monkeypatch):
@@ -89,6 +92,7 @@ def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(tr
     fill()
     for table in hot:
         db.query(f"DELETE FROM {table}")
+        wait_while(lambda: db.query(OTHER_SNAPSHOTS))  # Such as autovacuum's, which would keep the rows.
         db.query(f"VACUUM (INDEX_CLEANUP ON, TRUNCATE OFF) {table}")  # The planner now expects no rows.
     fill()
     echo.using(queue="limited", max_running=1).enqueue_many([{}] * 4)

@@ -6,6 +6,7 @@ from django.contrib.auth.models import Group
 from tasks_app import TaskFailed
 from tasks_app.models import Notification, TaskRun
 from tests.sample.basics import add
+from tests.sample.concurrent import share_claims
 from tests.sample.unruly import commit, swallow_timeout
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -47,6 +48,7 @@ def among_good_ones(misdeeds):
 
 def test_bad_results_errors_and_connections_stay_with_their_task(cluster):
     cluster.worker(concurrency=1)
+    share_claims.enqueue().wait(60)
 
     bad, good = among_good_ones([*SUCCEEDING, *FAILING])
 
@@ -57,9 +59,10 @@ def test_bad_results_errors_and_connections_stay_with_their_task(cluster):
         assert (bad[misdeed].status, bad[misdeed].result) == ("succeeded", result), bad[misdeed].error
     assert bad["bad output"].output == "a\ufffdb\\ud800"
     assert Group.objects.count() == len(good)
-    assert sum(Notification.objects.exclude(kind="recovery").values_list("count", flat=True)) == len(FAILING)
+    reports = Notification.objects.exclude(kind="recovery")
+    wait_until(lambda: sum(reports.values_list("count", flat=True)) == len(FAILING))
     noted = journal.entries("misdeed")
-    assert len(noted) == TaskRun.objects.count() == len(good) + len(bad)
+    assert len(noted) == TaskRun.objects.filter(type=commit.type).count() == len(good) + len(bad)
     assert len({entry.pid for entry in noted}) == 1
     assert len({entry.token for entry in noted}) < len(noted), "No two tasks shared a batch."
 

@@ -1,6 +1,7 @@
 """What operators do and meet: pausing, retrying, rolling deploys, and rings that are lost or doubled."""
 
 import signal
+import time
 from datetime import timedelta
 
 import pytest
@@ -132,6 +133,7 @@ def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
     assert cluster.python(DIE_RIGHT_AFTER_THE_COMMIT).returncode == -signal.SIGKILL
     journal.wait_for("end")
 
+    enqueued_at = time.monotonic()
     handle = mark.using(run_after=timedelta(seconds=0.5)).enqueue("rung", gate="go")
     for stage in (1, 2):
         journal.wait_for("start", stage)
@@ -142,4 +144,4 @@ def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
     journal.open_gate("go")
     handle.wait(60)
     assert [entry.label for entry in journal.entries("start")] == ["orphan", "rung"]
-    assert handle.run.started_at - handle.run.create_time >= timedelta(seconds=0.45)
+    assert journal.entries("start")[1].at - enqueued_at >= 0.49

@@ -141,8 +141,10 @@ def test_doubling_stops_at_the_cap(cap, longest):
 @pytest.mark.parametrize("faulty", [lambda n: 1 / 0, lambda n: None, lambda n: -1, lambda n: float("nan")])
 def test_a_faulty_function_costs_no_attempt(faulty, caplog):
     throw.using(backoff=faulty).enqueue("value")
+    before = timezone.now()
 
-    assert 3 < next_pause() <= 6.25
+    assert next_pause() <= 6.25
+    assert (FutureTask.objects.get().execution_time - before).total_seconds() >= 4.99
     assert "gave no duration" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Tasks on real workers, when nothing breaks but the task."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -13,7 +14,7 @@ from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import plain_celery
 from tests.sample.basics import add, come_back, echo, echo_later, fail, mark
 from tests.support import journal
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 
 
 def history(handle):
@@ -84,14 +85,16 @@ def test_a_paused_queue_keeps_its_tasks(cluster):
 def test_a_future_task_runs_once_and_not_early(cluster):
     cluster.worker()
     cluster.worker()
-    due = timezone.now() + timedelta(seconds=1.5)
-    handle = mark.using(run_after=due).enqueue()
-    assert handle.status == "scheduled"
+    with transaction.atomic():  # No worker sees it before its status has been read.
+        enqueued_at = time.monotonic()
+        handle = mark.using(run_after=timezone.now() + timedelta(seconds=1)).enqueue()
+        status = handle.status
 
     handle.wait(30)
 
-    assert handle.run.started_at >= due - timedelta(milliseconds=2)
-    assert [entry.id for entry in journal.entries("start")] == [handle.id]
+    [start] = journal.entries("start")
+    assert (status, start.id) == ("scheduled", handle.id)
+    assert start.at - enqueued_at >= 0.998
 
 
 def test_a_task_exists_only_if_its_transaction_commits(cluster):
@@ -223,5 +226,5 @@ def test_a_warm_shutdown_finishes_the_task_and_leaves_nothing(cluster, pool):
 
     assert worker.wait() == 0
     assert running.status == "succeeded"
-    assert not worker.family()
     assert not Worker.objects.exists()
+    wait_while(worker.family)

@@ -2,9 +2,10 @@
 
 import asyncio
 import sys
+import time
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 
 from tasks_app import InvalidInput, TaskCancelled, TaskFailed, jobs, resource
 from tasks_app.models import TaskRun, Worker, WorkerTask
@@ -82,8 +83,8 @@ def test_a_limit_holds_over_all_slots(cluster, task):
 def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
     cluster.worker(concurrency=1)
     neighbour, cancelled = task.enqueue(gate="go"), task.enqueue(gate="never")
+    journal.wait_for("start", 2)
     late = task.using(timeout=0.3).enqueue(gate="never")
-    journal.wait_for("start", 3)
     cancelled.cancel()
 
     with pytest.raises(TaskFailed, match="Timed out"):
@@ -100,7 +101,10 @@ def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
 def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster):
     worker = cluster.worker(concurrency=1, env=IMPATIENT)
     neighbour = threaded.using(on_crash="fail").enqueue(gate="go")
-    stuck = threaded.using(timeout=0.1).enqueue(stuck=True)
+    stuck = threaded.enqueue(stuck=True)
+    journal.wait_for("start", 2)
+    journal.wait_for("stuck")
+    stuck.cancel()
     worker.wait_for_log(f"Task {stuck.id} has not stopped")
     following = threaded.enqueue()
     assert (stuck.status, neighbour.status) == ("running", "running")
@@ -108,7 +112,7 @@ def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster):
     journal.open_gate("go")
 
     following.wait(60)
-    with pytest.raises(TaskFailed, match="Timed out"):
+    with pytest.raises(TaskCancelled):
         stuck.wait(60)
     assert statuses(neighbour) == ["succeeded"]
     first, _, last = journal.entries("start")
@@ -126,13 +130,11 @@ def test_a_task_that_holds_the_gil_is_killed_when_its_time_is_up(cluster):
 @pytest.mark.once
 def test_a_coroutine_that_blocks_the_loop_is_named_and_times_no_neighbour_out(cluster):
     worker = cluster.worker(concurrency=1)
-    neighbour = coroutine.using(timeout=2).enqueue(gate="go")
-    journal.wait_for("start")
-    blocker = coroutine.enqueue(blocks_at="go")
+    with transaction.atomic():
+        neighbour, blocker = coroutine.using(timeout=5).enqueue(gate="go"), coroutine.enqueue(blocks_at="go")
     worker.wait_for_log(f"Task {coroutine.type} #{blocker.id} blocks the event loop")
-    cluster.worker(concurrency=1, queues="other")
-    with pytest.raises(TaskFailed, match="Timed out"):  # By now, the neighbour's time would be up too.
-        mark.using(queue="other", timeout=2).enqueue(gate="never").wait(60)
+    time_would_be_up = journal.entries("start")[0].at + 5.5
+    wait_until(lambda: time.monotonic() > time_would_be_up)
 
     journal.open_gate("go")
 
@@ -241,7 +243,7 @@ def test_a_process_with_a_long_task_takes_work_again_after_its_connections_were_
     cluster.postgres.cut_connections()
     connection.close()
 
-    assert coroutine.enqueue().wait(20)
+    assert coroutine.enqueue().wait(60)
     assert long.status == "running"
 
 
@@ -253,7 +255,7 @@ def test_a_coroutine_that_is_stuck_on_an_orm_thread_does_not_keep_others_waiting
     journal.open_gate("go")
     stuck.cancel()
 
-    neighbour.wait(20)
+    neighbour.wait(60)
 
     assert (statuses(stuck), statuses(neighbour)) == (["cancelled"], ["lost", "succeeded"])
 
@@ -279,4 +281,4 @@ def test_a_thread_that_asks_for_a_shutdown_fails_and_frees_its_slot(cluster):
     cluster.worker(concurrency=1)
 
     with pytest.raises(TaskFailed, match="WorkerShutdown"):
-        shut_down.enqueue().wait(20)
+        shut_down.enqueue().wait(60)

@@ -8,7 +8,7 @@ from tasks_app.engine.claim import Claimer
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, StartMark, TaskRun
 from tasks_app.worker.capacity import Capacity, Durations
-from tests.sample.concurrent import once
+from tests.sample.concurrent import once, share_claims
 from tests.support import journal
 from tests.support.waiting import wait_until
 
@@ -25,8 +25,8 @@ def take_for_dead(claim):
 
 def test_a_crash_loses_only_the_task_that_was_running(cluster):
     cluster.worker(concurrency=1)
-    for handle in once.enqueue_many([{}] * 30):
-        handle.wait(60)
+    for task in share_claims, once:
+        task.enqueue().wait(60)
     journal.clear()
     fates = [None, "fail", None, "die", None, None]
 
@@ -45,7 +45,7 @@ def test_a_crash_loses_only_the_task_that_was_running(cluster):
     assert (runs[0].result, runs[1].error) == (handles[0].id, "ValueError: On purpose.")
     starts = journal.entries("start")
     assert [entry.id for entry in starts] == [handle.id for handle in handles]
-    assert len({entry.token for entry in starts[:4]}) < 4, "No two shared a claim."
+    assert len({entry.token for entry in starts[:4]}) == 1
 
 
 def test_a_worker_that_was_taken_for_dead_starts_nothing():

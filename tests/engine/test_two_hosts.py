@@ -46,7 +46,7 @@ class Host:
         environment = {
             "DATABASE_URL": cluster.postgres.url.replace(HOST, self.gateway),
             "CELERY_BROKER_URL": cluster.redis.url.replace(HOST, self.gateway),
-            "SCHEDULER_LOCK_TIMEOUT": 3,
+            "SCHEDULER_LOCK_TIMEOUT": 5,
         }
         worker = [*CELERY, "worker", "--concurrency=1", "--without-mingle"]
         return cluster.start(self.name, [*inside, *named, *worker], environment)
@@ -84,6 +84,7 @@ def host_of(worker):
 def test_work_spreads_over_both_hosts_and_one_takes_over_when_the_other_is_cut_off(cluster, hosts):
     for host in hosts.values():
         host.start_worker(cluster)
+    wait_until(lambda: Worker.objects.count() == 2)
     both = basics.mark.enqueue_many([{"gate": "both"}] * 2)
     journal.wait_for("start", 2)
     journal.open_gate("both")

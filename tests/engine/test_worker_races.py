@@ -61,7 +61,7 @@ def test_a_turn_keeps_its_claims_until_the_monitor_has_settled_them():
     with runner._monitor.tasks_in_hand:
         turn.start()
         turn.join(0.2)
-        wait_until(lambda: rows.holder, 5)
+        wait_until(lambda: rows.holder)
     turn.join()
 
     assert not rows.holder

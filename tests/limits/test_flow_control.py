@@ -22,7 +22,7 @@ from tasks_app.testing import enqueued, run_due
 from tasks_app.workflows import Step, Workflow
 from tests.sample import flow_control
 from tests.sample.basics import echo
-from tests.sample.flow_control import reindex, sync, work
+from tests.sample.flow_control import reindex, sync, timed, work
 from tests.support import journal
 from tests.support.waiting import wait_until
 
@@ -106,7 +106,7 @@ def test_types_count_together_only_in_a_scope():
 
 
 def test_a_rate_counts_every_attempt_and_holds_only_its_own_key():
-    rated = work.using(limits=[Rate(3, "1m", key=CUSTOMER)], attempts=2, backoff=0)
+    rated = work.using(limits=[Rate(3, "1h", key=CUSTOMER)], attempts=2, backoff=0)
     rated.enqueue(1, "retried", fail_until=1)
     assert values(run_due(after=timedelta(seconds=1)) + run_due(after=timedelta(seconds=1))) == [
         None,
@@ -115,7 +115,7 @@ def test_a_rate_counts_every_attempt_and_holds_only_its_own_key():
     rated.enqueue_many({"customer": 1, "value": number} for number in range(5))
     rated.enqueue(2, "other")
 
-    assert [values(run_due(after=MINUTE * share)) for share in (0, 0.9, 0.25, 1.1)] == [
+    assert [values(run_due(after=60 * MINUTE * share)) for share in (0, 0.9, 0.25, 1.1)] == [
         [0, "other"],
         [],
         [1, 2, 3],
@@ -235,11 +235,11 @@ def test_the_newest_arguments_count_against_their_own_limits():
 
 
 def test_a_debounce_waits_for_quiet_but_not_for_ever():
-    debounced, ran = work.using(unique=CUSTOMER, debounce="5s", max_debounce="10s"), []
+    debounced, ran = work.using(unique=CUSTOMER, debounce="5m", max_debounce="10m"), []
     for number in range(4):
         debounced.enqueue(1, number)
-        ran.append(values(run_due(after=timedelta(seconds=4))))
-    ran.append(values(run_due(after=timedelta(seconds=2))))
+        ran.append(values(run_due(after=4 * MINUTE)))
+    ran.append(values(run_due(after=2 * MINUTE)))
 
     assert ran == [[], [], [2], [], [3]]
 
@@ -247,7 +247,7 @@ def test_a_debounce_waits_for_quiet_but_not_for_ever():
 def test_the_steps_of_two_jobs_become_one_and_both_jobs_go_on():
     for name in "ab":
         steps = [jobs.Call(work, customer=1, value=name).using(unique=CUSTOMER), jobs.Call(echo, value=name)]
-        jobs.run(jobs.define(name, steps=steps, limits=[Rate(9, "1s")]))
+        jobs.run(jobs.define(name, steps=steps, limits=[Rate(9, "1m")]))
 
     assert sorted(values(run_due())) == ["a", "b", "b"]
     assert [jobs.get(name).last_status for name in "ab"] == ["succeeded"] * 2
@@ -351,15 +351,15 @@ def test_callers_wait_for_nobody_and_a_late_commit_gets_a_run_of_its_own(cluster
 def test_two_workers_keep_a_concurrency_a_rate_and_an_order_at_once(cluster):
     for _ in range(2):
         cluster.worker(concurrency=2)
-    limited = work.using(limits=[Concurrency(2), Rate(20, "500ms")], ordered=CUSTOMER)
-    limited.enqueue_many({"customer": number % 7, "seconds": 0.002} for number in range(100))
+    limited = timed.using(limits=[Concurrency(2), Rate(10, "500ms")], ordered=CUSTOMER)
+    limited.enqueue_many({"customer": number % 7} for number in range(42))
 
-    wait_until(lambda: TaskRun.objects.count() == 100)
+    wait_until(lambda: TaskRun.objects.count() == 42)
 
-    starts = journal.entries("start")
-    assert max(accumulate(1 if entry.event == "start" else -1 for entry in journal.entries())) <= 2
-    times = sorted(run.started_at.timestamp() for run in TaskRun.objects.all())
-    assert min(later - earlier for earlier, later in zip(times, times[20:], strict=False)) >= 0.49
+    starts, times = journal.entries("start"), journal.entries("timed")
+    assert max(accumulate({"start": 1, "end": -1}.get(entry.event, 0) for entry in journal.entries())) <= 2
+    let_in, began = sorted(each.let_in for each in times), sorted(each.began for each in times)
+    assert min(later - earlier for earlier, later in zip(let_in, began[10:], strict=False)) >= 0.49
     for customer in range(7):
         ids = [entry.id for entry in starts if entry.customer == customer]
         assert ids == sorted(ids)

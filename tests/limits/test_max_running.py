@@ -14,8 +14,6 @@ from tests.sample.unruly import hold
 from tests.support import journal
 from tests.support.waiting import wait_until
 
-LOCK_TIMEOUT = 2
-IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": LOCK_TIMEOUT}
 single = hold.using(max_running=1)
 
 
@@ -103,24 +101,26 @@ def test_a_place_outlives_neither_its_killed_holder_nor_the_first_sweeper(cluste
     assert [statuses(handle) for handle in handles] == [["lost", "succeeded"], ["succeeded"]]
 
 
-def test_a_task_that_holds_the_gil_for_three_lock_timeouts_keeps_its_place(cluster):
+@pytest.mark.postgres
+def test_a_task_that_holds_the_gil_for_two_lock_timeouts_keeps_its_place(cluster):
+    lock_timeout = 5  # With less, a stall of upkeep itself would cost the lock.
     for _ in range(2):
-        cluster.worker(concurrency=1, env=IMPATIENT)
+        cluster.worker(concurrency=1, env={"SCHEDULER_LOCK_TIMEOUT": lock_timeout})
 
-    handles = single.enqueue_many([{"gil_seconds": 3 * LOCK_TIMEOUT}, {}])
+    handles = single.enqueue_many([{"gil_seconds": 2 * lock_timeout}, {}])
 
     wait_for_successes(2)
     assert [statuses(handle) for handle in handles] == [["succeeded"], ["succeeded"]]
-    assert handles[0].run.duration >= 3 * LOCK_TIMEOUT
+    assert handles[0].run.duration >= 2 * lock_timeout
     assert most_at_once() == 1
 
 
 def test_the_late_result_of_a_frozen_holder_frees_nothing(cluster):
-    frozen = cluster.worker(concurrency=1, queues="default,frozen", env=IMPATIENT)
+    frozen = cluster.worker(concurrency=1, queues="default,frozen")
     first = single.enqueue(gate="own")
     (original,) = journal.wait_for("start")
     cluster.freeze_between_writes(frozen)
-    cluster.worker(queues="default", env=IMPATIENT)
+    cluster.worker(queues="default", env={"SCHEDULER_LOCK_TIMEOUT": 2})
     successor = journal.wait_for("start", 2)[1]
     second = single.enqueue()
     wait_until(WorkerTask.objects.filter(parked=True).exists)

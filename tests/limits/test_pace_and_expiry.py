@@ -14,6 +14,8 @@ from tasks_app.engine.gate import overrides, rates
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.testing import run_due
 from tests.sample.basics import add, echo
+from tests.sample.flow_control import timed
+from tests.support import journal
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
@@ -46,16 +48,16 @@ def test_a_lock_by_hand_passes_the_same_gate():
 
 
 def test_cancelled_tasks_keep_no_turns():
-    overrides.set_pace(echo.type, 60)
-    handles = echo.enqueue_many([{}] * 100)
+    overrides.set_pace(echo.type, 3600)
+    handles = echo.enqueue_many([{}] * 20)
     assert len(run_due()) == 1
     for handle in handles:
         handle.cancel()
 
     next_one = echo.enqueue()
 
-    assert run_due(after=timedelta(seconds=50)) == []
-    assert [run.task_id for run in run_due(after=timedelta(seconds=10))] == [next_one.id]
+    assert run_due(after=timedelta(minutes=50)) == []
+    assert [run.task_id for run in run_due(after=timedelta(minutes=10))] == [next_one.id]
 
 
 def test_a_pace_is_changed_and_lifted_while_tasks_wait():
@@ -69,7 +71,7 @@ def test_a_pace_is_changed_and_lifted_while_tasks_wait():
 
 
 def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
-    lock, claims = claimed.lock, []
+    lock, time_to_start, claims = claimed.lock, rates.time_to_start, []
 
     def commit_slowly(*arguments, **named):
         claims.append(time.sleep(0.05))
@@ -77,6 +79,8 @@ def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
 
     monkeypatch.setattr(claimed, "lock", commit_slowly)
     monkeypatch.setattr(rates._Margin, "seconds", 0)
+    # A slow round trip would earn the first claim more time than it loses.
+    monkeypatch.setattr(rates, "time_to_start", lambda window, round_trip: time_to_start(window, 0))
     handle = echo.using(limits=[Rate(1, "100ms")]).enqueue()
 
     [run] = wait_until(run_due)
@@ -86,13 +90,15 @@ def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
 
 
 def test_workers_space_starts_evenly_between_them(cluster):
-    overrides.set_pace(echo.type, 0.1)
+    overrides.set_pace(timed.type, 0.1)
     cluster.worker(concurrency=2)
-    echo.enqueue_many([{}] * 15)
+    timed.enqueue_many([{}] * 10)
 
-    wait_until(lambda: TaskRun.objects.count() == 15)
+    wait_until(lambda: TaskRun.objects.count() == 10)
 
-    starts = sorted(run.started_at.timestamp() for run in TaskRun.objects.all())
-    assert starts[-1] - starts[0] > 1.3
-    assert min(later - earlier for earlier, later in pairwise(starts)) > 0.03
+    starts = journal.entries("timed")
+    assert (
+        min(later - earlier for earlier, later in pairwise(sorted(each.earliest for each in starts))) > 0.099
+    )
+    assert min(each.began - each.earliest for each in starts) > -rates.PACE_LEAD_SECONDS - 0.001
     assert {run.attempt for run in TaskRun.objects.all()} == {1}

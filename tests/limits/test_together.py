@@ -48,7 +48,8 @@ def close_month(batch_id):
 CALLS = """
 import scheduler_project.setup
 from shop import *
-from tasks_app.models import TaskRun
+from tasks_app.models import TaskRun, WorkerTask
+from tests.support.waiting import wait_while
 
 with Batch("billing", on_finish=close_month, on_success=close_month) as batch:
     at = datetime(2000, 1, 1, tzinfo=UTC)
@@ -63,6 +64,7 @@ assert repr(sent[1].wait(1)) == "Decimal('2004')"
 assert all((times := [each.wait(1) for each in line]) == sorted(times) for line in lines)
 assert [each.wait(1) for each in edits] == [3] * 4
 assert batch.retry_failed() == 15 and batch.wait(40) == counts
+wait_while(WorkerTask.objects.exists)
 assert TaskRun.objects.filter(type=close_month.type).count() == 1
 """
 

@@ -66,7 +66,7 @@ def steer(self, how):
         raise {"ignore": Ignore(), "requeue": Reject("busy", requeue=True), "reject": Reject("bad")}[how]
 
 
-@shared_task(soft_time_limit=0.05, time_limit=150)
+@shared_task(soft_time_limit=3, time_limit=150)
 def tidy_up_in_time():
     try:
         threading.Event().wait(120)

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 from asgiref.sync import sync_to_async
 from celery import shared_task
@@ -40,6 +41,7 @@ def threaded(gate=None, stuck=False):
     journal.note("start", id=current_task().id, thread=threading.get_ident())
     while stuck:
         with suppress(BaseException):
+            journal.note("stuck")
             time.sleep(150)
     if gate:
         journal.wait_at(gate)
@@ -57,6 +59,13 @@ def once(then=None):
     if then == "fail":
         raise ValueError("On purpose.")
     return current_task().id
+
+
+@task
+def share_claims():
+    """From now on this process takes tasks of a type that it knows together, however slow the machine is."""
+    for name in "capacity.CLAIM_SECONDS", "monitor.SLOW_SECONDS":
+        patch(f"tasks_app.worker.{name}", 3600).start()
 
 
 @task

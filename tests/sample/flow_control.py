@@ -20,6 +20,14 @@ def work(customer=0, value=None, fail_until=0, seconds=0):
     return value
 
 
+@task
+def timed(customer=0):
+    """`work` under a rate or a pace. Its body may begin late, but its permit says when it was let in."""
+    permit = current_task().permit
+    journal.note("timed", earliest=permit.earliest, let_in=permit.started, began=time.time())
+    work(customer, seconds=0.002)
+
+
 @task(limits=[Concurrency(1, key=lambda account: account.lower())])
 def sync(account, value=None):
     raise ValueError(value)
