@@ -18,7 +18,7 @@ LATE_IDS = 1000  # Ids are not committed in order.
 MOST_PRIORITIES = 8
 RUNNING_SECONDS, CLOCK_MARGIN = 5.0, 0.25
 
-Position = tuple[int, int]  # A turn and an id.
+Position = tuple[int, int]  # A virtual time and an id.
 
 
 def are_the_cause(seconds: float) -> bool:
@@ -52,20 +52,20 @@ class ReadyFloor:
         self._at: dict[int, Position] = {}
         self.whole_reads = WholeReads()
 
-    def move_to(self, priority: int, turn: int, task_id: int) -> None:
+    def move_to(self, priority: int, virtual_time: int, task_id: int) -> None:
         if priority in self._at or len(self._at) < MOST_PRIORITIES:
-            self._at[priority] = turn, task_id - LATE_IDS
+            self._at[priority] = virtual_time, task_id - LATE_IDS
 
-    def lower_to(self, priority: int, turn: int, task_id: int) -> None:
+    def lower_to(self, priority: int, virtual_time: int, task_id: int) -> None:
         if priority in self._at:
-            self._at[priority] = min(self._at[priority], (turn, task_id))
+            self._at[priority] = min(self._at[priority], (virtual_time, task_id))
 
     def ranges(self) -> Iterator[str]:
         """Conditions that cover the queue above the floor, in order, and each fit its index."""
         below = ""
         for priority, position in sorted(self._at.items(), reverse=True):
             yield f"{below} AND priority > {priority}"
-            yield f"AND priority = {priority} AND (turn, id) >= {position}"
+            yield f"AND priority = {priority} AND (virtual_time, id) >= {position}"
             below = f"AND priority < {priority}"
         yield below
 

@@ -25,8 +25,8 @@ OVERRIDES = "tasks_app_limitoverride"
 CLOCKS = "tasks_app_fairclock"
 ABSORBED = "tasks_app_absorbedcall"
 
-READY_ORDER = "priority DESC, turn, id"
-WOKEN = "queue, priority, turn, id"
+READY_ORDER = "priority DESC, virtual_time, id"
+WOKEN = "queue, priority, virtual_time, id"
 # For rows that are found by id. With the plain column, the planner may scan the index of their state instead.
 IS_PARKED, TOKEN = "coalesce(parked, false)", "coalesce(lock_token, 0)"
 

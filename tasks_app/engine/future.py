@@ -57,13 +57,12 @@ def _due_in_each_lane() -> list[db.Row]:
 def move_in(ids: Sequence[int]) -> None:
     """Move future rows, which the caller has locked, to the worker table."""
     columns, chosen = ", ".join(_CARRIED), f"FROM {FUTURE} WHERE id {db.among(ids)}"
-    turn = "0"
+    virtual_time = "0"
     if fair := sorted(db.query(f"SELECT id, fair_key, queue, priority {chosen} AND fair_key IS NOT NULL")):
-        turns = zip([row[0] for row in fair], fairness.turns_for(row[1:] for row in fair), strict=True)
-        turn = f"coalesce({db.dialect().number_for_id(dict(turns))}, 0)"
-    moving = (
-        f"INSERT INTO {TASKS} ({columns}, due_time, turn) SELECT {columns}, execution_time, {turn} {chosen}"
-    )
+        times = zip([row[0] for row in fair], fairness.virtual_times(row[1:] for row in fair), strict=True)
+        virtual_time = f"coalesce({db.dialect().number_for_id(dict(times))}, 0)"
+    moving = f"""INSERT INTO {TASKS} ({columns}, due_time, virtual_time)
+                 SELECT {columns}, execution_time, {virtual_time} {chosen}"""
     db.script((moving, f"DELETE {chosen}"))
 
 

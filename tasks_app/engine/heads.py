@@ -1,4 +1,4 @@
-"""Reading the head of a queue: the highest priority first, and in it the lowest turn and then the oldest."""
+"""Reading the head of a queue: the highest priority first, then the lowest virtual time, then the oldest."""
 
 import time
 from collections.abc import Iterable
@@ -34,10 +34,10 @@ class Head:
         """
         foremost = f"SELECT external_id {self._ready} ORDER BY {READY_ORDER} LIMIT 1"
         self._allowed = "" if with_celery_calls else f"AND external_id IS NULL AND ({foremost}) IS NULL"
-        # Tasks that are not fair have turn 0. So that they starve no others, they get every second claim.
+        # Tasks that are not fair have virtual time 0. They get every second claim, so no others starve.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
-            higher, fair = f"> {self._last_priority}", f"= {self._last_priority} AND turn > 0"
+            higher, fair = f"> {self._last_priority}", f"= {self._last_priority} AND virtual_time > 0"
             if rows := self._select([f"AND priority {higher}", f"AND priority {fair}"], look, begin):
                 return rows[:look], True
             begin, self._no_fair_until = (), time.monotonic() + LOOK_FOR_FAIR_SECONDS
@@ -45,8 +45,11 @@ class Head:
         self._found_some = bool(rows)
         if rows:
             first = Due(*rows[0])
-            self._floor.move_to(first.priority, first.turn, first.id)
-            self._plain_went_last, self._last_priority = len(rows) > 1 and not first.turn, first.priority
+            self._floor.move_to(first.priority, first.virtual_time, first.id)
+            self._plain_went_last, self._last_priority = (
+                len(rows) > 1 and not first.virtual_time,
+                first.priority,
+            )
         return rows, len(rows) == look
 
     def _read_in_order(self, look: int, begin: db.Statements) -> list[db.Row]:

@@ -92,9 +92,9 @@ def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
         for queue in {task.options.queue for task in progress.unstarted}:
             wakeups.ring(queue)
         lost, now = _outcomes(progress.unknown, crash), db.now()
-        for ending in lost:  # Nobody timed it, so it lasted from its claim until it was found out.
-            if ending.duration is None and (began := taken_at[ending.task.id]):
-                ending.started, ending.duration = began.timestamp(), (now - began).total_seconds()
+        for outcome in lost:  # Nobody timed it, so it lasted from its claim until it was found out.
+            if outcome.duration is None and (began := taken_at[outcome.task.id]):
+                outcome.started, outcome.duration = began.timestamp(), (now - began).total_seconds()
         settle_surely(progress.ended + lost)
     return True
 

@@ -1,4 +1,4 @@
-"""The one ending. Success, failure, timeout, crash, cancel and unknown type all come through here."""
+"""How attempts end. Success, failure, timeout, crash, cancel and unknown type all come through here."""
 
 import logging
 from functools import cache, partial
@@ -23,22 +23,22 @@ FAILURE_LINE = "Task %s #%s failed: %s"
 logger = logging.getLogger("belfry")
 
 
-def settle(endings: list[Outcome]) -> list[Outcome]:
+def settle(ended: list[Outcome]) -> list[Outcome]:
     """End attempts at different tasks in one transaction, and return those that went on record.
 
     The outcome of a task whose lock has been lost is refused, and changes nothing.
     """
     try:
-        return _settle(endings, carefully=False)
+        return _settle(ended, carefully=False)
     except owners.Fault:
-        return _settle(endings, carefully=True)
+        return _settle(ended, carefully=True)
 
 
-def _settle(endings: list[Outcome], *, carefully: bool) -> list[Outcome]:
+def _settle(ended: list[Outcome], *, carefully: bool) -> list[Outcome]:
     opening = () if db.in_transaction() else db.guard()
     with transaction.atomic():
-        recorded = _store(endings, opening, carefully=carefully)
-    waking.release(endings)
+        recorded = _store(ended, opening, carefully=carefully)
+    waking.release(ended)
     return recorded
 
 
@@ -59,16 +59,16 @@ def settle_with_task(outcome: Outcome) -> bool:
     return bool(recorded)
 
 
-def _store(endings: list[Outcome], opening: db.Statements, *, carefully: bool) -> list[Outcome]:
+def _store(ended: list[Outcome], opening: db.Statements, *, carefully: bool) -> list[Outcome]:
     """`opening` begins the transaction, and goes with the first statement."""
-    if going_on := [ending for ending in endings if ending.next_attempt]:
+    if going_on := [outcome for outcome in ended if outcome.next_attempt]:
         db.script(opening)
         opening = ()
         _schedule_next_attempts(going_on)
-    recorded = _record_and_remove(endings, opening)
-    if sends := [task for ending in recorded for task in ending.task.sends]:
+    recorded = _record_and_remove(ended, opening)
+    if sends := [task for outcome in recorded for task in outcome.task.sends]:
         enqueue_all(sends)
-    owners.tell([ending for ending in recorded if not ending.next_attempt], carefully=carefully)
+    owners.tell([outcome for outcome in recorded if not outcome.next_attempt], carefully=carefully)
     transaction.on_commit(partial(_announce, recorded))
     return recorded
 
@@ -79,72 +79,72 @@ def _engines_session() -> str:
         return str(db.persistently(lambda: db.query(db.dialect().read_session))[0][0])
 
 
-def settle_surely(endings: list[Outcome]) -> None:
+def settle_surely(ended: list[Outcome]) -> None:
     """Settle through any outage, and keep an outcome that cannot be stored from harming the others."""
-    if len({ending.task.id for ending in endings}) < len(endings):  # One has lost its lock and come again.
-        return _settle_singly(endings)
+    if len({outcome.task.id for outcome in ended}) < len(ended):  # One has lost its lock and come again.
+        return _settle_singly(ended)
     try:
-        if endings:
-            db.persistently(lambda: settle(endings))
+        if ended:
+            db.persistently(lambda: settle(ended))
     except db.OUTAGES:
         raise  # Only inside a caller's transaction, and no fault of the outcome's.
     except Exception as error:
-        if len(endings) > 1:
-            return _settle_singly(endings)
+        if len(ended) > 1:
+            return _settle_singly(ended)
         # Owners and observers cannot raise this far, so it is a value that the task gave.
-        task = endings[0].task
+        task = ended[0].task
         logger.exception("The outcome of task %s cannot be stored.", task.id)
         task.output, task.exit_code = task.output if isinstance(task.output, str) else None, None
-        task.sends, task.external_result = (), None  # They follow an ending that is not the one on record.
+        task.sends, task.external_result = (), None  # They follow an outcome that is not the one on record.
         db.persistently(partial(settle, [outcomes.given_up(task, error)]))
 
 
-def _settle_singly(endings: list[Outcome]) -> None:
-    for ending in endings:
-        settle_surely([ending])
+def _settle_singly(ended: list[Outcome]) -> None:
+    for outcome in ended:
+        settle_surely([outcome])
 
 
-def _schedule_next_attempts(endings: list[Outcome]) -> None:
-    next_attempts = {ending.task.id: ending.next_attempt for ending in endings if ending.next_attempt}
-    for token, ids in claimed.by_token(ending.task for ending in endings).items():
+def _schedule_next_attempts(ended: list[Outcome]) -> None:
+    next_attempts = {outcome.task.id: outcome.next_attempt for outcome in ended if outcome.next_attempt}
+    for token, ids in claimed.by_token(outcome.task for outcome in ended).items():
         future.copy_out({task_id: next_attempts[task_id] for task_id in ids}, token)
         if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].on_record]:
             WorkerTask.objects.filter(held_with(token), id__in=unrecorded, cancelled=False).delete()
 
 
-def _record_and_remove(endings: list[Outcome], opening: db.Statements) -> list[Outcome]:
-    ids = [ending.task.id for ending in endings]
+def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Outcome]:
+    ids = [outcome.task.id for outcome in ended]
     given, parameters = bulk.select_values(
         {
             "id": ("bigint", ids),
-            "token": ("bigint", [ending.task.token for ending in endings]),
-            "status": ("text", [ending.status for ending in endings]),
-            "final": ("boolean", [not ending.next_attempt for ending in endings]),
-            "started": ("float8", [ending.started for ending in endings]),
-            "duration": ("float8", [ending.duration for ending in endings]),
-            "result": ("text", [ending.result for ending in endings]),
-            "error": ("text", [ending.error for ending in endings]),
-            "traceback": ("text", [ending.traceback for ending in endings]),
-            "output": ("text", [e.task.output and codec.storable(e.task.output) for e in endings]),
-            "log": ("text", [e.task.logged and e.task.logged.text() for e in endings]),
-            "progress": ("text", [e.task.reported and progress.as_stored(*e.task.reported) for e in endings]),
-            "exit_code": ("integer", [ending.task.exit_code for ending in endings]),
-            "external_result": ("text", [ending.task.external_result for ending in endings]),
+            "token": ("bigint", [outcome.task.token for outcome in ended]),
+            "status": ("text", [outcome.status for outcome in ended]),
+            "final": ("boolean", [not outcome.next_attempt for outcome in ended]),
+            "started": ("float8", [outcome.started for outcome in ended]),
+            "duration": ("float8", [outcome.duration for outcome in ended]),
+            "result": ("text", [outcome.result for outcome in ended]),
+            "error": ("text", [outcome.error for outcome in ended]),
+            "traceback": ("text", [outcome.traceback for outcome in ended]),
+            "output": ("text", [e.task.output and codec.storable(e.task.output) for e in ended]),
+            "log": ("text", [e.task.logged and e.task.logged.text() for e in ended]),
+            "progress": ("text", [e.task.reported and progress.as_stored(*e.task.reported) for e in ended]),
+            "exit_code": ("integer", [outcome.task.exit_code for outcome in ended]),
+            "external_result": ("text", [outcome.task.external_result for outcome in ended]),
         }
     )
-    if len(endings) == 1:
+    if len(ended) == 1:
         recording = _recording_one(given)
     else:
-        recording = db.dialect().record_and_remove(given, claimed.still_held([each.task for each in endings]))
+        recording = db.dialect().record_and_remove(given, claimed.still_held([each.task for each in ended]))
     runs = db.script((*opening, *recording), **parameters)
-    by_id = dict(zip(ids, endings, strict=True))
+    by_id = dict(zip(ids, ended, strict=True))
     recorded = []
     for task_id, run_id, was_cancelled in runs:
-        ending = by_id[task_id]
-        ending.run_id = run_id
+        outcome = by_id[task_id]
+        outcome.run_id = run_id
         if was_cancelled:
-            ending.status, ending.next_attempt = RunStatus.CANCELLED, None
-        recorded.append(ending)
+            outcome.status, outcome.next_attempt = RunStatus.CANCELLED, None
+        recorded.append(outcome)
     return recorded
 
 
@@ -157,30 +157,30 @@ def _recording_one(given: str) -> db.Statements:
 def _announce(recorded: list[Outcome]) -> None:
     for announcer in hooks.announcers:
         announcer(recorded)
-    for ending in recorded:
-        task = ending.task
-        if ending.error and ending.status in FAILURES:
-            _log_failure(ending)
+    for outcome in recorded:
+        task = outcome.task
+        if outcome.error and outcome.status in FAILURES:
+            _log_failure(outcome)
             signals.task_failed.send_robust(
                 task.type,
                 task_id=task.id,
                 attempt=task.attempt,
-                error=ending.error,
-                exception=ending.exception,
-                final=not ending.next_attempt,
+                error=outcome.error,
+                exception=outcome.exception,
+                final=not outcome.next_attempt,
             )
-        elif signals.task_succeeded.receivers and ending.status is RunStatus.SUCCEEDED:
-            result = ending.result and codec.decode(ending.result)
+        elif signals.task_succeeded.receivers and outcome.status is RunStatus.SUCCEEDED:
+            result = outcome.result and codec.decode(outcome.result)
             signals.task_succeeded.send_robust(
                 task.type, task_id=task.id, attempt=task.attempt, result=result
             )
-        ending.exception = None  # Its frames hold the task's variables, and often this outcome.
+        outcome.exception = None  # Its frames hold the task's variables, and often this outcome.
 
 
-def _log_failure(ending: Outcome) -> None:
-    task = ending.task
+def _log_failure(outcome: Outcome) -> None:
+    task = outcome.task
     # A handler would write the exception out whole, with any secret that was masked or cut away.
-    if ending.exception is not None and masking.is_untouched(ending.traceback):
-        logger.warning(FAILURE_LINE, task.type, task.id, ending.error, exc_info=ending.exception)
+    if outcome.exception is not None and masking.is_untouched(outcome.traceback):
+        logger.warning(FAILURE_LINE, task.type, task.id, outcome.error, exc_info=outcome.exception)
     else:
-        logger.warning(FAILURE_LINE, task.type, task.id, ending.traceback or ending.error)
+        logger.warning(FAILURE_LINE, task.type, task.id, outcome.traceback or outcome.error)

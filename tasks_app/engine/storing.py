@@ -40,13 +40,13 @@ def store_unlike(tasks: Sequence[NewTask]) -> list[int]:
 def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
     places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
-    if len(places) == 1:  # Its turn is found in the same round trip.
+    if len(places) == 1:  # Its virtual time is found in the same round trip.
         row = _given(shared) | {name: values[0] for name, values in varying.items()}
-        turn = fairness.next_turn("%(fair_key)s", fairness.lane(*places[0][1:]))
-        ids = [bulk.insert_one(WorkerTask, row, turn=turn)]
+        virtual_time = fairness.next_virtual_time("%(fair_key)s", fairness.lane(*places[0][1:]))
+        ids = [bulk.insert_one(WorkerTask, row, virtual_time=virtual_time)]
     else:
-        turns = {"turn": fairness.turns_for(places)} if places else {}
-        ids = bulk.insert(WorkerTask, varying | turns, _given(shared))
+        times = {"virtual_time": fairness.virtual_times(places)} if places else {}
+        ids = bulk.insert(WorkerTask, varying | times, _given(shared))
     for queue in {*varying.get("queue", ())} or [shared["queue"]]:
         wakeups.ring(queue)
     return ids

@@ -29,7 +29,7 @@ class Migration(migrations.Migration):
                 "FairClock",
                 fields=[
                     ("lane", models.BigIntegerField(primary_key=True, serialize=False)),
-                    ("turn", models.BigIntegerField()),
+                    ("virtual_time", models.BigIntegerField()),
                 ],
                 options={"default_permissions": ()},
             ),
@@ -349,7 +349,7 @@ class Migration(migrations.Migration):
             migrations.AddField("workertask", "order_key", models.BigIntegerField(blank=True, null=True)),
             migrations.AddField(
                 "workertask",
-                "turn",
+                "virtual_time",
                 models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0."),
             ),
             migrations.AddField("workertask", "unique_key", models.BigIntegerField(blank=True, null=True)),
@@ -383,7 +383,7 @@ class Migration(migrations.Migration):
                 "workertask",
                 models.Index(
                     condition=models.Q(("lock_token__isnull", True), ("parked", False)),
-                    fields=["queue", "-priority", "turn", "id"],
+                    fields=["queue", "-priority", "virtual_time", "id"],
                     name="belfry_ready",
                 ),
             ),
@@ -423,7 +423,7 @@ class Migration(migrations.Migration):
                 "workertask",
                 models.Index(
                     condition=models.Q(("fair_key__isnull", False)),
-                    fields=["fair_key", "turn"],
+                    fields=["fair_key", "virtual_time"],
                     name="belfry_fair",
                 ),
             ),
@@ -431,7 +431,7 @@ class Migration(migrations.Migration):
                 "workertask",
                 models.Index(
                     condition=models.Q(("parked", True)),
-                    fields=["limit_key", "queue", "-priority", "turn", "id"],
+                    fields=["limit_key", "queue", "-priority", "virtual_time", "id"],
                     name="belfry_parked",
                 ),
             ),

@@ -33,16 +33,16 @@ class LimitOverride(models.Model):
 
 
 class FairClock(models.Model):
-    """The turn that has been reached among the fair tasks of one queue and priority."""
+    """The virtual time that has been reached among the fair tasks of one queue and priority."""
 
     lane = models.BigIntegerField(primary_key=True)
-    turn = models.BigIntegerField()
+    virtual_time = models.BigIntegerField()
 
     class Meta:
         default_permissions = ()
 
     def __str__(self) -> str:
-        return f"Turn {self.turn}"
+        return f"Virtual time {self.virtual_time}"
 
 
 class AbsorbedCall(models.Model):

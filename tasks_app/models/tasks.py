@@ -71,7 +71,7 @@ class WorkerTask(LiveTask):
 
     id = models.BigAutoField(primary_key=True)
     due_time = models.DateTimeField(db_default=Now(), help_text="When this attempt began to wait.")
-    turn = models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0.")
+    virtual_time = models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0.")
     parked = models.BooleanField(db_default=False)
     limit_key = models.BigIntegerField(null=True, blank=True, help_text="What it is, or was last, parked on.")
     in_sequence = models.BooleanField(db_default=False, help_text="Its claim runs one task at a time.")
@@ -88,7 +88,9 @@ class WorkerTask(LiveTask):
 
     class Meta:
         indexes = [
-            models.Index(name="belfry_ready", fields=["queue", "-priority", "turn", "id"], condition=READY),
+            models.Index(
+                name="belfry_ready", fields=["queue", "-priority", "virtual_time", "id"], condition=READY
+            ),
             models.Index(name="belfry_ready_by_type", fields=["type", "name"], condition=READY),
             models.Index(name="belfry_running", fields=["type", "lock_time"], condition=RUNNING),
             models.Index(name="belfry_running_keyed", fields=["lock_time"], condition=RUNNING & _has("keys")),
@@ -98,10 +100,10 @@ class WorkerTask(LiveTask):
             models.Index(
                 name="belfry_unique", fields=["unique_key", "is_retry", "id"], condition=_has("unique_key")
             ),
-            models.Index(name="belfry_fair", fields=["fair_key", "turn"], condition=_has("fair_key")),
+            models.Index(name="belfry_fair", fields=["fair_key", "virtual_time"], condition=_has("fair_key")),
             models.Index(
                 name="belfry_parked",
-                fields=["limit_key", "queue", "-priority", "turn", "id"],
+                fields=["limit_key", "queue", "-priority", "virtual_time", "id"],
                 condition=PARKED,
             ),
             models.Index(name="belfry_parked_by_type", fields=["type", "name"], condition=PARKED),

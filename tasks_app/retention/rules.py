@@ -17,7 +17,7 @@ from tasks_app.models.batches import TaskBatch
 from tasks_app.models.celery import Chord, ChordPart
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
-from tasks_app.models.tasks import BATCH
+from tasks_app.models.tasks import BATCH, HAS_EXTERNAL_ID
 from tasks_app.models.tokens import IdempotencyKey
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
 from tasks_app.retention.sweep import Expired
@@ -91,9 +91,9 @@ def _chords(cutoff: datetime) -> Expired:
     ended_lately = ChordPart.objects.filter(group_id=OuterRef("pk"), stored_at__gte=cutoff)
     silent = Chord.objects.filter(~Exists(ended_lately), created_at__lt=cutoff)
     for model in WorkerTask, FutureTask:
-        # No index leads from a chord to its members, but they are about as old as it is, and few tasks are.
-        old = model.objects.filter(create_time__lt=cutoff + timedelta(days=1))
-        silent = silent.exclude(Exists(old.filter(headers__contains=OuterRef("pk"))))
+        # No index leads from a chord to its members, but few chords are silent for so long.
+        members = model.objects.filter(HAS_EXTERNAL_ID, headers__contains=OuterRef("pk"))
+        silent = silent.exclude(Exists(members))
     return Expired("chords", silent, delete_parts=chords.forget_members)
 
 

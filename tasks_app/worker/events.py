@@ -64,39 +64,39 @@ def started(tasks: list[ClaimedTask]) -> None:
         _send([_event(kind, task, time.time()) for task in new for kind in ("task-received", "task-started")])
 
 
-def ended(endings: list[Outcome]) -> None:
-    if _hostname and endings:
+def announce(ended: list[Outcome]) -> None:
+    if _hostname and ended:
         now = time.time()
         # Flower counts a task as processed when it hears that it was received.
-        counted = [each.task for each in endings if len(endings) <= MOST_COUNTED or each.task.external_id]
+        counted = [each.task for each in ended if len(ended) <= MOST_COUNTED or each.task.external_id]
         unannounced = [task for task in counted if task.id not in _announced]
         _send(
             [
                 *(_event("task-received", task, now) for task in unannounced),
-                *(_ending(each, now) for each in endings),
+                *(_last_event(each, now) for each in ended),
             ]
         )
 
 
-hooks.announcers.append(ended)
+hooks.announcers.append(announce)
 
 
-def _ending(ending: Outcome, now: float) -> Event:
-    task = ending.task
+def _last_event(outcome: Outcome, now: float) -> Event:
+    task = outcome.task
     event = _event(
-        _KINDS.get(ending.status) or ("task-retried" if ending.next_attempt else "task-failed"), task, now
+        _KINDS.get(outcome.status) or ("task-retried" if outcome.next_attempt else "task-failed"), task, now
     )
     if task.id in _announced:
         _announced.discard(task.id)
     else:
-        event.received = event.started = now - (ending.duration or 0)
+        event.received = event.started = now - (outcome.duration or 0)
     arguments = named_json(task.type, task.data)
     output = masked_text(task.output, arguments)[-SHOWN_OUTPUT:] if task.output else None
     if event.type == "task-succeeded":
-        event.result = preview(ending.result, stored_arguments=arguments) if ending.result else output
-        event.runtime = ending.duration
+        event.result = preview(outcome.result, stored_arguments=arguments) if outcome.result else output
+        event.runtime = outcome.duration
     elif event.type != "task-revoked":
-        event.exception, event.traceback = ending.error, output or ending.traceback
+        event.exception, event.traceback = outcome.error, output or outcome.traceback
     return event
 
 

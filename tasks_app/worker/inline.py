@@ -14,7 +14,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.capacity import Capacity, Durations
 from tasks_app.worker.execute import Slot, set_clock
-from tasks_app.worker.sequence import Sequence
+from tasks_app.worker.sequence import TaskSequence
 
 
 class InlineRunner:
@@ -33,10 +33,10 @@ class InlineRunner:
         if not claim.tasks:
             return claim.ended if claim.more_waiting else None
         observability.prepare(name_tasks=False)
-        sequence = Sequence(queue, claim, is_marked=capacity.needs_mark, inline=True)
-        endings = sequence.run(self._execute, lambda: False)
-        self._durations.learn(endings)
-        return claim.ended + endings
+        sequence = TaskSequence(queue, claim, is_marked=capacity.needs_mark, inline=True)
+        ended = sequence.run(self._execute, lambda: False)
+        self._durations.learn(ended)
+        return claim.ended + ended
 
     def _execute(self, task: ClaimedTask) -> Outcome:
         if not db.in_transaction():
@@ -53,12 +53,12 @@ class InlineRunner:
 def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:
     """Run due tasks, and those that they make due, until none is left. Return the outcomes in order."""
     runner = InlineRunner()
-    endings: list[Outcome] = []
+    ended: list[Outcome] = []
     while True:
         claims = [runner.run_claim(queue) for queue in due_queues() if serves(queue)]
         if all(claim is None for claim in claims) and not owners.take_up():
-            return endings
-        endings.extend(ending for claim in claims for ending in claim or ())
+            return ended
+        ended.extend(outcome for claim in claims for outcome in claim or ())
 
 
 def due_queues() -> list[str]:

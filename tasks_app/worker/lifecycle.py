@@ -11,6 +11,7 @@ from celery.utils.text import str_to_list
 from tasks_app.celery import publishing, workers
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core import registry
+from tasks_app.observability import tracing
 from tasks_app.worker import pool_internals, remote_control, turns
 from tasks_app.worker.board import Stopping
 from tasks_app.worker.dispatcher import Dispatcher
@@ -96,6 +97,7 @@ def _queue_names(option: Any) -> list[str]:
 
 def _open(instance: Any, **_: Any) -> None:
     workers.match_queues(instance.belfry.worker, instance.app)
+    tracing.join_sdks()  # Before the forks, so that no first task waits for the imports.
     instance.belfry.open()
 
 

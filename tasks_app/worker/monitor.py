@@ -17,7 +17,7 @@ from tasks_app.engine.connection import own_connection
 from tasks_app.worker import event_loop, events
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.execute import Slot
-from tasks_app.worker.sequence import Sequence
+from tasks_app.worker.sequence import TaskSequence
 from tasks_app.worker.slots import Slots
 
 LOOK_SECONDS = 0.05
@@ -32,7 +32,7 @@ class Monitor:
     """It never uses the database itself, so that no outage keeps it from stopping a task."""
 
     def __init__(self, rows: ProcessRows, main: Slot, slots: Slots, settle_slots: Callable[[], None]) -> None:
-        self.sequence: Sequence | None = None
+        self.sequence: TaskSequence | None = None
         self.tasks_in_hand = threading.RLock()  # Held while the runner claims or settles.
         self._rows = rows
         self._main = main

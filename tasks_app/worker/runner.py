@@ -20,7 +20,7 @@ from tasks_app.worker.board import Board, ProcessRows
 from tasks_app.worker.capacity import CLAIM_ROWS, Capacity, Durations, PoolCapacity, needs_of
 from tasks_app.worker.execute import Slot, set_clock
 from tasks_app.worker.monitor import Monitor
-from tasks_app.worker.sequence import Sequence, popped
+from tasks_app.worker.sequence import TaskSequence, popped
 from tasks_app.worker.sessions import Sessions
 from tasks_app.worker.slots import PoolSlots, Slots
 
@@ -210,17 +210,17 @@ class Runner:
         else:
             if len(claim.tasks) == 1:
                 events.started(claim.tasks)
-            self._monitor.sequence = Sequence(queue, claim, is_marked=capacity.needs_mark)
+            self._monitor.sequence = TaskSequence(queue, claim, is_marked=capacity.needs_mark)
 
-    def _run_sequence(self, sequence: Sequence) -> None:
+    def _run_sequence(self, sequence: TaskSequence) -> None:
         try:
-            endings = sequence.run(
+            ended = sequence.run(
                 partial(self.main.execute, sessions=Sessions.of_this_thread()), self._must_stop
             )
         finally:
             self._monitor.sequence = None
-        self._durations.learn(endings)
-        self._count(len(endings))
+        self._durations.learn(ended)
+        self._count(len(ended))
 
     def _count(self, started: int) -> None:
         self._has_run = True

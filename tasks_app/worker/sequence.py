@@ -24,7 +24,7 @@ T = TypeVar("T")
 SUSPECTS = 16
 
 
-class Sequence:
+class TaskSequence:
     """Another thread may `release` it meanwhile. Whichever thread pops an item deals with it."""
 
     def __init__(self, queue: str, claim: Claim, *, is_marked: bool, inline: bool = False) -> None:
@@ -49,23 +49,23 @@ class Sequence:
         self, execute: Callable[[ClaimedTask], Outcome], must_stop: Callable[[], object]
     ) -> list[Outcome]:
         """Run and settle the tasks, and return their outcomes."""
-        endings, marker = [], self._marker
+        ended, marker = [], self._marker
         try:
             for task in popped(self._unstarted):
                 if must_stop() or (marker and marker.is_due(task) and not self._mark(marker, task)):
                     self._unstarted.appendleft(task)
                     break
-                endings.append(ending := execute(task))
-                if ending.run_id is None:
-                    self._finished.append(ending)
+                ended.append(outcome := execute(task))
+                if outcome.run_id is None:
+                    self._finished.append(outcome)
                     if marker:
-                        marker.note(ending)
+                        marker.note(outcome)
         finally:
             self.release(suspects=0)
             if marker:
                 with self._connection():
                     db.persistently(marker.remove)
-        return endings
+        return ended
 
     def release(self, suspects: int = SUSPECTS) -> None:
         """Hand back what has not started, and settle what has finished."""

@@ -173,7 +173,7 @@ def test_tenants_jobs_take_turns_unless_told_otherwise():
 
     assert values(run_due())[:5] == ["big", "small", "big", "small", "big"]
     jobs.run(jobs.update(job, fair=None))
-    assert WorkerTask.objects.get().turn == 0
+    assert WorkerTask.objects.get().virtual_time == 0
 
 
 def test_waiting_calls_become_one_run_with_the_newest_arguments():

@@ -45,7 +45,7 @@ class Decision:
         self._taken_whole: list[int] = []
         self._buckets = Buckets()
         self._absorbing = uniqueness.Absorbing()
-        self._turns = fairness.Turns()
+        self._clocks = fairness.Clocks()
 
     @property
     def handled(self) -> int:
@@ -123,8 +123,8 @@ class Decision:
                 self._absorbing.add(task.id, key, usage.twins[key])
         if timed:
             self.permits[task.id] = self._permit(timed)
-        if task.turn and self._queue:
-            self._turns.add(self._queue, task)
+        if task.virtual_time and self._queue:
+            self._clocks.add(self._queue, task)
 
     def _permit(self, timed: list[tuple[Rule, int]]) -> Permit:
         usage = self._usage
@@ -150,7 +150,12 @@ class Decision:
             parking = (
                 f"UPDATE {TASKS} SET parked = true, limit_key = {key} WHERE id {db.among(self.parked)}",
             )
-        return *parking, *self._absorbing.statements(), *self._buckets.statements(), *self._turns.statements()
+        return (
+            *parking,
+            *self._absorbing.statements(),
+            *self._buckets.statements(),
+            *self._clocks.statements(),
+        )
 
 
 def _lock(rule: Rule, key: int) -> int:

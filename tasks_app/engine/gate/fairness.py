@@ -1,7 +1,7 @@
-"""Start-time fair queueing. A fair task is given a turn when it becomes due, and claims go by turns.
+"""Start-time fair queueing. A fair task gets a virtual time when it becomes due, and claims go by that.
 
-Its turn follows both the last of its key and the clock of its lane, which is its queue and priority. Only
-claims move the clock, so enqueueing locks nothing.
+It follows both the last of its key and the clock of its lane, which is its queue and priority. Only claims
+move the clock, so enqueueing locks nothing.
 """
 
 from collections.abc import Iterable
@@ -15,44 +15,45 @@ def lane(queue: str, priority: int) -> int:
     return db.digest("lane", queue, priority)
 
 
-def next_turn(key: int | str, in_lane: int | str) -> str:
+def next_virtual_time(key: int | str, in_lane: int | str) -> str:
     """An expression in SQL, over numbers or columns."""
-    last = f"SELECT turn FROM {TASKS} WHERE fair_key = {key} ORDER BY turn DESC LIMIT 1"
-    clock = f"SELECT turn FROM {CLOCKS} WHERE lane = {in_lane}"
+    last = f"SELECT virtual_time FROM {TASKS} WHERE fair_key = {key} ORDER BY virtual_time DESC LIMIT 1"
+    clock = f"SELECT virtual_time FROM {CLOCKS} WHERE lane = {in_lane}"
     return f"1 + {db.dialect().greatest}(coalesce(({last}), 0), coalesce(({clock}), 0))"
 
 
-def turns_for(tasks: Iterable[tuple[int | None, str, int]]) -> list[int]:
-    """Return the turn for each key, queue and priority, in order. With no key it is 0."""
+def virtual_times(tasks: Iterable[tuple[int | None, str, int]]) -> list[int]:
+    """Return the virtual time for each key, queue and priority, in order. With no key it is 0."""
     tasks = list(tasks)
     lanes = [(key, lane(queue, priority)) for key, queue, priority in set(tasks) if key]
     if not lanes:
         return [0] * len(tasks)
     given = db.dialect().number_rows("k, of_lane", lanes)
-    turns: dict[int, int] = dict(db.probe(f"SELECT k, {next_turn('k', 'of_lane')} FROM {given}"))
+    times: dict[int, int] = dict(db.probe(f"SELECT k, {next_virtual_time('k', 'of_lane')} FROM {given}"))
     assigned = []
     for key, _, _ in tasks:
-        assigned.append(turns[key] if key else 0)
+        assigned.append(times[key] if key else 0)
         if key:
-            turns[key] += 1
+            times[key] += 1
     return assigned
 
 
-class Turns:
-    """The turns that one claim has started."""
+class Clocks:
+    """How far the starts of one claim move the clocks."""
 
     def __init__(self) -> None:
         self._started: dict[tuple[str, int], list[int]] = {}
 
     def add(self, queue: str, task: Due) -> None:
-        self._started.setdefault((queue, task.priority), []).append(task.turn)
+        self._started.setdefault((queue, task.priority), []).append(task.virtual_time)
 
     def statements(self) -> db.Statements:
-        # By one turn for each start at most, or a task that passes its key's held ones would carry it far.
+        # By one for each start at most, or a task that passes its key's held ones would carry it far.
         least = db.dialect().least
         return tuple(
-            f"""INSERT INTO {CLOCKS} (lane, turn) VALUES ({lane(*where)}, {min(max(turns), len(turns))})
-                ON CONFLICT (lane) DO UPDATE SET turn = {least}({max(turns)}, {CLOCKS}.turn + {len(turns)})
-                WHERE {CLOCKS}.turn < {max(turns)}"""
-            for where, turns in sorted(self._started.items())
+            f"""INSERT INTO {CLOCKS} (lane, virtual_time)
+                VALUES ({lane(*where)}, {min(max(times), len(times))}) ON CONFLICT (lane)
+                DO UPDATE SET virtual_time = {least}({max(times)}, {CLOCKS}.virtual_time + {len(times)})
+                WHERE {CLOCKS}.virtual_time < {max(times)}"""
+            for where, times in sorted(self._started.items())
         )

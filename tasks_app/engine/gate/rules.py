@@ -48,13 +48,13 @@ class Due(msgspec.Struct, gc=False):
     keys: str | None
     parked_on: int | None  # It stays when the task is woken.
     priority: int
-    turn: int
+    virtual_time: int
     due: float | None  # Seconds since the epoch. Not read for a task without options.
 
     @staticmethod
     def columns() -> str:
         sql = db.dialect()
-        return f"""id, type, options, alone, {sql.data_size}, name, keys, limit_key, priority, turn,
+        return f"""id, type, options, alone, {sql.data_size}, name, keys, limit_key, priority, virtual_time,
                    CASE WHEN options <> '{{}}' THEN {sql.seconds("due_time")} END"""
 
 

@@ -212,5 +212,5 @@ def _starts(wanted: set[int]) -> str:
 
 def _parked(wanted: set[int]) -> str:
     last = f"""SELECT id FROM {TASKS} WHERE parked AND limit_key = k AND queue = %(queue)s
-               ORDER BY priority, turn DESC, id DESC LIMIT 1"""
+               ORDER BY priority, virtual_time DESC, id DESC LIMIT 1"""
     return f"SELECT 'parked', k FROM {_each(wanted)} WHERE ({last}) IS NOT NULL"

@@ -46,27 +46,27 @@ def if_possible(action: Callable[[], object]) -> None:
             db.disconnect()
 
 
-def release(endings: Sequence[Outcome]) -> None:
+def release(ended: Sequence[Outcome]) -> None:
     """Pass on the places of attempts that have been settled."""
     if limited := [
         each
-        for each in endings
+        for each in ended
         if (task := each.task).keys or task.max_running or task.permit or task.limit_key
     ]:
         after_commit(partial(_release, limited))
 
 
-def _release(endings: list[Outcome]) -> None:
+def _release(ended: list[Outcome]) -> None:
     left: Counter[int] = Counter()
     buckets, leaders = Buckets(), []
-    for ending in endings:
-        task = ending.task
+    for outcome in ended:
+        task = outcome.task
         left.update(_keys_of(task))
         if task.permit and task.permit.missed:
             buckets.refund([task.permit])
         elif task.permit and task.permit.started and task.limit_key:  # Worth a write only where tasks wait.
             buckets.count_real_start(task.permit, task.permit.started)
-        if task.keys and not ending.next_attempt and task.options.unique:
+        if task.keys and not outcome.next_attempt and task.options.unique:
             leaders.append(task.id)
     if statements := (*buckets.statements(), *(uniqueness.after_ending(leaders) if leaders else ())):
         _ring(db.probe(*statements))
