@@ -1,10 +1,12 @@
 import resource
+from threading import Event
 
 import pytest
 from django.contrib.auth.models import Group
 from django.db import connection
 
 from tasks_app import jobs
+from tasks_app.engine import drivers
 from tasks_app.exceptions import InvalidInput
 from tasks_app.worker.turns import RSS_BYTES
 
@@ -47,6 +49,15 @@ def test_without_a_transaction_vacuum_works_and_the_timeout_holds(run_step):
     assert run_step(jobs.SQL(vacuum)).status == "failed"
     assert run_step(jobs.SQL(vacuum, transaction=False)).status == "succeeded"
     assert "cancel" in run_step(jobs.SQL(ENDLESS, transaction=False, statement_timeout=0.1)).error
+
+
+@pytest.mark.postgres
+def test_a_timeout_that_comes_before_the_statement_still_stops_it(run_step, monkeypatch):
+    driver, was_sent = type(drivers.of(connection)), Event()
+    cancel, run_text = driver.cancel, driver.run_text
+    monkeypatch.setattr(driver, "cancel", lambda *given: (cancel(*given), was_sent.set()))
+    monkeypatch.setattr(driver, "run_text", lambda *given: was_sent.wait(60) and run_text(*given))
+    assert "cancel" in run_step(jobs.SQL(ENDLESS, transaction=False, statement_timeout=0.001)).error
 
 
 def test_session_state_does_not_reach_the_workers_connection(run_step):

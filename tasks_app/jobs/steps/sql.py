@@ -3,7 +3,10 @@
 import math
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -18,6 +21,7 @@ from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step, StepFailed
 
 DATABASES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SQL_DATABASES", list[str], [])
+CANCEL_AGAIN_SECONDS = 1.0
 
 # PostgreSQL counts its timeout in milliseconds, in 32 bits.
 Timeout = Annotated[float, msgspec.Meta(gt=0, le=2_000_000)]
@@ -77,12 +81,8 @@ class SQL(Step, type="belfry.sql"):
             driver.run(connection, ["COMMIT"], {})
         else:
             # Behind PgBouncer, a setting for the whole session would reach other clients.
-            timer = threading.Timer(self.statement_timeout, driver.cancel, [session])
-            timer.start()
-            try:
+            with _called_when_overdue(self.statement_timeout, partial(driver.cancel, session)):
                 lines = driver.run_text(session, self.command)
-            finally:
-                timer.cancel()
         return "".join(f"{line}\n" for line in lines)
 
     def _on_sqlite(self, connection: BaseDatabaseWrapper) -> str:
@@ -98,3 +98,20 @@ class SQL(Step, type="belfry.sql"):
             raise
         session.commit()
         return f"Rows changed: {session.total_changes}\n"
+
+
+@contextmanager
+def _called_when_overdue(seconds: float, cancel: Callable[[], None]) -> Iterator[None]:
+    """Again and again, since PostgreSQL ignores a cancel that comes before the statement has begun."""
+    is_over = threading.Event()
+
+    def keep_cancelling(patience: float) -> None:
+        while not is_over.wait(patience):
+            cancel()
+            patience = CANCEL_AGAIN_SECONDS
+
+    try:
+        threading.Thread(target=keep_cancelling, args=[seconds], daemon=True).start()
+        yield
+    finally:
+        is_over.set()
