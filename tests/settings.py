@@ -10,6 +10,7 @@ from scheduler_project.settings import INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.sample"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+WHITENOISE_AUTOREFRESH = True  # Or each test client would begin by listing all static files.
 SCHEDULER_PURGE_JOBS = False  # They would fire in the middle of a test that runs at their hour.
 if os.environ.get("BELFRY_TEST_SPAWN"):  # As on macOS, where Celery is not told.
     billiard.set_start_method("spawn", force=True)

@@ -14,7 +14,7 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection
 
-from tasks_app.models import TaskRun, WorkerTask
+from tasks_app.models import Beat, TaskRun, WorkerTask
 from tasks_app.testing import run_due
 from tests.support.cluster import ROOT
 from tests.support.waiting import wait_until
@@ -63,7 +63,7 @@ def test_the_tutorial_builds_the_example(cluster):
     services["beat"].wait_for_log("beat: Starting")
     services["worker"].wait_for_log("Sales in 24 hours: 12.50")
     services["worker"].wait_for_log("Order matching query does not exist")
-    assert services["worker"].log.count("You paid 12.50.") == 2
+    services["worker"].wait_until(lambda: services["worker"].log.count("You paid 12.50.") == 2)
 
     example = shutil.copytree(ROOT / "example", cluster.folder / "example")
     output(cluster, ["python", "manage.py", "makemigrations", "--check", "shop"], env, example)
@@ -207,6 +207,7 @@ def test_kubernetes(cluster):
     output(cluster, migrate["command"])
     beat = cluster.start("beat", installed(services[1]["command"]), cwd=cluster.folder)
     worker = start_waiting_tasks(cluster, services[0]["command"], 1)
+    wait_until(Beat.objects.exists)  # Each probe is costly.
     for service in services:
         probe = installed(service["readinessProbe"]["exec"]["command"])
         wait_until(lambda probe=probe: cluster.run(probe).returncode == 0)
@@ -236,4 +237,5 @@ def test_sizing_connections(cluster):
     worker = ["celery", "--app=scheduler_project", "worker", "--concurrency=2", "--without-mingle"]
     start_waiting_tasks(cluster, worker, 10)
 
-    assert 10 < count() - before <= estimate(processes=2, threads=5)
+    # The connection that enqueued them takes a moment to go.
+    wait_until(lambda: 10 < count() - before <= estimate(processes=2, threads=5))

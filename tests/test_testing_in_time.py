@@ -29,7 +29,8 @@ def results(runs):
 
 
 def test_each_slot_fires_in_order_with_the_tasks_that_fall_due_between(belfry):
-    job = jobs.define("hourly", schedule=Every("1h"), steps=[jobs.Call(echo, value="slot")])
+    hourly = Every("1h", start=belfry.now() + timedelta(minutes=10))
+    job = jobs.define("hourly", schedule=hourly, steps=[jobs.Call(echo, value="slot")])
     first_slot = job.next_run_at
     echo.using(run_after=first_slot + timedelta(minutes=30)).enqueue("between")
 
@@ -55,7 +56,7 @@ def test_the_calendar_moves_on(belfry):
 def test_rows_and_the_beat_schedule_fire_too(belfry, monkeypatch):
     entry = {"task": plus.name, "schedule": timedelta(hours=10), "args": (1, 2)}
     monkeypatch.setitem(current_app.conf.beat_schedule, "sum", entry)
-    daily = CrontabSchedule.objects.create(minute="0", hour="4")
+    daily = CrontabSchedule.objects.create(minute="0", hour=(belfry.now().hour + 12) % 24)
     PeriodicTask.objects.create(name="daily", task=echo.type, crontab=daily)
 
     assert sorted(run.name for run in belfry.advance("1d")) == ["daily", "sum", "sum"]

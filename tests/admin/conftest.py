@@ -7,7 +7,6 @@ from django.test import Client
 
 from tasks_app.models import Tenant
 from tests.support import browser
-from tests.support.programs import require
 
 
 @pytest.fixture
@@ -34,5 +33,5 @@ def staff(db):
 @pytest.fixture
 def in_browser(cluster, admin_client):
     """Call a function with a logged-in page."""
-    require("chromium")
+    browser.chromium()
     return partial(browser.visit, cluster.web().url, admin_client.session.session_key)

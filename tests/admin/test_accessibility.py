@@ -39,6 +39,8 @@ def test_pages_can_be_read_and_used_by_everyone(in_browser):
                 faults.append(f"{path} is wider than the screen")
 
     def visit(page):
+        # A hidden page does not refresh itself, which would take the elements away from under axe.
+        page.add_init_script("Object.defineProperty(document, 'hidden', { value: true })")
         examine(page, wide)
         page.set_viewport_size(PHONE)
         page.emulate_media(color_scheme="dark")

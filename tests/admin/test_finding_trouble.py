@@ -8,13 +8,14 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from tasks_app import jobs, testing
 from tasks_app.celery.periodic import bookmarks
 from tasks_app.engine import recurrence, rescue
-from tasks_app.models import JobVersion, TaskRun, Tenant, Worker, WorkerTask, WorkflowRun
+from tasks_app.models import TaskRun, Tenant, Worker, WorkerTask, WorkflowRun
 from tasks_app.observability import rollup
 from tasks_app.operations import search
 from tasks_app.schedules import Once
 from tasks_app.workflows import Workflow
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, echo, fail
+from tests.support.jobs import Clock
 from tests.support.pages import ROOT, act, confirm, post, read
 
 
@@ -140,9 +141,10 @@ def test_nothing_is_called_healthy_or_waiting_that_cannot_run(admin_client):
     assert "waits for a free slot" in read(admin_client, f"job/{run.job_id}/change/")
 
 
-def test_slots_that_pass_while_a_job_is_inactive_go_on_record(admin_client):
+def test_slots_that_pass_while_a_job_is_inactive_go_on_record(admin_client, monkeypatch):
+    clock = Clock(monkeypatch)
     job = jobs.define("hourly", schedule="@hourly", steps=[jobs.Call(add, a=1)], is_active=False)
-    JobVersion.objects.update(valid_from=timezone.now() - timedelta(hours=3))
+    clock.advance(hours=3)
 
     act(admin_client, "job", "activate", job)
 
@@ -155,13 +157,14 @@ def test_slots_that_pass_while_a_job_is_inactive_go_on_record(admin_client):
 
 def test_a_run_that_was_killed_lasted_until_then(admin_client):
     run = jobs.run(jobs.define("long", steps=[jobs.Shell("sleep 600")]))
-    WorkerTask.objects.update(lock_token=1, worker="gone", lock_time=timezone.now() - timedelta(minutes=2))
+    WorkerTask.objects.update(lock_token=1, worker="gone", lock_time=timezone.now() - timedelta(hours=2))
 
     rescue.rescue_from_silent_workers(judge=Worker.objects.create(id="here", pid=1).id)
 
-    assert "2\xa0min" in read(admin_client, f"jobrun/{run.pk}/change/")
+    assert "2\xa0h" in read(admin_client, f"jobrun/{run.pk}/change/")
 
 
+@pytest.mark.once
 def test_the_page_of_a_cancelled_run_follows_until_its_step_has_stopped(admin_client):
     handle = Workflow("stopping", [step]).start({})
     WorkerTask.objects.update(lock_token=1, worker="busy")
@@ -189,6 +192,7 @@ def test_pages_use_plain_words(admin_client):
     assert "2020-01-01 09:00:00 UTC" in read(admin_client, "taskrun/?since=2020-01-01T09:00Z")
 
 
+@pytest.mark.once
 def test_a_tasks_page_names_its_list_as_that_does_and_its_options_in_words(admin_client):
     task = add.using(run_after="1h", attempts=2, max_backoff="10m").enqueue(1)
 

@@ -45,6 +45,7 @@ def hold_and_cancel_a_task_on_a_phone(page):
     page.goto("")
     press(page, "Pause")
     expect(page.locator(".badge.paused")).to_be_visible()
+    page.wait_for_load_state()  # With its styles.
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     page.goto("workertask/add/")
     page.get_by_label("Task type").fill("tasks_app.hello")

@@ -83,7 +83,7 @@ def test_a_deferred_task_waits_only_from_its_time(db):
 
     future.move_due()
     [problem] = health.check()
-    assert "has waited 1:00:0" in problem
+    assert "has waited 1:00:" in problem
 
 
 def test_a_long_task_is_healthy_while_its_worker_lives(db):

@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import pairwise
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 
 from scheduler_project import celery_app
 from tasks_app import jobs
@@ -32,6 +32,13 @@ def wait_for_slots(job, count):
     wait_until(lambda: job.runs.count() >= target)
 
 
+def kill(beat):
+    """Also wait for a firing whose commit it has sent already."""
+    beat.kill()
+    with transaction.atomic():
+        list(RecurrentTask.objects.select_for_update())
+
+
 def assert_each_slot_is_on_record_once(job):
     rows = list(job.runs.order_by("slot"))
     assert {later.slot - (earlier.last_slot or earlier.slot) for earlier, later in pairwise(rows)} == {STEP}
@@ -52,12 +59,12 @@ def test_beats_that_die_freeze_and_restart_fire_each_slot_once_and_autorun_once_
     wait_for_slots(job, 3)
     assert autorun.runs.count() == 1
 
-    frozen.kill()
+    kill(frozen)
     assert RecurrentTask.objects.get(name="frequent").last_execution_time == job.runs.latest("slot").slot
     jobs.update(autorun, description="Edited while no beat ran.")
     restarted = cluster.beat()
     wait_for_slots(job, 3)
-    restarted.kill()
+    kill(restarted)
 
     assert_each_slot_is_on_record_once(job)
     assert [run.trigger for run in autorun.runs.all()] == ["autorun"] * 2

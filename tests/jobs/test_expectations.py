@@ -124,8 +124,10 @@ def test_workers_tell_that_beat_is_down_and_back_and_send_pings(cluster, smtp, w
     assert "'often'. No beat is running." in smtp.messages[0].get_content()
     cluster.beat(env=env)
 
-    wait_until(lambda: len(titles()) >= 3 and webhook.requests)
-    assert titles() == ["Scheduler Recovered: beat", "Scheduler Warning: beat", "Scheduler Warning: often"]
+    wait_until(lambda: len({*titles()}) >= 3 and webhook.requests)
+    recovery, warning, *others = titles()
+    assert (recovery, warning) == ("Scheduler Recovered: beat", "Scheduler Warning: beat")
+    assert {*others} == {"Scheduler Warning: often"}  # On a busy machine it goes on missing slots.
 
 
 def paths(webhook):
@@ -170,6 +172,7 @@ def test_a_ping_that_is_refused_or_too_late_is_dropped(webhook):
     assert (paths(webhook), Ping.objects.count()) == ([], 0)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "given",
     [
@@ -188,6 +191,7 @@ def test_a_wrong_ping_url_is_refused_and_not_repeated(given):
     assert "cret" not in str(refusal.value)
 
 
+@pytest.mark.once
 def test_ping_urls_stay_out_of_pages_and_files(admin_client):
     job = jobs.define(
         "load", steps=STEPS, ping_urls="https://monitor.invalid/s3cret", expect_success_every="1h"

@@ -1,26 +1,21 @@
 """A beat that is struck in the middle of firing a slot, while it holds that job's bookmark."""
 
 from contextlib import contextmanager
-from datetime import timedelta
-from itertools import pairwise
 
 import pytest
 
-from tasks_app import jobs
 from tasks_app.models import Beat, WorkerTask
-from tasks_app.schedules import Every
-from tests.support.jobs import STEPS
+from tests.jobs.test_beats import assert_each_slot_is_on_record_once, frequent, kill, wait_for_slots
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgres
 
-STEP = timedelta(milliseconds=200)
 IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
 
 
 @pytest.fixture
 def job(cluster):
-    return jobs.define("frequent", schedule=Every(STEP), steps=STEPS, missed="all", overlap="allow")
+    return frequent()
 
 
 @contextmanager
@@ -32,16 +27,10 @@ def held_before_enqueueing(postgres):
         yield wait_until(lambda: postgres.execute(f"{waiting} AND mode = 'RowExclusiveLock'"))[0][0]
 
 
-def wait_for_more_slots(job):
-    target = job.runs.count() + 3
-    wait_until(lambda: job.runs.count() >= target)
-
-
 def assert_each_slot_fired_once(job):
-    runs = list(job.runs.order_by("slot"))
-    assert {later.slot - (earlier.last_slot or earlier.slot) for earlier, later in pairwise(runs)} == {STEP}
+    assert_each_slot_is_on_record_once(job)
     enqueued = WorkerTask.objects.values_list("owner_id", flat=True)
-    assert sorted(enqueued) == sorted(run.pk for run in runs if run.status != "skipped")
+    assert sorted(enqueued) == sorted(run.pk for run in job.runs.exclude(status="skipped"))
 
 
 def test_another_beat_takes_the_slot_of_a_frozen_one_which_goes_on_when_it_thaws(cluster, job):
@@ -49,13 +38,13 @@ def test_another_beat_takes_the_slot_of_a_frozen_one_which_goes_on_when_it_thaws
     with held_before_enqueueing(cluster.postgres):
         frozen.freeze()
     successor = cluster.beat(env=IMPATIENT)
-    wait_for_more_slots(job)
+    wait_for_slots(job, 3)
     successor.kill()
 
     frozen.thaw()
 
-    wait_for_more_slots(job)
-    frozen.kill()
+    wait_for_slots(job, 3)
+    kill(frozen)
     assert_each_slot_fired_once(job)
 
 
@@ -64,8 +53,8 @@ def test_a_slot_whose_connection_was_cut_fires_on_the_next(cluster, job):
     with held_before_enqueueing(cluster.postgres) as session:
         cluster.postgres.execute("SELECT pg_terminate_backend(%s, 5000)", [session])
 
-    wait_for_more_slots(job)
-    beat.kill()
+    wait_for_slots(job, 3)
+    kill(beat)
     assert_each_slot_fired_once(job)
 
 

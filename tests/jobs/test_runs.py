@@ -239,7 +239,7 @@ def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch)
 
     (trips, rows), (more_trips, more_rows) = cost("short", "12:03"), cost("long", "13:30")
     assert more_rows == rows
-    assert more_trips <= trips + 1  # Now and then a claim also asks about dead rows.
+    assert more_trips <= trips
 
 
 def test_waiting_runs_start_as_far_as_there_is_room(clock):

@@ -27,6 +27,7 @@ def messages(log):
     return [re.fullmatch(r"[\d-]+T[\d:.]+Z WARNING [\w.]+: (.*)", line)[1] for line in log.splitlines()]
 
 
+@pytest.mark.once
 def test_each_of_many_tasks_in_one_process_has_its_own_lines(cluster):
     kinds = observed.talk_in_thread, observed.talk_in_coroutine
     handles = {(kind, word): kind.enqueue(word, "go") for kind, word in zip(kinds * 3, "abcdef", strict=True)}
@@ -71,7 +72,7 @@ def test_a_lost_task_keeps_what_was_stored(cluster):
     cluster.worker(1)
     stuck = observed.talk.enqueue("stuck", "never")
     wait_until(lambda: stuck.progress == (1, 4))
-    os.kill(journal.entries("talking")[0].pid, signal.SIGKILL)
+    os.kill(journal.wait_for("talking")[0].pid, signal.SIGKILL)
     with pytest.raises(TaskFailed, match="Worker lost"):
         stuck.wait(30)
     assert (messages(stuck.run.log), stuck.progress) == (["stuck is 100% here"], (1, 4))
@@ -90,6 +91,7 @@ def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     assert (TaskHandle(ids[0]).run.log, TaskHandle(ids[0]).progress) == ("A line", (1.5, 3))
 
 
+@pytest.mark.once
 def test_a_log_is_masked_and_cut(db, settings):
     settings.SCHEDULER_OUTPUT_EDGE_BYTES = 1000
     secret = observed.talk.enqueue("hunter2!", password="hunter2!")
@@ -105,6 +107,7 @@ def test_a_log_is_masked_and_cut(db, settings):
     assert (quiet.run.log, quiet.progress) == (None, None)
 
 
+@pytest.mark.once
 def test_a_failure_is_logged_and_signalled_with_its_exception_unless_that_shows_a_secret(
     transactional_db, caplog
 ):
@@ -125,6 +128,7 @@ def test_a_failure_is_logged_and_signalled_with_its_exception_unless_that_shows_
     assert "hunter2!" not in caplog.text
 
 
+@pytest.mark.once
 def test_celerys_own_lines_about_a_retry_and_a_failure_show_no_secret(transactional_db, caplog):
     caplog.set_level("INFO", "celery.app.trace")
     observed.celery_blurt.delay("hunter" + "2!")
@@ -155,6 +159,7 @@ def test_a_prefix_fits_any_message_and_stays_out_of_its_template(message, argume
     assert "a=5" not in str(record.msg)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("numbers", [("3", 4), (-1, 4), (None, 4), (1, "4"), (1, 10**30)])
 def test_progress_refuses_what_is_no_amount(db, numbers):
     handle = observed.report.enqueue(*numbers)

@@ -39,7 +39,7 @@ def samples():
 def test_attempts_are_counted_once_and_outlast_the_history(db):
     add.enqueue(1)
     fail.using(attempts=2).enqueue()
-    WorkerTask.objects.update(due_time=timezone.now() - timedelta(seconds=20))
+    WorkerTask.objects.update(due_time=timezone.now() - timedelta(seconds=200))
     run_due()
     rollup.roll_up()
     add.enqueue(2)
@@ -51,7 +51,7 @@ def test_attempts_are_counted_once_and_outlast_the_history(db):
     for period in Period:
         added, failed = (statistics.by_type(period)[each.type] for each in (add, fail))
         assert (added.runs, added.failures, failed.runs, failed.failure_rate) == (2, 0, 2, 1)
-        assert added.wait.mean == pytest.approx(10, abs=2)
+        assert added.wait.mean == pytest.approx(100, abs=20)
     assert statistics.last_minute(timezone.now() + timedelta(minutes=2)) == []
     assert sorted(statistics.last_minute(timezone.now())) == [
         ("default", "failed", 2),

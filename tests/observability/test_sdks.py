@@ -35,6 +35,11 @@ def bodies(kind):
     return [entry.body for entry in journal.entries(f"sentry {kind}")]
 
 
+def wait_for_event(*fingerprint):
+    """It follows the record of the ending, and may come from upkeep, which a stopping worker cuts short."""
+    wait_until(lambda: ["belfry", *fingerprint] in [event.get("fingerprint") for event in bodies("event")])
+
+
 @pytest.mark.parametrize("sdks", ["sentry", "sentry celery", "otel", "otel celery"])
 def test_each_attempt_has_one_span_in_its_callers_trace(cluster, sdks):
     jobs.define("traced", steps=[jobs.Call(add, a=1), jobs.Call(add, a=2)])
@@ -89,9 +94,13 @@ def test_each_failure_is_one_event_with_its_own_user_and_no_secret(cluster):
     mark.using(timeout=0.2).enqueue(gate="never")
     die.using(on_crash="fail", run_after=1).enqueue()
     mark.using(run_after=60).enqueue().cancel()
-    finish(cluster.worker(1, env={"OBSERVED_BY": "sentry celery log-events"}))
+    worker = cluster.worker(1, env={"OBSERVED_BY": "sentry celery log-events"})
+    wait_for_event("lost", die.type)
+    finish(worker)
 
     events = [event for event in bodies("event") if event.get("logger") in (None, "belfry")]
+    # On a busy machine, Sentry takes long enough over a coroutine's failure to be warned of.
+    events = [event for event in events if "blocks the event loop" not in str(event.get("logentry"))]
     errors = {event.get("user", {}).get("id"): event for event in events if "exception" in event}
     assert {user: event["exception"]["values"][-1]["value"] for user, event in errors.items()} == {
         "ada": "Refused None",
@@ -111,11 +120,12 @@ def test_no_secret_reaches_sentry_in_a_log_line_a_stack_or_a_command(cluster):
     observed.blurt.enqueue(secret)
     observed.talk.using(timeout=0.2).enqueue("slow", gate="never", password=secret)
     jobs.run(jobs.define("dump", steps=[jobs.Shell(f"false --password={secret}")]))
-    finish(cluster.worker(1, env={"OBSERVED_BY": "sentry log-events"}))
+    worker = cluster.worker(1, env={"OBSERVED_BY": "sentry log-events"})
+    wait_for_event("timed_out", observed.talk.type)
+    finish(worker)
 
     events = bodies("event")
     assert secret not in json.dumps([events, bodies("program")])
-    assert ["belfry", "timed_out", observed.talk.type] in [event.get("fingerprint") for event in events]
     (line,) = [event for event in events if "sent" in event.get("extra", {})]
     assert line["logentry"]["formatted"].endswith("Trying ********")
     assert line["extra"]["sent"] == "********"

@@ -143,7 +143,7 @@ def test_a_step_leaves_no_process_or_descriptor_behind(run_step):
     run_step(jobs.Shell("echo"))
     run_step(jobs.Shell("echo", cwd="/no/folder"))
     assert set(me.children()) <= children
-    wait_until(lambda: me.num_fds() <= descriptors, timeout=5)
+    wait_until(lambda: me.num_fds() <= descriptors)
 
 
 def test_output_takes_flat_memory(run_step):

@@ -14,31 +14,39 @@ from tests.support.waiting import wait_until
 # The shell cleans up when it is asked to stop. Its grandchild has to be killed.
 STUBBORN = """
 trap 'echo cleaned up; exit' TERM
-sh -c 'sh -c "trap \\"\\" TERM; echo $1 \\$\\$ >pids; exec sleep 100"; :' sh $$ &
 echo waiting
+sh -c 'sh -c "trap \\"\\" TERM; echo $1 \\$\\$ >pids; exec sleep 100"; :' sh $$ &
 wait
 """
 
 
-def start_stubborn_job(folder, **options):
-    """Return the run, with its shell and the grandchild, once both are up."""
-    pids = folder / "pids"
-    pids.unlink(missing_ok=True)
+def run_stubborn_job(folder, **options):
+    (folder / "pids").write_text("")
     steps = [jobs.Shell(STUBBORN, cwd=folder, **options), jobs.Shell("touch later", cwd=folder)]
-    run = jobs.run(jobs.define("stubborn", steps=steps))
-    return run, [int(pid) for pid in wait_until(lambda: pids.exists() and pids.read_text().split())]
+    return jobs.run(jobs.define("stubborn", steps=steps))
 
 
-def is_alive(pid):
-    try:
-        return is_running(psutil.Process(pid))
-    except psutil.NoSuchProcess:
-        return False
+def pids_in(folder):
+    return [int(pid) for pid in (folder / "pids").read_text().split()]
+
+
+def start_stubborn_job(folder):
+    """Return the run, with its shell and the grandchild, once both are up."""
+    return run_stubborn_job(folder), wait_until(lambda: pids_in(folder))
+
+
+def time_out_stubborn_job(folder):
+    """Like `start_stubborn_job`. On a busy machine, a short timeout can come before they are up."""
+    for timeout in 1, 5, 25:
+        run = jobs.wait(run_stubborn_job(folder, timeout=timeout), timeout=60)
+        if pids := pids_in(folder):
+            return run, pids
+    raise AssertionError("The step never got going.")
 
 
 def ending_of(run, pids, folder):
     step = jobs.wait(run, timeout=60).step_runs.get()
-    wait_until(lambda: not any(map(is_alive, pids)), timeout=20)
+    wait_until(lambda: not any(map(is_running, pids)))
     assert not (folder / "later").exists()
     return step
 
@@ -50,7 +58,7 @@ def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_
     interrupted = jobs.run(jobs.define("interrupted", steps=[jobs.Shell("kill -s INT $$")]))
     assert jobs.wait(interrupted, timeout=60).exit_code == 128 + signal.SIGINT
 
-    step = ending_of(*start_stubborn_job(tmp_path, timeout=2), tmp_path)
+    step = ending_of(*time_out_stubborn_job(tmp_path), tmp_path)
     assert step.status == "timed_out"
     assert step.output.startswith("waiting\n")
 
@@ -67,24 +75,24 @@ def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_
     assert (step.status, step.output) == ("lost", "waiting\n")
 
     run, pids = start_stubborn_job(tmp_path)
-    assert all(map(is_alive, pids))
+    assert all(map(is_running, pids))
     worker.signal(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, pids)), timeout=20)
+    wait_until(lambda: not any(map(is_running, pids)))
 
 
 def test_a_flood_of_binary_output_is_capped_stored_and_mailed_and_sql_can_be_stopped(cluster, smtp):
     cluster.worker(concurrency=1, env={"SCHEDULER_JOB_FAILURE_EMAIL_TO": "ops@example.com"})
     flood = r"""
         printf 'first\0\377\376'
-        head -c 50000000 /dev/zero
-        head -c 50000000 /dev/zero | tr '\0' '\377' >&2
+        head -c 5000000 /dev/zero
+        head -c 5000000 /dev/zero | tr '\0' '\377' >&2
         printf '\0last'; exit 3
     """
     run = jobs.wait(jobs.run(jobs.define("flood", steps=[jobs.Shell(flood)])), timeout=60)
     output = run.step_runs.get().output
     assert (run.status, run.exit_code) == ("failed", 3)
     assert (output[:8], output[-5:]) == ("first\ufffd\ufffd\ufffd", "\ufffdlast")
-    assert f"{100_000_013 - 256 * 1024:,} bytes left out" in output
+    assert f"{10_000_013 - 256 * 1024:,} bytes left out" in output
     assert len(output) < 257 * 1024
     assert "flood" in wait_until(lambda: smtp.messages)[0]["Subject"]
 

@@ -8,10 +8,16 @@ from django.db import connection
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.pages import ROOT
+from tests.support.programs import require
 
 PATIENCE_MS = 60_000
 NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # Emulating one is costly.
 PHONE = {"width": 375, "height": 700}
+
+
+def chromium():
+    """Its headless shell shows the same pages for less CPU."""
+    return shutil.which("chromium-headless-shell") or require("chromium")
 
 
 def visit(url, session_key, use):
@@ -19,7 +25,7 @@ def visit(url, session_key, use):
 
     def browse():
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_GPU)
+            browser = playwright.chromium.launch(executable_path=chromium(), args=NO_GPU)
             page = browser.new_context(base_url=url + ROOT).new_page()
             page.context.add_cookies(
                 [{"name": settings.SESSION_COOKIE_NAME, "value": session_key, "url": url}]

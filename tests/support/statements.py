@@ -1,11 +1,12 @@
 """Counting what a block sends to the database. Django's own helpers do not see the engine's plain SQL."""
 
+import math
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 
-from tasks_app.engine import db
+from tasks_app.engine import db, dead_rows
 
 
 @contextmanager
@@ -23,6 +24,10 @@ def round_trips(at_most=None):
             sent.append(";".join(statements))
         return script_on(on, statements, parameters)
 
-    with connection.execute_wrapper(through_the_orm), patch.object(db, "script_on", plain):
+    with (
+        connection.execute_wrapper(through_the_orm),
+        patch.object(db, "script_on", plain),
+        patch.object(dead_rows, "SLOW_SECONDS", math.inf),  # After a slow read, a claim asks about dead rows.
+    ):
         yield sent
     assert at_most is None or len(sent) <= at_most, "\n".join(sent)

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection
@@ -149,7 +150,9 @@ def test_a_lease_lasts_ten_minutes_from_the_last_lock_and_a_refusal_is_tried_aga
     assert 540 < (WorkflowRun.objects.get().locked_until - db.now()).total_seconds() <= 600
 
     pauses = []
-    monkeypatch.setattr("time.sleep", lambda seconds: (pauses.append(seconds), jobs.unlock_job(sent)))
+    # For that module alone, since other threads of this process sleep too.
+    pausing = SimpleNamespace(sleep=lambda seconds: (pauses.append(seconds), jobs.unlock_job(sent)))
+    monkeypatch.setattr("tasks_app.workflows.jobqueue.documents.time", pausing)
     assert other.lock_job(sent)
     assert pauses == [1]
 

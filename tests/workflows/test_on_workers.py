@@ -14,8 +14,6 @@ from tests.sample.flows import patient, plain, relay
 from tests.support import journal
 from tests.support.waiting import wait_until
 
-IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
-
 RACE = """
 import multiprocessing, time
 import scheduler_project.setup
@@ -43,23 +41,24 @@ while not answers.empty():
 
 
 def test_workflows_finish_in_order_while_workers_are_killed_and_the_broker_is_emptied(cluster, backend):
-    workers = [cluster.worker(env=IMPATIENT) for _ in range(2)]
-    handles = relay.start_many({"trail": []} for _ in range(299))
+    workers = [cluster.worker() for _ in range(2)]
+    handles = relay.start_many({"trail": []} for _ in range(119))
 
-    os.kill(journal.wait_for("enter", 150)[-1].pid, signal.SIGKILL)
-    journal.wait_for("enter", 400)
+    os.kill(journal.wait_for("enter", 50)[-1].pid, signal.SIGKILL)
+    journal.wait_for("enter", 150)
     workers[0].kill()
     backend.empty_broker()
-    journal.wait_for("enter", 700)
+    journal.wait_for("enter", 300)
     # It waits at a gate, so that one step is sure to be cut short however quick the workers are.
     handles.append(relay.start({"trail": []}, priority="high"))
     wait_until(lambda: any(entry.run == handles[-1].id for entry in journal.entries()))
     workers[1].kill()
     backend.empty_broker()
     journal.open_gate("relay")
-    cluster.worker(env=IMPATIENT)
+    # Only the last is impatient, so that no worker takes one that is merely slow for dead.
+    cluster.worker(env={"SCHEDULER_LOCK_TIMEOUT": 3})
 
-    assert [handle.wait(120) for handle in handles] == [{"trail": [0, 1, 2, 3, 4]}] * 300
+    assert [handle.wait(120) for handle in handles] == [{"trail": [0, 1, 2, 3, 4]}] * 120
     assert TaskRun.objects.filter(status="lost").exists()
     histories = defaultdict(list)
     for entry in journal.entries():

@@ -37,12 +37,6 @@ def elsewhere(work):
         journal.open_gate("open")
 
 
-@pytest.fixture
-def outlast_the_lock_timeout(settings, caplog):
-    settings.SCHEDULER_LOCK_TIMEOUT = 1
-    return lambda: wait_until(lambda: caplog.text.count("lock timeout") >= 2)
-
-
 def test_neither_an_event_nor_a_refused_edit_keeps_a_step_from_ending(elsewhere, work):
     handle, queue = gated.start({"gate": "open"}), JobQueue()
     queue.jobqueue_sync_delay = 0
