@@ -142,7 +142,7 @@ def over_the_limit(limit, *kinds):
 
 
 def over_the_rate():
-    """A body reads the clock a little after its start, and on a busy machine some later than others."""
+    """With a margin, since each process knows the database's clock only to within a round trip."""
     starts = sorted(entry.began for held in holdings(campaign.keyed).values() for entry in held)
     spans = (later - earlier for earlier, later in zip(starts, starts[campaign.RATE :], strict=False))
     return [span for span in spans if span < campaign.RATE_SECONDS * 0.8]

@@ -57,6 +57,7 @@ class Load:
         self._lingering = [campaign.plain, campaign.limited, campaign.unrepeatable]
         self._lingering += [campaign.threaded, campaign.coroutine]
         self._lingering += [campaign.atomic] if connection.vendor == "postgresql" else []
+        self._slow_ones_turn = cycle([True, False])  # That is enough to keep every process busy.
         self._overdue = cycle(OVERDUE)
         self._numbers = iter(range(10**9))
 
@@ -76,30 +77,36 @@ class Load:
         if count <= 0:
             return
         kinds, shares = zip(*MIX, strict=True)
-        drawn = self._random.choices(kinds, shares, k=count)
+        drawn = [*kinds, *self._random.choices(kinds, shares, k=count)]  # Even the rarest take part.
         is_mixed, self._feeds = self._feeds % self.dilution == 0, self._feeds + 1
         try:
             if not is_mixed:
                 self.offer(campaign.plain, [{}] * count)
                 return
-            for kind in self._lingering:
-                self.accept(kind, [kind.enqueue(seconds=LINGER_SECONDS)])
+            if next(self._slow_ones_turn):
+                self._offer_slow_ones()
             for kind in kinds:
                 self.offer(kind, [self._call(kind) for _ in range(drawn.count(kind))])
-            keyed = self._random.choice([campaign.keyed, campaign.ordered, campaign.unique])
-            self.offer(keyed, [self._call(keyed) | {"seconds": LINGER_SECONDS}])
+            self.offer(campaign.unique, [self._call(campaign.unique) | {"key": 0} for _ in range(2)])
             self.offer(next(self._overdue), [{}])
             self._offer_until_refused()
             self._roll_back()
-            for seconds in (0, LINGER_SECONDS / 3):
-                self.canvases += canvases.send(seconds)
-            self.batches |= batches.send(LINGER_SECONDS / 3)
             while len(self.workflows) < len(self) // self.dilution // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})
                 self.workflows.append(number)
         except db.OUTAGES:
             db.disconnect()
+
+    def _offer_slow_ones(self):
+        for kind in self._lingering:
+            self.accept(kind, [kind.enqueue(seconds=LINGER_SECONDS)])
+        self.offer(campaign.limited, [{"seconds": 0.1}] * campaign.LIMIT)  # With that one, one too many.
+        keyed = self._random.choice([campaign.keyed, campaign.ordered, campaign.unique])
+        self.offer(keyed, [self._call(keyed) | {"seconds": LINGER_SECONDS}])
+        for seconds in (0, LINGER_SECONDS / 3):
+            self.canvases += canvases.send(seconds)
+        self.batches |= batches.send(LINGER_SECONDS / 3)
 
     def _call(self, kind):
         call = {"key": self._random.randrange(KEYS)} if kind.options.has_keys else {}

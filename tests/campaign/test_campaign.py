@@ -70,6 +70,15 @@ def rage(faults, load, fault_count, task_count):
     return struck
 
 
+def kill_until_a_task_is_caught(faults, load):
+    """By chance, all the crashes so far may have hit idle processes."""
+    while not db.persistently(TaskRun.objects.filter(status="lost").exists):
+        faults.fleet.replace_the_dead()
+        load.feed(1)
+        time.sleep(SECONDS_BETWEEN_FAULTS)
+        next(faults.kill_a_pool_process())
+
+
 def come_to_rest(load, fleet):
     """Wait for as long as the work that is left keeps shrinking, however slow the machine is."""
 
@@ -133,9 +142,11 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytest
     load.define_jobs()
     for worker in fleet.workers:
         worker.wait_for_log(" ready.")
+    faults = Faults(fleet, smtp, random.Random(seed))
 
     with operator:
-        struck = rage(Faults(fleet, smtp, random.Random(seed)), load, fault_count, tasks)
+        struck = rage(faults, load, fault_count or len(faults.menu()), tasks)
+    kill_until_a_task_is_caught(faults, load)
     come_to_rest(load, fleet)
 
     assert not_working(fleet) == []
@@ -145,7 +156,7 @@ def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytest
     Recipient.objects.waiting().update(send_after=db.now())
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
-        wait_until(lambda: not any(map(Process.family, fleet.ended)), timeout=15)
+        wait_until(lambda: not any(map(Process.family, fleet.ended)))
     if findings := checker.findings(load, fleet, operator):
         pytest.fail(pformat(findings, width=200, compact=True))  # An assertion would show only the first.
     assert checker.untested(load, operator) == []

@@ -74,7 +74,9 @@ def untidy(inherits=False):
 
 def hold(seconds, key=None, together=None):
     """Take some time, or wait until so many run together. Note it if the task had its lock throughout."""
-    me, began = current_task(), time.monotonic()
+    me = current_task()
+    # A rate counts the moment at which it let the task start. On a busy machine, the body comes much later.
+    began = me.permit.started - me.permit.clock_offset if me.permit else time.monotonic()
     time.sleep(seconds)
     if together:
         note(f"waiting in {me.type}")

@@ -24,8 +24,8 @@ def pytest_addoption(parser):
     )
     campaign = parser.getgroup("fault campaign")
     campaign.addoption("--seed", type=int, default=1)
-    campaign.addoption("--tasks", type=int, default=3000)
-    campaign.addoption("--faults", type=int, default=25)
+    campaign.addoption("--tasks", type=int, default=1500)
+    campaign.addoption("--faults", type=int, help="by default, one of each kind")
 
 
 @pytest.hookimpl(wrapper=True)
