@@ -6,4 +6,5 @@ import logging
 def handlers() -> list[logging.Handler]:
     """The public way, a walk through every logger, would take longer than a quick step."""
     references = logging._handlerList[:]  # type: ignore[attr-defined]
-    return [handler for reference in references if (handler := reference())]
+    # `dictConfig`, and so `django.setup()`, empties that list but may leave the root logger its handlers.
+    return [*logging.root.handlers, *(handler for reference in references if (handler := reference()))]

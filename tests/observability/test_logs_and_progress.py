@@ -3,6 +3,7 @@ import os
 import re
 import signal
 from decimal import Decimal
+from io import StringIO
 
 import pytest
 from django.db import connection
@@ -105,6 +106,15 @@ def test_a_log_is_masked_and_cut(db, settings):
     assert len(long.run.log) < 2100
     assert len(wide.run.log) < 1000
     assert (quiet.run.log, quiet.progress) == (None, None)
+
+
+@pytest.mark.once
+def test_a_log_is_kept_although_the_only_handler_is_older_than_django_s_setup(db, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(StringIO())])
+    monkeypatch.setattr(logging, "_handlerList", [])  # As `dictConfig` leaves it.
+    handle = observed.chatter.enqueue(1)
+    run_due()
+    assert messages(handle.run.log) == ["line 0 xxxxxxxxxx"]
 
 
 @pytest.mark.once
