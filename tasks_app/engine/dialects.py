@@ -60,6 +60,7 @@ def _insert_runs(now: str, started_at: str) -> str:
 class PostgreSQL:
     now = "statement_timestamp()"
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    for_update = "FOR UPDATE"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     keep_row = "FOR KEY SHARE"
     data_size = "octet_length(data)"
@@ -202,7 +203,7 @@ class SQLite:
     # Times are compared as text, and Python writes six decimals.
     now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', 'now')"
     begin = "BEGIN"
-    skip_locked = keep_row = ""
+    for_update = skip_locked = keep_row = ""
     data_size = "length(data)"
     now_in_microseconds = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer) * 1000"
     greatest, least = "max", "min"

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from tasks_app.core.options import resolved
-from tasks_app.engine import db, wakeups
-from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine import bulk, db, wakeups
+from tasks_app.engine.dialects import FUTURE, TASKS, TOKEN
 from tasks_app.engine.gate import fairness
 from tasks_app.engine.outcomes import NextAttempt
-from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.models.tasks import LiveTask, held_with
+from tasks_app.models import FutureTask
+from tasks_app.models.tasks import LiveTask
 
 MOVE_ROWS = 5000
 MOST_LANES = 1000
@@ -68,12 +68,12 @@ def move_in(ids: Sequence[int]) -> None:
 
 def copy_out(next_attempts: dict[int, NextAttempt], token: int) -> None:
     """Give the tasks that the token still holds their next attempt, unless they have been cancelled."""
-    now = db.now()
-    going_on = WorkerTask.objects.filter(held_with(token), id__in=next_attempts, cancelled=False)
-    successors = []
-    for row in going_on.select_for_update().values(*_CARRIED):
-        next_attempt = next_attempts[row["id"]]
+    now, successors = db.now(), []
+    going_on = f"""SELECT {", ".join(_CARRIED)} FROM {TASKS}
+                   WHERE id {db.among(next_attempts)} AND {TOKEN} = {token:d} AND NOT cancelled"""
+    for row in db.query(f"{going_on} {db.dialect().for_update}"):
+        next_attempt = next_attempts[row[0]]
         when = max(resolved(next_attempt.when, now), now)
-        columns = {**row, "unknown_since": None, "is_retry": True, **next_attempt.changes()}
-        successors.append(FutureTask(**columns, execution_time=when))
-    FutureTask.objects.bulk_create(successors)
+        changes = {"unknown_since": None, "is_retry": True, "execution_time": when, **next_attempt.changes()}
+        successors.append(dict(zip(_CARRIED, row, strict=True)) | changes)
+    bulk.insert_rows(FutureTask, successors)

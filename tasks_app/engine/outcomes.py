@@ -4,7 +4,6 @@ import logging
 import traceback
 from collections.abc import Mapping
 from datetime import datetime
-from itertools import dropwhile
 from pathlib import Path
 
 import msgspec
@@ -46,9 +45,7 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
     def changes(self) -> dict[str, object]:
         given = msgspec.structs.asdict(self)
         del given["when"], given["on_record"]
-        changes = {name: value for name, value in given.items() if value is not None}
-        encoded = changes.keys() & {"data", "headers", "options"}
-        return changes | {name: codec.decode(changes[name]) for name in encoded}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class Outcome(msgspec.Struct):
@@ -106,10 +103,7 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
     arguments = named_json(task.type, task.data)
     if isinstance(error, str):
         return Outcome(task, status, error=masked_text(error, arguments))
-    trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = (
-        list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), trace.stack)) or trace.stack
-    )
+    trace = traceback.TracebackException.from_exception(_without_callers(error))
     # Belfry's own messages are written to stand alone.
     summary = str(trace) if isinstance(error, BelfryError | Fail) else ""
     summary = summary or "".join(trace.format_exception_only())
@@ -120,6 +114,14 @@ def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = 
         traceback=masked_text("".join(trace.format()), arguments),
         exception=error,
     )
+
+
+def _without_callers(error: BaseException) -> BaseException:
+    """It is changed in place, so that the log is spared those frames too."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_CALLERS):
+        frames = frames.tb_next
+    return error.with_traceback(frames or error.__traceback__)
 
 
 def cancelled(task: ClaimedTask) -> Outcome:
