@@ -28,7 +28,7 @@ def test_it_carries_rings_messages_and_commands_and_its_crash_loses_no_task(clus
         sockets = [each for each in psutil.net_connections() if each.pid in family]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} <= {HOST, "::1"}
         env = {"CELERY_BROKER_URL": rabbit.url}
-        worker = cluster.worker(env=env)
+        worker = cluster.worker(concurrency=1, env=env)
 
         worked = cluster.python(WORK, env)
 

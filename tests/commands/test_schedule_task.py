@@ -157,7 +157,7 @@ class TestJobs:
 def test_wait_shows_the_outcome_and_exits_with_it(cluster, capsys):
     waiting = cluster.start("wait", [*MANAGE, "schedule_task", echo.type, "--wait"])
     waiting.wait_for_log("No worker is running")
-    cluster.worker()
+    cluster.worker(concurrency=1)
     waiting.wait_for_log("succeeded")
 
     shell = cluster.manage("schedule_task", "--shell", "echo so far; exit 7", "--wait")

@@ -22,7 +22,7 @@ def statuses(handle):
     return list(TaskRun.objects.filter(task_id=handle.id).order_by("id").values_list("status", flat=True))
 
 
-def test_a_crash_costs_no_attempt(cluster):
+def test_a_crash_costs_no_attempt_but_ends_a_task_that_must_not_repeat(cluster):
     cluster.worker()
     handle = die.enqueue(times=2)
 
@@ -31,7 +31,13 @@ def test_a_crash_costs_no_attempt(cluster):
     assert statuses(handle) == ["lost", "lost", "succeeded"]
     assert handle.run.attempt == 1
 
+    journal.clear()
+    with pytest.raises(TaskFailed, match="may not be safe to repeat"):
+        die.using(on_crash="fail", attempts=3).enqueue().wait(60)
+    assert len(journal.entries("die")) == 1
 
+
+@pytest.mark.once
 def test_a_poison_task_fails_at_its_third_crash_and_spares_its_neighbours(cluster):
     cluster.worker()
     poison = die.enqueue()
@@ -44,26 +50,18 @@ def test_a_poison_task_fails_at_its_third_crash_and_spares_its_neighbours(cluste
     assert [handle.wait(60) for handle in others] == list(range(50))
 
 
-def test_a_task_that_must_not_repeat_is_recorded_as_lost(cluster):
-    cluster.worker()
-    handle = die.using(on_crash="fail", attempts=3).enqueue()
-
-    with pytest.raises(TaskFailed, match="may not be safe to repeat"):
-        handle.wait(60)
-
-    assert len(journal.entries("die")) == 1
-
-
-@pytest.mark.parametrize("then", ["fail", "die"])
-def test_an_atomic_task_writes_exactly_once(cluster, then):
+def test_an_atomic_task_writes_exactly_once(cluster):
     cluster.worker()
 
-    create_group.using(attempts=2).enqueue("once", then=then).wait(60)
+    for then in "fail", "die":
+        journal.clear()
+        create_group.using(attempts=2).enqueue(then, then=then).wait(60)
 
-    assert len(journal.entries("created")) == 2
-    assert Group.objects.count() == 1
+        assert len(journal.entries("created")) == 2
+        assert Group.objects.filter(name__startswith=then).count() == 1
 
 
+@pytest.mark.once
 def test_another_worker_takes_over_after_a_power_cut(cluster):
     first = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="second")
@@ -77,6 +75,7 @@ def test_another_worker_takes_over_after_a_power_cut(cluster):
     assert statuses(handle) == ["lost", "succeeded"]
 
 
+@pytest.mark.once
 def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(cluster):
     worker = cluster.worker()
     handle = mark.enqueue(gate="never")
@@ -89,6 +88,7 @@ def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(clust
     assert handle.status.is_live
 
 
+@pytest.mark.postgres
 def test_the_late_result_of_a_frozen_worker_changes_nothing(cluster):
     frozen = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="late")
@@ -123,7 +123,7 @@ def test_a_dead_upkeep_is_replaced(cluster):
 @pytest.mark.postgres
 @pytest.mark.parametrize("outage", ["stop", "freeze"])
 def test_enqueueing_needs_no_broker(cluster, outage):
-    cluster.worker()
+    cluster.worker(concurrency=1)
     getattr(cluster.redis, outage)()
 
     handles = [add.enqueue(number) for number in range(20)]

@@ -14,9 +14,10 @@ from tests.support import journal
 STAMP = "tests.sample.concurrent.Stamp"
 
 
+@pytest.mark.once
 def test_headers_reach_every_kind_of_attempt(cluster, settings):
     settings.SCHEDULER_MIDDLEWARE = [STAMP]
-    cluster.worker(env={"SCHEDULER_MIDDLEWARE": STAMP})
+    cluster.worker(concurrency=1, env={"SCHEDULER_MIDDLEWARE": STAMP})
     handles = [
         add.enqueue(1),
         add.using(run_after=timedelta(milliseconds=1), atomic=True).enqueue(1),

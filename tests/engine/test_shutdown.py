@@ -8,6 +8,7 @@ import pytest
 
 from tasks_app.models import Beat, TaskRun, Worker
 from tests.sample.basics import add, mark
+from tests.sample.concurrent import share_claims
 from tests.support import journal
 from tests.support.silence import SilencingProxy
 from tests.support.waiting import wait_until
@@ -23,8 +24,8 @@ def statuses(handle):
 @pytest.mark.parametrize("whom", ["the worker", "its whole group"])
 def test_after_sigterm_running_tasks_finish_once_and_no_other_starts(cluster, whom):
     worker = cluster.worker(concurrency=1)
-    for handle in mark.enqueue_many([{}] * 20):
-        handle.wait(60)
+    for task in share_claims, mark:
+        task.enqueue().wait(60)
     journal.clear()
     handles = mark.enqueue_many([{}, {}, {"gate": "go"}, {}, {}])
     journal.wait_for("start", 3)
@@ -40,7 +41,7 @@ def test_after_sigterm_running_tasks_finish_once_and_no_other_starts(cluster, wh
 
 @pytest.mark.once
 def test_sigquit_stops_a_running_task_which_then_runs_again(cluster):
-    worker = cluster.worker()
+    worker = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="never")
     journal.wait_for("start")
 

@@ -45,40 +45,37 @@ def shell_at_gate(gate):
     return step.as_task().enqueue_data(step.data)
 
 
-@pytest.mark.parametrize(
-    ("task", "slots"),
-    [
-        (coroutine, 20),
-        (threaded, 5),
-        (coroutine.using(per_process=3), 3),
-        (coroutine.using(on_crash="fail"), 1),
-    ],
-    ids=["coroutines", "threads", "chosen", "not to be repeated"],
-)
-def test_a_process_runs_as_many_at_once_as_it_has_slots(cluster, task, slots):
+def test_a_process_runs_as_many_at_once_as_it_has_slots(cluster):
     cluster.worker(concurrency=1)
-    handles = task.enqueue_many([{"gate": "go"}] * (slots + 10))
-    journal.wait_for("start", slots)
-    assert WorkerTask.objects.exclude(lock_token=None).count() == slots
+    chosen, not_to_be_repeated = coroutine.using(per_process=3), coroutine.using(on_crash="fail")
 
-    journal.open_gate("go")
+    for task, slots in (coroutine, 20), (threaded, 5), (chosen, 3), (not_to_be_repeated, 1):
+        journal.clear()
+        handles = task.enqueue_many([{"gate": "go"}] * (slots + 10))
+        journal.wait_for("start", slots)
+        assert WorkerTask.objects.exclude(lock_token=None).count() == slots
 
-    assert [handle.wait(60) for handle in handles] == [handle.id for handle in handles]
-    assert most_at_once() == slots
+        journal.open_gate("go")
+
+        assert [handle.wait(60) for handle in handles] == [handle.id for handle in handles]
+        assert most_at_once() == slots
 
 
-@BOTH
-def test_a_limit_holds_over_all_slots(cluster, task):
+def test_a_limit_holds_over_all_slots(cluster):
     cluster.worker()
-    handles = task.using(max_running=3).enqueue_many([{"gate": "go"}] * 12)
-    journal.wait_for("start", 3)
-    journal.open_gate("go")
 
-    for handle in handles:
-        handle.wait(60)
-    assert most_at_once() == 3
+    for task in coroutine, threaded:
+        journal.clear()
+        handles = task.using(max_running=3).enqueue_many([{"gate": "go"}] * 12)
+        journal.wait_for("start", 3)
+        journal.open_gate("go")
+
+        for handle in handles:
+            handle.wait(60)
+        assert most_at_once() == 3, task.type
 
 
+@pytest.mark.once
 @BOTH
 def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
     cluster.worker(concurrency=1)
@@ -98,6 +95,7 @@ def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
     assert len({entry.pid for entry in journal.entries()}) == 1
 
 
+@pytest.mark.once
 def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster):
     worker = cluster.worker(concurrency=1, env=IMPATIENT)
     neighbour = threaded.using(on_crash="fail").enqueue(gate="go")
@@ -141,6 +139,7 @@ def test_a_coroutine_that_blocks_the_loop_is_named_and_times_no_neighbour_out(cl
     assert [handle.wait(60) for handle in (neighbour, blocker)] == [neighbour.id, blocker.id]
 
 
+@pytest.mark.postgres
 def test_a_crash_among_coroutines_is_laid_at_the_right_door(cluster):
     cluster.worker(concurrency=1)
     innocent = coroutine.enqueue_many([{"gate": "go"}] * 3)
@@ -179,6 +178,7 @@ def test_a_plain_function_runs_alone_but_for_shell_steps(cluster, monkeypatch):
     assert order.index(("end", waiting.id)) < at
 
 
+@pytest.mark.once
 @BOTH
 def test_a_worker_that_stops_lets_its_slots_finish_and_starts_no_more(cluster, task):
     worker = cluster.worker(concurrency=1)

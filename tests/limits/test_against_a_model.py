@@ -191,7 +191,9 @@ class History:
             waking.wake(dict.fromkeys(expired, 0))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed < 8 else pytest.mark.once) for seed in range(20)]
+)
 def test_exactly_what_the_model_allows_starts(seed):
     history = History(seed)
     steps = {

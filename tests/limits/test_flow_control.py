@@ -348,6 +348,7 @@ def test_callers_wait_for_nobody_and_a_late_commit_gets_a_run_of_its_own(cluster
     assert [handle.wait(30) for handles in open_calls for handle in handles] == ["late"] * 4
 
 
+@pytest.mark.postgres
 def test_two_workers_keep_a_concurrency_a_rate_and_an_order_at_once(cluster):
     for _ in range(2):
         cluster.worker(concurrency=2)

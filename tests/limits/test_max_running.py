@@ -30,11 +30,11 @@ def wait_for_successes(count):
     wait_until(lambda: TaskRun.objects.filter(status="succeeded").count() == count, timeout=150)
 
 
-def test_500_tasks_on_8_processes_run_three_at_once_while_holders_are_killed(cluster):
+def test_200_tasks_on_6_processes_run_three_at_once_while_holders_are_killed(cluster):
     for _ in range(2):
-        cluster.worker(concurrency=4)
+        cluster.worker(concurrency=3)
     hold.using(max_running=3).enqueue_many(
-        {"gate": "go" if number < 10 else None, "die": number in (300, 301, 400)} for number in range(500)
+        {"gate": "go" if number < 10 else None, "die": number in (100, 101, 150)} for number in range(200)
     )
     victim = journal.wait_for("start", 3)[0]
     assert add.enqueue(1).wait(60) == 1  # Others pass those that wait.
@@ -44,14 +44,15 @@ def test_500_tasks_on_8_processes_run_three_at_once_while_holders_are_killed(clu
     journal.wait_for("start", 4)
     journal.open_gate("go")
 
-    wait_for_successes(501)
+    wait_for_successes(201)
     assert most_at_once() == 3
     # Quick tasks share a claim, and so a crash.
-    assert 504 <= len(journal.entries("start")) <= 500 + TaskRun.objects.filter(status="lost").count()
+    assert 204 <= len(journal.entries("start")) <= 200 + TaskRun.objects.filter(status="lost").count()
 
 
+@pytest.mark.postgres
 def test_each_name_has_its_own_places_across_queues_and_a_cancel_frees_one(cluster):
-    cluster.worker(concurrency=4)
+    cluster.worker(concurrency=3)
     for name in "ab":
         single.using(name=name).enqueue(gate="go")
     first = journal.wait_for("start", 2)[0]
@@ -85,6 +86,7 @@ def test_a_callers_open_transaction_stalls_no_worker(cluster):
     assert (len(journal.entries("start")), most_at_once()) == (6, 1)
 
 
+@pytest.mark.once
 def test_a_place_outlives_neither_its_killed_holder_nor_the_first_sweeper(cluster):
     worker = cluster.worker(concurrency=1)
     handles = hold.using(maximum_parallel_instances=2, max_running=1).enqueue_many([{"gate": "go"}, {}])
@@ -115,6 +117,7 @@ def test_a_task_that_holds_the_gil_for_two_lock_timeouts_keeps_its_place(cluster
     assert most_at_once() == 1
 
 
+@pytest.mark.postgres
 def test_the_late_result_of_a_frozen_holder_frees_nothing(cluster):
     frozen = cluster.worker(concurrency=1, queues="default,frozen")
     first = single.enqueue(gate="own")

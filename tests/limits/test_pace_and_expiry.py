@@ -89,6 +89,7 @@ def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
     assert (run.task_id, run.attempt, TaskRun.objects.count()) == (handle.id, 1, 1)
 
 
+@pytest.mark.once
 def test_workers_space_starts_evenly_between_them(cluster):
     overrides.set_pace(timed.type, 0.1)
     cluster.worker(concurrency=2)

@@ -300,7 +300,7 @@ def test_publishing_needs_no_worker_of_the_default_queue():
 
 @pytest.mark.postgres
 def test_two_beats_fire_each_slot_once_and_publish_what_is_unknown(cluster):
-    cluster.worker(queues="celery")
+    cluster.worker(concurrency=1, queues="celery")
     cluster.beat()
     cluster.beat()
     for number in range(30):

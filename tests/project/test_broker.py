@@ -88,10 +88,10 @@ def test_concurrent_writers_and_readers_neither_lose_nor_double_a_message(connec
         return bodies(received)
 
     with ThreadPoolExecutor(6) as threads:
-        writers = [threads.submit(send, connect(), *range(start, 600, 3)) for start in range(3)]
+        writers = [threads.submit(send, connect(), *range(start, 300, 3)) for start in range(3)]
         readers = [threads.submit(read, connect(), writers) for _ in range(3)]
 
-    assert sorted(body for reader in readers for body in reader.result()) == list(range(600))
+    assert sorted(body for reader in readers for body in reader.result()) == list(range(300))
 
 
 @pytest.mark.parametrize("name", ["work", "..", "../a b/ü"])

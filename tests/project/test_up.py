@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 
 def start_up(cluster, env=None):
     port, flower_port = free_port(), free_port()
-    options = ["--port", port, "--flower-port", flower_port, "--concurrency", 2]
+    options = ["--port", port, "--flower-port", flower_port, "--concurrency", 1]
     up = cluster.start("up", [*MANAGE, "up", *options], env, cwd=cluster.folder)
     up.wait_for_log("changepassword")
     up.port, up.flower_port = port, flower_port
@@ -37,6 +37,7 @@ def listening_addresses(up):
     return {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.once
 def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, backend, tmp_path):
     up = start_up(cluster, env={"PYTHONPATH": None})
     admin_password, flower_password = re.findall(r"user admin, password (\S+)", up.log)
@@ -68,7 +69,7 @@ def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, bac
     wait_until(lambda: not up.family())
 
 
-@pytest.mark.once
+@pytest.mark.postgres
 def test_a_later_start_shows_no_password_and_leaves_nothing_when_killed(cluster, admin_user):
     up = start_up(cluster)
     assert "user admin, password" not in up.log
