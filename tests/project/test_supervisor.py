@@ -14,14 +14,21 @@ commands = {name: ["sh", "-c", script] for name, script in zip(["first", "second
 with Supervisor(commands, os.environ) as supervisor:
     supervisor.wait_for_stop()
 """
+INTERRUPT_ANOTHER_THREAD = """
+import os, signal, threading
+from tasks_app.management.up.supervisor import Supervisor
+with Supervisor({"only": ["sleep", "600"]}, os.environ) as supervisor:
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    supervisor.wait_for_stop()
+"""
 
 
 @pytest.fixture
 def supervise(tmp_path):
     started = []
 
-    def supervise(*scripts):
-        started.append(Process([sys.executable, "-c", SUPERVISE, *scripts], tmp_path / "log", cwd=ROOT))
+    def supervise(*scripts, code=SUPERVISE):
+        started.append(Process([sys.executable, "-c", code, *scripts], tmp_path / "log", cwd=ROOT))
         return started[-1]
 
     yield supervise
@@ -34,6 +41,10 @@ def test_a_service_that_ends_is_named_and_takes_the_others_along(supervise):
     assert supervisor.wait() == 1
     assert "The second ended with status 3" in supervisor.log
     assert supervisor.family() == []
+
+
+def test_a_signal_that_reaches_another_thread_is_obeyed(supervise):
+    assert supervise(code=INTERRUPT_ANOTHER_THREAD).wait() == 0
 
 
 def test_a_second_interrupt_kills_what_the_first_waits_for(supervise):

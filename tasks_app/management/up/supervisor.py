@@ -14,6 +14,7 @@ from django.core.management import CommandError
 from tasks_app.management.up import changes
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+LOOK_SECONDS = 0.1
 
 # Its input closes only when this process is gone, so the services stop even after a SIGKILL.
 GUARD = ["/bin/sh", "-c", 'read -r _; kill "$@" 2>/dev/null', "belfry-guard"]
@@ -53,19 +54,21 @@ class Supervisor:
     def wait_until(self, condition: Callable[[], bool]) -> bool:
         """Return True once the condition holds, or False if the user asks to stop before that."""
         while not condition():
-            if self._asked_to_stop(timeout=0.1):
+            if self._asked_to_stop():
                 return False
         return True
 
     def wait_for_stop(self) -> None:
-        while not self._asked_to_stop(timeout=None):
-            pass
+        self.wait_until(lambda: False)
 
-    def _asked_to_stop(self, timeout: float | None) -> bool:
-        try:
-            event = self._events.get(timeout=timeout)
-        except Empty:
-            event = None
+    def _next_event(self) -> int | Path | OSError | None:
+        """A signal that reaches another thread is handled only when this one wakes, so it wakes often."""
+        with suppress(Empty):
+            return self._events.get(timeout=LOOK_SECONDS)
+        return None
+
+    def _asked_to_stop(self) -> bool:
+        event = self._next_event()
         if isinstance(event, OSError):
             raise CommandError(f"Cannot watch for changes: {event}. Name fewer folders after --reload.")
         if isinstance(event, Path):
@@ -106,7 +109,7 @@ class Supervisor:
         self._guard.communicate()
         has_asked, changed = False, None
         while any(service.poll() is None for service in self._services.values()):
-            if (event := self._events.get()) in STOP_SIGNALS:
+            if (event := self._next_event()) in STOP_SIGNALS:
                 has_asked = True
                 self._kill()
             elif isinstance(event, OSError) or (keep_changes and isinstance(event, Path)):
