@@ -44,7 +44,7 @@ def pages(db):
     Group.objects.create(name="operators")
     ApiToken(user=User.objects.create_user("ada"), name="deploys").issue()
     AccessAttempt.objects.create(username="ada", failures_since_start=1)
-    AccessAttempt.objects.update(attempt_time=timezone.now().replace(year=2001))
+    AccessAttempt.objects.update(attempt_time=timezone.now() - timedelta(days=1))
     AccessLog.objects.create(username="ada")
     AccessFailureLog.objects.create(username="ada")
     return {
