@@ -3,6 +3,7 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
+from hypothesis.internal.conjecture import providers
 
 from tasks_app.core.celery_internals import project_app
 from tests.support import journal
@@ -40,6 +41,14 @@ def delete_all_rows():
     with transaction.atomic(), connection.cursor() as cursor:
         for table in sorted(tables.intersection(connection.introspection.table_names()) - FILLED_BY_MIGRATE):
             cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_examples_in_every_run():
+    """Even when seeded, Hypothesis draws on the constants of whichever modules earlier tests imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(providers, "_get_local_constants", providers.Constants)
+        yield
 
 
 @pytest.fixture(autouse=True)
