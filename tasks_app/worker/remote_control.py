@@ -185,8 +185,13 @@ def _without(queues: Iterable[str] | None, name: str) -> list[str]:
 
 
 def _save_queues(worker: Worker) -> None:
-    fields = {name: getattr(worker, name) for name in ("queues", "excluded_queues", "celery_queues")}
-    _unless_outage(lambda: Worker.objects.filter(pk=worker.pk).update(**fields), 0)
+    def save() -> None:  # Upkeep makes the row, but may not have got to it yet.
+        fields = ["queues", "excluded_queues", "celery_queues"]
+        Worker.objects.bulk_create(
+            [worker], update_conflicts=True, unique_fields=["id"], update_fields=fields
+        )
+
+    _unless_outage(save, None)
     boards[worker.id].queue_changes += 1
     boards[worker.id].tell_news()
 

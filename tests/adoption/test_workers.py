@@ -8,8 +8,10 @@ from kombu import Queue
 
 from tasks_app import TaskHandle
 from tasks_app.celery import workers
+from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.models import TaskRun, Worker
-from tasks_app.worker import lifecycle
+from tasks_app.worker import lifecycle, remote_control
+from tasks_app.worker.supervisor import Supervisor
 from tests.sample import adopted, concurrent
 from tests.sample.basics import add
 from tests.support import journal
@@ -161,6 +163,17 @@ def test_a_process_with_busy_slots_leaves_a_queue_that_is_cancelled(cluster):
         concurrent.coroutine.enqueue().wait(60)
 
     assert (running.status, left.status) == ("running", "waiting")
+
+
+def test_a_queue_can_be_cancelled_before_the_first_heartbeat(transactional_db):
+    supervisor = Supervisor("new@test")
+    supervisor.make_board()
+
+    for queue in "scans", "sums":
+        remote_control.EXTENSIONS["cancel_consumer"](dict, supervisor.worker, None, queue)
+    Heartbeat(Worker(id=supervisor.worker.id, pid=1)).beat()
+
+    assert Worker.objects.get().excluded_queues == ["scans", "sums"]
 
 
 @pytest.mark.postgres
