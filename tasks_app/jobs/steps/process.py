@@ -75,7 +75,9 @@ class _Program:
             if self._size > published:
                 published = self._size
                 current_task().publish_output(self.output())
-        self._wait(self._is_over, PUBLISH_SECONDS)  # Not for ever: a background process may hold the pipe.
+        # Not for ever: a background process may hold the pipe. In parts, so that a stall costs only one.
+        for _ in range(10):
+            self._wait(self._is_over, PUBLISH_SECONDS / 10)
         return self._process.returncode
 
     def stop(self) -> None:
