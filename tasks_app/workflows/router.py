@@ -82,6 +82,10 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Pac
 @task(type=WAKE, queue=ROUTER)
 def wake(run_id: int) -> ResultJson | None:
     """End a wait whose deadline has passed, or whose event came while the run was in other hands."""
+    return db.persistently(lambda: _wake(run_id))  # An outage must not fail the run.
+
+
+def _wake(run_id: int) -> ResultJson | None:
     with transaction.atomic():
         found = locks.for_update_or_retry(WorkflowRun.objects.filter(pk=run_id))
         # Not as a filter, which would pass over a run that is just being parked.

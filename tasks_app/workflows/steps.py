@@ -12,6 +12,7 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
+from tasks_app.engine import db
 from tasks_app.engine.gate import keys
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
@@ -217,9 +218,9 @@ def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
     def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
         batch_id = flow.meta.get("wait_batch")
-        if batch_id and TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists():
+        if batch_id and db.persistently(TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists):
             waiting.look_again(PAUSE_FOR_BATCH_SECONDS)  # Its last members are still being stopped.
-        messages.respond(message, result=undoing.result_of(task.owner_id or 0, step))
+        messages.respond(message, result=db.persistently(lambda: undoing.result_of(task.owner_id or 0, step)))
         _call(function, flow)
         if flow.stopped or task.awaited_batch:
             raise WrongState("An undo cannot sleep, map or wait.")

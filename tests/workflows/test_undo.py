@@ -1,10 +1,16 @@
+from contextlib import contextmanager
+
 import pytest
+from django.db import OperationalError, connection
 
 from tasks_app import TaskCancelled, TaskFailed
+from tasks_app.api import context
 from tasks_app.exceptions import WrongState
 from tasks_app.models import Notification, TaskBatch
+from tasks_app.workflows import Step, Workflow
 from tests.sample.batched import trip, undone_mapping
 from tests.support import journal
+from tests.support.waiting import wait_until
 
 
 def did():
@@ -91,6 +97,40 @@ def test_an_undo_waits_for_the_calls_of_a_map_to_stop(work):
     work(hurry=True)
     assert (run.status, did()) == ("cancelled", ["undo None"])
     assert TaskBatch.objects.get().finished_at <= run.run.finished_at
+
+
+@contextmanager
+def outage_in_each_task():
+    """The first query that each task makes fails. Yield the types of those tasks."""
+    struck = {}
+
+    def fail_once(execute, *arguments):
+        if (task := context.running.get()) and task.id not in struck:
+            struck[task.id] = task.type
+            raise OperationalError("The server closed the connection.")
+        return execute(*arguments)
+
+    with connection.execute_wrapper(fail_once):
+        yield struck.values()
+
+
+def test_an_outage_in_belfry_s_own_queries_fails_no_undo(transactional_db, work):
+    run = trip.start({"fails": ["mail"]})
+
+    with outage_in_each_task() as struck:
+        work()
+
+    assert [*struck] == ["workflow.trip.hotel:undo", "workflow.trip.flight:undo"]
+    assert (run.run.error, did()[4:]) == ("ValueError: No mail.", ["undo hotel", "undo flight"])
+
+
+def test_an_outage_as_a_sleep_ends_fails_no_run(transactional_db, work):
+    run = Workflow("napping", [Step(lambda flow: flow.sleep(0.001), name="nap")]).start({})
+
+    with outage_in_each_task() as struck:
+        wait_until(lambda: work() or run.status != "pending")
+
+    assert (run.status, [*struck]) == ("done", ["workflow.napping:wait"])
 
 
 def test_a_running_step_is_stopped_before_anything_is_undone(cluster):

@@ -1,6 +1,7 @@
 """What a step can know about the job that it is running for."""
 
 from tasks_app.api.context import current_task
+from tasks_app.engine import db
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 
@@ -10,4 +11,4 @@ def current_run() -> JobRun | None:
     task = current_task()
     if task.owner_kind != JOB or task.owner_id is None:
         return None
-    return JobRun.objects.select_related("job").get(pk=task.owner_id)
+    return db.persistently(JobRun.objects.select_related("job").filter(pk=task.owner_id).get)
