@@ -2,15 +2,16 @@
 
 import gc
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, ManagementUtility
 
+VERSION = "0.2.0"  # Here and not in the package's metadata, which a plain checkout lacks.
+
 
 def version() -> str:
-    return f"Belfry {metadata.version('django-belfry')}"
+    return f"Belfry {VERSION}"
 
 
 class Utility(ManagementUtility):

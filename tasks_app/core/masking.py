@@ -71,7 +71,8 @@ _QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'|\\"(?:[^\\\n]|\\[^"\n])*+\\\""""
 _QUOTED_VALUE = rf"""b?(?:{_QUOTED})+[^\s&|;,)}}\]"']*"""
 # An ampersand ends a value only in the query of a URL, or as the shell's `&&`.
 _BARE_VALUE = r"""(?(query)[^\s&]*|(?:\\ |&(?!&)|[^\s&])*)[^\s&"';]"""
-_INTRODUCED = re.compile(rf"(?:{'|'.join(_INTRODUCTIONS)})(?P<secret>{_QUOTED_VALUE}|{_BARE_VALUE})", re.I)
+# Compiled when it is first needed, which spares every command several milliseconds.
+_INTRODUCED = rf"(?i)(?:{'|'.join(_INTRODUCTIONS)})(?P<secret>{_QUOTED_VALUE}|{_BARE_VALUE})"
 _IN_URL = re.compile(r"://[^\s:/@]{0,200}:(?P<secret>[^\s/]{1,500})(?=@)")
 _SECRET_NAME = re.compile(rf"{_WORD}|(?:{_ENDING})$", re.I)
 # A value under such a name tells of a secret without being one, as `token_type="bearer"` does.
@@ -258,7 +259,7 @@ def _with_masks(text: str, start: int, end: int, spans: list[Span]) -> str:
 
 
 def _introduced(text: str) -> list[re.Match[str]]:
-    return [*_INTRODUCED.finditer(text), *_IN_URL.finditer(text)] if _HINT.search(text.lower()) else []
+    return [*re.finditer(_INTRODUCED, text), *_IN_URL.finditer(text)] if _HINT.search(text.lower()) else []
 
 
 def _repeats(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator[Span]:

@@ -1,15 +1,13 @@
 import subprocess
-import tomllib
+from importlib import metadata
 
 import pytest
 
-from tests.support.cluster import MANAGE, ROOT
+from tests.support.cluster import MANAGE
 
 
 @pytest.mark.parametrize("arguments", ["--version", "version", "up --version"])
 def test_the_version_is_belfry_s(arguments):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-
     printed = subprocess.check_output([*MANAGE, *arguments.split()], text=True)
 
-    assert printed == f"Belfry {project['version']}\n"
+    assert printed == f"Belfry {metadata.version('django-belfry')}\n"

@@ -46,9 +46,8 @@ def time_commands(site: Site, size: int) -> dict[str, float]:
 
 
 def manage(site: Site, command: str) -> str:
-    program = [sys.executable, "-m", "django", *command.split()]
-    variables = site.environment | {"DJANGO_SETTINGS_MODULE": "scheduler_project.settings"}
-    ended = subprocess.run(program, env=variables, cwd=site.folder, capture_output=True, text=True)
+    program = [sys.executable, "-c", "from scheduler_project.cli import main; main()", *command.split()]
+    ended = subprocess.run(program, env=site.environment, cwd=site.folder, capture_output=True, text=True)
     if ended.returncode:
         raise RuntimeError(f"`{command}` failed: {ended.stderr}")
     return ended.stdout

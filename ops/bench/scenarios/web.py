@@ -16,6 +16,7 @@ ON_A_FEW = {
     "run jobs": ("job", "run_now"),
     "cancel job runs": ("jobrun", "cancel"),
     "resume job runs": ("jobrun", "resume"),
+    "cancel resumed job runs": ("jobrun", "cancel"),
     "repeat job runs": ("jobrun", "run_again"),
     "cancel workflows": ("workflowrun", "cancel"),
     "resume workflows": ("workflowrun", "resume"),
@@ -67,6 +68,10 @@ def actions(site: Site, operator: Visitor, filled: Filled) -> Iterator[tuple[str
 
         return milliseconds(post)
 
+    def confirm(model: str, action: str, ids: list[int]) -> float:
+        counted = ",".join(map(str, ids))
+        return act(f"{model}/", action=action, _selected_action=ids, counted=counted, confirmed="")
+
     job = filled.ids["job"]
     form = {"name": "first", "is_active": "on", "missed": "latest", "overlap": "wait", "max_parallel_runs": 1}
     form |= {"schedule-kind": "cron", "schedule-expression": "0 4 * * *"}
@@ -75,12 +80,12 @@ def actions(site: Site, operator: Visitor, filled: Filled) -> Iterator[tuple[str
     yield "preview a schedule", milliseconds(partial(operator.post, f"{ADMIN}job/preview/schedule/", **form))
     yield "save a job", act(f"job/{job}/edit/", **form, expected_version=version)
     yield "restore a version", act(f"job/{job}/restore/1/from/{version + 1}/")
-    yield "delete a job", act(f"job/{job}/delete/", post="yes")
+    yield "delete a job", confirm("job", "delete", [job])
     yield "enqueue a task", act("workertask/add/", type="tasks_app.hello")
     switches = ("pause", "unpause", "suspend", "resume")
     yield "slowest switch", max(act("queue/", switch=switch, queue="default") for switch in switches)
     for name, (model, action) in ON_A_FEW.items():
         newest = [pk for (pk,) in site.sql(f"SELECT id FROM tasks_app_{model} ORDER BY id DESC LIMIT {FEW}")]
-        yield f"{name}, {FEW}", act(f"{model}/", action=action, _selected_action=newest, confirmed="")
+        yield f"{name}, {FEW}", confirm(model, action, newest)
     for name, (path, action) in ON_ALL.items():
         yield name, _web.act_on_all(operator, path, action)
