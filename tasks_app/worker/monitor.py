@@ -55,7 +55,7 @@ class Monitor:
         while self._awake.wait():
             idle_looks = 0
             while idle_looks < IDLE_LOOKS:
-                time.sleep(LOOK_SECONDS)
+                time.sleep(self._pause())
                 idle_looks = 0 if self._rows.holder else idle_looks + 1
                 try:
                     self._look()
@@ -64,6 +64,11 @@ class Monitor:
             self._awake.clear()
             if self._rows.holder:
                 self._awake.set()
+
+    def _pause(self) -> float:
+        """Until the next look, which comes early if the sequence turns slow before it."""
+        left = sequence.began + SLOW_SECONDS - time.monotonic() if (sequence := self.sequence) else 0
+        return left if 0 < left < LOOK_SECONDS else LOOK_SECONDS
 
     def _look(self) -> None:
         if self._orders != (orders := self._rows.orders):
