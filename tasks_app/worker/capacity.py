@@ -49,11 +49,17 @@ class Durations(dict[str, float]):
     """How long each type has taken this process lately."""
 
     def learn(self, outcomes: list[Outcome]) -> None:
+        """From one sequence. What passes between its tasks, as for start marks, counts towards them."""
+        if not outcomes:
+            return
         durations = defaultdict(list)
         for outcome in outcomes:
             durations[outcome.task.type].append(outcome.duration or 0.0)
+        first, last = outcomes[0], outcomes[-1]
+        span = (last.started or 0) + (last.duration or 0) - (first.started or 0)
+        gap = (span - sum(map(sum, durations.values()))) / len(outcomes)
         for task_type, seconds in durations.items():
-            mean = sum(seconds) / len(seconds)
+            mean = sum(seconds) / len(seconds) + gap
             # Slowness is believed at once, and speed by degrees.
             self[task_type] = max(mean, (mean + self.get(task_type, mean)) / 2)
 

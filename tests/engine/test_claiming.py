@@ -1,5 +1,7 @@
 """What a claim takes, and what it leaves when it goes wrong half-way."""
 
+from types import SimpleNamespace
+
 import pytest
 from django.db import OperationalError, connection
 
@@ -89,3 +91,11 @@ def test_the_engines_statements_are_never_compiled():
     with db.transaction():
         assert db.query("SHOW jit") == [("off",)]
     assert db.query("SHOW jit") == [("on",)]
+
+
+def test_the_time_between_tasks_counts_towards_them():
+    task, durations = SimpleNamespace(type="marked"), Durations()
+
+    durations.learn([Outcome(task, RunStatus.SUCCEEDED, started=at, duration=1) for at in (100, 105)])
+
+    assert durations == {"marked": 3}
