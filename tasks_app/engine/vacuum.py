@@ -7,9 +7,11 @@ from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTU
 
 DEAD_ROWS = 50_000
 HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS, MARKS]
+# A vacuum, such as a long one of the history, shows a snapshot too, but keeps no row from being removed.
 _OLDEST_SNAPSHOT = """
     SELECT backend_xmin::text FROM pg_stat_activity
     WHERE backend_xmin IS NOT NULL AND coalesce(datname, current_database()) = current_database()
+      AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
     ORDER BY age(backend_xmin) DESC LIMIT 1
 """
 

@@ -66,11 +66,10 @@ def _run_due(supervisor: Supervisor) -> list[RunStatus]:
 
 def _due_queues() -> list[str]:
     """Upkeep makes tasks ready too. Those that it has in hand would be missed, so this waits for it."""
-    inline.due_queues()
+    inline.make_ready()
+    due = FutureTask.objects.filter(execution_time__lte=Now()).order_by("execution_time")
     with suppress(*db.OUTAGES), db.transaction():
-        FutureTask.objects.filter(execution_time__lte=Now()).order_by(
-            "execution_time"
-        ).select_for_update().first()
+        due.select_for_update().first()
     return with_ready_tasks()
 
 

@@ -62,9 +62,13 @@ def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]
 
 
 def due_queues() -> list[str]:
-    """Do what upkeep would to make tasks ready, and return the queues that have any."""
+    make_ready()
+    return queues.with_ready_tasks()
+
+
+def make_ready() -> None:
+    """Do what upkeep would to make tasks ready."""
     counters.end_finished()
     while future.move_due():
         pass
     waking.wake_all()
-    return queues.with_ready_tasks()
