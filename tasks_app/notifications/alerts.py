@@ -57,7 +57,7 @@ def _add_to_digest(events: list[Event], now: datetime) -> bool:
     spent = AlertCounter.objects.filter(
         pk=events[0].subject_key, failing=True, alerts__gte=ALERTS_PER_HOUR.value, hour_ends_at__gt=now
     )
-    key = Subquery(spent.select_for_update().values("pk"))
+    key = Subquery(spent.select_for_update().values("pk")[:1])
     held = Notification.objects.filter(subject_key=key, kind=Kind.DIGEST, delivery=Delivery.HELD)
     if earlier := held.select_for_update().first():
         digest = wording.digest(events, earlier, now)
