@@ -70,10 +70,12 @@ def test_many_are_admitted_all_or_none(monkeypatch):
 
 
 @pytest.mark.postgres
-def test_a_transaction_may_hold_places_under_more_names_than_it_takes_locks(db):
+def test_a_transaction_may_hold_places_under_13_000_names(db):
     def locks():
         return engine_db.query("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid()")[0][0]
 
+    for number in range(13_000):
+        admission.admit(add.type, str(number), 1, 1, admission.Scope.LIVE)
     for number in range(200):
         add.using(name=str(number), maximum_parallel_instances=1).enqueue(1)
 
