@@ -4,9 +4,9 @@ from typing import Any
 
 from celery.signals import celeryd_init, worker_init
 from django.apps import AppConfig
-from django.db import DEFAULT_DB_ALIAS, connections
 
-from tasks_app import conf
+from tasks_app import conf, patches
+from tasks_app.core import private_parts
 
 # Importing these registers their handlers, duties and checks.
 PLUGGED_IN = (
@@ -21,9 +21,7 @@ PLUGGED_IN = (
     "operations.absences",
     "retention",
     "celery.backend",
-    "celery.control",
     "celery.endings",
-    "celery.fixup",
     "celery.forwarding",
     "celery.periodic.declared",
     "celery.periodic.firing",
@@ -39,21 +37,16 @@ class TasksAppConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        patches.install()
+        private_parts.require_in_loaded_modules()
         for module in PLUGGED_IN:
             import_module(f"{self.name}.{module}")
         conf.hide_secrets()
-        _let_sqlite_transactions_wait()
         import_module(f"{self.name}.api.middleware").load()
         if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
             periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
-
-
-def _let_sqlite_transactions_wait() -> None:
-    """In SQLite's default mode, one that reads and then enqueues fails at once while a worker is writing."""
-    if (connection := connections[DEFAULT_DB_ALIAS]).vendor == "sqlite":
-        connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
 
 
 def _note_options(options: dict[str, Any], **_: Any) -> None:
@@ -65,6 +58,8 @@ def _join_worker(sender: Any, **_: Any) -> None:
     from tasks_app.worker.lifecycle import join
 
     try:
+        private_parts.require_in_loaded_modules()
+        patches.install_in_worker()
         join(sender, _worker_options)
     except Exception as error:
         # Celery would log the error of a signal handler and go on, as a worker that runs nothing.

@@ -5,6 +5,7 @@ from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 from hypothesis.internal.conjecture import providers
 
+from tasks_app.celery import publishing
 from tasks_app.core.celery_internals import project_app
 from tests.support import journal
 from tests.support.cluster import Cluster
@@ -13,6 +14,8 @@ from tests.support.servers import HOST, Nats, Smtp, Webhook
 
 FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
 SHOWN_LOG_LENGTH = 20_000
+
+publishing.is_asked_by_test = True  # These tests are about stored calls, unlike those of a project.
 
 
 @pytest.fixture(scope="session")

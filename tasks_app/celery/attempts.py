@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import msgspec
 from billiard.einfo import ExceptionInfo
 from celery import exceptions, signals
-from celery.backends.base import Backend, DisabledBackend
+from celery.backends.base import DisabledBackend
 from celery.utils.imports import symbol_by_name
 from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -264,7 +264,7 @@ def _delay(retry: Any) -> datetime | timedelta:
     )
 
 
-def _mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+def mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
     if (attempt := current.get()) and attempt.id == task_id and attempt.is_ending:
         attempt.is_ending = False
         # Nobody may see a success whose next link could still be lost.
@@ -273,14 +273,9 @@ def _mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: A
     return mark(backend, task_id, *args, **kwargs)
 
 
-def _mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+def mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
     try:
         return mark(backend, task_id, *args, **kwargs)
     finally:
         if (attempt := current.get()) and attempt.id == task_id:
             attempt.is_ending = False
-
-
-celery_internals.wrap(Backend, "mark_as_done", _mark_as_done)
-celery_internals.wrap(Backend, "mark_as_failure", _mark_as_failure)
-celery_internals.trace_quickly()

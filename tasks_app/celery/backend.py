@@ -6,7 +6,7 @@ How a stored call ended is written with its run, at no cost of its own. Every ot
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from itertools import count
@@ -114,11 +114,21 @@ class Backend(celery_internals.ResultStore):
         database.apart(CeleryResult.objects.filter(key=GROUP + group_id).delete)
 
     def wait_for_pending(
-        self, result: Any, propagate: bool = True, callback: Any = None, **waiting: Any
+        self,
+        result: Any,
+        propagate: bool = True,
+        callback: Any = None,
+        on_interval: Any = None,
+        **waiting: Any,
     ) -> Any:
-        for _, meta in self.get_many([result.id], **waiting):
-            if meta["status"] in states.PROPAGATE_STATES and waiting.get("on_interval"):
-                waiting["on_interval"]()  # It raises the error of an earlier link, which is the cause.
+        def between_looks() -> None:
+            if on_interval:
+                with _reading_parents_together(result) if _follows_parents(on_interval) else nullcontext():
+                    on_interval()
+
+        for _, meta in self.get_many([result.id], on_interval=between_looks, **waiting):
+            if meta["status"] in states.PROPAGATE_STATES:
+                between_looks()  # It raises the error of an earlier link, which is the cause.
             celery_internals.accept_meta(result, meta)
         return result.maybe_throw(propagate=propagate, callback=callback)
 
@@ -260,22 +270,28 @@ def _read(task_ids: list[str]) -> dict[str, _Found]:
     return found
 
 
-def _read_together(ask: Callable[..., Any], results: Any, *args: Any, **kwargs: Any) -> Any:
-    """Celery asks a set's results one at a time, as often as somebody polls a chord that follows them."""
-    members = results.results if type(results.results) is list else ()
-    open_ids = [str(each.id) for each in members if celery_internals.is_unread(each)]
-    if len(open_ids) < 2 or not isinstance(results.backend, Backend):
-        return ask(results, *args, **kwargs)
-    outer = _read_ahead.set((set(open_ids), database.apart(lambda: _read(open_ids))))
+def _follows_parents(on_interval: Any) -> bool:
+    """`AsyncResult.get` always passes a promise, which has no function unless it looks at the parents."""
+    return getattr(on_interval, "fun", None) is not None
+
+
+@contextmanager
+def _reading_parents_together(result: Any) -> Iterator[None]:
+    """While a caller waits for a chord, Celery asks each member at each look whether it has failed."""
+    open_ids: list[str] = []
+    while (result := result.parent) is not None:
+        if isinstance(result, ResultSet) and type(result.results) is list:
+            open_ids += [str(each.id) for each in result.results if celery_internals.is_unread(each)]
+    outer = _read_ahead.set((set(open_ids), database.apart(lambda: _read(open_ids))) if open_ids else None)
     try:
-        return ask(results, *args, **kwargs)
+        yield
     finally:
         _read_ahead.reset(outer)
 
 
-def _choose(choose: Callable[..., Any], app: Any) -> Any:
+def choose(usual_choice: Callable[..., Any], app: Any) -> Any:
     if app.backend_cls or app.conf.result_backend or not publishing.is_on(app):
-        return choose(app)
+        return usual_choice(app)
     return Backend(app, was_chosen=False)
 
 
@@ -284,9 +300,3 @@ def _clean_up() -> None:
     if isinstance(backend := project_app.backend, Backend):
         backend.cleanup()
         chords.clean_up()
-
-
-celery_internals.name_backend(NAME, f"{__name__}:Backend")
-celery_internals.around_choosing_backend(_choose)
-for _name in ("maybe_throw", "ready", "waiting", "successful", "failed", "completed_count"):
-    celery_internals.wrap(ResultSet, _name, _read_together)

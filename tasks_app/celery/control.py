@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from celery.app.control import Control
 from celery.utils.functional import maybe_list
 from django.db import DatabaseError, transaction
 
 from tasks_app.celery import database, publishing, revocations
 from tasks_app.celery.routes import belfry_queue
-from tasks_app.core.celery_internals import wrap
 
 T = TypeVar("T")
 
@@ -29,31 +27,23 @@ def in_database(app: Any, action: Callable[[], T]) -> T | None:
     return database.as_caller(attempt) if publishing.is_on(app) else None
 
 
-def _revoke(revoke: Callable[..., Any], control: Any, task_id: Any, *args: Any, **options: Any) -> Any:
+def revoke(send: Callable[..., Any], control: Any, task_id: Any, *args: Any, **options: Any) -> Any:
     terminate = options.get("terminate", args[1:2] == (True,))
     in_database(control.app, lambda: revocations.revoke(maybe_list(task_id) or (), terminate=terminate))
-    return revoke(control, task_id, *args, **options)
+    return send(control, task_id, *args, **options)
 
 
-def _revoke_by_stamps(
-    revoke: Callable[..., Any], control: Any, headers: Any, *args: Any, **options: Any
-) -> Any:
+def revoke_by_stamps(send: Callable[..., Any], control: Any, headers: Any, *args: Any, **options: Any) -> Any:
     terminate = options.get("terminate", args[1:2] == (True,))
     in_database(control.app, lambda: revocations.revoke_by_stamps(headers, terminate=terminate))
-    return revoke(control, headers, *args, **options)
+    return send(control, headers, *args, **options)
 
 
 def purge_stored(app: Any, queues: Iterable[str]) -> int:
     return in_database(app, lambda: revocations.purge([*map(belfry_queue, queues)])) or 0
 
 
-def _purge(purge: Callable[..., int], control: Any, *args: Any, **options: Any) -> int:
+def purge(purge_broker: Callable[..., int], control: Any, *args: Any, **options: Any) -> int:
     return purge_stored(control.app, control.app.amqp.queues.consume_from) + (
-        purge(control, *args, **options) or 0
+        purge_broker(control, *args, **options) or 0
     )
-
-
-wrap(Control, "revoke", _revoke)
-wrap(Control, "revoke_by_stamped_headers", _revoke_by_stamps)
-wrap(Control, "purge", _purge)
-wrap(Control, "discard_all", _purge)

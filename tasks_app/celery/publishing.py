@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -17,7 +18,7 @@ from tasks_app.celery import messages, transactions
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
-from tasks_app.core import celery_internals, codec, registry
+from tasks_app.core import celery_internals, codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
@@ -34,20 +35,39 @@ _NO_PROPERTIES = {
 
 logger = logging.getLogger("belfry")
 
+is_asked_by_test = False  # Within `testing.storing_celery_calls`.
+_apps_found_on: WeakSet[Any] = WeakSet()
+
 
 def is_off_for_tests(app: Any) -> bool:
     """A test suite with a broker in memory may have no database."""
-    return conf.DURABLE_CELERY.value is None and _has_memory_broker(app)
+    return _is_in_unaware_test() or (conf.DURABLE_CELERY.value is None and _has_memory_broker(app))
+
+
+def _is_in_unaware_test() -> bool:
+    """A project's tests count queries, forbid the database and mock the broker as they did without Belfry."""
+    return django_internals.is_under_test() and not (is_asked_by_test or conf.DURABLE_CELERY.value is True)
 
 
 def is_on(app: Any) -> bool:
     """Whether any of an app's calls are stored."""
+    if _is_in_unaware_test():
+        return False
     chosen = conf.DURABLE_CELERY.value
     if chosen is None and (_has_memory_broker(app) or app.conf.task_always_eager):
         return False
     return (
         chosen is not False and chosen != [] and _broker_of(app) == _broker_of(celery_internals.project_app())
     )
+
+
+def _is_still_on(app: Any) -> bool:
+    """Celery takes long to read a setting. Only tests switch storing off for an app that has had it on."""
+    if app in _apps_found_on and not django_internals.is_under_test():
+        return True
+    if found := is_on(app):
+        _apps_found_on.add(app)
+    return found
 
 
 def is_durable(task: Any, chosen_for_call: bool | None = None) -> bool:
@@ -148,7 +168,7 @@ class _Interceptor:
         if is_retry and (task.request.properties or {}).get("durable") is False:
             options.setdefault("durable", False)  # A call that opted out stays out.
         return (
-            is_on(self._app)
+            _is_still_on(self._app)
             and is_durable(task, options.get("durable"))
             and _address(self._producer.connection) == _broker_of(self._app)
         )
@@ -202,7 +222,7 @@ class _Group(Holder):
             raise OperationalError("The database has stopped taking the calls of a group.")
 
 
-def _send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     # A generator may be slow, or wait for the members that it has yielded.
     if type(group.tasks) not in (list, tuple):
         return send(group, *args, **kwargs)
@@ -218,6 +238,6 @@ def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message:
     return send(_Interceptor(producer, app, name, message[0]), name, message, **options)
 
 
-celery_internals.read_settings_quickly()
-celery_internals.around_sending(_send)
-celery_internals.wrap(celery.group, "apply_async", _send_group)
+def make_sender(make: Callable[..., Any], amqp: Any) -> Callable[..., Any]:
+    """Return an app's `send_task_message`."""
+    return partial(_send, make(amqp), amqp.app)

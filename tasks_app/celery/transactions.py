@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.result import AsyncResult, ResultSet
+from celery.result import ResultSet
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, Error, connections, transaction
 
 from tasks_app.celery import database
-from tasks_app.core import celery_internals
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import control, db
 from tasks_app.engine.enqueue import enqueue, enqueue_all
@@ -141,23 +140,16 @@ def _refusal(call: _Uncommitted) -> WrongState:
     )
 
 
-def _wait(wait: Callable[..., Any], result: Any, *args: Any, **kwargs: Any) -> Any:
+def wait_unless_uncommitted(wait: Callable[..., Any], result: Any, *args: Any, **kwargs: Any) -> Any:
     if not getattr(result, "ignored", False) and (call := _blocking(result)) and not result.ready():
         raise _refusal(call)
     return wait(result, *args, **kwargs)
 
 
-def _read_state(read: Callable[..., Any], result: Any) -> Any:
+def read_state(read: Callable[..., Any], result: Any) -> Any:
     meta = read(result)
     if meta["status"] not in states.READY_STATES and (call := _blocking(result)):
         call.polls.append(now := time.monotonic())
         if len(call.polls) > POLLS_BEFORE_REFUSAL and now - call.polls[0] > SECONDS_BEFORE_REFUSAL:
             raise _refusal(call)
     return meta
-
-
-for _name in ("get", "wait"):
-    celery_internals.wrap(AsyncResult, _name, _wait)
-for _name in ("join_native", "iter_native"):
-    celery_internals.wrap(ResultSet, _name, _wait)
-celery_internals.around_reading_state(_read_state)

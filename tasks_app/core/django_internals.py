@@ -1,13 +1,13 @@
 """Every use of a private part of Django and asgiref. Each has a test that fails when the part changes."""
 
+import sys
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
-from django.conf import Settings, settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
@@ -38,14 +38,13 @@ def commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], o
     return (callback for _savepoints, callback, *_ in connection.run_on_commit)
 
 
-def plain_settings(candidate: object) -> Container[str] | None:
-    """If this is `django.conf.settings` with no override in force, return the names that it has."""
-    wrapped = vars(settings)["_wrapped"] if candidate is settings else None
-    return vars(wrapped) if type(wrapped) is Settings else None
-
-
 def atomic_depth(connection: BaseDatabaseWrapper) -> int:
     return len(connection.atomic_blocks)
+
+
+def is_under_test() -> bool:
+    """Whether Django's test runner or pytest-django has set up its environment in this process."""
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
 def is_in_test_case(connection: BaseDatabaseWrapper) -> bool:

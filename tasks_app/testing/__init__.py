@@ -154,12 +154,16 @@ def as_task(
 
 @contextmanager
 def storing_celery_calls() -> Iterator[None]:
-    """Store Celery's calls as in production, even if the tests have `task_always_eager` or `memory://`."""
+    """Store Celery's calls as in production. Otherwise a test's calls go where they would without Belfry."""
     settings, chosen = project_app().conf, conf.DURABLE_CELERY.value
     settings.get("task_always_eager")  # Celery loads them at the first read, and drops the changes so far.
     # Under a namespace, Celery 5.5 looks for the longer name first.
     not_eager = dict.fromkeys(("task_always_eager", f"{project_app().namespace}_TASK_ALWAYS_EAGER"), False)
-    with patch.dict(settings.changes, not_eager), override_settings(SCHEDULER_DURABLE_CELERY=chosen or True):
+    with (
+        patch.dict(settings.changes, not_eager),
+        patch.object(publishing, "is_asked_by_test", True),
+        override_settings(SCHEDULER_DURABLE_CELERY=chosen or True),
+    ):
         _choose_backend_again()
         try:
             yield
@@ -208,7 +212,10 @@ def _type_of(task: AnyTask) -> registry.TaskType:
     if isinstance(task, celery.Task) and not (
         publishing.is_on(project_app()) and publishing.is_durable(task)
     ):
-        raise InvalidInput(f"The calls of {task.name} are not stored here. See SCHEDULER_DURABLE_CELERY.")
+        raise InvalidInput(
+            f"The calls of {task.name} are not stored here. A test stores them within "
+            "`storing_celery_calls()` or with the fixture `belfry`, if SCHEDULER_DURABLE_CELERY allows."
+        )
     return Task.of(task).task_type
 
 

@@ -12,7 +12,7 @@ from tasks_app.celery import publishing, workers
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core import registry
 from tasks_app.observability import tracing
-from tasks_app.worker import pool_internals, remote_control, turns
+from tasks_app.worker import pool_internals, turns
 from tasks_app.worker.board import Stopping
 from tasks_app.worker.dispatcher import Dispatcher
 from tasks_app.worker.supervisor import Supervisor
@@ -33,7 +33,6 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
-    remote_control.install()
     worker.app.steps["worker"].add(Presence)
     worker.app.steps["consumer"].add(Dispatcher)
     worker.belfry = Supervisor(

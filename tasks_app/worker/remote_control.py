@@ -3,16 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
-from celery.events import EventDispatcher
 from celery.utils.functional import maybe_list
 from celery.utils.time import rate
 
 from tasks_app.celery import database, forwarding, inspection, revocations
 from tasks_app.celery.routes import belfry_queue
-from tasks_app.core import celery_internals
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db, wakeups
 from tasks_app.engine.gate import overrides
@@ -36,15 +34,12 @@ def is_monitored(consumer: Any) -> bool:
     return bool(consumer.controller.task_events) or time.monotonic() < _monitored_until
 
 
-@cache
-def install() -> None:
-    commands = celery_internals.remote_commands()
+def extend(commands: dict[str, Command]) -> None:
     for name, extension in EXTENSIONS.items():
         commands[name] = partial(_answer, extension, commands[name])
-    celery_internals.wrap(EventDispatcher, "send", _with_our_counts)
 
 
-def _with_our_counts(send: Command, *args: Any, **fields: Any) -> Any:
+def with_our_counts(send: Command, *args: Any, **fields: Any) -> Any:
     """A worker's heartbeat says how many tasks it is running, and has started."""
     if "processed" in fields:
         for board in boards.values():

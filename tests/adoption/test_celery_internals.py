@@ -1,22 +1,24 @@
 """The private parts of Celery that Belfry relies on. Each test fails if Celery changes one."""
 
 import inspect
+import subprocess
+import sys
+from importlib.util import find_spec
+from pkgutil import resolve_name
 
+import celery
 import pytest
 from celery import Celery, current_app
 from celery.app import amqp, backends, trace
-from celery.app.task import Context
-from celery.app.utils import Settings
 from celery.backends.base import Backend, BaseBackend
 from celery.fixups.django import DjangoWorkerFixup
 from celery.result import AsyncResult
-from celery.utils.collections import ConfigurationView
 from celery.worker.request import Request
-from django.core.cache import caches
 from kombu.utils import json
 
-from tasks_app.celery import backend, fixup
-from tasks_app.core import celery_internals
+from tasks_app import apps, patches
+from tasks_app.celery import backend
+from tasks_app.core import celery_internals, private_parts
 from tasks_app.worker import remote_control
 
 
@@ -29,7 +31,6 @@ from tasks_app.worker import remote_control
         (AsyncResult._maybe_set_cache, "self meta"),
         (Backend._get_result_meta, "self result state traceback request"),
         (Request._announce_revoked, "self reason terminated signum expired"),
-        (Settings._to_keys, "self key"),
         (trace.build_tracer, "name task loader hostname"),
     ],
 )
@@ -46,8 +47,6 @@ def test_signatures(function, parameters):
         (DjangoWorkerFixup.on_task_prerun, "close_database"),
         (DjangoWorkerFixup.on_task_postrun, "close_database"),
         (Request.on_timeout, "_context"),
-        (DjangoWorkerFixup.on_task_postrun, "close_cache"),
-        (Context.__init__, "_get_custom_headers"),
         (BaseBackend.get_task_meta, "_get_task_meta_for"),
         (BaseBackend.forget, "_forget"),
         (BaseBackend.save_group, "_save_group"),
@@ -57,29 +56,6 @@ def test_signatures(function, parameters):
 )
 def test_celery_still_calls_what_is_wrapped_or_overridden(caller, callee):
     assert f"self.{callee}" in inspect.getsource(caller)
-
-
-def test_a_request_has_only_its_own_custom_headers():
-    usual = {"id": "a", "lang": "py", "argsrepr": "()"}
-    found = [Context({**usual, **more}, args=()).headers for more in ({"user": 1}, {"user": 2}, {})]
-
-    assert found == [{"user": 1}, {"user": 2}, None]
-
-
-def test_the_tracer_describes_results_as_celery_does():
-    assert "saferepr(R" in inspect.getsource(trace)
-    assert [trace.saferepr(value, 8) for value in (None, {"a": 1})] == ["None", "{'a': 1}"]
-
-
-def test_a_cache_that_has_been_used_is_closed_after_a_task(settings, monkeypatch):
-    monkeypatch.setattr(fixup, "_has_caches", False)
-    settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
-    closed = []
-    caches["default"].close = lambda: closed.append(True)
-
-    DjangoWorkerFixup(current_app).close_cache()
-
-    assert closed == [True]
 
 
 def test_the_decoder_of_json_is_known():
@@ -103,24 +79,54 @@ def test_the_commands_that_are_extended_exist():
     assert remote_control.EXTENSIONS.keys() <= celery_internals.remote_commands().keys()
 
 
-@pytest.mark.parametrize("override", [False, True])
-def test_settings_are_read_as_celery_reads_them(request, override):
-    if override:
-        request.getfixturevalue("settings").CELERY_TASK_SERIALIZER = "pickle"
-    app = Celery(set_as_current=False, broker="memory://")
-    app.config_from_object("django.conf:settings", namespace="CELERY")
-    app.conf.update(task_default_queue="changed")
-    keys = ["timezone", "task_serializer", "task_default_queue", "broker_url", "task_acks_late", "USE_TZ"]
-
-    assert [app.conf[key] for key in keys] == [ConfigurationView.__getitem__(app.conf, key) for key in keys]
-    assert app.conf.task_serializer == ("pickle" if override else "json")
-    assert app.conf.get("no_such_setting") is None
+@pytest.mark.parametrize(("method", "wrapper"), (patches.IN_EVERY_PROCESS | patches.IN_WORKERS).items())
+def test_each_patch_names_a_method_and_a_wrapper(method, wrapper):
+    assert callable(resolve_name(method))
+    assert callable(resolve_name(f"tasks_app.{wrapper}"))
 
 
-@pytest.mark.needs("celery>=5.7")  # Before, a default came before an old name.
-def test_settings_without_celery_s_old_names_do_not_hide_them_from_an_app():
-    assert Settings({"task_publish_retry_policy": 1}, prefix="OWN")["task_publish_retry_policy"] == 1
-    app = Celery(set_as_current=False, namespace="OWN")
-    app.conf.finalize().changes["CELERY_TASK_PUBLISH_RETRY_POLICY"] = {"max_retries": 9}
+def test_every_private_part_is_there():
+    has_psycopg_3 = find_spec("psycopg")
 
-    assert app.conf["task_publish_retry_policy"] == {"max_retries": 9}
+    private_parts.require(part for part in private_parts.NEEDED if has_psycopg_3 or "psycopg" not in part)
+
+
+def start_django(before, after=""):
+    program = f"{before}\nimport django; django.setup()\n{after}"
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("name", ["_get_task_meta", "_maybe_set_cache"])
+def test_a_missing_private_part_is_named_at_start(name):
+    started = start_django(f"from celery.result import AsyncResult; del AsyncResult.{name}")
+
+    assert started.returncode
+    assert f"celery {celery.__version__} has no celery.result.AsyncResult.{name}." in started.stderr
+
+
+def test_a_worker_does_not_start_without_a_private_part(monkeypatch):
+    monkeypatch.delattr(Request, "_announce_revoked")
+
+    with pytest.raises(SystemExit, match=r"has no celery\.worker\.request\.Request\._announce_revoked"):
+        apps._join_worker(sender=None)
+
+
+FIND_REPLACED = """
+import pkgutil, sys, tasks_app.celery, tasks_app.worker.lifecycle
+
+for each in pkgutil.walk_packages(tasks_app.celery.__path__, "tasks_app.celery."):
+    __import__(each.name)
+for name, module in [*sys.modules.items()]:
+    if name.partition(".")[0] in ("celery", "kombu", "billiard", "django"):
+        classes = [each for each in vars(module).values() if issubclass(type(each), type)]
+        for owner in [module, *(each for each in classes if each.__module__ == name)]:
+            for key, value in vars(owner).items():
+                if type(value) is type(lambda: 0) and value.__globals__["__name__"].startswith("tasks_app"):
+                    print(f"{name}:{owner.__name__}.{key}")
+"""
+
+
+def test_nothing_else_is_replaced():
+    started = start_django("", FIND_REPLACED)
+
+    assert set(started.stdout.split()) == patches.IN_EVERY_PROCESS.keys(), started.stderr

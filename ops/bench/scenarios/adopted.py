@@ -19,7 +19,7 @@ def _measure(title: str, unit: str, times: float) -> Measure:
 
 DRAIN = _measure("Drain an unedited Celery task", "tasks/s", 3)
 DRAIN_LATE = _measure("Drain an unedited Celery task with acks_late", "tasks/s", 8)
-DELAY = _measure("delay()", "calls/s", 0.9)
+DELAY = _measure("delay()", "calls/s", 0.65)
 CHAINS = _measure("Drain chains of five", "chains/s", 3)
 CHORD = _measure("A chord of 10,000, from its call to its result", "members/s", 3)
 

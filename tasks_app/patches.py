@@ -1,0 +1,88 @@
+"""Everything that Belfry changes in Celery and Django for the whole process, and why.
+
+A method is listed here only if the library has no signal, setting or subclass for the job. Each wrapper gets
+the original method and then all its arguments. It is imported when the method is first called, so a process
+loads only what it uses.
+
+Two things are changed elsewhere. `celery/cli` extends the command `celery purge`, which runs before Django is
+set up. `worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from pkgutil import resolve_name
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from tasks_app.core import celery_internals, private_parts
+
+# Each method's wrapper, by its name within `tasks_app`.
+IN_EVERY_PROCESS = {
+    # A call is stored in the place of being published, and the members of a group are stored together.
+    "celery.app.amqp:AMQP._create_task_sender": "celery.publishing:make_sender",
+    "celery.canvas:group.apply_async": "celery.publishing:send_group",
+    # A project with no result backend gets Belfry's.
+    "celery.app.base:Celery._get_backend": "celery.backend:choose",
+    # To wait for a call inside the transaction that made it would never end, so that raises.
+    "celery.result:AsyncResult.get": "celery.transactions:wait_unless_uncommitted",
+    "celery.result:AsyncResult.wait": "celery.transactions:wait_unless_uncommitted",
+    "celery.result:ResultSet.join_native": "celery.transactions:wait_unless_uncommitted",
+    "celery.result:ResultSet.iter_native": "celery.transactions:wait_unless_uncommitted",
+    "celery.result:AsyncResult._get_task_meta": "celery.transactions:read_state",
+    # Revoking and purging reach stored calls, even while no worker runs.
+    "celery.app.control:Control.revoke": "celery.control:revoke",
+    "celery.app.control:Control.revoke_by_stamped_headers": "celery.control:revoke_by_stamps",
+    "celery.app.control:Control.purge": "celery.control:purge",
+    "celery.app.control:Control.discard_all": "celery.control:purge",
+    # What a task's ending sends is stored before anybody can see its result. Tests run tasks too.
+    "celery.backends.base:Backend.mark_as_done": "celery.attempts:mark_as_done",
+    "celery.backends.base:Backend.mark_as_failure": "celery.attempts:mark_as_failure",
+    # Celery closes the connections around each task, which would end an atomic task's transaction.
+    "celery.fixups.django:DjangoWorkerFixup.close_database": "celery.fixup:close_database",
+}
+IN_WORKERS = {
+    # A worker's heartbeat counts the stored tasks too.
+    "celery.events.dispatcher:EventDispatcher.send": "worker.remote_control:with_our_counts",
+}
+
+
+@cache
+def install() -> None:
+    _wrap_all(IN_EVERY_PROCESS)
+    celery_internals.forget_sender()
+    celery_internals.name_backend("belfry", "tasks_app.celery.backend:Backend")
+    _let_sqlite_transactions_wait()
+
+
+@cache
+def install_in_worker() -> None:
+    _wrap_all(IN_WORKERS)
+    # Commands such as `inspect active` and `revoke` cover the stored tasks.
+    _ours("worker.remote_control:extend")(celery_internals.remote_commands())
+
+
+def _wrap_all(wrappers: Mapping[str, str]) -> None:
+    private_parts.require(wrappers)
+    for method, wrapper in wrappers.items():
+        owner, _, name = method.rpartition(".")
+        setattr(resolve_name(owner), name, _wrapped(resolve_name(method), wrapper))
+
+
+def _wrapped(original: Callable[..., Any], wrapper: str) -> Callable[..., Any]:
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return _ours(wrapper)(original, *args, **kwargs)
+
+    return method
+
+
+@cache
+def _ours(name: str) -> Any:
+    return resolve_name(f"tasks_app.{name}")
+
+
+def _let_sqlite_transactions_wait() -> None:
+    """In SQLite's default mode, one that reads and then enqueues fails at once while a worker is writing."""
+    if (connection := connections[DEFAULT_DB_ALIAS]).vendor == "sqlite":
+        connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")

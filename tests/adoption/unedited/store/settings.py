@@ -1,0 +1,16 @@
+import os
+
+SECRET_KEY = "for tests only"
+INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", *os.environ["STORE_NEW_APPS"].split()]
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.postgresql",
+        "HOST": "127.0.0.1",
+        "PORT": os.environ["STORE_DATABASE_PORT"],
+        "USER": "postgres",
+        "NAME": "store",
+    },
+    "archive": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+}
+CELERY_BROKER_URL = CELERY_RESULT_BACKEND = os.environ["STORE_BROKER_URL"]
+SCHEDULER_DURABLE_CELERY = os.environ.get("STORE_DURABLE")
