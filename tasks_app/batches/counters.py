@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from django.db import transaction
+from django.db import Error, transaction
 from django.db.models import Sum
 
-from tasks_app.engine import bulk, db, hooks
+from tasks_app.engine import bulk, db, db_errors, hooks
 from tasks_app.engine.connection import own_connection
 from tasks_app.models import ArmedCounter, CounterShare
 
@@ -107,9 +107,9 @@ def end_finished(key: str | None = None) -> int:
                 if shares > MOST_SHARES:
                     _merge_shares(found)
                 ended += left <= 0 and _end(found)
-        except db.OUTAGES:
-            raise
-        except Exception:  # It is tried again, and must not keep the others from ending.
+        except Exception as error:  # It is tried again, and must not keep the others from ending.
+            if db_errors.is_transient(error):
+                raise
             logger.exception("Cannot end %s yet.", found)
     return ended
 
@@ -146,6 +146,8 @@ def _look(key: str) -> None:
     with own_connection():
         try:
             end_finished(key)
-        except db.OUTAGES as error:
+        except Error as error:
+            if not db_errors.is_transient(error):
+                raise
             logger.warning("Cannot end %s now. Upkeep will try again. (%s)", key, error)
             db.disconnect()

@@ -6,6 +6,8 @@ worker: it sleeps as a future task, which the end of the batch wakes. It also lo
 
 from typing import NoReturn
 
+from django.db import Error
+
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.batches import members
@@ -13,7 +15,7 @@ from tasks_app.batches.batch import Batch
 from tasks_app.batches.members import WAITER, Status
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, outcomes, owners
+from tasks_app.engine import db, db_errors, outcomes, owners
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.exceptions import TaskFailed
@@ -40,7 +42,9 @@ def _wait(batch_id: int, retry: bool = False) -> list[object] | None:
     """Return the results of a map."""
     try:
         return _look(Batch.get(batch_id), retry)
-    except db.OUTAGES:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         look_again(SHORTEST_PAUSE_SECONDS)
 
 

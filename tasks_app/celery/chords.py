@@ -24,7 +24,7 @@ from tasks_app.celery.messages import Message, accepted_content, from_text, to_t
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.core import codec, registry
-from tasks_app.engine import bulk, db, owners
+from tasks_app.engine import bulk, db, db_errors, owners
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
@@ -140,9 +140,9 @@ def _finish(group_id: str) -> None:
     with holding() as calls, _as_last_member(group_id):
         try:
             body.delay(_results(chord))
-        except db.OUTAGES:
-            raise
         except Exception as error:
+            if db_errors.is_transient(error):
+                raise
             failure = error if isinstance(error, ChordError) else ChordError(f"Join error: {error!r}")
             app.backend.chord_error_from_stack(body, failure)
 

@@ -9,15 +9,13 @@ from contextvars import copy_context
 from functools import lru_cache
 from typing import TypeVar
 
-from django.db import DatabaseError, ProgrammingError
+from django.db import DatabaseError, Error
 
 from tasks_app.api.context import running
-from tasks_app.engine import db, drivers
+from tasks_app.engine import db, db_errors
 from tasks_app.engine.connection import close_idle, own_connection
 
 T = TypeVar("T")
-
-READ_ONLY_TRANSACTION = "25006"
 
 in_worker = False
 forking_pid: int | None = None  # Of a worker's main process, whose children must inherit no connection.
@@ -51,8 +49,8 @@ def _engines_connection() -> Iterator[None]:
         with own_connection(for_task=running.get() is not None):
             try:
                 yield
-            except db.OUTAGES:
-                if not db.in_transaction():
+            except Error as error:
+                if db_errors.is_transient(error) and not db.in_transaction():
                     db.disconnect()
                 raise
     finally:
@@ -62,11 +60,7 @@ def _engines_connection() -> Iterator[None]:
 
 def cannot_take_writes(error: DatabaseError) -> bool:
     """Whether the database refused because Belfry's tables are not there yet, or because it only reads."""
-    if isinstance(error, ProgrammingError):
-        return True
-    if drivers.sqlstate(error) == READ_ONLY_TRANSACTION:
-        return True
-    return any(words in str(error) for words in ("no such table", "no column named", "readonly database"))
+    return db_errors.meaning(error) is db_errors.Meaning.TABLES_MISSING or db_errors.is_read_only(error)
 
 
 def _in_coroutine() -> bool:

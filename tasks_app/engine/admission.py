@@ -2,9 +2,9 @@
 
 from enum import Enum
 
-from django.db import OperationalError, transaction
+from django.db import Error, transaction
 
-from tasks_app.engine import db
+from tasks_app.engine import db, db_errors
 from tasks_app.engine.dialects import BUCKETS, FUTURE, TASKS
 from tasks_app.exceptions import BelfryError, LimitReached
 
@@ -45,8 +45,8 @@ def try_admit(task_type: str, name: str | None, limit: int, scope: Scope) -> boo
     try:
         with transaction.atomic():
             db.script(db.dialect().without_waiting(_locking(task_type, name)))
-    except OperationalError as error:
-        if not db.dialect().is_lock_timeout(error):
+    except Error as error:
+        if not db_errors.is_lock_timeout(error):
             raise
         return False
     return bool(db.query(_counting(name, scope), type=task_type, name=name, limit=limit)[0][0] < limit)

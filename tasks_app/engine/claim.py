@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from django.db import transaction
+from django.db import Error, transaction
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, marks, outcomes
+from tasks_app.engine import claimed, db, db_errors, marks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import TASKS
 from tasks_app.engine.gate import uniqueness, waking
@@ -78,8 +78,8 @@ class Claimer:
                 claim.more_waiting = may_have_more or claim.handled < len(rows)
                 rest = (marks.first_mark(token), *commit) if capacity.needs_mark else commit
                 claim.tasks = self._lock(decision, claimed.lock_key(conf.NODE_ID.value, os.getpid()), rest)
-        except db.OUTAGES:
-            if not decision.chosen or db.in_transaction():
+        except Error as error:
+            if not (db_errors.is_transient(error) and decision.chosen) or db.in_transaction():
                 raise
             claim.more_waiting = True
             claim.tasks = db.persistently(lambda: claimed.recover(decision.chosen, token))

@@ -11,12 +11,11 @@ from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import DEFAULT_DB_ALIAS, Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
-from tasks_app.engine import db
 
 T = TypeVar("T")
 
@@ -129,7 +128,7 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
                 connections[DEFAULT_DB_ALIAS], ours.committed = ours.wrapper, callbacks
                 yield
             # It may be broken, or a signal may have struck in the middle of a statement.
-            except (*db.OUTAGES, KeyboardInterrupt, SystemExit):
+            except (Error, KeyboardInterrupt, SystemExit):
                 django_internals.force_close(ours.wrapper)
                 raise
             finally:

@@ -10,12 +10,13 @@ from hashlib import blake2b
 from operator import index
 from typing import Any, TypeVar
 
-from django.db import DEFAULT_DB_ALIAS, InterfaceError, InternalError, OperationalError, connections
+from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
 from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
 from tasks_app import conf
 from tasks_app.core import django_internals
+from tasks_app.engine import db_errors
 from tasks_app.engine.dialects import Dialect, dialect_of
 from tasks_app.engine.drivers import Row as Row
 from tasks_app.engine.prepared import Recurring as Recurring
@@ -23,11 +24,12 @@ from tasks_app.engine.prepared import Recurring as Recurring
 T = TypeVar("T")
 Statements = tuple[str, ...]
 
-# Errors that pass: a lost connection, a lock wait, a deadlock, a full disk, a server that is read-only.
 OUTAGES = (OperationalError, InterfaceError, InternalError)
 SHORTEST_SWEEP = 16
 
 logger = logging.getLogger("belfry")
+# Each tells whether this process has been told to stop. Whoever defers SIGTERM adds one meanwhile.
+stop_checks: list[Callable[[], bool]] = []
 
 
 @cache
@@ -151,21 +153,32 @@ def twice(action: Callable[[], T]) -> T:
     """Repeat an action once if it fails, since its connection may only have gone stale while it was idle."""
     try:
         return action()
-    except OUTAGES:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         disconnect()
         return action()
 
 
-def persistently(action: Callable[[], T]) -> T:
-    """Repeat an action until the database takes it, for as long as an outage lasts."""
+def persistently(action: Callable[[], T], *, can_shrink: bool = False) -> T:
+    """Repeat an action until the database takes it, for as long as its errors are transient.
+
+    A statement that was too slow is left to a caller who `can_shrink` it. A process that has been told
+    to stop gives up after a lock timeout, since other workers may take over its tasks from then on.
+    """
     if in_transaction():
         return action()  # The caller's transaction would not survive a new connection.
-    pause = 0.05
+    pause, seconds_since_stop = 0.05, 0.0
     while True:
         try:
             return action()
-        except OUTAGES as error:
+        except Error as error:
+            if not db_errors.is_transient(error) or seconds_since_stop >= conf.LOCK_TIMEOUT.value:
+                raise
+            if can_shrink and db_errors.is_too_slow(error):
+                raise
             logger.warning("The database is not available; trying again in %.1f s: %s", pause, error)
             disconnect()
             time.sleep(pause)
+            seconds_since_stop += pause * any(is_stopping() for is_stopping in stop_checks)
             pause = min(pause * 2, 2.0)

@@ -126,9 +126,6 @@ class PostgreSQL:
         restore = "SELECT set_config('lock_timeout', current_setting('belfry.lock_timeout'), true)"
         return keep, "SET LOCAL lock_timeout = 1", *statements, restore
 
-    def is_lock_timeout(self, error: Exception) -> bool:
-        return drivers.sqlstate(error) == "55P03"
-
     # Each row is a stretch of task ids, from its first to its last, and the time.
     reserve_ids: tuple[str, ...] = (
         f"""WITH new(id) AS MATERIALIZED (
@@ -246,9 +243,6 @@ class SQLite:
 
     def without_waiting(self, statements: Sequence[str]) -> tuple[str, ...]:
         return tuple(statements)
-
-    def is_lock_timeout(self, error: Exception) -> bool:
-        return False
 
     reserve_ids: tuple[str, ...] = (
         f"""INSERT INTO sqlite_sequence SELECT '{TASKS}', 0

@@ -21,11 +21,6 @@ GIVES_NO_ROWS = re.compile(
 )
 
 
-def sqlstate(error: Exception) -> str | None:
-    """PostgreSQL's code for what Django has raised."""
-    return getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
-
-
 class Psycopg3:
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Send the statements in one round trip, and return all the rows that they give."""

@@ -23,7 +23,7 @@ from django.db.models.functions import Now
 from msgspec.structs import asdict, replace
 
 from tasks_app.core import codec
-from tasks_app.engine import bulk, db, hooks, outcomes
+from tasks_app.engine import bulk, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError
@@ -201,7 +201,7 @@ def _offer(recipient: str, endings: list[Outcome], carefully: bool = True) -> li
             raise Fault from fault
         if transaction.get_rollback():
             raise  # The connection is lost, and the transaction with it.
-        if len(endings) == 1 or isinstance(fault, db.OUTAGES):
+        if len(endings) == 1 or db_errors.is_transient(fault):
             logger.exception("The %s cannot take the ending of task %s yet.", recipient, endings[0].task.id)
             return [_Left(ending, fault) for ending in endings]
     finally:
@@ -296,7 +296,7 @@ def _after_fault(row: PendingEnding, outcome: Outcome, fault: Exception) -> bool
         failure = replace(
             outcome, status=RunStatus.FAILED, result=None, error=text, traceback=cause.traceback
         )
-        if row.recipient in _failable and not isinstance(fault, db.OUTAGES):
+        if row.recipient in _failable and not db_errors.is_transient(fault):
             is_done = not _offer(row.recipient, [failure])
         row.reported = row.reported or _report(failure)
     _put_off(row)

@@ -14,7 +14,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine import bulk, db, db_errors
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
@@ -134,9 +134,9 @@ def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
             moves = _sources[bookmarks[0].owner_kind](bookmarks, tick)
             advance(moves, tick.now)
             return moves
-    except db.OUTAGES:
-        raise
     except Exception as error:
+        if db_errors.is_transient(error):
+            raise
         if middle := len(bookmarks) // 2:
             return _fire_contained(bookmarks[:middle], tick) + _fire_contained(bookmarks[middle:], tick)
         [bookmark] = bookmarks
@@ -151,9 +151,9 @@ def _after_fault(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
         try:
             with transaction.atomic():
                 return on_fault(bookmark, error, tick)
-        except db.OUTAGES:
-            raise
-        except Exception:
+        except Exception as fault:
+            if db_errors.is_transient(fault):
+                raise
             logger.exception("Cannot put that on record.")
     return Move(bookmark, bookmark.last_execution_time, tick.now + PAUSE_AFTER_ERROR)
 

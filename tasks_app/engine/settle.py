@@ -8,7 +8,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from tasks_app import signals
 from tasks_app.core import codec, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
-from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, owners, prepared
+from tasks_app.engine import bulk, claimed, db, db_errors, future, hooks, outcomes, owners, prepared
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dialects import TOKEN
 from tasks_app.engine.enqueue import enqueue_all
@@ -85,10 +85,13 @@ def settle_surely(ended: list[Outcome]) -> None:
         return _settle_singly(ended)
     try:
         if ended:
-            db.persistently(lambda: settle(ended))
-    except db.OUTAGES:
-        raise  # Only inside a caller's transaction, and no fault of the outcome's.
+            db.persistently(lambda: settle(ended), can_shrink=len(ended) > 1)
     except Exception as error:
+        if db_errors.is_too_slow(error) and len(ended) > 1 and not db.in_transaction():
+            settle_surely(ended[: len(ended) // 2])
+            return settle_surely(ended[len(ended) // 2 :])
+        if db_errors.is_transient(error):
+            raise  # No fault of the outcome's: the caller has a transaction, or the process is stopping.
         if len(ended) > 1:
             return _settle_singly(ended)
         # Owners and observers cannot raise this far, so it is a value that the task gave.

@@ -6,12 +6,13 @@ from contextlib import suppress
 from http import HTTPStatus
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
+from django.db import Error
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.http.multipartparser import MultiPartParserError
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import db
+from tasks_app.engine import db_errors
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState, did_you_mean
 from tasks_app.http import callers
 from tasks_app.http.callers import Credentials, Forbidden
@@ -49,7 +50,9 @@ def control(request: HttpRequest) -> HttpResponse:
         return reply(HTTPStatus.NOT_FOUND, str(error))
     except BelfryError as error:
         return reply(HTTPStatus.BAD_REQUEST, str(error))
-    except db.OUTAGES as error:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         logger.warning("The control API cannot use the database: %s", error)
         return reply(HTTPStatus.SERVICE_UNAVAILABLE, "The database is not available.")
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
+from django.db import Error
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from tasks_app.engine import db
+from tasks_app.engine import db_errors
 from tasks_app.exceptions import InvalidInput
 from tasks_app.http import callers
 from tasks_app.jobs import records
@@ -41,7 +42,9 @@ def _reply(
         return JsonResponse(answer(user))
     except InvalidInput as error:
         return _refusal(HTTPStatus.BAD_REQUEST, str(error))
-    except db.OUTAGES:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The database is not available.")
 
 

@@ -4,11 +4,11 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import NotRequired, TypedDict
 
-from django.db import Error as DatabaseError
+from django.db import Error
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from tasks_app.engine import db
+from tasks_app.engine import db_errors
 from tasks_app.http import callers
 from tasks_app.http.deadline import promptly
 from tasks_app.operations import access, health
@@ -26,7 +26,9 @@ class Health(TypedDict):
 def healthz(request: HttpRequest) -> HttpResponse:
     try:
         answer = promptly(lambda: _health(request))
-    except db.OUTAGES:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         answer = {"healthy": False}
     return JsonResponse(answer, status=HTTPStatus.OK if answer["healthy"] else HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -36,7 +38,9 @@ def healthz(request: HttpRequest) -> HttpResponse:
 def metrics(request: HttpRequest) -> HttpResponse:
     try:
         return promptly(lambda: _metrics(request))
-    except db.OUTAGES:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         return HttpResponse("The database is not available.\n", TEXT, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
@@ -44,7 +48,7 @@ def _health(request: HttpRequest) -> Health:
     """Anyone may learn whether all is well. Only an operator learns what is not."""
     problems = health.check()
     answer: Health = {"healthy": not problems}
-    with suppress(DatabaseError):  # Without the database, nobody can be recognised.
+    with suppress(Error):  # Without the database, nobody can be recognised.
         user = callers.token_owner_or_session(request)
         if user and access.may_monitor(user):
             answer["problems"] = problems

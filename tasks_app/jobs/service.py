@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from django.db.models import Exists, OuterRef
 
-from tasks_app.engine import db, owners, recurrence
+from tasks_app.engine import db, db_errors, owners, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import bookmarks, fields, progress, versions
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
@@ -35,9 +35,9 @@ def declare() -> None:
 def contained(duty: Callable[[], None]) -> None:
     try:
         duty()
-    except db.OUTAGES:
-        raise
-    except Exception:
+    except Exception as error:
+        if db_errors.is_transient(error):
+            raise
         logger.exception("Beat failed in %s.", duty.__name__)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
-from django.db import Error, OperationalError, ProgrammingError, connection
+from django.db import Error, connection
 
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db
+from tasks_app.engine import db_errors
 from tasks_app.exceptions import BelfryError
 
 NOT_MIGRATED = "Belfry's tables are missing or out of date. Run the `migrate` command first."
@@ -47,10 +47,10 @@ class BelfryCommand(BaseCommand):
             return super().execute(*args, **options)
         except BelfryError as error:
             raise CommandError(error) from error
-        except (*db.OUTAGES, ProgrammingError) as error:
-            if isinstance(error, OperationalError | ProgrammingError) and lacks_migrations():
+        except Error as error:
+            if db_errors.meaning(error) is db_errors.Meaning.TABLES_MISSING and lacks_migrations():
                 raise CommandError(NOT_MIGRATED) from error
-            if isinstance(error, ProgrammingError):
+            if not db_errors.is_transient(error):
                 raise
             raise CommandError(f"The database is not available: {first_line(error)}") from error
 

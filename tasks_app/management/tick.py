@@ -3,14 +3,13 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from django.db.models.functions import Now
 
 from tasks_app import conf, notifications
 from tasks_app.core import registry
-from tasks_app.engine import db, hooks, owners, recurrence, rescue
+from tasks_app.engine import db, db_errors, hooks, owners, recurrence, rescue
 from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.jobs import service
 from tasks_app.models import FutureTask
@@ -68,7 +67,7 @@ def _due_queues() -> list[str]:
     """Upkeep makes tasks ready too. Those that it has in hand would be missed, so this waits for it."""
     inline.make_ready()
     due = FutureTask.objects.filter(execution_time__lte=Now()).order_by("execution_time")
-    with suppress(*db.OUTAGES), db.transaction():
+    with db_errors.suppress_transient(), db.transaction():
         due.select_for_update().first()
     return with_ready_tasks()
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from django.db import connection
 
-from tasks_app.engine import db, hooks
+from tasks_app.engine import db, db_errors, hooks
 from tasks_app.engine.connection import own_connection
 
 T = TypeVar("T")
@@ -58,9 +58,10 @@ def contained(duty: Callable[[], T]) -> T | None:
     with own_connection():
         try:
             return duty()
-        except db.OUTAGES as error:
-            logger.warning("Cannot use the database: %s", error)
-        except Exception:
-            logger.exception("%s failed.", getattr(duty, "__qualname__", "A duty"))
+        except Exception as error:
+            if db_errors.is_transient(error):
+                logger.warning("Cannot use the database: %s", error)
+            else:
+                logger.exception("%s failed.", getattr(duty, "__qualname__", "A duty"))
         db.disconnect()
     return None

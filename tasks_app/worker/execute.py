@@ -14,14 +14,14 @@ from typing import Any, NoReturn
 import msgspec
 from asgiref.sync import sync_to_async
 from celery.exceptions import WorkerShutdown, WorkerTerminate
-from django.db import DEFAULT_DB_ALIAS, InternalError, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import signals
 from tasks_app.api import context
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, hooks, outcomes
+from tasks_app.engine import db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.outcomes import Ended, Outcome
@@ -159,13 +159,13 @@ class Slot:
                 )
                 if not settle_with_task(self._concluded(outcome, began, False)):
                     transaction.set_rollback(True)
-        except db.OUTAGES as error:
+        except Error as error:
             # Either all of it was committed, and this outcome will be refused, or none of it was.
             if not (session and connection.connection is session and connection.is_usable()):
                 return outcomes.crashed(
                     task, "its database connection broke", own=bool(session) and not has_returned
                 )
-            if has_returned and not isinstance(error, InternalError):
+            if has_returned and db_errors.is_transient(error) and not db_errors.is_read_only(error):
                 return outcomes.crashed(task, f"the database gave up its transaction ({error})", own=False)
             raise
         return outcome

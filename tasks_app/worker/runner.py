@@ -4,11 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from tasks_app import observability
-from tasks_app.engine import claimed, db, queues, wakeups
+from tasks_app.engine import claimed, db, db_errors, queues, wakeups
 from tasks_app.engine.claim import Claim, Claimer
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
@@ -58,7 +57,8 @@ class _Queues:
         if self._changes != (changes := self._board.queue_changes):
             self._changes, self.ready, self.with_celery_calls = changes, {}, {}
             self.needing_main_thread.clear()
-        with suppress(*db.OUTAGES), own_connection():  # After an outage, upkeep tells the news again.
+        # After an outage, upkeep tells the news again.
+        with db_errors.suppress_transient(), own_connection():
             ready = queues.with_ready_tasks()
             if new := {*ready} - self.with_celery_calls.keys():
                 for worker in Worker.objects.filter(id=worker_id):
@@ -191,10 +191,11 @@ class Runner:
                     self._clock_set_at = time.monotonic()
                 claim = partial(self._claimer.claim, queue, claimed.new_token(self._rows.holder), capacity)
                 return db.twice(partial(claim, with_celery_calls=with_celery_calls))
-        except db.OUTAGES as error:
-            logger.warning("Cannot claim tasks, because the database is not available: %s", error)
-        except Exception:
-            logger.exception("Cannot claim tasks from the queue %s.", queue)
+        except Exception as error:
+            if db_errors.is_transient(error):
+                logger.warning("Cannot claim tasks, because the database is not available: %s", error)
+            else:
+                logger.exception("Cannot claim tasks from the queue %s.", queue)
         return None
 
     def _start(self, queue: str, claim: Claim, capacity: Capacity) -> None:

@@ -4,13 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from tasks_app.engine import db, wakeups
+from tasks_app.engine import db, db_errors, wakeups
 from tasks_app.engine.claim import Claim, hand_back
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import on_own_connection, own_connection
@@ -77,7 +77,7 @@ class TaskSequence:
 
     def _mark(self, marker: Marker, task: ClaimedTask) -> bool:
         if not self._inline:
-            with suppress(*db.OUTAGES):
+            with db_errors.suppress_transient():
                 return on_own_connection(partial(marker.mark, task))
         with self._connection():
             return db.persistently(lambda: marker.mark(task, connections[DEFAULT_DB_ALIAS]))

@@ -17,7 +17,7 @@ from celery.signals import worker_process_shutdown
 
 from tasks_app.celery import workers
 from tasks_app.core import registry
-from tasks_app.engine import connection
+from tasks_app.engine import connection, db
 from tasks_app.engine.publisher import publisher
 from tasks_app.worker import event_loop, events
 from tasks_app.worker.board import STOP_SIGNAL, boards
@@ -90,6 +90,7 @@ def runner_for(settings: Settings, pid: int) -> Runner:
     runner = Runner(
         settings.worker_id, board, settings.most_tasks, is_too_big if settings.most_kilobytes else None
     )
+    db.stop_checks.append(lambda: bool(board.stopping or runner.is_leaving))
     if threading.current_thread() is threading.main_thread():
         signal.signal(STOP_SIGNAL, lambda *_: runner.main.obey())
     return runner

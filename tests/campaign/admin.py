@@ -4,7 +4,6 @@ import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import timedelta
 from html import unescape
 from itertools import count, cycle
@@ -13,7 +12,7 @@ from django.conf import settings
 from django.test import Client
 
 from tasks_app import jobs
-from tasks_app.engine import control, db
+from tasks_app.engine import control, db, db_errors
 from tasks_app.models import FutureTask, TaskRun
 from tests.sample import campaign
 from tests.support import pages
@@ -148,7 +147,7 @@ def hasten_the_rest():
 
 def _unless_cut_short(action, *arguments):
     try:
-        with suppress(*db.OUTAGES):
+        with db_errors.suppress_transient():
             return action(*arguments)
     finally:
         db.disconnect()

@@ -4,10 +4,10 @@ import signal
 from contextlib import suppress
 
 import psutil
-from django.db import connections
+from django.db import Error, connections
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db
+from tasks_app.engine import claimed, db, db_errors
 from tasks_app.models import WorkerTask
 from tests.campaign.fleet import LOCK_TIMEOUT
 
@@ -131,7 +131,7 @@ class Faults:
 
     def hold_a_snapshot(self):
         dump = connections.create_connection("default")
-        with suppress(*db.OUTAGES):
+        with db_errors.suppress_transient():
             dump.cursor().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM auth_group")
         yield 2 * LONG
         dump.close()
@@ -150,7 +150,9 @@ class Faults:
     def _busy(self, processes):
         try:
             keys = set(WorkerTask.objects.exclude(lock_token=None).values_list("lock_key", flat=True))
-        except db.OUTAGES:
+        except Error as error:
+            if not db_errors.is_transient(error):
+                raise
             db.disconnect()
             return []
         return [each for each in processes if claimed.lock_key(conf.NODE_ID.value, each.pid) in keys]

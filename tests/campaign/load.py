@@ -5,10 +5,10 @@ from collections import defaultdict
 from datetime import timedelta
 from itertools import cycle
 
-from django.db import connection, transaction
+from django.db import Error, connection, transaction
 
 from tasks_app import LimitReached, Task, jobs
-from tasks_app.engine import db
+from tasks_app.engine import db, db_errors
 from tasks_app.schedules import Every
 from tests.campaign import batches, canvases, follow_ups
 from tests.sample import campaign
@@ -95,7 +95,9 @@ class Load:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})
                 self.workflows.append(number)
-        except db.OUTAGES:
+        except Error as error:
+            if not db_errors.is_transient(error):
+                raise
             db.disconnect()
 
     def _offer_slow_ones(self):

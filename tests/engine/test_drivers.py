@@ -4,7 +4,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import DataError, connection, transaction
 
-from tasks_app.engine import db, drivers
+from tasks_app.engine import db, db_errors
 
 pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
 
@@ -23,7 +23,7 @@ def test_a_script_is_one_transaction():
     with pytest.raises(DataError) as raised:
         db.script((f"{INSERT} RETURNING id", "SELECT 1 / 0"))
 
-    assert drivers.sqlstate(raised.value) == "22012"
+    assert db_errors.sqlstate(raised.value) == "22012"
     assert db.dialect().transaction_is_open(connection.connection) is False
     assert not Group.objects.exists()
 

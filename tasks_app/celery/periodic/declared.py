@@ -17,7 +17,7 @@ from tasks_app.celery.periodic import bookmarks, lazy
 from tasks_app.celery.periodic.lazy import Entry
 from tasks_app.celery.periodic.timing import crontab_words
 from tasks_app.celery.routes import app
-from tasks_app.engine import db
+from tasks_app.engine import db, db_errors
 from tasks_app.jobs import service
 from tasks_app.models import DeclaredRow
 from tasks_app.schedules import InvalidSchedule
@@ -40,12 +40,12 @@ def store_entries(built_in: Mapping[str, Entry] = {}) -> None:
     for name, entry in entries.items():
         try:
             _store(name, entry)
-        except db.OUTAGES:
-            raise
         except InvalidSchedule as refusal:
             logger.error("%r of the beat schedule will not run. %s", name, refusal)
             PeriodicTask.objects.filter(name=name).update(enabled=False)
-        except Exception:
+        except Exception as error:
+            if db_errors.is_transient(error):
+                raise
             logger.exception("Cannot store %r of the beat schedule.", name)
     bookmarks.review_all()
 

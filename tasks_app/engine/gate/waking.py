@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from django.db import transaction
+from django.db import Error, transaction
 
-from tasks_app.engine import db, dead_rows, wakeups
+from tasks_app.engine import db, db_errors, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
@@ -40,7 +40,9 @@ def if_possible(action: Callable[[], object]) -> None:
     """What has been committed stands even if this fails, and a later claim or sweep does it then."""
     try:
         action()
-    except db.OUTAGES as error:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         logger.warning("Tasks that wait for a limit will be woken later: %s", error)
         if not db.in_transaction():
             db.disconnect()

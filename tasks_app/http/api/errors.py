@@ -8,12 +8,13 @@ from http import HTTPStatus
 from typing import Any
 
 from django.core.exceptions import RequestDataTooBig, SuspiciousOperation
+from django.db import Error
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from ninja import NinjaAPI
 from ninja.errors import AuthenticationError, HttpError, ValidationError
 from pydantic import BaseModel
 
-from tasks_app.engine import db
+from tasks_app.engine import db_errors
 from tasks_app.exceptions import InvalidInput, LimitReached, NotFound, WrongState
 from tasks_app.http.callers import Forbidden
 
@@ -59,8 +60,7 @@ def blaming(field: str, kind: type[Exception] | tuple[type[Exception], ...] = In
 def handle(api: NinjaAPI) -> None:
     for kind, status in STATUSES.items():
         api.add_exception_handler(kind, partial(_refuse, status))
-    for kind in db.OUTAGES:
-        api.add_exception_handler(kind, _outage)
+    api.add_exception_handler(Error, _outage)
     api.add_exception_handler(AuthenticationError, _unknown_caller)
     api.add_exception_handler(HttpError, _unreadable)
     api.add_exception_handler(ValidationError, _invalid)
@@ -70,7 +70,9 @@ def _refuse(status: HTTPStatus, request: HttpRequest, error: object) -> HttpResp
     return _reply(status, str(error))
 
 
-def _outage(request: HttpRequest, error: object) -> HttpResponse:
+def _outage(request: HttpRequest, error: Any) -> HttpResponse:
+    if not db_errors.is_transient(error):
+        raise error
     logger.warning("The JSON API cannot use the database: %s", error)
     return _reply(HTTPStatus.SERVICE_UNAVAILABLE, "The database is not available.")
 
