@@ -19,6 +19,7 @@ PLUGGED_IN = (
     "workflows",
     "observability",
     "operations.absences",
+    "operations.departures",
     "retention",
     "celery.backend",
     "celery.endings",

@@ -10,7 +10,7 @@ from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
 from tasks_app import notifications
-from tasks_app.admin.base import BelfryAdmin, answer, offer
+from tasks_app.admin.base import BelfryAdmin, Context, answer, offer
 from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, linked
@@ -39,11 +39,11 @@ class Mail(Choice):
 class NotificationAdmin(BelfryAdmin):
     mark_read = offer(actions.mark_read)
     actions = ["mark_read"]
-    action_fields = ("title", "read_at")
+    action_fields = ("title", "read_at", "read_by_member", "delivery")
     detail_template = "notification.html"
     empty_text = "Nothing has failed."
     list_defer = ("body", "facts")
-    list_display = ["subject", column("kind", "kind", badge), column("created_at", "reported", when), "mail"]
+    list_display = ["subject", column("kind", "kind", badge), column("created_at", "reported", when)]
     list_filter = [Read, Kind, Mail, linked("tenant", "tenant__name")]
     list_select_related = ["tenant"]
     list_title = "Inbox"
@@ -52,7 +52,11 @@ class NotificationAdmin(BelfryAdmin):
     search_fields = ["title"]
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
-        return [*self.list_display, *tenant_column("tenant")]
+        mail = "mail" if access.is_operator(request.user) else "mail_without_errors"
+        return [*self.list_display, mail, *tenant_column("tenant")]
+
+    def details(self, request: HttpRequest, row: Notification) -> Context:
+        return {"delivery_error": row.delivery_error if access.is_operator(request.user) else ""}
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("test-mail/", require_POST(self.test_mail_view), "test_mail"), *super().get_urls()]
@@ -61,9 +65,14 @@ class NotificationAdmin(BelfryAdmin):
     def subject(self, row: Notification) -> str:
         return format_html('<span class="{}">{}</span>', "read" if row.read_at else "unread", row.title)
 
+    @admin.display(description="mail")
+    def mail_without_errors(self, row: Notification) -> str:
+        """The errors name the operators' addresses and servers."""
+        return badge(row.delivery, row.get_delivery_display())
+
     @admin.display
     def mail(self, row: Notification) -> str:
-        state = badge(row.delivery, row.get_delivery_display())
+        state = self.mail_without_errors(row)
         if row.delivery == Notification.Delivery.NOT_MAILED:
             return format_html('<span title="{}">{}</span>', row.delivery_error, state)
         return format_html("{} {}", state, brief(row.delivery_error))

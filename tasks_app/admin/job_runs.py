@@ -134,5 +134,5 @@ class JobRunAdmin(BelfryAdmin):
         return {
             "job_link": self.job_link(run),
             "timeline": [] if run.status == Status.SKIPPED else timeline,
-            "obstacles": diagnosis.of_task(live) if live else held,
+            "obstacles": diagnosis.of_step(live, request.user) if live else held,
         }

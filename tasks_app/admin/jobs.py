@@ -137,7 +137,7 @@ class JobAdmin(JobEditing, JobSlots):
             "steps": wording.steps(job.steps),
             "options": wording.job_options(job),
             "runs": [(run, remark(run)) for run in runs],
-            "obstacles": list(diagnosis.of_job(job)),
+            "obstacles": list(diagnosis.of_job(job, request.user)),
             "may_change": self.has_change_permission(request, job),
             "may_delete": self.has_delete_permission(request, job) and not links.followed_by_others([job]),
         }

@@ -86,13 +86,12 @@ class TenantAdmin(BoundedList):
         # Its further steps would run as those of a system job.
         under_way = JobRun.objects.unfinished().filter(job__tenant__in=objs, job__deleted_at__isnull=False)
         in_the_way += [f"Run that is not over: {run}" for run in under_way[:10]]
-        # Without any tenant everyone is an operator, so the last members must not be set free in passing.
         members = get_user_model()._default_manager.filter(belfry_tenants__in=objs)[:10]
         in_the_way += [f"Member: {user.get_username()}" for user in members]
         return [str(tenant) for tenant in objs], {}, set(), in_the_way
 
     def delete_model(self, request: HttpRequest, obj: Tenant) -> None:
-        """The history of its deleted jobs stays, for operators."""
+        """Its notifications and the history of its deleted jobs stay, for operators."""
         Job.with_deleted.filter(tenant=obj, deleted_at__isnull=False).update(tenant=None)
         super().delete_model(request, obj)
 

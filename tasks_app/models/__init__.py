@@ -15,7 +15,7 @@ from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.gate import AbsorbedCall, FairClock, LimitOverride, RateBucket
 from tasks_app.models.job_runs import JobRun, Ping
-from tasks_app.models.jobs import FollowUp, Job, JobVersion, Tenant
+from tasks_app.models.jobs import Departure, FollowUp, Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
 from tasks_app.models.runs import RunStatus, TaskRun
@@ -38,6 +38,7 @@ __all__ = [
     "ChordPart",
     "CounterShare",
     "DeclaredRow",
+    "Departure",
     "FairClock",
     "FollowUp",
     "FutureTask",

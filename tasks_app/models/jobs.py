@@ -26,6 +26,20 @@ class Tenant(models.Model):
         return self.name
 
 
+class Departure(models.Model):
+    """An account that has left a tenant. It is remembered so that leaving never makes anybody an operator."""
+
+    ANYBODY = "*"  # A tenant was deleted, so having none no longer means that they were never used.
+
+    account = models.TextField(primary_key=True, help_text="Its primary key.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.account
+
+
 class Missed(models.TextChoices):
     LATEST = "latest", "Catch up with one run"
     SKIP = "skip", "Skip them"
@@ -101,13 +115,22 @@ class JobQuerySet(models.QuerySet["Job"]):
 def tenants_of(user: Any) -> list[int] | None:
     """Return the ids of the tenants that a user is confined to, or None for an operator, who sees all.
 
-    Once there are tenants, an account that is in none sees nothing unless it holds `ALL_TENANTS`.
+    Once there has been a tenant, an account that is in none sees nothing unless it holds `ALL_TENANTS`.
+    A former member must hold it in person, since a group may have had it all the time that it was confined.
     """
     if user.is_superuser:
         return None
     if own := list(Tenant.objects.filter(members=user).values_list("id", flat=True)):
         return own
-    return None if user.has_perm(ALL_TENANTS) or not Tenant.objects.exists() else []
+    if not user.has_perm(ALL_TENANTS):
+        return [] if has_had_tenants() else None
+    if Departure.objects.filter(account=str(user.pk)).exists():
+        return None if ALL_TENANTS in getattr(user, "get_user_permissions", set)() else []
+    return None
+
+
+def has_had_tenants() -> bool:
+    return Tenant.objects.exists() or Departure.objects.exists()
 
 
 class _CurrentJobs(models.Manager["Job"]):

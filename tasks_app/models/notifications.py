@@ -28,6 +28,9 @@ class NotificationQuerySet(models.QuerySet["Notification"]):
     def unread(self) -> Self:
         return self.filter(read_at=None)
 
+    def unread_by_operators(self) -> Self:
+        return self.filter(Q(read_at=None) | Q(read_by_member=True))
+
 
 class Notification(models.Model):
     class Kind(models.TextChoices):
@@ -46,7 +49,7 @@ class Notification(models.Model):
 
     kind = models.CharField(max_length=10, choices=Kind)
     subject_key = models.TextField(help_text="What it is about, such as job:12.")
-    tenant = models.ForeignKey(Tenant, models.CASCADE, null=True, blank=True, related_name="notifications")
+    tenant = models.ForeignKey(Tenant, models.SET_NULL, null=True, blank=True, related_name="notifications")
     title = models.TextField()
     body = models.TextField()
     count = models.BigIntegerField(default=1, help_text="The alerts that a digest stands for.")
@@ -55,6 +58,7 @@ class Notification(models.Model):
     run_id = models.CharField(max_length=100, blank=True)
     created_at = models.DateTimeField(db_default=Now(), db_index=True)
     read_at = models.DateTimeField(null=True, blank=True)
+    read_by_member = models.BooleanField(null=True, blank=True, help_text="And by no operator so far.")
     extra_recipients = JSONTextField(default=list, blank=True)
     addressed = models.BooleanField(db_default=False, help_text="Its recipients have been decided.")
     delivery = models.CharField(max_length=10, choices=Delivery, default=Delivery.PENDING)

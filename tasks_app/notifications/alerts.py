@@ -59,12 +59,17 @@ def _add_to_digest(events: list[Event], now: datetime) -> bool:
     )
     key = Subquery(spent.select_for_update().values("pk")[:1])
     held = Notification.objects.filter(subject_key=key, kind=Kind.DIGEST, delivery=Delivery.HELD)
-    if earlier := held.select_for_update().first():
-        digest = wording.digest(events, earlier, now)
-        Notification.objects.filter(pk=earlier.pk).update(
-            **{name: getattr(digest, name) for name in _CONTENT}
-        )
-    return earlier is not None
+    earlier = held.select_for_update().first()
+    if earlier is None or not _has_same_readers(earlier, events[-1]):
+        return False
+    digest = wording.digest(events, earlier, now)
+    Notification.objects.filter(pk=earlier.pk).update(**{name: getattr(digest, name) for name in _CONTENT})
+    return True
+
+
+def _has_same_readers(digest: Notification, event: Event) -> bool:
+    subject = event.subject
+    return digest.tenant_id == subject.tenant_id and digest.extra_recipients == list(subject.recipients)
 
 
 class _Changes:
@@ -75,6 +80,7 @@ class _Changes:
         self._held = {(each.subject_key, each.kind): each for each in held}
         self._new: list[Notification] = []
         self._outdated: list[int] = []
+        self._closed: list[Notification] = []
 
     def alert(self, counter: AlertCounter, alerts: list[Event]) -> None:
         if any(event.kind == Kind.FAILURE or event.lasts for event in alerts):
@@ -86,7 +92,7 @@ class _Changes:
         counter.alerts += len(one_by_one)
         self._new += [wording.alert(event, self._now) for event in one_by_one]
         if surplus:
-            earlier = self._held.get((counter.pk, Kind.DIGEST))
+            earlier = self._open_digest(counter, surplus[-1])
             digest = wording.digest(surplus, earlier, self._now)
             digest.pk = earlier.pk if earlier else None
             self._hold(digest, earlier.send_after if earlier else counter.hour_ends_at)
@@ -107,7 +113,7 @@ class _Changes:
     def write(self) -> None:
         if self._outdated:
             Notification.objects.filter(pk__in=self._outdated).delete()
-        stored = [each for each in self._held.values() if each.pk]
+        stored = [each for each in (*self._held.values(), *self._closed) if each.pk]
         Notification.objects.bulk_create(
             stored,
             update_conflicts=True,
@@ -115,6 +121,15 @@ class _Changes:
             update_fields=[*_CONTENT, "delivery", "send_after"],
         )
         Notification.objects.bulk_create(self._new)
+
+    def _open_digest(self, counter: AlertCounter, event: Event) -> Notification | None:
+        """If the job has moved to another tenant or has other recipients, the old ones' digest ends here."""
+        digest = self._held.get((counter.pk, Kind.DIGEST))
+        if digest is None or _has_same_readers(digest, event):
+            return digest
+        digest.delivery, digest.send_after = Delivery.PENDING, self._now
+        self._closed.append(self._held.pop((counter.pk, Kind.DIGEST)))
+        return None
 
     def _hold(self, notification: Notification, until: datetime) -> None:
         notification.delivery, notification.send_after = Delivery.HELD, until

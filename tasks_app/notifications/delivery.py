@@ -70,7 +70,7 @@ def problems(patience: timedelta, now: datetime) -> Iterator[str]:
         yield "Failure mail is overdue. No worker has tried to send it."
     answered = Recipient.objects.exclude(delivery=Delivery.PENDING).order_by("-pk")
     latest = Notification.objects.filter(pk__in=answered.values("notification")[:1])
-    for refused in latest.unread().filter(delivery=Delivery.REFUSED).only("delivery_error"):
+    for refused in latest.unread_by_operators().filter(delivery=Delivery.REFUSED).only("delivery_error"):
         yield f"The latest failure mail was refused: {refused.delivery_error}"
 
 
@@ -121,7 +121,7 @@ def _save(recipient: Recipient) -> None:
     with db.transaction():
         row = Notification.objects.filter(pk=recipient.notification_id)
         if not row.select_for_update().values_list("pk"):
-            return  # Its tenant was deleted.
+            return  # It was purged meanwhile.
         recipient.save()
         everybody = Recipient.objects.filter(notification=recipient.notification_id).order_by("pk")
         errors = "; ".join(f"{each.address}: {each.error}" for each in everybody if each.error)

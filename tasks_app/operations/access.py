@@ -12,8 +12,8 @@ from tasks_app import conf
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
-from tasks_app.models import ApiToken, Job, JobRun, Notification, Tenant
-from tasks_app.models.jobs import ALL_TENANTS, tenants_of
+from tasks_app.models import ApiToken, Job, JobRun, Notification
+from tasks_app.models.jobs import ALL_TENANTS, has_had_tenants, tenants_of
 from tasks_app.operations.wording import stored_steps
 
 User: TypeAlias = Any  # Of the project's own user model.
@@ -80,7 +80,7 @@ def visible(user: User, rows: Rows) -> Rows:
 def shut_out_by_a_tenant(most: int = 50) -> list[User]:
     """The accounts that are operators only for as long as there is no tenant."""
     users = get_user_model()
-    if Tenant.objects.exists() or not issubclass(users, PermissionsMixin):
+    if has_had_tenants() or not issubclass(users, PermissionsMixin):
         return []
     ours = Permission.objects.filter(content_type__app_label="tasks_app")
     all_tenants = ours.filter(codename=ALL_TENANTS.partition(".")[2])

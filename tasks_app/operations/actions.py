@@ -190,7 +190,12 @@ def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
 
 @action("Mark as read", "Marked as read", objection=objections.to_marking_read)
 def mark_read(user: User, rows: Sequence[Notification]) -> None:
-    Notification.objects.unread().filter(id__in=db.listed([row.pk for row in rows])).update(read_at=Now())
+    """Only an operator's reading ends the health check's alarm for a mail that was refused."""
+    chosen = Notification.objects.filter(id__in=db.listed([row.pk for row in rows]))
+    if access.is_operator(user):
+        chosen.unread_by_operators().update(read_at=Now(), read_by_member=None)
+    else:
+        chosen.unread().update(read_at=Now(), read_by_member=True)
 
 
 @action("Revoke", "Revoked", objection=objections.to_revoking)

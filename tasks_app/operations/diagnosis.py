@@ -13,7 +13,7 @@ from tasks_app.jobs import links
 from tasks_app.models import Beat, FutureTask, Job, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import clock, counts, limits, schedules, states, task_rows, wording
+from tasks_app.operations import access, clock, counts, limits, schedules, states, task_rows, wording
 from tasks_app.operations.states import TaskState
 
 # Up to this, a wait needs no explaining.
@@ -55,16 +55,21 @@ def of_schedule(job: Job) -> Iterator[Obstacle]:
         yield Obstacle.NO_BEAT
 
 
-def of_task(task: WorkerTask | FutureTask | None) -> list[str]:
+def of_step(task: WorkerTask | FutureTask | None, user: access.User) -> list[str]:
+    return of_task(task, names_others=access.is_operator(user))
+
+
+def of_task(task: WorkerTask | FutureTask | None, *, names_others: bool = True) -> list[str]:
+    """A tenant's member must learn nothing of the other tasks that are in its own one's way."""
     if task is None or (state := states.of_task(task)) in (TaskState.RUNNING, TaskState.CANCELLING):
         return []
     obstacles = [obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue)]
     if task.type in overrides.paused_types():
         obstacles.append(f"The type “{task.type}” is paused.")
     if isinstance(task, WorkerTask) and state == TaskState.HELD:
-        obstacles.append(limits.why_held(task))
+        obstacles.append(limits.why_held(task) if names_others else "It is held by a limit.")
     elif isinstance(task, WorkerTask) and not obstacles and clock.now() - task.due_time > PROMPTLY:
-        obstacles.append(_why_waiting(task))
+        obstacles.append(_why_waiting(task) if names_others else "It waits for a free slot.")
     if task.unknown_since:
         obstacles.append(f"A worker did not know the type “{task.type}”. It may be running older code.")
     return obstacles
@@ -77,7 +82,7 @@ def _why_waiting(task: WorkerTask) -> str:
     return f"It waits for a free slot. The workers of the queue “{task.queue}” {busy}."
 
 
-def of_job(job: Job) -> Iterator[str]:
+def of_job(job: Job, user: access.User) -> Iterator[str]:
     yield from of_schedule(job)
     followed = links.followed(job.schedule)
     active = Job.objects.filter(tenant=job.tenant_id, name__in=followed, is_active=True)
@@ -93,4 +98,4 @@ def of_job(job: Job) -> Iterator[str]:
     if job.runs.waiting().exists():
         yield "A run waits for an earlier one to end."
     if oldest := job.runs.unfinished().filter(status="running").order_by("id").first():
-        yield from of_task(task_rows.live_step(JOB, oldest.pk))
+        yield from of_step(task_rows.live_step(JOB, oldest.pk), user)

@@ -97,7 +97,8 @@ def to_cancelling_batch(batch: TaskBatch) -> str | None:
 
 
 def to_marking_read(notification: Notification) -> str | None:
-    return "read already" if notification.read_at else None
+    is_alarm = notification.read_by_member and notification.delivery == Notification.Delivery.REFUSED
+    return "read already" if notification.read_at and not is_alarm else None
 
 
 def to_revoking(token: ApiToken) -> str | None:

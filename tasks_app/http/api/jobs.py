@@ -1,6 +1,7 @@
 """Jobs and their runs."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
@@ -115,7 +116,7 @@ def read_job(request: Request, id: Id) -> Job:
         tenant=job.tenant and job.tenant.name,
         schedule_in_words=wording.schedule(job.schedule),
         steps=masking.masked_value(job.steps),
-        obstacles=list(diagnosis.of_job(job)),
+        obstacles=list(diagnosis.of_job(job, request.auth)),
     )
 
 
@@ -125,7 +126,8 @@ def run_job(request: Request, id: Id, key: IdempotencyKey = None) -> Status[JobR
     user = base.operator(request, models.Job)
     base.viewer(request, models.JobRun)  # The answer is the run.
     job = base.find(user, _jobs(), pk=id)
-    return base.once(request, key, ["run", id], lambda: starts.run_job(user, job, base.VIA).pk, _run_details)
+    show = partial(_run_details, user)
+    return base.once(request, key, ["run", id], lambda: starts.run_job(user, job, base.VIA).pk, show)
 
 
 @router.post("/jobs/{id}/activate", response=or_refusal(Job))
@@ -158,7 +160,8 @@ def list_job_runs(request: Request, query: Query[JobRunFilters]) -> Page[JobRunS
 
 @router.get("/job-runs/{id}", response=or_refusal(JobRun))
 def read_job_run(request: Request, id: Id) -> JobRun:
-    return _run_details(base.find(base.viewer(request, models.JobRun), models.JobRun.objects.all(), pk=id).pk)
+    user = base.viewer(request, models.JobRun)
+    return _run_details(user, base.find(user, models.JobRun.objects.all(), pk=id).pk)
 
 
 @router.post("/job-runs/{id}/cancel", response=or_refusal(JobRun))
@@ -187,15 +190,15 @@ def _switch(request: Request, job_id: int, *, is_active: bool) -> Job:
 def _act_on_run(request: Request, run_id: int, action: Action[models.JobRun]) -> JobRun:
     user = base.operator(request, models.JobRun)
     base.act(user, action, base.find(user, models.JobRun.objects.all(), pk=run_id))
-    return _run_details(run_id)
+    return _run_details(user, run_id)
 
 
-def _run_details(run_id: int) -> JobRun:
+def _run_details(user: access.User, run_id: int) -> JobRun:
     run, live = jobs.get_run(run_id), task_rows.live_step(JOB, run_id)
     return JobRun.of(
         run,
         status=str(states.of_job_runs({run.pk: run.status})[run.pk]),
         error=masking.masked_text(run.error),
-        obstacles=diagnosis.of_task(live),
+        obstacles=diagnosis.of_step(live, user),
         attempts=[*map(Attempt.masked, task_rows.attempts_of_run(run, ATTEMPTS_SHOWN))],
     )
