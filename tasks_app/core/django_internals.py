@@ -38,6 +38,11 @@ def commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], o
     return (callback for _savepoints, callback, *_ in connection.run_on_commit)
 
 
+def latest_commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], object]]:
+    """Like `commit_callbacks`, with the latest first."""
+    return (callback for _savepoints, callback, *_ in reversed(connection.run_on_commit))
+
+
 def atomic_depth(connection: BaseDatabaseWrapper) -> int:
     return len(connection.atomic_blocks)
 

@@ -29,18 +29,24 @@ FORGIVE_SECONDS = 600
 logger = logging.getLogger("belfry")
 
 
+def new_connection() -> BaseDatabaseWrapper:
+    """Return one for the engine, which Django neither pools nor closes. It connects at its first use."""
+    wrapper = connections.create_connection(DEFAULT_DB_ALIAS)
+    options = {name: value for name, value in wrapper.settings_dict["OPTIONS"].items() if name != "pool"}
+    wrapper.settings_dict = {
+        **wrapper.settings_dict,
+        "OPTIONS": KEEPALIVES | options if wrapper.vendor == "postgresql" else options,
+        "AUTOCOMMIT": True,
+        "CONN_MAX_AGE": None,
+        "CONN_HEALTH_CHECKS": False,
+    }
+    wrapper.inc_thread_sharing()
+    return wrapper
+
+
 class _Connection:
     def __init__(self) -> None:
-        self.wrapper = wrapper = connections.create_connection(DEFAULT_DB_ALIAS)
-        options = {name: value for name, value in wrapper.settings_dict["OPTIONS"].items() if name != "pool"}
-        wrapper.settings_dict = {
-            **wrapper.settings_dict,
-            "OPTIONS": KEEPALIVES | options if wrapper.vendor == "postgresql" else options,
-            "AUTOCOMMIT": True,
-            "CONN_MAX_AGE": None,
-            "CONN_HEALTH_CHECKS": False,
-        }
-        wrapper.inc_thread_sharing()
+        self.wrapper = wrapper = new_connection()
         self.calls = django_internals.DriverCalls.of(wrapper)
         self.last_call = self.silent_seconds = 0
         # What follows a commit may be users' code, such as a signal's receiver, so it gets their connection.

@@ -38,6 +38,16 @@ class Psycopg3:
     def cancel(self, raw: Any) -> None:
         raw.cancel_safe()
 
+    def collect_notifications(self, raw: Any, payloads: list[str]) -> None:
+        """From now on, keep the notifications that arrive while a statement runs."""
+        raw.add_notify_handler(lambda notification: payloads.append(notification.payload))
+
+    def read_notifications(self, raw: Any, payloads: list[str]) -> None:
+        """Add the notifications that have arrived, without waiting for any."""
+        raw.pgconn.consume_input()
+        while notification := raw.pgconn.notifies():
+            payloads.append(notification.extra.decode(errors="replace"))
+
     def run_text(self, raw: Any, text: str) -> list[str]:
         """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`."""
         from psycopg import errors, pq
@@ -100,6 +110,14 @@ class Psycopg2:
 
     def cancel(self, raw: Any) -> None:
         raw.cancel()
+
+    def collect_notifications(self, raw: Any, payloads: list[str]) -> None:
+        """It keeps them without being asked."""
+
+    def read_notifications(self, raw: Any, payloads: list[str]) -> None:
+        raw.poll()
+        payloads += [notification.payload for notification in raw.notifies]
+        raw.notifies.clear()
 
     def run_text(self, raw: Any, text: str) -> list[str]:
         """Return a line for the last statement. A thread does the waiting, which no signal could end."""

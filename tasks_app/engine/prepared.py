@@ -43,7 +43,7 @@ class _Session:
     def shortened(self, statement: Recurring, driver: Driver, connection: Any) -> str:
         if statement not in self._executes:
             self._uses[statement] += 1
-            if self._uses[statement] == USES_BEFORE_PREPARING and not _is_pooled(driver, connection):
+            if self._uses[statement] == USES_BEFORE_PREPARING and not is_pooled(driver, connection):
                 self._executes[statement] = _prepare(statement, driver, connection)
         return self._executes.get(statement, statement)
 
@@ -76,7 +76,7 @@ def run(
         raise Vanished(str(error)) from error
 
 
-def _is_pooled(driver: Driver, connection: Any) -> bool:
+def is_pooled(driver: Driver, connection: Any) -> bool:
     """A pooler such as PgBouncer greets its clients with a process id of its own making."""
     [(pid,)] = driver.run(connection, ("SELECT pg_backend_pid()",), {})
     return bool(pid != connection.connection.info.backend_pid)

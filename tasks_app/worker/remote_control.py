@@ -163,7 +163,7 @@ def _add_consumer(celerys: Command, worker: Worker, state: Any, queue: str, **mo
     worker.queues = worker.queues and [*_without(worker.queues, name), name]
     worker.celery_queues = [*_without(worker.celery_queues, name), name]
     _save_queues(worker)
-    wakeups.Ring(name)()
+    wakeups.ring(name)
     return celerys(queue=queue, **more)
 
 

@@ -174,6 +174,33 @@ class Postgres(Server):
         return ["-D", "data", *(f"--{name}={value}" for name, value in self.settings.items())]
 
 
+class PgBouncer(Server):
+    """It has fewer connections than clients, and wipes each after every transaction."""
+
+    program = "pgbouncer"
+    ready_message = "process up"
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.postgres = postgres
+        self.url = f"postgres://postgres@{HOST}:{self.port}/postgres"
+
+    def _prepare(self):
+        self.folder.chmod(0o755)
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={HOST} port={self.postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+        )
+
+    def _options(self):
+        return {"user": "nobody"} if os.geteuid() == 0 else {}  # PgBouncer refuses to run as root.
+
+    def _arguments(self):
+        return ["pgbouncer.ini"]
+
+
 class Redis(Server):
     """Saves nothing, so a restart loses all that it held."""
 

@@ -1,0 +1,111 @@
+"""Hearing the rings of one channel."""
+
+import logging
+import math
+import select
+import time
+
+from django.db import Error
+
+from tasks_app.engine.connection import new_connection
+from tasks_app.engine.rings import notify, pipes, words
+
+RECONNECT_SECONDS = 1.0
+
+logger = logging.getLogger("belfry")
+
+
+class Listener:
+    """For one thread of the process that made it. It never raises, and connects again by itself.
+
+    While `hears` is false, as behind PgBouncer or during an outage, its user has to poll quickly.
+    """
+
+    def __init__(self, channel: str) -> None:
+        connection = new_connection()
+        kind = notify.Session if connection.vendor == "postgresql" else pipes.Pipe
+        self._line = kind(connection, channel)
+        self.hears = False
+        self._next_try = 0.0
+        self._repeats: dict[str, float] = {}  # When to report the names of a burst once more.
+
+    def open(self) -> None:
+        """Begin to listen. Look for work after this, since earlier rings are not heard."""
+        if self.hears or time.monotonic() < self._next_try:
+            return
+        try:
+            self.hears = self._line.open()
+        except (Error, OSError) as error:
+            self._lose(error)
+            return
+        if not self.hears:
+            logger.info("Rings cannot reach this process, as behind a connection pooler. It polls instead.")
+            self._line.close()
+            self._next_try = math.inf
+
+    def pause(self) -> None:
+        """Stop listening until the next `open`, `read` or `wait`, but keep the connection.
+
+        PostgreSQL keeps every notification until the slowest listener has taken it.
+        """
+        if self.hears:
+            self.hears = False
+            try:
+                self._line.pause()
+            except (Error, OSError) as error:
+                self._lose(error)
+
+    def close(self) -> None:
+        self.hears = False
+        self._line.close()
+
+    def fileno(self) -> int | None:
+        """What becomes readable when a ring arrives. It may change with each `read`."""
+        return self._line.fileno() if self.hears else None
+
+    @property
+    def due_in(self) -> float:
+        """The seconds after which `read` has something to do even if no ring arrives."""
+        due = min(self._repeats.values(), default=math.inf)
+        return max(min(due, math.inf if self.hears else self._next_try) - time.monotonic(), 0)
+
+    def read(self) -> set[str]:
+        """Return the names that were rung for since the last call, without waiting for any."""
+        self.open()
+        heard: list[str] = []
+        if self.hears:
+            try:
+                heard = self._line.read()
+            except (Error, OSError) as error:
+                self._lose(error)
+        now = time.monotonic()
+        names = {name for name, due in self._repeats.items() if due <= now}
+        for name in names:
+            del self._repeats[name]
+        for word in heard:
+            names.add(name := words.name_in(word))
+            if word.startswith(words.MORE_MAY_FOLLOW):
+                self._repeats[name] = now + words.PERIOD_SECONDS
+        return names
+
+    def wait(self, timeout: float, *others: int) -> set[str]:
+        """Like `read`, but wait for a ring.
+
+        It returns early, with no names, if one of the other descriptors is readable or `hears` changes.
+        """
+        deadline = time.monotonic() + timeout
+        self.open()
+        could_hear, is_over = self.hears, False
+        while not (names := self.read()) and not is_over and self.hears == could_hear:
+            poll = select.poll()
+            for descriptor in (*others, self.fileno()):
+                if descriptor is not None:
+                    poll.register(descriptor, select.POLLIN)
+            ready = poll.poll(1000 * max(min(deadline - time.monotonic(), self.due_in), 0))
+            is_over = time.monotonic() >= deadline or any(descriptor in others for descriptor, _ in ready)
+        return names
+
+    def _lose(self, error: Exception) -> None:
+        logger.debug("Cannot listen for rings: %s", error)
+        self.close()
+        self._next_try = time.monotonic() + RECONNECT_SECONDS

@@ -1,0 +1,65 @@
+"""Rings on PostgreSQL: NOTIFY and LISTEN."""
+
+from collections.abc import Iterable
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from tasks_app.core.django_internals import force_close
+from tasks_app.engine import drivers, prepared
+from tasks_app.engine.rings import words
+
+LONGEST_PAYLOAD = 7999
+
+
+def statements(channel: str, to_send: Iterable[str]) -> list[str]:
+    return [
+        f"NOTIFY {channel}, '{line.replace('%', '%%')}'" for line in words.lines(to_send, LONGEST_PAYLOAD)
+    ]
+
+
+class Session:
+    """A connection that listens on one channel."""
+
+    def __init__(self, connection: BaseDatabaseWrapper, channel: str) -> None:
+        self._connection, self._channel = connection, channel
+        self._driver = drivers.of(connection)
+        self._payloads: list[str] = []
+
+    def open(self) -> bool:
+        """Begin to listen, and return whether rings can arrive here at all."""
+        with self._connection.wrap_database_errors:
+            if self._connection.connection is not None:
+                self._run(f"LISTEN {self._channel}")
+                return True
+            self._connection.connect()
+            # A pooler would leave the LISTEN on a session that it goes on to lend to other clients. They
+            # would get our rings, and their drivers would keep each one in memory.
+            if prepared.is_pooled(self._driver, self._connection):
+                return False
+            self._driver.collect_notifications(self._connection.connection, self._payloads)
+            self._run(f"LISTEN {self._channel}")
+            # PostgreSQL delivers a session's own notification before it says that the statement is done.
+            self._run(f"NOTIFY {self._channel}")
+            self._driver.read_notifications(self._connection.connection, self._payloads)
+            return "" in self._payloads
+
+    def pause(self) -> None:
+        with self._connection.wrap_database_errors:
+            self._run(f"UNLISTEN {self._channel}")
+
+    def fileno(self) -> int:
+        descriptor: int = self._connection.connection.fileno()
+        return descriptor
+
+    def read(self) -> list[str]:
+        with self._connection.wrap_database_errors:
+            self._driver.read_notifications(self._connection.connection, self._payloads)
+        heard = " ".join(self._payloads).split()
+        self._payloads.clear()
+        return heard
+
+    def close(self) -> None:
+        force_close(self._connection)
+
+    def _run(self, statement: str) -> None:
+        self._driver.run(self._connection, (statement,), {})

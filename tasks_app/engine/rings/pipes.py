@@ -1,0 +1,90 @@
+"""Rings on SQLite: each listener has a named pipe in a folder beside the database's file."""
+
+import errno
+import os
+import select
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from tasks_app.engine.rings import words
+
+PIPE_CAPACITY = 65536
+
+
+def _folder(connection: BaseDatabaseWrapper) -> Path:
+    return Path(f"{connection.settings_dict['NAME']}-rings")
+
+
+def send(connection: BaseDatabaseWrapper, channel: str, to_send: Iterable[str]) -> None:
+    try:
+        listeners = [path for path in _folder(connection).iterdir() if path.stem == channel]
+    except FileNotFoundError:
+        return
+    # Up to this length, what several processes write to a pipe at once is not mixed up.
+    lines = words.lines(to_send, select.PIPE_BUF)
+    for path in listeners:
+        try:
+            _write(path, lines)
+        except OSError as error:  # If the pipe is full, its listener has enough to wake it.
+            if error.errno == errno.ENXIO:  # Its listener was killed.
+                path.unlink(missing_ok=True)
+
+
+def _write(path: Path, lines: list[str]) -> None:
+    pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        for line in lines:
+            os.write(pipe, line.encode())
+    finally:
+        os.close(pipe)
+
+
+class Pipe:
+    """A named pipe that listens on one channel."""
+
+    def __init__(self, connection: BaseDatabaseWrapper, channel: str) -> None:
+        self._database = Path(connection.settings_dict["NAME"])
+        self._path = _folder(connection) / f"{channel}.{uuid4().hex}"
+        self._descriptor: int | None = None
+
+    def open(self) -> bool:
+        """Begin to listen, and return whether rings can arrive here at all."""
+        if not self._database.is_file():  # It is in memory.
+            return False
+        # Whoever may write to the database may ring, as a web server under another account does.
+        mode = stat.S_IMODE(self._database.stat().st_mode) & 0o666
+        with suppress(FileExistsError):
+            self._path.parent.mkdir()
+            self._path.parent.chmod(mode | (mode & 0o444) >> 2)
+        # A sender removes a pipe that nobody has open, so this one gets its name only once it is open.
+        draft = self._path.with_name(f".{self._path.name}")
+        os.mkfifo(draft)
+        draft.chmod(mode)
+        # If it were open only for reading, it would be readable for ever once a sender had closed it.
+        self._descriptor = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
+        draft.rename(self._path)
+        return True
+
+    def pause(self) -> None:
+        self.close()
+
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
+    def read(self) -> list[str]:
+        try:
+            return os.read(self.fileno(), PIPE_CAPACITY).decode(errors="replace").split()
+        except BlockingIOError:
+            return []
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+            self._path.unlink(missing_ok=True)

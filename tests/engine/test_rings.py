@@ -1,0 +1,149 @@
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+from django.db import connection, transaction
+
+from tasks_app.engine import db, rings, wakeups
+from tasks_app.engine.connection import own_connection
+from tasks_app.engine.rings import words
+from tests.sample.basics import add
+from tests.support.servers import PgBouncer
+from tests.support.statements import round_trips
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def listener(transactional_db):
+    with closing(wakeups.listen()) as listener:
+        listener.open()
+        assert listener.hears
+        yield listener
+
+
+def heard_so_far(listener):
+    """Rings arrive in order, so all that was sent before the last one has come when that has."""
+    wakeups.ring("last")
+    names = set()
+    wait_until(lambda: names.update(listener.wait(1)) or "last" in names)
+    return names - {"last"}
+
+
+def test_an_enqueue_is_heard_only_once_it_is_committed(listener):
+    with transaction.atomic():
+        add.using(queue="kept").enqueue(1)
+        with suppress(KeyError), transaction.atomic():
+            add.using(queue="undone").enqueue(1)
+            raise KeyError
+        assert listener.wait(0.05) == set()
+    assert heard_so_far(listener) == {"kept"}
+
+
+def test_a_ring_that_was_rolled_back_does_not_hide_a_later_one(listener):
+    with transaction.atomic():
+        with suppress(KeyError), transaction.atomic():
+            wakeups.ring("mail")
+            raise KeyError
+        wakeups.ring("mail")
+    assert heard_so_far(listener) == {"mail"}
+
+
+def test_any_names_arrive_whole_and_only_on_their_channel(listener):
+    names = ("it's 100% é\\", "+a b", *(f"queue-{number:030}" for number in range(500)))
+    rings.ring("belfry_other", ["elsewhere"])
+    wakeups.ring(names)
+    assert heard_so_far(listener) == set(names)
+
+
+@pytest.mark.postgres
+def test_a_transaction_rings_once_and_after_its_commit(listener):
+    with round_trips() as sent, transaction.atomic():
+        for _ in range(3):
+            add.enqueue(1)
+        assert not any("NOTIFY" in each for each in sent)
+    assert sum("NOTIFY" in each for each in sent) == 1
+
+
+def test_a_queue_that_is_taken_nearby_is_rung_for_only_by_a_broadcast(listener, monkeypatch):
+    monkeypatch.setattr(wakeups, "nearby", [lambda queue: queue == "near"])
+    wakeups.ring(("near", "far"))
+    assert heard_so_far(listener) == {"far"}
+    wakeups.broadcast("near")
+    assert heard_so_far(listener) == {"near"}
+
+
+def test_the_engine_rings_on_its_own_connection(listener):
+    connection.close()
+    with own_connection(), db.transaction():
+        wakeups.ring("mail")
+    assert connection.connection is None
+    assert heard_so_far(listener) == {"mail"}
+
+
+def test_a_burst_is_cut_short_and_reported_once_more_when_it_is_over(listener, monkeypatch):
+    monkeypatch.setattr(words, "PERIOD_SECONDS", 3600)
+    throttle = words.Throttle()
+    sent = [word for _ in range(100) for word in throttle.words("any", ["mail"])]
+    assert sent == ["mail"] * 4 + ["+mail"]
+
+    monkeypatch.setattr("tasks_app.engine.rings.sending._throttle", words.Throttle())
+    for _ in range(100):
+        wakeups.ring("mail")
+    monkeypatch.setattr(words, "PERIOD_SECONDS", 0.5)
+    names = set()
+    wait_until(lambda: names.update(listener.read()) or listener.due_in <= 0.5)
+    assert listener.wait(60) == {"mail"}
+    assert listener.wait(0.05) == set()
+
+
+def test_a_paused_listener_misses_rings_and_another_descriptor_ends_a_wait(listener):
+    listener.pause()
+    wakeups.ring("missed")
+    listener.open()
+    assert heard_so_far(listener) == set()
+
+    reading, writing = os.pipe()
+    os.write(writing, b"!")
+    assert listener.wait(3600, reading) == set()
+    os.close(reading)
+    os.close(writing)
+
+
+def test_a_projects_test_counts_neither_a_query_nor_a_callback(
+    db, django_assert_num_queries, django_capture_on_commit_callbacks
+):
+    with django_capture_on_commit_callbacks() as callbacks, django_assert_num_queries(0):
+        wakeups.ring("mail")
+        wakeups.note_later_task()
+    assert callbacks == []
+
+
+@pytest.mark.postgres
+def test_a_listener_comes_back_after_its_connection_is_cut(listener, backend):
+    backend.postgres.cut_connections()
+    wakeups.ring("lost")  # It does not raise.
+    connection.close()
+    wait_until(lambda: not listener.wait(1) and not listener.hears)
+    wait_until(lambda: not listener.wait(1) and listener.hears)
+    assert heard_so_far(listener) == set()
+
+
+@pytest.mark.postgres
+def test_behind_pgbouncer_a_listener_knows_that_it_cannot_hear(transactional_db, backend):
+    with PgBouncer(backend.postgres) as bouncer, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(connection.settings_dict, "PORT", bouncer.port)
+        with closing(wakeups.listen()) as listener:
+            assert listener.wait(0.01) == set()
+            assert (listener.hears, listener.fileno()) == (False, None)
+        with backend.postgres.session(bouncer.url) as cursor:
+            cursor.execute("SELECT pg_listening_channels()")
+            assert cursor.fetchall() == []
+
+
+@pytest.mark.once
+def test_the_pipe_of_a_killed_listener_is_removed(listener):
+    pipe = Path(f"{connection.settings_dict['NAME']}-rings", f"{wakeups.CHANNEL}.killed")
+    os.mkfifo(pipe)
+    assert heard_so_far(listener) == set()
+    assert not pipe.exists()
