@@ -1,6 +1,8 @@
 """Steps in real workers that are cut short, or that flood their output."""
 
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -78,6 +80,40 @@ def test_no_process_survives_a_timeout_a_cancel_or_a_killed_worker(cluster, tmp_
     assert all(map(is_running, pids))
     worker.signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+# Each leaves the shell's process group in another way.
+DETACH = f"{sys.executable} -c 'import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])'"
+SCATTERED = f"""
+stay='trap "" TERM; echo $$ >>pids; exec sleep 100'
+timeout 600 sh -c "$stay" >/dev/null 2>&1 &
+(env -i timeout 600 /bin/sh -c "$stay" >/dev/null 2>&1 &)
+env -i {DETACH} /bin/sh -c "$stay" >/dev/null 2>&1 &
+({DETACH} /bin/sh -c "$stay" >/dev/null 2>&1 &)
+echo $$ >shell
+wait
+"""
+
+
+@pytest.mark.once
+def test_processes_with_a_group_or_a_session_of_their_own_are_stopped_too(cluster, tmp_path):
+    def start():
+        (tmp_path / "pids").write_text("")
+        (tmp_path / "shell").write_text("")
+        run = jobs.run(jobs.define("scattered", steps=[jobs.Shell(SCATTERED, cwd=tmp_path)]))
+        wait_until(lambda: len(pids_in(tmp_path)) == 4 and (tmp_path / "shell").read_text())
+        return run, pids_in(tmp_path)
+
+    cluster.worker(concurrency=1)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        run, pids = start()
+        jobs.cancel(run)
+        assert ending_of(run, pids, tmp_path).status == "cancelled"
+
+        run, pids = start()
+        psutil.Process(int((tmp_path / "shell").read_text())).parent().kill()
+        assert ending_of(run, pids, tmp_path).status == "lost"
+        assert bystander.poll() is None
 
 
 def test_a_flood_of_binary_output_is_capped_stored_and_mailed_and_sql_can_be_stopped(cluster, smtp):

@@ -1,4 +1,4 @@
-"""Running a program for a task, in a process group that cannot outlive a task that is cut short.
+"""Running a program for a task, so that nothing which it starts can outlive a task that is cut short.
 
 Many may run at once, each on a thread that an exception can interrupt between any two bytecodes. So the
 task's thread waits only briefly, and never in `Event.wait` or `Popen.wait`, whose locks would stay held.
@@ -6,6 +6,7 @@ task's thread waits only briefly, and never in `Event.wait` or `Popen.wait`, who
 
 import os
 import pwd
+import secrets
 import signal
 import subprocess
 import sys
@@ -20,15 +21,24 @@ from typing import IO, TypedDict
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
+from tasks_app.jobs.steps import process_tree
 from tasks_app.jobs.steps.base import StepFailed
 from tasks_app.models.job_runs import COULD_NOT_RUN
 
 PUBLISH_SECONDS = 1.0
 LONGEST_WAIT = 0.1
 
-# The watchdog reads the group's id from a pipe, and kills the group when the pipe closes.
-# The kernel closes it however the worker dies.
-WATCHDOG = ["/bin/sh", "-c", 'read -r group && { read -r nothing; kill -s KILL -- "-$group"; }']
+# The watchdog reads the group's id from a pipe, and kills the program's processes when the pipe closes.
+# The kernel closes it however the worker dies. Python is slow to start, so the group is stopped meanwhile,
+# and is killed even if Python cannot start, as when a deploy has removed it.
+_WATCH = """
+read -r group || exit
+read -r nothing
+kill -s STOP -- "-$group"
+"$@" "$group"
+kill -s KILL -- "-$group"
+"""
+WATCHDOG = ["/bin/sh", "-c", _WATCH, "sh", sys.executable, "-P", process_tree.__file__]
 # The program reports its own id, so there is no moment at which it runs unwatched.
 LAUNCHER = ["/bin/sh", "-c", 'echo $$ >&2 && exec "$@" 2>&1', "sh"]
 
@@ -57,8 +67,9 @@ class _Identity(TypedDict, total=False):
 class _Program:
     """A started program, with the beginning and the end of its output. Other threads wait for both."""
 
-    def __init__(self, process: subprocess.Popen[bytes], output: IO[bytes]) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], output: IO[bytes], marker: str) -> None:
         self._process = process
+        self._tree = process_tree.ProcessTree(process.pid, marker)
         self._edge = conf.OUTPUT_EDGE_BYTES.value
         self._kept = bytearray()
         self._size = 0
@@ -81,12 +92,11 @@ class _Program:
         return self._process.returncode
 
     def stop(self) -> None:
-        """Give the group time to clean up, but less than the task has before its own process is killed."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGTERM)
-            self._wait(self._is_over, conf.STOP_GRACE.value / 4)
-            self._wait(self._has_exited, conf.STOP_GRACE.value / 4)
-            os.killpg(self._process.pid, signal.SIGKILL)
+        """Give its processes time to clean up, but less than the task has before its own is killed."""
+        self._tree.terminate()
+        self._wait(lambda: self._is_over() and self._tree.has_ended(), conf.STOP_GRACE.value / 4)
+        self._wait(self._has_exited, conf.STOP_GRACE.value / 4)
+        self._tree.kill()
         self._wait(self._is_over, PUBLISH_SECONDS)
 
     def output(self) -> str:
@@ -147,9 +157,10 @@ def run(
     """Put the program's output and exit code on the running task's record. Raise unless the code is 0."""
     task, identity = current_task(), _identity(run_as)
     env = {**env, "BELFRY_SLOT": slot.isoformat()} if (slot := task.slot) else env
+    marker = secrets.token_hex(8)
     # In a session of its own, the watchdog survives a signal to the worker's whole group.
     with subprocess.Popen(
-        WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, env={}, start_new_session=True
+        [*WATCHDOG, marker], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
     ) as watchdog:
         (source, feed), (output, sink) = _pipe(identity), _pipe(identity)
         try:
@@ -161,7 +172,7 @@ def run(
                         stdin=source,
                         stdout=sink,
                         stderr=watchdog.stdin,
-                        env=env,
+                        env={**env, process_tree.MARKER: marker},
                         cwd=cwd or None,
                         start_new_session=True,
                         **identity,
@@ -172,7 +183,7 @@ def run(
                 place = f" in {cwd!r}" if cwd else ""
                 user = f" as {run_as!r}" if identity else ""
                 raise cannot_start(f"The command cannot start{place}{user}: {error.strerror}.") from None
-        program = _Program(process, output)
+        program = _Program(process, output, marker)
         try:
             threading.Thread(target=_write, args=[feed, stdin.encode()], daemon=True).start()
             code = program.follow()
