@@ -10,7 +10,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from tasks_app.exceptions import BelfryError
+from tasks_app.core import typed_json
+from tasks_app.exceptions import BelfryError, InvalidInput
 
 T = TypeVar("T")
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**9)]
@@ -51,9 +52,10 @@ class Setting(Generic[T]):
             return self.default
         try:
             value: T = msgspec.convert(self._from_text(raw), self.kind, strict=False)
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, InvalidInput) as error:
             shown = Hidden(raw) if self.is_secret else raw
-            raise InvalidSetting(f"The setting {self.name} cannot be {shown!r}: {error}.") from None
+            cause = str(error).removesuffix(".")
+            raise InvalidSetting(f"The setting {self.name} cannot be {shown!r}: {cause}.") from None
         return value
 
     def _from_text(self, raw: Any) -> Any:
@@ -63,7 +65,7 @@ class Setting(Generic[T]):
         if get_origin(self.kind) is list or (self.kind == bool | list[str] and not is_a_flag):
             return [item.strip() for item in raw.split(",") if item.strip()]
         if get_origin(self.kind) is dict or isinstance(self.default, msgspec.Struct):
-            return msgspec.json.decode(raw)
+            return typed_json.decode(raw)
         return raw.strip()
 
 

@@ -1,6 +1,7 @@
 """django-celery-beat's own pages, guarded as Belfry's are, and with the secrets of periodic tasks masked."""
 
 import json
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -16,8 +17,9 @@ from django_celery_beat.models import PeriodicTask
 from tasks_app.admin.forms.fields import restored
 from tasks_app.admin.guard import Guarded, guard
 from tasks_app.celery.periodic import calls
-from tasks_app.core import registry
+from tasks_app.core import registry, typed_json
 from tasks_app.core.masking import MASK, masked, masked_by_position
+from tasks_app.exceptions import InvalidInput
 from tasks_app.operations import access
 
 JSON_FIELDS = ("args", "kwargs", "headers")
@@ -89,7 +91,9 @@ class _MaskingForm(forms.BaseForm):
         if reason := access.objection(self.request.user, task):
             raise ValidationError(reason)
         for field in JSON_FIELDS:
-            if MASK in data.get(field, ""):
+            if reason := _repeated_key(data.get(field)):
+                self.add_error(field, reason)
+            elif MASK in data.get(field, ""):
                 try:
                     data[field] = self._restored(field, data[field], is_same_task=task == self.instance.task)
                 except ValidationError as error:
@@ -115,6 +119,16 @@ def _shown(row: PeriodicTask) -> dict[str, str]:
         if safe != value:
             shown[field] = json.dumps(safe, ensure_ascii=False)
     return shown
+
+
+def _repeated_key(text: str | None) -> str | None:
+    """Whether it is JSON at all is for django-celery-beat's own form to say."""
+    with suppress(ValueError, RecursionError):
+        try:
+            typed_json.loads(text or "null")
+        except InvalidInput as error:
+            return str(error)
+    return None
 
 
 def _parsed(text: str | None) -> Any:

@@ -2,12 +2,11 @@
 
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from tasks_app import conf
-from tasks_app.core import codec
+from tasks_app.core import codec, typed_json
 from tasks_app.exceptions import InvalidInput
 
 # Indentation and escapes can make the text several times the size of the payload that it becomes.
@@ -37,7 +36,7 @@ def read_file(path: str, most_bytes: int) -> Any:
 
 def _parse(what: str, source: str | bytes, advice: str = "") -> Any:
     try:
-        return json.loads(source, object_pairs_hook=_without_repeats)
+        return typed_json.loads(source)
     except InvalidInput:
         raise
     except RecursionError:
@@ -63,12 +62,3 @@ def _read(reader: str, path: str, most_bytes: int) -> bytes:
             return file.read(most_bytes + 1)
     except OSError as error:
         raise InvalidInput(f"{reader} cannot read {path!r}: {error.strerror}.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> codec.Object:
-    if len(mapping := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise InvalidInput(
-            f"The JSON has the key {key!r:.80} twice, and only one of its values could be kept."
-        )
-    return mapping

@@ -7,7 +7,7 @@ from django.utils import timezone
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.agent import _AgentRun
-from tasks_app.models import AgentCursor, Tenant
+from tasks_app.models import AgentCursor, Tenant, Worker
 from tasks_app.schedules import Cron, Manual
 from tests.sample.step_kinds import visit
 from tests.support import journal
@@ -154,3 +154,26 @@ def test_timing_that_would_be_misread_is_refused(db, timing, message):
 def test_an_age_without_a_unit_is_refused(db, criteria):
     with pytest.raises(InvalidInput, match="needs a unit"):
         jobs.define_agent("agent", model="auth.User", criteria=criteria, action="delete")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"exclude": {"username": ["a", "b"]}},
+        {"exclude": {"username__iexact": ["a", "b"]}},
+        {"exclude": {"username__in": [["a", "b"]]}},
+        {"exclude": {"groups__name": {"a": 1}}},
+        {"exclude": {"groups": [1, 2]}},
+        {"criteria": {"username__contains": ["a"]}},
+        {"changes": {"first_name": ["a"]}},
+    ],
+)
+def test_a_list_is_refused_where_one_value_belongs(db, fields):
+    usual = {"criteria": OLD, "action": "update", "changes": {"is_active": False}}
+    with pytest.raises(InvalidInput, match="takes one value"):
+        jobs.GenericAgent("auth.User", **usual | fields).check()
+
+
+def test_a_json_column_may_be_compared_with_a_list(db):
+    Worker.objects.create(id="mailer", host="host", pid=1, queues=["a", "b"])
+    assert jobs.GenericAgent("tasks_app.Worker", {"queues": ["a", "b"]}, "delete").preview().count == 1

@@ -2,15 +2,16 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal, get_args, get_origin
 
-import msgspec
 from django import forms
 from django.core.exceptions import ValidationError
 
+from tasks_app.core import typed_json
 from tasks_app.core.durations import format_duration, parse_duration
 from tasks_app.core.masking import MASK
 from tasks_app.engine.dialects import as_json
@@ -112,9 +113,9 @@ class Structured(forms.Field):
 
     def read(self, text: str) -> Any:
         try:
-            return msgspec.json.decode(text) if text.strip() else None
+            return typed_json.decode(text) if text.strip() else None
         except (ValueError, RecursionError) as error:
-            raise ValidationError(f"{error}.") from None
+            raise ValidationError(f"{str(error).removesuffix('.')}.") from None
 
     def bound_data(self, data: Any, initial: Any) -> Any:
         return _Typed(data or "")
@@ -153,6 +154,10 @@ class Pairs(Lines):
             raise ValidationError(f"Write each line as NAME=value, unlike {bad[0]!r:.80}.")
         if bad := [name for name, _, _ in pairs if len(name.split()) != 1]:
             raise ValidationError(f"A name is one word, unlike {bad[0]!r:.80}. Write A=1, with no “export”.")
+        if bad := [
+            name for name, times in Counter(name.strip() for name, _, _ in pairs).items() if times > 1
+        ]:
+            raise ValidationError(f"The name {bad[0]!r:.80} is there twice, and can have only one value.")
         return {name.strip(): value.strip() for name, _, value in pairs}
 
 

@@ -9,7 +9,7 @@ from uuid import UUID
 import msgspec
 from django.db import transaction
 
-from tasks_app.core import codec
+from tasks_app.core import codec, typed_json
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs import definitions, fields, versions
@@ -66,9 +66,10 @@ class _Written(msgspec.Struct):
         payload = self.action_payload
         text = payload if isinstance(payload, str) else codec.encode(payload)
         try:
-            return msgspec.json.decode(text.strip() or "{}", type=Arguments)
+            arguments: Arguments = typed_json.decode(text.strip() or "{}", Arguments)
         except msgspec.DecodeError as error:
             raise InvalidInput(f"The action payload is not a JSON object: {error}.") from None
+        return arguments
 
 
 class ImportReport(NamedTuple):

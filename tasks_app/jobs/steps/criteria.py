@@ -16,6 +16,8 @@ from tasks_app.exceptions import InvalidInput, did_you_mean
 Criteria = dict[str, Any]  # Values by lookup, such as `order__created__lt`.
 Changes = dict[str, Any]  # New values by field.
 
+# The kinds of field whose one value may be a list or a mapping.
+_CONTAINERS = ("JSONField", "ArrayField", "HStoreField", "RangeField")
 _AGE = re.compile(r"(older|newer) than (.+)")
 _MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
 
@@ -33,12 +35,29 @@ def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> lis
             raise InvalidInput(f"The criterion {path!r} needs a list, not {value!r:.80}.")
         if rest[-1:] == ["range"] and len(value) != 2:
             raise InvalidInput(f"The criterion {path!r} needs two values, its ends, not {value!r:.80}.")
+        if rest[-1:] in (["in"], ["range"]):
+            for item in value:
+                _check_single(field, item, f"Each value of the criterion {path!r}")
+        elif not rest or rest[-1] in models.Field.get_lookups() or _is_transform(field, rest[-1]):
+            several = path.removesuffix("__exact") + "__in"
+            hint = f" For any of several, write {several!r}." if rest in ([], ["exact"]) else ""
+            _check_single(field, value, f"The criterion {path!r}", hint)
         if rest[-1:] in (["regex"], ["iregex"]):
             _check_pattern(model, path, value)
         if rest[-1:] == ["isnull"] and not isinstance(value, bool):
             raise InvalidInput(f"The criterion {path!r} is True or False, not {value!r:.80}.")
         resolved.append((path, value))
     return resolved
+
+
+def _is_transform(field: Any, word: str) -> bool:
+    return isinstance(field, models.Field) and field.get_transform(word) is not None
+
+
+def _check_single(field: Any, value: object, subject: str, hint: str = "") -> None:
+    """For a text column Django would use the list's repr, so an exclusion would spare nobody."""
+    if isinstance(value, list | dict) and not field.get_internal_type().endswith(_CONTAINERS):
+        raise InvalidInput(f"{subject} takes one value, not {value!r:.80}.{hint}")
 
 
 def _check_pattern(model: type[models.Model], path: str, pattern: object) -> None:
@@ -63,6 +82,7 @@ def assignments(model: type[models.Model], changes: Changes, now: datetime) -> C
         field, rest = _follow(model, name)
         if rest or field not in model._meta.concrete_fields or field.primary_key:
             raise InvalidInput(f"An agent cannot change {name!r}: name a column other than the primary key.")
+        _check_single(field, value, f"The field {name!r}")
         if value is None and not field.null:
             raise InvalidInput(f"The field {name!r} cannot be null.")
         if isinstance(field, models.DateField):
