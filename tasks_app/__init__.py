@@ -16,6 +16,7 @@ from tasks_app.exceptions import (
 )
 
 if TYPE_CHECKING:
+    from tasks_app.api.backlog import backlog
     from tasks_app.api.context import current_task
     from tasks_app.api.handles import TaskHandle
     from tasks_app.api.middleware import Middleware
@@ -40,6 +41,7 @@ __all__ = [
     "TaskFailed",
     "TaskHandle",
     "WaitTimeout",
+    "backlog",
     "current_task",
     "resource",
     "task",
@@ -53,6 +55,7 @@ _HOMES = {
     "Task": "api.tasks",
     "task": "api.tasks",
     "TaskHandle": "api.handles",
+    "backlog": "api.backlog",
     "current_task": "api.context",
     "resource": "api.resources",
     "Middleware": "api.middleware",

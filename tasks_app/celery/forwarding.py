@@ -12,11 +12,10 @@ from typing import Any
 from celery import signals
 
 from tasks_app.celery.messages import Message
-from tasks_app.celery.routes import app, belfry_queue, celery_queue
+from tasks_app.celery.routes import app, belfry_queue
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, registry
 from tasks_app.engine import claimed, db, future, hooks, outcomes
-from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker, WorkerTask
@@ -118,16 +117,17 @@ def _forward_one(task_id: int, producer: Any) -> None:
     token = claimed.new_token()
     for task in claimed.lock([task_id], token, key=0, worker=HOLDER):
         try:
-            message_id = _publish(task, producer)
+            message = Message.of(task, registry.lookup(task.type), codec.decode(task.data))
+            message_id = publish(message, producer)
         except Exception:
             db.persistently(partial(claimed.unlock, [task_id], token))
             raise
         settle_surely([outcomes.forwarded(task, message_id)])
 
 
-def _publish(task: ClaimedTask, producer: Any) -> str:
-    message = Message.of(task, registry.lookup(task.type), codec.decode(task.data))
-    queue = app.amqp.queues[celery_queue(task.options.queue)]
+def publish(message: Message, producer: Any) -> str:
+    """Send a stored call to its queue at the broker, and return its id there."""
+    queue = app.amqp.queues[message.delivery_info["routing_key"]]
     properties = {key: value for key, value in message.properties.items() if key != "expiration"}
     producer.publish(
         message.body,

@@ -17,10 +17,13 @@ SUBJECT_LENGTH = 200
 
 
 def record(user: User, subjects: Iterable[Model], message: str, flag: int = CHANGE) -> None:
-    """Enter an action on rows of one model in the log, and in the history that Django's admin shows."""
+    """Enter an action on rows of one model in the log, and in the history that Django's admin shows.
+
+    A `user` of None stands for the command line. Django's history takes only the actions of accounts.
+    """
     subjects = list(subjects)
     append(user, subjects, message)
-    if subjects and apps.is_installed("django.contrib.admin"):
+    if subjects and user is not None and apps.is_installed("django.contrib.admin"):
         entries, content_types = apps.get_model("admin.LogEntry"), apps.get_model("contenttypes.ContentType")
         shared = {
             "action_time": timezone.now(),
@@ -37,7 +40,8 @@ def append(user: User, subjects: Iterable[Model], message: str) -> None:
     """Enter an action that Django's admin has in its history already."""
     if subjects := list(subjects):
         kind = str(subjects[0]._meta.verbose_name)
-        shared = {"account": str(user.get_username()), "kind": kind, "message": message}
+        account = "the command line" if user is None else str(user.get_username())
+        shared = {"account": account, "kind": kind, "message": message}
         bulk.insert(LoggedAction, {"subject": _names(subjects)}, shared)
 
 

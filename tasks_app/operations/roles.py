@@ -23,3 +23,9 @@ def create_groups(using: str = DEFAULT_DB_ALIAS) -> list[str]:
                 group.permissions.set(Permission.objects.using(using).filter(permissions))
                 made.append(name)
     return made
+
+
+def delete_groups(using: str = DEFAULT_DB_ALIAS) -> None:
+    """One that has been given permissions of the project's own stays, since its members need those."""
+    others = Permission.objects.using(using).exclude(_OURS | _PERIODIC)
+    Group.objects.using(using).filter(name__in=ROLES).exclude(permissions__in=others).delete()

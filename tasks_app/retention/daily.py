@@ -3,6 +3,7 @@
 from contextlib import suppress
 from uuid import NAMESPACE_URL, UUID, uuid5
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from tasks_app import conf, jobs
@@ -45,11 +46,15 @@ def declare_purges() -> None:
 @hooks.every(3600)
 def purge_without_beat() -> None:
     """A project that has never run a beat has none of the jobs, and its history would grow for ever."""
-    if not ENABLED.value or Job.with_deleted.filter(uuid__in=[_uuid(name) for name, *_ in PURGES]).exists():
+    if not ENABLED.value or purge_jobs().exists():
         return
     for rule in expired_logs, expired_versions, expired_messages:
         for expired in rule(db.now()):
             sum(expired.delete())
+
+
+def purge_jobs() -> QuerySet[Job]:
+    return Job.with_deleted.filter(uuid__in=[_uuid(name) for name, *_ in PURGES])
 
 
 def _uuid(command: str) -> UUID:

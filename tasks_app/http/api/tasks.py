@@ -1,6 +1,6 @@
 """Tasks. One id stands for a task whether it is for later, due or over."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -10,21 +10,17 @@ from ninja import Query, Router, Status
 from pydantic import Field
 
 from tasks_app.api import tasks as api
-from tasks_app.core import codec, masking
-from tasks_app.engine.control import TaskStatus
-from tasks_app.exceptions import NotFound, WrongState
+from tasks_app.core import codec
+from tasks_app.exceptions import WrongState
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
-from tasks_app.models.runs import FAILURES, UNSUCCESSFUL_BY_TASK
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows
-from tasks_app.operations.paging import Source
+from tasks_app.operations import access, actions, starts, task_facts, task_rows
+from tasks_app.operations.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
 from tasks_app.operations.task_rows import TaskRow
-
-ATTEMPTS_SHOWN = 50
 
 LiveStatus = Literal["scheduled", "retrying", "waiting", "held", "running"]
 FinalStatus = Literal["succeeded", "failed", "cancelled", "forwarded"]
@@ -35,10 +31,6 @@ router = Router(tags=["tasks"])
 class Progress(Output):
     done: float
     total: float | None
-
-    @classmethod
-    def of_row(cls, row: TaskRow) -> Self | None:
-        return cls.of(progress) if (progress := task_rows.progress_of(row)) else None
 
 
 class Attempt(Output):
@@ -59,11 +51,7 @@ class Attempt(Output):
 
     @classmethod
     def masked(cls, run: TaskRun) -> Self:
-        arguments = masking.arguments_json(run.type, run.data)
-        texts = {name: getattr(run, name) for name in ("error", "traceback", "output")}
-        shown = {name: text and masking.masked_text(text, arguments) for name, text in texts.items()}
-        result = masking.masked_value(run.result, arguments)
-        return cls.of(run, result=result, progress=Progress.of_row(run), **shown)
+        return cls(**task_facts.attempt(run))
 
 
 class TaskSummary(Output):
@@ -79,17 +67,6 @@ class TaskSummary(Output):
     finished_at: datetime | None
     error: str
     retried_as: int | None
-
-    @classmethod
-    def of_row(cls, row: TaskRow, **others: object) -> Self:
-        if isinstance(row, TaskRun):
-            status = TaskStatus.FAILED if row.status in FAILURES else row.status
-            own = {"id": row.task_id, "status": str(status), "due_at": None}
-        else:
-            due_at = row.execution_time if isinstance(row, FutureTask) else row.due_time
-            own = {"status": states.of_task(row).value, "due_at": due_at}
-            own |= {"finished_at": None, "error": "", "retried_as": None}
-        return cls.of(row, **own | {"enqueued_at": row.create_time} | others)
 
 
 class Task(TaskSummary):
@@ -151,7 +128,7 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
             return starts.enqueue(request.auth, task, body.arguments, base.VIA).pk
 
     return base.once(
-        request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(_latest(made))
+        request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(task_facts.find(made))
     )
 
 
@@ -159,12 +136,12 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
 def list_tasks(request: Request, query: Query[TaskFilters]) -> Page[TaskSummary]:
     """The newest first, without those of a kind that the account may not view."""
     in_batch = Q() if query.batch is None else Q(owner_kind=BATCH, owner_id=query.batch)
-    sources = list(_sources(query.status, query.equal("type", "name", "queue") & in_batch))
+    sources = list(task_facts.sources(query.status, query.equal("type", "name", "queue") & in_batch))
     if not (allowed := [each for each in sources if access.may_view(request.auth, each.rows.model)]):
         base.viewer(request, sources[0].rows.model)
     ids, rest = query.ids(*allowed)
     rows = task_rows.summaries(ids, base.ERROR_EDGE)
-    return Page[TaskSummary](items=[*map(TaskSummary.of_row, rows)], next=rest)
+    return Page[TaskSummary](items=[TaskSummary(**task_facts.summary(row)) for row in rows], next=rest)
 
 
 @router.get("/tasks/{id}", response=or_refusal(Task))
@@ -180,7 +157,7 @@ def cancel_task(request: Request, id: Id) -> Task:
     if isinstance(row, TaskRun):
         raise WrongState(f"Task {id} is over already.")
     base.act(user, actions.cancel_tasks, row)
-    return _details(_latest(id))
+    return _details(task_facts.find(id))
 
 
 @router.post("/tasks/{id}/retry", response=or_refusal(Task, 201))
@@ -192,7 +169,7 @@ def retry_task(request: Request, id: Id) -> Status[Task]:
         raise WrongState(f"Task {id} is not over; only one that failed or was cancelled can be retried.")
     base.act(user, actions.retry_tasks, row)
     row.refresh_from_db(fields=["retried_as"])
-    return Status(201, _details(_latest(row.retried_as or 0)))
+    return Status(201, _details(task_facts.find(row.retried_as or 0)))
 
 
 def _moment(given: Any) -> Any:
@@ -201,45 +178,13 @@ def _moment(given: Any) -> Any:
     return given
 
 
-def _sources(status: str | None, wanted: Q) -> Iterator[Source]:
-    if status in (None, "scheduled", "retrying"):
-        yield Source(FutureTask.objects.all(), wanted & (Q(is_retry=status == "retrying") if status else Q()))
-    if status == "running":
-        yield Source(WorkerTask.objects.filter(states.DUE_TASKS[status].rows), wanted)
-    elif status in (None, "waiting", "held"):
-        yield Source(WorkerTask.objects.all(), wanted & (states.DUE_TASKS[status].rows if status else Q()))
-    if status in (None, "succeeded"):
-        ended = Q(final=True) & (Q(status=status) if status else Q())
-        yield Source(TaskRun.objects.all(), wanted & ended, "task_id")
-    elif status in ("failed", "cancelled", "forwarded"):
-        ended = Q(final=True, status__in=sorted(FAILURES) if status == "failed" else [status])
-        yield Source(TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK), wanted & ended, "task_id")
-
-
 def _find(request: Request, task_id: int) -> TaskRow:
     if not any(access.may_view(request.auth, model) for model in (WorkerTask, FutureTask, TaskRun)):
         raise Forbidden("This account may not view tasks.")
-    row = _latest(task_id)
+    row = task_facts.find(task_id)
     base.viewer(request, type(row))
     return row
 
 
-def _latest(task_id: int) -> TaskRow:
-    if (row := task_rows.latest(task_id)) is None:
-        raise NotFound(f"There is no task {task_id}. It may have been purged.")
-    return row
-
-
 def _details(row: TaskRow) -> Task:
-    task_id = task_rows.id_of(row)
-    attempts = [*map(Attempt.masked, task_rows.attempts(task_id, ATTEMPTS_SHOWN))]
-    ending: dict[str, object]
-    if isinstance(row, TaskRun):
-        ending = {**Attempt.masked(row).model_dump(include={"result", "error", "output"}), "obstacles": []}
-    else:
-        output = row.output if isinstance(row, WorkerTask) else None
-        output = output and masking.masked_text(output, masking.arguments_json(row.type, row.data))
-        ending = {"result": None, "output": output, "obstacles": diagnosis.of_task(row)}
-    arguments = masking.masked_value(masking.shown(row.type, row.data, row.headers))
-    ending |= {"log": None if isinstance(row, FutureTask) else row.log, "progress": Progress.of_row(row)}
-    return Task.of_row(row, arguments=arguments, attempts=attempts, **ending)
+    return Task(**task_facts.details(row))

@@ -3,6 +3,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import CommandError
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
@@ -17,7 +18,7 @@ WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
 
 
 class Command(BelfryCommand):
-    help = "Look at the scheduler, suspend or resume it, or run what is due."
+    help = "Look at the scheduler, suspend or resume it, run what is due, or uninstall Belfry."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
@@ -47,6 +48,18 @@ class Command(BelfryCommand):
         tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
         tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
         tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
+        uninstall = actions.add_parser(
+            "uninstall",
+            help="hand the waiting Celery calls to the broker, and remove all that Belfry has stored",
+        )
+        uninstall.add_argument("--yes", action="store_true", help="do not ask first")
+        uninstall.add_argument("--force", action="store_true", help="drop work that only Belfry can run")
+        uninstall.add_argument(
+            "--database",
+            default=DEFAULT_DB_ALIAS,
+            choices=tuple(connections),
+            help="only remove the unused tables from this other database",
+        )
         for action in (summary, check, tick):
             action.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -111,6 +124,31 @@ class Command(BelfryCommand):
                 f"Slots fired: {report.fired}. Tasks run: {report.ran}, of which failed: {report.failed}. "
                 f"Mails sent: {report.mailed}."
             )
+
+    def uninstall(self, *, yes: bool, force: bool, database: str, **_: Any) -> None:
+        from tasks_app.operations import uninstalling
+
+        if database == DEFAULT_DB_ALIAS:
+            uninstalling.check(force=force)
+        if not (yes or _is_confirmed(database)):
+            raise CommandError("Belfry stays installed. To go on without a question, give --yes.")
+        if database != DEFAULT_DB_ALIAS:
+            uninstalling.remove_from(database)
+            self.stdout.write(f"Belfry's tables are gone from the database {database!r}.")
+            return
+        handed_over = uninstalling.uninstall(force=force)
+        self.stdout.write(
+            f"Calls handed to the broker: {handed_over:,}. Belfry's tables and permissions are gone.\n"
+            "Now take tasks_app out of your settings, or the next `migrate` brings them back."
+        )
+
+
+def _is_confirmed(database: str) -> bool:
+    question = f"This deletes Belfry's history, jobs and tokens from the database {database!r} for good."
+    try:
+        return input(f"{question} Type 'yes' to go on: ").strip() == "yes"
+    except EOFError:
+        return False
 
 
 def _drawn(table: summaries.Table) -> str:

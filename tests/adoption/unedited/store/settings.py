@@ -10,7 +10,12 @@ DATABASES = {
         "USER": "postgres",
         "NAME": "store",
     },
-    "archive": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+    "archive": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": os.environ.get("STORE_SQLITE_FILE", ":memory:"),
+    },
 }
+if "STORE_DEFAULT_IS_SQLITE" in os.environ:
+    DATABASES = {"default": DATABASES["archive"], "archive": DATABASES["default"]}
 CELERY_BROKER_URL = CELERY_RESULT_BACKEND = os.environ["STORE_BROKER_URL"]
 SCHEDULER_DURABLE_CELERY = os.environ.get("STORE_DURABLE")
