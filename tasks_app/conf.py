@@ -87,6 +87,8 @@ DURABLE_CELERY: Setting[bool | list[str] | None] = Setting("SCHEDULER_DURABLE_CE
 NODE_ID = Setting("SCHEDULER_NODE_ID", Annotated[int, msgspec.Meta(ge=1, le=999)], 1)
 LOCK_TIMEOUT = Setting("SCHEDULER_LOCK_TIMEOUT", Annotated[float, msgspec.Meta(ge=1, le=86400)], 30.0)
 STOP_GRACE = Setting("SCHEDULER_STOP_GRACE", Seconds, 5.0)
+MAX_SCHEDULE_DELAY = Setting("SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY", Seconds, 60.0)
+MAX_QUEUE_WAIT = Setting("SCHEDULER_HEALTH_MAX_QUEUE_WAIT", Seconds, 300.0)
 UNKNOWN_TYPE_GRACE = Setting("SCHEDULER_UNKNOWN_TYPE_GRACE", Seconds, 600.0)
 MAX_PAYLOAD_BYTES = Setting("SCHEDULER_MAX_PAYLOAD_BYTES", Positive, 1024 * 1024)
 MAX_PAYLOAD_DEPTH = Setting("SCHEDULER_MAX_PAYLOAD_DEPTH", Annotated[int, msgspec.Meta(ge=1, le=300)], 100)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from django.db.models import Min
@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import db, recurrence
 from tasks_app.models import Beat, Queue, RecurrentTask, RunStatus, Worker
 from tasks_app.models.runs import FAILURES
@@ -48,12 +49,22 @@ def _services() -> Iterator[GaugeMetricFamily]:
 
 
 def _tasks(now: datetime) -> Iterator[GaugeMetricFamily]:
-    live = [(queue, STATE_LABELS.get(state, state), count) for queue, state, count in counts.tasks_by_queue()]
+    """An autoscaler would take a series that vanishes for a failed scrape, so known queues have zeros."""
+    numbers = {
+        (queue, STATE_LABELS.get(state, state)): count for queue, state, count in counts.tasks_by_queue()
+    }
+    paused = dict(Queue.objects.values_list("name", "paused"))
+    served = {queue for worker in Worker.objects.alive() for queue in worker.queues}
+    known = sorted({DEFAULT_QUEUE, *served, *paused, *(queue for queue, _ in numbers)})
+    states = [TaskState.RUNNING.value, *STATE_LABELS.values()]
+    live = [
+        (*series, count) for series, count in (dict.fromkeys(product(known, states), 0) | numbers).items()
+    ]
     yield _labelled("tasks", "Tasks that are not over.", ["queue", "state"], live)
-    waits = [(queue, _age(due, now)) for queue, due in health.next_in_line().items()]
+    next_due = dict.fromkeys(known) | health.next_in_line()
+    waits = [(queue, _age(due, now)) for queue, due in next_due.items()]
     yield _labelled("queue_wait_seconds", "How long the next task has waited.", ["queue"], waits)
-    paused = Queue.objects.values_list("name", "paused")
-    yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused)
+    yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused.items())
     ended = statistics.last_minute(now)
     yield _labelled("runs_last_minute", "Attempts that ended in the last minute.", ["queue", "status"], ended)
 

@@ -3,6 +3,7 @@
 from tasks_app.jobs import expectations as expectations
 from tasks_app.jobs import firing as firing
 from tasks_app.jobs import records
+from tasks_app.jobs import unknown_holidays as unknown_holidays
 from tasks_app.jobs.agents import define_agent
 from tasks_app.jobs.backfills import Backfill, backfill, cancel_backfill
 from tasks_app.jobs.definitions import (

@@ -31,15 +31,15 @@ def watch() -> None:
 
 def _watch_successes(now: datetime) -> None:
     overdue, reported = _overdue(now), set(map(int, notifications.ongoing(OVERDUE)))
-
-    def some(ids: set[int]) -> list[Job]:
-        return list(Job.with_deleted.filter(id__in=db.listed(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
-
     notifications.report_lasting(
         OVERDUE,
-        [_is_overdue(job) for job in some(overdue - reported)],
-        [_is_overdue_no_more(job, now) for job in some(reported - overdue)],
+        [_is_overdue(job) for job in some_jobs(overdue - reported)],
+        [_is_overdue_no_more(job, now) for job in some_jobs(reported - overdue)],
     )
+
+
+def some_jobs(ids: set[int]) -> list[Job]:
+    return list(Job.with_deleted.filter(id__in=db.listed(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
 
 
 def _overdue(now: datetime) -> set[int]:
@@ -59,16 +59,16 @@ def _overdue(now: datetime) -> set[int]:
 def _is_overdue(job: Job) -> Notice:
     period = format_duration(timedelta(seconds=job.expect_success_every or 0))
     last = f"Its last success was at {time_with_zone(job.last_success_at)}." if job.last_success_at else ""
-    return _subject(job), f"{job.name} has not succeeded for {period}. {last or 'It never has.'}"
+    return subject_for(job), f"{job.name} has not succeeded for {period}. {last or 'It never has.'}"
 
 
 def _is_overdue_no_more(job: Job, now: datetime) -> Notice:
     if job.last_success_at and (now - job.last_success_at).total_seconds() < (job.expect_success_every or 0):
-        return _subject(job), f"{job.name} has succeeded, at {time_with_zone(job.last_success_at)}."
-    return _subject(job), f"{job.name} has been changed, and no success is overdue now."
+        return subject_for(job), f"{job.name} has succeeded, at {time_with_zone(job.last_success_at)}."
+    return subject_for(job), f"{job.name} has been changed, and no success is overdue now."
 
 
-def _subject(job: Job) -> Subject:
+def subject_for(job: Job) -> Subject:
     return Subject(job.pk, job.name, recipients=job.notify, tenant_id=job.tenant_id, run=job)
 
 

@@ -58,7 +58,7 @@ def send(notification: Notification, name: str) -> None:
         raise Refused(f"It is not in {URLS.name}")
     if not find_spec("apprise"):
         raise ServerUnavailable(NOT_INSTALLED)
-    # Services cut the end off a long message, so the link comes first.
+    # A long message loses its end, so the link comes first.
     link = notification.url if conf.BASE_URL.value else ""
     failure = _call_apprise(
         apprise_call.Request(

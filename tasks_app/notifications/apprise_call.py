@@ -20,11 +20,16 @@ class Request(TypedDict):
 
 
 def send(request: Request) -> str:
-    from apprise import Apprise
+    from apprise import Apprise, OverflowMode
 
     services = Apprise()
     if not services.add([request["url"]]):
         return BAD_URL
+    # By default Apprise sends a message whole, and a service refuses for good one that is over its limit.
+    if not re.search(r"[?&]overflow=", request["url"], re.I):
+        for service in services:
+            if service.overflow_mode == OverflowMode.UPSTREAM:
+                service.overflow_mode = OverflowMode.TRUNCATE
     if result := services.notify(request["body"], request["title"], request["type"], body_format="text"):
         return ""
     status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 
+from django.db.models import Max
+
 from tasks_app import conf
 from tasks_app.engine import db
 from tasks_app.models import AlertCounter, Notification, Recipient
-from tasks_app.notifications import counters, mail, sender, wording
+from tasks_app.notifications import alert_urls, counters, mail, sender, wording
 
-Delivery = Notification.Delivery
+Kind, Delivery = Notification.Kind, Notification.Delivery
 
 MAILS_PER_HOUR = conf.Setting("SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR", conf.Positive, 20)
 SCOPE = "recipient"
@@ -30,9 +32,15 @@ def assign(now: datetime) -> None:
 def _assign(notifications: Sequence[Notification], now: datetime) -> None:
     wanted = {notification: _addresses_for(notification) for notification in notifications}
     limit = _HourlyLimit({address for addresses in wanted.values() for address in addresses}, now)
+    incidents = _Incidents(notifications)
     recipients, by_cause = [], defaultdict(list)
     for notification, addresses in wanted.items():
-        admitted = [address for address in addresses if limit.admit(notification, address)]
+        admitted = [
+            to
+            for to in addresses
+            if incidents.is_resolved_by(notification, to) or limit.admit(notification, to)
+        ]
+        incidents.note(notification, admitted)
         recipients += [Recipient(notification=notification, address=to, send_after=now) for to in admitted]
         cause = "" if admitted else OVER_LIMIT if addresses else mail.NO_RECIPIENT
         by_cause[cause].append(notification.pk)
@@ -53,6 +61,33 @@ def _addresses_for(notification: Notification) -> list[str]:
 def _is_overflow(notification: Notification) -> bool:
     """Whether this is a recipient's own digest, which is for nobody else and is never held back."""
     return notification.subject_key.startswith(f"{SCOPE}:")
+
+
+class _Incidents:
+    """What each alert URL last heard of the subjects that have recovered.
+
+    A pager keeps an incident open until its recovery comes, and no digest can stand in for that. Such
+    recoveries cannot flood, since each follows an alert that was within the limit.
+    """
+
+    def __init__(self, notifications: Sequence[Notification]) -> None:
+        recovered = {each.subject_key for each in notifications if each.kind == Kind.RECOVERY}
+        told = Recipient.objects.filter(
+            notification__subject_key__in=recovered, address__startswith=alert_urls.PREFIX
+        )
+        latest = told.values("notification__subject_key", "address").annotate(last=Max("pk")).values("last")
+        alerts = Recipient.objects.filter(pk__in=latest).exclude(notification__kind=Kind.RECOVERY)
+        self._open = set(alerts.values_list("notification__subject_key", "address")) if recovered else set()
+
+    def is_resolved_by(self, notification: Notification, address: str) -> bool:
+        return notification.kind == Kind.RECOVERY and (notification.subject_key, address) in self._open
+
+    def note(self, notification: Notification, addresses: list[str]) -> None:
+        told = {(notification.subject_key, address) for address in addresses if alert_urls.is_name(address)}
+        if notification.kind == Kind.RECOVERY:
+            self._open -= told
+        else:
+            self._open |= told
 
 
 class _HourlyLimit:
@@ -88,7 +123,7 @@ class _HourlyLimit:
 def _open_digest(address: str, counter: AlertCounter, now: datetime) -> Notification:
     held = Notification.objects.filter(subject_key=counter.pk, delivery=Delivery.HELD, send_after__gt=now)
     return held.select_for_update(skip_locked=True).first() or Notification(
-        kind=Notification.Kind.DIGEST,
+        kind=Kind.DIGEST,
         subject_key=counter.pk,
         count=0,  # Each of its alerts is in the inbox itself.
         extra_recipients=[address],

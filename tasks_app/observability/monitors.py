@@ -1,6 +1,7 @@
 """Checking in with Sentry's cron monitors as scheduled work starts and ends."""
 
 import logging
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ MONITORS: conf.Setting[bool | list[str]] = conf.Setting("SCHEDULER_SENTRY_MONITO
 
 LONGEST_SLUG = 50
 MINUTE = timedelta(minutes=1)
+# The most that Sentry takes; its default is 30. With retries and waits, no timeout bounds a healthy run.
+# Belfry reports a timeout or a lost worker itself, and if all is down, the next check-in is missed.
+MAX_RUNTIME_MINUTES = 28 * 24 * 60
 _PLAIN_CRON = re.compile(r"(?:[\d*,/-]+ ){3}(?:(?:[\d*,/-]|[a-z]{3})+(?: |$)){2}")
 
 logger = logging.getLogger("belfry")
@@ -50,7 +54,15 @@ class _Monitored(NamedTuple):
     def check_in(self, status: str) -> None:
         from sentry_sdk.crons import capture_checkin
 
-        capture_checkin(self.slug, self.check_in_id, status, monitor_config=self.config)
+        capture_checkin(
+            self.slug, self.check_in_id, status, monitor_config=self.config and _patient(self.config)
+        )
+
+
+def _patient(config: "MonitorConfig") -> "MonitorConfig":
+    """A run checks in when a worker starts it, so it may be as late as the health check allows."""
+    margin = math.ceil((conf.MAX_SCHEDULE_DELAY.value + conf.MAX_QUEUE_WAIT.value) / MINUTE.total_seconds())
+    return {**config, "checkin_margin": margin, "max_runtime": MAX_RUNTIME_MINUTES}
 
 
 def check_in_at_start(task: ClaimedTask) -> None:

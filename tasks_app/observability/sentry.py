@@ -38,7 +38,8 @@ class Sentry(tracing.Tracing):
     trace_field = "sentry-trace"
 
     def here(self) -> Carrier:
-        return dict(sentry_sdk.get_current_scope().iter_trace_propagation_headers())
+        # Before version 2.12, only the class has this function.
+        return dict(sentry_sdk.Scope.get_current_scope().iter_trace_propagation_headers())
 
     @contextmanager
     def looking_away(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ def _watch_queues() -> None:
     waiting = queues.with_ready_tasks()
     workers = list(Worker.objects.alive()) if waiting else []
     unserved = {queue for queue in waiting if not any(worker.serves(queue) for worker in workers)}
-    begun, over = _changes(NO_WORKER, unserved, health.MAX_QUEUE_WAIT.value)
+    begun, over = _changes(NO_WORKER, unserved, conf.MAX_QUEUE_WAIT.value)
 
     def notices(names: set[str], text: str) -> list[notifications.Notice]:
         return [(Subject(name, f"queue {name}"), text.format(name)) for name in sorted(names)]

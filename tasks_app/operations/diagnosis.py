@@ -9,7 +9,7 @@ from django.template.defaultfilters import pluralize
 from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
-from tasks_app.jobs import links
+from tasks_app.jobs import links, unknown_holidays
 from tasks_app.models import Beat, FutureTask, Job, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
@@ -84,6 +84,8 @@ def _why_waiting(task: WorkerTask) -> str:
 
 def of_job(job: Job, user: access.User) -> Iterator[str]:
     yield from of_schedule(job)
+    if job.is_active and (warning := unknown_holidays.warning_for(job, clock.now())):
+        yield warning
     followed = links.followed(job.schedule)
     active = Job.objects.filter(tenant=job.tenant_id, name__in=followed, is_active=True)
     for name in sorted({*followed} - {*active.values_list("name", flat=True)}):

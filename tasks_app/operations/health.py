@@ -15,9 +15,6 @@ from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Work
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
 
-MAX_SCHEDULE_DELAY = conf.Setting("SCHEDULER_HEALTH_MAX_SCHEDULE_DELAY", conf.Seconds, 60.0)
-MAX_QUEUE_WAIT = conf.Setting("SCHEDULER_HEALTH_MAX_QUEUE_WAIT", conf.Seconds, 300.0)
-
 MOST_NAMED = 5
 MOST_COUNTED = 1000
 RUNS_SEARCHED = 50_000
@@ -65,7 +62,7 @@ def ask_of_queues(names: Collection[str], columns: str) -> list[db.Row]:
 
 
 def overdue_schedules(now: datetime) -> Iterator[str]:
-    deadline = now - timedelta(seconds=MAX_SCHEDULE_DELAY.value)
+    deadline = now - timedelta(seconds=conf.MAX_SCHEDULE_DELAY.value)
     overdue = RecurrentTask.objects.filter(next_execution_time__lt=deadline, owner_kind__isnull=False)
     earliest = list(overdue.order_by("next_execution_time")[:MOST_NAMED])
     if not earliest:
@@ -80,7 +77,7 @@ def overdue_schedules(now: datetime) -> Iterator[str]:
 
 
 def _stalled_queues(now: datetime) -> Iterator[str]:
-    deadline = now - timedelta(seconds=MAX_QUEUE_WAIT.value)
+    deadline = now - timedelta(seconds=conf.MAX_QUEUE_WAIT.value)
     late = {queue: due for queue, due in next_in_line().items() if due < deadline}
     for queue in sorted(_unmoved({*late}, since=deadline)):
         cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
@@ -100,14 +97,14 @@ def _unmoved(names: set[str], since: datetime) -> set[str]:
 
 
 def _late_future_tasks(now: datetime) -> Iterator[str]:
-    late = FutureTask.objects.filter(execution_time__lt=now - timedelta(seconds=MAX_QUEUE_WAIT.value))
+    late = FutureTask.objects.filter(execution_time__lt=now - timedelta(seconds=conf.MAX_QUEUE_WAIT.value))
     if earliest := late.order_by("execution_time").values_list("execution_time", flat=True).first():
         cause = "Workers are not keeping up." if Worker.objects.alive().exists() else "No worker is running."
         yield f"Deferred tasks overdue by up to {_since(earliest, now)} ({_count(late)}). {cause}"
 
 
 def _abandoned_tasks(now: datetime) -> Iterator[str]:
-    deadline = now - timedelta(seconds=conf.LOCK_TIMEOUT.value + MAX_QUEUE_WAIT.value)
+    deadline = now - timedelta(seconds=conf.LOCK_TIMEOUT.value + conf.MAX_QUEUE_WAIT.value)
     held = WorkerTask.objects.filter(RUNNING, lock_time__lt=deadline, worker__isnull=False)
     abandoned = held.exclude(worker__in=Worker.objects.filter(last_seen__gte=deadline).values("id"))
     if abandoned.exists():
@@ -115,7 +112,7 @@ def _abandoned_tasks(now: datetime) -> Iterator[str]:
 
 
 def _unsent_mail(now: datetime) -> Iterator[str]:
-    return notifications.problems(timedelta(seconds=MAX_QUEUE_WAIT.value), now)
+    return notifications.problems(timedelta(seconds=conf.MAX_QUEUE_WAIT.value), now)
 
 
 _EXAMINATIONS: tuple[Callable[[datetime], Iterator[str]], ...] = (

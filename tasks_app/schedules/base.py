@@ -69,6 +69,10 @@ class Schedule(ABC):
         """For each holiday after start and up to stop: the first and last slot skipped, and how many."""
         return []
 
+    def unknown_holidays(self, start: datetime, stop: datetime) -> list[tuple[str, int]]:
+        """The calendars and years with no known holidays, for the next slot and any others up to stop."""
+        return []
+
     def next_holiday_check(self, moment: datetime) -> datetime | None:
         """A time after the moment before which no slot is skipped for a holiday. None if none ever is."""
         return None

@@ -72,6 +72,11 @@ def next_holiday(holidays: tuple[str, ...], day: date) -> date:
     return next((each for each in year if is_holiday(holidays, each)), day + 366 * DAY)
 
 
+def unknown_in(holidays: tuple[str, ...], year: int) -> list[str]:
+    """For a year that it does not know, the package gives no error, but a calendar with no holiday in it."""
+    return [code for code in _codes(holidays) if all(day.year != year for day in _calendar(code, year))]
+
+
 def _is_weekend(holidays: tuple[str, ...], day: date) -> bool:
     """Not every country rests on Saturday and Sunday, and some work then to make up for a holiday."""
     if calendars := _calendars(holidays, day):
@@ -80,7 +85,11 @@ def _is_weekend(holidays: tuple[str, ...], day: date) -> bool:
 
 
 def _calendars(holidays: tuple[str, ...], day: date) -> list["HolidayBase"]:
-    return [_calendar(code, day.year) for code in holidays if code != WEEKENDS and not _is_date(code)]
+    return [_calendar(code, day.year) for code in _codes(holidays)]
+
+
+def _codes(holidays: tuple[str, ...]) -> list[str]:
+    return [entry for entry in holidays if entry != WEEKENDS and not _is_date(entry)]
 
 
 @lru_cache(maxsize=1024)

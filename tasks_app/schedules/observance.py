@@ -49,6 +49,13 @@ class Observing(Timed):
         zone = self._zone(start)
         return list(_AroundHolidays(self, self._unmoved(zone), zone).on_holidays(*as_period(start, stop)))
 
+    def unknown_holidays(self, start: datetime, stop: datetime) -> list[tuple[str, int]]:
+        if not self.holidays or (first := self.next_after(start)) is None:
+            return []
+        last, zone = max(first, self.previous(stop) or first), self._zone(start)
+        years = range(first.astimezone(zone).year, last.astimezone(zone).year + 1)
+        return [(code, year) for year in years for code in days_off.unknown_in(self.holidays, year)]
+
     def _slots(self, zone: tzinfo) -> Series:
         unmoved = self._unmoved(zone)
         return _AroundHolidays(self, unmoved, zone) if self.holidays else unmoved

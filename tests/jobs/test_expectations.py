@@ -3,6 +3,7 @@
 import json
 from datetime import timedelta
 
+import holidays
 import pytest
 from django.db import transaction
 from django.db.models import F
@@ -10,9 +11,10 @@ from django.db.models.functions import Now
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import expectations, pings
+from tasks_app.jobs import expectations, pings, unknown_holidays
 from tasks_app.models import Beat, Job, Notification, Ping, Tenant, Worker
-from tasks_app.operations import absences
+from tasks_app.operations import absences, diagnosis
+from tasks_app.schedules import Cron
 from tests.sample.basics import echo, fail
 from tests.support.jobs import STEPS, Clock, work
 from tests.support.waiting import wait_until
@@ -203,3 +205,35 @@ def test_ping_urls_stay_out_of_pages_and_files(admin_client):
     assert [text for text in [json.dumps(exported), *pages] if "s3cret" in text] == []
     assert [each.change for each in jobs.load(exported)] == ["unchanged"]
     assert Job.objects.get().ping_urls["start"] == "https://monitor.invalid/s3cret/start"
+
+
+def test_a_year_whose_holidays_are_unknown_is_reported_a_month_ahead(monkeypatch, admin_user):
+    last_known = holidays.country_holidays("LK").end_year
+    clock = Clock(monkeypatch, f"{last_known}-11-15 12:00:00")
+    job = jobs.define("payroll", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", holidays="LK"))
+    jobs.define("dates", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", holidays="weekends, 2027-12-24"))
+    jobs.define(
+        "ends", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", end=f"{last_known}-12-30", holidays="LK")
+    )
+    unknown_holidays.watch()
+    assert not Notification.objects.exists()
+
+    clock.advance(days=20)
+    for _ in range(2):
+        unknown_holidays.watch()
+    warning = Notification.objects.get()
+    assert warning.title == "Scheduler Warning: payroll"
+    assert f"no holidays of LK in {last_known + 1}" in warning.body
+    assert warning.body in diagnosis.of_job(jobs.get(job), admin_user)
+
+    jobs.update(job, schedule=Cron("0 9 * * *", "UTC", holidays="weekends"))
+    unknown_holidays.watch()
+    assert Notification.objects.latest("id").title == "Scheduler Recovered: payroll"
+
+
+@pytest.mark.parametrize(("code", "is_known"), [("UA", False), ("DE-BY", True), ("NYSE", True)])
+def test_a_calendar_that_is_empty_is_reported(monkeypatch, code, is_known):
+    Clock(monkeypatch, "2024-03-01 12:00:00")
+    jobs.define("payroll", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", holidays=code))
+    unknown_holidays.watch()
+    assert Notification.objects.exists() != is_known

@@ -13,7 +13,14 @@ from django.db.models.functions import Now
 
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification, Recipient
-from tasks_app.notifications import Subject, alert_urls, report_failure, send_pending, send_test_mail
+from tasks_app.notifications import (
+    Subject,
+    alert_urls,
+    report_failure,
+    report_lasting,
+    send_pending,
+    send_test_mail,
+)
 from tasks_app.operations import health
 from tests.sample.basics import fail
 from tests.support.jobs import work
@@ -92,6 +99,35 @@ def test_a_mail_server_that_is_down_holds_up_no_url_and_a_digest_follows(webhook
     titles = [message["title"] for message in messages(webhook)]
     assert titles == ["Scheduler Run Failed: a", "Scheduler Digest, 2 more notifications"]
     assert set(Recipient.objects.waiting().values_list("address", flat=True)) == {"ops@example.com"}
+
+
+@pytest.mark.parametrize(("query", "is_whole"), [("", False), ("?overflow=upstream", True)])
+def test_a_long_message_is_cut_to_the_services_limit(webhook, settings, query, is_whole):
+    settings.SCHEDULER_ALERT_URLS = url = f"mmost://{webhook.address}/{SECRET}{query}"
+    report(error="The disk is full.\n" + "A line of the traceback\n" * 400)
+
+    send_pending()
+
+    [message] = messages(webhook)
+    assert (len(message["text"]) > apprise.Apprise.instantiate(url).body_maxlen) == is_whole
+    assert "The disk is full" in message["text"]
+
+
+@pytest.mark.parametrize("is_sent_between", [True, False])
+def test_a_recovery_resolves_its_incident_past_the_hourly_limit(webhook, settings, is_sent_between):
+    settings.SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR = 1
+    notices = [(Subject(name, name), "News.") for name in ("told", "withheld")]
+    for _ in range(2):
+        for notice in notices:
+            report_lasting("job", [notice], [])
+        if is_sent_between:
+            send_pending()
+        report_lasting("job", [], notices)
+
+    send_pending()
+
+    titles = [message["title"] for message in messages(webhook)]
+    assert titles == ["Scheduler Warning: told", "Scheduler Recovered: told"]
 
 
 def test_text_mentions_nobody_and_a_job_names_no_url(webhook, settings):

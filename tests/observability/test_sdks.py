@@ -182,7 +182,9 @@ def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
         "watched": ["in_progress", "ok"],
         f"watched-too-{broken.uuid.hex[:8]}": ["in_progress", "error"],
     }
-    assert {json.dumps(each["monitor_config"]) for each in bodies("check_in")} == {
+    configs = [each["monitor_config"] for each in bodies("check_in")]
+    assert {(each.pop("checkin_margin"), each.pop("max_runtime")) for each in configs} == {(6, 40_320)}
+    assert set(map(json.dumps, configs)) == {
         '{"schedule": {"type": "crontab", "value": "0 13 * * mon"}, "timezone": "Europe/Berlin"}',
         '{"schedule": {"type": "interval", "value": 60, "unit": "minute"}}',
     }
@@ -206,6 +208,18 @@ def test_periodic_tasks_check_in_if_sentrys_integration_for_celery_asks(cluster)
     ]
     assert len({each["check_in_id"] for each in bodies("check_in")}) == 2
     assert bodies("check_in")[0]["monitor_config"]["schedule"]["value"] == 60
+
+
+def test_enqueueing_needs_no_function_that_sentry_added_in_2_12(cluster):
+    script = """import scheduler_project.setup, sentry_sdk, types
+from tasks_app.observability import sentry
+from tests.sample.basics import add
+added = "get_current_scope", "get_isolation_scope", "get_global_scope"
+sentry.sentry_sdk = types.SimpleNamespace(**{k: v for k, v in vars(sentry_sdk).items() if k not in added})
+add.enqueue(1)"""
+    ran = cluster.python(script, env={"OBSERVED_BY": "sentry"})
+    assert ran.returncode == 0, ran.stderr
+    assert "sentry-trace" in WorkerTask.objects.get().headers["sentry"]
 
 
 def test_belfry_imports_no_sdk_that_the_project_has_not(cluster):

@@ -154,9 +154,8 @@ class Pairs(Lines):
             raise ValidationError(f"Write each line as NAME=value, unlike {bad[0]!r:.80}.")
         if bad := [name for name, _, _ in pairs if len(name.split()) != 1]:
             raise ValidationError(f"A name is one word, unlike {bad[0]!r:.80}. Write A=1, with no “export”.")
-        if bad := [
-            name for name, times in Counter(name.strip() for name, _, _ in pairs).items() if times > 1
-        ]:
+        uses = Counter(name.strip() for name, _, _ in pairs)
+        if bad := [name for name, times in uses.items() if times > 1]:
             raise ValidationError(f"The name {bad[0]!r:.80} is there twice, and can have only one value.")
         return {name.strip(): value.strip() for name, _, value in pairs}
 
