@@ -17,6 +17,8 @@ from scheduler_project.home import Home
 
 UNPREFIXED_APP_SETTINGS = {"CN_KEEPLOGS", "CN_VERSIONAGE", "KEEP_INBOX_MESSAGES", "NATS_URL"}
 
+NO_SERVER = "The admin and Flower need the extra `server`: pip install 'django-belfry[server]'"
+
 # So that a connection to a host that has vanished fails, and does not hang.
 POSTGRESQL_OPTIONS = {
     "connect_timeout": 10,
@@ -30,6 +32,11 @@ SQLITE_OPTIONS = {
     "transaction_mode": "IMMEDIATE",
     "timeout": 30,
 }
+
+
+def has_server() -> bool:
+    """Whether the extra `server` is installed."""
+    return all(map(find_spec, ("axes", "flower", "waitress", "whitenoise")))
 
 
 def text(name: str) -> str:

@@ -1,10 +1,12 @@
 """Settings for running Belfry on its own. With no environment at all, every component is embedded."""
 
 from datetime import timedelta
+from importlib.util import find_spec
 
 from scheduler_project import environment, logs
 
 HOME = environment.home()
+HAS_SERVER = environment.has_server()
 
 globals().update(environment.app_settings())
 globals().update(environment.broker(HOME))
@@ -20,8 +22,8 @@ USE_TZ = True
 INSTALLED_APPS = [
     "scheduler_project",
     "tasks_app",
-    "axes",
-    "django_celery_beat",
+    *(["axes"] if HAS_SERVER else []),
+    *(["django_celery_beat"] if find_spec("django_celery_beat") else []),
     "django.contrib.admin.apps.SimpleAdminConfig",  # `urls` loads the pages, so that commands need not.
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -45,14 +47,12 @@ LOGIN_URL = "admin:login"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
-    "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "axes.middleware.AxesMiddleware",
 ]
 
 TEMPLATES = [
@@ -93,7 +93,7 @@ if _site.scheme == "https":
 CSRF_COOKIE_NAME = "belfry_csrftoken"
 SESSION_COOKIE_NAME = "belfry_sessionid"
 
-AUTHENTICATION_BACKENDS = ["scheduler_project.logins.Throttle", "django.contrib.auth.backends.ModelBackend"]
+AUTHENTICATION_BACKENDS = ["django.contrib.auth.backends.ModelBackend"]
 AXES_FAILURE_LIMIT = 5
 AXES_COOLOFF_TIME = timedelta(minutes=15)
 # Both together, so that a stranger can lock out neither an account nor everyone behind one address.
@@ -107,8 +107,13 @@ AXES_VERBOSE = False
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
-    {"NAME": "scheduler_project.logins.UnlockOnNewPassword"},
 ]
+
+if HAS_SERVER:  # Without it `wsgi` serves nothing, so no login goes unthrottled.
+    MIDDLEWARE.insert(1, "whitenoise.middleware.WhiteNoiseMiddleware")
+    MIDDLEWARE.append("axes.middleware.AxesMiddleware")
+    AUTHENTICATION_BACKENDS.insert(0, "scheduler_project.logins.Throttle")
+    AUTH_PASSWORD_VALIDATORS.append({"NAME": "scheduler_project.logins.UnlockOnNewPassword"})
 
 # With DEBUG off, Django would print nothing about a request that crashed.
 LOGGING = {

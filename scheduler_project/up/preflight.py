@@ -13,7 +13,7 @@ from scheduler_project.up.services import LOOPBACK, Services
 
 
 @contextmanager
-def only_instance(home: Home, url: str) -> Iterator[None]:
+def only_instance(home: Home, url: str | None) -> Iterator[None]:
     """Hold a lock that the system releases however this process ends."""
     with home.file("up.lock").open("r+") as lock:
         try:
@@ -24,7 +24,7 @@ def only_instance(home: Home, url: str) -> Iterator[None]:
                 "Stop it first, or give this one another SCHEDULER_HOME."
             ) from None
         lock.truncate()
-        lock.write(f"at {url} (process {os.getpid()})")
+        lock.write(f"at {url} (process {os.getpid()})" if url else f"as process {os.getpid()}")
         lock.flush()
         yield
 

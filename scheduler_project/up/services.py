@@ -4,6 +4,8 @@ import socket
 import sys
 from dataclasses import dataclass
 
+from django.conf import settings
+
 from scheduler_project import celery_app, environment
 from tasks_app import conf
 from tasks_app.management.up import project
@@ -30,6 +32,8 @@ class Services:
         return f"belfry-{self.port}@{conf.host_name()}"
 
     def commands(self) -> dict[str, list[str]]:
+        if not settings.HAS_SERVER:
+            return {}
         return {
             "web server": [sys.executable, "-m", "scheduler_project.up.web", f"{LOOPBACK}:{self.port}"],
             "Flower server": project.celery(
@@ -42,6 +46,8 @@ class Services:
         }
 
     def environment(self, flower_password: str) -> dict[str, str]:
+        if not settings.HAS_SERVER:
+            return project.environment()  # Mail must not link to pages that nothing serves.
         return {
             **project.environment(),
             "SCHEDULER_BASE_URL": environment.text("SCHEDULER_BASE_URL") or self.url,
@@ -50,7 +56,7 @@ class Services:
         }
 
     def are_ready(self) -> bool:
-        listening = _is_listening(self.port) and _is_listening(self.flower_port)
+        listening = not settings.HAS_SERVER or all(map(_is_listening, (self.port, self.flower_port)))
         return listening and bool(celery_app.control.ping([self.worker_name], timeout=0.5))
 
 

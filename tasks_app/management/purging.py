@@ -6,7 +6,8 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from tqdm import tqdm
+from rich.console import Console
+from rich.progress import Progress
 
 from tasks_app.engine import db
 from tasks_app.management.base import BelfryCommand
@@ -34,8 +35,9 @@ class PurgeCommand(BelfryCommand):
     def remove(self, expired: Expired, *, quiet: bool) -> int:
         removed = 0
         hidden = quiet or not self.stderr.isatty()
-        with tqdm(desc=expired.label, total=expired.count, unit=" rows", leave=False, disable=hidden) as bar:
+        with Progress(console=Console(stderr=True), transient=True, disable=hidden) as bar:
+            line = bar.add_task(expired.label, total=expired.count)
             for count in expired.delete():
                 removed += count
-                bar.update(count)
+                bar.advance(line, count)
         return removed

@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from django.db.models import Q
 
+from scheduler_project import environment
 from scheduler_project.up import preflight
 from scheduler_project.up.services import USERNAME, Services
 from tasks_app.management.commands import up
@@ -22,10 +23,7 @@ PASSWORD_BYTES = 15
 WELCOME = """
 Belfry is running. Ctrl-C stops it.
 
-  Admin   {services.url}/admin/
-          {admin_login}
-  Flower  {services.flower_url}/
-          {flower_login}
+{pages}
   Data    {home}
 
 Try it, in another terminal:
@@ -34,7 +32,13 @@ Try it, in another terminal:
 
 To load your own tasks from mytasks.py in this folder, set this in both terminals and start again:
   export SCHEDULER_IMPORTS=mytasks
-
+{last}"""
+PAGES = """\
+  Admin   {services.url}/admin/
+          {admin_login}
+  Flower  {services.flower_url}/
+          {flower_login}"""
+RESET = """
 To reset the admin's password:
   {belfry} changepassword {username}
 """
@@ -50,8 +54,9 @@ class Command(up.Command):
 
     def run(self, **options: Any) -> None:
         services, verbosity = Services(options["port"], options["flower_port"]), options["verbosity"]
-        with preflight.only_instance(settings.HOME, services.url):
-            preflight.check_ports(services)
+        with preflight.only_instance(settings.HOME, services.url if settings.HAS_SERVER else None):
+            if settings.HAS_SERVER:
+                preflight.check_ports(services)
             project.check_connections("DATABASE_URL")
             self.say("Starting Belfry...")
             try:
@@ -71,25 +76,24 @@ class Command(up.Command):
                 self.stay(supervisor)
 
     def welcome(self, services: Services, flower_password: str) -> None:
-        # The account is made only now, so that a failed start cannot lose its password.
-        if password := create_first_admin():
-            admin_login = f"user {USERNAME}, password {password} (shown only this once)"
-            flower_login = f"user {USERNAME}, password {flower_password}"
+        belfry = command_as_typed()
+        if settings.HAS_SERVER:
+            pages = describe_pages(services, flower_password)
+            last = RESET.format(belfry=belfry, username=USERNAME)
         else:
-            admin_login = "log in with your account"
-            flower_login = (
-                f"user {USERNAME}, with the password in {settings.HOME.path / FLOWER_PASSWORD_FILE}"
-            )
-        self.say(
-            WELCOME.format(
-                services=services,
-                admin_login=admin_login,
-                flower_login=flower_login,
-                home=settings.HOME.path,
-                belfry=command_as_typed(),
-                username=USERNAME,
-            )
-        )
+            pages, last = f"  {environment.NO_SERVER}", ""
+        self.say(WELCOME.format(pages=pages, home=settings.HOME.path, belfry=belfry, last=last))
+
+
+def describe_pages(services: Services, flower_password: str) -> str:
+    # The account is made only now, so that a failed start cannot lose its password.
+    if password := create_first_admin():
+        admin_login = f"user {USERNAME}, password {password} (shown only this once)"
+        flower_login = f"user {USERNAME}, password {flower_password}"
+    else:
+        admin_login = "log in with your account"
+        flower_login = f"user {USERNAME}, with the password in {settings.HOME.path / FLOWER_PASSWORD_FILE}"
+    return PAGES.format(services=services, admin_login=admin_login, flower_login=flower_login)
 
 
 def create_first_admin() -> str | None:

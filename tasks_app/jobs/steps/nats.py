@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from tasks_app import conf
@@ -49,6 +50,8 @@ class NatsPublish(Step, type="belfry.nats"):
         return f"Publish to {self.subject}"
 
     def run(self) -> None:
+        if not find_spec("nats"):
+            raise StepFailed("A NATS step needs nats-py: pip install 'django-belfry[nats]'")
         from nats.errors import Error
 
         run = current_run()
