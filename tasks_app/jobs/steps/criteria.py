@@ -18,6 +18,7 @@ Changes = dict[str, Any]  # New values by field.
 
 # The kinds of field whose one value may be a list or a mapping.
 _CONTAINERS = ("JSONField", "ArrayField", "HStoreField", "RangeField")
+_PLAIN_LOOKUPS = frozenset(models.Field().get_lookups())
 _AGE = re.compile(r"(older|newer) than (.+)")
 _MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
 
@@ -38,7 +39,7 @@ def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> lis
         if rest[-1:] in (["in"], ["range"]):
             for item in value:
                 _check_single(field, item, f"Each value of the criterion {path!r}")
-        elif not rest or rest[-1] in models.Field.get_lookups() or _is_transform(field, rest[-1]):
+        elif not rest or rest[-1] in _PLAIN_LOOKUPS or _is_transform(field, rest[-1]):
             several = path.removesuffix("__exact") + "__in"
             hint = f" For any of several, write {several!r}." if rest in ([], ["exact"]) else ""
             _check_single(field, value, f"The criterion {path!r}", hint)
