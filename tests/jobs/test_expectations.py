@@ -10,6 +10,7 @@ from django.db.models import F
 from django.db.models.functions import Now
 
 from tasks_app import jobs
+from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import expectations, pings, unknown_holidays
 from tasks_app.models import Beat, Job, Notification, Ping, Tenant, Worker
@@ -224,6 +225,7 @@ def test_a_year_whose_holidays_are_unknown_is_reported_a_month_ahead(monkeypatch
     warning = Notification.objects.get()
     assert warning.title == "Scheduler Warning: payroll"
     assert f"no holidays of LK in {last_known + 1}" in warning.body
+    monkeypatch.setattr("tasks_app.operations.clock.now", db.now)  # The pages keep a clock of their own.
     assert warning.body in diagnosis.of_job(jobs.get(job), admin_user)
 
     jobs.update(job, schedule=Cron("0 9 * * *", "UTC", holidays="weekends"))
