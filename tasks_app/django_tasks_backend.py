@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import django
 from asgiref.sync import sync_to_async
 from django.apps import apps
-from django.db import transaction
+from django.db import Error, transaction
 from django.utils import timezone
 
 from tasks_app import conf
@@ -21,7 +21,7 @@ from tasks_app.api.context import current_task
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import control, outcomes
+from tasks_app.engine import control, db_errors, outcomes
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
@@ -89,6 +89,7 @@ class DjangoTaskType(registry.TaskType):
         self.task = task
         without_context = partial(task.func, None) if task.takes_context else task.func
         super().__init__(task.module_path, without_context, _options(task, task.get_backend()))
+        self.signature_may_mislead = hasattr(task.func, "__wrapped__")
 
     @property
     def origin(self) -> str:
@@ -97,6 +98,9 @@ class DjangoTaskType(registry.TaskType):
     def arguments_in(self, data: codec.Object) -> codec.Object:
         kwargs = dict(data)
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
+
+    def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
+        return None if FORMAT_1_KEY in data else self.misfit_of_split_call(data, task.headers.get(HEADER, {}))
 
     def call(self, data: codec.Object) -> Any:
         if self.is_coroutine:
@@ -123,7 +127,12 @@ async def _await() -> Any:
 
 
 def _start() -> Result:
-    result = _read_result(current_task().id)
+    try:
+        result = _read_result(current_task().id)
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
+        raise outcomes.Ended(outcomes.without_database(current_task(), error)) from None
     signals.task_started.send_robust(type(result.task.get_backend()), task_result=result)
     return result
 

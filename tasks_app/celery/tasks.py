@@ -6,12 +6,13 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from celery import Task
 from celery.utils.time import rate
 from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
 from tasks_app.celery import attempts
-from tasks_app.celery.messages import FORMAT_1_KEY, Message, tagged, untagged
+from tasks_app.celery.messages import FORMAT_1_KEY, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
@@ -39,6 +40,10 @@ class CeleryTaskType(registry.TaskType):
             raise InvalidInput(f"The Celery task {task.name}: {error}") from None
         super().__init__(task.name, task.run, options)
         self.is_coroutine = False  # Celery does not await it.
+        # The class has the function as it was written. Retries and SDKs wrap it later, and pass all on.
+        kind = task.__class__
+        is_decorated, has_own_call = hasattr(kind.run, "__wrapped__"), kind.__call__ is not Task.__call__
+        self.signature_may_mislead = is_decorated or has_own_call or not task.typing
         self.check_keys(options)
         options.check_retries(chosen, task.name)
 
@@ -60,6 +65,10 @@ class CeleryTaskType(registry.TaskType):
     def arguments_in(self, data: codec.Object) -> codec.Object:
         kwargs = untagged(data)
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
+
+    def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
+        places = stored_places(task.stored_headers)
+        return None if places is None or FORMAT_1_KEY in data else self.misfit_of_split_call(data, places)
 
     def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         if "queue" in chosen:

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, KeysView, Mapping, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from inspect import Parameter
-from typing import Any
+from typing import Any, Protocol
 
 from django.utils.module_loading import autodiscover_modules
 
@@ -14,6 +14,15 @@ from tasks_app import conf
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, UnknownTaskType, did_you_mean
+
+
+class StoredCall(Protocol):
+    """What a task's type may need to know of a claimed task, beside its arguments."""
+
+    stored_headers: str | None
+
+    @property
+    def headers(self) -> codec.Object: ...
 
 
 class TaskType:
@@ -31,6 +40,8 @@ class TaskType:
         self.options = options
         self.is_coroutine = inspect.iscoroutinefunction(function)
         self.signature = inspect.signature(function)
+        # A decorator may add or remove arguments, so that a call works although it does not bind.
+        self.signature_may_mislead = hasattr(function, "__wrapped__")
         parameters = self.signature.parameters.values()
         named = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
         self._allowed = frozenset(p.name for p in named)
@@ -73,14 +84,17 @@ class TaskType:
     def split_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[codec.Object, codec.Object]:
         """Return the arguments by name, and a header from which `join_call` restores the very same call.
 
-        A decorator can make a function take what its signature does not show, so no call is refused.
+        A decorator can make a function take what its signature does not show, so no call is refused. The
+        header notes whether the call binds here, unless `misfit_of_split_call` would assume so anyway.
         """
+        binds = _binding_error(self, len(args), *kwargs) is None
+        note = {"binds": binds} if binds == self.signature_may_mislead else {}
         try:
             data = self.name_arguments(args, kwargs)
         except InvalidInput:
-            return dict(kwargs), {"args": list(args)}
+            return dict(kwargs), {"args": list(args), **note}
         names = [parameter.name for parameter in self._positional[: len(args)]]
-        return data, {"positional": names, **({"rest": self._rest} if len(args) > len(names) else {})}
+        return data, {"positional": names, **({"rest": self._rest} if len(args) > len(names) else {}), **note}
 
     def join_call(self, data: codec.Object, header: codec.Object) -> tuple[list[Any], codec.Object]:
         """A parameter may have been renamed since. Its argument keeps its position."""
@@ -90,6 +104,24 @@ class TaskType:
             return self.place_arguments(data)
         args = [data.pop(name) for name in header["positional"]]
         return args + data.pop(header["rest"], []) if "rest" in header else args, data
+
+    def misfit(self, data: codec.Object, task: StoredCall) -> str | None:
+        """Say why this code cannot take a stored call, as when newer code has made it. None if it can.
+
+        A worker asks before each attempt, and leaves a call that does not fit to the other workers.
+        """
+        try:
+            self.check_names(data.keys())
+        except InvalidInput as error:
+            return str(error)
+        return None
+
+    def misfit_of_split_call(self, data: codec.Object, header: codec.Object) -> str | None:
+        """Only a call that bound for its caller shows two versions. Any other works, or fails, on both."""
+        if not header.get("binds", not self.signature_may_mislead):
+            return None
+        args, kwargs = self.join_call(dict(data), header)
+        return _binding_error(self, len(args), *kwargs)
 
     def encode(self, data: Any) -> str:
         """Return arguments by name as JSON, if they fit the function."""
@@ -150,6 +182,16 @@ class TaskType:
 
     def _misfit(self, complaint: str) -> InvalidInput:
         return InvalidInput(f"{self.name}({', '.join(self.signature.parameters)}) {complaint}")
+
+
+@lru_cache(maxsize=4096)
+def _binding_error(task_type: TaskType, by_position: int, *by_name: str) -> str | None:
+    """Binding takes microseconds, and most calls of a type have one of a few shapes."""
+    try:
+        task_type.signature.bind(*[None] * by_position, **dict.fromkeys(by_name))
+    except TypeError as error:
+        return f"{task_type.name}({', '.join(task_type.signature.parameters)}): {error}."
+    return None
 
 
 _types: dict[str, TaskType] = {}

@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
+from tasks_app.engine import receivers
 
 T = TypeVar("T")
 
@@ -141,11 +142,13 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
                 connections[DEFAULT_DB_ALIAS] = theirs
                 _pool.give_back(ours)
     finally:
-        for callback in callbacks:
-            try:
-                callback()
-            except Exception:
-                logger.exception("Something that follows a commit has failed.")
+        # A task's own thread can afford to wait for receivers. The engine's threads cannot.
+        with nullcontext() if for_task or not callbacks else receivers.set_aside():
+            for callback in callbacks:
+                try:
+                    callback()
+                except Exception:
+                    logger.exception("Something that follows a commit has failed.")
 
 
 def on_own_connection(action: Callable[[BaseDatabaseWrapper], T]) -> T:

@@ -20,11 +20,17 @@ class Heartbeat:
         self._last: datetime | None = None
         self._unbroken_since: datetime | None = None
 
-    def beat_if_due(self) -> bool:
-        if time.monotonic() < self._due:
-            return False
-        self.beat()
-        return True
+    @property
+    def has_begun(self) -> bool:
+        return self._last is not None
+
+    @property
+    def seconds_until_due(self) -> float:
+        return max(self._due - time.monotonic(), 0)
+
+    def beat_if_due(self) -> None:
+        if not self.seconds_until_due:
+            self.beat()
 
     def beat(self) -> None:
         service, timeout = self._service, conf.LOCK_TIMEOUT.value
@@ -46,7 +52,10 @@ class Heartbeat:
         """After an outage every worker looks silent, so each first gives the rest a timeout to report."""
         if self._last is None or self._unbroken_since is None:
             return False
-        return (self._last - self._unbroken_since).total_seconds() >= conf.LOCK_TIMEOUT.value
+        timeout = conf.LOCK_TIMEOUT.value
+        # Another thread may ask just after an outage, before the next beat has found the gap.
+        is_overdue = time.monotonic() > self._due + timeout / 6
+        return not is_overdue and (self._last - self._unbroken_since).total_seconds() >= timeout
 
     def sign_off(self) -> None:
         type(self._service).objects.filter(pk=self._service.pk).delete()

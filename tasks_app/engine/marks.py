@@ -116,17 +116,18 @@ def take_over(tasks: list[ClaimedTask]) -> Progress:
     tokens = f"FROM {MARKS} WHERE token {db.among({task.token for task in tasks})}"
     marked = {token for (token,) in db.query(f"DELETE {tokens} AND position = 0 RETURNING token")}
     # In a statement of its own, which also sees a mark that the one before had to wait for.
-    rows = db.query(f"DELETE {tokens} RETURNING starts, ended")
-    started, ended = {starts for starts, _ in rows}, {}
-    for text in filter(None, (text for _, text in rows)):
+    rows = db.query(f"DELETE {tokens} RETURNING token, starts, ended")
+    # By token too: a task that was settled early may be back for its next attempt, in another of the claims.
+    started, ended = {(token, starts) for token, starts, _ in rows}, {}
+    for token, _, text in rows:
         with suppress(msgspec.DecodeError):
-            record = msgspec.json.decode(text, type=_Ended)
-            ended[record.task_id] = record
+            record = msgspec.json.decode(text or "", type=_Ended)
+            ended[token, record.task_id] = record
     progress = Progress([], [], [])
     for task in tasks:
-        if task.id in ended:
-            progress.ended.append(ended[task.id].outcome(task))
-        elif task.token in marked and task.options.on_crash == "fail" and task.id not in started:
+        if (attempt := (task.token, task.id)) in ended:
+            progress.ended.append(ended[attempt].outcome(task))
+        elif task.token in marked and task.options.on_crash == "fail" and attempt not in started:
             progress.unstarted.append(task)
         else:
             progress.unknown.append(task)

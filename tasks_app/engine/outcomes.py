@@ -1,6 +1,7 @@
 """The ways in which an attempt can end, and whether another one follows."""
 
 import logging
+import random
 import traceback
 from collections.abc import Mapping
 from datetime import datetime
@@ -12,12 +13,13 @@ from tasks_app import conf
 from tasks_app.core import annotated, codec, registry, retries
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.core.options import Moment, checked_moment
-from tasks_app.engine import db
+from tasks_app.engine import clock, db
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.exceptions import BelfryError, Fail, Retry
 from tasks_app.models import RunStatus
 
 MAX_CRASHES = 3
+NO_DATABASE_SECONDS = 1.0
 EXPIRED = "Expired before a worker could start it."
 
 # Every traceback would begin with the same frames from these files.
@@ -59,6 +61,7 @@ class Outcome(msgspec.Struct):
     duration: float | None = None
     run_id: int | None = None  # Set when it is settled.
     exception: BaseException | None = None  # Only in the process that raised it, until it is announced.
+    is_progress: bool = False  # It goes on from where it got to, so an atomic task's writes must commit.
 
 
 class Ended(Exception):
@@ -142,6 +145,12 @@ def not_started(task: ClaimedTask, pause: float = 0) -> Outcome:
     return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(pause, on_record=False))
 
 
+def without_database(task: ClaimedTask, error: Exception) -> Outcome:
+    """It needs the database before its body can begin, and got no connection. That is no fault of its own."""
+    logger.warning("Task %s #%s has to wait for the database: %s", task.type, task.id, error)
+    return not_started(task, NO_DATABASE_SECONDS * random.uniform(0.5, 1.5))
+
+
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     kept = {SLOT_HEADER: task.headers[SLOT_HEADER]} if task.slot else {}
     try:
@@ -158,6 +167,8 @@ def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     outcome.next_attempt = NextAttempt(
         when, attempt=task.attempt + 1, attempts=attempts, data=data, headers=headers
     )
+    # A Retry without a traceback was never raised. It stands for one of Celery's, which means a failure.
+    outcome.is_progress = data is not None and not request.counts and request.__traceback__ is not None
     return outcome
 
 
@@ -166,10 +177,10 @@ def _encoded(task: ClaimedTask, data: Mapping[str, object]) -> str:
     return codec.encode(known.stored_arguments(data) if known and isinstance(data, Mapping) else data)
 
 
-def crashed(task: ClaimedTask, cause: str, *, own: bool, suspect: bool = False) -> Outcome:
+def crashed(task: ClaimedTask, cause: str, *, own: bool, at_once: int | None = None) -> Outcome:
     """A crash costs no attempt. It is the task's `own` if no other can have caused it.
 
-    A `suspect` runs alone next time, so that another crash would tell.
+    For a suspect, `at_once` is how many tasks its process may run from now on.
     """
     crashes = task.crashes + own
     if task.options.on_crash == "fail":
@@ -179,17 +190,35 @@ def crashed(task: ClaimedTask, cause: str, *, own: bool, suspect: bool = False) 
     if crashes >= MAX_CRASHES:
         return given_up(task, f"Worker lost: {cause}, {crashes} times with this task.", RunStatus.LOST)
     outcome = given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)
-    outcome.next_attempt = NextAttempt(0, crashes=crashes, alone=own or suspect or None)
+    outcome.next_attempt = NextAttempt(0, crashes=crashes)
+    if own or at_once == 1:
+        outcome.next_attempt.alone = True
+    elif at_once:
+        outcome.next_attempt.options = msgspec.structs.replace(task.options, per_process=at_once).to_json()
     return outcome
 
 
-def unknown_type(task: ClaimedTask, now: datetime) -> Outcome:
-    """During a rolling deploy another worker may know the type, so the task is offered again for a while."""
-    since = db.to_datetime(task.unknown_since or now)
-    waited, grace = (now - since).total_seconds(), conf.UNKNOWN_TYPE_GRACE.value
-    if waited >= grace:
+def left_to_others(task: ClaimedTask, why: str | None = None) -> Outcome:
+    """For a task that this worker's code cannot take: it lacks the type, or there is another reason `why`.
+
+    During a rolling deploy another worker may have newer code, so the task is offered again for a while.
+    """
+    grace = conf.UNKNOWN_TYPE_GRACE.value
+    if grace_is_over(task):
+        if why:
+            return given_up(task, f"No worker's code could take this call within {grace:g} seconds: {why}")
         return given_up(task, f"No worker knew the task type {task.type!r} within {grace:g} seconds.")
-    delay = min(max(waited / 4, 1), 15, grace - waited)
-    return Outcome(
-        task, RunStatus.POSTPONED, next_attempt=NextAttempt(delay, on_record=False, unknown_since=since)
-    )
+    if why and not task.unknown_since:
+        logger.warning("Task %s #%s is left to workers with other code: %s", task.type, task.id, why)
+    waited, since = _seconds_on_offer(task), db.to_datetime(task.unknown_since or clock.now())
+    later = NextAttempt(min(max(waited / 4, 1), 15, grace - waited), on_record=False, unknown_since=since)
+    return Outcome(task, RunStatus.POSTPONED, error=why or "", next_attempt=later)
+
+
+def grace_is_over(task: ClaimedTask) -> bool:
+    """Whether a task has been `left_to_others` for so long that no worker with other code is coming."""
+    return _seconds_on_offer(task) >= conf.UNKNOWN_TYPE_GRACE.value
+
+
+def _seconds_on_offer(task: ClaimedTask) -> float:
+    return (clock.now() - db.to_datetime(task.unknown_since)).total_seconds() if task.unknown_since else 0

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from django.db.models import Exists, F, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
+from tasks_app.core import registry
 from tasks_app.engine import claimed, db, marks, outcomes, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -101,14 +103,31 @@ def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
 
 def _outcomes(lost: list[ClaimedTask], crash: Crash) -> list[Outcome]:
     suspects = {task.id for task in lost} if crash.suspects is None else {*crash.suspects}
-    is_certain = len(suspects) == 1
-    if len(suspects) > FEW_SUSPECTS:  # Running them one by one is slow, so it waits for a second crash.
+    count = len(suspects)
+    if count > FEW_SUSPECTS:  # Keeping so many apart slows them down, so it waits for a second crash.
         before = TaskRun.objects.filter(task_id__in=db.listed([*suspects]), status=RunStatus.LOST)
         suspects = {*before.values_list("task_id", flat=True)}
-    return [
-        crash.stopped(task)
-        or outcomes.crashed(
-            task, crash.cause, own=is_certain and task.id in suspects, suspect=task.id in suspects
-        )
-        for task in lost
-    ]
+
+    def crashed(task: ClaimedTask) -> Outcome:
+        if task.id not in suspects:
+            return outcomes.crashed(task, crash.cause, own=False)
+        return outcomes.crashed(task, crash.cause, own=count == 1, at_once=_next_at_once(task, count))
+
+    return [crash.stopped(task) or crashed(task) for task in lost]
+
+
+def _next_at_once(task: ClaimedTask, suspects: int) -> int:
+    """How many may share a process with a suspect from now on, itself included.
+
+    A few suspects run alone, so that the next crash names the culprit. Hundreds of slow tasks would block
+    their queue that way, so each crash only halves their number. Those that share no process are quick.
+    """
+    if suspects <= FEW_SUSPECTS:
+        return 1
+    per_process = task.options.per_process
+    with suppress(
+        Exception
+    ):  # A type that cannot be loaded fails when it is run, and must not stop a rescue.
+        if not per_process and (known := registry.lookup(task.type)):
+            per_process = known.options.per_process
+    return max(min(per_process or 1, suspects) // 2, 1)

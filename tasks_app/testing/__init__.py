@@ -192,6 +192,8 @@ def _runs_of(endings: list[Outcome], allow_failures: bool) -> list[TaskRun]:
             raise TaskFailed(f"Task {task.type} #{task.id} failed: {ending.error}\n\n{ending.traceback}")
         if ending.next_attempt and not ending.next_attempt.on_record:
             registry.require(ending.task.type)  # A worker would wait for a deploy that brings the type.
+            if ending.error and not allow_failures:  # Or for one whose function takes these arguments.
+                raise TaskFailed(f"Task {ending.task.type} #{ending.task.id} cannot start: {ending.error}")
     # An atomic task's record is written before those of the tasks that ran before it in its claim.
     places = {ending.run_id: place for place, ending in enumerate(endings) if ending.run_id}
     return sorted(TaskRun.objects.filter(pk__in=db.listed([*places])), key=lambda run: places[run.pk])

@@ -121,6 +121,9 @@ class Capacity:
     def _take_slot(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
         if (count := busy.get(task_type, 0)) >= needs.slots:
             self.lacks_slots = True
+            # Later tasks of the type may allow more company than this one, as after a crash.
+            # If they took each slot that came free, its turn would never come.
+            busy[task_type] = MAX_PER_PROCESS
             return False
         busy[task_type] = count + 1
         self.in_slots = True

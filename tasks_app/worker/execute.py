@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
-from datetime import UTC, datetime
+from contextlib import nullcontext
 from types import CoroutineType
 from typing import Any, NoReturn
 
@@ -21,8 +21,9 @@ from tasks_app import signals
 from tasks_app.api import context
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, db_errors, hooks, outcomes
+from tasks_app.engine import clock, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.clock import set_clock as set_clock
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.outcomes import Ended, Outcome
 from tasks_app.engine.settle import settle_with_task
@@ -34,8 +35,6 @@ from tasks_app.worker.sessions import Sessions
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
-# Added to time.monotonic(), this gives the database's clock.
-_clock_offset = 0.0
 
 _decode_arguments = msgspec.json.Decoder(codec.Object).decode
 
@@ -67,16 +66,17 @@ class Slot:
                 self.interrupt()
 
     def execute(self, task: ClaimedTask, sessions: Sessions | None) -> Outcome:
-        """Run a task on this thread. The outcome of an atomic success is settled: it has a `run_id`."""
+        """Run a task on this thread. An outcome that an atomic task has committed has a `run_id`."""
         began = time.monotonic()
         try:
             task_type = _type_to_run(task)
+            arguments = _arguments(task, task_type)
             if task.permit:
                 began = _wait_for_permit(task, task.permit)
             if task.options.atomic:
-                outcome = self._call_atomically(task, task_type, began)
+                outcome = self._call_atomically(task, task_type, arguments, began)
             else:
-                outcome = self._call(task, task_type, began)
+                outcome = self._call(task, task_type, arguments, began)
         except BaseException as error:
             self._end()  # An interruption may have come just as the task ended.
             if _ends_the_process(error):
@@ -90,13 +90,14 @@ class Slot:
         began, sync_calls = time.monotonic(), event_loop.SyncCalls(self.row)
         try:
             task_type = _type_to_run(task)
+            arguments = _arguments(task, task_type)
             if task.permit:
                 await asyncio.sleep(task.permit.delay)
                 began = _wait_for_permit(task, task.permit)
+            result = None
+            self._begin(task, task_type, began)
             if signals.task_started.receivers:
                 await sync_to_async(_signal_start)(task)
-            result, arguments = None, _arguments(task)
-            self._begin(task, task_type, began)
             if hooks.around_attempt:
                 with hooks.wrapped(hooks.around_attempt, task):
                     result = await task_type.call(arguments)
@@ -111,12 +112,14 @@ class Slot:
         self._end()
         return self._concluded(outcome, began, left_open)
 
-    def _call(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> Outcome:
-        result, arguments, outer = None, _arguments(task), context.running.get()
-        if signals.task_started.receivers:
-            _signal_start(task)
+    def _call(
+        self, task: ClaimedTask, task_type: registry.TaskType, arguments: codec.Object, began: float
+    ) -> Outcome:
+        result, outer = None, context.running.get()
         try:
             self._begin(task, task_type, began)
+            if signals.task_started.receivers:
+                _signal_start(task)
             if hooks.around_attempt:
                 with hooks.wrapped(hooks.around_attempt, task):
                     result = self._result_of(task_type.call(arguments))
@@ -143,13 +146,21 @@ class Slot:
         finally:
             self.interrupt = interrupt
 
-    def _call_atomically(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> Outcome:
+    def _call_atomically(
+        self, task: ClaimedTask, task_type: registry.TaskType, arguments: codec.Object, began: float
+    ) -> Outcome:
         connection, has_returned = connections[DEFAULT_DB_ALIAS], False
         session = None
         try:
             with transaction.atomic():
                 session, depth = connection.connection, django_internals.atomic_depth(connection)
-                outcome = self._call(task, task_type, began)
+                try:
+                    outcome = self._call(task, task_type, arguments, began)
+                except (Retry, Ended) as request:
+                    if self.stopped_for:
+                        raise
+                    if not (outcome := self._outcome_of(task, request)).is_progress:
+                        raise Ended(outcome) from None
                 if django_internals.atomic_depth(connection) != depth:
                     raise transaction.TransactionManagementError("The task left a transaction open.")
                 if _has_nothing_to_commit(connection):
@@ -159,12 +170,19 @@ class Slot:
                 )
                 if not settle_with_task(self._concluded(outcome, began, False)):
                     transaction.set_rollback(True)
+                elif outcome.status is RunStatus.CANCELLED:
+                    # It was cancelled just before its Retry. The record keeps the old arguments, so with
+                    # these writes committed, a retry by hand would make them a second time.
+                    transaction.set_rollback(True)
+                    return outcomes.cancelled(task)
         except Error as error:
+            if session is None:  # The transaction could not begin, and so neither did the body.
+                if db_errors.is_transient(error):
+                    return outcomes.without_database(task, error)
+                raise
             # Either all of it was committed, and this outcome will be refused, or none of it was.
-            if not (session and connection.connection is session and connection.is_usable()):
-                return outcomes.crashed(
-                    task, "its database connection broke", own=bool(session) and not has_returned
-                )
+            if not (connection.connection is session and connection.is_usable()):
+                return outcomes.crashed(task, "its database connection broke", own=not has_returned)
             if has_returned and db_errors.is_transient(error) and not db_errors.is_read_only(error):
                 return outcomes.crashed(task, f"the database gave up its transaction ({error})", own=False)
             raise
@@ -201,13 +219,8 @@ class Slot:
             outcome = outcomes.failed(
                 outcome.task, "The task left a transaction open, which was rolled back."
             )
-        outcome.started, outcome.duration = began + _clock_offset, time.monotonic() - began
+        outcome.started, outcome.duration = began + clock.offset, time.monotonic() - began
         return outcome
-
-
-def set_clock() -> None:
-    global _clock_offset
-    _clock_offset = db.now().timestamp() - time.monotonic()
 
 
 def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
@@ -235,9 +248,7 @@ def _type_to_run(task: ClaimedTask) -> registry.TaskType:
         raise Ended(outcomes.given_up(task, "Worker lost: its last lock expired.", RunStatus.LOST))
     task_type = registry.lookup(task.type)
     if task_type is None or (task_type.is_coroutine and not event_loop.is_possible()):
-        raise Ended(
-            outcomes.unknown_type(task, datetime.fromtimestamp(time.monotonic() + _clock_offset, UTC))
-        )
+        raise Ended(outcomes.left_to_others(task))
     return task_type
 
 
@@ -255,15 +266,22 @@ def _wait_for_permit(task: ClaimedTask, permit: Permit) -> float:
     return time.monotonic()
 
 
-def _arguments(task: ClaimedTask) -> codec.Object:
+def _arguments(task: ClaimedTask, task_type: registry.TaskType) -> codec.Object:
     try:
-        return _decode_arguments(task.data)
+        arguments = _decode_arguments(task.data)
     except msgspec.DecodeError as error:
         raise Ended(outcomes.given_up(task, f"The task's data is not a JSON object: {error}.")) from None
+    if why := task_type.misfit(arguments, task):
+        raise Ended(outcomes.left_to_others(task, why))
+    return arguments
 
 
 def _signal_start(task: ClaimedTask) -> None:
-    signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
+    """In an atomic task, a receiver's query that fails must not break the task's transaction."""
+    with transaction.atomic() if task.options.atomic else nullcontext():
+        answers = signals.task_started.send_robust(task.type, task_id=task.id, attempt=task.attempt)
+        if task.options.atomic and any(isinstance(answer, Exception) for _, answer in answers):
+            transaction.set_rollback(True)
 
 
 def _end_forked_child(error: BaseException) -> NoReturn:

@@ -17,10 +17,11 @@ from tasks_app.engine.dialects import VENDORS, dialect_of
 
 # What outlasts a transaction: settings, temporary tables, session locks, and code that may make any of them.
 _CHANGES_SESSION = re.compile(
-    r"""(?:^|;|\*/|--.*\n)\s*(?:set\s+(?!local\b|constraints\b|transaction\b)
-                               |(?:reset|listen|prepare|declare|load|do|call|pragma|attach|use)\b)
-        |\b(?:set_config|pg_(?:try_)?advisory_lock\w*|get_lock)\s*\(
-        |\b(?:create|into)\s+(?:\w+\s+){0,2}temp(?:orary)?\b|\bpg_temp\.""",
+    r"""(?:^|;|\*/|--.*\n)\s*(?:set\b(?!\s+(?:local|constraints|transaction)\s)
+                               |(?:reset|discard|listen|prepare|declare|load|do|call|pragma|attach|use)\b)
+        |\b(?:set_config|setseed|pg_(?:try_)?advisory_lock\w*|get_lock)"?\s*\(
+        |\bupdate\s+(?:"?pg_catalog"?\.)?"?pg_settings\b
+        |\b(?:create|into)\s+(?:\w+\s+){0,2}temp(?:orary)?\b|\bpg_temp"?\.""",
     re.IGNORECASE | re.VERBOSE,
 )
 _LONGEST_REMEMBERED = 4096
@@ -38,10 +39,16 @@ class Session:
         connection.execute_wrappers.insert(0, self)
 
     def __call__(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
-        text = str(sql)
-        if (_changes_session if len(text) > _LONGEST_REMEMBERED else _remembered)(text):
+        text = sql if isinstance(sql, str) else self._text_of(sql)
+        if text is None or (_changes_session if len(text) > _LONGEST_REMEMBERED else _remembered)(text):
             self.is_changed = True
         return execute(sql, params, many, context)
+
+    def _text_of(self, sql: Any) -> str | None:
+        """The drivers also take bytes and composed statements. None for a form that cannot be read."""
+        if isinstance(sql, bytes):
+            return sql.decode(errors="replace")
+        return sql.as_string(self.connection.connection) if hasattr(sql, "as_string") else None
 
     def in_transaction(self) -> bool | None:
         """None means that the driver's connection was closed behind Django's back."""

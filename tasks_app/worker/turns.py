@@ -17,7 +17,7 @@ from celery.signals import worker_process_shutdown
 
 from tasks_app.celery import workers
 from tasks_app.core import registry
-from tasks_app.engine import connection, db
+from tasks_app.engine import connection, db, receivers
 from tasks_app.engine.publisher import publisher
 from tasks_app.worker import event_loop, events
 from tasks_app.worker.board import STOP_SIGNAL, boards
@@ -97,6 +97,7 @@ def runner_for(settings: Settings, pid: int) -> Runner:
 
 
 def close_process(**_: object) -> None:
+    receivers.flush()
     event_loop.close()
     publisher.flush()
     connection.close_idle()

@@ -1,7 +1,7 @@
 """The process that keeps a worker honest and its queues moving.
 
-Its main thread is the watchdog, a second does the rounds in the database, and others do the features' duties.
-It is a process because a task can keep any thread from running.
+Its main thread is the watchdog, a second sends heartbeats, a third does the rounds in the database, and
+others do the features' duties. It is a process because a task can keep any thread from running.
 """
 
 import threading
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from tasks_app.engine import db, future, queues, rescue, wakeups
+from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dead_rows import WholeReads
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.gate.waking import Waker
@@ -35,16 +36,20 @@ class Upkeep:
         self._heartbeat = Heartbeat(worker)
         self._wake = threading.Event()
         self._leaving = threading.Event()
+        self._has_left = threading.Event()
+        self._has_beaten = threading.Event()  # Since the last round.
         self._next_sweep = 0.0
         self._waker = Waker()
         self._whole_reads = WholeReads()
 
     def run(self, is_needed: Callable[[], bool], is_orphan: Callable[[], bool], *, does_duties: bool) -> None:
+        heartbeats = threading.Thread(target=self._send_heartbeats, name="belfry-heartbeat", daemon=True)
         rounds = threading.Thread(target=self._do_rounds, name="belfry-rounds", daemon=True)
+        heartbeats.start()
         rounds.start()
         if does_duties:
             threading.Thread(target=duties.keep_doing, args=[self._leaving], daemon=True).start()
-        while is_needed() and not is_orphan() and rounds.is_alive():
+        while is_needed() and not is_orphan() and rounds.is_alive() and heartbeats.is_alive():
             if self._watchdog.look() or bool(self._board.stopping) != self._worker.is_stopping:
                 self._wake.set()
             time.sleep(LOOK_SECONDS)
@@ -54,18 +59,38 @@ class Upkeep:
         self._watchdog.look()
         self._leaving.set()
         self._wake.set()
+        deadline = time.monotonic() + FAREWELL_SECONDS
         rounds.join(FAREWELL_SECONDS)
+        self._has_left.set()
+        heartbeats.join(deadline - time.monotonic())
+
+    def _send_heartbeats(self) -> None:
+        """If anything else delayed this thread, other workers would take over tasks that are doing well."""
+        # It keeps one connection throughout, since a server that has run out would not give it another.
+        with own_connection():
+            while not self._has_left.wait(contained(self._beat) or ROUND_SECONDS * 4):
+                pass
+            contained(self._heartbeat.sign_off)
+
+    def _beat(self) -> float:
+        """Return the seconds until the next heartbeat."""
+        self._heartbeat.beat()
+        self._has_beaten.set()
+        self._wake.set()
+        return self._heartbeat.seconds_until_due
 
     def _do_rounds(self) -> None:
         while not self._leaving.is_set():
             self._wake.clear()
             self._wake.wait(contained(self._round) or ROUND_SECONDS * 4)
         contained(self._rescue_own)
-        contained(self._heartbeat.sign_off)
 
     def _round(self) -> float:
         """Do what is due, and return the seconds until the next round."""
-        just_beat = self._heartbeat.beat_if_due()
+        if not self._heartbeat.has_begun:  # The first heartbeat makes the worker's row.
+            return ROUND_SECONDS
+        if just_beat := self._has_beaten.is_set():
+            self._has_beaten.clear()
         if self._board.stopping and not self._worker.is_stopping:
             Worker.objects.filter(id=self._worker.id).update(is_stopping=True)
             self._worker.is_stopping = True

@@ -41,7 +41,7 @@ def main(app: Celery, orders: Orders) -> None:
 
 
 def run_here(orders: Orders) -> None:
-    from tasks_app.engine import connection
+    from tasks_app.engine import connection, receivers
     from tasks_app.engine.publisher import publisher
     from tasks_app.models import Worker
     from tasks_app.worker import events
@@ -55,5 +55,6 @@ def run_here(orders: Orders) -> None:
         is_orphan=lambda: worker.pid not in (os.getppid(), os.getpid()),
         does_duties=orders.does_duties,
     )
+    receivers.flush()
     publisher.flush()
     connection.close_idle()

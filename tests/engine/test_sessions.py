@@ -7,6 +7,7 @@ from django.db import connection, transaction
 from tasks_app import TaskFailed
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.worker import inline
+from tests.sample.attempts import set_path
 from tests.sample.basics import add, create_group
 from tests.sample.concurrent import await_sql, query, raise_speechless, run_sql
 from tests.support import journal
@@ -20,6 +21,13 @@ CHANGES = [
     ("SELECT set_config('app.tenant', 'a', false)", "SELECT current_setting('app.tenant', true)", None),
     ("CREATE TEMP TABLE scratch (n int)", "SELECT to_regclass('scratch')", None),
     ("SELECT pg_advisory_lock(7)", "SELECT pg_advisory_unlock(7)", False),
+    ('SET"search_path"TO customer_a', "SHOW search_path", '"$user", public'),
+    ("""SELECT "set_config"('search_path', 'a', false)""", "SHOW search_path", '"$user", public'),
+    (
+        "UPDATE pg_settings SET setting = 'a' WHERE name = 'search_path'",
+        "SHOW search_path",
+        '"$user", public',
+    ),
     ("SET default_transaction_read_only = on", "SHOW transaction_read_only", "off"),
 ]
 BACKEND = "SELECT pg_backend_pid()"
@@ -53,6 +61,15 @@ def test_each_task_gets_a_clean_session_and_runs_once(cluster, settings):
 
     assert set(TaskRun.objects.values_list("status", flat=True)) == {"succeeded"}
     assert Group.objects.count() == TaskRun.objects.count() == 4 * len(CHANGES)
+
+
+@pytest.mark.postgres
+def test_a_statement_is_read_in_any_form_that_the_driver_takes(cluster):
+    start_with(cluster, "CONN_MAX_AGE=600")
+
+    for form in "composed", "bytes":
+        set_path.enqueue(form).wait(60)
+        assert run_sql.enqueue("SHOW search_path").wait(60) == '"$user", public', form
 
 
 @pytest.mark.postgres

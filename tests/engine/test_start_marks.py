@@ -3,9 +3,10 @@
 import pytest
 from django.db import connections
 
-from tasks_app.engine import claimed, db, marks, rescue
+from tasks_app.engine import claimed, db, future, marks, outcomes, rescue
 from tasks_app.engine.claim import Claimer
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settle import settle
 from tasks_app.models import RunStatus, StartMark, TaskRun
 from tasks_app.worker.capacity import Capacity, Durations
 from tests.sample.concurrent import once, share_claims
@@ -86,3 +87,20 @@ def test_a_worker_that_outlives_a_crash_of_the_database_loses_nothing(cluster):
     assert not marks.Marker(claim.token).mark(claim.tasks[0], connections["default"])
     claimed.unlock([task.id for task in claim.tasks], claim.token)
     assert [handle.status for handle in handles] == ["waiting"] * 3
+
+
+def test_a_mark_says_nothing_of_the_next_attempt_in_another_claim():
+    handle, _ = once.enqueue_many([{}] * 2)
+    claim = claim_all()
+    first, second = claim.tasks
+    marker, put_off = marks.Marker(claim.token), outcomes.not_started(first)
+    marker.note(put_off)
+    assert marker.mark(second, connections["default"])
+    settle([put_off])
+    future.move_due()
+    token = claimed.new_token(claimed.holder_of(claim.token))
+    assert Claimer("gone").claim("default", token, Capacity(Durations())).tasks
+
+    take_for_dead(claim)
+
+    assert "may have started" in handle.run.error
