@@ -15,6 +15,7 @@ from tasks_app import conf
 from tasks_app.celery.database import cannot_take_writes
 from tasks_app.celery.periodic import declared
 from tasks_app.celery.routes import app
+from tasks_app.engine import rights
 from tasks_app.engine.dialects import VENDORS
 from tasks_app.notifications import alert_urls
 from tasks_app.operations import misfits
@@ -107,6 +108,8 @@ def _stored_work(databases: Sequence[str] | None = None, **_: object) -> list[Ch
     """Only a warning, since the migration that an error would stop may be the one that mends it."""
     if DEFAULT_DB_ALIAS not in (databases or ()) or connections[DEFAULT_DB_ALIAS].vendor not in VENDORS:
         return []
+    if lacks := rights.missing():
+        return [Warning(lack, id="belfry.W020") for lack in lacks]
     return [
         *_misfits(
             misfits.of_tasks(), "belfry.W003", "Keep the old form until they have run, or cancel them."

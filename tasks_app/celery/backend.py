@@ -168,8 +168,9 @@ class Backend(celery_internals.ResultStore):
                 raise ResultTimeout("The operation timed out.")
             time.sleep(min(0.002 + waited / 10 + 4 * effort, interval or 0.5))
 
-    def apply_chord(self, header_result_args: Sequence[Any], body: Any, **_: Any) -> None:
-        chords.begin(self.app, header_result_args[0], header_result_args[1], body)
+    def apply_chord(self, header_result_args: Sequence[Any], body: Any, **options: Any) -> None:
+        if not chords.begin(self.app, header_result_args[0], header_result_args[1], body):
+            self.fallback_chord_unlock(self.app.GroupResult(*header_result_args), body, **options)
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         chords.set_size(group_id, chord_size)

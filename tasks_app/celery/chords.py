@@ -1,7 +1,7 @@
 """Chords under the `belfry` result backend. A member counts in the transaction that settles it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -14,10 +14,11 @@ from django.db import transaction
 from django.db.models import F, Subquery
 from django.db.models.functions import Now
 from kombu import serialization
+from kombu.utils.functional import LRUCache
 
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
-from tasks_app.celery import database
+from tasks_app.celery import database, ids, transactions
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.holding import holding
 from tasks_app.celery.messages import Message, accepted_content, from_text, to_text
@@ -36,9 +37,16 @@ FINISH = "belfry.finish_chord"
 STRAY_PARTS = timedelta(days=1)
 _COUNTED_AS = {states.SUCCESS: "succeeded", states.REVOKED: "cancelled"}
 
+# The chords that this process has lately left to Celery's own task, which polls for their members.
+_unstored: MutableMapping[str, bool] = LRUCache(limit=1000)
 
-def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> None:
-    """Note a chord whose members are about to be sent."""
+
+def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> bool:
+    """Note a chord whose members are about to be sent. Return False if the database cannot take it."""
+    for member in results if type(results) is list else ():
+        ids.check_id(member.id)
+    ids.check_id(group_id)
+    ids.check_signatures([body])
     # A header that a generator yields must not be read ahead.
     is_nested = type(results) is list and any(isinstance(each, GroupResult) for each in results)
     content_type, encoding, raw = serialization.dumps(body, _serializer_of(app, body))
@@ -57,7 +65,11 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> None:
         _forget(group_id)  # A signature that was frozen has the same ids each time that it is sent.
         chord.save(force_insert=True)
 
-    database.as_caller(store)
+    if is_stored := transactions.try_to_write(f"The chord {group_id}", store):
+        _unstored.pop(group_id, None)
+    else:
+        _unstored[group_id] = True
+    return is_stored
 
 
 def _serializer_of(app: Any, body: Any) -> str:
@@ -75,7 +87,8 @@ def set_size(group_id: str, size: int) -> None:
             counters.add(_key(group_id), Counts(members=size))
             counters.arm(_key(group_id))
 
-    database.as_caller(store)
+    if group_id not in _unstored:
+        database.as_caller(store)
 
 
 def add_member(group_id: str) -> None:

@@ -14,7 +14,7 @@ from kombu.exceptions import OperationalError
 from msgspec.structs import replace
 
 from tasks_app import conf
-from tasks_app.celery import messages, transactions
+from tasks_app.celery import ids, messages, transactions
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
@@ -128,6 +128,9 @@ class _Interceptor:
         is_stored_already = keeper is not None and keeper.continues(headers)
         if not (owner or is_stored_already or self._is_wanted(task_type.task, headers, options)):
             return False
+        ids.check_id(headers["id"])
+        ids.check_id(headers.get("group"))
+        ids.check_signatures(body[2].values())
         own_options = task_type.options
         if chosen := {key: options[key] for key in OWN_OPTIONS.intersection(options)}:
             task_type.check_keys(own_options := own_options.replace(**chosen))
@@ -226,6 +229,8 @@ def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) 
     # A generator may be slow, or wait for the members that it has yielded.
     if type(group.tasks) not in (list, tuple):
         return send(group, *args, **kwargs)
+    if _is_still_on(group.app):  # Now, or the members before a bad one would have been sent.
+        ids.check_signatures([group])
     outer = holder.set(members := _Group(holder.get()))
     try:
         return send(group, *args, **kwargs)

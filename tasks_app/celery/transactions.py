@@ -13,7 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, DatabaseError, Error, connections, trans
 
 from tasks_app.celery import database
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
-from tasks_app.engine import control, db
+from tasks_app.engine import control, db, db_errors
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
@@ -22,13 +22,16 @@ from tasks_app.exceptions import WrongState
 POLLS_BEFORE_REFUSAL = 3
 SECONDS_BEFORE_REFUSAL = 2.0
 
+_Kind = tuple[bool, ...]  # Calls of one kind are stored by the same statements.
+
 logger = logging.getLogger("belfry")
 
 
 class _Uncommitted:
     """Waits among the commit's callbacks, which Django lets go of when it rolls back."""
 
-    def __init__(self, call: NewTask, *, is_in_test: bool) -> None:
+    def __init__(self, call: NewTask, kinds_taken: set[_Kind], *, is_in_test: bool) -> None:
+        self.kinds_taken = kinds_taken  # Shared by all the calls of one transaction.
         self._is_in_test = is_in_test
         self.type, self.id, self.headers = call.type, call.external_id, call.headers
         self.is_committed = False
@@ -44,28 +47,53 @@ class _Uncommitted:
 
 def store(calls: Sequence[NewTask]) -> bool:
     """Store calls, all or none. Return False if the database cannot take them from this caller."""
-    return database.as_caller(partial(_store, calls))
+    return try_to_write(f"The call of {calls[0].type}", partial(_store, calls))
 
 
-def _store(calls: Sequence[NewTask]) -> bool:
+def try_to_write(subject: str, write: Callable[[], object]) -> bool:
+    """Write as the caller. Return False in the cases in which a call goes to the broker instead.
+
+    In a transaction, `write` must use a savepoint if it could be refused.
+    """
+    return database.as_caller(partial(_try_to_write, subject, write))
+
+
+def _try_to_write(subject: str, write: Callable[[], object]) -> bool:
     connection = connections[DEFAULT_DB_ALIAS]
     if not (_is_sound(connection) if connection.in_atomic_block else _can_connect(connection)):
         return False
     try:
-        if connection.in_atomic_block:
-            # A refusal must not break the caller's transaction. One that has taken a call will take more.
-            with nullcontext() if any(_uncommitted(connection)) else transaction.atomic():
-                _enqueue(calls)
-            for call in calls:
-                transaction.on_commit(_Uncommitted(call, is_in_test=is_in_test_case(connection)))
-        else:
-            _enqueue_on_any_connection(calls, connection)
+        write()
     except DatabaseError as error:
-        if not database.cannot_take_writes(error):
+        # If the error has cost the caller its transaction, the caller must hear of it, whatever it was.
+        is_lost = connection.in_atomic_block and not _is_sound(connection)
+        if is_lost or not database.cannot_take_writes(error):
             raise
-        logger.info("The call of %s goes to the broker: %s", calls[0].type, error)
+        level = logging.INFO if db_errors.is_read_only(error) else logging.WARNING
+        logger.log(level, "%s goes to the broker: %s", subject, error)
         return False
     return True
+
+
+def _store(calls: Sequence[NewTask]) -> None:
+    connection = connections[DEFAULT_DB_ALIAS]
+    if not connection.in_atomic_block:
+        _enqueue_on_any_connection(calls, connection)
+        return
+    # A refusal must not break the caller's transaction. But a savepoint costs two round trips, and a
+    # transaction that has taken a call will take more that need the same tables and rights.
+    earlier = next(_uncommitted(connection), None)
+    taken, kinds = earlier.kinds_taken if earlier else set(), {*map(_kind, calls)}
+    with nullcontext() if kinds <= taken else transaction.atomic():
+        _enqueue(calls)
+    taken |= kinds
+    for call in calls:
+        transaction.on_commit(_Uncommitted(call, taken, is_in_test=is_in_test_case(connection)))
+
+
+def _kind(call: NewTask) -> _Kind:
+    options = call.options
+    return call.run_after is None, not call.owner, not options.fair, not options.maximum_parallel_instances
 
 
 def _enqueue(calls: Sequence[NewTask]) -> None:
@@ -78,13 +106,16 @@ def _enqueue(calls: Sequence[NewTask]) -> None:
 
 def _enqueue_on_any_connection(calls: Sequence[NewTask], connection: Any) -> None:
     """A process that only makes calls has no requests, after which Django would replace a dead connection."""
+    began = time.monotonic()
     try:
         _enqueue(calls)
-    except db.OUTAGES:
+    except Error:
         if not connection.autocommit or (connection.connection and connection.is_usable()):
             raise
         db.disconnect()
-        if control.id_for(str(calls[0].external_id)) is None:
+        # The calls may have been committed just before the connection broke. A task that is older than
+        # this call proves nothing, since a caller may use an id again.
+        if not control.was_stored_since(str(calls[0].external_id), began):
             _enqueue(calls)
 
 

@@ -1,5 +1,6 @@
 """What users and operators can ask of a task, and do to it."""
 
+import time
 from collections.abc import Collection
 from enum import StrEnum
 
@@ -64,6 +65,17 @@ def id_for(external_id: str) -> int | None:
     return task_id
 
 
+def was_stored_since(external_id: str, moment: float) -> bool:
+    """Whether a task with this external id has been created since a moment of `time.monotonic`."""
+    sql = db.dialect()
+    looks = " UNION ALL ".join(
+        f"SELECT create_time FROM {table} WHERE external_id = %(id)s" for table in (TASKS, FUTURE, RUNS)
+    )
+    age = f"{sql.seconds(sql.now)} - {sql.seconds('max(create_time)')}"
+    [(seconds_old,)] = db.query(f"SELECT {age} FROM ({looks}) AS found", id=external_id)
+    return seconds_old is not None and seconds_old <= time.monotonic() - moment
+
+
 def live_task(task_id: int) -> WorkerTask | FutureTask | None:
     """Return the task's row, from whichever table has it, or None if the task is over."""
     while True:
@@ -86,10 +98,6 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
     ids, live = sorted(set(task_ids)), set()
     for start in range(0, len(ids), CANCEL_CHUNK):
         remaining = set(ids[start : start + CANCEL_CHUNK])
-        if db.in_transaction() and connection.vendor == "postgresql":
-            requested = _request_where_running(remaining)
-            live |= requested
-            remaining -= requested
         while remaining:
             found = _cancel_where_found(remaining)
             live |= found
@@ -105,15 +113,9 @@ def owned_ids(kind: str, *owner_ids: int) -> list[int]:
     return [row["id"] for row in due.values("id").union(later.values("id"))]
 
 
-def _request_where_running(ids: set[int]) -> set[int]:
-    """Marking a running task would lock its row, and its worker would wait for the caller's commit."""
-    running = set(
-        WorkerTask.objects.filter(id__in=db.listed([*ids]), worker__isnull=False).values_list("id", flat=True)
-    )
-    if running:
-        CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
-        transaction.on_commit(_grant_requests, robust=True)
-    return running
+def _request_cancel(running: list[int]) -> None:
+    CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
+    transaction.on_commit(_grant_requests, robust=True)
 
 
 # In case the caller dies right after its commit.
@@ -125,22 +127,35 @@ def _grant_requests() -> None:
 
 
 def _cancel_where_found(ids: set[int]) -> set[int]:
+    """Cancel some or all of the tasks, and return those."""
+    is_in_callers_transaction = db.in_transaction() and connection.vendor == "postgresql"
     with db.transaction():
         later = FutureTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         if later_ids := list(later.values_list("id", flat=True)):
             future.move_in(later_ids)
         due = WorkerTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         rows = list(due.values_list("id", "worker"))
-        # No worker will ever answer for a task that is free or locked by hand.
-        unattended = [task_id for task_id, worker in rows if worker is None]
+        attended = [task_id for task_id, worker in rows if worker is not None]
+        if not (attended and is_in_callers_transaction):
+            if attended:
+                WorkerTask.objects.filter(id__in=db.listed(attended)).update(cancelled=True)
+            # No worker will ever answer for a task that is free or locked by hand.
+            _end_as_cancelled([task_id for task_id, worker in rows if worker is None])
+            return {task_id for task_id, _ in rows}
+        # A worker that wants to settle one of these rows would wait for the caller's commit, with all else
+        # in its claim. Only the lock shows for certain which are running, as a claim may commit while we
+        # wait for it. So the locks are given up again by a rollback to the savepoint.
+        transaction.set_rollback(True)
+    _request_cancel(attended)
+    return {*attended}
+
+
+def _end_as_cancelled(ids: list[int]) -> None:
+    if ids:
         token = claimed.new_token()
-        if attended := [task_id for task_id, worker in rows if worker is not None]:
-            WorkerTask.objects.filter(id__in=db.listed(attended)).update(cancelled=True)
-        if unattended:
-            taken = WorkerTask.objects.filter(id__in=db.listed(unattended))
-            taken.update(cancelled=True, lock_token=token, parked=False)
-            settle([outcomes.cancelled(task) for task in claimed.held(unattended, token)])
-    return {task_id for task_id, _ in rows}
+        taken = WorkerTask.objects.filter(id__in=db.listed(ids))
+        taken.update(cancelled=True, lock_token=token, parked=False)
+        settle([outcomes.cancelled(task) for task in claimed.held(ids, token)])
 
 
 def still_live(ids: set[int]) -> set[int]:

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from operator import index
 from typing import Any, TypeVar
 
-from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, InternalError, OperationalError, connections
+from django.db import DEFAULT_DB_ALIAS, Error, connections
 from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
@@ -24,7 +24,6 @@ from tasks_app.engine.prepared import Recurring as Recurring
 T = TypeVar("T")
 Statements = tuple[str, ...]
 
-OUTAGES = (OperationalError, InterfaceError, InternalError)
 SHORTEST_SWEEP = 16
 
 logger = logging.getLogger("belfry")
@@ -53,8 +52,15 @@ def script_on(connection: Any, statements: Sequence[str], parameters: Mapping[st
         connection.ensure_connection()
     connection.validate_no_broken_transaction()
     # The driver's own cursor: with DEBUG on, Django's would keep every statement in memory.
-    with connection.wrap_database_errors:
-        return dialect().run(connection, statements, parameters)
+    try:
+        with connection.wrap_database_errors:
+            return dialect().run(connection, statements, parameters)
+    except Error:
+        # PostgreSQL has given up the transaction, and would answer a COMMIT with a quiet rollback. If the
+        # caller catches this error, Django must not go on to run `on_commit` callbacks as after a commit.
+        if connection.in_atomic_block and connection.vendor == "postgresql":
+            connection.needs_rollback = True
+        raise
 
 
 def probe(*statements: str, **parameters: Any) -> list[Row]:

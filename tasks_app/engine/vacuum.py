@@ -1,21 +1,33 @@
 """Keeping PostgreSQL's hot tables clean. Autovacuum looks once a minute, which is millions of tasks."""
 
-from django.db import connection
+import logging
+import time
 
-from tasks_app.engine import db, hooks
+from django.db import Error, connection
+
+from tasks_app.engine import db, db_errors, hooks, rights
 from tasks_app.engine.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTURE, MARKS, TASKS
 
 DEAD_ROWS = 50_000
+PAUSE_AFTER_TIMEOUT_SECONDS = 120
 HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS, MARKS]
-# A vacuum, such as a long one of the history, shows a snapshot too, but keeps no row from being removed.
-_OLDEST_SNAPSHOT = """
-    SELECT backend_xmin::text FROM pg_stat_activity
-    WHERE backend_xmin IS NOT NULL AND coalesce(datname, current_database()) = current_database()
-      AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
-    ORDER BY age(backend_xmin) DESC LIMIT 1
+# What keeps dead rows from being removed: the oldest snapshot here, or on a replica that has a slot.
+# A vacuum, such as a long one of the history, shows a snapshot too, but keeps no row.
+_HORIZON = """
+    SELECT oldest::text FROM (
+        SELECT backend_xmin FROM pg_stat_activity
+        WHERE coalesce(datname, current_database()) = current_database()
+          AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
+        UNION ALL
+        SELECT xmin FROM pg_replication_slots
+    ) AS held(oldest)
+    WHERE oldest IS NOT NULL ORDER BY age(oldest) DESC LIMIT 1
 """
 
 _last_horizon: dict[str, str] = {}
+_paused_until: dict[str, float] = {}
+
+logger = logging.getLogger("belfry")
 
 
 @hooks.every(2.0)
@@ -30,11 +42,30 @@ def vacuum_hot_tables() -> None:
     """,
         tables=HOT_TABLES,
     )
+    if not (littered and rights.may_vacuum()):
+        return
     for (table,) in littered:
-        # While the oldest snapshot is the same, a vacuum would read the whole table and remove nothing.
-        [(horizon,)] = db.query(_OLDEST_SNAPSHOT)
-        if _last_horizon.get(table) == horizon:
+        # While the horizon is the same, a vacuum would read the whole table and remove nothing.
+        [(horizon,)] = db.query(_HORIZON)
+        if _last_horizon.get(table) == horizon or time.monotonic() < _paused_until.get(table, 0):
             continue
         _last_horizon[table] = horizon
-        # Truncating would lock the table; that is left to autovacuum, which gives way.
-        db.query(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, TRUNCATE OFF, PARALLEL 0) {table}")
+        try:
+            # Truncating would lock the table; that is left to autovacuum, which gives way.
+            db.query(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON, TRUNCATE OFF, PARALLEL 0) {table}")
+        except Error as error:
+            if not db_errors.is_too_slow(error):
+                raise
+            # A vacuum cannot be made smaller. Autovacuum has no timeout, but must find the table free.
+            logger.warning("The vacuum of %s is left to autovacuum for now: %s", table, error)
+            _paused_until[table] = time.monotonic() + PAUSE_AFTER_TIMEOUT_SECONDS
+
+
+def obstacles() -> list[str]:
+    """Describe what keeps this role from vacuuming. Belfry works all the same, but slows down under load."""
+    if connection.vendor != "postgresql" or rights.may_vacuum():
+        return []
+    return [
+        f"The database role cannot vacuum {TASKS}, so a busy queue slows down until autovacuum comes. "
+        "Give workers a role that owns Belfry's tables or, from PostgreSQL 17 on, has MAINTAIN on them."
+    ]

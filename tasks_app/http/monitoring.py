@@ -19,6 +19,7 @@ TEXT = "text/plain; charset=utf-8"
 class Health(TypedDict):
     healthy: bool
     problems: NotRequired[list[str]]
+    warnings: NotRequired[list[str]]
 
 
 @callers.endpoint
@@ -52,6 +53,8 @@ def _health(request: HttpRequest) -> Health:
         user = callers.token_owner_or_session(request)
         if user and access.may_monitor(user):
             answer["problems"] = problems
+            if warnings := health.warnings():
+                answer["warnings"] = warnings
     return answer
 
 

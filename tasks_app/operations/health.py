@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db, publisher, queues
+from tasks_app.engine import db, publisher, queues, rights, vacuum
 from tasks_app.engine.dialects import READY_ORDER, TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
@@ -31,10 +31,20 @@ def check() -> list[str]:
 def database_problems() -> list[str]:
     """All that the database can tell, which is everything but the state of the broker."""
     try:
+        if lacks := rights.missing():
+            return lacks
         now = db.now()
         return [problem for examine in _EXAMINATIONS for problem in examine(now)]
     except DatabaseError as error:
         return [f"The database cannot be used: {first_line(error)}"]
+
+
+def warnings() -> list[str]:
+    """What an operator should know, though it stops no work and so does not fail the check."""
+    try:
+        return vacuum.obstacles()
+    except DatabaseError:
+        return []  # That is among the problems.
 
 
 def broker_problems() -> list[str]:

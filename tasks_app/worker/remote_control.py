@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from celery.utils.functional import maybe_list
 from celery.utils.time import rate
+from django.db import Error
 
 from tasks_app.celery import database, forwarding, inspection, revocations
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control, db, wakeups
+from tasks_app.engine import control, db_errors, wakeups
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
 from tasks_app.worker.board import boards
@@ -195,6 +196,8 @@ def _unless_outage(action: Callable[[], T], otherwise: T) -> T:
     """The rest of a command, which concerns the broker's messages, must work all the same."""
     try:
         return database.apart(action)
-    except db.OUTAGES as error:
+    except Error as error:
+        if not db_errors.is_transient(error):
+            raise
         logger.error("A remote command has not reached the tasks in the database: %s", error)
         return otherwise

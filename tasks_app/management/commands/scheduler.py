@@ -79,11 +79,12 @@ class Command(BelfryCommand):
         self.stdout.write("\n\n".join(map(_drawn, tables)))
 
     def health(self, *, json: bool, **_: Any) -> None:
-        problems = health.check()
+        problems, warnings = health.check(), health.warnings()
         if json:
-            self.write_json({"healthy": not problems, "problems": problems})
+            answer = {"healthy": not problems, "problems": problems}
+            self.write_json(answer | {"warnings": warnings} if warnings else answer)
         else:
-            self.stdout.write("\n".join(problems) or "Belfry is healthy.")
+            self.stdout.write("\n".join([*(problems or ["Belfry is healthy."]), *warnings]))
         if problems:
             raise CommandError("Belfry is not healthy.")
 

@@ -1,0 +1,159 @@
+"""Calls that the database refuses, or would: each is raised to its caller, or goes on without it."""
+
+import secrets
+from contextlib import suppress
+from io import StringIO
+
+import pytest
+from celery import chain, chord, group
+from django.contrib.auth.models import Group
+from django.core import checks
+from django.core.management import call_command
+from django.db import OperationalError, ProgrammingError, connection, transaction
+
+from tasks_app import InvalidInput
+from tasks_app.celery import ids, transactions
+from tasks_app.engine import db, rights
+from tasks_app.models import Chord, FutureTask, WorkerTask
+from tasks_app.operations import health
+from tests.sample import adopted
+from tests.sample.basics import echo
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+
+ONE = adopted.plus.si(1, 2)
+LIKE_DJANGO = "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public"
+
+
+@pytest.fixture
+def become(backend):
+    """Go on as a new role that has these grants."""
+
+    def become(*grants):
+        for grant in grants:
+            backend.postgres.execute(f"GRANT {grant} TO shop")
+        db.query("SET ROLE shop")
+
+    backend.postgres.execute("CREATE ROLE shop")
+    yield become
+    db.disconnect()
+    backend.postgres.execute("DROP OWNED BY shop; DROP ROLE shop")
+
+
+def warned():
+    return [each.msg for each in checks.run_checks(databases=["default"]) if each.id == "belfry.W020"]
+
+
+@pytest.mark.postgres
+def test_a_missing_right_is_raised_and_leaves_the_transaction_whole(become):
+    become(LIKE_DJANGO)
+    with transaction.atomic():
+        Group.objects.create(name="kept")
+        adopted.plus.delay(1, 2)
+        with pytest.raises(ProgrammingError, match="permission denied for sequence"):
+            adopted.plus.apply_async((1, 2), countdown=1)
+
+    assert (Group.objects.count(), WorkerTask.objects.count()) == (1, 1)
+    [problem] = health.database_problems()
+    assert f"GRANT USAGE ON SEQUENCE {rights.SEQUENCE} TO shop" in problem
+    assert warned() == [problem]
+
+
+@pytest.mark.postgres
+def test_a_transaction_that_an_enqueue_has_broken_does_not_pass_for_committed(become):
+    become(LIKE_DJANGO)
+    committed = []
+    with transaction.atomic():
+        transaction.on_commit(lambda: committed.append(True))
+        with suppress(ProgrammingError):
+            echo.using(run_after=60).enqueue()
+    assert not committed
+
+
+@pytest.mark.postgres
+def test_with_no_grants_a_call_raises(become):
+    become()
+    with pytest.raises(ProgrammingError, match="permission denied"):
+        adopted.plus.delay(1, 2)
+    assert "lacks SELECT, INSERT, UPDATE, DELETE on tasks_app_" in health.database_problems()[0]
+    assert len(warned()) == 2
+
+
+@pytest.mark.postgres
+def test_the_stated_rights_are_enough_and_the_health_check_tells_of_the_vacuum(become, run_due):
+    assert health.warnings() == []
+    become(LIKE_DJANGO, f"USAGE ON SEQUENCE {rights.SEQUENCE}")
+    adopted.plus.apply_async((1, 2), countdown=60)
+    result = adopted.plus.delay(1, 2)
+    run_due()
+    call_command("scheduler", "health", stdout=(output := StringIO()))
+
+    assert (result.get(), FutureTask.objects.count(), warned()) == (3, 1, [])
+    assert output.getvalue().startswith("Belfry is healthy.\nThe database role cannot vacuum")
+
+
+@pytest.mark.parametrize(
+    ("bad", "complaint"), [("x" * 3000, "3,000 bytes"), ("é" * 501, "1,002 bytes"), ("a\0b", "NUL")], ids=len
+)
+def test_a_bad_id_is_refused_at_the_call_wherever_it_is_in_a_canvas(bad, complaint):
+    def good():
+        return ONE.clone()
+
+    def named():
+        return good().set(task_id=bad)
+
+    for canvas in (
+        named(),
+        good().set(link=[named()]),
+        good().on_error(named()),
+        chain(good(), good(), named()),
+        chain(good(), group(good(), named()), good()),
+        group(good(), named()),
+        group(good(), chain(good(), named())),
+        chord([good(), named()], good()),
+        chord([good(), good()], named()),
+    ):
+        with pytest.raises(InvalidInput, match=complaint):
+            canvas.apply_async()
+        assert (WorkerTask.objects.count(), Chord.objects.count()) == (0, 0)
+
+
+def test_the_longest_ids_fit(run_due):
+    first, second, third = (secrets.token_hex(ids.LONGEST_ID_BYTES // 2) for _ in range(3))
+    members = [ONE.clone().set(task_id=first), ONE.clone()]
+    result = chord(members, ONE.clone().set(task_id=second)).apply_async(group_id=third)
+    run_due()
+    assert result.get(timeout=10) == 3
+
+
+@pytest.mark.postgres
+def test_a_chord_from_a_read_only_session_goes_to_the_broker_and_ends(cluster):
+    cluster.worker()
+    db.query("SET default_transaction_read_only = on")
+    result = chord([ONE.clone(), ONE.clone()], adopted.plus.s([7])).apply_async()
+    assert result.get(timeout=60) == [3, 3, 7]
+
+
+@pytest.mark.postgres
+def test_a_finished_id_is_used_again_on_a_stale_connection(backend, run_due):
+    adopted.plus.apply_async((1, 2), task_id="nightly")
+    run_due()
+    backend.postgres.cut_connections()
+
+    adopted.plus.apply_async((3, 4), task_id="nightly")
+
+    assert WorkerTask.objects.get().external_id == "nightly"
+
+
+@pytest.mark.postgres
+def test_a_call_whose_reply_was_lost_is_stored_once(monkeypatch):
+    enqueue = transactions.enqueue
+
+    def without_reply(call):
+        enqueue(call)
+        connection.connection.close()
+        raise OperationalError("The server closed the connection.")
+
+    monkeypatch.setattr(transactions, "enqueue", without_reply)
+    adopted.plus.delay(1, 2)
+    assert WorkerTask.objects.count() == 1
