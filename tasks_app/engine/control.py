@@ -98,6 +98,10 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
     ids, live = sorted(set(task_ids)), set()
     for start in range(0, len(ids), CANCEL_CHUNK):
         remaining = set(ids[start : start + CANCEL_CHUNK])
+        if _is_in_callers_transaction():
+            requested = _request_where_running(remaining)
+            live |= requested
+            remaining -= requested
         while remaining:
             found = _cancel_where_found(remaining)
             live |= found
@@ -113,9 +117,22 @@ def owned_ids(kind: str, *owner_ids: int) -> list[int]:
     return [row["id"] for row in due.values("id").union(later.values("id"))]
 
 
-def _request_cancel(running: list[int]) -> None:
-    CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
-    transaction.on_commit(_grant_requests, robust=True)
+def _is_in_callers_transaction() -> bool:
+    """On SQLite it makes no difference, since the caller has the one write lock anyway."""
+    return db.in_transaction() and connection.vendor == "postgresql"
+
+
+def _request_where_running(ids: set[int]) -> set[int]:
+    """Marking a running task would lock its row, and its worker would wait for the caller's commit."""
+    running = WorkerTask.objects.filter(id__in=db.listed([*ids]), worker__isnull=False)
+    return _request_cancel([*running.values_list("id", flat=True)])
+
+
+def _request_cancel(running: list[int]) -> set[int]:
+    if running:
+        CancelRequest.objects.bulk_create([CancelRequest(task_id=task_id) for task_id in running])
+        transaction.on_commit(_grant_requests, robust=True)
+    return {*running}
 
 
 # In case the caller dies right after its commit.
@@ -128,7 +145,7 @@ def _grant_requests() -> None:
 
 def _cancel_where_found(ids: set[int]) -> set[int]:
     """Cancel some or all of the tasks, and return those."""
-    is_in_callers_transaction = db.in_transaction() and connection.vendor == "postgresql"
+    would_keep_locks = _is_in_callers_transaction()
     with db.transaction():
         later = FutureTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         if later_ids := list(later.values_list("id", flat=True)):
@@ -136,18 +153,17 @@ def _cancel_where_found(ids: set[int]) -> set[int]:
         due = WorkerTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
         rows = list(due.values_list("id", "worker"))
         attended = [task_id for task_id, worker in rows if worker is not None]
-        if not (attended and is_in_callers_transaction):
+        if not (attended and would_keep_locks):
             if attended:
                 WorkerTask.objects.filter(id__in=db.listed(attended)).update(cancelled=True)
             # No worker will ever answer for a task that is free or locked by hand.
             _end_as_cancelled([task_id for task_id, worker in rows if worker is None])
             return {task_id for task_id, _ in rows}
-        # A worker that wants to settle one of these rows would wait for the caller's commit, with all else
-        # in its claim. Only the lock shows for certain which are running, as a claim may commit while we
-        # wait for it. So the locks are given up again by a rollback to the savepoint.
+        # A worker has claimed these since we looked for running tasks, and now we hold their rows. It would
+        # wait for the caller's commit to settle them, with all else in its claim. A rollback to the
+        # savepoint gives the locks up again.
         transaction.set_rollback(True)
-    _request_cancel(attended)
-    return {*attended}
+    return _request_cancel(attended)
 
 
 def _end_as_cancelled(ids: list[int]) -> None:
