@@ -71,7 +71,9 @@ def of_task(task: WorkerTask | FutureTask | None, *, names_others: bool = True) 
     elif isinstance(task, WorkerTask) and not obstacles and clock.now() - task.due_time > PROMPTLY:
         obstacles.append(_why_waiting(task) if names_others else "It waits for a free slot.")
     if task.unknown_since:
-        obstacles.append(f"A worker did not know the type “{task.type}”. It may be running older code.")
+        obstacles.append(
+            f"A worker did not know the type “{task.type}”, or these arguments. It may be running older code."
+        )
     return obstacles
 
 
