@@ -24,6 +24,8 @@ PLUGGED_IN = (
     "celery.backend",
     "celery.endings",
     "celery.forwarding",
+    "celery.retrying",
+    "celery.unknown",
     "celery.periodic.declared",
     "celery.periodic.firing",
     "checks",

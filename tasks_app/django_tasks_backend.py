@@ -1,5 +1,6 @@
 """A backend for Django's Tasks API: `django.tasks` from Django 6 on, and django-tasks before that."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -63,7 +64,7 @@ class BelfryBackend(BaseTaskBackend):
 
     def enqueue(self, task: Task, args: Any, kwargs: Any) -> Result:
         self.validate_task(task)
-        args, kwargs = utils.normalize_json(args), utils.normalize_json(kwargs)
+        args, kwargs = _as_stored(args), _as_stored(kwargs)
         data, places = registry.require(task.module_path).split_call(args, kwargs)
         call = {**places, "backend": self.alias, "run_after": task.run_after and task.run_after.isoformat()}
         new = NewTask(
@@ -107,7 +108,7 @@ class DjangoTaskType(registry.TaskType):
             return _await()
         result = _start()
         try:
-            value = utils.normalize_json(result.task.call(*_arguments(result), **result.kwargs))
+            value = _as_stored(result.task.call(*_arguments(result), **result.kwargs))
         except BaseException as error:
             _fail(result, error)
             raise
@@ -118,12 +119,17 @@ class DjangoTaskType(registry.TaskType):
 async def _await() -> Any:
     result = await sync_to_async(_start)()
     try:
-        value = utils.normalize_json(await result.task.acall(*_arguments(result), **result.kwargs))
+        value = _as_stored(await result.task.acall(*_arguments(result), **result.kwargs))
     except BaseException as error:
         await sync_to_async(_fail)(result, error)
         raise
     await sync_to_async(_finish)(_succeeded(result, value, timezone.now()))
     return value
+
+
+def _as_stored(value: Any) -> Any:
+    """Django allows keys that are not text, as in `{1: 2}`. Storing them as JSON makes them text."""
+    return json.loads(json.dumps(utils.normalize_json(value)))
 
 
 def _start() -> Result:

@@ -19,7 +19,7 @@ from tasks_app.admin.guard import Guarded, guard
 from tasks_app.celery.periodic import calls
 from tasks_app.core import registry, typed_json
 from tasks_app.core.masking import MASK, masked, masked_by_position
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.operations import access
 
 JSON_FIELDS = ("args", "kwargs", "headers")
@@ -59,6 +59,16 @@ class PeriodicPages(Guarded):
             self.message_user(request, f"Nothing was enqueued. {error}", messages.ERROR)
         else:
             self.message_user(request, f"Enqueued {count} task{pluralize(count)}.")
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        """An unknown name is allowed, since the workers of another project may know it."""
+        super().save_model(request, obj, form, change)
+        if isinstance(obj, PeriodicTask) and registry.lookup(obj.task) is None:
+            warning = (
+                f"This project has no task {obj.task!r}.{did_you_mean(obj.task, registry.names())} "
+                "Its calls go to the broker, and are lost unless another project's worker knows it."
+            )
+            self.message_user(request, warning, messages.WARNING)
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any

@@ -1,5 +1,7 @@
 """One attempt at a Celery task: its message in Celery's own tracer, and what came of it as an outcome."""
 
+import inspect
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -12,16 +14,18 @@ from typing import Any, NoReturn
 import msgspec
 from billiard.einfo import ExceptionInfo
 from celery import exceptions, signals
+from celery.app.trace import LOG_RECEIVED
 from celery.backends.base import DisabledBackend
 from celery.utils.imports import symbol_by_name
 from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from tasks_app.celery import database, revocations
-from tasks_app.celery.holding import Holder, holder
+from tasks_app.celery.holding import Successors, holder
 from tasks_app.celery.messages import HEADER, Message, described
 from tasks_app.celery.soft_limits import soft_time_limit
 from tasks_app.core import celery_internals, codec
+from tasks_app.core.masking import masked_text, named_json
 from tasks_app.engine import claimed as claims
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
@@ -32,6 +36,8 @@ from tasks_app.exceptions import Fail, Retry
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
 NOTHING_STORED = "{}"
+
+_celerys_logger = logging.getLogger("celery.worker.strategy")
 
 
 @dataclass
@@ -80,7 +86,7 @@ def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
             return run(*args, **kwargs)
         attempt.in_body, attempt.is_ending = True, False
         try:
-            return run(*args, **kwargs)
+            return _unless_unawaited(run(*args, **kwargs), task)
         except Exception as error:
             meant = attempt.withdraw_retry(error)
             attempt.consider_retry(meant or error)
@@ -93,7 +99,16 @@ def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     return body
 
 
-class Attempt(Holder):
+def _unless_unawaited(result: Any, task: Any) -> Any:
+    """Celery would take the coroutine for the result of a task whose code has not run."""
+    if inspect.iscoroutine(result):
+        result.close()
+    elif not inspect.isasyncgen(result):
+        return result
+    raise Fail(f"{task.name} is an `async def`, which a Celery task cannot be. Use Belfry's @task for it.")
+
+
+class Attempt(Successors):
     """It holds the calls that its ending sends. Those of the task's own code are stored at once."""
 
     in_body = body_is_over = False
@@ -103,15 +118,17 @@ class Attempt(Holder):
     def __init__(self, task: Any, claimed: ClaimedTask, message: Message) -> None:
         super().__init__()
         self.task, self.claimed, self.message = task, claimed, message
-        self.id: str = message.headers["id"]
+        self.id = str(message.headers["id"])
         self._retry: NewTask | None = None
         self._decided: outcomes.Outcome | None = None
 
     def run(self, tracer: Tracer) -> Any:
         """Return the result for the history, or raise what ends the attempt otherwise."""
         task, message = self.task, self.message
-        self._refuse_if_revoked()
+        self._refuse_if_barred()
         message.decode(task.app)
+        if _celerys_logger.isEnabledFor(logging.INFO):
+            self._log_receipt()
         if self.claimed.options.unique:
             self._take_newest_arguments()
         args, kwargs, canvas = message.payload
@@ -126,7 +143,7 @@ class Attempt(Holder):
         outer, outer_holder = current.set(self), holder.set(self)
         try:
             trace = self._in_soft_limit(tracer.current())
-            result, trouble, runtime, shown = trace(self.id, args, kwargs, request)
+            result, trouble, runtime, shown = trace(message.headers["id"], args, kwargs, request)
             error = trouble.retval if trouble else None
             if is_followed or isinstance(error, exceptions.Reject):
                 self.request.on_success((1, result, runtime) if trouble else (0, shown, runtime))
@@ -150,7 +167,9 @@ class Attempt(Holder):
         return worker_request(self.task, self.message)
 
     def continues(self, headers: Mapping[str, Any]) -> bool:
-        return bool(headers["id"] == self.id and headers.get("retries", 0) > self.message.headers["retries"])
+        return bool(
+            str(headers["id"]) == self.id and headers.get("retries", 0) > self.message.headers["retries"]
+        )
 
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         if self._retry is None and self.continues(headers):
@@ -189,10 +208,24 @@ class Attempt(Holder):
         act = database.as_caller if self.claimed.options.atomic else database.apart
         act(lambda: claims.send_early(self.claimed, calls, headers))
 
-    def _refuse_if_revoked(self) -> None:
-        headers = self.message.headers
-        if revocations.covers(headers, self.claimed.token):
+    def _log_receipt(self) -> None:
+        """Log the line that a Celery worker has for each message, with the same fields."""
+        headers, arguments = self.message.headers, named_json(self.claimed.type, self.claimed.data)
+        facts = {
+            "id": self.id,
+            "name": headers["shadow"] or self.task.name,
+            "args": masked_text(str(headers["argsrepr"]), arguments),
+            "kwargs": masked_text(str(headers["kwargsrepr"]), arguments),
+            "eta": maybe_iso8601(headers["eta"]),
+        }
+        _celerys_logger.info(LOG_RECEIVED, facts, extra={"data": facts})
+
+    def _refuse_if_barred(self) -> None:
+        headers, stored = self.message.headers, self.message.stored
+        if revocations.covers(headers, self.claimed.token, since=stored.retried_at):
             raise outcomes.Ended(outcomes.cancelled(self.claimed))
+        if stored.refusal:
+            raise outcomes.Ended(outcomes.given_up(self.claimed, stored.refusal))
         if headers["expires"]:
             expires = maybe_make_aware(maybe_iso8601(headers["expires"]), self.task.app.timezone)  # type: ignore[arg-type]
             if expires < datetime.now(UTC):
@@ -224,13 +257,18 @@ class Attempt(Holder):
         if isinstance(error, exceptions.Reject) and getattr(error, "requeue", False):
             raise Retry(PAUSE_AFTER_REJECT) from error
         if not isinstance(error, exceptions.Ignore):
-            raise outcomes.Ended(outcomes.given_up(self.claimed, error))
+            outcome = outcomes.given_up(self.claimed, error)
+            if self.task.throws and isinstance(error, self.task.throws):
+                self.claimed.failed_as_expected, outcome.traceback = True, ""
+            raise outcomes.Ended(outcome)
 
     def _postpone(self, call: NewTask, error: Any) -> NoReturn:
         """A retry keeps its row, and all that Belfry's own options and middleware gave it."""
         is_retry = isinstance(error, exceptions.Retry)
         when = _delay(error) if is_retry else call.run_after or timedelta(0)
         headers = {**self.claimed.headers, **call.headers}
+        if retried_at := self.message.stored.retried_at:
+            headers[HEADER] = {**headers[HEADER], "retried_at": retried_at}
         request = Retry(when, data=codec.decode(call.data), headers=headers)
         request.__cause__ = error.exc if is_retry else error
         outcome = outcomes.postponed(self.claimed, request)
@@ -265,7 +303,7 @@ def _delay(retry: Any) -> datetime | timedelta:
 
 
 def mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
-    if (attempt := current.get()) and attempt.id == task_id and attempt.is_ending:
+    if (attempt := current.get()) and attempt.id == str(task_id) and attempt.is_ending:
         attempt.is_ending = False
         # Nobody may see a success whose next link could still be lost.
         if attempt.calls and not isinstance(backend, DisabledBackend | celery_internals.ResultStore):
@@ -277,5 +315,5 @@ def mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args:
     try:
         return mark(backend, task_id, *args, **kwargs)
     finally:
-        if (attempt := current.get()) and attempt.id == task_id:
+        if (attempt := current.get()) and attempt.id == str(task_id):
             attempt.is_ending = False

@@ -5,7 +5,7 @@ How a stored call ended is written with its run, at no cost of its own. Every ot
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import datetime, timedelta
@@ -26,7 +26,7 @@ from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import JSON, from_text, short_repr, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.core import celery_internals, codec
-from tasks_app.engine import db, hooks
+from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.dialects import RUNS, as_json
 from tasks_app.models import CeleryResult
 
@@ -39,6 +39,9 @@ logger = logging.getLogger("belfry")
 
 # The ids that have been read for a set of results, and what was found.
 _read_ahead: ContextVar[tuple[set[str], dict[str, "_Found"]] | None] = ContextVar("read_ahead", default=None)
+
+# The states that are to be written together, by key.
+_unwritten: ContextVar[dict[str, tuple[str, str]] | None] = ContextVar("unwritten", default=None)
 
 
 class _Found(NamedTuple):
@@ -77,9 +80,26 @@ class Backend(celery_internals.ResultStore):
             attempt.report = msgspec.structs.replace(attempt.report, state=state, meta=meta, is_result=True)
         return result
 
-    def _write_state(self, task_id: str, state: str, meta: str) -> None:
+    @contextmanager
+    def together(self, task_ids: Collection[str]) -> Iterator[None]:
+        """For code of Celery's that goes through many calls: read their states first, and write them last."""
+        ahead = _read_ahead.set(({*task_ids}, database.apart(lambda: _read([*task_ids]))))
+        states_by_key: dict[str, tuple[str, str]] = {}
+        unwritten = _unwritten.set(states_by_key)
         try:
-            database.apart(lambda: _write(TASK + task_id, state, meta))
+            yield
+        finally:
+            _read_ahead.reset(ahead)
+            _unwritten.reset(unwritten)
+        if states_by_key:
+            database.apart(lambda: _write(states_by_key))
+
+    def _write_state(self, task_id: str, state: str, meta: str) -> None:
+        if (unwritten := _unwritten.get()) is not None:
+            unwritten[TASK + task_id] = state, meta
+            return
+        try:
+            database.apart(lambda: _write({TASK + task_id: (state, meta)}))
         except DatabaseError as error:
             if self._was_chosen or not database.cannot_take_writes(error):
                 raise
@@ -103,7 +123,7 @@ class Backend(celery_internals.ResultStore):
 
     def write_group(self, group_id: str, result: Any) -> None:
         meta = to_text(self.encode({"result": result.as_tuple()}))
-        database.apart(lambda: _write(GROUP + group_id, "SAVED", meta))
+        database.apart(lambda: _write({GROUP + group_id: ("SAVED", meta)}))
 
     def read_group(self, group_id: str) -> codec.Object | None:
         if row := database.apart(CeleryResult.objects.filter(key=GROUP + group_id).first):
@@ -181,15 +201,15 @@ class Backend(celery_internals.ResultStore):
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not (request.id and request.group):
             return
-        attempt = _ending_attempt(request.id)
+        attempt = _ending_attempt(str(request.id))
         report = (attempt and attempt.report) or Report()
         if report.state != state:
             report = Report(state, self._encoded(self.encode_result(result, state), state, None, request))
-        report.chord, report.position = request.group, request.group_index
+        report.chord, report.position = str(request.group), request.group_index
         if attempt:
             attempt.report = report
         else:
-            database.apart(lambda: chords.record({request.id: report}))
+            database.apart(lambda: chords.record({str(request.id): report}))
 
     def cleanup(self) -> None:
         if self.expires:
@@ -235,15 +255,23 @@ def _ending_attempt(task_id: str) -> attempts.Attempt | None:
     return attempt if attempt and attempt.id == task_id and attempt.body_is_over else None
 
 
-def _write(key: str, state: str, meta: str) -> None:
+def _write(states_by_key: Mapping[str, tuple[str, str]]) -> None:
     """As in Celery's own backends, nothing replaces a success."""
     table, now = CeleryResult._meta.db_table, db.dialect().now
+    keys = sorted(states_by_key)  # Several workers write the same ones, and must lock them in one order.
+    given, parameters = bulk.select_values(
+        {
+            "key": ("text", keys),
+            "state": ("text", [states_by_key[key][0] for key in keys]),
+            "meta": ("text", [states_by_key[key][1] for key in keys]),
+        }
+    )
     statement = f"""
-        INSERT INTO {table} (key, state, meta, stored_at) VALUES (%(key)s, %(state)s, %(meta)s, {now})
+        INSERT INTO {table} (key, state, meta, stored_at) SELECT *, {now} FROM ({given}) AS new WHERE true
         ON CONFLICT (key) DO UPDATE SET state = excluded.state, meta = excluded.meta, stored_at = {now}
         WHERE {table}.state <> 'SUCCESS'"""
     with transaction.atomic() if db.in_transaction() else nullcontext():
-        db.query(statement, key=key, state=state, meta=meta)
+        db.query(statement, **parameters)
 
 
 def _read(task_ids: list[str]) -> dict[str, _Found]:

@@ -20,7 +20,7 @@ from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
 from tasks_app.celery import database, ids, transactions
 from tasks_app.celery.attempts import Report
-from tasks_app.celery.holding import holding
+from tasks_app.celery.holding import Successors, context_in, holding
 from tasks_app.celery.messages import Message, accepted_content, from_text, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
@@ -135,10 +135,13 @@ def _ended(key: str) -> bool:
     if chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:")).only("queue").first():
         queue = served_queue(chord.queue, list(Worker.objects.alive()))
         options = registry.require(FINISH).options.replace(queue=queue)
-        finish = NewTask(FINISH, codec.encode({"group_id": chord.group_id}), options)
         member = ChordPart.objects.filter(group_id=chord.group_id).values("member_id")[:1]
         headers = TaskRun.objects.filter(external_id=Subquery(member)).values_list("headers", flat=True)
-        enqueue_all([*tracing.following(headers.order_by("external_id").first() or {}, [finish])])
+        found = headers.order_by("external_id").first() or {}
+        # The body is sent in a member's context, as it is on Celery.
+        data, context = codec.encode({"group_id": chord.group_id}), context_in(found)
+        finish = NewTask(FINISH, data, options, headers=context, has_met_middleware=True)
+        enqueue_all([*tracing.following(found, [finish])])
     return True
 
 
@@ -150,7 +153,7 @@ def _finish(group_id: str) -> None:
         return
     stored = from_text(chord.body), chord.content_type, chord.content_encoding
     body = app.signature(serialization.loads(*stored, accept=accepted_content(app)))
-    with holding() as calls, _as_last_member(group_id):
+    with holding(Successors()) as calls, _as_last_member(group_id):
         try:
             body.delay(_results(chord))
         except Exception as error:

@@ -11,16 +11,19 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery import exceptions
 from celery.app.task import Context
+from django.db.models.functions import Now
+from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery.attempts import worker_request
-from tasks_app.celery.holding import holding
+from tasks_app.celery.holding import Successors, context_in, holding
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
 from tasks_app.engine import outcomes, owners
+from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import TaskFailed
@@ -29,6 +32,7 @@ from tasks_app.models.runs import SUCCEEDED
 
 BEFORE_ALL_ELSE = 10**9
 RUNS_PER_TASK = 100
+_TRACE_HEADERS = ("sentry", "opentelemetry")
 _DECIDED_BY_BELFRY = (RunStatus.TIMED_OUT, RunStatus.LOST, RunStatus.CANCELLED)
 
 logger = logging.getLogger("belfry")
@@ -36,21 +40,26 @@ logger = logging.getLogger("belfry")
 
 @owners.observer("Celery")
 def _observe(endings: list[Outcome]) -> None:
-    by_queue = defaultdict(list)
+    alike = defaultdict(list)
     for ending in endings:
         if (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
-            by_queue[ending.task.options.queue].append(ending.run_id)
-    if by_queue:
-        workers = list(Worker.objects.alive())
-        enqueue_all(
-            [
-                tell_celery.using(queue=served_queue(queue, workers)).call_for(
-                    {"run_ids": ids[n : n + RUNS_PER_TASK]}
-                )
-                for queue, ids in by_queue.items()
-                for n in range(0, len(ids), RUNS_PER_TASK)
-            ]
-        )
+            alike[ending.task.options.queue, _context_of(ending)].append(ending.run_id)
+        elif ending.task.failed_as_expected:
+            TaskRun.objects.filter(pk=ending.run_id or 0).update(dismissed_at=Now())
+    if alike:
+        workers, calls = list(Worker.objects.alive()), []
+        for (queue, context), ids in alike.items():
+            placed = tell_celery.using(queue=served_queue(queue, workers))
+            for start in range(0, len(ids), RUNS_PER_TASK):
+                call = placed.call_for({"run_ids": ids[start : start + RUNS_PER_TASK]})
+                calls.append(replace(call, headers=codec.decode(context), has_met_middleware=True))
+        enqueue_all(calls)
+
+
+def _context_of(ending: Outcome) -> str:
+    """Hooks and errbacks run in their task's context. Its trace is left out, or no two would share a task."""
+    context = context_in(ending.task.headers)
+    return as_json({name: value for name, value in context.items() if name not in _TRACE_HEADERS})
 
 
 def _is_unheard(ending: Outcome) -> bool:
@@ -70,7 +79,7 @@ def tell_celery(run_ids: list[int]) -> None:
     failed, sends, last_error = [], [], None
     for run in TaskRun.objects.filter(id__in=run_ids).order_by("id"):
         try:
-            with holding() as calls:
+            with holding(Successors()) as calls:
                 _tell(run)
             sends += calls
         except Exception as error:

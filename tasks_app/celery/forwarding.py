@@ -16,6 +16,7 @@ from tasks_app.celery.routes import app, belfry_queue
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, registry
 from tasks_app.engine import claimed, db, future, hooks, outcomes
+from tasks_app.engine.gate import overrides
 from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker, WorkerTask
@@ -96,8 +97,9 @@ def _unclaimed_queues() -> list[str]:
 
 
 def _calls(queue: str) -> list[int]:
-    """The ids of the Celery calls among the next tasks of a queue."""
-    ready = WorkerTask.objects.filter(READY, queue=queue).order_by("-priority", "id")
+    """The ids of the Celery calls among the next tasks of a queue. Those of a paused type stay here."""
+    ready = WorkerTask.objects.filter(READY, queue=queue).exclude(type__in=overrides.paused_types())
+    ready = ready.order_by("-priority", "id")
     return [task_id for task_id, name in ready.values_list("id", "type")[:ROWS] if is_celery_task(name)]
 
 

@@ -5,6 +5,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from msgspec.structs import replace
+
+from tasks_app.celery.messages import HEADER
+from tasks_app.core import codec
+from tasks_app.core.masking import SHOWN_HEADER, masked_text, named_json
+from tasks_app.engine.enqueue import past_middleware
 from tasks_app.engine.new_tasks import NewTask
 
 
@@ -21,13 +27,36 @@ class Holder:
         return True
 
 
+class Successors(Holder):
+    """Holds the calls that follow a task's ending. The middleware sees them now, in that task's context."""
+
+    def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
+        try:
+            call = past_middleware(call)
+        except Exception as error:
+            call = _refused(call, error)
+        return super().take(call, headers)
+
+
+def _refused(call: NewTask, error: Exception) -> NewTask:
+    """No caller is there to hear of a refusal. So the call is stored, and fails with it without starting."""
+    reason = masked_text(f"Middleware refused this call: {error!r}", named_json(call.type, call.data), 1000)
+    headers = {**call.headers, HEADER: {**call.headers[HEADER], "refusal": reason}}
+    return replace(call, headers=headers, has_met_middleware=True)
+
+
+def context_in(headers: codec.Object | None) -> codec.Object:
+    """Return those of a task's headers that middleware gave it."""
+    return {name: value for name, value in (headers or {}).items() if name not in (HEADER, SHOWN_HEADER)}
+
+
 holder: ContextVar[Holder | None] = ContextVar("holder", default=None)
 
 
 @contextmanager
-def holding() -> Iterator[list[NewTask]]:
+def holding(collector: Holder | None = None) -> Iterator[list[NewTask]]:
     """Collect the calls that the block would store."""
-    outer = holder.set(collector := Holder())
+    outer = holder.set(collector := collector or Holder())
     try:
         yield collector.calls
     finally:

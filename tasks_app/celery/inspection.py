@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import Q
 
 from tasks_app.celery.attempts import this_worker
-from tasks_app.celery.messages import JSON, Message
+from tasks_app.celery.messages import JSON, Message, tagged, untagged
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import is_celery_task
-from tasks_app.core import codec
+from tasks_app.core import codec, masking
 from tasks_app.engine import db
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.models.tasks import READY
@@ -71,13 +71,28 @@ def _speaks_for(worker: Worker) -> list[str]:
     ]
 
 
+def _masked(task_type: str, args: list[Any], kwargs: codec.Object, arguments: str) -> tuple[Any, Any]:
+    """Flower shows the reply on the worker's page."""
+    call = tagged({"args": args, "kwargs": kwargs})
+    call["args"] = masking.masked_by_position(task_type, call["args"])
+    call["kwargs"] = masking.masked(masking.named(task_type, call["kwargs"]))
+    shown = untagged(masking.masked_value(call, arguments))
+    return shown["args"], shown["kwargs"]
+
+
 def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: bool = False) -> codec.Object:
     message = Message.of_row(row)
     with suppress(Exception):  # A call that cannot be read is listed all the same.
         message.decode(app)
     headers = message.headers
     is_plain = message.payload and not safe and message.content_type == JSON
-    args, kwargs = message.payload[:2] if is_plain else (headers["argsrepr"], headers["kwargsrepr"])
+    arguments = masking.arguments_json(row.type, row.data)
+    if is_plain and masking.SHOWN_HEADER not in (row.headers or {}):
+        args, kwargs = _masked(row.type, message.payload[0], message.payload[1], arguments)
+    else:
+        args, kwargs = (
+            masking.masked_text(str(headers[key]), arguments) for key in ("argsrepr", "kwargsrepr")
+        )
     return {
         "id": headers["id"],
         "name": headers["shadow"] or row.type,

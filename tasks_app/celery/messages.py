@@ -59,6 +59,8 @@ class Stored(msgspec.Struct, omit_defaults=True):
     content_type: str = JSON
     content_encoding: str = "utf-8"
     links_sent: bool = False
+    refusal: str | None = None  # Why the call must fail without starting.
+    retried_at: float = 0  # When somebody last retried it by hand, which lifts earlier revocations.
 
 
 class _Headers(msgspec.Struct):
@@ -98,7 +100,7 @@ def pack(
 ) -> tuple[str, codec.Object]:
     """Return a task's data and headers. `hidden` has the caller's own `argsrepr` or `kwargsrepr`."""
     content_type, encoding, raw = serialization.dumps(body, serializer)
-    task_id = headers["id"]
+    task_id = str(headers["id"])  # An id of another type, such as a UUID, stays among the headers as it is.
     usual = {**_USUAL_HEADERS, "task": task_type.name, "id": task_id, "root_id": task_id}
     own_headers = {k: v for k, v in headers.items() if k not in usual or usual[k] != v}
     own_properties = {k: v for k, v in properties.items() if v is not None}
@@ -133,7 +135,7 @@ class Message(msgspec.Struct):
     content_type: str = JSON
     content_encoding: str = "utf-8"
     was_published: bool = True  # Or else enqueued through Belfry's own interface.
-    links_sent: bool = False
+    stored: Stored = msgspec.field(default_factory=Stored)
     has_tags: bool = True
     payload: Any = None  # Set by `decode`.
 
@@ -159,9 +161,7 @@ class Message(msgspec.Struct):
         content = (*call, stored.canvas or {**_NO_CANVAS}) if stored.body is None else from_text(stored.body)
         properties = {"correlation_id": task_id, "reply_to": "", **stored.properties}
         kind = stored.content_type, stored.content_encoding
-        return cls(
-            headers, properties, delivery_info, content, *kind, was_published, stored.links_sent, has_tags
-        )
+        return cls(headers, properties, delivery_info, content, *kind, was_published, stored, has_tags)
 
     @property
     def body(self) -> str | bytes:
@@ -197,7 +197,7 @@ class Message(msgspec.Struct):
                 "kwargsrepr": saferepr(body[1], SHOWN_LENGTH),
             }
         args, kwargs, canvas = body
-        if self.links_sent:
+        if self.stored.links_sent:
             canvas = canvas | {"callbacks": None, "chain": None}
         self.payload = args, kwargs, canvas
 

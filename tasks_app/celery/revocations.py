@@ -14,7 +14,8 @@ from django.db.models.functions import Now
 from tasks_app.celery import database
 from tasks_app.celery.messages import HEADER
 from tasks_app.engine import control, db, hooks
-from tasks_app.models import FutureTask, Revocation, TaskRun, WorkerTask
+from tasks_app.engine.dialects import FUTURE, RUNS, TASKS, as_json
+from tasks_app.models import FutureTask, Revocation, WorkerTask
 
 # As long as a Celery worker remembers.
 LIFETIME = timedelta(hours=3)
@@ -40,7 +41,8 @@ class _Known:
                 SELECT stamp, value, revoked_at FROM {table} WHERE revoked_at > %(since)s""",
             since=connection.ops.adapt_datetimefield_value(self.since or db.now() - LIFETIME),
         )
-        moments = {(stamp, value): db.to_datetime(moment) for stamp, value, moment in rows}
+        latest_last = sorted(rows, key=lambda row: db.to_datetime(row[2]))
+        moments = {(stamp, value): db.to_datetime(moment) for stamp, value, moment in latest_last}
         read_at = moments.pop((None, None))
         self.since = read_at - COMMIT_MARGIN
         self.until |= {key: moment + LIFETIME for key, moment in moments.items()}
@@ -51,8 +53,8 @@ class _Known:
 _known = _Known()
 
 
-def covers(headers: Mapping[str, Any], token: int) -> bool:
-    """Whether a call that is about to start has been revoked."""
+def covers(headers: Mapping[str, Any], token: int, since: float) -> bool:
+    """Whether a call that is about to start has been revoked after the time `since`."""
     if token not in _known.tokens:
         with _known.lock:
             if not database.in_worker:
@@ -61,7 +63,8 @@ def covers(headers: Mapping[str, Any], token: int) -> bool:
             _known.tokens.append(token)
     revoked = _known.until
     return bool(revoked) and any(
-        key in revoked for key in ((AN_ID, headers["id"]), *_stamps(headers["stamps"]))
+        (until := revoked.get(key)) and (until - LIFETIME).timestamp() > since
+        for key in ((AN_ID, str(headers["id"])), *_stamps(headers["stamps"]))
     )
 
 
@@ -70,6 +73,8 @@ def revoke(ids: Iterable[object], *, terminate: bool) -> set[str]:
     running: set[str] = set()
     remaining = iter({str(each) for each in ids})
     while chunk := set(islice(remaining, CHUNK)):
+        if not (chunk := chunk - _over(chunk)):
+            continue
         with db.transaction():
             later = FutureTask.objects.filter(external_id__in=chunk).values_list("id", "external_id")
             due = WorkerTask.objects.filter(external_id__in=chunk)
@@ -77,15 +82,21 @@ def revoke(ids: Iterable[object], *, terminate: bool) -> set[str]:
             free = due.filter(worker=None).select_for_update(skip_locked=True)
             ended = dict([*later, *free.values_list("id", "external_id")])
             started = {pk: name for pk, name in due.values_list("id", "external_id") if pk not in ended}
-            over = TaskRun.objects.filter(external_id__in=chunk, final=True).values_list(
-                "external_id", flat=True
-            )
             # A call that goes on running must not retry, and one that is not there yet must not start.
-            still_to_come = chunk - {*ended.values(), *over, *(started.values() if terminate else ())}
+            still_to_come = chunk - {*ended.values(), *(started.values() if terminate else ())}
             Revocation.objects.bulk_create(Revocation(stamp=AN_ID, value=each) for each in still_to_come)
             control.cancel([*ended, *(started if terminate else ())])
         running.update(map(str, started.values()))
     return running
+
+
+def _over(ids: Collection[str]) -> set[str]:
+    """Every worker is told of what a caller has revoked already, and should spend only one look on it."""
+    among = f"external_id {db.dialect().among_texts('ids')}"
+    statement = f"""SELECT external_id FROM {RUNS} WHERE {among} AND final
+                    EXCEPT SELECT external_id FROM {TASKS} WHERE {among}
+                    EXCEPT SELECT external_id FROM {FUTURE} WHERE {among}"""
+    return {external_id for (external_id,) in db.query(statement, ids=as_json([*ids]))}
 
 
 def revoke_by_stamps(stamps: Mapping[str, Any], *, terminate: bool) -> set[str]:

@@ -23,6 +23,9 @@ MAX_SECRETS = 1000
 # How far past a cut the text is searched for the rest of a secret, or for what introduces it.
 CUT_MARGIN = 20_000
 
+# Celery's tasks that call another task once for each item.
+_MAPS = ("celery.map", "celery.starmap", "celery.chunks")
+
 Span = tuple[int, int]
 
 _WORD = (
@@ -191,7 +194,20 @@ def named(task_type: str, data: Any) -> Any:
             return _by_name(task_type, args) | kwargs
         case {"task": str(task), "args": list(args)} if task_type == "belfry.publish_to_celery":
             return data | {"args": _by_name(task, args)}
+        case {"task": {"task": str(task)}, "it": list(calls)} if task_type in _MAPS:
+            calls = [[item] for item in calls] if task_type == "celery.map" else calls
+            return data | {"it": [_by_name(task, args) if type(args) is list else args for args in calls]}
+        case {"callback": dict(body)} if task_type == "celery.chord_unlock":
+            return data | {"callback": {"task": body.get("task")}}  # It has a whole canvas, by position.
     return data
+
+
+def editable(task_type: str, data: Any) -> Any:
+    """As `named`, in a form that the task still takes. Return None if that would show a secret."""
+    shown = named(task_type, data)
+    if not task_type.startswith("celery."):
+        return shown
+    return data if masked(shown) == shown and task_type != "celery.chord_unlock" else None
 
 
 def arguments_json(task_type: str, data: Any) -> str:
@@ -201,7 +217,7 @@ def arguments_json(task_type: str, data: Any) -> str:
 
 def named_json(task_type: str, stored: str) -> str:
     """As `named`, from stored JSON to stored JSON."""
-    if '"args"' in stored:
+    if '"args"' in stored:  # Celery's signatures have that key too.
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.encode(named(task_type, codec.decode(stored))).decode()
     return stored

@@ -63,6 +63,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     sends: Sequence[NewTask] = ()  # Stored in the transaction that settles the attempt, however it ends.
     external_result: str | None = None  # Goes on its record, for whoever knows its external id.
     awaited_batch: int | None = None
+    failed_as_expected: bool = False  # As with Celery's `throws`. It goes on record, and alerts nobody.
 
     @property
     def options(self) -> TaskOptions:

@@ -229,6 +229,13 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
                 tasks[run_id] = _task_to_repeat(run_id, found.get(run_id), for_owner)
             except BelfryError as refusal:
                 answers[run_id] = refusal
+        for prepare in hooks.before_retry:
+            for run, answer in prepare({found[run_id]: task for run_id, task in tasks.items()}).items():
+                if isinstance(answer, BelfryError):
+                    answers[run.pk] = answer
+                    del tasks[run.pk]
+                else:
+                    tasks[run.pk] = answer
         free = {run_id: task for run_id, task in tasks.items() if not task.options.maximum_parallel_instances}
         _take_back([found[run_id] for run_id in free])
         made = dict(zip(free, enqueue_all([*free.values()]), strict=True))

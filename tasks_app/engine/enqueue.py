@@ -40,7 +40,7 @@ def enqueue_all(tasks: Sequence[NewTask], *, may_refuse: bool = False) -> list[i
     Only with `may_refuse` does a batch that is over refuse its members. Otherwise it goes on.
     """
     if _has_middleware():
-        tasks = [*map(_with_headers, tasks)]
+        tasks = [*map(past_middleware, tasks)]
     members = Counter(task.owner[:2] for task in tasks if task.owner and _is_member(task))
     for (kind, owner_id), count in sorted(members.items()):
         hooks.memberships[kind].join(owner_id, count, may_refuse)
@@ -48,6 +48,15 @@ def enqueue_all(tasks: Sequence[NewTask], *, may_refuse: bool = False) -> list[i
     for task, task_id in zip(tasks, ids, strict=True):
         _announce(task, [task_id])
     return ids
+
+
+def past_middleware(task: NewTask) -> NewTask:
+    """Let the middleware add to a task, or refuse it, here and now. `enqueue_all` will not ask it again."""
+    if task.has_met_middleware or not _has_middleware():
+        return task
+    with _wrapped(task) as task:
+        pass
+    return msgspec.structs.replace(task, has_met_middleware=True)
 
 
 def _is_member(task: NewTask) -> bool:
@@ -69,11 +78,6 @@ def _wrapped(task: NewTask) -> Iterator[NewTask]:
     task = msgspec.structs.replace(task, headers={**task.headers})
     with hooks.wrapped(hooks.around_enqueue, task):
         yield task
-
-
-def _with_headers(task: NewTask) -> NewTask:
-    with _wrapped(task) as task:
-        return task
 
 
 def _store(task: NewTask, payloads: list[str], counting: admission.Scope) -> list[int]:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tasks_app.engine.claimed import ClaimedTask
     from tasks_app.engine.new_tasks import NewTask
     from tasks_app.engine.outcomes import Outcome
+    from tasks_app.exceptions import BelfryError
     from tasks_app.models import TaskRun
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ duties: dict[Duty, "When"] = {}
 before_enqueue: list[Callable[[], None]] = []  # They may add to the chains.
 around_enqueue: Chain["NewTask"] = []
 around_attempt: Chain["ClaimedTask"] = []
+# They get the tasks that would retry some runs, in the transaction that stores them. They return those that
+# they change, and an error for those that they refuse.
+before_retry: list[Callable[[dict["TaskRun", "NewTask"]], dict["TaskRun", "NewTask | BelfryError"]]] = []
 
 
 class When(NamedTuple):

@@ -44,6 +44,7 @@ class _Ended(msgspec.Struct, array_like=True, gc=False):
     awaited_batch: int | None
     log: str | None = None
     progress: str | None = None
+    failed_as_expected: bool = False
 
     @classmethod
     def of(cls, o: Outcome) -> "_Ended":
@@ -51,12 +52,12 @@ class _Ended(msgspec.Struct, array_like=True, gc=False):
         attempt = o.status, o.result, o.error, o.traceback, o.next_attempt, o.started, o.duration
         shown = task.logged.text() if task.logged else None, task.reported and as_stored(*task.reported)
         follows = tuple(task.sends), task.external_result, task.awaited_batch
-        return cls(task.id, *attempt, output, task.exit_code, *follows, *shown)
+        return cls(task.id, *attempt, output, task.exit_code, *follows, *shown, task.failed_as_expected)
 
     def outcome(self, task: ClaimedTask) -> Outcome:
         task.output, task.exit_code = self.output, self.exit_code
         task.sends, task.external_result = self.sends, self.external_result
-        task.awaited_batch = self.awaited_batch
+        task.awaited_batch, task.failed_as_expected = self.awaited_batch, self.failed_as_expected
         task.logged = TaskLog("", self.log) if self.log else None
         task.reported = codec.decode(self.progress) if self.progress else None
         attempt = self.result, self.error, self.traceback, self.next_attempt, self.started, self.duration

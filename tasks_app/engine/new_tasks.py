@@ -35,6 +35,7 @@ class NewTask(msgspec.Struct, frozen=True):
     headers: codec.Object = {}
     external_id: str | None = None
     known_keys: keys.Keys | None = None
+    has_met_middleware: bool = False  # Where it was made, which is far from where it is stored.
 
     def keys_for(self, data: str) -> keys.Keys:
         return self.known_keys or keys.of_call(self.type, data, self.options)

@@ -163,7 +163,8 @@ def _announce(recorded: list[Outcome]) -> None:
     for outcome in recorded:
         task = outcome.task
         if outcome.error and outcome.status in FAILURES:
-            _log_failure(outcome)
+            if not task.failed_as_expected:
+                _log_failure(outcome)
             signals.task_failed.send_robust(
                 task.type,
                 task_id=task.id,

@@ -53,7 +53,9 @@ def _observe(endings: list[Outcome]) -> None:
     for ending in endings:
         # The run that absorbed a call speaks for it, unless the call's job or workflow has its own story.
         is_echo = ending.task.absorbed_by and ending.task.owner_kind not in describers
-        if ending.status not in NO_VERDICT and not is_echo:
+        # A step's failure ends its run, however expected the error was.
+        is_expected = ending.task.failed_as_expected and ending.task.owner_step is None
+        if ending.status not in NO_VERDICT and not (is_echo or is_expected):
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)
     for (owner_kind, task_type), group in by_origin.items():

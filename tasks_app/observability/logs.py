@@ -12,8 +12,9 @@ from celery.app.log import TaskFormatter
 from tasks_app.api.context import running
 from tasks_app.core import log_context, logging_internals, masking
 
-# Celery's line for the end of each task names it already, and tells nothing that its record does not.
-CELERYS_OWN = "celery.app.trace"
+CELERYS_ENDINGS = "celery.app.trace"
+# Celery's lines for a task's start and end name it already, and tell nothing that its record does not.
+CELERYS_OWN = (CELERYS_ENDINGS, "celery.worker.strategy")
 
 _formatter = logging.Formatter()
 
@@ -28,24 +29,43 @@ def watch_handlers(*, name_tasks: bool) -> None:
 
 
 def _mask_celerys_error(record: logging.LogRecord) -> bool:
-    """Celery's line for a failure or a retry quotes the exception, which may repeat the task's secrets."""
-    if (task := running.get()) and isinstance(facts := record.args, dict) and "exc" in facts:
+    """Celery's line for an ending quotes the exception or the result, which may repeat the task's secrets."""
+    if (task := running.get()) and isinstance(facts := record.args, dict):
         arguments = masking.named_json(task.type, task.data)
-        for name in facts.keys() & {"exc", "traceback", "args", "kwargs"}:
+        for name in facts.keys() & {"exc", "return_value", "traceback", "args", "kwargs"}:
             facts[name] = masking.masked_text(str(facts[name]), arguments)
         if record.exc_info and not masking.is_untouched(traceback := facts.get("traceback", "")):
             record.exc_info, record.exc_text = None, traceback
     return True
 
 
-logging.getLogger(CELERYS_OWN).addFilter(_mask_celerys_error)
+logging.getLogger(CELERYS_ENDINGS).addFilter(_mask_celerys_error)
 
 
 def _keep(record: logging.LogRecord) -> bool:
-    if (task := running.get()) and record.name != CELERYS_OWN and log_context.is_first_sight(record, "_kept"):
+    if (
+        (task := running.get())
+        and record.name not in CELERYS_OWN
+        and log_context.is_first_sight(record, "_kept")
+    ):
         with suppress(Exception):  # A filter's error would reach whoever logs. The handler reports it.
             task.add_to_log(_line(record))
+            _mask(record, masking.named_json(task.type, task.data))
     return True
+
+
+def _mask(record: logging.LogRecord, arguments: str) -> None:
+    """The worker's log must not show what the task's record masks. Other lines stay as they are."""
+    if isinstance(record.msg, dict):  # A structured logger's formatter needs it to stay one.
+        texts = {key: value for key, value in record.msg.items() if type(value) in (str, int)}
+        if (shown := masking.masked_value(texts, arguments)) != texts:
+            record.msg = {**record.msg, **shown}
+    elif masking.MASK in (line := masking.masked_text(record.getMessage(), arguments)):
+        record.msg, record.args = line, ()
+    if record.exc_info and record.exc_info[0]:
+        traceback = masking.masked_text(_formatter.formatException(record.exc_info), arguments)
+        if masking.MASK in traceback:
+            record.exc_info, record.exc_text = None, traceback
 
 
 def _line(record: logging.LogRecord) -> str:
@@ -67,7 +87,7 @@ def _add_fields(record: logging.LogRecord) -> bool:
 def _add_fields_and_prefix(record: logging.LogRecord) -> bool:
     if (
         (task := running.get())
-        and record.name != CELERYS_OWN
+        and record.name not in CELERYS_OWN
         and log_context.is_first_sight(record, "_named")
     ):
         _add_fields(record)

@@ -23,7 +23,6 @@ MOST_COUNTED = 250
 _KINDS = {
     RunStatus.SUCCEEDED: "task-succeeded",
     RunStatus.CANCELLED: "task-revoked",
-    RunStatus.FORWARDED: "task-sent",
 }
 
 
@@ -81,11 +80,16 @@ def announce(ended: list[Outcome]) -> None:
 hooks.announcers.append(announce)
 
 
+def _kind(outcome: Outcome) -> str:
+    if outcome.status is RunStatus.FORWARDED:
+        # A Celery call goes on under its id. A task that only had to send a call has done its work.
+        return "task-sent" if outcome.task.external_id else "task-succeeded"
+    return _KINDS.get(outcome.status) or ("task-retried" if outcome.next_attempt else "task-failed")
+
+
 def _last_event(outcome: Outcome, now: float) -> Event:
     task = outcome.task
-    event = _event(
-        _KINDS.get(outcome.status) or ("task-retried" if outcome.next_attempt else "task-failed"), task, now
-    )
+    event = _event(_kind(outcome), task, now)
     if task.id in _announced:
         _announced.discard(task.id)
     else:

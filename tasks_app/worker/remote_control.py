@@ -1,8 +1,10 @@
 """Celery's remote control, as Flower and `inspect` use it, extended to the tasks in the database."""
 
 import logging
+import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,9 +13,11 @@ from celery.utils.time import rate
 from django.db import Error
 
 from tasks_app.celery import database, forwarding, inspection, revocations
+from tasks_app.celery.backend import Backend
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db_errors, wakeups
+from tasks_app.engine.connection import close_idle, own_connection
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
 from tasks_app.worker.board import boards
@@ -24,10 +28,12 @@ Command = Callable[..., Any]
 
 # Flower asks for events every five seconds, unless it is catching up, and does not say when it leaves.
 MONITOR_SILENCE_SECONDS = 120.0
+KEEP_SESSION_SECONDS = 10.0
 
 logger = logging.getLogger("belfry")
 
 _monitored_until = 0.0
+_is_closing_due = False
 EXTENSIONS: dict[str, Command] = {}
 
 
@@ -77,17 +83,58 @@ def _revoke(
     celerys: Command, worker: Worker, state: Any, task_id: Any, terminate: bool = False, **more: Any
 ) -> Any:
     ids = [str(each) for each in maybe_list(task_id) or ()]
-    running = _cancel(ids, terminate=terminate)
+    with _on_a_kept_session(state):
+        running = _cancel(ids, terminate=terminate)
     # Celery would take a call that runs here for one that waits, and store it as revoked.
-    answer = celerys(task_id=[each for each in ids if each not in running], terminate=terminate, **more)
+    others = [each for each in ids if each not in running]
+    answer = _with_states_together(state, others, partial(celerys, terminate=terminate, **more))
     return {"ok": f"terminate: {', '.join(running)}"} if terminate and running else answer
 
 
 @_extends("terminate")
 def _terminate(celerys: Command, worker: Worker, state: Any, task_id: Any, **more: Any) -> Any:
-    running = _cancel([str(each) for each in maybe_list(task_id) or ()], terminate=True)
-    answer = celerys(task_id=task_id, **more)
+    ids = [str(each) for each in maybe_list(task_id) or ()]
+    with _on_a_kept_session(state):
+        running = _cancel(ids, terminate=True)
+    answer = _with_states_together(state, ids, partial(celerys, **more))
     return {"ok": f"terminate: {', '.join(running)}"} if running else answer
+
+
+def _with_states_together(state: Any, ids: list[str], celerys: Command) -> Any:
+    """Celery reads and writes the state of one call after another, while the worker does nothing else."""
+    if not (ids and isinstance(backend := state.app.backend, Backend)):
+        return celerys(task_id=ids)
+    answer = None
+
+    def together() -> None:
+        nonlocal answer
+        with backend.together(ids):
+            answer = celerys(task_id=ids)
+
+    with _on_a_kept_session(state):
+        _unless_outage(together, None)
+    return answer or celerys(task_id=ids)
+
+
+@contextmanager
+def _on_a_kept_session(state: Any) -> Iterator[None]:
+    """A main process closes its session after each use. But revocations may come by the thousand."""
+    global _is_closing_due
+    with own_connection():
+        yield
+    if os.getpid() == database.forking_pid and not _is_closing_due:
+        _is_closing_due = True
+        state.consumer.timer.call_after(KEEP_SESSION_SECONDS, _close_kept_session)
+
+
+def _close_kept_session() -> None:
+    global _is_closing_due
+    if _is_closing_due:
+        _is_closing_due = False
+        close_idle()
+
+
+os.register_at_fork(before=_close_kept_session)  # A pool process must inherit no session.
 
 
 def _cancel(ids: list[str], *, terminate: bool) -> set[str]:

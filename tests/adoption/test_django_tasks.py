@@ -14,6 +14,7 @@ from tests.sample.django_api import (
     OutOfStock,
     api,
     exceptions,
+    invert,
     linger,
     meet,
     own_state,
@@ -166,3 +167,11 @@ def test_on_a_real_worker(cluster):
 
     together = [meet.enqueue(2) for _ in range(3)]
     assert [TaskHandle(int(each.id)).wait(60) for each in together] == [1.5] * 3
+
+
+@pytest.mark.once
+def test_keys_that_are_not_text_become_text(run_due):
+    result = invert.enqueue({1: 2})
+    run_due()
+
+    assert invert.get_result(result.id).return_value == {"2": "1"}

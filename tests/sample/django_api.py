@@ -64,3 +64,8 @@ def sell(builtin=False):
 @api.task(backend="idle")
 def visitor():
     return "from another backend"
+
+
+@api.task
+def invert(mapping):
+    return {value: key for key, value in mapping.items()}

@@ -10,7 +10,7 @@ from django.utils import timezone
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec
-from tasks_app.core.masking import masked, named
+from tasks_app.core.masking import editable, masked
 from tasks_app.core.names import is_function
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun
@@ -152,7 +152,7 @@ class EnqueueForm(CallForm):
         posted = request.POST or None
         if earlier and not access.may_enqueue(request.user, earlier.type):
             earlier = None  # The form would show the secrets in its command.
-        call = {"type": earlier.type, "data": named(earlier.type, earlier.data)} if earlier else {}
+        call = {"type": earlier.type, "data": editable(earlier.type, earlier.data)} if earlier else {}
         super().__init__(request, posted, call)
         options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
         self.options = OptionsForm(request, posted, options, "options")
