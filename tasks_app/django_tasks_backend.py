@@ -159,7 +159,10 @@ def _finish(result: Result) -> None:
 
 def _options(task: Task, backend: BaseTaskBackend) -> TaskOptions:
     usual = backend.task_options if isinstance(backend, BelfryBackend) else TaskOptions()
-    return usual.replace(queue=task.queue_name, priority=int(task.priority))
+    options = usual.replace(queue=task.queue_name, priority=int(task.priority))
+    # A call that was given another backend has chosen that one's limits.
+    is_as_defined = _defined.get(task.module_path, task).backend == backend.alias
+    return options.as_declared() if is_as_defined else options
 
 
 def _new_result(

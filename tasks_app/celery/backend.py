@@ -26,7 +26,7 @@ from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import JSON, from_text, short_repr, to_text
 from tasks_app.celery.routes import app as project_app
 from tasks_app.core import celery_internals, codec
-from tasks_app.engine import bulk, db, hooks
+from tasks_app.engine import bulk, db, hooks, shrinking
 from tasks_app.engine.dialects import RUNS, as_json
 from tasks_app.models import CeleryResult
 
@@ -214,7 +214,7 @@ class Backend(celery_internals.ResultStore):
     def cleanup(self) -> None:
         if self.expires:
             long_ago = Now() - timedelta(seconds=self.expires)
-            CeleryResult.objects.filter(stored_at__lt=long_ago).delete()
+            shrinking.delete(CeleryResult.objects.filter(stored_at__lt=long_ago))
 
     def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
         if self._is_extended:

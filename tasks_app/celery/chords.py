@@ -25,7 +25,7 @@ from tasks_app.celery.messages import Message, accepted_content, from_text, to_t
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.core import codec, registry
-from tasks_app.engine import bulk, db, db_errors, owners
+from tasks_app.engine import bulk, db, db_errors, owners, shrinking
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
@@ -223,7 +223,7 @@ def _forget(group_id: str) -> bool:
 
 
 def forget_members(group_ids: Sequence[str]) -> None:
-    ChordPart.objects.filter(group_id__in=group_ids).delete()
+    shrinking.delete(ChordPart.objects.filter(group_id__in=group_ids))
     counters.forget([*map(_key, group_ids)])
 
 

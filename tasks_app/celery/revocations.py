@@ -13,7 +13,7 @@ from django.db.models.functions import Now
 
 from tasks_app.celery import database
 from tasks_app.celery.messages import HEADER
-from tasks_app.engine import control, db, hooks
+from tasks_app.engine import control, db, hooks, shrinking
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS, as_json
 from tasks_app.models import FutureTask, Revocation, WorkerTask
 
@@ -129,4 +129,4 @@ def _stamps(stamps: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
 
 @hooks.every(600)
 def _forget_old() -> None:
-    Revocation.objects.filter(revoked_at__lt=Now() - LIFETIME).delete()
+    shrinking.delete(Revocation.objects.filter(revoked_at__lt=Now() - LIFETIME))

@@ -15,11 +15,11 @@ from tasks_app.celery import attempts
 from tasks_app.celery.messages import FORMAT_1_KEY, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.core import codec, registry
-from tasks_app.core.options import TaskOptions
+from tasks_app.core.options import OPTION_NAMES, TaskOptions
 from tasks_app.exceptions import InvalidInput
 
 # Celery has a meaning of its own for the first three, and `time_limit` for the last.
-OWN_OPTIONS = frozenset(TaskOptions.__struct_fields__) - {"queue", "priority", "expires", "timeout"}
+OWN_OPTIONS = frozenset(OPTION_NAMES) - {"queue", "priority", "expires", "timeout"}
 
 
 class CeleryTaskType(registry.TaskType):

@@ -20,6 +20,7 @@ Key = str | Callable[..., object]
 
 MOST = 10**9
 LONGEST_KEY = 200
+MOST_LIMITS = 128  # A claim takes a lock for each, and PostgreSQL has room for only some thousands.
 SHORTEST_WINDOW, LONGEST_WINDOW = 0.001, 366 * 86_400
 _FIELD = re.compile(r"([^\W\d]\w*)(?:\.[^\W\d_]\w*|\[[^\]]+\])*")
 
@@ -63,6 +64,8 @@ def checked_limits(given: object) -> tuple[Limit, ...]:
     """Return limits as they are stored. Each may be given in that form too, as from JSON."""
     if not isinstance(given, list | tuple):
         raise InvalidInput(f"The option limits is a list of Concurrency and Rate, not {given!r}.")
+    if len(given) > MOST_LIMITS:
+        raise InvalidInput(f"A task can have {MOST_LIMITS} limits at most, not {len(given):,}.")
     limits = tuple(map(_checked_limit, given))
     names = [limit.name("The task") for limit in limits]
     if twice := [name for name in names if names.count(name) > 1]:

@@ -1,7 +1,7 @@
 """The options of a task: one definition, with its checks, for every way to enqueue."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -19,6 +19,7 @@ HOST_QUEUE_PREFIX = "host."
 MAX_LABEL_LENGTH = 200
 MAX_PER_PROCESS = 10_000
 KEY_OPTIONS = frozenset(("limits", "ordered", "fair", "unique", "debounce", "max_debounce"))
+LIMIT_OPTIONS = ("limits", "max_running", "maximum_parallel_instances")
 
 Moment = datetime | float  # A time, or seconds from now by the database's clock.
 
@@ -72,9 +73,18 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     unique: str | bool = False
     debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     max_debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    # Not an option: those of `LIMIT_OPTIONS` that the call did not choose, and that so follow the code.
+    inherited: tuple[str, ...] = ()
 
     def replace(self, /, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **{key: _checked(key, value) for key, value in changes.items()})
+        checked = {key: _checked(key, value) for key, value in changes.items()}
+        inherited = tuple(name for name in self.inherited if name not in changes)
+        return msgspec.structs.replace(self, **checked, inherited=inherited)
+
+    def as_declared(self) -> Self:
+        """Mark these as a task type's own options. With no limits there is no mark: it slows claims."""
+        has_limits = self.limits or self.running_limit
+        return msgspec.structs.replace(self, inherited=LIMIT_OPTIONS) if has_limits else self
 
     @property
     def running_limit(self) -> int | None:
@@ -118,7 +128,16 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
 
 
 _DURATIONS = ("timeout", "expires", "backoff", "max_backoff", "debounce", "max_debounce")
-_KINDS = {field.name: field.type for field in msgspec.structs.fields(TaskOptions)}
+_KINDS = {
+    field.name: field.type for field in msgspec.structs.fields(TaskOptions) if field.name != "inherited"
+}
+OPTION_NAMES = tuple(_KINDS)
+
+
+def without_inherited(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a task's stored options for a new call, which gets the declared limits afresh."""
+    left_out = {"inherited", *stored.get("inherited", ())}
+    return {name: value for name, value in stored.items() if name not in left_out}
 
 
 def _checked(option: str, value: Any) -> Any:

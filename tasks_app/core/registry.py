@@ -37,7 +37,7 @@ class TaskType:
     def __init__(self, name: str, function: Callable[..., Any], options: TaskOptions) -> None:
         self.name = checked_label("task type", name)
         self.function = function
-        self.options = options
+        self.options = options.as_declared()
         self.is_coroutine = inspect.iscoroutinefunction(function)
         self.signature = inspect.signature(function)
         # A decorator may add or remove arguments, so that a call works although it does not bind.

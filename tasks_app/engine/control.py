@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from enum import StrEnum
+from functools import partial
 
 import msgspec
 from django.db import connection, transaction
@@ -13,6 +14,7 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import enqueue, enqueue_all
+from tasks_app.engine.gate import unused_turns, waking
 from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
@@ -170,6 +172,9 @@ def _end_as_cancelled(ids: list[int]) -> None:
     if ids:
         token = claimed.new_token()
         taken = WorkerTask.objects.filter(id__in=db.listed(ids))
+        fair = taken.filter(virtual_time__gt=0).values_list("fair_key", "limit_key", "virtual_time")
+        if turns := [(unused_turns.Line(key or 0, limit), time) for key, limit, time in fair]:
+            waking.after_commit(partial(unused_turns.pass_on, turns))
         taken.update(cancelled=True, lock_token=token, parked=False)
         settle([outcomes.cancelled(task) for task in claimed.held(ids, token)])
 

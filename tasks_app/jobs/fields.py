@@ -18,7 +18,7 @@ from django.db.models import TextChoices
 
 from tasks_app.core import codec, registry
 from tasks_app.core.durations import LONGEST_DURATION, to_seconds
-from tasks_app.core.options import MAX_LABEL_LENGTH, TaskOptions, checked_label
+from tasks_app.core.options import MAX_LABEL_LENGTH, OPTION_NAMES, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.jobs import launch, pings
 from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
@@ -34,7 +34,6 @@ SYSTEM = "system"
 Columns = dict[str, Any]  # Some or all of a job's fields by name, as they are stored.
 
 NAMES = [field.name for field in Definition._meta.fields]
-_TASK_OPTIONS = TaskOptions.__struct_fields__
 
 
 def defaults() -> Columns:
@@ -48,9 +47,9 @@ def checked(given: Mapping[str, object]) -> Columns:
     for key, value in given.items():
         if key in _CHECKS:
             columns[key] = _CHECKS[key](value)
-        elif key not in _TASK_OPTIONS:
-            raise InvalidInput(f"A job has no field {key!r}.{did_you_mean(key, [*NAMES, *_TASK_OPTIONS])}")
-    if options := {key: value for key, value in given.items() if key in _TASK_OPTIONS}:
+        elif key not in OPTION_NAMES:
+            raise InvalidInput(f"A job has no field {key!r}.{did_you_mean(key, [*NAMES, *OPTION_NAMES])}")
+    if options := {key: value for key, value in given.items() if key in OPTION_NAMES}:
         columns["options"] = checked_options({**columns.get("options", {}), **options})
     if "steps" in columns:
         launch.check_keys(columns["steps"], columns.get("options", {}))

@@ -32,6 +32,22 @@ class LimitOverride(models.Model):
         return self.name
 
 
+class DeclaredLimits(models.Model):
+    """The limits of a task type in the code of the worker that started last. Times are since the epoch."""
+
+    type = models.TextField(primary_key=True)
+    limits = models.TextField(help_text="As JSON.")
+    worker_started = models.FloatField()
+    renewed = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+        verbose_name_plural = "declared limits"
+
+    def __str__(self) -> str:
+        return f"The limits of {self.type}"
+
+
 class FairClock(models.Model):
     """The virtual time that has been reached among the fair tasks of one queue and priority."""
 

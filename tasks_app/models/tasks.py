@@ -72,6 +72,7 @@ class WorkerTask(LiveTask):
     id = models.BigAutoField(primary_key=True)
     due_time = models.DateTimeField(db_default=Now(), help_text="When this attempt began to wait.")
     virtual_time = models.BigIntegerField(db_default=0, help_text="Its place among fair tasks, or 0.")
+    is_moved_up = models.BooleanField(db_default=False, help_text="It has an unused turn of its key.")
     parked = models.BooleanField(db_default=False)
     limit_key = models.BigIntegerField(null=True, blank=True, help_text="What it is, or was last, parked on.")
     in_sequence = models.BooleanField(db_default=False, help_text="Its claim runs one task at a time.")
@@ -100,7 +101,11 @@ class WorkerTask(LiveTask):
             models.Index(
                 name="belfry_unique", fields=["unique_key", "is_retry", "id"], condition=_has("unique_key")
             ),
-            models.Index(name="belfry_fair", fields=["fair_key", "virtual_time"], condition=_has("fair_key")),
+            models.Index(
+                name="belfry_fair_lines",
+                fields=["fair_key", "limit_key", "virtual_time", "id"],
+                condition=_has("fair_key"),
+            ),
             models.Index(
                 name="belfry_parked",
                 fields=["limit_key", "queue", "-priority", "virtual_time", "id"],

@@ -61,7 +61,11 @@ def is_schedule(stored: Any) -> bool:
 def arguments(task_type: str, data: Any, headers: Any) -> str:
     """A call's arguments in one short line, masked."""
     given = masked(shown(task_type, data, headers))
-    pairs = [f"{name}={as_json(value)}" for name, value in given.items()] if isinstance(given, dict) else []
+    pairs = (
+        [f"{name}={as_json(value)}" for name, value in given.items() if name != "inherited"]
+        if isinstance(given, dict)
+        else []
+    )
     line = masked_repeats(
         ", ".join(pairs) or (as_json(given) if given else ""), arguments_json(task_type, data)
     )
@@ -71,7 +75,9 @@ def arguments(task_type: str, data: Any, headers: Any) -> str:
 def options(stored: Any) -> list[tuple[str, str]]:
     """Stored task options, each with its label."""
     given = stored if isinstance(stored, dict) else {}
-    return [(option_label(name), _option(name, value)) for name, value in given.items()]
+    return [
+        (option_label(name), _option(name, value)) for name, value in given.items() if name != "inherited"
+    ]
 
 
 def job_options(job: Job) -> list[tuple[str, str]]:

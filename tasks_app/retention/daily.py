@@ -1,6 +1,7 @@
 """The purges as built-in jobs."""
 
 from contextlib import suppress
+from datetime import timedelta
 from uuid import NAMESPACE_URL, UUID, uuid5
 
 from django.db.models import QuerySet
@@ -11,7 +12,8 @@ from tasks_app.engine import db, hooks
 from tasks_app.exceptions import AlreadyExists
 from tasks_app.jobs import service
 from tasks_app.jobs.steps import Command
-from tasks_app.models import Job
+from tasks_app.models import Job, RecurrentTask
+from tasks_app.models.jobs import JOB
 from tasks_app.retention.rules import expired_logs, expired_messages, expired_versions
 from tasks_app.schedules import Cron
 
@@ -22,6 +24,8 @@ PURGES = (
     ("purgeversions", "20 4 * * *", "Removes old versions of jobs."),
     ("purgemessages", "30 4 * * *", "Removes old notifications."),
 )
+RULES = {"purgelogs": expired_logs, "purgeversions": expired_versions, "purgemessages": expired_messages}
+BEAT_IS_GONE_AFTER = timedelta(hours=1)
 
 
 @service.declarer
@@ -45,16 +49,20 @@ def declare_purges() -> None:
 
 @hooks.every(3600)
 def purge_without_beat() -> None:
-    """A project that has never run a beat has none of the jobs, and its history would grow for ever."""
-    if not ENABLED.value or purge_jobs().exists():
+    """Do the purges that no beat starts: none has ever made their jobs, or the last one has been removed."""
+    if not ENABLED.value:
         return
-    for rule in expired_logs, expired_versions, expired_messages:
-        for expired in rule(db.now()):
-            sum(expired.delete())
+    now, were_made = db.now(), purge_jobs().exists()
+    overdue = RecurrentTask.objects.filter(owner_kind=JOB, next_execution_time__lt=now - BEAT_IS_GONE_AFTER)
+    unfired = {*purge_jobs().filter(pk__in=overdue.values("owner_id")).values_list("uuid", flat=True)}
+    for command, rule in RULES.items():
+        if not were_made or _uuid(command) in unfired:
+            for expired in rule(now):
+                sum(expired.delete())
 
 
 def purge_jobs() -> QuerySet[Job]:
-    return Job.with_deleted.filter(uuid__in=[_uuid(name) for name, *_ in PURGES])
+    return Job.with_deleted.filter(uuid__in=[*map(_uuid, RULES)])
 
 
 def _uuid(command: str) -> UUID:

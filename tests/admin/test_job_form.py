@@ -7,7 +7,7 @@ from django.contrib.auth.models import Group
 
 from tasks_app import jobs
 from tasks_app.core.masking import MASK
-from tasks_app.core.options import TaskOptions
+from tasks_app.core.options import OPTION_NAMES
 from tasks_app.models import Job
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
@@ -183,7 +183,7 @@ def test_every_task_option_survives_an_edit(admin_client):
     }
     options |= {"unique": True, "debounce": 0.5, "max_debounce": 60, "per_process": 5}
     options |= {"retry_on": ["OSError", "smtplib.SMTPException"], "max_backoff": 30}
-    assert options.keys() == set(TaskOptions.__struct_fields__)
+    assert options.keys() == set(OPTION_NAMES)
     job = jobs.define("tuned", steps=[jobs.Call(add, a=1).using(**options)], options=options)
 
     assert "as version 2" in save(admin_client, job, description="Edited.")

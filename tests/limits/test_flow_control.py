@@ -13,10 +13,12 @@ from django.db.models import F
 from msgspec.structs import replace
 
 from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, jobs, scheduler_db, task
+from tasks_app.core.limits import MOST_LIMITS
 from tasks_app.engine import claimed, future
 from tasks_app.engine import db as engine_db
 from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.gate import uniqueness
 from tasks_app.models import FutureTask, Notification, TaskRun, Tenant, WorkerTask
 from tasks_app.testing import enqueued, run_due
 from tasks_app.workflows import Step, Workflow
@@ -24,6 +26,7 @@ from tests.sample import flow_control
 from tests.sample.basics import echo
 from tests.sample.flow_control import reindex, sync, timed, work
 from tests.support import journal
+from tests.support.statements import round_trips
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
@@ -364,3 +367,26 @@ def test_two_workers_keep_a_concurrency_a_rate_and_an_order_at_once(cluster):
     for customer in range(7):
         ids = [entry.id for entry in starts if entry.customer == customer]
         assert ids == sorted(ids)
+
+
+def test_a_task_with_the_most_limits_starts_and_more_are_refused():
+    limits = [Concurrency(1, scope=f"scope {number}") for number in range(MOST_LIMITS + 1)]
+    with pytest.raises(InvalidInput, match="128 limits at most"):
+        work.using(limits=limits)
+
+    work.using(limits=limits[1:], ordered=True, max_running=1).enqueue(value="many")
+    work.using(limits=limits[:1]).enqueue(value="one")
+
+    assert values(run_due()) == ["many", "one"]
+
+
+def test_long_lines_of_duplicates_are_absorbed_and_ended_in_pieces(monkeypatch):
+    monkeypatch.setattr(uniqueness, "MOST_ABSORBED", 6)
+    monkeypatch.setattr(uniqueness, "MOST_WOKEN", 6)
+    handles = work.using(unique=CUSTOMER).enqueue_many({"customer": n % 2, "value": n} for n in range(60))
+
+    with round_trips() as sent:
+        assert values(run_due()) == [58, 59]
+
+    assert [handle.wait(0) for handle in handles] == [58, 59] * 30
+    assert sum("INSERT INTO tasks_app_absorbedcall" in each for each in sent) >= 10

@@ -1,23 +1,26 @@
 import os
 import pty
+import re
 import subprocess
 import termios
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from io import StringIO
+from select import select
 
 import pytest
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
-from django.db.models import F
+from django.db.models import BooleanField, F
+from django.db.models.expressions import RawSQL
 from django.utils import timezone
 
 from tasks_app import jobs, retention
 from tasks_app.engine import bulk
 from tasks_app.jobs import service
-from tasks_app.models import Job, JobRun, JobVersion, TaskRun
+from tasks_app.models import Job, JobRun, JobVersion, RecurrentTask, TaskRun
 from tasks_app.models.notifications import AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowEvent, WorkflowRun
 from tasks_app.retention import sweep
@@ -225,10 +228,12 @@ def test_a_terminal_gets_a_progress_bar(cluster):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     subprocess.run([*MANAGE, "purgelogs"], stderr=terminal, env=cluster.environment(), check=True)
-    shown = os.read(screen, 4096).decode()
+    shown = b""
+    while select([screen], [], [], 0)[0]:
+        shown += os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)
-    assert "task runs:   0%" in shown
+    assert re.search(r"task runs [^\r\n]*100%", shown.decode())
 
 
 @pytest.mark.once
@@ -268,3 +273,61 @@ def test_workers_purge_until_a_beat_has_made_the_jobs(db, settings):
     jobs.delete("purgelogs")
     record(OLD)
     assert left_after_duty() == 2
+
+
+def test_workers_take_over_the_purges_of_a_beat_that_was_removed(db, settings):
+    settings.SCHEDULER_PURGE_JOBS = True
+    retention.daily.declare_purges()
+    jobs.deactivate("purgemessages")
+    record(OLD)
+    Notification.objects.create(title="old", created_at=OLD, delivery="sent")
+    RecurrentTask.objects.exclude(next_execution_time=None).update(
+        next_execution_time=timezone.now() - timedelta(hours=2)
+    )
+
+    retention.daily.purge_without_beat()
+
+    assert (TaskRun.objects.count(), Notification.objects.count()) == (0, 1)
+
+
+@pytest.fixture
+def few_rows_in_time(transactional_db):
+    """As if a `statement_timeout` let a statement delete only 20 runs. It fails with the same code."""
+    with connection.cursor() as cursor:
+        cursor.execute("""
+            CREATE FUNCTION cancel_big_delete() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                IF (SELECT count(*) FROM gone) > 20 THEN RAISE query_canceled; END IF; RETURN NULL;
+            END $$;
+            CREATE TRIGGER cancel_big_delete AFTER DELETE ON tasks_app_taskrun REFERENCING OLD TABLE AS gone
+            EXECUTE FUNCTION cancel_big_delete()""")
+        yield
+        cursor.execute("DROP FUNCTION cancel_big_delete CASCADE")
+
+
+@pytest.mark.postgres
+def test_a_delete_that_is_too_slow_is_made_smaller(few_rows_in_time):
+    record(OLD, count=200)
+    for key, steps in ("long", 100), ("short", 15), ("short too", 15):
+        run = WorkflowRun.objects.create(key=key, message={}, created_at=OLD, finished_at=OLD)
+        record(OLD, count=steps, owner_kind=WORKFLOW, owner_id=run.pk)
+
+    output = purge("purgelogs")
+
+    assert ("Removed workflow runs: 3\n" in output, "Removed task runs: 200\n" in output) == (True, True)
+    assert not TaskRun.objects.exists()
+
+
+@pytest.mark.postgres
+def test_a_search_that_is_too_slow_is_made_smaller(transactional_db, monkeypatch):
+    monkeypatch.setattr(sweep, "WIDEST_STRETCH", 12)
+    record(OLD, count=20)
+    kept = record(timezone.now())
+    record(OLD, count=20)
+    slowly = RawSQL("pg_sleep(0.01 + 0 * tasks_app_taskrun.id) IS NOT NULL", (), BooleanField())
+    expired = retention.Expired("runs", TaskRun.objects.filter(slowly, finished_at=OLD))
+    connection.cursor().execute("SET statement_timeout = 350")
+    try:
+        assert (expired.count, sum(expired.delete())) == (40, 40)
+    finally:
+        connection.close()
+    assert [*TaskRun.objects.values_list("pk", flat=True)] == kept

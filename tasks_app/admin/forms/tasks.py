@@ -12,6 +12,7 @@ from tasks_app.api.tasks import Task
 from tasks_app.core import codec
 from tasks_app.core.masking import editable, masked
 from tasks_app.core.names import is_function
+from tasks_app.core.options import without_inherited
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun
 from tasks_app.operations import access, clock, wording
@@ -154,7 +155,11 @@ class EnqueueForm(CallForm):
             earlier = None  # The form would show the secrets in its command.
         call = {"type": earlier.type, "data": editable(earlier.type, earlier.data)} if earlier else {}
         super().__init__(request, posted, call)
-        options = {**earlier.options, **({"name": earlier.name} if earlier.name else {})} if earlier else {}
+        options = (
+            {**without_inherited(earlier.options), **({"name": earlier.name} if earlier.name else {})}
+            if earlier
+            else {}
+        )
         self.options = OptionsForm(request, posted, options, "options")
 
     def clean_type(self) -> str:

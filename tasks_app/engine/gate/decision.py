@@ -6,9 +6,10 @@ from typing import Protocol
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
-from tasks_app.engine.gate import fairness, rates, uniqueness
+from tasks_app.engine.gate import declarations, fairness, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets, Permit
 from tasks_app.engine.gate.rules import LOCKS_PER_GROUP, Due, Entry, Kind, Rule, Rulebook
+from tasks_app.engine.gate.unused_turns import UnusedTurns
 from tasks_app.engine.gate.usage import Usage
 
 MOST_LOCKS = 128
@@ -46,6 +47,9 @@ class Decision:
         self._buckets = Buckets()
         self._absorbing = uniqueness.Absorbing()
         self._clocks = fairness.Clocks()
+        self._turns = UnusedTurns()
+        self._times_of_parked: dict[int, int] = {}
+        self._moving_up: db.Statements = ()
 
     @property
     def handled(self) -> int:
@@ -59,16 +63,21 @@ class Decision:
                 elif capacity.is_full:
                     break
             return
-        entries = [rulebook.entry(Due(*row)) for row in rows]
+        entries = _with_present_limits([rulebook.entry(Due(*row)) for row in rows], rulebook)
         locks = dict.fromkeys(_lock(rule, key) for entry in entries for rule, key in entry.bound)
         needs_usage = locks or any(entry.terms.options.expires for entry in entries)
-        self._usage = Usage.of(entries, [*locks][:MOST_LOCKS], self._queue) if needs_usage else Usage()
+        # The first task that needs locks gets all of them, or it could never start.
+        most = max(MOST_LOCKS, *(len(entry.bound) for entry in entries))
+        self._usage = Usage.of(entries, [*locks][:most], self._queue) if needs_usage else Usage()
         for entry in entries:
             if not self._decide(entry, capacity) and capacity.is_full:
                 break
         for key in self._taken_whole:  # Settling this claim will wake those.
             del self.to_wake[key]
+        self._absorbing.absorb_long_lines()
         self._absorbing.take_headers()
+        if self._queue:
+            self._times_of_parked, self._moving_up = self._turns.times_of_parked(), self._turns.statements()
 
     def _decide(self, entry: Entry, capacity: Capacity) -> bool:
         """Return False if it is the claimer that has no room."""
@@ -80,10 +89,12 @@ class Decision:
                 return True
         if task.id in usage.ended_by or (expires and usage.now - (task.due or 0) > expires):
             self.ended[task.id] = usage.ended_by.get(task.id)
+            self._turns.note(task)
             return True
         place = task.id if capacity.starts_at_once(task.type, task.options) else self.token
         if (full := self._obstacle(entry, place)) is not None:
             self.parked[task.id] = full
+            self._turns.note(task, parked_on=full)
             self.to_wake[full] += 0
             if task.parked_on not in (None, full):  # The next in line may use its place.
                 self.to_wake[task.parked_on or 0] += 1
@@ -125,6 +136,7 @@ class Decision:
             self.permits[task.id] = self._permit(timed)
         if task.virtual_time and self._queue:
             self._clocks.add(self._queue, task)
+            self._turns.note(task, has_started=True)
 
     def _permit(self, timed: list[tuple[Rule, int]]) -> Permit:
         usage = self._usage
@@ -146,16 +158,26 @@ class Decision:
     def statements(self) -> db.Statements:
         parking: db.Statements = ()
         if self.parked:
-            key = db.dialect().number_for_id(self.parked)
-            parking = (
-                f"UPDATE {TASKS} SET parked = true, limit_key = {key} WHERE id {db.among(self.parked)}",
-            )
+            changes = f"parked = true, limit_key = {db.dialect().number_for_id(self.parked)}"
+            if times := self._times_of_parked:
+                changes += f""", virtual_time = coalesce({db.dialect().number_for_id(times)}, virtual_time),
+                               is_moved_up = is_moved_up AND limit_key IS NOT NULL"""
+            parking = (f"UPDATE {TASKS} SET {changes} WHERE id {db.among(self.parked)}",)
         return (
             *parking,
+            *self._moving_up,
             *self._absorbing.statements(),
             *self._buckets.statements(),
             *self._clocks.statements(),
         )
+
+
+def _with_present_limits(entries: list[Entry], rulebook: Rulebook) -> list[Entry]:
+    outdated = [(task, terms.options, terms.renewed) for task, terms, _ in entries if terms.renewed]
+    if not outdated:
+        return entries
+    declarations.renew(outdated)
+    return [rulebook.entry(entry.task) for entry in entries]
 
 
 def _lock(rule: Rule, key: int) -> int:

@@ -1,7 +1,7 @@
 """Start-time fair queueing. A fair task gets a virtual time when it becomes due, and claims go by that.
 
 It follows both the last of its key and the clock of its lane, which is its queue and priority. Only claims
-move the clock, so enqueueing locks nothing.
+move the clock, so enqueueing locks nothing. Tasks that have been parked do not count: see `unused_turns`.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,8 @@ def lane(queue: str, priority: int) -> int:
 
 def next_virtual_time(key: int | str, in_lane: int | str) -> str:
     """An expression in SQL, over numbers or columns."""
-    last = f"SELECT virtual_time FROM {TASKS} WHERE fair_key = {key} ORDER BY virtual_time DESC LIMIT 1"
+    last = f"""SELECT virtual_time FROM {TASKS} WHERE fair_key = {key} AND limit_key IS NULL
+               ORDER BY limit_key DESC, virtual_time DESC LIMIT 1"""
     clock = f"SELECT virtual_time FROM {CLOCKS} WHERE lane = {in_lane}"
     return f"1 + {db.dialect().greatest}(coalesce(({last}), 0), coalesce(({clock}), 0))"
 

@@ -46,12 +46,13 @@ def hold_on(task_id: int) -> Hold | None:
 
 def uses() -> list[Use]:
     """Return the limits that task types declare, or that tasks now running or held have, by name."""
-    rules, declared = CurrentRules(), Rulebook({})
+    rules = CurrentRules()
     running = f"SELECT {Due.columns()} FROM {TASKS} WHERE lock_token IS NOT NULL LIMIT {MOST_RUNNING}"
     tasks = [Due(*row) for row in rules.read_with(db.dialect().in_index_order(running))]
     parked = waking.parked_keys(None, MOST_KEYS)
     tasks += [entry.task for _, entry in waking.first_parked(parked)] if parked else []
     tasks = [*_examples(filter(None, map(registry.lookup, registry.names()))), *tasks]
+    declared = Rulebook({}, rules.book.published)
     given = {rule.name: rule for task in tasks for rule, _ in declared.entry(task).bound}
     entries = [entry for entry in map(rules.book.entry, tasks) if entry.bound]
     usage = Usage.of(entries) if entries else Usage()

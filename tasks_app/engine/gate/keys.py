@@ -44,7 +44,7 @@ def of_call(task_type: str, data: str, options: TaskOptions) -> Keys:
 
 def of_arguments(task_type: str, arguments: codec.Object, options: TaskOptions) -> Keys:
     keys = [
-        digest(name, key_value(key, arguments) if key else None) for name, key in _named(task_type, options)
+        digest(name, key_value(key, arguments) if key else None) for name, key in named(task_type, options)
     ]
     order_key = unique_key = fair_key = None
     if options.ordered:
@@ -64,5 +64,6 @@ def _value(key: str | bool, if_true: codec.Object, arguments: codec.Object) -> s
 
 
 @lru_cache(maxsize=1024)
-def _named(task_type: str, options: TaskOptions) -> list[tuple[str, str | None]]:
+def named(task_type: str, options: TaskOptions) -> list[tuple[str, str | None]]:
+    """The name and the key of each of the `limits`."""
     return [(limit.name(task_type), limit.key) for limit in options.limits]

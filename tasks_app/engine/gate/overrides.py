@@ -4,6 +4,7 @@ import time
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import OVERRIDES
+from tasks_app.engine.gate import declarations
 from tasks_app.engine.gate.rules import Rulebook, pace_name, pause_name
 from tasks_app.models import LimitOverride
 
@@ -21,11 +22,17 @@ class CurrentRules:
         """Like `db.script`, for statements that read tasks."""
         if time.monotonic() < self._stale_at:
             return db.script(statements, **parameters)
-        rows = db.script((*statements, f"SELECT name, size FROM {OVERRIDES} ORDER BY name"), **parameters)
-        sizes = {}
-        while rows and len(rows[-1]) == 2:
-            name, sizes[name] = rows.pop()
-        self.book, self._stale_at = Rulebook(sizes), time.monotonic() + FRESH_SECONDS
+        rules = f"""SELECT name, size, NULL FROM {OVERRIDES}
+                    UNION ALL SELECT type, NULL, limits FROM ({declarations.reading()}) AS declared"""
+        rows = db.script((*statements, rules), **parameters)
+        sizes, published = {}, {}
+        while rows and len(rows[-1]) == 3:
+            name, size, limits = rows.pop()
+            if limits is None:
+                sizes[name] = size
+            else:
+                published[name] = limits
+        self.book, self._stale_at = Rulebook(sizes, published), time.monotonic() + FRESH_SECONDS
         return rows
 
 

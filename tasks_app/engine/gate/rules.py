@@ -1,17 +1,15 @@
 """What a due task has to wait for, by its options, its type and the operators' overrides."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 
-from tasks_app.core import registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db
-from tasks_app.engine.gate import keys
+from tasks_app.engine.gate import declarations, keys
 
 # PostgreSQL keeps all locks in one small table, so the keys of a type or a scope share this many.
 LOCKS_PER_GROUP = 32
@@ -50,12 +48,14 @@ class Due(msgspec.Struct, gc=False):
     priority: int
     virtual_time: int
     due: float | None  # Seconds since the epoch. Not read for a task without options.
+    fair_key: int | None = None
+    is_moved_up: bool = False
 
     @staticmethod
     def columns() -> str:
         sql = db.dialect()
         return f"""id, type, options, alone, {sql.data_size}, name, keys, limit_key, priority, virtual_time,
-                   CASE WHEN options <> '{{}}' THEN {sql.seconds("due_time")} END"""
+                   CASE WHEN options <> '{{}}' THEN {sql.seconds("due_time")} END, fair_key, is_moved_up"""
 
 
 class Terms(NamedTuple):
@@ -66,6 +66,7 @@ class Terms(NamedTuple):
     max_running: Rule | None
     of_type: tuple[tuple[Rule, int], ...]  # Its pause and its pace, each with its key.
     is_free: bool  # Whether there is nothing to decide.
+    renewed: TaskOptions | None  # What the options must become, if the code has changed their limits.
 
 
 class Entry(NamedTuple):
@@ -75,10 +76,11 @@ class Entry(NamedTuple):
 
 
 class Rulebook(dict[tuple[str, str], Terms]):
-    """The terms for each type and options in JSON, under the overrides of one moment."""
+    """The terms for each type and options in JSON, under the overrides and declarations of one moment."""
 
-    def __init__(self, overrides: Mapping[str, float]) -> None:
+    def __init__(self, overrides: Mapping[str, float], published: Mapping[str, str] = {}) -> None:
         self.overrides = overrides
+        self.published = published  # The stored `declarations`, by type.
 
     def entry(self, task: Due) -> Entry:
         terms = self[task.type, task.options]
@@ -110,12 +112,16 @@ class Rulebook(dict[tuple[str, str], Terms]):
             max_running = self._overridden(Rule(Kind.MAX_RUNNING, f"{task_type}: max_running", group, size))
         if (paused := pause_name(task_type)) in self.overrides:
             of_type.append((Rule(Kind.PAUSE, paused, group, size=0), db.digest("pause", task_type)))
-        if interval := self.overrides.get(pace_name(task_type), _declared_interval(task_type)):
+        declared = declarations.in_force(task_type, self.published)
+        if interval := self.overrides.get(pace_name(task_type), declared.interval if declared else 0):
             # Starts that were spaced by another interval do not count against this one.
             key = db.digest("pace", task_type, interval)
             of_type.append((Rule(Kind.PACE, pace_name(task_type), group, seconds=interval), key))
-        is_free = not (stored or max_running or of_type or options.expires or options.fair)
-        self[subject] = terms = Terms(options, tuple(stored), max_running, tuple(of_type), is_free)
+        is_free = not (
+            stored or max_running or of_type or options.expires or options.fair or options.inherited
+        )
+        renewed = declarations.renewed(task_type, options, declared)
+        self[subject] = terms = Terms(options, tuple(stored), max_running, tuple(of_type), is_free, renewed)
         return terms
 
     def _overridden(self, rule: Rule) -> Rule:
@@ -141,10 +147,3 @@ def _readable(options: str) -> TaskOptions:
         return TaskOptions.from_json(options)
     except msgspec.DecodeError:
         return TaskOptions()
-
-
-def _declared_interval(task_type: str) -> float:
-    with suppress(Exception):  # As with damaged options.
-        if (known := registry.lookup(task_type)) and known.interval:
-            return known.interval.total_seconds()
-    return 0

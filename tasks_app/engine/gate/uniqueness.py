@@ -4,6 +4,7 @@ They stay parked until it ends. Then a claim finds its last run, and ends each o
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from tasks_app.core import codec
 from tasks_app.engine import bulk, db
@@ -16,6 +17,17 @@ from tasks_app.models import RunStatus, WorkerTask
 
 # These tie a task to its own job run, or to its own result and canvas.
 _OWN_HEADERS = (SLOT_HEADER, "celery")
+MOST_ABSORBED = 5000  # By one statement.
+MOST_WOKEN = 2000  # For one key. Their ends wake more.
+
+
+class _Line(NamedTuple):
+    """The calls that a leader absorbs: those of its key with an id above `after`, up to `last`."""
+
+    leader: int
+    key: int
+    after: int
+    last: int
 
 
 class Absorbing:
@@ -23,7 +35,7 @@ class Absorbing:
 
     def __init__(self) -> None:
         self._leaders: list[int] = []
-        self._lines: list[tuple[int, int, int]] = []  # A leader, its key, and the newest call of that key.
+        self._lines: list[_Line] = []
         self._with_new_data: dict[int, int] = {}
         self._with_new_keys: dict[int, int] = {}
 
@@ -43,9 +55,34 @@ class Absorbing:
     def add(self, leader: int, key: int, twins: Twins) -> None:
         self._leaders.append(leader)
         if twins.newest and {twins.oldest, twins.newest} != {leader}:
-            self._lines.append((leader, key, twins.newest))
+            self._lines.append(_Line(leader, key, (twins.oldest or 1) - 1, twins.newest))
             if leader not in (twins.newest, twins.leader):
                 self._with_new_data[leader] = twins.newest
+
+    def absorb_long_lines(self) -> None:
+        """Absorb calls piece by piece, until so few are left that `statements` can take them at once.
+
+        It all happens in the claim's transaction, so the body starts only after the last piece.
+        """
+        while sum(line.last - line.after for line in self._lines) > MOST_ABSORBED:
+            share = max(MOST_ABSORBED // len(self._lines), 1)
+            # Compared as a row, so that the planner cannot walk the primary key instead.
+            end = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND (is_retry, id) > (false, after_id)
+                      AND is_retry <= false ORDER BY is_retry, id LIMIT 1 OFFSET {share - 1}"""
+            ends: dict[int, int | None] = dict(
+                db.probe(f"SELECT leader, ({end}) FROM {_as_table(self._lines)}")
+            )
+            pieces = [
+                line._replace(last=min(ends[line.leader] or line.last, line.last)) for line in self._lines
+            ]
+            if pieces == self._lines:
+                return
+            db.query(_absorbing(pieces))
+            self._lines = [
+                line._replace(after=piece.last)
+                for line, piece in zip(self._lines, pieces, strict=True)
+                if piece != line
+            ]
 
     def take_headers(self) -> None:
         """They go with the arguments: they may say for whom those are meant, or which of them to hide."""
@@ -71,15 +108,21 @@ class Absorbing:
         if self._leaders:  # An earlier leader may have been handed back, or cancelled.
             statements.append(f"DELETE FROM {ABSORBED} WHERE task_id {db.among(self._leaders)}")
         if self._lines:
-            is_over = f"SELECT {last_run_of_leader()} FROM {ABSORBED} AS absorbed WHERE task_id = {TASKS}.id"
-            twins = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND is_retry = false AND id <= newest
-                        AND id <> leader AND ({is_over}) IS NULL"""
-            sql = db.dialect()
-            statements.append(f"""
-                INSERT INTO {ABSORBED} (task_id, leader_id) SELECT found.value, leader
-                FROM {sql.for_each(sql.number_rows("leader, k, newest", self._lines), twins)} WHERE true
-                ON CONFLICT (task_id) DO UPDATE SET leader_id = excluded.leader_id""")
+            statements.append(_absorbing(self._lines))
         return tuple(statements)
+
+
+def _as_table(lines: Sequence[_Line]) -> str:
+    return db.dialect().number_rows("leader, k, after_id, last_id", lines)
+
+
+def _absorbing(lines: Sequence[_Line]) -> str:
+    is_over = f"SELECT {last_run_of_leader()} FROM {ABSORBED} AS absorbed WHERE task_id = {TASKS}.id"
+    twins = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND is_retry = false
+                AND id > after_id AND id <= last_id AND id <> leader AND ({is_over}) IS NULL"""
+    return f"""INSERT INTO {ABSORBED} (task_id, leader_id) SELECT found.value, leader
+               FROM {db.dialect().for_each(_as_table(lines), twins)} WHERE true
+               ON CONFLICT (task_id) DO UPDATE SET leader_id = excluded.leader_id"""
 
 
 def _take_from_newest(column: str, newest: Mapping[int, int]) -> list[str]:
@@ -127,9 +170,10 @@ def record_leaders(endings: Sequence[Outcome]) -> None:
 
 
 def after_ending(ids: Collection[int]) -> db.Statements:
-    """Wake the calls that these tasks had absorbed, and forget that they were absorbed themselves."""
+    """Wake calls that these tasks had absorbed, and forget that they were absorbed themselves."""
     sql = db.dialect()
-    absorbed = sql.among_results(f"SELECT task_id FROM {ABSORBED} WHERE leader_id {db.among(ids)}")
+    some = f"SELECT task_id FROM {ABSORBED} WHERE leader_id {db.among(ids)} LIMIT {MOST_WOKEN}"
+    absorbed = sql.among_results(some)
     parked = f"SELECT id FROM {TASKS} WHERE id {absorbed} AND {IS_PARKED} {sql.skip_locked}"
     return (
         f"DELETE FROM {ABSORBED} WHERE task_id {db.among(ids)}",

@@ -18,11 +18,11 @@ from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WO
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due, Entry, Kind
+from tasks_app.engine.gate.uniqueness import MOST_WOKEN
 from tasks_app.engine.gate.usage import Usage
 from tasks_app.engine.outcomes import Outcome
 
 SWEPT_KEYS, EXPIRED_BUCKETS = 200, 5000  # At a time.
-MOST_WOKEN = 2000  # For one key. Their ends wake more.
 SWEEP_SECONDS = 1.0
 SOON_SECONDS, WATCHFUL_SECONDS = 0.02, 0.1
 
@@ -96,12 +96,14 @@ def wake(left: Mapping[int, int]) -> bool:
     next_in_order, timers = [], Buckets()
     for queue, entry in heads:
         key = entry.task.parked_on or 0
-        rule = next((rule for rule, its_key in entry.bound if its_key == key), None)
+        # If the code has changed its limits, it is for a claim to give it the new ones.
+        bound = () if entry.terms.renewed else entry.bound
+        rule = next((rule for rule, its_key in bound if its_key == key), None)
         if rule and rule.kind is Kind.ORDER:
             if not usage.places[key]:
                 next_in_order.append(usage.next_in_order[key])
             continue
-        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # A pace or a pause has been lifted.
+        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # Its rule has been lifted.
         if room > 0 or entry.task.id in usage.ended_by:
             # Quick tasks share a place, so a claim can use more than there is room for.
             count = room if rule and rule.kind in (Kind.RATE, Kind.PACE) else max(room, 2 * left[key], 1)
