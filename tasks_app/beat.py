@@ -8,9 +8,10 @@ import time
 from functools import cached_property
 from typing import Any
 
-from django_celery_beat.schedulers import DatabaseScheduler
+from celery import beat
 
 from tasks_app import conf
+from tasks_app.celery.periodic import declared, entries, rows
 from tasks_app.celery.periodic.bookmarks import Watcher
 from tasks_app.core import registry
 from tasks_app.engine import recurrence
@@ -23,17 +24,20 @@ from tasks_app.worker.duties import contained
 LOOK_SECONDS = 0.5
 PAUSE_WHEN_CONTENDED = 0.05
 REVIEW_SECONDS = 5.0
+ENTRIES_SECONDS = 2.5
 
 logger = logging.getLogger("belfry")
 
 
-class Scheduler(DatabaseScheduler):  # type: ignore[misc]
+class Scheduler(beat.Scheduler):
+    """Fires jobs, the beat schedule and, where django-celery-beat is installed, its periodic tasks."""
+
     _signed_on = _is_ticking = _is_closed = False
 
     def setup_schedule(self) -> None:
         registry.discover()
         self._reviewed_id = 0
-        self._next_review = time.monotonic()
+        self._next_review = self._next_look_at_entries = time.monotonic()
         self._periodic_tasks = Watcher()
 
     @cached_property
@@ -58,14 +62,14 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
 
     def _tick(self) -> float:
         if not self._signed_on:
-            service.declare()
+            self._declare()
             service.sign_on(self._beat, self._heartbeat)
             self._signed_on = True
             # A burst of jobs sets off full collections, which need not walk through Django and Celery.
             gc.collect()
             gc.freeze()
         self._heartbeat.beat_if_due()
-        service.contained(self._periodic_tasks.keep_up)
+        service.contained(self._follow_schedules)
         wait = recurrence.seconds_until_due()
         # The review makes way for a slot that is near, but on a busy schedule not for ever.
         slot_is_near = wait is not None and wait < LOOK_SECONDS
@@ -79,6 +83,16 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
             return 0
         return LOOK_SECONDS if wait is None else min(wait, LOOK_SECONDS)
 
+    def _declare(self) -> None:
+        service.declare()
+
+    def _follow_schedules(self) -> None:
+        if time.monotonic() >= self._next_look_at_entries:
+            self._next_look_at_entries = time.monotonic() + ENTRIES_SECONDS
+            entries.review()
+        if rows.are_installed():
+            self._periodic_tasks.keep_up()
+
     def sync(self) -> None:
         """There is nothing to save: each firing is stored by the transaction that makes it."""
 
@@ -91,3 +105,16 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]
     @property
     def info(self) -> str:
         return "    . slots -> claimed in the database, so further beats are safe"
+
+
+class JobScheduler(Scheduler):
+    """Fires only jobs, so that it can run beside a beat of the project's own, which fires the rest."""
+
+    def _declare(self) -> None:
+        declared.leave_to_another_beat()
+        for declarer in service.declarers:
+            if declarer is not declared.store_beat_schedule:
+                service.contained(declarer)
+
+    def _follow_schedules(self) -> None:
+        pass

@@ -9,19 +9,19 @@ from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, router, transaction
-from django.utils.module_loading import import_string
 
 from tasks_app import conf
 from tasks_app.celery.database import cannot_take_writes
-from tasks_app.celery.periodic import declared
+from tasks_app.celery.periodic import rows, schedulers
 from tasks_app.celery.routes import app
 from tasks_app.engine import rights
 from tasks_app.engine.dialects import VENDORS
+from tasks_app.jobs.from_settings import CRON_TASKS
+from tasks_app.models import Beat, RecurrentTask
+from tasks_app.models.jobs import JOB
 from tasks_app.notifications import alert_urls
 from tasks_app.operations import misfits
-from tasks_app.schedules import InvalidSchedule
 
-SCHEDULER = "tasks_app.beat.Scheduler"
 OLDEST_SQLITE = (3, 35)
 MOST_MISFITS = 20
 
@@ -32,33 +32,23 @@ def _check(find: Callable[[], Messages]) -> None:
     register(lambda **_: list(find()), "belfry")
 
 
-@_check
-def _beat() -> Messages:
-    if not _is_our_scheduler(scheduler := app.conf.beat_scheduler):
-        yield Warning(
-            f"The beat scheduler is {scheduler!r}, which fires none of Belfry's jobs.",
-            hint=f"Set CELERY_BEAT_SCHEDULER = {SCHEDULER!r}. It runs your present schedules too.",
-            id="belfry.W001",
-        )
+@register(Tags.database)
+def _beat(databases: Sequence[str] | None = None, **_: object) -> list[CheckMessage]:
+    """Another scheduler is no fault. But nothing tells its project that a job will wait for ever."""
+    if DEFAULT_DB_ALIAS not in (databases or ()) or schedulers.project_has_ours() or not _jobs_lack_a_beat():
+        return []
+    message = f"Jobs wait for Belfry's beat, which is not running. {app.conf.beat_scheduler!r} fires no job."
+    return [Warning(message, hint=schedulers.advice(), id="belfry.W001")]
 
 
-@_check
-def _beat_schedule() -> Messages:
-    for name, entry in app.conf.beat_schedule.items():
-        try:
-            declared.check_class(entry.get("schedule"))
-        except InvalidSchedule as refusal:
-            yield Warning(f"{name!r} of the beat schedule will not run. {refusal}", id="belfry.W006")
-
-
-def _is_our_scheduler(scheduler: str | type) -> bool:
-    if scheduler == SCHEDULER:
-        return True  # Without the cost of importing it.
-    try:
-        named = import_string(scheduler.replace(":", ".")) if isinstance(scheduler, str) else scheduler
-    except ImportError:
-        return False
-    return issubclass(named, import_string(SCHEDULER))
+def _jobs_lack_a_beat() -> bool:
+    are_declared = False
+    with suppress(conf.InvalidSetting):  # That is E006.
+        are_declared = bool(CRON_TASKS.value)
+    if Beat._meta.db_table not in connections[DEFAULT_DB_ALIAS].introspection.table_names():
+        return are_declared
+    coming = RecurrentTask.objects.filter(owner_kind=JOB, next_execution_time__isnull=False)
+    return (are_declared or coming.exists()) and not Beat.objects.alive().exists()
 
 
 @_check
@@ -144,7 +134,7 @@ def _wrong_isolation(hint: str) -> Error:
 
 @_check
 def _routers() -> Messages:
-    for label in "tasks_app", "django_celery_beat":
+    for label in ("tasks_app", rows.APP) if rows.are_installed() else ("tasks_app",):
         for model in apps.get_app_config(label).get_models():
             aliases = {router.db_for_read(model), router.db_for_write(model)}
             if aliases != {DEFAULT_DB_ALIAS} or not router.allow_migrate_model(DEFAULT_DB_ALIAS, model):

@@ -1,12 +1,13 @@
 """Belfry's pages in Django's admin. Importing a module registers its pages; `base` is what they share."""
 
+from django.apps import apps
+
 from tasks_app.admin import (  # noqa: F401
     batches,
     inbox,
     job_runs,
     jobs,
     limits,
-    periodic,
     schedules,
     services,
     tasks,
@@ -15,4 +16,7 @@ from tasks_app.admin import (  # noqa: F401
     workflows,
 )
 
-periodic.guard_pages()
+if apps.is_installed("django_celery_beat"):
+    from tasks_app.admin import periodic
+
+    periodic.guard_pages()

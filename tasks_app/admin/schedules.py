@@ -10,6 +10,7 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin
 from tasks_app.admin.columns import column
 from tasks_app.models import RecurrentTask
+from tasks_app.models.periodic import ENTRY
 from tasks_app.operations import counts, schedules
 from tasks_app.operations.search import Found
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url, when
@@ -26,7 +27,7 @@ class ScheduleAdmin(BelfryAdmin):
         "owner",
         column("entry.status", "status", _status),
         column("entry.schedule", "schedule", str),
-        column("entry.owner", "kind", lambda owner: owner._meta.verbose_name if owner else "bookmark"),
+        "kind",
         column("entry.last_status", "last run", _status),
         column("last_execution_time", "last slot", when),
         column("next_execution_time", "next slot", when),
@@ -48,6 +49,11 @@ class ScheduleAdmin(BelfryAdmin):
     def owner(self, row: Any) -> str:
         owner, name = row.entry.owner, row.entry.name
         return format_html('<a href="{}">{}</a>', url(owner), name) if owner else str(name)
+
+    def kind(self, row: Any) -> str:
+        if owner := row.entry.owner:
+            return str(owner._meta.verbose_name)
+        return str(row.type) if row.owner_kind == ENTRY else "bookmark"
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"unseen": counts.capped(schedules.unseen_periodic_tasks())})

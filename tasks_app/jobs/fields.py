@@ -16,7 +16,7 @@ from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 from django.db.models import TextChoices
 
-from tasks_app.core import codec, registry
+from tasks_app.core import accounts, codec, registry
 from tasks_app.core.durations import LONGEST_DURATION, to_seconds
 from tasks_app.core.options import MAX_LABEL_LENGTH, OPTION_NAMES, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
@@ -202,6 +202,8 @@ def username(account: Any) -> str:
         return SYSTEM
     if hasattr(account, "get_username"):
         return str(account.get_username())[:MAX_LABEL_LENGTH]
+    if not accounts.exist():
+        raise InvalidInput(accounts.NONE)
     users = get_user_model()
     if not users._default_manager.filter(
         **{users.USERNAME_FIELD: checked_label("account", account)}

@@ -2,7 +2,7 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("tasks_app", "0005_history")]
+    dependencies = [("tasks_app", "0005_ready_without_accounts")]
     operations = [
         migrations.CreateModel(
             "Departure",

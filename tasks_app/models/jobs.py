@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models import F, OuterRef, Q, Subquery
 from django.db.models.functions import Now
 
+from tasks_app.core import accounts
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.loading import LoadedInBulk
@@ -20,7 +21,8 @@ ALL_TENANTS = "tasks_app.access_all_tenants"
 
 class Tenant(models.Model):
     name = models.CharField(max_length=MAX_LABEL_LENGTH, unique=True)
-    members = models.ManyToManyField(settings.AUTH_USER_MODEL, blank=True, related_name="belfry_tenants")
+    if accounts.exist():
+        members = models.ManyToManyField(settings.AUTH_USER_MODEL, blank=True, related_name="belfry_tenants")
 
     def __str__(self) -> str:
         return self.name

@@ -1,21 +1,13 @@
-"""What Belfry has to remember about django-celery-beat's rows, besides their bookmarks."""
+"""What Belfry has to remember about Celery's schedules, besides their bookmarks."""
 
-from django.apps import apps
-from django.core.exceptions import ImproperlyConfigured
 from django.db import models
 
-PERIODIC = "periodic"  # The kind of owner that a row is to its tasks.
-
-# A system check would come too late: whatever imports that app's models fails first, with a riddle.
-if not apps.is_installed("django_celery_beat"):
-    raise ImproperlyConfigured(
-        "(belfry.E001) Belfry's scheduler builds on django_celery_beat, which is not installed. "
-        "Add 'django_celery_beat' to INSTALLED_APPS, and migrate."
-    )
+PERIODIC = "periodic"  # The kind of owner that a row of django-celery-beat is to its tasks.
+ENTRY = "beat_entry"  # The same for an entry of the beat schedule that no row holds.
 
 
 class DeclaredRow(models.Model):
-    """The name of a row that was stored from a Celery app's beat schedule, and that stops with its entry."""
+    """The name of an entry in a Celery app's beat schedule. Its row or its bookmark stops with it."""
 
     name = models.TextField(primary_key=True)
     app = models.TextField()

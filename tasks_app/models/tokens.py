@@ -10,6 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models.functions import Now
 
+from tasks_app.core import accounts
 from tasks_app.core.options import MAX_LABEL_LENGTH, checked_label
 from tasks_app.exceptions import InvalidInput
 
@@ -33,6 +34,8 @@ class ApiTokenQuerySet(models.QuerySet["ApiToken"]):
 
     def owner_of(self, secret: str) -> Any:
         """Return the active user whose valid token this is, or None."""
+        if not accounts.exist():
+            return None
         token = self.valid().select_related("user").annotate(now=Now()).filter(digest=_digest(secret)).first()
         if token is None or not token.user.is_active:
             return None
@@ -44,7 +47,8 @@ class ApiTokenQuerySet(models.QuerySet["ApiToken"]):
 class ApiToken(models.Model):
     """Stands in for its user's password at the HTTP APIs, but never in the admin."""
 
-    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="belfry_tokens")
+    if accounts.exist():
+        user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="belfry_tokens")
     name = models.CharField(max_length=MAX_LABEL_LENGTH, help_text="What will use it.")
     hint = models.CharField("begins with", max_length=HINT_LENGTH, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 
+from celery import current_app, schedules
 from django.apps import apps
 from django.db import transaction
 from django.utils.text import slugify
@@ -21,9 +22,9 @@ from tasks_app.engine import db, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.models import Job, JobRun, RunStatus
+from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
 from tasks_app.models.jobs import JOB
-from tasks_app.models.periodic import PERIODIC
+from tasks_app.models.periodic import ENTRY, PERIODIC
 from tasks_app.schedules import Cron, Every, Schedule
 from tasks_app.schedules.cron import MACROS
 
@@ -94,7 +95,7 @@ def _check_in_at_end(endings: list[Outcome]) -> None:
 def _monitored_kinds() -> tuple[str, ...]:
     if "sentry_sdk" not in sys.modules:
         return ()
-    return (JOB, PERIODIC) if MONITORS.value else (PERIODIC,) if _celery_integration() else ()
+    return (JOB, PERIODIC, ENTRY) if MONITORS.value else (PERIODIC, ENTRY) if _celery_integration() else ()
 
 
 def _celery_integration() -> Any:
@@ -112,8 +113,8 @@ def _is_asked_for(name: str) -> bool:
 
 def _monitored(tasks: list[ClaimedTask]) -> list[_Monitored]:
     steps = [task for task in tasks if task.owner_kind == JOB]
-    calls = [task for task in tasks if task.owner_kind == PERIODIC]
-    return [*(_of_jobs(steps) if steps else ()), *(_of_periodic_rows(calls) if calls else ())]
+    calls = [task for task in tasks if task.owner_kind in (PERIODIC, ENTRY)]
+    return [*(_of_jobs(steps) if steps else ()), *(_of_celery_schedules(calls) if calls else ())]
 
 
 def _of_jobs(steps: list[ClaimedTask]) -> Iterator[_Monitored]:
@@ -126,20 +127,33 @@ def _of_jobs(steps: list[ClaimedTask]) -> Iterator[_Monitored]:
             yield _Monitored(by_run[run.pk], _slug(job), check_in_id, _config_of_job(job), has_more)
 
 
-def _of_periodic_rows(calls: list[ClaimedTask]) -> Iterator[_Monitored]:
-    """A row's name is its slug, as with Sentry's own integration, so its monitor goes on."""
+def _of_celery_schedules(calls: list[ClaimedTask]) -> Iterator[_Monitored]:
+    """The name of a row or an entry is its slug, as with Sentry's own integration, so its monitor goes on."""
     from sentry_sdk.utils import match_regex_list
 
-    rows = apps.get_model("django_celery_beat.PeriodicTask").objects.select_related("interval", "crontab")
-    by_id, integration = rows.in_bulk([task.owner_id for task in calls]), _celery_integration()
+    known, integration = _celery_schedules(calls), _celery_integration()
     for task in calls:
-        if (row := by_id.get(task.owner_id)) and (
-            _is_asked_for(row.name)
-            or (integration and not match_regex_list(row.name, integration.exclude_beat_tasks))
+        name, config = known.get((task.owner_kind, task.owner_id), ("", None))
+        if name and (
+            _is_asked_for(name)
+            or (integration and not match_regex_list(name, integration.exclude_beat_tasks))
         ):
-            yield _Monitored(
-                task, row.name, uuid5(NAMESPACE_OID, f"{row.name}#{task.id}").hex, _config_of_row(row)
-            )
+            yield _Monitored(task, name, uuid5(NAMESPACE_OID, f"{name}#{task.id}").hex, config)
+
+
+def _celery_schedules(calls: list[ClaimedTask]) -> "dict[object, tuple[str, MonitorConfig | None]]":
+    """The name and the monitor of each owner, by its kind and id."""
+    known: dict[object, tuple[str, MonitorConfig | None]] = {}
+    row_ids = [task.owner_id for task in calls if task.owner_kind == PERIODIC]
+    if row_ids and apps.is_installed("django_celery_beat"):
+        rows = apps.get_model("django_celery_beat.PeriodicTask").objects.select_related("interval", "crontab")
+        known |= {(PERIODIC, row.pk): (row.name, _config_of_row(row)) for row in rows.filter(pk__in=row_ids)}
+    if entry_ids := [task.owner_id for task in calls if task.owner_kind == ENTRY]:
+        declared = current_app.conf.beat_schedule
+        marks = RecurrentTask.objects.filter(owner_kind=ENTRY, owner_id__in=entry_ids)
+        for entry_id, name in marks.values_list("owner_id", "name"):
+            known[ENTRY, entry_id] = name, _config_of_entry(declared.get(name, {}).get("schedule"))
+    return known
 
 
 def _slug(job: Job) -> str:
@@ -171,6 +185,15 @@ def _config_of_row(row: Any) -> "MonitorConfig | None":
         )
         return _crontab(" ".join(fields), str(crontab.timezone))
     return _interval(timedelta(**{row.interval.period: row.interval.every})) if row.interval else None
+
+
+def _config_of_entry(given: Any) -> "MonitorConfig | None":
+    """A subclass may skip slots, which Sentry would report as missed."""
+    schedule: Any = schedules.maybe_schedule(given)
+    if type(schedule) is schedules.crontab:
+        minute, hour, weekday, day, month = map(str, schedule.__reduce__()[1][:5])
+        return _crontab(f"{minute} {hour} {day} {month} {weekday}", str(schedule.tz))
+    return _interval(schedule.run_every) if type(schedule) is schedules.schedule else None
 
 
 def _crontab(expression: str, zone: str) -> "MonitorConfig | None":

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
+from django.apps import apps
 from django.contrib.auth import get_user_model
-from django.contrib.auth.models import Permission, PermissionsMixin
 from django.db.models import Model, Q, QuerySet
 
 from tasks_app import conf
@@ -79,6 +79,10 @@ def visible(user: User, rows: Rows) -> Rows:
 
 def shut_out_by_a_tenant(most: int = 50) -> list[User]:
     """The accounts that are operators only for as long as there is no tenant."""
+    if not apps.is_installed("django.contrib.auth"):
+        return []
+    from django.contrib.auth.models import Permission, PermissionsMixin
+
     users = get_user_model()
     if has_had_tenants() or not issubclass(users, PermissionsMixin):
         return []

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from django.db.models.signals import m2m_changed, pre_delete
-from django.dispatch import receiver
 
+from tasks_app.core.accounts import exist as accounts_exist
 from tasks_app.models import Departure, Tenant
 from tasks_app.models.jobs import ALL_TENANTS
 
 
-@receiver(m2m_changed, sender=Tenant.members.through)
 def _members_changed(instance: Any, action: str, pk_set: set[Any] | None, using: str, **_: Any) -> None:
     if action not in ("pre_remove", "pre_clear"):
         return
@@ -23,7 +22,6 @@ def _members_changed(instance: Any, action: str, pk_set: set[Any] | None, using:
         _note([instance], using)
 
 
-@receiver(pre_delete, sender=Tenant)
 def _tenant_deleted(instance: Tenant, using: str, **_: Any) -> None:
     _note(instance.members.using(using), using)
     Departure.objects.using(using).get_or_create(account=Departure.ANYBODY)
@@ -36,3 +34,8 @@ def _note(accounts: Iterable[Any], using: str) -> None:
         Departure.objects.using(using).get_or_create(account=str(account.pk))
         if own := getattr(account, "user_permissions", None):
             own.remove(*own.filter(content_type__app_label=app, codename=codename))
+
+
+if accounts_exist():
+    m2m_changed.connect(_members_changed, sender=Tenant.members.through)
+    pre_delete.connect(_tenant_deleted, sender=Tenant)

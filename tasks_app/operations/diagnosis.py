@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from django.template.defaultfilters import pluralize
 
+from tasks_app.celery.periodic import schedulers
 from tasks_app.core import registry
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
@@ -26,6 +27,7 @@ class Obstacle(StrEnum):
     INACTIVE = "This job is inactive, so it starts neither by its schedule nor by hand."
     SUSPENDED = "The scheduler is suspended, so this job's slots are skipped."
     NO_BEAT = "No beat is running, so no schedule fires."
+    ONLY_ANOTHER_BEAT = "No beat of Belfry's is running, so no job fires. The project's own beat fires none."
 
 
 def absences() -> Iterator[str]:
@@ -35,7 +37,11 @@ def absences() -> Iterator[str]:
     if not Beat.objects.alive().exists() and (
         schedules.any_is_set() or schedules.unseen_periodic_tasks().exists()
     ):
-        yield Obstacle.NO_BEAT
+        yield _no_beat()
+
+
+def _no_beat() -> Obstacle:
+    return Obstacle.NO_BEAT if schedulers.project_has_ours() else Obstacle.ONLY_ANOTHER_BEAT
 
 
 def of_queue(queue: str) -> Iterator[Obstacle]:
@@ -52,7 +58,7 @@ def of_schedule(job: Job) -> Iterator[Obstacle]:
     if suspension and job.pk not in (suspension.exempt_jobs or ()):
         yield Obstacle.SUSPENDED
     if job.next_run_at and not Beat.objects.alive().exists():
-        yield Obstacle.NO_BEAT
+        yield _no_beat()
 
 
 def of_step(task: WorkerTask | FutureTask | None, user: access.User) -> list[str]:

@@ -8,6 +8,7 @@ from django.db import Error as DatabaseError
 from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
+from tasks_app.celery.periodic import schedulers
 from tasks_app.core.notation import first_line
 from tasks_app.engine import db, publisher, queues, rights, vacuum
 from tasks_app.engine.dialects import READY_ORDER, TASKS
@@ -82,6 +83,8 @@ def overdue_schedules(now: datetime) -> Iterator[str]:
     job_names = {(JOB, pk): name for pk, name in jobs.values_list("id", "name")}
     names = [repr(job_names.get((each.owner_kind or "", each.owner_id or 0), each.name)) for each in earliest]
     cause = "Beat is not keeping up." if Beat.objects.alive().exists() else "No beat is running."
+    if not (schedulers.project_has_ours() or Beat.objects.alive().exists()):
+        cause = f"No beat of Belfry's is running. {schedulers.advice()}"
     delay = _since(earliest[0].next_execution_time or deadline, now)
     yield f"Schedules overdue by up to {delay} ({_count(overdue)}): {', '.join(names)}. {cause}"
 

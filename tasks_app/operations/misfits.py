@@ -12,9 +12,9 @@ from typing import Any
 from django.db import connection
 from django.db.models import Count, TextField
 from django.db.models.functions import Cast
-from django_celery_beat.models import PeriodicTask
 
 from tasks_app.celery.messages import stored_places, untagged
+from tasks_app.celery.periodic import rows as periodic_rows
 from tasks_app.celery.periodic.lazy import PLACEHOLDER
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
@@ -58,7 +58,9 @@ def of_jobs() -> Iterator[Misfit]:
 
 
 def of_periodic_rows() -> Iterator[Misfit]:
-    rows = PeriodicTask.objects.filter(enabled=True).order_by("name")
+    if not periodic_rows.are_installed():
+        return
+    rows = periodic_rows.model().objects.filter(enabled=True).order_by("name")
     for name, *call in rows.values_list("name", "task", "args", "kwargs"):
         if reason := _objection(_check_row, *call):
             yield f"The periodic task {name!r}", reason

@@ -1,20 +1,21 @@
-"""Every schedule, whether a job or a periodic task has it, as its bookmark leads to it."""
+"""Every schedule, whether a job, a periodic task or the beat schedule has it, as its bookmark leads to it."""
 
 from collections.abc import Sequence
-from datetime import datetime
-from typing import NamedTuple
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from django.db.models import Model, Q, QuerySet
-from django_celery_beat.models import PeriodicTask
 
+from tasks_app.celery.periodic import entries as beat_entries
+from tasks_app.celery.periodic import rows, schedulers
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
-from tasks_app.models.periodic import PERIODIC
+from tasks_app.models.periodic import ENTRY, PERIODIC
 from tasks_app.operations import access, clock, states, wording
 
 
 class Entry(NamedTuple):
-    owner: Model | None  # A bookmark that was made by hand has none.
+    owner: Model | None  # An entry of the beat schedule has none, nor has a bookmark that was made by hand.
     name: str
     schedule: str
     status: str
@@ -28,9 +29,12 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
 
     jobs = Job.objects.with_next_run().select_related("tenant").in_bulk(owner_ids(JOB))
     statuses = states.of_jobs([*jobs.values()])
-    rows = PeriodicTask.objects.select_related("interval", "crontab", "solar", "clocked")
-    periodic = rows.in_bulk(owner_ids(PERIODIC))
-    last_tasks = [each.last_worker_task_id or 0 for each in bookmarks if each.owner_kind == PERIODIC]
+    periodic = {}
+    if rows.are_installed():
+        with_schedules = rows.model().objects.select_related("interval", "crontab", "solar", "clocked")
+        periodic = with_schedules.in_bulk(owner_ids(PERIODIC))
+    declared = beat_entries.by_id() if owner_ids(ENTRY) else {}
+    last_tasks = [each.last_worker_task_id or 0 for each in bookmarks if each.owner_kind in (PERIODIC, ENTRY)]
     ended = dict(TaskRun.objects.filter(task_id__in=last_tasks, final=True).values_list("task_id", "status"))
     live = states.of_tasks([pk for pk in last_tasks if pk not in ended])
 
@@ -45,9 +49,24 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
                 row.crontab.human_readable if row.crontab else str(row.interval or row.solar or row.clocked)
             )
             return Entry(row, row.name, words, status, ended.get(task_id, ""), next_at)
+        if bookmark.owner_kind == ENTRY:
+            _, known = declared.get(bookmark.owner_id or 0, ("", {}))
+            status = _status(next_at is not None, live.get(task_id), next_at)
+            return Entry(
+                None, bookmark.name, _words(known.get("schedule")), status, ended.get(task_id, ""), next_at
+            )
         return Entry(None, bookmark.name, bookmark.type, "", "", next_at)
 
     return [entry(bookmark) for bookmark in bookmarks]
+
+
+def _words(schedule: object) -> str:
+    """This process may not know the entry, since only a beat is sure to have run `add_periodic_task`."""
+    if isinstance(schedule, int | float):
+        schedule = timedelta(seconds=schedule)
+    if isinstance(schedule, timedelta):
+        return f"every {schedule.total_seconds():g} seconds"
+    return beat_entries.TYPE if schedule is None else str(schedule)
 
 
 def _status(is_enabled: bool, task: states.TaskState | None, next_at: datetime | None) -> str:
@@ -68,6 +87,8 @@ def coming(user: access.User, count: int) -> list[Entry]:
         visible |= Q(owner_kind=JOB) & (Q() if access.is_operator(user) else Q(owner_id__in=own))
     if access.is_operator(user) and access.may(user, "django_celery_beat.view_periodictask"):
         visible |= Q(owner_kind=PERIODIC)
+    if access.is_operator(user) and access.may(user, "tasks_app.view_recurrenttask"):
+        visible |= Q(owner_kind=ENTRY)
     bookmarks = RecurrentTask.objects.filter(visible, next_execution_time__isnull=False)
     return entries(list(bookmarks.order_by("next_execution_time")[:count]))
 
@@ -83,7 +104,10 @@ def any_is_set() -> bool:
     return RecurrentTask.objects.filter(owner_kind__isnull=False, next_execution_time__isnull=False).exists()
 
 
-def unseen_periodic_tasks() -> QuerySet[PeriodicTask]:
+def unseen_periodic_tasks() -> QuerySet[Any]:
     """A beat gives each its bookmark within moments, so these tell that none has run since they were made."""
+    if not (rows.are_installed() and schedulers.project_has_ours()):  # Another beat needs no bookmarks.
+        return RecurrentTask.objects.none()
     marked = RecurrentTask.objects.filter(owner_kind=PERIODIC).values("owner_id")
-    return QuerySet(PeriodicTask).filter(enabled=True).exclude(id__in=marked)
+    unmarked: QuerySet[Any] = QuerySet(rows.model()).filter(enabled=True).exclude(id__in=marked)
+    return unmarked.exclude(name__in=beat_entries.bookmarks().values("name"))

@@ -4,14 +4,21 @@ from pathlib import Path
 
 import kombu
 import pytest
-from celery import Celery, schedules
+from celery import Celery, current_app
 from django.core.checks import run_checks
 from django.db import connection
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
+from django_celery_beat.schedulers import DatabaseScheduler
 from kombu.transport import memory
 
-from tasks_app import checks, conf
+from tasks_app import checks, conf, jobs
 from tasks_app.beat import Scheduler
+from tasks_app.models import Beat
+from tasks_app.schedules import Cron
+
+
+class TheirScheduler(DatabaseScheduler):
+    pass
 
 
 class OwnScheduler(Scheduler):
@@ -47,7 +54,6 @@ def found():
 @pytest.fixture
 def app(monkeypatch):
     app = Celery(set_as_current=False, fixups=[], broker="memory://")
-    app.conf.beat_scheduler = checks.SCHEDULER
     monkeypatch.setattr(checks, "app", app)
     return app
 
@@ -56,27 +62,49 @@ def test_a_right_set_up_is_silent(db):
     assert run_checks(tags=["belfry", "database"], databases=["default"]) == []
 
 
-def test_a_schedule_that_beat_would_refuse(app):
-    class OnPayday(schedules.schedule):
-        def is_due(self, last_run_at):
-            return False, 60
-
-    app.conf.beat_schedule = {"payroll": {"schedule": OnPayday(2)}, "plain": {"schedule": 5}}
-
-    assert [*found()] == ["belfry.W006"]
-    assert "'payroll' of the beat schedule will not run" in found()["belfry.W006"]
+def about_beat():
+    messages = run_checks(tags=["belfry", "database"], databases=["default"])
+    return "".join(f"{each.msg} {each.hint}" for each in messages if each.id == "belfry.W001")
 
 
-@pytest.mark.parametrize("scheduler", ["celery.beat:PersistentScheduler", "django", "no.such:Thing"])
-def test_the_wrong_beat_scheduler(app, scheduler):
-    app.conf.beat_scheduler = scheduler
-    assert "CELERY_BEAT_SCHEDULER = 'tasks_app.beat.Scheduler'" in found()["belfry.W001"]
+@pytest.fixture
+def waiting_job(db):
+    jobs.define("nightly", schedule=Cron("0 3 * * *"), steps=[jobs.Shell("true")])
+
+
+@pytest.fixture
+def use_scheduler(monkeypatch):
+    return lambda name: monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_SCHEDULER", name)
+
+
+def test_another_beat_is_no_fault_until_a_job_waits(db, use_scheduler, settings):
+    use_scheduler("celery.beat:PersistentScheduler")
+    assert not about_beat()
+
+    settings.SCHEDULER_CRON_TASKS = {"any": {}}
+    assert "Jobs wait for Belfry's beat" in about_beat()
+
+    Beat.objects.create(id="beside", host="here", pid=1)
+    assert not about_beat()
+
+
+@pytest.mark.parametrize("scheduler", ["celery.beat:PersistentScheduler", "django", DatabaseScheduler])
+def test_our_beat_is_recommended_in_the_place_of_a_standard_one(waiting_job, use_scheduler, scheduler):
+    use_scheduler(scheduler)
+    assert "CELERY_BEAT_SCHEDULER = 'tasks_app.beat.Scheduler'" in about_beat()
+
+
+@pytest.mark.parametrize("scheduler", ["no.such:Thing", TheirScheduler])
+def test_a_project_keeps_a_scheduler_of_its_own(waiting_job, use_scheduler, scheduler):
+    use_scheduler(scheduler)
+    assert "Keep your beat, and run `celery beat --scheduler tasks_app.beat.JobScheduler`" in about_beat()
+    assert "CELERY_BEAT_SCHEDULER" not in about_beat()
 
 
 @pytest.mark.parametrize("scheduler", ["tasks_app.beat:Scheduler", OwnScheduler])
-def test_other_ways_to_name_the_right_scheduler(app, scheduler):
-    app.conf.beat_scheduler = scheduler
-    assert found() == {}
+def test_other_ways_to_name_our_scheduler(waiting_job, use_scheduler, scheduler):
+    use_scheduler(scheduler)
+    assert not about_beat()
 
 
 def test_an_unsupported_database(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import ROOT
 from tests.support.programs import require
-from tests.support.servers import PgBouncer, free_port
+from tests.support.servers import PgBouncer
 
 DJANGO = [sys.executable, "-m", "django"]
 CELERY = [sys.executable, "-m", "celery", "-A", "host"]
@@ -56,13 +56,3 @@ def test_two_apps_a_scheduler_and_a_migration_are_all_it_takes(cluster, host):
     assert all(seen["pages"].values()), day.stderr
     assert seen["unsuccessful"] == []
     assert not [service.log for service in services if "Traceback" in service.log]
-
-
-@pytest.mark.once
-def test_a_missing_django_celery_beat_is_explained(cluster):
-    env = {**host_environment(free_port(), "memory://"), "HOST_NEW_APPS": "tasks_app"}
-
-    checked = cluster.run([*DJANGO, "check"], env=env)
-
-    assert "(belfry.E001)" in checked.stderr
-    assert "Add 'django_celery_beat' to INSTALLED_APPS" in checked.stderr

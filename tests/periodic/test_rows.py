@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 import time_machine
-from celery import current_app, schedules
+from celery import current_app
 from celery.beat import BeatLazyFunc, Scheduler
 from celery.schedules import crontab
 from django.db.models import F
@@ -395,20 +395,6 @@ def test_a_lazy_argument_that_cannot_be_had_fails_its_row_alone(monkeypatch):
     assert runs["sound"].result == 7
     assert "nonsense" in runs["broken"].error
     assert "no BeatLazyFunc for its argument 0" in runs["copy"].error
-
-
-@pytest.mark.once
-def test_a_schedule_class_with_its_own_is_due_is_refused_by_name(monkeypatch, caplog):
-    class OnPayday(schedules.schedule):
-        def is_due(self, last_run_at):
-            return False, 60
-
-    overdue("payroll")
-    declare(monkeypatch, payroll={"schedule": OnPayday(2)})
-    fire()
-
-    assert not WorkerTask.objects.exists()
-    assert "'payroll' of the beat schedule will not run. Its schedule class OnPayday" in caplog.text
 
 
 @pytest.mark.once

@@ -6,10 +6,11 @@ A bookmark that is wrong is only made due. Firing then looks at the row under a 
 import time
 from datetime import datetime
 
-from django.db.models.functions import Now
-from django_celery_beat.models import PeriodicTask, PeriodicTasks
+from django.apps import apps
+from django.db.models import QuerySet, TextField, Value
+from django.db.models.functions import Cast, Concat, Now
 
-from tasks_app.celery.periodic import timing
+from tasks_app.celery.periodic import entries, rows, timing
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import BOOKMARKS
@@ -40,7 +41,7 @@ class Watcher:
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + LOOK_SECONDS
-            if (change := PeriodicTasks.last_change()) != self._seen_change:
+            if (change := apps.get_model(rows.APP, "PeriodicTasks").last_change()) != self._seen_change:
                 self._seen_change = change
                 self._ends_to_reach = 2 if self._after_id else 1
         if self._ends_to_reach or now >= self._next_page:
@@ -58,7 +59,7 @@ def review_all() -> None:
 
 def review(after_id: int) -> int:
     """Bring the bookmarks of the next page of rows in step. Return where to go on, or 0 at the end."""
-    page = read(PeriodicTask.objects.filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
+    page = read(rows.model().objects.filter(id__gt=after_id).order_by("id")[:PAGE_ROWS])
     last_id: int = page[-1].pk if len(page) == PAGE_ROWS else 0
     ours = RecurrentTask.objects.filter(owner_kind=PERIODIC)
     in_range = ours.filter(owner_id__gt=after_id, **({"owner_id__lte": last_id} if last_id else {}))
@@ -66,6 +67,12 @@ def review(after_id: int) -> int:
     names = {row_id: name for row_id, name, *_ in found}
     times = {each[0]: each[2:] for each in found}
 
+    # An entry with a bookmark of its own fires by that, so its row must have none. Another beat makes the one
+    # and deletes the other in one transaction. Had we read these first, we might see neither, and mark anew.
+    taken = set(entries.bookmarks().values_list("owner_id", flat=True))
+    if taken and (of_entries := [row.pk for row in page if entries.id_of(row.name) in taken]):
+        ours.filter(owner_id__in=db.listed(of_entries)).delete()
+        page = [row for row in page if row.pk not in of_entries]
     if missing := [row for row in page if row.pk not in times]:
         _mark(missing)
     marked = [row for row in page if row.pk in times]
@@ -77,15 +84,15 @@ def review(after_id: int) -> int:
     if gone := times.keys() - {row.pk for row in page}:
         # Another beat may have marked a row that is newer than the page.
         in_range.filter(owner_id__in=db.listed([*filter(None, gone)])).exclude(
-            owner_id__in=PeriodicTask.objects.values("id")
+            owner_id__in=rows.model().objects.values("id")
         ).delete()
     return last_id
 
 
-def _mark(rows: list[Row]) -> None:
+def _mark(page: list[Row]) -> None:
     """Give the rows bookmarks that are due, unless another beat has just done so."""
     given, parameters = bulk.select_values(
-        {"owner_id": ("bigint", [row.pk for row in rows]), "name": ("text", [_label(row) for row in rows])},
+        {"owner_id": ("bigint", [row.pk for row in page]), "name": ("text", [_label(row) for row in page])},
         {"owner_kind": ("text", PERIODIC), "type": ("text", "PeriodicTask")},
     )
     db.query(
@@ -98,6 +105,14 @@ def _mark(rows: list[Row]) -> None:
 def _label(row: Row) -> str:
     """The id keeps it unique while rows trade names."""
     return f"{row.name[:170]} (#{row.pk})"
+
+
+def of_row_named(name: str) -> QuerySet[RecurrentTask]:
+    """Find a row's bookmark by its label, which also works once the table of rows is out of reach."""
+    label = Concat(
+        Value(f"{name[:170]} (#"), Cast("owner_id", TextField()), Value(")"), output_field=TextField()
+    )
+    return RecurrentTask.objects.filter(owner_kind=PERIODIC, name=label)
 
 
 def _is_right(row: Row, passed: datetime | None, next_look: datetime | None, note: str | None) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 from celery.result import denied_join_result
 from django.db import transaction
 from django.db.models import QuerySet
-from django_celery_beat.models import PeriodicTask
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
 
@@ -30,7 +29,6 @@ from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
-from tasks_app.models.periodic import PERIODIC
 
 LONGEST_EXPIRY = 10**9
 # The options of an entry in the beat schedule that its row holds, and where an operator may change them.
@@ -115,7 +113,7 @@ class Caller:
         return publish.options.replace(queue=served_queue(DEFAULT_QUEUE, list(Worker.objects.alive())))
 
 
-def run_now(chosen: QuerySet[PeriodicTask]) -> int:
+def run_now(chosen: QuerySet[Any]) -> int:
     """Enqueue the calls of rows, all or none, and return how many. It counts as no slot."""
     with transaction.atomic():
         caller, rows = Caller(db.now()), read(chosen)
@@ -135,7 +133,7 @@ def _known(name: str) -> registry.TaskType | None:
 
 
 def _owner(row: Row) -> Owner:
-    return Owner(PERIODIC, row.pk, step=None)
+    return Owner(row.owner_kind, row.pk, step=None)
 
 
 def _parsed(row: Row, field: str, kind: type[list[Any] | codec.Object]) -> Any:

@@ -1,29 +1,28 @@
-"""CELERY_BEAT_SCHEDULE, stored as rows as django-celery-beat stores it. But a row stops with its entry."""
+"""Giving each entry of CELERY_BEAT_SCHEDULE its place when a beat starts: a row, or a bookmark of its own.
+
+An entry has one place at a time, and takes its last run along to the other. So django-celery-beat can be
+added or removed, even while older beats still run, and no slot is lost or doubled.
+"""
 
 import logging
-import math
 from collections.abc import Collection, Mapping
-from datetime import timedelta
+from datetime import datetime
 from typing import Any
 
-from celery import schedules
-from celery.schedules import crontab
-from django.db import transaction
+from celery.signals import beat_init
+from celery.utils.time import maybe_make_aware
+from django.db import DatabaseError
 from django.db.models import Q
-from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
-from tasks_app.celery import backend
-from tasks_app.celery.periodic import bookmarks, lazy
+from tasks_app.celery.periodic import bookmarks, entries, rows, schedulers, storing, timing
 from tasks_app.celery.periodic.lazy import Entry
-from tasks_app.celery.periodic.timing import crontab_words
 from tasks_app.celery.routes import app
 from tasks_app.engine import db, db_errors
 from tasks_app.jobs import service
-from tasks_app.models import DeclaredRow
-from tasks_app.schedules import InvalidSchedule
+from tasks_app.models import DeclaredRow, RecurrentTask
+from tasks_app.models.periodic import PERIODIC
 
 LOCK = "the beat schedule"
-_LIBRARIES = ("celery.", "django_celery_beat.")
 
 logger = logging.getLogger("belfry")
 
@@ -31,110 +30,99 @@ logger = logging.getLogger("belfry")
 @service.declarer
 def store_beat_schedule() -> None:
     app.finalize(auto=True)  # Its signal is where projects call `add_periodic_task`.
-    store_entries(_built_in())
+    store_entries(entries.built_in())
 
 
 def store_entries(built_in: Mapping[str, Entry] = {}) -> None:
-    entries = {**built_in, **app.conf.beat_schedule}
-    _follow_entries(entries.keys())
-    for name, entry in entries.items():
+    declared = {**built_in, **app.conf.beat_schedule}
+    _follow_entries(declared.keys())
+    for name, entry in declared.items():
         try:
-            _store(name, entry)
-        except InvalidSchedule as refusal:
-            logger.error("%r of the beat schedule will not run. %s", name, refusal)
-            PeriodicTask.objects.filter(name=name).update(enabled=False)
+            with db.transaction():
+                db.lock_named(LOCK)
+                if rows.are_installed() and not timing.decides_for_itself(entries.schedule_of(entry)):
+                    _place_in_row(name, entry)
+                else:
+                    _place_in_bookmark(name, entry)
         except Exception as error:
             if db_errors.is_transient(error):
                 raise
             logger.exception("Cannot store %r of the beat schedule.", name)
-    bookmarks.review_all()
+    entries.review()
+    if rows.are_installed():
+        bookmarks.review_all()
+    elif left := RecurrentTask.objects.filter(owner_kind=PERIODIC).exclude(next_execution_time=None):
+        names = ", ".join(each.name for each in left)
+        logger.warning("These periodic tasks stop until django_celery_beat is installed again: %s.", names)
+        left.update(next_execution_time=None)
 
 
 def _follow_entries(names: Collection[str]) -> None:
-    """Switch off the rows whose entries have gone, and on again those whose entries are back."""
+    """Stop what the entries that have gone have left, and switch on again the rows whose entries are back."""
     with db.transaction():
         db.lock_named(LOCK)
         # A process that has not loaded the project's Celery app knows none of its entries.
         ours = DeclaredRow.objects.filter(app=str(app.main))
-        back = ours.filter(name__in=names, was_switched_off=True)
-        for row in PeriodicTask.objects.filter(name__in=back.values("name")):
-            row.enabled = True
-            row.save()
         gone = ours.exclude(name__in=names).filter(was_switched_off=False)
-        switched_off = []
-        for row in PeriodicTask.objects.filter(name__in=gone.values("name"), enabled=True):
-            logger.warning("Switching off %r, which the beat schedule no longer has.", row.name)
-            row.enabled = False
-            row.save()
-            switched_off.append(row.name)
-        ours.filter(name__in=switched_off).update(was_switched_off=True)
-        DeclaredRow.objects.filter(Q(name__in=names) | Q(pk__in=gone)).delete()
-        DeclaredRow.objects.bulk_create(DeclaredRow(name=name, app=str(app.main)) for name in names)
+        entries.bookmarks(gone.values_list("name", flat=True)).delete()
+        # Without django-celery-beat its rows are out of reach, so the names are kept until it is back.
+        if rows.are_installed():
+            storing.switch(ours.filter(name__in=names, was_switched_off=True), on=True)
+            ours.filter(name__in=storing.switch(gone, on=False)).update(was_switched_off=True)
+            DeclaredRow.objects.filter(Q(name__in=names) | Q(pk__in=gone)).delete()
+        DeclaredRow.objects.bulk_create(
+            (DeclaredRow(name=name, app=str(app.main)) for name in names),
+            update_conflicts=True,
+            update_fields=["app"],
+            unique_fields=["name"],
+        )
 
 
-def _built_in() -> dict[str, Entry]:
-    if app.conf.result_backend in (None, "", backend.NAME) or not app.conf.result_expires:
-        return {}
-    name = "celery.backend_cleanup"
-    return {name: {"task": name, "schedule": crontab("0", "4"), "options": {"expire_seconds": 12 * 3600}}}
+def _place_in_row(name: str, entry: Entry) -> None:
+    # The lock waits for a beat that is firing the entry, so the run that it makes is the one taken along.
+    own = entries.bookmarks([name]).select_for_update().first()
+    storing.store(name, entry)
+    if own is None:
+        return
+    if last_run := own.last_execution_time:
+        rows.named(name).exclude(last_run_at__gt=last_run).update(last_run_at=last_run)
+    else:  # A row that has never run counts from its last change.
+        rows.named(name).update(date_changed=entries.counts_from(None, own.note))
+    own.delete()
 
 
-def _store(name: str, entry: Entry) -> None:
-    from django_celery_beat.schedulers import ModelEntry
-
-    options = dict(entry.get("options") or {})
-    # Celery's own scheduler spells it this way, and django-celery-beat would drop it.
-    if isinstance(expires := options.get("expires"), int | float):
-        options.setdefault("expire_seconds", math.ceil(expires))
-    with db.transaction():
-        db.lock_named(LOCK)
-        before = _stored(name)
-        fields = {
-            **entry,
-            **lazy.storable(entry),
-            "schedule": _storable(entry["schedule"]),
-            "options": options,
-        }
-        if before:
-            fields.pop("last_run_at", None)  # It says when the first run is, not each start of beat.
-        row = ModelEntry.from_entry(name, app=app, **fields).model
-        if row.interval and (every := _microseconds(fields["schedule"])):
-            intervals = IntervalSchedule.objects.filter(every=every, period="microseconds")
-            row.interval = intervals.first() or intervals.create(every=every, period="microseconds")
-            row.save()
-        # A row that has never run counts from its last change, which a restart of beat must not be.
-        transaction.set_rollback(_stored(name) == before)
+def _place_in_bookmark(name: str, entry: Entry) -> None:
+    of_row = bookmarks.of_row_named(name).select_for_update().first()
+    row = rows.named(name).first() if rows.are_installed() else None
+    if row and not row.enabled:
+        logger.warning("%r of the beat schedule does not run while its periodic task is disabled.", name)
+    runs: list[datetime | None] = [row and row.last_run_at]
+    if of_row:
+        runs += [of_row.last_execution_time, timing.noted_run(of_row.note)]
+        of_row.delete()
+    last_run, own = max(filter(None, runs), default=None), entries.bookmarks([name])
+    if not own.exists():
+        if not last_run and (first := entry.get("last_run_at")):
+            last_run = maybe_make_aware(first)
+        entries.mark(name, last_run, since=of_row.create_time if of_row else db.now())
+    elif last_run:
+        own.exclude(last_execution_time__gte=last_run).update(last_execution_time=last_run)
 
 
-def check_class(schedule: object) -> None:
-    """Raise InvalidSchedule if a row would lose what a subclass of Celery's schedules has changed."""
-    usual = next((kind for kind in type(schedule).__mro__ if kind.__module__.startswith(_LIBRARIES)), None)
-    for method in ("is_due", "remaining_estimate"):
-        if usual and getattr(type(schedule), method, None) is not getattr(usual, method, None):
-            raise InvalidSchedule(
-                f"Its schedule class {type(schedule).__name__} has its own {method}, "
-                "which a row cannot hold. Use a plain interval or crontab, and let the task return early."
-            )
+def leave_to_another_beat() -> None:
+    """Let Celery's schedules wait for no beat of Belfry's. One that fires them takes them up again."""
+    RecurrentTask.objects.filter(owner_kind=PERIODIC).update(next_execution_time=None)
+    # Unlike a row, an entry learns nothing of the other beat's runs, and would later repeat the last of them.
+    entries.bookmarks().update(next_execution_time=None, last_execution_time=None, note=None)
 
 
-def _storable(given: Any) -> Any:
-    """Return the schedule in a form that django-celery-beat stores without changing its meaning."""
-    check_class(schedule := schedules.maybe_schedule(given, app=app))
-    if not isinstance(schedule, crontab):
-        return schedule
-    # It would store the `str` of a range or a list.
-    if all(isinstance(field, str | int) for field in schedule.__reduce__()[1][:5]):
-        return schedule
-    plain: Any = crontab(**crontab_words(schedule), app=app)
-    plain.tz = schedule.tz
-    return plain
-
-
-def _microseconds(schedule: Any) -> int | None:
-    """The length of an interval with part of a second, which django-celery-beat would cut off."""
-    microseconds: int = schedule.run_every // timedelta(microseconds=1)
-    return microseconds if microseconds % 10**6 and microseconds < 2**31 else None
-
-
-def _stored(name: str) -> list[dict[str, object]]:
-    return [{**row, "date_changed": None} for row in PeriodicTask.objects.filter(name=name).values()]
+@beat_init.connect
+def _another_beat_starts(sender: Any, **_: Any) -> None:
+    """A project that goes back to its own beat would be told for ever that its schedules are overdue."""
+    if not schedulers.is_ours(type(sender.scheduler)):
+        try:
+            leave_to_another_beat()
+        except DatabaseError as error:  # The project's own beat needs neither the database nor our tables.
+            logger.debug("Cannot leave the schedules to this beat: %s", error)
+        finally:
+            db.disconnect()

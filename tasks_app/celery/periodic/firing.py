@@ -2,10 +2,8 @@
 
 from datetime import timedelta
 
-from django_celery_beat.models import PeriodicTask
-
 from tasks_app import notifications
-from tasks_app.celery.periodic import calls, timing
+from tasks_app.celery.periodic import calls, rows, timing
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.new_tasks import NewTask
@@ -18,11 +16,13 @@ LOOK_AGAIN = timedelta(seconds=1)
 
 @recurrence.source(PERIODIC)
 def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
-    wanted = PeriodicTask.objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
+    if not rows.are_installed():  # A beat that has django-celery-beat takes them up again.
+        return [Move(bookmark, bookmark.last_execution_time, None) for bookmark in bookmarks]
+    wanted = rows.model().objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
     # Somebody's open transaction may hold a row, and beat must not wait for it.
     free = {row.pk: row for row in read(wanted.select_for_update(skip_locked=True))}
     missing = [bookmark.owner_id for bookmark in bookmarks if bookmark.owner_id not in free]
-    held = set(PeriodicTask.objects.filter(id__in=missing).values_list("id", flat=True))
+    held = set(rows.model().objects.filter(id__in=missing).values_list("id", flat=True))
     before = [_progress(row) for row in free.values()]
     caller = calls.Caller(tick.now)
     moves = []
@@ -33,7 +33,7 @@ def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
             again = tick.now + LOOK_AGAIN if bookmark.owner_id in held else None
             moves.append(Move(bookmark, bookmark.last_execution_time, again))
     after = map(_progress, free.values())
-    bulk.update_rows(PeriodicTask, [new for old, new in zip(before, after, strict=True) if new != old])
+    bulk.update_rows(rows.model(), [new for old, new in zip(before, after, strict=True) if new != old])
     return moves
 
 
@@ -82,8 +82,10 @@ def _ended(endings: list[Outcome]) -> None:
 
 @notifications.describer(PERIODIC)
 def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
-    rows = PeriodicTask.objects.filter(id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
+    if not rows.are_installed():
+        return {}
+    found = rows.model().objects.filter(id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
     subjects = {
-        row_id: notifications.Subject(row_id, name) for row_id, name in rows.values_list("id", "name")
+        row_id: notifications.Subject(row_id, name) for row_id, name in found.values_list("id", "name")
     }
     return {e.task.id: subjects[e.task.owner_id] for e in endings if e.task.owner_id in subjects}

@@ -1,4 +1,4 @@
-"""When a row is due, with the meaning that django-celery-beat gives its fields."""
+"""When a row is due, with the meaning that django-celery-beat gives its fields, and when an entry is."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, time, timedelta, tzinfo
@@ -16,6 +16,9 @@ from tasks_app.schedules.wallclock import TICK
 # Computed again from just after it, a solar event can come out a moment later and so fire twice.
 _SOLAR_MARGIN = timedelta(minutes=1)
 _CRONTAB_SIZES = {"minute": 60, "hour": 24, "day_of_week": 7, "day_of_month": 31, "month_of_year": 12}
+_LIBRARIES = ("celery.", "django_celery_beat.")
+
+Successor = Callable[[datetime], datetime | None]  # The first slot after a moment.
 
 
 def next_look(row: Row, passed: datetime | None) -> datetime | None:
@@ -32,6 +35,10 @@ def note(row: Row, earlier: str | None) -> str | None:
     return f"{row.total_run_count} {row.last_run_at.timestamp()}" if row.last_run_at else earlier
 
 
+def noted_run(noted: str | None) -> datetime | None:
+    return datetime.fromtimestamp(float(noted.split()[1]), UTC) if noted else None
+
+
 def passed(row: Row, by_bookmark: datetime | None, noted: str | None) -> datetime | None:
     """Return up to when the slots are done. A stale `save()` also sets back the count of runs."""
     if noted and row.last_run_at:
@@ -42,10 +49,14 @@ def passed(row: Row, by_bookmark: datetime | None, noted: str | None) -> datetim
 
 
 def is_too_late(row: Row, now: datetime) -> bool:
+    return bool(row.crontab_id) and is_past_deadline(_successor(row), now)
+
+
+def is_past_deadline(after: Successor, now: datetime) -> bool:
     """Whether even the latest slot of a crontab is past Celery's `beat_cron_starting_deadline`."""
-    if not row.crontab_id or (deadline := app.conf.beat_cron_starting_deadline) is None:
+    if (deadline := app.conf.beat_cron_starting_deadline) is None:
         return False
-    in_time = _successor(row)(now - timedelta(seconds=deadline) - TICK)
+    in_time = after(now - timedelta(seconds=deadline) - TICK)
     return in_time is None or in_time > now
 
 
@@ -78,12 +89,33 @@ def _first_from(row: Row, start: datetime) -> datetime | None:
     return start if row.interval_id else _successor(row)(start - TICK)
 
 
-def _successor(row: Row) -> Callable[[datetime], datetime | None]:
+def decides_for_itself(schedule: object) -> bool:
+    """Whether a subclass of Celery's schedules has changed when it is due, which no row could hold."""
+    usual = next((kind for kind in type(schedule).__mro__ if kind.__module__.startswith(_LIBRARIES)), None)
+    methods = "is_due", "remaining_estimate"
+    return any(getattr(type(schedule), name, None) is not getattr(usual, name, None) for name in methods)
+
+
+def successor_of(schedule: Any) -> Successor | None:
+    """For a plain interval or crontab, the slots that its row would have. Any other must be asked."""
+    if decides_for_itself(schedule) or schedule.nowfun:
+        return None
+    if isinstance(schedule, schedules.crontab):
+        return _crontab(schedule.tz, *crontab_words(schedule).values())
+    if isinstance(schedule, schedules.schedule) and not schedule.relative:
+        return _every(schedule.run_every)
+    return None
+
+
+def _every(period: timedelta) -> Successor:
+    if period <= timedelta(0):
+        raise InvalidSchedule(f"The interval of {period.total_seconds():g} seconds is not longer than zero.")
+    return lambda moment: moment + period
+
+
+def _successor(row: Row) -> Successor:
     if interval := row.interval:
-        period = timedelta(**{interval.period: interval.every})
-        if period <= timedelta(0):
-            raise InvalidSchedule(f"The interval {interval} is not longer than zero.")
-        return lambda moment: moment + period
+        return _every(timedelta(**{interval.period: interval.every}))
     if crontab := row.crontab:
         zone = crontab.timezone if getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True) else app.timezone
         fields = crontab.minute, crontab.hour, crontab.day_of_week, crontab.day_of_month
@@ -94,7 +126,7 @@ def _successor(row: Row) -> Callable[[datetime], datetime | None]:
 
 
 @lru_cache(maxsize=4096)
-def _crontab(zone: tzinfo, *fields: str) -> Callable[[datetime], datetime | None]:
+def _crontab(zone: tzinfo, *fields: str) -> Successor:
     """Celery reads the fields. Unlike cron, it wants both the day of the month and the weekday to match."""
     parsed: Any = schedules.crontab(*fields)
     words = "{minute} {hour} {day_of_month} {month_of_year} *".format_map(crontab_words(parsed))

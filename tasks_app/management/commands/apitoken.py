@@ -4,6 +4,7 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 
+from tasks_app.core import accounts
 from tasks_app.core.notation import time_with_zone
 from tasks_app.core.options import checked_label
 from tasks_app.exceptions import NotFound
@@ -23,6 +24,8 @@ class Command(BelfryCommand):
         actions.add_parser("revoke", help="revoke a token").add_argument("id", type=int)
 
     def handle(self, *, action: str, **options: Any) -> None:
+        if not accounts.exist():
+            raise InvalidInput(accounts.NONE)
         if action == "create":
             self.create(options["login"], options["name"])
         elif action == "revoke":

@@ -49,6 +49,5 @@ CELERY_TASK_DEFAULT_QUEUE = "shop"
 CELERY_TASK_ROUTES = {"host.shop.tasks.bill": {"queue": "billing"}}
 CELERY_BEAT_SCHEDULE = {"pulse": {"task": "host.shop.tasks.own_id", "schedule": 1}}
 
-# All that Belfry asks for.
-INSTALLED_APPS += os.environ.get("HOST_NEW_APPS", "tasks_app django_celery_beat").split()
+INSTALLED_APPS += ["tasks_app", "django_celery_beat"]
 CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"

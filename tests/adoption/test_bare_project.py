@@ -1,0 +1,72 @@
+"""Belfry in a project that lacks Django's admin, auth and contenttypes, and django-celery-beat."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import ROOT
+
+AUTH = "django.contrib.auth django.contrib.contenttypes"
+USE_ACCOUNTS = """
+from django.contrib.auth import get_user_model
+from tasks_app.models import ApiToken, Tenant
+users = get_user_model()
+user = users.objects.create(**{users.USERNAME_FIELD: "ada@example.com"})
+Tenant.objects.get_or_create(name="north")[0].members.add(user)
+assert ApiToken.objects.owner_of(ApiToken(user=user, name="token").issue()) == user
+user.delete()
+assert not ApiToken.objects.exists()
+"""
+
+
+@pytest.fixture
+def environment(cluster, backend, tmp_path):
+    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "bare.sqlite3")}
+    if is_postgres := backend.name == "postgres":
+        cluster.postgres.execute("CREATE DATABASE bare")
+        address = {"HOST": "127.0.0.1", "PORT": cluster.postgres.port, "USER": "postgres"}
+        database = {"ENGINE": "django.db.backends.postgresql", "NAME": "bare", **address}
+    yield {
+        "DJANGO_SETTINGS_MODULE": "bare.settings",
+        "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, ROOT])),
+        "BARE_DATABASE": json.dumps(database),
+        "CELERY_BROKER_URL": None,
+    }
+    if is_postgres:
+        cluster.close()
+        cluster.postgres.execute("DROP DATABASE bare WITH (FORCE)")
+
+
+@pytest.fixture
+def manage(cluster, environment):
+    def manage(*words, apps="", status=0):
+        done = cluster.run([sys.executable, "-m", "django", *words], env={**environment, "BARE_APPS": apps})
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stderr
+
+    return manage
+
+
+def test_accounts_can_be_added_later(manage):
+    assert manage("migrate") == ""
+    manage("makemigrations", "--check")
+    manage("shell", "--command", "from tasks_app.models import Tenant; Tenant.objects.create(name='north')")
+    assert "This project has no accounts" in manage("apitoken", "list", status=1)
+
+    manage("migrate", "auth", apps=AUTH)
+    manage("migrate", apps=AUTH)
+
+    manage("shell", "--command", USE_ACCOUNTS, apps=AUTH)
+    manage("migrate", "--check", apps=AUTH)
+
+
+def test_a_user_model_needs_no_auth_app(manage):
+    assert manage("migrate", apps="bare.people") == ""
+    manage("makemigrations", "--check", apps="bare.people")
+    manage("shell", "--command", USE_ACCOUNTS, apps="bare.people")
+
+    manage("migrate", apps=f"bare.people {AUTH} django_celery_beat")
+    manage("migrate", "tasks_app", "zero", apps="bare.people")
