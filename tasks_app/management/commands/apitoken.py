@@ -3,6 +3,7 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib.auth import get_user_model
+from django.core.management import CommandError
 
 from tasks_app.core import accounts
 from tasks_app.core.notation import time_with_zone
@@ -25,7 +26,7 @@ class Command(BelfryCommand):
 
     def handle(self, *, action: str, **options: Any) -> None:
         if not accounts.exist():
-            raise InvalidInput(accounts.NONE)
+            raise CommandError(accounts.NONE)
         if action == "create":
             self.create(options["login"], options["name"])
         elif action == "revoke":
