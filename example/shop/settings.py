@@ -38,7 +38,7 @@ TEMPLATES = [
     }
 ]
 
-INSTALLED_APPS += ["shop", "tasks_app", "django_celery_beat"]
+INSTALLED_APPS += ["shop", "tasks_app"]
 CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"
 CELERY_BROKER_URL = "redis://localhost:6379/0"
 EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"

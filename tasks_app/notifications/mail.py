@@ -13,6 +13,7 @@ from django.utils.html import escape
 from tasks_app import conf
 from tasks_app.core import codec
 from tasks_app.models import Notification
+from tasks_app.notifications import mailer
 
 
 class Template(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,15 +28,18 @@ TEMPLATE = conf.Setting("SCHEDULER_JOB_FAILURE_EMAIL", Template, Template())
 TO: conf.Setting[list[str]] = conf.Setting("SCHEDULER_JOB_FAILURE_EMAIL_TO", list[str], [])
 
 MAX_SUBJECT_LENGTH = 300
-NO_SERVER = "No mail server is set up. Set EMAIL_URL, or EMAIL_BACKEND in a project of your own."
+NO_SERVER = "No mail server is set up. Set EMAIL_URL, or MAILERS or EMAIL_BACKEND in a project of your own."
 NO_RECIPIENT = "There is nobody to mail. Set SCHEDULER_JOB_FAILURE_EMAIL_TO."
 
+_DUMMY = "django.core.mail.backends.dummy.EmailBackend"
 # What lies between commas and semicolons, except those in quotes or in a comment.
 _MAILBOX = re.compile(r'(?:"[^"]*"|\([^()]*\)|[^,;])+')
 
 
 def has_server() -> bool:
-    return settings.EMAIL_BACKEND != "django.core.mail.backends.dummy.EmailBackend"
+    if (mailers := mailer.configured()) is None:
+        return settings.EMAIL_BACKEND != _DUMMY
+    return "default" in mailers and mailers["default"].get("BACKEND") != _DUMMY
 
 
 def addresses(extra: object = ()) -> list[str]:

@@ -2,9 +2,13 @@
 
 from contextlib import suppress
 from smtplib import SMTPDataError, SMTPRecipientsRefused, SMTPSenderRefused
+from typing import Any
 
+import django
 from django.conf import settings
-from django.core.mail import EmailMessage, get_connection
+from django.core import mail
+from django.core.mail import EmailMessage
+from django.core.mail.backends import smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.encoding import force_str
 
@@ -49,12 +53,27 @@ class Mailer:
 
     def _connect(self) -> BaseEmailBackend:
         try:
-            # Django would wait for ever for a server that does not answer.
-            self._backend = self._backend or get_connection(timeout=settings.EMAIL_TIMEOUT or TIMEOUT_SECONDS)
+            self._backend = self._backend or _new_backend()
             self._backend.open()
         except Exception as error:
             raise ServerUnavailable(describe(error)) from error
         return self._backend
+
+
+def configured() -> dict[str, dict[str, Any]] | None:
+    """The project's MAILERS. Where it has them, Django refuses to give any of the EMAIL_ settings."""
+    return getattr(settings, "MAILERS", None) if django.VERSION >= (6, 1) else None
+
+
+def _new_backend() -> BaseEmailBackend:
+    """With a timeout, since Django would wait for ever for a server that does not answer."""
+    if configured() is None:
+        backend: BaseEmailBackend = mail.get_connection(timeout=settings.EMAIL_TIMEOUT or TIMEOUT_SECONDS)
+    else:
+        backend = mail.mailers.default
+        if isinstance(backend, smtp.EmailBackend):
+            backend.timeout = backend.timeout or TIMEOUT_SECONDS
+    return backend
 
 
 def describe(error: Exception) -> str:

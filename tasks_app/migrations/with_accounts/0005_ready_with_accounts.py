@@ -1,25 +1,24 @@
 from typing import Any
 
 from django.db import connections, migrations
+from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.recorder import MigrationRecorder
 from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 
 LINK = ("tasks_app", "0005_link_accounts")
+READY = ("tasks_app", "0005_ready_without_accounts")
 
 
 class Migration(migrations.Migration):
-    replaces = [("tasks_app", "0005_ready_without_accounts")]
+    replaces = [READY]
     dependencies = [LINK]
 
 
 @receiver(post_migrate)
-def stay_unrecorded_until_linked(app_config: Any, using: str, **_: Any) -> None:
-    """A project adds accounts, and runs `migrate auth` alone. Django then records this migration, since what
-    it replaces is applied. With its dependency still to come, every later `migrate` would be refused.
-    """
-    if app_config.label == LINK[0]:
-        recorder = MigrationRecorder(connections[using])
-        applied = recorder.applied_migrations()
-        if LINK not in applied and (this := (LINK[0], __name__.rpartition(".")[2])) in applied:
-            recorder.record_unapplied(*this)
+def link_accounts_that_came_later(app_config: Any, using: str, **_: Any) -> None:
+    """`migrate` does not look for a gap in the history of an app whose newest migration is applied."""
+    if app_config.label == "tasks_app":
+        applied = MigrationRecorder(connections[using]).applied_migrations()
+        if READY in applied and LINK not in applied:
+            MigrationExecutor(connections[using]).migrate([LINK])
