@@ -193,7 +193,7 @@ def _config_of_entry(given: Any) -> "MonitorConfig | None":
     if type(schedule) is schedules.crontab:
         minute, hour, weekday, day, month = map(str, schedule.__reduce__()[1][:5])
         return _crontab(f"{minute} {hour} {day} {month} {weekday}", str(schedule.tz))
-    return _interval(schedule.run_every) if type(schedule) is schedules.schedule else None
+    return _interval(timedelta(seconds=schedule.seconds)) if type(schedule) is schedules.schedule else None
 
 
 def _crontab(expression: str, zone: str) -> "MonitorConfig | None":

@@ -9,8 +9,7 @@ from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import Any
 
-from celery import schedules
-from celery.beat import DEFAULT_MAX_INTERVAL
+from celery import beat, schedules
 from django.db import transaction
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
@@ -64,10 +63,10 @@ def bookmarks(names: Collection[str] | None = None) -> QuerySet[RecurrentTask]:
 
 
 def schedule_of(entry: Entry) -> Any:
-    given = entry.get("schedule")
+    given: Any = entry.get("schedule")
     if not (isinstance(given, int | float | timedelta) or hasattr(given, "is_due")):
         raise InvalidSchedule(f"{given!r} is no schedule. Give seconds, a timedelta or a crontab.")
-    return schedules.maybe_schedule(given, entry.get("relative", False), app=app)
+    return schedules.maybe_schedule(given, entry.get("relative", False), app=app)  # type: ignore[arg-type]
 
 
 def options_of(entry: Entry) -> dict[str, Any]:
@@ -183,7 +182,7 @@ def _ask(schedule: Any, last_run: datetime, now: datetime) -> tuple[bool, dateti
 
 def _longest_wait() -> float:
     """Celery's own beat sleeps no longer, whatever a class answers."""
-    return float(app.conf.beat_max_loop_interval or DEFAULT_MAX_INTERVAL)
+    return float(app.conf.beat_max_loop_interval or beat.Scheduler.max_interval)
 
 
 def _note_on_row(name: str, last_run: datetime) -> None:

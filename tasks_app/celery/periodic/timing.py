@@ -103,7 +103,7 @@ def successor_of(schedule: Any) -> Successor | None:
     if isinstance(schedule, schedules.crontab):
         return _crontab(schedule.tz, *crontab_words(schedule).values())
     if isinstance(schedule, schedules.schedule) and not schedule.relative:
-        return _every(schedule.run_every)
+        return _every(timedelta(seconds=schedule.seconds))
     return None
 
 
