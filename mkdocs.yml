@@ -50,6 +50,7 @@ nav:
       - Build:
           - webhooks.md
           - fan-out.md
+          - pipeline.md
           - long-workflow.md
           - business-calendars.md
           - testing.md
@@ -65,6 +66,7 @@ nav:
       - concurrency.md
       - batches.md
       - workflows.md
+      - step-lists.md
       - jobs.md
       - schedules.md
       - steps.md

@@ -54,6 +54,21 @@ class TaskCancelled(TaskFailed):
     """The task that you waited for was cancelled."""
 
 
+class CallFailed(TaskFailed):
+    """A call on a workflow's flow has failed for good. `name` and `text` are those of the original exception.
+
+    That exception itself is not raised, since a replay after a crash or a wait could not raise it again.
+    """
+
+    def __init__(self, step: str, name: str, text: str, number: int = 1) -> None:
+        super().__init__(step, name, text, number)
+        self.step, self.name, self.text = step, name, text
+        self.number = number  # Among the run's calls of that step.
+
+    def __str__(self) -> str:
+        return f"The step {self.step!r} failed: {self.name}" + (f": {self.text}" if self.text else "")
+
+
 class WaitTimeout(BelfryError, TimeoutError):
     """The wait is over, and the task is not. It goes on."""
 

@@ -16,9 +16,9 @@ from tasks_app.exceptions import NotFound
 from tasks_app.models import TaskRun, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import actions, diagnosis, search, states, task_rows
+from tasks_app.operations import actions, diagnosis, recorded_steps, search, states, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
-from tasks_app.workflows import locks, messages, steps, undoing
+from tasks_app.workflows import handle, locks, messages, steps, undoing
 
 ENTRIES_SHOWN = 100
 Status = WorkflowRun.Status
@@ -84,6 +84,9 @@ class WorkflowRunAdmin(BelfryAdmin):
             "holder": locks.holder_of(run),
             "obstacles": diagnosis.of_task(live),
             "timeline": _timeline(run, live if live and not messages.is_wake(live.type) else None),
+            "recorded": recorded_steps.of_run(run, ENTRIES_SHOWN),
+            "entries_shown": ENTRIES_SHOWN,
+            "progress": handle.progress_of(run),
         }
 
 

@@ -21,9 +21,15 @@ from tasks_app.engine.enqueue import enqueue, enqueue_many
 from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput
 
-AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | str"
+AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | HasTask | str"
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class HasTask:
+    """What is no task itself but can be run as one, as a workflow can."""
+
+    task: "Task[..., Any]"
 
 
 class Task(Generic[P, R]):
@@ -41,7 +47,9 @@ class Task(Generic[P, R]):
 
     @classmethod
     def of(cls, task: AnyTask) -> "Task[..., Any]":
-        """Return a task as it is, or the one for a Celery task or a type."""
+        """Return a task as it is, or the one for a Celery task, a type or a workflow."""
+        if isinstance(task, HasTask):
+            return task.task
         if isinstance(task, celery.Task | str):
             return cls.named(task if isinstance(task, str) else task.name)
         if not isinstance(task, Task):

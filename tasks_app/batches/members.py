@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
+from django.db.models import QuerySet
 from django.db.models.functions import Now
 from django.db.models.signals import post_delete
 from django.dispatch import receiver
@@ -104,7 +105,7 @@ def _end(ended_key: str) -> bool:
         due["on_success"] = batch.on_success
     row.update(status=status, finished_at=Now(), **dict.fromkeys(due))
     enqueue_all([msgspec.json.decode(stored, type=NewTask) for stored in due.values() if stored])
-    _wake_waiters(pk)
+    wake(FutureTask.objects.filter(type=WAITER, name=key(pk)))
     return True
 
 
@@ -114,9 +115,9 @@ def _final_status(batch: TaskBatch, total: Counts) -> Status:
     return Status.FAILED if total.failed else Status.SUCCEEDED
 
 
-def _wake_waiters(batch_id: int) -> None:
-    waiting = FutureTask.objects.filter(type=WAITER, name=key(batch_id)).select_for_update(skip_locked=True)
-    if ids := list(waiting.values_list("id", flat=True)):
+def wake(waiters: QuerySet[FutureTask]) -> None:
+    """One that somebody holds is falling due or being cancelled just now."""
+    if ids := list(waiters.select_for_update(skip_locked=True).values_list("id", flat=True)):
         control.hasten(ids)
 
 

@@ -4,7 +4,8 @@ The run follows that task like any other, so failing, reporting and cancelling n
 worker: it sleeps as a future task, which the end of the batch wakes. It also looks now and then.
 """
 
-from typing import NoReturn
+from datetime import timedelta
+from typing import Any, NoReturn
 
 from django.db import Error
 
@@ -25,9 +26,16 @@ SHORTEST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 60
 
 
-def waiter(batch_id: int, owner: Owner, queue: str, *, retry: bool = False) -> NewTask:
-    """With `retry`, as for a run that is resumed, it first repeats the members that did not succeed."""
-    data = codec.encode({"batch_id": batch_id, "retry": retry})
+def waiter(
+    batch_id: int, owner: Owner, queue: str, *, retry: bool = False, any_ending: bool = False
+) -> NewTask:
+    """With `retry`, as for a run that is resumed, it first repeats the members that did not succeed.
+
+    With `any_ending` it succeeds however the batch has ended, and leaves the judging to its run.
+    """
+    data = codec.encode(
+        {"batch_id": batch_id, "retry": retry, **({"any_ending": True} if any_ending else {})}
+    )
     return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), owner=owner)
 
 
@@ -37,27 +45,37 @@ def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:
     raise outcomes.Ended(Outcome(current_task(), RunStatus.POSTPONED, next_attempt=later))
 
 
+def look_again_by_age(age: timedelta) -> NoReturn:
+    """For a task that will be woken. It looks by itself only because it is not woken while it runs."""
+    look_again(min(max(age.total_seconds() / 10, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
+
+
+def results_of(batch: TaskBatch) -> list[object]:
+    numbered = batch.member_runs.filter(owner_step__isnull=False).order_by("owner_step")
+    return list(numbered.values_list("result", flat=True))
+
+
 @task(type=WAITER)
-def _wait(batch_id: int, retry: bool = False) -> list[object] | None:
-    """Return the results of a map."""
+def _wait(batch_id: int, retry: bool = False, any_ending: bool = False) -> Any:
+    """Return the results of a map or, for `any_ending`, the batch's id."""
     try:
-        return _look(Batch.get(batch_id), retry)
+        return _look(Batch.get(batch_id), retry, any_ending)
     except Error as error:
         if not db_errors.is_transient(error):
             raise
         look_again(SHORTEST_PAUSE_SECONDS)
 
 
-def _look(batch: Batch, retry: bool) -> list[object] | None:
+def _look(batch: Batch, retry: bool, any_ending: bool) -> list[object] | int | None:
     row = batch.row
     if not row.finished_at:
-        tenth_of_its_age = (db.now() - row.created_at).total_seconds() / 10
-        look_again(min(max(tenth_of_its_age, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
+        look_again_by_age(db.now() - row.created_at)
+    if row.status != Status.SUCCEEDED and retry and batch.retry_failed(cancelled=True):
+        look_again(SHORTEST_PAUSE_SECONDS, codec.decode(current_task().data) | {"retry": False})
+    if any_ending:
+        return row.pk
     if row.status == Status.SUCCEEDED:
-        numbered = row.member_runs.filter(owner_step__isnull=False).order_by("owner_step")
-        return list(numbered.values_list("result", flat=True)) if row.is_map else None
-    if retry and batch.retry_failed(cancelled=True):
-        look_again(SHORTEST_PAUSE_SECONDS, {"batch_id": row.pk})
+        return results_of(row) if row.is_map else None
     counts, unsuccessful = batch.counts, row.member_runs.exclude(status=RunStatus.SUCCEEDED)
     first = unsuccessful.order_by("id").values_list("type", "error").first()
     example = f" The first was {first[0]}: {first[1]}" if first else ""

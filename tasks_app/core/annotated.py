@@ -94,12 +94,12 @@ class AnnotatedTaskType(TaskType):
 
     def call(self, data: codec.Object) -> Any:
         result = super().call(self.arguments_in(data))
-        return self._awaited(result) if isinstance(result, CoroutineType) else self._stored_result(result)
+        return self._awaited(result) if isinstance(result, CoroutineType) else self.stored_result(result)
 
     async def _awaited(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return self._stored_result(await coroutine)
+        return self.stored_result(await coroutine)
 
-    def _stored_result(self, result: Any) -> Any:
+    def stored_result(self, result: Any) -> Any:
         """The work is done by now, so a result that JSON holds is kept whatever the annotation says."""
         conversion = self._conversions.get(_RESULT)
         return conversion.dump(result, "The result") if conversion and not is_plain(result) else result

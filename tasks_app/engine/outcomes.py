@@ -172,6 +172,12 @@ def postponed(task: ClaimedTask, request: Retry) -> Outcome:
     return outcome
 
 
+def step_timed_out(task: ClaimedTask) -> Outcome:
+    """The timeout was that of a step within the task, which counts it against that step as it goes on."""
+    again = NextAttempt(0, attempt=task.attempt + 1, attempts=task.attempts + 1)
+    return Outcome(task, RunStatus.POSTPONED, error="A step timed out.", next_attempt=again)
+
+
 def _encoded(task: ClaimedTask, data: Mapping[str, object]) -> str:
     known = registry.lookup(task.type)
     return codec.encode(known.stored_arguments(data) if known and isinstance(data, Mapping) else data)

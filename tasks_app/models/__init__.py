@@ -13,7 +13,7 @@ from tasks_app.models.batches import TaskBatch
 from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
-from tasks_app.models.gate import AbsorbedCall, FairClock, LimitOverride, RateBucket
+from tasks_app.models.gate import AbsorbedCall, DeclaredLimits, FairClock, LimitOverride, RateBucket
 from tasks_app.models.job_runs import JobRun, Ping
 from tasks_app.models.jobs import Departure, FollowUp, Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertCounter, Notification, Recipient
@@ -23,7 +23,7 @@ from tasks_app.models.services import Beat, Queue, Suspension, Worker
 from tasks_app.models.statistics import StatisticsCursor, TypeStatistics
 from tasks_app.models.tasks import CancelRequest, FutureTask, RecurrentTask, StartMark, WorkerTask
 from tasks_app.models.tokens import ApiToken, IdempotencyKey
-from tasks_app.models.workflows import WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
+from tasks_app.models.workflows import RecordedStep, WorkflowEvent, WorkflowKey, WorkflowRun, WorkflowView
 
 __all__ = [
     "AbsorbedCall",
@@ -39,6 +39,7 @@ __all__ = [
     "CounterShare",
     "DeclaredRow",
     "Departure",
+    "DeclaredLimits",
     "FairClock",
     "FollowUp",
     "FutureTask",
@@ -54,6 +55,7 @@ __all__ = [
     "Queue",
     "RateBucket",
     "Recipient",
+    "RecordedStep",
     "RecurrentTask",
     "Revocation",
     "RunStatus",

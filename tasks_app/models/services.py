@@ -54,6 +54,9 @@ class Worker(Service):
     queues = models.JSONField(default=list, help_text="Those that it was told to serve, if any.")
     excluded_queues = models.JSONField(default=list, help_text="Those that it leaves to other workers.")
     celery_queues = models.JSONField(null=True, blank=True, help_text="Those that it consumes at the broker.")
+    workflow_code = models.TextField(
+        default="", db_default="", help_text="Digests of its @workflow functions."
+    )
 
     def takes_celery_calls(self, queue: str) -> bool:
         """Without `-Q` it serves almost any queue, but Celery would give it the calls of only some."""

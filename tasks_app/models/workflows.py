@@ -90,6 +90,56 @@ class WorkflowRun(LoadedInBulk):
         return TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id=self.pk).order_by("id")
 
 
+class RecordedStep(models.Model):
+    """One call that a workflow's function has made on its flow, with the answer that every replay gets."""
+
+    class Kind(models.TextChoices):
+        RUN = "run"
+        CALL = "call"
+        MAP = "map"
+        EVENT = "event"
+        SLEEP = "sleep"
+        UNDO = "undo"
+
+    class Status(models.TextChoices):
+        STARTED = "started"
+        RETRYING = "retrying"
+        WAITING = "waiting"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"  # The function has caught that, or is about to be told.
+        FATAL = "fatal"  # Its failure has ended the run, so resuming tries it again.
+
+    run = models.ForeignKey(WorkflowRun, models.CASCADE, related_name="recorded_steps", db_index=False)
+    name = models.TextField()
+    number = models.IntegerField(help_text="Among the run's calls of this name, from 1.")
+    kind = models.CharField(max_length=10, choices=Kind)
+    digest = models.TextField(blank=True, help_text="Of its arguments, which are not stored.")
+    status = models.CharField(max_length=10, choices=Status)
+    attempts = models.IntegerField(help_text="How many have ended.")
+    has_undo = models.BooleanField()
+    duration = models.FloatField(
+        null=True, blank=True, help_text="In seconds. Once started, the most allowed."
+    )
+    result = JSONTextField(null=True, blank=True)
+    error_name = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+    traceback = models.TextField(blank=True)
+    batch_id = models.BigIntegerField(null=True, blank=True, help_text="Its children, once they have ended.")
+    task_id = models.BigIntegerField(help_text="The task that last wrote it.")
+    task_attempt = models.IntegerField()
+    created_at = models.DateTimeField()
+    updated_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(name="step_is_recorded_once", fields=["run", "name", "number"])
+        ]
+
+    def __str__(self) -> str:
+        return self.name if self.number == 1 else f"{self.name} #{self.number}"
+
+
 class WorkflowEvent(models.Model):
     """An event for a run. It is kept after use, so that a second delivery is known for what it is."""
 

@@ -76,6 +76,9 @@ class SlotRow(_View):
         cells[_TRAITS] = traits
         cells[_TASK] = task_id
 
+    def set_timeout(self, seconds: float | None) -> None:
+        self.cells[_DEADLINE] = _milliseconds() + int(seconds * 1000) + 2 if seconds else 0
+
     def end(self) -> None:
         self.cells[_TASK] = 0
 

@@ -21,6 +21,7 @@ from tasks_app import signals
 from tasks_app.api import context
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
+from tasks_app.core.step_timeouts import TimesItsSteps, set_timeout
 from tasks_app.engine import clock, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.clock import set_clock as set_clock
@@ -192,6 +193,8 @@ class Slot:
         options = task.options
         traits = (options.on_crash == "fail") * ONCE + task_type.only_waits * WAITS
         context.running.set(task)
+        if isinstance(task_type, TimesItsSteps):
+            set_timeout.set(self.row.set_timeout)
         self.task, self.is_interruptible = task, True
         self.row.begin(task.id, task.token, began, timeout_of(options, task_type), traits)
 
@@ -232,7 +235,9 @@ def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> flo
 
 def stopped(task: ClaimedTask, reason: Reason) -> Outcome:
     if reason is Reason.TIMEOUT:
-        timeout = timeout_of(task.options, registry.lookup(task.type))
+        if isinstance(task_type := registry.lookup(task.type), TimesItsSteps):
+            return outcomes.step_timed_out(task)
+        timeout = timeout_of(task.options, task_type)
         # An upkeep process that was spawned does not know the worker's own time limit.
         error = f"Timed out after {timeout:g} s." if timeout else "Timed out."
         return outcomes.failed(task, error, RunStatus.TIMED_OUT)

@@ -20,6 +20,7 @@ from tasks_app.engine import connection
 from tasks_app.models import Worker
 from tasks_app.worker import pool_internals, upkeep_process
 from tasks_app.worker.board import Board
+from tasks_app.workflows.functions.decorator import code_of_all
 
 RESTART_SECONDS = 0.5
 SPARE_PROCESSES = 128  # For a pool that is grown at run time, and for the dead until they are rescued.
@@ -47,6 +48,7 @@ class Supervisor:
             pid=os.getpid(),
             queues=list(queues),
             excluded_queues=list(excluded),
+            workflow_code=code_of_all(),
         )
         self.demand = 0  # How many processes Belfry could use, for the autoscaler.
         self.runner_thread = ThreadPoolExecutor(1, "belfry-runner")  # For a pool that has no processes.

@@ -1,8 +1,8 @@
-"""Workflows: a JSON document in the database that passes through named steps.
+"""Workflows: a JSON document in the database that passes through named steps, or through a function.
 
 The life of a run, in reading order:
 
-    workflow   `start` stores a message as a new run, and asks `progress` for its first step.
+    definition `start` stores a message as a new run, and asks `progress` for its first step.
     progress   The moves of a run: advance, wait and end. Saving it and enqueueing what follows is one write.
     steps      Each step is a task that carries the message. It hands its function a `flow`.
     endings    In the transaction that settles that task, its result becomes the run's next move.
@@ -11,16 +11,30 @@ The life of a run, in reading order:
     handle     From the outside: follow a run, send it an event, cancel it, resume it.
 
 Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks` and `reporting`.
+`functions` makes a workflow of a plain function, and `as_task` a task of a workflow.
 `deploys` checks new code against the runs that are under way.
 `jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
 """
 
+from tasks_app.exceptions import CallFailed
 from tasks_app.workflows import endings as endings
 from tasks_app.workflows import router as router
+from tasks_app.workflows.definition import Workflow
 from tasks_app.workflows.flow import Flow
+from tasks_app.workflows.functions.decorator import workflow
+from tasks_app.workflows.functions.flow import AsyncFunctionFlow, FunctionFlow
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.jobqueue import JobQueue
 from tasks_app.workflows.steps import Step
-from tasks_app.workflows.workflow import Workflow
 
-__all__ = ["Flow", "JobQueue", "Step", "Workflow", "WorkflowHandle"]
+__all__ = [
+    "AsyncFunctionFlow",
+    "CallFailed",
+    "Flow",
+    "FunctionFlow",
+    "JobQueue",
+    "Step",
+    "Workflow",
+    "WorkflowHandle",
+    "workflow",
+]

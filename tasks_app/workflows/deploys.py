@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tasks_app.core import registry
-from tasks_app.exceptions import NotFound
+from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import steps, undoing
 
@@ -14,13 +14,14 @@ def stranded() -> dict[str, list[str]]:
     for run in WorkflowRun.objects.unfinished().exclude(workflow="").order_by("id").iterator(chunk_size=200):
         try:
             _check(run)
-        except NotFound as error:
+        except (InvalidInput, NotFound) as error:
             found[str(error)].append(run.key)
     return found
 
 
 def _check(run: WorkflowRun) -> None:
     plan = steps.plan_of(run.workflow)
+    plan.check_options(run)
     for step, task in undoing.record_of(run).tasks.items():
         if not registry.lookup(task.type):
             raise NotFound(f"The workflow {plan.name!r} has no undo for the step {step!r}.")

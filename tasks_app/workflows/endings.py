@@ -14,7 +14,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.observability import tracing
-from tasks_app.workflows import locks, messages, reporting, undoing
+from tasks_app.workflows import locks, messages, recorded, reporting, undoing
 from tasks_app.workflows.flow import WAIT_KEYS, forget_wait
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Message, Packet, TaskResult
 from tasks_app.workflows.progress import Progress, alarms
@@ -91,6 +91,10 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
         elif batch_id := run.meta.get("wait_batch"):
             members.cancel(batch_id)
     if was_cancelled:
+        if run.finished_at and recorded.is_function(run) and undoing.owed(run):
+            # A step with an undo began while the cancel had yet to commit, so neither saw the other.
+            run.finished_at = None
+            progress.end(run, Status.CANCELLED)
         return
     if ending.status is RunStatus.CANCELLED:
         if not run.finished_at:
@@ -122,7 +126,7 @@ def _undo_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: T
     step = Packet.decode(ending.task.data).step or ""
     if result:
         run.message["data"] = result.message.get("data")
-        undoing.mark_undone(run, step)
+        undoing.mark_undone(run, *(result.message["meta"]["undone"] if recorded.is_function(run) else [step]))
     else:
         run.message["error"] = f"The undo of the step {step!r} did not succeed: {ending.error}"
         progress.end(run, Status.FAILED)

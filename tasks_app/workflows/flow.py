@@ -18,7 +18,7 @@ from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.workflows import messages
 from tasks_app.workflows.messages import Calls, Message, Meta, Options
 
-WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id", "wait_batch")
+WAIT_KEYS = ("wait_for", "wait_seconds", "wait_until", "on_deadline", "event_id", "wait_batch", "retry_batch")
 SLEEP = "end of sleep"  # The event that a sleeping run waits for.
 
 
@@ -114,6 +114,11 @@ class Flow:
             mapped.append(Calls(like, [codec.decode(call.data) for call in alike], keys))
         self._stop()
         self.mapped = mapped
+
+    def wait_for_retry_of(self, batch_id: int) -> None:
+        """Repeat those calls of an earlier map that did not succeed, and wait for them."""
+        self._stop()
+        self.meta.update(wait_batch=batch_id, retry_batch=True)
 
     def finish(self) -> None:
         """Called when the step has returned."""

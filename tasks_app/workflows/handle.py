@@ -11,14 +11,15 @@ from django.db.models import QuerySet
 from tasks_app import run_steps
 from tasks_app.api.handles import wait_for
 from tasks_app.core import codec
+from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
-from tasks_app.models import RunStatus, WorkflowEvent, WorkflowRun
+from tasks_app.models import RunStatus, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages, undoing
+from tasks_app.workflows import locks, messages, recorded, steps, undoing
 from tasks_app.workflows import store as documents
 from tasks_app.workflows.messages import WAKE, Options
 from tasks_app.workflows.progress import Progress, is_awaited, progressing
@@ -56,15 +57,20 @@ class WorkflowHandle:
         """The options as the last finished step left them."""
         return _options_of(self.run)
 
+    @property
+    def progress(self) -> reported.Progress | None:
+        """What the run's function, or one of its steps, has last reported."""
+        return progress_of(self.run)
+
     def wait(self, timeout: Duration | None = None) -> Any:
-        """Return what the last step returned, or else the options. Raise TaskFailed or WaitTimeout."""
+        """Return the run's result. Raise TaskFailed if there is none, or WaitTimeout after `timeout`."""
         run = self.wait_until_over(timeout)
         if run.status == Status.CANCELLED:
             raise TaskCancelled(f"{run} was cancelled.")
         if run.status != Status.DONE:
             raise TaskFailed(f"{run} failed: {run.error}")
-        result = messages.result(run.message)
-        return _options_of(run) if result is None else result
+        plan = steps.plans.get(run.workflow)
+        return plan.arguments.result_in(stored_result(run)) if plan else stored_result(run)
 
     def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
         wait_for(
@@ -90,7 +96,7 @@ class WorkflowHandle:
             busy = at_work.first() if in_callers_transaction else None
             run = busy or self._only(progress.lock(self._rows()))
             is_done = not busy and run.status == Status.DONE
-            event = WorkflowEvent(run=run, name=name, event_id=identity, data=data)
+            event = WorkflowEvent(run=run, name=name, event_id=identity, data=data, received_at=progress.now)
             if (is_done and not reopen) or not documents.add_event(event):
                 return False
             if busy:
@@ -138,6 +144,10 @@ def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
         )
 
 
+def take_up_if_free(progress: Progress, run: WorkflowRun) -> str | None:
+    return STILL_HELD if locks.holder_of(run) else _take_up(progress, run)
+
+
 def _take_up(progress: Progress, run: WorkflowRun) -> str | None:
     """Return why not, if it cannot be. Then the run is not saved."""
     run.message.pop("error", None)
@@ -174,6 +184,18 @@ def cancel_many(ids: Sequence[int]) -> set[int]:
                 progress.end(run, Status.CANCELLED)
         control.cancel(at_work)
     return {run.pk for run in runs}
+
+
+def stored_result(run: WorkflowRun) -> Any:
+    """What the function returned. For a list, what its last step did, or else the options."""
+    result = messages.result(run.message)
+    return _options_of(run) if result is None and not recorded.is_function(run) else result
+
+
+def progress_of(run: WorkflowRun) -> reported.Progress | None:
+    live = WorkerTask.objects.filter(id=run.task_id or 0).values_list("progress", flat=True).first()
+    stored = live or run.step_runs.filter(progress__isnull=False).values_list("progress", flat=True).last()
+    return reported.Progress(*stored) if stored else None
 
 
 def _options_of(run: WorkflowRun) -> Options:

@@ -28,6 +28,8 @@ ROUTER = "workflow"
 MESSAGE = "message"  # The owner kind of the tasks that carry a message with no document.
 WAKE = "jobqueue.workflow.wake"  # The task type that ends the wait of a job outside any workflow.
 WAKE_SUFFIX = ":wait"  # A workflow has one under its own name.
+CALL_SUFFIX = ":call"  # Of the task type that stands for a whole run.
+CALLER = "called_by_task"  # In `meta`: the id of that task.
 PRIORITIES = {"high": 1, "low": -1}
 DUPLICATE_WINDOW_SECONDS = 120
 

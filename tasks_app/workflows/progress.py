@@ -13,7 +13,7 @@ from django.db.models import BigIntegerField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from tasks_app import signals
-from tasks_app.batches import waiting
+from tasks_app.batches import members, waiting
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
@@ -22,9 +22,9 @@ from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages, reporting, steps, store, undoing
+from tasks_app.workflows import locks, messages, recorded, reporting, steps, store, undoing
 from tasks_app.workflows.flow import SLEEP, forget_wait
-from tasks_app.workflows.messages import ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
+from tasks_app.workflows.messages import CALL_SUFFIX, CALLER, ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
 from tasks_app.workflows.store import Status
 
 logger = logging.getLogger("belfry")
@@ -38,6 +38,7 @@ class Progress:
         self._waiting: list[WorkflowRun] = []
         self._undoing: dict[int, WorkflowRun] = {}
         self._deadlines_met: list[int] = []
+        self._callers: list[int] = []  # The tasks that stand for runs which have ended.
         self._tasks: list[tuple[NewTask, WorkflowRun | None]] = []  # Each with the run that it is to hold.
 
     @cached_property
@@ -77,11 +78,16 @@ class Progress:
         except NotFound:
             self.hand_to_router(run)  # This process may lack code that the router has.
             return
+        if plan.unknown_ahead(run):
+            # Newer code may have put a step in, which this process would pass over. The router offers the run
+            # to the other workers before it takes a step for gone.
+            self.hand_to_router(run)
+            return
         if remaining:
             self.hand_to(run, plan.send(run, remaining))
             return
         if run.step and (skipped := [name for name in plan.names if name not in plan.finished(run)]):
-            run.meta["skipped"] = skipped
+            run.meta["skipped"] = [*dict.fromkeys([*run.meta.get("skipped", ()), *skipped])]
             logger.warning("%s is done without the steps %s, which it was already past.", run, skipped)
         self.end(run, Status.DONE)
 
@@ -101,11 +107,12 @@ class Progress:
 
     def wait_for_batch(self, run: WorkflowRun, *, retry: bool = False) -> None:
         owner = Owner(WORKFLOW, run.pk)
-        self.hand_to(run, waiting.waiter(run.meta["wait_batch"], owner, run.queue, retry=retry))
+        options = {"retry": retry or "retry_batch" in run.meta, "any_ending": recorded.is_function(run)}
+        self.hand_to(run, waiting.waiter(run.meta["wait_batch"], owner, run.queue, **options))
 
     def end(self, run: WorkflowRun, status: Status) -> None:
         """End the run, once it has undone what it must."""
-        if status != Status.DONE and run.undo and not undoing.has_begun(run):
+        if status != Status.DONE and not undoing.has_begun(run) and undoing.may_owe(run):
             undoing.begin(run, status)
             self.undo(run)
         else:
@@ -121,6 +128,8 @@ class Progress:
         self._undoing.pop(run.pk, None)
         if not (workflow := run.meta.get("workflow")):
             return
+        if isinstance(caller := run.meta.get(CALLER), int):
+            self._callers.append(caller)
         if address := run.meta.get("reply_to"):
             self.reply(address, reporting.answer(run))
         if signals.workflow_ended.receivers:
@@ -156,6 +165,10 @@ class Progress:
                 run.task_id = task_id
         if self._changed:
             store.save(list(self._changed.values()), self.now)
+        if self._callers:
+            members.wake(
+                FutureTask.objects.filter(id__in=db.listed(self._callers), type__endswith=CALL_SUFFIX)
+            )
 
     def _set_status(self, run: WorkflowRun, status: Status) -> None:
         self.touch(run)
@@ -197,8 +210,9 @@ class Progress:
     def _deadline_for(self, run: WorkflowRun) -> datetime | None:
         """A date holds as long as it lies ahead. A run that is resumed after it waits as long again."""
         if (until := run.meta.get("wait_until")) is not None:
+            is_first_wait = "wait_seconds" not in run.meta
             run.meta.setdefault("wait_seconds", max(until - self.now.timestamp(), 0))
-            if until > self.now.timestamp():
+            if is_first_wait or until > self.now.timestamp():
                 return datetime.fromtimestamp(until, UTC)
         seconds = run.meta.get("wait_seconds")
         return None if seconds is None else self.now + timedelta(seconds=seconds)
@@ -212,7 +226,17 @@ def alarms(run_ids: list[int]) -> QuerySet[FutureTask]:
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:
     wanted_id = run.meta.get("event_id")
-    return event.name == run.meta.get("wait_for") and (wanted_id is None or str(wanted_id) == event.event_id)
+    is_it = event.name == run.meta.get("wait_for") and (wanted_id is None or str(wanted_id) == event.event_id)
+    return is_it and not _is_late(event, run)
+
+
+def _is_late(event: WorkflowEvent, run: WorkflowRun) -> bool:
+    """By the times on record, since no worker may have been up to end the wait at its deadline."""
+    if run.deadline:
+        return event.received_at > run.deadline
+    # The run is being parked. A date that has passed holds the first time, and not after a resume.
+    until = None if "wait_seconds" in run.meta else run.meta.get("wait_until")
+    return until is not None and event.received_at.timestamp() > until
 
 
 @contextmanager

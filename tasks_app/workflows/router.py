@@ -7,7 +7,7 @@ from django.db import transaction
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.engine import db
+from tasks_app.engine import db, outcomes
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import locks, messages, reporting, steps, store, undoing
@@ -74,9 +74,29 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Pac
     if run.error:
         raise WorkflowFailed(run.error)
     run.meta["workflow"] = run.meta.get("workflow") or messages.command(run.message)
-    steps.plan_of(run.meta["workflow"]).remaining(run)
+    _check_code(run)
     progress.advance(run)
     return run
+
+
+def _check_code(run: WorkflowRun) -> None:
+    """Leave a run to other workers while it names a workflow or a step that this one lacks.
+
+    When the grace is over no such worker is coming. A step that is gone is then skipped, and the rest fails.
+    """
+    task = current_task()
+    may_wait = bool(run.steps_ahead) and not outcomes.grace_is_over(task)
+    try:
+        plan = steps.plan_of(run.meta["workflow"])
+        plan.remaining(run)
+    except NotFound as error:
+        if may_wait:
+            raise outcomes.Ended(outcomes.left_to_others(task, str(error))) from None
+        raise
+    if gone := plan.unknown_ahead(run):
+        if may_wait:
+            raise outcomes.Ended(outcomes.left_to_others(task, f"This code has no step {gone[0]!r}."))
+        steps.skip(run, gone)
 
 
 @task(type=WAKE, queue=ROUTER)

@@ -1,7 +1,8 @@
 """Steps, and which of them each workflow has."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Unpack
 
 from asgiref.sync import async_to_sync
@@ -13,22 +14,25 @@ from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
 from tasks_app.engine import db
+from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.gate import keys
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
 from tasks_app.models import TaskBatch, WorkflowRun
 from tasks_app.workflows import messages, undoing
 from tasks_app.workflows.flow import Flow
-from tasks_app.workflows.messages import ROUTER, Message, Packet, ResultJson, TaskResult
+from tasks_app.workflows.messages import ROUTER, Message, Meta, Packet, ResultJson, TaskResult
 
 StepFunction = Callable[[Flow], Any]
 
 NOT_FOR_UNDO = KEY_OPTIONS | {"expires"}
 PAUSE_FOR_BATCH_SECONDS = 1
 
+logger = logging.getLogger("belfry")
+
 
 class Step:
-    """A function that takes the flow, or the command of a `JobQueue` hook, with task options of its own.
+    """A function, or the command of a `JobQueue` hook, with task options of its own.
 
     `undo` is called if the run fails or is cancelled after this step. `renamed_from` gives its earlier names.
     """
@@ -43,14 +47,15 @@ class Step:
         **options: Unpack[OptionArguments],
     ) -> None:
         self.options: dict[str, Any] = dict(options)
+        self.own_options = self.options.keys()  # Without those of a task that is given as the action.
         if isinstance(action, Task):
             self.options = {**codec.decode(action.options.to_json()), **options}
             action = action.task_type.function
         if isinstance(action, str):
             if "queue" not in options:
                 raise InvalidInput(f"The step {action!r} is a command, so it needs the queue of its hook.")
-        else:
-            _check_signature(action)
+        elif not callable(action):
+            raise InvalidInput(f"A step is a function, and {action!r} is not.")
         name = name or (action if isinstance(action, str) else getattr(action, "__name__", None))
         if name in (None, "<lambda>"):
             raise InvalidInput(f"The step {action!r} has no name. Write Step(function, name=...).")
@@ -70,8 +75,14 @@ def _check_signature(function: Any) -> None:
         raise InvalidInput(f"A step is a function of one argument, the flow; {function!r} is not.") from None
 
 
+def _any_options(**options: Any) -> None:
+    """A list of steps starts with whatever options it is given."""
+
+
 class Plan:
     """The steps of one workflow."""
+
+    arguments = registry.TaskType("workflow", _any_options, TaskOptions())  # Checks and converts the options.
 
     def __init__(self, name: str, steps: Sequence[Step], shared: OptionArguments) -> None:
         self.name = checked_label("name of a workflow", name)
@@ -79,6 +90,7 @@ class Plan:
         self.names = [step.name for step in steps]
         if not steps:
             raise InvalidInput(f"The workflow {name!r} needs at least one step.")
+        self.check_steps()
         self._renamed = {earlier: step.name for step in steps for earlier in step.earlier_names}
         all_names = [*self.names, *(earlier for step in steps for earlier in step.earlier_names)]
         if twice := [each for each in all_names if all_names.count(each) > 1]:
@@ -103,6 +115,21 @@ class Plan:
             step.name: self._options_for_undo(step, step.undo, shared) for step in steps if step.undo
         }
 
+    def check_steps(self) -> None:
+        for step in (*self.steps, *(step.undo for step in self.steps if step.undo)):
+            if not isinstance(step.action, str):
+                _check_signature(step.action)
+
+    def check_options(self, run: WorkflowRun) -> None:
+        """Raise InvalidInput if this code cannot take the options that the run was started with."""
+
+    def first_message(self, options: codec.Object) -> Message:
+        return {"meta": {"workflow": self.name}, "data": {"command": self.name, "options": options}}
+
+    @property
+    def first_queue(self) -> str:
+        return next(iter(self._worker_queues), ROUTER)
+
     def _options_for_undo(self, step: Step, undo: Step, shared: OptionArguments) -> TaskOptions:
         """It runs as its step does, but it never expires and is held back only by limits of its own."""
         given = {**shared, **({} if isinstance(step.action, str) else step.options)}
@@ -110,7 +137,7 @@ class Plan:
         options = TaskOptions().replace(**inherited | undo.options)
         options.check_keys(None, subject := f"The undo of the step {step.name!r}")
         options.check_retries(undo.options, subject)
-        return options
+        return options.as_declared()
 
     @property
     def origins(self) -> list[tuple[str, str | None]]:
@@ -127,11 +154,16 @@ class Plan:
         hint = f"If it was renamed, give the step renamed_from={step!r}."
         return NotFound(f"The workflow {self.name!r} has no step {step!r}, so nothing follows it. {hint}")
 
+    def unknown_ahead(self, run: WorkflowRun) -> list[str]:
+        """The steps that the run has yet to take, by other code than this, which may be newer or older."""
+        log = self.finished(run)
+        return [name for name in self._ahead(run) if name not in self.names and name not in log]
+
     def remaining(self, run: WorkflowRun) -> list[str]:
         """The steps after the last entry of the run's log, and any that a deploy has moved before it."""
         if not (log := self.finished(run)):
             return self.names
-        last, owed = log[-1], [*map(self.present_name, run.steps_ahead or ())]
+        last, owed = log[-1], self._ahead(run)
         if last in self.names:
             following = self.names[self.names.index(last) + 1 :]
         elif (step := self.present_name(run.step)) in self.names and step not in log:
@@ -143,40 +175,47 @@ class Plan:
         done = log[: log.index(last) + 1]  # One that names an earlier step again turns the run back to there.
         return [name for name in self.names if name not in done and (name in following or name in owed)]
 
+    def _ahead(self, run: WorkflowRun) -> list[str]:
+        return [*map(self.present_name, run.steps_ahead or ())]
+
     def send(self, run: WorkflowRun, remaining: list[str]) -> NewTask:
         """Address the run's message to the first of the steps, and return the task that takes it there."""
         run.steps_ahead, index = remaining, self.names.index(remaining[0])
         step, options = self.steps[index], self._options[index]
         run.step = run.meta["worker"] = step.name
-        command, task_type = step.name, self._type(step.name)
+        command, task_type = step.name, self.type_of(step.name)
         if isinstance(step.action, str):
             command, task_type = step.action, messages.type_for(options.queue)
             options = options.replace(queue=messages.address_for(options.queue, run.message))
         else:
-            run.queue = options.queue
+            run.queue, options = options.queue, options.as_declared()
         if run.queue not in self._worker_queues:
-            run.queue = next(iter(self._worker_queues), ROUTER)
+            run.queue = self.first_queue
         run.message["data"] = {**messages.part(run.message, "data"), "command": command}
         packet = Packet(run.message, ROUTER, step.name, run.store)
         if undo_options := self._undo_options.get(step.name):
-            undo_type = self._type(step.name) + undoing.SUFFIX
+            undo_type = self.type_of(step.name) + undoing.SUFFIX
             undoing.note(run, step.name, _task_for(run, undo_type, Packet(), undo_options, index))
         return _task_for(run, task_type, packet, options, index)
 
     def register(self) -> None:
         if (earlier := plans.get(self.name)) and earlier.origins != self.origins:
             raise InvalidInput(f"There is a workflow {self.name!r} already, with other steps.")
-        for step, options in zip(self.steps, self._options, strict=True):
-            # A task that was stored before a rename has the earlier type.
-            for task_type in map(self._type, [step.name, *step.earlier_names]):
-                if not isinstance(step.action, str):
-                    registry.register(registry.TaskType(task_type, _as_task(step.action), options))
-                if step.undo and not isinstance(step.undo.action, str):
-                    undo = _as_undo(step.undo.action), self._undo_options[step.name]
-                    registry.register(registry.TaskType(task_type + undoing.SUFFIX, *undo))
+        for task_type in self.task_types():
+            registry.register(task_type)
         plans[self.name] = self
 
-    def _type(self, step: str) -> str:
+    def task_types(self) -> Iterator[registry.TaskType]:
+        for step, options in zip(self.steps, self._options, strict=True):
+            # A task that was stored before a rename has the earlier type.
+            for task_type in map(self.type_of, [step.name, *step.earlier_names]):
+                if not isinstance(step.action, str):
+                    yield registry.TaskType(task_type, _as_task(step.action), options)
+                if step.undo and not isinstance(step.undo.action, str):
+                    undo = _as_undo(step.undo.action), self._undo_options[step.name]
+                    yield registry.TaskType(task_type + undoing.SUFFIX, *undo)
+
+    def type_of(self, step: str) -> str:
         return f"workflow.{self.name}.{step}"
 
 
@@ -190,12 +229,20 @@ def plan_of(workflow: Any) -> Plan:
     raise NotFound(f"There is no workflow {workflow!r}.{did_you_mean(str(workflow), plans)}")
 
 
+def skip(run: WorkflowRun, gone: list[str]) -> None:
+    logger.warning("%s goes on without the steps %s, which no worker has any more.", run, gone)
+    run.meta["skipped"] = [*run.meta.get("skipped", ()), *gone]
+    run.steps_ahead = [name for name in run.steps_ahead if name not in gone]
+
+
 def wake_type(workflow: str) -> str:
     return f"workflow.{workflow}{messages.WAKE_SUFFIX}" if workflow in plans else messages.WAKE
 
 
 def _task_for(run: WorkflowRun, task_type: str, packet: Packet, options: TaskOptions, index: int) -> NewTask:
     task = messages.task_for(task_type, packet, options, run.pk, index)
+    if slot := run.meta.get(SLOT_HEADER):  # A job has started the run.
+        task = replace(task, headers={SLOT_HEADER: slot})
     if not options.has_keys:
         return task
     return replace(task, known_keys=keys.of_arguments(task_type, messages.options(run.message), task.options))
@@ -208,18 +255,27 @@ def _as_task(function: StepFunction) -> Callable[..., ResultJson]:
         flow.finish()
         messages.check_meta(message)
         messages.log_worker(message, step)
-        run_id = current_task().owner_id
-        return TaskResult(message, run_id, reply_to=ROUTER, stopped=flow.stopped, map=flow.mapped).as_json()
+        return result_of(flow)
 
     return run_step
+
+
+def result_of(flow: Flow) -> ResultJson:
+    run_id = current_task().owner_id
+    return TaskResult(flow.message, run_id, reply_to=ROUTER, stopped=flow.stopped, map=flow.mapped).as_json()
+
+
+def wait_for_children(meta: Meta) -> None:
+    """Put an undo off while the last calls of a map are still being stopped."""
+    batch_id = meta.get("wait_batch")
+    if batch_id and db.persistently(TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists):
+        waiting.look_again(PAUSE_FOR_BATCH_SECONDS)
 
 
 def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
     def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
-        batch_id = flow.meta.get("wait_batch")
-        if batch_id and db.persistently(TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists):
-            waiting.look_again(PAUSE_FOR_BATCH_SECONDS)  # Its last members are still being stopped.
+        wait_for_children(flow.meta)
         messages.respond(message, result=db.persistently(lambda: undoing.result_of(task.owner_id or 0, step)))
         _call(function, flow)
         if flow.stopped or task.awaited_batch:

@@ -2,6 +2,8 @@
 
 When a step with an `undo` is sent, the task that would undo it is noted on the run. When the run fails or is
 cancelled, it is `undoing` until those of its finished steps have run, the last first. See `progress.end`.
+
+The steps of a function say in their own records whether they have an undo, and one task runs all of those.
 """
 
 from collections.abc import Iterator
@@ -10,11 +12,13 @@ from contextlib import contextmanager
 import msgspec
 
 from tasks_app.core import codec
+from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import TaskRun, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import messages
+from tasks_app.workflows import messages, recorded
+from tasks_app.workflows.flow import forget_wait
 from tasks_app.workflows.messages import Packet
 from tasks_app.workflows.store import Status
 
@@ -59,20 +63,29 @@ def begin(run: WorkflowRun, ending: Status) -> None:
         record.ending, record.error = ending, run.error
 
 
+def may_owe(run: WorkflowRun) -> bool:
+    return recorded.may_need_undoing(run) if recorded.is_function(run) else bool(run.undo)
+
+
 def owed(run: WorkflowRun) -> list[str]:
     """The finished steps that have yet to be undone, in that order."""
+    if recorded.is_function(run):
+        return [run.step] if recorded.owes_undo(run) else []
     return [step for step in reversed(record_of(run).tasks) if step in run.meta.get("log", ())]
 
 
 def task_for(run: WorkflowRun, step: str) -> NewTask:
     packet = Packet(run.message, step=step, store=run.store)
+    if recorded.is_function(run):
+        undo_type = f"workflow.{run.workflow}.{step}{SUFFIX}"
+        return messages.task_for(undo_type, packet, TaskOptions(queue=run.queue), run.pk)
     return msgspec.structs.replace(record_of(run).tasks[step], data=msgspec.json.encode(packet).decode())
 
 
-def mark_undone(run: WorkflowRun, step: str) -> None:
+def mark_undone(run: WorkflowRun, *steps: str) -> None:
     with _changing(run) as record:
-        del record.tasks[step]
-        record.undone.append(step)
+        record.tasks = {step: task for step, task in record.tasks.items() if step not in steps}
+        record.undone += steps
     run.meta["undone"] = record.undone
 
 
@@ -93,6 +106,12 @@ def restore_error(run: WorkflowRun) -> None:
 
 def rewind(run: WorkflowRun) -> None:
     """Turn a run that is undone back to the first step that was, with the message that it was given."""
+    if recorded.is_function(run):
+        recorded.forget_undone(run)
+        forget_wait(run.meta)
+        run.meta.pop("undone", None)
+        run.meta["log"], run.undo = [], None
+        return
     undone, log = record_of(run).undone, run.meta["log"]
     first = undone[-1]
     again = log[log.index(first) :]

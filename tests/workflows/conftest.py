@@ -15,3 +15,9 @@ def work(db):
         inline.run_due(lambda queue: queue.partition(".")[0] not in spare)
 
     return run
+
+
+@pytest.fixture
+def no_grace(settings):
+    """What this code lacks is offered to other workers once, and is then given up."""
+    settings.SCHEDULER_UNKNOWN_TYPE_GRACE = 1e-6

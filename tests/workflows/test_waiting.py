@@ -159,11 +159,13 @@ def test_a_run_is_reopened_with_the_event_given_and_not_with_a_leftover(work):
         ("create provision finish welcome", "provision finish", None),
         ("provision welcome finish create", "provision finish", None),
         ("welcome finish create provision", "finish provision", None),
-        ("create welcome new finish", "new finish", None),
+        ("create welcome new finish", "new finish", ["provision"]),
         ("renamed welcome provision finish", "provision finish", ["renamed"]),
     ],
 )
-def test_a_deploy_makes_a_waiting_run_neither_lose_nor_repeat_a_step(work, caplog, deployed, then, skipped):
+def test_a_deploy_makes_a_waiting_run_neither_lose_nor_repeat_a_step(
+    work, no_grace, caplog, deployed, then, skipped
+):
     def deploy(names):
         steps.plans.pop("signup", None)
         return Workflow(
@@ -176,9 +178,10 @@ def test_a_deploy_makes_a_waiting_run_neither_lose_nor_repeat_a_step(work, caplo
 
     handle.send_event("go")
     work()
+    work(hurry=True)
 
     assert (handle.status, handle.run.meta["log"]) == ("done", ["create", "welcome", *then.split()])
-    assert (handle.run.meta.get("skipped"), "is done without" in caplog.text) == (skipped, bool(skipped))
+    assert (handle.run.meta.get("skipped"), "without the steps" in caplog.text) == (skipped, bool(skipped))
 
 
 def test_cancelling_the_task_of_a_deadline_cancels_its_run_which_can_be_resumed(work):

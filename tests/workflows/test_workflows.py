@@ -276,7 +276,7 @@ def test_mistakes_are_named(mistake, complaint):
 
 def test_the_example_in_the_manual(work, mailoutbox):
     docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "workflows.md").read_text() + (docs / "jobqueue.md").read_text()
+    manual = (docs / "step-lists.md").read_text() + (docs / "jobqueue.md").read_text()
     declare, start, pay, collect, hooks, ask = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     names = {"__name__": "shop.tasks"}
 

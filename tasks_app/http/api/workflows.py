@@ -16,12 +16,14 @@ from tasks_app.http.api.base import IdempotencyKey, Input, Label, Output, Page, 
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows
+from tasks_app.operations import access, actions, diagnosis, recorded_steps, starts, states, task_rows
 from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 from tasks_app.workflows import Workflow, messages, store
 
 RunId = Annotated[str, Path(max_length=32, pattern=base.ONE_LINE)]
+
+STEPS_SHOWN = 100
 
 router = Router(tags=["workflows"])
 
@@ -38,12 +40,27 @@ class WorkflowRunSummary(Output):
     finished_at: datetime | None
 
 
+class RecordedStep(Output):
+    name: str
+    number: int
+    status: str
+    began_at: datetime
+    seconds: float | None
+    result: Any
+    error: str
+    batch_id: int | None = Field(description="The batch of its children, for `flow.call` and `flow.map`.")
+    child_runs: list[str] = Field(
+        description=f"The first {recorded_steps.CHILDREN_SHOWN} that are workflows."
+    )
+
+
 class WorkflowRun(WorkflowRunSummary):
     options: Any
     result: Any
     error: str
     obstacles: list[str]
     attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} at its steps, oldest first.")
+    recorded_steps: list[RecordedStep] = Field(description=f"A function's last {STEPS_SHOWN}, oldest first.")
 
 
 class Event(Output):
@@ -166,4 +183,8 @@ def _details(run: models.WorkflowRun) -> WorkflowRun:
         error=masking.masked_text(run.error, json.dumps(run.message)),
         obstacles=diagnosis.of_task(live),
         attempts=[*map(Attempt.masked, task_rows.attempts_of_run(run, ATTEMPTS_SHOWN))],
+        recorded_steps=[
+            RecordedStep.of(step, child_runs=[child.key for child in step.children])
+            for step in recorded_steps.of_run(run, STEPS_SHOWN)
+        ],
     )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack, get_type_hints
 import msgspec
 
 from tasks_app import notifications
-from tasks_app.api.tasks import Task
+from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import codec, registry
 from tasks_app.core.conversions import is_plain
 from tasks_app.core.durations import to_seconds
@@ -193,9 +193,11 @@ class _GivenStep(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Call(Step):
-    """A call of a registered task, given as the task or as its type, with its arguments by name."""
+    """A call of a task, a task type or a workflow, with its arguments by name."""
 
-    def __init__(self, task: Task[..., Any] | str, /, **arguments: Any) -> None:
+    def __init__(self, task: Task[..., Any] | HasTask | str, /, **arguments: Any) -> None:
+        if isinstance(task, HasTask):
+            task = task.task
         if not isinstance(task, Task | str):
             # Celery's tasks go by their name.
             if not isinstance(getattr(task, "name", None), str):

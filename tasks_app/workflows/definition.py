@@ -1,17 +1,19 @@
-"""The short way: a workflow as a list of functions."""
+"""A workflow, and starting its runs."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 from uuid import UUID
 
 from django.db import transaction
 
+from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages, router, store
+from tasks_app.workflows.as_task import CallType
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
 from tasks_app.workflows.progress import progressing
@@ -24,7 +26,7 @@ START_ROWS = 1000
 _defined: dict[str, "Workflow"] = {}
 
 
-class Workflow:
+class Workflow(HasTask):
     """Named steps that run in order. Its task options hold for every step that does not set its own."""
 
     def __init__(
@@ -32,8 +34,20 @@ class Workflow:
     ) -> None:
         if not isinstance(steps, Iterable) or isinstance(steps, str):
             raise InvalidInput(f"The steps of a workflow must be a list, not {type(steps).__name__}.")
-        self.name = name
-        Plan(name, [step if isinstance(step, Step) else Step(step) for step in steps], options).register()
+        self._define(Plan(name, [step if isinstance(step, Step) else Step(step) for step in steps], options))
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Self:
+        workflow = cls.__new__(cls)
+        workflow._define(plan)
+        return workflow
+
+    def _define(self, plan: Plan) -> None:
+        self.name = name = plan.name
+        self._plan = plan
+        plan.register()
+        # It starts a run and ends as that does, for a job's step, a batch or another workflow.
+        self.task = Task(registry.register(CallType(plan)))
         registry.register(
             registry.TaskType(wake_type(name), router.wake.task_type.function, router.wake.options)
         )
@@ -101,5 +115,6 @@ class Workflow:
         if not isinstance(options, Mapping | None):
             raise InvalidInput(f"The options of a run must be a mapping, not {type(options).__name__}.")
         given = {name: value for name, value in meta.items() if value is not None}
-        data = {"command": self.name, "options": dict(options or {})}
-        return messages.checked({"meta": {"workflow": self.name, **given}, "data": data})
+        message = self._plan.first_message(dict(options or {}))
+        message["meta"] |= given
+        return messages.checked(message)

@@ -1,0 +1,122 @@
+"""The records of the calls that a workflow's function has made on its flow."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import starmap
+
+import msgspec
+from django.db.models import Count, Q
+
+from tasks_app.engine import db
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.connection import own_connection
+from tasks_app.engine.dialects import TASKS, TOKEN
+from tasks_app.exceptions import WrongState
+from tasks_app.models import RecordedStep, WorkflowRun
+
+Kind, Status = RecordedStep.Kind, RecordedStep.Status
+
+CODE = "function_code"  # In `meta`.
+TABLE = RecordedStep._meta.db_table
+
+
+class Record(msgspec.Struct):
+    """A `RecordedStep` as a worker holds it. Its result stays JSON text until the function asks for it."""
+
+    name: str
+    number: int
+    kind: str
+    digest: str
+    status: str = ""  # Empty until it is first saved.
+    attempts: int = 0
+    has_undo: bool = False
+    duration: float | None = None
+    result: str | None = None
+    error_name: str = ""
+    error: str = ""
+    traceback: str = ""
+    batch_id: int | None = None
+    task_id: int | None = None
+    task_attempt: int | None = None
+
+
+COLUMNS = Record.__struct_fields__
+
+
+def is_function(run: WorkflowRun) -> bool:
+    """A function's run notes the code that last worked on it."""
+    return CODE in run.meta
+
+
+def load(run_id: int) -> dict[tuple[str, int], Record]:
+    statement = f"SELECT {', '.join(COLUMNS)} FROM {TABLE} WHERE run_id = %(run)s"
+    rows = _send(db.dialect().by_index(db.Recurring(statement)), {"run": run_id})
+    return {(record.name, record.number): record for record in starmap(Record, rows)}
+
+
+def save(record: Record, task: ClaimedTask) -> bool:
+    """Write a record for the task's run. Return False if the task has lost its lock, and so must stop.
+
+    Mark the task as `cancelled` if it has been. A step that has finished is recorded even then, to be undone.
+    """
+    record.task_id, record.task_attempt = task.id, task.attempt
+    values = {**msgspec.structs.asdict(record), "run": task.owner_id, "token": task.token}
+    rows = _send(_saving(), values)
+    task.cancelled |= bool(rows and rows[0][0])
+    if task.crashes and record.status == Status.SUCCEEDED:
+        # It has got past what killed it. A long run may meet more crashes than any one task is allowed.
+        task.crashes = 0
+        _send([f"UPDATE {TASKS} SET crashes = 0 WHERE id = %(task_id)s AND {TOKEN} = %(token)s"], values)
+    return bool(rows)
+
+
+@cache
+def _saving() -> db.Statements:
+    """A success is never replaced, which is what makes an atomic step happen once.
+
+    Worker A has checked its lock and written its record, but freezes before its commit. Worker B takes the
+    task over, sees no record and runs the step. B's write now waits for A's row. If A does commit, B's is
+    refused here, and B rolls its own writes back.
+    """
+    now, task = db.dialect().now, f"FROM {TASKS} WHERE id = %(task_id)s"
+    changes = ", ".join(f"{name} = excluded.{name}" for name in COLUMNS[2:])
+    statement = f"""INSERT INTO {TABLE} (run_id, {", ".join(COLUMNS)}, created_at, updated_at)
+                    SELECT %(run)s, {", ".join(f"%({name})s" for name in COLUMNS)}, {now}, {now}
+                    {task} AND {TOKEN} = %(token)s
+                    ON CONFLICT (run_id, name, number) DO UPDATE SET {changes}, updated_at = {now}
+                    WHERE {TABLE}.status <> '{Status.SUCCEEDED}'
+                    RETURNING (SELECT cancelled {task})"""
+    return db.dialect().by_index(db.Recurring(statement))
+
+
+def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
+    """In the transaction of an atomic step, or of a test. Otherwise on a connection of the engine's."""
+
+    def attempt() -> list[db.Row]:
+        with nullcontext() if db.in_transaction() else own_connection(for_task=True):
+            return db.script(statements, **values)
+
+    return db.persistently(attempt)
+
+
+def may_need_undoing(run: WorkflowRun) -> bool:
+    """That includes a step which is still running, and may yet succeed."""
+    return run.recorded_steps.filter(has_undo=True, status__in=[Status.STARTED, Status.SUCCEEDED]).exists()
+
+
+def owes_undo(run: WorkflowRun) -> bool:
+    counts = run.recorded_steps.filter(status=Status.SUCCEEDED).aggregate(
+        owed=Count("id", filter=Q(has_undo=True)), done=Count("id", filter=Q(kind=Kind.UNDO))
+    )
+    return bool(counts["owed"] > counts["done"])
+
+
+def forget_undone(run: WorkflowRun) -> None:
+    """Turn a run that is undone back to the first step that was."""
+    succeeded = run.recorded_steps.filter(status=Status.SUCCEEDED).order_by("id")
+    first = succeeded.filter(has_undo=True).values_list("id", flat=True)[0]
+    kept = succeeded.filter(id__gt=first, has_undo=False, kind__in=[Kind.RUN, Kind.CALL, Kind.MAP]).first()
+    if kept:
+        raise WrongState(f"that would repeat the step {kept.name!r}, which has no undo; start another run")
+    run.recorded_steps.filter(id__gte=first).delete()
