@@ -11,7 +11,7 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign import batches, canvases, follow_ups
+from tests.campaign import batches, canvases, follow_ups, functions
 from tests.campaign.load import MIX, OVERDUE, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -47,6 +47,8 @@ def findings(load, fleet, operator):
         "errbacks not exactly once": canvases.wrong_errbacks(),
         "batches gone wrong": batches.wrong_batches(load.batches),
         "undos gone wrong": batches.wrong_undos(),
+        "recorded steps repeated": functions.repeated_steps(),
+        "functions gone wrong": functions.wrong_runs(),
         "forms that did not act once": operator.wrong_enqueues(),
         "cancels not as shown or told": operator.wrong_cancels(),
         "edits not as shown or told": operator.wrong_edits(),
@@ -66,7 +68,7 @@ def untested(load, operator):
     happened |= {name: False for name, *_ in load.canvases} | {"a Celery call": load.canvases}
     happened |= {name: True for name, result, _ in load.canvases if result.successful()}
     happened |= {"an errback": journal.entries("errback"), "a place held in a scope": holdings(*SCOPED)}
-    happened |= batches.happened() | operator.happened()
+    happened |= batches.happened() | functions.happened() | operator.happened()
     happened["a timeout"] = TaskRun.objects.filter(status="timed_out").exists()
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")

@@ -10,7 +10,7 @@ from django.db import Error, connection, transaction
 from tasks_app import LimitReached, Task, jobs
 from tasks_app.engine import db, db_errors
 from tasks_app.schedules import Every
-from tests.campaign import batches, canvases, follow_ups
+from tests.campaign import batches, canvases, follow_ups, functions
 from tests.sample import campaign
 
 SLOT = timedelta(seconds=1)
@@ -109,6 +109,7 @@ class Load:
         for seconds in (0, LINGER_SECONDS / 3):
             self.canvases += canvases.send(seconds)
         self.batches |= batches.send(LINGER_SECONDS / 3)
+        functions.send(LINGER_SECONDS / 3)
 
     def _call(self, kind):
         call = {"key": self._random.randrange(KEYS)} if kind.options.has_keys else {}

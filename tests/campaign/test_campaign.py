@@ -25,7 +25,7 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tests.campaign import admin, batches, checker
+from tests.campaign import admin, batches, checker, functions
 from tests.campaign.faults import Faults
 from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
@@ -210,12 +210,14 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     operator.use_every_form()
     load.batches = batches.send(0)
     on_finish.enqueue(min(load.batches))
+    functions.send(0)
     load.workflows.append(1)
     campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
     come_to_rest(load, fleet)
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
     journal.note("job step", run=0)
+    journal.note("recorded step", run=functions.RUNS.first().key, number=0)
     journal.note("slot", label="after two", slot=load.ended_at.isoformat())
     for kind in campaign.job_step, campaign.job_step, *checker.SCOPED:
         journal.note("held", type=kind.type, key=None, began=0, ended=1)
@@ -256,6 +258,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "errbacks not exactly once",
         "batches gone wrong",
         "undos gone wrong",
+        "recorded steps repeated",
+        "functions gone wrong",
         "forms that did not act once",
         "cancels not as shown or told",
         "edits not as shown or told",
