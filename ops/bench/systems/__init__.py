@@ -42,6 +42,11 @@ def _pgqueuer(batch: int) -> System:
     return System(f"pgqueuer-{batch}", app, lambda count: [f"{app} {batch}"] * count, 60_000, True)
 
 
+def _dbos(at_once: int) -> System:
+    app = f"{__name__}.dbos_app"
+    return System(f"dbos-{at_once}", app, lambda count: [f"{app} {at_once}"] * count, 1_000, True)
+
+
 def _celery(name: str, pool: str, load: int, **environment: str) -> System:
     app = f"{__name__}.celery_app"
     worker = f"celery -A {app} worker --without-gossip --without-mingle --without-heartbeat --pool {pool}"
@@ -98,6 +103,8 @@ _ALL = [
         load=2_200,
         uses_postgres=True,
     ),
+    _dbos(4),
+    _dbos(32),
     _shop("shop-belfry", 20_000, BENCH_BELFRY="1"),
     _shop("shop-celery", 5_000),
     _celery("celery-solo", "solo", 9_000),
