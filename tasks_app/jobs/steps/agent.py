@@ -74,6 +74,11 @@ class GenericAgent(Step, type="belfry.generic_agent"):
         if self.task:
             Task.named(self.task).task_type.encode({**self.arguments, "pk": 0})
 
+    def check_code(self) -> None:
+        stored.check_names(self._model(), [*self.criteria, *self.exclude, *self.changes])
+        if self.task:
+            Task.named(self.task).task_type.check_names({**self.arguments, "pk": 0}.keys())
+
     def describe(self) -> str:
         return f"{f'Call {self.task} for' if self.task else self.action.title()} matching {self.model} rows"
 

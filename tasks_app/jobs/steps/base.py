@@ -90,6 +90,9 @@ class Step:
     def check(self) -> None:
         """Raise InvalidInput if the step does not fit this project. Called on writing, not on reading."""
 
+    def check_code(self) -> None:
+        """Raise InvalidInput if the step names code that this worker lacks. It is then left to others."""
+
     def run(self) -> Any:
         """Do the work, in a worker. Raise to fail. `current_task()` takes `output` and `exit_code`."""
         raise InvalidInput(f"The step kind {type(self).__name__} has no `run` method.")
@@ -279,3 +282,11 @@ class _StepType(registry.TaskType):
 
     def check_stored(self, data: codec.Object) -> None:
         self._kind.from_data(data).check()
+
+    def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
+        """Newer code may have given the kind another field, or may have what the step names."""
+        try:
+            self._kind.from_data(data).check_code()
+        except BelfryError as error:
+            return str(error)
+        return None

@@ -1,6 +1,7 @@
 """Stored criteria and changes, as arguments for Django's `filter` and `update`."""
 
 import re
+from collections.abc import Iterable
 from contextlib import nullcontext
 from datetime import date, datetime
 from typing import Any
@@ -94,6 +95,14 @@ def assignments(model: type[models.Model], changes: Changes, now: datetime) -> C
         except ValidationError as error:
             raise InvalidInput(f"The field {name!r} cannot be {value!r:.80}: {error.messages[0]}") from None
     return resolved
+
+
+def check_names(model: type[models.Model], paths: Iterable[str]) -> None:
+    """Raise InvalidInput for a field that the model lacks, without asking the database."""
+    for path in paths:
+        field, rest = _follow(model, path)
+        if rest and field.is_relation and not (field.get_lookup(rest[0]) or _is_transform(field, rest[0])):
+            raise InvalidInput(f"{field.related_model._meta.label} has no field {rest[0]!r}.")
 
 
 def _follow(model: type[models.Model], path: str) -> tuple[Any, list[str]]:

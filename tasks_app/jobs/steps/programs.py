@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from django.conf import settings
+from django.core.management import get_commands
 
 from tasks_app import conf
 from tasks_app.core.masking import masked
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.steps import process
 from tasks_app.jobs.steps.base import Step
 
@@ -19,6 +20,9 @@ PASS_ENV: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SHELL_PASS_ENV", lis
 HARMLESS = ("PATH", "HOME", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ")
 # Linux passes no longer argument or variable to a program.
 LONGEST_ARGUMENT = 128 * 1024 - 1
+
+# What `manage.py` answers without a command.
+BUILT_IN = ("help", "version", "--help", "-h", "--version")
 
 RUN_AS = {"help": "A user of the worker's host. Switching users takes a worker that runs as root."}
 
@@ -97,6 +101,12 @@ class Command(Step, type="belfry.command"):
                 f"{self.command!r:.80} is not the name of a management command. Its arguments go in `args`."
             )
         _check_arguments(self.command, *self.args, self.config, self.cwd, self.run_as)
+
+    def check_code(self) -> None:
+        name, known = self.command.strip(), [*get_commands(), *BUILT_IN]
+        # Other settings may have other apps.
+        if not self.config and name not in known:
+            raise InvalidInput(f"There is no management command {name!r}.{did_you_mean(name, known)}")
 
     def describe(self) -> str:
         return shlex.join(["manage.py", self.command, *masked(self.args)])
