@@ -125,7 +125,8 @@ def _count_failure(
 ) -> None:
     record.attempts += 1
     if record.attempts >= options.attempts:
-        return _give_up(replay, record, name, text)
+        _give_up(replay, record, name, text)
+        return
     record.error_name, record.error = name, text
     if when is None:
         when = retries.pause(record.attempts, options.backoff, options.max_backoff)
