@@ -1,6 +1,7 @@
 """Errors are judged by their meaning. Each one here comes from a real database."""
 
 import secrets
+import signal
 import sqlite3
 
 import pytest
@@ -8,6 +9,8 @@ from django.db import Error, OperationalError, connection, transaction
 
 from tasks_app.engine import db, db_errors
 from tasks_app.engine.db_errors import Meaning
+from tests.sample.basics import mark
+from tests.support import journal
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -104,3 +107,17 @@ def test_a_process_that_is_told_to_stop_does_not_wait_for_ever(settings, monkeyp
     with pytest.raises(OperationalError):
         db.persistently(action)
     assert sum(pauses[50:]) == 10
+
+
+@pytest.mark.postgres
+def test_a_worker_obeys_sigterm_during_an_outage(cluster):
+    worker = cluster.worker(concurrency=1, env={"SCHEDULER_LOCK_TIMEOUT": 2})
+    mark.enqueue(gate="go")
+    journal.wait_for("start")
+    cluster.postgres.stop()
+    journal.open_gate("go")
+    worker.wait_for_log("The database is not available")
+
+    worker.signal(signal.SIGTERM)
+
+    assert worker.wait() == 0
