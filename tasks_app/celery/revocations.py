@@ -118,7 +118,7 @@ def purge(queues: Collection[str]) -> int:
     """Cancel the calls that wait in these queues, and return how many there were."""
     calls = {"queue__in": queues, "external_id__isnull": False}
     later, due = FutureTask.objects.filter(**calls), WorkerTask.objects.filter(**calls, worker=None)
-    return control.cancel([*later.values_list("id", flat=True), *due.values_list("id", flat=True)])
+    return control.cancel([*shrinking.ids_of(later), *shrinking.ids_of(due)])
 
 
 def _stamps(stamps: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:

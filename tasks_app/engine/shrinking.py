@@ -1,5 +1,6 @@
-"""Making a statement smaller when it was too slow, as under a `statement_timeout`."""
+"""Working on any number of rows in statements that are small enough for a `statement_timeout`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django.db import Error
@@ -8,6 +9,7 @@ from django.db.models import QuerySet
 from tasks_app.engine import db, db_errors
 
 DELETED_ROWS = 5000
+READ_ROWS = 20_000
 
 
 def halved(size: int, error: Error) -> int:
@@ -15,6 +17,16 @@ def halved(size: int, error: Error) -> int:
     if size == 1 or db.in_transaction() or not db_errors.is_too_slow(error):
         raise error
     return size // 2
+
+
+def ids_of(rows: QuerySet[Any]) -> Iterator[int]:
+    """Yield the ids of any number of rows, in order, from statements that each return only so many."""
+    ids = rows.order_by("pk").values_list("pk", flat=True)
+    page = [*ids[:READ_ROWS]]
+    yield from page
+    while len(page) == READ_ROWS:
+        page = [*ids.filter(pk__gt=page[-1])[:READ_ROWS]]
+        yield from page
 
 
 def delete(rows: QuerySet[Any]) -> None:

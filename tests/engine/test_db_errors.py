@@ -7,10 +7,12 @@ import sqlite3
 import pytest
 from django.db import Error, OperationalError, connection, transaction
 
-from tasks_app.engine import db, db_errors
+from tasks_app.engine import db, db_errors, shrinking
 from tasks_app.engine.db_errors import Meaning
+from tasks_app.models import WorkerTask
 from tests.sample.basics import mark
 from tests.support import journal
+from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -121,3 +123,17 @@ def test_a_worker_obeys_sigterm_during_an_outage(cluster):
     worker.signal(signal.SIGTERM)
 
     assert worker.wait() == 0
+
+
+@pytest.mark.parametrize("count", [0, 6, 7])
+def test_rows_are_read_and_deleted_in_pieces(monkeypatch, count):
+    monkeypatch.setattr(shrinking, "READ_ROWS", 3)
+    monkeypatch.setattr(shrinking, "DELETED_ROWS", 3)
+    ids, other = [each.id for each in mark.enqueue_many([{}] * count)], mark.using(queue="other").enqueue()
+    rows = WorkerTask.objects.filter(queue="default")
+
+    with round_trips() as sent:
+        assert [*shrinking.ids_of(rows)] == ids
+    shrinking.delete(rows)
+
+    assert (len(sent), WorkerTask.objects.get().id) == (count // 3 + 1, other.id)
