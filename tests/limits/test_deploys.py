@@ -13,7 +13,8 @@ from tasks_app.engine.gate import declarations
 from tasks_app.models import WorkerTask
 from tasks_app.models.gate import DeclaredLimits
 from tasks_app.testing import run_due
-from tests.sample.flow_control import work
+from tasks_app.workflows import Step, Workflow
+from tests.sample.flow_control import rebuild, work
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
@@ -143,3 +144,17 @@ def test_enqueueing_again_in_the_admin_chooses_no_declared_limit(deploy, rf, adm
     request = rf.get("/")
     request.user = admin_user
     assert EnqueueForm(request, run).options.initial == {"max_running": 3}
+
+
+def test_a_workflow_s_waiting_step_follows_its_limit():
+    def run_three(size):
+        limited = Workflow("deployed", [Step(rebuild, limits=[Rate(size, "1h", key="{edit}")])])
+        return [limited.start({"edit": "a"}) for _ in range(3)]
+
+    runs = run_three(1)
+    run_due()
+    assert [run.status == "done" for run in runs] == [True, False, False]
+
+    runs += run_three(5)
+    run_due()
+    assert [run.status == "done" for run in runs] == [True] * 5 + [False]
