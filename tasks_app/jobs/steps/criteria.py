@@ -8,10 +8,17 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import FieldDoesNotExist, ValidationError
-from django.db import DataError, OperationalError, ProgrammingError, connections, models, router, transaction
+from django.db import (
+    Error,
+    connections,
+    models,
+    router,
+    transaction,
+)
 from django.utils import timezone
 
 from tasks_app.core.durations import parse_duration
+from tasks_app.engine import db_errors
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
 Criteria = dict[str, Any]  # Values by lookup, such as `order__created__lt`.
@@ -70,8 +77,8 @@ def _check_pattern(model: type[models.Model], path: str, pattern: object) -> Non
         guard = transaction.atomic(connection.alias) if connection.in_atomic_block else nullcontext()
         with guard, connection.cursor() as cursor:
             cursor.execute(f"SELECT '' {connection.operators['regex']}", [str(pattern)])
-    except (DataError, OperationalError, ProgrammingError) as error:
-        if not connection.is_usable():
+    except Error as error:
+        if db_errors.is_transient(error):
             raise
         raise InvalidInput(
             f"The criterion {path!r} needs a regular expression, not {pattern!r:.80}."
