@@ -18,7 +18,7 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from tasks_app.admin.guard import Context as Context
-from tasks_app.admin.guard import require
+from tasks_app.admin.guard import action_parts, require
 from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
@@ -137,8 +137,8 @@ class BelfryAdmin(BoundedList):
 
     def buttons(self, request: HttpRequest, row: Any) -> Buttons:
         """What the user may apply to the row as it stands."""
-        allowed = self.get_actions(request).values()
-        found = {name: getattr(view, "action", None) for view, name, _ in allowed}
+        allowed = self.get_actions(request).items()
+        found = {name: getattr(action_parts(each)[0], "action", None) for name, each in allowed}
         labels = {
             name: action.label for name, action in found.items() if action and not action.objection(row)
         }

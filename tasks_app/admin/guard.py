@@ -6,6 +6,7 @@ actions. Whatever is changed on a page is in the action log. A form acts once, a
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -115,15 +116,17 @@ class Guarded(ModelAdmin):
     def has_operate_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request) and access.may(request.user, access.OPERATE)
 
-    def get_actions(self, request: HttpRequest) -> dict[str, tuple[AdminAction, str, str]]:
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         """Django offers an action that names no permission to whoever sees the list, and logs none."""
         may_act = self.has_change_permission(request) or self.has_operate_permission(request)
+        where = {"action_location": action_location} if action_location else {}  # From Django 6.1 on.
         actions = {}
-        for action, name, label in super().get_actions(request).values():
-            if hasattr(action, "allowed_permissions"):
-                actions[name] = action, name, label
+        for name, action in super().get_actions(request, **where).items():
+            function, label = action_parts(action)
+            if hasattr(function, "allowed_permissions"):
+                actions[name] = action
             elif may_act:
-                actions[name] = _logged(action, f"{label}."), name, label
+                actions[name] = _with_function(action, _logged(function, f"{label}."))
         return actions
 
     def log_addition(self, request: HttpRequest, obj: Model, message: Any) -> LogEntry:
@@ -147,6 +150,15 @@ def guard(site: admin.AdminSite, models: Iterable[type[Model]], rule: type[Guard
         if not issubclass(pages, rule):
             site.unregister(model)
             site.register(model, type(pages.__name__, (rule, pages), {"__module__": pages.__module__}))
+
+
+def action_parts(action: Any) -> tuple[AdminAction, str]:
+    """An action's function and label. Before Django 6.1 it is a tuple, and from then on a dataclass."""
+    return (action[0], action[2]) if isinstance(action, tuple) else (action.func, action.description)
+
+
+def _with_function(action: Any, function: AdminAction) -> Any:
+    return (function, *action[1:]) if isinstance(action, tuple) else replace(action, func=function)
 
 
 def _logged(action: AdminAction, message: str) -> AdminAction:

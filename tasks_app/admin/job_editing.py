@@ -148,8 +148,8 @@ class JobEditing(BelfryAdmin):
             messages.error(request, str(refusal))
             return HttpResponseRedirect(url_of("job", job.pk))
 
-    def get_actions(self, request: HttpRequest) -> Any:
-        actions = super().get_actions(request)
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> Any:
+        actions = super().get_actions(request, action_location)
         actions.pop("delete_selected", None)  # Django's own would erase the history too.
         return actions
 

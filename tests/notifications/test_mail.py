@@ -1,6 +1,7 @@
 """What arrives at a real mail server."""
 
 import re
+import socket
 
 import pytest
 from django.db.models.functions import Now
@@ -9,9 +10,17 @@ from tasks_app import jobs
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification, Recipient
-from tasks_app.notifications import delivery, is_mail_configured, recipients, send_pending, send_test_mail
+from tasks_app.notifications import (
+    delivery,
+    is_mail_configured,
+    mailer,
+    recipients,
+    send_pending,
+    send_test_mail,
+)
 from tasks_app.testing import run_due
 from tests.sample.unruly import maybe_fail
+from tests.support.servers import HOST, Smtp
 
 pytestmark = [pytest.mark.once, pytest.mark.django_db]
 
@@ -201,3 +210,43 @@ def test_a_test_mail_arrives_or_says_why_not(smtp):
 
     with pytest.raises(BelfryError, match=r"could not be sent.*refused"):
         send_test_mail()
+
+
+@pytest.fixture
+def use_mailers(settings):
+    """With MAILERS, Django refuses to give any of the EMAIL_ settings."""
+
+    def use(kind, alias="default", **options):
+        backend = f"django.core.mail.backends.{kind}.EmailBackend"
+        settings.MAILERS = {alias: {"BACKEND": backend, "OPTIONS": options}}
+
+    return use
+
+
+@pytest.mark.needs("django>=6.1")
+def test_mail_goes_through_the_default_of_the_mailers(use_mailers, admin_client):
+    with Smtp() as server:
+        use_mailers("smtp", host=HOST, port=server.port)
+        fail_job()
+
+        assert send_pending() == 1
+        assert server.messages[0]["Subject"] == "Scheduler Run Failed: nightly"
+        assert "No mail is configured" not in admin_client.get("/admin/tasks_app/").text
+
+
+@pytest.mark.needs("django>=6.1")
+@pytest.mark.parametrize(("kind", "alias"), [("dummy", "default"), ("locmem", "marketing")])
+def test_mailers_may_have_no_server_for_failures(use_mailers, kind, alias):
+    use_mailers(kind, alias)
+
+    assert not is_mail_configured()
+
+
+@pytest.mark.needs("django>=6.1")
+def test_a_mailer_without_a_timeout_gives_up_on_a_silent_server(use_mailers, monkeypatch):
+    monkeypatch.setattr(mailer, "TIMEOUT_SECONDS", 0.1)
+    with socket.create_server((HOST, 0)) as silent:
+        use_mailers("smtp", host=HOST, port=silent.getsockname()[1])
+
+        with pytest.raises(BelfryError, match="timed out"):
+            send_test_mail()

@@ -1,6 +1,7 @@
 """Real workers with the real SDKs, which `tests.sample.observed` sets up."""
 
 import json
+import os
 from collections import Counter
 from datetime import timedelta
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from tasks_app.schedules import Cron, Every
 from tests.sample import observed
 from tests.sample.basics import add, die, fail, mark
 from tests.support import journal
+from tests.support.cluster import ROOT
 from tests.support.jobs import Clock
 from tests.support.waiting import wait_until
 
@@ -208,6 +210,32 @@ def test_periodic_tasks_check_in_if_sentrys_integration_for_celery_asks(cluster)
     ]
     assert len({each["check_in_id"] for each in bodies("check_in")}) == 2
     assert bodies("check_in")[0]["monitor_config"]["schedule"]["value"] == 60
+
+
+def test_so_do_entries_of_the_beat_schedule_without_django_celery_beat(cluster, tmp_path):
+    (tmp_path / "without_rows.py").write_text(
+        f"""from datetime import UTC, datetime
+from celery.schedules import crontab
+from tests.settings import *
+INSTALLED_APPS.remove("django_celery_beat")
+entry = {{"task": {observed.celery_link.name!r}, "last_run_at": datetime(2020, 1, 1, tzinfo=UTC)}}
+CELERY_BEAT_SCHEDULE = {{"Sync stock": {{**entry, "schedule": crontab("5", "3", "mon", "1-7", "2")}}}}"""
+    )
+    env = {
+        "DJANGO_SETTINGS_MODULE": "without_rows",
+        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT])),
+    }
+    cluster.beat(env=env)
+    worker = cluster.worker(1, env={**env, "OBSERVED_BY": "sentry celery beat"})
+    journal.wait_for("sentry check_in", 2)
+    finish(worker)
+
+    assert {(each["monitor_slug"], each["status"]) for each in bodies("check_in")} == {
+        ("Sync stock", "in_progress"),
+        ("Sync stock", "ok"),
+    }
+    assert bodies("check_in")[0]["monitor_config"]["schedule"]["value"] == "5 3 1-7 2 mon"
+    assert not PeriodicTask.objects.exists()
 
 
 def test_enqueueing_needs_no_function_that_sentry_added_in_2_12(cluster):

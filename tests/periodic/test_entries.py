@@ -1,5 +1,6 @@
 """Entries of CELERY_BEAT_SCHEDULE that no row holds, and their way to rows and back."""
 
+import os
 from datetime import timedelta
 from decimal import Decimal
 
@@ -14,16 +15,35 @@ from tasks_app import jobs
 from tasks_app.beat import JobScheduler
 from tasks_app.celery.periodic import bookmarks, declared, entries, rows
 from tasks_app.engine import db, recurrence
-from tasks_app.models import Notification, TaskRun, WorkerTask
+from tasks_app.models import Beat, Notification, TaskRun, WorkerTask
 from tasks_app.operations import diagnosis, health
 from tasks_app.schedules import Cron
 from tasks_app.worker import inline
 from tests.sample import adopted
 from tests.sample.basics import add
+from tests.support.cluster import ROOT
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
 MINUTE, HOUR = timedelta(minutes=1), timedelta(hours=1)
+TWO_BEATS = """
+from datetime import UTC, datetime
+from celery.schedules import BaseSchedule
+from tests.settings import *
+
+class Always(BaseSchedule):
+    def is_due(self, last_run_at):
+        return True, 0.5
+
+INSTALLED_APPS.remove("django_celery_beat")
+call = {"task": "tests.sample.adopted.describe_request"}
+CELERY_BEAT_SCHEDULE = {
+    "plain": {**call, "schedule": 0.5},
+    "asked": {**call, "schedule": Always()},
+    "overdue": {**call, "schedule": 3600, "last_run_at": datetime(2020, 1, 1, tzinfo=UTC)},
+}
+"""
 
 
 class WhileDirty(schedules.BaseSchedule):
@@ -273,3 +293,24 @@ def test_the_job_scheduler_fires_jobs_and_leaves_the_rest(start, monkeypatch, ha
     scheduler.close()
 
     assert WorkerTask.objects.get().type == add.type
+
+
+@pytest.mark.postgres
+def test_two_beats_without_django_celery_beat_fire_each_slot_once(cluster, tmp_path):
+    (tmp_path / "without_rows.py").write_text(TWO_BEATS)
+    env = {
+        "DJANGO_SETTINGS_MODULE": "without_rows",
+        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT])),
+    }
+    cluster.beat(env=env)
+    cluster.beat(env=env)
+    wait_until(lambda: Beat.objects.count() == 2)
+    calls = WorkerTask.objects.order_by("id").values_list("due_time", flat=True)
+    so_far = calls.filter(name="asked").count()
+
+    wait_until(lambda: calls.filter(name="asked").count() >= so_far + 4)
+
+    assert calls.filter(name="overdue").count() == 1
+    for name in "plain", "asked":
+        times = list(calls.filter(name=name))
+        assert 2 <= len(times) <= 2 + (times[-1] - times[0]).total_seconds() / 0.5

@@ -2,6 +2,7 @@ import os
 import runpy
 import socket
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -53,6 +54,15 @@ def test_a_missing_driver_names_its_extra(load, monkeypatch):
     monkeypatch.setattr("scheduler_project.environment.find_spec", lambda name: None)
     with pytest.raises(ImproperlyConfigured, match=r"django-belfry\[postgres\]"):
         load(DATABASE_URL="postgres://db/jobs")
+
+
+def test_without_their_extras_the_optional_apps_are_left_out_and_no_page_is_served(load, monkeypatch):
+    for module in "axes", "django_celery_beat":
+        monkeypatch.setitem(sys.modules, module, None)
+
+    assert not {"axes", "django_celery_beat"} & {*load()["INSTALLED_APPS"]}
+    with pytest.raises(ImproperlyConfigured, match=r"django-belfry\[server\]"):
+        runpy.run_module("scheduler_project.wsgi")
 
 
 def test_production_needs_no_data_folder(load, tmp_path):

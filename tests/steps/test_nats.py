@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 import threading
 
 import nats as nats_client
@@ -82,6 +83,12 @@ def test_what_the_server_does_not_take_is_a_failure(run_step, settings, tmp_path
     stopped = run_step(jobs.NatsPublish("open", ""))
     assert "Publishing to open failed" in stopped.error
     assert "hush" not in stopped.error + stopped.traceback
+
+
+def test_a_missing_client_names_its_extra(run_step, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nats", None)
+
+    assert "pip install 'django-belfry[nats]'" in run_step(jobs.NatsPublish("a")).error
 
 
 def test_there_is_no_default_server(run_step, settings, monkeypatch):

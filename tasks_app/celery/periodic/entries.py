@@ -66,7 +66,7 @@ def schedule_of(entry: Entry) -> Any:
     given: Any = entry.get("schedule")
     if not (isinstance(given, int | float | timedelta) or hasattr(given, "is_due")):
         raise InvalidSchedule(f"{given!r} is no schedule. Give seconds, a timedelta or a crontab.")
-    return schedules.maybe_schedule(given, entry.get("relative", False), app=app)  # type: ignore[arg-type]
+    return schedules.maybe_schedule(given, entry.get("relative", False), app=app)
 
 
 def options_of(entry: Entry) -> dict[str, Any]:
@@ -182,7 +182,8 @@ def _ask(schedule: Any, last_run: datetime, now: datetime) -> tuple[bool, dateti
 
 def _longest_wait() -> float:
     """Celery's own beat sleeps no longer, whatever a class answers."""
-    return float(app.conf.beat_max_loop_interval or beat.Scheduler.max_interval)
+    seconds: Any = app.conf.beat_max_loop_interval or beat.Scheduler.max_interval
+    return float(seconds)
 
 
 def _note_on_row(name: str, last_run: datetime) -> None:
