@@ -1,8 +1,10 @@
 """Three groups to start from, each with all that the one before it may do."""
 
-from django.contrib.auth.models import Group, Permission
+from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Q
+
+from tasks_app.exceptions import WrongState
 
 _OURS = Q(content_type__app_label="tasks_app")
 _PERIODIC = Q(content_type__app_label="django_celery_beat")
@@ -15,6 +17,10 @@ ROLES = {"Belfry Viewer": _VIEWING, "Belfry Operator": _OPERATING, "Belfry Autho
 
 def create_groups(using: str = DEFAULT_DB_ALIAS) -> list[str]:
     """Make those that do not exist, and return their names. One that exists is left as its owners made it."""
+    if not apps.is_installed("django.contrib.auth"):
+        raise WrongState("Groups need 'django.contrib.auth' in INSTALLED_APPS.")
+    from django.contrib.auth.models import Group, Permission
+
     made = []
     with transaction.atomic(using):
         for name, permissions in ROLES.items():
@@ -27,5 +33,7 @@ def create_groups(using: str = DEFAULT_DB_ALIAS) -> list[str]:
 
 def delete_groups(using: str = DEFAULT_DB_ALIAS) -> None:
     """One that has been given permissions of the project's own stays, since its members need those."""
+    from django.contrib.auth.models import Group, Permission
+
     others = Permission.objects.using(using).exclude(_OURS | _PERIODIC)
     Group.objects.using(using).filter(name__in=ROLES).exclude(permissions__in=others).delete()

@@ -10,6 +10,12 @@ import pytest
 from tests.support.cluster import ROOT
 
 AUTH = "django.contrib.auth django.contrib.contenttypes"
+LOAD_COMMANDS = """
+import tasks_app.http.urls
+from django.core.management import get_commands, load_command_class
+for name, app in get_commands().items():
+    load_command_class(app, name)
+"""
 USE_ACCOUNTS = """
 from django.contrib.auth import get_user_model
 from tasks_app.models import ApiToken, Tenant
@@ -70,3 +76,17 @@ def test_a_user_model_needs_no_auth_app(manage):
 
     manage("migrate", apps=f"bare.people {AUTH} django_celery_beat")
     manage("migrate", "tasks_app", "zero", apps="bare.people")
+
+
+@pytest.mark.once
+def test_the_commands_work_and_say_that_a_job_waits_for_our_beat(manage):
+    manage("migrate")
+    manage("shell", "--command", LOAD_COMMANDS)
+    assert "Groups need 'django.contrib.auth'" in manage("scheduler", "groups", status=1)
+
+    assert "your own fires no job" in manage(
+        "schedule_task", "--shell", "true", "--every", "1h", "--name", "job"
+    )
+    assert "belfry.W001" in manage("migrate")
+    manage("scheduler", "tick")
+    manage("scheduler", "uninstall", "--yes", "--force")

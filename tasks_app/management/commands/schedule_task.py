@@ -13,6 +13,7 @@ from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle, wait_for
+from tasks_app.celery.periodic.schedulers import JOB_SCHEDULER
 from tasks_app.core import codec
 from tasks_app.core.durations import parse_duration
 from tasks_app.core.limits import Concurrency, Rate
@@ -47,6 +48,10 @@ ADVICE = {
     Obstacle.SUSPENDED: "The scheduler is suspended, so no job fires until `scheduler resume`.",
     Obstacle.NO_BEAT: (
         "No beat is running, so no job fires until you start one, or `up`, or `scheduler tick`."
+    ),
+    Obstacle.ONLY_ANOTHER_BEAT: (
+        "No beat of Belfry's is running, and your own fires no job. "
+        f"To fire jobs beside it, run `celery beat --scheduler {JOB_SCHEDULER}`."
     ),
 }
 
