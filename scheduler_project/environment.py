@@ -93,7 +93,7 @@ def database(home: Home) -> dict[str, object]:
     }
 
 
-def broker(home: Home) -> dict[str, object]:
+def broker() -> dict[str, object]:
     if text("CELERY_BROKER_URL"):
         return {
             "CELERY_BROKER_URL": _url("CELERY_BROKER_URL"),
@@ -104,11 +104,7 @@ def broker(home: Home) -> dict[str, object]:
                 "socket_keepalive": True,
             },
         }
-    return {
-        "CELERY_BROKER_URL": "filesystem://localhost",
-        "CELERY_BROKER_TRANSPORT": "scheduler_project.broker:Transport",
-        "CELERY_BROKER_TRANSPORT_OPTIONS": {"folder": str(home.folder("broker"))},
-    }
+    return {"CELERY_BROKER_URL": "belfry://"}
 
 
 def email() -> dict[str, object]:

@@ -17,11 +17,6 @@ class Home:
 
     path: Path
 
-    def folder(self, name: str) -> Path:
-        with self._creating(name) as folder:
-            folder.mkdir(mode=0o700, exist_ok=True)
-        return folder
-
     def file(self, name: str) -> Path:
         with self._creating(name) as file, suppress(FileExistsError):
             file.touch(mode=0o600, exist_ok=False)

@@ -9,7 +9,7 @@ HOME = environment.home()
 HAS_SERVER = environment.has_server()
 
 globals().update(environment.app_settings())
-globals().update(environment.broker(HOME))
+globals().update(environment.broker())
 globals().update(environment.email())
 
 DATABASES = {"default": environment.database(HOME)}

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kombu.transport import TRANSPORT_ALIASES
+
 from tasks_app.exceptions import (
     BelfryError,
     Fail,
@@ -46,6 +48,10 @@ __all__ = [
     "resource",
     "task",
 ]
+
+# Here and not in `patches`, because `celery inspect` and `celery flower` connect without setting Django up.
+# They do import this package, for its entry point among Celery's commands.
+TRANSPORT_ALIASES["belfry"] = "tasks_app.broker.transport:Transport"
 
 # Django imports this package before models can load, so whatever needs them is imported on first use.
 _HOMES = {

@@ -51,7 +51,7 @@ def _is_in_unaware_test() -> bool:
 
 def is_on(app: Any) -> bool:
     """Whether any of an app's calls are stored."""
-    if _is_in_unaware_test():
+    if _is_in_unaware_test() and not has_no_broker(app):
         return False
     chosen = conf.DURABLE_CELERY.value
     if chosen is None and (_has_memory_broker(app) or app.conf.task_always_eager):
@@ -91,6 +91,11 @@ def _address(connection: Any) -> tuple[object, ...]:
 @lru_cache(maxsize=8)
 def _has_memory_broker(app: Any) -> bool:
     return bool(app.connection_for_write().transport_cls == "memory")
+
+
+@lru_cache(maxsize=8)
+def has_no_broker(app: Any) -> bool:
+    return bool(app.connection_for_write().transport_cls == "belfry")
 
 
 class _Interceptor:

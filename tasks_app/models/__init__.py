@@ -10,6 +10,7 @@ if not apps.apps_ready:
 from tasks_app.models.actions import LoggedAction, Submission
 from tasks_app.models.agents import AgentCursor
 from tasks_app.models.batches import TaskBatch
+from tasks_app.models.broker import BrokerBinding, BrokerMessage
 from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
@@ -32,6 +33,8 @@ __all__ = [
     "ApiToken",
     "ArmedCounter",
     "Beat",
+    "BrokerBinding",
+    "BrokerMessage",
     "CancelRequest",
     "CeleryResult",
     "Chord",

@@ -11,7 +11,6 @@ import pytest
 from django.conf import settings
 from django.db import connection
 
-from scheduler_project.broker.store import Store
 from tests.sample import basics
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -68,14 +67,6 @@ def test_a_full_disk_under_sqlite(cluster):
         with connect(path) as database:
             assert wait_until(lambda: database.execute(HISTORY).fetchall()) == [(handle.id, "succeeded")]
     assert len(journal.entries("start")) == 1
-
-
-def test_the_embedded_broker_leaves_no_drafts_on_a_full_disk(tmp_path):
-    with small_disk(tmp_path / "disk") as disk:
-        store = Store(disk)
-        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-            store.put("queue", "x" * (2**26 + 1))
-        assert list((disk / "drafts").iterdir()) == []
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 import os
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 from django.db import connection, transaction
 
 from tasks_app.engine import db, rings, wakeups
 from tasks_app.engine.connection import own_connection
-from tasks_app.engine.rings import words
+from tasks_app.engine.rings import pipes, words
 from tests.sample.basics import add
 from tests.support.servers import PgBouncer
 from tests.support.statements import round_trips
@@ -90,19 +89,13 @@ def test_a_burst_is_cut_short_and_reported_once_more_when_it_is_over(listener, m
     monkeypatch.setattr("tasks_app.engine.rings.sending._throttle", words.Throttle())
     for _ in range(100):
         wakeups.ring("mail")
-    monkeypatch.setattr(words, "PERIOD_SECONDS", 0.5)
-    names = set()
-    wait_until(lambda: names.update(listener.read()) or listener.due_in <= 0.5)
+    monkeypatch.setattr(words, "PERIOD_SECONDS", 2)
+    assert heard_so_far(listener) == {"mail"}
     assert listener.wait(60) == {"mail"}
     assert listener.wait(0.05) == set()
 
 
-def test_a_paused_listener_misses_rings_and_another_descriptor_ends_a_wait(listener):
-    listener.pause()
-    wakeups.ring("missed")
-    listener.open()
-    assert heard_so_far(listener) == set()
-
+def test_another_descriptor_ends_a_wait(listener):
     reading, writing = os.pipe()
     os.write(writing, b"!")
     assert listener.wait(3600, reading) == set()
@@ -135,7 +128,7 @@ def test_behind_pgbouncer_a_listener_knows_that_it_cannot_hear(transactional_db,
         patch.setitem(connection.settings_dict, "PORT", bouncer.port)
         with closing(wakeups.listen()) as listener:
             assert listener.wait(0.01) == set()
-            assert (listener.hears, listener.fileno()) == (False, None)
+            assert not listener.hears
         with backend.postgres.session(bouncer.url) as cursor:
             cursor.execute("SELECT pg_listening_channels()")
             assert cursor.fetchall() == []
@@ -143,7 +136,7 @@ def test_behind_pgbouncer_a_listener_knows_that_it_cannot_hear(transactional_db,
 
 @pytest.mark.once
 def test_the_pipe_of_a_killed_listener_is_removed(listener):
-    pipe = Path(f"{connection.settings_dict['NAME']}-rings", f"{wakeups.CHANNEL}.killed")
+    pipe = pipes.folder() / f"{wakeups.CHANNEL}.killed"
     os.mkfifo(pipe)
     assert heard_so_far(listener) == set()
     assert not pipe.exists()

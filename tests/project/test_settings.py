@@ -33,13 +33,13 @@ def test_the_defaults_are_embedded_and_private(load, tmp_path):
 
     assert settings["DEBUG"] is False
     assert settings["DATABASES"]["default"]["NAME"] == str(home / "belfry.sqlite3")
-    assert settings["CELERY_BROKER_TRANSPORT_OPTIONS"] == {"folder": str(home / "broker")}
+    assert settings["CELERY_BROKER_URL"] == "belfry://"
     assert settings["EMAIL_BACKEND"].endswith("dummy.EmailBackend")
     assert settings["SECRET_KEY"] == load()["SECRET_KEY"]
     assert len(settings["SECRET_KEY"]) >= 50
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [home, *home.iterdir()]}
     files = dict.fromkeys(["belfry.sqlite3", "host-name", "secret-key"], 0o600)
-    assert modes == {"home": 0o700, "broker": 0o700, **files}
+    assert modes == {"home": 0o700, **files}
 
 
 def test_the_embedded_back_end_keeps_the_first_name_of_its_host(load, monkeypatch):
@@ -122,9 +122,9 @@ def test_an_at_sign_may_stand_in_a_path_or_an_option(load, url):
 
 
 def test_a_data_folder_that_cannot_be_filled_is_named(load, tmp_path):
-    (tmp_path / "broker").touch()
-    with pytest.raises(ImproperlyConfigured, match=r"broker: File exists\. Set SCHEDULER_HOME"):
-        load(SCHEDULER_HOME=str(tmp_path))
+    (tmp_path / "taken").touch()
+    with pytest.raises(ImproperlyConfigured, match=r"File exists\. Set SCHEDULER_HOME"):
+        load(SCHEDULER_HOME=str(tmp_path / "taken"))
 
 
 def test_racing_starts_agree_on_the_secret(tmp_path):

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sqlite3
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from tests.support.servers import Postgres, Redis
@@ -64,11 +66,9 @@ class Backend:
                 for key in client.scan_iter():
                     if not key.startswith(b"_kombu.binding."):
                         client.delete(key)
-        else:
-            for message in self.home.glob("broker/*/queues/*/*"):
-                message.unlink(missing_ok=True)
-            for message in self.home.glob("broker/inboxes/*/taken/*/*"):
-                message.unlink(missing_ok=True)
+        for file in self.home.glob("*-belfry/broker.sqlite3"):
+            with closing(sqlite3.connect(file, timeout=30)) as broker, broker:
+                broker.execute("DELETE FROM tasks_app_brokermessage")
 
     def close(self):
         for server in self.servers:

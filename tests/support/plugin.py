@@ -20,7 +20,7 @@ def pytest_addoption(parser):
         "--backend",
         choices=["sqlite", "postgres"],
         default="sqlite",
-        help="sqlite with the embedded broker (the default), or postgres with Redis",
+        help="sqlite with no broker (the default), or postgres with Redis",
     )
     campaign = parser.getgroup("fault campaign")
     campaign.addoption("--seed", type=int, default=1)

@@ -5,7 +5,7 @@ import math
 import select
 import time
 
-from django.db import Error
+from django.db import DEFAULT_DB_ALIAS, Error, connections
 
 from tasks_app.engine.connection import new_connection
 from tasks_app.engine.rings import notify, pipes, words
@@ -19,12 +19,12 @@ class Listener:
     """For one thread of the process that made it. It never raises, and connects again by itself.
 
     While `hears` is false, as behind PgBouncer or during an outage, its user has to poll quickly.
+    Keep reading it: PostgreSQL stores every notification until the slowest listener has taken it.
     """
 
     def __init__(self, channel: str) -> None:
-        connection = new_connection()
-        kind = notify.Session if connection.vendor == "postgresql" else pipes.Pipe
-        self._line = kind(connection, channel)
+        is_sqlite = connections[DEFAULT_DB_ALIAS].vendor == "sqlite"
+        self._line = pipes.Pipe(channel) if is_sqlite else notify.Session(new_connection(), channel)
         self.hears = False
         self._next_try = 0.0
         self._repeats: dict[str, float] = {}  # When to report the names of a burst once more.
@@ -43,31 +43,14 @@ class Listener:
             self._line.close()
             self._next_try = math.inf
 
-    def pause(self) -> None:
-        """Stop listening until the next `open`, `read` or `wait`, but keep the connection.
-
-        PostgreSQL keeps every notification until the slowest listener has taken it.
-        """
-        if self.hears:
-            self.hears = False
-            try:
-                self._line.pause()
-            except (Error, OSError) as error:
-                self._lose(error)
-
     def close(self) -> None:
         self.hears = False
         self._line.close()
 
-    def fileno(self) -> int | None:
-        """What becomes readable when a ring arrives. It may change with each `read`."""
-        return self._line.fileno() if self.hears else None
-
-    @property
-    def due_in(self) -> float:
-        """The seconds after which `read` has something to do even if no ring arrives."""
+    def _seconds_until_due(self) -> float:
+        """When `read` will have something to do even if no ring arrives."""
         due = min(self._repeats.values(), default=math.inf)
-        return max(min(due, math.inf if self.hears else self._next_try) - time.monotonic(), 0)
+        return min(due, math.inf if self.hears else self._next_try) - time.monotonic()
 
     def read(self) -> set[str]:
         """Return the names that were rung for since the last call, without waiting for any."""
@@ -98,10 +81,9 @@ class Listener:
         could_hear, is_over = self.hears, False
         while not (names := self.read()) and not is_over and self.hears == could_hear:
             poll = select.poll()
-            for descriptor in (*others, self.fileno()):
-                if descriptor is not None:
-                    poll.register(descriptor, select.POLLIN)
-            ready = poll.poll(1000 * max(min(deadline - time.monotonic(), self.due_in), 0))
+            for descriptor in (*others, self._line.fileno()) if self.hears else others:
+                poll.register(descriptor, select.POLLIN)
+            ready = poll.poll(1000 * max(min(deadline - time.monotonic(), self._seconds_until_due()), 0))
             is_over = time.monotonic() >= deadline or any(descriptor in others for descriptor, _ in ready)
         return names
 

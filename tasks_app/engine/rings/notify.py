@@ -28,9 +28,6 @@ class Session:
     def open(self) -> bool:
         """Begin to listen, and return whether rings can arrive here at all."""
         with self._connection.wrap_database_errors:
-            if self._connection.connection is not None:
-                self._run(f"LISTEN {self._channel}")
-                return True
             self._connection.connect()
             # A pooler would leave the LISTEN on a session that it goes on to lend to other clients. They
             # would get our rings, and their drivers would keep each one in memory.
@@ -42,10 +39,6 @@ class Session:
             self._run(f"NOTIFY {self._channel}")
             self._driver.read_notifications(self._connection.connection, self._payloads)
             return "" in self._payloads
-
-    def pause(self) -> None:
-        with self._connection.wrap_database_errors:
-            self._run(f"UNLISTEN {self._channel}")
 
     def fileno(self) -> int:
         descriptor: int = self._connection.connection.fileno()

@@ -9,20 +9,38 @@ from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.engine.rings import words
 
 PIPE_CAPACITY = 65536
 
 
-def _folder(connection: BaseDatabaseWrapper) -> Path:
-    return Path(f"{connection.settings_dict['NAME']}-rings")
+def _database() -> Path:
+    return Path(connections[DEFAULT_DB_ALIAS].settings_dict["NAME"])
 
 
-def send(connection: BaseDatabaseWrapper, channel: str, to_send: Iterable[str]) -> None:
+def folder() -> Path:
+    return Path(f"{_database()}-belfry")
+
+
+def file_mode() -> int:
+    """Whoever may use the database may use the folder, as a web server under another account does."""
+    return stat.S_IMODE(_database().stat().st_mode) & 0o666
+
+
+def make_folder() -> Path:
+    mode, path = file_mode(), folder()
+    with suppress(FileExistsError):
+        path.mkdir()
+        may_enter = (mode & 0o444) >> 2
+        path.chmod(mode | may_enter | path.stat().st_mode & stat.S_ISGID)
+    return path
+
+
+def send(channel: str, to_send: Iterable[str]) -> None:
     try:
-        listeners = [path for path in _folder(connection).iterdir() if path.stem == channel]
+        listeners = [path for path in folder().iterdir() if path.stem == channel]
     except FileNotFoundError:
         return
     # Up to this length, what several processes write to a pipe at once is not mixed up.
@@ -47,31 +65,23 @@ def _write(path: Path, lines: list[str]) -> None:
 class Pipe:
     """A named pipe that listens on one channel."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, channel: str) -> None:
-        self._database = Path(connection.settings_dict["NAME"])
-        self._path = _folder(connection) / f"{channel}.{uuid4().hex}"
+    def __init__(self, channel: str) -> None:
+        self._path = folder() / f"{channel}.{uuid4().hex}"
         self._descriptor: int | None = None
 
     def open(self) -> bool:
         """Begin to listen, and return whether rings can arrive here at all."""
-        if not self._database.is_file():  # It is in memory.
+        if not _database().is_file():  # It is in memory.
             return False
-        # Whoever may write to the database may ring, as a web server under another account does.
-        mode = stat.S_IMODE(self._database.stat().st_mode) & 0o666
-        with suppress(FileExistsError):
-            self._path.parent.mkdir()
-            self._path.parent.chmod(mode | (mode & 0o444) >> 2)
+        make_folder()
         # A sender removes a pipe that nobody has open, so this one gets its name only once it is open.
         draft = self._path.with_name(f".{self._path.name}")
         os.mkfifo(draft)
-        draft.chmod(mode)
+        draft.chmod(file_mode())
         # If it were open only for reading, it would be readable for ever once a sender had closed it.
         self._descriptor = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
         draft.rename(self._path)
         return True
-
-    def pause(self) -> None:
-        self.close()
 
     def fileno(self) -> int:
         assert self._descriptor is not None

@@ -25,7 +25,7 @@ class Ring:
     connection: BaseDatabaseWrapper
     channel: str
     names: tuple[str, ...]
-    unless: Callable[[str], bool] | None
+    unless: Callable[[str], bool] | None = None
 
     def __call__(self) -> None:
         """Never raise: the work is committed, and polling will find it."""
@@ -36,7 +36,7 @@ class Ring:
             if self.connection.vendor == "postgresql":
                 db.script_on(self.connection, notify.statements(self.channel, to_send), {})
             else:
-                pipes.send(self.connection, self.channel, to_send)
+                pipes.send(self.channel, to_send)
         except (Error, OSError) as error:
             logger.debug("A ring was lost: %s", error)
 
