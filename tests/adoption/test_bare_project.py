@@ -90,3 +90,12 @@ def test_the_commands_work_and_say_that_a_job_waits_for_our_beat(manage):
     assert "belfry.W001" in manage("migrate")
     manage("scheduler", "tick")
     manage("scheduler", "uninstall", "--yes", "--force")
+
+
+def test_a_call_a_chord_and_a_schedule_run(cluster, environment, manage):
+    manage("migrate")
+    up = cluster.start("up", [sys.executable, "-m", "django", "up", "--concurrency=1"], environment)
+
+    manage("shell", "--command", "import bare.day")
+
+    assert "Traceback" not in up.log

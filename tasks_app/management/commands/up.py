@@ -8,6 +8,8 @@ from django.core.management import BaseCommand, CommandError
 from django.db import connections
 
 from tasks_app import conf
+from tasks_app.celery.periodic import schedulers
+from tasks_app.celery.routes import app
 from tasks_app.management.base import NOT_MIGRATED, lacks_migrations
 from tasks_app.management.up import changes, project
 from tasks_app.management.up.supervisor import Supervisor
@@ -49,7 +51,13 @@ class Command(BaseCommand):
     def worker_and_beat(self, name: str, log_level: str, *worker_options: str) -> dict[str, list[str]]:
         level, alone = f"--loglevel={log_level}", ("--without-gossip", "--without-mingle")
         worker = f"--hostname={name}", level, *alone, *self.worker_options, *worker_options
-        return {"worker": project.celery("worker", *worker), "beat": project.celery("beat", level)}
+        # A project need not name Belfry's scheduler. One of its own stays, since it may fire more than ours.
+        ours = (
+            [f"--scheduler={schedulers.SCHEDULER}"]
+            if schedulers.is_replaceable(app.conf.beat_scheduler)
+            else []
+        )
+        return {"worker": project.celery("worker", *worker), "beat": project.celery("beat", level, *ours)}
 
     @contextmanager
     def running(self, commands: Mapping[str, Sequence[str]], env: Mapping[str, str]) -> Iterator[Supervisor]:
