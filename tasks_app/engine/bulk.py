@@ -30,6 +30,13 @@ def select_values(columns: Columns, constants: Mapping[str, tuple[str, Any]] = {
     return f"SELECT {selected} FROM {source}" if source else f"SELECT {selected}", parameters
 
 
+def among(name: str, ids: Sequence[int]) -> tuple[str, Values]:
+    """Like `db.among`, with the ids in parameters of that name, so that the statement can be prepared."""
+    if ids and len({*ids}) == (last := max(ids)) - (first := min(ids)) + 1:
+        return f"BETWEEN %({name}_first)s AND %({name}_last)s", {f"{name}_first": first, f"{name}_last": last}
+    return db.dialect().among_numbers(name), {name: db.dialect().number_list(ids)}
+
+
 def insert_one(model: type[models.Model], row: Mapping[str, Any], **computed: str) -> int:
     """Insert a row, with further columns from expressions in SQL. Return its id."""
     return int(db.query(_insertion(model, (*row,), (*computed.items(),)), **_as_stored(row))[0][0])

@@ -1,45 +1,77 @@
-"""Taking tasks: read the head of a queue, let the gate decide, and lock what may start."""
+"""Taking tasks from a queue, and saying what is left in it.
+
+A claim reads the head of the queue, lets the gate decide, and locks what may start. Where a claimer keeps up
+with a queue whose tasks have no limits, there is nothing to decide, and one statement does it all.
+"""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
+from typing import Protocol
 
 from django.db import Error, transaction
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, db_errors, marks, outcomes
+from tasks_app.engine import claimed, db, db_errors, marks, outcomes, pipeline
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import TASKS
+from tasks_app.engine.gate import decision as gate
 from tasks_app.engine.gate import uniqueness, waking
-from tasks_app.engine.gate.decision import Capacity as Capacity
 from tasks_app.engine.gate.decision import Decision
 from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due
 from tasks_app.engine.heads import SMALLEST_LOOK, Head
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.pipeline import Pipeline
 from tasks_app.engine.settle import settle
+from tasks_app.engine.unlimited import UnlimitedTasks
 
 # A claim keeps the lock of a limit for a moment. After this many tries, an open transaction must have it.
 PATIENCE = 25
+
+
+class Rest(Enum):
+    """What a claim has left in its queue."""
+
+    NOTHING = auto()
+    MORE = auto()  # Another claim may well get some.
+    CONTENDED = auto()  # Tasks under a limit that another claim is counting at this moment.
+    NEEDS_SLOT = auto()
+    NEEDS_MAIN_THREAD = auto()
 
 
 @dataclass
 class Claim:
     token: int
     tasks: list[ClaimedTask] = field(default_factory=list)
+    in_slots: bool = False  # Whether the tasks start all at once. If not, they run in sequence.
+    is_marked: bool = False  # Whether each needs a start mark.
     ended: list[Outcome] = field(default_factory=list)  # Of tasks that had expired. They are settled.
-    more_waiting: bool = False
     handled: int = 0  # The rows that it took, parked or ended.
+    rest: Rest = Rest.NOTHING
+
+
+class Capacity(gate.Capacity, Protocol):
+    """What a claim asks of a claimer, beside what the gate does."""
+
+    in_slots: bool
+
+    def share(self, task_type: str, options: str) -> float | None:
+        """How much of the room one such task would fill, up to 1, or None if it would be refused."""
+
+    def shortage(self) -> Rest | None:
+        """Why it has refused tasks, if it would refuse them in the next claim too."""
 
 
 class OneTask:
     """The capacity of a claimer that is no worker."""
 
     look = SMALLEST_LOOK
-    is_full = needs_mark = False
+    is_full = needs_mark = in_slots = False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         had_room, self.is_full = not self.is_full, True
@@ -47,6 +79,12 @@ class OneTask:
 
     def starts_at_once(self, task_type: str, options: str) -> bool:
         return True
+
+    def share(self, task_type: str, options: str) -> float | None:
+        return 1
+
+    def shortage(self) -> Rest | None:
+        return None
 
 
 class Claimer:
@@ -56,6 +94,7 @@ class Claimer:
         self.worker = worker
         self._only_type = only_type
         self._rules = CurrentRules()
+        self._unlimited = UnlimitedTasks()
         self._heads: dict[str, Head] = {}
         self._refusals: Counter[str] = Counter()
 
@@ -63,26 +102,47 @@ class Claimer:
         """`with_celery_calls` is False for a queue whose calls Celery would keep from this worker."""
         if queue not in self._heads:
             self._heads[queue] = Head(queue, self._only_type, self._rules)
-        claim, decision = Claim(token), Decision(token, queue)
+        head = self._heads[queue]
+        head.with_celery_calls = with_celery_calls
+        lock = claimed.Lock(token, claimed.lock_key(conf.NODE_ID.value, os.getpid()), self.worker)
+        claim = self._without_gate(head, lock, capacity) or self._through_gate(head, lock, capacity)
+        claim.in_slots, claim.is_marked = capacity.in_slots, capacity.needs_mark
+        if claim.rest is not Rest.NOTHING:
+            claim.rest = capacity.shortage() or claim.rest
+            self._unlimited.forget(queue)
+        return claim
+
+    def _without_gate(self, head: Head, lock: claimed.Lock, capacity: Capacity) -> Claim | None:
+        """Return None if the gate has to look at the queue."""
+        if (taken := self._unlimited.take(head, lock, capacity.share)) is None:
+            return None
+        tasks, may_have_more = taken
+        for task in tasks:
+            capacity.take(task.type, task.stored_options, False, len(task.data))
+        return Claim(lock.token, tasks, handled=len(tasks), rest=Rest.MORE if may_have_more else Rest.NOTHING)
+
+    def _through_gate(self, head: Head, lock: claimed.Lock, capacity: Capacity) -> Claim:
+        claim, decision, queue = Claim(lock.token), Decision(lock.token, head.queue), head.queue
         try:
-            with db.piggyback_transaction() as (begin, commit):
-                rows, may_have_more = self._heads[queue].read(
-                    capacity.look, begin, with_celery_calls=with_celery_calls
-                )
+            with pipeline.transaction() as statements:
+                rows, may_have_more = head.read(capacity.look, statements)
+                self._unlimited.learn(queue, rows)
                 decision.decide(rows, self._rules.book, capacity)
                 is_refused = decision.contended and not decision.handled
                 self._refusals[queue] = self._refusals[queue] + 1 if is_refused else 0
                 if self._refusals[queue] > PATIENCE:
                     decision.parked, self._refusals[queue] = decision.contended, PATIENCE
                 claim.handled = decision.handled
-                claim.more_waiting = may_have_more or claim.handled < len(rows)
-                rest = (marks.first_mark(token), *commit) if capacity.needs_mark else commit
-                claim.tasks = self._lock(decision, claimed.lock_key(conf.NODE_ID.value, os.getpid()), rest)
+                if may_have_more or claim.handled < len(rows):
+                    claim.rest = Rest.MORE if claim.handled else Rest.CONTENDED
+                if capacity.needs_mark:
+                    statements.defer(marks.first_mark(lock.token))
+                claim.tasks = _lock(decision, lock, statements)
         except Error as error:
             if not (db_errors.is_transient(error) and decision.chosen) or db.in_transaction():
                 raise
-            claim.more_waiting = True
-            claim.tasks = db.persistently(lambda: claimed.recover(decision.chosen, token))
+            claim.rest = Rest.MORE
+            claim.tasks = db.persistently(lambda: claimed.recover(decision.chosen, lock.token))
         self._follow_up(claim, decision)
         return claim
 
@@ -94,29 +154,21 @@ class Claimer:
             rows = self._rules.read_with((f"SELECT {Due.columns()} FROM {TASKS} WHERE id = {task_id:d}",))
             decision.decide(rows, self._rules.book, OneTask())
             if decision.chosen:
-                claim.tasks = self._lock(decision, key, commit=())
+                claim.tasks = _lock(decision, claimed.Lock(claim.token, key, self.worker), Pipeline())
             else:
                 transaction.set_rollback(True)  # Or the limits' locks would be kept until the caller commits.
         self._follow_up(claim, decision)
         return claim.tasks[0] if claim.tasks else None
-
-    def _lock(self, decision: Decision, key: int, commit: db.Statements) -> list[ClaimedTask]:
-        rest = (*decision.statements(), *commit)
-        if decision.chosen:
-            return claimed.lock(decision.chosen, decision.token, key, self.worker, rest, decision.in_sequence)
-        if rest:
-            db.script(rest)
-        return []
 
     def _follow_up(self, claim: Claim, decision: Decision) -> None:
         if decision.permits:
             for task in claim.tasks:
                 task.permit = decision.permits.get(task.id)
         if decision.ended:
-            claim.more_waiting = True
+            claim.rest = Rest.MORE
             waking.if_possible(partial(self._end, claim, decision.ended))
         if decision.to_wake:
-            claim.more_waiting = True
+            claim.rest = Rest.MORE
             waking.after_commit(partial(waking.wake, decision.to_wake))
 
     def _end(self, claim: Claim, ended: dict[int, int | None]) -> None:
@@ -131,6 +183,13 @@ class Claimer:
             if tasks:
                 uniqueness.record_leaders(settle(expired + absorbed))
         claim.ended = expired
+
+
+def _lock(decision: Decision, lock: claimed.Lock, statements: Pipeline) -> list[ClaimedTask]:
+    statements.defer(*decision.statements())
+    if not decision.chosen:
+        return []
+    return claimed.lock(decision.chosen, *lock, statements, decision.in_sequence)
 
 
 def hand_back(tasks: Sequence[ClaimedTask], alone: Sequence[int] = ()) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -15,11 +15,12 @@ from tasks_app.core import codec, progress
 from tasks_app.core.masking import named_json
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.task_log import TaskLog
-from tasks_app.engine import db, hooks
+from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
+from tasks_app.engine.pipeline import Pipeline
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.models.jobs import JOB
@@ -93,7 +94,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     @property
     def slot(self) -> datetime | None:
         """For a step of a job, the time that its run stands for, in the zone of the schedule."""
-        if self.owner_kind != JOB or SLOT_HEADER not in (headers := self.headers):
+        if self.owner_kind not in (JOB, WORKFLOW) or SLOT_HEADER not in (headers := self.headers):
             return None
         time, zone = headers[SLOT_HEADER].split()
         return datetime.fromisoformat(time).astimezone(ZoneInfo(zone))
@@ -121,9 +122,17 @@ class ClaimedTask(msgspec.Struct, gc=False):
         self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS
 
 
+class Lock(NamedTuple):
+    """What a claim writes on its tasks."""
+
+    token: int
+    key: int  # See `lock_key`.
+    worker: str | None
+
+
 _HALF = 31  # Bits of a token.
-_COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
-              limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running"""
+COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
+             limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running"""
 
 
 def new_holder() -> int:
@@ -131,7 +140,7 @@ def new_holder() -> int:
 
 
 def new_token(holder: int | None = None) -> int:
-    """All tokens of one holder, such as a process in its turn, begin alike."""
+    """All tokens of one holder, a process while it has tasks in hand, begin alike."""
     return (holder or new_holder()) << _HALF | secrets.randbits(_HALF)
 
 
@@ -177,27 +186,34 @@ def lock_key(node_id: int, pid: int) -> int:
     return int(f"1{node_id:03}{pid:08}")
 
 
+def locking() -> str:
+    """The start of the UPDATE that puts a `Lock` on tasks. Its parameters are the lock's fields."""
+    now = db.dialect().now
+    return f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
+                                  lock_time = {now}, lock_renewed_at = {now}, parked = false"""
+
+
 def lock(
     ids: Sequence[int],
     token: int,
     key: int,
     worker: str | None,
-    commit: db.Statements = (),
+    statements: Pipeline | None = None,
     in_sequence: Sequence[int] = (),
 ) -> list[ClaimedTask]:
-    """Put the token on those of the tasks that are free, and return them. Every later write must show it."""
-    is_lone = len(ids) == 1
-    now, among = db.dialect().now, "= %(id)s" if is_lone else db.among(ids)
-    shares_a_place = "false" if not in_sequence else "true" if is_lone else f"id {db.among(in_sequence)}"
-    locking = f"""UPDATE {TASKS} SET lock_token = %(token)s, lock_key = %(key)s, worker = %(worker)s,
-                                     lock_time = {now}, lock_renewed_at = {now}, parked = false,
-                                     in_sequence = {shares_a_place}
-                  WHERE id {among} AND {TOKEN} = 0"""
+    """Put the token on those of the tasks that are free, and return them. Every later write must show it.
+
+    It commits the transaction of `statements`, if they have one.
+    """
+    statements = statements or Pipeline()
+    among, parameters = bulk.among("ids", ids)
+    sharing_a_place, more_parameters = bulk.among("sharing", in_sequence)
+    changes = f"{locking()}, in_sequence = id {sharing_a_place}"
+    statements.defer(*db.dialect().by_index(db.Recurring(f"{changes} WHERE id {among} AND {TOKEN} = 0")))
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
-    reading: db.Statements = (_reading(among),)
-    if is_lone:
-        locking, reading = db.Recurring(locking), db.dialect().by_index(db.Recurring(*reading))
-    rows = db.script((locking, *commit, *reading), id=is_lone and ids[0], token=token, key=key, worker=worker)
+    statements.commit()
+    reading = db.dialect().by_index(db.Recurring(_reading(among)))
+    rows = statements.send(*reading, token=token, key=key, worker=worker, **parameters, **more_parameters)
     return _in_order(ids, rows)
 
 
@@ -233,7 +249,7 @@ def recover(ids: Sequence[int], token: int) -> list[ClaimedTask]:
 
 
 def _reading(among: str) -> str:
-    return f"SELECT {_COLUMNS} FROM {TASKS} WHERE id {among} AND {TOKEN} = %(token)s"
+    return f"SELECT {COLUMNS} FROM {TASKS} WHERE id {among} AND {TOKEN} = %(token)s"
 
 
 def _in_order(ids: Sequence[int], rows: list[db.Row]) -> list[ClaimedTask]:

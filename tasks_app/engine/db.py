@@ -91,22 +91,6 @@ def transaction(*, on_indexes: bool = False) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def piggyback_transaction() -> Iterator[tuple[Statements, Statements]]:
-    """Like `transaction(on_indexes=True)`, with no round trips of its own.
-
-    It yields the statements that begin and commit it, for the block to send with its first and its last.
-    """
-    if in_transaction():
-        yield (), ()
-        return
-    try:
-        yield (dialect().begin, *guard(on_indexes=True)), ("COMMIT",)
-    except BaseException:
-        disconnect()
-        raise
-
-
 def guard_transaction(*, on_indexes: bool = False) -> None:
     script(guard(on_indexes=on_indexes))
 

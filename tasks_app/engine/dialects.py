@@ -1,6 +1,5 @@
 """Every statement that differs between PostgreSQL and SQLite, side by side."""
 
-import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -67,6 +66,7 @@ class PostgreSQL:
     now_in_microseconds = f"(date_part('epoch', {now}) * 1e6)::bigint"
     greatest, least = "greatest", "least"
     row_address = "ctid"
+    has_round_trips = True
     dead_rows = "SELECT pg_stat_get_dead_tuples(%(table)s::regclass)"
     isolation = "current_setting('transaction_isolation')"
     other_writers = """SELECT virtualtransaction FROM pg_locks
@@ -109,9 +109,13 @@ class PostgreSQL:
         """Keep the planner from sorting a table that its statistics take for empty."""
         return _NO_COMPILING, "SET LOCAL enable_sort = off", *statements, "SET LOCAL enable_sort TO DEFAULT"
 
+    # Left to itself, the planner would plan a prepared statement on a set anew whenever that set is small.
+    keep_plans = "SET LOCAL plan_cache_mode = force_generic_plan"
+
     def by_index(self, *statements: str) -> tuple[str, ...]:
         """For statements whose plans are kept, and may be made while a table is empty."""
-        return "SET LOCAL enable_seqscan = off", *statements, "SET LOCAL enable_seqscan TO DEFAULT"
+        undoing = "SET LOCAL enable_seqscan TO DEFAULT", "SET LOCAL plan_cache_mode TO DEFAULT"
+        return "SET LOCAL enable_seqscan = off", self.keep_plans, *statements, *undoing
 
     lock_named = "SELECT pg_advisory_xact_lock(%(key)s::bigint)"
 
@@ -156,6 +160,10 @@ class PostgreSQL:
     def among_texts(self, parameter: str) -> str:
         """Like `among`, for a parameter that is a JSON list."""
         return f"= ANY(ARRAY(SELECT json_array_elements_text(%({parameter})s::json)))"
+
+    def among_numbers(self, parameter: str) -> str:
+        """Like `among`, for a parameter that is a `number_list`."""
+        return f"= ANY(%({parameter})s::bigint[])"
 
     def among(self, numbers: Sequence[int]) -> str:
         return f"= ANY('{self.number_list(numbers)}'::bigint[])"
@@ -205,6 +213,7 @@ class SQLite:
     now_in_microseconds = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer) * 1000"
     greatest, least = "max", "min"
     row_address = "rowid"
+    has_round_trips = False
     dead_rows = "SELECT 0"
     isolation = "'read committed'"
     other_writers = "SELECT 0 WHERE false"
@@ -267,6 +276,11 @@ class SQLite:
     def among_texts(self, parameter: str) -> str:
         return f"IN (SELECT value FROM json_each(%({parameter})s))"
 
+    among_numbers = among_texts
+
+    def number_list(self, numbers: Sequence[int]) -> str:
+        return as_json(numbers)
+
     def among(self, numbers: Sequence[int]) -> str:
         return f"IN ({as_json(numbers)[1:-1]})"
 
@@ -297,7 +311,7 @@ class SQLite:
     def transaction_is_open(self, raw: Any) -> bool | None:
         try:
             return bool(raw.in_transaction)
-        except sqlite3.ProgrammingError:
+        except raw.ProgrammingError:
             return None
 
 

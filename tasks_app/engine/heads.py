@@ -7,6 +7,7 @@ from tasks_app.engine import db, dead_rows
 from tasks_app.engine.dialects import QUEUES, READY_ORDER, TASKS
 from tasks_app.engine.gate.overrides import CurrentRules
 from tasks_app.engine.gate.rules import Due
+from tasks_app.engine.pipeline import Pipeline
 
 LOOK_FOR_FAIR_SECONDS = 0.1
 SMALLEST_LOOK = 8
@@ -17,31 +18,42 @@ class Head:
     """One claimer's view of one queue. With a type, it sees only tasks of that."""
 
     def __init__(self, queue: str, only_type: str | None, rules: CurrentRules) -> None:
+        self.queue = queue
+        # Without them, it takes none of those calls, and does not search behind one at the head.
+        self.with_celery_calls = True
         self._rules = rules
-        self._parameters = {"queue": queue, "type": only_type}
+        self.parameters = {"queue": queue, "type": only_type}
         self._ready = f"FROM {TASKS} WHERE queue = %(queue)s AND lock_token IS NULL AND NOT parked"
         if only_type:
             self._ready += " AND type = %(type)s"
         self._floor = dead_rows.ready.setdefault(queue, dead_rows.ReadyFloor())
         self._plain_went_last = self._found_some = False
-        self._last_priority, self._allowed = 0, ""
+        self._last_priority = 0
         self._no_fair_until = 0.0
 
-    def read(self, look: int, begin: db.Statements, *, with_celery_calls: bool) -> tuple[list[db.Row], bool]:
-        """Lock up to `look` rows. Return them, and whether more may be ready.
+    @property
+    def whole_reads(self) -> dead_rows.WholeReads:
+        return self._floor.whole_reads
 
-        Unless it is `with_celery_calls`, it takes none of those, and does not search behind one at the head.
-        """
-        foremost = f"SELECT external_id {self._ready} ORDER BY {READY_ORDER} LIMIT 1"
-        self._allowed = "" if with_celery_calls else f"AND external_id IS NULL AND ({foremost}) IS NULL"
+    def selection(self, columns: str, look: int, condition: str = "") -> str:
+        """The statement that locks the first `look` ready rows. It takes `parameters`."""
+        if not self.with_celery_calls:
+            foremost = f"SELECT external_id {self._ready} ORDER BY {READY_ORDER} LIMIT 1"
+            condition += f" AND external_id IS NULL AND ({foremost}) IS NULL"
+        return f"""SELECT {columns} {self._ready} {condition}
+                     AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
+                   ORDER BY {READY_ORDER} LIMIT {look} {db.dialect().skip_locked}"""
+
+    def read(self, look: int, pipeline: Pipeline) -> tuple[list[db.Row], bool]:
+        """Lock up to `look` rows. Return them, and whether more may be ready."""
         # Tasks that are not fair have virtual time 0. They get every second claim, so no others starve.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
             higher, fair = f"> {self._last_priority}", f"= {self._last_priority} AND virtual_time > 0"
-            if rows := self._select([f"AND priority {higher}", f"AND priority {fair}"], look, begin):
+            if rows := self._select([f"AND priority {higher}", f"AND priority {fair}"], look, pipeline):
                 return rows[:look], True
-            begin, self._no_fair_until = (), time.monotonic() + LOOK_FOR_FAIR_SECONDS
-        rows = self._read_in_order(look, begin)
+            self._no_fair_until = time.monotonic() + LOOK_FOR_FAIR_SECONDS
+        rows = self._read_in_order(look, pipeline)
         self._found_some = bool(rows)
         if rows:
             first = Due(*rows[0])
@@ -52,23 +64,17 @@ class Head:
             )
         return rows, len(rows) == look
 
-    def _read_in_order(self, look: int, begin: db.Statements) -> list[db.Row]:
-        whole = self._floor.whole_reads
+    def _read_in_order(self, look: int, pipeline: Pipeline) -> list[db.Row]:
+        whole = self.whole_reads
         # A task that has rung for an idle process is not kept waiting by a whole read.
         if whole.are_slow and not (whole.is_time and self._found_some):
-            rows = self._select(self._floor.ranges(), look, begin)
+            rows = self._select(self._floor.ranges(), look, pipeline)
             if rows or not whole.is_time:
                 return rows[:look]
-            begin = ()
-        return whole.query(lambda: self._select(WHOLE, look, begin))
+        return whole.query(lambda: self._select(WHOLE, look, pipeline))
 
-    def _select(self, conditions: Iterable[str], look: int, begin: db.Statements) -> list[db.Row]:
-        statements = [
-            f"""SELECT {Due.columns()} {self._ready} {self._allowed} {condition}
-                  AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
-                ORDER BY {READY_ORDER} LIMIT {look} {db.dialect().skip_locked}"""
-            for condition in conditions
-        ]
+    def _select(self, conditions: Iterable[str], look: int, pipeline: Pipeline) -> list[db.Row]:
+        statements = [self.selection(Due.columns(), look, condition) for condition in conditions]
         if conditions == WHOLE and look == SMALLEST_LOOK:
             statements = [*map(db.Recurring, statements)]
-        return self._rules.read_with((*begin, *statements), **self._parameters)
+        return self._rules.read_with(pipeline.followed_by(*statements), **self.parameters)

@@ -1,7 +1,7 @@
 """How attempts end. Success, failure, timeout, crash, cancel and unknown type all come through here."""
 
 import logging
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
@@ -135,8 +135,9 @@ def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Out
             "external_result": ("text", [outcome.task.external_result for outcome in ended]),
         }
     )
-    if len(ended) == 1:
-        recording = _recording_one(given)
+    if len({outcome.task.token for outcome in ended}) == 1:
+        among, of_ids = bulk.among("ids", ids)
+        recording, parameters = _recording_of_one_claim(given, among), parameters | of_ids
     else:
         recording = db.dialect().record_and_remove(given, claimed.still_held([each.task for each in ended]))
     runs = db.script((*opening, *recording), **parameters)
@@ -151,9 +152,9 @@ def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Out
     return recorded
 
 
-@cache
-def _recording_one(given: str) -> db.Statements:
-    statements = db.dialect().record_and_remove(given, f"id = %(id)s AND {TOKEN} = %(token)s")
+@lru_cache(maxsize=256)
+def _recording_of_one_claim(given: str, among: str) -> db.Statements:
+    statements = db.dialect().record_and_remove(given, f"id {among} AND {TOKEN} = %(token)s")
     return db.dialect().by_index(*map(db.Recurring, statements))
 
 

@@ -1,18 +1,13 @@
 """Telling the workers that a queue has work, with `rings` that name it."""
 
 from collections.abc import Callable
-from functools import partial
 
-from celery import Celery
 from django.db import DEFAULT_DB_ALIAS, connections
-from kombu import Exchange, Producer
 
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import rings
-from tasks_app.engine.publisher import publisher
 
 CHANNEL = "belfry_work"
-EXCHANGE = Exchange("belfry.doorbell", type="fanout", durable=False, delivery_mode=1)
 
 # Quicker ways to reach a free process of this very worker. One that returns True has taken care of the queue.
 nearby: list[Callable[[str], bool]] = []
@@ -21,7 +16,6 @@ nearby: list[Callable[[str], bool]] = []
 def ring(queue: str | tuple[str, ...]) -> None:
     """Ring as soon as the caller's transaction, if it has one, is committed."""
     rings.ring(CHANNEL, (queue,) if isinstance(queue, str) else queue, unless=_is_taken_nearby)
-    _ring_on_broker(queue)
 
 
 def broadcast(queue: str | tuple[str, ...]) -> None:
@@ -31,19 +25,6 @@ def broadcast(queue: str | tuple[str, ...]) -> None:
 
 def _is_taken_nearby(queue: str) -> bool:
     return any(offer(queue) for offer in nearby)
-
-
-def _ring_on_broker(queue: str | tuple[str, ...]) -> None:
-    """The worker's dispatcher listens there."""
-    connection, send = connections[DEFAULT_DB_ALIAS], partial(publisher.send, queue, partial(_publish, queue))
-    if not connection.in_atomic_block:
-        send()
-    elif not is_in_test_case(connection):
-        connection.on_commit(send)
-
-
-def _publish(queue: str | tuple[str, ...], app: Celery, producer: Producer) -> None:
-    producer.publish(queue, exchange=EXCHANGE, declare=[EXCHANGE], serializer="json")
 
 
 def ring_statements(queue: str) -> list[str] | None:

@@ -1,6 +1,5 @@
 """What a beat and a worker would do now, in a process that then exits."""
 
-import os
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +13,9 @@ from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.jobs import service
 from tasks_app.models import FutureTask
 from tasks_app.models.runs import FAILURES, RunStatus
-from tasks_app.worker import inline, turns
+from tasks_app.worker import hosts, inline
+from tasks_app.worker.board import Board
+from tasks_app.worker.loop import Loop
 from tasks_app.worker.supervisor import Supervisor
 
 LOOK_SECONDS = 0.25
@@ -37,27 +38,30 @@ def tick(queues: Sequence[str] = ()) -> Report:
     fired = recurrence.fire_all_due()
     rescue.free_expired_hand_locks()
     # Upkeep would be cut short in the middle of a duty, such as sending a mail, so those are done below.
-    with Supervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor:
-        ran = _run_due(supervisor)
+    with (
+        Supervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor,
+        hosts.open_loop(board := supervisor.board, hosts.UntilIdle(board)) as loop,
+    ):
+        ran = _run_due(loop, board)
         _stay_for_rescue()
-        ran += _run_due(supervisor)
-    turns.close_process()
+        ran += _run_due(loop, board)
+    hosts.close_process()
     mailed = notifications.send_pending()
     for duty in hooks.duties:
         duty()
     return Report(fired, len(ran), sum(status in FAILURES for status in ran), mailed)
 
 
-def _run_due(supervisor: Supervisor) -> list[RunStatus]:
+def _run_due(loop: Loop, board: Board) -> list[RunStatus]:
     """Run what is due, and all that it makes due, and return how each attempt ended."""
     ran: list[RunStatus] = []
-    runner = turns.runner_for(turns.Settings(supervisor.worker.id, supervisor.name), os.getpid())
     hooks.announcers.append(lambda endings: ran.extend(ending.status for ending in endings))
     try:
         while True:
             before = len(ran)
-            more = [runner.take_turn(queue) for queue in _due_queues() if supervisor.worker.serves(queue)]
-            if len(ran) == before and not any(more) and not owners.take_up():
+            board.ready_queues.add(_due_queues())
+            loop.run()
+            if len(ran) == before and not owners.take_up():
                 return ran
     finally:
         hooks.announcers.pop()

@@ -5,24 +5,31 @@ no name on any disk, so nothing can clean it away. Every cell has one writer at 
 """
 
 import fcntl
+import json
 import mmap
 import os
 import signal
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from billiard.reduction import DupFd
 
 from tasks_app.core.options import MAX_PER_PROCESS
+from tasks_app.worker.pipes import Pipe
+from tasks_app.worker.ready_queues import ReadyQueues
 
 STOP_SIGNAL = signal.SIGUSR2
 
 _HEADER = 8
 _TASK, _TOKEN, _BEGAN, _DEADLINE, _TRAITS, _STOP_TASK, _STOP_TOKEN, _STOP_REASON = range(_SLOT := 8)
 _PROCESS = _HEADER + (MAX_PER_PROCESS + 1) * _SLOT
+
+# Locks are on bytes of the board's file. These follow the one for each process's rows.
+_JOINING, _READING_JOBS, _SERVED_QUEUES, _FIRST_PID = range(4)
 
 # A slot's traits.
 ONCE = 1  # Its task must not start twice.
@@ -156,18 +163,25 @@ class Board(_View):
     """A forked process inherits it, and a spawned one gets it among its arguments."""
 
     stopping = _Cell(0)
-    news = _Cell(1)  # Changes whenever a queue is known to have work.
-    queues_wait = _Cell(2)  # For a process, while none is working on them.
-    messages_wait = _Cell(3)  # Celery's own, for a process.
-    is_closed = _Cell(4)
-    queue_changes = _Cell(5)  # How often remote control has changed what the worker serves.
-    _processes_used = _Cell(6)
+    messages_wait = _Cell(1)  # Celery's own, for a process.
+    monitored_until = _Cell(2)  # Until when a monitor such as Flower wants events, by time.monotonic().
+    is_closed = _Cell(3)
+    queue_changes = _Cell(4)  # How often the main process has shown which queues the worker serves.
+    _processes_used = _Cell(5)
 
-    def __init__(self, name: str, processes: int, handle: Any = None) -> None:
-        boards[name] = self
-        self._name = name
+    def __init__(
+        self,
+        worker_id: str,
+        processes: int,
+        handle: Any = None,
+        pipes: tuple[ReadyQueues, Pipe] | None = None,
+    ) -> None:
+        boards[worker_id] = self
+        self.worker_id, self.hostname = worker_id, worker_id.rpartition("/")[0]
+        # A process that has become free for a message that waits writes to `vacancies`.
+        self.ready_queues, self.vacancies = pipes or (ReadyQueues(), Pipe())
         self._processes = processes
-        size = 8 * (_HEADER + processes * _PROCESS)  # Only the pages that are used take memory.
+        self._size = size = 8 * (_HEADER + processes * _PROCESS)  # Only pages that are used take memory.
         if handle:
             self._file = handle.detach()
         else:
@@ -176,20 +190,18 @@ class Board(_View):
                 self._file = os.dup(file.fileno())
         super().__init__(memoryview(mmap.mmap(self._file, size)).cast("q"))
 
-    def __reduce__(self) -> tuple[type["Board"], tuple[str, int, Any]]:
-        return Board, (self._name, self._processes, DupFd(self._file))
+    def __reduce__(self) -> tuple[type["Board"], tuple[Any, ...]]:
+        pipes = self.ready_queues, self.vacancies
+        return Board, (self.worker_id, self._processes, DupFd(self._file), pipes)
 
     def join(self) -> ProcessRows:
         """Take free rows for this process. Their lock shows that it lives, and the kernel frees it."""
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._processes)
-        try:
+        with self._locked(_JOINING):
             rows = next(rows for rows in map(self._rows, range(self._processes)) if not rows.pid)
             fcntl.lockf(self._file, fcntl.LOCK_EX, 1, rows.index)
             self._processes_used = max(self._processes_used, rows.index + 1)
             rows.pid = os.getpid()
             return rows
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, self._processes)
 
     def processes(self) -> Iterator[ProcessRows]:
         return (rows for rows in map(self._rows, range(self._processes_used)) if rows.pid)
@@ -211,8 +223,65 @@ class Board(_View):
     def started(self) -> int:
         return sum(self._rows(index).started for index in range(self._processes_used))
 
-    def tell_news(self) -> None:
-        self.news = time.monotonic_ns()
+    def holds_tasks(self, pid: int) -> bool:
+        return any(rows.holder for rows in self.processes() if rows.pid == pid)
+
+    @property
+    def is_monitored(self) -> bool:
+        return time.monotonic() < self.monitored_until
+
+    def show_served_queues(self, worker: Any) -> None:
+        """They follow the cells in the board's file, as a line of JSON."""
+        fields = {name: getattr(worker, name) for name in ("queues", "excluded_queues", "celery_queues")}
+        with self._locked(_SERVED_QUEUES):
+            os.pwrite(self._file, f"{json.dumps(fields)}\n".encode(), self._size)
+            self.queue_changes += 1
+
+    def served_queues(self) -> dict[str, Any]:
+        with self._locked(_SERVED_QUEUES):
+            text = os.pread(self._file, os.fstat(self._file).st_size - self._size, self._size)
+        return dict(json.loads(text.partition(b"\n")[0]))
+
+    def occupy(self) -> None:
+        """Keep the broker's messages from this process, except while it is `vacated`."""
+        self._lock(_FIRST_PID + os.getpid(), fcntl.LOCK_EX)
+
+    @contextmanager
+    def vacated(self) -> Iterator[None]:
+        self._lock(_FIRST_PID + os.getpid(), fcntl.LOCK_UN)
+        if self.messages_wait:
+            self.vacancies.write()
+        try:
+            yield
+        finally:
+            self.occupy()
+
+    @contextmanager
+    def reserved(self, pid: int) -> Iterator[bool]:
+        """Yield whether a process is vacated. If so, it starts no stored task before the block ends."""
+        try:
+            self._lock(_FIRST_PID + pid, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            self._lock(_FIRST_PID + pid, fcntl.LOCK_UN)
+
+    def reading_jobs(self, is_shared: bool) -> AbstractContextManager[None]:
+        return self._locked(_READING_JOBS) if is_shared else nullcontext()
+
+    @contextmanager
+    def _locked(self, which: int) -> Iterator[None]:
+        self._lock(which, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            self._lock(which, fcntl.LOCK_UN)
+
+    def _lock(self, which: int, operation: int) -> None:
+        fcntl.lockf(self._file, operation, 1, self._processes + which)
 
     def _rows(self, index: int) -> ProcessRows:
         return ProcessRows(self.cells[_HEADER + index * _PROCESS :][:_PROCESS], index)

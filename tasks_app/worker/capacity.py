@@ -9,6 +9,8 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.core import registry
 from tasks_app.core.options import MAX_PER_PROCESS, TaskOptions
+from tasks_app.engine.claim import Claim, Rest
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.heads import SMALLEST_LOOK
 from tasks_app.engine.outcomes import Outcome
 
@@ -83,7 +85,7 @@ class Capacity:
         """
         self.look = min(max(look, SMALLEST_LOOK), CLAIM_ROWS)
         self.is_full = self.needs_mark = False
-        self.in_slots = self.lacks_slots = self.lacks_main_thread = False
+        self.in_slots = self._lacks_slots = self._lacks_main_thread = False
         self._durations = durations
         self._busy = None if busy is None else dict(busy)
         self._most = min(most, MAX_PER_PROCESS - (busy.total() if busy else 0))
@@ -93,14 +95,14 @@ class Capacity:
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         if self._count >= self._most or (self._count and self._size + size > CLAIM_BYTES):
-            self.is_full, self.lacks_slots = True, not self._count
+            self.is_full, self._lacks_slots = True, not self._count
             return False
         needs = needs_of(task_type, options)
         if needs.slots and not alone and self._busy is not None:
             if (self._count and not self.in_slots) or not self._take_slot(self._busy, task_type, needs):
                 return False
         elif self.in_slots or not self._main_thread_is_free:
-            self.lacks_main_thread, self.is_full = True, self._gives_way
+            self._lacks_main_thread, self.is_full = True, self._gives_way
             return False
         else:
             estimate = math.inf if alone or needs.alone else self._durations.get(task_type, math.inf)
@@ -118,9 +120,26 @@ class Capacity:
     def starts_at_once(self, task_type: str, options: str) -> bool:
         return self._busy is not None and needs_of(task_type, options).slots > 0
 
+    def share(self, task_type: str, options: str) -> float | None:
+        needs = needs_of(task_type, options)
+        if self._most < 1:
+            return None
+        if needs.slots and self._busy is not None:
+            return 1 if self._busy.get(task_type, 0) < needs.slots else None
+        if not self._main_thread_is_free:
+            return None
+        # Only quick tasks that need no start marks come together. Any others go alone.
+        is_quick = self._durations.get(task_type, math.inf) < CLAIM_SECONDS / SMALLEST_LOOK
+        return 1 / SMALLEST_LOOK if is_quick and not needs.once and self._most >= SMALLEST_LOOK else 1
+
+    def shortage(self) -> Rest | None:
+        if self._lacks_main_thread and (self._lacks_slots or not self._count):
+            return Rest.NEEDS_MAIN_THREAD
+        return Rest.NEEDS_SLOT if self._lacks_slots else None
+
     def _take_slot(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
         if (count := busy.get(task_type, 0)) >= needs.slots:
-            self.lacks_slots = True
+            self._lacks_slots = True
             # Later tasks of the type may allow more company than this one, as after a crash.
             # If they took each slot that came free, its turn would never come.
             busy[task_type] = MAX_PER_PROCESS
@@ -135,9 +154,33 @@ class PoolCapacity(Capacity):
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         self.in_slots = True
-        self.is_full = self.lacks_slots = self._count >= self._most
+        self.is_full = self._lacks_slots = self._count >= self._most
         self._count += not self.is_full
         return not self.is_full
 
     def starts_at_once(self, task_type: str, options: str) -> bool:
         return True
+
+    def share(self, task_type: str, options: str) -> float | None:
+        return 1 if self._most > 0 else None
+
+
+class Planner:
+    """Sizes a process's next claim by how its last ones went."""
+
+    def __init__(self) -> None:
+        self.durations = Durations()
+        self._look = SMALLEST_LOOK
+        self._last_in_slots: ClaimedTask | None = None
+
+    def look(self, busy: Counter[str]) -> int:
+        """How many rows the next claim should read."""
+        if last := self._last_in_slots:  # More of its type are likely to follow.
+            self._look = needs_of(last.type, last.stored_options).slots - busy[last.type] + SMALLEST_LOOK
+        self._look = min(max(self._look, SMALLEST_LOOK), CLAIM_ROWS)
+        return self._look
+
+    def note(self, claim: Claim) -> None:
+        self._last_in_slots = claim.tasks[-1] if claim.tasks and claim.in_slots else None
+        # With room for nothing that it saw, it looks further for a task of another type.
+        self._look = 2 * (claim.handled or self._look * (claim.rest is not Rest.NOTHING))

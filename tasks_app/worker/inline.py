@@ -7,7 +7,7 @@ from django.db import DatabaseError, transaction
 from tasks_app import observability
 from tasks_app.batches import counters
 from tasks_app.engine import claimed, db, future, owners, queues
-from tasks_app.engine.claim import Claimer
+from tasks_app.engine.claim import Claimer, Rest
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
@@ -31,9 +31,9 @@ class InlineRunner:
         claim = self._claimer.claim(queue, claimed.new_token(), capacity)
         self._look = 2 * claim.handled
         if not claim.tasks:
-            return claim.ended if claim.more_waiting else None
+            return None if claim.rest is Rest.NOTHING else claim.ended
         observability.prepare(name_tasks=False)
-        sequence = TaskSequence(queue, claim, is_marked=capacity.needs_mark, inline=True)
+        sequence = TaskSequence(queue, claim, inline=True)
         ended = sequence.run(self._execute, lambda: False)
         self._durations.learn(ended)
         return claim.ended + ended

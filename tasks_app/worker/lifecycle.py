@@ -1,5 +1,6 @@
 """Joining a Celery worker as it starts, and following it as it stops."""
 
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -12,9 +13,9 @@ from tasks_app.celery import publishing, workers
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core import registry
 from tasks_app.observability import tracing
-from tasks_app.worker import pool_internals, turns
+from tasks_app.worker import hosts, pool_internals
 from tasks_app.worker.board import Stopping
-from tasks_app.worker.dispatcher import Dispatcher
+from tasks_app.worker.bootsteps import Prefork, SharedProcess, Solo
 from tasks_app.worker.supervisor import Supervisor
 
 # The modules of the pools that can run Belfry's tasks, besides prefork and solo.
@@ -33,8 +34,10 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
-    worker.app.steps["worker"].add(Presence)
-    worker.app.steps["consumer"].add(Dispatcher)
+    worker.belfry_step = (
+        SharedProcess if shares_process else Solo if issubclass(pool, solo.TaskPool) else Prefork
+    )
+    worker.app.steps["worker"].update([Presence, worker.belfry_step])
     worker.belfry = Supervisor(
         worker.hostname,
         queues=_queue_names(options.get("queues")),
@@ -59,11 +62,8 @@ class Presence(bootsteps.StartStopStep):
         supervisor: Supervisor = parent.belfry
         supervisor.worker.concurrency = parent.max_concurrency or parent.concurrency
         self._board = supervisor.make_board()
-        if isinstance(parent.pool, prefork.TaskPool) and not pool_internals.forks(parent.pool):
-            supervisor.may_fork = False
-            pool_internals.send_to_spawned_processes(parent.pool, self._board)
-        if parent.autoscaler:
-            pool_internals.add_to_demand(parent.autoscaler, lambda: supervisor.demand)
+        if parent.task_events:
+            self._board.monitored_until = sys.maxsize
         pool_internals.on_cold_shutdown(parent, partial(self._stop_cold, parent))
         signals.worker_shutting_down.connect(self.close)
 
@@ -73,9 +73,6 @@ class Presence(bootsteps.StartStopStep):
 
     def close(self, parent: Any = None, **_: Any) -> None:
         self._board.stopping = self._board.stopping or Stopping.WARM
-
-    def stop(self, parent: Any) -> None:
-        parent.belfry.runner_thread.shutdown()
 
     def terminate(self, parent: Any) -> None:
         self._board.stopping = Stopping.COLD
@@ -107,6 +104,6 @@ def _outlive_killed_processes(sender: Any, **_: Any) -> None:
 
 def _close(sender: Any, **_: Any) -> None:
     if hasattr(sender, "belfry"):
-        turns.close_process()
+        hosts.close_process()
         sender.belfry.close()
         workers.leave()

@@ -33,7 +33,8 @@ class Monitor:
 
     def __init__(self, rows: ProcessRows, main: Slot, slots: Slots, settle_slots: Callable[[], None]) -> None:
         self.sequence: TaskSequence | None = None
-        self.tasks_in_hand = threading.RLock()  # Held while the runner claims or settles.
+        self.tasks_in_hand = threading.RLock()  # Held while the loop claims or settles.
+        self.is_main_thread_lent = False  # To Celery, as for a message from the broker.
         self._rows = rows
         self._main = main
         self._slots = slots
@@ -85,7 +86,7 @@ class Monitor:
         events.started(running)
         if is_slow and sequence and sequence.holds_others:
             self._write(sequence.release)
-        elif is_slow and self._slots.unsettled:
+        elif (is_slow or self.is_main_thread_lent) and self._slots.unsettled:
             self._write(self._settle_slots)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
             self._write(partial(claimed.store_output, published))
@@ -105,7 +106,7 @@ class Monitor:
 
     def _end_if_only_stuck_tasks_are_left(self) -> None:
         running = self._rows.running()
-        under_way = self._slots.unfinished + bool(self.sequence)
+        under_way = self._slots.unfinished + bool(self.sequence or self.is_main_thread_lent)
         stuck = [task for task in running if self._rows.slot(task.slot).stop_order()]
         if under_way == len(stuck) == self._rows.stuck and not self._slots.unsettled:
             logger.warning("Ending process %s: a task did not stop when it was told to.", os.getpid())

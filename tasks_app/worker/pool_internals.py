@@ -1,20 +1,125 @@
 """Every use of a private part of Celery's pools and of billiard. Each has a test that fails if it changes."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import billiard
 from billiard import pool as billiard_pool
 from celery.platforms import EX_FAILURE
+from celery.signals import worker_process_init
+from celery.worker import state
+
+from tasks_app.worker.board import Board
 
 T = TypeVar("T")
 
 EX_RECYCLE: int = billiard_pool.EX_RECYCLE
 
 
-def lift_time_limits(job: Any) -> None:
-    """The worker's time limits are for one Celery task. A turn has many, each with its own timeout."""
-    job._timeout = job._soft_timeout = None
+class PoolSettings(NamedTuple):
+    """What a pool process must know of its worker. A spawned one has inherited none of it."""
+
+    time_limit: float | None
+    soft_time_limit: float | None
+    most_tasks: int | None  # In the life of the process, like the kilobytes.
+    most_kilobytes: int | None
+
+
+class JobPipe:
+    """In a pool process: where the pool's jobs, which are the broker's messages, come from."""
+
+    def __init__(self, worker: Any) -> None:
+        self.descriptor: int = worker.inq._reader.fileno()
+        self.is_shared: bool = worker.sigprotection  # The pool sets that if it has no event loop.
+        self.receive: Callable[[], Any] = worker.wait_for_job
+        self.must_restart: Callable[[], bool] = worker._shutdown.is_set if worker._shutdown else bool
+
+
+class ProcessEntry:
+    """While it is open, each new pool process runs Belfry's loop in the place of its wait for a job.
+
+    A job that did so would need no private part. But the pool writes jobs only while the broker is up.
+    """
+
+    def __init__(self, board: Board, settings: PoolSettings) -> None:
+        self._arguments = board, settings
+        worker_process_init.connect(self._enter, weak=False)
+
+    def __reduce__(self) -> tuple[type["ProcessEntry"], tuple[Board, PoolSettings]]:
+        return ProcessEntry, self._arguments
+
+    def close(self) -> None:
+        worker_process_init.disconnect(self._enter)
+
+    def _enter(self, **_: object) -> None:
+        worker = billiard.current_process()._target  # type: ignore[attr-defined]
+        jobs = JobPipe(worker)
+
+        @cache  # Not before the pool has set up its signals, and a spawned process Django.
+        def host() -> Any:
+            from tasks_app.worker.hosts import PoolProcess
+
+            return PoolProcess(*self._arguments, jobs)
+
+        worker.wait_for_job = lambda: host().next_job()
+
+
+@dataclass(frozen=True)
+class WaitingJobs:
+    """In the main process: the jobs that a pool with an event loop has yet to write to a process."""
+
+    pool: Any
+    hub: Any
+    give_out: Callable[["WaitingJobs"], None]
+
+    def __call__(self) -> None:
+        self.give_out(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.pool.outbound_buffer)
+
+    def idle_processes(self) -> dict[int, int]:
+        """Return the pipes of those that have no job, by pid."""
+        pool = self.pool
+        idle = pool._all_inqueues - pool._busy_workers - pool._active_writes
+        return {process.pid: pipe for pipe, process in pool._fileno_to_inq.items() if pipe in idle}
+
+    def write_next(self, pipe: int) -> None:
+        """Celery checked for a revoke and an expiry when it took a process for free, maybe long ago."""
+        waiting = self.pool.outbound_buffer
+        while waiting and (request := state.requests.get(waiting[0].correlation_id)) and request.revoked():
+            waiting.popleft().discard()
+            self.pool._putlock.release()
+        if waiting:
+            self.hub.consolidate_callback([pipe])
+
+
+def write_jobs_with(pool: Any, hub: Any, give_out: Callable[[WaitingJobs], None]) -> None:
+    """Call that before each sleep of the hub, where the pool would write to any process that has no job."""
+    pool._pool._registered_with_event_loop = True
+    hub.on_tick.discard(getattr(pool._pool, "on_poll_start", None))
+    hub.on_tick.add(WaitingJobs(pool._pool, hub, give_out))
+
+
+def count_as_active(pool: Any, is_active: Callable[[int], bool]) -> None:
+    """Keep a pool that shrinks from ending these processes, which are given by pid."""
+    has_job = pool._pool._worker_active
+    pool._pool._worker_active = lambda process: has_job(process) or is_active(process.pid)
+
+
+def before_each_wait_for_broker(consumer: Any, work: Callable[[], float]) -> None:
+    """For a consumer with no event loop. `work` returns how long the wait may last."""
+    connect = consumer.connect
+
+    def connect_and_adjust() -> Any:
+        connection = connect()
+        wait = connection.drain_events
+        connection.drain_events = lambda timeout=None, **options: wait(timeout=work(), **options)
+        return connection
+
+    consumer.connect = connect_and_adjust
 
 
 def outlive_killed_processes(pool: Any) -> None:

@@ -16,7 +16,7 @@ from tasks_app.celery import database, forwarding, inspection, revocations
 from tasks_app.celery.backend import Backend
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control, db_errors, wakeups
+from tasks_app.engine import control, db_errors
 from tasks_app.engine.connection import close_idle, own_connection
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
@@ -32,13 +32,8 @@ KEEP_SESSION_SECONDS = 10.0
 
 logger = logging.getLogger("belfry")
 
-_monitored_until = 0.0
 _is_closing_due = False
 EXTENSIONS: dict[str, Command] = {}
-
-
-def is_monitored(consumer: Any) -> bool:
-    return bool(consumer.controller.task_events) or time.monotonic() < _monitored_until
 
 
 def extend(commands: dict[str, Command]) -> None:
@@ -73,8 +68,8 @@ def _answer(extension: Command, celerys: Command, state: Any, **arguments: Any) 
 
 @_extends("enable_events")
 def _enable_events(celerys: Command, worker: Worker, state: Any) -> Any:
-    global _monitored_until
-    _monitored_until = time.monotonic() + MONITOR_SILENCE_SECONDS
+    board = boards[worker.id]
+    board.monitored_until = max(board.monitored_until, int(time.monotonic() + MONITOR_SILENCE_SECONDS))
     return celerys()
 
 
@@ -211,7 +206,7 @@ def _add_consumer(celerys: Command, worker: Worker, state: Any, queue: str, **mo
     worker.queues = worker.queues and [*_without(worker.queues, name), name]
     worker.celery_queues = [*_without(worker.celery_queues, name), name]
     _save_queues(worker)
-    wakeups.ring(name)
+    boards[worker.id].ready_queues.add([name])
     return celerys(queue=queue, **more)
 
 
@@ -235,8 +230,7 @@ def _save_queues(worker: Worker) -> None:
         )
 
     _unless_outage(save, None)
-    boards[worker.id].queue_changes += 1
-    boards[worker.id].tell_news()
+    boards[worker.id].show_served_queues(worker)
 
 
 def _unless_outage(action: Callable[[], T], otherwise: T) -> T:

@@ -27,7 +27,7 @@ SUSPECTS = 16
 class TaskSequence:
     """Another thread may `release` it meanwhile. Whichever thread pops an item deals with it."""
 
-    def __init__(self, queue: str, claim: Claim, *, is_marked: bool, inline: bool = False) -> None:
+    def __init__(self, queue: str, claim: Claim, *, inline: bool = False) -> None:
         """`inline`, it uses the caller's connection."""
         self.began = time.monotonic()
         self._queue = queue
@@ -35,7 +35,7 @@ class TaskSequence:
         self._connection: Callable[[], AbstractContextManager[object]] = (
             nullcontext if inline else own_connection
         )
-        self._marker = Marker(claim.token) if is_marked else None
+        self._marker = Marker(claim.token) if claim.is_marked else None
         self._unstarted = deque(claim.tasks)
         self._finished: deque[Outcome] = deque()
         self._releasing = threading.Lock()

@@ -6,6 +6,7 @@ import gc
 import logging
 import threading
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -17,8 +18,9 @@ from tasks_app.engine.outcomes import Outcome, not_started
 from tasks_app.exceptions import Interrupted
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ProcessRows
-from tasks_app.worker.capacity import needs_of
+from tasks_app.worker.capacity import CLAIM_ROWS, Capacity, Planner, PoolCapacity, needs_of
 from tasks_app.worker.execute import Slot
+from tasks_app.worker.pipes import Pipe
 from tasks_app.worker.sequence import popped
 from tasks_app.worker.sessions import Sessions
 
@@ -30,7 +32,7 @@ logger = logging.getLogger("belfry")
 
 
 class Slots:
-    """Only the runner starts tasks and collects them."""
+    """Only the loop starts tasks and collects them."""
 
     def __init__(self, rows: ProcessRows) -> None:
         self.all: list[Slot] = []
@@ -44,7 +46,7 @@ class Slots:
         self._idle_threads: list[SimpleQueue[tuple[Slot, ClaimedTask]]] = []
         self._only_waiting: set[str] = set()
         self._is_awaited = False
-        self._wake: SimpleQueue[None] = SimpleQueue()
+        self.wake = Pipe()  # Readable once a task has ended that the loop waits for.
 
     @property
     def leave_main_thread_free(self) -> bool:
@@ -54,6 +56,16 @@ class Slots:
     @property
     def unfinished(self) -> int:
         return len(self.all) - len(self._free) - len(self._ended)
+
+    def capacity(self, planner: Planner, most: float, *, gives_way: bool) -> Capacity:
+        return Capacity(
+            planner.durations,
+            planner.look(self.busy),
+            most=int(min(most, CLAIM_ROWS)),
+            busy=self.busy,
+            main_thread_is_free=self.leave_main_thread_free,
+            gives_way=gives_way,
+        )
 
     def start(self, tasks: list[ClaimedTask]) -> None:
         coroutines = []
@@ -79,12 +91,11 @@ class Slots:
         self.busy -= Counter([task.type for _, task in ended])
         return len(ended)
 
-    def wait(self, seconds: float) -> None:
-        """Return as soon as a task has ended."""
+    def wait(self, sleep: Callable[[], list[int]]) -> None:
+        """Sleep unless a task has ended. `sleep` waits for `wake` too, and returns what is readable."""
         self._is_awaited = True
-        if not self._ended:
-            with suppress(Empty):
-                self._wake.get(timeout=seconds)
+        if not self._ended and self.wake.fileno() in sleep():
+            self.wake.read()
         self._is_awaited = False
 
     def _new_slot(self) -> Slot:
@@ -100,7 +111,7 @@ class Slots:
         self._ended.append((slot, outcome.task))
         if self._is_awaited:
             self._is_awaited = False
-            self._wake.put(None)
+            self.wake.write()
 
     def _has_event_loop(self) -> bool:
         return True
@@ -158,9 +169,14 @@ class Slots:
 class PoolSlots(Slots):
     """The threads or greenlets of a Celery pool, which Belfry's tasks share with the broker's messages."""
 
-    def __init__(self, rows: ProcessRows, pool: Any) -> None:
+    def __init__(self, rows: ProcessRows, pool: Any, free_places: Callable[[], int]) -> None:
         super().__init__(rows)
         self._pool = pool
+        self._free_places = free_places
+
+    def capacity(self, planner: Planner, most: float, *, gives_way: bool) -> Capacity:
+        room = self._free_places() - self.busy.total()
+        return PoolCapacity(planner.durations, room + 1, most=room)
 
     def _has_event_loop(self) -> bool:
         return False  # A coroutine takes a thread like any other task, which then waits for it.

@@ -8,7 +8,6 @@ import secrets
 import selectors
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import billiard
@@ -50,8 +49,6 @@ class Supervisor:
             excluded_queues=list(excluded),
             workflow_code=code_of_all(),
         )
-        self.demand = 0  # How many processes Belfry could use, for the autoscaler.
-        self.runner_thread = ThreadPoolExecutor(1, "belfry-runner")  # For a pool that has no processes.
         self._does_duties = does_duties
         self._spares_worker = spares_worker
         self.may_fork = pool_internals.forks_by_default()
@@ -64,6 +61,7 @@ class Supervisor:
         return self.board
 
     def open(self) -> None:
+        self.board.show_served_queues(self.worker)
         upkeep = self._start_upkeep("fork" if self.may_fork else "spawn")
         self._keeper = threading.Thread(target=self._keep, args=[upkeep], name="belfry-upkeep", daemon=True)
         self._keeper.start()

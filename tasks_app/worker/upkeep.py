@@ -1,14 +1,15 @@
 """The process that keeps a worker honest and its queues moving.
 
-Its main thread is the watchdog, a second sends heartbeats, a third does the rounds in the database, and
-others do the features' duties. It is a process because a task can keep any thread from running.
+Its main thread is the watchdog, a second sends heartbeats, a third does the rounds in the database, a fourth
+listens for rings, and others do the features' duties. It is a process because a task can keep any thread from
+running.
 """
 
 import threading
 import time
 from collections.abc import Callable
 
-from tasks_app.engine import db, future, queues, rescue, wakeups
+from tasks_app.engine import db, future, queues, rescue
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dead_rows import WholeReads
 from tasks_app.engine.dialects import FUTURE, TASKS
@@ -16,7 +17,7 @@ from tasks_app.engine.gate.waking import Waker
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.engine.rescue import Crash
 from tasks_app.models import Worker
-from tasks_app.worker import duties
+from tasks_app.worker import duties, listening
 from tasks_app.worker.board import WAITS, Board, ProcessRows, Reason
 from tasks_app.worker.duties import contained
 from tasks_app.worker.execute import stopped
@@ -34,6 +35,7 @@ class Upkeep:
         self._board = board
         self._watchdog = Watchdog(board, worker.pid if spares_worker else None)
         self._heartbeat = Heartbeat(worker)
+        self._served = listening.ServedQueues(board, worker)
         self._wake = threading.Event()
         self._leaving = threading.Event()
         self._has_left = threading.Event()
@@ -45,11 +47,13 @@ class Upkeep:
     def run(self, is_needed: Callable[[], bool], is_orphan: Callable[[], bool], *, does_duties: bool) -> None:
         heartbeats = threading.Thread(target=self._send_heartbeats, name="belfry-heartbeat", daemon=True)
         rounds = threading.Thread(target=self._do_rounds, name="belfry-rounds", daemon=True)
-        heartbeats.start()
-        rounds.start()
+        rings = threading.Thread(target=listening.listen, args=[self._served, self._leaving], daemon=True)
+        threads = heartbeats, rounds, rings
+        for thread in threads:
+            thread.start()
         if does_duties:
             threading.Thread(target=duties.keep_doing, args=[self._leaving], daemon=True).start()
-        while is_needed() and not is_orphan() and rounds.is_alive() and heartbeats.is_alive():
+        while is_needed() and not is_orphan() and all(thread.is_alive() for thread in threads):
             if self._watchdog.look() or bool(self._board.stopping) != self._worker.is_stopping:
                 self._wake.set()
             time.sleep(LOOK_SECONDS)
@@ -107,7 +111,7 @@ class Upkeep:
                 rescue.rescue_from_silent_workers(judge=self._worker.id)
         pause = min(self._waker.tend(), ROUND_SECONDS)
         if any_ready:
-            self._ring_again(reread_queues=sweep)
+            self._served.line_up(queues.with_ready_tasks())  # A ring can be lost.
         if next_due is None:
             return pause
         wait = (db.to_datetime(next_due) - db.to_datetime(now)).total_seconds()
@@ -123,14 +127,6 @@ class Upkeep:
         ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"
         running = f"SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1"
         return self._whole_reads.query(lambda: db.probe(db.Recurring(f"{times}, ({ready}), ({running})")))[0]
-
-    def _ring_again(self, *, reread_queues: bool) -> None:
-        """For work that nobody has taken, since a ring can be lost."""
-        if reread_queues:  # Remote control changes them in the worker's main process.
-            self._worker.refresh_from_db(fields=["queues", "excluded_queues", "celery_queues"])
-        if ready := tuple(filter(self._worker.serves, queues.with_ready_tasks())):
-            self._board.tell_news()
-            wakeups.ring(ready)
 
     def _pass_on_orders(self) -> None:
         """Stop the running tasks that have been cancelled, or whose locks are no longer theirs."""

@@ -12,13 +12,14 @@ from django.utils import timezone
 from tasks_app import scheduler_db
 from tasks_app.engine import bulk, db, queues
 from tasks_app.engine.gate import keys, waking
+from tasks_app.engine.publisher import publisher
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.worker import inline
 from tasks_app.worker.board import Board
 from tasks_app.worker.upkeep import Upkeep
 from tests.sample.basics import add, echo, fail
 from tests.support.pages import read
-from tests.support.waiting import wait_until, wait_while
+from tests.support.waiting import wait_while
 
 pytestmark = pytest.mark.postgres
 
@@ -48,7 +49,10 @@ def test_whoever_enqueues_never_talks_to_the_broker(cluster, monkeypatch):
     add.enqueue_many([{"a": 1}] * 2)
     assert scheduler_db.task_add(add.type, data={"a": 1})
 
-    assert threading.current_thread() not in wait_until(lambda: talkers)
+    publisher.flush()
+    assert not talkers
+    assert cluster.redis.client().ping()
+    assert talkers
 
 
 def rows_read_by(action, table=TaskRun._meta.db_table):

@@ -13,6 +13,7 @@ from asgiref.sync import sync_to_async
 from celery import Celery
 from celery.apps.worker import on_cold_shutdown
 from celery.concurrency import prefork
+from celery.concurrency.asynpool import AsynPool
 from celery.worker.autoscale import Autoscaler
 from celery.worker.components import Pool
 from django.db import DataError, connections, transaction
@@ -77,12 +78,17 @@ def test_synchronous_calls_can_be_routed():
     assert asyncio.run(name_of_thread()).startswith("routed")
 
 
-def test_a_jobs_time_limits_can_be_lifted():
-    job = billiard.pool.ApplyResult({}, None, timeout=12345, soft_timeout=1234)
+def test_a_pool_process_waits_for_jobs_as_expected():
+    assert "wait_for_job = self.wait_for_job" in inspect.getsource(billiard.pool.Worker.workloop)
+    assert "sigprotection=self.threads" in inspect.getsource(billiard.pool.Pool._create_worker_process)
+    assert "self._worker_active(worker)" in inspect.getsource(billiard.pool.Pool._iterinactive)
 
-    pool_internals.lift_time_limits(job)
 
-    assert not [value for value in vars(job).values() if value in (12345, 1234)]
+def test_the_pool_writes_jobs_as_expected():
+    registering = inspect.getsource(AsynPool.register_with_event_loop)
+    assert "if not self._registered_with_event_loop" in registering
+    assert "hub.on_tick.add(self.on_poll_start)" in registering
+    assert "hub.consolidate_callback = schedule_writes" in inspect.getsource(AsynPool._create_write_handlers)
 
 
 def test_the_autoscaler_asks_for_the_added_demand():

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
-from celery.concurrency import prefork
 from django.utils import timezone
 
 from tasks_app.engine import claimed, rescue
@@ -17,13 +16,12 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import RunStatus, Worker, WorkerTask
 from tasks_app.worker.board import Board, Reason
-from tasks_app.worker.dispatcher import Dispatcher
 from tasks_app.worker.execute import stopped
-from tasks_app.worker.runner import Runner
+from tasks_app.worker.hosts import OwnThread
+from tasks_app.worker.loop import Loop
 from tasks_app.worker.supervisor import Supervisor
 from tasks_app.worker.watchdog import Watchdog
 from tests.sample.basics import add
-from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.once
 
@@ -33,36 +31,18 @@ def claim_one():
     return task
 
 
-def test_a_turn_that_celery_dropped_as_it_reconnected_keeps_no_process():
-    supervisor, consumer = Supervisor("test"), MagicMock()
-    supervisor.worker.celery_queues = []
-    supervisor.make_board()
-    pool = MagicMock(spec=prefork.TaskPool, num_processes=1)
-    consumer.controller.configure_mock(belfry=supervisor, pool=pool, autoscaler=None)
-    consumer.configure_mock(pool=pool, on_task_request=lambda request: request.execute_using_pool(pool))
-    dispatcher = Dispatcher(consumer)
-    dispatcher.get_consumers = lambda channel: []
-    dispatcher.create(consumer)
-
-    for _ in range(2):
-        dispatcher.start(consumer)
-        dispatcher._hear("default")
-
-    assert pool.apply_async.call_count == 2
-
-
-def test_a_turn_keeps_its_claims_until_the_monitor_has_settled_them():
+def test_a_loop_keeps_its_claims_until_the_monitor_has_settled_them():
     board = Board("test", 1)
-    runner = Runner("test", board)
+    loop = Loop(board, OwnThread(board))
     [rows] = board.processes()
-    board.stopping = True
-    turn = threading.Thread(target=runner.take_turn, args=["default"])
+    board.stopping, rows.holder = True, 1
+    running = threading.Thread(target=loop.run)
 
-    with runner._monitor.tasks_in_hand:
-        turn.start()
-        turn.join(0.2)
-        wait_until(lambda: rows.holder)
-    turn.join()
+    with loop._monitor.tasks_in_hand:
+        running.start()
+        running.join(0.2)
+        assert rows.holder
+    running.join()
 
     assert not rows.holder
 

@@ -13,7 +13,7 @@ from django.db.models import F
 from tasks_app import Concurrency, Rate, TaskHandle
 from tasks_app.core import codec
 from tasks_app.engine import claimed, future, outcomes
-from tasks_app.engine.claim import Claimer, hand_back
+from tasks_app.engine.claim import Claimer, OneTask, Rest, hand_back
 from tasks_app.engine.gate import rates, waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
@@ -26,18 +26,13 @@ HOUR, STEP = 3600, 1500  # No number of steps ends near the edge of a window, or
 QUEUES = ("a", "b")
 
 
-class Slots:
-    is_full = needs_mark = False
-
+class Slots(OneTask):
     def __init__(self, free, look):
         self.free, self.look = free, look
 
     def take(self, *task):
         self.is_full, self.free = not self.free, max(self.free - 1, 0)
         return not self.is_full
-
-    def starts_at_once(self, *task):
-        return True
 
 
 @dataclass
@@ -136,7 +131,7 @@ class History:
             if self.model.unique and newest:
                 assert codec.decode(task.data)["value"] >= [*self.model.customer].index(newest)
             self.in_hand[task.id] = task
-        return claim.tasks or claim.more_waiting
+        return claim.tasks or claim.rest is not Rest.NOTHING
 
     def claim_some(self):
         self.claim(self.random.choice(QUEUES))

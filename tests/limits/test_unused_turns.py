@@ -6,7 +6,7 @@ import pytest
 
 from tasks_app import Concurrency, Rate
 from tasks_app.engine import claimed, control
-from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine.claim import Claimer, OneTask, Rest
 from tasks_app.engine.gate import unused_turns, waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
@@ -27,7 +27,9 @@ def calls(customer, number, value=None):
 def starts():
     """Run one task after another, and yield each one's arguments."""
     claimer = Claimer(None)
-    while (claim := claimer.claim("default", claimed.new_token(), OneTask())).tasks or claim.more_waiting:
+    while (
+        claim := claimer.claim("default", claimed.new_token(), OneTask())
+    ).tasks or claim.rest is not Rest.NOTHING:
         for task in claim.tasks:
             arguments = WorkerTask.objects.get(id=task.id).data
             settle([Outcome(task, RunStatus.SUCCEEDED)])

@@ -13,6 +13,7 @@ from tasks_app import TaskFailed, TaskHandle, signals
 from tasks_app.core import log_context
 from tasks_app.core.progress import Progress
 from tasks_app.engine import claimed, marks
+from tasks_app.engine import db as engine_db
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import ApiToken, RunStatus, WorkerTask
@@ -81,7 +82,8 @@ def test_a_lost_task_keeps_what_was_stored(cluster):
 
 def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     ids = [observed.talk.enqueue(word).id for word in ("first", "second")]
-    first, second = claimed.lock(ids, token := claimed.new_token(), 1, "worker", [marks.first_mark(token)])
+    first, second = claimed.lock(ids, token := claimed.new_token(), 1, "worker")
+    engine_db.query(marks.first_mark(token))
     first.add_to_log("A line")
     first.progress(Decimal("1.5"), 3)
     marker = marks.Marker(token)

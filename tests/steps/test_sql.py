@@ -8,7 +8,7 @@ from django.db import connection
 from tasks_app import jobs
 from tasks_app.engine import drivers
 from tasks_app.exceptions import InvalidInput
-from tasks_app.worker.turns import RSS_BYTES
+from tasks_app.worker.hosts import RSS_BYTES
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 

@@ -8,7 +8,7 @@ from django.db.models import F
 from django.db.models.functions import Now
 
 from tasks_app.engine import claimed, db, future, outcomes, rescue
-from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine.claim import Claimer, OneTask, Rest
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import FUTURE, READY_ORDER, TASKS
 from tasks_app.engine.gate import waking
@@ -105,5 +105,5 @@ def _claim(task_type: str, address: str) -> ClaimedTask | None:
                     ours = WorkerTask.objects.filter(id=task.id)
                     ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
                 return task
-        if not (claim.handled and claim.more_waiting):
+        if claim.rest is not Rest.MORE or not claim.handled:
             return None

@@ -1,0 +1,112 @@
+"""Which queue a process works on next, and telling others of those that it does not get to."""
+
+import math
+import time
+
+from tasks_app.engine import wakeups
+from tasks_app.engine.claim import Claim, Rest
+from tasks_app.engine.connection import own_connection
+from tasks_app.worker.board import Board
+from tasks_app.worker.ready_queues import BACKLOG, Ranks, merge
+
+# With a backlog, a process rings other workers only this often. If its slots are full, it also looks at the
+# worker's line only this often, or it would take back at once each queue that it has left to the others.
+BACKLOG_SECONDS = 0.05
+
+
+class Agenda:
+    """The queues that one process knows to have work. Only its loop's thread uses it."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._line = board.ready_queues
+        self._ready: Ranks = {}
+        self._unannounced: set[str] = set()  # Nobody else has been rung for these.
+        self._without_room: dict[str, Rest] = {}
+        self._rank = BACKLOG  # Of the queue that was chosen last.
+        self._rung_at = self._deaf_until = -math.inf
+
+    @property
+    def waits_for_room(self) -> bool:
+        return bool(self._without_room)
+
+    @property
+    def deaf_for(self) -> float:
+        """The seconds until it looks at the worker's line again."""
+        return max(self._deaf_until - time.monotonic(), 0)
+
+    def add_own(self, queue: str) -> None:
+        """For work that this process has just made, and will most likely take itself."""
+        merge(self._ready, queue, BACKLOG)
+        self._unannounced.add(queue)
+
+    def note_free_slots(self) -> None:
+        for queue in self._without_room:
+            merge(self._ready, queue, BACKLOG)
+
+    def forget_refusals(self) -> None:
+        """For a process whose slots are all free."""
+        self._without_room.clear()
+        self._deaf_until = -math.inf
+
+    def choose(self, *, for_main_thread: bool) -> str | None:
+        """Return the queue to claim from, and leave all others to the worker's other processes.
+
+        `for_main_thread`, queues that wait for that are the only choice, if there are any.
+        """
+        ranks = {} if self.deaf_for else self._line.take_all()
+        for queue, rank in self._ready.items():
+            merge(ranks, queue, rank)
+        choices = [*ranks]
+        if for_main_thread and Rest.NEEDS_MAIN_THREAD in self._without_room.values():
+            choices = [queue for queue in ranks if self._without_room.get(queue) is Rest.NEEDS_MAIN_THREAD]
+        if (chosen := min(choices, key=lambda queue: ranks[queue] >= BACKLOG, default=None)) is not None:
+            self._rank = ranks.pop(chosen)
+            self._without_room.pop(chosen, None)
+        elif ranks:
+            self._turn_deaf()
+        # Queues for which it has just got room stay with it, since the others may have none.
+        self._ready = {queue: ranks.pop(queue) for queue in self._ready if queue in ranks and self.deaf_for}
+        self._line.put(ranks)
+        self._announce(self._unannounced - {chosen})
+        return chosen
+
+    def note(self, queue: str, claim: Claim) -> None:
+        """Act on what a claim has left, before its tasks begin: they may take long."""
+        is_unannounced = queue in self._unannounced
+        self._unannounced.discard(queue)
+        if claim.rest is Rest.NOTHING:
+            return
+        if claim.rest in (Rest.MORE, Rest.CONTENDED):
+            self._ready[queue] = BACKLOG
+        else:
+            self._without_room[queue] = claim.rest
+            self._turn_deaf()
+        if claim.tasks:
+            self._line.put({queue: BACKLOG})
+        elif queue in self._without_room and (refusals := max(self._rank, BACKLOG)) < self._processes():
+            self._line.put({queue: refusals + 1})
+        # Another worker may have skipped the rows that this claim had locked, and taken the queue for empty.
+        if is_unannounced or (claim.tasks and time.monotonic() > self._rung_at + BACKLOG_SECONDS):
+            self._rung_at = time.monotonic()
+            self._announce({queue})
+
+    def leave_to_others(self) -> None:
+        """Before the process does anything else than claim."""
+        # The line may have woken this process alone. Writing its entries again wakes the next.
+        self._line.put(self._line.take_all() | self._ready)
+        self._ready = {}
+        self._announce({*self._unannounced})
+
+    def _turn_deaf(self) -> None:
+        if not self.deaf_for:
+            self._deaf_until = time.monotonic() + BACKLOG_SECONDS
+
+    def _processes(self) -> int:
+        return sum(1 for _ in self._board.processes())
+
+    def _announce(self, queues: set[str]) -> None:
+        if queues:
+            self._unannounced -= queues
+            with own_connection():
+                wakeups.broadcast(tuple(queues))
