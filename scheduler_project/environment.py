@@ -94,6 +94,8 @@ def database(home: Home) -> dict[str, object]:
 
 
 def broker() -> dict[str, object]:
+    if text("CELERY_BROKER_URL").startswith(("redis", "sentinel")) and not find_spec("redis"):
+        raise ImproperlyConfigured("A Redis broker needs redis-py: pip install 'django-belfry[redis]'")
     if text("CELERY_BROKER_URL"):
         return {
             "CELERY_BROKER_URL": _url("CELERY_BROKER_URL"),

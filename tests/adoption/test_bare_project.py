@@ -2,12 +2,15 @@
 
 import json
 import os
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import ROOT
+from tests.support.waiting import wait_until
 
 AUTH = "django.contrib.auth django.contrib.contenttypes"
 LOAD_COMMANDS = """
@@ -99,3 +102,15 @@ def test_a_call_a_chord_and_a_schedule_run(cluster, environment, manage):
     manage("shell", "--command", "import bare.day")
 
     assert "Traceback" not in up.log
+
+
+@pytest.mark.once
+def test_the_calls_of_celery_s_own_beat_are_stored(cluster, environment, manage, tmp_path):
+    manage("migrate")
+    beat = [sys.executable, "-m", "celery", "-A", "bare", "beat", f"--schedule={tmp_path / 'schedule'}"]
+    cluster.start("beat", beat, environment)
+
+    with closing(sqlite3.connect(tmp_path / "bare.sqlite3")) as database:
+        stored = wait_until(lambda: database.execute("SELECT type FROM tasks_app_workertask").fetchall())
+        assert stored[0] == ("bare.tasks.add",)
+        assert not database.execute("SELECT * FROM tasks_app_recurrenttask").fetchall()

@@ -54,6 +54,8 @@ def test_a_missing_driver_names_its_extra(load, monkeypatch):
     monkeypatch.setattr("scheduler_project.environment.find_spec", lambda name: None)
     with pytest.raises(ImproperlyConfigured, match=r"django-belfry\[postgres\]"):
         load(DATABASE_URL="postgres://db/jobs")
+    with pytest.raises(ImproperlyConfigured, match=r"django-belfry\[redis\]"):
+        load(CELERY_BROKER_URL="redis://broker:6379/0")
 
 
 def test_without_their_extras_the_optional_apps_are_left_out_and_no_page_is_served(load, monkeypatch):
