@@ -52,6 +52,7 @@ nav:
           - fan-out.md
           - pipeline.md
           - long-workflow.md
+          - data-migration.md
           - business-calendars.md
           - testing.md
       - Run:
@@ -64,6 +65,7 @@ nav:
       - tasks.md
       - flow-control.md
       - concurrency.md
+      - checkpoints.md
       - batches.md
       - workflows.md
       - step-lists.md

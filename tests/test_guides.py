@@ -14,8 +14,9 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection
 
-from tasks_app.models import Beat, TaskRun, WorkerTask
+from tasks_app.models import Beat, TaskRun, Worker, WorkerTask
 from tasks_app.testing import run_due
+from tests.support import journal
 from tests.support.cluster import ROOT
 from tests.support.waiting import wait_until
 from tests.test_docs import blocks
@@ -153,6 +154,53 @@ def test_a_long_workflow(db, mailoutbox):
     assert (paying.wait(0), silent.wait(0), leaving.status) == ("paid", "expired", "cancelled")
     assert list(User.objects.filter(is_active=True)) == users[:1]
     assert [mail.subject for mail in mailoutbox] == ["Welcome"] * 3 + ["Three days left"] * 2
+
+
+SLOW_ROWS = """
+from tasks_app.engine import cursors
+from tests.support import journal
+
+def note_done(cursor, key, note_done=cursors.Cursor._note_done):
+    journal.note("row", key=key)
+    if len(journal.entries("row")) == 3:
+        journal.wait_at("deploy")
+        cursor._save_at = 0  # As if that had taken a second.
+    return note_done(cursor, key)
+
+cursors.Cursor._note_done = note_done
+"""
+
+
+def test_a_data_migration_survives_a_deploy(cluster):
+    (cluster.folder / "migrating.py").write_text("\n".join(blocks("docs/data-migration.md", "python")))
+    (cluster.folder / "slow_rows.py").write_text(SLOW_ROWS)
+    env = {"SCHEDULER_IMPORTS": "migrating,slow_rows", "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
+    users = User.objects.bulk_create(User(username=n, email=f"User{n}@Example.com") for n in range(10))
+    old = cluster.worker(concurrency=1, env=env)
+    output(cluster, ["python", "-c", "import scheduler_project.setup, migrating; migrating.start()"], env)
+    journal.wait_for("row", 3)
+
+    old.signal(signal.SIGTERM)
+    wait_until(Worker.objects.filter(is_stopping=True).exists)
+    journal.open_gate("deploy")
+    assert (old.wait(), len(journal.entries("row"))) == (0, 3)
+    cluster.worker(concurrency=1, env=env)
+
+    run = wait_until(TaskRun.objects.filter(final=True).first)
+    assert (run.status, run.attempt, run.progress) == ("succeeded", 1, [users[-1].pk] * 2)
+    assert [int(entry.key) for entry in journal.entries("row")] == [user.pk for user in users]
+    assert sorted(user.email for user in User.objects.all()) == [f"user{n}@example.com" for n in range(10)]
+
+
+@pytest.mark.once
+def test_the_examples_of_checkpoints(db):
+    page = load("checkpoints")
+    handle = page.export.enqueue(3)
+    page.create_teams.enqueue(2)
+
+    run_due()
+
+    assert (handle.wait(0), handle.progress, page.Group.objects.count()) == (3, (3, 3), 2)
 
 
 @pytest.mark.once

@@ -12,7 +12,7 @@ from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
 from tasks_app.celery import attempts
-from tasks_app.celery.messages import FORMAT_1_KEY, Message, stored_places, tagged, untagged
+from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OPTION_NAMES, TaskOptions
@@ -69,6 +69,10 @@ class CeleryTaskType(registry.TaskType):
     def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
         places = stored_places(task.stored_headers)
         return None if places is None or FORMAT_1_KEY in data else self.misfit_of_split_call(data, places)
+
+    def without_expiry(self, headers: codec.Object) -> codec.Object:
+        headers.get(HEADER, {}).get("headers", {}).pop("expires", None)
+        return headers
 
     def route(self, data: str, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         if "queue" in chosen:

@@ -10,6 +10,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import QuerySet
 from django.db.utils import DatabaseErrorWrapper
 
 
@@ -110,3 +111,13 @@ def savepoint_made_by_block(
         raise
     finally:
         connection.savepoint_ids.pop()
+
+
+def is_sliced(queryset: QuerySet[Any]) -> bool:
+    return queryset.query.is_sliced
+
+
+def chosen_order(queryset: QuerySet[Any]) -> list[object]:
+    """The order that was asked of this very queryset, which leaves out its model's `Meta.ordering`."""
+    query = queryset.query
+    return [*query.order_by, *query.extra_order_by, *([] if query.standard_ordering else ["reversed"])]

@@ -165,6 +165,10 @@ class TaskType:
         """Return the options that were chosen for an encoded call, and any that its arguments decide."""
         return chosen
 
+    def without_expiry(self, headers: codec.Object) -> codec.Object:
+        """Return a task's headers without any time by which it must start."""
+        return headers
+
     def call(self, data: codec.Object) -> Any:
         if not self._needs_positions:
             return self.function(**data)

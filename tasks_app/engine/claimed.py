@@ -21,6 +21,7 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.engine.pipeline import Pipeline
+from tasks_app.engine.resuming import Resumable
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.models.jobs import JOB
@@ -32,7 +33,7 @@ PUBLISH_SECONDS = 1.0  # How long a log line or progress waits, so that a quick 
 MOST_PROGRESS = 10**18
 
 
-class ClaimedTask(msgspec.Struct, gc=False):
+class ClaimedTask(Resumable, msgspec.Struct, gc=False):
     """What `current_task()` returns. A task may set `output` and `exit_code`, which go on its record."""
 
     id: int
@@ -65,6 +66,8 @@ class ClaimedTask(msgspec.Struct, gc=False):
     external_result: str | None = None  # Goes on its record, for whoever knows its external id.
     awaited_batch: int | None = None
     failed_as_expected: bool = False  # As with Celery's `throws`. It goes on record, and alerts nobody.
+    loops: tuple[Any, ...] = ()  # The `Cursor`s of this attempt.
+    unstored_checkpoints: dict[str, str] | None = None  # Only for a test's stand-in, which has no row.
 
     @property
     def options(self) -> TaskOptions:

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, claimed, db, future, hooks, outcomes, wakeups
+from tasks_app.engine import bulk, checkpoints, claimed, db, future, hooks, outcomes, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.gate import unused_turns, waking
@@ -253,6 +253,7 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
             except BelfryError as refusal:
                 answers[run_id] = refusal
         bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
+        checkpoints.carry_over(made)
     return answers | made
 
 

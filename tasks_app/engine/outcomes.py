@@ -14,6 +14,7 @@ from tasks_app.core import annotated, codec, registry, retries
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import clock, db
+from tasks_app.engine.checkpoints import is_hand_over
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.exceptions import BelfryError, Fail, Retry
 from tasks_app.models import RunStatus
@@ -21,6 +22,7 @@ from tasks_app.models import RunStatus
 MAX_CRASHES = 3
 NO_DATABASE_SECONDS = 1.0
 EXPIRED = "Expired before a worker could start it."
+HANDED_OVER = "Its worker was told to stop, so it goes on from its checkpoint."
 
 # Every traceback would begin with the same frames from these files.
 _CALLERS = (str(Path(conf.__file__).with_name("worker")), registry.__file__, annotated.__file__)
@@ -43,6 +45,7 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
     queue: str | None = None
     priority: int | None = None
     unknown_since: datetime | None = None
+    progress: str | None = None
 
     def changes(self) -> dict[str, object]:
         given = msgspec.structs.asdict(self)
@@ -84,6 +87,8 @@ def failed(task: ClaimedTask, error: BaseException | str, status: RunStatus = Ru
 
 def is_final(task: ClaimedTask, error: BaseException | str) -> bool:
     """Text is a failure that Belfry saw, such as a timeout. `retry_on` judges only exceptions."""
+    if is_hand_over(error):
+        return False
     is_last = task.attempt >= task.attempts
     if isinstance(error, Retry):
         return error.counts and is_last
@@ -149,6 +154,14 @@ def without_database(task: ClaimedTask, error: Exception) -> Outcome:
     """It needs the database before its body can begin, and got no connection. That is no fault of its own."""
     logger.warning("Task %s #%s has to wait for the database: %s", task.type, task.id, error)
     return not_started(task, NO_DATABASE_SECONDS * random.uniform(0.5, 1.5))
+
+
+def handed_over(task: ClaimedTask) -> Outcome:
+    """It has ended at a checkpoint, at no cost. It did start in time, so it can no longer expire."""
+    following = NextAttempt(0, options=msgspec.structs.replace(task.options, expires=None).to_json())
+    if task.stored_headers and (known := registry.lookup(task.type)):
+        following.headers = codec.encode(known.without_expiry(task.headers), "headers")
+    return Outcome(task, RunStatus.POSTPONED, error=HANDED_OVER, next_attempt=following)
 
 
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:

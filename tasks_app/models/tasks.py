@@ -58,6 +58,7 @@ class LiveTask(Call):
     fair_key = models.BigIntegerField(null=True, blank=True)
     is_retry = models.BooleanField(db_default=False)
     unknown_since = models.DateTimeField(null=True, blank=True)
+    progress = JSONTextField(null=True, blank=True, help_text="How much is done, and of how much.")
 
     class Meta:
         abstract = True
@@ -85,7 +86,6 @@ class WorkerTask(LiveTask):
     worker = models.TextField(null=True, blank=True, help_text="Empty for a lock taken by hand.")
     output = models.TextField(null=True, blank=True)
     log = models.TextField(null=True, blank=True)
-    progress = JSONTextField(null=True, blank=True, help_text="How much is done, and of how much.")
 
     class Meta:
         indexes = [
@@ -163,6 +163,21 @@ class StartMark(models.Model):
 
     def __str__(self) -> str:
         return f"Mark {self.position} of claim {self.token}"
+
+
+class Checkpoint(models.Model):
+    """See `engine.checkpoints`. It has no foreign key, which would lock its task's row until the commit."""
+
+    pk = models.CompositePrimaryKey("task_id", "name")
+    task_id = models.BigIntegerField()
+    name = models.TextField(help_text="It tells a task's own checkpoint from the cursors of its loops.")
+    value = models.TextField(null=True, blank=True, help_text="As JSON.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Checkpoint {self.name!r} of task {self.task_id}"
 
 
 class CancelRequest(models.Model):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tasks_app.api import middleware
 from tasks_app.core import codec, registry
-from tasks_app.engine import hooks, outcomes, owners
+from tasks_app.engine import checkpoints, hooks, outcomes, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
@@ -138,7 +138,7 @@ def failure_in(error: BaseException) -> BaseException | None:
         return error.outcome.exception if error.outcome.status in FAILURES else None
     if isinstance(error, Retry):
         return (error.__cause__ or error) if error.counts else None
-    return error
+    return None if checkpoints.is_hand_over(error) else error
 
 
 def _announce(recorded: list[Outcome]) -> None:

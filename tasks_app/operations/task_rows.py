@@ -22,7 +22,7 @@ def id_of(row: TaskRow) -> int:
 
 
 def progress_of(row: TaskRow) -> Progress | None:
-    return None if isinstance(row, FutureTask) or not row.progress else Progress(*row.progress)
+    return Progress(*row.progress) if row.progress else None
 
 
 def latest(task_id: int) -> TaskRow | None:

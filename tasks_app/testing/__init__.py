@@ -18,7 +18,7 @@ from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment, checked_queue
-from tasks_app.engine import db
+from tasks_app.engine import checkpoints, db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.publisher import publisher
@@ -121,6 +121,7 @@ def as_task(
     name: str | None = None,
     headers: codec.Object | None = None,
     slot: datetime | None = None,
+    checkpoint: Any = None,
 ) -> Iterator[ClaimedTask]:
     """Within the block, `current_task()` works, so that a task that uses it can be called directly."""
     task = Task.of(task)
@@ -144,6 +145,7 @@ def as_task(
         cancelled=False,
         token=0,
         stored_headers=codec.encode(headers) if headers else None,
+        unstored_checkpoints={checkpoints.OWN: codec.encode(checkpoint, "checkpoint")},
     )
     token = running.set(current)
     try:

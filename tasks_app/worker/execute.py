@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import CoroutineType
 from typing import Any, NoReturn
 
@@ -21,8 +21,9 @@ from tasks_app import signals
 from tasks_app.api import context
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
+from tasks_app.core.progress import as_stored
 from tasks_app.core.step_timeouts import TimesItsSteps, set_timeout
-from tasks_app.engine import clock, db, db_errors, hooks, outcomes
+from tasks_app.engine import checkpoints, clock, cursors, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.clock import set_clock as set_clock
 from tasks_app.engine.gate.rates import Permit
@@ -83,6 +84,8 @@ class Slot:
             if _ends_the_process(error):
                 raise
             outcome = self._outcome_of(task, error)
+            if task.loops:
+                cursors.save_loops(task)
         left_open = sessions and sessions.open and sessions.end_task(interrupted=bool(self.stopped_for))
         return self._concluded(outcome, began, left_open)
 
@@ -109,6 +112,9 @@ class Slot:
         except BaseException as error:
             self.is_interruptible = False
             outcome = self._outcome_of(task, error)
+            if task.loops:
+                with suppress(asyncio.CancelledError):  # An order to stop came just too late.
+                    await sync_to_async(cursors.save_loops)(task)
         left_open = sync_calls.close() and await sync_calls.end()
         self._end()
         return self._concluded(outcome, began, left_open)
@@ -214,6 +220,8 @@ class Slot:
             outcome = stopped(task, self.stopped_for)
             outcome.traceback = outcomes.given_up(task, error).traceback
             return outcome
+        if checkpoints.is_hand_over(error):
+            return outcomes.handed_over(task)
         return outcomes.postponed(task, error) if isinstance(error, Retry) else outcomes.failed(task, error)
 
     def _concluded(self, outcome: Outcome, began: float, left_open: object) -> Outcome:
@@ -222,6 +230,9 @@ class Slot:
             outcome = outcomes.failed(
                 outcome.task, "The task left a transaction open, which was rolled back."
             )
+        outcome.task.loops = ()  # They refer to the task, and the garbage collector does not look into tasks.
+        if outcome.next_attempt and outcome.task.reported:
+            outcome.next_attempt.progress = as_stored(*outcome.task.reported)
         outcome.started, outcome.duration = began + clock.offset, time.monotonic() - began
         return outcome
 

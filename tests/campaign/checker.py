@@ -11,7 +11,7 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign import batches, canvases, follow_ups, functions
+from tests.campaign import batches, canvases, checkpoints, follow_ups, functions
 from tests.campaign.load import MIX, OVERDUE, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -25,6 +25,8 @@ def findings(load, fleet, operator):
         "lost tasks": lost_tasks(load),
         "ran though rolled back": journal.entries("rolled back"),
         "atomic effects not exactly once": atomic_effects(),
+        "checkpointed steps not exactly once": checkpoints.steps_not_exactly_once(),
+        "rows that a loop skipped": checkpoints.skipped_rows(),
         "started twice": started_twice(),
         "sessions inherited": [entry.id for entry in journal.entries("inherited a session")],
         "over the limit": over_the_limit(campaign.LIMIT, campaign.limited),
@@ -68,7 +70,7 @@ def untested(load, operator):
     happened |= {name: False for name, *_ in load.canvases} | {"a Celery call": load.canvases}
     happened |= {name: True for name, result, _ in load.canvases if result.successful()}
     happened |= {"an errback": journal.entries("errback"), "a place held in a scope": holdings(*SCOPED)}
-    happened |= batches.happened() | functions.happened() | operator.happened()
+    happened |= batches.happened() | checkpoints.happened() | functions.happened() | operator.happened()
     happened["a timeout"] = TaskRun.objects.filter(status="timed_out").exists()
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")

@@ -10,8 +10,9 @@ from django.db import Error, connection, transaction
 from tasks_app import LimitReached, Task, jobs
 from tasks_app.engine import db, db_errors
 from tasks_app.schedules import Every
-from tests.campaign import batches, canvases, follow_ups, functions
+from tests.campaign import batches, canvases, checkpoints, follow_ups, functions
 from tests.sample import campaign
+from tests.sample.campaign_checkpoints import stepping, visiting
 
 SLOT = timedelta(seconds=1)
 # Each kind of task, with its share of the load.
@@ -31,6 +32,8 @@ MIX = [
     (campaign.scoped_thread, 0.5),
     (campaign.ordered, 2),
     (campaign.unique, 2),
+    (stepping, 0.5),
+    (visiting, 0.5),
 ]
 OVERDUE = campaign.overdue, campaign.overdue.using(per_process=8), campaign.overdue_coroutine
 MOST_MIXED = 25_000
@@ -55,7 +58,7 @@ class Load:
         self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
         self._lingering = [campaign.plain, campaign.limited, campaign.unrepeatable]
-        self._lingering += [campaign.threaded, campaign.coroutine]
+        self._lingering += [campaign.threaded, campaign.coroutine, stepping, visiting]
         self._lingering += [campaign.atomic] if connection.vendor == "postgresql" else []
         self._slow_ones_turn = cycle([True, False])  # That is enough to keep every process busy.
         self._overdue = cycle(OVERDUE)
@@ -71,6 +74,7 @@ class Load:
             job = jobs.define(missed, schedule=Every(SLOT), steps=steps, missed=missed, overlap=overlap)
             self.first_slots[job.pk] = job.next_run_at
         follow_ups.define()
+        checkpoints.make_rows()
 
     def feed(self, count):
         """Offer about that many tasks. What an outage refuses does not count as accepted."""

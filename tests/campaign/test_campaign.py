@@ -31,6 +31,7 @@ from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS,
 from tests.campaign.load import Load
 from tests.sample import campaign
 from tests.sample.campaign_batches import on_finish
+from tests.sample.campaign_checkpoints import stepping, visiting
 from tests.support import journal
 from tests.support.processes import Process
 from tests.support.silence import SilencingProxy
@@ -187,6 +188,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         (campaign.atomic.using(atomic=False), [{"fail_first": True}]),
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
         (campaign.limited.using(max_running=99), [{"together": campaign.LIMIT + 1}] * (campaign.LIMIT + 1)),
+        (stepping, [{"forgets": True}]),
+        (visiting, [{"skips": True}]),
         (campaign.doomed, [{}] * 2),
         (campaign.untidy, [{"inherits": True}]),
         (campaign.keyed.using(limits=[]), [{"together": 2}] * 2),
@@ -236,6 +239,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "lost tasks",
         "ran though rolled back",
         "atomic effects not exactly once",
+        "checkpointed steps not exactly once",
+        "rows that a loop skipped",
         "started twice",
         "sessions inherited",
         "over the limit",
