@@ -10,6 +10,9 @@ from billiard.reduction import DupFd
 
 CAPACITY = 65536
 
+# Linux's flag. `select` lacks it in a Python that was built with old headers, as conda-forge's is.
+EPOLLEXCLUSIVE = 1 << 28
+
 
 class Pipe:
     """Nobody ever waits to write or to read. A spawned process can get it among its arguments."""
@@ -64,7 +67,5 @@ class Sleeper:
         if descriptors not in self._epolls:
             self._epolls[descriptors] = epoll = select.epoll()
             for descriptor in descriptors:
-                epoll.register(
-                    descriptor, select.EPOLLIN | select.EPOLLEXCLUSIVE * (descriptor == self._shared)
-                )
+                epoll.register(descriptor, select.EPOLLIN | EPOLLEXCLUSIVE * (descriptor == self._shared))
         return [descriptor for descriptor, _ in self._epolls[descriptors].poll(seconds, len(descriptors))]

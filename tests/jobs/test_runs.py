@@ -225,7 +225,8 @@ def test_references_are_taken_as_text_and_refused_with_the_cause():
 
 def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch):
     read, from_db = [], JobRun.from_db
-    monkeypatch.setattr(JobRun, "from_db", lambda *row: read.append(row) or from_db(*row))
+    counting = classmethod(lambda _, *row, **options: read.append(row) or from_db(*row, **options))
+    monkeypatch.setattr(JobRun, "from_db", counting)
 
     def cost(name, slot):
         job = jobs.define(name, schedule="* * * * *", steps=STEPS, missed="all", queue=name)
