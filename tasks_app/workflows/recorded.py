@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import starmap
+from typing import NamedTuple
 
 import msgspec
 from django.db.models import Count, Q
@@ -13,12 +14,12 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.exceptions import WrongState
-from tasks_app.models import RecordedStep, WorkflowRun
+from tasks_app.models import RecordedStep, Worker, WorkflowRun
 
 Kind, Status = RecordedStep.Kind, RecordedStep.Status
 
 CODE = "function_code"  # In `meta`.
-TABLE = RecordedStep._meta.db_table
+TABLE, WORKERS = RecordedStep._meta.db_table, Worker._meta.db_table
 
 
 class Record(msgspec.Struct):
@@ -41,6 +42,13 @@ class Record(msgspec.Struct):
     task_attempt: int | None = None
 
 
+class Saved(NamedTuple):
+    """The reasons to start no further step, which each write learns on its way."""
+
+    is_cancelled: bool
+    worker_is_stopping: bool
+
+
 COLUMNS = Record.__struct_fields__
 
 
@@ -55,20 +63,19 @@ def load(run_id: int) -> dict[tuple[str, int], Record]:
     return {(record.name, record.number): record for record in starmap(Record, rows)}
 
 
-def save(record: Record, task: ClaimedTask) -> bool:
-    """Write a record for the task's run. Return False if the task has lost its lock, and so must stop.
+def save(record: Record, task: ClaimedTask) -> Saved | None:
+    """Write a record for the task's run. Return None if the task has lost its lock, and so must stop.
 
-    Mark the task as `cancelled` if it has been. A step that has finished is recorded even then, to be undone.
+    A step that has finished is recorded even if its run has been cancelled, so that it can be undone.
     """
     record.task_id, record.task_attempt = task.id, task.attempt
     values = {**msgspec.structs.asdict(record), "run": task.owner_id, "token": task.token}
     rows = _send(_saving(), values)
-    task.cancelled |= bool(rows and rows[0][0])
     if task.crashes and record.status == Status.SUCCEEDED:
         # It has got past what killed it. A long run may meet more crashes than any one task is allowed.
         task.crashes = 0
         _send([f"UPDATE {TASKS} SET crashes = 0 WHERE id = %(task_id)s AND {TOKEN} = %(token)s"], values)
-    return bool(rows)
+    return Saved(*map(bool, rows[0])) if rows else None
 
 
 @cache
@@ -86,7 +93,8 @@ def _saving() -> db.Statements:
                     {task} AND {TOKEN} = %(token)s
                     ON CONFLICT (run_id, name, number) DO UPDATE SET {changes}, updated_at = {now}
                     WHERE {TABLE}.status <> '{Status.SUCCEEDED}'
-                    RETURNING (SELECT cancelled {task})"""
+                    RETURNING (SELECT cancelled {task}),
+                              (SELECT is_stopping FROM {WORKERS} WHERE id = (SELECT worker {task}))"""
     return db.dialect().by_index(db.Recurring(statement))
 
 

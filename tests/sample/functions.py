@@ -90,7 +90,7 @@ def journey(flow, stops: list[str], ends="fails"):
 @workflow
 def nightly(flow, region):
     flow.sleep(1)
-    return flow.run(act, f"{region} {current_task().headers['slot'][:16]}", fails=region == "mars")
+    return flow.run(act, f"{region} {current_task().slot:%d %H:%M}", fails=region == "mars")
 
 
 async def act_later(what):
@@ -156,3 +156,14 @@ def interrupted(flow):
         flow.run(linger)
     finally:
         flow.run(act, "finally")
+
+
+def wait_at_gate():
+    journal.note("at gate")
+    journal.wait_at("deploy")
+
+
+@workflow
+def long_lived(flow):
+    flow.run(wait_at_gate)
+    return flow.run(act, "after")

@@ -1,6 +1,7 @@
 """Workflows that are functions."""
 
 import random
+import signal
 import threading
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -22,6 +23,7 @@ from tasks_app.workflows.functions import replay
 from tests.sample import functions as sample
 from tests.sample.functions import act
 from tests.support import journal
+from tests.support.waiting import wait_until
 from tests.test_guides import load
 from tests.workflows.test_undo import did
 
@@ -328,7 +330,7 @@ def test_a_jobs_step_ends_as_its_workflow_does_whose_steps_see_the_slot(db):
     job_run = jobs.run("nightly", slot=datetime(2020, 5, 6, 7, 8, tzinfo=UTC))
     advance("1m", allow_failures=True)
     job_run.refresh_from_db()
-    assert (job_run.status, did()) == ("failed", ["mars 2020-05-06T07:08"])
+    assert (job_run.status, did()) == ("failed", ["mars 06 07:08"])
     assert "No mars" in job_run.error
 
     journal.note("mended")
@@ -471,3 +473,14 @@ def test_on_a_worker_crashes_timeouts_cancels_and_coroutines(cluster):
     assert (sample.asynchronous.start().wait(60), did()) == (["one", "two", 30], ["one", "two"])
     with pytest.raises(TaskFailed, match="one call at a time"):
         sample.asynchronous.start({"at_once": True}).wait(60)
+
+
+def test_a_worker_that_stops_leaves_the_next_step_to_another(cluster):
+    old, run = cluster.worker(), sample.long_lived.start()
+    journal.wait_for("at gate")
+    old.signal(signal.SIGTERM)
+    wait_until(Worker.objects.filter(is_stopping=True).exists)
+    journal.open_gate("deploy")
+    assert (old.wait(), did()) == (0, [])
+    cluster.worker()
+    assert (run.wait(60), len(journal.entries("at gate"))) == ("after", 1)

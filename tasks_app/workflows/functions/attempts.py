@@ -42,8 +42,7 @@ def carry_out(replay: Replay, record: Record, options: TaskOptions, body: Callab
     if options.timeout or options.on_crash == "fail" or record.has_undo:
         record.duration = options.timeout or 0
         replay.save(record, Status.STARTED)
-        if replay.task.cancelled:
-            replay.unwind(outcomes.cancelled(replay.task))
+        replay.stop_if_cancelled()
     return _attempt(replay, record, options, body)
 
 

@@ -32,6 +32,7 @@ class Replay:
         self.is_unwinding = False
         self.outcome: Outcome | None = None  # How the task ends, unless it succeeds and the run waits.
         self.records = recorded.load(task.owner_id or 0)
+        self._last_saved = recorded.Saved(is_cancelled=False, worker_is_stopping=False)
         self._calls: Counter[str] = Counter()
 
     def record_for(self, name: str, kind: str, digest: str = "", earlier_names: Sequence[str] = ()) -> Record:
@@ -63,9 +64,14 @@ class Replay:
             if record.status == Status.FATAL:
                 return True
             self.unwind()
-        if self.task.cancelled:
-            self.unwind(outcomes.cancelled(self.task))
+        self.stop_if_cancelled()
+        if self._last_saved.worker_is_stopping:  # So a deploy waits for one step, and not for the whole run.
+            self.unwind(outcomes.not_started(self.task))
         return False
+
+    def stop_if_cancelled(self) -> None:
+        if self._last_saved.is_cancelled:
+            self.unwind(outcomes.cancelled(self.task))
 
     def answer(self, record: Record) -> object:
         """Every pass gets the same: the result as it comes back from JSON, or the failure as `CallFailed`."""
@@ -75,10 +81,11 @@ class Replay:
 
     def save(self, record: Record, status: str) -> None:
         record.status = status
-        if not recorded.save(record, self.task):
+        if not (saved := recorded.save(record, self.task)):
             # Either another worker has the task, and this outcome will be refused. Or the record was stored
             # by a write whose reply got lost, and the next pass will find it.
             self.unwind(outcomes.not_started(self.task))
+        self._last_saved = saved
 
     def unwind(self, outcome: Outcome | None = None) -> NoReturn:
         self.is_unwinding, self.outcome = True, outcome
