@@ -71,6 +71,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("jobs", "scheduler_db"):
         return import_module(f"{__name__}.{name}")
+    if name == "app":  # Where `celery -A tasks_app` looks.
+        return import_module(f"{__name__}.celery.default_app").for_commands()
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

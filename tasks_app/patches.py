@@ -4,8 +4,9 @@ A method is listed here only if the library has no signal, setting or subclass f
 the original method and then all its arguments. It is imported when the method is first called, so a process
 loads only what it uses.
 
-Two things are changed elsewhere. `celery/cli` extends the command `celery purge`, which runs before Django is
-set up. `worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool.
+Three things are changed elsewhere. `celery/cli` extends the command `celery purge`, and `tasks_app` itself
+names the transport `belfry://` to kombu: both are needed before Django is set up.
+`worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,6 +25,10 @@ IN_EVERY_PROCESS = {
     "celery.canvas:group.apply_async": "celery.publishing:send_group",
     # A project with no result backend gets Belfry's.
     "celery.app.base:Celery._get_backend": "celery.backend:choose",
+    # A project with no Celery app gets one that reads its settings.
+    "celery.app.base:Celery.on_init": "celery.default_app:on_init",
+    # A stored call does not wait for a Redis result backend that is down.
+    "celery.backends.asynchronous:BaseResultConsumer.__init__": "celery.redis_results:guard",
     # To wait for a call inside the transaction that made it would never end, so that raises.
     "celery.result:AsyncResult.get": "celery.transactions:wait_unless_uncommitted",
     "celery.result:AsyncResult.wait": "celery.transactions:wait_unless_uncommitted",
@@ -50,6 +55,8 @@ IN_WORKERS = {
 @cache
 def install() -> None:
     _wrap_all(IN_EVERY_PROCESS)
+    if early_app := resolve_name("celery._state:default_app"):  # Another app's models may have needed one.
+        _ours("celery.default_app:adopt")(early_app)
     celery_internals.forget_sender()
     celery_internals.name_backend("belfry", "tasks_app.celery.backend:Backend")
     _let_sqlite_transactions_wait()

@@ -55,9 +55,10 @@ class Services:
             "FLOWER_BASIC_AUTH": f"{USERNAME}:{flower_password}",  # Any user could read a command line.
         }
 
-    def are_ready(self) -> bool:
+    def are_ready(self, worker_name: str | None) -> bool:
+        """While the broker is down, the worker cannot be asked, and is given no name."""
         listening = not settings.HAS_SERVER or all(map(_is_listening, (self.port, self.flower_port)))
-        return listening and bool(celery_app.control.ping([self.worker_name], timeout=0.5))
+        return listening and (not worker_name or bool(celery_app.control.ping([worker_name], timeout=0.5)))
 
 
 def _is_listening(port: int) -> bool:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from django.db import DatabaseError, Error
 
 from tasks_app.api.context import running
-from tasks_app.engine import db, db_errors
+from tasks_app.engine import db, db_errors, loading
 from tasks_app.engine.connection import close_idle, own_connection
 
 T = TypeVar("T")
@@ -24,10 +24,17 @@ forking_pid: int | None = None  # Of a worker's main process, whose children mus
 def as_caller(action: Callable[[], T]) -> T:
     """Act in the caller's transaction, if it has one."""
     if _in_coroutine():
+        if not in_worker and loading.is_loading():
+            return loading.on_passing_thread(action)
         return _thread(os.getpid()).submit(copy_context().run, _on_thread, action).result()
     if in_worker and not db.in_transaction():
         with _engines_connection():  # Django's would be opened, and closed again, for each task.
             return action()
+    return _on_callers_connection(action)
+
+
+@loading.leaves_no_session
+def _on_callers_connection(action: Callable[[], T]) -> T:
     return action()
 
 

@@ -5,6 +5,20 @@ then share whatever such a call has left open: a database session, a socket, or 
 """
 
 import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from contextvars import copy_context
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from tasks_app.engine.connection import new_connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def is_loading() -> bool:
@@ -18,3 +32,40 @@ def is_loading() -> bool:
             return True
         frame = caller
     return False
+
+
+def leaves_no_session(function: Callable[P, T]) -> Callable[P, T]:
+    """Have it use a passing connection, if it would open the caller's while modules load."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        callers = connections[DEFAULT_DB_ALIAS]
+        if callers.connection is None and _can_pass(callers):
+            return _on_passing_connection(partial(function, *args, **kwargs))
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _can_pass(callers: BaseDatabaseWrapper) -> bool:
+    is_in_memory = callers.vendor == "sqlite" and callers.is_in_memory_db()  # type: ignore[attr-defined]
+    return (
+        callers.settings_dict["AUTOCOMMIT"] and not (callers.in_atomic_block or is_in_memory) and is_loading()
+    )
+
+
+def _on_passing_connection(action: Callable[[], T]) -> T:
+    """Closing Django's own would not do: with a pool, its sessions and its threads would stay."""
+    callers = connections[DEFAULT_DB_ALIAS]
+    with closing(new_connection()) as passing:
+        connections[DEFAULT_DB_ALIAS] = passing
+        try:
+            return action()
+        finally:
+            connections[DEFAULT_DB_ALIAS] = callers
+
+
+def on_passing_thread(action: Callable[[], T]) -> T:
+    """For a coroutine, on whose thread Django refuses queries."""
+    with ThreadPoolExecutor(1, "belfry-calls") as thread:
+        return thread.submit(copy_context().run, _on_passing_connection, action).result()

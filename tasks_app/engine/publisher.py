@@ -10,16 +10,25 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from celery import Celery
+from django.db import connections
 from kombu import Producer
 
 from tasks_app.core import celery_internals
+from tasks_app.engine import loading
 
 Delivery = Callable[[Celery, Producer], None]
 
 PAUSE = 0.01  # After each round, so that a burst of equal deliveries becomes one.
 PAUSE_AFTER_FAILURE = 0.5
 MAX_WAITING = 256
-TRANSPORT_OPTIONS = {"max_retries": 0, "socket_timeout": 2, "socket_connect_timeout": 2}
+TRANSPORT_OPTIONS = {
+    "max_retries": 0,
+    "socket_timeout": 2,
+    "socket_connect_timeout": 2,
+    "read_timeout": 2,
+    "write_timeout": 2,
+}
+NOT_AVAILABLE = "The broker is not available. Tasks are safe in the database. (%s)"
 
 logger = logging.getLogger("belfry")
 
@@ -42,6 +51,9 @@ class Publisher:
 
     def send(self, key: Hashable, delivery: Delivery) -> None:
         """Hand over a delivery, unless one with the same key is still waiting."""
+        if self._thread is None and loading.is_loading():
+            self._deliver_without_thread(delivery)
+            return
         with self._changed:
             if key in self._waiting or len(self._waiting) >= MAX_WAITING:
                 return
@@ -51,6 +63,14 @@ class Publisher:
                 app = celery_internals.current_app()
                 self._thread = threading.Thread(target=self._run, args=(app,), name="publisher", daemon=True)
                 self._thread.start()
+
+    def _deliver_without_thread(self, delivery: Delivery) -> None:
+        app = celery_internals.current_app()
+        try:
+            with app.connection_for_write(transport_options=TRANSPORT_OPTIONS) as connection:
+                delivery(app, Producer(connection))
+        except Exception as error:
+            logger.warning(NOT_AVAILABLE, error)
 
     def flush(self, timeout: float = 1.0) -> None:
         with self._changed:
@@ -64,6 +84,7 @@ class Publisher:
                 self._waiting.clear()
             # A connection that went stale fails once, and a new one may well work.
             delivered = self._deliver(app) or self._deliver(app)
+            connections.close_all()  # `belfry://` may have opened one, which a web process must not keep.
             with self._changed:
                 self._under_way.clear()
                 self._changed.notify_all()
@@ -80,7 +101,7 @@ class Publisher:
         except Exception as error:
             if reconnecting and not self._failing:
                 self._failing = True
-                logger.warning("The broker is not available. Tasks are safe in the database. (%s)", error)
+                logger.warning(NOT_AVAILABLE, error)
             with suppress(Exception):
                 self._producer.connection.collect()  # type: ignore[union-attr]
             self._producer = None

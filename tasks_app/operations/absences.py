@@ -1,4 +1,4 @@
-"""Alerts that no beat runs, or that a queue has no worker. Any worker that is left raises them."""
+"""Alerts that no beat runs, a queue has no worker, or the broker fails. Any live worker raises them."""
 
 import time
 from collections.abc import Collection
@@ -7,10 +7,11 @@ from tasks_app import conf, notifications
 from tasks_app.engine import db, hooks, queues
 from tasks_app.models import Beat, Worker
 from tasks_app.notifications import Subject
-from tasks_app.operations import health, schedules
+from tasks_app.operations import broker_health, health, schedules
 
 LOOK_SECONDS = 5.0
-NO_BEAT, NO_WORKER = "no_beat", "no_worker"
+BROKER_LOOK_SECONDS = 10.0
+NO_BEAT, NO_WORKER, NO_BROKER = "no_beat", "no_worker", "no_broker"
 
 _first_seen: dict[str, dict[str, float]] = {}
 
@@ -48,6 +49,23 @@ def _watch_queues() -> None:
         NO_WORKER,
         notices(begun, "Tasks wait in the queue {!r}, and no worker serves it."),
         notices(over, "The queue {!r} no longer waits for a worker."),
+    )
+
+
+@hooks.every(BROKER_LOOK_SECONDS)
+def watch_broker() -> None:
+    """Each host speaks for itself, or one that reaches the broker would keep closing the alert of another."""
+    host, problems = conf.host_name(), broker_health.problems()
+    begun, over = _changes(NO_BROKER, {host} if problems else set(), conf.LOCK_TIMEOUT.value)
+    if over and problems:
+        over = set()
+    elif over - {host}:
+        over -= {worker.host for worker in Worker.objects.alive()} - {host}
+    meanwhile = "Stored tasks go on. Remote control, events and calls that are not stored do not."
+    notifications.report_lasting(
+        NO_BROKER,
+        [(Subject(name, f"broker, from {name}"), f"{problems[0]}\n{meanwhile}") for name in begun],
+        [(Subject(name, f"broker, from {name}"), "The broker works again.") for name in over],
     )
 
 

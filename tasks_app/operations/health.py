@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
 
-from celery import current_app
 from django.db import Error as DatabaseError
 from django.db.models import QuerySet
 
 from tasks_app import conf, notifications
 from tasks_app.celery.periodic import schedulers
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db, publisher, queues, rights, vacuum
+from tasks_app.engine import db, queues, rights, vacuum
 from tasks_app.engine.dialects import READY_ORDER, TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
+from tasks_app.operations import broker_health
 
 MOST_NAMED = 5
 MOST_COUNTED = 1000
@@ -26,7 +26,7 @@ READY_IN_QUEUE = (
 
 def check() -> list[str]:
     """Return the problems, one line each. They name the jobs and queues of every tenant."""
-    return database_problems() + broker_problems()
+    return database_problems() + broker_health.problems()
 
 
 def database_problems() -> list[str]:
@@ -46,15 +46,6 @@ def warnings() -> list[str]:
         return vacuum.obstacles()
     except DatabaseError:
         return []  # That is among the problems.
-
-
-def broker_problems() -> list[str]:
-    try:
-        with current_app.connection_for_write(transport_options=publisher.TRANSPORT_OPTIONS) as broker:
-            broker.ensure_connection(max_retries=0)
-    except Exception as error:  # Each transport has errors of its own.
-        return [f"The broker cannot be reached: {first_line(error)}"]
-    return []
 
 
 def next_in_line() -> dict[str, datetime]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import billiard
 from django.db import connections
+from kombu.utils.compat import detect_environment
 
 from tasks_app import conf
 from tasks_app.core import celery_internals, django_internals
@@ -51,7 +52,9 @@ class Supervisor:
         )
         self._does_duties = does_duties
         self._spares_worker = spares_worker
-        self.may_fork = pool_internals.forks_by_default()
+        # Unlike threads, greenlets live on in a fork. Those of Django's pool of connections would read from
+        # the parent's sockets there, and the task whose answer they took would wait for ever.
+        self.may_fork = pool_internals.forks_by_default() and detect_environment() == "default"
         self._closing = threading.Event()
         self._keeper: threading.Thread | None = None
 

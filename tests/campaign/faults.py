@@ -16,9 +16,9 @@ AIM = 0.75
 
 
 class Faults:
-    def __init__(self, fleet, smtp, chance):
+    def __init__(self, fleet, smtp, chance, with_redis):
         self.fleet, self.smtp, self.chance = fleet, smtp, chance
-        self.postgres, self.redis = fleet.cluster.postgres, fleet.cluster.redis
+        self.postgres, self.redis = fleet.cluster.postgres, with_redis and fleet.cluster.redis
 
     def menu(self):
         """Each fault with its weight, under the name of what it takes. That can have one at a time."""
@@ -37,11 +37,14 @@ class Faults:
             ("beat", self.freeze_a_beat, 2),
             ("mail", self.take_the_mail_server_away, 1),
         ]
-        if self.postgres:
+        if self.redis:
             faults += [
                 ("redis", self.restart_redis, 1),
                 ("redis", self.freeze_redis, 1),
                 ("redis", self.empty_redis, 1),
+            ]
+        if self.postgres:
+            faults += [
                 ("postgres", self.crash_postgres, 1.5),
                 ("postgres", self.keep_postgres_away, 0.5),
                 ("postgres", self.cut_connections, 2),

@@ -22,6 +22,7 @@ from tasks_app.models import (
     PendingEnding,
     Recipient,
     TaskRun,
+    Worker,
     WorkerTask,
     WorkflowRun,
 )
@@ -33,6 +34,7 @@ from tests.sample import campaign
 from tests.sample.campaign_batches import on_finish
 from tests.sample.campaign_checkpoints import stepping, visiting
 from tests.support import journal
+from tests.support.brokers import without_broker
 from tests.support.processes import Process
 from tests.support.silence import SilencingProxy
 from tests.support.waiting import wait_until
@@ -136,14 +138,28 @@ def operator(cluster, admin_client, monkeypatch):
     return admin.Operator(admin_client)
 
 
+@pytest.fixture(
+    params=["usual", *(pytest.param(each, marks=pytest.mark.postgres) for each in ("none", "down"))]
+)
+def broker(request, cluster):
+    """The usual one is Redis on PostgreSQL, and none on SQLite."""
+    if request.param != "usual":
+        cluster.redis.stop()
+    with without_broker() if request.param == "none" else nullcontext():
+        yield request.param
+
+
 @pytest.mark.timeout(7200)
-def test_the_guarantees_hold_under_faults(cluster, smtp, proxy, operator, pytestconfig):
+def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, operator, pytestconfig):
     seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
     load, fleet = Load(seed, tasks), Fleet(cluster, proxy=proxy)
     load.define_jobs()
-    for worker in fleet.workers:
-        worker.wait_for_log(" ready.")
-    faults = Faults(fleet, smtp, random.Random(seed))
+    if broker == "down":  # Celery never says that it is ready.
+        wait_until(lambda: Worker.objects.alive().count() == len(fleet.workers))
+    else:
+        for worker in fleet.workers:
+            worker.wait_for_log(" ready.")
+    faults = Faults(fleet, smtp, random.Random(seed), with_redis=broker == "usual")
 
     with operator:
         struck = rage(faults, load, fault_count or len(faults.menu()), tasks)

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import django
 import pytest
 
 from tests.support.waiting import wait_until
@@ -31,7 +32,6 @@ SECRET_KEY = "for tests only"
 INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "shop"]
 INSTALLED_APPS += ["tasks_app", "django_celery_beat"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["SHOP_DATABASE"]}}
-CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"
 CELERY_BEAT_SCHEDULE = {"greet": {"task": "shop.tasks.greet", "schedule": 0.5}}
 """,
     "apps/shop/__init__.py": "",
@@ -79,5 +79,65 @@ def test_what_is_missing_is_named(cluster, project):
     no_folder = cluster.run(manage(project, "up", "--reload", "nowhere"), cwd=project)
     assert "nowhere, which is not a folder" in no_folder.stderr
 
+
+BARE_SETTINGS = """
+import os
+SECRET_KEY = "for tests only"
+INSTALLED_APPS = ["shop", "tasks_app"]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["SHOP_DATABASE"]}}
+TASKS = {"default": {"BACKEND": "tasks_app.django_tasks_backend.BelfryBackend"}}
+CELERY_BEAT_SCHEDULE = {"greet": {"task": "shop.tasks.greet", "schedule": 0.5}}
+CELERY_TASK_ROUTES = {"shop.tasks.routed": {"queue": "gpu"}}
+"""
+BARE_TASKS = f"""
+import logging
+from celery import shared_task
+from {"django.tasks" if django.VERSION >= (6, 0) else "django_tasks"} import task as django_task
+from tasks_app import task
+
+@shared_task
+def greet():
+    print("greeted")
+
+@shared_task
+def routed(number):
+    return number + 1
+
+@task(queue="mail")
+def ours():
+    logging.getLogger(__name__).info("a line at INFO")
+    return "ours"
+
+@django_task
+def djangos():
+    print("Django's task ran")
+"""
+BARE_CALLS = """
+from shop.tasks import *
+from tasks_app.models import TaskRun
+djangos.enqueue()
+routed.delay_on_commit(0)
+print(ours.enqueue().wait(60), (routed.s(1) | routed.s().set(durable=False))().get(timeout=60))
+print(TaskRun.objects.get(type=ours.type).log)
+"""
+
+
+def test_a_project_with_no_celery_app_and_no_broker_runs_every_kind_of_task(cluster, project):
     (project / "config/__init__.py").write_text("")
-    assert "has loaded no Celery app" in cluster.run(manage(project, "up"), cwd=project).stderr
+    (project / "config/settings.py").write_text(BARE_SETTINGS)
+    (project / "apps/shop/tasks.py").write_text(BARE_TASKS)
+    cluster.env |= {"CELERY_BROKER_URL": None}
+    assert cluster.run(manage(project, "migrate"), cwd=project).stderr == ""
+
+    up = cluster.start(
+        "up", manage(project, "up", "-c", 1, "--max-tasks-per-child", 50, "-n", "a@b"), cwd=project
+    )
+    calls = cluster.run(manage(project, "shell", "-v0", "-c", BARE_CALLS), cwd=project)
+
+    assert (calls.stderr, calls.stdout.splitlines()[0]) == ("", "ours 3")
+    assert "a line at INFO" in calls.stdout
+    for line in ("a@b ready.", "greeted", "Django's task ran"):
+        up.wait_for_log(line)
+    assert any("--max-tasks-per-child" in process.cmdline() for process in up.family())
+    up.signal(signal.SIGTERM)
+    assert up.wait() == 0

@@ -102,12 +102,17 @@ def test_unusable_options_are_refused(db, options, message):
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize(
-    ("server", "variable"), [("postgres", "DATABASE_URL"), ("redis", "CELERY_BROKER_URL")]
-)
-def test_a_server_that_is_down_is_named(cluster, server, variable):
-    getattr(cluster, server).stop()
+def test_a_database_that_is_down_is_named(cluster):
+    cluster.postgres.stop()
     result = cluster.manage("up", "--port", free_port(), "--flower-port", free_port())
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert variable in line
+    assert "(DATABASE_URL)" in line
+
+
+@pytest.mark.postgres
+def test_a_broker_that_is_down_is_named_and_stops_nothing(cluster):
+    cluster.redis.stop()
+    up = cluster.start("up", [*MANAGE, "up", "--port", free_port(), "--flower-port", free_port()])
+    up.wait_for_log("Belfry is running")
+    assert "Check CELERY_BROKER_URL" in up.log

@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from celery.utils.nodenames import default_nodename, host_format
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
@@ -57,21 +58,20 @@ class Command(up.Command):
         with preflight.only_instance(settings.HOME, services.url if settings.HAS_SERVER else None):
             if settings.HAS_SERVER:
                 preflight.check_ports(services)
-            project.check_connections("DATABASE_URL")
+            project.check_database("DATABASE_URL")
             self.say("Starting Belfry...")
             try:
                 call_command("migrate", interactive=False, verbosity=max(verbosity - 1, 0))
             except KeyboardInterrupt:
                 raise CommandError("Interrupted before anything had started.") from None
-            self.serve(services, log_level="INFO" if verbosity > 1 else "WARNING")
+            self.serve(services, options["hostname"] or services.worker_name)
 
-    def serve(self, services: Services, log_level: str) -> None:
+    def serve(self, services: Services, worker_name: str) -> None:
         flower_password = settings.HOME.secret(FLOWER_PASSWORD_FILE, PASSWORD_BYTES)
-        commands = (
-            self.worker_and_beat(services.worker_name, log_level, "--task-events") | services.commands()
-        )
+        commands = self.worker_and_beat(worker_name, "--task-events") | services.commands()
+        to_ping = None if self.warn_of_broker() else host_format(default_nodename(worker_name))
         with self.running(commands, services.environment(flower_password)) as supervisor:
-            if supervisor.wait_until(services.are_ready):
+            if supervisor.wait_until(lambda: services.are_ready(to_ping)):
                 self.welcome(services, flower_password)
                 self.stay(supervisor)
 

@@ -1,1 +1,1 @@
-"""The parts of `manage.py up`, which runs a project's services while you develop."""
+"""The parts of `manage.py up`, which runs a project's worker and beat as one service."""

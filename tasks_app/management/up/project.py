@@ -5,8 +5,8 @@ import sys
 
 from django.core.management import CommandError
 from django.db import OperationalError, connection
-from kombu.exceptions import OperationalError as BrokerError
 
+from tasks_app.core import registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.notation import first_line
 
@@ -18,16 +18,14 @@ def celery(*words: str) -> list[str]:
 
 
 def _app_path() -> str:
+    registry.discover()  # The project may import its app only where it defines tasks.
     app = project_app()
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] not in _LIBRARIES:
             for name, value in getattr(module, "__dict__", {}).items():
                 if value is app:
                     return f"{module_name}:{name}"
-    raise CommandError(
-        "This project has loaded no Celery app. Make one in celery.py beside your settings, and import it "
-        'in the __init__.py there, as in Celery\'s "First steps with Django".'
-    )
+    return "tasks_app"  # The project has none, and gets ours.
 
 
 def environment() -> dict[str, str]:
@@ -35,13 +33,8 @@ def environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
-def check_connections(database_setting: str) -> None:
+def check_database(database_setting: str) -> None:
     try:
         connection.ensure_connection()
     except OperationalError as error:
         raise CommandError(f"Cannot reach the database ({database_setting}): {first_line(error)}") from None
-    try:
-        with project_app().connection_for_write() as broker:
-            broker.ensure_connection(max_retries=0)
-    except BrokerError as error:
-        raise CommandError(f"Cannot reach the broker (CELERY_BROKER_URL): {first_line(error)}") from None

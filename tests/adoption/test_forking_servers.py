@@ -1,0 +1,58 @@
+"""A call that is made while the WSGI module loads leaves nothing for a server's forks to inherit."""
+
+import pytest
+
+from tasks_app.models import WorkerTask
+from tests.support.cluster import ROOT
+
+SETTINGS = """
+from tests.settings import *
+CELERY_TASK_SEND_SENT_EVENT = True
+"""
+VARIANTS = {
+    "plain": "",
+    "pool": 'DATABASES["default"].update(CONN_MAX_AGE=0, OPTIONS={"pool": True})',
+    "redis results": "CELERY_RESULT_BACKEND = CELERY_BROKER_URL",
+    "no broker": 'import os; os.environ["CELERY_BROKER_URL"] = "belfry://"',
+}
+WSGI = """
+import asyncio
+import scheduler_project.setup
+from celery import group
+from tests.sample.adopted import double
+
+async def from_a_coroutine():
+    double.delay(2)
+
+double.delay(1)
+asyncio.run(from_a_coroutine())
+group(double.s(3), double.s(4))()
+"""
+SERVER = """
+import gc, threading, psutil
+import site_wsgi
+gc.collect()
+this = psutil.Process()
+print([thread.name for thread in threading.enumerate()], this.net_connections("inet"))
+print([file.path for file in this.open_files() if "sqlite" in file.path])
+"""
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "plain",
+        pytest.param("pool", marks=[pytest.mark.postgres, pytest.mark.needs("psycopg")]),
+        pytest.param("redis results", marks=pytest.mark.postgres),
+        pytest.param("no broker", marks=pytest.mark.postgres),
+    ],
+)
+def test_no_thread_socket_or_session_is_left(cluster, variant):
+    (cluster.folder / "site_settings.py").write_text(SETTINGS + VARIANTS[variant])
+    (cluster.folder / "site_wsgi.py").write_text(WSGI)
+    env = {"DJANGO_SETTINGS_MODULE": "site_settings", "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
+
+    server = cluster.python(SERVER, env, fresh=True)
+
+    assert (server.stderr, server.stdout) == ("", "['MainThread'] []\n[]\n")
+    assert WorkerTask.objects.count() == 4

@@ -1,0 +1,85 @@
+"""A Redis broker that is down, full or slow."""
+
+import sys
+
+import pytest
+
+from tasks_app import conf
+from tasks_app.models import Notification, WorkerTask
+from tasks_app.operations import absences, broker_health
+from tests.support.cluster import ROOT
+
+pytestmark = pytest.mark.postgres
+
+CALLER = """
+import sys, pathlib
+import scheduler_project.setup
+from tests.sample.adopted import double
+from tests.support.waiting import wait_until
+
+def meet(name):
+    print(name, flush=True)
+    wait_until(pathlib.Path(sys.argv[1], name).exists)
+
+results = [double.delay(1)]
+meet("up")
+results += [double.delay(number) for number in (2, 3)]
+del results[0]
+meet("down")
+print("results", [result.get(timeout=60) for result in results], flush=True)
+"""
+
+
+def test_each_kind_of_trouble_is_named(cluster):
+    assert broker_health.problems() == []
+    with cluster.redis.client() as client:
+        assert client.keys("*probe*") == []
+        client.config_set("maxmemory", 1)
+        [full] = broker_health.problems()
+        client.config_set("maxmemory", 0)
+    cluster.redis.freeze()
+    [slow] = broker_health.problems()
+    cluster.redis.stop()
+    [down] = broker_health.problems()
+
+    assert full.startswith("The broker is full: ")
+    assert slow.startswith("The broker is too slow")
+    assert down.startswith("The broker cannot be reached: ")
+
+
+def test_trouble_that_lasts_is_reported_once_and_so_is_its_end(cluster, monkeypatch):
+    def texts():
+        return [each.body for each in Notification.objects.order_by("id")]
+
+    monkeypatch.setattr(absences, "_first_seen", {})
+    cluster.redis.stop()
+    absences.watch_broker()
+    assert texts() == []
+    absences._first_seen[absences.NO_BROKER][conf.host_name()] -= conf.LOCK_TIMEOUT.value
+    absences.watch_broker()
+    absences.watch_broker()
+    cluster.redis.start()
+    absences.watch_broker()
+
+    down, back = texts()
+    assert "The broker cannot be reached" in down
+    assert "The broker works again." in back
+
+
+@pytest.mark.parametrize("fault", ["stop", "freeze"])
+def test_with_redis_for_results_too_a_call_is_stored_while_it_is_down(cluster, tmp_path, fault):
+    settings = "from tests.settings import *\nCELERY_RESULT_BACKEND = CELERY_BROKER_URL"
+    (cluster.folder / "redis_results.py").write_text(settings)
+    env = {"DJANGO_SETTINGS_MODULE": "redis_results", "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
+    caller = cluster.start("caller", [sys.executable, "-c", CALLER, tmp_path], env)
+    caller.wait_for_log("up")
+    getattr(cluster.redis, fault)()
+    (tmp_path / "up").touch()
+
+    caller.wait_for_log("down")
+    assert (WorkerTask.objects.count(), caller.log) == (3, "up\ndown\n")
+
+    cluster.redis.start().thaw()
+    cluster.worker(env=env)
+    (tmp_path / "down").touch()
+    caller.wait_for_log("results [4, 6]")
