@@ -1,14 +1,19 @@
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from celery.signals import celeryd_init, worker_init
+from celery.signals import beat_init, celeryd_init, worker_init
 from django.apps import AppConfig
+from django.core.checks import CheckMessage, Tags, register
 
 from tasks_app import conf, patches
-from tasks_app.core import private_parts
+from tasks_app.core import features, private_parts
 
-# Importing these registers their handlers, duties and checks.
+# Importing a module registers its handlers, duties and task types. These are for every process: they wrap
+# the enqueueing, or listen to signals of Django and Celery.
+LOADED_AT_START = ("observability.tracing", "operations.departures", "celery.forwarding")
+# These wait for `features.load`.
 PLUGGED_IN = (
     "engine.marks",
     "engine.vacuum",
@@ -17,18 +22,16 @@ PLUGGED_IN = (
     "jobs",
     "scheduler_db",
     "workflows",
-    "observability",
+    "observability.monitors",
+    "observability.rollup",
     "operations.absences",
-    "operations.departures",
     "retention",
     "celery.backend",
     "celery.endings",
-    "celery.forwarding",
     "celery.retrying",
     "celery.unknown",
     "celery.periodic.declared",
     "celery.periodic.firing",
-    "checks",
 )
 
 _worker_options: dict[str, Any] = {}
@@ -42,14 +45,32 @@ class TasksAppConfig(AppConfig):
     def ready(self) -> None:
         patches.install()
         private_parts.require_in_loaded_modules()
-        for module in PLUGGED_IN:
+        features.waiting += [f"{self.name}.{module}" for module in PLUGGED_IN]
+        for module in LOADED_AT_START:
             import_module(f"{self.name}.{module}")
         conf.hide_secrets()
         import_module(f"{self.name}.api.middleware").load()
         if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
             periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.
+        for tag in "belfry", Tags.database:
+            register(partial(_run_checks, tag), tag)
+        beat_init.connect(_join_beat)
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
+
+
+def _run_checks(tag: str, databases: Any = None, **_: Any) -> list[CheckMessage]:
+    features.load()
+    from tasks_app.checks import registry
+
+    return registry.run_checks(tags=[tag], databases=databases)
+
+
+def _join_beat(sender: Any, **_: Any) -> None:
+    features.load()
+    from tasks_app.celery.periodic import declared
+
+    declared.note_start_of_beat(sender)
 
 
 def _note_options(options: dict[str, Any], **_: Any) -> None:

@@ -7,7 +7,8 @@ from importlib import metadata
 
 from django.apps import apps
 from django.conf import settings
-from django.core.checks import CheckMessage, Error, Tags, Warning, register
+from django.core.checks import CheckMessage, Error, Tags, Warning
+from django.core.checks.registry import CheckRegistry
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, router, transaction
 
 from tasks_app import conf
@@ -26,6 +27,10 @@ OLDEST_SQLITE = (3, 35)
 MOST_MISFITS = 20
 
 Messages = Iterator[CheckMessage]
+
+# Django's own registry has a stand-in for each tag, so that only a process that runs checks loads them.
+registry = CheckRegistry()
+register = registry.register
 
 
 def _check(find: Callable[[], Messages]) -> None:

@@ -96,6 +96,8 @@ OUTPUT_EDGE_BYTES = Setting("SCHEDULER_OUTPUT_EDGE_BYTES", Positive, 128 * 1024)
 BASE_URL = Setting("SCHEDULER_BASE_URL", str, "")
 FLOWER_URL = Setting("SCHEDULER_FLOWER_URL", str, "")
 HOST_NAME = Setting("SCHEDULER_HOST_NAME", Annotated[str, msgspec.Meta(max_length=255)], "")
+# A secret setting is declared here, so that it is hidden at start, whatever else the process loads.
+ALERT_URLS: Setting[str | list[str]] = Setting("SCHEDULER_ALERT_URLS", str | list[str], [], is_secret=True)
 
 _HOST_AT_START = socket.gethostname()
 

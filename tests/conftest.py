@@ -6,6 +6,7 @@ from django.test import TransactionTestCase
 from hypothesis.internal.conjecture import providers
 
 from tasks_app.celery import publishing
+from tasks_app.core import features
 from tasks_app.core.celery_internals import project_app
 from tests.support import journal
 from tests.support.cluster import Cluster
@@ -15,6 +16,7 @@ from tests.support.servers import HOST, Nats, Smtp, Webhook
 FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
 SHOWN_LOG_LENGTH = 20_000
 
+features.load()  # So that no test depends on whether an earlier one has needed them.
 publishing.is_asked_by_test = True  # These tests are about stored calls, unlike those of a project.
 
 

@@ -145,6 +145,12 @@ def with_messages(queues: Collection[str]) -> list[str]:
     return [name for (name,) in rows]
 
 
+def with_persistent_messages() -> list[str]:
+    return sorted(
+        name for (name,) in _query(f"SELECT DISTINCT queue FROM {MESSAGES} WHERE expires_at IS NULL")
+    )
+
+
 def size(queue: str) -> int:
     count: int = _query(
         f"SELECT count(*) FROM {MESSAGES} WHERE queue = %(queue)s AND {_is_available()}", queue=queue

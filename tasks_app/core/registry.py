@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from django.utils.module_loading import autodiscover_modules
 
 from tasks_app import conf
-from tasks_app.core import codec
+from tasks_app.core import codec, features
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, UnknownTaskType, did_you_mean
 
@@ -212,9 +212,15 @@ def register(task_type: TaskType) -> TaskType:
     return task_type
 
 
-@cache
 def discover() -> None:
-    """Import the modules that define tasks: each app's `tasks`, and SCHEDULER_IMPORTS."""
+    """Import every module that defines tasks, Belfry's own too."""
+    features.load()
+    _import_the_projects_tasks()
+
+
+@cache
+def _import_the_projects_tasks() -> None:
+    """Each app's `tasks`, and SCHEDULER_IMPORTS."""
     autodiscover_modules("tasks")
     for module in conf.IMPORTS.value:
         try:
@@ -226,7 +232,14 @@ def discover() -> None:
 def lookup(name: str) -> TaskType | None:
     if known := _types.get(name):
         return known
-    discover()
+    _import_the_projects_tasks()
+    if known := _find(name):
+        return known
+    features.load()
+    return _find(name)
+
+
+def _find(name: str) -> TaskType | None:
     if name not in _types:
         for adopter in adopters:
             if adopt := adopter().get(name):

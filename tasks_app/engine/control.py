@@ -9,7 +9,7 @@ import msgspec
 from django.db import connection, transaction
 from django.db.models.functions import Now
 
-from tasks_app.core import codec
+from tasks_app.core import codec, features
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, checkpoints, claimed, db, future, hooks, outcomes, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
@@ -212,6 +212,7 @@ def retry_many(run_ids: Collection[int], *, for_owner: bool = False) -> dict[int
 
     Only `for_owner` can a task be retried that does not stand alone.
     """
+    features.load()
     ids = sorted(set(run_ids))
     answers: dict[int, int | BelfryError] = {}
     for start in range(0, len(ids), RETRY_CHUNK):

@@ -5,7 +5,6 @@ for an index. `ProgrammingError` is a missing table, but also a missing right. S
 and nowhere else, by PostgreSQL's SQLSTATE or SQLite's result code.
 """
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -50,15 +49,15 @@ _POSTGRESQL = {
     "58": Meaning.OUTAGE,  # system_error, such as one of the server's disk
 }
 _SQLITE = {
-    sqlite3.SQLITE_BUSY: Meaning.CONFLICT,
-    sqlite3.SQLITE_LOCKED: Meaning.CONFLICT,
-    sqlite3.SQLITE_PROTOCOL: Meaning.CONFLICT,
-    sqlite3.SQLITE_SCHEMA: Meaning.CONFLICT,
-    sqlite3.SQLITE_CANTOPEN: Meaning.OUTAGE,
-    sqlite3.SQLITE_FULL: Meaning.OUTAGE,
-    sqlite3.SQLITE_IOERR: Meaning.OUTAGE,
-    sqlite3.SQLITE_READONLY: Meaning.OUTAGE,
-    sqlite3.SQLITE_INTERRUPT: Meaning.TOO_SLOW,
+    "SQLITE_BUSY": Meaning.CONFLICT,
+    "SQLITE_LOCKED": Meaning.CONFLICT,
+    "SQLITE_PROTOCOL": Meaning.CONFLICT,
+    "SQLITE_SCHEMA": Meaning.CONFLICT,
+    "SQLITE_CANTOPEN": Meaning.OUTAGE,
+    "SQLITE_FULL": Meaning.OUTAGE,
+    "SQLITE_IOERR": Meaning.OUTAGE,
+    "SQLITE_READONLY": Meaning.OUTAGE,
+    "SQLITE_INTERRUPT": Meaning.TOO_SLOW,
 }
 # SQLite has one code for all that is wrong with a statement, so only the message tells these from the rest.
 _SQLITE_SCHEMA_IS_BEHIND = ("no such table", "no such column", "has no column named")
@@ -71,7 +70,7 @@ def meaning(error: BaseException) -> Meaning:
     if state := sqlstate(error):
         return _POSTGRESQL.get(state) or _POSTGRESQL.get(state[:2], Meaning.PERMANENT)
     if code := _sqlite_code(error):
-        if code == sqlite3.SQLITE_ERROR and any(words in str(error) for words in _SQLITE_SCHEMA_IS_BEHIND):
+        if code == "SQLITE_ERROR" and any(words in str(error) for words in _SQLITE_SCHEMA_IS_BEHIND):
             return Meaning.TABLES_MISSING
         return _SQLITE.get(code, Meaning.PERMANENT)
     # There is no code if the server never answered: the driver could not connect, or lost its connection.
@@ -89,7 +88,7 @@ def is_too_slow(error: BaseException) -> bool:
 
 def is_read_only(error: BaseException) -> bool:
     """Whether a write was refused because the database, or this transaction, only reads."""
-    return sqlstate(error) == _READ_ONLY or _sqlite_code(error) == sqlite3.SQLITE_READONLY
+    return sqlstate(error) == _READ_ONLY or _sqlite_code(error) == "SQLITE_READONLY"
 
 
 def is_lock_timeout(error: BaseException) -> bool:
@@ -111,6 +110,6 @@ def sqlstate(error: BaseException) -> str | None:
     return getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
 
 
-def _sqlite_code(error: BaseException) -> int:
-    """The primary result code, which is the low byte of the extended one, or 0 if there is none."""
-    return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
+def _sqlite_code(error: BaseException) -> str:
+    """The name of the primary result code, with which that of an extended one begins, if there is one."""
+    return "_".join(getattr(error.__cause__, "sqlite_errorname", "").split("_")[:2])

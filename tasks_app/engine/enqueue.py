@@ -10,6 +10,7 @@ import msgspec
 from django.db import transaction
 
 from tasks_app import signals
+from tasks_app.core import features
 from tasks_app.engine import admission, hooks, storing
 from tasks_app.engine.new_tasks import NewTask
 
@@ -60,7 +61,10 @@ def past_middleware(task: NewTask) -> NewTask:
 
 
 def _is_member(task: NewTask) -> bool:
-    return task.owner is not None and task.owner.kind in hooks.memberships
+    if task.owner is None:
+        return False
+    features.load()
+    return task.owner.kind in hooks.memberships
 
 
 def _has_middleware() -> bool:

@@ -22,7 +22,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict, replace
 
-from tasks_app.core import codec
+from tasks_app.core import codec, features
 from tasks_app.engine import bulk, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -114,6 +114,7 @@ def tell(final: list[Outcome], *, carefully: bool = False) -> None:
     Faults are rare and savepoints cost round trips, so a fault is contained only when told `carefully`.
     Otherwise it raises Fault.
     """
+    features.load()
     owned = defaultdict(list)
     for outcome in final:
         if outcome.task.owner_kind:

@@ -14,6 +14,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
+from tasks_app.core import features
 from tasks_app.engine import bulk, db, db_errors
 from tasks_app.engine.dialects import BOOKMARKS
 from tasks_app.engine.enqueue import enqueue_all
@@ -129,6 +130,7 @@ def advance(moves: Sequence[Move], now: datetime) -> None:
 
 def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
     """Halve a set that fails until the bookmark at fault stands alone, so that it stops no other."""
+    features.load()
     try:
         with transaction.atomic():
             moves = _sources[bookmarks[0].owner_kind](bookmarks, tick)

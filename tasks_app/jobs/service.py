@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from django.db.models import Exists, OuterRef
 
+from tasks_app.core import features
 from tasks_app.engine import db, db_errors, owners, recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs import bookmarks, fields, progress, versions
@@ -28,6 +29,7 @@ def declarer(function: Callable[[], None]) -> Callable[[], None]:
 
 def declare() -> None:
     """Define what settings and code declare. A fault in one declaration stops no schedule."""
+    features.load()
     for declarer in declarers:
         contained(declarer)
 

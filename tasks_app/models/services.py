@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 from typing import Self, TypeVar
 
-import psutil
 from django.db import models
 from django.db.models.functions import Now
 
@@ -39,6 +38,8 @@ class Service(models.Model):
 
     def is_gone(self) -> bool:
         """Whether this machine knows the process to be dead, without waiting for its silence to last."""
+        import psutil  # A web process has no other use for it.
+
         return self.host == conf.host_name() and (self.pid == os.getpid() or not psutil.pid_exists(self.pid))
 
 

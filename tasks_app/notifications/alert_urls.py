@@ -14,9 +14,7 @@ from tasks_app.models import Notification
 from tasks_app.notifications import apprise_call
 from tasks_app.notifications.mailer import NotTaken, Refused, ServerUnavailable
 
-URLS: conf.Setting[str | list[str]] = conf.Setting(
-    "SCHEDULER_ALERT_URLS", str | list[str], [], is_secret=True
-)
+URLS = conf.ALERT_URLS
 
 PREFIX = "Alert URL "
 TIMEOUT_SECONDS = 60

@@ -5,8 +5,6 @@ Sentry (`sentry`, `monitors`) and OpenTelemetry (`otel`) once it has set them up
 """
 
 from tasks_app.observability import logs, tracing
-from tasks_app.observability import monitors as monitors
-from tasks_app.observability import rollup as rollup
 
 
 def prepare(*, name_tasks: bool) -> None:

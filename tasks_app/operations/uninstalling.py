@@ -1,5 +1,6 @@
 """The way out: waiting Celery calls go to the broker, and all that Belfry has stored is removed."""
 
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import ProtectedError, QuerySet, RestrictedError
 from kombu.exceptions import OperationalError
 
+from tasks_app.broker import store
 from tasks_app.celery import forwarding
 from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app
@@ -17,11 +19,13 @@ from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import registry
 from tasks_app.engine import db
 from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine.rings import pipes
 from tasks_app.exceptions import WrongState
 from tasks_app.models import Beat, Chord, FutureTask, Job, JobRun, TaskBatch, Worker, WorkerTask, WorkflowRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import BATCH, RUNNING
 from tasks_app.models.workflows import WORKFLOW
+from tasks_app.operations import roles
 from tasks_app.retention import daily
 
 LABEL = "tasks_app"
@@ -53,6 +57,8 @@ def uninstall(*, force: bool) -> int:
         _delete_rows_of_django(DEFAULT_DB_ALIAS)
         handed_over += _hand_over_calls()
         _drop_tables(editor)
+    if editor.connection.vendor == "sqlite" and pipes.folder().exists():
+        shutil.rmtree(pipes.folder())
     return handed_over
 
 
@@ -67,8 +73,6 @@ def _obstacles() -> Iterator[str]:
     services = [*Worker.objects.alive(), *Beat.objects.alive()]
     if running := [service for service in services if not service.is_gone()]:
         yield f"Workers or beats are running: {_some(running)}. Stop them."
-    if app.connection_for_write().transport_cls == "belfry":
-        yield "The broker is belfry://. Set CELERY_BROKER_URL to the one that shall take over."
     if str(app.conf.result_backend).partition(":")[0] == "belfry":
         yield "The result backend is Belfry's. Change CELERY_RESULT_BACKEND."
     migrations = MigrationLoader(None).graph.node_map
@@ -78,6 +82,10 @@ def _obstacles() -> Iterator[str]:
 
 
 def _work_only_belfry_can_do() -> Iterator[str]:
+    if not _has_broker() and any(tasks.exists() for tasks in _waiting_calls()):
+        yield "Celery calls wait, and no broker can take them. Let them run, or set CELERY_BROKER_URL."
+    if queues := store.with_persistent_messages():
+        yield f"Messages wait in queues of belfry://: {_some(queues)}. Let a worker on that broker take them."
     built_in = daily.purge_jobs()
     rows: dict[str, QuerySet[Any]] = {
         "Jobs are active: {}. Deactivate them.": Job.objects.filter(is_active=True).exclude(pk__in=built_in),
@@ -114,6 +122,18 @@ def _unowned_tasks() -> list[QuerySet[Any]]:
     return [model.objects.exclude(owner_kind__in=OWNERS) for model in (WorkerTask, FutureTask)]
 
 
+def _waiting_calls() -> Iterator[QuerySet[Any]]:
+    due, later = _unowned_tasks()
+    for tasks in due.exclude(RUNNING), later:
+        types = tasks.values_list("type", flat=True).distinct()
+        yield tasks.filter(type__in=[name for name in types if is_celery_task(name)])
+
+
+def _has_broker() -> bool:
+    """Belfry's own goes with its tables, and one in memory ends with this process."""
+    return app.connection_for_write().transport_cls not in ("belfry", "memory")
+
+
 def _belfrys_periodic_rows() -> QuerySet[Any]:
     """Rows that came from the beat schedule stay, since django-celery-beat's scheduler keeps the same."""
     rows: QuerySet[Any] = apps.get_model("django_celery_beat.PeriodicTask").objects.all()
@@ -124,12 +144,12 @@ def _belfrys_periodic_rows() -> QuerySet[Any]:
 
 
 def _hand_over_calls() -> int:
-    due, later = _unowned_tasks()
+    if not _has_broker():
+        return 0
     count = 0
     with app.connection_for_write(transport_options={"confirm_publish": True}) as broker:
-        for tasks in due.exclude(RUNNING), later:
-            types = [name for name in tasks.values_list("type", flat=True).distinct() if is_celery_task(name)]
-            while ids := [*tasks.filter(type__in=types).order_by("id").values_list("id", flat=True)[:ROWS]]:
+        for tasks in _waiting_calls():
+            while ids := [*tasks.order_by("id").values_list("id", flat=True)[:ROWS]]:
                 try:
                     producer = broker.ensure_connection(max_retries=0).Producer()
                     count += sum(_hand_over(tasks.filter(pk=task_id), producer) for task_id in ids)
@@ -165,8 +185,6 @@ def _delete_rows_of_django(alias: str) -> None:
 
     try:
         if rows_of("auth", "Group") is not None:
-            from tasks_app.operations import roles
-
             roles.delete_groups(alias)
         if (entries := rows_of("admin", "LogEntry")) is not None:
             entries.filter(content_type__app_label=LABEL).delete()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from django.db import connection
 
+from tasks_app.core import features
 from tasks_app.engine import db, db_errors, hooks
 from tasks_app.engine.connection import own_connection
 
@@ -24,6 +25,7 @@ logger = logging.getLogger("belfry")
 
 def keep_doing(leaving: threading.Event) -> None:
     """Quick duties follow one another, and so need one connection. A slow one is left to its thread."""
+    features.load()
     due = dict.fromkeys(hooks.duties, 0.0)
     under_way: dict[hooks.Duty, Future[None]] = {}
     threads = ThreadPoolExecutor(len(due), "belfry-duty")

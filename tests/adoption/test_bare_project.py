@@ -72,6 +72,21 @@ def test_accounts_can_be_added_later(manage):
     manage("migrate", "--check", apps=AUTH)
 
 
+def test_tasks_can_be_seen_and_steered_and_belfry_removed(manage):
+    manage("migrate")
+    manage("shell", "--command", "from tasks_app import Task; Task.named('bare.tasks.add').enqueue(1, 2)")
+
+    for words in ["list"], ["show", "1"], ["cancel", "1"], ["retry", "1"]:
+        manage("tasks", *words)
+    assert "no broker can take them" in manage("scheduler", "uninstall", "--yes", status=1)
+    manage("scheduler", "uninstall", "--yes", "--force")
+
+    tables = "connection.introspection.table_names()"
+    manage(
+        "shell", "--command", f"from django.db import connection; assert {tables} == ['django_migrations']"
+    )
+
+
 def test_a_user_model_needs_no_auth_app(manage):
     assert manage("migrate", apps="bare.people") == ""
     manage("makemigrations", "--check", apps="bare.people")

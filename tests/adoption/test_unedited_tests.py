@@ -10,7 +10,7 @@ import pytest
 from tests.support.cluster import ROOT
 
 PROJECT = Path(__file__).parent / "unedited"
-BELFRY = "tasks_app django_celery_beat"
+BELFRY = "tasks_app"
 PYTEST = ["pytest", "-q", "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "store/suite.py"]
 DJANGO = ["django", "test", "--noinput", "store.suite"]
 

@@ -12,6 +12,7 @@ from django.core.management import CommandError, call_command
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import Batch, jobs
+from tasks_app.broker import store
 from tasks_app.celery import forwarding
 from tasks_app.models import Worker, WorkerTask
 from tasks_app.operations import roles, uninstalling
@@ -72,6 +73,14 @@ def test_it_refuses_to_lose_work(transactional_db, leave_work, reason):
 
     assert WorkerTask.objects.count() == before
     uninstalling.check(force=True)
+
+
+def test_it_refuses_to_lose_a_message_of_belfry_s_own_broker(transactional_db, request):
+    request.addfinalizer(lambda: [store.purge(queue) for queue in ("mail", "replies")])
+    store.put({"mail": None, "replies": 60}, "{}", 0)
+
+    with pytest.raises(CommandError, match=r"queues of belfry://: mail\. "):
+        call_command("scheduler", "uninstall", "--yes")
 
 
 def test_not_even_force_takes_the_tables_from_a_live_worker(db):
@@ -211,6 +220,7 @@ def test_the_project_goes_on_without_belfry(cluster, tmp_path, request, on_sqlit
     manage(with_belfry, "scheduler", "uninstall", "--yes", "--database=archive")
 
     assert "Calls handed to the broker: 6." in said
+    assert [path.name for path in tmp_path.iterdir()] == ["store.sqlite3"]
     assert json.loads(run(without, INVENTORY)) == json.loads(before)
     worker = [sys.executable, "-m", "celery", "-A", "store", "worker", "--concurrency=1", "--without-mingle"]
     cluster.start("worker", worker, without)

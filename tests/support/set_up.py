@@ -3,5 +3,7 @@
 import gc
 
 import scheduler_project.setup  # noqa: F401
+from tasks_app.core import features
 
+features.load()
 gc.freeze()

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any
 
-from celery.signals import beat_init
 from celery.utils.time import maybe_make_aware
 from django.db import DatabaseError
 from django.db.models import Q
@@ -116,10 +115,9 @@ def leave_to_another_beat() -> None:
     entries.bookmarks().update(next_execution_time=None, last_execution_time=None, note=None)
 
 
-@beat_init.connect
-def _another_beat_starts(sender: Any, **_: Any) -> None:
+def note_start_of_beat(beat: Any) -> None:
     """A project that goes back to its own beat would be told for ever that its schedules are overdue."""
-    if not schedulers.is_ours(type(sender.scheduler)):
+    if not schedulers.is_ours(type(beat.scheduler)):
         try:
             leave_to_another_beat()
         except DatabaseError as error:  # The project's own beat needs neither the database nor our tables.

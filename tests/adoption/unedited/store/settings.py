@@ -8,7 +8,7 @@ DATABASES = {
         "HOST": "127.0.0.1",
         "PORT": os.environ["STORE_DATABASE_PORT"],
         "USER": "postgres",
-        "NAME": "store",
+        "NAME": os.environ.get("STORE_DATABASE_NAME", "store"),
     },
     "archive": {
         "ENGINE": "django.db.backends.sqlite3",
