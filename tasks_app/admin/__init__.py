@@ -4,6 +4,7 @@ from django.apps import apps
 
 from tasks_app.admin import (  # noqa: F401
     batches,
+    canvases,
     inbox,
     job_runs,
     jobs,

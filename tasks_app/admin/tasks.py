@@ -17,10 +17,12 @@ from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
 from tasks_app.admin.task_types import task_types
 from tasks_app.admin.triage import all_tasks, failure_groups
+from tasks_app.celery.messages import canvas_id_in
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.canvases import CANVAS
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
 from tasks_app.operations import (
@@ -44,6 +46,7 @@ BY_CALL: list[Any] = [
     linked("type"),
     linked("name"),
     linked("batch", "owner_id", read=as_id, owner_kind=BATCH),
+    linked("canvas", "owner_id", read=as_id, owner_kind=CANVAS),
 ]
 OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun", BATCH: "taskbatch"}
 
@@ -130,6 +133,7 @@ class TaskPages(BelfryAdmin):
                 {"queue": row.queue} | row.options if isinstance(row.options, dict) else {}
             ),
             "owner_url": owner_page and url_of(owner_page, row.owner_id),
+            "canvas_url": (canvas_id := canvas_id_in(row.headers)) and url_of("taskcanvas", canvas_id),
             "to_copy": page.has_operate_permission(request) and _may_copy(request, latest) and latest,
         }
 

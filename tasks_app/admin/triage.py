@@ -7,10 +7,11 @@ from django.http import HttpRequest, HttpResponse
 
 from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.guard import require
+from tasks_app.celery.canvases.progress import id_for
 from tasks_app.core.notation import parse_id
-from tasks_app.models import FutureTask, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, TaskCanvas, TaskRun, WorkerTask
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import failures, search, states, task_rows
+from tasks_app.operations import access, failures, search, states, task_rows
 from tasks_app.templatetags.belfry_admin import list_url
 
 ROWS = 8
@@ -53,6 +54,7 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         "window": search.SEARCHED_ROWS,
         "failures_window": search.SEARCHED_FAILURES,
         "namesake": task_id and task_rows.latest(task_id) and task_id,
+        "canvas_id": "q" in given and access.may_view(request.user, TaskCanvas) and id_for(given["q"]),
         "may_enqueue": page.has_add_permission(request),
     }
     return page.page(request, "all_tasks.html", context)

@@ -14,7 +14,7 @@ from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.notation import parse_id
 from tasks_app.core.progress import Progress
-from tasks_app.engine import control, queues, wakeups
+from tasks_app.engine import control, hooks, queues, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
@@ -41,9 +41,16 @@ class TaskHandle(Generic[R]):
 
     @classmethod
     def of(cls, result: "AsyncResult[R] | str") -> "TaskHandle[R]":
-        """Return the handle of a Celery call, from its `AsyncResult` or its id."""
-        if (task_id := control.id_for(str(result))) is None:
-            raise WrongState(f"There is no task for the Celery call {result}: it is not sent, or not stored.")
+        """Return the handle of a Celery call, from its `AsyncResult` or its id.
+
+        For a call that was never sent because an earlier part of its canvas failed, it is that part's handle.
+        """
+        celery_id = str(getattr(result, "id", result))
+        found = (find(celery_id) for find in (control.id_for, *hooks.stand_ins))
+        if (task_id := next(filter(None, found), None)) is None:
+            raise WrongState(
+                f"There is no task for the Celery call {celery_id}: it is not sent, or not stored."
+            )
         return cls(task_id)
 
     @property

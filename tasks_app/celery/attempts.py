@@ -4,8 +4,10 @@ import inspect
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, wraps
@@ -13,16 +15,20 @@ from typing import Any, NoReturn
 
 import msgspec
 from billiard.einfo import ExceptionInfo
-from celery import exceptions, signals
+from celery import exceptions, signals, states
 from celery.app.trace import LOG_RECEIVED
 from celery.backends.base import DisabledBackend
 from celery.utils.imports import symbol_by_name
 from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from django.db import connection
 
 from tasks_app.celery import database, revocations
+from tasks_app.celery.canvases import repaired
+from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.holding import Successors, holder
 from tasks_app.celery.messages import HEADER, Message, described
+from tasks_app.celery.serialized import to_text
 from tasks_app.celery.soft_limits import soft_time_limit
 from tasks_app.core import celery_internals, codec
 from tasks_app.core.masking import masked_text, named_json
@@ -113,10 +119,11 @@ class Attempt(Successors):
 
     in_body = body_is_over = False
     is_ending = False  # From the end of the body until the result backend has been told.
+    is_in_backend = False  # While it is being told, when it may send a chord's body or errbacks.
     report: Report | None = None
 
     def __init__(self, task: Any, claimed: ClaimedTask, message: Message) -> None:
-        super().__init__()
+        super().__init__(message)
         self.task, self.claimed, self.message = task, claimed, message
         self.id = str(message.headers["id"])
         self._retry: NewTask | None = None
@@ -132,6 +139,10 @@ class Attempt(Successors):
         if self.claimed.options.unique:
             self._take_newest_arguments()
         args, kwargs, canvas = message.payload
+        if canvas.get("chain") or self.claimed.options.atomic:
+            # The recorder must see the chain before the task can change it. And on SQLite, an atomic task
+            # that fails would roll back what its errbacks refer to.
+            self.recorder.shared.may_add = not (self.claimed.options.atomic and connection.vendor == "sqlite")
         request = message.request(this_worker.hostname)
         if not message.was_published:
             _know_queue(task.app, message.delivery_info["routing_key"])
@@ -153,7 +164,7 @@ class Attempt(Successors):
         finally:
             current.reset(outer)
             holder.reset(outer_holder)
-        self.claimed.sends = self.calls
+        self.claimed.sends = self.release()
         if self.report:
             self.claimed.external_result = msgspec.json.encode(self.report).decode()
         elif error is not None:
@@ -171,14 +182,29 @@ class Attempt(Successors):
             str(headers["id"]) == self.id and headers.get("retries", 0) > self.message.headers["retries"]
         )
 
+    def claims(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+        """What the task's own code sends is a new canvas, unless it replaces the task or joins its chord."""
+        joins_chord = bool(canvas.get("chord")) and headers.get("group") == self.message.headers["group"]
+        follows = self.is_ending or self.is_in_backend
+        return follows or joins_chord or self._is_replaced_by(headers) or self.continues(headers)
+
+    def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
+        if self.continues(headers) and not self.message.stored.canvas_id:
+            return None  # A retry keeps its row, so it cannot begin a canvas.
+        # A chord's body is on record already, so any new part that the backend sends is an errback.
+        self.recorder.is_sending_errbacks = self.is_in_backend
+        return self.recorder
+
+    def _is_replaced_by(self, headers: Mapping[str, Any]) -> bool:
+        return bool(headers.get("replaced_task_nesting", 0) > self.message.headers["replaced_task_nesting"])
+
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         if self._retry is None and self.continues(headers):
             self._retry = call
             return True
-        replaces = headers.get("replaced_task_nesting", 0) > self.message.headers["replaced_task_nesting"]
         if call.owner is None and (batch := self.claimed.batch):  # It waits for the rest of a chain too.
             call = msgspec.structs.replace(call, owner=batch_owner(batch))
-        return (self.is_ending or replaces) and super().take(call, headers)
+        return (self.is_ending or self._is_replaced_by(headers)) and super().take(call, headers)
 
     def withdraw_retry(self, error: Exception) -> Fail | Retry | None:
         """`autoretry_for=(Exception,)` also catches what steers a task. Return that, and drop its retry."""
@@ -203,10 +229,25 @@ class Attempt(Successors):
         """Store the held calls now, with the note that a repeat of this task must not send them again."""
         headers = self.claimed.headers
         headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
-        calls, self.calls = self.calls, []
+        calls = self.release()
         # An atomic task's links commit with its writes.
         act = database.as_caller if self.claimed.options.atomic else database.apart
         act(lambda: claims.send_early(self.claimed, calls, headers))
+
+    @contextmanager
+    def telling_backend(self) -> Iterator[None]:
+        self.is_in_backend = True
+        try:
+            yield
+        finally:
+            self.is_in_backend = self.is_ending = False
+
+    def is_in_repaired_chord(self, backend: Any, request: Any) -> bool:
+        """Another backend must not count the members of such a chord. Belfry's own may, and to no effect."""
+        stored = self.message.stored
+        if not (stored.canvas_id and request and request.chord) or _is_ours(backend):
+            return False
+        return repaired.is_repaired(str(request.group), must_know=bool(stored.retried_at))
 
     def _log_receipt(self) -> None:
         """Log the line that a Celery worker has for each message, with the same fields."""
@@ -267,8 +308,8 @@ class Attempt(Successors):
         is_retry = isinstance(error, exceptions.Retry)
         when = _delay(error) if is_retry else call.run_after or timedelta(0)
         headers = {**self.claimed.headers, **call.headers}
-        if retried_at := self.message.stored.retried_at:
-            headers[HEADER] = {**headers[HEADER], "retried_at": retried_at}
+        kept = {name: getattr(self.message.stored, name) for name in ("canvas_id", "retried_at")}
+        headers[HEADER] = {**headers[HEADER], **{name: value for name, value in kept.items() if value}}
         request = Retry(when, data=codec.decode(call.data), headers=headers)
         request.__cause__ = error.exc if is_retry else error
         outcome = outcomes.postponed(self.claimed, request)
@@ -302,18 +343,43 @@ def _delay(retry: Any) -> datetime | timedelta:
     )
 
 
-def mark_as_done(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
-    if (attempt := current.get()) and attempt.id == str(task_id) and attempt.is_ending:
-        attempt.is_ending = False
-        # Nobody may see a success whose next link could still be lost.
-        if attempt.calls and not isinstance(backend, DisabledBackend | celery_internals.ResultStore):
-            attempt.commit_links()
-    return mark(backend, task_id, *args, **kwargs)
+def _is_ours(backend: Any) -> bool:
+    return isinstance(backend, celery_internals.ResultStore)
+
+
+def _without_chord(request: Any) -> Any:
+    request = copy(request)
+    request.chord = None
+    return request
+
+
+def mark_as_done(
+    mark: Callable[..., Any],
+    backend: Any,
+    task_id: str,
+    result: Any,
+    request: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not ((attempt := current.get()) and attempt.id == str(task_id) and attempt.is_ending):
+        return mark(backend, task_id, result, request, *args, **kwargs)
+    attempt.is_ending = False
+    if _is_ours(backend) or isinstance(backend, DisabledBackend):
+        return mark(backend, task_id, result, request, *args, **kwargs)
+    if attempt.calls:  # Nobody may see a success whose next link could still be lost.
+        attempt.commit_links()
+    if attempt.is_in_repaired_chord(backend, request):
+        meta = backend.encode({"result": backend.encode_result(result, states.SUCCESS)})
+        attempt.report, request = Report(states.SUCCESS, to_text(meta)), _without_chord(request)
+    with attempt.telling_backend():
+        return mark(backend, task_id, result, request, *args, **kwargs)
 
 
 def mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
-    try:
+    if not ((attempt := current.get()) and attempt.id == str(task_id)):
         return mark(backend, task_id, *args, **kwargs)
-    finally:
-        if (attempt := current.get()) and attempt.id == str(task_id):
-            attempt.is_ending = False
+    if attempt.is_in_repaired_chord(backend, kwargs.get("request")):
+        kwargs["request"] = _without_chord(kwargs["request"])
+    with attempt.telling_backend():
+        return mark(backend, task_id, *args, **kwargs)

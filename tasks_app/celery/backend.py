@@ -23,8 +23,9 @@ from kombu.exceptions import EncodeError
 from tasks_app import conf
 from tasks_app.celery import attempts, chords, database, publishing
 from tasks_app.celery.attempts import Report
-from tasks_app.celery.messages import JSON, from_text, short_repr, to_text
+from tasks_app.celery.messages import short_repr
 from tasks_app.celery.routes import app as project_app
+from tasks_app.celery.serialized import JSON, from_text, to_text
 from tasks_app.core import celery_internals, codec
 from tasks_app.engine import bulk, db, hooks, shrinking
 from tasks_app.engine.dialects import RUNS, as_json
@@ -115,11 +116,18 @@ class Backend(celery_internals.ResultStore):
         return {task_id: self._meta(task_id, found.get(task_id)) for task_id in task_ids}
 
     def erase(self, task_id: str) -> None:
+        database.apart(lambda: self.erase_all([task_id]))
+
+    def erase_all(self, task_ids: Collection[str]) -> None:
+        """It acts in the caller's transaction."""
+        sql = db.dialect()
         statements = (
-            f"DELETE FROM {CeleryResult._meta.db_table} WHERE key = %(key)s",
-            f"UPDATE {RUNS} SET external_result = NULL WHERE external_id = %(id)s",
+            f"DELETE FROM {CeleryResult._meta.db_table} WHERE key {sql.among_texts('keys')}",
+            f"""UPDATE {RUNS} SET external_result = NULL
+                WHERE external_id {sql.among_texts("ids")} AND external_result <> %(nothing)s""",
         )
-        database.apart(lambda: db.script(statements, key=TASK + task_id, id=str(task_id)))
+        keys = as_json([TASK + task_id for task_id in task_ids])
+        db.script(statements, keys=keys, ids=as_json([*task_ids]), nothing=attempts.NOTHING_STORED)
 
     def write_group(self, group_id: str, result: Any) -> None:
         meta = to_text(self.encode({"result": result.as_tuple()}))

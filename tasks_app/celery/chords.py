@@ -13,17 +13,18 @@ from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.db import transaction
 from django.db.models import F, Subquery
 from django.db.models.functions import Now
-from kombu import serialization
 from kombu.utils.functional import LRUCache
 
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
 from tasks_app.celery import database, ids, transactions
 from tasks_app.celery.attempts import Report
+from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.holding import Successors, context_in, holding
-from tasks_app.celery.messages import Message, accepted_content, from_text, to_text
+from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
+from tasks_app.celery.serialized import Serialized, from_text
 from tasks_app.core import codec, registry
 from tasks_app.engine import bulk, db, db_errors, owners, shrinking
 from tasks_app.engine.enqueue import enqueue_all
@@ -49,16 +50,8 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> bool:
     ids.check_signatures([body])
     # A header that a generator yields must not be read ahead.
     is_nested = type(results) is list and any(isinstance(each, GroupResult) for each in results)
-    content_type, encoding, raw = serialization.dumps(body, _serializer_of(app, body))
-    routed = app.amqp.router.route({"queue": body.options.get("queue")}, body.name).get("queue")
-    chord = Chord(
-        group_id=group_id,
-        body=to_text(raw),
-        content_type=content_type,
-        content_encoding=encoding,
-        queue=belfry_queue(routed.name if routed else app.conf.task_default_queue),
-        nested_header=app.GroupResult(group_id, results).as_tuple() if is_nested else None,
-    )
+    chord = new_chord(app, group_id, body)
+    chord.nested_header = app.GroupResult(group_id, results).as_tuple() if is_nested else None
 
     @transaction.atomic
     def store() -> None:
@@ -70,6 +63,18 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> bool:
     else:
         _unstored[group_id] = True
     return is_stored
+
+
+def new_chord(app: Any, group_id: str, body: Any) -> Chord:
+    stored = Serialized.of(body, _serializer_of(app, body))
+    routed = app.amqp.router.route({"queue": body.options.get("queue")}, body.name).get("queue")
+    return Chord(
+        group_id=group_id,
+        body=stored.content,
+        content_type=stored.content_type,
+        content_encoding=stored.content_encoding,
+        queue=belfry_queue(routed.name if routed else app.conf.task_default_queue),
+    )
 
 
 def _serializer_of(app: Any, body: Any) -> str:
@@ -132,7 +137,11 @@ def _observe(endings: list[Outcome]) -> None:
 
 @counters.on_end(KIND)
 def _ended(key: str) -> bool:
-    if chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:")).only("queue").first():
+    if (
+        chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:"), repaired_at=None)
+        .only("queue")
+        .first()
+    ):
         queue = served_queue(chord.queue, list(Worker.objects.alive()))
         options = registry.require(FINISH).options.replace(queue=queue)
         member = ChordPart.objects.filter(group_id=chord.group_id).values("member_id")[:1]
@@ -148,44 +157,50 @@ def _ended(key: str) -> bool:
 @shared_task(name=FINISH, ignore_result=True, acks_late=True, attempts=10)  # type: ignore[call-overload,untyped-decorator]
 def _finish(group_id: str) -> None:
     """Send a chord's body with the results of its members, or fail it with the first of their errors."""
-    app = project_app
-    if (chord := database.apart(Chord.objects.filter(group_id=group_id).first)) is None:
+    unrepaired = Chord.objects.filter(group_id=group_id, repaired_at=None)
+    members = ChordPart.objects.filter(group_id=group_id).values_list("member_id", flat=True)
+    chord, last = database.apart(lambda: (unrepaired.first(), members.last()))
+    if chord is None:
         return
-    stored = from_text(chord.body), chord.content_type, chord.content_encoding
-    body = app.signature(serialization.loads(*stored, accept=accepted_content(app)))
-    with holding(Successors()) as calls, _as_last_member(group_id):
+    with concluding(chord, last or group_id) as (body, family, recorder):
+        _finish.push_request(id=family["parent_id"], root_id=family["root_id"])
         try:
             body.delay(_results(chord))
         except Exception as error:
             if db_errors.is_transient(error):
                 raise
+            recorder.is_sending_errbacks = True
             failure = error if isinstance(error, ChordError) else ChordError(f"Join error: {error!r}")
-            app.backend.chord_error_from_stack(body, failure)
-
-    def finish() -> None:
-        with db.transaction():
-            if _forget(group_id):  # So a repeat of this task sends nothing.
-                enqueue_all(calls)
-
-    database.apart(finish)
+            project_app.backend.chord_error_from_stack(body, failure)
+        finally:
+            _finish.pop_request()
 
 
 @contextmanager
-def _as_last_member(group_id: str) -> Iterator[None]:
-    """On Celery the member that ends last sends the body, which takes its parent and its root from that."""
+def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, str], Recorder]]:
+    """Yield a chord's body and its ancestors. What the block sends is stored once, as the chord ends.
 
-    def family() -> tuple[str, str]:
-        part = ChordPart.objects.filter(group_id=group_id).last()
-        last = part.member_id if part else group_id
-        run = TaskRun.objects.filter(external_id=last).last()
-        return last, Message.of_row(run).headers["root_id"] if run else last
+    On Celery the member that ends last sends the body, which takes its parent and its root from that.
+    """
+    app = project_app
+    body = app.signature(Serialized(chord.body, chord.content_type, chord.content_encoding).load(app))
+    run = database.apart(TaskRun.objects.filter(external_id=last_member).last)
+    message = Message.of_row(run) if run else None
+    if message:
+        message.decode_if_possible(app)
+    family = {"parent_id": last_member, "root_id": message.headers["root_id"] if message else last_member}
+    with holding(successors := Successors(message)):
+        yield body, family, successors.recorder
+    calls = successors.release()
 
-    parent_id, root_id = database.apart(family)
-    _finish.push_request(id=parent_id, root_id=root_id)
-    try:
-        yield
-    finally:
-        _finish.pop_request()
+    def finish() -> None:
+        with db.transaction():
+            # A repeat of this task finds no row. Nor does a task that a repair has overtaken meanwhile.
+            if Chord.objects.filter(group_id=chord.group_id, repaired_at=chord.repaired_at).delete()[0]:
+                forget_members([chord.group_id])
+                enqueue_all(calls)
+
+    database.apart(finish)
 
 
 def _results(chord: Chord) -> list[Any]:
@@ -216,10 +231,9 @@ def clean_up() -> None:
         _forget(group_id)
 
 
-def _forget(group_id: str) -> bool:
-    was_there, _ = Chord.objects.filter(group_id=group_id).delete()
+def _forget(group_id: str) -> None:
+    Chord.objects.filter(group_id=group_id).delete()
     forget_members([group_id])
-    return bool(was_there)
 
 
 def forget_members(group_ids: Sequence[str]) -> None:

@@ -25,6 +25,7 @@ from tasks_app.core import celery_internals, codec, registry
 from tasks_app.engine import outcomes, owners
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskRun, Worker
@@ -79,9 +80,7 @@ def tell_celery(run_ids: list[int]) -> None:
     failed, sends, last_error = [], [], None
     for run in TaskRun.objects.filter(id__in=run_ids).order_by("id"):
         try:
-            with holding(Successors()) as calls:
-                _tell(run)
-            sends += calls
+            sends += _tell(run)
         except Exception as error:
             logger.exception("Cannot tell Celery how task %s ended.", run.task_id)
             failed.append(run.pk)
@@ -94,13 +93,18 @@ def tell_celery(run_ids: list[int]) -> None:
         raise outcomes.Ended(outcome)
 
 
-def _tell(run: TaskRun) -> None:
-    known = registry.lookup(run.type)
+def _tell(run: TaskRun) -> list[NewTask]:
+    """Return the calls that Celery sends on hearing of the run."""
     message = Message.of_row(run)
-    try:
-        message.decode(app)
-    except Exception:  # Which is why it failed.
-        message.payload = (), {}, {}
+    message.decode_if_possible(app)
+    with holding(successors := Successors(message)):
+        successors.recorder.is_sending_errbacks = run.status != RunStatus.SUCCEEDED
+        _announce(run, message)
+    return successors.release()
+
+
+def _announce(run: TaskRun, message: Message) -> None:
+    known = registry.lookup(run.type)
     if not isinstance(known, CeleryTaskType):
         _tell_of_unknown(run, message)
         return

@@ -132,7 +132,7 @@ def publish(message: Message, producer: Any) -> str:
     queue = app.amqp.queues[message.delivery_info["routing_key"]]
     properties = {key: value for key, value in message.properties.items() if key != "expiration"}
     producer.publish(
-        message.body,
+        message.whole_body(app),
         exchange="",
         routing_key=queue.name,
         declare=[queue],

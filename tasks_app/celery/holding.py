@@ -7,7 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tasks_app.celery.messages import HEADER
+from tasks_app.celery import database
+from tasks_app.celery.canvases.recording import Recorder
+from tasks_app.celery.messages import HEADER, Message
 from tasks_app.core import codec
 from tasks_app.core.masking import SHOWN_HEADER, masked_text, named_json
 from tasks_app.engine.enqueue import past_middleware
@@ -22,6 +24,14 @@ class Holder:
         """Whether the message is the next attempt of a stored task, which stays stored."""
         return False
 
+    def claims(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+        """Whether it decides which canvas a message belongs to. It must, for all that it will take."""
+        return True
+
+    def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
+        """For a message that it claims. Without one, the message carries its canvas as it does on Celery."""
+        return None
+
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         self.calls.append(call)
         return True
@@ -29,6 +39,32 @@ class Holder:
 
 class Successors(Holder):
     """Holds the calls that follow a task's ending. The middleware sees them now, in that task's context."""
+
+    def __init__(self, sender: Message | None) -> None:
+        super().__init__()
+        self._sender = sender
+        self._recorder: Recorder | None = None
+
+    @property
+    def recorder(self) -> Recorder:
+        """Most tasks send nothing, and need none."""
+        if self._recorder is None:
+            self._recorder = Recorder.after(self._sender) if self._sender else Recorder()
+        return self._recorder
+
+    def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
+        return self.recorder
+
+    def release(self) -> list[NewTask]:
+        """Give up the calls, ready to be stored. Whatever they need of their canvas is written now."""
+        calls, self.calls = self.calls, []
+        if (recorder := self._recorder) is None:
+            return calls
+        return (
+            database.apart(lambda: recorder.save(calls))
+            if recorder.must_write(calls)
+            else recorder.save(calls)
+        )
 
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         try:

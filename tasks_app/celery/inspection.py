@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from django.db.models import Q
 
 from tasks_app.celery.attempts import this_worker
-from tasks_app.celery.messages import JSON, Message, tagged, untagged
+from tasks_app.celery.messages import Message, tagged, untagged
 from tasks_app.celery.routes import app
+from tasks_app.celery.serialized import JSON
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, masking
 from tasks_app.engine import db
@@ -83,7 +84,7 @@ def _masked(task_type: str, args: list[Any], kwargs: codec.Object, arguments: st
 def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: bool = False) -> codec.Object:
     message = Message.of_row(row)
     with suppress(Exception):  # A call that cannot be read is listed all the same.
-        message.decode(app)
+        message.decode(app, with_canvas=False)
     headers = message.headers
     is_plain = message.payload and not safe and message.content_type == JSON
     arguments = masking.arguments_json(row.type, row.data)

@@ -1,9 +1,7 @@
 """A Celery message as a task stores it: its arguments by name as the data, and the rest as a header."""
 
-from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple, Self
 from uuid import NAMESPACE_OID, uuid5
 
@@ -13,10 +11,13 @@ from celery.utils.saferepr import saferepr
 from kombu import serialization
 from kombu.utils import json as celery_json
 
+from tasks_app.celery.canvases.sharing import Shared
 from tasks_app.celery.routes import belfry_priority, celery_queue
-from tasks_app.core import celery_internals, codec, registry
+from tasks_app.celery.serialized import JSON, TAG, accepted_content, from_text, reads_as_is, to_text
+from tasks_app.core import codec, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.options import TaskOptions
+from tasks_app.engine import db_errors
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import InvalidInput
@@ -24,7 +25,6 @@ from tasks_app.models import FutureTask, TaskRun, WorkerTask
 
 HEADER = "celery"
 FORMAT_1_KEY = "__celery__"  # Where release 0.1 kept positional arguments and headers, among the data.
-JSON = "application/json"
 # Any other serializer may be there to keep the arguments from view, as by encrypting them.
 OPEN_FORMATS = {JSON, "application/x-python-serialize", "application/x-msgpack", "application/x-yaml"}
 SHOWN_LENGTH = 1024
@@ -42,7 +42,6 @@ _USUAL_HEADERS: codec.Object = {
 }
 _NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
 _SCALARS = frozenset({str, int, bool, type(None)})
-_TAG = '"__type__"'
 
 Body = tuple[list[Any], codec.Object, codec.Object]  # The arguments by position and by name, and the canvas.
 
@@ -59,6 +58,8 @@ class Stored(msgspec.Struct, omit_defaults=True):
     content_type: str = JSON
     content_encoding: str = "utf-8"
     links_sent: bool = False
+    canvas_id: int | None = None  # It is 0 until a new canvas has its row.
+    shares: bool = False  # Whether the canvas has references, which `sharing` resolves.
     refusal: str | None = None  # Why the call must fail without starting.
     retried_at: float = 0  # When somebody last retried it by hand, which lifts earlier revocations.
 
@@ -75,6 +76,14 @@ def stored_places(headers: str | None) -> codec.Object | None:
     """The header for `TaskType.join_call`, or None if the task's data only describes its call."""
     stored = (_decode_headers(headers).celery if headers else None) or Stored()
     return stored.places if stored.body is None else None
+
+
+def canvas_id_in(headers: object) -> int | None:
+    """Return the canvas of the task that has these headers. Its owner may be something else."""
+    match headers:
+        case {"celery": {"canvas_id": int(canvas_id)}}:
+            return canvas_id
+    return None
 
 
 class _Row(NamedTuple):
@@ -137,13 +146,16 @@ class Message(msgspec.Struct):
     was_published: bool = True  # Or else enqueued through Belfry's own interface.
     stored: Stored = msgspec.field(default_factory=Stored)
     has_tags: bool = True
-    payload: Any = None  # Set by `decode`.
+    # These are set by `decode`.
+    payload: Any = None
+    carried: codec.Object = {}  # The canvas as it is stored, with its references.
+    shared: Shared | None = None
 
     @classmethod
     def of(cls, task: ClaimedTask | _Row, task_type: registry.TaskType | None, data: codec.Object) -> Self:
         stored = _decode_headers(task.stored_headers).celery if task.stored_headers else None
         was_published = stored is not None
-        has_tags = _TAG in task.data or _TAG in str(task.stored_headers)
+        has_tags = TAG in task.data or TAG in str(task.stored_headers)
         if stored is None:
             stored = _made_up(task, data)
         elif has_tags:
@@ -182,9 +194,18 @@ class Message(msgspec.Struct):
         )
         return cls.of(task, registry.lookup(row.type), dict(row.data))
 
-    def decode(self, app: Any) -> None:
+    def whole_body(self, app: Any) -> str | bytes:
+        """Return the body with all of its canvas, for a worker that does not read the database."""
+        if not self.stored.shares:
+            return self.body
+        self.decode(app)
+        serializer = celery_internals.serializer_of(self.content_type)
+        body: str | bytes = serialization.dumps(self.payload, serializer)[2]
+        return body
+
+    def decode(self, app: Any, *, with_canvas: bool = True) -> None:
         """Read the body, if the project accepts its kind of content."""
-        if self.was_published and isinstance(self.content, tuple) and not self.has_tags and _reads_as_is(app):
+        if self.was_published and isinstance(self.content, tuple) and not self.has_tags and reads_as_is(app):
             body = self.content
         elif self.was_published:
             body = serialization.loads(
@@ -196,10 +217,23 @@ class Message(msgspec.Struct):
                 "argsrepr": saferepr(tuple(body[0]), SHOWN_LENGTH),
                 "kwargsrepr": saferepr(body[1], SHOWN_LENGTH),
             }
-        args, kwargs, canvas = body
+        args, kwargs, self.carried = body
+        canvas = self.carried
+        if with_canvas and self.stored.shares and self.stored.canvas_id:
+            self.shared = Shared()
+            canvas = self.shared.resolve(canvas, self.stored.canvas_id, app)
         if self.stored.links_sent:
             canvas = canvas | {"callbacks": None, "chain": None}
         self.payload = args, kwargs, canvas
+
+    def decode_if_possible(self, app: Any) -> None:
+        """For a call that is over. If it cannot be read, that is why it failed."""
+        try:
+            self.decode(app)
+        except Exception as error:
+            if db_errors.is_transient(error):
+                raise
+            self.payload, self.carried = ((), {}, {}), {}
 
     def request(self, hostname: str) -> codec.Object:
         """Return what a worker gives the tracer, for a message that has been decoded."""
@@ -230,18 +264,6 @@ def _made_up(task: ClaimedTask | _Row, data: codec.Object) -> Stored:
         headers["headers"] = trace  # Where Sentry's integration for Celery looks.
     places = {"args": released["args"]} if released else {}
     return Stored(headers | released.get("headers", {}), priority, places)
-
-
-@lru_cache(maxsize=8)
-def accepted_content(app: Any) -> set[str] | None:
-    return serialization.prepare_accept_content(app.conf.accept_content)
-
-
-@lru_cache(maxsize=8)
-def _reads_as_is(app: Any) -> bool:
-    """Whether the project's decoder would give back JSON without tags just as it is."""
-    is_accepted = JSON in (accepted_content(app) or [JSON])
-    return is_accepted and celery_internals.decoder_of(JSON) is celery_json.loads
 
 
 def _plain_body(content_type: str, raw: str | bytes) -> Any:
@@ -286,14 +308,3 @@ def described(value: Any) -> Any:
 
 def short_repr(value: object) -> str:
     return saferepr(value, SHOWN_LENGTH)[: 2 * SHOWN_LENGTH]
-
-
-def to_text(serialized: str | bytes) -> str:
-    """Return what a serializer wrote as text that any database takes. `from_text` undoes it."""
-    if isinstance(serialized, str) and serialized.isascii() and "\0" not in serialized:
-        return " " + serialized
-    return b64encode(serialized.encode() if isinstance(serialized, str) else serialized).decode()
-
-
-def from_text(text: str) -> str | bytes:
-    return text[1:] if text.startswith(" ") else b64decode(text)

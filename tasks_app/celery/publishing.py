@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tasks_app import conf
 from tasks_app.celery import ids, messages, transactions
+from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
@@ -114,18 +115,24 @@ class _Interceptor:
             publisher.send(
                 object(), lambda _, producer: producer.publish(body, **{**options, "retry": False})
             )
-        elif self._store(body, options):
-            self._is_stored = True
-        elif options.get("batch") is not None:
-            raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
-        else:
-            return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
-        return None
-
-    def _store(self, body: Any, options: codec.Object) -> bool:
-        headers, keeper = options["headers"], holder.get()
+            return None
+        call, headers = (body, options["headers"])
         if isinstance(body, dict):
-            body, headers = _from_protocol_1(body, headers)
+            call, headers = _from_protocol_1(body, headers)
+        recorder = _recorder_for(headers, call[2])
+        if self._store(call, headers, options, recorder):
+            self._is_stored = True
+            return None
+        if options.get("batch") is not None:
+            raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
+        if recorder and holder.get():
+            recorder.add_broker_call(headers, call[2])
+        return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
+
+    def _store(
+        self, body: Any, headers: codec.Object, options: codec.Object, recorder: Recorder | None
+    ) -> bool:
+        keeper = holder.get()
         task_type = registry.lookup(self._name)
         if not (isinstance(task_type, CeleryTaskType) and _names_one_queue(options)):
             return False
@@ -135,17 +142,20 @@ class _Interceptor:
             return False
         ids.check_id(headers["id"])
         ids.check_id(headers.get("group"))
-        ids.check_signatures(body[2].values())
+        if recorder is None:  # It would check only those that it has not seen.
+            ids.check_signatures(body[2].values())
         own_options = task_type.options
         if chosen := {key: options[key] for key in OWN_OPTIONS.intersection(options)}:
             task_type.check_keys(own_options := own_options.replace(**chosen))
+        canvas, marks = recorder.add(headers, body[2], options["serializer"]) if recorder else (body[2], {})
         try:
-            call = self._call(task_type, own_options, body, headers, options)
+            call = self._call(task_type, own_options, (*body[:2], canvas), headers, options)
         except InvalidInput as error:
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             return False
+        call.headers[messages.HEADER].update(marks)
         call = replace(call, owner=owner) if owner else call
-        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call])
+        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call], recorder)
 
     def _call(
         self,
@@ -185,6 +195,12 @@ class _Interceptor:
         return maybe_make_aware(maybe_iso8601(text), self._app.timezone) if text else None  # type: ignore[arg-type]
 
 
+def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
+    if (keeper := holder.get()) and keeper.claims(headers, canvas):
+        return keeper.recorder_for(headers, canvas)
+    return Recorder() if is_canvas(headers, canvas) else None
+
+
 def _names_one_queue(options: codec.Object) -> bool:
     """Otherwise an exchange decides who gets the message."""
     return bool(options["exchange"] == "" and options["routing_key"])
@@ -208,40 +224,61 @@ def _from_protocol_1(
 class _Group(Holder):
     """Stores the members of a group a set at a time, once the database has taken the first."""
 
-    def __init__(self, outer: Holder | None) -> None:
+    def __init__(self, outer: Holder | None, set_size: int) -> None:
         super().__init__()
-        self._outer = outer
-        self.is_stored = False
+        self._outer, self._set_size = outer, set_size
+        self._is_stored = False
+        self._recorder: Recorder | None = None
+
+    def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
+        if self._outer and self._outer.claims(headers, canvas):
+            recorder = self._outer.recorder_for(headers, canvas)
+        else:
+            recorder = (self._recorder or Recorder()) if is_canvas(headers, canvas) else None
+        if recorder and not self._recorder:
+            self._recorder = recorder
+            recorder.open_groups += 1
+        return recorder
 
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         if self._outer and self._outer.take(call, headers):
             return True
-        if not self.is_stored:
-            self.is_stored = transactions.store([call])
-            return self.is_stored
+        if not self._is_stored or self._set_size == 1:
+            self._is_stored = transactions.store([call], self._recorder)
+            return self._is_stored
         self.calls.append(call)
-        if len(self.calls) >= GROUP_ROWS:
-            self.flush()
+        if len(self.calls) >= self._set_size:
+            self._flush()
         return True
 
-    def flush(self) -> None:
+    def close(self, group_id: object, result: Any) -> None:
+        """Store what is left. Without a result, the group has been sent only in part."""
+        if recorder := self._recorder:
+            recorder.open_groups -= 1
+            if result is not None:
+                recorder.add_group(str(group_id or result.id), result)
+        self._flush()
+        if recorder and self._is_stored and recorder.must_write(()):
+            transactions.try_to_write("The rest of a group", recorder.save)
+
+    def _flush(self) -> None:
         calls, self.calls = self.calls, []
-        if calls and not transactions.store(calls):
+        if calls and not transactions.store(calls, self._recorder):
             raise OperationalError("The database has stopped taking the calls of a group.")
 
 
 def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     # A generator may be slow, or wait for the members that it has yielded.
-    if type(group.tasks) not in (list, tuple):
-        return send(group, *args, **kwargs)
-    if _is_still_on(group.app):  # Now, or the members before a bad one would have been sent.
+    is_listed = type(group.tasks) in (list, tuple)
+    if is_listed and _is_still_on(group.app):  # Now, or the members before a bad one would have been sent.
         ids.check_signatures([group])
-    outer = holder.set(members := _Group(holder.get()))
+    result, outer = None, holder.set(members := _Group(holder.get(), GROUP_ROWS if is_listed else 1))
     try:
-        return send(group, *args, **kwargs)
+        result = send(group, *args, **kwargs)
     finally:
         holder.reset(outer)
-        members.flush()
+        members.close(kwargs.get("task_id") or group.options.get("task_id"), result)
+    return result
 
 
 def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:

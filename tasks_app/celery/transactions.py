@@ -12,15 +12,19 @@ from celery.result import ResultSet
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, Error, connections, transaction
 
 from tasks_app.celery import database
+from tasks_app.celery.canvases.recording import Recorder
+from tasks_app.celery.messages import HEADER
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import control, db, db_errors
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
+from tasks_app.models import CanvasPart
 
 # One look at the state of an uncommitted call is harmless. Looks that go on are a loop that cannot end.
 POLLS_BEFORE_REFUSAL = 3
 SECONDS_BEFORE_REFUSAL = 2.0
+MOST_COMPARED = 10_000  # A statement takes only so many parameters.
 
 _Kind = tuple[bool, ...]  # Calls of one kind are stored by the same statements.
 
@@ -45,9 +49,9 @@ class _Uncommitted:
             logger.warning("A rollback dropped the call of %s[%s].", self.type, self.id)
 
 
-def store(calls: Sequence[NewTask]) -> bool:
+def store(calls: Sequence[NewTask], recorder: Recorder | None = None) -> bool:
     """Store calls, all or none. Return False if the database cannot take them from this caller."""
-    return try_to_write(f"The call of {calls[0].type}", partial(_store, calls))
+    return try_to_write(f"The call of {calls[0].type}", partial(_store, calls, recorder))
 
 
 def try_to_write(subject: str, write: Callable[[], object]) -> bool:
@@ -75,17 +79,17 @@ def _try_to_write(subject: str, write: Callable[[], object]) -> bool:
     return True
 
 
-def _store(calls: Sequence[NewTask]) -> None:
+def _store(calls: Sequence[NewTask], recorder: Recorder | None) -> None:
     connection = connections[DEFAULT_DB_ALIAS]
     if not connection.in_atomic_block:
-        _enqueue_on_any_connection(calls, connection)
+        _enqueue_on_any_connection(calls, recorder, connection)
         return
     # A refusal must not break the caller's transaction. But a savepoint costs two round trips, and a
     # transaction that has taken a call will take more that need the same tables and rights.
     earlier = next(_uncommitted(connection), None)
     taken, kinds = earlier.kinds_taken if earlier else set(), {*map(_kind, calls)}
     with nullcontext() if kinds <= taken else transaction.atomic():
-        _enqueue(calls)
+        _enqueue(calls, recorder)
     taken |= kinds
     for call in calls:
         transaction.on_commit(_Uncommitted(call, taken, is_in_test=is_in_test_case(connection)))
@@ -96,19 +100,20 @@ def _kind(call: NewTask) -> _Kind:
     return call.run_after is None, not call.owner, not options.fair, not options.maximum_parallel_instances
 
 
-def _enqueue(calls: Sequence[NewTask]) -> None:
-    if len(calls) == 1:
-        enqueue(calls[0])
-    else:
-        with transaction.atomic(savepoint=False):
-            enqueue_all(calls, may_refuse=True)
+def _enqueue(calls: Sequence[NewTask], recorder: Recorder | None) -> None:
+    with recorder.saving(calls) if recorder else nullcontext(calls) as tasks:
+        if len(tasks) == 1:
+            enqueue(tasks[0])
+        else:
+            with transaction.atomic(savepoint=False):
+                enqueue_all(tasks, may_refuse=True)
 
 
-def _enqueue_on_any_connection(calls: Sequence[NewTask], connection: Any) -> None:
+def _enqueue_on_any_connection(calls: Sequence[NewTask], recorder: Recorder | None, connection: Any) -> None:
     """A process that only makes calls has no requests, after which Django would replace a dead connection."""
     began = time.monotonic()
     try:
-        _enqueue(calls)
+        _enqueue(calls, recorder)
     except Error:
         if not connection.autocommit or (connection.connection and connection.is_usable()):
             raise
@@ -116,7 +121,7 @@ def _enqueue_on_any_connection(calls: Sequence[NewTask], connection: Any) -> Non
         # The calls may have been committed just before the connection broke. A task that is older than
         # this call proves nothing, since a caller may use an id again.
         if not control.was_stored_since(str(calls[0].external_id), began):
-            _enqueue(calls)
+            _enqueue(calls, recorder)
 
 
 def _is_sound(connection: Any) -> bool:
@@ -150,8 +155,12 @@ def _blocking(result: Any) -> _Uncommitted | None:
         return calls[0]  # No worker can write meanwhile.
     ids = set(_ids(result))
     own = next((call for call in calls if call.id in ids), None)
-    # The later links of a canvas travel with the first.
-    return own or next((call for call in calls if str(getattr(result, "id", "?")) in str(call.headers)), None)
+    if own or not (canvases := [call for call in calls if "canvas_id" in call.headers[HEADER]]):
+        return own
+    # The id may be that of a later link, which an uncommitted call is to send.
+    parts = CanvasPart.objects.filter(canvas__parts__external_id=str(getattr(result, "id", "")))
+    first = parts.filter(external_id__in=[call.id for call in canvases[:MOST_COMPARED]]).first()
+    return next((call for call in canvases if first and call.id == first.external_id), None)
 
 
 def _ids(result: Any) -> Iterator[str]:

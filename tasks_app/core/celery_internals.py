@@ -42,6 +42,10 @@ def decoder_of(content_type: str) -> object:
     return import_module("kombu.serialization").registry._decoders.get(content_type)
 
 
+def serializer_of(content_type: str) -> str:
+    return str(import_module("kombu.serialization").registry.type_to_name[content_type])
+
+
 def name_backend(name: str, path: str) -> None:
     backends.BACKEND_ALIASES[name] = path
 

@@ -38,6 +38,7 @@ NEEDED = (
     "django.db:connection.wrap_database_errors",
     "django.test.utils:_TestState",
     "kombu.serialization:registry._decoders",
+    "kombu.serialization:registry.type_to_name",
     "logging:_handlerList",
     "psycopg:Connection.wait",
     "psycopg:errors.error_from_result",

@@ -28,6 +28,9 @@ around_attempt: Chain["ClaimedTask"] = []
 # they change, and an error for those that they refuse.
 before_retry: list[Callable[[dict["TaskRun", "NewTask"]], dict["TaskRun", "NewTask | BelfryError"]]] = []
 
+# For an external id that has no task, they may return the id of a task whose failure is the reason.
+stand_ins: list[Callable[[str], int | None]] = []
+
 
 class When(NamedTuple):
     seconds: float

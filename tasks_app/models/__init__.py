@@ -11,6 +11,7 @@ from tasks_app.models.actions import LoggedAction, Submission
 from tasks_app.models.agents import AgentCursor
 from tasks_app.models.batches import TaskBatch
 from tasks_app.models.broker import BrokerBinding, BrokerMessage
+from tasks_app.models.canvases import CanvasPart, SharedSignatures, TaskCanvas
 from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
@@ -36,6 +37,7 @@ __all__ = [
     "BrokerBinding",
     "BrokerMessage",
     "CancelRequest",
+    "CanvasPart",
     "CeleryResult",
     "Chord",
     "ChordPart",
@@ -62,11 +64,13 @@ __all__ = [
     "RecurrentTask",
     "Revocation",
     "RunStatus",
+    "SharedSignatures",
     "StartMark",
     "StatisticsCursor",
     "Submission",
     "Suspension",
     "TaskBatch",
+    "TaskCanvas",
     "TaskRun",
     "Tenant",
     "TypeStatistics",

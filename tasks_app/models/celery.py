@@ -27,6 +27,19 @@ class Chord(models.Model):
     nested_header = models.JSONField(null=True, blank=True, help_text="The results, if some are groups.")
     size = models.IntegerField(null=True, blank=True, help_text="Known once the last member is being sent.")
     created_at = models.DateTimeField(db_default=Now())
+    repaired_at = models.FloatField(
+        null=True, blank=True, help_text="When a member was last retried. Belfry then sends the body itself."
+    )
+    has_failed = models.BooleanField(db_default=False, help_text="Its errbacks ran before it was repaired.")
+
+    class Meta:
+        indexes = [
+            models.Index(
+                name="belfry_chord_repaired",
+                fields=["group_id"],
+                condition=models.Q(repaired_at__isnull=False),
+            )
+        ]
 
     def __str__(self) -> str:
         return self.group_id

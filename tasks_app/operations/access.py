@@ -12,7 +12,7 @@ from tasks_app import conf
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import is_privileged, kinds
-from tasks_app.models import ApiToken, Job, JobRun, Notification
+from tasks_app.models import ApiToken, Job, JobRun, Notification, TaskCanvas, TaskRun
 from tasks_app.models.jobs import ALL_TENANTS, has_had_tenants, tenants_of
 from tasks_app.operations.wording import stored_steps
 
@@ -63,6 +63,7 @@ def admits(user: User, model: type[Model]) -> bool:
 
 def may_view(user: User, model: type[Model]) -> bool:
     """As in Django's admin, whoever may change a row may view it."""
+    model = TaskRun if model is TaskCanvas else model
     names = (f"{model._meta.app_label}.{verb}_{model._meta.model_name}" for verb in ("view", "change"))
     return admits(user, model) and any(may(user, name) for name in names)
 

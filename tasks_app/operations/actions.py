@@ -11,6 +11,7 @@ from django.db.models.functions import Now
 
 from tasks_app import jobs
 from tasks_app.batches.batch import Batch
+from tasks_app.celery.canvases.handle import Canvas
 from tasks_app.engine import control, db
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs import definitions
@@ -23,6 +24,7 @@ from tasks_app.models import (
     Notification,
     RunStatus,
     TaskBatch,
+    TaskCanvas,
     TaskRun,
     Tenant,
     WorkerTask,
@@ -186,6 +188,16 @@ def retry_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
 @action("Cancel", "Cancelled", objection=objections.to_cancelling_batch, singly=True)
 def cancel_batches(user: User, rows: Sequence[TaskBatch]) -> Remarks:
     return {row.pk: OVER for row in rows if not Batch.get(row.pk).cancel()}
+
+
+@action("Resume", "Resumed", objection=objections.to_resuming_canvas, singly=True)
+def resume_canvases(user: User, rows: Sequence[TaskCanvas]) -> Remarks:
+    return {row.pk: "nothing to retry" for row in rows if not Canvas(row.pk).resume()}
+
+
+@action("Cancel", "Cancelled", objection=objections.to_cancelling_canvas, singly=True)
+def cancel_canvases(user: User, rows: Sequence[TaskCanvas]) -> Remarks:
+    return {row.pk: OVER for row in rows if not Canvas(row.pk).cancel()}
 
 
 @action("Mark as read", "Marked as read", objection=objections.to_marking_read)

@@ -4,6 +4,7 @@ A reason follows "Skipped 3 runs:" as well as "Skipped “nightly”:".
 """
 
 from tasks_app.batches.batch import Batch
+from tasks_app.celery.canvases.progress import Progress
 from tasks_app.models import (
     ApiToken,
     FutureTask,
@@ -12,6 +13,7 @@ from tasks_app.models import (
     Notification,
     RunStatus,
     TaskBatch,
+    TaskCanvas,
     TaskRun,
     WorkerTask,
     WorkflowRun,
@@ -94,6 +96,14 @@ def to_retrying_batch(batch: TaskBatch) -> str | None:
 
 def to_cancelling_batch(batch: TaskBatch) -> str | None:
     return "over already" if batch.finished_at else "told to stop already" if batch.is_cancelled else None
+
+
+def to_resuming_canvas(canvas: TaskCanvas) -> str | None:
+    return None if Progress.of(canvas).failures else "nothing to retry"
+
+
+def to_cancelling_canvas(canvas: TaskCanvas) -> str | None:
+    return None if Progress.of(canvas).is_under_way() else "over already"
 
 
 def to_marking_read(notification: Notification) -> str | None:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 
+from tasks_app.celery.canvases.progress import id_for
 from tasks_app.core import registry
 from tasks_app.core.masking import arguments_json, masked, masked_repeats, masked_text, shown
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
-from tasks_app.models import TaskRun, WorkflowKey, WorkflowRun, WorkflowView
+from tasks_app.models import CanvasPart, TaskRun, WorkflowKey, WorkflowRun, WorkflowView
 from tasks_app.workflows import messages, steps
 
 # Arguments and errors have no index, which every task would pay for. So a search reads this many rows.
@@ -45,7 +46,12 @@ def tasks_by_id(rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
     if text.startswith("#") and (task_id := parse_id(text)) is not None:
         return rows.filter(**{"task_id" if rows.model is TaskRun else "id": task_id})
     calls = rows.filter(external_id=text)
-    return calls if calls.order_by().exists() else None
+    if calls.order_by().exists():
+        return calls
+    # The id that a caller holds is that of a group or of a last link, which may never have been sent.
+    canvas_id = id_for(text)
+    parts = CanvasPart.objects.filter(canvas=canvas_id).values("external_id") if canvas_id else None
+    return None if parts is None else rows.filter(external_id__in=parts)
 
 
 def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:

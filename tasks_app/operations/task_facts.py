@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db.models import Q
 
+from tasks_app.celery.messages import canvas_id_in
 from tasks_app.core import masking
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import NotFound
@@ -59,7 +60,7 @@ def summary(row: TaskRow) -> Facts:
 def details(row: TaskRow) -> Facts:
     facts = summary(row)
     facts["arguments"] = masking.masked_value(masking.shown(row.type, row.data, row.headers))
-    facts["options"] = row.options
+    facts["options"], facts["canvas"] = row.options, canvas_id_in(row.headers)
     if isinstance(row, TaskRun):
         last = attempt(row)
         facts |= {name: last[name] for name in ("result", "error", "output")} | {"obstacles": []}

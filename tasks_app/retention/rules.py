@@ -14,9 +14,11 @@ from tasks_app import conf
 from tasks_app.celery import chords
 from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.batches import TaskBatch
+from tasks_app.models.canvases import CANVAS, CanvasPart, TaskCanvas
 from tasks_app.models.celery import Chord, ChordPart
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
+from tasks_app.models.runs import UNSUCCESSFUL_BY_TASK
 from tasks_app.models.tasks import BATCH, HAS_EXTERNAL_ID
 from tasks_app.models.tokens import IdempotencyKey
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
@@ -42,6 +44,7 @@ def expired_logs(now: datetime) -> list[Expired]:
         _task_runs(cutoff, success_cutoff),
         Expired("batches", TaskBatch.objects.filter(finished_at__lt=cutoff), BATCH, may_revive=True),
         _chords(cutoff),
+        _canvases(success_cutoff),
         Expired("idempotency keys", IdempotencyKey.objects.filter(created_at__lt=success_cutoff)),
         Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
         *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
@@ -83,7 +86,20 @@ def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
     )
     # A batch may yet retry its failures, or be asked for the results of a map.
     needed = Q(owner_kind=BATCH) & (~Q(status=RunStatus.SUCCEEDED) | Q(owner_step__isnull=False))
+    # A canvas that is under way or may be repaired must know which of its parts have succeeded.
+    failures = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, final=True, retried_as=None)
+    for tasks in failures.filter(finished_at__gte=cutoff), WorkerTask.objects.all(), FutureTask.objects.all():
+        needed |= Q(owner_kind=CANVAS, owner_id__in=tasks.filter(owner_kind=CANVAS).values("owner_id"))
     return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)).exclude(needed))
+
+
+def _canvases(success_cutoff: datetime) -> Expired:
+    """A canvas goes with the last record of its tasks."""
+    old = TaskCanvas.objects.filter(created_at__lt=success_cutoff)
+    for model in WorkerTask, FutureTask, TaskRun:
+        has_task = Exists(model.objects.filter(external_id=OuterRef("external_id")))
+        old = old.filter(~Exists(CanvasPart.objects.filter(has_task, canvas=OuterRef("pk"))))
+    return Expired("canvases", old)
 
 
 def _chords(cutoff: datetime) -> Expired:

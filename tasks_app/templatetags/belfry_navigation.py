@@ -24,6 +24,7 @@ SECTIONS = {
         Tab("For later", "tasks_app.FutureTask"),
         Tab("Ended", "tasks_app.TaskRun"),
         Tab("Failures", "tasks_app.TaskRun", "failures/"),
+        Tab("Canvases", "tasks_app.TaskCanvas"),
         Tab("Types", "tasks_app.TaskRun", "types/"),
     ],
     "Schedules": [

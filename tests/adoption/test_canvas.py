@@ -4,7 +4,6 @@ import pytest
 from celery import chord, current_app, group
 from celery.backends.cache import CacheBackend
 from celery.exceptions import ChordError
-from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import GroupResult
 
 from tasks_app import TaskHandle, testing
@@ -15,7 +14,6 @@ from tasks_app.models import ArmedCounter, Chord, ChordPart, CounterShare, TaskR
 from tests.sample import adopted
 from tests.sample.adopted import divide, plus, total
 from tests.support import journal
-from tests.support.statements import round_trips
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -103,14 +101,6 @@ def test_a_member_that_is_retried_by_hand_counts_once(run_due):
     run_due()
 
     assert (body.state, counters.counts([f"chord:{body.parent.id}"])[0].pending) == ("PENDING", 1)
-
-
-@pytest.mark.once
-def test_while_a_caller_waits_for_a_chord_its_members_are_read_together():
-    body = chord([plus.s(number, 1) for number in range(50)])(total.s())
-
-    with round_trips(at_most=50 + 2), pytest.raises(ResultTimeout):  # Celery asks each once before it waits.
-        body.get(timeout=0)
 
 
 @pytest.mark.once

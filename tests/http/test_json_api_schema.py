@@ -11,7 +11,8 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tasks_app import Batch, jobs
-from tests.sample import flows
+from tasks_app.celery.canvases.handle import Canvas
+from tests.sample import adopted, flows
 from tests.sample.basics import echo, fail
 from tests.support.jobs import STEPS, work
 
@@ -41,9 +42,11 @@ def known():
         task = fail.using(batch=batch).enqueue()
     run, backfill = jobs.run(job), jobs.backfill(job, "2020-01-01", "2021-01-01")
     flow = flows.patient.start()
+    chain = (adopted.divide.s(1, 0) | adopted.plus.s(1)).delay()
     work()
     of_jobs = {"jobs": job.pk, "job-runs": run.pk, "backfills": backfill.id}
-    return {**of_jobs, "tasks": task.id, "batches": batch.id, "workflow-runs": flow.id}
+    of_tasks = {"tasks": task.id, "batches": batch.id, "canvases": Canvas.of(chain).id}
+    return {**of_jobs, **of_tasks, "workflow-runs": flow.id}
 
 
 @pytest.mark.postgres  # It is the stricter about text and numbers.

@@ -17,6 +17,7 @@ RESOURCES = (
     "backfills",
     "workflow-runs",
     "batches",
+    "canvases",
     "queues",
     "limits",
 )

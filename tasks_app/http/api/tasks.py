@@ -76,6 +76,7 @@ class Task(TaskSummary):
     output: str | None = Field(description="So far, while it runs.")
     log: str | None = Field(description="So far, while it runs.")
     progress: Progress | None
+    canvas: int | None = Field(description="The chain, group or chord that it is part of.")
     obstacles: list[str] = Field(description="Why it does not start.")
     attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} that have ended, oldest first.")
 

@@ -12,7 +12,7 @@ from ninja.security import HttpBearer
 
 from tasks_app.core import typed_json
 from tasks_app.http import callers
-from tasks_app.http.api import backfills, batches, errors, jobs, queues, tasks, workflows
+from tasks_app.http.api import backfills, batches, canvases, errors, jobs, queues, tasks, workflows
 from tasks_app.operations.access import User
 
 
@@ -36,7 +36,7 @@ class Api(NinjaAPI):
 
 api = Api(title="Belfry", version="1", auth=Token(), parser=BodyParser(), openapi_url=None)
 errors.handle(api)
-for resource in tasks, jobs, backfills, workflows, batches, queues:
+for resource in tasks, jobs, backfills, workflows, batches, canvases, queues:
     api.add_router("", resource.router)
 
 

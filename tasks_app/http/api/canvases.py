@@ -1,0 +1,86 @@
+"""Celery's chains, groups and chords."""
+
+from collections import Counter
+from datetime import datetime
+
+from django.db.models import Q
+from ninja import Query, Router
+from pydantic import Field
+
+from tasks_app.celery.canvases.progress import CanvasStatus, PartState, Progress, id_for
+from tasks_app.http.api import base
+from tasks_app.http.api.base import Id, Label, Output, Page, Paging, Request
+from tasks_app.http.api.errors import or_refusal
+from tasks_app.models import TaskCanvas
+from tasks_app.operations import actions
+from tasks_app.operations.bulk_action import Action
+from tasks_app.operations.paging import Source
+
+router = Router(tags=["canvases"])
+
+
+class CanvasPart(Output):
+    id: str = Field(description="Its id in Celery.")
+    type: str
+    state: PartState
+    task_id: int | None
+    follows: str | None = Field(description="The id of the call, or of the chord's group, that sends it.")
+    chord: str | None = Field(description="The id of the group whose body gets its result.")
+    is_errback: bool
+
+
+class CanvasSummary(Output):
+    id: int
+    name: str
+    created_at: datetime
+
+
+class Canvas(CanvasSummary):
+    status: CanvasStatus
+    counts: dict[PartState, int]
+    failures: list[int] = Field(description="The tasks that resuming it would retry.")
+    parts: list[CanvasPart] = Field(description="In the order of their turns.")
+
+
+class CanvasFilters(Paging):
+    name: Label | None = None
+    celery_id: Label | None = Field(None, description="The id of any of its calls or groups.")
+
+
+@router.get("/canvases", response=or_refusal(Page[CanvasSummary]))
+def list_canvases(request: Request, query: Query[CanvasFilters]) -> Page[CanvasSummary]:
+    base.viewer(request, TaskCanvas)
+    having_id = Q() if query.celery_id is None else Q(pk=id_for(query.celery_id) or 0)
+    source = Source(TaskCanvas.objects.filter(having_id), query.equal("name"))
+    rows, rest = query.rows(source, TaskCanvas.objects.all())
+    return Page[CanvasSummary](items=[*map(CanvasSummary.of, rows)], next=rest)
+
+
+@router.get("/canvases/{id}", response=or_refusal(Canvas))
+def read_canvas(request: Request, id: Id) -> Canvas:
+    row = base.find(base.viewer(request, TaskCanvas), TaskCanvas.objects.all(), pk=id)
+    progress = Progress(row.pk)
+    return Canvas.of(
+        row,
+        status=progress.status,
+        counts=Counter(part.state for part in progress.parts.values()),
+        failures=[part.task_id for part in progress.failures],
+        parts=[CanvasPart.of(part) for stage in progress.stages() for part in stage],
+    )
+
+
+@router.post("/canvases/{id}/resume", response=or_refusal(Canvas))
+def resume_canvas(request: Request, id: Id) -> Canvas:
+    """Retry every part that failed or was cancelled, after which the rest follows."""
+    return _act(request, id, actions.resume_canvases)
+
+
+@router.post("/canvases/{id}/cancel", response=or_refusal(Canvas))
+def cancel_canvas(request: Request, id: Id) -> Canvas:
+    return _act(request, id, actions.cancel_canvases)
+
+
+def _act(request: Request, canvas_id: int, action: Action[TaskCanvas]) -> Canvas:
+    user = base.operator(request, TaskCanvas)
+    base.act(user, action, base.find(user, TaskCanvas.objects.all(), pk=canvas_id))
+    return read_canvas(request, canvas_id)
