@@ -82,7 +82,14 @@ def is_durable(task: Any, chosen_for_call: bool | None = None) -> bool:
 
 @lru_cache(maxsize=8)
 def _broker_of(app: Any) -> tuple[object, ...]:
-    return _address(app.connection_for_write())
+    """A clone has the transport's default host and port filled in, as the connections of the pool do."""
+    return _address(app.connection_for_write().clone())
+
+
+@lru_cache(maxsize=8)
+def _addresses_of(app: Any) -> set[tuple[object, ...]]:
+    """A caller may also bring a connection that it has made from the app's URL."""
+    return {_broker_of(app), _address(app.connection_for_write())}
 
 
 def _address(connection: Any) -> tuple[object, ...]:
@@ -188,7 +195,7 @@ class _Interceptor:
         return (
             _is_still_on(self._app)
             and is_durable(task, options.get("durable"))
-            and _address(self._producer.connection) == _broker_of(self._app)
+            and _address(self._producer.connection) in _addresses_of(self._app)
         )
 
     def _time(self, text: str | None) -> datetime | None:
@@ -270,7 +277,8 @@ class _Group(Holder):
 def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     # A generator may be slow, or wait for the members that it has yielded.
     is_listed = type(group.tasks) in (list, tuple)
-    if is_listed and _is_still_on(group.app):  # Now, or the members before a bad one would have been sent.
+    app = group.app.amqp.app  # The app itself, where the group has only a proxy.
+    if is_listed and _is_still_on(app):  # Now, or the members before a bad one would have been sent.
         ids.check_signatures([group])
     result, outer = None, holder.set(members := _Group(holder.get(), GROUP_ROWS if is_listed else 1))
     try:

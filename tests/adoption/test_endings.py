@@ -5,13 +5,13 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
-from celery import chord, current_app
+from celery import Celery, chord, current_app, group
 from django.db import connection
 from django.utils import timezone, translation
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskFailed, TaskHandle
-from tasks_app.celery import forwarding, revocations
+from tasks_app.celery import forwarding, publishing, revocations
 from tasks_app.celery.periodic import calls
 from tasks_app.core.masking import MASK, editable
 from tasks_app.engine import claimed, outcomes, settle
@@ -236,3 +236,20 @@ def test_an_id_may_be_a_uuid(cluster, results):
     assert ran.stdout == "at last\n", ran.stderr
     wait_until(lambda: TaskRun.objects.count() == 2)
     assert TaskRun.objects.values("task_id").distinct().count() == 1
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("url", ["redis://localhost/0", "amqp://shop:secret@localhost//"])
+def test_the_app_s_own_broker_is_known_though_its_url_has_no_port(url):
+    app = Celery(set_as_current=False, fixups=[])
+    app.conf.broker_write_url = url
+    with app.producer_or_acquire() as producer:  # It connects only when it publishes.
+        assert publishing._address(producer.connection) in publishing._addresses_of(app)
+    assert publishing._address(app.connection_for_write()) in publishing._addresses_of(app)
+
+
+@pytest.mark.once
+def test_a_group_may_have_a_proxy_for_its_app():
+    group([plus.s(1, 2), plus.s(3, 4)], app=current_app).delay()
+
+    assert WorkerTask.objects.count() == 2
