@@ -14,7 +14,7 @@ from kombu.utils import json as celery_json
 from tasks_app.celery.canvases.sharing import Shared
 from tasks_app.celery.routes import belfry_priority, celery_queue
 from tasks_app.celery.serialized import JSON, TAG, accepted_content, from_text, reads_as_is, to_text
-from tasks_app.core import codec, registry
+from tasks_app.core import celery_internals, codec, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db_errors

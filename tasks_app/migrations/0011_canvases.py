@@ -7,7 +7,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("tasks_app", "0009_broker"),
+        ("tasks_app", "0010_checkpoints"),
     ]
 
     operations = [
