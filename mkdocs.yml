@@ -67,6 +67,7 @@ nav:
       - concurrency.md
       - checkpoints.md
       - batches.md
+      - canvases.md
       - workflows.md
       - step-lists.md
       - jobs.md
