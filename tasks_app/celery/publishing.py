@@ -42,7 +42,9 @@ _apps_found_on: WeakSet[Any] = WeakSet()
 
 def is_off_for_tests(app: Any) -> bool:
     """A test suite with a broker in memory may have no database."""
-    return _is_in_unaware_test() or (conf.DURABLE_CELERY.value is None and _has_memory_broker(app))
+    if _is_in_unaware_test() and not has_no_broker(app):
+        return True
+    return conf.DURABLE_CELERY.value is None and _has_memory_broker(app)
 
 
 def _is_in_unaware_test() -> bool:
