@@ -57,6 +57,7 @@ nav:
           - testing.md
       - Run:
           - operating.md
+          - no-broker.md
           - kubernetes.md
           - connections.md
   - Reference:

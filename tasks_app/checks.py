@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from importlib import metadata
 
 from django.apps import apps
 from django.conf import settings
@@ -172,28 +171,10 @@ def _alert_urls() -> Messages:
         yield from (Error(fault, id="belfry.E009") for fault in alert_urls.faults())
 
 
-def _has_sns() -> bool:
-    return tuple(map(int, metadata.version("kombu").split(".")[:2])) >= (5, 7)
-
-
 @_check
 def _broker() -> Messages:
     try:
         with app.connection_for_write() as connection:  # It connects only when it is used.
-            transport = connection.transport
+            _ = connection.transport
     except (ImportError, KeyError, ValueError) as error:
         yield Warning(f"Celery cannot load its broker's transport: {error}.", id="belfry.W002")
-        return
-    if transport.driver_type == "sqs":
-        if not _has_sns() or not connection.transport_options.get("supports_fanout"):
-            yield Error(
-                "SQS broadcasts only through SNS, and without that no worker would hear of a task.",
-                hint="With kombu 5.7 or later, set 'supports_fanout' in CELERY_BROKER_TRANSPORT_OPTIONS.",
-                id="belfry.E007",
-            )
-    elif "fanout" not in transport.implements.exchange_type:
-        yield Error(
-            f"The broker ({transport.driver_name}) cannot broadcast, so no worker would hear of a task.",
-            hint="Set CELERY_BROKER_URL to a Redis or RabbitMQ server.",
-            id="belfry.E007",
-        )

@@ -11,13 +11,14 @@ from django.db import transaction
 
 from tasks_app import signals
 from tasks_app.core import features
-from tasks_app.engine import admission, hooks, storing
+from tasks_app.engine import admission, hooks, loading, storing
 from tasks_app.engine.new_tasks import NewTask
 
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 4 * 1024 * 1024
 
 
+@loading.leaves_no_session
 def enqueue(task: NewTask, counting: admission.Scope = admission.Scope.LIVE) -> int:
     """Store a task and return its id. Raise LimitReached if `maximum_parallel_instances` refuses it."""
     is_counted = task.options.maximum_parallel_instances or _is_member(task)
@@ -26,6 +27,7 @@ def enqueue(task: NewTask, counting: admission.Scope = admission.Scope.LIVE) -> 
         return _store(task, [task.data], counting)[0]
 
 
+@loading.leaves_no_session
 def enqueue_many(template: NewTask, payloads: Iterable[str]) -> Sequence[int]:
     """Store a task like `template` for each payload, all or none, without holding them all in memory."""
     ids = array("q")

@@ -27,11 +27,6 @@ def _is_taken_nearby(queue: str) -> bool:
     return any(offer(queue) for offer in nearby)
 
 
-def ring_statements(queue: str) -> list[str] | None:
-    """Return SQL that rings, to follow a COMMIT in the same round trip, or None if rings are not SQL."""
-    return rings.statements(CHANNEL, (queue,))
-
-
 def listen() -> rings.Listener:
     return rings.Listener(CHANNEL)
 

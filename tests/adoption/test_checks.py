@@ -1,8 +1,5 @@
 """Each wrong set-up is explained by a system check."""
 
-from pathlib import Path
-
-import kombu
 import pytest
 from celery import Celery, current_app
 from django.core.checks import run_checks
@@ -29,12 +26,6 @@ class Mute(memory.Transport):
     """Like the SQLAlchemy transport, which needs a package that Belfry does not."""
 
     implements = memory.Transport.implements.extend(exchange_type=frozenset(["direct", "topic"]))
-
-
-class LikeSQS(Mute):
-    """kombu's own needs boto3. It too lists no fanout, whether or not that is switched on."""
-
-    driver_type = "sqs"
 
 
 class ReplicaRouter:
@@ -158,20 +149,8 @@ def test_every_bad_setting_is_named(settings):
 
 @pytest.mark.parametrize(
     ("transport", "expected"),
-    [("redis", set()), ("pyamqp", set()), (Mute, {"belfry.E007"}), ("pigeon", {"belfry.W002"})],
+    [("redis", set()), ("pyamqp", set()), ("belfry", set()), (Mute, set()), ("pigeon", {"belfry.W002"})],
 )
-def test_the_broker_must_broadcast(app, transport, expected):
+def test_any_broker_will_do_that_celery_can_load(app, transport, expected):
     app.conf.broker_transport = transport
     assert found().keys() == expected
-
-
-@pytest.mark.needs("kombu>=5.7")
-def test_sqs_must_broadcast_through_sns(app):
-    source = (Path(kombu.__file__).parent / "transport/SQS/__init__.py").read_text()
-    assert "driver_type = 'sqs'" in source
-    assert 'transport_options.get("supports_fanout"' in source
-    app.conf.broker_transport = LikeSQS
-    assert "'supports_fanout'" in found()["belfry.E007"]
-
-    app.conf.broker_transport_options = {"supports_fanout": True}
-    assert found() == {}

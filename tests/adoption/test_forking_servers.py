@@ -20,6 +20,7 @@ import asyncio
 import scheduler_project.setup
 from celery import group
 from tests.sample.adopted import double
+from tests.sample.basics import add
 
 async def from_a_coroutine():
     double.delay(2)
@@ -27,6 +28,8 @@ async def from_a_coroutine():
 double.delay(1)
 asyncio.run(from_a_coroutine())
 group(double.s(3), double.s(4))()
+add.enqueue(1)
+add.enqueue_many([{"a": 1}])
 """
 SERVER = """
 import gc, threading, psutil
@@ -55,4 +58,4 @@ def test_no_thread_socket_or_session_is_left(cluster, variant):
     server = cluster.python(SERVER, env, fresh=True)
 
     assert (server.stderr, server.stdout) == ("", "['MainThread'] []\n[]\n")
-    assert WorkerTask.objects.count() == 4
+    assert WorkerTask.objects.count() == 6
