@@ -1,7 +1,4 @@
-"""The first migration as it was released, less its two links to the user model.
-
-The released one depends on that model's app, so Django must not load it: hence the `_` in its name.
-"""
+"""The first migration as it was released, less its two links to the user model."""
 
 from importlib import import_module
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 from django.db import migrations
 from django.db.migrations.operations.base import Operation
 
-RELEASED = import_module("tasks_app.migrations._0001_initial").Migration
+RELEASED = import_module("tasks_app.migrations.0001_initial").Migration
 LINKS = {"ApiToken": "user", "Tenant": "members"}
 
 
