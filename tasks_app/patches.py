@@ -45,16 +45,30 @@ IN_EVERY_PROCESS = {
     "celery.backends.base:Backend.mark_as_failure": "celery.attempts:mark_as_failure",
     # Celery closes the connections around each task, which would end an atomic task's transaction.
     "celery.fixups.django:DjangoWorkerFixup.close_database": "celery.fixup:close_database",
+    # A task that is `async def` is awaited, whether it is stored, sent through the broker or called eagerly.
+    "celery.app.trace:build_tracer": "celery.coroutines:build_tracer",
+    # What a task says of its state is its progress.
+    "celery.app.task:Task.update_state": "celery.progress:update_state",
 }
 IN_WORKERS = {
     # A worker's heartbeat counts the stored tasks too.
     "celery.events.dispatcher:EventDispatcher.send": "worker.remote_control:with_our_counts",
+    # The consumer may have imported this function by name before it was wrapped.
+    "celery.worker.consumer.consumer:build_tracer": "celery.coroutines:build_tracer",
+}
+# These methods get a twin for async code, whose name begins with an "a", unless Celery has one.
+WITH_ASYNC_FORMS = {
+    "celery.app.task:Task": ("delay", "apply_async", "update_state", "replace"),
+    "celery.canvas:Signature": ("delay", "apply_async"),
+    "celery.result:AsyncResult": ("get", "ready", "successful", "failed", "revoke", "forget"),
+    "celery.result:ResultSet": ("get", "ready", "successful", "failed", "revoke", "forget"),
 }
 
 
 @cache
 def install() -> None:
     _wrap_all(IN_EVERY_PROCESS)
+    _add_async_forms()
     if early_app := resolve_name("celery._state:default_app"):  # Another app's models may have needed one.
         _ours("celery.default_app:adopt")(early_app)
     celery_internals.forget_sender()
@@ -72,7 +86,7 @@ def install_in_worker() -> None:
 def _wrap_all(wrappers: Mapping[str, str]) -> None:
     private_parts.require(wrappers)
     for method, wrapper in wrappers.items():
-        owner, _, name = method.rpartition(".")
+        owner, _, name = method.rpartition("." if "." in method.partition(":")[2] else ":")
         setattr(resolve_name(owner), name, _wrapped(resolve_name(method), wrapper))
 
 
@@ -80,6 +94,22 @@ def _wrapped(original: Callable[..., Any], wrapper: str) -> Callable[..., Any]:
     @wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         return _ours(wrapper)(original, *args, **kwargs)
+
+    return method
+
+
+def _add_async_forms() -> None:
+    for path, verbs in WITH_ASYNC_FORMS.items():
+        for verb in verbs:
+            if not hasattr(owner := resolve_name(path), f"a{verb}"):
+                setattr(owner, f"a{verb}", _async_form(verb))
+
+
+def _async_form(verb: str) -> Callable[..., Any]:
+    async def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if verb == "get":  # It alone waits, which must take no thread.
+            return await _ours("celery.awaiting:aget")(self, *args, **kwargs)
+        return await _ours("api.asynchronous:call")(getattr(self, verb), *args, **kwargs)
 
     return method
 

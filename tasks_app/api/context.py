@@ -1,10 +1,28 @@
 """The task that the calling code is part of."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any, Protocol
 
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.exceptions import WrongState
 
+
+class Promise(Protocol):
+    """The side of a `concurrent.futures.Future` that whoever does the work sees."""
+
+    def set_running_or_notify_cancel(self) -> bool: ...
+    def set_result(self, result: Any) -> None: ...
+    def set_exception(self, exception: BaseException | None) -> None: ...
+
+
+class SyncThread(Protocol):
+    """The one thread on which a coroutine's task makes all its synchronous calls."""
+
+    def start(self, call: Callable[[], object], outcome: Promise) -> None: ...
+
+
+sync_thread: ContextVar[SyncThread] = ContextVar("sync_thread")
 running: ContextVar[ClaimedTask | None] = ContextVar("running", default=None)
 
 

@@ -1,30 +1,29 @@
 """Following a task from the outside."""
 
-import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
 from celery.result import AsyncResult
 
-from tasks_app.api import context
-from tasks_app.core import registry
+from tasks_app.api import asynchronous, waiting
+from tasks_app.api.asynchronous import async_form
+from tasks_app.api.waiting import Update
+from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import project_app
-from tasks_app.core.durations import Duration, to_seconds
+from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.core.progress import Progress
-from tasks_app.engine import control, hooks, queues, wakeups
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine import control, db, hooks
 from tasks_app.engine.control import TaskStatus
-from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WaitTimeout, WrongState
-from tasks_app.models import RunStatus, TaskRun, WorkerTask
+from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine.watching import SELDOM, Watch
+from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WrongState
+from tasks_app.models import RunStatus, TaskRun
+from tasks_app.models.runs import FAILURES
 
 R = TypeVar("R")
 
-WARN_SECONDS = 3.0
-
-logger = logging.getLogger("belfry")
 
 
 @dataclass(frozen=True)
@@ -68,21 +67,33 @@ class TaskHandle(Generic[R]):
     @property
     def run(self) -> TaskRun | None:
         """The record of the last attempt, once the task is over. If it was absorbed, that is its leader's."""
-        own = TaskRun.objects.filter(task_id=self.id, final=True).first()
-        return (TaskHandle(own.absorbed_by).run or own) if own and own.absorbed_by else own
+        return _last_runs({self.id}).get(self.id)
 
     @property
     def progress(self) -> Progress | None:
         """What the running attempt last reported, or the last attempt once the task is over."""
-        live = WorkerTask.objects.filter(id=self.id).values_list("progress").first()
-        stored = live[0] if live else (run := self.run) and run.progress
-        return Progress(*stored) if stored else None
+        update = _updates({self.id})[self.id]
+        return update.progress if update else None
 
     def wait(self, timeout: Duration | None = None) -> R:
         """Return the result. Raise TaskFailed if there is none, or WaitTimeout after `timeout`."""
-        wait_for(lambda: not self.status.is_live, timeout, f"Task {self.id}")
-        if (run := self.run) is None:
-            raise WrongState(f"There is no task {self.id}: it was rolled back, or its history was purged.")
+        waiting.wait_for(lambda: not self.status.is_live, timeout, f"Task {self.id}")
+        return self._result_in(self.run)
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        """Like `wait`, for async code. It holds neither a thread nor a connection."""
+        return self._result_in(await waiting.answer(_ENDINGS, self.id, f"Task {self.id}", timeout))
+
+    def updates(self) -> AsyncIterator[Update]:
+        """Yield the task's status, progress and output: now, and whenever they change, until it is over."""
+        return waiting.updates(_UPDATES, self.id, f"Task {self.id}", self._missing())
+
+    def _missing(self) -> WrongState:
+        return WrongState(f"There is no task {self.id}: it was rolled back, or its history was purged.")
+
+    def _result_in(self, run: TaskRun | None) -> R:
+        if run is None:
+            raise self._missing()
         if run.status == RunStatus.CANCELLED:
             raise TaskCancelled(f"Task {self.id} was cancelled.")
         if run.status == RunStatus.FORWARDED:
@@ -105,6 +116,27 @@ class TaskHandle(Generic[R]):
             raise WrongState(f"Task {self.id} is {self.status}; only one that has failed can be retried.")
         return TaskHandle(control.retry(run.pk))
 
+    @classmethod
+    async def aof(cls, result: "AsyncResult[R] | str") -> "TaskHandle[R]":
+        return await asynchronous.call(cls.of, result)
+
+    async def astatus(self) -> TaskStatus:
+        return await asynchronous.call(lambda: self.status)
+
+    async def arun(self) -> TaskRun | None:
+        return await asynchronous.call(lambda: self.run)
+
+    async def aprogress(self) -> Progress | None:
+        return await asynchronous.call(lambda: self.progress)
+
+    async def aasync_result(self) -> "AsyncResult[R]":
+        return await asynchronous.call(lambda: self.async_result)
+
+    async def aretry(self) -> "TaskHandle[R]":
+        return await asynchronous.call(self.retry)
+
+    acancel = async_form(cancel)
+
 
 class TaskHandles(Sequence[TaskHandle[R]]):
     """The handles of many tasks, made only when they are asked for."""
@@ -126,31 +158,40 @@ class TaskHandles(Sequence[TaskHandle[R]]):
         return f"<{len(self)} task handles>"
 
 
-def checked_timeout(timeout: object) -> float | None:
-    return None if timeout is None else to_seconds("The timeout", timeout)
+def _last_runs(ids: Collection[int], *only: str) -> dict[int, TaskRun]:
+    """Return the last runs of those tasks that are over, with all their fields or `only` some."""
+    if not ids:
+        return {}
+    found = TaskRun.objects.filter(task_id__in=db.listed([*ids]), final=True)
+    runs = {run.task_id: run for run in (found.only("task_id", "absorbed_by", *only) if only else found)}
+    leaders = _last_runs({run.absorbed_by for run in runs.values() if run.absorbed_by}, *only)
+    return {task_id: leaders.get(run.absorbed_by or 0, run) for task_id, run in runs.items()}
 
 
-def wait_for(is_over: Callable[[], bool], timeout: Duration | None, subject: str) -> None:
-    """Ask the database, eagerly at first, until something that workers are doing is over."""
-    timeout = checked_timeout(timeout)
-    began, next_warning = time.monotonic(), WARN_SECONDS
-    while not is_over():
-        if wakeups.awaits_commit():
-            raise WrongState(f"{subject} cannot be awaited before the transaction that enqueued it commits.")
-        waited = time.monotonic() - began
-        if timeout is not None and waited >= timeout:
-            raise WaitTimeout(f"{subject} is not over after {timeout:g} s.")
-        if waited >= next_warning and (waiter := context.running.get()) and queues.with_ready_tasks():
-            next_warning = 4 * waited
-            _warn_of_deadlock(waiter, subject)
-        time.sleep(min(0.002 + waited / 10, 0.25))
+def _endings(ids: set[int]) -> dict[int, TaskRun | None]:
+    over = ids - control.still_live(ids)
+    runs = _last_runs(over, "type", "status", "result", "error")
+    if runs:
+        registry.discover()  # Here, since a module may use the ORM as it is imported, which a coroutine cannot.
+    return {task_id: runs.get(task_id) for task_id in over}
 
 
-def _warn_of_deadlock(waiter: ClaimedTask, subject: str) -> None:
-    text = (
-        f"Task {waiter.type} #{waiter.id} waits for {subject[0].lower()}{subject[1:]}, and other work has "
-        "not started. If every worker is full of tasks that wait, none can end. Use a workflow or a batch."
+def _updates(ids: set[int]) -> dict[int, Update | None]:
+    # One statement, so that a task on its way from one table to the other is found in one of them.
+    live = db.query(
+        f"""SELECT id, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END, progress, output
+            FROM {TASKS} WHERE id {(among := db.among(ids))}
+            UNION ALL SELECT id, 'scheduled', progress, NULL FROM {FUTURE} WHERE id {among}"""
     )
-    logger.warning("%s", text)
-    if waiter.output is None:
-        waiter.publish_output(text)
+    found = {
+        task_id: Update(TaskStatus(status), Progress.of(progress and codec.decode(progress)), output)
+        for task_id, status, progress, output in live
+    }
+    for task_id, run in _last_runs(ids - found.keys(), "status", "progress", "output").items():
+        status = TaskStatus.FAILED if run.status in FAILURES else TaskStatus(run.status)
+        found[task_id] = Update(status, Progress.of(run.progress), run.output, is_over=True)
+    return {task_id: found.get(task_id) for task_id in ids}
+
+
+_ENDINGS = Watch(_endings)
+_UPDATES = Watch(_updates, SELDOM)

@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
 
 import celery
-from asgiref.sync import sync_to_async
 from django.db import transaction
 from msgspec.structs import replace
 
+from tasks_app.api import asynchronous
 from tasks_app.api.handles import TaskHandle, TaskHandles
 from tasks_app.core import registry
 from tasks_app.core.annotated import task_type_for
@@ -99,7 +99,15 @@ class Task(Generic[P, R]):
     delay = enqueue
 
     async def aenqueue(self, *args: P.args, **kwargs: P.kwargs) -> TaskHandle[R]:
-        return await sync_to_async(self.enqueue)(*args, **kwargs)
+        return await asynchronous.call(self.enqueue, *args, **kwargs)
+
+    adelay = aenqueue
+
+    async def aenqueue_data(self, data: Mapping[str, Any]) -> TaskHandle[R]:
+        return await asynchronous.call(self.enqueue_data, data)
+
+    async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
+        return await asynchronous.call(self.enqueue_many, calls)
 
     def enqueue_data(self, data: Mapping[str, Any]) -> TaskHandle[R]:
         """Like `enqueue`, with the arguments as a mapping by name."""

@@ -1,22 +1,27 @@
 """`Batch`: a set of tasks that ends once, after the last of them."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any, Self
 
 import msgspec
+from asgiref.sync import ThreadSensitiveContext
 from django.db import transaction
 
-from tasks_app.api.handles import wait_for
+from tasks_app.api import asynchronous, waiting
+from tasks_app.api.asynchronous import async_form
+from tasks_app.api.waiting import Update
 from tasks_app.api.tasks import AnyTask, Task
 from tasks_app.batches import counters, members
 from tasks_app.batches.counters import Counts
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import checked_label
+from tasks_app.core.progress import Progress
 from tasks_app.engine import control, db, hooks, wakeups
 from tasks_app.engine.new_tasks import Owner, with_keys
+from tasks_app.engine.watching import SELDOM, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.models.runs import FAILURES
@@ -41,6 +46,7 @@ class Batch:
         self._encoded_callbacks(0)  # One that takes no `batch_id` is refused here.
         self._id: int | None = None
         self._blocks: list[ExitStack] = []
+        self._async_blocks: list[AsyncExitStack] = []
 
     @classmethod
     def get(cls, id: int | str) -> Self:
@@ -77,6 +83,27 @@ class Batch:
     def __exit__(self, *error: Any) -> None:
         self._blocks.pop().__exit__(*error)
 
+    async def __aenter__(self) -> Self:
+        """Within the block, add members with async verbs. Only those take part in its transaction."""
+        async with AsyncExitStack() as block:
+            # Outside a request, all coroutines share one thread, and the others would write in our transaction.
+            await block.enter_async_context(ThreadSensitiveContext())
+            entered = ExitStack()
+
+            def leave(*error: Any) -> None:
+                try:
+                    entered.__exit__(*error)
+                finally:
+                    asynchronous.release_connection()
+
+            block.push_async_exit(lambda *error: asynchronous.uninterrupted(asynchronous.call(leave, *error)))
+            await asynchronous.uninterrupted(asynchronous.call(entered.enter_context, self))
+            self._async_blocks.append(block.pop_all())
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._async_blocks.pop().__aexit__(*error)
+
     def _create(self) -> None:
         self._id = pk = TaskBatch.objects.create(name=self._name).pk
         if self._callbacks:
@@ -104,7 +131,10 @@ class Batch:
     def row(self) -> TaskBatch:
         if row := TaskBatch.objects.filter(pk=self.id).first():
             return row
-        raise NotFound(f"There is no batch {self.id}: it was rolled back, or purged.")
+        raise self._missing()
+
+    def _missing(self) -> NotFound:
+        return NotFound(f"There is no batch {self.id}: it was rolled back, or purged.")
 
     @property
     def name(self) -> str:
@@ -130,8 +160,18 @@ class Batch:
                 redraw()
                 return finished_at is not None
 
-            wait_for(is_over, timeout, f"Batch {self.id}")
+            waiting.wait_for(is_over, timeout, f"Batch {self.id}")
         return self.counts
+
+    async def aresult(self, timeout: Duration | None = None) -> Counts:
+        """Like `wait`, for async code, and with no bar. It holds neither a thread nor a connection."""
+        if (counts := await waiting.answer(_ENDINGS, self.id, f"Batch {self.id}", timeout)) is None:
+            raise self._missing()
+        return counts
+
+    def updates(self) -> AsyncIterator[Update]:
+        """Yield the batch's status and how many members are over: now, and at each change, until its end."""
+        return waiting.updates(_UPDATES, self.id, f"Batch {self.id}", self._missing())
 
     @contextmanager
     def _bar(self, is_shown: bool) -> Iterator[Callable[[], None]]:
@@ -174,6 +214,46 @@ class Batch:
                 count += sum(not isinstance(answer, BelfryError) for answer in answers)
                 last = ids[-1]
         return count
+
+    @classmethod
+    async def aget(cls, id: int | str) -> Self:
+        return await asynchronous.call(cls.get, id)
+
+    async def aname(self) -> str:
+        return await asynchronous.call(lambda: self.name)
+
+    async def astatus(self) -> str:
+        return await asynchronous.call(lambda: self.status)
+
+    async def acounts(self) -> Counts:
+        return await asynchronous.call(lambda: self.counts)
+
+    acancel = async_form(cancel)
+    aretry_failed = async_form(retry_failed)
+
+
+def _statuses(ids: set[int]) -> dict[int, str]:
+    return dict(TaskBatch.objects.filter(pk__in=db.listed([*ids])).values_list("pk", "status"))
+
+
+def _endings(ids: set[int]) -> dict[int, Counts | None]:
+    statuses = _statuses(ids)
+    over = [pk for pk, status in statuses.items() if status != TaskBatch.Status.RUNNING]
+    return {**dict.fromkeys(ids - statuses.keys()), **(members.counts(over) if over else {})}
+
+
+def _updates(ids: set[int]) -> dict[int, Update | None]:
+    statuses = _statuses(ids)  # Before the counts, so that those of a batch that is over are its last.
+    found: dict[int, Update | None] = dict.fromkeys(ids)
+    for pk, counts in members.counts([*statuses]).items():
+        progress = Progress(counts.members - counts.pending, counts.members)
+        is_over = statuses[pk] != TaskBatch.Status.RUNNING
+        found[pk] = Update(statuses[pk], progress, counts.trouble or None, is_over)
+    return found
+
+
+_ENDINGS = Watch(_endings)
+_UPDATES = Watch(_updates, SELDOM)
 
 
 hooks.memberships[BATCH] = hooks.Membership(members.join, members.take_back, Batch._with_id)

@@ -23,7 +23,7 @@ from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import connection
 
-from tasks_app.celery import database, revocations
+from tasks_app.celery import coroutines, database, revocations
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.holding import Successors, holder
@@ -78,6 +78,7 @@ class Tracer:
     def current(self) -> Callable[..., Any]:
         task = self._task
         if self._run is None or vars(task).get("run") is not self._run:  # A test may have replaced it.
+            coroutines.prepare(task)
             task.run = _watched(task, task.run)
             self._trace = celery_internals.build_tracer(task, this_worker.hostname)
             self._run = task.run
@@ -90,28 +91,41 @@ def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
         attempt = current.get()
         if attempt is None or attempt.task is not task or attempt.in_body:
             return run(*args, **kwargs)
-        attempt.in_body, attempt.is_ending = True, False
-        try:
-            return _unless_unawaited(run(*args, **kwargs), task)
-        except Exception as error:
-            meant = attempt.withdraw_retry(error)
-            attempt.consider_retry(meant or error)
-            if meant:
-                raise meant from meant.__cause__
-            raise
-        finally:
-            attempt.in_body, attempt.is_ending, attempt.body_is_over = False, True, True
+        with _InBody(attempt):
+            result = run(*args, **kwargs)
+            if inspect.isasyncgen(result):  # Celery would take it for the result of code that has not run.
+                raise Fail(f"{task.name} is an `async def` that yields, which a task cannot be.")
+            if not inspect.iscoroutine(result):
+                return result
+            if not coroutines.is_awaited_by_own_call(task):
+                return coroutines.wait(result)
+        return rest_of_body(attempt, result)
+
+    async def rest_of_body(attempt: Attempt, coroutine: coroutines.AnyCoroutine) -> Any:
+        with _InBody(attempt):
+            return await coroutine
 
     return body
 
 
-def _unless_unawaited(result: Any, task: Any) -> Any:
-    """Celery would take the coroutine for the result of a task whose code has not run."""
-    if inspect.iscoroutine(result):
-        result.close()
-    elif not inspect.isasyncgen(result):
-        return result
-    raise Fail(f"{task.name} is an `async def`, which a Celery task cannot be. Use Belfry's @task for it.")
+class _InBody:
+    """Around a task's own code."""
+
+    def __init__(self, attempt: "Attempt") -> None:
+        self._attempt = attempt
+
+    def __enter__(self) -> None:
+        attempt = self._attempt
+        attempt.in_body, attempt.is_ending, attempt.body_is_over = True, False, False
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        attempt = self._attempt
+        attempt.in_body, attempt.is_ending, attempt.body_is_over = False, True, True
+        if isinstance(error, Exception):
+            meant = attempt.withdraw_retry(error)
+            attempt.consider_retry(meant or error)
+            if meant:
+                raise meant from meant.__cause__
 
 
 class Attempt(Successors):

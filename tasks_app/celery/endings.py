@@ -33,6 +33,7 @@ from tasks_app.models.runs import SUCCEEDED
 
 BEFORE_ALL_ELSE = 10**9
 RUNS_PER_TASK = 100
+BESIDE_COROUTINES = 2
 _TRACE_HEADERS = ("sentry", "opentelemetry")
 _DECIDED_BY_BELFRY = (RunStatus.TIMED_OUT, RunStatus.LOST, RunStatus.CANCELLED)
 
@@ -44,17 +45,23 @@ def _observe(endings: list[Outcome]) -> None:
     alike = defaultdict(list)
     for ending in endings:
         if (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
-            alike[ending.task.options.queue, _context_of(ending)].append(ending.run_id)
+            alike[ending.task.options.queue, _company_of(ending), _context_of(ending)].append(ending.run_id)
         elif ending.task.failed_as_expected:
             TaskRun.objects.filter(pk=ending.run_id or 0).update(dismissed_at=Now())
     if alike:
         workers, calls = list(Worker.objects.alive()), []
-        for (queue, context), ids in alike.items():
-            placed = tell_celery.using(queue=served_queue(queue, workers))
+        for (queue, company, context), ids in alike.items():
+            placed = tell_celery.using(queue=served_queue(queue, workers), per_process=company)
             for start in range(0, len(ids), RUNS_PER_TASK):
                 call = placed.call_for({"run_ids": ids[start : start + RUNS_PER_TASK]})
                 calls.append(replace(call, headers=codec.decode(context), has_met_middleware=True))
         enqueue_all(calls)
+
+
+def _company_of(ending: Outcome) -> int:
+    """A coroutine's hooks need no main thread, which would be free only once all the other coroutines have ended."""
+    known = registry.lookup(ending.task.type)
+    return BESIDE_COROUTINES if known and known.is_coroutine else 1
 
 
 def _context_of(ending: Outcome) -> str:

@@ -11,6 +11,9 @@ from functools import lru_cache
 from types import FrameType
 
 from celery.exceptions import SoftTimeLimitExceeded
+from greenlet import getcurrent
+
+from tasks_app.celery.coroutines import Tracing
 
 
 class _Alarm:
@@ -47,7 +50,14 @@ def _alarm(pid: int) -> _Alarm:
 
 @contextmanager
 def soft_time_limit(seconds: float, on_timeout: Callable[[], None]) -> Iterator[None]:
-    """Raise SoftTimeLimitExceeded in the block after that long. As in Celery, only on the main thread."""
+    """Raise SoftTimeLimitExceeded in the block after that long.
+
+    As in Celery, a function gets it only on the main thread. A coroutine gets it where it waits.
+    """
+    if isinstance(tracing := getcurrent(), Tracing):
+        tracing.soft_limit = seconds, on_timeout
+        yield
+        return
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -11,7 +11,7 @@ from celery.utils.time import rate
 from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
-from tasks_app.celery import attempts
+from tasks_app.celery import attempts, coroutines
 from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.core import codec, registry
@@ -39,7 +39,7 @@ class CeleryTaskType(registry.TaskType):
         except InvalidInput as error:
             raise InvalidInput(f"The Celery task {task.name}: {error}") from None
         super().__init__(task.name, task.run, options)
-        self.is_coroutine = False  # Celery does not await it.
+        self.is_coroutine = coroutines.is_async(task)
         # The class has the function as it was written. Retries and SDKs wrap it later, and pass all on.
         kind = task.__class__
         is_decorated, has_own_call = hasattr(kind.run, "__wrapped__"), kind.__call__ is not Task.__call__
@@ -92,7 +92,10 @@ class CeleryTaskType(registry.TaskType):
 
     def call(self, data: codec.Object) -> Any:
         claimed = current_task()
-        return attempts.Attempt(self.task, claimed, Message.of(claimed, self, data)).run(self._tracer)
+        attempt = attempts.Attempt(self.task, claimed, Message.of(claimed, self, data))
+        if self.is_coroutine:
+            return coroutines.run(partial(attempt.run, self._tracer))
+        return attempt.run(self._tracer)
 
 
 def is_celery_task(name: str) -> bool:

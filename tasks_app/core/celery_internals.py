@@ -1,11 +1,13 @@
 """Every use of a private part of Celery, but for its pools. `private_parts` looks for them at start."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
 from celery.app import backends
 from celery.result import AsyncResult
+from django.core.exceptions import ImproperlyConfigured
 
 from tasks_app.core import codec
 
@@ -55,6 +57,31 @@ def build_tracer(task: Any, hostname: str) -> Callable[..., Any]:
     trace: Any = import_module("celery.app.trace")
     tracer: Callable[..., Any] = trace.build_tracer(task.name, task, hostname=hostname, app=task.app)
     return tracer
+
+
+# Celery keeps the current task and its request for each thread or greenlet. A coroutine runs on neither of its
+# tracer's, so it borrows the tracer's key, and hands that on to its asyncio tasks and synchronous calls.
+borrowed_stack_key: ContextVar[object] = ContextVar("borrowed_stack_key", default=None)
+_own_stack_key = import_module("celery.utils.threads").get_ident
+
+
+def stack_key() -> object:
+    borrowed = borrowed_stack_key.get()
+    return _own_stack_key() if borrowed is None else borrowed
+
+
+def let_coroutines_see_requests(task: Any) -> None:
+    for stack in (_state._task_stack, task.request_stack):
+        if not hasattr(stack, "__ident_func__"):
+            raise ImproperlyConfigured(f"{task.name} is `async def`, which needs USE_FAST_LOCALS to be unset.")
+        stack.__ident_func__ = stack_key
+
+
+def wrap_within_autoretry(task: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> bool:
+    """Wrap the function that `autoretry_for` calls. Return False if the task does not retry by itself."""
+    if has_autoretry := hasattr(task, "_orig_run"):
+        task._orig_run = wrap(task._orig_run)
+    return has_autoretry
 
 
 def full_meta(backend: Any, result: Any, state: str, traceback: str | None, request: Any) -> codec.Object:

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import Any
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from asgiref import sync
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
@@ -91,6 +93,12 @@ def route_sync_calls(executor: Executor) -> None:
     """Have `sync_to_async` use this executor, in this context and in those that are copied from it."""
     SyncToAsync.context_to_thread_executor[_SYNC_CALLS] = executor
     SyncToAsync.thread_sensitive_context.set(_SYNC_CALLS)
+    AsyncToSync.executors.current = None  # That of an `async_to_sync` further out would come first.
+
+
+def adopt_locals() -> None:
+    """Show this thread what another has set in this context on asgiref's `Local`s, such as Django's language."""
+    sync._restore_context(copy_context())
 
 
 def has_savepoint(connection: BaseDatabaseWrapper, name: str) -> bool:

@@ -11,10 +11,13 @@ from pkgutil import resolve_name
 from django.core.exceptions import ImproperlyConfigured
 
 NEEDED = (
+    "asgiref.sync:AsyncToSync.executors",
     "asgiref.sync:SyncToAsync.context_to_thread_executor",
     "asgiref.sync:SyncToAsync.thread_sensitive_context",
+    "asgiref.sync:_restore_context",
     "billiard.pool:EX_RECYCLE",
     "billiard.pool:Pool._worker_active",
+    "celery._state:_task_stack",
     "celery._state:default_app",
     "celery._state:get_current_app",
     "celery.app.backends:BACKEND_ALIASES",

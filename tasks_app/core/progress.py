@@ -7,6 +7,10 @@ class Progress(NamedTuple):
     done: float
     total: float | None = None
 
+    @classmethod
+    def of(cls, stored: list[float] | None) -> "Progress | None":
+        return cls(*stored) if stored else None
+
     @property
     def fraction(self) -> float | None:
         """From 0 to 1, if the total is known."""

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import OuterRef, QuerySet, Subquery
 
 from tasks_app import run_steps
-from tasks_app.api.handles import wait_for
+from tasks_app.api.waiting import wait_for
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState

@@ -5,24 +5,26 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
+from celery.exceptions import SoftTimeLimitExceeded
 from django.db import connections
 from kombu.utils.compat import detect_environment
 
 from tasks_app import conf
+from tasks_app.api.context import Promise, sync_thread
+from tasks_app.celery import coroutines
 from tasks_app.core import django_internals
 from tasks_app.worker.board import SlotRow
 from tasks_app.worker.sessions import Session, Sessions
-
-T = TypeVar("T")
 
 ORM_THREADS = conf.Setting("SCHEDULER_ASYNC_ORM_THREADS", conf.Positive, 4)
 
@@ -60,6 +62,8 @@ class EventLoop:
             asyncio.run_coroutine_threadsafe(_cancel_all(), self.loop).result(conf.STOP_GRACE.value)
         self._is_closing = True
         self.loop.call_soon_threadsafe(self.loop.stop)
+        for lane in self.lanes:
+            lane.close()
 
 
 async def _cancel_all() -> None:
@@ -83,41 +87,59 @@ def close() -> None:
 os.register_at_fork(after_in_child=get.cache_clear)
 
 
-class _Lane(ThreadPoolExecutor):
+class _Lane:
     """A thread, and so a database connection, that several coroutines use in turn."""
 
     def __init__(self) -> None:
-        super().__init__(1, "belfry-orm")
         self.users = 0
         self.serving: SlotRow | None = None
-        self.callers: dict[Future[Any], SlotRow] = {}  # Of the calls that have not returned.
+        self.callers: dict[Promise, SlotRow] = {}  # Of the calls that have not returned.
+        self._calls: SimpleQueue[tuple[Callable[[], object], Promise, SlotRow | None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
 
-    def call_for(self, row: SlotRow, call: Callable[[], T]) -> Future[T]:
-        """The task's clock stands still while it waits for the calls of others."""
-        if self.serving is not row and (self.users > 1 or self.callers):
-            row.pause()
-        future = self.submit(self._serve, row, call)
-        self.callers[future] = row
-        future.add_done_callback(self._forget)
-        return future
+    def start(self, call: Callable[[], object], outcome: Promise, row: SlotRow | None = None) -> None:
+        """The clock of the task with that `row` stands still while it waits for the calls of others."""
+        if self._thread is None:
+            thread = threading.Thread(target=self._serve, name="belfry-orm", daemon=True)
+            thread.start()
+            self._thread = thread
+        if row:
+            if self.serving is not row and (self.users > 1 or self.callers):
+                row.pause()
+            self.callers[outcome] = row
+            if isinstance(outcome, Future):
+                outcome.add_done_callback(self._forget_if_cancelled)
+        self._calls.put((call, outcome, row))
+
+    def close(self) -> None:
+        self._calls.put(None)
 
     def held_up(self) -> set[SlotRow]:
         """The tasks that wait behind the call of one that has been told to stop."""
         row = self.serving
         return {*self.callers.copy().values()} - {row} if row and row.stop_order() else set()
 
-    def _serve(self, row: SlotRow, call: Callable[[], T]) -> T:
-        self.serving = row
-        row.resume()
-        try:
-            return call()
-        finally:
-            self.serving = None
+    def _serve(self) -> None:
+        while given := self._calls.get():
+            self._make(*given)
+            del given  # Or the last call's arguments would live until the next.
 
-    def _forget(self, future: Future[Any]) -> None:
-        row = self.callers.pop(future)
+    def _make(self, call: Callable[[], object], outcome: Promise, row: SlotRow | None) -> None:
+        def serving() -> object:
+            self.serving = row
+            if row:
+                row.resume()
+            try:
+                return call()
+            finally:
+                self.serving = None
+                self.callers.pop(outcome, None)
+
+        _fulfil(outcome, serving)
+
+    def _forget_if_cancelled(self, future: Future[Any]) -> None:
         if future.cancelled():
-            row.resume()
+            self.callers.pop(future).resume()
 
 
 class SyncCalls:
@@ -126,22 +148,23 @@ class SyncCalls:
     A session that it changes, or leaves in a transaction, is its own from then on.
     """
 
-    __slots__ = ("_is_over", "_lane", "_private", "_row", "_were_made")
+    __slots__ = ("_is_over", "_lane", "_private", "_returned", "_row", "_started")
 
     def __init__(self, row: SlotRow) -> None:
         self._row = row
-        self._were_made = self._is_over = False
-        _sync_calls.set(self)
+        self._started = self._returned = 0  # Calls. One thread counts each.
+        self._is_over = False
+        sync_thread.set(self)
 
-    def submit(self, call: Callable[[], object]) -> Future[object]:
+    def start(self, call: Callable[[], object], outcome: Promise) -> None:
         if self._is_over:  # It comes from something that the task has left running.
-            return get().lanes[0].submit(call)
-        if not self._were_made:
-            self._were_made = True
+            return get().lanes[0].start(call, outcome)
+        if not self._started:
             self._private: list[Session] = []
-            self._lane = min(get().lanes, key=lambda lane: lane.users)
+            self._lane = min(get().lanes, key=attrgetter("users"))
             self._lane.users += 1
-        return self._lane.call_for(self._row, partial(self._call, call))
+        self._started += 1
+        return self._lane.start(partial(self._call, call), outcome, self._row)
 
     def _call(self, call: Callable[[], object]) -> object:
         sessions = Sessions.of_this_thread()
@@ -154,16 +177,21 @@ class SyncCalls:
             for alias, connection in shared.items():
                 connections[alias] = connection
             self._private += [each for each in sessions.set_aside() if each not in self._private]
+            self._returned += 1
 
     def close(self) -> bool:
         """Take no more calls for the task, and return whether it has made any."""
         self._is_over = True
-        return self._were_made
+        return self._started > 0
 
     async def end(self) -> bool:
         """Wait for a call that is still running. Return whether a transaction had to be rolled back."""
         self._lane.users -= 1
-        ending = asyncio.wrap_future(self._lane.call_for(self._row, self._end))
+        if self._lane.users and self._returned == self._started and not self._private:
+            return False
+        outcome: Future[bool] = Future()
+        self._lane.start(self._end, outcome, self._row)
+        ending = asyncio.wrap_future(outcome)
         while not ending.done():
             with suppress(asyncio.CancelledError):  # The order to stop came just too late.
                 await asyncio.shield(ending)
@@ -192,23 +220,32 @@ class Awaited:
     def result(self) -> object:
         """Return or raise only when the coroutine has ended, so that nothing of it outlives its lock."""
         self._loop.call_soon_threadsafe(self._start, context=copy_context())
-        while call := self._calls.get():
-            call()
+        try:
+            self._make_calls()
+        except BaseException as interruption:  # From a signal's handler, as for Celery's soft time limit.
+            self.cancel(interruption)
+            while not self._outcome.done():
+                self._make_calls()
+            if not isinstance(interruption, SoftTimeLimitExceeded):
+                raise
         return self._outcome.result()
 
-    def cancel(self) -> None:
+    def cancel(self, reason: BaseException | None = None) -> None:
         self._is_cancelled = True
-        self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel(reason))
 
-    def submit(self, call: Callable[[], object]) -> Future[object]:
+    def start(self, call: Callable[[], object], outcome: Promise) -> None:
         if self._outcome.done():  # It comes from something that the task has left running.
-            return get().lanes[0].submit(call)
-        future: Future[object] = Future()
-        self._calls.put(partial(_fulfil, future, call))
-        return future
+            get().lanes[0].start(call, outcome)
+        else:
+            self._calls.put(partial(_fulfil, outcome, call))
+
+    def _make_calls(self) -> None:
+        while call := self._calls.get():
+            call()
 
     def _start(self) -> None:
-        _sync_calls.set(self)
+        sync_thread.set(self)
         django_internals.route_sync_calls(ROUTER)
         self._task = self._loop.create_task(self._await())
 
@@ -223,7 +260,7 @@ class Awaited:
         self._calls.put(None)
 
 
-def _fulfil(future: Future[object], call: Callable[[], object]) -> None:
+def _fulfil(future: Promise, call: Callable[[], object]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
@@ -233,8 +270,10 @@ def _fulfil(future: Future[object], call: Callable[[], object]) -> None:
 
 class _Router(Executor):
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return (_sync_calls.get() or get().lanes[0]).submit(partial(call, *args, **kwargs))
+        future: Future[Any] = Future()
+        (sync_thread.get(None) or get().lanes[0]).start(partial(call, *args, **kwargs), future)
+        return future
 
 
 ROUTER = _Router()
-_sync_calls: ContextVar[SyncCalls | Awaited | None] = ContextVar("sync_calls", default=None)
+coroutines.await_on_event_loop = lambda coroutine: Awaited(coroutine).result()

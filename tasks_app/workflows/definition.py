@@ -8,6 +8,7 @@ from uuid import UUID
 
 from django.db import transaction
 
+from tasks_app.api.asynchronous import async_form
 from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
@@ -100,6 +101,10 @@ class Workflow(HasTask):
             if store.named(store.default(), candidate).filter(workflow=self.name).exists():
                 return WorkflowHandle(candidate)
         raise NotFound(f"The workflow {self.name!r} has no run {key!r}.")
+
+    astart = async_form(start)
+    astart_many = async_form(start_many)
+    aget = async_form(get)
 
     def _start_all(self, by_id: Mapping[str, Message]) -> list[WorkflowHandle]:
         store_name = store.default()

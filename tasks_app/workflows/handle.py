@@ -1,23 +1,27 @@
 """Following a run from the outside, and what may be done to it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import msgspec
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
 
 from tasks_app import run_steps
-from tasks_app.api.handles import wait_for
+from tasks_app.api import asynchronous, waiting
+from tasks_app.api.asynchronous import async_form
+from tasks_app.api.waiting import Update
 from tasks_app.core import codec
 from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
 from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.dialects import as_json
+from tasks_app.engine.watching import SELDOM, Watch
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
-from tasks_app.models import RunStatus, WorkerTask, WorkflowEvent, WorkflowRun
+from tasks_app.models import RunStatus, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import locks, messages, recorded, steps, undoing
 from tasks_app.workflows import store as documents
@@ -64,19 +68,24 @@ class WorkflowHandle:
 
     def wait(self, timeout: Duration | None = None) -> Any:
         """Return the run's result. Raise TaskFailed if there is none, or WaitTimeout after `timeout`."""
-        run = self.wait_until_over(timeout)
-        if run.status == Status.CANCELLED:
-            raise TaskCancelled(f"{run} was cancelled.")
-        if run.status != Status.DONE:
-            raise TaskFailed(f"{run} failed: {run.error}")
-        plan = steps.plans.get(run.workflow)
-        return plan.arguments.result_in(stored_result(run)) if plan else stored_result(run)
+        return _result_of(self.wait_until_over(timeout))
 
     def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
-        wait_for(
-            lambda: not self._rows().filter(finished_at=None).exists(), timeout, f"The workflow run {self.id}"
-        )
+        waiting.wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, self._subject)
         return self.run
+
+    async def aresult(self, timeout: Duration | None = None) -> Any:
+        """Like `wait`, for async code. It holds neither a thread nor a connection."""
+        return _result_of(await self.await_until_over(timeout))
+
+    async def await_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
+        if (run := await waiting.answer(_ENDINGS, self, self._subject, timeout)) is None:
+            raise self._missing()
+        return run
+
+    def updates(self) -> AsyncIterator[Update]:
+        """Yield the run's status, progress and its step's output: now, and at each change, until its end."""
+        return waiting.updates(_UPDATES, self, self._subject, self._missing())
 
     def send_event(
         self, name: str, data: Any = None, *, event_id: str | None = None, reopen: bool = False
@@ -125,12 +134,35 @@ class WorkflowHandle:
         """End the run, interrupting its step. Return False if it was over, or being undone, already."""
         return bool(cancel_many([self._only(list(self._rows().values_list("id", flat=True)))]))
 
+    async def arun(self) -> WorkflowRun:
+        return await asynchronous.call(lambda: self.run)
+
+    async def astatus(self) -> str:
+        return await asynchronous.call(lambda: self.status)
+
+    async def aoptions(self) -> Options:
+        return await asynchronous.call(lambda: self.options)
+
+    async def aprogress(self) -> reported.Progress | None:
+        return await asynchronous.call(lambda: self.progress)
+
+    asend_event = async_form(send_event)
+    aresume = async_form(resume)
+    acancel = async_form(cancel)
+
+    @property
+    def _subject(self) -> str:
+        return f"The workflow run {self.id}"
+
+    def _missing(self) -> NotFound:
+        return NotFound(f"There is no workflow run {self.id!r}.")
+
     def _rows(self) -> QuerySet[WorkflowRun]:
         return documents.named(self.store, self.id)
 
     def _only(self, found: list[T]) -> T:
         if not found:
-            raise NotFound(f"There is no workflow run {self.id!r}.")
+            raise self._missing()
         return found[0]
 
 
@@ -192,10 +224,62 @@ def stored_result(run: WorkflowRun) -> Any:
     return _options_of(run) if result is None and not recorded.is_function(run) else result
 
 
+def _result_of(run: WorkflowRun) -> Any:
+    if run.status == Status.CANCELLED:
+        raise TaskCancelled(f"{run} was cancelled.")
+    if run.status != Status.DONE:
+        raise TaskFailed(f"{run} failed: {run.error}")
+    plan = steps.plans.get(run.workflow)
+    return plan.arguments.result_in(stored_result(run)) if plan else stored_result(run)
+
+
 def progress_of(run: WorkflowRun) -> reported.Progress | None:
-    live = WorkerTask.objects.filter(id=run.task_id or 0).values_list("progress", flat=True).first()
-    stored = live or run.step_runs.filter(progress__isnull=False).values_list("progress", flat=True).last()
-    return reported.Progress(*stored) if stored else None
+    return _reports({run.pk: run.task_id})[run.pk][0]
+
+
+def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progress | None, str | None]]:
+    """Given each run's present task, return the run's latest progress, and the output of that task."""
+    tasks = WorkerTask.objects.filter(id__in=db.listed([*filter(None, task_ids.values())]))
+    live = {pk: report for pk, *report in tasks.values_list("id", "progress", "output")}
+    reports = {pk: live.get(task_id or 0, [None, None]) for pk, task_id in task_ids.items()}
+    silent = db.listed([pk for pk, (progress, _) in reports.items() if not progress])
+    ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
+    latest = ended.values("owner_id").annotate(latest=Max("id")).values("latest")
+    earlier = dict(TaskRun.objects.filter(id__in=latest).values_list("owner_id", "progress"))
+    return {pk: (reported.Progress.of(now or earlier.get(pk)), output) for pk, (now, output) in reports.items()}
+
+
+def _standings(handles: set[WorkflowHandle]) -> Iterator[tuple[WorkflowHandle, int, str, int | None, bool]]:
+    """For each run that exists: its handle, its primary key, its status, its task, and whether it is over."""
+    for store in {handle.store for handle in handles}:
+        wanted = {each.id: each for each in handles if each.store == store and documents.is_id(each.id)}
+        for key, *standing in db.query(
+            f"""SELECT key, id, status, task_id, finished_at IS NOT NULL FROM {WorkflowRun._meta.db_table}
+                WHERE store = %(store)s AND key {db.dialect().among_texts("keys")}""",
+            store=store,
+            keys=as_json([*wanted]),
+        ):
+            yield wanted[key], *standing
+
+
+def _endings(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, WorkflowRun | None]:
+    found = {handle: pk if is_over else None for handle, pk, _, _, is_over in _standings(handles)}
+    endings: dict[WorkflowHandle, WorkflowRun | None] = dict.fromkeys(handles - found.keys())
+    if over := [*filter(None, found.values())]:
+        runs = WorkflowRun.objects.filter(pk__in=db.listed(over), finished_at__isnull=False)
+        endings |= {WorkflowHandle.of(run): run for run in runs}
+    return endings
+
+
+def _updates(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, Update | None]:
+    standings = [*_standings(handles)]
+    reports = _reports({pk: task_id for _, pk, _, task_id, _ in standings})
+    found = {handle: Update(status, *reports[pk], bool(is_over)) for handle, pk, status, _, is_over in standings}
+    return {handle: found.get(handle) for handle in handles}
+
+
+_ENDINGS = Watch(_endings)
+_UPDATES = Watch(_updates, SELDOM)
 
 
 def _options_of(run: WorkflowRun) -> Options:

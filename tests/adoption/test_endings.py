@@ -66,15 +66,6 @@ def test_a_link_that_middleware_refuses_fails_alone_and_can_be_retried(run_due, 
 
 
 @pytest.mark.once
-def test_a_coroutine_that_never_ran_is_no_success(run_due):
-    result = endings.awaitable.delay()
-    run_due()
-
-    assert (result.state, TaskHandle.of(result).status) == ("FAILURE", "failed")
-    assert "async def" in TaskHandle.of(result).run.error
-
-
-@pytest.mark.once
 def test_a_call_that_expired_runs_when_it_is_retried(run_due):
     result = plus.apply_async((1, 2), expires=timezone.now() - timedelta(seconds=1))
     run_due()

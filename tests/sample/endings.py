@@ -39,11 +39,6 @@ def speak_later(self, *_):
     journal.note("spoke", language=translation.get_language())
 
 
-@shared_task
-async def awaitable():
-    journal.note("awaited")
-
-
 class SoldOut(Exception):
     pass
 

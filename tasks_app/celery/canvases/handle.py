@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tasks_app.api.handles import TaskHandle, wait_for
+from tasks_app.api.handles import TaskHandle
+from tasks_app.api.waiting import wait_for
 from tasks_app.celery import revocations
 from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
 from tasks_app.core.durations import Duration

@@ -12,7 +12,8 @@ from django.conf import settings
 from django.core.management import CommandError
 
 from tasks_app import jobs
-from tasks_app.api.handles import TaskHandle, wait_for
+from tasks_app.api.handles import TaskHandle
+from tasks_app.api.waiting import wait_for
 from tasks_app.celery.periodic.schedulers import JOB_SCHEDULER
 from tasks_app.core import codec
 from tasks_app.core.durations import parse_duration

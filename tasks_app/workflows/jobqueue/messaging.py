@@ -11,7 +11,8 @@ from typing import Any
 from django.db import transaction
 
 from tasks_app.api.context import current_task
-from tasks_app.api.handles import TaskHandle, checked_timeout
+from tasks_app.api.handles import TaskHandle
+from tasks_app.api.waiting import checked_timeout
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine import db, owners

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tasks_app.api.handles import TaskHandle, checked_timeout
+from tasks_app.api.handles import TaskHandle
+from tasks_app.api.waiting import checked_timeout
 from tasks_app.core.durations import Duration
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed

@@ -1,0 +1,19 @@
+"""The shop, with a task that waits: a coroutine with Belfry, and a function for Celery's pools."""
+
+from collections.abc import Iterable
+
+from celery import shared_task
+
+from .. import bodies, ledger
+from . import Call
+from .shop_app import WITH_BELFRY, app, install, unfinished  # noqa: F401
+
+if WITH_BELFRY:
+    task = shared_task(name="wait", acks_late=True, per_process=500)(bodies.wait)
+else:
+    task = shared_task(name="wait", acks_late=True)(ledger.work)
+
+
+def enqueue_many(calls: Iterable[Call], kind: int = 0) -> None:
+    for call in calls:
+        task.delay(**call)

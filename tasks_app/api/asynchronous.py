@@ -1,0 +1,78 @@
+"""The async form of a verb: the verb itself, on the thread and the connection that Django's async ORM uses."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.db import DEFAULT_DB_ALIAS, connections
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+def async_form(verb: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Return a method's async twin. It finds the method by name, so it follows subclasses and mocks."""
+
+    @wraps(verb)
+    async def twin(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await call(getattr(self, verb.__name__), *args, **kwargs)
+        return result
+
+    twin.__name__, twin.__doc__ = f"a{verb.__name__}", f"`{verb.__name__}`, for async code."
+    return twin
+
+
+async def call(verb: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def noting_who_connects() -> T:
+        usage = _Usage.of_this_thread()
+        is_only_ours = usage.is_only_ours or connections[DEFAULT_DB_ALIAS].connection is None
+        try:
+            return verb(*args, **kwargs)
+        finally:
+            usage.is_only_ours = is_only_ours
+
+    return await sync_to_async(noting_who_connects)()
+
+
+def release_connection() -> None:
+    """Close this thread's connection, if it was opened for a verb and the project has not used it since.
+
+    Under ASGI each request has a connection of its own, which it would keep for as long as it waits. One that
+    the project has used stays open, since its session may hold a lock, a setting or a cursor.
+    """
+    connection = connections[DEFAULT_DB_ALIAS]
+    if _Usage.of_this_thread().is_only_ours and not connection.in_atomic_block and connection.autocommit:
+        connection.close()
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Await something that must not be left half done. A cancel takes effect once it is over."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        raise
+
+
+class _Usage:
+    """Stays among a connection's execute wrappers, to see the project's own statements."""
+
+    is_only_ours = False
+
+    @classmethod
+    def of_this_thread(cls) -> "_Usage":
+        wrappers = connections[DEFAULT_DB_ALIAS].execute_wrappers
+        if not (usage := next((each for each in wrappers if isinstance(each, cls)), None)):
+            wrappers.insert(0, usage := cls())  # Django's `execute_wrapper` removes the last when it ends.
+        return usage
+
+    def __call__(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        self.is_only_ours = False
+        return execute(*statement)
