@@ -49,6 +49,7 @@ nav:
           - standalone.md
       - Build:
           - webhooks.md
+          - live-progress.md
           - fan-out.md
           - pipeline.md
           - long-workflow.md
@@ -66,6 +67,7 @@ nav:
       - tasks.md
       - flow-control.md
       - concurrency.md
+      - async.md
       - checkpoints.md
       - batches.md
       - canvases.md

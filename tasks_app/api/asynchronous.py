@@ -1,4 +1,4 @@
-"""The async form of a verb: the verb itself, on the thread and the connection that Django's async ORM uses."""
+"""The async form of a verb: the verb itself, on the thread and connection of Django's async ORM."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine

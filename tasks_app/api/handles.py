@@ -25,7 +25,6 @@ from tasks_app.models.runs import FAILURES
 R = TypeVar("R")
 
 
-
 @dataclass(frozen=True)
 class TaskHandle(Generic[R]):
     """It holds only the id, so `TaskHandle(id)` finds the task again from anywhere."""
@@ -172,7 +171,7 @@ def _endings(ids: set[int]) -> dict[int, TaskRun | None]:
     over = ids - control.still_live(ids)
     runs = _last_runs(over, "type", "status", "result", "error")
     if runs:
-        registry.discover()  # Here, since a module may use the ORM as it is imported, which a coroutine cannot.
+        registry.discover()  # Not on the event loop, since a module may use the ORM as it is imported.
     return {task_id: runs.get(task_id) for task_id in over}
 
 

@@ -46,7 +46,7 @@ def wait_for(is_over: Callable[[], bool], timeout: Duration | None, subject: str
 async def answer(
     watch: Watch[K, V], key: K, subject: str, timeout: Duration | None = None, seen: V = NOTHING
 ) -> V:
-    """Like `wait_for`, with no thread or connection of its own. Return the first answer that is not `seen`."""
+    """Like `wait_for`, with no thread or connection. Return the first answer that is not `seen`."""
     wait = _Wait(subject, timeout)
 
     def look_as_caller() -> V:
@@ -114,7 +114,8 @@ class _Wait:
         self._next_warning = 4 * self.waited
         text = (
             f"Task {task.type} #{task.id} waits for {subject[0].lower()}{subject[1:]}, and other work has "
-            "not started. If every worker is full of tasks that wait, none can end. Use a workflow or a batch."
+            "not started. If every worker is full of tasks that wait, none can end. "
+            "Use a workflow or a batch."
         )
         logger.warning("%s", text)
         if task.output is None:

@@ -11,8 +11,8 @@ from django.db import transaction
 
 from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
-from tasks_app.api.waiting import Update
 from tasks_app.api.tasks import AnyTask, Task
+from tasks_app.api.waiting import Update
 from tasks_app.batches import counters, members
 from tasks_app.batches.counters import Counts
 from tasks_app.core.durations import Duration
@@ -86,7 +86,7 @@ class Batch:
     async def __aenter__(self) -> Self:
         """Within the block, add members with async verbs. Only those take part in its transaction."""
         async with AsyncExitStack() as block:
-            # Outside a request, all coroutines share one thread, and the others would write in our transaction.
+            # Outside a request, coroutines share one thread, and others would write in our transaction.
             await block.enter_async_context(ThreadSensitiveContext())
             entered = ExitStack()
 

@@ -1,4 +1,4 @@
-"""`aget` for Celery's results: `get`, once the thread that serves all waiters has found that it will not block."""
+"""`aget` for Celery's results: `get`, once the waiters' thread has found that it will not block."""
 
 from collections import defaultdict
 from collections.abc import Iterator

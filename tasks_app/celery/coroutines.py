@@ -1,8 +1,8 @@
 """Celery tasks that are written as `async def`.
 
 Celery's tracer is synchronous: it runs the signals and hooks, calls the task, and stores the result. So the
-task's function is wrapped, and waits there until its coroutine has ended on an event loop. A stored call waits
-by suspending a greenlet, which lets hundreds of tracers share a few threads. Any other call blocks its thread.
+task's function is wrapped, and waits there until its coroutine has ended on an event loop. A stored call
+waits by suspending a greenlet, so hundreds of tracers share a few threads. Any other call blocks its thread.
 
 The tracer never runs on the event loop, since hooks, receivers and result backends may use the ORM or block.
 """
@@ -42,7 +42,7 @@ class SoftTimeLimitExceeded(exceptions.SoftTimeLimitExceeded, asyncio.CancelledE
 
 
 def is_async(task: Any) -> bool:
-    """Whether what the tracer calls is `async def`. A synchronous layer around one may run a loop by itself."""
+    """Whether what the tracer calls is `async def`. A synchronous layer around one may run its own loop."""
     kind = task.__class__
     return inspect.iscoroutinefunction(inspect.unwrap(_entry_of(kind), stop=_is_not_ours))
 
@@ -57,7 +57,7 @@ def build_tracer(build: Callable[..., Any], name: str, task: Any, *args: Any, **
 
 
 def prepare(task: Any) -> None:
-    """Have the tracer await the task and its hooks, if they are coroutines. A direct call still returns one."""
+    """Have the tracer await the task and its hooks, if they are async. A direct call gives a coroutine."""
     kind = task.__class__
     for name in HOOKS:
         if inspect.iscoroutinefunction(hook := getattr(task, name, None)):
@@ -117,7 +117,7 @@ def _awaiting_hook(hook: Callable[..., AnyCoroutine]) -> Callable[..., Any]:
 
 
 def _with_autoretry(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`autoretry_for` wraps the making of the coroutine, which cannot fail. So it is shown the error later."""
+    """`autoretry_for` wraps the making of the coroutine, which cannot fail. It gets the error later."""
     has_autoretry = celery_internals.wrap_within_autoretry(task, _raising_error_to_retry)
 
     async def retrying(coroutine: AnyCoroutine, again: Callable[[], Any]) -> Any:
@@ -157,13 +157,15 @@ def wait(coroutine: AnyCoroutine) -> Any:
         return here.suspend_for(body)
     if detect_environment() != "default":
         coroutine.close()
-        raise Fail("An `async def` task cannot run under gevent or eventlet. Send it to a worker with another pool.")
+        raise Fail(
+            "An `async def` task cannot run under gevent or eventlet. Send it to a worker with another pool."
+        )
 
     async def run() -> Any:
         return await body
 
     try:
-        if is_on_event_loop():  # An eager call from async code, which blocks its caller as any eager call does.
+        if is_on_event_loop():  # An eager call from async code. Like any other, it blocks its caller.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(copy_context().run, _on_new_loop, run).result()
         return await_on_event_loop(run()) if await_on_event_loop else async_to_sync(run)()
@@ -271,14 +273,15 @@ async def run(trace: Callable[[], Any]) -> Any:
                 raise cancel
             step = partial(tracing.switch, await (_limited(body, tracing) if tracing.soft_limit else body))
         except BaseException as error:
-            # Celery clears the frames of a traceback. With this one among them, that would end this coroutine.
+            # Celery clears the frames of a traceback. With ours among them, that would end this coroutine.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             step = partial(tracing.throw, type(error), error, error.__traceback__)
 
 
 async def _limited(body: _Body, tracing: Tracing) -> Any:
     task, limit = asyncio.current_task(), tracing.soft_limit
-    assert task is not None and limit is not None
+    assert task is not None
+    assert limit is not None
     seconds, on_timeout = limit
 
     def interrupt() -> None:

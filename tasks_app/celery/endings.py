@@ -59,7 +59,7 @@ def _observe(endings: list[Outcome]) -> None:
 
 
 def _company_of(ending: Outcome) -> int:
-    """A coroutine's hooks need no main thread, which would be free only once all the other coroutines have ended."""
+    """A coroutine's hooks need no main thread, which is free only once the other coroutines have ended."""
     known = registry.lookup(ending.task.type)
     return BESIDE_COROUTINES if known and known.is_coroutine else 1
 

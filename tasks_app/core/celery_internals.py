@@ -59,8 +59,8 @@ def build_tracer(task: Any, hostname: str) -> Callable[..., Any]:
     return tracer
 
 
-# Celery keeps the current task and its request for each thread or greenlet. A coroutine runs on neither of its
-# tracer's, so it borrows the tracer's key, and hands that on to its asyncio tasks and synchronous calls.
+# Celery keeps the current task and its request for each thread or greenlet. A coroutine runs apart from its
+# tracer, so it borrows the tracer's key, and hands that on to its asyncio tasks and synchronous calls.
 borrowed_stack_key: ContextVar[object] = ContextVar("borrowed_stack_key", default=None)
 _own_stack_key = import_module("celery.utils.threads").get_ident
 
@@ -73,7 +73,9 @@ def stack_key() -> object:
 def let_coroutines_see_requests(task: Any) -> None:
     for stack in (_state._task_stack, task.request_stack):
         if not hasattr(stack, "__ident_func__"):
-            raise ImproperlyConfigured(f"{task.name} is `async def`, which needs USE_FAST_LOCALS to be unset.")
+            raise ImproperlyConfigured(
+                f"{task.name} is `async def`, which needs USE_FAST_LOCALS to be unset."
+            )
         stack.__ident_func__ = stack_key
 
 

@@ -97,7 +97,7 @@ def route_sync_calls(executor: Executor) -> None:
 
 
 def adopt_locals() -> None:
-    """Show this thread what another has set in this context on asgiref's `Local`s, such as Django's language."""
+    """Show this thread what another has set on asgiref's `Local`s in this context, such as the language."""
     sync._restore_context(copy_context())
 
 

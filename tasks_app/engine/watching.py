@@ -1,6 +1,6 @@
 """One thread and one connection that look at the database for all the coroutines that wait in a process.
 
-It polls. So it needs no LISTEN, which PgBouncer and SQLite lack, it cannot miss what happens during an outage,
+It polls. So it needs no LISTEN, which PgBouncer and SQLite lack, it cannot miss what happens in an outage,
 and workers do nothing for a task that somebody waits for.
 """
 
@@ -41,7 +41,7 @@ class Watch(Generic[K, V]):
 
 
 class Waiter(Generic[K, V]):
-    """Within its `with` block, it waits for an answer about its key that differs from the one it has `seen`."""
+    """Within its `with` block, it waits for an answer about its key other than the one it has `seen`."""
 
     def __init__(self, watch: Watch[K, V], key: K, seen: V = NOTHING) -> None:
         self.watch, self.key, self.seen = watch, key, seen

@@ -17,8 +17,8 @@ from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.engine import control, db
-from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.dialects import as_json
+from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.watching import SELDOM, Watch
 from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
@@ -246,7 +246,9 @@ def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progre
     ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
     latest = ended.values("owner_id").annotate(latest=Max("id")).values("latest")
     earlier = dict(TaskRun.objects.filter(id__in=latest).values_list("owner_id", "progress"))
-    return {pk: (reported.Progress.of(now or earlier.get(pk)), output) for pk, (now, output) in reports.items()}
+    return {
+        pk: (reported.Progress.of(now or earlier.get(pk)), output) for pk, (now, output) in reports.items()
+    }
 
 
 def _standings(handles: set[WorkflowHandle]) -> Iterator[tuple[WorkflowHandle, int, str, int | None, bool]]:
@@ -274,7 +276,9 @@ def _endings(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, WorkflowRun |
 def _updates(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, Update | None]:
     standings = [*_standings(handles)]
     reports = _reports({pk: task_id for _, pk, _, task_id, _ in standings})
-    found = {handle: Update(status, *reports[pk], bool(is_over)) for handle, pk, status, _, is_over in standings}
+    found = {
+        handle: Update(status, *reports[pk], bool(is_over)) for handle, pk, status, _, is_over in standings
+    }
     return {handle: found.get(handle) for handle in handles}
 
 

@@ -12,6 +12,7 @@ from django.contrib.auth.models import Group
 from django.db import ProgrammingError, connection, connections
 
 from tasks_app import Batch, TaskCancelled, TaskFailed, TaskHandle, WaitTimeout
+from tasks_app.celery.canvases.handle import Canvas
 from tasks_app.core.progress import Progress
 from tasks_app.engine import watching
 from tasks_app.exceptions import NotFound, WrongState
@@ -119,7 +120,9 @@ def test_updates_of_a_task_and_of_a_celery_call(cluster, admin_client):
         await next_with(celerys, status="running", progress=Progress(1, 4))
         journal.open_gate("half")
         await next_with(celerys, progress=Progress(2, 4), output="Half")
-        page = await sync_to_async(admin_client.get)(f"/admin/tasks_app/workertask/{handle.id}/change/", follow=True)
+        page = await sync_to_async(admin_client.get)(
+            f"/admin/tasks_app/workertask/{handle.id}/change/", follow=True
+        )
         assert "2 of 4 (50%)" in page.text
 
         journal.open_gate("all")
@@ -144,7 +147,30 @@ def test_celerys_results(transactional_db):
         await work()
 
         sums, error, revocation = await endings
-        assert (sums, type(error), type(revocation)) == ([1, 2, 3], ZeroDivisionError, exceptions.TaskRevokedError)
+        assert (sums, type(error), type(revocation)) == (
+            [1, 2, 3],
+            ZeroDivisionError,
+            exceptions.TaskRevokedError,
+        )
+
+    run(test)
+
+
+def test_a_canvas(transactional_db):
+    async def test():
+        chain = awaited.add.s(1, 1) | adopted.divide.s(0) | awaited.add.s(1)
+        canvas = await Canvas.aof(await chain.adelay())
+        updates, ending = canvas.updates(), asyncio.ensure_future(canvas.aresult(60))
+        assert await anext(updates) == ("running", Progress(0, 3), None, False)
+        await work()
+
+        assert await ending == await canvas.astatus() == "failed"
+        assert [update async for update in updates] == [("failed", Progress(1, 3), None, True)]
+        assert (len(await canvas.aparts()), len(await canvas.afailures())) == (3, 1)
+        assert await canvas.aresume() == 1
+        assert await canvas.acancel()
+        with pytest.raises(WrongState, match="There is no canvas"):
+            await Canvas(10**15).aresult()
 
     run(test)
 
@@ -256,7 +282,9 @@ def test_requests_that_wait_share_one_connection_unless_the_project_has_used_the
     async def test():
         requests = [asyncio.create_task(request(number == 0)) for number in range(20)]
         await until(lambda: waiters() == 20)
-        await sync_to_async(wait_until)(lambda: sessions() <= before + 4)  # That one, ours, and two for rings.
+        await sync_to_async(wait_until)(
+            lambda: sessions() <= before + 4
+        )  # That one, ours, and two for rings.
         await sync_to_async(connections.close_all)()
         for each in requests:
             each.cancel()
@@ -286,7 +314,9 @@ asyncio.run(main())
 @pytest.mark.parametrize("through_pgbouncer", [False, True])
 def test_a_waiter_outlasts_an_outage(cluster, through_pgbouncer):
     with PgBouncer(cluster.postgres) if through_pgbouncer else nullcontext() as pooler:
-        waiter = cluster.start("waiter", [sys.executable, "-c", WAITER], pooler and {"DATABASE_URL": pooler.url})
+        waiter = cluster.start(
+            "waiter", [sys.executable, "-c", WAITER], pooler and {"DATABASE_URL": pooler.url}
+        )
         waiter.wait_for_log("It is waiting")
         (pooler or cluster.postgres).stop()
         waiter.wait_for_log("Those who wait go on waiting")

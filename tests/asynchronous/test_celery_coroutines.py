@@ -102,7 +102,11 @@ def test_an_eager_call_is_awaited(db):
 @pytest.mark.once
 def test_an_eager_call_is_awaited_in_async_code_and_a_direct_one_is_a_coroutine(monkeypatch):
     async def calls():
-        return awaited.add.delay(1, 2).get(), await (await awaited.add.adelay(3, 4)).aget(), await awaited.add(5, 6)
+        return (
+            awaited.add.delay(1, 2).get(),
+            await (await awaited.add.adelay(3, 4)).aget(),
+            await awaited.add(5, 6),
+        )
 
     current_app.conf.get("task_always_eager")
     for name in "task_always_eager", "CELERY_TASK_ALWAYS_EAGER":
@@ -140,7 +144,9 @@ def test_belfrys_own_options_and_errors_hold(db):
     errors = [TaskHandle.of(result).run.error for result in results]
 
     assert [result.state for result in results] == ["FAILURE"] * 3
-    assert [words in error for words, error in zip(["No use", "lost", "yields"], errors, strict=True)] == [True] * 3
+    assert [words in error for words, error in zip(["No use", "lost", "yields"], errors, strict=True)] == [
+        True
+    ] * 3
     assert groups() == set()
 
 

@@ -1,16 +1,21 @@
 """What users get for a canvas."""
 
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tasks_app.api import asynchronous, waiting
+from tasks_app.api.asynchronous import async_form
 from tasks_app.api.handles import TaskHandle
-from tasks_app.api.waiting import wait_for
+from tasks_app.api.waiting import Update, wait_for
 from tasks_app.celery import revocations
 from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
+from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control, db
+from tasks_app.engine.watching import SELDOM, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 
 
@@ -76,7 +81,60 @@ class Canvas:
         revocations.revoke(ids, terminate=True)
         return True
 
+    async def aresult(self, timeout: Duration | None = None) -> CanvasStatus:
+        """Like `wait`, for async code. It holds neither a thread nor a connection."""
+        if (status := await waiting.answer(_ENDINGS, self.id, f"Canvas {self.id}", timeout)) is None:
+            raise self._missing()
+        return status
+
+    def updates(self) -> AsyncIterator[Update]:
+        """Yield its status and how many parts have succeeded: now, and at each change, until its end."""
+        return waiting.updates(_UPDATES, self.id, f"Canvas {self.id}", self._missing())
+
+    @classmethod
+    async def aof(cls, part: Any) -> Self:
+        return await asynchronous.call(cls.of, part)
+
+    async def astatus(self) -> CanvasStatus:
+        return await asynchronous.call(lambda: self.status)
+
+    async def aparts(self) -> list[Part]:
+        return await asynchronous.call(lambda: self.parts)
+
+    async def acounts(self) -> Counter[PartState]:
+        return await asynchronous.call(lambda: self.counts)
+
+    async def afailures(self) -> list[TaskHandle[Any]]:
+        return await asynchronous.call(lambda: self.failures)
+
+    aresume = async_form(resume)
+    acancel = async_form(cancel)
+
+    def _missing(self) -> WrongState:
+        return WrongState(f"There is no canvas {self.id}: it was rolled back, or its history was purged.")
+
     def _progress(self) -> Progress:
         if not (progress := Progress(self.id)).parts:
-            raise WrongState(f"There is no canvas {self.id}: it was rolled back, or its history was purged.")
+            raise self._missing()
         return progress
+
+
+def _update_of(canvas_id: int) -> Update | None:
+    if not (progress := Progress(canvas_id)).parts:
+        return None
+    states, status = [part.state for part in progress.parts.values() if not part.is_errback], progress.status
+    done = reported.Progress(states.count(PartState.SUCCEEDED), len(states))
+    return Update(status, done, is_over=status is not CanvasStatus.RUNNING)
+
+
+def _updates(ids: set[int]) -> dict[int, Update | None]:
+    return {pk: _update_of(pk) for pk in ids}
+
+
+def _endings(ids: set[int]) -> dict[int, CanvasStatus | None]:
+    found = {pk: update for pk in ids if (update := _update_of(pk)) is None or update.is_over}
+    return {pk: CanvasStatus(update.status) if update else None for pk, update in found.items()}
+
+
+_ENDINGS = Watch(_endings, SELDOM)
+_UPDATES = Watch(_updates, SELDOM)
