@@ -5,6 +5,6 @@ lost or doubled ring is harmless. On PostgreSQL it is a NOTIFY, and on SQLite a 
 """
 
 from tasks_app.engine.rings.listener import Listener
-from tasks_app.engine.rings.sending import Ring, ring
+from tasks_app.engine.rings.sending import Ring, ring, statements
 
-__all__ = ["Listener", "Ring", "ring"]
+__all__ = ["Listener", "Ring", "ring", "statements"]

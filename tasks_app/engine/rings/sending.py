@@ -57,3 +57,10 @@ def ring(channel: str, names: Iterable[str], *, unless: Callable[[str], bool] | 
         # The engine's connections put off their callbacks until they are back in the pool, where another
         # thread may take them. A ring needs the connection, so it goes to Django's own method.
         type(connection).on_commit(connection, pending)
+
+
+def statements(channel: str, names: Iterable[str]) -> list[str] | None:
+    """Return SQL that rings, to follow a COMMIT in the same round trip, or None if rings are not SQL."""
+    if connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
+        return None
+    return notify.statements(channel, _throttle.words(channel, names))
