@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from tasks_app.api.resources import resource
     from tasks_app.api.tasks import Task, task
     from tasks_app.batches.batch import Batch
+    from tasks_app.celery.canvases.handle import Canvas
     from tasks_app.core.limits import Concurrency, Rate
 
 __all__ = [
     "Batch",
     "BelfryError",
+    "Canvas",
     "Concurrency",
     "Fail",
     "InvalidInput",
@@ -56,6 +58,7 @@ TRANSPORT_ALIASES["belfry"] = "tasks_app.broker.transport:Transport"
 # Django imports this package before models can load, so whatever needs them is imported on first use.
 _HOMES = {
     "Batch": "batches.batch",
+    "Canvas": "celery.canvases.handle",
     "Concurrency": "core.limits",
     "Rate": "core.limits",
     "Task": "api.tasks",

@@ -18,6 +18,7 @@ from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
 from tasks_app.admin.task_types import task_types
 from tasks_app.admin.triage import all_tasks, failure_groups
 from tasks_app.celery.messages import canvas_id_in
+from tasks_app.celery.retrying import has_followers
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError
@@ -148,6 +149,21 @@ def _can_be_copied(run: TaskRun) -> bool:
     return run.owner_kind not in OWNER_PAGES and SHOWN_HEADER not in (run.headers or {})
 
 
+def _enqueue(request: HttpRequest, form: EnqueueForm, earlier: TaskRun | None) -> WorkerTask:
+    """A copy of a task that did not succeed takes its place. Any other stands alone."""
+    arguments = form.cleaned_data["arguments"]
+    failed = (
+        earlier if earlier and earlier.final and earlier.status in (*FAILURES, RunStatus.CANCELLED) else None
+    )
+    if failed and has_followers(failed):
+        return actions.retry_edited(request.user, failed, form.task().call_for(arguments))
+    with transaction.atomic():
+        task = starts.enqueue(request.user, form.task(), arguments)
+        if failed:
+            actions.retry_as(request.user, failed, task)
+    return task
+
+
 class LiveTaskPages(TaskPages):
     cancel = offer(actions.cancel_tasks, confirm=True)
     actions = ["cancel"]
@@ -195,10 +211,7 @@ class WorkerTaskAdmin(LiveTaskPages):
         form = EnqueueForm(request, earlier)
         if form.is_valid() and form.options.is_valid():
             try:
-                with transaction.atomic():
-                    task = starts.enqueue(request.user, form.task(), form.cleaned_data["arguments"])
-                    if earlier and earlier.status in (*FAILURES, RunStatus.CANCELLED) and earlier.final:
-                        actions.retry_as(request.user, earlier, task)
+                task = _enqueue(request, form, earlier)
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
             else:

@@ -199,9 +199,12 @@ def hasten(task_ids: Collection[int]) -> set[int]:
     return {*queues}
 
 
-def retry(run_id: int) -> int:
-    """Enqueue a failed or cancelled task again from its last run, once, and return the new task's id."""
-    answer = retry_many([run_id])[run_id]
+def retry(run_id: int, edited: NewTask | None = None) -> int:
+    """Enqueue a failed or cancelled task again from its last run, once, and return the new task's id.
+
+    An `edited` call takes the place of the old one, with that one's owner, headers and external id.
+    """
+    answer = _retry_together([run_id], False, edited)[run_id]
     if isinstance(answer, BelfryError):
         raise answer
     return answer
@@ -220,7 +223,9 @@ def retry_many(run_ids: Collection[int], *, for_owner: bool = False) -> dict[int
     return answers
 
 
-def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryError]:
+def _retry_together(
+    ids: list[int], for_owner: bool, edited: NewTask | None = None
+) -> dict[int, int | BelfryError]:
     answers: dict[int, int | BelfryError] = {}
     tasks = {}
     with db.transaction():
@@ -233,6 +238,8 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
         for run_id in ids:
             try:
                 tasks[run_id] = _task_to_repeat(run_id, found.get(run_id), for_owner)
+                if edited:
+                    tasks[run_id] = _in_place_of(tasks[run_id], edited)
             except BelfryError as refusal:
                 answers[run_id] = refusal
         for prepare in hooks.before_retry:
@@ -256,6 +263,12 @@ def _retry_together(ids: list[int], for_owner: bool) -> dict[int, int | BelfryEr
         bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
         checkpoints.carry_over(made)
     return answers | made
+
+
+def _in_place_of(old: NewTask, edited: NewTask) -> NewTask:
+    return with_keys(
+        msgspec.structs.replace(edited, owner=old.owner, headers=old.headers, external_id=old.external_id)
+    )
 
 
 def _take_back(runs: list[TaskRun]) -> None:

@@ -13,6 +13,7 @@ from tasks_app import jobs
 from tasks_app.batches.batch import Batch
 from tasks_app.celery.canvases.handle import Canvas
 from tasks_app.engine import control, db
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs import definitions
 from tasks_app.jobs import runs as job_runs
@@ -76,6 +77,14 @@ def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
     ]
     TaskRun.objects.filter(id__in=db.listed(ids)).update(dismissed_at=Now())
     return _left_out(runs, {*ids}, "retried or dismissed meanwhile")
+
+
+def retry_edited(user: User, run: TaskRun, call: NewTask, via: str = "") -> WorkerTask:
+    """Let an edited call take the run's place, in its canvas too. Return a stand-in for the new task's row."""
+    with db.transaction():
+        task = WorkerTask(id=control.retry(run.pk, call), type=call.type)
+        action_log.record(user, [run], f"Retried with edits{via}, as task {task.pk}.")
+    return task
 
 
 def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:

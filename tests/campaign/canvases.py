@@ -1,4 +1,4 @@
-"""The campaign's unedited Celery tasks, chains, chords and errbacks, and how they are judged."""
+"""The campaign's unedited Celery tasks, chains, chords, errbacks and repairs, and how they are judged."""
 
 from collections import Counter
 
@@ -13,7 +13,9 @@ from tests.sample.campaign import (
     count_on,
     count_on_acking_late,
     count_on_after_a_retry,
+    count_on_once_repaired,
     refuse,
+    resume_canvas,
     sum_up,
 )
 from tests.support import journal
@@ -23,7 +25,19 @@ SIZE = 5
 
 def send(seconds):
     """Send one of each kind. Return, for each, its name, its result, and the value that it should have."""
+
+    def fragile(*args):
+        return count_on_once_repaired.s(*args).on_error(resume_canvas.s())
+
     canvases = {
+        "a repaired chain": (count_on_acking_late.s(0) | fragile() | count_on_acking_late.s(seconds), 3),
+        "a repaired chord": (
+            chord(
+                [fragile(0), fragile(0) | count_on_acking_late.s(), count_on_acking_late.s(0, seconds)],
+                sum_up.s(),
+            ),
+            4,
+        ),
         "a call": (count_on.s(0, seconds), 1),
         "a call with acks_late": (count_on_acking_late.s(0, seconds), 1),
         "a call that retries": (count_on_after_a_retry.s(0), 1),
@@ -70,10 +84,11 @@ def wrong_errbacks():
 
 
 def repeats():
-    """No call without acks_late starts twice, and no link or body is sent twice."""
+    """No call without acks_late starts twice, and no link or body is sent twice, except as a retry."""
     starts = Counter(entry.call for entry in journal.entries("celery start"))
     tasks = (
-        TaskRun.objects.exclude(external_id=None)
+        TaskRun.objects.filter(final=True, retried_as=None)
+        .exclude(external_id=None)
         .values("external_id")
         .annotate(n=Count("task_id", distinct=True))
     )

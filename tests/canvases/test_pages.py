@@ -4,11 +4,13 @@ import pytest
 from celery import chain, chord, current_app, group
 from django.contrib.auth.models import Permission, User
 
-from tasks_app import TaskHandle
-from tasks_app.celery.canvases.handle import Canvas
+from tasks_app import Canvas, TaskHandle
 from tasks_app.exceptions import WrongState
-from tasks_app.models import ApiToken, LoggedAction
+from tasks_app.models import ApiToken, LoggedAction, TaskRun
+from tests.sample.adopted import divide, plus, total
+from tests.sample.basics import add
 from tests.sample.canvases import mend, part
+from tests.support import journal
 from tests.support.pages import read
 
 pytestmark = [pytest.mark.usefixtures("transactional_db"), pytest.mark.once]
@@ -108,3 +110,53 @@ def test_the_api_shows_and_resumes(client, run_due, broken):
     assert client.post(f"{url}/resume", headers=operator).json()["status"] == "running"
     run_due()
     assert current_app.AsyncResult(broken.id).result == "z"
+
+
+def edit_in_code(client, handle):
+    handle.retry(b=2)
+
+
+def edit_in_the_admin(client, handle):
+    form = {"type": divide.name, "arguments": '{"a": 8, "b": 2}'}
+    assert client.post(f"/admin/tasks_app/workertask/add/?like={handle.run.pk}", form).status_code == 302
+
+
+def edit_through_the_api(client, handle):
+    url, headers = f"/api/v1/tasks/{handle.id}/retry", bearer("view_taskrun", "view_workertask", "operate")
+    for arguments, status in ({"c": 2}, 422), ({"b": 2}, 201), ({"b": 2}, 409):
+        answer = client.post(url, {"arguments": arguments}, content_type="application/json", headers=headers)
+        assert answer.status_code == status, answer.text
+
+
+@pytest.mark.parametrize("edit", [edit_in_code, edit_in_the_admin, edit_through_the_api])
+def test_an_edited_part_keeps_its_chain_its_chord_and_its_callbacks(admin_client, run_due, results, edit):
+    faulty = divide.s(0).set(link=part.s(label="callback"))
+    result = chord([plus.s(4, 4) | faulty | plus.s(1), plus.s(1, 1)])(total.s())
+    run_due()
+
+    edit(admin_client, TaskHandle.of(result))
+    run_due()
+
+    assert current_app.AsyncResult(result.id).result == 7
+    assert [each.label for each in journal.entries("ran")] == ["callback"]
+    assert (Canvas.of(result).status, TaskRun.objects.filter(type=plus.name).count()) == ("succeeded", 3)
+
+
+def test_only_a_celery_task_can_take_a_part_s_place(admin_client, run_due):
+    result = (divide.s(1, 0) | plus.s(1)).delay()
+    run_due()
+    url = f"/admin/tasks_app/workertask/add/?like={TaskHandle.of(result).run.pk}"
+
+    assert "is no Celery task" in admin_client.post(url, {"type": add.type, "arguments": '{"a": 1}'}).text
+    admin_client.post(url, {"type": plus.name, "arguments": '{"a": 1, "b": 5}'})
+    run_due()
+    assert current_app.AsyncResult(result.id).result == 7
+
+
+def test_a_plain_task_is_retried_with_other_arguments(run_due):
+    handle = add.enqueue(1, b="two")
+    run_due()
+    again = handle.retry(b=2)
+    run_due()
+
+    assert (handle.status, again.wait(0)) == ("failed", 3)

@@ -6,8 +6,7 @@ import pytest
 from celery import chain, chord, current_app, group
 from celery.exceptions import ChordError
 
-from tasks_app import Batch, TaskHandle
-from tasks_app.celery.canvases.handle import Canvas
+from tasks_app import Batch, Canvas, TaskHandle
 from tasks_app.engine import claimed, control, outcomes, settle
 from tasks_app.exceptions import WrongState
 from tasks_app.models import (

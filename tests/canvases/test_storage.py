@@ -11,8 +11,7 @@ from django.core.management import call_command
 from django.db import transaction
 from django.utils import timezone
 
-from tasks_app import TaskHandle
-from tasks_app.celery.canvases.handle import Canvas
+from tasks_app import Canvas, TaskHandle
 from tasks_app.celery.messages import Message
 from tasks_app.exceptions import WrongState
 from tasks_app.models import CanvasPart, SharedSignatures, TaskCanvas, TaskRun, WorkerTask

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tasks_app import Batch, jobs
-from tasks_app.celery.canvases.handle import Canvas
+from tasks_app import Batch, Canvas, jobs
 from tests.sample import adopted, flows
 from tests.sample.basics import echo, fail
 from tests.support.jobs import STEPS, work

@@ -3,14 +3,16 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 from uuid import uuid4
 
 from celery import shared_task
 from django.contrib.auth.models import Group
 from django.db import connection
 
-from tasks_app import Concurrency, Rate, current_task, task
+from tasks_app import Canvas, Concurrency, Rate, current_task, task
 from tasks_app.engine import db
+from tasks_app.exceptions import WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.workflows import Workflow
 from tests.support import journal
@@ -239,3 +241,17 @@ def clean_up(failed_call):
 def sum_up(self, numbers):
     journal.note("celery start", call=self.request.id)
     return sum(numbers)
+
+
+@shared_task(acks_late=True)
+def count_on_once_repaired(number):
+    if "retried_at" not in current_task().headers["celery"]:
+        raise ValueError("Until it is retried by hand.")
+    return number + 1
+
+
+@shared_task(acks_late=True)
+def resume_canvas(failed_call):
+    """An errback that does what an operator would, so that repairs happen amid the faults."""
+    with suppress(WrongState):  # Another errback of the canvas has just done it.
+        Canvas.of(failed_call).resume()

@@ -13,12 +13,12 @@ from tests.support.programs import require
 COMMIT = "49fbbc6"
 
 
-def install(folder):
+def install(folder, commit=COMMIT):
     """Unpack the release. It runs with the libraries of the present environment."""
-    command = [require("git"), "archive", COMMIT, "manage.py", "scheduler_project", "tasks_app"]
+    command = [require("git"), "archive", commit, "manage.py", "scheduler_project", "tasks_app"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"The released commit {COMMIT} is not in this clone: {archive.stderr.decode().strip()}")
+        pytest.skip(f"The released commit {commit} is not in this clone: {archive.stderr.decode().strip()}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     return folder
 

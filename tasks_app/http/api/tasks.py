@@ -10,6 +10,7 @@ from ninja import Query, Router, Status
 from pydantic import Field
 
 from tasks_app.api import tasks as api
+from tasks_app.api.edits import edited_call
 from tasks_app.core import codec
 from tasks_app.exceptions import WrongState
 from tasks_app.http.api import base
@@ -112,6 +113,10 @@ class NewTask(Input):
             return task.using(run_after=_moment(self.run_after))
 
 
+class Edits(Input):
+    arguments: codec.Object = Field({}, description="Those that are to change, by name.")
+
+
 def check_types(request: Request, task_types: Iterable[str]) -> None:
     """Before they are looked up, since the hints for a wrong call name tasks and their arguments."""
     user = base.operator(request, WorkerTask)
@@ -162,13 +167,19 @@ def cancel_task(request: Request, id: Id) -> Task:
 
 
 @router.post("/tasks/{id}/retry", response=or_refusal(Task, 201))
-def retry_task(request: Request, id: Id) -> Status[Task]:
+def retry_task(request: Request, id: Id, body: Edits | None = None) -> Status[Task]:
     """Enqueue a failed or cancelled task again, once, and answer with the new task."""
     row = _find(request, id)
     user = base.operator(request, type(row))
     if not isinstance(row, TaskRun):
         raise WrongState(f"Task {id} is not over; only one that failed or was cancelled can be retried.")
-    base.act(user, actions.retry_tasks, row)
+    if body and body.arguments:
+        check_types(request, [row.type])
+        with blaming("arguments"):
+            call = edited_call(row, body.arguments)
+        actions.retry_edited(user, row, call, base.VIA)
+    else:
+        base.act(user, actions.retry_tasks, row)
     row.refresh_from_db(fields=["retried_as"])
     return Status(201, _details(task_facts.find(row.retried_as or 0)))
 
