@@ -2,14 +2,16 @@
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar, overload
 
 from celery.result import AsyncResult
 
 from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
+from tasks_app.api.edits import edited_call
 from tasks_app.api.waiting import Update
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, features, registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
@@ -44,6 +46,7 @@ class TaskHandle(Generic[R]):
         For a call that was never sent because an earlier part of its canvas failed, it is that part's handle.
         """
         celery_id = str(getattr(result, "id", result))
+        features.load()
         found = (find(celery_id) for find in (control.id_for, *hooks.stand_ins))
         if (task_id := next(filter(None, found), None)) is None:
             raise WrongState(
@@ -109,11 +112,11 @@ class TaskHandle(Generic[R]):
         """End the task, interrupting it if it runs. Return False if it was over already."""
         return bool(control.cancel([self.id]))
 
-    def retry(self) -> "TaskHandle[R]":
-        """Enqueue a failed or cancelled task again, as a new task."""
+    def retry(self, /, **changes: object) -> "TaskHandle[R]":
+        """Enqueue a failed or cancelled task again, as a new task. Arguments given here replace its own."""
         if (run := self.run) is None:
             raise WrongState(f"Task {self.id} is {self.status}; only one that has failed can be retried.")
-        return TaskHandle(control.retry(run.pk))
+        return TaskHandle(control.retry(run.pk, edited_call(run, changes) if changes else None))
 
     @classmethod
     async def aof(cls, result: "AsyncResult[R] | str") -> "TaskHandle[R]":
@@ -131,8 +134,8 @@ class TaskHandle(Generic[R]):
     async def aasync_result(self) -> "AsyncResult[R]":
         return await asynchronous.call(lambda: self.async_result)
 
-    async def aretry(self) -> "TaskHandle[R]":
-        return await asynchronous.call(self.retry)
+    async def aretry(self, /, **changes: object) -> "TaskHandle[R]":
+        return await asynchronous.call(partial(self.retry, **changes))
 
     acancel = async_form(cancel)
 

@@ -80,7 +80,7 @@ def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
 
 
 def retry_edited(user: User, run: TaskRun, call: NewTask, via: str = "") -> WorkerTask:
-    """Let an edited call take the run's place, in its canvas too. Return a stand-in for the new task's row."""
+    """Let an edited call take the run's place, in its canvas too. Return a stand-in for its row."""
     with db.transaction():
         task = WorkerTask(id=control.retry(run.pk, call), type=call.type)
         action_log.record(user, [run], f"Retried with edits{via}, as task {task.pk}.")
