@@ -82,7 +82,7 @@ class Channel(virtual.Channel):
             store.bind(binding, is_temporary=bool(temporary))
 
     def queue_unbind(
-        self, queue: str, exchange: str = "", routing_key: str = "", *args: Any, **kwargs: Any
+        self, queue: str, exchange: Any = None, routing_key: str = "", *args: Any, **kwargs: Any
     ) -> None:
         self.state.binding_delete(queue, exchange, routing_key)
         store.unbind(Binding(exchange, routing_key, "", self.connection.stored_name(queue)))
@@ -134,16 +134,14 @@ class Channel(virtual.Channel):
 
     def basic_get(self, queue: str, no_ack: bool = False, **kwargs: Any) -> Any:
         for raw in self.take(queue, 1, acknowledges=not no_ack):
-            message = self.message_to_python(raw)
+            message: Any = self.message_to_python(raw)
             if not no_ack:
                 self.qos.append(message, message.delivery_tag)
                 self.connection.review()
             return message
         return None
 
-    def basic_consume(
-        self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **kwargs: Any
-    ) -> None:
+    def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: Any, **kwargs: Any) -> Any:
         if temporary := self.connection.temporary.get(queue):
             for binding in temporary.bindings:
                 store.bind(binding, is_temporary=True)

@@ -29,10 +29,11 @@ class Command(BaseCommand):
         parser = super().create_parser(prog_name, subcommand, allow_abbrev=False, **kwargs)
 
         def parse_args(args: Sequence[str] | None = None, namespace: Any = None) -> Any:
-            options, options.for_worker = parser.parse_known_args(args, namespace)
+            options, unknown = parser.parse_known_args(args, namespace)
+            options.for_worker = unknown
             return options
 
-        parser.parse_args = parse_args  # type: ignore[method-assign]
+        vars(parser)["parse_args"] = parse_args
         return parser
 
     def add_arguments(self, parser: ArgumentParser) -> None:
