@@ -2,7 +2,9 @@
 
 import random
 import time
+from bisect import bisect
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from .site import app
@@ -50,4 +52,27 @@ def enqueue_at_leisure(numbers: range) -> list[float]:
             yield number
 
     app().enqueue_each(paced())
+    return sent
+
+
+def enqueue_at_random(numbers: range, rate: float, *, together: bool) -> list[float]:
+    """Return when each call began. They come as a Poisson process, with so many a second.
+
+    A caller that is late sends what is due one by one, or with `together` in one call.
+    """
+    gaps, sent = random.Random(0), list[float]()
+    due = list(accumulate((gaps.expovariate(rate) for _ in numbers), initial=time.monotonic()))[1:]
+
+    def next_due() -> range:
+        first = len(sent)
+        time.sleep(max(due[first] - time.monotonic(), 0))
+        now = time.monotonic()
+        sent.extend([now] * (max(bisect(due, now) - first, 1) if together else 1))
+        return numbers[first : len(sent)]
+
+    if not together:
+        app().enqueue_each(next_due()[0] for _ in numbers)
+    while len(sent) < len(numbers):
+        batch = next_due()
+        (enqueue_each if len(batch) == 1 else enqueue_many)(batch)
     return sent

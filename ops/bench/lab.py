@@ -10,11 +10,13 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from tests.support.servers import HOST, Postgres, Redis, free_port
+import psutil
+
+from tests.support.servers import HOST, PgBouncer, Postgres, Redis, free_port
 from tests.support.waiting import wait_until
 
 from . import client
-from .processes import Program
+from .processes import Program, cpu_seconds
 from .site import Site
 from .systems import SYSTEMS, System
 
@@ -33,6 +35,13 @@ class Lab:
     def scaled(self, amount: int) -> int:
         return max(2, round(amount * self.scale))
 
+    def database_cpu_seconds(self) -> float:
+        server = psutil.Process(self.postgres.process.pid)
+        return cpu_seconds([server, *server.children()])
+
+    def wal_bytes(self) -> int:
+        return int(self.postgres.execute("SELECT pg_current_wal_insert_lsn() - '0/0'")[0][0])
+
     def systems(self, *patterns: str) -> list[System]:
         """The systems that match a pattern and were chosen on the command line, Belfry first."""
         return [
@@ -49,12 +58,14 @@ class Lab:
         imports: Sequence[str] = (),
         embedded: bool = False,
         distant: bool = False,
+        pooled: bool = False,
         **environment: str,
     ) -> Iterator[Site]:
         """A migrated database and an empty broker, with nothing running yet. All of it ends with the block.
 
         `imports` are more task modules for Belfry. `embedded` means SQLite and the embedded broker, and
-        `distant` puts PostgreSQL a millisecond away. Other keywords are environment variables.
+        `distant` puts PostgreSQL a millisecond away, and `pooled` behind PgBouncer. Other keywords are
+        environment variables.
         """
         is_copy = system.name == "belfry" and not embedded
         with ExitStack() as stack:
@@ -64,6 +75,8 @@ class Lab:
             if not embedded:
                 database = stack.enter_context(self._database(self._migrated if is_copy else "template1"))
                 port = stack.enter_context(self._proxy(folder)) if distant else self.postgres.port
+                if pooled:
+                    port = stack.enter_context(PgBouncer(self.postgres)).port
                 variables["DATABASE_URL"] = _url(port, database)
                 variables["CELERY_BROKER_URL"] = self.redis.url
                 stack.callback(self.redis.flush)

@@ -3,11 +3,21 @@
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """With that of their children that have ended."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
 class Program:
@@ -32,12 +42,7 @@ class Program:
         return self._root.poll() is None
 
     def cpu_seconds(self) -> float:
-        total = 0.0
-        for process in self._family():
-            with suppress(psutil.NoSuchProcess):
-                times = process.cpu_times()
-                total += times.user + times.system + times.children_user + times.children_system
-        return total
+        return cpu_seconds(self._family())
 
     def megabytes(self) -> float:
         """The proportional set size, which counts a page shared after a fork once, without the ledger."""

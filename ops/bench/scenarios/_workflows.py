@@ -5,6 +5,7 @@ from datetime import timedelta
 from tasks_app.workflows import Flow, JobQueue, Step, Workflow
 
 from ..ledger import work
+from .succession import LONG
 from .workflows import STEPS
 
 
@@ -28,3 +29,5 @@ def ask_for_payment(flow: Flow) -> None:
 
 checkout = Workflow("checkout", [ask_for_payment, _step(0)], queue="checkout")
 shop = JobQueue("shop")
+
+long_workflow = Workflow("long", [_step(index) for index in range(LONG)])

@@ -18,7 +18,8 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 django.setup()
 
 task = shared_task(name="work")(work)
-redis = Redis.from_url(os.environ["CELERY_BROKER_URL"])
+BROKER = os.environ["CELERY_BROKER_URL"]
+redis = Redis.from_url(BROKER) if BROKER.startswith("redis") else None
 
 
 @shared_task
@@ -41,7 +42,7 @@ def enqueue_each(numbers: Iterable[int]) -> None:
 
 
 def unfinished() -> int:
-    in_broker = int(sum(redis.pipeline().llen("celery").hlen("unacked").execute()))
+    in_broker = int(sum(redis.pipeline().llen("celery").hlen("unacked").execute())) if redis else 0
     if not WITH_BELFRY:
         return in_broker
     from tasks_app.models import WorkerTask
