@@ -20,7 +20,8 @@ class Scripts:
         self.connection = connection
         self._values = Transformer(connection)
 
-    def run(self, script: str, parameters: Mapping[str, object]) -> list[Row]:
+    def run(self, script: str, parameters: Mapping[str, object], essential: int | None = None) -> list[Row]:
+        """With `essential`, only the rows and errors of so many statements count."""
         connection, values = self.connection, self._values
         literals = {
             name.encode(): b"NULL" if value is None else values.as_literal(value)
@@ -33,7 +34,7 @@ class Scripts:
             libpq.send_query(text)
             results = connection.wait(generators.execute(libpq))
         rows: list[Row] = []
-        for result in results:
+        for result in results[:essential]:
             if result.status == pq.ExecStatus.FATAL_ERROR:
                 raise errors.error_from_result(result)
             if count := result.ntuples:

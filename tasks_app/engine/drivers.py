@@ -21,6 +21,15 @@ GIVES_NO_ROWS = re.compile(
 )
 
 
+class BestEffort(str):
+    """The last statement of a script on a connection in autocommit. It runs once the others are committed.
+
+    They stand even if it fails, so its error is not raised. After a caller's own BEGIN, it is like any other.
+    """
+
+    __slots__ = ()
+
+
 class Psycopg3:
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Send the statements in one round trip, and return all the rows that they give."""
@@ -29,6 +38,10 @@ class Psycopg3:
             from tasks_app.core import psycopg_internals
 
             scripts = connection.belfry_scripts = psycopg_internals.Scripts(connection.connection)
+        if statements and type(statements[-1]) is BestEffort and self.state(connection.connection) == IDLE:
+            # A script is one transaction. BEGIN takes in what came before it, and lets COMMIT end it early.
+            essential = (*statements[:-1], "BEGIN", "COMMIT")
+            return scripts.run(";".join((*essential, statements[-1])), parameters, len(essential))
         return scripts.run(";".join(statements), parameters)
 
     def state(self, raw: Any) -> int:
@@ -74,6 +87,11 @@ class Psycopg2:
         """Make a round trip for each statement that may give rows. The others ride along."""
         if not statements:
             return []
+        if type(statements[-1]) is BestEffort and self.state(connection.connection) == IDLE:
+            rows = self.run(connection, statements[:-1], parameters)
+            with suppress(connection.Database.Error):
+                self._send(connection.connection, statements[-1:], parameters)
+            return rows
         raw, trips = connection.connection, self._trips(statements)
         is_in_transaction = not raw.autocommit or self.state(raw) != IDLE or trips[0].startswith("BEGIN")
         if len(trips) == 1 or is_in_transaction:

@@ -1,6 +1,6 @@
 """Having PostgreSQL plan a statement once for each session, where a connection keeps its session.
 
-Planning a statement about one task takes longer than running it.
+Planning a statement about a few tasks takes longer than running it.
 """
 
 import re
@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from django.db import OperationalError
 
 from tasks_app.core.django_internals import has_savepoint
+from tasks_app.engine.connection import is_own
 from tasks_app.engine.drivers import GIVES_NO_ROWS, IDLE, Driver, Row
 
 # A caller's connection may last for one request, which would not repay the preparing.
@@ -25,7 +26,7 @@ _PARAMETER = re.compile(r"%\((\w+)\)s")
 class Recurring(str):
     """A statement that is sent often, word for word. It keeps its plan however its tables grow.
 
-    In a transaction of Django's it is sent in full, unless that has `SAVEPOINT` to go back to.
+    In a caller's transaction it is sent in full, unless that has `SAVEPOINT` to go back to.
     """
 
     __slots__ = ()
@@ -57,7 +58,7 @@ def run(
 ) -> list[Row]:
     """Like the driver's `run`, but a statement that has recurred often enough is sent by its name."""
     raw = connection.connection
-    may_fail = raw.autocommit or has_savepoint(connection, SAVEPOINT)
+    may_fail = raw.autocommit or is_own(connection) or has_savepoint(connection, SAVEPOINT)
     if Recurring not in map(type, statements) or not may_fail or connection in _distrusted:
         return driver.run(connection, statements, parameters)
     session, was_idle = _sessions.get(raw) or _sessions.setdefault(raw, _Session()), driver.state(raw) == IDLE

@@ -40,15 +40,13 @@ def store_unlike(tasks: Sequence[NewTask]) -> list[int]:
 def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
     places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
-    if len(places) == 1:  # Its virtual time is found in the same round trip.
-        row = _given(shared) | {name: values[0] for name, values in varying.items()}
-        virtual_time = fairness.next_virtual_time("%(fair_key)s", fairness.lane(*places[0][1:]))
-        ids = [bulk.insert_one(WorkerTask, row, virtual_time=virtual_time)]
-    else:
-        times = {"virtual_time": fairness.virtual_times(places)} if places else {}
-        ids = bulk.insert(WorkerTask, varying | times, _given(shared))
-    for queue in {*varying.get("queue", ())} or [shared["queue"]]:
-        wakeups.ring(queue)
+    times = {"virtual_time": fairness.virtual_times(places)} if places else {}
+    with_work = {*varying.get("queue", ())} or {shared["queue"]}
+    ring = wakeups.ring_statement(with_work)
+    ids = bulk.insert(WorkerTask, varying | times, _given(shared), then=(ring,) if ring else ())
+    if not ring:
+        for queue in with_work:
+            wakeups.ring(queue)
     return ids
 
 

@@ -1,11 +1,12 @@
 """Telling the workers that a queue has work, with `rings` that name it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
 from tasks_app.engine import rings
+from tasks_app.engine.drivers import BestEffort
 
 CHANNEL = "belfry_work"
 
@@ -25,6 +26,17 @@ def broadcast(queue: str | tuple[str, ...]) -> None:
 
 def _is_taken_nearby(queue: str) -> bool:
     return any(offer(queue) for offer in nearby)
+
+
+def ring_statement(queues: Collection[str]) -> BestEffort | None:
+    """Return SQL that rings, to save a round trip at the end of a script that commits by itself.
+
+    With None, the caller has to `ring` after its script.
+    """
+    if nearby or not connections[DEFAULT_DB_ALIAS].autocommit:
+        return None
+    statements = rings.statements(CHANNEL, queues)
+    return BestEffort(";".join(statements)) if statements else None
 
 
 def listen() -> rings.Listener:

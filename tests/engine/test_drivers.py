@@ -2,9 +2,10 @@
 
 import pytest
 from django.contrib.auth.models import Group
-from django.db import DataError, connection, transaction
+from django.db import DataError, IntegrityError, connection, transaction
 
 from tasks_app.engine import db, db_errors
+from tasks_app.engine.drivers import BestEffort
 
 pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
 
@@ -43,3 +44,25 @@ def test_a_closed_connection_is_seen_without_a_round_trip():
     connection.connection.close()
     assert db.dialect().transaction_is_open(connection.connection) is None
     db.disconnect()
+
+
+def test_a_best_effort_follows_the_commit_and_its_failure_undoes_nothing():
+    def store(name, then):
+        insert = "INSERT INTO auth_group (name) VALUES (%(name)s) RETURNING name"
+        return db.script((insert, BestEffort(then)), name=name)
+
+    assert store("kept", "SELECT 1 / 0") == [("kept",)]
+    with pytest.raises(IntegrityError):
+        store("kept", "DELETE FROM auth_group")
+    assert db.query("SELECT name FROM auth_group") == [("kept",)]
+
+    store("removed", "DELETE FROM auth_group")
+    assert not db.query("SELECT name FROM auth_group")
+
+
+def test_a_best_effort_does_not_commit_a_transaction_that_the_caller_began_in_sql():
+    db.query("BEGIN")
+    db.script((INSERT, BestEffort("NOTIFY anybody")))
+    db.query("ROLLBACK")
+
+    assert not Group.objects.exists()
