@@ -63,9 +63,7 @@ def insert(
 @lru_cache(maxsize=256)
 def _insertion(model: type[models.Model], names: tuple[str, ...]) -> str:
     table, values = model._meta.db_table, ", ".join(f"%({name})s" for name in names)
-    return db.Recurring(
-        f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
-    )
+    return db.Recurring(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values}) RETURNING id")
 
 
 def insert_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:

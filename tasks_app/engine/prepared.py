@@ -5,7 +5,7 @@ Planning a statement about a few tasks takes longer than running it.
 
 import re
 import secrets
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -18,6 +18,8 @@ from tasks_app.engine.drivers import GIVES_NO_ROWS, IDLE, Driver, Row
 
 # A caller's connection may last for one request, which would not repay the preparing.
 USES_BEFORE_PREPARING = 20
+# Some statements have keys in their text, so a session may meet any number of them.
+MOST_COUNTED, MOST_PREPARED, LONGEST = 512, 128, 8000
 SAVEPOINT = "belfry"
 _NO_SUCH_STATEMENT = "26000"
 _PARAMETER = re.compile(r"%\((\w+)\)s")
@@ -39,14 +41,25 @@ class Vanished(OperationalError):
 class _Session:
     def __init__(self) -> None:
         self._uses: Counter[str] = Counter()
-        self._executes: dict[str, str] = {}
+        self._executes: OrderedDict[str, str] = OrderedDict()  # The one used last comes last.
 
     def shortened(self, statement: Recurring, driver: Driver, connection: Any) -> str:
-        if statement not in self._executes:
-            self._uses[statement] += 1
-            if self._uses[statement] == USES_BEFORE_PREPARING and not is_pooled(driver, connection):
-                self._executes[statement] = _prepare(statement, driver, connection)
-        return self._executes.get(statement, statement)
+        if execute := self._executes.get(statement):
+            self._executes.move_to_end(statement)
+            return execute
+        if len(statement) > LONGEST:
+            return statement
+        if len(self._uses) >= MOST_COUNTED:
+            self._uses.clear()
+        self._uses[statement] += 1
+        if self._uses[statement] != USES_BEFORE_PREPARING or is_pooled(driver, connection):
+            return statement
+        if len(self._executes) >= MOST_PREPARED:
+            _, least_recent = self._executes.popitem(last=False)
+            driver.run(connection, (f"DEALLOCATE {least_recent.split()[1]}",), {})
+        del self._uses[statement]
+        self._executes[statement] = execute = _prepare(statement, driver, connection)
+        return execute
 
 
 _sessions: WeakKeyDictionary[object, _Session] = WeakKeyDictionary()  # By the driver's connection.
@@ -62,11 +75,11 @@ def run(
     if Recurring not in map(type, statements) or not may_fail or connection in _distrusted:
         return driver.run(connection, statements, parameters)
     session, was_idle = _sessions.get(raw) or _sessions.setdefault(raw, _Session()), driver.state(raw) == IDLE
-    shortened = [
-        session.shortened(each, driver, connection) if type(each) is Recurring else each
-        for each in statements
-    ]
     try:
+        shortened = [
+            session.shortened(each, driver, connection) if type(each) is Recurring else each
+            for each in statements
+        ]
         return driver.run(connection, shortened, parameters)
     except connection.Database.Error as error:
         if error.diag.sqlstate != _NO_SUCH_STATEMENT:

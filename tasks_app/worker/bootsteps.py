@@ -46,8 +46,15 @@ class _Step(bootsteps.StartStopStep):
             thread = threading.Thread(target=_fulfil, args=(outcome, connect, connection), daemon=True)
             thread.start()
             thread.join(LOOK_SECONDS)
-            if not outcome.done():
-                meanwhile(lambda: state.maybe_shutdown() or outcome.done())
+            # A broker that is full lets each attempt connect at once, and fails it a moment later.
+            not_before = time.monotonic() + (LOOK_SECONDS if consumer.restart_count > 0 else 0)
+
+            def is_over() -> bool:
+                state.maybe_shutdown()
+                return outcome.done() and time.monotonic() >= not_before
+
+            if not is_over():
+                meanwhile(is_over)
             return outcome.result()
 
         consumer.ensure_connected = connect_on_a_thread

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.apps.worker import Worker as CommandLineWorker
 from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
 from tasks_app.celery import publishing, workers
 from tasks_app.celery.routes import belfry_queue
-from tasks_app.core import registry
+from tasks_app.core import django_internals, registry
 from tasks_app.observability import tracing
 from tasks_app.worker import hosts, pool_internals
 from tasks_app.worker.board import Stopping
@@ -25,7 +26,9 @@ LOOK_SECONDS = 0.1
 
 def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
-    if publishing.is_off_for_tests(worker.app):
+    # A broker in memory is a sign of a test too, but not in a worker that was started by its command.
+    may_be_test = django_internals.is_under_test() or not isinstance(worker, CommandLineWorker)
+    if may_be_test and publishing.is_off_for_tests(worker.app):
         return
     registry.discover()
     pool = get_implementation(worker.pool_cls)
@@ -34,6 +37,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
+    _outlive_full_redis(worker.app)
     worker.belfry_step = (
         SharedProcess if shares_process else Solo if issubclass(pool, solo.TaskPool) else Prefork
     )
@@ -95,6 +99,12 @@ def _open(instance: Any, **_: Any) -> None:
     workers.match_queues(instance.belfry.worker, instance.app)
     tracing.join_sdks()  # Before the forks, so that no first task waits for the imports.
     instance.belfry.open()
+
+
+def _outlive_full_redis(app: Any) -> None:
+    """Celery takes the refusal of a Redis that has no memory left for a wrong set-up, and would end."""
+    if str(app.conf.broker_read_url).startswith(("redis", "sentinel")):
+        app.conf.broker_channel_error_retry = True
 
 
 def _outlive_killed_processes(sender: Any, **_: Any) -> None:

@@ -67,3 +67,13 @@ def test_a_claim_goes_on_with_a_new_session():
         taken = [claim() for _ in range(OFTEN)]
         drop_prepared("SKIP LOCKED")
         assert [*taken, claim()] == ids
+
+
+def test_a_session_keeps_only_the_statements_that_it_used_last(monkeypatch):
+    monkeypatch.setattr(prepared, "MOST_PREPARED", 2)
+
+    for number in 1, 2, 1, 3:
+        assert {db.query(db.Recurring(f"SELECT {number}"))[0] for _ in range(OFTEN)} == {(number,)}
+
+    kept = db.query("SELECT right(statement, 1) FROM pg_prepared_statements")
+    assert sorted(kept) == [("1",), ("3",)]

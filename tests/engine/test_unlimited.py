@@ -48,7 +48,7 @@ def test_they_are_claimed_in_one_round_trip_and_in_order(claim, monkeypatch, cou
     "enqueue",
     [
         lambda: add.enqueue(1),
-        lambda: echo.using(max_running=1).enqueue(),
+        lambda: echo.using(max_running=5).enqueue(),
         lambda: echo.enqueue("large" * 10_000),
         lambda: WorkerTask.objects.filter(id=echo.enqueue().id).update(alone=True),
     ],

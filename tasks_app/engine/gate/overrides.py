@@ -24,7 +24,7 @@ class CurrentRules:
             return db.script(statements, **parameters)
         rules = f"""SELECT name, size, NULL FROM {OVERRIDES}
                     UNION ALL SELECT type, NULL, limits FROM ({declarations.reading()}) AS declared"""
-        rows = db.script((*statements, rules), **parameters)
+        rows = db.script((*statements, db.Recurring(rules)), **parameters)
         sizes, published = {}, {}
         while rows and len(rows[-1]) == 3:
             name, size, limits = rows.pop()

@@ -76,7 +76,9 @@ class Usage:
         if queue is not None and of_newcomers:
             statements.append(_parked(of_newcomers))
         usage, asked = cls(), time.monotonic()
-        rows = db.probe(f"SELECT 'now', {sql.seconds(sql.now)}", *statements, queue=queue, **parameters)
+        # For a busy key they are the same each time. A queue's claim has told the planner to use indexes.
+        recurring = tuple(map(db.Recurring, (f"SELECT 'now', {sql.seconds(sql.now)}", *statements)))
+        rows = db.probe(*(recurring if queue else sql.by_index(*recurring)), queue=queue, **parameters)
         usage._read(rows)
         usage.clock_offset, usage.round_trip = usage.now - asked, time.monotonic() - asked
         if counts and usage.locks:

@@ -12,7 +12,7 @@ from functools import partial
 
 from django.db import Error, transaction
 
-from tasks_app.engine import db, db_errors, dead_rows, wakeups
+from tasks_app.engine import bulk, db, db_errors, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
@@ -117,14 +117,14 @@ def wake(left: Mapping[int, int]) -> bool:
                     ORDER BY {READY_ORDER} LIMIT {count} {sql.skip_locked}"""
         chosen.append(f"SELECT found.value FROM {sql.for_each(sql.number_rows('k', its_keys), first)}")
     if next_in_order:
-        chosen.append(
-            f"SELECT id FROM {TASKS} WHERE id {db.among(next_in_order)} AND {IS_PARKED} {sql.skip_locked}"
-        )
+        among, ids = bulk.among("next", next_in_order)
+        chosen.append(f"SELECT id FROM {TASKS} WHERE id {among} AND {IS_PARKED} {sql.skip_locked}")
+        parameters |= ids
     waking = [
         f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING {WOKEN}"
         for ids in chosen
     ]
-    statements = (*waking, *timers.statements())
+    statements = (*(sql.by_index(*map(db.Recurring, waking)) if waking else ()), *timers.statements())
     return _ring(db.probe(*statements, **parameters) if statements else [])
 
 
@@ -143,7 +143,7 @@ def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:
         FROM lines WHERE in_queue IS NOT NULL"""
     rules = overrides.CurrentRules()
     reading = f"SELECT queue, {Due.columns()} FROM {TASKS} WHERE id {sql.among_results(heads)}"
-    rows = rules.read_with(sql.in_index_order(reading))
+    rows = rules.read_with(sql.in_index_order(*sql.by_index(db.Recurring(reading))))
     return [(queue, rules.book.entry(Due(*columns))) for queue, *columns in rows]
 
 
