@@ -40,10 +40,14 @@ def store_unlike(tasks: Sequence[NewTask]) -> list[int]:
 def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
     places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
-    times = {"virtual_time": fairness.virtual_times(places)} if places else {}
+    computed = {}
+    if len(places) == 1:  # A caller's `enqueue` stays one round trip, with every option.
+        computed["virtual_time"] = fairness.next_virtual_time("%(fair_key)s", fairness.lane(*places[0][1:]))
+    elif places:
+        varying = varying | {"virtual_time": fairness.virtual_times(places)}
     with_work = {*varying.get("queue", ())} or {shared["queue"]}
     ring = wakeups.ring_statement(with_work)
-    ids = bulk.insert(WorkerTask, varying | times, _given(shared), then=(ring,) if ring else ())
+    ids = bulk.insert(WorkerTask, varying, _given(shared), computed=computed, then=(ring,) if ring else ())
     if not ring:
         for queue in with_work:
             wakeups.ring(queue)
