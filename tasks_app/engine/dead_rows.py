@@ -6,6 +6,7 @@ where the live rows began, starts from there, and reads from the very start only
 
 import time
 from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
@@ -18,6 +19,7 @@ LATE_IDS = 1000  # Ids are not committed in order.
 MOST_PRIORITIES = 8
 RUNNING_SECONDS, CLOCK_MARGIN = 5.0, 0.25
 
+T = TypeVar("T")
 Position = tuple[int, int]  # A virtual time and an id.
 
 
@@ -37,7 +39,7 @@ class WholeReads:
     def is_time(self) -> bool:
         return not self.are_slow or time.monotonic() >= self._next
 
-    def query(self, read: Callable[[], list[db.Row]]) -> list[db.Row]:
+    def query(self, read: Callable[[], T]) -> T:
         began = time.monotonic()
         rows = read()
         seconds = time.monotonic() - began

@@ -170,12 +170,16 @@ class Solo(_Step):
 
     def register_with_event_loop(self, parent: Any, hub: Hub) -> None:
         hub.add_reader(self._board.ready_queues.fileno(), self._loop.run)
-        hub.call_repeatedly(LOOK_SECONDS, lambda: self._loop.has_tasks and self._loop.run())
+        hub.call_repeatedly(LOOK_SECONDS, self._collect)
 
     def stop(self, parent: Any) -> None:
         self._opened.close()
 
     terminate = stop
+
+    def _collect(self) -> None:
+        if self._loop.has_tasks:
+            self._loop.run()
 
     def _run_briefly(self) -> float:
         """Return how long the thread may then wait for the broker."""

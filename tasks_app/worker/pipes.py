@@ -2,7 +2,7 @@
 
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,8 @@ class Pipe:
     """Nobody ever waits to write or to read. A spawned process can get it among its arguments."""
 
     def __init__(self, *handles: Any) -> None:
-        self._reading, self._writing = (handle.detach() for handle in handles) if handles else os.pipe()
+        ends: Sequence[int] = [handle.detach() for handle in handles] or os.pipe()
+        self._reading, self._writing = ends
         os.set_blocking(self._reading, False)
         os.set_blocking(self._writing, False)
 
