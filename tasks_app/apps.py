@@ -50,8 +50,8 @@ class TasksAppConfig(AppConfig):
             import_module(f"{self.name}.{module}")
         conf.hide_secrets()
         import_module(f"{self.name}.api.middleware").load()
-        if periodic_pages := sys.modules.get(f"{self.name}.admin.periodic"):
-            periodic_pages.guard_pages()  # Again, since a later app may have put its own in their place.
+        if pages := sys.modules.get(f"{self.name}.admin"):
+            pages.guard_periodic_pages()  # Again, since a later app may have put its own in their place.
         for tag in "belfry", Tags.database:
             register(partial(_run_checks, tag), tag)
         beat_init.connect(_join_beat)

@@ -44,7 +44,6 @@ def failures_url(batch: TaskBatch) -> str:
     return list_url("taskrun", batch=batch.pk, outcome="final")
 
 
-@admin.register(TaskBatch)
 class TaskBatchAdmin(BelfryAdmin):
     retry = offer(actions.retry_batches)
     cancel = offer(actions.cancel_batches, confirm=True)

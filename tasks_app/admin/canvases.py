@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
@@ -68,7 +67,6 @@ def _box(title: str, parts: list[Part]) -> Box:
     return Box(title, next((state for state in _BY_URGENCY if state in states), ""), lines)
 
 
-@admin.register(TaskCanvas)
 class TaskCanvasAdmin(BelfryAdmin):
     resume = offer(actions.resume_canvases)
     cancel = offer(actions.cancel_canvases, confirm=True)

@@ -7,7 +7,7 @@ actions. Whatever is changed on a page is in the action log. A form acts once, a
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
@@ -18,9 +18,10 @@ from django.db.models import Model, QuerySet
 from django.forms import Script
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, reverse
 from django.utils.text import capfirst
 
+from tasks_app.admin.catalogue import ROUTES
 from tasks_app.admin.once import once
 from tasks_app.operations import access, action_log
 
@@ -53,11 +54,18 @@ class Guarded(ModelAdmin):
 
     @property
     def urls(self) -> list[URLPattern]:
-        patterns = self.get_urls()
+        routes = ROUTES.get(self.model, ())
+        patterns = [route.to(self.admin_site.admin_view(getattr(self, route.view))) for route in routes]
+        patterns += self.get_urls()
         for pattern in patterns:
             if isinstance(pattern, URLPattern):
                 pattern.callback = self._guarded(pattern.callback)
         return patterns
+
+    @cached_property
+    def views(self) -> dict[str, View]:
+        """By their patterns, for `LazyPages`, which has given Django the addresses."""
+        return {str(each.pattern): each.callback for each in self.urls if isinstance(each, URLPattern)}
 
     def _guarded(self, view: View) -> View:
         @wraps(view)
@@ -79,9 +87,6 @@ class Guarded(ModelAdmin):
             return answer()
 
         return guarded
-
-    def route(self, pattern: str, view: View, name: str) -> URLPattern:
-        return path(pattern, self.admin_site.admin_view(view), name=f"tasks_app_{name}")
 
     def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
         request.current_app = self.admin_site.name
@@ -143,13 +148,13 @@ class Guarded(ModelAdmin):
         return super().log_deletions(request, queryset)
 
 
-def guard(site: admin.AdminSite, models: Iterable[type[Model]], rule: type[Guarded] = Guarded) -> None:
+def guard(site: admin.AdminSite, models: Iterable[type[Model]]) -> None:
     """Put the pages that other apps have registered for these models under the rule."""
     for model in filter(site.is_registered, models):
-        pages = type(site.get_model_admin(model))
-        if not issubclass(pages, rule):
+        pages = site.get_model_admin(model).__class__  # `type` would not look behind `LazyPages`.
+        if not issubclass(pages, Guarded):
             site.unregister(model)
-            site.register(model, type(pages.__name__, (rule, pages), {"__module__": pages.__module__}))
+            site.register(model, type(pages.__name__, (Guarded, pages), {"__module__": pages.__module__}))
 
 
 def action_parts(action: Any) -> tuple[AdminAction, str]:

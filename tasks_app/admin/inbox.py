@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern
+from django.utils.decorators import method_decorator
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
@@ -35,7 +35,6 @@ class Mail(Choice):
     conditions = {each.value: Condition(each.label, Q(delivery=each)) for each in Notification.Delivery}
 
 
-@admin.register(Notification)
 class NotificationAdmin(BelfryAdmin):
     mark_read = offer(actions.mark_read)
     actions = ["mark_read"]
@@ -57,9 +56,6 @@ class NotificationAdmin(BelfryAdmin):
 
     def details(self, request: HttpRequest, row: Notification) -> Context:
         return {"delivery_error": row.delivery_error if access.is_operator(request.user) else ""}
-
-    def get_urls(self) -> list[URLPattern]:
-        return [self.route("test-mail/", require_POST(self.test_mail_view), "test_mail"), *super().get_urls()]
 
     @admin.display
     def subject(self, row: Notification) -> str:
@@ -87,6 +83,7 @@ class NotificationAdmin(BelfryAdmin):
     def _may_test(self, request: HttpRequest) -> bool:
         return access.is_operator(request.user) and self.has_operate_permission(request)
 
+    @method_decorator(require_POST)
     def test_mail_view(self, request: HttpRequest) -> HttpResponse:
         require(self._may_test(request))
         return answer(request, lambda: _send_test_mail(request.user), otherwise=list_url("notification"))

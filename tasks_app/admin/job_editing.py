@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
-from django.urls import URLPattern
+from django.utils.decorators import method_decorator
 from django.views.decorators.http import require_POST
 
 from tasks_app import jobs
@@ -23,17 +23,6 @@ from tasks_app.templatetags.belfry_admin import url_of
 
 
 class JobEditing(BelfryAdmin):
-    def get_urls(self) -> list[URLPattern]:
-        restore = "<int:job_id>/restore/<int:version>/from/<int:current>/"
-        return [
-            self.route("add/agent/", self.add_agent_view, "job_add_agent"),
-            self.route("preview/schedule/", require_POST(self.preview_schedule_view), "job_preview_schedule"),
-            self.route("preview/matches/", require_POST(self.preview_matches_view), "job_preview_matches"),
-            self.route("<int:job_id>/edit/", self.edit_view, "job_edit"),
-            self.route(restore, require_POST(self.restore_view), "job_restore"),
-            *super().get_urls(),
-        ]
-
     def has_add_permission(self, request: HttpRequest) -> bool:
         has_a_place = self.has_view_permission(request) and access.tenants(request.user) != []
         return has_a_place and admin.ModelAdmin.has_add_permission(self, request)
@@ -100,6 +89,7 @@ class JobEditing(BelfryAdmin):
             messages.success(request, f"Saved “{job}” as version {job.version}.")
         return HttpResponseRedirect(url_of("job", job.pk))
 
+    @method_decorator(require_POST)
     def preview_schedule_view(self, request: HttpRequest) -> HttpResponse:
         require(self.has_view_permission(request))
         form = ScheduleForm(request.POST, {})
@@ -111,6 +101,7 @@ class JobEditing(BelfryAdmin):
             }
         return render(request, "admin/tasks_app/parts/schedule_preview.html", context)
 
+    @method_decorator(require_POST)
     def preview_matches_view(self, request: HttpRequest) -> HttpResponse:
         require(self.has_view_permission(request) and access.may(request.user, access.WRITE_PRIVILEGED))
         job = self.find(request, request.GET["job"]) if request.GET.get("job") else None
@@ -135,6 +126,7 @@ class JobEditing(BelfryAdmin):
         }
         return self.page(request, "job_versions.html", context)
 
+    @method_decorator(require_POST)
     def restore_view(self, request: HttpRequest, job_id: int, version: int, current: int) -> HttpResponse:
         job = self._changeable(request, job_id)
         if (earlier := job.versions.filter(version=version).first()) is None:

@@ -47,7 +47,6 @@ def remark(run: JobRun) -> str:
     return run.get_skip_reason_display() + slots
 
 
-@admin.register(JobRun)
 class JobRunAdmin(BelfryAdmin):
     resume = offer(actions.resume_job_runs)
     resume_as_mended = offer(actions.resume_job_runs_as_mended)

@@ -3,7 +3,6 @@
 from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern
 
 from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
@@ -28,13 +27,6 @@ class BackfillForm(forms.Form):
 
 
 class JobSlots(BelfryAdmin):
-    def get_urls(self) -> list[URLPattern]:
-        return [
-            self.route("<int:job_id>/run_for_slot/", self.run_for_slot_view, "job_run_for_slot"),
-            self.route("<int:job_id>/backfill/", self.backfill_view, "job_backfill"),
-            *super().get_urls(),
-        ]
-
     def run_for_slot_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
         job, form = self._operable(request, job_id), SlotForm(request.POST or None)
         if form.is_valid():

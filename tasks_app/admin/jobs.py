@@ -7,7 +7,6 @@ from django import forms
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
 
 from tasks_app.admin.base import Buttons, Context, offer
@@ -44,7 +43,6 @@ class Show(Choice):
     conditions = states.JOBS
 
 
-@admin.register(Job)
 class JobAdmin(JobEditing, JobSlots):
     run_now = offer(actions.run_jobs)
     activate = offer(actions.activate_jobs)
@@ -95,9 +93,6 @@ class JobAdmin(JobEditing, JobSlots):
         require(self.has_delete_permission(request, job))
         context: Context = {"action": "delete", "note": DELETING, "next": list_url("job")}
         return self.ask(request, actions.delete_jobs, [job.pk], context)
-
-    def get_urls(self) -> list[URLPattern]:
-        return [self.route("actions/", self.log_view, "action_log"), *super().get_urls()]
 
     def log_view(self, request: HttpRequest) -> HttpResponse:
         require(access.may_read_log(request.user))

@@ -1,17 +1,14 @@
 """Limits, their use, and overriding them."""
 
-from django.contrib import admin
 from django.http import HttpRequest, HttpResponse, QueryDict
 
 from tasks_app.admin.base import BelfryAdmin, Context, answer
 from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import InvalidInput
-from tasks_app.models import LimitOverride
 from tasks_app.operations import access, limits, switches
 
 
-@admin.register(LimitOverride)
 class LimitAdmin(BelfryAdmin):
     """A limit needs no row to exist, so this list is drawn from the task types and the tasks."""
 

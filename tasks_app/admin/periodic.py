@@ -2,11 +2,9 @@
 
 import json
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from django import forms
-from django.apps import apps
 from django.contrib import admin, messages
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
@@ -15,7 +13,7 @@ from django.template.defaultfilters import pluralize
 from django_celery_beat.models import PeriodicTask
 
 from tasks_app.admin.forms.fields import restored
-from tasks_app.admin.guard import Guarded, guard
+from tasks_app.admin.guard import Guarded
 from tasks_app.celery.periodic import calls
 from tasks_app.core import registry, typed_json
 from tasks_app.core.masking import MASK, masked, masked_by_position
@@ -23,11 +21,6 @@ from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.operations import access
 
 JSON_FIELDS = ("args", "kwargs", "headers")
-
-
-def guard_pages() -> None:
-    import_module("django_celery_beat.admin")
-    guard(admin.site, apps.get_app_config("django_celery_beat").get_models(), PeriodicPages)
 
 
 class PeriodicPages(Guarded):

@@ -9,7 +9,6 @@ from django.utils.html import format_html
 
 from tasks_app.admin.base import BelfryAdmin
 from tasks_app.admin.columns import column
-from tasks_app.models import RecurrentTask
 from tasks_app.models.periodic import ENTRY
 from tasks_app.operations import counts, schedules
 from tasks_app.operations.search import Found
@@ -20,7 +19,6 @@ def _status(status: str) -> str:
     return badge(status) if status else NOTHING
 
 
-@admin.register(RecurrentTask)
 class ScheduleAdmin(BelfryAdmin):
     empty_text = "Nothing is scheduled."
     list_display = [

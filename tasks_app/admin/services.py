@@ -12,12 +12,11 @@ from tasks_app.admin.columns import column
 from tasks_app.admin.guard import require
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput
-from tasks_app.models import Beat, Queue, Worker
+from tasks_app.models import Worker
 from tasks_app.operations import access, clock, counts, job_rows, switches
 from tasks_app.templatetags.belfry_admin import list_url, state, when
 
 
-@admin.register(Queue)
 class QueueAdmin(BelfryAdmin):
     """A queue needs no row to exist, so this list is drawn from the tasks and the workers."""
 
@@ -52,7 +51,6 @@ def _flip(posted: QueryDict, user: access.User) -> str:
     raise InvalidInput(f"There is no switch {switch!r}.")
 
 
-@admin.register(Beat)
 class BeatAdmin(BelfryAdmin):
     empty_text = "No beat is running, so no schedule fires. Start one with “celery beat” or “manage.py up”."
     list_display = [
@@ -64,7 +62,6 @@ class BeatAdmin(BelfryAdmin):
     ordering = ["host", "id"]
 
 
-@admin.register(Worker)
 class WorkerAdmin(BeatAdmin):
     empty_text = "No worker is running, so no task runs. Start one with “celery worker” or “manage.py up”."
     list_display = [*BeatAdmin.list_display, "serves", column("concurrency", "processes", str), "tasks_held"]

@@ -1,13 +1,11 @@
 """Tasks that wait or run, tasks for later, and the history of their attempts."""
 
-from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern
 from django.utils.html import format_html
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
@@ -184,7 +182,6 @@ class LiveTaskPages(TaskPages):
             raise
 
 
-@admin.register(WorkerTask)
 class WorkerTaskAdmin(LiveTaskPages):
     empty_text = "No task is waiting or running."
     list_defer = ("data", "headers", "output", "log")
@@ -197,8 +194,7 @@ class WorkerTaskAdmin(LiveTaskPages):
     list_title = "Tasks that wait or run"
     ordering = ["-id"]
 
-    def get_urls(self) -> list[URLPattern]:
-        return [self.route("all/", partial(all_tasks, self), "all_tasks"), *super().get_urls()]
+    all_tasks_view = all_tasks
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.has_operate_permission(request)
@@ -225,7 +221,6 @@ class WorkerTaskAdmin(LiveTaskPages):
         return self.page(request, "enqueue.html", context)
 
 
-@admin.register(FutureTask)
 class FutureTaskAdmin(LiveTaskPages):
     run_now = offer(actions.hasten_tasks)
     actions = ["run_now", "cancel"]
@@ -242,7 +237,6 @@ class FutureTaskAdmin(LiveTaskPages):
         return "from", row.execution_time
 
 
-@admin.register(TaskRun)
 class TaskRunAdmin(TaskPages):
     retry = offer(actions.retry_tasks)
     dismiss = offer(actions.dismiss_failures)
@@ -263,9 +257,5 @@ class TaskRunAdmin(TaskPages):
     ordering = ["-finished_at", "-id"]
     scan_by = "finished_at"
 
-    def get_urls(self) -> list[URLPattern]:
-        return [
-            self.route("failures/", partial(failure_groups, self), "failures"),
-            self.route("types/", partial(task_types, self), "types"),
-            *super().get_urls(),
-        ]
+    failures_view = failure_groups
+    types_view = task_types

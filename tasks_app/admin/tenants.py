@@ -56,7 +56,6 @@ class TenantForm(forms.ModelForm):  # type: ignore[type-arg]
             )
 
 
-@admin.register(Tenant)
 class TenantAdmin(BoundedList):
     form = TenantForm
     actions = None

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 
 from tasks_app.admin.base import BelfryAdmin, Context, offer
@@ -15,7 +14,6 @@ from tasks_app.templatetags.belfry_admin import badge, list_url, url_of
 SHOWN_ONCE = "A token is shown only once. If you did not copy it, revoke it and issue another."
 
 
-@admin.register(ApiToken)
 class ApiTokenAdmin(BelfryAdmin):
     list_display = ("name", "hint", "user", column("state", "state", badge), "created_at", "last_used_at")
     list_select_related = ("user",)

@@ -4,7 +4,6 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
@@ -40,7 +39,6 @@ def status(run: WorkflowRun) -> str:
     return badge("waiting") if run.waits_for else badge(TONES.get(run.status, "waiting"), run.status)
 
 
-@admin.register(WorkflowRun)
 class WorkflowRunAdmin(BelfryAdmin):
     resume = offer(actions.resume_workflow_runs)
     cancel = offer(actions.cancel_workflow_runs, confirm=True)

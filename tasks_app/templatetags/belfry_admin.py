@@ -13,13 +13,13 @@ from django.utils.html import format_html
 
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
 from tasks_app.core.notation import time_with_zone
+from tasks_app.core.progress import Progress
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import Beat, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import Call
-from tasks_app.operations import clock, states, task_rows
+from tasks_app.operations import clock
 
 register = template.Library()
-register.filter("progress", task_rows.progress_of)
 
 NOTHING = "–"  # noqa: RUF001
 
@@ -74,7 +74,16 @@ def badge(state: str, label: str = "") -> str:
 
 @register.filter
 def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
+    from tasks_app.operations import states
+
     return badge(states.of_service(row) if isinstance(row, Worker | Beat) else states.of_task(row))
+
+
+@register.filter
+def progress(row: Any) -> Progress | None:
+    from tasks_app.operations import task_rows
+
+    return task_rows.progress_of(row)
 
 
 @register.filter

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlencode
 
 from django import template
 
-from tasks_app.operations.statistics import Numbers, Stretch
+from tasks_app.observability.numbers import Numbers
 from tasks_app.templatetags.belfry_admin import NOTHING, duration, list_url, share
+
+if TYPE_CHECKING:
+    from tasks_app.operations.statistics import Stretch
 
 register = template.Library()
 
@@ -41,12 +44,14 @@ MEASURES = {
 
 
 @register.inclusion_tag("admin/tasks_app/parts/chart.html")
-def belfry_chart(stretches: list[Stretch], name: str, period: str, task_type: str = "") -> dict[str, object]:
+def belfry_chart(
+    stretches: list["Stretch"], name: str, period: str, task_type: str = ""
+) -> dict[str, object]:
     """The heading has the measure of the whole period. It leads to its attempts, and so does each bar."""
     measure, attempts = MEASURES[name], list_url("taskrun")
     filters = measure.filters | ({"type": task_type} if task_type else {})
 
-    def url(first: Stretch, last: Stretch) -> str:
+    def url(first: "Stretch", last: "Stretch") -> str:
         span = {"since": first.start.isoformat(), "before": last.end.isoformat()}
         return f"{attempts}?{urlencode(filters | span)}"
 

@@ -6,8 +6,6 @@ from urllib.parse import urlencode
 from django import template
 from django.conf import settings
 
-from tasks_app.operations import access
-
 register = template.Library()
 
 
@@ -63,6 +61,8 @@ class Link(NamedTuple):
 
 @register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
 def belfry_tabs(context: template.Context) -> dict[str, list[Link]]:
+    from tasks_app.operations import access
+
     request, apps = context["request"], context.get("available_apps") or []
     lists = {page["model"]._meta.label: page["admin_url"] for app in apps for page in app["models"]}
     paths = {

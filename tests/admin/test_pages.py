@@ -12,7 +12,6 @@ from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
 from tasks_app.observability import rollup
 from tasks_app.operations import counts, search
-from tasks_app.templatetags import belfry_overview
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, confirm, form_of, post, read
@@ -161,7 +160,7 @@ def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
 
     assert "<strong>3+</strong> Waiting" in read(admin_client, "")
     assert "3 or more" in read(admin_client, "workertask/")
-    monkeypatch.setattr(belfry_overview, "SUMMARY_ROWS", 1)
+    monkeypatch.setattr("tasks_app.overview.SUMMARY_ROWS", 1)
     assert "And 3+ more." in read(admin_client, "?summaries")
     assert summaries.worker(1)[0]["left_out"] == 4
 

@@ -25,7 +25,7 @@ from store.celery import add
 get_wsgi_application()
 """
 NOT_FOR_CALLERS = (
-    *("admin", "checks", "http", "jobs", "management", "notifications", "retention", "scheduler_db"),
+    *("admin.base", "checks", "http", "jobs", "management", "notifications", "retention", "scheduler_db"),
     *("schedules", "worker", "workflows", "celery.periodic", "engine.claim", "operations.access"),
 )
 LIBRARIES = ("celery.beat", "celery.apps.worker", "cronsim", "rich", "smtplib", "urllib.request")
@@ -33,33 +33,39 @@ LIBRARIES = ("celery.beat", "celery.apps.worker", "cronsim", "rich", "smtplib", 
 
 @pytest.fixture
 def web(cluster):
-    """Run a program in a new process of a project that has no admin, and return the JSON that it prints."""
+    """Run a program in a new process of a project, and return the JSON that it prints."""
     env = {
         "DJANGO_SETTINGS_MODULE": "store.settings",
         "PYTHONPATH": os.pathsep.join(map(str, [PROJECT, ROOT])),
-        "STORE_NEW_APPS": "tasks_app",
         "STORE_DATABASE_PORT": cluster.postgres.port,
         "STORE_DATABASE_NAME": connection.settings_dict["NAME"],
         "STORE_BROKER_URL": cluster.redis.url,
     }
 
-    def run(program):
-        ran = cluster.run([sys.executable, "-c", START + dedent(program)], env=env, fresh=True)
+    def run(program, apps=""):
+        command = [sys.executable, "-c", START + dedent(program)]
+        ran = cluster.run(command, env=env | {"STORE_NEW_APPS": f"tasks_app {apps}"}, fresh=True)
         assert ran.returncode == 0, ran.stderr
         return json.loads(ran.stdout)
 
     return run
 
 
-def test_a_caller_loads_no_more_than_it_needs(web):
-    loaded = web("""
+@pytest.mark.parametrize("apps", ["", "django.contrib.admin", "django.contrib.admin django_celery_beat"])
+def test_a_caller_loads_no_more_than_it_needs(web, apps):
+    program = """
+        from django.template import engines
+        from django.urls import get_resolver
         from tasks_app import backlog
         from tasks_app.tasks import hello
 
+        get_resolver().reverse_dict
+        engines["django"].from_string("A page of the project's own.").render()
         add.delay(1, 2).state, hello.enqueue("Ada").status
         assert backlog() == 2
         print(json.dumps([*sys.modules]))
-    """)
+    """
+    loaded = web(program, apps)
 
     unwanted = {*LIBRARIES, *(f"tasks_app.{name}" for name in NOT_FOR_CALLERS)}
     assert unwanted.intersection(loaded) == set()

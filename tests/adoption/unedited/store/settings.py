@@ -2,6 +2,8 @@ import os
 
 SECRET_KEY = "for tests only"
 INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", *os.environ["STORE_NEW_APPS"].split()]
+ROOT_URLCONF = "store.urls"
+TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}]
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.postgresql",
