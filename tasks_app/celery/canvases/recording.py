@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from celery.result import GroupResult
 from django.db import transaction
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tasks_app.celery import ids
 from tasks_app.celery.canvases.outline import Outline, Planned
-from tasks_app.celery.canvases.sharing import Shared, is_reference
+from tasks_app.celery.canvases.sharing import Shared, are_equal, is_reference
 from tasks_app.celery.messages import HEADER, Message, described
 from tasks_app.core import codec
 from tasks_app.engine import bulk, db
@@ -34,6 +34,13 @@ def is_canvas(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
     return bool(canvas.get("chain") or canvas.get("chord") or canvas.get("callbacks") or headers.get("group"))
 
 
+class _Packed(NamedTuple):
+    group: object
+    canvas: Mapping[str, Any]
+    packed: codec.Object
+    marks: codec.Object
+
+
 class Recorder:
     """Gets the calls of one canvas that one caller or one attempt sends. It writes only what is new."""
 
@@ -44,6 +51,8 @@ class Recorder:
         self.open_groups = 0  # While a group is being sent, the rows of its members are written in sets.
         self.shared = Shared()
         self._sender: str | None = None
+        self._inline_links = 0  # Of the chain that the sender carried in its own message.
+        self._last: _Packed | None = None
         self._outline = Outline()
         self._noted: set[tuple[object, ...]] = set()
         self._unsaved: dict[str, Planned] = {}
@@ -59,6 +68,8 @@ class Recorder:
             carried = dict(message.carried)
             if is_reference(carried.get("chain")):  # Only its next link can be sent from here.
                 carried["chain"] = (message.payload[2]["chain"] or [])[-1:]
+            else:
+                recorder._inline_links = len(carried.get("chain") or ())
             recorder._outline.add_call(message.headers, carried, None)
             recorder._noted = {*map(_identity, recorder._outline.parts)}
             recorder._outline.parts.clear()
@@ -69,6 +80,11 @@ class Recorder:
     ) -> tuple[Mapping[str, Any], codec.Object]:
         """Note a call. Return what its message should carry of the canvas, and fields for its `Stored`."""
         marks: codec.Object = {"retried_at": self.retried_at} if self.retried_at else {}
+        # The members of a chord all carry the same, which is checked, outlined and packed for the first.
+        if (last := self._last) and last.group == headers.get("group") and are_equal(last.canvas, canvas):
+            self._outline.add_call(headers, last.packed, self._sender)
+            self._note_outlined()
+            return last.packed, last.marks
         self.shared.has_referred = False
         new = {name: self.shared.without_known(value) for name, value in canvas.items()}
         ids.check_signatures(new.values())
@@ -77,10 +93,16 @@ class Recorder:
         self._outline.add_call(headers, new, self._sender)
         self._note_outlined()
         packed = {
-            name: value if not value or is_reference(value) else self.shared.pack(canvas[name], serializer)
+            name: value if self._is_short(name, value) else self.shared.pack(canvas[name], serializer)
             for name, value in new.items()
         }
-        return packed, marks | {"canvas_id": 0} | ({"shares": True} if self.shared.has_referred else {})
+        marks |= {"canvas_id": 0} | ({"shares": True} if self.shared.has_referred else {})
+        self._last = _Packed(headers.get("group"), canvas, packed, marks) if self.open_groups else None
+        return packed, marks
+
+    def _is_short(self, name: str, value: Any) -> bool:
+        """Whether that is plain without serializing it, as for the rest of a chain that was short before."""
+        return not value or is_reference(value) or (name == "chain" and len(value) < self._inline_links)
 
     def add_group(self, group_id: str, result: Any) -> None:
         """Note a group whose members have all been sent. Without this row, its chord cannot be repaired."""

@@ -63,6 +63,8 @@ class Shared:
 
     def without_known(self, value: Any) -> Any:
         """Return the value with a reference in the place of all that has been shared already."""
+        if not (self._values or self._read_again):
+            return value
         return value and (self._known(value) or _map_followers(value, self.without_known))
 
     def _known(self, value: Any) -> codec.Object | None:
@@ -96,10 +98,14 @@ class Shared:
 
 
 def _is_start_of(value: Any, other: Any) -> bool:
+    if isinstance(value, dict) or isinstance(other, dict):
+        return are_equal(value, other)
+    return are_equal([*value], [*other[: len(value)]])
+
+
+def are_equal(value: object, other: object) -> bool:
     try:
-        if isinstance(value, dict) or isinstance(other, dict):
-            return bool(value == other)
-        return [*value] == [*other[: len(value)]]
+        return bool(value == other)
     except Exception:  # An argument of any class may be compared here, and an array refuses that.
         return False
 
