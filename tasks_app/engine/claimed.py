@@ -210,13 +210,14 @@ def lock(
     """
     statements = statements or Pipeline()
     among, parameters = bulk.among("ids", ids)
-    sharing_a_place, more_parameters = bulk.among("sharing", in_sequence)
-    changes = f"{locking()}, in_sequence = id {sharing_a_place}"
+    # Not as a parameter, which a prepared statement would search from its start for each row.
+    is_mixed = 0 < len(in_sequence) < len(ids)
+    changes = f"{locking()}, in_sequence = {f'id {db.among(in_sequence)}' if is_mixed else bool(in_sequence)}"
     statements.defer(*db.dialect().by_index(db.Recurring(f"{changes} WHERE id {among} AND {TOKEN} = 0")))
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
     statements.commit()
     reading = db.dialect().by_index(db.Recurring(_reading(among)))
-    rows = statements.send(*reading, token=token, key=key, worker=worker, **parameters, **more_parameters)
+    rows = statements.send(*reading, token=token, key=key, worker=worker, **parameters)
     return _in_order(ids, rows)
 
 

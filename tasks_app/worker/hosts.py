@@ -104,9 +104,13 @@ class PoolProcess(Host):
         return is_readable(self._jobs.descriptor)
 
     def is_over(self, started: int) -> bool:
-        has_run = started or self._messages  # As in Celery, one that is too big from its start runs one task.
-        is_spent = self.tasks_left(started) <= 0 or (has_run and self._is_too_big())
-        return bool(self._is_leaving or is_spent or self._jobs.must_restart())
+        if self._is_leaving or self._jobs.must_restart():
+            return True
+        most_tasks, most_kilobytes = self._settings.most_tasks, self._settings.most_kilobytes
+        # As in Celery, a process that is too big from its start still runs one task.
+        if not (most_tasks or most_kilobytes) or not (started or self._messages):
+            return False
+        return self.tasks_left(started) <= 0 or self._is_too_big()
 
     def tasks_left(self, started: int) -> float:
         most = self._settings.most_tasks
