@@ -217,7 +217,7 @@ def unreported_failures():
     """Each has an alert of its own or is counted in a digest, under its type or its kind of owner."""
     failures = TaskRun.objects.filter(final=True, status__in=FAILED, absorbed_by=None)
     unreported = Counter(
-        run.type if run.owner_kind in (None, "batch") else run.owner_kind for run in failures
+        run.type if run.owner_kind in (None, "batch", "canvas") else run.owner_kind for run in failures
     )
     for alert in Notification.objects.filter(kind__in=["failure", "digest"]):
         unreported[alert.subject_key.removeprefix("task:").partition(":")[0]] -= alert.count
