@@ -24,7 +24,7 @@ V = TypeVar("V")
 
 NOTHING: Any = object()  # What a waiter has seen before its first answer.
 OFTEN, SELDOM = 0.02, 0.1
-REST_PER_EFFORT = 2  # So that the looks take at most a third of the time, however many wait.
+REST_PER_EFFORT = 2  # So that the looks take about a third of the time, however many wait.
 LONGEST_PAUSE_IN_OUTAGE = 1.0
 LINGER_SECONDS = 1.0  # For how long the thread and its connection outlast the last waiter.
 FIRST_LOOK_SECONDS = 1.0
@@ -94,12 +94,15 @@ class _Watcher:
 
     def _run(self) -> None:
         due: dict[Watch[Any, Any], float] = defaultdict(float)
+        last_effort: dict[Watch[Any, Any], float] = defaultdict(float)
         with own_connection():
             while waiters := self._next_due(due):
                 watch, began = waiters[0].watch, time.monotonic()
                 self._serve(watch, waiters)
                 now = time.monotonic()
-                due[watch] = now + (self._outage_pause or max(watch.seconds, REST_PER_EFFORT * (now - began)))
+                # One slow look may only have met a pause of the process, which a long rest would triple.
+                effort, last_effort[watch] = min(now - began, last_effort[watch]), now - began
+                due[watch] = now + (self._outage_pause or max(watch.seconds, REST_PER_EFFORT * effort))
             db.disconnect()
 
     def _next_due(self, due: dict[Watch[Any, Any], float]) -> list[Waiter[Any, Any]]:

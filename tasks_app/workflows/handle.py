@@ -240,7 +240,7 @@ def progress_of(run: WorkflowRun) -> reported.Progress | None:
 def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progress | None, str | None]]:
     """Given each run's present task, return the run's latest progress, and the output of that task."""
     tasks = WorkerTask.objects.filter(id__in=db.listed([*filter(None, task_ids.values())]))
-    live = {pk: report for pk, *report in tasks.values_list("id", "progress", "output")}
+    live: dict[int, list[Any]] = {pk: report for pk, *report in tasks.values_list("id", "progress", "output")}
     reports = {pk: live.get(task_id or 0, [None, None]) for pk, task_id in task_ids.items()}
     silent = db.listed([pk for pk, (progress, _) in reports.items() if not progress])
     ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
@@ -255,13 +255,13 @@ def _standings(handles: set[WorkflowHandle]) -> Iterator[tuple[WorkflowHandle, i
     """For each run that exists: its handle, its primary key, its status, its task, and whether it is over."""
     for store in {handle.store for handle in handles}:
         wanted = {each.id: each for each in handles if each.store == store and documents.is_id(each.id)}
-        for key, *standing in db.query(
+        for key, pk, status, task_id, is_over in db.query(
             f"""SELECT key, id, status, task_id, finished_at IS NOT NULL FROM {WorkflowRun._meta.db_table}
                 WHERE store = %(store)s AND key {db.dialect().among_texts("keys")}""",
             store=store,
             keys=as_json([*wanted]),
         ):
-            yield wanted[key], *standing
+            yield wanted[key], pk, status, task_id, is_over
 
 
 def _endings(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, WorkflowRun | None]:
