@@ -1,6 +1,7 @@
 """Putting what a thread or coroutine is working on in front of every line that it logs."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -8,6 +9,8 @@ from contextvars import ContextVar
 from tasks_app.core import logging_internals
 
 Labels = Callable[[], Mapping[str, object]]
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]]|\[[-\d][^]]*\]\s*$)')
 
 _labels: ContextVar[Labels | None] = ContextVar("log labels", default=None)
 
@@ -34,8 +37,7 @@ def is_first_sight(record: logging.LogRecord, mark: str) -> bool:
 
 def prepend(record: logging.LogRecord, labels: Mapping[str, object]) -> None:
     """The labels go in as an argument, since error trackers group lines by their template."""
-    # Structured loggers pass a mapping or JSON, which has to stay as it is.
-    if isinstance(record.msg, Mapping) or (isinstance(record.msg, str) and record.msg.startswith('{"')):
+    if not _is_plain_text(record):
         return
     known = {name: str(value) for name, value in labels.items() if value is not None}
     prefix = "".join(f"{name}={text if text.isprintable() else repr(text)} " for name, text in known.items())
@@ -49,6 +51,14 @@ def prepend(record: logging.LogRecord, labels: Mapping[str, object]) -> None:
         record.msg, record.args = f"%s{message}", (prefix, *arguments)
     else:
         record.msg, record.args = f"%s{message.replace('%', '%%')}", (prefix,)
+
+
+def _is_plain_text(record: logging.LogRecord) -> bool:
+    """A formatter may count on any other message staying as it is: a mapping, an object or JSON."""
+    # A project's own class of record may fill in its arguments otherwise, as with `str.format`.
+    if type(record).getMessage is not logging.LogRecord.getMessage:
+        return False
+    return isinstance(record.msg, str | Exception) and not _JSON_START.match(record.getMessage())
 
 
 def _add_labels(record: logging.LogRecord) -> bool:

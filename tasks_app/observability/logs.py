@@ -15,6 +15,8 @@ from tasks_app.core import log_context, logging_internals, masking
 CELERYS_ENDINGS = "celery.app.trace"
 # Celery's lines for a task's start and end name it already, and tell nothing that its record does not.
 CELERYS_OWN = (CELERYS_ENDINGS, "celery.worker.strategy")
+# So do its lines about a time limit or a lost worker, which another task may be logging in that one's place.
+NAMED_BY_CELERY = (*CELERYS_OWN, "celery.worker.request")
 
 _formatter = logging.Formatter()
 
@@ -87,7 +89,7 @@ def _add_fields(record: logging.LogRecord) -> bool:
 def _add_fields_and_prefix(record: logging.LogRecord) -> bool:
     if (
         (task := running.get())
-        and record.name not in CELERYS_OWN
+        and record.name not in NAMED_BY_CELERY
         and log_context.is_first_sight(record, "_named")
     ):
         _add_fields(record)

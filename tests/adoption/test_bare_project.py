@@ -70,6 +70,7 @@ def test_accounts_can_be_added_later(manage):
 
     manage("shell", "--command", USE_ACCOUNTS, apps=AUTH)
     manage("migrate", "--check", apps=AUTH)
+    manage("makemigrations", "--check", apps=AUTH)
 
 
 def test_tasks_can_be_seen_and_steered_and_belfry_removed(manage):

@@ -20,6 +20,7 @@ from tasks_app.retention import daily
 from tasks_app.schedules import Every
 from tests.sample.adopted import plus, total
 from tests.sample.basics import add
+from tests.sample.functions import review
 from tests.support.cluster import ROOT
 
 PROJECT = Path(__file__).parents[1] / "adoption" / "unedited"
@@ -61,6 +62,7 @@ def open_a_batch():
         (start_a_call, "have started and not ended"),
         (add_a_periodic_row, "name a @task: daily sum"),
         (open_a_batch, "Batches are not over"),
+        (lambda: review.start({"text": "A draft"}), "Runs of workflows are not over"),
     ],
 )
 def test_it_refuses_to_lose_work(transactional_db, leave_work, reason):

@@ -4,6 +4,7 @@ import re
 import signal
 from decimal import Decimal
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection
@@ -18,7 +19,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import ApiToken, RunStatus, WorkerTask
 from tasks_app.worker.inline import run_due
-from tests.sample import observed
+from tests.sample import adopted, observed
 from tests.sample.basics import add, fail
 from tests.support import journal
 from tests.support.cluster import MANAGE
@@ -162,6 +163,12 @@ def test_celerys_own_lines_about_a_retry_and_a_failure_show_no_secret(transactio
         ("got nothing", ({"n": 50},), "a=5% got nothing"),
         (KeyError("k"), (), "a=5% 'k'"),
         ('{"event": "json"}', (), '{"event": "json"}'),
+        ('{\n  "event": "json"\n}', (), '{\n  "event": "json"\n}'),
+        ("%s", ('{"event": "json"}',), '{"event": "json"}'),
+        ('[{"event": "json"}]', (), '[{"event": "json"}]'),
+        ("[1, 2]", (), "[1, 2]"),
+        ("[1/3] Copying", (), "a=5% [1/3] Copying"),
+        ("[shop] Paid", (), "a=5% [shop] Paid"),
     ],
 )
 def test_a_prefix_fits_any_message_and_stays_out_of_its_template(message, arguments, expected):
@@ -169,6 +176,39 @@ def test_a_prefix_fits_any_message_and_stays_out_of_its_template(message, argume
     log_context.prepend(record, {"a": "5%"})
     assert record.getMessage() == expected
     assert "a=5" not in str(record.msg)
+
+
+def test_a_prefix_leaves_alone_what_only_the_project_can_format():
+    class Braces(logging.LogRecord):
+        def getMessage(self):
+            return self.msg.format(*self.args)
+
+    event = SimpleNamespace(name="paid")
+    of_object = logging.LogRecord("shop", logging.INFO, "", 0, event, (), None)
+    with_braces = Braces("shop", logging.INFO, "", 0, "{} off", (50,), None)
+    for record in of_object, with_braces:
+        log_context.prepend(record, {"a": 1})
+
+    assert (of_object.msg, with_braces.getMessage()) == (event, "50 off")
+
+
+@pytest.mark.postgres
+def test_a_failure_reaches_the_log_as_from_celery_itself(cluster):
+    def errors_after(task, *arguments, **options):
+        """The lines at the level of an error, from when the call is made until the log says how it ended."""
+        start, result = len(worker.log), task.apply_async(arguments, **options)
+        wait_until(lambda: re.search(f"ERROR/.*{result.id}", worker.log[start:]))
+        lines = re.findall(r"ERROR/[^]]+\] (.*)", worker.log[start:])
+        return [line.replace(result.id, "ID") for line in lines]
+
+    worker = cluster.worker(1)
+
+    stored, sent = (errors_after(adopted.plus, 1, "2", durable=durable) for durable in (True, False))
+    assert stored == sent
+    assert len(stored) == 1
+    assert errors_after(adopted.overstay) == [
+        f"Hard time limit (0.2s) exceeded for {adopted.overstay.name}[ID]"
+    ]
 
 
 @pytest.mark.once
