@@ -4,9 +4,11 @@ A method is listed here only if the library has no signal, setting or subclass f
 the original method and then all its arguments. It is imported when the method is first called, so a process
 loads only what it uses.
 
-Three things are changed elsewhere. `celery/cli` extends the command `celery purge`, and `tasks_app` itself
+A few things are changed elsewhere. `celery/cli` extends the command `celery purge`, and `tasks_app` itself
 names the transport `belfry://` to kombu: both are needed before Django is set up.
-`worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool.
+`worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool. Where tasks run,
+`celery/attempts` and `celery/coroutines` wrap the `run` and the hooks of the task objects, and
+`observability/logs` adds filters to the log's handlers.
 """
 
 from collections.abc import Callable, Mapping

@@ -173,6 +173,14 @@ def test_a_worker_of_the_release_runs_no_call_without_its_headers(old, new):
     assert (daily.args, daily.kwargs, daily.region) == ("(7,)", "{}", "north")
 
 
+def test_the_release_s_database_has_a_whole_history_once_migrated(new):
+    new.migrate()
+
+    for command in "makemigrations", "migrate":
+        checked = new.manage(command, "--check")
+        assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
 def test_ids_go_on_and_the_release_can_neither_lock_nor_move_a_newer_task(old, new):
     last_id = old.call("before:use_ids")
     new.migrate()
