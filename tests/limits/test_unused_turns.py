@@ -7,7 +7,7 @@ import pytest
 from tasks_app import Concurrency, Rate
 from tasks_app.engine import claimed, control
 from tasks_app.engine.claim import Claimer, OneTask, Rest
-from tasks_app.engine.gate import unused_turns, waking
+from tasks_app.engine.gate import parking_ahead, unused_turns, waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import RunStatus, WorkerTask
@@ -52,9 +52,26 @@ def test_after_a_cancel_the_key_has_a_start_in_each_round(monkeypatch, spared):
 
 
 @pytest.mark.parametrize("stuck", [hourly, fair.using(unique=True)], ids=["held", "absorbed"])
-def test_a_round_passes_over_many_calls_that_cannot_start(stuck):
+@pytest.mark.parametrize("in_a_claim", [MANY, MANY // 3])
+def test_the_first_claims_pass_over_many_calls_that_cannot_start(monkeypatch, stuck, in_a_claim):
+    monkeypatch.setattr(parking_ahead, "MOST_IN_A_CLAIM", in_a_claim)
     stuck.enqueue_many(calls("a", MANY))
     fair.enqueue_many(calls("a", 1, "wanted") + calls("b", MANY))
+    assert place_of_wanted() <= 3 + MANY // in_a_claim
+
+
+def test_absorbed_calls_that_were_parked_ahead_all_end():
+    handles = fair.using(unique=True).enqueue_many(calls("a", 100))
+    assert len([*starts()]) == 1
+    assert {each.status for each in handles} == {"succeeded"}
+
+
+def test_a_round_passes_over_many_calls_that_each_have_an_obstacle_of_their_own():
+    each_hourly = fair.using(limits=[Rate(1, "1h", key="{value}")])
+    each_hourly.enqueue_many({"customer": "c", "value": n} for n in range(200))
+    assert len([*starts()]) == 200
+    each_hourly.enqueue_many({"customer": "a", "value": n} for n in range(200))
+    fair.enqueue_many(calls("a", 1, "wanted") + calls("b", 200))
     assert place_of_wanted() < 40
 
 

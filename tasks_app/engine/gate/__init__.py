@@ -3,6 +3,6 @@
 `keys` gives a call its keys when it is enqueued. In a claim, `rules` says what each key allows, `usage`
 reads how much of that is taken, and a `decision` lets each task start, ends it, or parks it outside the ready
 index. `waking` makes parked tasks ready again. Only the decision keeps a limit, so waking too many is safe.
-`rates`, `fairness`, `unused_turns` and `uniqueness` hold what those options need besides. `overrides` changes
-a limit for an operator, and `declarations` for a deploy.
+`rates`, `fairness`, `unused_turns`, `parking_ahead` and `uniqueness` hold what those options need besides.
+`overrides` changes a limit for an operator, and `declarations` for a deploy.
 """

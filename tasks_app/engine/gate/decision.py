@@ -77,7 +77,9 @@ class Decision:
         self._absorbing.absorb_long_lines()
         self._absorbing.take_headers()
         if self._queue:
-            self._times_of_parked, self._moving_up = self._turns.times_of_parked(), self._turns.statements()
+            obstacles, self._times_of_parked = self._turns.park_ahead(rulebook)
+            self.to_wake.update(dict.fromkeys(obstacles.difference(self._taken_whole), 0))
+            self._moving_up = self._turns.statements()
 
     def _decide(self, entry: Entry, capacity: Capacity) -> bool:
         """Return False if it is the claimer that has no room."""
@@ -89,7 +91,8 @@ class Decision:
                 return True
         if task.id in usage.ended_by or (expires and usage.now - (task.due or 0) > expires):
             self.ended[task.id] = usage.ended_by.get(task.id)
-            self._turns.note(task)
+            unique_key = next((key for rule, key in bound if rule.kind is Kind.UNIQUE), None)
+            self._turns.note(task, absorbed_on=unique_key if task.id in usage.ended_by else None)
             return True
         place = task.id if capacity.starts_at_once(task.type, task.options) else self.token
         if (full := self._obstacle(entry, place)) is not None:

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
-from tasks_app.engine.gate.rules import Due
+from tasks_app.engine.gate import parking_ahead
+from tasks_app.engine.gate.parking_ahead import Stuck
+from tasks_app.engine.gate.rules import Due, Rulebook
 
 MOVED_IN_A_LINE, MOVED_IN_ALL = 256, 5000  # By one claim.
 # So many tasks of a line that seems unable to start are tried in each round. More would delay the other keys.
@@ -42,9 +44,18 @@ class UnusedTurns:
         self._left: defaultdict[Line, list[Due]] = defaultdict(list)
         self._started: set[Line] = set()
         self._joining: defaultdict[Line, list[Due]] = defaultdict(list)
+        self._last_stuck: dict[int, Stuck] = {}  # By fair key, if its latest task that was never parked is.
+        self._cleared: set[Line] = set()  # Those of which tasks have been parked ahead.
 
-    def note(self, task: Due, *, has_started: bool = False, parked_on: int | None = None) -> None:
-        """Note a task that starts, is parked, or else ends."""
+    def note(
+        self,
+        task: Due,
+        *,
+        has_started: bool = False,
+        parked_on: int | None = None,
+        absorbed_on: int | None = None,
+    ) -> None:
+        """Note a task that starts, is parked, or else ends, as one does that was absorbed under a key."""
         if not task.fair_key or (parked_on and parked_on == task.parked_on):
             return
         line = Line(task.fair_key, task.parked_on)
@@ -53,8 +64,26 @@ class UnusedTurns:
             self._started.add(line)
         if parked_on and task.parked_on is None:
             self._joining[Line(task.fair_key, parked_on)].append(task)
+        if task.parked_on is None:
+            self._last_stuck.pop(task.fair_key, None)
+            if obstacle := parked_on or absorbed_on:
+                self._last_stuck[task.fair_key] = Stuck(task, obstacle)
 
-    def times_of_parked(self) -> dict[int, int]:
+    def park_ahead(self, rulebook: Rulebook) -> tuple[set[int], dict[int, int]]:
+        """Park what is stuck behind the noted tasks.
+
+        Return the keys that it waits for, and new virtual times for the noted tasks that are to be parked.
+        """
+        stuck = parking_ahead.find(self._last_stuck, rulebook)
+        noted = [task.id for tasks in self._joining.values() for task in tasks]
+        for task, obstacle in stuck:
+            self._joining[Line(task.fair_key or 0, obstacle)].append(task)
+            self._cleared.add(Line(task.fair_key or 0, None))
+        times = self._times_of_parked()
+        parking_ahead.park(stuck, times)
+        return {obstacle for _, obstacle in stuck}, {task_id: times[task_id] for task_id in noted}
+
+    def _times_of_parked(self) -> dict[int, int]:
         """Return virtual times that put the newly parked tasks at the ends of their new lines."""
         if not self._joining:
             return {}
@@ -74,7 +103,9 @@ class UnusedTurns:
         for line, tasks in self._left.items():
             times = [task.virtual_time for task in tasks]
             has_started = line in self._started
-            if any(task.is_moved_up for task in tasks):
+            if line in self._cleared:  # The next task is either the first that may start, or as stuck.
+                moves[line] = _Move(min(times), max(times))
+            elif any(task.is_moved_up for task in tasks):
                 in_a_round = 1 if has_started else TRIED_IN_A_ROUND
                 moves[line] = _Move(min(times), max(times) + 1, size, in_a_round)
             elif not has_started:  # It may be an exception, so at first the next task is only marked.
