@@ -106,9 +106,10 @@ def revoke_by_stamps(stamps: Mapping[str, Any], *, terminate: bool) -> set[str]:
     found = {
         external_id
         for table in (FutureTask, WorkerTask)
-        for external_id, headers in table.objects.filter(headers__contains='"stamps":')
-        .values_list("external_id", "headers")
-        .iterator()
+        for external_id, headers in shrinking.scan(
+            table,
+            lambda rows: rows.filter(headers__contains='"stamps":').values_list("external_id", "headers"),
+        )
         if not wanted.isdisjoint(_stamps(headers.get(HEADER, {}).get("headers", {}).get("stamps")))
     }
     return revoke(found, terminate=terminate)

@@ -1,12 +1,14 @@
 """Working on any number of rows in statements that are small enough for a `statement_timeout`."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from django.db import Error
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from tasks_app.engine import db, db_errors
+
+T = TypeVar("T")
 
 DELETED_ROWS = 5000
 READ_ROWS = 20_000
@@ -27,6 +29,22 @@ def ids_of(rows: QuerySet[Any]) -> Iterator[int]:
     while len(page) == READ_ROWS:
         page = [*ids.filter(pk__gt=page[-1])[:READ_ROWS]]
         yield from page
+
+
+def scan(model: type[Model], read: Callable[[QuerySet[Any]], Iterable[T]]) -> Iterator[T]:
+    """Yield what `read` finds in a whole table, which it is given one stretch of ids at a time."""
+    rest, size = model._base_manager.all(), READ_ROWS
+    while True:
+        try:
+            last = [*rest.order_by("pk").values_list("pk", flat=True)[size - 1 : size]]
+            found = [*read(rest.filter(pk__lte=last[0]) if last else rest)]
+        except Error as error:
+            size = halved(size, error)
+            continue
+        yield from found
+        if not last:
+            return
+        rest = model._base_manager.filter(pk__gt=last[0])
 
 
 def delete(rows: QuerySet[Any]) -> None:

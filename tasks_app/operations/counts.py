@@ -1,15 +1,17 @@
 """How much waits, runs and fails. Counts for pages stop at a cap; those for metrics are exact."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from django.db import connection
-from django.db.models import Count, QuerySet
+from django.db.models import Case, Count, Expression, QuerySet, Value, When
 
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine import db, queues
+from tasks_app.engine import db, queues, shrinking
 from tasks_app.models import FutureTask, Job, Queue, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import PARKED, RUNNING
 from tasks_app.operations import health
@@ -40,15 +42,16 @@ def total(counts: list[Amount]) -> Amount:
 
 def tasks_by_queue() -> list[tuple[str, str, int]]:
     """The queue, the state and the number of the tasks that are not over. Retries count as scheduled."""
-    found: dict[str, QuerySet[Any]] = {
-        state: WorkerTask.objects.filter(each.rows) for state, each in DUE_TASKS.items()
-    }
-    found[TaskState.SCHEDULED] = FutureTask.objects.all()
-    return [
-        (queue, state, number)
-        for state, tasks in found.items()
-        for queue, number in tasks.values_list("queue").annotate(number=Count("*"))
-    ]
+    state = Case(*(When(each.rows, then=Value(str(name))) for name, each in DUE_TASKS.items()))
+    found: Counter[tuple[str, str]] = Counter()
+    for model, its_state in (WorkerTask, state), (FutureTask, Value(TaskState.SCHEDULED.value)):
+        for queue, name, number in shrinking.scan(model, partial(_count_by_queue, state=its_state)):
+            found[queue, name] += number
+    return [(queue, name, number) for (queue, name), number in found.items()]
+
+
+def _count_by_queue(tasks: QuerySet[Any], state: Expression) -> Iterable[tuple[str, str, int]]:
+    return [*tasks.annotate(state=state).values_list("queue", "state").annotate(number=Count("*"))]
 
 
 def tasks_by_worker() -> Counter[str | None]:

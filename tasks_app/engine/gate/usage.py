@@ -12,6 +12,8 @@ from tasks_app.engine.gate import keys
 from tasks_app.engine.gate.rates import MICROSECONDS, PACE_LEAD_SECONDS
 from tasks_app.engine.gate.rules import Entry, Kind, Rule
 
+MOST_UNMOVED = 1000  # Of one `ordered` key's calls that are due and still in the future table.
+
 
 class Twins(NamedTuple):
     """The calls of one `unique` key. Those that have not started are described by the newest."""
@@ -99,7 +101,8 @@ class Usage:
                         last_end / MICROSECONDS,
                     )
                 case "order", key, retrying, first, first_unmoved:
-                    self.next_in_order[key] = retrying or min(filter(None, (first, first_unmoved)), default=0)
+                    known = [each for each in (first, first_unmoved) if each is not None]
+                    self.next_in_order[key] = retrying or min(known, default=0)
                 case "names", task_type, name, place, claimed_at:
                     self._first_claimed = min(self._first_claimed, claimed_at or 0)
                     for counted in {name, None}:  # Under no name stand all of the type.
@@ -175,9 +178,13 @@ def _unstarted(column: str, way: str = "") -> str:
 
 
 def _order(wanted: set[int]) -> str:
-    unmoved = f"order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})"
+    """With too many unmoved calls to find the first, it gives 0, and none starts until they are moved."""
+    unmoved = f"""SELECT id FROM {FUTURE}
+                  WHERE order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})
+                  ORDER BY is_retry, execution_time LIMIT {MOST_UNMOVED}"""
     return f"""SELECT 'order', k, {_retrying("order_key")}, {_unstarted("order_key")},
-                      (SELECT min(id + 0) FROM {FUTURE} WHERE {unmoved})
+                      (SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END
+                       FROM ({unmoved}) AS unmoved)
                FROM {_each(wanted)}"""
 
 
