@@ -130,10 +130,12 @@ class PostgreSQL:
         restore = "SELECT set_config('lock_timeout', current_setting('belfry.lock_timeout'), true)"
         return keep, "SET LOCAL lock_timeout = 1", *statements, restore
 
-    # Each row is a stretch of task ids, from its first to its last, and the time.
+    # Each row is a stretch of task ids, from its first to its last, and the time. A role that may not use the
+    # sequence by name gets no rows.
     reserve_ids: tuple[str, ...] = (
         f"""WITH new(id) AS MATERIALIZED (
                 SELECT nextval('{TASKS}_id_seq') FROM generate_series(1, %(count)s)
+                WHERE has_sequence_privilege('{TASKS}_id_seq', 'USAGE, UPDATE')
             ) SELECT id, id, {now} FROM new""",
     )
 

@@ -7,8 +7,6 @@ from tasks_app.engine import db
 from tasks_app.engine.dialects import TASKS
 
 ON_TABLES = ["SELECT", "INSERT", "UPDATE", "DELETE"]
-# A task for later takes its id from here by name, which needs a right that a plain INSERT does not.
-SEQUENCE = f"{TASKS}_id_seq"
 MOST_NAMED = 3
 
 
@@ -24,25 +22,16 @@ def missing() -> list[str]:
         tables=[model._meta.db_table for model in apps.get_app_config("tasks_app").get_models()],
         privileges=ON_TABLES,
     )
-    [(role, may_take_ids)] = db.query(
-        "SELECT quote_ident(current_user), has_sequence_privilege(to_regclass(%(name)s), 'USAGE, UPDATE')",
-        name=SEQUENCE,
-    )
-    lacks = []
-    if rows:
-        tables = sorted({name for name, _ in rows})
-        privileges = ", ".join(filter({privilege for _, privilege in rows}.__contains__, ON_TABLES))
-        more = f" and {len(tables) - MOST_NAMED} more tables" if tables[MOST_NAMED:] else ""
-        lacks.append(
-            f"The database role {role} lacks {privileges} on {', '.join(tables[:MOST_NAMED])}{more}. "
-            f"GRANT {privileges} on them."
-        )
-    if may_take_ids is False:
-        lacks.append(
-            f"The database role {role} cannot enqueue a task for later. "
-            f"GRANT USAGE ON SEQUENCE {SEQUENCE} TO {role}."
-        )
-    return lacks
+    if not rows:
+        return []
+    [(role,)] = db.query("SELECT quote_ident(current_user)")
+    tables = sorted({name for name, _ in rows})
+    privileges = ", ".join(filter({privilege for _, privilege in rows}.__contains__, ON_TABLES))
+    more = f" and {len(tables) - MOST_NAMED} more tables" if tables[MOST_NAMED:] else ""
+    return [
+        f"The database role {role} lacks {privileges} on {', '.join(tables[:MOST_NAMED])}{more}. "
+        f"GRANT {privileges} on them."
+    ]
 
 
 def may_vacuum() -> bool:

@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
+from django.db import transaction
+
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions, resolved
 from tasks_app.engine import bulk, db, wakeups
@@ -37,6 +39,11 @@ def store_unlike(tasks: Sequence[NewTask]) -> list[int]:
     return [next(due_ids if task.run_after is None else later_ids) for task in tasks]
 
 
+def columns_of(task: NewTask) -> bulk.Values:
+    """Return all the columns that a call decides, but for its arguments."""
+    return _columns(task) | task.keys_for(task.data)._asdict()
+
+
 def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
     places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
@@ -56,12 +63,22 @@ def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
 
 def _store_for_later(varying: Varying, shared: bulk.Values, tasks: list[NewTask]) -> list[int]:
     """`tasks` has one for each row, or one for all. The ids come from the worker table's sequence."""
-    stretches = db.script(db.dialect().reserve_ids, count=len(varying["data"]))
-    ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
-    now = db.to_datetime(stretches[0][2])
+    ids, now = _reserve_ids(len(varying["data"]))
     times = [_execution_time(task, now) for task in tasks] * (len(ids) // len(tasks))
     wakeups.note_later_task()
     return bulk.insert(FutureTask, {"id": ids, "execution_time": times, **varying}, shared)
+
+
+def _reserve_ids(count: int) -> tuple[list[int], datetime]:
+    """Return the ids, and the database's time."""
+    if stretches := db.script(db.dialect().reserve_ids, count=count):
+        ids = sorted(task_id for first, last, _ in stretches for task_id in range(first, last + 1))
+        return ids, db.to_datetime(stretches[0][2])
+    # A role with only the rights that Django needs gets ids by inserting rows, which nobody else ever sees.
+    with transaction.atomic():
+        ids = bulk.insert(WorkerTask, {"type": [""] * count}, {"data": "{}", "options": "{}"})
+        db.query(f"DELETE FROM {WorkerTask._meta.db_table} WHERE id {db.among(ids)}")
+        return ids, db.now()
 
 
 def _execution_time(task: NewTask, now: datetime) -> datetime:

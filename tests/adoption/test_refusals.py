@@ -13,7 +13,7 @@ from django.db import OperationalError, ProgrammingError, connection, transactio
 
 from tasks_app import InvalidInput
 from tasks_app.celery import ids, transactions
-from tasks_app.engine import db, rights
+from tasks_app.engine import db
 from tasks_app.models import Chord, FutureTask, WorkerTask
 from tasks_app.operations import health
 from tests.sample import adopted
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("transactional_db")
 
 ONE = adopted.plus.si(1, 2)
 LIKE_DJANGO = "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public"
+NOT_FOR_LATER = "REVOKE INSERT ON tasks_app_futuretask FROM shop"
 
 
 @pytest.fixture
@@ -45,23 +46,38 @@ def warned():
 
 
 @pytest.mark.postgres
-def test_a_missing_right_is_raised_and_leaves_the_transaction_whole(become):
+def test_the_rights_that_django_needs_are_enough_for_tasks_that_run_later(become):
     become(LIKE_DJANGO)
     with transaction.atomic():
         Group.objects.create(name="kept")
         adopted.plus.delay(1, 2)
-        with pytest.raises(ProgrammingError, match="permission denied for sequence"):
+        adopted.plus.apply_async((1, 2), countdown=60)
+    later = echo.using(run_after=60).enqueue_many([{}] * 20)
+
+    assert (Group.objects.count(), WorkerTask.objects.count(), FutureTask.objects.count()) == (1, 1, 21)
+    assert echo.enqueue().id > max(each.id for each in later)
+
+
+@pytest.mark.postgres
+def test_a_missing_right_is_raised_and_leaves_the_transaction_whole(become, backend):
+    become(LIKE_DJANGO)
+    backend.postgres.execute(NOT_FOR_LATER)
+    with transaction.atomic():
+        Group.objects.create(name="kept")
+        adopted.plus.delay(1, 2)
+        with pytest.raises(ProgrammingError, match="permission denied for table"):
             adopted.plus.apply_async((1, 2), countdown=1)
 
     assert (Group.objects.count(), WorkerTask.objects.count()) == (1, 1)
     [problem] = health.database_problems()
-    assert f"GRANT USAGE ON SEQUENCE {rights.SEQUENCE} TO shop" in problem
+    assert "shop lacks INSERT on tasks_app_futuretask" in problem
     assert warned() == [problem]
 
 
 @pytest.mark.postgres
-def test_a_transaction_that_an_enqueue_has_broken_does_not_pass_for_committed(become):
+def test_a_transaction_that_an_enqueue_has_broken_does_not_pass_for_committed(become, backend):
     become(LIKE_DJANGO)
+    backend.postgres.execute(NOT_FOR_LATER)
     committed = []
     with transaction.atomic():
         transaction.on_commit(lambda: committed.append(True))
@@ -76,13 +92,13 @@ def test_with_no_grants_a_call_raises(become):
     with pytest.raises(ProgrammingError, match="permission denied"):
         adopted.plus.delay(1, 2)
     assert "lacks SELECT, INSERT, UPDATE, DELETE on tasks_app_" in health.database_problems()[0]
-    assert len(warned()) == 2
+    assert len(warned()) == 1
 
 
 @pytest.mark.postgres
 def test_the_stated_rights_are_enough_and_the_health_check_tells_of_the_vacuum(become, run_due):
     assert health.warnings() == []
-    become(LIKE_DJANGO, f"USAGE ON SEQUENCE {rights.SEQUENCE}")
+    become(LIKE_DJANGO)
     adopted.plus.apply_async((1, 2), countdown=60)
     result = adopted.plus.delay(1, 2)
     run_due()
