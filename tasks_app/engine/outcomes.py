@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -46,11 +47,12 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
     priority: int | None = None
     unknown_since: datetime | None = None
     progress: str | None = None
+    columns: dict[str, Any] | None = None  # Any others. Here, None is a value.
 
     def changes(self) -> dict[str, object]:
         given = msgspec.structs.asdict(self)
-        del given["when"], given["on_record"]
-        return {name: value for name, value in given.items() if value is not None}
+        del given["when"], given["on_record"], given["columns"]
+        return {name: value for name, value in given.items() if value is not None} | (self.columns or {})
 
 
 class Outcome(msgspec.Struct):

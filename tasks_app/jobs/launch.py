@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from tasks_app.core import codec, registry, retries
 from tasks_app.core.names import is_function
 from tasks_app.core.options import KEY_OPTIONS, TaskOptions
+from tasks_app.engine import drafts
 from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
+from tasks_app.models.jobs import JOB
 
 
 def task_for(
@@ -22,23 +24,33 @@ def task_for(
     """A step's options come before the job's, and those before the ones that its task was declared with."""
     try:
         step = steps[number]
-        chosen = {**job_options, **step["options"]}
-        name = chosen.pop("name", None)
-        data = as_json(step["data"])
-        router = _router(step["type"])
-        options = _options(step["type"], as_json(router.route(data, chosen) if router else chosen))
+        task_type, chosen = step["type"], {**job_options, **step["options"]}
+        given = {"job": job_name, "tenant": tenant_id, "options": chosen}
+        task = _task(task_type, as_json(step["data"]), given)
     except (LookupError, TypeError, AttributeError) as error:
         raise InvalidInput(f"The job's steps are damaged: {error!r:.200}") from None
+    return task if registry.lookup(task_type) else replace(task, headers={drafts.HEADER: given})
+
+
+def _task(task_type: str, data: str, given: codec.Object) -> NewTask:
+    chosen, known = {**given["options"]}, registry.lookup(task_type)
+    name = chosen.pop("name", None)
+    options = _options(known, as_json(known.route(data, chosen) if known and known.has_router else chosen))
     # A name narrows a limit, which must go on counting every task of the type.
     if name is None and not options.running_limit:
-        name = job_name
-    if tenant_id and not options.fair and "fair" not in chosen:
-        options = replace(options, fair=f"tenant {tenant_id}")
-    return with_keys(NewTask(step["type"], data, options, name))
+        name = given["job"]
+    if given["tenant"] and not options.fair and "fair" not in chosen:
+        options = replace(options, fair=f"tenant {given['tenant']}")
+    return with_keys(NewTask(task_type, data, options, name))
+
+
+drafts.makers[JOB] = _task
 
 
 def for_run(task: NewTask, owner: Owner, slot: datetime, zone: str) -> NewTask:
-    return replace(task, owner=owner, headers=slot_headers(slot, zone))
+    if (draft := task.headers.get(drafts.HEADER)) and "queue" not in draft["options"]:
+        task = replace(task, options=task.options.replace(queue=drafts.queue()))
+    return replace(task, owner=owner, headers=task.headers | slot_headers(slot, zone))
 
 
 def slot_headers(slot: datetime, zone: str) -> codec.Object:
@@ -60,14 +72,7 @@ def check_keys(steps: Sequence[StoredStep], job_options: ChosenOptions) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _router(task_type: str) -> registry.TaskType | None:
-    known = registry.lookup(task_type)
-    return known if known and known.has_router else None
-
-
-@lru_cache(maxsize=1024)
-def _options(task_type: str, chosen: str) -> TaskOptions:
-    known = registry.lookup(task_type)
+def _options(known: registry.TaskType | None, chosen: str) -> TaskOptions:
     declared = known.options if known else TaskOptions()
     usual = declared if known and known.is_safe_to_repeat else declared.replace(on_crash="fail")
     return usual.replace(**codec.decode(chosen))

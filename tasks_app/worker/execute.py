@@ -23,7 +23,7 @@ from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.progress import as_stored
 from tasks_app.core.step_timeouts import TimesItsSteps, set_timeout
-from tasks_app.engine import checkpoints, clock, cursors, db, db_errors, hooks, outcomes
+from tasks_app.engine import checkpoints, clock, cursors, db, db_errors, drafts, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.clock import set_clock as set_clock
 from tasks_app.engine.gate.rates import Permit
@@ -265,6 +265,8 @@ def _type_to_run(task: ClaimedTask) -> registry.TaskType:
     task_type = registry.lookup(task.type)
     if task_type is None or (task_type.is_coroutine and not event_loop.is_possible()):
         raise Ended(outcomes.left_to_others(task))
+    if task.owner_kind and drafts.is_draft(task):
+        raise Ended(drafts.completed(task))
     return task_type
 
 
