@@ -37,9 +37,13 @@ def register(middleware: Middleware) -> None:
 
 
 def load() -> None:
-    chain = [*_built_in, *map(_instance, MIDDLEWARE.value)]
+    of_users = [*map(_instance, MIDDLEWARE.value)]
+    chain = [*_built_in, *of_users]
     # A method that is not overridden would only cost time.
     hooks.around_enqueue[:] = [each.enqueue for each in chain if type(each).enqueue is not Middleware.enqueue]
+    hooks.users_around_enqueue[:] = [
+        each.enqueue for each in of_users if each.enqueue in hooks.around_enqueue
+    ]
     hooks.around_attempt[:] = [each.attempt for each in chain if type(each).attempt is not Middleware.attempt]
 
 

@@ -7,8 +7,15 @@ import builtins
 import logging
 import random
 import sys
-from collections.abc import Callable, Collection
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from inspect import isfunction, signature
+
+from django.db import connections
 
 from tasks_app.core.durations import LONGEST_DURATION, Duration, to_seconds
 from tasks_app.core.names import function_name, is_function, module_name
@@ -19,10 +26,12 @@ Errors = type[BaseException] | str | Collection[type[BaseException] | str]
 
 USUAL_BACKOFF = 5.0
 USUAL_MAX_BACKOFF = 3600
+PATIENCE_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
 _backoffs: dict[str, Backoff] = {}
+_deadline: ContextVar[float | None] = ContextVar("deadline for backoffs", default=None)
 
 
 def checked_errors(given: object) -> tuple[str, ...] | None:
@@ -103,7 +112,37 @@ def pause(failures: int, backoff: float | str, max_backoff: float | None) -> flo
 
 
 def _asked(backoff: str, failures: int) -> float:
-    seconds = to_seconds("What a backoff returns", _backoffs[backoff](failures))
+    seconds = to_seconds("What a backoff returns", _called(_backoffs[backoff], failures))
     if not seconds >= 0:
         raise InvalidInput(f"A pause cannot be {seconds} seconds.")
     return seconds
+
+
+@contextmanager
+def without_waiting_long() -> Iterator[None]:
+    """For a thread of the engine's. Within the block, the functions get `PATIENCE_SECONDS` between them."""
+    outer = _deadline.set(time.monotonic() + PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        _deadline.reset(outer)
+
+
+def _called(function: Backoff, failures: int) -> Duration:
+    if (deadline := _deadline.get()) is None:
+        return function(failures)
+    if time.monotonic() >= deadline:
+        raise TimeoutError
+    answer: Future[Duration] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(function(failures))
+        except Exception as error:
+            answer.set_exception(error)
+        finally:
+            connections.close_all()
+
+    # On its own thread, it also stays out of the engine's transaction.
+    threading.Thread(target=ask, daemon=True).start()
+    return answer.result(deadline - time.monotonic())

@@ -23,6 +23,7 @@ announcers: list[Callable[[list["Outcome"]], None]] = []
 duties: dict[Duty, "When"] = {}
 before_enqueue: list[Callable[[], None]] = []  # They may add to the chains.
 around_enqueue: Chain["NewTask"] = []
+users_around_enqueue: Chain["NewTask"] = []  # The links of that chain that are not Belfry's own.
 around_attempt: Chain["ClaimedTask"] = []
 # They get the tasks that would retry some runs, in the transaction that stores them. They return those that
 # they change, and an error for those that they refuse.

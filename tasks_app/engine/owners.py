@@ -14,17 +14,20 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
-from django.db import transaction
+from django.db import Error, transaction
 from django.db.models import Model, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict, replace
 
+from tasks_app import signals
 from tasks_app.core import codec, features
 from tasks_app.engine import bulk, db, db_errors, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.connection import own_connection
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import PendingEnding, RunStatus
@@ -120,11 +123,44 @@ def tell(final: list[Outcome], *, carefully: bool = False) -> None:
         if outcome.task.owner_kind:
             owned[outcome.task.owner_kind].append(outcome)
     for kind in sorted(owned):
-        if left := _offer_patiently(kind, owned[kind], carefully):
+        if _must_wait_for_commit(kind, owned[kind]):
+            left = [_Left(ending) for ending in owned[kind]]
+            transaction.on_commit(partial(_take_up_soon, kind, owned[kind]))
+        else:
+            left = _offer_patiently(kind, owned[kind], carefully)
+        if left:
             _store(kind, left)
             later = {outcome.task.id for outcome, _ in left if outcome.status is RunStatus.SUCCEEDED}
             final = [outcome for outcome in final if outcome.task.id not in later]
     _tell_observers(final, carefully)
+
+
+def _must_wait_for_commit(kind: str, endings: list[Outcome]) -> bool:
+    """A run's next step passes through users' middleware, on which no outcome may depend.
+
+    The cancel of a task that has not started is settled by whoever cancels, who may wait for the middleware.
+    """
+    return (
+        bool(hooks.users_around_enqueue)
+        and kind in _failable
+        and any(each.started or each.status is not RunStatus.CANCELLED for each in endings)
+    )
+
+
+def _take_up_soon(kind: str, endings: list[Outcome]) -> None:
+    """If this fails, or the receivers' thread is busy, upkeep takes them up within a second."""
+
+    def take_them_up() -> None:
+        try:
+            with nullcontext() if db.in_transaction() else own_connection(for_task=True):
+                take_up(kind, [ending.task.owner_id or 0 for ending in endings])
+        except Error as error:
+            logger.warning("The next steps of a %s will be enqueued later: %s", kind, error)
+
+    if hand_over := signals.sending.hand_over:
+        hand_over(take_them_up)
+    else:
+        take_them_up()
 
 
 def at_hand() -> Sequence[Outcome]:

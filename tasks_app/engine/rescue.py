@@ -10,7 +10,7 @@ from django.db.models import Exists, F, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.core import registry
+from tasks_app.core import registry, retries
 from tasks_app.engine import claimed, db, marks, outcomes, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -113,7 +113,10 @@ def _outcomes(lost: list[ClaimedTask], crash: Crash) -> list[Outcome]:
             return outcomes.crashed(task, crash.cause, own=False)
         return outcomes.crashed(task, crash.cause, own=count == 1, at_once=_next_at_once(task, count))
 
-    return [crash.stopped(task) or crashed(task) for task in lost]
+    with (
+        retries.without_waiting_long()
+    ):  # A task that was killed for its timeout may have a backoff function.
+        return [crash.stopped(task) or crashed(task) for task in lost]
 
 
 def _next_at_once(task: ClaimedTask, suspects: int) -> int:

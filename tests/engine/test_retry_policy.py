@@ -2,6 +2,7 @@
 
 import smtplib
 import sys
+import threading
 from datetime import timedelta
 
 import pytest
@@ -12,9 +13,13 @@ from django.utils import timezone
 
 from tasks_app import Fail, InvalidInput, Retry, TaskFailed, current_task, jobs, task
 from tasks_app.core import registry
+from tasks_app.engine import claimed, db, rescue
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, enqueued, run_due
+from tasks_app.worker.board import Reason
+from tasks_app.worker.execute import stopped
 from tasks_app.workflows import Step, Workflow
+from tests.sample.basics import echo
 from tests.support.pages import form_of, post
 
 pytestmark = pytest.mark.django_db
@@ -241,3 +246,18 @@ def test_autoretry_for_leaves_fail_and_retry_their_meaning(error, attempts):
     assert not enqueued()
     assert TaskRun.objects.count() == attempts
     assert TaskRun.objects.latest("id").status == "failed"
+
+
+def test_a_backoff_that_hangs_does_not_hold_up_a_rescue(transactional_db):
+    may_answer = threading.Event()
+    backoffs = {"quick": lambda failures: 1000, "hung": lambda failures: may_answer.wait(60) and 1000}
+    pauses = {}
+    for name, backoff in backoffs.items():
+        handle = echo.using(attempts=2, backoff=backoff).enqueue()
+        WorkerTask.objects.update(lock_token=(token := claimed.new_token()))
+        killed = rescue.Crash("it was killed", stopped=lambda task: stopped(task, Reason.TIMEOUT))
+        rescue.rescue(WorkerTask.objects.all(), claimed.holder_of(token), killed)
+        pauses[name] = (FutureTask.objects.get(id=handle.id).execution_time - db.now()).total_seconds()
+    may_answer.set()
+
+    assert pauses["hung"] < 10 < 900 < pauses["quick"]

@@ -137,6 +137,15 @@ def leak(megabytes=0):
     return os.getpid()
 
 
+class SlowForSecondSteps(Middleware):
+    @contextmanager
+    def enqueue(self, call):
+        if call.owner and call.owner.step == 1:
+            journal.note("enqueueing")
+            journal.wait_at("middleware")
+        yield
+
+
 class Stamp(Middleware):
     @contextmanager
     def enqueue(self, call):
