@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 import celery
+import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import OperationalError
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
-from tasks_app.core import celery_internals, codec, django_internals, registry
+from tasks_app.core import celery_internals, codec, django_internals, masking, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
@@ -115,15 +116,15 @@ class _Interceptor:
         self._producer, self._app, self._name = producer, app, name
         self._usual_reprs = [headers.get(key) for key in REPRS]
         self._is_stored = False
+        self._task: NewTask | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
 
     def publish(self, body: Any, **options: Any) -> Any:
         if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
-            publisher.send(
-                object(), lambda _, producer: producer.publish(body, **{**options, "retry": False})
-            )
+            event, options = _without_secrets(body, self._task), {**options, "retry": False}
+            publisher.send(object(), lambda _, producer: producer.publish(event, **options))
             return None
         call, headers = (body, options["headers"])
         if isinstance(body, dict):
@@ -163,7 +164,7 @@ class _Interceptor:
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             return False
         call.headers[messages.HEADER].update(marks)
-        call = replace(call, owner=owner) if owner else call
+        self._task = call = replace(call, owner=owner) if owner else call
         return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call], recorder)
 
     def _call(
@@ -208,6 +209,16 @@ def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Reco
     if (keeper := holder.get()) and keeper.claims(headers, canvas):
         return keeper.recorder_for(headers, canvas)
     return Recorder() if is_canvas(headers, canvas) else None
+
+
+def _without_secrets(event: codec.Object, task: NewTask | None) -> codec.Object:
+    """Flower shows the event's arguments. If they hold a secret, it gets them as the admin shows them."""
+    if task is None:
+        return event
+    shown = masking.shown(task.type, codec.decode(task.data), task.headers)
+    if masking.masked(shown) == shown:
+        return event
+    return {**event, "args": "()", "kwargs": masking.preview(msgspec.json.encode(shown).decode())}
 
 
 def _names_one_queue(options: codec.Object) -> bool:
