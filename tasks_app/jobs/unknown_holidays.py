@@ -38,7 +38,7 @@ def _warning(schedule_text: str, now: datetime) -> str | None:
         return None
     calendars = " or ".join(f"{code} in {year}" for code, year in unknown)
     return (
-        f"The package “holidays” knows no holidays of {calendars}, so this job will fire on them. "
+        f"The package “holidays” lacks holidays of {calendars}, so this job will fire on them. "
         "Update the package, or list the dates in place of the calendar."
     )
 

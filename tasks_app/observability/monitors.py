@@ -35,9 +35,11 @@ MONITORS: conf.Setting[bool | list[str]] = conf.Setting("SCHEDULER_SENTRY_MONITO
 
 LONGEST_SLUG = 50
 MINUTE = timedelta(minutes=1)
-# The most that Sentry takes; its default is 30. With retries and waits, no timeout bounds a healthy run.
+# The most that every version of Sentry takes. With more, it refuses the monitor and its check-ins.
+# Its default for a run is 30 minutes, but with retries and waits, no timeout bounds a healthy run.
 # Belfry reports a timeout or a lost worker itself, and if all is down, the next check-in is missed.
-MAX_RUNTIME_MINUTES = 28 * 24 * 60
+MAX_RUNTIME_MINUTES = 7 * 24 * 60
+MAX_MARGIN_MINUTES = 28 * 24 * 60
 _PLAIN_CRON = re.compile(r"(?:[\d*,/-]+ ){3}(?:(?:[\d*,/-]|[a-z]{3})+(?: |$)){2}")
 
 logger = logging.getLogger("belfry")
@@ -63,7 +65,7 @@ class _Monitored(NamedTuple):
 def _patient(config: "MonitorConfig") -> "MonitorConfig":
     """A run checks in when a worker starts it, so it may be as late as the health check allows."""
     margin = math.ceil((conf.MAX_SCHEDULE_DELAY.value + conf.MAX_QUEUE_WAIT.value) / MINUTE.total_seconds())
-    return {**config, "checkin_margin": margin, "max_runtime": MAX_RUNTIME_MINUTES}
+    return {**config, "checkin_margin": min(margin, MAX_MARGIN_MINUTES), "max_runtime": MAX_RUNTIME_MINUTES}
 
 
 def check_in_at_start(task: ClaimedTask) -> None:

@@ -17,6 +17,8 @@ WEEKENDS = "weekends"
 MOST_HOLIDAYS = 1000
 DAY = timedelta(days=1)
 SATURDAY = 5
+KNOWN_YEARS = range(2021, 2026)  # Every supported version of the package has these whole.
+MOST_ABOLISHED = 3  # Governments do drop or rename a few holidays.
 
 Holidays = str | date | Iterable[str | date] | None
 
@@ -73,8 +75,24 @@ def next_holiday(holidays: tuple[str, ...], day: date) -> date:
 
 
 def unknown_in(holidays: tuple[str, ...], year: int) -> list[str]:
-    """For a year that it does not know, the package gives no error, but a calendar with no holiday in it."""
-    return [code for code in _codes(holidays) if all(day.year != year for day in _calendar(code, year))]
+    """Return the calendars whose holidays of this year the package knows only in part, or not at all."""
+    return [code for code in _codes(holidays) if not _is_known(code, year)]
+
+
+@lru_cache(maxsize=1024)
+def _is_known(code: str, year: int) -> bool:
+    """The package gives no error. It leaves out all holidays, or those whose dates it takes from a table."""
+    if not (names := _names(code, year)) or year <= KNOWN_YEARS[-1]:
+        return bool(names)
+    yearly = set.intersection(*(_names(code, known) for known in KNOWN_YEARS))
+    # A name may have words added to it, such as "(estimated)".
+    missing = [usual for usual in yearly if not any(usual in name for name in names)]
+    return len(missing) <= MOST_ABOLISHED
+
+
+def _names(code: str, year: int) -> set[str]:
+    calendar = _calendar(code, year)
+    return {name for day in calendar if day.year == year for name in calendar.get_list(day)}
 
 
 def _is_weekend(holidays: tuple[str, ...], day: date) -> bool:

@@ -224,7 +224,7 @@ def test_a_year_whose_holidays_are_unknown_is_reported_a_month_ahead(monkeypatch
         unknown_holidays.watch()
     warning = Notification.objects.get()
     assert warning.title == "Scheduler Warning: payroll"
-    assert f"no holidays of LK in {last_known + 1}" in warning.body
+    assert f"lacks holidays of LK in {last_known + 1}" in warning.body
     monkeypatch.setattr("tasks_app.operations.clock.now", db.now)  # The pages keep a clock of their own.
     assert warning.body in diagnosis.of_job(jobs.get(job), admin_user)
 
@@ -236,6 +236,14 @@ def test_a_year_whose_holidays_are_unknown_is_reported_a_month_ahead(monkeypatch
 @pytest.mark.parametrize(("code", "is_known"), [("UA", False), ("DE-BY", True), ("NYSE", True)])
 def test_a_calendar_that_is_empty_is_reported(monkeypatch, code, is_known):
     Clock(monkeypatch, "2024-03-01 12:00:00")
+    jobs.define("payroll", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", holidays=code))
+    unknown_holidays.watch()
+    assert Notification.objects.exists() != is_known
+
+
+@pytest.mark.parametrize(("code", "is_known"), [("NP", False), ("MU", False), ("CN", True), ("AE", True)])
+def test_a_year_that_is_known_only_in_part_is_reported(monkeypatch, code, is_known):
+    Clock(monkeypatch, "2060-03-01 12:00:00")
     jobs.define("payroll", steps=STEPS, schedule=Cron("0 9 * * *", "UTC", holidays=code))
     unknown_holidays.watch()
     assert Notification.objects.exists() != is_known

@@ -9,6 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tasks_app.http.metrics import exposition
+from tasks_app.models import WorkerTask
 from tasks_app.observability import rollup
 from tasks_app.worker.inline import run_due
 from tests.sample.basics import add
@@ -80,6 +81,27 @@ def test_the_dashboards_queries_run(tmp_path):
     cases += [(CALM, f"round({queries['Attempts a second']})", two_a_second)]
     cases += [(CALM, f"round(40 * {queries['Failure rate']})", two_a_second)]
     check(tmp_path, cases)
+
+
+def test_the_query_for_scaling_counts_running_tasks_once_and_is_zero_when_idle(db, tmp_path):
+    [query] = re.findall(r"```promql\n(.*)\n```", (ROOT / "docs/kubernetes.md").read_text())
+
+    def case(expected):
+        """What two web processes serve now."""
+        families = text_string_to_metric_families(exposition().decode())
+        samples = [each for family in families for each in family.samples if each.name == "belfry_tasks"]
+        form = 'belfry_tasks{{queue="{queue}",state="{state}",pod="{pod}"}}'
+        series = {
+            form.format(**each.labels, pod=pod): f"{each.value:g}x30" for each in samples for pod in "ab"
+        }
+        return series, query, [{"labels": "{}", "value": expected}]
+
+    idle = case(0)
+    first, second, _ = add.enqueue_many([{"a": 1}] * 3)
+    add.using(queue="mail").enqueue(1)
+    WorkerTask.objects.filter(id=first.id).update(lock_token=1)
+    WorkerTask.objects.filter(id=second.id).update(parked=True)
+    check(tmp_path, [idle, case(2)])
 
 
 def test_they_use_only_metrics_that_are_served(db):

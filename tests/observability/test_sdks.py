@@ -185,7 +185,7 @@ def test_scheduled_runs_check_in_if_asked(cluster, monkeypatch):
         f"watched-too-{broken.uuid.hex[:8]}": ["in_progress", "error"],
     }
     configs = [each["monitor_config"] for each in bodies("check_in")]
-    assert {(each.pop("checkin_margin"), each.pop("max_runtime")) for each in configs} == {(6, 40_320)}
+    assert {(each.pop("checkin_margin"), each.pop("max_runtime")) for each in configs} == {(6, 10_080)}
     assert set(map(json.dumps, configs)) == {
         '{"schedule": {"type": "crontab", "value": "0 13 * * mon"}, "timezone": "Europe/Berlin"}',
         '{"schedule": {"type": "interval", "value": 60, "unit": "minute"}}',

@@ -116,6 +116,24 @@ def test_processes_with_a_group_or_a_session_of_their_own_are_stopped_too(cluste
         assert bystander.poll() is None
 
 
+@pytest.mark.once
+def test_resume_after_a_cancel_starts_no_second_copy(cluster, tmp_path):
+    (tmp_path / "backup.sh").write_text("trap '' TERM; echo $$ >>pids; exec sleep 100")
+    (tmp_path / "pids").write_text("")
+    cluster.worker(concurrency=2)
+    run = jobs.run(jobs.define("backup", steps=[jobs.Shell("timeout 600 sh backup.sh; :", cwd=tmp_path)]))
+    [first] = wait_until(lambda: pids_in(tmp_path))
+    jobs.cancel(run)
+    assert jobs.wait(run, timeout=60).status == "cancelled"
+    assert not is_running(first)
+
+    jobs.resume(run)
+    [second] = wait_until(lambda: pids_in(tmp_path)[1:])
+    assert is_running(second)
+    jobs.cancel(run)
+    wait_until(lambda: not is_running(second))
+
+
 def test_a_flood_of_binary_output_is_capped_stored_and_mailed_and_sql_can_be_stopped(cluster, smtp):
     cluster.worker(concurrency=1, env={"SCHEDULER_JOB_FAILURE_EMAIL_TO": "ops@example.com"})
     flood = r"""
