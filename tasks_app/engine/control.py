@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core import codec, features
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, checkpoints, claimed, db, future, hooks, outcomes, wakeups
+from tasks_app.engine import bulk, checkpoints, claimed, db, future, hooks, outcomes, shrinking, wakeups
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.gate import unused_turns, waking
@@ -113,10 +113,11 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
 
 
 def owned_ids(kind: str, *owner_ids: int) -> list[int]:
-    """Return the ids of owners' live tasks, from both tables in one statement."""
+    """Return the ids of owners' live tasks, from both tables at one moment."""
     owned = {"owner_kind": kind, "owner_id__in": db.listed(owner_ids)}
     due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
-    return [row["id"] for row in due.values("id").union(later.values("id"))]
+    ids = due.values_list("id", flat=True).union(later.values_list("id", flat=True), all=True)
+    return sorted(shrinking.at_one_moment(ids))
 
 
 def _is_in_callers_transaction() -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from django.db import Error
+from django.db import Error, connection, transaction
 from django.db.models import Model, QuerySet
 
 from tasks_app.engine import db, db_errors
@@ -29,6 +29,23 @@ def ids_of(rows: QuerySet[Any]) -> Iterator[int]:
     while len(page) == READ_ROWS:
         page = [*ids.filter(pk__gt=page[-1])[:READ_ROWS]]
         yield from page
+
+
+def at_one_moment(values: QuerySet[Any, T]) -> list[T]:
+    """Return a column of any length. Unlike `ids_of`, this misses no row that moves meanwhile."""
+    if connection.vendor != "postgresql":
+        return [*values]
+    if len(found := [*values[:READ_ROWS]]) < READ_ROWS:
+        return found
+    # A cursor keeps one snapshot, while each fetch is a statement of its own. Django's may be switched off.
+    query, parameters = values.query.sql_with_params()
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute(f"DECLARE belfry_rows NO SCROLL CURSOR FOR {query}", parameters)
+        found = []
+        while rows := db.query(f"FETCH {READ_ROWS} FROM belfry_rows"):
+            found += [value for (value,) in rows]
+        cursor.execute("CLOSE belfry_rows")
+    return found
 
 
 def scan(model: type[Model], read: Callable[[QuerySet[Any]], Iterable[T]]) -> Iterator[T]:

@@ -1,11 +1,12 @@
 """No statement reads more than so many rows, so a `statement_timeout` stops nothing for good."""
 
 import pytest
+from django.db import connection
 from django.db.models.functions import Now
 
 from tasks_app import TaskHandle
 from tasks_app.celery import revocations
-from tasks_app.engine import claimed, future, shrinking
+from tasks_app.engine import claimed, control, db, future, shrinking
 from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.gate import usage, waking
 from tasks_app.models import FutureTask, WorkerTask
@@ -68,3 +69,19 @@ def test_an_ordered_call_waits_until_many_earlier_ones_have_been_moved():
     future.move_due()
     waking.wake_all()
     assert [task.id for task in claim()] == [first.id]
+
+
+@pytest.mark.postgres
+def test_an_owner_s_tasks_are_read_in_statements_that_each_meet_the_timeout():
+    ids = [each.id for each in echo.enqueue_many([{}] * 60)]
+    WorkerTask.objects.update(owner_kind="slow", owner_id=1)
+
+    def slowly(execute, sql, *rest):
+        return execute(sql.replace("WHERE (", "WHERE (pg_sleep(0.02 + 0 * id) IS NOT NULL AND "), *rest)
+
+    db.query("SET statement_timeout = 1000")
+    try:
+        with connection.execute_wrapper(slowly):
+            assert control.owned_ids("slow", 1) == ids
+    finally:
+        connection.close()
