@@ -216,7 +216,6 @@ def retry_many(run_ids: Collection[int], *, for_owner: bool = False) -> dict[int
 
     Only `for_owner` can a task be retried that does not stand alone.
     """
-    features.load()
     ids = sorted(set(run_ids))
     answers: dict[int, int | BelfryError] = {}
     for start in range(0, len(ids), RETRY_CHUNK):
@@ -227,6 +226,7 @@ def retry_many(run_ids: Collection[int], *, for_owner: bool = False) -> dict[int
 def _retry_together(
     ids: list[int], for_owner: bool, edited: NewTask | None = None
 ) -> dict[int, int | BelfryError]:
+    features.load()
     answers: dict[int, int | BelfryError] = {}
     tasks = {}
     with db.transaction():
