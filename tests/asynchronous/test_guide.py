@@ -19,6 +19,7 @@ from django.core.asgi import get_asgi_application
 
 settings.ROOT_URLCONF = "exports"
 settings.MIDDLEWARE = ["django.middleware.csrf.CsrfViewMiddleware"]
+settings.TEMPLATES = []  # The standalone project has a page for 404 that needs its own URLs.
 application = get_asgi_application()
 """
 
