@@ -1,6 +1,5 @@
 from typing import Any
 
-from celery.signals import worker_ready
 from django.apps import AppConfig
 from django.apps import apps as global_apps
 from django.conf import settings
@@ -13,14 +12,10 @@ class ProjectConfig(AppConfig):
     def ready(self) -> None:
         # Permissions are made app by app, and this one comes after those that the groups need.
         post_migrate.connect(_create_groups, sender=global_apps.get_app_config("auth"))
-        worker_ready.connect(_send_old_messages)
+        if (folder := settings.HOME.path / "broker").is_dir():
+            from scheduler_project import old_broker
 
-
-def _send_old_messages(sender: Any, **_: Any) -> None:
-    if (folder := settings.HOME.path / "broker").is_dir():
-        from scheduler_project.old_broker import send_leftovers
-
-        send_leftovers(folder, sender.app)
+            old_broker.keep_emptying(folder)
 
 
 def _create_groups(using: str, apps: Any = None, **_: Any) -> None:

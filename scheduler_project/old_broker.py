@@ -2,7 +2,6 @@
 
 import fcntl
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -11,22 +10,32 @@ from kombu import Producer, Queue
 from kombu.transport.virtual import Base64
 from kombu.utils.json import loads
 
+from tasks_app.core.celery_internals import project_app
+from tasks_app.engine import hooks
+
+LOOK_SECONDS = 2
+
 logger = logging.getLogger("belfry")
 
 
+def keep_emptying(folder: Path) -> None:
+    """The folder stays, since callers of 0.2 write to it until they are restarted, after the workers."""
+    hooks.every(LOOK_SECONDS)(lambda: send_leftovers(folder, project_app()))
+
+
 def send_leftovers(folder: Path, app: Any) -> None:
-    """Each file is removed only once its message is sent, and the folder when all are."""
+    """Each file is removed only once its message is sent."""
     with (folder.parent / "broker.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Several workers may start at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several workers may look at once.
         # Waiting messages, and those that a worker took and never acknowledged. Names begin with the time.
         files = [*folder.glob("shared/queues/*/*"), *folder.glob("inboxes/*/taken/*/*")]
+        if not files:
+            return
         with app.connection_for_write() as connection:
             producer = Producer(connection)
             for file in sorted(files, key=lambda file: file.name):
                 _send(file, producer, app)
                 file.unlink()
-        shutil.rmtree(folder, ignore_errors=True)
-        Path(lock.name).unlink(missing_ok=True)
 
 
 def _send(file: Path, producer: Producer, app: Any) -> None:

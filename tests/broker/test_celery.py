@@ -1,6 +1,7 @@
 """Celery's own commands and features, with nothing but the database."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -85,8 +86,9 @@ def test_a_worker_sends_on_what_the_file_broker_of_0_2_held(cluster, backend, ap
         with Connection("memory://") as connection:
             app.send_task(plain_celery.touch.name, [str(path)], producer=Producer(connection))
             message = connection.default_channel.basic_get("celery", no_ack=True).serializable()
-        (backend.home / folder).mkdir(parents=True)
-        Path(backend.home, folder, "00000000000000000001-a").write_text(json.dumps(message))
+        (backend.home / folder).mkdir(parents=True, exist_ok=True)
+        (draft := backend.home / "broker/draft").write_text(json.dumps(message))
+        draft.rename(Path(backend.home, folder, f"00000000000000000001-{path.name}"))
 
     leave_message("broker/shared/queues/celery.d", tmp_path / "waiting")
     leave_message("broker/inboxes/dead/taken/celery.d", tmp_path / "taken")
@@ -95,4 +97,8 @@ def test_a_worker_sends_on_what_the_file_broker_of_0_2_held(cluster, backend, ap
     cluster.worker(concurrency=1)
 
     wait_until(lambda: {path.name for path in tmp_path.iterdir()} == {"waiting", "taken"})
-    wait_until(lambda: not (backend.home / "broker").exists())
+
+    leave_message("broker/shared/queues/celery.d", tmp_path / "late")  # As a web process of 0.2 still would.
+    wait_until((tmp_path / "late").exists)
+    wait_until(lambda: not any(backend.home.glob("broker/**/0*")))
+    shutil.rmtree(backend.home / "broker")
