@@ -114,10 +114,12 @@ def take(queue: str, limit: int, *, on_lease: bool) -> list[Taken]:
     return sorted((Taken(*row) for row in rows), key=lambda taken: (-taken.priority, taken.id))
 
 
-def renew(ids: Collection[int]) -> None:
+def renew(ids: Collection[int]) -> dict[int, int]:
+    """Return how often each of these messages has been delivered, if it is still leased to anybody."""
     # One that its consumer has given back meanwhile has no lease, and must not get another.
     is_leased = f"id {db.among(ids)} AND leased_until IS NOT NULL"
-    _query(f"UPDATE {MESSAGES} SET leased_until = {_from_now(lease_seconds())} WHERE {is_leased}")
+    update = f"UPDATE {MESSAGES} SET leased_until = {_from_now(lease_seconds())} WHERE {is_leased}"
+    return {row[0]: row[1] for row in _query(f"{update} RETURNING id, deliveries")}
 
 
 def remove(message_id: int) -> None:

@@ -46,6 +46,11 @@ class _Consumer(NamedTuple):
     acknowledges: bool
 
 
+class _Lease(NamedTuple):
+    queue: str
+    deliveries: int  # The message's count with this delivery. A later one means that another has taken it.
+
+
 class Channel(virtual.Channel):
     connection: "Transport"
     supports_fanout = True
@@ -54,7 +59,7 @@ class Channel(virtual.Channel):
 
     def __init__(self, connection: "Transport", **kwargs: Any) -> None:
         super().__init__(connection, **kwargs)
-        self.leased: dict[int, str] = {}  # The queues of the messages that it has yet to acknowledge.
+        self.leased: dict[int, _Lease] = {}  # By the ids of the messages that it has yet to acknowledge.
 
     # Queues and bindings
 
@@ -125,8 +130,12 @@ class Channel(virtual.Channel):
     def take(self, queue: str, limit: int, *, acknowledges: bool) -> list[Message]:
         stored_name, messages = self.connection.stored_name(queue), []
         for taken in store.take(stored_name, limit, on_lease=acknowledges):
+            is_held_already = taken.id in self.leased  # Its lease ran out, as while the database was away.
             if acknowledges:
-                self.leased[taken.id] = stored_name
+                self.leased[taken.id] = _Lease(stored_name, taken.deliveries)
+            if is_held_already:
+                self.connection.note_messages_in([stored_name])  # It has taken the place of another.
+                continue
             messages.append(message := loads(taken.content))
             message["properties"]["delivery_tag"] = str(taken.id)
             message["properties"]["delivery_info"]["redelivered"] = taken.deliveries > 1
@@ -181,16 +190,30 @@ class Channel(virtual.Channel):
             if requeue:
                 self._give_back([message_id])
             else:
-                del self.leased[message_id]
+                self.leased.pop(message_id, None)
                 store.remove(message_id)
         finally:
             self.connection.look_again()  # It has room for another.
             self.connection.review()
 
     def _give_back(self, ids: Collection[int]) -> None:
-        if queues_by_id := {each: self.leased.pop(each) for each in ids if each in self.leased}:
+        if queues_by_id := {each: lease.queue for each in ids if (lease := self.leased.pop(each, None))}:
             with suppress(Unavailable):  # Their leases run out.
                 store.give_back(queues_by_id)
+
+    def renew_leases(self) -> bool:
+        """Return False if another consumer has taken any of the messages, which are then forgotten."""
+        held = self.leased.copy()
+        counts = store.renew(held) if held else {}
+        # One that the consumers' thread has settled or taken again meanwhile is not lost.
+        lost = [
+            each
+            for each, lease in held.items()
+            if counts.get(each) != lease.deliveries and self.leased.get(each) is lease
+        ]
+        for each in lost:
+            self.leased.pop(each, None)
+        return not lost
 
     def close(self) -> None:
         transport = self.connection
@@ -217,7 +240,7 @@ class Transport(virtual.Transport):
         self._to_look_at: dict[str, None] = {}  # The queues that may have messages, which take turns.
         self._arrived: deque[tuple[str, Message]] = deque()  # Taken, but not yet handed to their consumers.
         self._hub: Any = None
-        self._is_watched = False
+        self._is_watched = self._has_lost_messages = False
         self._pid = os.getpid()
 
     def establish_connection(self) -> Any:
@@ -265,8 +288,10 @@ class Transport(virtual.Transport):
             self._alarm.set()
 
     def renew_leases(self) -> None:
-        if leased := [each for channel in [*self.channels] for each in [*channel.leased]]:
-            store.renew(leased)
+        for channel in [*self.channels]:
+            if not channel.renew_leases():
+                self._has_lost_messages = True
+                self._alarm.set()
         for temporary in [*self.temporary.values()]:
             for binding in temporary.bindings if temporary.stored_name in self._consumers else ():
                 store.bind(binding, is_temporary=True)
@@ -302,6 +327,11 @@ class Transport(virtual.Transport):
             self._alarm.clear()
 
     def _deliver_one(self) -> bool:
+        if self._has_lost_messages:
+            # A worker was cut off for longer than a lease, and another has taken a message that waits here
+            # for its time or for a process. Both would run it. Only a lost connection makes Celery drop it.
+            self._has_lost_messages = False
+            raise Unavailable("The leases of some messages ran out, and other consumers have taken them.")
         for stored_name in [*self._to_look_at]:
             if self._arrived:
                 break

@@ -88,17 +88,18 @@ class _Watcher:
         access.release_connection(self)
 
     def _do_what_is_due(self, watched: list[Watched], poll_seconds: float) -> None:
+        # Leases come first, or after an outage a consumer would find its own messages free.
+        if time.monotonic() >= self._next_renewal:
+            for each in watched:
+                each.renew_leases()
+            self._next_renewal = time.monotonic() + store.lease_seconds() / RENEWALS_PER_LEASE
+            store.sweep()
         if time.monotonic() >= self._next_poll:
             if queues := {queue for each in watched for queue in each.queues_to_poll()}:
                 found = store.with_messages(queues)
                 for each in watched:
                     each.note_messages_in(found)
             self._next_poll = time.monotonic() + poll_seconds
-        if time.monotonic() >= self._next_renewal:
-            for each in watched:
-                each.renew_leases()
-            self._next_renewal = time.monotonic() + store.lease_seconds() / RENEWALS_PER_LEASE
-            store.sweep()
 
 
 _lock = threading.Lock()

@@ -191,6 +191,42 @@ def test_a_consumer_keeps_its_leases_while_it_lives_and_loses_them_when_it_is_ki
     assert not [queue for (queue,) in rows(access.BINDINGS) if queue.startswith("mine")]
 
 
+def end_leases():
+    ending = f"UPDATE {access.MESSAGES} SET leased_until = '2000-01-01' WHERE leased_until IS NOT NULL"
+    access.run(lambda on: db.script_on(on, [ending], {}))
+
+
+def test_a_consumer_whose_lease_ran_out_does_not_get_the_message_twice(connect):
+    send(writer := connect(), 1)
+    received = listen(reader := connect(), WORK)
+    drain_until(reader, received, 1)
+    end_leases()
+
+    send(writer, 2)
+
+    assert drain_until(reader, received, 2) == [1, 2]
+    reader.transport.renew_leases()
+    drain(reader)
+    for message in received:
+        message.ack()
+    assert ("work",) not in rows(access.MESSAGES)
+
+
+def test_a_consumer_loses_its_connection_if_another_has_taken_its_message(connect):
+    send(connect(), 1)
+    cut_off, other = connect(), connect()
+    drain_until(cut_off, listen(cut_off, WORK, prefetch_count=1), 1)
+    end_leases()
+    drain_until(other, listen(other, WORK), 1)
+
+    cut_off.transport.renew_leases()
+
+    with pytest.raises(cut_off.connection_errors, match="other consumers have taken them"):
+        drain(cut_off)
+    cut_off.release()
+    assert store.size("work") == 0
+
+
 def test_what_a_temporary_queue_does_not_take_in_time_is_swept(connect, monkeypatch):
     monkeypatch.setattr("tasks_app.broker.transport.TEMPORARY_SECONDS", -1)
     listen(connect(), Queue("slow", NEWS, auto_delete=True), no_ack=True)
