@@ -18,6 +18,7 @@ from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
 from tasks_app.engine.enqueue import enqueue, enqueue_many
+from tasks_app.engine.loading import leaves_no_session
 from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput
 
@@ -113,6 +114,7 @@ class Task(Generic[P, R]):
         """Like `enqueue`, with the arguments as a mapping by name."""
         return TaskHandle(enqueue(self.call_for(data)))
 
+    @leaves_no_session
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
         """Store one task for each mapping of arguments by name: all of them, or none."""
         if not self.task_type.has_router:

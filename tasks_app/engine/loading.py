@@ -1,10 +1,11 @@
-"""Calls that are made while the project's modules load, as from `wsgi.py`.
+"""Calls that are made while the project loads, as from `wsgi.py` or an app factory.
 
 A web server may fork after that, and some do it without running Python's hooks for forks. Its processes would
 then share whatever such a call has left open: a database session, a socket, or a lock that a thread held.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,13 +21,22 @@ from tasks_app.engine.connection import new_connection
 P = ParamSpec("P")
 T = TypeVar("T")
 
+GUNICORNS_LOADER = ("gunicorn.util", "import_app")
+
 
 def is_loading() -> bool:
-    """Whether a module is being imported. It walks the stack, so ask only before opening something."""
+    """Whether a module is being imported, or a server that has yet to fork is calling an app factory.
+
+    It walks the stack, so ask only before opening something.
+    """
+    if _is_uwsgi_master():
+        return True
     frame = inspect.currentframe()
     while frame is not None:
-        caller = frame.f_back
-        is_module = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+        caller, module, function = frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == GUNICORNS_LOADER:
+            return True
+        is_module = function == "<module>" and module != "__main__"
         # uWSGI and mod_wsgi run the file from C. Code that a shell runs with `exec` has neither caller.
         if is_module and (caller is None or caller.f_globals.get("__name__") == "importlib._bootstrap"):
             return True
@@ -34,8 +44,14 @@ def is_loading() -> bool:
     return False
 
 
+def _is_uwsgi_master() -> bool:
+    """The module exists only inside uWSGI, which numbers its workers and mules from 1 as it forks them."""
+    uwsgi = sys.modules.get("uwsgi")
+    return uwsgi is not None and uwsgi.worker_id() == uwsgi.mule_id() == 0
+
+
 def leaves_no_session(function: Callable[P, T]) -> Callable[P, T]:
-    """Have it use a passing connection, if it would open the caller's while modules load."""
+    """Have it use a passing connection, if it would open the caller's while the project loads."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:

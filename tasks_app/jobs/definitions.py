@@ -10,6 +10,7 @@ from django.db.models import Q, QuerySet
 
 from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
+from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
 from tasks_app.jobs import bookmarks, fields, launch, links, versions
 from tasks_app.jobs.fields import Audit, Columns
@@ -55,6 +56,7 @@ def define_many(
     return store(definitions, Audit(by, reason, comment))
 
 
+@leaves_no_session
 def store(
     definitions: Iterable[Mapping[str, Any]],
     audit: Audit,

@@ -11,6 +11,7 @@ from tasks_app import run_steps
 from tasks_app.api.waiting import wait_for
 from tasks_app.core.durations import Duration
 from tasks_app.engine import bulk, control, db
+from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import definitions, fields, progress, slots, versions
 from tasks_app.jobs.definitions import JobReference
@@ -35,6 +36,7 @@ _RESUMED = {
 }
 
 
+@leaves_no_session
 def run(
     job: JobReference, *, slot: Time | None = None, by: Any = None, trigger: str = Trigger.MANUAL
 ) -> JobRun:

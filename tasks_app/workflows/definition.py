@@ -12,6 +12,7 @@ from tasks_app.api.asynchronous import async_form
 from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
 from tasks_app.core.options import OptionArguments
+from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages, router, store
 from tasks_app.workflows.as_task import CallType
@@ -66,6 +67,7 @@ class Workflow(HasTask):
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"
 
+    @leaves_no_session
     def start(
         self,
         options: Mapping[str, Any] | None = None,
@@ -82,6 +84,7 @@ class Workflow(HasTask):
         message = self._message(options, priority=priority, user=user, account=account, session=session)
         return self._start_all({self._id_for(key): message})[0]
 
+    @leaves_no_session
     def start_many(self, each_options: Iterable[Mapping[str, Any]]) -> list[WorkflowHandle]:
         """Start a run for each mapping: all of them, or none."""
         if not isinstance(each_options, Iterable) or isinstance(each_options, Mapping):
