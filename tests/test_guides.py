@@ -42,9 +42,9 @@ def output(cluster, command, env=None, cwd=None):
     return ran.stdout + ran.stderr
 
 
-@pytest.mark.postgres  # For its broker. The shop has a database of its own.
+@pytest.mark.once  # The shop has a database of its own.
 def test_the_tutorial_builds_the_example(cluster):
-    env, printed, services = {"DJANGO_SETTINGS_MODULE": None}, "", {}
+    env, printed, services = {"DJANGO_SETTINGS_MODULE": None, "CELERY_BROKER_URL": None}, "", {}
     page = (ROOT / "docs/tutorial.md").read_text()
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S):
         if language == "python":

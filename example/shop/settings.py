@@ -40,5 +40,5 @@ TEMPLATES = [
 
 INSTALLED_APPS += ["shop", "tasks_app"]
 CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"
-CELERY_BROKER_URL = "redis://localhost:6379/0"
+CELERY_BROKER_URL = "belfry://"
 EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
