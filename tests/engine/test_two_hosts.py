@@ -1,14 +1,15 @@
-"""Two worker hosts, each a network namespace with its own host name, on one PostgreSQL and Redis."""
+"""Two worker hosts, each a network namespace with its own host name, on one PostgreSQL, with Redis or without."""
 
 import os
 import secrets
 import subprocess
 
 import pytest
+from celery import Celery
 from django.db import connections
 
 from tasks_app.models import TaskRun, Worker, WorkerTask
-from tests.sample import basics
+from tests.sample import basics, plain_celery
 from tests.support import journal
 from tests.support.cluster import CELERY
 from tests.support.programs import require
@@ -40,12 +41,12 @@ class Host:
     def plug(self, state):
         ip(f"link set {self.name} {state}")
 
-    def start_worker(self, cluster):
+    def start_worker(self, cluster, broker=None):
         inside = [require("ip"), "netns", "exec", self.name, "unshare", "--uts"]
         named = ["sh", "-c", 'hostname "$0" && exec "$@"', self.name]
         environment = {
             "DATABASE_URL": cluster.postgres.url.replace(HOST, self.gateway),
-            "CELERY_BROKER_URL": cluster.redis.url.replace(HOST, self.gateway),
+            "CELERY_BROKER_URL": broker or cluster.redis.url.replace(HOST, self.gateway),
             "SCHEDULER_LOCK_TIMEOUT": 5,
         }
         worker = [*CELERY, "worker", "--concurrency=1", "--without-mingle"]
@@ -107,3 +108,22 @@ def test_work_spreads_over_both_hosts_and_one_takes_over_when_the_other_is_cut_o
         ("lost", cut_off.name),
         ("succeeded", *hosts),
     ]
+
+
+def test_with_no_broker_commands_and_messages_reach_both_hosts(cluster, hosts, monkeypatch, tmp_path):
+    monkeypatch.setenv("CELERY_BROKER_URL", "belfry://")
+    log, gate = tmp_path / "log", tmp_path / "gate"
+    workers = {name: host.start_worker(cluster, "belfry://") for name, host in hosts.items()}
+    for worker in workers.values():
+        worker.wait_for_log(" ready.")
+
+    with Celery(set_as_current=False, fixups=[]) as app:  # It knows no task, so it sends a message.
+        inspect = app.control.inspect(timeout=60, limit=2)
+        assert set(inspect.ping()) == {f"celery@{name}" for name in hosts}
+        app.send_task(plain_celery.note_start_then_wait.name, [str(log), str(gate)])
+        wait_until(lambda: log.exists() and log.read_text())
+        [busy] = wait_until(lambda: [name for name, active in inspect.active().items() if active])
+    hosts[busy.removeprefix("celery@")].plug("down")
+
+    wait_until(lambda: log.read_text() == "started\nstarted\n")
+    gate.touch()
