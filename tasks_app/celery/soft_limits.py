@@ -1,4 +1,4 @@
-"""Celery's soft time limit for one task. The pool's own would time a whole turn of tasks."""
+"""Celery's soft time limit for one task. The pool's own times only the broker's messages."""
 
 import math
 import os
