@@ -49,7 +49,7 @@ class Host:
             "CELERY_BROKER_URL": broker or cluster.redis.url.replace(HOST, self.gateway),
             "SCHEDULER_LOCK_TIMEOUT": 5,
         }
-        worker = [*CELERY, "worker", "--concurrency=1", "--without-mingle"]
+        worker = [*CELERY, "worker", "--concurrency=1", "--without-mingle", "--loglevel=INFO"]
         return cluster.start(self.name, [*inside, *named, *worker], environment)
 
 
