@@ -124,7 +124,7 @@ class _Interceptor:
     def publish(self, body: Any, **options: Any) -> Any:
         if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
             event, options = _without_secrets(body, self._task), {**options, "retry": False}
-            publisher.send(object(), lambda _, producer: producer.publish(event, **options))
+            publisher.send(lambda _, producer: producer.publish(event, **options))
             return None
         call, headers = (body, options["headers"])
         if isinstance(body, dict):

@@ -1,4 +1,4 @@
-"""The thread that carries this process's messages to the broker, so that nobody else waits for it."""
+"""The thread that carries this process's events to the broker, so that nobody else waits for it."""
 
 import atexit
 import logging
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 
 from celery import Celery
@@ -18,7 +18,7 @@ from tasks_app.engine import loading
 
 Delivery = Callable[[Celery, Producer], None]
 
-PAUSE = 0.01  # After each round, so that a burst of equal deliveries becomes one.
+PAUSE = 0.01  # After each round, so that a burst of events wakes the thread only now and then.
 PAUSE_AFTER_FAILURE = 0.5
 MAX_WAITING = 256
 TRANSPORT_OPTIONS = {
@@ -43,21 +43,20 @@ class Publisher:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: dict[Hashable, Delivery] = {}
+        self._waiting: list[Delivery] = []
         self._under_way: deque[Delivery] = deque()
         self._thread: threading.Thread | None = None
         self._producer: Producer | None = None
         self._failing = False
 
-    def send(self, key: Hashable, delivery: Delivery) -> None:
-        """Hand over a delivery, unless one with the same key is still waiting."""
+    def send(self, delivery: Delivery) -> None:
         if self._thread is None and loading.is_loading():
             self._deliver_without_thread(delivery)
             return
         with self._changed:
-            if key in self._waiting or len(self._waiting) >= MAX_WAITING:
+            if len(self._waiting) >= MAX_WAITING:
                 return
-            self._waiting[key] = delivery
+            self._waiting.append(delivery)
             self._changed.notify_all()
             if self._thread is None:
                 app = celery_internals.current_app()
@@ -80,7 +79,7 @@ class Publisher:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
-                self._under_way.extend(self._waiting.values())
+                self._under_way.extend(self._waiting)
                 self._waiting.clear()
             # A connection that went stale fails once, and a new one may well work.
             delivered = self._deliver(app) or self._deliver(app)

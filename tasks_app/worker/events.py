@@ -119,7 +119,7 @@ def _event(kind: str, task: ClaimedTask, now: float) -> Event:
 
 
 def _send(events: list[Event]) -> None:
-    publisher.send(object(), partial(_publish, events))
+    publisher.send(partial(_publish, events))
 
 
 def _publish(events: list[Event], app: Celery, producer: Producer) -> None:

@@ -10,7 +10,6 @@ from django.db.models import F
 from tasks_app import LimitReached, jobs
 from tasks_app.api.handles import TaskHandle
 from tasks_app.engine import control, queues, wakeups
-from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, run_due
@@ -140,7 +139,6 @@ def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
         journal.wait_for("start", stage)
         for _ in range(5):
             wakeups.ring("default")
-            publisher.flush(60)
     assert add.enqueue(1).wait(60) == 1
     journal.open_gate("go")
     handle.wait(60)
