@@ -92,7 +92,9 @@ def test_nothing_is_left_by_an_app_factory_that_gunicorn_calls(cluster):
     options = ["--preload", "--check-config", "site_factory:create_app()"]
 
     server = cluster.run(
-        [sys.executable, "-m", "gunicorn", *options], env={"PYTHONPATH": f"{ROOT}:{cluster.folder}"}, fresh=True
+        [sys.executable, "-m", "gunicorn", *options],
+        env={"PYTHONPATH": f"{ROOT}:{cluster.folder}"},
+        fresh=True,
     )
 
     assert server.stdout == "Left open: [] 1\n"

@@ -1,4 +1,4 @@
-"""Two worker hosts, each a network namespace with its own host name, on one PostgreSQL, with Redis or without."""
+"""Two worker hosts, each a network namespace with its own host name, on one PostgreSQL."""
 
 import os
 import secrets
