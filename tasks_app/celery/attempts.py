@@ -42,6 +42,7 @@ from tasks_app.exceptions import Fail, Retry
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
 NOTHING_STORED = "{}"
+TELL_CELERY = "belfry.tell_celery"  # The task for the endings that no attempt has seen.
 
 _celerys_logger = logging.getLogger("celery.worker.strategy")
 

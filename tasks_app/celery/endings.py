@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery.attempts import worker_request
+from tasks_app.celery.attempts import TELL_CELERY, worker_request
 from tasks_app.celery.holding import Successors, context_in, holding
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
-from tasks_app.engine import outcomes, owners
+from tasks_app.engine import control, outcomes, owners
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
@@ -81,7 +81,7 @@ def _is_unheard(ending: Outcome) -> bool:
     return False
 
 
-@task(type="belfry.tell_celery", priority=BEFORE_ALL_ELSE, attempts=10)
+@task(type=TELL_CELERY, priority=BEFORE_ALL_ELSE, attempts=10)
 def tell_celery(run_ids: list[int]) -> None:
     """The errbacks and links that it sends are stored with its own ending, so a repeat sends none twice."""
     failed, sends, last_error = [], [], None
@@ -102,12 +102,22 @@ def tell_celery(run_ids: list[int]) -> None:
 
 def _tell(run: TaskRun) -> list[NewTask]:
     """Return the calls that Celery sends on hearing of the run."""
+    if _is_overtaken(run):
+        return []
     message = Message.of_row(run)
     message.decode_if_possible(app)
     with holding(successors := Successors(message)):
         successors.recorder.is_sending_errbacks = run.status != RunStatus.SUCCEEDED
         _announce(run, message)
     return successors.release()
+
+
+def _is_overtaken(run: TaskRun) -> bool:
+    """Whether the call has been retried under the same id, as when a canvas is cancelled and resumed at once.
+
+    The news would make the retry look revoked, fail its chord, and might replace its result.
+    """
+    return bool(run.retried_as and run.external_id and control.id_for(run.external_id) != run.task_id)
 
 
 def _announce(run: TaskRun, message: Message) -> None:

@@ -1,7 +1,9 @@
 """What becomes of a Celery call when somebody retries it, as it was or with edits."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from msgspec.structs import replace
 
@@ -24,6 +26,20 @@ from tasks_app.models.canvases import CANVAS
 _SPENT_HEADERS = frozenset({"expires", "eta", "retries"})
 
 logger = logging.getLogger("belfry")
+
+_to_forget: ContextVar[set[str] | None] = ContextVar("to_forget", default=None)
+
+
+@contextmanager
+def all_or_none() -> Iterator[None]:
+    """A transaction of retries. Redis cannot roll back, so the old states are forgotten only at its end."""
+    with db.transaction():
+        outer = _to_forget.set(stale := set[str]())
+        try:
+            yield
+        finally:
+            _to_forget.reset(outer)
+        _forget_states(stale)
 
 
 def has_followers(run: TaskRun) -> bool:
@@ -91,6 +107,9 @@ def _past_middleware(call: NewTask) -> NewTask:
 
 def _forget_states(ids: Collection[str]) -> None:
     """Have the calls be pending again. This precedes the commit, after which it might erase a new result."""
+    if (later := _to_forget.get()) is not None:
+        later.update(ids)
+        return
     if isinstance(backend := app.backend, Backend):
         backend.erase_all(ids)
         return

@@ -88,8 +88,12 @@ def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
     needed = Q(owner_kind=BATCH) & (~Q(status=RunStatus.SUCCEEDED) | Q(owner_step__isnull=False))
     # A canvas that is under way or may be repaired must know which of its parts have succeeded.
     failures = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, final=True, retried_as=None)
+    is_part = Exists(CanvasPart.objects.filter(external_id=OuterRef("external_id")))
     for tasks in failures.filter(finished_at__gte=cutoff), WorkerTask.objects.all(), FutureTask.objects.all():
         needed |= Q(owner_kind=CANVAS, owner_id__in=tasks.filter(owner_kind=CANVAS).values("owner_id"))
+        # Within a batch, the batch owns the parts, so it is the batch that must have nothing left to do.
+        batches = tasks.filter(owner_kind=BATCH).values("owner_id")
+        needed |= Q(is_part, owner_kind=BATCH, owner_id__in=batches)
     return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)).exclude(needed))
 
 
@@ -97,7 +101,9 @@ def _canvases(success_cutoff: datetime) -> Expired:
     """A canvas goes with the last record of its tasks."""
     old = TaskCanvas.objects.filter(created_at__lt=success_cutoff)
     for model in WorkerTask, FutureTask, TaskRun:
-        has_task = Exists(model.objects.filter(external_id=OuterRef("external_id")))
+        # A caller may give one id to a part of each new canvas, which must not keep the old ones for ever.
+        of_another = Q(owner_kind=CANVAS) & ~Q(owner_id=OuterRef("canvas"))
+        has_task = Exists(model.objects.filter(~of_another, external_id=OuterRef("external_id")))
         old = old.filter(~Exists(CanvasPart.objects.filter(has_task, canvas=OuterRef("pk"))))
     return Expired("canvases", old)
 

@@ -9,12 +9,12 @@ from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import Update, wait_for
-from tasks_app.celery import revocations
-from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
+from tasks_app.celery import retrying, revocations
+from tasks_app.celery.canvases.progress import CanvasStatus, Part, PartState, Progress, id_for
 from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import control, db
+from tasks_app.engine import control
 from tasks_app.engine.watching import SELDOM, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 
@@ -63,7 +63,7 @@ class Canvas:
 
     def resume(self) -> int:
         """Retry all its failures, or none if one is refused. Return how many."""
-        with db.transaction():
+        with retrying.all_or_none():
             answers = control.retry_many([part.run_id or 0 for part in self._progress().failures])
             for answer in answers.values():
                 if isinstance(answer, BelfryError):
@@ -74,11 +74,12 @@ class Canvas:
         """Stop the parts that wait or run, and keep the rest from starting. Return False if it was over."""
         if not (progress := self._progress()).is_under_way():
             return False
-        unfinished = LIVE | {PartState.UNSENT, PartState.IGNORED}
-        ids = [
-            part.id for part in progress.parts.values() if part.state in unfinished and not part.is_errback
-        ]
-        revocations.revoke(ids, terminate=True)
+        stopped: set[tuple[str, int | None]] = set()
+        # Since we looked, somebody may have retried a part, or a part may have replaced itself with others.
+        while unfinished := {(part.id, part.task_id) for part in progress.unfinished} - stopped:
+            revocations.revoke((part_id for part_id, _ in unfinished), terminate=True)
+            stopped |= unfinished
+            progress = Progress(self.id)
         return True
 
     async def aresult(self, timeout: Duration | None = None) -> CanvasStatus:

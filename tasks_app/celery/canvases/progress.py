@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
-from tasks_app.celery.attempts import NOTHING_STORED
+from tasks_app.celery.attempts import NOTHING_STORED, TELL_CELERY
 from tasks_app.engine import db, hooks
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.exceptions import WrongState
-from tasks_app.models import CanvasPart, Chord, TaskCanvas
+from tasks_app.models import CanvasPart, Chord, TaskCanvas, WorkerTask
+from tasks_app.models.canvases import CANVAS
 from tasks_app.models.runs import FAILURES
 
 _PARTS = CanvasPart._meta.db_table
@@ -58,6 +60,14 @@ class Part:
     run_id: int | None = None
 
 
+class _Task(NamedTuple):
+    type: str
+    state: PartState
+    id: int | None = None
+    run_id: int | None = None
+    was_absorbed: bool = False
+
+
 class Progress:
     """A canvas as it stood at one moment."""
 
@@ -67,6 +77,11 @@ class Progress:
         chords = CanvasPart.objects.filter(canvas=canvas_id, type=None).values("external_id")
         self._open_chords = {*Chord.objects.filter(group_id__in=chords).values_list("group_id", flat=True)}
         tasks = _latest_tasks(canvas_id)
+        # What follows a call that `unique` has absorbed is sent later, by a task that belongs to no canvas.
+        self._awaits_telling = False
+        if any(task.was_absorbed for task in tasks.values()):
+            self._awaits_telling = WorkerTask.objects.filter(type=TELL_CELERY).exists()
+            tasks = _latest_tasks(canvas_id)  # It may have sent them just now.
         rows = db.query(
             f"""SELECT external_id, type, follows, chord, position, is_errback, went_to_broker
                 FROM {_PARTS} WHERE canvas_id = %(canvas)s ORDER BY id""",
@@ -76,10 +91,9 @@ class Progress:
         self.parts: dict[str, Part] = {}
         for part_id, task_type, follows, chord, position, is_errback, went_to_broker in rows:
             if task_type is not None:
-                task = tasks.get(part_id) or (PartState.FORWARDED if went_to_broker else PartState.UNSENT,)
-                self.parts[part_id] = Part(
-                    part_id, task_type, follows, chord, position, bool(is_errback), *task
-                )
+                planned = _Task(task_type, PartState.FORWARDED if went_to_broker else PartState.UNSENT)
+                task, place = tasks.get(part_id, planned), (follows, chord, position, bool(is_errback))
+                self.parts[part_id] = Part(part_id, task.type, *place, task.state, task.id, task.run_id)
 
     @classmethod
     def of(cls, canvas: TaskCanvas) -> "Progress":
@@ -102,7 +116,9 @@ class Progress:
         return all(member.state is PartState.SUCCEEDED for member in self.members.get(chord, ()))
 
     def is_under_way(self) -> bool:
-        """Whether a part is live, or a chord is about to send its body."""
+        """Whether a part is live, or about to be sent."""
+        if self._awaits_telling and self.unfinished:
+            return True
         is_joining = any(chord in self.members and self.is_complete(chord) for chord in self._open_chords)
         return is_joining or any(part.state in LIVE for part in self.parts.values())
 
@@ -120,6 +136,12 @@ class Progress:
     def failures(self) -> list[Part]:
         """The parts that hold the canvas up until they are retried."""
         return [part for part in self.parts.values() if part.state in RETRIABLE and not part.is_errback]
+
+    @property
+    def unfinished(self) -> list[Part]:
+        """The parts that may yet run without a retry. One that was replaced has passed its id on."""
+        states = LIVE | {PartState.UNSENT, PartState.IGNORED}
+        return [part for part in self.parts.values() if part.state in states and not part.is_errback]
 
     def failure_before(self, part_id: str) -> Part | None:
         """Return a part whose failure keeps this one from being sent."""
@@ -182,24 +204,31 @@ def _place(member: Part) -> tuple[bool, int]:
     return member.position is None, member.position or 0
 
 
-def _latest_tasks(canvas_id: int) -> dict[str, tuple[PartState, int, int | None]]:
+def _latest_tasks(canvas_id: int) -> dict[str, _Task]:
     """One statement, so that a task on its way from one table to another is found in one of them."""
-    # A signature that was frozen has the same ids each time that it is sent, so older tasks do not count.
+    # A caller may use an id again, and a frozen signature always does. So the tasks of other canvases do not
+    # count, unless such a canvas continues this one, as when a task of Celery's own sends a chord's body.
+    sequels = f"""SELECT head.canvas_id FROM {_PARTS} AS planned JOIN {_PARTS} AS head USING (external_id)
+                  WHERE planned.canvas_id = %(canvas)s
+                  AND planned.follows IS NOT NULL AND head.follows IS NULL"""
     own = f"""external_id IN (SELECT external_id FROM {_PARTS} WHERE canvas_id = %(canvas)s)
-              AND create_time >= (SELECT created_at FROM {TaskCanvas._meta.db_table} WHERE id = %(canvas)s)"""
+              AND create_time >= (SELECT created_at FROM {TaskCanvas._meta.db_table} WHERE id = %(canvas)s)
+              AND (owner_id = %(canvas)s OR coalesce(owner_kind, '') <> %(kind)s OR owner_id IN ({sequels}))"""
     rows = db.query(
-        f"""SELECT id, external_id, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END,
-                   CAST(NULL AS bigint)
+        f"""SELECT id, external_id, type, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END,
+                   CAST(NULL AS bigint), false
             FROM {TASKS} WHERE {own}
-            UNION ALL SELECT id, external_id, 'scheduled', NULL FROM {FUTURE} WHERE {own}
-            UNION ALL SELECT task_id, external_id, CASE
-                WHEN status = 'succeeded' AND external_result = %(nothing)s THEN 'ignored' ELSE status END, id
+            UNION ALL SELECT id, external_id, type, 'scheduled', NULL, false FROM {FUTURE} WHERE {own}
+            UNION ALL SELECT task_id, external_id, type, CASE
+                WHEN status = 'succeeded' AND external_result = %(nothing)s THEN 'ignored' ELSE status END,
+                id, absorbed_by IS NOT NULL
             FROM {RUNS} WHERE final AND {own}
             ORDER BY 1""",
         canvas=canvas_id,
+        kind=CANVAS,
         nothing=NOTHING_STORED,
     )
     return {
-        part_id: (PartState.FAILED if state in FAILURES else PartState(state), task_id, run_id)
-        for task_id, part_id, state, run_id in rows
+        part_id: _Task(task_type, PartState.FAILED if state in FAILURES else PartState(state), task_id, *run)
+        for task_id, part_id, task_type, state, *run in rows
     }

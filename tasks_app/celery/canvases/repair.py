@@ -4,18 +4,21 @@ A link needs little for that, since it carries what follows it. The chords that 
 result backend has counted its failure, so `joining` takes them over.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from tasks_app.celery import chords
+from tasks_app.celery import chords, publishing
 from tasks_app.celery.canvases import joining
-from tasks_app.celery.canvases.outline import Outline
+from tasks_app.celery.canvases.outline import Outline, Signature
 from tasks_app.celery.canvases.progress import PartState, Progress
 from tasks_app.celery.holding import context_in
 from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app, served_queue
+from tasks_app.celery.tasks import CeleryTaskType
+from tasks_app.core import registry
 from tasks_app.engine import db, db_errors
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import Owner
@@ -27,6 +30,38 @@ NOT_ON_RECORD = (
     "Its chord cannot go on, because not all its members are on record. It was sent before Belfry kept "
     "canvases, or in part through the broker, or its history has been purged. Send it again."
 )
+
+
+class _Followers(Outline):
+    """What follows a retried call, with the calls of it that will not be stored."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._for_broker: dict[str | None, str] = {}
+
+    def add(self, signature: Signature, follows: str | None, member_of: str | None = None) -> str | None:
+        last = super().add(signature, follows, member_of)
+        if not signature.get("subtask_type"):
+            known, options = registry.lookup(signature["task"]), signature.get("options") or {}
+            task = known.task if isinstance(known, CeleryTaskType) else None
+            if not (task and publishing.is_durable(task, options.get("durable"))):
+                self._for_broker[options.get("task_id")] = signature["task"]
+        return last
+
+    def awaited_broker_call(self) -> str | None:
+        """Return the type of a call for the broker that one of the retried call's chords waits for."""
+        before: dict[str | None, list[str | None]] = defaultdict(list)
+        for part in self.parts:
+            before[part.external_id].append(part.follows)
+            before[part.chord].append(part.external_id)
+        unvisited: list[str | None] = [*self.bodies]
+        while unvisited:
+            if (node := unvisited.pop()) is None:
+                continue
+            if node in self._for_broker:
+                return self._for_broker[node]
+            unvisited += before.pop(node, ())
+        return None
 
 
 class Repair:
@@ -66,13 +101,19 @@ class Repair:
         if (followers := (message.headers["group"], repr(message.carried))) in self._admitted:
             return
         message.decode(app)
-        outline = Outline()
+        outline = _Followers()
         outline.add_call(message.headers, message.payload[2], None)
         for group_id, body in outline.bodies.items():
             if group_id not in self._objections:
                 self._objections[group_id] = self._objection(group_id, body)
             if objection := self._objections[group_id]:
                 raise WrongState(objection)
+        # A process that lacks the project's tasks cannot tell which of them are stored.
+        if registry.lookup(run.type) and (task_type := outline.awaited_broker_call()):
+            raise WrongState(
+                f"Its chord cannot go on, because {task_type} would go to the broker, "
+                "so Belfry could not tell how that ends."
+            )
         self._admitted.add(followers)
         self._later_ids.update(part.external_id for part in outline.parts if part.type)
         self._waiting_chords |= {group_id: (body, run) for group_id, body in outline.bodies.items()}
