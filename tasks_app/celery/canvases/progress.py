@@ -213,7 +213,8 @@ def _latest_tasks(canvas_id: int) -> dict[str, _Task]:
                   AND planned.follows IS NOT NULL AND head.follows IS NULL"""
     own = f"""external_id IN (SELECT external_id FROM {_PARTS} WHERE canvas_id = %(canvas)s)
               AND create_time >= (SELECT created_at FROM {TaskCanvas._meta.db_table} WHERE id = %(canvas)s)
-              AND (owner_id = %(canvas)s OR coalesce(owner_kind, '') <> %(kind)s OR owner_id IN ({sequels}))"""
+              AND (owner_id = %(canvas)s OR coalesce(owner_kind, '') <> %(kind)s
+                   OR owner_id IN ({sequels}))"""
     rows = db.query(
         f"""SELECT id, external_id, type, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END,
                    CAST(NULL AS bigint), false
