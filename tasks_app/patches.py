@@ -58,12 +58,14 @@ IN_WORKERS = {
     # The consumer may have imported this function by name before it was wrapped.
     "celery.worker.consumer.consumer:build_tracer": "celery.coroutines:build_tracer",
 }
-# These methods get a twin for async code, whose name begins with an "a", unless Celery has one.
+_ON_RESULTS = ("get", "ready", "successful", "failed", "revoke", "forget")
+# These methods and properties get a twin for async code, whose name begins with an "a", unless Celery has one.
 WITH_ASYNC_FORMS = {
+    "celery.app.base:Celery": ("send_task",),
     "celery.app.task:Task": ("delay", "apply_async", "update_state", "replace"),
     "celery.canvas:Signature": ("delay", "apply_async"),
-    "celery.result:AsyncResult": ("get", "ready", "successful", "failed", "revoke", "forget"),
-    "celery.result:ResultSet": ("get", "ready", "successful", "failed", "revoke", "forget"),
+    "celery.result:AsyncResult": (*_ON_RESULTS, "state", "info"),
+    "celery.result:ResultSet": (*_ON_RESULTS, "completed_count"),
 }
 
 
@@ -111,6 +113,8 @@ def _async_form(verb: str) -> Callable[..., Any]:
     async def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if verb == "get":  # It alone waits, which must take no thread.
             return await _ours("celery.awaiting:aget")(self, *args, **kwargs)
+        if isinstance(getattr(type(self), verb), property):
+            return await _ours("api.asynchronous:call")(getattr, self, verb)
         return await _ours("api.asynchronous:call")(getattr(self, verb), *args, **kwargs)
 
     return method

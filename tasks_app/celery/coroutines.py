@@ -197,7 +197,7 @@ class _Body:
         self._tracer = celery_internals.stack_key()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        token = celery_internals.borrowed_stack_key.set(self._tracer)
+        token = celery_internals.borrowed_stack_key.set(borrowed := [self._tracer])
         django_internals.adopt_locals()
         error: BaseException | None = None
         try:
@@ -218,6 +218,8 @@ class _Body:
                 raise exceptions.SoftTimeLimitExceeded().with_traceback(cancel.__traceback__) from None
             raise
         finally:
+            # An asyncio task that outlives this one would see the request of the thread's next call.
+            borrowed[0] = object()
             with suppress(ValueError):  # The garbage collector closes it, in another context.
                 celery_internals.borrowed_stack_key.reset(token)
 

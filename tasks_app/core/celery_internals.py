@@ -61,13 +61,14 @@ def build_tracer(task: Any, hostname: str) -> Callable[..., Any]:
 
 # Celery keeps the current task and its request for each thread or greenlet. A coroutine runs apart from its
 # tracer, so it borrows the tracer's key, and hands that on to its asyncio tasks and synchronous calls.
-borrowed_stack_key: ContextVar[object] = ContextVar("borrowed_stack_key", default=None)
+# It is a list of one key, so that its lender can take it back from every copy of the context.
+borrowed_stack_key: ContextVar[list[object] | None] = ContextVar("borrowed_stack_key", default=None)
 _own_stack_key = import_module("celery.utils.threads").get_ident
 
 
 def stack_key() -> object:
     borrowed = borrowed_stack_key.get()
-    return _own_stack_key() if borrowed is None else borrowed
+    return _own_stack_key() if borrowed is None else borrowed[0]
 
 
 def let_coroutines_see_requests(task: Any) -> None:

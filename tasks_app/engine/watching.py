@@ -121,11 +121,17 @@ class _Watcher:
         try:
             answers = _news(waiters, db.twice(lambda: watch.look({waiter.key for waiter in waiters})))
         except Exception as error:
-            db.disconnect()
             if db_errors.is_transient(error):
+                db.disconnect()
                 if not self._outage_pause:
                     logger.warning("The database is not available. Those who wait go on waiting: %s", error)
                 self._outage_pause = min(2 * (self._outage_pause or OFTEN), LONGEST_PAUSE_IN_OUTAGE)
+                return
+            # One result that cannot be read must fail only those who wait for it, so the keys are halved.
+            keys = [*{waiter.key for waiter in waiters}]
+            if half := {*keys[: len(keys) // 2]}:
+                self._serve(watch, [waiter for waiter in waiters if waiter.key in half])
+                self._serve(watch, [waiter for waiter in waiters if waiter.key not in half])
                 return
             self._deliver(dict.fromkeys(waiters, error), asyncio.Future.set_exception)
         else:

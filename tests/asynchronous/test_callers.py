@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
-from celery import exceptions, group
+from celery import current_app, exceptions, group
 from django.contrib.auth.models import Group
 from django.db import ProgrammingError, connection, connections
 
@@ -16,7 +16,7 @@ from tasks_app.celery.canvases.handle import Canvas
 from tasks_app.core.progress import Progress
 from tasks_app.engine import watching
 from tasks_app.exceptions import NotFound, WrongState
-from tasks_app.models import TaskBatch, WorkerTask
+from tasks_app.models import CeleryResult, TaskBatch, WorkerTask
 from tasks_app.testing import run_due
 from tasks_app.workflows.handle import WorkflowHandle
 from tests.sample import adopted, awaited, basics
@@ -152,6 +152,22 @@ def test_celerys_results(transactional_db):
             ZeroDivisionError,
             exceptions.TaskRevokedError,
         )
+
+    run(test)
+
+
+@pytest.mark.once
+def test_a_result_that_cannot_be_read_fails_only_its_own_waiter(transactional_db):
+    async def test():
+        good, bad = await current_app.asend_task(awaited.add.name, (1, 2)), current_app.AsyncResult("bad")
+        waiting, failing = (asyncio.ensure_future(each.aget(60)) for each in (good, bad))
+        await until(lambda: waiters() == 2)
+        await CeleryResult.objects.acreate(key="task:bad", state="SUCCESS", meta=" {")
+        await asyncio.wait([failing])
+        assert (bool(failing.exception()), await good.astate()) == (True, "PENDING")
+        await work()
+        assert (await waiting, await good.ainfo()) == (3, 3)
+        assert await current_app.GroupResult("both", [good, good]).acompleted_count() == 2
 
     run(test)
 

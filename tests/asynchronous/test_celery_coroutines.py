@@ -83,6 +83,13 @@ def test_a_time_limit_and_a_revocation_stop_one_and_leave_the_others(cluster):
     assert len({entry.pid for entry in journal.entries()}) == len(journal.entries("crowd")) == 1
 
 
+@pytest.mark.once
+def test_an_asyncio_task_that_outlives_its_call_does_not_see_the_next_one_s_request(cluster):
+    cluster.worker(concurrency=1)
+    seen = [awaited.leave_behind.apply_async(durable=False).get(timeout=60) for _ in range(2)]
+    assert seen == [None, [None]]
+
+
 def test_a_canvas_of_coroutines(cluster):
     cluster.worker(concurrency=1)
     canvas = chord([awaited.add.s(n, 1) for n in range(30)], awaited.total.s()) | awaited.hand_over.s(100)

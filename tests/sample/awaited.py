@@ -220,3 +220,21 @@ def in_stages():
 def approval(flow):
     current_task().progress(1, 2)
     return flow.wait_for("answer")
+
+
+left_behind = []
+
+
+@shared_task(bind=True)
+async def leave_behind(self):
+    """Return the request that the asyncio task of the call before this one sees now."""
+
+    async def who_later(is_asked):
+        await is_asked.wait()
+        return self.request.id
+
+    if not left_behind:
+        left_behind.extend([is_asked := asyncio.Event(), asyncio.create_task(who_later(is_asked))])
+        return None
+    left_behind[0].set()
+    return [await left_behind[1]]
