@@ -59,7 +59,7 @@ IN_WORKERS = {
     "celery.worker.consumer.consumer:build_tracer": "celery.coroutines:build_tracer",
 }
 _ON_RESULTS = ("get", "ready", "successful", "failed", "revoke", "forget")
-# These methods and properties get a twin for async code, whose name begins with an "a", unless Celery has one.
+# These methods and properties get an async twin, whose name begins with an "a", unless Celery has one.
 WITH_ASYNC_FORMS = {
     "celery.app.base:Celery": ("send_task",),
     "celery.app.task:Task": ("delay", "apply_async", "update_state", "replace"),

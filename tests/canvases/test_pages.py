@@ -151,6 +151,7 @@ def test_only_a_celery_task_can_take_a_part_s_place(admin_client, run_due):
     admin_client.post(url, {"type": plus.name, "arguments": '{"a": 1, "b": 5}'})
     run_due()
     assert current_app.AsyncResult(result.id).result == 7
+    assert [each.type for each in Canvas.of(result).parts] == [plus.name] * 2
 
 
 def test_a_plain_task_is_retried_with_other_arguments(run_due):
