@@ -120,10 +120,10 @@ def _in_order(value: Any) -> object:
         return [canonical(each) for each in value]
     if isinstance(value, dict):
         return sorted(map(canonical, value.items()))
-    return _in_order(_fields(value) or {})
+    return _in_order(fields_of(value) or {})
 
 
-def _fields(value: Any) -> dict[str, object] | None:
+def fields_of(value: Any) -> dict[str, object] | None:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
@@ -167,8 +167,8 @@ def _is_alike(given: Any, back: Any) -> bool:
     if isinstance(given, dict) and isinstance(back, dict):
         same_keys = len(given) == len(back) and all(map(_is_alike, given, back))
         return same_keys and all(map(_is_alike, given.values(), back.values()))
-    fields = _fields(given) if type(given) is type(back) else None
-    return fields is not None and _is_alike(fields, _fields(back))
+    fields = fields_of(given) if type(given) is type(back) else None
+    return fields is not None and _is_alike(fields, fields_of(back))
 
 
 def _is_model(cls: type) -> bool:
@@ -194,6 +194,6 @@ def _load_model(cls: Any, stored: Any) -> Any:
 
 
 _encode_sorted = msgspec.json.Encoder(
-    order="sorted", enc_hook=lambda value: _fields(value) or repr(value)
+    order="sorted", enc_hook=lambda value: fields_of(value) or repr(value)
 ).encode
 _encode = msgspec.json.Encoder(enc_hook=_dump_model).encode

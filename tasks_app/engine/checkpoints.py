@@ -13,7 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.asyncio import async_unsafe
 
 from tasks_app.core import registry
-from tasks_app.core.step_timeouts import TimesItsSteps
+from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.engine import db, hooks
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dialects import ABSORBED, FUTURE, RUNS, TASKS, TOKEN
@@ -43,16 +43,18 @@ _EXCHANGE = f"""
     WHERE task_id = %(id)s AND name = %(name)s AND EXISTS (SELECT 1 {_HELD})
     RETURNING CASE WHEN %(is_read)s THEN value END,
               (SELECT is_stopping FROM {Worker._meta.db_table} WHERE id = (SELECT worker {_HELD}))"""
-# A run that is resumed makes a new task for the step that failed. If anything else has ended in that run
-# since, such as an undo, the work behind the old task's checkpoints may be gone, and they do not count.
+# A run that is resumed makes a new task for the step that failed, and that may fail in turn before it has
+# looked at its checkpoints. If anything else has ended in that run since, such as an undo, the work behind
+# the old tasks' checkpoints may be gone, and they do not count.
 # With a plain `id`, the planner might search the whole history backwards by its primary key.
+_ENDED = f"FROM {RUNS} WHERE owner_id = %(owner)s AND owner_kind = %(kind)s AND final"
+_IS_FAILURE_OF_STEP = "status <> 'succeeded' AND coalesce(owner_step, -1) = %(step)s AND type = %(type)s"
 _INHERIT = f"""
     INSERT INTO {CHECKPOINTS} (task_id, name, value)
-    SELECT %(id)s, name, value FROM {CHECKPOINTS} WHERE name = %(name)s AND task_id = (
-        SELECT CASE WHEN status <> 'succeeded' AND owner_step = %(step)s AND type = %(type)s THEN task_id END
-        FROM {RUNS} WHERE owner_id = %(owner)s AND owner_kind = %(kind)s AND final
-        ORDER BY id + 0 DESC LIMIT 1
-    ) ON CONFLICT (task_id, name) DO NOTHING"""
+    SELECT %(id)s, name, value FROM {CHECKPOINTS} WHERE name = %(name)s AND task_id IN (
+        SELECT task_id {_ENDED}
+        AND id + 0 > (SELECT coalesce(max(id + 0), 0) {_ENDED} AND NOT ({_IS_FAILURE_OF_STEP}))
+    ) ORDER BY task_id + 0 DESC LIMIT 1 ON CONFLICT (task_id, name) DO NOTHING"""
 
 _not_in_a_coroutine = async_unsafe("In a coroutine, use acheckpoint(), alast_checkpoint() and aiterate().")
 
@@ -125,7 +127,7 @@ def _send(task: "ClaimedTask", name: str, value: str | None) -> list[db.Row]:
         [(newest,)] = db.query(f"SELECT max(task_id) FROM {ABSORBED} WHERE leader_id = {task.id:d}")
         name = f"{name}, for task {newest}" if newest else name
     given = {"id": task.id, "token": task.token, "name": name, "value": value, "is_read": value is None}
-    if task.owner_kind not in (JOB, WORKFLOW):
+    if task.owner_kind not in (JOB, WORKFLOW) or task.owner_step is None:
         return db.script((_LOCK_ROW, _EXCHANGE), **given)
     step = {"kind": task.owner_kind, "owner": task.owner_id, "step": task.owner_step, "type": task.type}
     return db.script((_INHERIT, _LOCK_ROW, _EXCHANGE), **given, **step)

@@ -11,9 +11,10 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tasks_app.core import codec, progress
+from tasks_app.core import codec, progress, registry
 from tasks_app.core.masking import named_json
 from tasks_app.core.options import TaskOptions
+from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.core.task_log import TaskLog
 from tasks_app.engine import bulk, db, hooks
 from tasks_app.engine.dialects import TASKS, TOKEN
@@ -90,6 +91,8 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
         )
         if not is_step or self.options.unique:
             raise WrongState("Only a step of a job or a workflow can wait for a batch, and not a unique one.")
+        if isinstance(registry.lookup(self.type), TimesItsSteps):
+            raise WrongState("A @workflow cannot wait for a batch. Use flow.map.")
         if self.awaited_batch not in (None, batch_id := batch_owner(batch).id):
             raise WrongState(f"This step waits for batch {self.awaited_batch} already.")
         self.awaited_batch = batch_id

@@ -151,8 +151,11 @@ def own_connection(*, for_task: bool = False) -> Iterator[None]:
                     logger.exception("Something that follows a commit has failed.")
 
 
-def on_own_connection(action: Callable[[BaseDatabaseWrapper], T]) -> T:
+def on_own_connection(action: Callable[[BaseDatabaseWrapper], T], *, for_task: bool = False) -> T:
     """For one statement of a hot path, which would spend as long on becoming the default connection."""
+    if for_task:
+        with _pool.for_tasks:
+            return on_own_connection(action)
     ours = _pool.take()
     try:
         return action(ours.wrapper)

@@ -139,6 +139,10 @@ def disconnect() -> None:
     django_internals.force_close(connections[DEFAULT_DB_ALIAS])
 
 
+def process_is_stopping() -> bool:
+    return any(is_stopping() for is_stopping in stop_checks)
+
+
 def twice(action: Callable[[], T]) -> T:
     """Repeat an action once if it fails, since its connection may only have gone stale while it was idle."""
     try:
@@ -170,5 +174,5 @@ def persistently(action: Callable[[], T], *, can_shrink: bool = False) -> T:
             logger.warning("The database is not available; trying again in %.1f s: %s", pause, error)
             disconnect()
             time.sleep(pause)
-            seconds_since_stop += pause * any(is_stopping() for is_stopping in stop_checks)
+            seconds_since_stop += pause * process_is_stopping()
             pause = min(pause * 2, 2.0)

@@ -8,6 +8,7 @@ from tasks_app.engine import bulk, db, owners
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import AlertCounter, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
+from tasks_app.models.tasks import BATCH
 from tasks_app.notifications import alerts
 from tasks_app.notifications.subjects import Subject, describers, type_scope
 from tasks_app.notifications.wording import Event
@@ -53,8 +54,9 @@ def _observe(endings: list[Outcome]) -> None:
     for ending in endings:
         # The run that absorbed a call speaks for it, unless the call's job or workflow has its own story.
         is_echo = ending.task.absorbed_by and ending.task.owner_kind not in describers
-        # A step's failure ends its run, however expected the error was.
-        is_expected = ending.task.failed_as_expected and ending.task.owner_step is None
+        # A step's failure ends its run, however expected the error was. A call of a map is no step.
+        is_step = ending.task.owner_step is not None and ending.task.owner_kind != BATCH
+        is_expected = ending.task.failed_as_expected and not is_step
         if ending.status not in NO_VERDICT and not (is_echo or is_expected):
             by_origin[ending.task.owner_kind, ending.task.type].append(ending)
     by_scope: dict[str, list[Outcome]] = defaultdict(list)

@@ -62,7 +62,7 @@ def _shown(step: RecordedStep, run: WorkflowRun, secrets: str) -> ShownStep:
         status="stopped" if run.finished_at and not is_over else status,
         began_at=began_at,
         seconds=seconds if is_over else None,
-        result=masking.masked_value(step.result),
+        result=masking.masked_value(step.result, secrets),
         error=masking.masked_text(": ".join(filter(None, [step.error_name, step.error])), secrets),
         traceback=masking.masked_text(step.traceback, secrets),
         batch_id=step.batch_id or (awaited_batch if step.kind in (Kind.CALL, Kind.MAP) else None),

@@ -22,7 +22,7 @@ from tasks_app.api import context
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.progress import as_stored
-from tasks_app.core.step_timeouts import TimesItsSteps, set_timeout
+from tasks_app.core.step_runner import RunsSteps, TimesItsSteps, step_runner
 from tasks_app.engine import checkpoints, clock, cursors, db, db_errors, drafts, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.clock import set_clock as set_clock
@@ -34,6 +34,7 @@ from tasks_app.models.runs import SUCCEEDED, RunStatus
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ONCE, WAITS, Reason, SlotRow
 from tasks_app.worker.sessions import Sessions
+from tasks_app.worker.steps import SlotSteps
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
@@ -129,9 +130,9 @@ class Slot:
                 _signal_start(task)
             if hooks.around_attempt:
                 with hooks.wrapped(hooks.around_attempt, task):
-                    result = self._result_of(task_type.call(arguments))
+                    result = self.result_of(task_type.call(arguments))
             elif (result := task_type.call(arguments)) is not None:
-                result = self._result_of(result)
+                result = self.result_of(result)
             if os.getpid() != self._pid:
                 raise SystemExit
         except BaseException as error:
@@ -143,7 +144,7 @@ class Slot:
             context.running.set(outer)
         return self._succeeded(task, result)
 
-    def _result_of(self, returned: Coroutine[Any, Any, object] | object) -> object:
+    def result_of(self, returned: Coroutine[Any, Any, object] | object) -> object:
         if not isinstance(returned, CoroutineType):
             return returned
         awaited, interrupt = event_loop.Awaited(returned), self.interrupt
@@ -199,8 +200,8 @@ class Slot:
         options = task.options
         traits = (options.on_crash == "fail") * ONCE + task_type.only_waits * WAITS
         context.running.set(task)
-        if isinstance(task_type, TimesItsSteps):
-            set_timeout.set(self.row.set_timeout)
+        if isinstance(task_type, RunsSteps):
+            step_runner.set(SlotSteps(self, timeout_of))
         self.task, self.is_interruptible = task, True
         self.row.begin(task.id, task.token, began, timeout_of(options, task_type), traits)
 
@@ -237,7 +238,7 @@ class Slot:
         return outcome
 
 
-def timeout_of(options: TaskOptions, task_type: registry.TaskType | None) -> float | None:
+def timeout_of(options: TaskOptions, task_type: registry.TaskType | None = None) -> float | None:
     timeout = options.timeout or (task_type.default_timeout if task_type else None)
     if options.atomic and not timeout and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
         return SQLITE_ATOMIC_TIMEOUT

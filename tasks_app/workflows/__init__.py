@@ -16,16 +16,21 @@ Beneath them lie `messages` (their shape), `store` and `views` (the rows), `lock
 `jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from tasks_app.exceptions import CallFailed
 from tasks_app.workflows import endings as endings
 from tasks_app.workflows import router as router
 from tasks_app.workflows.definition import Workflow
 from tasks_app.workflows.flow import Flow
-from tasks_app.workflows.functions.decorator import workflow
-from tasks_app.workflows.functions.flow import AsyncFunctionFlow, FunctionFlow
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.jobqueue import JobQueue
 from tasks_app.workflows.steps import Step
+
+if TYPE_CHECKING:
+    from tasks_app.workflows.functions.decorator import workflow
+    from tasks_app.workflows.functions.flow import AsyncFunctionFlow, FunctionFlow
 
 __all__ = [
     "AsyncFunctionFlow",
@@ -38,3 +43,10 @@ __all__ = [
     "WorkflowHandle",
     "workflow",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The admin imports this package in every web process, and only some projects have such workflows."""
+    if name not in ("workflow", "FunctionFlow", "AsyncFunctionFlow"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.functions.decorator"), name)

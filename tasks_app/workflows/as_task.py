@@ -55,7 +55,11 @@ class CallType(registry.TaskType):
         if run.status == WorkflowRun.Status.CANCELLED:
             raise outcomes.Ended(outcomes.cancelled(task))
         if run.status != WorkflowRun.Status.DONE:
-            raise outcomes.Ended(outcomes.given_up(task, run.error or f"{run} failed."))
+            task.failed_as_expected = True  # The run has reported its failure itself.
+            outcome = outcomes.given_up(task, run.error or f"{run} failed.")
+            tracebacks = run.step_runs.filter(final=True, error=run.error).values_list("traceback", flat=True)
+            outcome.traceback = db.persistently(tracebacks.last) or ""
+            raise outcomes.Ended(outcome)
         return handle.stored_result(run)
 
     def _follow(self, task: ClaimedTask, options: codec.Object) -> WorkflowRun:

@@ -93,7 +93,7 @@ class WorkflowHandle:
         """Deliver an event, which is kept until the run waits for it.
 
         Return False if it has been delivered before, going by its id or else by its data, or if the run is
-        done. With `reopen`, a run that is done takes the event and repeats its last step.
+        done. With `reopen`, a list that is done takes the event and repeats its last step.
         """
         checked_label("event", name)
         data = {} if data is None else codec.decode(codec.encode(data, "event"))
@@ -105,6 +105,8 @@ class WorkflowHandle:
             busy = at_work.first() if in_callers_transaction else None
             run = busy or self._only(progress.lock(self._rows()))
             is_done = not busy and run.status == Status.DONE
+            if is_done and reopen and recorded.is_function(run):
+                raise WrongState(f"{run} is done, and a function cannot be reopened. Start another run.")
             event = WorkflowEvent(run=run, name=name, event_id=identity, data=data, received_at=progress.now)
             if (is_done and not reopen) or not documents.add_event(event):
                 return False

@@ -11,7 +11,7 @@ import msgspec
 
 from tasks_app.core import codec, log_context
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.gate.keys import Keys
 from tasks_app.engine.new_tasks import NewTask, Owner
@@ -209,6 +209,12 @@ def task_for(
         options = msgspec.structs.replace(options, priority=options.priority + PRIORITIES[level])
     owner = Owner(WORKFLOW, run_id, step) if run_id else Owner(MESSAGE, 0)
     return NewTask(task_type, msgspec.json.encode(packet).decode(), options, owner=owner)
+
+
+def with_slot(task: NewTask, meta: Meta) -> NewTask:
+    """If a job has started the run, let the task see that job's slot."""
+    slot = meta.get(SLOT_HEADER)
+    return msgspec.structs.replace(task, headers={SLOT_HEADER: slot}) if slot else task
 
 
 def task_to(address: str, packet: Packet, run_id: int | None, via: str | None = None) -> NewTask:

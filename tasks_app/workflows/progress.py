@@ -178,6 +178,8 @@ class Progress:
             self._deadlines_met.append(run.pk)
 
     def _hand_out_undos(self) -> None:
+        if not self._undoing:
+            return
         held = locks.holders([run for run in self._undoing.values() if run.task_id])
         for run in [run for run in self._undoing.values() if run.pk not in held]:
             if owed := undoing.owed(run):

@@ -1,25 +1,26 @@
 """The records of the calls that a workflow's function has made on its flow."""
 
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
-from typing import NamedTuple
 
 import msgspec
 from django.db.models import Count, Q
 
 from tasks_app.engine import db
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.connection import on_own_connection
 from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.exceptions import WrongState
-from tasks_app.models import RecordedStep, Worker, WorkflowRun
+from tasks_app.models import RecordedStep, WorkflowRun
 
 Kind, Status = RecordedStep.Kind, RecordedStep.Status
 
 CODE = "function_code"  # In `meta`.
-TABLE, WORKERS = RecordedStep._meta.db_table, Worker._meta.db_table
+AWAITED = "awaited"  # In `meta`: a record's name and number, which wait for it this is, and `on_deadline`.
+EVENT_PREFIX = "event "  # Of the name of a wait for one.
+TABLE = RecordedStep._meta.db_table
 
 
 class Record(msgspec.Struct):
@@ -42,13 +43,6 @@ class Record(msgspec.Struct):
     task_attempt: int | None = None
 
 
-class Saved(NamedTuple):
-    """The reasons to start no further step, which each write learns on its way."""
-
-    is_cancelled: bool
-    worker_is_stopping: bool
-
-
 COLUMNS = Record.__struct_fields__
 
 
@@ -63,10 +57,11 @@ def load(run_id: int) -> dict[tuple[str, int], Record]:
     return {(record.name, record.number): record for record in starmap(Record, rows)}
 
 
-def save(record: Record, task: ClaimedTask) -> Saved | None:
-    """Write a record for the task's run. Return None if the task has lost its lock, and so must stop.
+def save(record: Record, task: ClaimedTask) -> bool:
+    """Write a record for the task's run. Return False if the task has lost its lock, and so must stop.
 
-    A step that has finished is recorded even if its run has been cancelled, so that it can be undone.
+    A step that has finished is recorded even if its run has been cancelled, so that it can be undone. The
+    write learns of a cancel on its way, and notes it on the task.
     """
     record.task_id, record.task_attempt = task.id, task.attempt
     values = {**msgspec.structs.asdict(record), "run": task.owner_id, "token": task.token}
@@ -75,7 +70,8 @@ def save(record: Record, task: ClaimedTask) -> Saved | None:
         # It has got past what killed it. A long run may meet more crashes than any one task is allowed.
         task.crashes = 0
         _send([f"UPDATE {TASKS} SET crashes = 0 WHERE id = %(task_id)s AND {TOKEN} = %(token)s"], values)
-    return Saved(*map(bool, rows[0])) if rows else None
+    task.cancelled = bool(rows and rows[0][0])
+    return bool(rows)
 
 
 @cache
@@ -93,19 +89,16 @@ def _saving() -> db.Statements:
                     {task} AND {TOKEN} = %(token)s
                     ON CONFLICT (run_id, name, number) DO UPDATE SET {changes}, updated_at = {now}
                     WHERE {TABLE}.status <> '{Status.SUCCEEDED}'
-                    RETURNING (SELECT cancelled {task}),
-                              (SELECT is_stopping FROM {WORKERS} WHERE id = (SELECT worker {task}))"""
+                    RETURNING (SELECT cancelled {task})"""
     return db.dialect().by_index(db.Recurring(statement))
 
 
 def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
     """In the transaction of an atomic step, or of a test. Otherwise on a connection of the engine's."""
-
-    def attempt() -> list[db.Row]:
-        with nullcontext() if db.in_transaction() else own_connection(for_task=True):
-            return db.script(statements, **values)
-
-    return db.persistently(attempt)
+    if db.in_transaction():
+        return db.script(statements, **values)
+    send = partial(db.script_on, statements=statements, parameters=values)
+    return db.persistently(partial(on_own_connection, send, for_task=True))
 
 
 def may_need_undoing(run: WorkflowRun) -> bool:
@@ -127,4 +120,10 @@ def forget_undone(run: WorkflowRun) -> None:
     kept = succeeded.filter(id__gt=first, has_undo=False, kind__in=[Kind.RUN, Kind.CALL, Kind.MAP]).first()
     if kept:
         raise WrongState(f"that would repeat the step {kept.name!r}, which has no undo; start another run")
+    # The events that have come since will not be sent again, so they end the same waits once more.
+    ended_waits = succeeded.filter(id__gt=first, kind=Kind.EVENT, result__isnull=False)
+    for name, count in Counter(ended_waits.values_list("name", flat=True)).items():
+        used = run.events.filter(name=name.removeprefix(EVENT_PREFIX), used=True).order_by("-id")
+        run.events.filter(id__in=used.values("id")[:count]).update(used=False)
     run.recorded_steps.filter(id__gte=first).delete()
+    run.meta.pop(AWAITED, None)

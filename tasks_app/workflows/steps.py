@@ -3,9 +3,9 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Unpack
 
-from asgiref.sync import async_to_sync
 from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
@@ -13,8 +13,8 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
+from tasks_app.core.step_runner import RunsSteps, step_runner
 from tasks_app.engine import db
-from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.gate import keys
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
@@ -210,10 +210,10 @@ class Plan:
             # A task that was stored before a rename has the earlier type.
             for task_type in map(self.type_of, [step.name, *step.earlier_names]):
                 if not isinstance(step.action, str):
-                    yield registry.TaskType(task_type, _as_task(step.action), options)
+                    yield RunsSteps(task_type, _as_task(step.action), options)
                 if step.undo and not isinstance(step.undo.action, str):
                     undo = _as_undo(step.undo.action), self._undo_options[step.name]
-                    yield registry.TaskType(task_type + undoing.SUFFIX, *undo)
+                    yield RunsSteps(task_type + undoing.SUFFIX, *undo)
 
     def type_of(self, step: str) -> str:
         return f"workflow.{self.name}.{step}"
@@ -240,9 +240,7 @@ def wake_type(workflow: str) -> str:
 
 
 def _task_for(run: WorkflowRun, task_type: str, packet: Packet, options: TaskOptions, index: int) -> NewTask:
-    task = messages.task_for(task_type, packet, options, run.pk, index)
-    if slot := run.meta.get(SLOT_HEADER):  # A job has started the run.
-        task = replace(task, headers={SLOT_HEADER: slot})
+    task = messages.with_slot(messages.task_for(task_type, packet, options, run.pk, index), run.meta)
     if not options.has_keys:
         return task
     return replace(task, known_keys=keys.of_arguments(task_type, messages.options(run.message), task.options))
@@ -287,4 +285,4 @@ def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
 
 def _call(function: StepFunction, flow: Flow) -> Any:
     with messages.in_log_lines(flow.meta), messages.retrying_with_options(current_task()):
-        return (async_to_sync(function) if inspect.iscoroutinefunction(function) else function)(flow)
+        return step_runner.get().call(partial(function, flow))

@@ -78,7 +78,8 @@ def task_for(run: WorkflowRun, step: str) -> NewTask:
     packet = Packet(run.message, step=step, store=run.store)
     if recorded.is_function(run):
         undo_type = f"workflow.{run.workflow}.{step}{SUFFIX}"
-        return messages.task_for(undo_type, packet, TaskOptions(queue=run.queue), run.pk)
+        task = messages.task_for(undo_type, packet, TaskOptions(queue=run.queue), run.pk)
+        return messages.with_slot(task, run.meta)
     return msgspec.structs.replace(record_of(run).tasks[step], data=msgspec.json.encode(packet).decode())
 
 

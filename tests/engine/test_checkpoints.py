@@ -96,6 +96,18 @@ def test_a_resumed_job_goes_on_from_its_steps_checkpoint():
     assert counted() == [1, 2, 2, 3]
 
 
+def test_a_checkpoint_outlasts_a_resume_whose_task_never_looked_at_it():
+    run = WORKFLOWS["as it failed"].start()
+    run_due(allow_failures=True)
+    run.resume()
+    run.cancel()
+
+    run.resume()
+    run_due()
+
+    assert counted() == [1, 2, 2, 3]
+
+
 def count_in_a_step(flow):
     checkpointed.count("fail")
 

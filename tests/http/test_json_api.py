@@ -10,7 +10,8 @@ from django.test import Client
 from tasks_app import jobs
 from tasks_app.models import ApiToken, FutureTask, LoggedAction, TaskRun, Tenant, WorkerTask
 from tasks_app.operations import paging
-from tests.sample import flow_control, flows
+from tasks_app.testing import run_due
+from tests.sample import flow_control, flows, functions
 from tests.sample.basics import add, echo, fail
 from tests.support.jobs import STEPS, work
 from tests.support.statements import round_trips
@@ -233,6 +234,17 @@ def test_a_backfill_is_previewed_started_and_cancelled(root):
     assert len(root.ids("job-runs", backfill=backfill)) == 3
     assert root.post(f"backfills/{backfill}/cancel")["runs"] == {"cancelled": 3}
     root.post(f"backfills/{backfill}/cancel", expect=409)
+
+
+def test_a_function_is_started_and_shows_its_steps_and_children(root):
+    root.post("workflow-runs", {"workflow": functions.parent.name, "options": {"clients": []}}, 422)
+    run = root.post("workflow-runs", {"workflow": functions.parent.name, "options": {"customers": [0]}}, 201)
+    run_due()
+
+    call, mapped = root.get(f"workflow-runs/{run['id']}")["recorded_steps"]
+
+    assert (call["status"], call["result"], mapped["status"]) == ("succeeded", "bill 1", "waiting")
+    assert root.get(f"workflow-runs/{mapped['child_runs'][0]}")["recorded_steps"][0]["result"] == "greet 0"
 
 
 def test_a_workflow_is_started_found_by_its_key_and_sent_an_event(root):

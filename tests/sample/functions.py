@@ -11,7 +11,7 @@ from decimal import Decimal
 from django.contrib.auth.models import Group
 
 from tasks_app import current_task
-from tasks_app.workflows import CallFailed, Step, workflow
+from tasks_app.workflows import CallFailed, Step, Workflow, workflow
 from tests.sample.batched import celery_charge, charge, is_mended
 from tests.support import journal
 
@@ -142,6 +142,53 @@ def impatient(flow):
         flow.run(Step(dawdle, timeout=0.2, attempts=2, backoff=0))
     except CallFailed as failure:
         return [failure.name, failure.text, flow.run(act, "after")]
+
+
+async def dawdle_later():
+    try:
+        await asyncio.sleep(100)
+    finally:
+        act("coroutine ended")
+
+
+@workflow
+def impatient_with_a_coroutine(flow):
+    try:
+        flow.run(Step(dawdle_later, timeout=0.2))
+    except CallFailed as failure:
+        return [failure.name, flow.run(act, "after")]
+
+
+@workflow
+async def impatient_coroutine(flow):
+    names = []
+    for step in dawdle, dawdle_later:
+        try:
+            await flow.run(Step(step, timeout=0.2))
+        except CallFailed as failure:
+            names.append(failure.name)
+    return [*names, await flow.run(act, "after")]
+
+
+async def dawdle_in_a_list(flow):
+    await dawdle_later()
+
+
+impatient_list = Workflow("impatient_list", [Step(dawdle_in_a_list, timeout=0.2)])
+
+
+if os.environ.get("SAMPLE_VERSION") == "new":
+
+    @workflow
+    def versioned(flow):
+        flow.wait_for("go")
+        return flow.run(act, "new")
+else:
+
+    @workflow
+    def versioned(flow):
+        flow.wait_for("go")
+        return "old"
 
 
 def linger():

@@ -18,7 +18,7 @@ from tasks_app.engine import outcomes
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, RecordedStep, TaskRun, Worker, WorkerTask, WorkflowRun
 from tasks_app.testing import advance, run_due
-from tasks_app.workflows import CallFailed, Step, WorkflowHandle, recorded, steps, workflow
+from tasks_app.workflows import CallFailed, Step, WorkflowHandle, recorded
 from tasks_app.workflows.functions import replay
 from tests.sample import functions as sample
 from tests.sample.functions import act
@@ -26,20 +26,6 @@ from tests.support import journal
 from tests.support.waiting import wait_until
 from tests.test_guides import load
 from tests.workflows.test_undo import did
-
-
-@pytest.fixture
-def deploy(monkeypatch, db):
-    """Define the workflow "trial" anew."""
-
-    def deploy(function, **options):
-        kept = {name: each for name, each in registry._types.items() if not name.startswith("workflow.trial")}
-        monkeypatch.setattr(registry, "_types", kept)
-        steps.plans.pop("trial", None)
-        return workflow(name="trial", **options)(function)
-
-    yield deploy
-    steps.plans.pop("trial", None)
 
 
 def finish(handle):

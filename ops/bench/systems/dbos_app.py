@@ -8,6 +8,7 @@ from functools import cache
 
 import psycopg
 from dbos import DBOS, DBOSClient
+from sqlalchemy import create_engine
 
 from ..ledger import work
 from . import Call
@@ -37,6 +38,8 @@ def launch() -> None:
             "application_version": "1",
             "log_level": "ERROR",
             "executor_id": str(os.getpid()),
+            # By default it has 20 connections, and spends a round trip on testing one before each use.
+            "db_engine_kwargs": {"pool_size": 36, "pool_pre_ping": False},
         }
     )
     DBOS.launch()
@@ -44,7 +47,7 @@ def launch() -> None:
 
 @cache
 def _client() -> DBOSClient:
-    return DBOSClient(system_database_url=URL)
+    return DBOSClient(system_database_engine=create_engine(URL.replace("://", "+psycopg://")))
 
 
 def install() -> None:

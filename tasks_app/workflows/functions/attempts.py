@@ -3,18 +3,19 @@
 import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, NoReturn
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
-from asgiref.sync import async_to_sync
 from django.db import transaction
 
 from tasks_app.core import codec, retries
-from tasks_app.core.masking import masked_text, named_json
+from tasks_app.core.annotated import AnnotatedTaskType
+from tasks_app.core.masking import masked_repeats, masked_text
 from tasks_app.core.options import TaskOptions
-from tasks_app.core.step_timeouts import set_timeout
+from tasks_app.core.step_runner import step_runner
 from tasks_app.engine import db_errors, outcomes
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.workflows.functions.replay import Replay
@@ -23,13 +24,52 @@ from tasks_app.workflows.recorded import Record, Status
 logger = logging.getLogger("belfry")
 
 
-def carry_out(replay: Replay, record: Record, options: TaskOptions, body: Callable[[], object]) -> None:
+class Call(NamedTuple):
+    """A step's function with its arguments."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def encoded_result(self, result: object) -> str | None:
+        """The step's work is done, so a result that JSON merely changes, such as a tuple, is kept."""
+        if typed := self._result_type():
+            result = typed.stored_result(result)
+        with suppress(TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+            result = codec.decode(msgspec.json.encode(result))
+        return None if result is None else codec.encode(result, "result")
+
+    def result_in(self, stored: object) -> Any:
+        return typed.result_in(stored) if (typed := self._result_type()) else stored
+
+    def without_secrets(self, text: str) -> str:
+        """The arguments are not stored, so only now can the secrets among them be told in an error."""
+        arguments = dict(self.kwargs)
+        with suppress(TypeError, ValueError):  # Some functions have no signature.
+            arguments |= inspect.signature(self.function).bind_partial(*self.args).arguments
+        for name, value in arguments.items():
+            with suppress(TypeError, ValueError, RecursionError):
+                as_json = msgspec.json.encode({name: value}, enc_hook=lambda unknown: None).decode()
+                text = masked_repeats(text, as_json)
+        return text
+
+    def _result_type(self) -> AnnotatedTaskType | None:
+        is_annotated = "return" in getattr(self.function, "__annotations__", ())
+        return _annotated_type(self.function) if is_annotated else None
+
+
+@lru_cache(maxsize=1024)
+def _annotated_type(function: Callable[..., Any]) -> AnnotatedTaskType:
+    return AnnotatedTaskType("step", function, TaskOptions())
+
+
+def carry_out(replay: Replay, record: Record, options: TaskOptions, call: Call) -> None:
     """Give the record its answer, or unwind the function until the step's next attempt is due."""
     if record.status == Status.FATAL:
         record.attempts = 0  # The run has been resumed.
     if record.status == Status.STARTED and record.task_id == replay.task.id:
         # A timeout gives the function's task a new attempt, and a crash does not.
-        if record.task_attempt != replay.task.attempt:
+        if record.duration and record.task_attempt != replay.task.attempt:
             return _count_failure(
                 replay, record, options, "TimeoutError", f"Timed out after {record.duration:g} s."
             )
@@ -38,31 +78,22 @@ def carry_out(replay: Replay, record: Record, options: TaskOptions, body: Callab
             return _give_up(
                 replay, record, "WorkerLost", "It may have started, and may not be safe to repeat."
             )
+    timeout = step_runner.get().timeout_of(options)
     # Most steps need no record of their start, and so cost one write.
-    if options.timeout or options.on_crash == "fail" or record.has_undo:
-        record.duration = options.timeout or 0
+    if timeout or options.on_crash == "fail" or record.has_undo:
+        record.duration = timeout or 0
         replay.save(record, Status.STARTED)
         replay.stop_if_cancelled()
-    return _attempt(replay, record, options, body)
+    return _attempt(replay, record, options, call, timeout)
 
 
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a plain or an `async` function to its end."""
-    result = function(*args, **kwargs)
-    return async_to_sync(_awaited)(result) if inspect.iscoroutine(result) else result
-
-
-async def _awaited(coroutine: Any) -> Any:
-    return await coroutine
-
-
-def _attempt(replay: Replay, record: Record, options: TaskOptions, body: Callable[[], object]) -> None:
+def _attempt(replay: Replay, record: Record, options: TaskOptions, call: Call, timeout: float | None) -> None:
     began, has_returned, attempts_before = time.monotonic(), False, record.attempts
     try:
         with transaction.atomic() if options.atomic else nullcontext():
-            result = _within_timeout(replay, options.timeout, body)
+            result = _within_timeout(replay, timeout, partial(call.function, *call.args, **call.kwargs))
             has_returned, record.duration = True, time.monotonic() - began
-            record.result, record.attempts = _encoded(result), attempts_before + 1
+            record.result, record.attempts = call.encoded_result(result), attempts_before + 1
             record.error_name = record.error = record.traceback = ""
             replay.save(record, Status.SUCCEEDED)
     except Exception as error:
@@ -70,7 +101,7 @@ def _attempt(replay: Replay, record: Record, options: TaskOptions, body: Callabl
         if db_errors.is_transient(error) and (has_returned or (options.atomic and _is_outage(error))):
             # Its writes and its record were committed together or not at all. The next pass finds out which.
             replay.unwind(outcomes.without_database(replay.task, error))
-        _failed(replay, record, options, error, has_returned=has_returned)
+        _failed(replay, record, options, call, error, may_repeat=not has_returned)
 
 
 def _is_outage(error: Exception) -> bool:
@@ -78,45 +109,36 @@ def _is_outage(error: Exception) -> bool:
 
 
 def _within_timeout(replay: Replay, timeout: float | None, body: Callable[[], object]) -> object:
+    runner = step_runner.get()
     if not timeout:
-        return body()
+        return runner.call(body)
     deadline = time.monotonic() + timeout
-    set_timeout.get()(timeout)
+    runner.set_timeout(timeout)
     try:
-        return body()
+        return runner.call(body)
     finally:
-        set_timeout.get()(None)
+        runner.set_timeout(None)
         # Upkeep may have seen the deadline pass just before it was lifted, and its order to stop may still be
         # on its way. If the function went on, that would strike the next step.
         if time.monotonic() > deadline:
             replay.unwind(outcomes.step_timed_out(replay.task))
 
 
-def _encoded(result: object) -> str | None:
-    """The step's work is done, so a result that JSON merely changes, such as a tuple, is kept."""
-    with suppress(TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-        result = codec.decode(msgspec.json.encode(result))
-    return None if result is None else codec.encode(result, "result")
-
-
 def _failed(
-    replay: Replay, record: Record, options: TaskOptions, error: Exception, *, has_returned: bool
+    replay: Replay, record: Record, options: TaskOptions, call: Call, error: Exception, *, may_repeat: bool
 ) -> None:
     if isinstance(error, Retry) and error.data is not None:
-        error, has_returned = (
-            InvalidInput("A step's Retry takes no data. Write a loop in the workflow."),
-            True,
-        )
+        error, may_repeat = InvalidInput("A step's Retry takes no data. Write a loop in the workflow."), False
     if isinstance(error, Retry) and not error.counts:
         _pause(replay, record, error.when, f"The step {record.name!r} asked to run again.")
-    record.traceback = outcomes.given_up(replay.task, error).traceback
-    text = masked_text(str(error), named_json(replay.task.type, replay.task.data), edge=1000)
-    if has_returned or not (isinstance(error, Retry) or retries.is_retried(error, options.retry_on)):
-        record.attempts += 1
-        _give_up(replay, record, type(error).__name__, text)
-    else:
+    record.traceback = call.without_secrets(outcomes.given_up(replay.task, error).traceback)
+    text = masked_text(call.without_secrets(str(error)), replay.task.data, edge=1000)
+    if may_repeat and (isinstance(error, Retry) or retries.is_retried(error, options.retry_on)):
         when = error.when if isinstance(error, Retry) else None
         _count_failure(replay, record, options, type(error).__name__, text, when)
+    else:
+        record.attempts += 1
+        _give_up(replay, record, type(error).__name__, text)
 
 
 def _count_failure(

@@ -13,11 +13,12 @@ from tasks_app.core import codec, registry
 from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions
-from tasks_app.core.step_timeouts import TimesItsSteps
+from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.engine import db, outcomes
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Ended
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models import Worker, WorkflowRun
 from tasks_app.workflows import messages, steps, undoing
 from tasks_app.workflows.definition import Workflow
@@ -25,7 +26,7 @@ from tasks_app.workflows.functions import identity, waits
 from tasks_app.workflows.functions.flow import STEP_OPTIONS, AsyncFunctionFlow, FunctionFlow
 from tasks_app.workflows.functions.replay import Replay, Unwind
 from tasks_app.workflows.messages import Message, ResultJson, TaskResult
-from tasks_app.workflows.recorded import CODE, Status
+from tasks_app.workflows.recorded import CODE
 from tasks_app.workflows.steps import Plan, Step
 
 STEP = "function"  # The one step of its runs.
@@ -46,9 +47,11 @@ class FunctionPlan(Plan):
         self.arguments: AnnotatedTaskType = AnnotatedTaskType(name, declared, TaskOptions())
 
     def first_message(self, options: codec.Object) -> Message:
-        message = super().first_message(codec.decode(self.arguments.encode(options)))
-        message["meta"][CODE] = self.code
-        return message
+        return super().first_message(codec.decode(self.arguments.encode(options)))
+
+    def send(self, run: WorkflowRun, remaining: list[str]) -> NewTask:
+        run.meta.setdefault(CODE, self.code)  # Here, since a message to the router may have begun the run.
+        return super().send(run, remaining)
 
     def check_options(self, run: WorkflowRun) -> None:
         self.arguments.check_stored(messages.options(run.message))
@@ -125,7 +128,10 @@ class _FunctionType(TimesItsSteps):
         if replay.outcome:
             raise Ended(replay.outcome)
         if error and not replay.is_unwinding:
-            if outcome := replay.outcome_of(error):
+            if isinstance(error, Retry):
+                if error.data is not None:
+                    raise Ended(outcomes.given_up(replay.task, "A workflow's Retry takes no data."))
+            elif outcome := replay.outcome_of(error):
                 raise Ended(outcome)
             raise error
         if self._undoes:
@@ -141,10 +147,9 @@ class _FunctionType(TimesItsSteps):
 def _undo_all(replay: Replay) -> Exception | None:
     """Replaying the function as far as its records go has shown the undos, and their arguments."""
     replay.is_unwinding = False
-    owed = [each for each in replay.records.values() if each.has_undo and each.status == Status.SUCCEEDED]
     try:
         with suppress(Unwind):
-            if len(replay.undos) < len(owed):
+            if len(replay.undos) < replay.undos_owed:
                 replay.fail("The function no longer comes to every step that has to be undone.")
             replay.document.meta["undone"] = [undo() for undo in reversed(replay.undos)]
     except Exception as error:

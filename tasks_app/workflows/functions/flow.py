@@ -5,7 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from asgiref.sync import sync_to_async
@@ -13,13 +13,12 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.api.tasks import AnyTask, Task
 from tasks_app.core import django_internals
-from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.workflows.functions import attempts, identity, waits
 from tasks_app.workflows.functions.replay import Replay, Unwind
-from tasks_app.workflows.recorded import Kind, Record, Status
+from tasks_app.workflows.recorded import EVENT_PREFIX, Kind, Record, Status
 from tasks_app.workflows.steps import Step
 
 P = ParamSpec("P")
@@ -116,8 +115,9 @@ class FunctionFlow(_Facts):
         with self._call() as replay:
             if on_deadline not in ("fail", "continue"):
                 raise InvalidInput(f"on_deadline is 'fail' or 'continue', not {on_deadline!r}.")
-            record = replay.record_for(f"event {checked_label('event', event)}", Kind.EVENT)
+            record = replay.record_for(EVENT_PREFIX + checked_label("event", event), Kind.EVENT)
             if not replay.is_settled(record):
+                deadline = waits.deadline_for(record, deadline)
                 # The run goes on at the deadline either way, so that the function can catch the failure.
                 wait: dict[str, Any] = {"deadline": deadline, "on_deadline": "continue", "event_id": event_id}
                 waits.park(replay, record, partial(replay.document.wait_for, event, **wait), on_deadline)
@@ -139,7 +139,7 @@ class FunctionFlow(_Facts):
             replay.save(record, Status.SUCCEEDED)
         answer: Any = replay.answer(record)
         load = task.task_type.result_in
-        return load(answer) if kind == Kind.CALL else [*map(load, answer)]
+        return load(answer) if kind == Kind.CALL else [*map(load, answer or ())]
 
     @contextmanager
     def _call(self) -> Iterator[Replay]:
@@ -201,17 +201,11 @@ def _answer(
 ) -> Any:
     if isinstance(function := step.action, str):
         raise InvalidInput(f"flow.run takes a function, not the command {function!r}.")
-    typed = _result_type(function) if "return" in getattr(function, "__annotations__", ()) else None
-
-    def body() -> object:
-        result = attempts.call(function, *args, **kwargs)
-        return typed.stored_result(result) if typed else result
-
+    call = attempts.Call(function, args, kwargs)
     if not replay.is_settled(record):
         record.has_undo = step.undo is not None and record.kind == Kind.RUN
-        attempts.carry_out(replay, record, options, body)
-    answer = replay.answer(record)
-    return typed.result_in(answer) if typed else answer
+        attempts.carry_out(replay, record, options, call)
+    return call.result_in(replay.answer(record))
 
 
 def _undo(
@@ -237,11 +231,6 @@ def _options(defaults: TaskOptions, step: Step) -> TaskOptions:
             "Make it a task, and use flow.call."
         )
     return defaults.replace(**{name: step.options[name] for name in step.options.keys() & STEP_OPTIONS})
-
-
-@lru_cache(maxsize=1024)
-def _result_type(function: Callable[..., Any]) -> AnnotatedTaskType:
-    return AnnotatedTaskType("step", function, TaskOptions())
 
 
 def _transaction_depth() -> int:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from types import CodeType
 
+import msgspec
 from django.db.models import Model
 
-from tasks_app.core.conversions import canonical
+from tasks_app.core.conversions import fields_of
 
 
 def of_arguments(*arguments: object) -> str:
@@ -20,19 +21,35 @@ def of_code(function: Callable[..., object]) -> str:
 
 
 def _as_bytes(value: object) -> bytes:
-    """A step takes any object. A model counts by its primary key, and what JSON cannot hold by its class."""
     try:
-        return canonical(value)
-    except (TypeError, ValueError):
+        return _encode_sorted(value)
+    except (TypeError, ValueError):  # As for a set whose members have no order, or a key that is not text.
         pass
-    if isinstance(value, Model):
-        return f"{value._meta.label} {value.pk}".encode()
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
     if isinstance(value, list | tuple):
         return b"[%b]" % b",".join(map(_as_bytes, value))
     if isinstance(value, Mapping | set | frozenset):
         members = value.items() if isinstance(value, Mapping) else value
         return b"{%b}" % b",".join(sorted(map(_as_bytes, members)))
-    return type(value).__qualname__.encode()
+    return _as_bytes(_stand_in(value))
+
+
+def _stand_in(value: object) -> object:
+    """A step takes any object. A model counts by its primary key, and what JSON cannot hold by its class.
+
+    Its `repr` would not do: that may hold an address or a field that a step changes, or run a query.
+    """
+    if isinstance(value, Model):
+        return [value._meta.label, value.pk]
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return (not isinstance(value, type) and fields_of(value)) or type(value).__qualname__
+
+
+_encode_sorted = msgspec.json.Encoder(order="sorted", enc_hook=_stand_in).encode
 
 
 def _code_as_text(value: object) -> str:

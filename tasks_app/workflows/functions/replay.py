@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import outcomes
+from tasks_app.engine import db, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import CallFailed
@@ -32,8 +32,13 @@ class Replay:
         self.is_unwinding = False
         self.outcome: Outcome | None = None  # How the task ends, unless it succeeds and the run waits.
         self.records = recorded.load(task.owner_id or 0)
-        self._last_saved = recorded.Saved(is_cancelled=False, worker_is_stopping=False)
         self._calls: Counter[str] = Counter()
+        self._last_answered: Record | None = None
+        self._passed_over = 0
+        # A deploy may have taken the undo from a step, so the records say how many are owed.
+        self.undos_owed = sum(
+            each.has_undo and each.status == Status.SUCCEEDED for each in self.records.values()
+        )
 
     def record_for(self, name: str, kind: str, digest: str = "", earlier_names: Sequence[str] = ()) -> Record:
         """Return the record of the function's next call of this name, or a new one that is not yet saved."""
@@ -61,31 +66,41 @@ class Replay:
         ):
             return True
         if self.undoing and record.kind != recorded.Kind.UNDO:
-            if record.status == Status.FATAL:
-                return True
-            self.unwind()
+            if record.status != Status.FATAL:
+                self._pass_over(record)
+            return True
         self.stop_if_cancelled()
-        if self._last_saved.worker_is_stopping:  # So a deploy waits for one step, and not for the whole run.
-            self.unwind(outcomes.not_started(self.task))
+        if db.process_is_stopping():  # So a deploy waits for one step, and not for the whole run.
+            self.unwind(outcomes.handed_over(self.task))
         return False
 
+    def _pass_over(self, record: Record) -> None:
+        """An undoing starts no call. But a deploy may have added this one before a step that has an undo.
+
+        So it is answered with None. Should that lead the function astray, the digests of later calls tell.
+        """
+        self._passed_over += 1
+        if len(self.undos) >= self.undos_owed or self._passed_over > MAX_STEPS:
+            self.unwind()
+        record.status, record.has_undo = Status.SUCCEEDED, False  # It is not saved.
+
     def stop_if_cancelled(self) -> None:
-        if self._last_saved.is_cancelled:
+        if self.task.cancelled:
             self.unwind(outcomes.cancelled(self.task))
 
     def answer(self, record: Record) -> object:
         """Every pass gets the same: the result as it comes back from JSON, or the failure as `CallFailed`."""
+        self._last_answered = record
         if record.status != Status.SUCCEEDED:
             raise CallFailed(record.name, record.error_name, record.error, record.number)
         return None if record.result is None else codec.decode(record.result)
 
     def save(self, record: Record, status: str) -> None:
         record.status = status
-        if not (saved := recorded.save(record, self.task)):
+        if not recorded.save(record, self.task):
             # Either another worker has the task, and this outcome will be refused. Or the record was stored
             # by a write whose reply got lost, and the next pass will find it.
             self.unwind(outcomes.not_started(self.task))
-        self._last_saved = saved
 
     def unwind(self, outcome: Outcome | None = None) -> NoReturn:
         self.is_unwinding, self.outcome = True, outcome
@@ -96,14 +111,25 @@ class Replay:
 
     def outcome_of(self, error: Exception) -> Outcome | None:
         """If the function has raised because one of its calls failed, that failure ends the run."""
-        cause: BaseException | None = error
-        while cause and not (isinstance(cause, CallFailed) and (cause.step, cause.number) in self.records):
-            cause = cause.__cause__ or cause.__context__
-        if not isinstance(cause, CallFailed):
+        if not (record := self._failure_behind(error)):
             return None
-        record = self.records[cause.step, cause.number]
         record.status = Status.FATAL
         recorded.save(record, self.task)
         outcome = outcomes.given_up(self.task, error)
         outcome.traceback = "\n".join(filter(None, [record.traceback, outcome.traceback]))
         return outcome
+
+    def _failure_behind(self, error: BaseException | None) -> Record | None:
+        """A failure that was merely being handled counts only if the function has made no call since.
+
+        Suppose that it catches a declined card, sends an invoice instead, and then trips over a bug of its
+        own. Resuming must not charge the card as well.
+        """
+        is_cause, seen = True, set()
+        while error is not None and id(error) not in seen:
+            seen.add(id(error))
+            if isinstance(error, CallFailed) and (record := self.records.get((error.step, error.number))):
+                return record if is_cause or record is self._last_answered else None
+            is_cause &= error.__cause__ is not None
+            error = error.__cause__ or error.__context__
+        return None

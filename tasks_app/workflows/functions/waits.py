@@ -4,24 +4,39 @@ Its document names the record that it waits for. The next pass begins by giving 
 new code might wait for something else before it comes to that call.
 """
 
+import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import NoReturn
 
 from tasks_app.batches import waiting
 from tasks_app.core import codec
-from tasks_app.engine import db
+from tasks_app.core.durations import Duration
+from tasks_app.core.options import checked_moment
+from tasks_app.engine import clock, db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.workflows.functions.replay import Replay
-from tasks_app.workflows.recorded import Kind, Record, Status
+from tasks_app.workflows.recorded import AWAITED, Kind, Record, Status
 
-AWAITED = "awaited"  # In `meta`: the record's name and number, which wait for it this is, and `on_deadline`.
+_CLASS = r"(?:[\w<>]+\.)*\w+"
+_NAMES: dict[str, str] = {RunStatus.TIMED_OUT: "TimeoutError", RunStatus.LOST: "WorkerLost"}
+
+
+def deadline_for(record: Record, deadline: datetime | Duration | None) -> datetime | Duration | None:
+    """A run that has missed a date waits as long again when it is resumed, as a list does."""
+    moment = None if deadline is None else checked_moment("The deadline", deadline)
+    if not isinstance(moment, datetime):
+        return deadline
+    seconds_left = (moment - clock.now()).total_seconds()
+    if record.error_name and seconds_left <= 0:
+        return record.duration or 0
+    record.duration = max(seconds_left, 0)
+    return deadline
 
 
 def park(replay: Replay, record: Record, ask: Callable[[], None], on_deadline: str = "fail") -> NoReturn:
     """`ask` tells the document what to wait for. It raises if that is not valid."""
-    if record.status == Status.FATAL:
-        record.error_name = record.error = ""
     if record.batch_id:  # The run has been resumed, and only the children that did not succeed are repeated.
         replay.document.wait_for_retry_of(record.batch_id)
     else:
@@ -40,11 +55,12 @@ def record_ended_wait(replay: Replay) -> None:
     # After a crash or a resume, the task has the same document again although its wait is on record.
     if not record or (record.status, record.attempts) != (Status.WAITING, attempts):
         return
+    record.error_name = record.error = record.traceback = ""  # Those of a wait before a resume.
     if record.kind in (Kind.CALL, Kind.MAP):
         record.batch_id = response.get("result")
         _take_results(record)
     elif record.kind == Kind.EVENT and response.get("event") is not None:
-        record.result = codec.encode(response["event"], "event")
+        record.result, record.duration = codec.encode(response["event"], "event"), None
     elif record.kind == Kind.EVENT and on_deadline == "fail":
         record.error_name, record.error = "WaitTimeout", "It did not come before its deadline."
     replay.save(record, Status.FAILED if record.error_name else Status.SUCCEEDED)
@@ -54,8 +70,9 @@ def _take_results(record: Record) -> None:
     batch = db.persistently(lambda: TaskBatch.objects.get(pk=record.batch_id or 0))
     if batch.status != TaskBatch.Status.SUCCEEDED:
         unsuccessful = batch.member_runs.exclude(status=RunStatus.SUCCEEDED).order_by("owner_step")
-        status, error = db.persistently(unsuccessful.values_list("status", "error").first) or (None, "")
-        record.error_name, record.error = _name_and_text(status, error)
+        first = db.persistently(unsuccessful.values_list("status", "error", "traceback").first)
+        status, error, record.traceback = first or (RunStatus.CANCELLED, "", "")
+        record.error_name, record.error = _name_and_text(status, error, record.traceback)
         return
     results = db.persistently(lambda: waiting.results_of(batch))
     try:
@@ -64,14 +81,14 @@ def _take_results(record: Record) -> None:
         record.error_name, record.error = type(refusal).__name__, str(refusal)
 
 
-def _name_and_text(status: str | None, error: str) -> tuple[str, str]:
-    """A task's record has its exception as Python prints it, unless Belfry wrote the error itself."""
+def _name_and_text(status: str, error: str, traceback: str) -> tuple[str, str]:
+    """A task's error is its exception as Python prints it, or only the text of a `Fail` and its like.
+
+    That text may look like a name too, as in `Fail("Declined: no funds")`, so the traceback decides.
+    """
+    if status != RunStatus.FAILED:
+        return _NAMES.get(status, "TaskCancelled"), error or "Cancelled."
+    if before_text := re.search(rf"^({_CLASS}): {re.escape(error)}\s*\Z", traceback, re.MULTILINE):
+        return before_text[1].rpartition(".")[2], error
     name, _, text = error.partition(": ")
-    if status == RunStatus.FAILED and all(part.isidentifier() for part in name.split(".")):
-        return name.rpartition(".")[2], text
-    names: dict[str | None, str] = {
-        RunStatus.FAILED: "TaskFailed",
-        RunStatus.TIMED_OUT: "TimeoutError",
-        RunStatus.LOST: "WorkerLost",
-    }
-    return names.get(status, "TaskCancelled"), error or "Cancelled."
+    return (name.rpartition(".")[2], text) if re.fullmatch(_CLASS, name) else ("TaskFailed", error)
