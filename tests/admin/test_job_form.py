@@ -11,7 +11,7 @@ from tasks_app.core.options import OPTION_NAMES
 from tasks_app.models import Job
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once
 from tests.sample.admin_pages import sign_in
-from tests.sample.basics import add, echo
+from tests.sample.basics import add, come_back, echo
 from tests.support.pages import confirm, form_of, post, read
 
 pytestmark = pytest.mark.once
@@ -106,7 +106,7 @@ def test_a_secret_survives_edits_and_moves_but_goes_to_no_other_task(admin_clien
         ({"step__0__arguments": "{'a': 1}"}, "JSON is malformed"),
         ({"step__0__arguments": "[1]"}, "needs a mapping"),
         ({"step__0__arguments": '{"c": 1}'}, "has no argument 'c'"),
-        ({"step__0__type": "add"}, f"Did you mean '{add.type}'"),
+        ({"step__0__type": "come_back"}, f"Did you mean '{come_back.type}'"),
         ({"options__0__queue": "a b"}, "holds a space"),
         ({"steps": []}, "at least one step"),
         ({"notify": "100%"}, "'100%' is not a mail address"),
