@@ -21,7 +21,7 @@ from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
-from tasks_app.models.canvases import CANVAS
+from tasks_app.models.canvases import CanvasPart
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
 from tasks_app.operations import (
@@ -45,7 +45,13 @@ BY_CALL: list[Any] = [
     linked("type"),
     linked("name"),
     linked("batch", "owner_id", read=as_id, owner_kind=BATCH),
-    linked("canvas", "owner_id", read=as_id, owner_kind=CANVAS),
+    # By its parts, since a canvas does not own those that are members of a batch.
+    linked(
+        "canvas",
+        "external_id__in",
+        read=lambda text: CanvasPart.objects.filter(canvas=as_id(text)).values("external_id"),
+        show=lambda request, _: request.GET["canvas"],
+    ),
 ]
 OWNER_PAGES = {"job": "jobrun", "workflow": "workflowrun", BATCH: "taskbatch"}
 

@@ -4,7 +4,7 @@ import pytest
 from celery import chain, chord, current_app, group
 from django.contrib.auth.models import Permission, User
 
-from tasks_app import Canvas, TaskHandle
+from tasks_app import Batch, Canvas, TaskHandle
 from tasks_app.exceptions import WrongState
 from tasks_app.models import ApiToken, LoggedAction, TaskRun
 from tests.sample.adopted import divide, plus, total
@@ -39,6 +39,17 @@ def test_the_page_draws_the_stages_and_leads_to_the_failure(admin_client, broken
     assert f"/taskrun/{failure.run.pk}/change/" in page
     assert ('value="resume"' in page, 'value="cancel"' in page) == (True, False)
     assert f"/taskcanvas/{canvas.id}/change/" in read(admin_client, f"taskrun/{failure.run.pk}/change/")
+
+
+def test_the_list_of_its_attempts_has_the_parts_that_a_batch_owns(admin_client, run_due):
+    with Batch() as batch:
+        result = (part.si(label="a").set(batch=batch.id) | part.si(label="z")).delay()
+    (part.si(label="of") | part.si(label="another")).delay()
+    run_due()
+    page = admin_client.get(f"/admin/tasks_app/taskcanvas/{result.id}/change/")
+
+    listed = admin_client.get(page.context["urls"]["ended"]).context["cl"].result_list
+    assert {run.task_id for run in listed} == {each.task_id for each in Canvas.of(result).parts}
 
 
 def test_a_long_chain_is_folded(admin_client, run_due):
