@@ -8,6 +8,7 @@ from hypothesis.internal.conjecture import providers
 from tasks_app.celery import publishing
 from tasks_app.core import features
 from tasks_app.core.celery_internals import project_app
+from tasks_app.engine.connection import close_idle
 from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND
@@ -54,6 +55,12 @@ def same_examples_in_every_run():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(providers, "_get_local_constants", providers.Constants)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_engine_connections():
+    """An earlier test may have cut those that this process keeps."""
+    close_idle()
 
 
 @pytest.fixture(autouse=True)
