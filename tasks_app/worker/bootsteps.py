@@ -80,6 +80,7 @@ class Prefork(_Step):
     def start(self, parent: Any) -> None:
         pool_internals.count_as_active(parent.pool, self._board.holds_tasks)
         if parent.use_eventloop:  # Otherwise the pool has threads of its own.
+            pool_internals.track_ending_processes_again(parent.pool)
             self._while_connecting(self._tend_pool)
 
     def register_with_event_loop(self, parent: Any, hub: Hub) -> None:

@@ -130,6 +130,23 @@ def outlive_killed_processes(pool: Any) -> None:
     pool.did_start_ok = lambda: all(process.exitcode != EX_FAILURE for process in pool._pool._pool)
 
 
+def track_ending_processes_again(pool: Any) -> None:
+    """Keep a process that is ending from crashing the worker as that connects to the broker again.
+
+    The pool forgets a process's sentinel once that is readable, which is a moment before the process can be
+    reaped. If a hub is registered before the pool's next look, it is given None for that descriptor.
+    """
+    register = pool._pool.register_with_event_loop
+
+    def track_and_register(hub: Any) -> None:
+        for process in pool._pool._pool:
+            if vars(process).get("_sentinel_poll", ...) is None:
+                del process._sentinel_poll
+        register(hub)
+
+    pool._pool.register_with_event_loop = track_and_register
+
+
 def forks(pool: Any) -> bool:
     """Celery says so unless it is told otherwise, but on macOS billiard spawns all the same."""
     return bool(pool.forking_enable) and forks_by_default()

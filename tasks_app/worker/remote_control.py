@@ -33,6 +33,7 @@ KEEP_SESSION_SECONDS = 10.0
 logger = logging.getLogger("belfry")
 
 _is_closing_due = False
+RETRY_ONCE = {"max_retries": 1, "interval_start": 0, "interval_step": 0}
 EXTENSIONS: dict[str, Command] = {}
 
 
@@ -47,6 +48,9 @@ def with_our_counts(send: Command, *args: Any, **fields: Any) -> Any:
         for board in boards.values():
             fields["active"] += len(board.running())
             fields["processed"] += board.started()
+        # If a heartbeat is the first to find the broker down, Celery retries it for ever on the main thread.
+        # Until the broker is back, a solo pool would run nothing, and no process would be replaced.
+        fields.setdefault("retry_policy", RETRY_ONCE)
     return send(*args, **fields)
 
 

@@ -1,13 +1,17 @@
 """A Redis broker that is down, full or slow."""
 
 import sys
+import time
 
 import pytest
 
 from tasks_app import conf
 from tasks_app.models import Notification, WorkerTask
 from tasks_app.operations import absences, broker_health
+from tests.sample.basics import add, mark
+from tests.support import journal
 from tests.support.cluster import ROOT
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgres
 
@@ -83,3 +87,16 @@ def test_with_redis_for_results_too_a_call_is_stored_while_it_is_down(cluster, t
     cluster.worker(env=env)
     (tmp_path / "down").touch()
     caller.wait_for_log("results [4, 6]")
+
+
+def test_a_heartbeat_that_finds_the_broker_down_holds_up_no_task(cluster):
+    cluster.worker(args=["--pool=solo", "--heartbeat-interval=1"])
+    busy = mark.enqueue(gate="go")
+    journal.wait_for("start")
+    cluster.redis.stop()
+    heartbeat_is_due = time.monotonic() + 1
+    wait_until(lambda: time.monotonic() > heartbeat_is_due)
+    journal.open_gate("go")
+    busy.wait(30)
+
+    assert [add.enqueue(number).wait(30) for number in range(3)] == [0, 1, 2]

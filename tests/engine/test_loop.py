@@ -9,6 +9,7 @@ from tasks_app import jobs
 from tasks_app.models import TaskRun
 from tests.sample.basics import add, mark
 from tests.sample.plain_celery import note_start_then_wait, touch
+from tests.sample.unruly import end_slowly
 from tests.support import journal
 from tests.support.cluster import CELERY
 from tests.support.servers import Redis
@@ -53,6 +54,21 @@ def test_processes_are_replaced_while_the_broker_is_down(cluster, own_redis, tmp
     call = f"from tests.sample.plain_celery import touch; touch.delay({str(tmp_path / 'done')!r})"
     assert cluster.python(f"import scheduler_project.setup; {call}", env=env).returncode == 0
     worker.wait_until((tmp_path / "done").exists)
+
+
+@pytest.mark.postgres
+def test_a_worker_connects_again_while_one_of_its_processes_is_ending(cluster, own_redis):
+    worker = cluster.worker(env={"CELERY_BROKER_URL": own_redis.url})
+    end_slowly.enqueue()
+    wait_until(TaskRun.objects.filter(status="lost").exists)
+
+    own_redis.client().client_kill_filter(_type="normal")
+
+    worker.wait_until(lambda: worker.log.count("Connected to") == 2)
+    ping = cluster.run(
+        [*CELERY, "inspect", "ping", "-t", 30, "-d", worker.name], env={"CELERY_BROKER_URL": own_redis.url}
+    )
+    assert "pong" in ping.stdout
 
 
 @pytest.mark.postgres

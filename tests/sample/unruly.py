@@ -130,3 +130,9 @@ def write_group(label, then=None):
         connection.cursor().execute("SELECT * FROM no_such_table")
     if then == "enqueue":
         transaction.on_commit(lambda: add.enqueue(1, 2))
+
+
+@task(on_crash="fail")
+def end_slowly():
+    """Its process has closed its descriptors but cannot be reaped yet, as any has for a moment as it ends."""
+    os.execvp("sleep", ["sleep", "20"])
