@@ -37,6 +37,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         workers.join_without_claiming(worker)
         return
     workers.join(worker)
+    wait_for_broker_for_ever(worker.app)
     _outlive_full_redis(worker.app)
     worker.belfry_step = (
         SharedProcess if shares_process else Solo if issubclass(pool, solo.TaskPool) else Prefork
@@ -51,6 +52,14 @@ def join(worker: Any, options: dict[str, Any]) -> None:
     signals.celeryd_after_setup.connect(_open)
     signals.worker_ready.connect(_outlive_killed_processes)
     signals.worker_shutdown.connect(_close)
+
+
+def wait_for_broker_for_ever(app: Any) -> None:
+    """Unless the project has chosen a limit. After Celery's 100 tries, stored tasks would stop too."""
+    app.conf.finalize()
+    chosen = app.conf.without_defaults()
+    if not any(name.upper().endswith("BROKER_CONNECTION_MAX_RETRIES") for name in chosen):
+        app.conf.broker_connection_max_retries = None
 
 
 class Presence(bootsteps.StartStopStep):

@@ -2,12 +2,15 @@
 
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
+from celery import Celery
 
 from tasks_app import conf
 from tasks_app.models import Notification, WorkerTask
 from tasks_app.operations import absences, broker_health
+from tasks_app.worker import lifecycle
 from tests.sample.basics import add, mark
 from tests.support import journal
 from tests.support.cluster import ROOT
@@ -100,3 +103,21 @@ def test_a_heartbeat_that_finds_the_broker_down_holds_up_no_task(cluster):
     busy.wait(30)
 
     assert [add.enqueue(number).wait(30) for number in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("namespace", "settings", "tries"),
+    [
+        ("CELERY", {}, None),
+        ("CELERY", {"CELERY_BROKER_CONNECTION_MAX_RETRIES": 100}, 100),
+        (None, {"BROKER_CONNECTION_MAX_RETRIES": 3}, 3),
+        (None, {"broker_connection_max_retries": 3}, 3),
+    ],
+)
+def test_a_worker_gives_up_on_its_broker_only_if_the_project_says_so(namespace, settings, tries):
+    app = Celery(set_as_current=False, fixups=[])
+    app.config_from_object(SimpleNamespace(**settings), namespace=namespace)
+
+    lifecycle.wait_for_broker_for_ever(app)
+
+    assert app.conf.broker_connection_max_retries == tries
