@@ -23,7 +23,7 @@ from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import connection
 
-from tasks_app.celery import coroutines, database, revocations
+from tasks_app.celery import coroutines, database, redis_outages, revocations
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.holding import Successors, holder
@@ -67,6 +67,7 @@ class Report(msgspec.Struct, omit_defaults=True):
     is_result: bool = False  # Or else the result is ignored, and only a chord gets it.
     chord: str | None = None
     position: int | None = None
+    is_unsent: bool = False  # It is for the project's own backend, which was down.
 
 
 class Tracer:
@@ -154,6 +155,8 @@ class Attempt(Successors):
         if self.claimed.options.unique:
             self._take_newest_arguments()
         args, kwargs, canvas = message.payload
+        if (sizes := message.headers.get(redis_outages.CHORD_SIZES)) or canvas.get("chord"):
+            redis_outages.prepare_for_member(task.backend, sizes)
         if canvas.get("chain") or self.claimed.options.atomic:
             # The recorder must see the chain before the task can change it. And on SQLite, an atomic task
             # that fails would roll back what its errbacks refer to.

@@ -1,25 +1,28 @@
 """Telling Celery of the endings that its tracer never saw: a time limit, a lost worker, a cancel, an expiry.
 
 They reach the result backend, the hooks and the errbacks. That is users' code, so it runs as a task, which
-is stored in the transaction that settles them.
+is stored in the transaction that settles them. It also brings Redis the results that it missed while down.
 """
 
 import logging
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 from billiard.einfo import ExceptionInfo
-from celery import exceptions
+from celery import exceptions, states
 from celery.app.task import Context
 from django.db.models.functions import Now
 from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery.attempts import TELL_CELERY, worker_request
+from tasks_app.celery import redis_outages
+from tasks_app.celery.attempts import TELL_CELERY, Report, worker_request
 from tasks_app.celery.holding import Successors, context_in, holding
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.routes import app, served_queue
+from tasks_app.celery.serialized import from_text
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
 from tasks_app.engine import control, outcomes, owners
@@ -44,9 +47,10 @@ logger = logging.getLogger("belfry")
 def _observe(endings: list[Outcome]) -> None:
     alike = defaultdict(list)
     for ending in endings:
-        if (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending):
+        is_unheard = (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending)
+        if is_unheard or _is_unsent(ending.task.external_result):
             alike[ending.task.options.queue, _company_of(ending), _context_of(ending)].append(ending.run_id)
-        elif ending.task.failed_as_expected:
+        if ending.task.failed_as_expected and not is_unheard:
             TaskRun.objects.filter(pk=ending.run_id or 0).update(dismissed_at=Now())
     if alike:
         workers, calls = list(Worker.objects.alive()), []
@@ -81,6 +85,10 @@ def _is_unheard(ending: Outcome) -> bool:
     return False
 
 
+def _is_unsent(report: str | None) -> bool:
+    return report is not None and report.endswith('"is_unsent":true}')
+
+
 @task(type=TELL_CELERY, priority=BEFORE_ALL_ELSE, attempts=10)
 def tell_celery(run_ids: list[int]) -> None:
     """The errbacks and links that it sends are stored with its own ending, so a repeat sends none twice."""
@@ -106,6 +114,12 @@ def _tell(run: TaskRun) -> list[NewTask]:
         return []
     message = Message.of_row(run)
     message.decode_if_possible(app)
+    if redis_outages.is_down(app.backend):
+        raise ConnectionError("The result backend does not answer.")
+    if _is_unsent(run.external_result) and run.status not in _DECIDED_BY_BELFRY:
+        _send_result(msgspec.json.decode(run.external_result or "", type=Report), message)
+        return []
+    redis_outages.send_sizes(app.backend, message.headers.get(redis_outages.CHORD_SIZES))
     with holding(successors := Successors(message)):
         successors.recorder.is_sending_errbacks = run.status != RunStatus.SUCCEEDED
         _announce(run, message)
@@ -118,6 +132,15 @@ def _is_overtaken(run: TaskRun) -> bool:
     The news would make the retry look revoked, fail its chord, and might replace its result.
     """
     return bool(run.retried_as and run.external_id and control.id_for(run.external_id) != run.task_id)
+
+
+def _send_result(report: Report, message: Message) -> None:
+    meta = app.backend.decode(from_text(report.meta or ""))
+    result = meta["result"]
+    if report.state in states.EXCEPTION_STATES:
+        result = app.backend.exception_to_python(result)
+    request = Context(message.request(""))
+    app.backend.store_result(request.id, result, report.state, meta["traceback"], request=request)
 
 
 def _announce(run: TaskRun, message: Message) -> None:

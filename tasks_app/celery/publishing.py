@@ -15,7 +15,7 @@ from kombu.exceptions import OperationalError
 from msgspec.structs import replace
 
 from tasks_app import conf
-from tasks_app.celery import ids, messages, transactions
+from tasks_app.celery import ids, messages, redis_outages, transactions
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
@@ -130,9 +130,13 @@ class _Interceptor:
         if isinstance(body, dict):
             call, headers = _from_protocol_1(body, headers)
         recorder = _recorder_for(headers, call[2])
+        if sizes := redis_outages.take_unsent_sizes():
+            headers = {**headers, redis_outages.CHORD_SIZES: sizes}
         if self._store(call, headers, options, recorder):
             self._is_stored = True
             return None
+        if sizes:  # The worker that gets the message may not have Belfry.
+            redis_outages.send_sizes(self._app.backend, sizes)
         if options.get("batch") is not None:
             raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
         if recorder and holder.get():

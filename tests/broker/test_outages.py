@@ -8,9 +8,10 @@ import pytest
 from celery import Celery
 
 from tasks_app import conf
-from tasks_app.models import Notification, WorkerTask
+from tasks_app.models import Notification, TaskRun, WorkerTask
 from tasks_app.operations import absences, broker_health
 from tasks_app.worker import lifecycle
+from tests.sample.adopted import divide, double
 from tests.sample.basics import add, mark
 from tests.support import journal
 from tests.support.cluster import ROOT
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.postgres
 CALLER = """
 import sys, pathlib
 import scheduler_project.setup
-from tests.sample.adopted import double
+from celery import chord
+from tests.sample.adopted import divide, double, total
 from tests.support.waiting import wait_until
 
 def meet(name):
@@ -31,9 +33,10 @@ def meet(name):
 results = [double.delay(1)]
 meet("up")
 results += [double.delay(number) for number in (2, 3)]
+results += [divide.delay(1, 0), chord([double.s(4), double.s(5) | double.s()], total.s())()]
 del results[0]
 meet("down")
-print("results", [result.get(timeout=60) for result in results], flush=True)
+print("results", [result.get(timeout=60, propagate=False) for result in results], flush=True)
 """
 
 
@@ -74,7 +77,7 @@ def test_trouble_that_lasts_is_reported_once_and_so_is_its_end(cluster, monkeypa
 
 
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
-def test_with_redis_for_results_too_a_call_is_stored_while_it_is_down(cluster, tmp_path, fault):
+def test_with_redis_for_results_too_calls_are_stored_and_run_while_it_is_down(cluster, tmp_path, fault):
     settings = "from tests.settings import *\nCELERY_RESULT_BACKEND = CELERY_BROKER_URL"
     (cluster.folder / "redis_results.py").write_text(settings)
     env = {"DJANGO_SETTINGS_MODULE": "redis_results", "PYTHONPATH": f"{ROOT}:{cluster.folder}"}
@@ -84,12 +87,16 @@ def test_with_redis_for_results_too_a_call_is_stored_while_it_is_down(cluster, t
     (tmp_path / "up").touch()
 
     caller.wait_for_log("down")
-    assert (WorkerTask.objects.count(), caller.log) == (3, "up\ndown\n")
+    assert (WorkerTask.objects.count(), caller.log) == (6, "up\ndown\n")
+
+    cluster.worker(env=env, wait=False)
+    ended = TaskRun.objects.filter(type__in=[double.name, divide.name], status__in=["succeeded", "failed"])
+    wait_until(lambda: ended.count() >= 4)
+    assert [run.error for run in ended.filter(status="failed")] == ["ZeroDivisionError: division by zero"]
 
     cluster.redis.start().thaw()
-    cluster.worker(env=env)
     (tmp_path / "down").touch()
-    caller.wait_for_log("results [4, 6]")
+    caller.wait_for_log("results [4, 6, ZeroDivisionError('division by zero'), 28]")
 
 
 def test_a_heartbeat_that_finds_the_broker_down_holds_up_no_task(cluster):
