@@ -138,6 +138,8 @@ class SharedProcess(_Step):
     _loop: Loop | None = None
 
     def start(self, parent: Any) -> None:
+        if parent.pool.is_green:
+            pool_internals.let_greenlets_run_between_connection_attempts()
         self._thread = threading.Thread(target=self._run, name="belfry-loop")
         self._thread.start()
 

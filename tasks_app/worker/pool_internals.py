@@ -1,5 +1,6 @@
 """Every use of a private part of Celery's pools and of billiard. Each has a test that fails if it changes."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ from billiard import pool as billiard_pool
 from celery.platforms import EX_FAILURE
 from celery.signals import worker_process_init
 from celery.worker import state
+from kombu.utils import functional
 
 from tasks_app.worker.board import Board
 
@@ -145,6 +147,14 @@ def track_ending_processes_again(pool: Any) -> None:
         register(hub)
 
     pool._pool.register_with_event_loop = track_and_register
+
+
+def let_greenlets_run_between_connection_attempts() -> None:
+    """Kombu may be imported before gevent has replaced `time.sleep`, and then keeps the one that blocks.
+
+    While the broker is down, its pauses between attempts would stop every greenlet, and so every task.
+    """
+    vars(functional)["sleep"] = time.sleep
 
 
 def forks(pool: Any) -> bool:

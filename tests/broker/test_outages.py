@@ -14,7 +14,7 @@ from tasks_app.worker import lifecycle
 from tests.sample.adopted import divide, double
 from tests.sample.basics import add, mark
 from tests.support import journal
-from tests.support.cluster import ROOT
+from tests.support.cluster import CELERY, ROOT
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgres
@@ -128,3 +128,18 @@ def test_a_worker_gives_up_on_its_broker_only_if_the_project_says_so(namespace, 
     lifecycle.wait_for_broker_for_ever(app)
 
     assert app.conf.broker_connection_max_retries == tries
+
+
+@pytest.mark.parametrize("when", ["from the start", "later"])
+def test_a_gevent_pool_runs_tasks_while_the_broker_is_down(cluster, when):
+    if when == "from the start":
+        cluster.redis.stop()
+    worker = cluster.start(
+        "gevent", [*CELERY, "worker", "--pool=gevent", "--without-mingle", "--loglevel=INFO"]
+    )
+    if when == "later":
+        worker.wait_for_log(" ready.")
+        cluster.redis.stop()
+    worker.wait_for_log("Cannot connect to")
+
+    assert [add.enqueue(number).wait(30) for number in range(10)] == [*range(10)]
