@@ -13,7 +13,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import on_own_connection
 from tasks_app.engine.dialects import TASKS, TOKEN
 from tasks_app.exceptions import WrongState
-from tasks_app.models import RecordedStep, WorkflowRun
+from tasks_app.models import RecordedStep, RunStatus, TaskBatch, WorkflowRun
 
 Kind, Status = RecordedStep.Kind, RecordedStep.Status
 
@@ -113,12 +113,20 @@ def owes_undo(run: WorkflowRun) -> bool:
     return bool(counts["owed"] > counts["done"])
 
 
+def _partly_failed_map(run: WorkflowRun, after_id: int) -> RecordedStep | None:
+    """Its calls that succeeded are finished work too, and have no undo."""
+    for step in run.recorded_steps.filter(id__gt=after_id, kind=Kind.MAP, batch_id__isnull=False):
+        if TaskBatch(pk=step.batch_id).member_runs.filter(status=RunStatus.SUCCEEDED).exists():
+            return step
+    return None
+
+
 def forget_undone(run: WorkflowRun) -> None:
     """Turn a run that is undone back to the first step that was."""
     succeeded = run.recorded_steps.filter(status=Status.SUCCEEDED).order_by("id")
     first = succeeded.filter(has_undo=True).values_list("id", flat=True)[0]
     kept = succeeded.filter(id__gt=first, has_undo=False, kind__in=[Kind.RUN, Kind.CALL, Kind.MAP]).first()
-    if kept:
+    if kept := kept or _partly_failed_map(run, first):
         raise WrongState(f"that would repeat the step {kept.name!r}, which has no undo; start another run")
     # The events that have come since will not be sent again, so they end the same waits once more.
     ended_waits = succeeded.filter(id__gt=first, kind=Kind.EVENT, result__isnull=False)

@@ -309,6 +309,18 @@ def test_an_undo_that_fails_stops_the_undoing_until_the_run_is_resumed(db):
         run.resume()
 
 
+def test_an_undone_run_is_not_resumed_past_the_finished_calls_of_a_map(deploy):
+    def function(flow):
+        flow.run(Step(act, undo=sample.take_back), "hotel")
+        flow.map(sample.charge, [{"customer": 1}, {"customer": -1}])
+
+    run = deploy(function).start()
+    with pytest.raises(TaskFailed, match="Declined"):
+        finish(run)
+    with pytest.raises(WrongState, match="which has no undo"):
+        run.resume()
+
+
 def test_a_jobs_step_ends_as_its_workflow_does_whose_steps_see_the_slot(db):
     jobs.define(
         "nightly", steps=[jobs.Call(sample.nightly, region="mars"), jobs.Call(sample.charge, customer=1)]
