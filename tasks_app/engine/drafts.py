@@ -26,7 +26,7 @@ makers: dict[str, Callable[[str, str, codec.Object], NewTask]] = {}
 
 def queue() -> str:
     """Return one that the worker with the newest code serves, since nobody may serve the default queue."""
-    youngest = Worker.objects.alive().order_by("-id").first()
+    youngest = Worker.objects.alive().order_by("-started_at").first()
     if youngest is None or youngest.serves(DEFAULT_QUEUE):
         return DEFAULT_QUEUE
     return str(next(iter(youngest.queues), DEFAULT_QUEUE))
