@@ -122,11 +122,12 @@ for name, module in [*sys.modules.items()]:
         for owner in [module, *(each for each in classes if each.__module__ == name)]:
             for key, value in vars(owner).items():
                 if type(value) is type(lambda: 0) and value.__globals__["__name__"].startswith("tasks_app"):
-                    print(f"{name}:{owner.__name__}.{key}")
+                    print(f"{name}:{key}" if owner is module else f"{name}:{owner.__name__}.{key}")
 """
 
 
 def test_nothing_else_is_replaced():
     started = start_django("", FIND_REPLACED)
 
-    assert set(started.stdout.split()) == patches.IN_EVERY_PROCESS.keys(), started.stderr
+    added = {f"{owner}.a{verb}" for owner, verbs in patches.WITH_ASYNC_FORMS.items() for verb in verbs}
+    assert set(started.stdout.split()) == patches.IN_EVERY_PROCESS.keys() | added, started.stderr
