@@ -85,7 +85,8 @@ class Supervisor:
         self.close()
 
     def _start_upkeep(self, method: str) -> Any:
-        names = ("id", "host", "pid", "concurrency", "queues", "excluded_queues", "celery_queues")
+        names = ["id", "host", "pid", "concurrency", "workflow_code"]
+        names += ["queues", "excluded_queues", "celery_queues"]
         fields = {name: getattr(self.worker, name) for name in names}
         orders = upkeep_process.Orders(self.name, fields, self.board, self._does_duties, self._spares_worker)
         if threading.current_thread() is not threading.main_thread() and self._keeper is None:

@@ -269,6 +269,7 @@ def test_two_workers_with_two_versions_leave_each_run_to_the_one_that_it_has_see
     cluster.worker(concurrency=1, env={"SAMPLE_VERSION": "new"})
     wait_until(lambda: Worker.objects.alive().count() == 2)
     *early, late = sample.versioned.start_many([{}] * 4)
+    assert Worker.objects.filter(workflow_code__contains=late.run.meta["function_code"]).count() == 1
     for run in early:
         run.send_event("go")
     assert [run.wait(60) for run in early] == ["old"] * 3
