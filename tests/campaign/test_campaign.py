@@ -94,8 +94,11 @@ def come_to_rest(load, fleet):
         db.persistently(batches.cancel_sleepers)
         db.persistently(admin.hasten_the_rest)
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
+        return len(ending) + sum(each.count() for each in unfinished())
+
+    def unfinished():
         rows = [model.objects for model in (FutureTask, WorkerTask, Chord, ArmedCounter, PendingEnding)]
-        return len(ending) + sum(each.count() for each in [*rows, JobRun.objects.unfinished()])
+        return [*rows, JobRun.objects.unfinished()]
 
     db.disconnect()
     load.ended_at = db.persistently(db.now)
@@ -104,7 +107,12 @@ def come_to_rest(load, fleet):
         db.persistently(lambda job=job: jobs.deactivate(job))
     while before := left() or left():  # One look can miss a task that is moving between tables.
         time.sleep(min(0.2 + before / 1000, 2))  # Counting takes time from the workers.
-        wait_until(lambda before=before: left() < before, PATIENCE)
+        try:
+            wait_until(lambda before=before: left() < before, PATIENCE)
+        except AssertionError:
+            stuck = [row for each in unfinished() for row in each.values()[:5]]
+            processes = [each.log_path.name for each in fleet.told_to_end if each.running]
+            pytest.fail(pformat({"rows": stuck, "processes": processes}, width=200, compact=True))
 
 
 def not_working(fleet, timeout=60):

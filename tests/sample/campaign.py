@@ -254,4 +254,4 @@ def count_on_once_repaired(number):
 def resume_canvas(failed_call):
     """An errback that does what an operator would, so that repairs happen amid the faults."""
     with suppress(WrongState):  # Another errback of the canvas has just done it.
-        Canvas.of(failed_call).resume()
+        db.persistently(lambda: Canvas.of(failed_call).resume())  # An operator would try again.
