@@ -41,4 +41,5 @@ TEMPLATES = [
 INSTALLED_APPS += ["shop", "tasks_app"]
 CELERY_BEAT_SCHEDULER = "tasks_app.beat.Scheduler"
 CELERY_BROKER_URL = "belfry://"
-EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+if "MAILERS" not in globals():  # From Django 6.1 on, a new project prints its mail already.
+    EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
