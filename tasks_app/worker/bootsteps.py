@@ -38,10 +38,14 @@ class _Step(bootsteps.StartStopStep):
         """Have the main thread do something else for as long as the broker cannot be reached."""
         consumer = self._worker.consumer
         connect = consumer.ensure_connected
+        latest_start = None
 
         def connect_on_a_thread(connection: Any) -> Any:
-            if consumer.connection is not None:  # A further one, for events.
+            nonlocal latest_start
+            # consumer.connection cannot tell which one this is: Celery 5.5 leaves the lost one there.
+            if consumer.restart_count == latest_start:  # A further one, for events.
                 return connect(connection)
+            latest_start = consumer.restart_count
             outcome: Future[Any] = Future()
             thread = threading.Thread(target=_fulfil, args=(outcome, connect, connection), daemon=True)
             thread.start()
