@@ -218,7 +218,8 @@ print(flaky.apply_async([1], task_id=uuid.uuid4()).get(timeout=30))
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize("results", ["redis", "belfry"])
+# Before Celery 5.7 its Redis backend takes no UUID, with Belfry or without.
+@pytest.mark.parametrize("results", [pytest.param("redis", marks=pytest.mark.needs("celery>=5.7")), "belfry"])
 def test_an_id_may_be_a_uuid(cluster, results):
     env = {"CELERY_RESULT_BACKEND": cluster.redis.url if results == "redis" else "belfry"}
     cluster.worker(concurrency=1, env=env)

@@ -47,7 +47,8 @@ import gc, threading, psutil
 import site_wsgi
 gc.collect()
 this = psutil.Process()
-print([thread.name for thread in threading.enumerate()], this.net_connections("inet"))
+sockets = [each for each in psutil.net_connections() if each.pid == this.pid]
+print([thread.name for thread in threading.enumerate()], sockets)
 print([file.path for file in this.open_files() if "sqlite" in file.path])
 """
 
@@ -80,7 +81,7 @@ def create_app():
     from tests.sample.adopted import double
     double.delay(1)
     this = psutil.Process()
-    sockets = [each.raddr for each in this.net_connections("inet") if each.raddr]
+    sockets = [each.raddr for each in psutil.net_connections() if each.pid == this.pid and each.raddr]
     files = [file.path for file in this.open_files() if "sqlite" in file.path]
     print("Left open:", sockets + files, threading.active_count(), flush=True)
     return print

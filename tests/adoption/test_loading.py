@@ -68,6 +68,8 @@ def test_a_caller_loads_no_more_than_it_needs(web, apps):
     loaded = web(program, apps)
 
     unwanted = {*LIBRARIES, *(f"tasks_app.{name}" for name in NOT_FOR_CALLERS)}
+    if "jwt" in loaded:  # redis-py 5 imports it for its own use.
+        unwanted.remove("urllib.request")
     assert unwanted.intersection(loaded) == set()
 
 

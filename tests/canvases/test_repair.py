@@ -77,7 +77,11 @@ CANVASES = {
 }
 
 
-@pytest.mark.parametrize("name", CANVASES)
+# Celery 5.5 cannot fail a chord whose body is a chain: it stores the error under the id None.
+MARKS = {"a link of a member": pytest.mark.needs("celery>=5.7")}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in CANVASES])
 def test_a_retry_lets_the_rest_finish_once(run_due, results, name):
     make, expected = CANVASES[name]
     result = make().delay()
