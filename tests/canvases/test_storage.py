@@ -48,8 +48,12 @@ SHAPES = {
 }
 
 
+# Celery 5.5 by itself takes four times as long to send a chain for each further chord in it.
+MARKS = {"many chords": pytest.mark.needs("celery>=5.7")}
+
+
 @pytest.mark.once
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [pytest.param(shape, marks=MARKS.get(shape, ())) for shape in SHAPES])
 def test_what_is_stored_grows_with_the_canvas(run_due, shape):
     result = SHAPES[shape](80).delay()
     run_due()

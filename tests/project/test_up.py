@@ -33,7 +33,8 @@ def start_task_that_waits(tmp_path):
 
 
 def listening_addresses(up):
-    connections = [each for process in up.family() for each in process.net_connections()]
+    family = {process.pid for process in up.family()}
+    connections = [each for each in psutil.net_connections() if each.pid in family]
     return {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}
 
 
