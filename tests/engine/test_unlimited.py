@@ -3,7 +3,7 @@
 import pytest
 from django.db import OperationalError, connection
 
-from tasks_app.engine import claimed, db, queues
+from tasks_app.engine import claimed, db, dead_rows, queues
 from tasks_app.engine.claim import Claimer, Rest
 from tasks_app.engine.gate import overrides
 from tasks_app.models import WorkerTask
@@ -17,6 +17,8 @@ pytestmark = [pytest.mark.postgres, pytest.mark.usefixtures("transactional_db")]
 def claim(monkeypatch):
     """Of a claimer that has met `echo`, and has found it quick."""
     monkeypatch.setattr(overrides, "FRESH_SECONDS", 0)
+    # After a slow read, as on a busy machine, a claimer also asks whether dead rows were the cause.
+    monkeypatch.setattr(dead_rows, "SLOW_SECONDS", float("inf"))
     claimer, durations = Claimer("test"), Durations({echo.type: 0.0})
 
     def claim():

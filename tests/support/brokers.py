@@ -21,5 +21,11 @@ def without_broker():
 def _forget_broker():
     app = project_app()
     app._pool = app.amqp._producer_pool = None
-    for cached in (publishing._broker_of, publishing.has_no_broker, routes._lowest_first):
+    # With an old address, calls would count as meant for another broker, and none would be stored.
+    for cached in (
+        publishing._broker_of,
+        publishing._addresses_of,
+        publishing.has_no_broker,
+        routes._lowest_first,
+    ):
         cached.cache_clear()
