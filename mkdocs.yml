@@ -79,6 +79,7 @@ nav:
       - admin.md
       - failure-mail.md
       - observability.md
+      - stored-data.md
       - commands.md
       - api.md
       - python-api.md

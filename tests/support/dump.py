@@ -1,0 +1,59 @@
+"""Looking for a value in the whole database, as somebody could who has a backup of it."""
+
+import base64
+import bz2
+import json
+import lzma
+import re
+import zlib
+from contextlib import suppress
+
+from django.db import connection
+
+DEPTH = 4  # How many encodings may lie around one another.
+_BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
+_ESCAPE = re.compile(rb'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def places_that_hold(text):
+    """Return "table.column" for each column that holds the text, also escaped, compressed or in base64."""
+    return {place for place, value in _all_values() if _holds(value, text.encode(), DEPTH)}
+
+
+def _all_values():
+    with connection.cursor() as cursor:
+        for table in connection.introspection.table_names(cursor):
+            cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)}")
+            places = [f"{table}.{column[0]}" for column in cursor.description]
+            for row in cursor.fetchall():
+                for place, value in zip(places, row, strict=True):
+                    if value is not None:
+                        yield (
+                            place,
+                            bytes(value) if isinstance(value, bytes | memoryview) else str(value).encode(),
+                        )
+
+
+def _holds(value, wanted, depth):
+    return wanted in value or (depth > 0 and any(_holds(each, wanted, depth - 1) for each in _decoded(value)))
+
+
+def _decoded(value):
+    """Yield whatever one layer of encoding might hide."""
+    if (unescaped := _ESCAPE.sub(_unescaped, value)) != value:
+        yield unescaped
+    for found in _BASE64.findall(value):
+        with suppress(ValueError):
+            yield base64.b64decode(found.translate(_URL_SAFE) + b"==")
+    for decompress in _inflated, bz2.decompress, lzma.decompress:
+        with suppress(zlib.error, lzma.LZMAError, OSError, ValueError):
+            yield decompress(value)
+
+
+def _unescaped(escape):
+    return json.loads(b'"' + escape[0] + b'"').encode(errors="replace")
+
+
+def _inflated(value):
+    return zlib.decompress(value, wbits=zlib.MAX_WBITS | 32)  # With zlib's header or gzip's.
