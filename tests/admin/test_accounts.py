@@ -15,7 +15,7 @@ from tests.support.pages import act, confirm, post, read
 STEPS = [jobs.Call(add, a=1)]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_lock_out_says_how_long_it_lasts_and_ends_with_a_new_password(admin_user, client):
     def log_in(password):
         return client.post("/admin/login/", {"username": "admin", "password": password})
@@ -62,7 +62,7 @@ def test_each_group_allows_more_than_the_one_before(staff):
     assert not Group.objects.get(name="Belfry Author").permissions.exists()
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_the_first_tenant_warns_of_whom_it_shuts_out(admin_client, staff):
     staff("view_job", "access_all_tenants"), staff("view_job")
     blinded = User.objects.latest("id").username
@@ -92,7 +92,7 @@ def test_a_job_moves_to_a_tenant_which_can_be_deleted_after_it(admin_client, sta
     assert (Tenant.objects.count(), Job.objects.count(), jobs.get_run(run).status) == (0, 1, "succeeded")
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_an_account_takes_its_tokens_with_it(admin_client):
     leaver = User.objects.create_user("ada", is_active=False)
     token = ApiToken(user=leaver, name="deploys")

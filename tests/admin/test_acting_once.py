@@ -176,7 +176,7 @@ def test_each_reason_for_skipping_is_counted(admin_client):
         assert told in page
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_run_that_is_held_or_not_made_is_not_called_started(admin_client):
     job = jobs.define("nightly", steps=[jobs.Call(fail)])
     runs = []
@@ -223,7 +223,7 @@ def test_a_task_for_later_runs_now(admin_client):
     assert ([run.result for run in testing.run_due()], FutureTask.objects.count()) == ([3], 0)
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_actions_on_jobs_and_runs_take_no_more_statements_for_more_rows(admin_client):
     def statements_for(count):
         made = jobs.define_many(
@@ -246,7 +246,7 @@ def test_actions_on_jobs_and_runs_take_no_more_statements_for_more_rows(admin_cl
     assert statements_for(22) < few + 20  # Not even one for each row.
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_step_or_a_call_with_hidden_arguments_is_not_copied(admin_client):
     jobs.run(jobs.define("broken", steps=[jobs.Call(fail)]))
     hidden = fail.enqueue("real")

@@ -164,7 +164,7 @@ def test_a_run_that_was_killed_lasted_until_then(admin_client):
     assert "2\xa0h" in read(admin_client, f"jobrun/{run.pk}/change/")
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_the_page_of_a_cancelled_run_follows_until_its_step_has_stopped(admin_client):
     handle = Workflow("stopping", [step]).start({})
     WorkerTask.objects.update(lock_token=1, worker="busy")
@@ -192,7 +192,7 @@ def test_pages_use_plain_words(admin_client):
     assert "2020-01-01 09:00:00 UTC" in read(admin_client, "taskrun/?since=2020-01-01T09:00Z")
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_tasks_page_names_its_list_as_that_does_and_its_options_in_words(admin_client):
     task = add.using(run_after="1h", attempts=2, max_backoff="10m").enqueue(1)
 

@@ -40,7 +40,7 @@ def crawl(client):
     return pages
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_every_page_opens_keeps_text_as_text_and_hides_secrets(admin_client):
     secret = {"user": MARKUP, "password": "hunter2"}
     steps = [
@@ -316,7 +316,7 @@ def test_the_test_mail_arrives_or_says_why_not(admin_client, settings, smtp):
     assert "No mail is configured" not in read(admin_client, "")
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_traceback_is_unfolded_unless_an_exit_code_tells_the_story(admin_client):
     fail.enqueue()
     [run] = testing.run_due(allow_failures=True)

@@ -86,7 +86,7 @@ def test_a_change_of_code_is_found_in_tasks_jobs_and_rows(deploy, function, reas
     assert all(reason in message for _, message in (tasks, job, periodic))
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_value_that_a_new_annotation_cannot_take(deploy):
     def dated(value: date):
         pass
@@ -99,7 +99,7 @@ def test_a_value_that_a_new_annotation_cannot_take(deploy):
     assert message.startswith(f"1 waiting task, such as #{misfit.id},")
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_celery_call_keeps_its_positions_but_not_its_names(deploy):
     plus.delay(1, 2)
     by_name = plus.delay(1, b=2)

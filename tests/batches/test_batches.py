@@ -170,7 +170,7 @@ def test_a_batch_does_not_end_while_a_member_is_on_its_way(transactional_db):
     assert [entry.counts for entry in journal.entries("finished")] == [[2, 2, 0, 0]]
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_on_workers_with_celery_calls_and_a_crash(cluster, capsys):
     with Batch("billing", on_finish=finished, on_success=succeeded) as batch:
         charge.using(batch=batch).enqueue(1, gate="open")

@@ -25,7 +25,7 @@ from tasks_app.models import WorkerTask
 from tasks_app.testing import assert_enqueued, run_due
 from tests.support.pages import form_of, post
 
-pytestmark = [pytest.mark.django_db, pytest.mark.once]
+pytestmark = [pytest.mark.django_db, pytest.mark.quick_on_sqlite]
 
 ID, AT = UUID(int=7), datetime(2027, 3, 1, 9, tzinfo=UTC)
 TYPED = '{"event": "00000000-0000-0000-0000-000000000007", "at": "2027-03-01T09:00:00Z"}'
@@ -126,7 +126,8 @@ def containers(kind, values):
     )
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@pytest.mark.once
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.data())
 def test_values_come_back_the_same(data):
     kind, values = data.draw(st.sampled_from(list(LEAVES.items())))

@@ -37,7 +37,7 @@ def test_a_crash_costs_no_attempt_but_ends_a_task_that_must_not_repeat(cluster):
     assert len(journal.entries("die")) == 1
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_poison_task_fails_at_its_third_crash_and_spares_its_neighbours(cluster):
     cluster.worker()
     poison = die.enqueue()
@@ -61,7 +61,7 @@ def test_an_atomic_task_writes_exactly_once(cluster):
         assert Group.objects.filter(name__startswith=then).count() == 1
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_another_worker_takes_over_after_a_power_cut(cluster):
     first = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="second")
@@ -75,7 +75,7 @@ def test_another_worker_takes_over_after_a_power_cut(cluster):
     assert statuses(handle) == ["lost", "succeeded"]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(cluster):
     worker = cluster.worker()
     handle = mark.enqueue(gate="never")
@@ -88,7 +88,7 @@ def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(clust
     assert handle.status.is_live
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_the_late_result_of_a_frozen_worker_changes_nothing(cluster):
     frozen = cluster.worker(concurrency=1)
     handle = mark.enqueue(gate="late")

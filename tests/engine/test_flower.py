@@ -11,7 +11,7 @@ def test_flower_shows_each_task_under_its_own_type_and_can_revoke_it(cluster):
     cluster.worker(concurrency=1, args=["--task-events"])
     wait_until(lambda: basics.echo.enqueue().wait(30) is None and flower.api.tasks())
 
-    sums = basics.add.enqueue_many({"a": number, "b": 1} for number in range(20))
+    sums = basics.add.enqueue_many({"a": number, "b": 1} for number in range(50))
     secret = basics.echo.enqueue({"password": "hunter2"})
     failure = basics.fail.enqueue("No luck with token=hunter2")
     slow = basics.mark.enqueue(gate="never")
@@ -19,7 +19,7 @@ def test_flower_shows_each_task_under_its_own_type_and_can_revoke_it(cluster):
     def shown(handle):
         return flower.api.tasks().get(f"belfry-{handle.id}", {})
 
-    wait_until(lambda: len(flower.api.tasks(taskname=basics.add.type, state="SUCCESS")) == 20)
+    wait_until(lambda: len(flower.api.tasks(taskname=basics.add.type, state="SUCCESS")) == 50)
     assert (shown(sums[7])["kwargs"], shown(sums[7])["result"]) == ('{"a":7,"b":1}', "8")
     wait_until(lambda: shown(failure).get("state") == "FAILURE")
     assert shown(failure)["exception"] == "ValueError: No luck with token=********"

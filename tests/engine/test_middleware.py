@@ -16,7 +16,7 @@ from tests.support import journal
 STAMP = "tests.sample.concurrent.Stamp"
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_headers_reach_every_kind_of_attempt(cluster, settings):
     settings.SCHEDULER_MIDDLEWARE = [STAMP]
     cluster.worker(concurrency=1, env={"SCHEDULER_MIDDLEWARE": STAMP})

@@ -126,7 +126,7 @@ def test_in_a_rolling_deploy_the_new_worker_gets_what_the_old_one_does_not_know(
     assert TaskRun.objects.get().attempt == 1
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_a_task_runs_once_whether_it_is_rung_for_never_or_many_times(cluster):
     cluster.worker()
 

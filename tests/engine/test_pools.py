@@ -13,40 +13,43 @@ from tests.support.cluster import CELERY
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("least", [0, 1])
 def test_the_autoscaler_grows_the_pool_for_waiting_tasks(cluster, least):
-    cluster.worker(args=[f"--autoscale=3,{least}"])
-    handles = mark.enqueue_many([{"gate": "go"}] * 5)
+    cluster.worker(args=[f"--autoscale=4,{least}"])
+    handles = mark.enqueue_many([{"gate": "go"}] * 6)
 
-    journal.wait_for("start", 3)
+    journal.wait_for("start", 4)
     journal.open_gate("go")
 
-    assert len({handle.wait(60) for handle in handles}) == 3
+    assert len({handle.wait(60) for handle in handles}) == 4
 
 
 @pytest.mark.once
 def test_a_process_is_replaced_after_so_many_tasks(cluster):
     cluster.worker(args=["--max-tasks-per-child=3"])
 
-    processes = Counter(handle.wait(60) for handle in leak.enqueue_many([{}] * 8))
+    processes = Counter(handle.wait(60) for handle in leak.enqueue_many([{}] * 12))
 
     assert max(processes.values()) == 3
-    assert TaskRun.objects.count() == 8
+    assert TaskRun.objects.count() == 12
 
 
 @pytest.mark.once
 def test_a_process_is_replaced_once_it_is_too_big(cluster):
     cluster.worker(concurrency=1, args=["--max-memory-per-child=250000"])
 
-    processes = Counter(handle.wait(60) for handle in leak.enqueue_many([{"megabytes": 20}] * 14))
+    processes = Counter(handle.wait(60) for handle in leak.enqueue_many([{"megabytes": 20}] * 20))
 
     assert 1 < max(processes.values()) <= 12
 
 
 @pytest.mark.parametrize(
     "pool",
-    [pytest.param("threads", marks=pytest.mark.once), pytest.param("gevent", marks=pytest.mark.postgres)],
+    [
+        pytest.param("threads", marks=pytest.mark.quick_on_sqlite),
+        pytest.param("gevent", marks=pytest.mark.quick_on_postgres),
+    ],
 )
 def test_a_pool_without_processes_runs_tasks_itself(cluster, pool):
     worker = cluster.start(pool, [*CELERY, "worker", f"--pool={pool}", "--concurrency=3", "--without-mingle"])

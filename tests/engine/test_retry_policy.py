@@ -72,7 +72,7 @@ def next_pause():
     return (FutureTask.objects.get().execution_time - timezone.now()).total_seconds()
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(
     ("retry_on", "error", "attempts"),
     [
@@ -96,7 +96,7 @@ def test_what_is_tried_again(retry_on, error, attempts):
     assert attempts_made() == attempts
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(("error", "attempts"), [("reset", 3), ("value", 1), ("fail", 1), ("counted", 3)])
 @pytest.mark.parametrize("face", ["job", "workflow", "celery", "command", "admin"])
 def test_every_face_has_the_policy(face, error, attempts, request, django_capture_on_commit_callbacks):
@@ -118,7 +118,7 @@ def test_every_face_has_the_policy(face, error, attempts, request, django_captur
     assert attempts_made() == attempts
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(
     ("error", "message"), [("fail", "failed: Gone for good.$"), ("counted", "in 0 s. No attempt is left.$")]
 )
@@ -146,7 +146,7 @@ def test_doubling_stops_at_the_cap(cap, longest):
     assert longest - 10 < last <= longest
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("faulty", [lambda n: 1 / 0, lambda n: None, lambda n: -1, lambda n: float("nan")])
 def test_a_faulty_function_costs_no_attempt(faulty, caplog):
     throw.using(backoff=faulty).enqueue("value")
@@ -157,7 +157,7 @@ def test_a_faulty_function_costs_no_attempt(faulty, caplog):
     assert "gave no duration" in caplog.text
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_stored_names_are_never_imported():
     stepwise.using(backoff="function:this.s", retry_on=["this.Error", "ValueError"]).enqueue()
 
@@ -165,14 +165,14 @@ def test_stored_names_are_never_imported():
     assert "this" not in sys.modules
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_class_is_stored_under_its_own_name():
     throw.using(retry_on=["django.db.OperationalError", OperationalError]).enqueue("value")
 
     assert WorkerTask.objects.get().options["retry_on"] == ["django.db.utils.OperationalError"]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_task_with_a_function_is_enqueued_again_from_the_admin(admin_client):
     stepwise.using(retry_on=()).enqueue()
     [run] = run_due(allow_failures=True)
@@ -183,7 +183,7 @@ def test_a_task_with_a_function_is_enqueued_again_from_the_admin(admin_client):
     assert WorkerTask.objects.get().options == run.options
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -206,7 +206,7 @@ def test_a_definition_that_cannot_work_is_refused(options, message):
     assert "workflow.never.throwing_step" not in registry.names()
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_job_takes_a_function_only_from_its_task():
     with pytest.raises(InvalidInput, match="Give a function to @task"):
         jobs.define("j", steps=[jobs.Call(stepwise).using(backoff=lambda failures: 1)])
@@ -216,7 +216,7 @@ def test_a_job_takes_a_function_only_from_its_task():
     assert round(next_pause() / 60) == 10
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("duration", [300, 300.0, "5m", timedelta(minutes=5)])
 def test_a_duration_has_three_forms(duration):
     throw.using(run_after=duration).enqueue("value")
@@ -225,7 +225,7 @@ def test_a_duration_has_three_forms(duration):
     assert jobs.Shell("true", timeout=duration) == jobs.Shell("true", timeout=300)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("moment", [1_800_000_000, float("nan"), True, "2027-03-01"])
 def test_a_timestamp_is_not_taken_for_a_delay(moment):
     with pytest.raises(InvalidInput):
@@ -237,7 +237,7 @@ def retries_everything(error):
     raise ERRORS[error]()
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(("error", "attempts"), [("fail", 1), ("counted", 1), ("value", 3)])
 def test_autoretry_for_leaves_fail_and_retry_their_meaning(error, attempts):
     retries_everything.delay(error)

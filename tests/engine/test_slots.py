@@ -75,7 +75,7 @@ def test_a_limit_holds_over_all_slots(cluster):
         assert most_at_once() == 3, task.type
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @BOTH
 def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
     cluster.worker(concurrency=1)
@@ -95,14 +95,16 @@ def test_a_timeout_or_a_cancel_fails_no_neighbour(cluster, task):
     assert len({entry.pid for entry in journal.entries()}) == 1
 
 
-@pytest.mark.once
-def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster):
+@pytest.mark.quick_on_sqlite
+@pytest.mark.parametrize("timeout", [None, 3], ids=["cancelled", "timed out"])
+def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster, timeout):
     worker = cluster.worker(concurrency=1, env=IMPATIENT)
     neighbour = threaded.using(on_crash="fail").enqueue(gate="go")
-    stuck = threaded.enqueue(stuck=True)
+    stuck = threaded.using(timeout=timeout).enqueue(stuck=True)
     journal.wait_for("start", 2)
     journal.wait_for("stuck")
-    stuck.cancel()
+    if not timeout:
+        stuck.cancel()
     worker.wait_for_log(f"Task {stuck.id} has not stopped")
     following = threaded.enqueue()
     assert (stuck.status, neighbour.status) == ("running", "running")
@@ -110,7 +112,7 @@ def test_a_stuck_thread_keeps_its_lock_until_its_neighbours_have_ended(cluster):
     journal.open_gate("go")
 
     following.wait(60)
-    with pytest.raises(TaskCancelled):
+    with pytest.raises(TaskFailed, match="Timed out") if timeout else pytest.raises(TaskCancelled):
         stuck.wait(60)
     assert statuses(neighbour) == ["succeeded"]
     first, _, last = journal.entries("start")
@@ -139,7 +141,7 @@ def test_a_coroutine_that_blocks_the_loop_is_named_and_times_no_neighbour_out(cl
     assert [handle.wait(60) for handle in (neighbour, blocker)] == [neighbour.id, blocker.id]
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_a_crash_among_coroutines_is_laid_at_the_right_door(cluster):
     cluster.worker(concurrency=1)
     innocent = coroutine.enqueue_many([{"gate": "go"}] * 3)
@@ -178,7 +180,7 @@ def test_a_plain_function_runs_alone_but_for_shell_steps(cluster, monkeypatch):
     assert order.index(("end", waiting.id)) < at
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @BOTH
 def test_a_worker_that_stops_lets_its_slots_finish_and_starts_no_more(cluster, task):
     worker = cluster.worker(concurrency=1)

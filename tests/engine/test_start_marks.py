@@ -9,6 +9,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.settle import settle
 from tasks_app.models import RunStatus, StartMark, TaskRun
 from tasks_app.worker.capacity import Capacity, Durations
+from tasks_app.worker.sequence import TaskSequence
 from tests.sample.concurrent import once, share_claims
 from tests.support import journal
 from tests.support.waiting import wait_until
@@ -84,9 +85,11 @@ def test_a_worker_that_outlives_a_crash_of_the_database_loses_nothing(cluster):
     cluster.postgres.restart("immediate")
     db.disconnect()
 
-    assert not marks.Marker(claim.token).mark(claim.tasks[0], connections["default"])
-    claimed.unlock([task.id for task in claim.tasks], claim.token)
+    started = TaskSequence("default", claim).run(execute=pytest.fail, must_stop=lambda: False)
+
+    assert started == []
     assert [handle.status for handle in handles] == ["waiting"] * 3
+    assert not TaskRun.objects.exists()
 
 
 def test_a_mark_says_nothing_of_the_next_attempt_in_another_claim():

@@ -139,7 +139,7 @@ def test_suspending_and_resuming_may_be_repeated(api):
     assert LogEntry.objects.count() == 2
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 @pytest.mark.parametrize(
     ("parameters", "code", "words"),
     [
@@ -199,7 +199,7 @@ VALUES = st.one_of(st.none(), st.sampled_from(WORDS), st.text(), st.integers(), 
 FUZZ = settings(max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 @FUZZ
 @given(
     st.dictionaries(st.sampled_from(["do", "login", "password", "id", "action", "x"]), VALUES, max_size=3),
@@ -209,7 +209,7 @@ def test_any_parameters_get_a_well_formed_answer(api, ada, job, parameters, meth
     assert api(method, **{"password": ada.token, "id": job.pk, **parameters}).code in (200, 400, 403, 404)
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 @FUZZ
 @given(
     st.binary(),

@@ -113,7 +113,7 @@ def test_a_key_enqueues_once_when_requests_race(account):
     assert {answer.json()["id"] for answer in answers} == {WorkerTask.objects.get().pk}
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 @pytest.mark.parametrize(
     ("change", "field", "words"),
     [
@@ -137,7 +137,7 @@ def test_bad_input_is_refused_by_its_field(root, change, field, words):
     assert not WorkerTask.objects.exists()
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_other_refusals(root, settings, monkeypatch):
     assert root.get("tasks", 422, state="failed")["errors"][0]["field"] == "state"
     assert root.get("tasks/1x", 422)["errors"][0]["field"] == "id"
@@ -180,7 +180,7 @@ def test_pages_hold_each_task_once_whatever_its_table(root, monkeypatch):
     assert root.ids("tasks", status="running") == root.ids("tasks", queue="none") == []
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_secrets_are_masked(root):
     task = echo.enqueue({"password": "hunter2", "note": "it is hunter2"})
     job = jobs.define("load", steps=[jobs.Shell("false --password=hunter2")])
@@ -326,7 +326,7 @@ def operations(client):
             yield method, path, bodies.get(path.rpartition("/")[2], {})
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_every_operation_takes_a_token_and_a_permission(client, account):
     views = Permission.objects.filter(codename__startswith="view_").values_list("codename", flat=True)
     nobody, viewer = account("nobody", "operate", "use_control_api"), account("viewer", *views)
@@ -361,7 +361,7 @@ def test_a_member_reaches_only_the_jobs_of_its_tenant(account):
     member.post("tasks", {"type": echo.type}, 403)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_shell_command_takes_a_further_permission(account):
     operator = Api(account("operator", "operate", "view_workertask", "view_taskbatch"))
     operator.post("batches", {"tasks": [{"type": "belfry.shell", "arguments": {"command": "true"}}]}, 403)

@@ -57,7 +57,7 @@ def test_every_answer_is_as_described_and_a_refusal_names_its_field(schema, know
     for operation in operations:
 
         @settings(
-            max_examples=15 if operation.body else 3,
+            max_examples=25 if operation.body else 5,
             derandomize=True,
             database=None,
             deadline=None,

@@ -119,7 +119,7 @@ def test_an_exempt_job_fires_during_a_suspension(clock):
     assert history(other) == ["12:01-12:02 suspended x2"]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("step", [jobs.Shell("true", cwd="/no/such"), jobs.Shell("true", run_as="no-such")])
 def test_a_command_that_cannot_start_has_the_exit_code_255(clock, step):
     run = jobs.run(jobs.define("a", steps=[step]))
@@ -138,7 +138,7 @@ def test_an_unknown_task_has_the_exit_code_255_and_a_failing_one_none(clock, set
     assert [jobs.get_run(run).exit_code for run in (unknown, failing)] == [255, None]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_run_that_its_workers_death_cut_off_has_the_exit_code_254(cluster):
     worker = cluster.worker()
     run = jobs.run(jobs.define("a", steps=[jobs.Shell("kill -9 $PPID")]))
@@ -181,7 +181,7 @@ def test_a_run_resumes_in_the_current_version_without_repeating_a_step(clock):
     assert (jobs.get_run(run).status, jobs.get_run(run).version) == ("succeeded", 2)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(
     ("steps", "cause"), [(["new", "one", "two"], "step 1 has changed"), (["one"], "no step 2")]
 )

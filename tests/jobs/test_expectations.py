@@ -175,7 +175,7 @@ def test_a_ping_that_is_refused_or_too_late_is_dropped(webhook):
     assert (paths(webhook), Ping.objects.count()) == ([], 0)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize(
     "given",
     [
@@ -194,7 +194,7 @@ def test_a_wrong_ping_url_is_refused_and_not_repeated(given):
     assert "cret" not in str(refusal.value)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_ping_urls_stay_out_of_pages_and_files(admin_client):
     job = jobs.define(
         "load", steps=STEPS, ping_urls="https://monitor.invalid/s3cret", expect_success_every="1h"

@@ -1,4 +1,4 @@
-"""Fork 16 processes that race for two places, again and again. Prints each round's admitted ids."""
+"""Fork 32 processes that race for two places, again and again. Prints each round's admitted ids."""
 
 import json
 import multiprocessing
@@ -10,7 +10,7 @@ import scheduler_project.setup  # noqa: F401
 from tasks_app import LimitReached
 from tests.sample.basics import add
 
-PROCESSES, ROUNDS = 16, 5
+PROCESSES, ROUNDS = 32, 8
 
 
 def in_a_transaction(task):

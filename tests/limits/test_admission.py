@@ -18,12 +18,12 @@ from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, echo, fail
 
 
-def test_of_16_processes_exactly_two_get_in_every_time(cluster):
+def test_of_32_processes_exactly_two_get_in_every_time(cluster):
     race = cluster.run([sys.executable, Path(__file__).with_name("contenders.py")])
 
     assert race.returncode == 0, race.stderr
     admitted = json.loads(race.stdout)
-    assert [len(ids) for ids in admitted] == [2] * 5
+    assert [len(ids) for ids in admitted] == [2] * 8
     assert [each.id for each in enqueued() if each.name] == [i for ids in admitted for i in sorted(ids)]
 
 

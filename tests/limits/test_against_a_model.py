@@ -187,7 +187,7 @@ class History:
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed < 8 else pytest.mark.once) for seed in range(20)]
+    "seed", [pytest.param(seed, marks=() if seed < 8 else pytest.mark.quick_on_sqlite) for seed in range(24)]
 )
 def test_exactly_what_the_model_allows_starts(seed):
     history = History(seed)

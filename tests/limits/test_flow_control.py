@@ -1,5 +1,6 @@
 """`limits`, `ordered`, `fair`, `unique` and `debounce`, by each way to enqueue."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -351,19 +352,23 @@ def test_callers_wait_for_nobody_and_a_late_commit_gets_a_run_of_its_own(cluster
     assert [handle.wait(30) for handles in open_calls for handle in handles] == ["late"] * 4
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_two_workers_keep_a_concurrency_a_rate_and_an_order_at_once(cluster):
     for _ in range(2):
         cluster.worker(concurrency=2)
-    limited = timed.using(limits=[Concurrency(2), Rate(10, "500ms")], ordered=CUSTOMER)
-    limited.enqueue_many({"customer": number % 7} for number in range(42))
+    limited = timed.using(limits=[Concurrency(2), Rate(20, "500ms")], ordered=CUSTOMER)
+    enqueued_at = time.monotonic()
+    limited.enqueue_many({"customer": number % 7} for number in range(100))
 
-    wait_until(lambda: TaskRun.objects.count() == 42)
+    wait_until(lambda: TaskRun.objects.count() == 100)
 
     starts, times = journal.entries("start"), journal.entries("timed")
     assert max(accumulate({"start": 1, "end": -1}.get(entry.event, 0) for entry in journal.entries())) <= 2
     let_in, began = sorted(each.let_in for each in times), sorted(each.began for each in times)
-    assert min(later - earlier for earlier, later in zip(let_in, began[10:], strict=False)) >= 0.49
+    assert min(later - earlier for earlier, later in zip(let_in, began[20:], strict=False)) >= 0.49
+    # By the bodies' own clock, which a stall can only make later, each twenty needed a window of their own.
+    bodies = sorted(entry.at for entry in starts)
+    assert min(at - enqueued_at - 0.49 * (place // 20) for place, at in enumerate(bodies)) >= 0
     for customer in range(7):
         ids = [entry.id for entry in starts if entry.customer == customer]
         assert ids == sorted(ids)

@@ -30,11 +30,11 @@ def wait_for_successes(count):
     wait_until(lambda: TaskRun.objects.filter(status="succeeded").count() == count, timeout=150)
 
 
-def test_200_tasks_on_6_processes_run_three_at_once_while_holders_are_killed(cluster):
+def test_500_tasks_on_8_processes_run_three_at_once_while_holders_are_killed(cluster):
     for _ in range(2):
-        cluster.worker(concurrency=3)
+        cluster.worker(concurrency=4)
     hold.using(max_running=3).enqueue_many(
-        {"gate": "go" if number < 10 else None, "die": number in (100, 101, 150)} for number in range(200)
+        {"gate": "go" if number < 10 else None, "die": number in (300, 301, 400)} for number in range(500)
     )
     victim = journal.wait_for("start", 3)[0]
     assert add.enqueue(1).wait(60) == 1  # Others pass those that wait.
@@ -44,13 +44,13 @@ def test_200_tasks_on_6_processes_run_three_at_once_while_holders_are_killed(clu
     journal.wait_for("start", 4)
     journal.open_gate("go")
 
-    wait_for_successes(201)
+    wait_for_successes(501)
     assert most_at_once() == 3
     # Quick tasks share a claim, and so a crash.
-    assert 204 <= len(journal.entries("start")) <= 200 + TaskRun.objects.filter(status="lost").count()
+    assert 504 <= len(journal.entries("start")) <= 500 + TaskRun.objects.filter(status="lost").count()
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_each_name_has_its_own_places_across_queues_and_a_cancel_frees_one(cluster):
     cluster.worker(concurrency=3)
     for name in "ab":
@@ -86,7 +86,7 @@ def test_a_callers_open_transaction_stalls_no_worker(cluster):
     assert (len(journal.entries("start")), most_at_once()) == (6, 1)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_place_outlives_neither_its_killed_holder_nor_the_first_sweeper(cluster):
     worker = cluster.worker(concurrency=1)
     handles = hold.using(maximum_parallel_instances=2, max_running=1).enqueue_many([{"gate": "go"}, {}])
@@ -104,20 +104,20 @@ def test_a_place_outlives_neither_its_killed_holder_nor_the_first_sweeper(cluste
 
 
 @pytest.mark.postgres
-def test_a_task_that_holds_the_gil_for_two_lock_timeouts_keeps_its_place(cluster):
+def test_a_task_that_holds_the_gil_for_three_lock_timeouts_keeps_its_place(cluster):
     lock_timeout = 5  # With less, a stall of upkeep itself would cost the lock.
     for _ in range(2):
         cluster.worker(concurrency=1, env={"SCHEDULER_LOCK_TIMEOUT": lock_timeout})
 
-    handles = single.enqueue_many([{"gil_seconds": 2 * lock_timeout}, {}])
+    handles = single.enqueue_many([{"gil_seconds": 3 * lock_timeout}, {}])
 
     wait_for_successes(2)
     assert [statuses(handle) for handle in handles] == [["succeeded"], ["succeeded"]]
-    assert handles[0].run.duration >= 2 * lock_timeout
+    assert handles[0].run.duration >= 3 * lock_timeout
     assert most_at_once() == 1
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_the_late_result_of_a_frozen_holder_frees_nothing(cluster):
     frozen = cluster.worker(concurrency=1, queues="default,frozen")
     first = single.enqueue(gate="own")

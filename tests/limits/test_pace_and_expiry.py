@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 from itertools import pairwise
+from statistics import median
 
 import pytest
 from django.db.models import F
@@ -89,14 +90,19 @@ def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
     assert (run.task_id, run.attempt, TaskRun.objects.count()) == (handle.id, 1, 1)
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_workers_space_starts_evenly_between_them(cluster):
     overrides.set_pace(timed.type, 0.1)
     cluster.worker(concurrency=2)
-    timed.enqueue_many([{}] * 10)
+    enqueued_at = time.monotonic()
+    timed.enqueue_many([{}] * 15)
 
-    wait_until(lambda: TaskRun.objects.count() == 10)
+    wait_until(lambda: TaskRun.objects.count() == 15)
 
+    # A stall can only delay a body. So none is ahead of the pace, and most gaps between them are whole.
+    bodies = sorted(entry.at for entry in journal.entries("start"))
+    assert min(at - enqueued_at - 0.1 * place for place, at in enumerate(bodies)) > -rates.PACE_LEAD_SECONDS
+    assert median(later - earlier for earlier, later in pairwise(bodies)) > 0.08
     starts = journal.entries("timed")
     assert (
         min(later - earlier for earlier, later in pairwise(sorted(each.earliest for each in starts))) > 0.099

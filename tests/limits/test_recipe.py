@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tasks_app.engine import queues
 from tasks_app.models import TaskRun
 from tests.support.cluster import ROOT
 from tests.support.servers import HOST
@@ -51,7 +52,10 @@ def test_the_webhook_sender(cluster, receiver):
     called = cluster.python(f"URL = 'http://{HOST}:{receiver.server_port}'{CALLS}", env)
     assert called.returncode == 0, called.stderr
 
-    cluster.worker(concurrency=1, env=env)
+    queues.pause("default")
+    cluster.worker(env=env)
+    resumed_at = time.monotonic()
+    queues.resume("default")
     wait_until(lambda: TaskRun.objects.filter(final=True).count() == 29)
 
     busy = [body for body in receiver.bodies if body.startswith("busy")]
@@ -61,3 +65,5 @@ def test_the_webhook_sender(cluster, receiver):
     # Any request can be slow to arrive. But it started after the one before it had, so twelve span a second.
     times = [receiver.arrivals[body] for body in busy]
     assert min(later - earlier for earlier, later in zip(times, times[11:], strict=False)) >= 0.99
+    # That would let eleven a second pass. This does not.
+    assert min(at - resumed_at - 0.99 * (place // 10) for place, at in enumerate(times)) >= 0

@@ -31,7 +31,7 @@ def test_two_workers_mail_a_flood_once_when_the_mail_server_is_back(cluster, smt
     ]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_every_kind_of_final_failure_is_mailed_once(cluster, smtp):
     cluster.worker(env={"SCHEDULER_UNKNOWN_TYPE_GRACE": 0.1})
     poison = die.using(maximum_parallel_instances=1)

@@ -30,7 +30,7 @@ def messages(log):
     return [re.fullmatch(r"[\d-]+T[\d:.]+Z WARNING [\w.]+: (.*)", line)[1] for line in log.splitlines()]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_each_of_many_tasks_in_one_process_has_its_own_lines(cluster):
     kinds = observed.talk_in_thread, observed.talk_in_coroutine
     handles = {(kind, word): kind.enqueue(word, "go") for kind, word in zip(kinds * 3, "abcdef", strict=True)}
@@ -95,7 +95,7 @@ def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     assert (TaskHandle(ids[0]).run.log, TaskHandle(ids[0]).progress) == ("A line", (1.5, 3))
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_log_is_masked_and_cut(db, settings):
     settings.SCHEDULER_OUTPUT_EDGE_BYTES = 1000
     secret = observed.talk.enqueue("hunter2!", password="hunter2!")
@@ -120,7 +120,7 @@ def test_a_log_is_kept_although_the_only_handler_is_older_than_django_s_setup(db
     assert messages(handle.run.log) == ["line 0 xxxxxxxxxx"]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_failure_is_logged_and_signalled_with_its_exception_unless_that_shows_a_secret(
     transactional_db, caplog
 ):
@@ -141,7 +141,7 @@ def test_a_failure_is_logged_and_signalled_with_its_exception_unless_that_shows_
     assert "hunter2!" not in caplog.text
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_celerys_own_lines_about_a_retry_and_a_failure_show_no_secret(transactional_db, caplog):
     caplog.set_level("INFO", "celery.app.trace")
     observed.celery_blurt.delay("hunter" + "2!")
@@ -211,7 +211,7 @@ def test_a_failure_reaches_the_log_as_from_celery_itself(cluster):
     ]
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 @pytest.mark.parametrize("numbers", [("3", 4), (-1, 4), (None, 4), (1, "4"), (1, 10**30)])
 def test_progress_refuses_what_is_no_amount(db, numbers):
     handle = observed.report.enqueue(*numbers)

@@ -38,7 +38,7 @@ def listening_addresses(up):
     return {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}
 
 
-@pytest.mark.once
+@pytest.mark.quick_on_sqlite
 def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, backend, tmp_path):
     up = start_up(cluster, env={"PYTHONPATH": None})
     admin_password, flower_password = re.findall(r"user admin, password (\S+)", up.log)
@@ -70,7 +70,7 @@ def test_a_first_start_is_private_runs_the_example_and_stops_gently(cluster, bac
     wait_until(lambda: not up.family())
 
 
-@pytest.mark.postgres
+@pytest.mark.quick_on_postgres
 def test_a_later_start_shows_no_password_and_leaves_nothing_when_killed(cluster, admin_user):
     up = start_up(cluster)
     assert "user admin, password" not in up.log

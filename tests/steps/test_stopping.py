@@ -138,15 +138,15 @@ def test_a_flood_of_binary_output_is_capped_stored_and_mailed_and_sql_can_be_sto
     cluster.worker(concurrency=1, env={"SCHEDULER_JOB_FAILURE_EMAIL_TO": "ops@example.com"})
     flood = r"""
         printf 'first\0\377\376'
-        head -c 5000000 /dev/zero
-        head -c 5000000 /dev/zero | tr '\0' '\377' >&2
+        head -c 50000000 /dev/zero
+        head -c 50000000 /dev/zero | tr '\0' '\377' >&2
         printf '\0last'; exit 3
     """
     run = jobs.wait(jobs.run(jobs.define("flood", steps=[jobs.Shell(flood)])), timeout=60)
     output = run.step_runs.get().output
     assert (run.status, run.exit_code) == ("failed", 3)
     assert (output[:8], output[-5:]) == ("first\ufffd\ufffd\ufffd", "\ufffdlast")
-    assert f"{10_000_013 - 256 * 1024:,} bytes left out" in output
+    assert f"{100_000_013 - 256 * 1024:,} bytes left out" in output
     assert len(output) < 257 * 1024
     assert "flood" in wait_until(lambda: smtp.messages)[0]["Subject"]
 

@@ -22,6 +22,9 @@ def pytest_addoption(parser):
         default="sqlite",
         help="sqlite with no broker (the default), or postgres with Redis",
     )
+    parser.addoption(
+        "--full", action="store_true", help="run on both back ends what a quick run tries on one"
+    )
     campaign = parser.getgroup("fault campaign")
     campaign.addoption("--seed", type=int, default=1)
     campaign.addoption("--tasks", type=int, default=1500)
@@ -83,7 +86,9 @@ def _backends_of(item):
         return {"postgres"}
     if item.get_closest_marker("once") or not _uses_database(item):
         return {"sqlite"}
-    return {"sqlite", "postgres"}
+    both = {"sqlite", "postgres"}
+    quick = {backend for backend in both if item.get_closest_marker(f"quick_on_{backend}")}
+    return quick if quick and not item.config.getoption("full") else both
 
 
 def _uses_database(item):
