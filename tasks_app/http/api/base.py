@@ -111,6 +111,11 @@ def act(user: access.User, action: Action[Any], row: Model) -> None:
         raise WrongState(f"Nothing was done to “{row}”: {reason.removesuffix('.')}.")
 
 
+def act_on(request: Request, model: type[M], pk: int, action: Action[M]) -> None:
+    user = operator(request, model)
+    act(user, action, find(user, model._default_manager.all(), pk=pk))
+
+
 def once(
     request: Request,
     key: str | None,

@@ -15,7 +15,6 @@ from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import NewTask, check_types
 from tasks_app.models import TaskBatch
 from tasks_app.operations import actions, starts, states
-from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 
 MOST_TASKS = 1000
@@ -90,19 +89,15 @@ def read_batch(request: Request, id: Id) -> Batch:
 
 @router.post("/batches/{id}/cancel", response=or_refusal(Batch))
 def cancel_batch(request: Request, id: Id) -> Batch:
-    return _act(request, id, actions.cancel_batches)
+    base.act_on(request, TaskBatch, id, actions.cancel_batches)
+    return read_batch(request, id)
 
 
 @router.post("/batches/{id}/retry", response=or_refusal(Batch))
 def retry_batch(request: Request, id: Id) -> Batch:
     """Enqueue its failed members again, after which it can still succeed."""
-    return _act(request, id, actions.retry_batches)
-
-
-def _act(request: Request, batch_id: int, action: Action[TaskBatch]) -> Batch:
-    user = base.operator(request, TaskBatch)
-    base.act(user, action, base.find(user, TaskBatch.objects.all(), pk=batch_id))
-    return read_batch(request, batch_id)
+    base.act_on(request, TaskBatch, id, actions.retry_batches)
+    return read_batch(request, id)
 
 
 def _counted(rows: list[TaskBatch]) -> list[Batch]:

@@ -13,7 +13,6 @@ from tasks_app.http.api.base import Id, Label, Output, Page, Paging, Request
 from tasks_app.http.api.errors import or_refusal
 from tasks_app.models import TaskCanvas
 from tasks_app.operations import actions
-from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
 
 router = Router(tags=["canvases"])
@@ -72,15 +71,11 @@ def read_canvas(request: Request, id: Id) -> Canvas:
 @router.post("/canvases/{id}/resume", response=or_refusal(Canvas))
 def resume_canvas(request: Request, id: Id) -> Canvas:
     """Retry every part that failed or was cancelled, after which the rest follows."""
-    return _act(request, id, actions.resume_canvases)
+    base.act_on(request, TaskCanvas, id, actions.resume_canvases)
+    return read_canvas(request, id)
 
 
 @router.post("/canvases/{id}/cancel", response=or_refusal(Canvas))
 def cancel_canvas(request: Request, id: Id) -> Canvas:
-    return _act(request, id, actions.cancel_canvases)
-
-
-def _act(request: Request, canvas_id: int, action: Action[TaskCanvas]) -> Canvas:
-    user = base.operator(request, TaskCanvas)
-    base.act(user, action, base.find(user, TaskCanvas.objects.all(), pk=canvas_id))
-    return read_canvas(request, canvas_id)
+    base.act_on(request, TaskCanvas, id, actions.cancel_canvases)
+    return read_canvas(request, id)
