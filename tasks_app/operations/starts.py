@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
+from django.db.models import Max
 from msgspec.structs import replace
 
 from tasks_app import jobs
@@ -45,9 +46,11 @@ def start_batch(
 
 def run_job(user: User, job: Job, via: str = "", slot: Time | None = None) -> JobRun:
     with db.transaction():
+        newest_waiting = job.runs.waiting().aggregate(id=Max("id"))["id"] or 0
         run = jobs.run(job, slot=slot, by=user)
         purpose = f"for the slot {wording.slot(job, run.slot)}" if run.slot else "to run"
-        action_log.record(user, [job], f"Queued {purpose}{via}.")
+        if run.pk > newest_waiting:  # Otherwise such a run was waiting already, and no other was queued.
+            action_log.record(user, [job], f"Queued {purpose}{via}.")
     return run
 
 
