@@ -13,7 +13,7 @@ from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import linked
 from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
 from tasks_app.models import TaskCanvas, TaskRun
-from tasks_app.operations import access, actions
+from tasks_app.operations import access, actions, search
 from tasks_app.templatetags.belfry_admin import badge, list_url, when
 
 FAILURES_SHOWN = 10
@@ -84,7 +84,7 @@ class TaskCanvasAdmin(BelfryAdmin):
         return access.may_view(request.user, TaskCanvas)
 
     def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
-        return rows.filter(pk=canvas_id) if (canvas_id := id_for(text.strip())) else None
+        return rows.filter(pk=found) if (found := search.canvas_id(text)) else super().look_up(rows, text)
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
         """An id in Celery may stand in the address too."""

@@ -232,10 +232,12 @@ class BoundedList(Guarded):
 
     def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
         """What an index finds for a search, anywhere in the table, or None if the rows must be read."""
-        return None
+        return search.by_number(rows, text)
 
     def search(self, request: HttpRequest, rows: QuerySet[Any], text: str) -> Found:
-        return Found(super().get_search_results(request, rows, text)[0])
+        return Found(
+            rows.filter(search.having_words(self.search_fields, text)) if self.search_fields else rows
+        )
 
     def onward_from(self, row: Any) -> tuple[str, Position] | None:
         """The filter that makes the list begin at this row."""

@@ -110,7 +110,7 @@ class TaskPages(BelfryAdmin):
     detail_template = "task.html"
     list_defer: tuple[str, ...] = ("data", "headers")
     search_fields = ["type", "name"]
-    search_help_text = "Words of its type, name, arguments or error, or an id such as #77."
+    search_help_text = "Words of its type, name, queue, arguments or error, or an id such as #77."
 
     def look_up(self, rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
         return search.tasks_by_id(rows, text)

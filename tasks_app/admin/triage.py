@@ -7,7 +7,6 @@ from django.http import HttpRequest, HttpResponse
 
 from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.guard import require
-from tasks_app.celery.canvases.progress import id_for
 from tasks_app.core.notation import parse_id
 from tasks_app.models import FutureTask, TaskCanvas, TaskRun, WorkerTask
 from tasks_app.models.tasks import RUNNING
@@ -46,6 +45,7 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
             sections.append((part.title, rows, list_url(own.opts.model_name, **part.filters, **given)))
     require(sections)
     task_id = parse_id(text) if (text := given.get("q", "")).isdecimal() else None
+    namesake = task_rows.latest(task_id) if task_id else None
     context: Context = {
         "title": "Tasks",
         "opts": None,
@@ -53,8 +53,10 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         "given": given,
         "window": search.SEARCHED_ROWS,
         "failures_window": search.SEARCHED_FAILURES,
-        "namesake": task_id and task_rows.latest(task_id) and task_id,
-        "canvas_id": "q" in given and access.may_view(request.user, TaskCanvas) and id_for(given["q"]),
+        "namesake": namesake and access.may_view(request.user, type(namesake)) and namesake,
+        "canvas_id": "q" in given
+        and access.may_view(request.user, TaskCanvas)
+        and search.canvas_id(given["q"]),
         "may_enqueue": page.has_add_permission(request),
     }
     return page.page(request, "all_tasks.html", context)

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from tasks_app.core import codec, registry
+from tasks_app.core.notation import readable
 from tasks_app.exceptions import InvalidInput
 
 MASK = "********"
@@ -310,11 +311,12 @@ def _halves(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator
 
 
 def _secrets_of(stored_arguments: str) -> list[str]:
-    """Each also as an exception and as JSON show it. If they are too many, the longest."""
+    """Each also as an exception, JSON and a page show it. If they are too many, the longest."""
     found: set[str] = set()
     if _HINT.search(stored_arguments.lower()):
         with suppress(msgspec.DecodeError, RecursionError):
-            for secret in _secrets_in(codec.decode(stored_arguments)):
+            decoded, is_tagged = codec.decode(stored_arguments), '"__type__"' in stored_arguments
+            for secret in _secrets_in([decoded, readable(decoded)] if is_tagged else decoded):
                 found |= {secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1]}
     return nlargest(MAX_SECRETS, (each for each in found if len(each) >= SHORTEST_SECRET), key=len)
 

@@ -1,7 +1,10 @@
-"""How every face reads an id, and writes a time or an error."""
+"""How every face reads an id, and writes a time, a value or an error."""
 
 import reprlib
+from contextlib import suppress
 from datetime import datetime, tzinfo
+from typing import Any
+from uuid import UUID
 
 from django.utils import timezone
 
@@ -9,6 +12,7 @@ from tasks_app.exceptions import InvalidInput
 
 LONGEST_TEXT = 100
 MOST_DIGITS = 18  # More might not fit a database's integer.
+FLOWER_ID_PREFIX = "belfry-"  # A bare number could be the id that somebody gave a Celery call.
 
 
 def parse_id(text: str) -> int | None:
@@ -35,6 +39,21 @@ def time_with_zone(moment: datetime, zone: tzinfo | None = None) -> str:
     """The same with the zone's short name, which tells the two halves of a repeated hour apart."""
     local = moment.astimezone(zone or timezone.get_default_timezone())
     return f"{time_to_string(local, local.tzinfo)} {local.tzname()}"
+
+
+def readable(value: Any) -> Any:
+    """Return a JSON value with each UUID, decimal or time as its text, in the place of Celery's tag."""
+    if isinstance(value, list):
+        return [readable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    match value if len(value) == 2 else None:
+        case {"__type__": "uuid", "__value__": {"hex": str(digits)}}:
+            with suppress(ValueError):
+                return str(UUID(digits))
+        case {"__type__": "datetime" | "date" | "time" | "decimal" | "bytes", "__value__": str(text)}:
+            return text
+    return {key: readable(item) for key, item in value.items()}
 
 
 def first_line(error: Exception) -> str:

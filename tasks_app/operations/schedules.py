@@ -11,7 +11,7 @@ from tasks_app.celery.periodic import rows, schedulers
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.periodic import ENTRY, PERIODIC
-from tasks_app.operations import access, clock, states, wording
+from tasks_app.operations import access, clock, search, states, wording
 
 
 class Entry(NamedTuple):
@@ -95,8 +95,9 @@ def coming(user: access.User, count: int) -> list[Entry]:
 
 def named(bookmarks: QuerySet[RecurrentTask], text: str) -> QuerySet[RecurrentTask]:
     """The bookmark of a tenant's job goes by the job's UUID."""
-    of_tenants = Job.objects.filter(tenant__isnull=False, name__icontains=text).values("id")
-    return bookmarks.filter(Q(name__icontains=text) | Q(owner_kind=JOB, owner_id__in=of_tenants))
+    has_name = search.having_words(["name"], text)
+    of_tenants = Job.objects.filter(has_name, tenant__isnull=False).values("id")
+    return bookmarks.filter(has_name | Q(owner_kind=JOB, owner_id__in=of_tenants))
 
 
 def any_is_set() -> bool:

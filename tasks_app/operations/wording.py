@@ -11,7 +11,7 @@ from django.utils.text import camel_case_to_spaces, capfirst
 from tasks_app.core import codec
 from tasks_app.core.durations import format_duration
 from tasks_app.core.masking import arguments_json, masked, masked_repeats, shown
-from tasks_app.core.notation import time_with_zone
+from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import Backfill, launch, slots
@@ -60,7 +60,7 @@ def is_schedule(stored: Any) -> bool:
 
 def arguments(task_type: str, data: Any, headers: Any) -> str:
     """A call's arguments in one short line, masked."""
-    given = masked(shown(task_type, data, headers))
+    given = masked(readable(shown(task_type, data, headers)))
     pairs = (
         [f"{name}={as_json(value)}" for name, value in given.items() if name != "inherited"]
         if isinstance(given, dict)

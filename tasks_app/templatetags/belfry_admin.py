@@ -12,7 +12,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
-from tasks_app.core.notation import time_with_zone
+from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.core.progress import Progress
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import Beat, FutureTask, TaskRun, Worker, WorkerTask
@@ -110,7 +110,7 @@ def shown_arguments(call: Any) -> Any:
 @register.filter
 def pretty(value: Any, arguments: Any = None) -> str:
     """JSON to read, with its own secrets masked, and those of the arguments that it came from."""
-    shown = json.dumps(masked(value), indent=2, ensure_ascii=False)
+    shown = json.dumps(masked(readable(value)), indent=2, ensure_ascii=False)
     return masked_repeats(shown, as_json([value, arguments]))
 
 

@@ -9,6 +9,7 @@ from celery.events.event import get_exchange
 from kombu import Producer
 
 from tasks_app.core.masking import masked_text, named_json, preview, shown_json
+from tasks_app.core.notation import FLOWER_ID_PREFIX
 from tasks_app.engine import hooks
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
@@ -16,7 +17,6 @@ from tasks_app.engine.publisher import publisher
 from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024
-ID_PREFIX = "belfry-"  # A bare number could be the id that somebody gave a Celery call.
 # Flower reads more slowly than large batches end. With two events for each task, it loses some.
 MOST_COUNTED = 250
 
@@ -108,7 +108,7 @@ def _event(kind: str, task: ClaimedTask, now: float) -> Event:
     arguments = preview(shown_json(task.type, task.data, task.stored_headers))
     return Event(
         kind,
-        task.external_id or f"{ID_PREFIX}{task.id}",
+        task.external_id or f"{FLOWER_ID_PREFIX}{task.id}",
         _hostname,
         now,
         task.type,

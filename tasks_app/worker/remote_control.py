@@ -15,13 +15,12 @@ from django.db import Error
 from tasks_app.celery import database, forwarding, inspection, revocations
 from tasks_app.celery.backend import Backend
 from tasks_app.celery.routes import belfry_queue
-from tasks_app.core.notation import parse_id
+from tasks_app.core.notation import FLOWER_ID_PREFIX, parse_id
 from tasks_app.engine import control, db_errors
 from tasks_app.engine.connection import close_idle, own_connection
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
 from tasks_app.worker.board import boards
-from tasks_app.worker.events import ID_PREFIX
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -137,7 +136,11 @@ os.register_at_fork(before=_close_kept_session)  # A pool process must inherit n
 
 
 def _cancel(ids: list[str], *, terminate: bool) -> set[str]:
-    ours = {each: parse_id(each.removeprefix(ID_PREFIX)) for each in ids if each.startswith(ID_PREFIX)}
+    ours = {
+        each: parse_id(each.removeprefix(FLOWER_ID_PREFIX))
+        for each in ids
+        if each.startswith(FLOWER_ID_PREFIX)
+    }
 
     def cancel() -> set[str]:
         control.cancel([*filter(None, ours.values())])

@@ -11,3 +11,8 @@ def sign_in(user, password, extra=None):
 @shared_task
 def connect(user, password):
     raise ConnectionError(f"{user} cannot get in with {password}")
+
+
+@shared_task
+def export(**details):
+    pass

@@ -24,7 +24,10 @@ CALL = {
     "data": """'{"order":' || n || ',"customer":"c' || n % 1000 || '@example.org","token":"hunter2"}'""",
 }
 
-SEARCHES = "q=absent q=1 q=%231 q=order+77 q=example.org"
+SEARCHES = (
+    "q=absent q=1 q=%231 q=order+77 q=example.org q=%C3%A9mile q=%D0%AF%D0%BD q=1b9d6bcd-bbfd "
+    "q=%22order%22:+77,+%22customer%22:+%22c77@example.org%22"
+)
 QUERIES = {
     "job/": "q=absent q=job state=failing state=running state=inactive tenant=acme p={last_page}",
     "jobrun/": "q=absent status=failed status=skipped status=unfinished job={job} p={last_page}",
