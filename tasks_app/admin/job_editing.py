@@ -1,5 +1,6 @@
 """The pages that write a job: its form and its versions."""
 
+from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin, messages
@@ -11,12 +12,14 @@ from django.views.decorators.http import require_POST
 from tasks_app import jobs
 from tasks_app.admin import versions
 from tasks_app.admin.base import BelfryAdmin, Context
-from tasks_app.admin.forms.jobs import JobForm
+from tasks_app.admin.forms.jobs import JobForm, SpreadForm
 from tasks_app.admin.forms.schedules import ScheduleForm
 from tasks_app.admin.forms.steps import AgentForm
 from tasks_app.admin.guard import require
+from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
+from tasks_app.jobs import slots
 from tasks_app.models import Job
 from tasks_app.operations import access, action_log, wording
 from tasks_app.templatetags.belfry_admin import url_of
@@ -69,7 +72,7 @@ class JobEditing(BelfryAdmin):
                 return self._saved(request, None if anew else form.job, form.save(anew=anew))
             except BelfryError as refusal:
                 is_stale = isinstance(refusal, VersionConflict) and not isinstance(refusal, AlreadyExists)
-                form.add_error(None, str(refusal))
+                form.refuse(refusal)
         context: Context = {
             "title": title,
             "form": form,
@@ -92,12 +95,17 @@ class JobEditing(BelfryAdmin):
     @method_decorator(require_POST)
     def preview_schedule_view(self, request: HttpRequest) -> HttpResponse:
         require(self.has_view_permission(request))
-        form = ScheduleForm(request.POST, {})
-        context: Context = {"form": form}
-        if form.is_valid():
+        form, timing = ScheduleForm(request.POST, {}), SpreadForm(request.POST)
+        context: Context = {"form": form, "timing": timing}
+        if form.is_valid() and timing.is_valid():
+            # The delay follows from the job's id, so that of a new job is not known yet.
+            job_id, spread = parse_id(request.GET.get("job", "")), timing.cleaned_data["spread"]
+            offset = slots.offset(job_id, spread) if job_id else slots.NO_OFFSET
             context |= {
                 "words": wording.schedule(form.cleaned_data),
-                "times": wording.next_times(form.cleaned_data),
+                "times": wording.next_times(form.cleaned_data, offset),
+                "spread": spread and format_duration(timedelta(seconds=spread)),
+                "offset": job_id and format_duration(offset),
             }
         return render(request, "admin/tasks_app/parts/schedule_preview.html", context)
 

@@ -1,6 +1,7 @@
 """The runs of jobs, and the slots that were skipped."""
 
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from django.contrib import admin
 from django.http import HttpRequest
@@ -9,13 +10,14 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
 from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.lists import Choice, as_id, linked
+from tasks_app.jobs import slots
 from tasks_app.jobs.runs import can_resume
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, actions, diagnosis, states, task_rows, wording
+from tasks_app.operations import access, actions, diagnosis, states, task_rows
+from tasks_app.operations.job_timeline import timeline_of
 from tasks_app.templatetags.belfry_admin import badge, duration, exactly, url_of, when
 
-ATTEMPTS_SHOWN = 200
 Status = JobRun.Status
 
 
@@ -32,7 +34,9 @@ def with_shown_status(runs: list[JobRun]) -> list[JobRun]:
     statuses = states.of_job_runs({run.pk: run.status for run in runs})
     for run in runs:
         took = run.duration if run.started_at else None
-        vars(run).update(shown_status=statuses[run.pk], time=run.slot or run.triggered_at, took=took)
+        zone = ZoneInfo(run.slot_zone or slots.zone_of(run.job))
+        time = run.slot or run.triggered_at
+        vars(run).update(shown_status=statuses[run.pk], time=time, zone=zone, took=took)
     return runs
 
 
@@ -68,8 +72,7 @@ class JobRunAdmin(BelfryAdmin):
     list_display = [
         column("id", "run", "#{}".format),
         column("shown_status", "status", badge),
-        *("job_link", "trigger"),
-        column("time", "for", exactly),
+        *("job_link", "trigger", "time"),
         column("finished_at", "finished", when),
         column("took", "duration", duration),
         remark,
@@ -92,6 +95,10 @@ class JobRunAdmin(BelfryAdmin):
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         with_shown_status(rows)
 
+    @admin.display(description="for")
+    def time(self, run: Any) -> str:
+        return exactly(run.time, run.zone)
+
     @admin.display(description="job")
     def job_link(self, run: JobRun) -> str:
         if run.job.deleted_at:
@@ -112,26 +119,8 @@ class JobRunAdmin(BelfryAdmin):
     def details(self, request: HttpRequest, run: JobRun) -> Context:
         self.prepare(request, [run])
         live = task_rows.live_step(JOB, run.pk)
-        attempts = task_rows.attempts_of_run(run, ATTEMPTS_SHOWN)
-        version = run.job.versions.filter(version=run.version).first()
-        # Once its version is purged, a run knows its steps by their attempts alone.
-        texts = dict(enumerate(wording.steps(version.steps))) if version else {}
-        for attempt in attempts:
-            if attempt.owner_step not in texts:
-                [texts[attempt.owner_step or 0]] = wording.steps(
-                    [{"type": attempt.type, "data": attempt.data}]
-                )
-        timeline = [
-            {
-                "text": text,
-                "attempts": [attempt for attempt in attempts if attempt.owner_step == number],
-                "live": live if live and live.owner_step == number else None,
-            }
-            for number, text in sorted(texts.items())
-        ]
-        held = ["It waits for an earlier run of the job to end."] if run.status == Status.DUE else []
-        return {
-            "job_link": self.job_link(run),
-            "timeline": [] if run.status == Status.SKIPPED else timeline,
-            "obstacles": diagnosis.of_step(live, request.user) if live else held,
-        }
+        obstacles = diagnosis.of_step(live, request.user) if live else []
+        if not live and run.status == Status.DUE:
+            obstacles = ["It waits for an earlier run of the job to end."]
+        timeline = [] if run.status == Status.SKIPPED else timeline_of(run, live)
+        return {"job_link": self.job_link(run), "timeline": timeline, "obstacles": obstacles}

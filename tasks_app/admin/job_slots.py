@@ -7,7 +7,8 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.guard import require
-from tasks_app.exceptions import BelfryError
+from tasks_app.engine import db
+from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs import slots
 from tasks_app.models import Job
 from tasks_app.operations import starts, wording
@@ -17,13 +18,20 @@ SLOTS_SHOWN = 50
 
 
 class SlotForm(forms.Form):
-    slot = forms.CharField(help_text="The time that the run stands for, such as 2027-03-01 09:00.")
+    slot = forms.CharField(
+        help_text="The time that the run stands for, such as 2027-03-01 09:00. 09:00 is the last such time."
+    )
 
 
 class BackfillForm(forms.Form):
     start = forms.CharField(label="From", help_text="Such as 2027-03-01, or 2027-03-01 09:00.")
     end = forms.CharField(label="Until", initial="now", help_text="A date includes all of that day.")
     rerun = forms.BooleanField(label="Repeat what has succeeded", required=False)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same answers."""
+        return str(db.digest(*(field.data for field in self)))
 
 
 class JobSlots(BelfryAdmin):
@@ -42,12 +50,11 @@ class JobSlots(BelfryAdmin):
         context: Context = {"title": f"Backfill {job}", "form": form, "verb": "Preview"}
         if form.is_valid():
             try:
-                if previewed := request.POST.get("previewed"):
-                    backfill = starts.backfill_job(
-                        request.user, job, **form.cleaned_data, previewed=previewed
-                    )
-                    messages.success(request, " ".join(wording.backfill(job, backfill)))
-                    return HttpResponseRedirect(list_url("jobrun", backfill=backfill.id))
+                if "previewed" in request.POST:
+                    try:
+                        return _start(request, job, form)
+                    except WrongState as outdated:
+                        form.add_error(None, str(outdated))
                 context |= _preview(job, jobs.backfill(job, **form.cleaned_data, dry_run=True))
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
@@ -61,6 +68,18 @@ class JobSlots(BelfryAdmin):
     def _form_page(self, request: HttpRequest, job: Job, context: Context) -> HttpResponse:
         about = {"row": job, "schedule": wording.schedule(job.schedule), "zone": slots.zone_of(job)}
         return self.page(request, "job_slots.html", context | about)
+
+
+def _start(request: HttpRequest, job: Job, form: BackfillForm) -> HttpResponse:
+    """Run the slots that were shown. An end such as "now" may take in more by the time of the click."""
+    if request.POST.get("previewed_answers") != form.fingerprint:
+        raise WrongState("Nothing was started, since the form was changed after its preview.")
+    shown = {"start": request.POST.get("first_slot", ""), "end": request.POST.get("last_slot", "")}
+    backfill = starts.backfill_job(
+        request.user, job, **form.cleaned_data | shown, previewed=request.POST["previewed"]
+    )
+    messages.success(request, " ".join(wording.backfill(job, backfill)))
+    return HttpResponseRedirect(list_url("jobrun", backfill=backfill.id))
 
 
 def _preview(job: Job, plan: jobs.Backfill) -> Context:

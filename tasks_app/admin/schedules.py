@@ -27,8 +27,8 @@ class ScheduleAdmin(BelfryAdmin):
         column("entry.schedule", "schedule", str),
         "kind",
         column("entry.last_status", "last run", _status),
-        column("last_execution_time", "last slot", when),
-        column("next_execution_time", "next slot", when),
+        "last_slot",
+        "next_slot",
     ]
     list_display_links = None
     list_title = "Schedules"
@@ -47,6 +47,12 @@ class ScheduleAdmin(BelfryAdmin):
     def owner(self, row: Any) -> str:
         owner, name = row.entry.owner, row.entry.name
         return format_html('<a href="{}">{}</a>', url(owner), name) if owner else str(name)
+
+    def last_slot(self, row: Any) -> str:
+        return when(row.last_execution_time, row.entry.zone)
+
+    def next_slot(self, row: Any) -> str:
+        return when(row.next_execution_time, row.entry.zone)
 
     def kind(self, row: Any) -> str:
         if owner := row.entry.owner:

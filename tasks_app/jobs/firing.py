@@ -4,6 +4,7 @@ from collections import defaultdict
 from datetime import datetime
 from functools import cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from django.conf import settings
 from django.db.models import Count, TextField
@@ -51,7 +52,8 @@ class DueJob(NamedTuple):
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
     """The fault costs the slots that are due, which go on record, and no later one."""
     job = Job.objects.get(pk=bookmark.owner_id)
-    cause = f"The slot at {time_with_zone(bookmark.next_execution_time)} could not fire: {error!r}"
+    due = time_with_zone(bookmark.next_execution_time, ZoneInfo(slots.zone_of(job)))
+    cause = f"The slot at {due} could not fire: {error!r}"
     reporting.fault(_flag(job.pk, job.version, cause, tick.now))
     schedule = slots.schedule_of(job)
     offset = slots.offset(job.pk, job.spread)

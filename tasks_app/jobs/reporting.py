@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 from django.db import transaction
 
@@ -10,6 +11,7 @@ from tasks_app import notifications, run_steps, signals
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.jobs import pings
+from tasks_app.jobs.slots import zone_of
 from tasks_app.jobs.steps.base import description
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
@@ -39,7 +41,7 @@ def overrun(run: JobRun) -> None:
 def missed(stretches: list[JobRun]) -> None:
     def text(run: JobRun) -> str:
         slots = f"{run.unreported_slots:,} slot{'' if run.unreported_slots == 1 else 's'}"
-        last = time_with_zone(run.last_slot or run.triggered_at)
+        last = time_with_zone(run.last_slot or run.triggered_at, ZoneInfo(zone_of(run.job)))
         return f"{run.job.name} missed {slots}, up to {last}, since no beat fired in time."
 
     notifications.report_warnings(JOB, [(_subject(run), text(run)) for run in stretches])

@@ -103,10 +103,14 @@ def _on_record(locked: Job) -> Job:
 
 
 def read_time(what: str, given: Time, job: Job, *, day_ends: bool = False) -> datetime:
-    """A time with no zone is in that of the job's schedule. A date is its first instant, or its last."""
+    """A time with no zone is in that of the job's schedule. A date is its first instant, or its last.
+
+    A time of day alone is the last such time, since a run by hand makes up for a slot that has passed.
+    """
     zone, now = parse_zone(slots.zone_of(job)), db.now()
     if isinstance(given, str):
-        given = parse_date(given, now.astimezone(zone).date()) or parse_time(given, now=now, tz=zone)
+        today = now.astimezone(zone).date()
+        given = parse_date(given, today) or parse_time(given, now=now, tz=zone, past=True)
     if not isinstance(given, date):
         raise InvalidInput(
             f"The {what} is a datetime, a date or text such as '2027-03-01 09:00', not {given!r:.80}."

@@ -1,13 +1,17 @@
 """Every schedule, whether a job, a periodic task or the beat schedule has it, as its bookmark leads to it."""
 
+from calendar import day_name
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
+from celery import schedules as celery_schedules
 from django.db.models import Model, Q, QuerySet
 
 from tasks_app.celery.periodic import entries as beat_entries
 from tasks_app.celery.periodic import rows, schedulers
+from tasks_app.jobs import slots
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.periodic import ENTRY, PERIODIC
@@ -21,6 +25,7 @@ class Entry(NamedTuple):
     status: str
     last_status: str
     next_at: datetime | None
+    zone: tzinfo | None = None  # In which its slots are read, if it has its own.
 
 
 def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
@@ -41,14 +46,15 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
     def entry(bookmark: RecurrentTask) -> Entry:
         next_at, task_id = bookmark.next_execution_time, bookmark.last_worker_task_id or 0
         if bookmark.owner_kind == JOB and (job := jobs.get(bookmark.owner_id)):
-            words = wording.schedule(job.schedule)
-            return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at)
+            words, zone = wording.schedule(job.schedule), ZoneInfo(slots.zone_of(job))
+            return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at, zone)
         if bookmark.owner_kind == PERIODIC and (row := periodic.get(bookmark.owner_id)):
             status = _status(row.enabled, live.get(task_id), next_at)
             words = (
                 row.crontab.human_readable if row.crontab else str(row.interval or row.solar or row.clocked)
             )
-            return Entry(row, row.name, words, status, ended.get(task_id, ""), next_at)
+            own_zone = row.crontab.timezone if row.crontab else None
+            return Entry(row, row.name, words, status, ended.get(task_id, ""), next_at, own_zone)
         if bookmark.owner_kind == ENTRY:
             _, known = declared.get(bookmark.owner_id or 0, ("", {}))
             status = _status(next_at is not None, live.get(task_id), next_at)
@@ -62,11 +68,41 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
 
 def _words(schedule: object) -> str:
     """This process may not know the entry, since only a beat is sure to have run `add_periodic_task`."""
+    if isinstance(schedule, celery_schedules.crontab):
+        return _crontab_words(schedule)
+    if isinstance(schedule, celery_schedules.solar):
+        return f"At {schedule.event.replace('_', ' ')} ({schedule.lat}, {schedule.lon})"
+    if isinstance(schedule, celery_schedules.schedule):
+        schedule = schedule.run_every
     if isinstance(schedule, int | float):
         schedule = timedelta(seconds=schedule)
     if isinstance(schedule, timedelta):
         return f"every {schedule.total_seconds():g} seconds"
     return beat_entries.TYPE if schedule is None else str(schedule)
+
+
+def _crontab_words(schedule: celery_schedules.crontab) -> str:
+    """Celery keeps each field as a set of numbers."""
+
+    def field(numbers: set[int], lowest: int, highest: int) -> str:
+        for step in range(1, (highest - lowest + 1) // 2):
+            if numbers == set(range(lowest, highest + 1, step)):
+                return "*" if step == 1 else f"*/{step}"
+        is_range = len(numbers) > 2 and max(numbers) - min(numbers) + 1 == len(numbers)
+        return f"{min(numbers)}-{max(numbers)}" if is_range else ",".join(map(str, sorted(numbers)))
+
+    minute, hour = field(schedule.minute, 0, 59), field(schedule.hour, 0, 23)
+    day, month = field(schedule.day_of_month, 1, 31), field(schedule.month_of_year, 1, 12)
+    weekday = field(schedule.day_of_week, 0, 6)
+
+    def words(expression: str) -> str:
+        return wording.schedule({"kind": "cron", "expression": expression, "tz": None})
+
+    if "*" in (day, weekday):
+        return words(f"{minute} {hour} {day} {month} {weekday}")
+    # In cron, either the day of the month or that of the week has to match. In Celery both have to.
+    days = " or ".join(day_name[number - 1] for number in sorted(schedule.day_of_week))
+    return f"{words(f'{minute} {hour} {day} {month} *')}, if that is a {days}"
 
 
 def _status(is_enabled: bool, task: states.TaskState | None, next_at: datetime | None) -> str:

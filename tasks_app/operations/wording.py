@@ -1,6 +1,7 @@
 """Stored schedules and steps in words. One that can no longer be read still gets its line."""
 
 from contextlib import suppress
+from dataclasses import MISSING, Field
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -10,7 +11,7 @@ from django.utils.text import camel_case_to_spaces, capfirst
 
 from tasks_app.core import codec
 from tasks_app.core.durations import format_duration
-from tasks_app.core.masking import arguments_json, masked, masked_repeats, shown
+from tasks_app.core.masking import arguments_json, masked, masked_repeats, masked_value, shown
 from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
@@ -35,12 +36,53 @@ _OPTION_LABELS = {
     "max_debounce": "Longest debounce",
     "retry_on": "Retried on",
 }
+_STEP_LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}
 
 
 class StepText(NamedTuple):
     kind: str
     line: str
     stored: codec.Object
+
+    @property
+    def details(self) -> list[str]:
+        """Lines with all that it was given, masked, under the labels of its form."""
+        task_type, data = self.stored["type"], readable(masked_value(self.stored.get("data", {})))
+        if not isinstance(data, dict):
+            return labelled("Damaged", data)
+        if task_type in kinds:
+            own = {each.name: each for each in kinds[task_type].own_fields()}
+            given = [
+                (step_field_label(own[name]) if name in own else name, value)
+                for name, value in data.items()
+                if name not in own or value != step_field_default(own[name])
+            ]
+        else:
+            given = [("Task type", task_type), *([("Arguments", data)] if data else [])]
+        return [line for pair in (*given, *options(self.stored.get("options"))) for line in labelled(*pair)]
+
+
+def labelled(label: str, value: object) -> list[str]:
+    """A value beside its label, or indented below it if it has several lines, names or items."""
+    if isinstance(value, dict) and value:
+        lines = [f"{name}: {as_json(item)}" for name, item in value.items()]
+    elif isinstance(value, list) and value:
+        lines = [item if isinstance(item, str) else as_json(item) for item in value]
+    else:
+        lines = value.splitlines() if isinstance(value, str) else [as_json(value)]
+        if len(lines) <= 1:
+            return [f"{label}: {''.join(lines)}"]
+    return [f"{label}:", *(f"  {line}" for line in lines)]
+
+
+def step_field_label(own: Field[Any]) -> str:
+    return own.metadata.get("label") or _STEP_LABELS.get(own.name) or capfirst(own.name.replace("_", " "))
+
+
+def step_field_default(own: Field[Any]) -> Any:
+    if own.default_factory is not MISSING:
+        return own.default_factory()
+    return None if own.default is MISSING else own.default
 
 
 def schedule(stored: Any) -> str:

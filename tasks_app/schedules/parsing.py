@@ -51,10 +51,11 @@ def parse_zone(name: object) -> ZoneInfo:
     raise InvalidInput(f"Unknown time zone {shown(name)}. {advice}")
 
 
-def parse_time(text: str, *, now: datetime, tz: str | tzinfo) -> datetime:
+def parse_time(text: str, *, now: datetime, tz: str | tzinfo, past: bool = False) -> datetime:
     """Read a date, a time of day or both, in `tz` unless the text has an offset.
 
-    A date alone means its first instant, and a time of day alone the next such time after `now`.
+    A date alone means its first instant, and a time of day alone the next such time after `now`,
+    or with `past` the last one up to `now`.
     """
     words = plain_words(text, "time")
     zone = parse_zone(tz) if isinstance(tz, str) else tz
@@ -73,13 +74,28 @@ def parse_time(text: str, *, now: datetime, tz: str | tzinfo) -> datetime:
         zone = clock.tzinfo or zone
         today = now.astimezone(zone).date()
         moment = datetime.combine(_date(dated, today) if dated else today, clock, zone)
-        if not dated and max(moment.astimezone(UTC), moment.replace(fold=1).astimezone(UTC)) <= now:
+        instants = moment.astimezone(UTC), moment.replace(fold=1).astimezone(UTC)
+        if not dated and past and min(instants) > now:
+            moment -= timedelta(days=1)
+        elif not dated and not past and max(instants) <= now:
             moment += timedelta(days=1)
         return _unambiguous(moment)
     except InvalidInput:
         raise
     except (ValueError, OverflowError) as error:
         raise InvalidInput(f"{shown(text)} is not a valid time: {error}.") from None
+
+
+def parse_time_of_day(text: str) -> time:
+    """Read a time of day that has neither a date nor an offset."""
+    words = plain_words(text, "time")
+    try:
+        clock = _clock(words)
+    except ValueError as error:
+        raise InvalidInput(f"{shown(text)} is not a valid time: {error}.") from None
+    if clock is None or clock.tzinfo:
+        raise InvalidInput(f"{shown(text)} is not a time of day. Write it like 09:00 or 9am.")
+    return clock
 
 
 def parse_date(text: str, today: date | None = None) -> date | None:

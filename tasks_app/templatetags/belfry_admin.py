@@ -1,7 +1,7 @@
 """How the admin writes links, times, counts, states and arguments."""
 
 import json
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any
 from urllib.parse import urlencode
 
@@ -53,18 +53,20 @@ def age(moment: datetime | None) -> str:
 
 
 @register.filter
-def exactly(moment: datetime | None) -> str:
-    return time_with_zone(moment, timezone.get_current_timezone()) if moment else NOTHING
+def exactly(moment: datetime | None, zone: tzinfo | None = None) -> str:
+    """A slot is given the zone of its schedule, since it may be on another day in the reader's."""
+    return time_with_zone(moment, zone or timezone.get_current_timezone()) if moment else NOTHING
 
 
 @register.filter
-def when(moment: datetime | None) -> str:
+def when(moment: datetime | None, zone: tzinfo | None = None) -> str:
     """How long ago or how soon, with the exact time as its tooltip."""
     if not moment:
         return NOTHING
     ahead = round((moment - clock.now()).total_seconds())
     words = "just now" if not ahead else f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead)} ago"
-    return format_html('<time datetime="{}" title="{}">{}</time>', moment.isoformat(), exactly(moment), words)
+    tooltip = exactly(moment, zone)
+    return format_html('<time datetime="{}" title="{}">{}</time>', moment.isoformat(), tooltip, words)
 
 
 @register.filter

@@ -10,8 +10,8 @@ from tasks_app.engine import recurrence
 from tasks_app.models import JobRun, LoggedAction, Tenant
 from tasks_app.operations import clock
 from tasks_app.schedules import After, Cron
-from tests.sample.basics import fail
-from tests.support.jobs import STEPS, utc
+from tests.sample.basics import add, fail
+from tests.support.jobs import STEPS, Clock, utc
 from tests.support.pages import act, confirm, post, read
 
 pytestmark = [pytest.mark.once, pytest.mark.django_db]
@@ -19,6 +19,94 @@ pytestmark = [pytest.mark.once, pytest.mark.django_db]
 
 def text(response):
     return unescape(response if isinstance(response, str) else response.text)
+
+
+def run_button(preview):
+    """What the browser sends when the button below a backfill's preview is pressed."""
+    return dict(re.findall(r' name="(\w+)" value="([^"]*)"', preview.partition('id="page"')[2]))
+
+
+def test_a_backfill_starts_nothing_if_the_form_changed_after_its_preview(admin_client):
+    job = jobs.define("monthly", schedule="@monthly", steps=STEPS)
+    path = f"job/{job.pk}/backfill/"
+    preview = text(post(admin_client, path, {"start": "2024-01-01", "end": "2024-03-01"}))
+
+    for change in {"rerun": "on"}, {"start": "2024-02-01"}, {"end": "2024-05-01"}:
+        answer = text(post(admin_client, path, run_button(preview) | change))
+        assert "the form was changed after its preview" in answer
+        assert not JobRun.objects.exists()
+
+    assert "To run: 5 slots" in answer
+    post(admin_client, path, run_button(answer))
+    assert job.runs.count() == 5
+
+
+def test_a_backfill_until_now_takes_no_slot_that_came_after_its_preview(admin_client, monkeypatch):
+    time = Clock(monkeypatch, "2027-01-04 12:30")
+    job = jobs.define("hourly", schedule="@hourly", steps=STEPS, missed="skip")
+    path = f"job/{job.pk}/backfill/"
+    preview = text(post(admin_client, path, {"start": "11:00", "end": "now"}))
+    time.set("13:30")
+
+    post(admin_client, path, run_button(preview))
+
+    assert sorted(run.slot.hour for run in job.runs.all()) == [11, 12]
+
+
+@pytest.mark.parametrize(
+    ("typed", "slot"),
+    [("03:00", "2027-01-03 18:00"), ("21:00", "2027-01-04 12:00"), ("21:01", "2027-01-03 12:01")],
+)
+def test_a_time_of_day_alone_is_the_last_such_slot(admin_client, monkeypatch, typed, slot):
+    Clock(monkeypatch, "2027-01-04 12:00")
+    job = jobs.define("a", schedule=Cron("0 3 * * *", "Asia/Tokyo"), steps=STEPS)
+
+    post(admin_client, f"job/{job.pk}/run_for_slot/", {"slot": typed})
+
+    assert job.runs.get().slot == utc(slot)
+
+
+def test_every_page_shows_a_slot_in_the_zone_of_its_job(admin_client):
+    job = jobs.define("close", schedule=Cron("0 22 31 12 *", "America/New_York"), steps=STEPS)
+    jobs.define("report", schedule=After("close"), steps=STEPS)
+    run = jobs.run(job, slot="2025-12-31 22:00")
+    testing.run_due()
+    follow_up = JobRun.objects.exclude(pk=run.pk).get()
+
+    for each in run, follow_up:
+        for path in f"jobrun/?job={each.job_id}", f"jobrun/{each.pk}/change/", f"job/{each.job_id}/change/":
+            page = read(admin_client, path)
+            assert ("2025-12-31 22:00:00 EST" in page, "2026-01-01" in page) == (True, False), path
+    for path in "", "recurrenttask/":
+        assert "-12-31 22:00:00 EST" in read(admin_client, path)
+
+
+def test_a_failure_stands_under_the_step_as_it_ran_and_attempts_count_on(admin_client):
+    run = jobs.run(
+        jobs.define("a", steps=[*STEPS, jobs.Call(fail, message="old").using(attempts=2, backoff=0)])
+    )
+    testing.run_due(allow_failures=True)
+    jobs.resume(run)
+    testing.run_due(allow_failures=True)
+
+    def second_step():
+        step = read(admin_client, f"jobrun/{run.pk}/change/").split('<li class="card')[2]
+        return re.findall(r"Before the step was changed|<code>[\w.]+|Attempt \d", step)
+
+    failures = [f"Attempt {number}" for number in range(1, 5)]
+    assert second_step() == [f"<code>{fail.type}", *failures]
+    jobs.update("a", steps=STEPS * 2)
+    jobs.resume(run, current_version=True)
+    mended = [
+        f"<code>{add.type}",
+        "Before the step was changed",
+        f"<code>{fail.type}",
+        *failures,
+        "Attempt 5",
+    ]
+    assert second_step() == mended
+    testing.run_due()
+    assert second_step() == mended
 
 
 def test_a_backfill_runs_what_its_preview_showed_once(admin_client):
@@ -30,7 +118,7 @@ def test_a_backfill_runs_what_its_preview_showed_once(admin_client):
     preview = text(post(admin_client, path, {"start": "2024-01-01", "end": "2024-03-01"}))
     assert "To run: 3 slots, from Mon 2024-01-01" in preview
     assert not JobRun.objects.exists()
-    confirmation = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', preview))
+    confirmation = run_button(preview)
     post(admin_client, path, confirmation)
 
     assert "had been sent before" in text(post(admin_client, path, confirmation))

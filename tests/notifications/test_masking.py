@@ -148,7 +148,7 @@ def test_a_kind_of_ones_own_is_masked_whatever_it_says_of_itself():
         def describe(self):
             return f"Log in\nwith {self.password}"
 
-    assert LogIn("hunter2").describe() == "Log in with ********"
+    assert LogIn("hunter2").describe() == "Log in ↵ with ********"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.once
 @pytest.mark.parametrize(
     ("step", "description", "privileged"),
     [
-        (jobs.Shell("a\n  b", env={"KEY": "hush"}, timeout=5), "a b", True),
+        (jobs.Shell("a\n  b", env={"KEY": "hush"}, timeout=5), "a ↵ b", True),
         (jobs.Command("check", ("--tag", "a b")), "manage.py check --tag 'a b'", True),
         (jobs.SQL("SELECT 1"), "SELECT 1", True),
         (jobs.GenericAgent("auth.User", {"pk": 1}, "delete"), "Delete matching auth.User rows", True),

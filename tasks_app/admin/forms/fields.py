@@ -14,12 +14,15 @@ from django.core.exceptions import ValidationError
 from tasks_app.core import typed_json
 from tasks_app.core.durations import format_duration, parse_duration
 from tasks_app.core.masking import MASK
+from tasks_app.core.options import OPTION_NAMES
 from tasks_app.engine.dialects import as_json
 from tasks_app.exceptions import BelfryError
+from tasks_app.operations import wording
 
 _EXPECTED = re.compile(
     r"Expected `(?P<type>[^`]+)`(?: (?P<bound>[<>]=?) (?P<number>-?[\d.e+]*\d)|, got `\w+`)?"
 )
+_QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
 _BOUNDS = {">": "more than", ">=": "at least", "<": "less than", "<=": "at most"}
 _TYPES = {
     "int": "a whole number",
@@ -33,15 +36,32 @@ _TYPES = {
 
 
 @contextmanager
-def refusals_as_errors() -> Iterator[None]:
+def refusals_as_errors(phrases: Mapping[str, str] = {}) -> Iterator[None]:
     try:
         yield
     except BelfryError as refusal:
-        raise ValidationError(_in_plain_words(str(refusal))) from None
+        raise ValidationError(in_plain_words(str(refusal), phrases)) from None
 
 
-def _in_plain_words(refusal: str) -> str:
-    """Values are checked by msgspec, which speaks of Python's types."""
+def as_labelled(labels: Mapping[str, object]) -> dict[str, str]:
+    """For `in_plain_words`: the ways in which refusals name these fields, each with the field's label."""
+    return {
+        spelling: f"“{label}”"
+        for name, label in labels.items()
+        for spelling in (f"`{name}`", f"`$.{name}`", *([name] if "_" in name else []))
+    }
+
+
+def in_plain_words(refusal: str, phrases: Mapping[str, str] = {}) -> str:
+    """A refusal is written for programmers. Put a form's words in the place of Python's types and names.
+
+    What stands in quotes is the user's own text, and stays.
+    """
+    phrases = {**as_labelled({name: wording.option_label(name) for name in OPTION_NAMES}), **phrases}
+    known = "|".join(map(re.escape, phrases))
+    refusal = re.sub(
+        rf"(?<![\w.])(?:{known})(?!\w)|{_QUOTED}", lambda found: phrases.get(found[0], found[0]), refusal
+    )
 
     def expectation(found: re.Match[str]) -> str:
         if found["bound"]:
@@ -49,7 +69,7 @@ def _in_plain_words(refusal: str) -> str:
         return f"it must be {' or '.join(_TYPES.get(name, name) for name in found['type'].split(' | '))}"
 
     plain = _EXPECTED.sub(expectation, refusal)
-    return re.sub(r" - at `\$\.?([^`]*)`", r", at \1", plain)
+    return re.sub(r" - at (?:`\$\.?([^`]*)`)?", r", at \1", plain)
 
 
 def unmasked(typed: Any, stored: Any, shown: Any) -> Any:
@@ -84,11 +104,16 @@ def restored(typed: Any, stored: Any, shown: Any) -> Any:
 
 
 def show_by_choice(form: forms.Form, chooser: str, fields: Mapping[str, Sequence[str]]) -> None:
-    """Have the page show each of these fields only with its choices. What is out of sight does not count."""
+    """Have the page show each of these fields only with its choices. What is out of sight does not count.
+
+    A field that depends on several choosers needs the consent of each.
+    """
     data = form.data = form.data.copy()  # type: ignore[attr-defined]
     chosen = fields.get(form[chooser].data, ())
     for name in {name for names in fields.values() for name in names}:
-        vars(form.fields[name])["shown_for"] = " ".join(key for key, names in fields.items() if name in names)
+        field = vars(form.fields[name])
+        own = {form.add_prefix(chooser): [key for key, names in fields.items() if name in names]}
+        field["shown_for"] = json.dumps(json.loads(field.get("shown_for", "{}")) | own)
         if name not in chosen:
             data.pop(form.add_prefix(name), None)
 

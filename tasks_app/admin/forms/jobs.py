@@ -10,12 +10,19 @@ from django.core.management import get_commands
 from django.http import HttpRequest, QueryDict
 
 from tasks_app import jobs
-from tasks_app.admin.forms.fields import Seconds, Structured, Text, refusals_as_errors
+from tasks_app.admin.forms.fields import (
+    Seconds,
+    Structured,
+    Text,
+    as_labelled,
+    in_plain_words,
+    refusals_as_errors,
+)
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, KindForm, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
-from tasks_app.exceptions import InvalidInput, did_you_mean
+from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
 from tasks_app.jobs import fields, pings
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Pause, Resume, Shell
@@ -51,7 +58,8 @@ class PingUrls(Structured):
         return url if pings.checked_urls(url) == value else json.dumps(value)
 
     def read(self, text: str) -> dict[str, str] | None:
-        return pings.checked_urls(super().read(text) if text.lstrip().startswith("{") else text)
+        with refusals_as_errors(as_labelled({"ping_urls": self.label})):
+            return pings.checked_urls(super().read(text) if text.lstrip().startswith("{") else text)
 
 
 class JobForm(forms.Form):
@@ -161,6 +169,11 @@ class JobForm(forms.Form):
             if "tenant" not in self.errors:
                 jobs.get(typed.job, tenant=tenant)
 
+    def refuse(self, refusal: BelfryError) -> None:
+        """Show why the job was not saved."""
+        labels = as_labelled({field.name: field.label for field in self})
+        self.add_error(None, in_plain_words(str(refusal), labels))
+
     def save(self, *, anew: bool = False) -> Job:
         typed = self.cleaned_data
         definition: codec.Object = {
@@ -180,6 +193,17 @@ class JobForm(forms.Form):
         tenant = self.job.tenant_id if self.job else typed.get("tenant") or None
         definition |= {"expected_version": 0, "tenant": tenant}
         return jobs.define(**definition)
+
+
+class SpreadForm(forms.Form):
+    """What the schedule's preview needs of the rest of the job."""
+
+    spread = Seconds(required=False)
+
+    def clean_spread(self) -> float | None:
+        with refusals_as_errors():
+            spread: float | None = fields.checked({"spread": self.cleaned_data["spread"]})["spread"]
+        return spread
 
 
 def _unpacked(posted: QueryDict) -> QueryDict:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import fields
-from datetime import datetime
+from datetime import datetime, time
 from typing import Any
 
 from django import forms
@@ -14,10 +14,14 @@ from tasks_app.operations import clock
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once, Schedule
 from tasks_app.schedules.after import ENDINGS
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
+from tasks_app.schedules.days_off import WEEKENDS
 from tasks_app.schedules.observance import SKIP
-from tasks_app.schedules.parsing import parse_time, parse_zone
+from tasks_app.schedules.parsing import parse_date, parse_time, parse_time_of_day, parse_zone
 
-LISTS = "lists"
+# Two ways to make a cron expression without writing one.
+LISTS, WORKING_DAY = "lists", "working_day"
+# A month's first and last working day: the day in the expression, and where it moves if that is a day off.
+WORKING_DAYS = {"last": ("L", "previous"), "first": ("1", "next")}
 KINDS: dict[type[Schedule], str] = {
     Cron: "By a cron expression",
     Every: "At an interval",
@@ -29,8 +33,17 @@ KINDS: dict[type[Schedule], str] = {
 }
 FIELDS = {kind.kind: [field.name for field in fields(kind)] for kind in KINDS}
 FIELDS[LISTS] = ["minutes", "hours", "weekdays", "tz", "holidays", "on_holiday"]
-NEEDED = ("expression", "interval", "at", "jobs", "minutes", "hours", "weekdays")
+FIELDS[WORKING_DAY] = ["working_day", "time_of_day", "start", "end", "tz", "holidays"]
+FIELDS[Calendar.kind].append("time_of_day")
+FIELDS_BY_REPEAT = {each: ["every"] for each in REPEATS if each != "none"} | {"weekly": ["every", "days"]}
+NEEDED = ("expression", "interval", "at", "jobs", "minutes", "hours", "weekdays", "working_day")
 TIMES = ("at", "start", "end")
+# What the refusals of `tasks_app.schedules` say to programmers, and what that is called here.
+PHRASES = {
+    "'every'": "“Every”",
+    "Autorun()": f"“{KINDS[Autorun]}”",
+    "--every or Every(...)": f"“{KINDS[Every]}”",
+}
 
 
 def _ticks(choices: Any) -> forms.MultipleChoiceField:
@@ -49,6 +62,12 @@ def _as_typed(stored: object, zone: str) -> str:
     return shown.isoformat(" ", "seconds" if local.second else "minutes")
 
 
+def _day_and_time(start: str) -> tuple[str, str]:
+    """A calendar's start as its two fields show it. One that needs its offset stays whole."""
+    found = re.fullmatch(r"(\S+) ([\d:]+)", start)
+    return (found[1], found[2]) if found else (start, "")
+
+
 def _ticked(expression: object) -> dict[str, object]:
     """The ticks that make this expression, if any do."""
     if not (found := re.fullmatch(r"([\d,]+) ([\d,]+) \* \* ([\d,]+)", str(expression))):
@@ -59,11 +78,34 @@ def _ticked(expression: object) -> dict[str, object]:
     return {"kind": LISTS, "minutes": minutes, "hours": hours, "weekdays": [day % 7 for day in weekdays]}
 
 
+def _on_working_day(stored: dict[str, Any]) -> dict[str, object]:
+    """The choices that make this schedule, if it is on each month's first or last working day."""
+    found = re.fullmatch(r"([1-5]?\d) ([12]?\d) (L|1) \* \*", str(stored.get("expression")))
+    holidays = stored.get("holidays")
+    if found and isinstance(holidays, list) and WEEKENDS in holidays:
+        for which, rule in WORKING_DAYS.items():
+            if rule == (found[3], stored.get("on_holiday")):
+                return {
+                    "kind": WORKING_DAY,
+                    "working_day": which,
+                    "time_of_day": f"{int(found[2]):02}:{int(found[1]):02}",
+                    "holidays": [each for each in holidays if each != WEEKENDS],
+                }
+    return {}
+
+
+class TimeOfDay(forms.CharField):
+    def clean(self, value: Any) -> time | None:
+        with refusals_as_errors():
+            return parse_time_of_day(text) if (text := super().clean(value)) else None
+
+
 class ScheduleForm(forms.Form):
     kind = forms.ChoiceField(
         label="Runs",
         choices=[
             *((kind.kind, label) for kind, label in KINDS.items()),
+            (WORKING_DAY, "On each month's first or last working day"),
             (LISTS, "At chosen minutes, hours and days"),
         ],
     )
@@ -73,9 +115,18 @@ class ScheduleForm(forms.Form):
     )
     interval = Seconds(label="Every", help_text="Such as 30s, 15m or 1h30m.")
     at = forms.CharField(help_text="Such as 09:00 or 2027-03-01 09:00.")
-    repeat = forms.ChoiceField(choices=[(each, each.capitalize()) for each in REPEATS], initial="daily")
+    repeat = forms.ChoiceField(
+        choices=[(each, "Never" if each == "none" else each.capitalize()) for each in REPEATS],
+        initial="daily",
+    )
     every = forms.FloatField(initial=1, help_text="So many hours, days, weeks, months or years apart.")
     days = _ticks([(key, name[:3]) for key, name in WEEKDAYS.items()])
+    working_day = forms.ChoiceField(
+        label="Day",
+        choices=[(which, f"The {which} working day") for which in WORKING_DAYS],
+        help_text="Weekends are no working days, nor are the holidays below.",
+    )
+    time_of_day = TimeOfDay(help_text="Such as 09:00.")
     minutes = _ticks([(minute, f"{minute:02}") for minute in range(0, 60, 5)])
     hours = _ticks([(hour, f"{hour:02}") for hour in range(24)])
     weekdays = _ticks([(number % 7, name[:3]) for number, name in enumerate(WEEKDAYS.values(), start=1)])
@@ -83,7 +134,9 @@ class ScheduleForm(forms.Form):
     on = forms.ChoiceField(
         label="When one", choices=[(key, words.capitalize()) for key, words in ENDINGS.items()]
     )
-    start = forms.CharField(label="From", help_text="Such as 2027-03-01 09:00.")
+    start = forms.CharField(
+        label="From", help_text="Such as 2027-03-01. A calendar counts from this day, or else from today."
+    )
     end = forms.CharField(label="Until")
     tz = forms.CharField(label="Time zone", help_text="Such as Europe/Berlin.")
     holidays = forms.CharField(
@@ -102,6 +155,9 @@ class ScheduleForm(forms.Form):
         self.stored = stored if isinstance(stored, dict) else {}
         initial = {"tz": settings.TIME_ZONE} | {name: value for name, value in self.stored.items() if value}
         initial |= {name: _as_typed(initial[name], initial["tz"]) for name in TIMES if name in initial}
+        if initial.get("kind") == Calendar.kind and "start" in initial:
+            initial["start"], initial["time_of_day"] = _day_and_time(initial["start"])
+        initial |= _on_working_day(self.stored)
         if as_ticks:
             initial |= _ticked(initial.get("expression"))
         if isinstance(holidays := initial.get("holidays"), list):
@@ -110,6 +166,7 @@ class ScheduleForm(forms.Form):
         for name, field in self.fields.items():
             field.required = name == "kind"
         show_by_choice(self, "kind", FIELDS)
+        show_by_choice(self, "repeat", FIELDS_BY_REPEAT)
 
     def clean(self) -> Any:
         if self.errors:
@@ -118,20 +175,51 @@ class ScheduleForm(forms.Form):
         given = {
             name: value for name in FIELDS[kind] if (value := self.cleaned_data[name]) not in (None, "", [])
         }
-        needed = [name for name in FIELDS[kind] if name in NEEDED or (kind, name) == (Calendar.kind, "start")]
-        if missing := {name: "This field is required." for name in needed if name not in given}:
-            raise ValidationError(missing)
-        with refusals_as_errors():
+        with refusals_as_errors(PHRASES):
+            self._check_complete(kind, given)
             given["tz"] = parse_zone(given.get("tz", settings.TIME_ZONE)).key
-            given |= {name: self._time(name, given["tz"]) for name in TIMES if name in given}
+            if kind == Calendar.kind:
+                given.setdefault("start", "today")
+            given |= {name: self._time(name, given) for name in TIMES if name in given}
             if kind == LISTS:
                 ticked = Cron.from_lists(given["minutes"], given["hours"], given["weekdays"])
                 kind, given["expression"] = Cron.kind, ticked.expression
+            elif kind == WORKING_DAY:
+                (day, way), at = WORKING_DAYS[given["working_day"]], given["time_of_day"]
+                kind, given["expression"] = Cron.kind, f"{at.minute} {at.hour} {day} * *"
+                given |= {"holidays": f"{given.get('holidays', '')},{WEEKENDS}", "on_holiday": way}
             own = {name: value for name, value in given.items() if name in FIELDS[kind]}
+            own.pop("time_of_day", None)
             return Schedule.from_json({"kind": kind, **own}).to_json()
 
-    def _time(self, name: str, zone: str) -> datetime | str:
-        text = self.cleaned_data[name]
-        if text == self.initial.get(name) and zone == self.initial["tz"]:
+    def _check_complete(self, kind: str, given: dict[str, Any]) -> None:
+        needed = [name for name in FIELDS[kind] if name in NEEDED]
+        start_has_time = "start" in given and parse_date(given["start"], clock.now().date()) is None
+        if kind == WORKING_DAY or (kind == Calendar.kind and not start_has_time):
+            needed.append("time_of_day")
+        faults = {name: "This field is required." for name in needed if name not in given}
+        if at := given.get("time_of_day"):
+            if kind == Calendar.kind and start_has_time:
+                faults["start"] = "Give only a date here, such as 2027-03-01. The time of day is above."
+            elif kind == WORKING_DAY and at.second:
+                faults["time_of_day"] = "Give whole minutes, such as 09:00."
+        if given.get("on_holiday", SKIP) != SKIP and "holidays" not in given:
+            faults["holidays"] = "Say which days are holidays, or choose “Skip the slot” below."
+        if faults:
+            raise ValidationError(faults)
+
+    def _time(self, name: str, given: dict[str, Any]) -> datetime | str:
+        """One that is left alone stays as it is stored, with the fraction of a second that is not shown."""
+        text, shown, zone, now = given[name], self.initial.get(name), given["tz"], clock.now()
+        if name == "start" and self.stored.get("kind") == Calendar.kind:
+            shown = f"{shown} {self.initial.get('time_of_day', '')}".strip()
+        if (
+            name == "start"
+            and self.cleaned_data["kind"] == Calendar.kind
+            and (at := given.get("time_of_day"))
+        ):
+            day = parse_date(text, now.astimezone(parse_zone(zone)).date())
+            text = f"{day} {at.isoformat('seconds' if at.second else 'minutes')}"
+        if text == shown and zone == self.initial["tz"]:
             return str(self.stored[name])
-        return parse_time(text, now=clock.now(), tz=zone)
+        return parse_time(text, now=now, tz=zone)

@@ -1,6 +1,6 @@
 """One step of a job. The form of a kind follows from the fields of its dataclass."""
 
-from dataclasses import MISSING, Field
+from dataclasses import MISSING
 from typing import Any, get_type_hints
 
 from django import forms
@@ -8,7 +8,7 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 
-from tasks_app.admin.forms.fields import field_for, refusals_as_errors, show_by_choice, unmasked
+from tasks_app.admin.forms.fields import as_labelled, field_for, refusals_as_errors, show_by_choice, unmasked
 from tasks_app.admin.forms.tasks import CallForm, OptionsForm
 from tasks_app.core import codec, registry
 from tasks_app.core.masking import masked_by_name
@@ -18,13 +18,13 @@ from tasks_app.jobs.steps.base import Step, kinds
 from tasks_app.operations import wording
 
 CALL = "call"
-LABELS = {"args": "Arguments", "cwd": "Directory", "env": "Environment", "sql": "SQL", "stdin": "Input"}
 
 
 class KindForm(forms.Form):
     def __init__(self, kind: type[Step], posted: Any, stored: codec.Object, prefix: str) -> None:
         self.kind = kind
-        self.stored = {own.name: _default(own) for own in kind.own_fields()} | stored.get("data", {})
+        self.defaults = {own.name: wording.step_field_default(own) for own in kind.own_fields()}
+        self.stored = self.defaults | stored.get("data", {})
         shown = {name: value and masked_by_name({name: value})[name] for name, value in self.stored.items()}
         super().__init__(posted, initial=shown, prefix=prefix, use_required_attribute=False)
         types = get_type_hints(kind)
@@ -33,7 +33,7 @@ class KindForm(forms.Form):
                 types[own.name],
                 shown[own.name],
                 multiline=own.metadata.get("multiline", False),
-                label=own.metadata.get("label", LABELS.get(own.name)),
+                label=wording.step_field_label(own),
                 help_text=own.metadata.get("help", ""),
                 required=own.default is MISSING and own.default_factory is MISSING,
             )
@@ -47,9 +47,10 @@ class KindForm(forms.Form):
             except ValidationError as error:
                 self.add_error(own.name, error)
             else:
-                self.cleaned_data[own.name] = _default(own) if value is None else value
+                self.cleaned_data[own.name] = self.defaults[own.name] if value is None else value
         if not self.errors:
-            with refusals_as_errors():
+            phrases = as_labelled({field.name: field.label for field in self})
+            with refusals_as_errors(phrases | {self.kind.__name__: wording.kind_label(self.kind.task_type)}):
                 registry.require(self.kind.task_type).encode(self.step().data)
 
     def step(self) -> Step:
@@ -80,12 +81,6 @@ class AgentForm(KindForm):
             {name: self.cleaned_data[name] for name in finders} | {"action": "delete"}
         )
         return agent.preview()
-
-
-def _default(own: Field[Any]) -> Any:
-    if own.default_factory is not MISSING:
-        return own.default_factory()
-    return None if own.default is MISSING else own.default
 
 
 class StepForm:

@@ -177,7 +177,8 @@ class Step:
 
 
 def one_line(text: str, length: int = 256) -> str:
-    line = " ".join(text.split())
+    """Line breaks stay visible: joined by a space, `cd /tmp` and `ls` would read as one command."""
+    line = " ↵ ".join(" ".join(words) for each in text.splitlines() if (words := each.split()))
     return line if len(line) <= length else line[:length] + "…"
 
 

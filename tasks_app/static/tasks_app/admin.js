@@ -58,11 +58,10 @@ async function keepFresh() {
 // The job form
 
 function showChosenKinds() {
-  for (const group of all("[data-kinds]")) {
-    const kind = group.querySelector("select[name$='-kind'], select[name$='-action']")?.value;
-    for (const field of all("[data-shown-for]", group)) {
-      field.hidden = !field.dataset.shownFor.split(" ").includes(kind);
-    }
+  for (const field of all("[data-shown-for]")) {
+    const { elements } = field.closest("form");
+    const conditions = Object.entries(JSON.parse(field.dataset.shownFor));
+    field.hidden = !conditions.every(([chooser, choices]) => choices.includes(elements[chooser].value));
   }
 }
 
@@ -80,8 +79,9 @@ async function preview(section, extra = {}) {
   if (section.asked === asked) section.querySelector(".preview").innerHTML = html;
 }
 
-// What matched before an edit says nothing about the rule as it is now.
+// A backfill's slots and an agent's matches from before an edit say nothing about the form as it is now.
 function withdrawPreview({ target }) {
+  target.form?.querySelector("#plan")?.remove();
   const section = target.closest(".step")?.querySelector("[data-preview]");
   if (!section) return;
   section.asked = null;
@@ -126,11 +126,11 @@ document.addEventListener("click", ({ target }) => {
   for (const [selector, act] of Object.entries(clicks)) if (target.matches(selector)) act(target);
 });
 document.addEventListener("change", showChosenKinds);
+document.addEventListener("input", withdrawPreview);
 
 const schedule = document.getElementById("schedule");
 if (schedule) {
   schedule.closest("form").addEventListener("formdata", packSteps);
-  schedule.closest("form").addEventListener("input", withdrawPreview);
   let pause;
   schedule.addEventListener("input", () => {
     clearTimeout(pause);
