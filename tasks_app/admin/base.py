@@ -77,10 +77,10 @@ def offer(
         else:
             ids = [int(pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
         details = form(request.POST if is_confirmed else None) if form else forms.Form({})
-        if not details.is_valid() or ((confirm or takes_unseen_rows) and not is_confirmed):
-            return page.ask(
-                request, action, ids, {"action": request.POST["action"], "note": note, "form": details}
-            )
+        consequences = [] if is_confirmed else action.consequences(ids)
+        if not details.is_valid() or ((confirm or takes_unseen_rows or consequences) and not is_confirmed):
+            question = {"action": request.POST["action"], "note": note, "consequences": consequences}
+            return page.ask(request, action, ids, question | {"form": details})
         rows = page.rows(request, ids)
         page.report(request, action, action.apply(request.user, rows, **details.cleaned_data))
         if gone := len({*ids}) - len(rows):

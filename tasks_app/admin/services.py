@@ -10,11 +10,12 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin, Context, answer
 from tasks_app.admin.columns import column
 from tasks_app.admin.guard import require
+from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import Worker
 from tasks_app.operations import access, clock, counts, job_rows, switches
-from tasks_app.templatetags.belfry_admin import list_url, state, when
+from tasks_app.templatetags.belfry_admin import NOTHING, list_url, state, when
 
 
 class QueueAdmin(BelfryAdmin):
@@ -64,17 +65,30 @@ class BeatAdmin(BelfryAdmin):
 
 class WorkerAdmin(BeatAdmin):
     empty_text = "No worker is running, so no task runs. Start one with “celery worker” or “manage.py up”."
-    list_display = [*BeatAdmin.list_display, "serves", column("concurrency", "processes", str), "tasks_held"]
+    list_display = [
+        *BeatAdmin.list_display,
+        *("serves", "celery_calls", column("concurrency", "processes", str), "tasks_held"),
+    ]
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         held = counts.tasks_by_worker()
         for worker in rows:
             worker.tasks = held[worker.pk]
 
-    @admin.display
+    @admin.display(description="takes tasks from")
     def serves(self, worker: Worker) -> str:
+        if worker.is_stopping:
+            return NOTHING
         exceptions = f" but {', '.join(worker.excluded_queues)}" if worker.excluded_queues else ""
         return (", ".join(worker.queues) or "every queue") + exceptions
+
+    @admin.display(description="takes Celery's calls from")
+    def celery_calls(self, worker: Worker) -> str:
+        named = {DEFAULT_QUEUE, *worker.queues, *(worker.celery_queues or ())}
+        return (
+            ", ".join(name for name in sorted(named) if worker.would_take(name, is_celery_call=True))
+            or NOTHING
+        )
 
     @admin.display
     def tasks_held(self, worker: Any) -> str:

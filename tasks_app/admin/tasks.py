@@ -120,6 +120,7 @@ class TaskPages(BelfryAdmin):
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         task_rows.describe_calls(rows)
+        states.note_silent_workers(rows)
 
     def details(self, request: HttpRequest, row: TaskRow) -> Context:
         """Whichever attempt led here, the page is about the task as it stands."""

@@ -41,7 +41,7 @@ def all_tasks(page: BelfryAdmin, request: HttpRequest) -> HttpResponse:
         own: Any = page.admin_site.get_model_admin(part.model)
         if own.has_view_permission(request):
             rows = _first_rows(own.get_queryset(request).defer(*own.list_defer), part, own.scan_by, given)
-            task_rows.describe_calls(rows)
+            own.prepare(request, rows)
             sections.append((part.title, rows, list_url(own.opts.model_name, **part.filters, **given)))
     require(sections)
     task_id = parse_id(text) if (text := given.get("q", "")).isdecimal() else None

@@ -38,6 +38,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.gate import uniqueness
 from tasks_app.engine.new_tasks import NewTask, batch_owner
 from tasks_app.exceptions import Fail, Retry
+from tasks_app.models import RunStatus
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
@@ -332,6 +333,9 @@ class Attempt(Successors):
         request.__cause__ = error.exc if is_retry else error
         outcome = outcomes.postponed(self.claimed, request)
         if following := outcome.next_attempt:
+            if request.__cause__ is not None:
+                # The attempt raised, as under `autoretry_for`. Celery counts and logs its retries itself.
+                outcome.status, self.claimed.failed_as_expected = RunStatus.FAILED, True
             changed = {name: getattr(call.options, name) for name in ("queue", "priority", "timeout")}
             following.queue, following.priority = call.options.queue, call.options.priority
             following.options = msgspec.structs.replace(self.claimed.options, **changed).to_json()

@@ -21,8 +21,17 @@ def with_ready_tasks() -> list[str]:
     return [row[0] for row in rows]
 
 
+def claiming_workers() -> list[Worker]:
+    """Those that are alive and not stopping."""
+    return list(Worker.objects.alive().filter(is_stopping=False))
+
+
+def takers(queue: str, *, is_celery_call: bool = False) -> list[Worker]:
+    return [each for each in claiming_workers() if each.would_take(queue, is_celery_call=is_celery_call)]
+
+
 def is_served(queue: str) -> bool:
-    return any(worker.serves(queue) for worker in Worker.objects.alive())
+    return bool(takers(queue))
 
 
 def is_paused(queue: str) -> bool:

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import db, queues, recurrence
 from tasks_app.models import Beat, Queue, RecurrentTask, RunStatus, Worker
 from tasks_app.models.runs import FAILURES
 from tasks_app.observability.numbers import BOUNDS, Histogram
@@ -41,9 +41,9 @@ class _Metrics(Collector):
 
 
 def _services() -> Iterator[GaugeMetricFamily]:
-    workers = list(Worker.objects.alive())
+    workers = queues.claiming_workers()
     yield _gauge("healthy", "1 while the health check passes.", not health.check())
-    yield _gauge("workers", "Workers that are alive.", len(workers))
+    yield _gauge("workers", "Workers that are alive and not stopping.", len(workers))
     yield _gauge("worker_processes", "Their pool processes.", sum(w.concurrency for w in workers))
     yield _gauge("beats", "Beats that are alive.", Beat.objects.alive().count())
 
@@ -61,7 +61,7 @@ def _tasks(now: datetime) -> Iterator[GaugeMetricFamily]:
         (*series, count) for series, count in (dict.fromkeys(product(known, states), 0) | numbers).items()
     ]
     yield _labelled("tasks", "Tasks that are not over.", ["queue", "state"], live)
-    next_due = dict.fromkeys(known) | health.next_in_line()
+    next_due = dict.fromkeys(known) | {queue: head.due for queue, head in health.next_in_line().items()}
     waits = [(queue, _age(due, now)) for queue, due in next_due.items()]
     yield _labelled("queue_wait_seconds", "How long the next task has waited.", ["queue"], waits)
     yield _labelled("queue_paused", "1 while the queue is paused.", ["queue"], paused.items())

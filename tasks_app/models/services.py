@@ -59,6 +59,10 @@ class Worker(Service):
         default="", db_default="", help_text="Digests of its @workflow functions."
     )
 
+    def would_take(self, queue: str, *, is_celery_call: bool = False) -> bool:
+        """Whether its next claim could get such a task. One that is stopping makes no further claim."""
+        return not self.is_stopping and (self.takes_celery_calls if is_celery_call else self.serves)(queue)
+
     def takes_celery_calls(self, queue: str) -> bool:
         """Without `-Q` it serves almost any queue, but Celery would give it the calls of only some."""
         given = [DEFAULT_QUEUE, *self.queues] if self.celery_queues is None else self.celery_queues

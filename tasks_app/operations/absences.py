@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from tasks_app import conf, notifications
-from tasks_app.engine import db, hooks, queues
+from tasks_app.engine import db, hooks
 from tasks_app.models import Beat, Worker
 from tasks_app.notifications import Subject
 from tasks_app.operations import broker_health, health, schedules
@@ -37,10 +37,7 @@ def _watch_beat() -> None:
 
 
 def _watch_queues() -> None:
-    waiting = queues.with_ready_tasks()
-    workers = list(Worker.objects.alive()) if waiting else []
-    unserved = {queue for queue in waiting if not any(worker.serves(queue) for worker in workers)}
-    begun, over = _changes(NO_WORKER, unserved, conf.MAX_QUEUE_WAIT.value)
+    begun, over = _changes(NO_WORKER, health.unserved_queues(), conf.MAX_QUEUE_WAIT.value)
 
     def notices(names: set[str], text: str) -> list[notifications.Notice]:
         return [(Subject(name, f"queue {name}"), text.format(name)) for name in sorted(names)]

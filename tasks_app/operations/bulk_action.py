@@ -37,6 +37,8 @@ class Action(Generic[M]):
     # Why it does not apply to a row as it stands, in words that suit one row or many. No button offers that.
     objection: Callable[[M], str | None]
     singly: bool  # Whether each row needs a transaction of its own.
+    # Given the ids of rows, what it would do that its label does not say. The admin asks before any of that.
+    consequences: Callable[[Sequence[int]], list[str]]
 
     def perform(self, user: User, rows: Sequence[M], via: str = "", **details: object) -> Remarks:
         with db.transaction():
@@ -67,6 +69,11 @@ def _was_changed(row: Model, remarks: Remarks) -> bool:
 
 
 def action(
-    label: str, done: str, *, objection: Callable[..., str | None] = lambda row: None, singly: bool = False
+    label: str,
+    done: str,
+    *,
+    objection: Callable[..., str | None] = lambda row: None,
+    singly: bool = False,
+    consequences: Callable[[Sequence[int]], list[str]] = lambda ids: [],
 ) -> Callable[[Callable[Concatenate[User, Sequence[M], ...], Remarks | None]], Action[M]]:
-    return lambda verb: Action(verb, label, done, objection, singly)
+    return lambda verb: Action(verb, label, done, objection, singly, consequences)

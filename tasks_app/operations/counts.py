@@ -12,7 +12,7 @@ from django.db.models import Case, Count, Expression, QuerySet, Value, When
 
 from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import db, queues, shrinking
-from tasks_app.models import FutureTask, Job, Queue, TaskRun, Worker, WorkerTask
+from tasks_app.models import FutureTask, Job, Queue, TaskRun, WorkerTask
 from tasks_app.models.tasks import PARKED, RUNNING
 from tasks_app.operations import health
 from tasks_app.operations.states import DUE_TASKS, FAILED, JOBS, TaskState
@@ -66,7 +66,7 @@ def jobs(state: str) -> int:
 class QueueState:
     name: str
     paused: bool
-    workers: int
+    workers: int  # Those that would take its next task.
     waiting: Amount
     oldest: datetime | None
     held: Amount
@@ -75,18 +75,19 @@ class QueueState:
 
 
 def queue_states(failed_since: datetime) -> list[QueueState]:
-    workers = list(Worker.objects.alive())
+    workers = queues.claiming_workers()
     paused = set(Queue.objects.filter(paused=True).values_list("name", flat=True))
     running = _by_queue(WorkerTask.objects.filter(RUNNING))
     held = _by_queue(WorkerTask.objects.filter(PARKED))
     failed = _by_queue(TaskRun.objects.filter(FAILED, finished_at__gte=failed_since).order_by("-finished_at"))
     ready = _ready({*queues.with_ready_tasks(), *paused})
+    heads = health.next_in_line(ready)
     named = {name for worker in workers for name in worker.queues}
     return [
         QueueState(
             name,
             name in paused,
-            sum(worker.serves(name) for worker in workers),
+            len(heads[name].takers(workers)) if name in heads else sum(each.serves(name) for each in workers),
             *ready.get(name, (Amount(0), None)),
             *(Amount(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
         )

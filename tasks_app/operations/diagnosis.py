@@ -8,22 +8,30 @@ from django.template.defaultfilters import pluralize
 
 from tasks_app.celery.periodic import schedulers
 from tasks_app.core import registry
+from tasks_app.core.durations import format_duration
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.jobs import links, unknown_holidays
-from tasks_app.models import Beat, FutureTask, Job, Worker, WorkerTask
+from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import access, clock, counts, limits, schedules, states, task_rows, wording
+from tasks_app.operations import access, clock, counts, health, limits, schedules, states, task_rows, wording
 from tasks_app.operations.states import TaskState
 
 # Up to this, a wait needs no explaining.
 PROMPTLY = timedelta(seconds=2)
+SILENT_WORKER = (
+    "Its worker has gone silent, so it may no longer be running. "
+    "Unless that reports again, the next worker to look ends this attempt as lost."
+)
 
 
 class Obstacle(StrEnum):
     PAUSED = "The queue “{queue}” is paused."
     NO_WORKER = "No worker serves the queue “{queue}”."
+    NO_WORKER_FOR_CALLS = (
+        "No worker takes Celery's calls from the queue “{queue}”. As on plain Celery, one must name it in -Q."
+    )
     INACTIVE = "This job is inactive, so it starts neither by its schedule nor by hand."
     SUSPENDED = "The scheduler is suspended, so this job's slots are skipped."
     NO_BEAT = "No beat is running, so no schedule fires."
@@ -32,8 +40,12 @@ class Obstacle(StrEnum):
 
 def absences() -> Iterator[str]:
     """The health check waits until work is overdue. Somebody who is looking wants to know before."""
-    if not Worker.objects.alive().exists():
-        yield "No worker is running, so no task runs."
+    if cause := health.why_no_worker():
+        yield (
+            f"{cause}, so no task runs."
+            if cause == health.NO_WORKER
+            else f"{cause}, so no further task starts."
+        )
     if not Beat.objects.alive().exists() and (
         schedules.any_is_set() or schedules.unseen_periodic_tasks().exists()
     ):
@@ -44,11 +56,13 @@ def _no_beat() -> Obstacle:
     return Obstacle.NO_BEAT if schedulers.project_has_ours() else Obstacle.ONLY_ANOTHER_BEAT
 
 
-def of_queue(queue: str) -> Iterator[Obstacle]:
+def of_queue(queue: str, *, is_celery_call: bool = False) -> Iterator[Obstacle]:
     if queues.is_paused(queue):
         yield Obstacle.PAUSED
     if not queues.is_served(queue):
         yield Obstacle.NO_WORKER
+    elif is_celery_call and not queues.takers(queue, is_celery_call=True):
+        yield Obstacle.NO_WORKER_FOR_CALLS
 
 
 def of_schedule(job: Job) -> Iterator[Obstacle]:
@@ -67,15 +81,22 @@ def of_step(task: WorkerTask | FutureTask | None, user: access.User) -> list[str
 
 def of_task(task: WorkerTask | FutureTask | None, *, names_others: bool = True) -> list[str]:
     """A tenant's member must learn nothing of the other tasks that are in its own one's way."""
-    if task is None or (state := states.of_task(task)) in (TaskState.RUNNING, TaskState.CANCELLING):
+    if task is None:
         return []
-    obstacles = [obstacle.format(queue=task.queue) for obstacle in of_queue(task.queue)]
+    if (state := states.of_task(task)) in (TaskState.RUNNING, TaskState.CANCELLING):
+        return [SILENT_WORKER] if states.has_silent_worker(task) else []
+    in_queue = of_queue(task.queue, is_celery_call=task.external_id is not None)
+    obstacles = [obstacle.format(queue=task.queue) for obstacle in in_queue]
     if task.type in overrides.paused_types():
         obstacles.append(f"The type “{task.type}” is paused.")
     if isinstance(task, WorkerTask) and state == TaskState.HELD:
         obstacles.append(limits.why_held(task) if names_others else "It is held by a limit.")
     elif isinstance(task, WorkerTask) and not obstacles and clock.now() - task.due_time > PROMPTLY:
-        obstacles.append(_why_waiting(task) if names_others else "It waits for a free slot.")
+        obstacles.append(_why_waiting(task, names_others))
+    if obstacles and (seconds := isinstance(task.options, dict) and task.options.get("expires")):
+        obstacles.append(
+            f"It expires unless it starts within {format_duration(timedelta(seconds=seconds))} of being due."
+        )
     if task.unknown_since:
         obstacles.append(
             f"A worker did not know the type “{task.type}”, or these arguments. It may be running older code."
@@ -83,9 +104,14 @@ def of_task(task: WorkerTask | FutureTask | None, *, names_others: bool = True) 
     return obstacles
 
 
-def _why_waiting(task: WorkerTask) -> str:
-    workers = [worker.pk for worker in Worker.objects.alive() if worker.serves(task.queue)]
-    running = counts.capped(WorkerTask.objects.filter(RUNNING, worker__in=workers))
+def _why_waiting(task: WorkerTask, names_others: bool) -> str:
+    workers = queues.takers(task.queue, is_celery_call=task.external_id is not None)
+    if (head := health.next_in_line([task.queue]).get(task.queue)) and not head.takers(workers):
+        which = f"task {head.id}" if names_others else "another task"
+        return f"It waits behind {which}, a Celery call that no worker takes from the queue “{task.queue}”."
+    if not names_others:
+        return "It waits for a free slot."
+    running = counts.capped(WorkerTask.objects.filter(RUNNING, worker__in=[each.pk for each in workers]))
     busy = f"are running {running} task{pluralize(running.number)}" if running.number else "take none"
     return f"It waits for a free slot. The workers of the queue “{task.queue}” {busy}."
 

@@ -1,9 +1,7 @@
 """The failures that nobody has retried or dismissed, in groups with the same type and error."""
 
-import re
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 
 from django.db.models import QuerySet
 from django.db.models.functions import Left
@@ -12,10 +10,7 @@ from tasks_app.engine import db
 from tasks_app.models import TaskRun
 from tasks_app.models.runs import OPEN_FAILURE
 from tasks_app.operations import counts
-
-COMPARED_LENGTH = 200
-# What differs between two cases of one error: numbers, ids and addresses.
-_PARTICULAR = re.compile(r"\b[a-f-]*\d[\w.-]*|\d+")
+from tasks_app.operations.error_kinds import COMPARED_LENGTH, ErrorKind, ErrorKinds
 
 
 @dataclass
@@ -44,18 +39,14 @@ def like(run_id: int) -> QuerySet[TaskRun]:
     """The open failures in the group of a run, whatever has become of that run itself."""
     ids: list[int] = []
     if run := TaskRun.objects.only("type", "error").filter(pk=run_id).first():
-        ids = _members(TaskRun.objects.filter(type=run.type)).get((run.type, _general(run.error)), [])
+        ids = _members(TaskRun.objects.filter(type=run.type)).get((run.type, ErrorKinds().of(run.error)), [])
     return TaskRun.objects.filter(pk__in=db.listed(ids))
 
 
-def _members(runs: QuerySet[TaskRun]) -> dict[tuple[str, str], list[int]]:
+def _members(runs: QuerySet[TaskRun]) -> dict[tuple[str, ErrorKind], list[int]]:
     newest = runs.filter(OPEN_FAILURE).order_by("-finished_at", "-id")[: counts.COUNT_CAP]
-    members: dict[tuple[str, str], list[int]] = {}
-    general = cache(_general)
+    members: dict[tuple[str, ErrorKind], list[int]] = {}
+    kinds = ErrorKinds()
     for pk, task_type, error in newest.values_list("pk", "type", Left("error", COMPARED_LENGTH)):
-        members.setdefault((task_type, general(error)), []).append(pk)
+        members.setdefault((task_type, kinds.of(error)), []).append(pk)
     return members
-
-
-def _general(error: str) -> str:
-    return _PARTICULAR.sub("#", error[:COMPARED_LENGTH].partition("\n")[0])

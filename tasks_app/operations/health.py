@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from django.db import Error as DatabaseError
 from django.db.models import QuerySet
@@ -16,12 +17,25 @@ from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
 from tasks_app.operations import broker_health
 
+NO_WORKER = "No worker is running"
 MOST_NAMED = 5
 MOST_COUNTED = 1000
 RUNS_SEARCHED = 50_000
 READY_IN_QUEUE = (
     f"FROM {TASKS} WHERE lock_token IS NULL AND NOT parked AND queue = asked.name ORDER BY {READY_ORDER}"
 )
+
+
+class NextTask(NamedTuple):
+    """It decides who serves its queue, since a worker that leaves a Celery call does not look behind it."""
+
+    id: int
+    queue: str
+    due: datetime
+    is_celery_call: bool
+
+    def takers(self, workers: list[Worker]) -> list[Worker]:
+        return [each for each in workers if each.would_take(self.queue, is_celery_call=self.is_celery_call)]
 
 
 def check() -> list[str]:
@@ -48,10 +62,22 @@ def warnings() -> list[str]:
         return []  # That is among the problems.
 
 
-def next_in_line() -> dict[str, datetime]:
-    """For each queue that has work and is not paused, when the task that is next became due."""
-    rows = ask_of_queues(queues.with_ready_tasks(), f"(SELECT due_time {READY_IN_QUEUE} LIMIT 1)")
-    return {queue: db.to_datetime(due) for queue, due in rows if due}
+def next_in_line(names: Collection[str] | None = None) -> dict[str, NextTask]:
+    """The task that is next in each of these queues, or in each that has work and is not paused."""
+    columns = (f"(SELECT {column} {READY_IN_QUEUE} LIMIT 1)" for column in ("id", "due_time", "external_id"))
+    rows = ask_of_queues(queues.with_ready_tasks() if names is None else names, ", ".join(columns))
+    return {
+        queue: NextTask(task_id, queue, db.to_datetime(due), external_id is not None)
+        for queue, task_id, due, external_id in rows
+        if due
+    }
+
+
+def unserved_queues() -> set[str]:
+    """Those that have work and are not paused, and whose next task no worker would take."""
+    heads = next_in_line()
+    workers = queues.claiming_workers() if heads else []
+    return {queue for queue, head in heads.items() if not head.takers(workers)}
 
 
 def ask_of_queues(names: Collection[str], columns: str) -> list[db.Row]:
@@ -82,10 +108,25 @@ def overdue_schedules(now: datetime) -> Iterator[str]:
 
 def _stalled_queues(now: datetime) -> Iterator[str]:
     deadline = now - timedelta(seconds=conf.MAX_QUEUE_WAIT.value)
-    late = {queue: due for queue, due in next_in_line().items() if due < deadline}
+    late = {queue: head for queue, head in next_in_line().items() if head.due < deadline}
     for queue in sorted(_unmoved({*late}, since=deadline)):
-        cause = "Its workers are busy or stuck." if queues.is_served(queue) else "No worker serves it."
-        yield f"Queue {queue!r} is not moving: its next task has waited {_since(late[queue], now)}. {cause}"
+        waited = _since(late[queue].due, now)
+        yield f"Queue {queue!r} is not moving: its next task has waited {waited}. {_why_stalled(late[queue])}"
+
+
+def _why_stalled(head: NextTask) -> str:
+    if queues.takers(head.queue, is_celery_call=head.is_celery_call):
+        return "Its workers are busy or stuck."
+    if queues.is_served(head.queue):
+        return "That is a Celery call, and no worker takes those from this queue. Name the queue in -Q."
+    return "No worker serves it."
+
+
+def why_no_worker() -> str | None:
+    """The start of a sentence, unless some worker takes tasks."""
+    if queues.claiming_workers():
+        return None
+    return "Every worker is stopping" if Worker.objects.alive().exists() else NO_WORKER
 
 
 def _unmoved(names: set[str], since: datetime) -> set[str]:
@@ -103,8 +144,8 @@ def _unmoved(names: set[str], since: datetime) -> set[str]:
 def _late_future_tasks(now: datetime) -> Iterator[str]:
     late = FutureTask.objects.filter(execution_time__lt=now - timedelta(seconds=conf.MAX_QUEUE_WAIT.value))
     if earliest := late.order_by("execution_time").values_list("execution_time", flat=True).first():
-        cause = "Workers are not keeping up." if Worker.objects.alive().exists() else "No worker is running."
-        yield f"Deferred tasks overdue by up to {_since(earliest, now)} ({_count(late)}). {cause}"
+        cause = why_no_worker() or "Workers are not keeping up"
+        yield f"Deferred tasks overdue by up to {_since(earliest, now)} ({_count(late)}). {cause}."
 
 
 def _abandoned_tasks(now: datetime) -> Iterator[str]:

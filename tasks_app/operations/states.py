@@ -1,13 +1,15 @@
 """The states that people see, each with its one name and the condition that finds its rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
 from django.db.models import Q
 
 from tasks_app import conf, jobs
+from tasks_app.batches.members import WAITER
 from tasks_app.core import registry
+from tasks_app.engine import db, rescue
 from tasks_app.jobs.slots import has_slots
 from tasks_app.models import (
     Beat,
@@ -24,6 +26,7 @@ from tasks_app.models.job_runs import UNFINISHED
 from tasks_app.models.runs import FAILURES, OPEN_FAILURE
 from tasks_app.models.tasks import PARKED, READY, RUNNING
 from tasks_app.operations import clock, wording
+from tasks_app.workflows.messages import CALL_SUFFIX
 
 
 class TaskState(StrEnum):
@@ -45,6 +48,8 @@ class Condition(NamedTuple):
 # The index of unsuccessful runs serves only a query that repeats its condition.
 _UNSUCCESSFUL = ~Q(status=RunStatus.SUCCEEDED)
 FAILED = _UNSUCCESSFUL & Q(status__in=sorted(FAILURES))
+# A task that waits for a batch or a workflow's run puts itself off until that ends, which is no retry.
+RETRYING = Q(is_retry=True) & ~Q(type=WAITER) & ~Q(type__endswith=CALL_SUFFIX)
 
 # What each list can be narrowed to, by the name that a URL gives.
 DUE_TASKS: dict[str, Condition] = {
@@ -89,15 +94,38 @@ WORKFLOW_RUNS = {
 
 def of_task(task: WorkerTask | FutureTask) -> TaskState:
     if isinstance(task, FutureTask):
-        return TaskState.RETRYING if task.is_retry else TaskState.SCHEDULED
+        return TaskState.RETRYING if task.is_retry and not awaited_by(task) else TaskState.SCHEDULED
     if task.lock_token is not None:
         return TaskState.CANCELLING if task.cancelled else TaskState.RUNNING
     return TaskState.HELD if task.parked else TaskState.WAITING
 
 
+def awaited_by(task: WorkerTask | FutureTask) -> str | None:
+    """What a task that has put itself off is waiting for, if it is not a time."""
+    if not (isinstance(task, FutureTask) and task.is_retry):
+        return None
+    return "its batch" if task.type == WAITER else "its run" if task.type.endswith(CALL_SUFFIX) else None
+
+
+def note_silent_workers(rows: Iterable[object]) -> None:
+    """Answer `has_silent_worker` for the tasks of a list, in one statement."""
+    running = [row for row in rows if isinstance(row, WorkerTask) and row.lock_token is not None]
+    held = rescue.held_by_silent_workers().filter(id__in=db.listed([task.pk for task in running]))
+    silent = {*held.values_list("id", flat=True)} if running else set()
+    for task in running:
+        vars(task)["has_silent_worker"] = task.pk in silent
+
+
+def has_silent_worker(task: object) -> bool:
+    """Whether it counts as running, though its worker has been silent for long enough to be given up."""
+    if "has_silent_worker" not in vars(task):
+        note_silent_workers([task])
+    return bool(vars(task).get("has_silent_worker"))
+
+
 def of_tasks(ids: Collection[int]) -> dict[int, TaskState]:
     """The states of those that are not over."""
-    later = FutureTask.objects.filter(id__in=ids).only("is_retry")
+    later = FutureTask.objects.filter(id__in=ids).only("type", "is_retry")
     due = WorkerTask.objects.filter(id__in=ids).only("lock_token", "cancelled", "parked")
     tasks: list[WorkerTask | FutureTask] = [*later, *due]
     return {task.pk: of_task(task) for task in tasks}
@@ -121,7 +149,9 @@ def of_jobs(rows: Collection[Job]) -> dict[int, str]:
 
 def of_service(service: Worker | Beat) -> str:
     silence = (clock.now() - service.last_seen).total_seconds()
-    return "alive" if silence <= conf.LOCK_TIMEOUT.value else "silent"
+    if silence > conf.LOCK_TIMEOUT.value:
+        return "silent"
+    return "stopping" if isinstance(service, Worker) and service.is_stopping else "alive"
 
 
 def of_job_runs(stored: dict[int, str]) -> dict[int, str]:

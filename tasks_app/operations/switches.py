@@ -19,11 +19,13 @@ from tasks_app.models import (
 from tasks_app.operations import action_log, limits
 from tasks_app.operations.access import User
 
+WHILE_PAUSED = "Tasks that are running will finish. Waiting ones that have an expiry may expire meanwhile."
+
 
 def pause_queue(user: User, queue: str, via: str = "") -> str:
     with db.transaction():
         queues.pause(queue)
-        done = f"Paused the queue “{queue}”{via}. Tasks that are running will finish."
+        done = f"Paused the queue “{queue}”{via}. {WHILE_PAUSED}"
         return _logged(user, Queue(queue), done)
 
 
@@ -36,7 +38,7 @@ def resume_queue(user: User, queue: str, via: str = "") -> str:
 def pause_type(user: User, task_type: str) -> str:
     with db.transaction():
         overrides.set_paused(checked_label("task type", task_type), True)
-        done = f"Paused the type “{task_type}”. Tasks that are running will finish."
+        done = f"Paused the type “{task_type}”. {WHILE_PAUSED}"
         return _logged(user, LimitOverride(task_type), done)
 
 
@@ -59,7 +61,7 @@ def override_limit(user: User, name: str, size: int | None, via: str = "") -> st
         overrides.set_size(name, size)
         waking.after_commit(waking.wake_all)
         done = f"Reset the limit “{name}”" if size is None else f"Set the limit “{name}” to {size:,}"
-        return _logged(user, LimitOverride(name), f"{done}{via}.")
+        return _logged(user, LimitOverride(name), f"{done}{via}." + (f" {WHILE_PAUSED}" if size == 0 else ""))
 
 
 def suspend_scheduler(user: User, via: str = "", exempt: Sequence[Job] = ()) -> str:

@@ -78,7 +78,13 @@ def badge(state: str, label: str = "") -> str:
 def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
     from tasks_app.operations import states
 
-    return badge(states.of_service(row) if isinstance(row, Worker | Beat) else states.of_task(row))
+    if isinstance(row, Worker | Beat):
+        return badge(states.of_service(row))
+    if states.has_silent_worker(row):
+        return format_html("{} {}", badge(states.of_task(row)), badge("silent", "worker silent"))
+    if awaited := states.awaited_by(row):
+        return badge("waiting", f"waiting for {awaited}")
+    return badge(states.of_task(row))
 
 
 @register.filter

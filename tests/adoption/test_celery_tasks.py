@@ -92,7 +92,7 @@ def test_retry_keeps_the_task_and_takes_new_arguments(run_due, quietly):
     run_due()
 
     assert handle.wait(0) == "lift-off"
-    assert statuses(handle) == ["postponed", "postponed", "succeeded"]
+    assert statuses(handle) == ["postponed" if quietly else "failed"] * 2 + ["succeeded"]
     assert [(each.left, each.retries) for each in journal.entries("count")] == [(2, 0), (1, 1), (0, 2)]
     assert len({each.id for each in journal.entries("count")}) == 1
 
@@ -103,7 +103,7 @@ def test_max_retries_ends_with_the_given_error(run_due):
     handle = durable(adopted.count_down).enqueue(9)
     run_due()
 
-    assert statuses(handle) == ["postponed", "postponed", "failed"]
+    assert statuses(handle) == ["failed", "failed", "failed"]
     assert handle.run.error == "KeyError: 'not yet'"
 
 
@@ -121,8 +121,8 @@ def test_a_retry_waits_in_the_database(run_due, by_eta):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ((2,), ["postponed", "postponed", "succeeded"]),
-        ((3,), ["postponed", "postponed", "failed"]),
+        ((2,), ["failed", "failed", "succeeded"]),
+        ((3,), ["failed", "failed", "failed"]),
         ((1, "ValueError"), ["failed"]),
     ],
 )

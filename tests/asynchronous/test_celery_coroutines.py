@@ -137,7 +137,7 @@ print(awaited.flaky.apply([1]).get())"""
 def test_a_base_class_or_a_decorator_may_run_it_or_pass_it_on(db, name):
     task = awaited.WRAPPED[name]
     result = task.delay()
-    assert [run.status for run in run_due()] == ["postponed", "succeeded"]
+    assert [run.status for run in run_due()] == ["failed", "succeeded"]
     assert result.get(timeout=1) == "lucky"
 
     journal.clear()
