@@ -92,7 +92,7 @@ def _timeline(run: WorkflowRun, live: Call | None) -> list[Context]:
     """What has happened, in order, then what is happening, then the steps to come."""
     attempts = task_rows.attempts_of_run(run, ENTRIES_SHOWN)
     for attempt in attempts:
-        attempt.result = messages.result(messages.part(attempt.result, "message"))
+        attempt.shown_result = messages.result(messages.part(attempt.shown_result, "message"))
     past: list[TaskRun | WorkflowEvent] = [*attempts, *run.events.order_by("-id")[:ENTRIES_SHOWN]]
     past.sort(key=lambda each: each.finished_at if isinstance(each, TaskRun) else each.received_at)
     entries: list[Context] = []

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tasks_app.core import codec, registry
+from tasks_app.core.masking import refuse_masks
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.models import TaskRun
@@ -10,6 +11,7 @@ from tasks_app.models import TaskRun
 
 def edited_call(run: TaskRun, changes: Mapping[str, object]) -> NewTask:
     """Return the run's call with some arguments changed. Raise InvalidInput if they do not fit its task."""
+    refuse_masks(dict(changes))
     task_type = registry.require(run.type)
     kept = task_type.arguments_in({name: value for name, value in run.data.items() if name not in changes})
     options = TaskOptions.from_json(codec.encode(run.options))

@@ -21,7 +21,7 @@ from django.db.models.functions import Now
 from kombu.exceptions import EncodeError
 
 from tasks_app import conf
-from tasks_app.celery import attempts, chords, database, publishing
+from tasks_app.celery import attempts, chords, database, extended, publishing
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
 from tasks_app.celery.routes import app as project_app
@@ -227,6 +227,7 @@ class Backend(celery_internals.ResultStore):
     def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
         if self._is_extended:
             meta = celery_internals.full_meta(self, result, state, traceback, request)
+            meta |= extended.shown_arguments(request) if "args" in meta else {}
         else:
             meta = {"result": result}
             for key, value in (

@@ -25,7 +25,7 @@ from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.serialized import from_text
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
-from tasks_app.engine import control, outcomes, owners
+from tasks_app.engine import control, history, outcomes, owners
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
@@ -47,6 +47,8 @@ logger = logging.getLogger("belfry")
 def _observe(endings: list[Outcome]) -> None:
     alike = defaultdict(list)
     for ending in endings:
+        if ending.task.type == TELL_CELERY and ending.status is SUCCEEDED:
+            _trim_absorbed(ending)
         is_unheard = (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending)
         if is_unheard or _is_unsent(ending.task.external_result):
             alike[ending.task.options.queue, _company_of(ending), _context_of(ending)].append(ending.run_id)
@@ -60,6 +62,14 @@ def _observe(endings: list[Outcome]) -> None:
                 call = placed.call_for({"run_ids": ids[start : start + RUNS_PER_TASK]})
                 calls.append(replace(call, headers=codec.decode(context), has_met_middleware=True))
         enqueue_all(calls)
+
+
+def _trim_absorbed(telling: Outcome) -> None:
+    """They were kept whole until what follows them had been stored. The first attempt names them all."""
+    attempts = TaskRun.objects.filter(task_id=telling.task.id).order_by("id")
+    run_ids = attempts.values_list("data", flat=True)[0]["run_ids"]
+    told = TaskRun.objects.filter(id__in=run_ids, status=SUCCEEDED, absorbed_by__isnull=False)
+    history.trim([*told.values_list("id", flat=True)])
 
 
 def _company_of(ending: Outcome) -> int:

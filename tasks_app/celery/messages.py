@@ -27,6 +27,8 @@ HEADER = "celery"
 FORMAT_1_KEY = "__celery__"  # Where release 0.1 kept positional arguments and headers, among the data.
 # Any other serializer may be there to keep the arguments from view, as by encrypting them.
 OPEN_FORMATS = {JSON, "application/x-python-serialize", "application/x-msgpack", "application/x-yaml"}
+OPEN_SERIALIZERS = {"json", "pickle", "msgpack", "yaml"}
+NO_REPRS = {"argsrepr": "(...)", "kwargsrepr": "{...}"}
 SHOWN_LENGTH = 1024
 
 _USUAL_HEADERS: codec.Object = {
@@ -99,6 +101,12 @@ class _Row(NamedTuple):
     options: TaskOptions
 
 
+def hides_arguments(serializer: str) -> bool:
+    """Whether the serializer is the project's own. That may also have taken the name of one of Celery's."""
+    content_type = serialization.registry.name_to_type.get(serializer)
+    return serializer not in OPEN_SERIALIZERS or content_type not in OPEN_FORMATS
+
+
 def pack(
     task_type: registry.TaskType,
     body: Sequence[Any],
@@ -123,7 +131,7 @@ def pack(
         if canvas != _NO_CANVAS:
             header["canvas"] = canvas
     else:
-        args, kwargs = body[:2] if content_type in OPEN_FORMATS else ((), {})
+        args, kwargs = ((), {}) if hides_arguments(serializer) else body[:2]
         args, kwargs = [*map(described, args)], {name: described(value) for name, value in kwargs.items()}
         header |= {"body": to_text(raw), "content_type": content_type, "content_encoding": encoding}
     data, header["places"] = task_type.split_call(args, kwargs)

@@ -117,11 +117,14 @@ class _Interceptor:
         self._usual_reprs = [headers.get(key) for key in REPRS]
         self._is_stored = False
         self._task: NewTask | None = None
+        self._blanks: dict[str, str] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
 
     def publish(self, body: Any, **options: Any) -> Any:
+        if self._blanks and (self._is_stored or has_no_broker(self._app)):  # The event that it was sent.
+            body = {**body, **{key.removesuffix("repr"): text for key, text in self._blanks.items()}}
         if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
             event, options = _without_secrets(body, self._task), {**options, "retry": False}
             publisher.send(lambda _, producer: producer.publish(event, **options))
@@ -129,6 +132,10 @@ class _Interceptor:
         call, headers = (body, options["headers"])
         if isinstance(body, dict):
             call, headers = _from_protocol_1(body, headers)
+        if messages.hides_arguments(options["serializer"]):
+            # Celery has put a readable copy of the arguments among the headers, which must not be stored.
+            chosen = self._chosen(headers, options)
+            self._blanks = {key: text for key, text in messages.NO_REPRS.items() if key not in chosen}
         recorder = _recorder_for(headers, call[2])
         if sizes := redis_outages.take_unsent_sizes():
             headers = {**headers, redis_outages.CHORD_SIZES: sizes}
@@ -141,6 +148,8 @@ class _Interceptor:
             raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
         if recorder and holder.get():
             recorder.add_broker_call(headers, call[2])
+        if self._blanks and has_no_broker(self._app) and not isinstance(body, dict):
+            options["headers"] = {**options["headers"], **self._blanks}
         return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
 
     def _store(
@@ -181,11 +190,7 @@ class _Interceptor:
     ) -> NewTask:
         """Raise InvalidInput if the message is more than a task can hold."""
         properties = {key: options[key] for key in options.keys() - _NO_PROPERTIES}
-        hidden = {
-            key: str(headers.get(key))
-            for key, usual in zip(REPRS, self._usual_reprs, strict=True)
-            if options.get(key) is not None or headers.get(key) != usual
-        }
+        hidden, headers = self._chosen(headers, options), {**headers, **self._blanks}
         data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
         codec.encode(stored, "message")
         time_limit = (headers.get("timelimit") or [None])[0]
@@ -194,6 +199,14 @@ class _Interceptor:
         return NewTask(
             task_type.name, data, placed, run_after=eta, headers=stored, external_id=str(headers["id"])
         )
+
+    def _chosen(self, headers: Mapping[str, Any], options: codec.Object) -> dict[str, str]:
+        """The `argsrepr` and `kwargsrepr` that the caller has given in the place of Celery's."""
+        return {
+            key: str(headers.get(key))
+            for key, usual in zip(REPRS, self._usual_reprs, strict=True)
+            if options.get(key) is not None or headers.get(key) != usual
+        }
 
     def _is_wanted(self, task: Any, headers: Mapping[str, Any], options: codec.Object) -> bool:
         is_retry = headers.get("retries") and task.request.id == headers["id"]

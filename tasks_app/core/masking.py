@@ -6,7 +6,7 @@ A secret is known by what introduces it: a name such as `password`, or its place
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from heapq import nlargest
 from typing import Any
 
@@ -18,6 +18,7 @@ from tasks_app.exceptions import InvalidInput
 
 MASK = "********"
 SHOWN_HEADER = "shown_arguments"
+IN_DATA = True  # As that header's value: the real arguments are gone, and the data is what is shown of them.
 # Anything shorter turns up in ordinary text, which masking its repeats would only garble.
 SHORTEST_SECRET = 4
 MAX_SECRETS = 1000
@@ -84,13 +85,23 @@ _ABOUT_A_SECRET = re.compile(r"(?:type|name|field|file|path|count|length|limit|t
 _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 _SHORT_WORD = r"(?:pass|pwd?|auth|key)(?:[\d_-][\w-]{0,44})?"
-# Every introduction has one of these, in lower case. Most text has none, and is spared the slower patterns.
-_HINT = re.compile(
-    rf"""{_WORD}|{_SHORT_WORD}\\?["']? *+[:=]|--[\w-]{{0,80}}{_SHORT_WORD}\b|identified"""
-    rf"|(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -|://[^\s:/@]{{0,200}}:"
-)
+# Every introduction matches one of these patterns, in lower case. Most text matches none, and is spared the
+# slower ones above. Each comes after words of which a match must have one, since those are found far faster.
+_HINTS = {
+    ("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified"): re.compile(
+        rf"""{_WORD}|{_SHORT_WORD}\\*+["']? *+[:=]|--[\w-]{{0,80}}{_SHORT_WORD}\b|identified"""
+    ),
+    (" -",): re.compile(rf"(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -"),
+    ("://",): re.compile(r"://[^\s:/@]{0,200}:"),
+}
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")
 _EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")
+
+
+def may_hold_secrets(text: str) -> bool:
+    """A quick test of any text, also of JSON. If it says no, there is nothing to mask."""
+    text = text.lower()
+    return any(any(map(text.__contains__, words)) and hint.search(text) for words, hint in _HINTS.items())
 
 
 def masked(value: Any) -> Any:
@@ -160,9 +171,24 @@ def masked_repeats(text: str, stored_arguments: str) -> str:
     )
 
 
+def without_repeats(text: str, stored_arguments: str) -> str:
+    """Return output or an error to be stored. Pages mask the rest, but will lack the real arguments."""
+    return codec.storable(text, part=partial(_part_without_repeats, _secrets_of(stored_arguments)))
+
+
+def has_masked_secret(value: Any) -> bool:
+    """Whether a mask stands in the place of a secret, as in arguments that were copied from a page."""
+    return any(MASK in secret for secret in _secrets_in(value))
+
+
+def refuse_masks(arguments: Any) -> None:
+    if has_masked_secret(arguments):
+        raise InvalidInput(f"The arguments have {MASK} in the place of a secret. Give its real value.")
+
+
 def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> str:
     """Return the beginning of stored JSON, masked. For a result, give the arguments that it may repeat."""
-    if _HINT.search(stored[:length].lower()):
+    if may_hold_secrets(stored[:length]):
         try:
             stored = msgspec.json.encode(masked(codec.decode(stored))).decode()
         except (msgspec.DecodeError, RecursionError):
@@ -174,17 +200,16 @@ def preview(stored: str, length: int = 256, *, stored_arguments: str = "") -> st
 
 def shown(task_type: str, data: Any, headers: Any) -> Any:
     """Return the arguments to show, yet to be masked. A caller may have given others, as with `argsrepr`."""
-    return (
-        headers[SHOWN_HEADER]
-        if isinstance(headers, dict) and SHOWN_HEADER in headers
-        else named(task_type, data)
-    )
+    if not (isinstance(headers, dict) and SHOWN_HEADER in headers):
+        return named(task_type, data)
+    return data if headers[SHOWN_HEADER] is IN_DATA else headers[SHOWN_HEADER]
 
 
 def shown_json(task_type: str, data: str, headers: str | None) -> str:
     """As `shown`, from stored JSON to stored JSON."""
     if headers and f'"{SHOWN_HEADER}":' in headers and SHOWN_HEADER in (decoded := codec.decode(headers)):
-        return msgspec.json.encode(decoded[SHOWN_HEADER]).decode()
+        chosen = decoded[SHOWN_HEADER]
+        return data if chosen is IN_DATA else msgspec.json.encode(chosen).decode()
     return named_json(task_type, data)
 
 
@@ -245,6 +270,7 @@ def _by_name(task_type: str, args: list[Any]) -> dict[Any, Any]:
     return fitting | ({"args": args[len(fitting) :]} if args else {})
 
 
+@lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
@@ -264,6 +290,11 @@ def _masked_part(secrets: Sequence[str], text: str, start: int, end: int) -> str
     return _with_masks(text, start, end, sorted(spans))
 
 
+def _part_without_repeats(secrets: Sequence[str], text: str, start: int, end: int) -> str:
+    spans = [*_repeats(secrets, text, start, end), *_halves(secrets, text, start, end)]
+    return _with_masks(text, start, end, sorted(spans))
+
+
 def _with_masks(text: str, start: int, end: int, spans: list[Span]) -> str:
     """Return `text[start:end]` with one mask for each run of overlapping spans."""
     pieces: list[str] = []
@@ -276,7 +307,7 @@ def _with_masks(text: str, start: int, end: int, spans: list[Span]) -> str:
 
 
 def _introduced(text: str) -> list[re.Match[str]]:
-    return [*re.finditer(_INTRODUCED, text), *_IN_URL.finditer(text)] if _HINT.search(text.lower()) else []
+    return [*re.finditer(_INTRODUCED, text), *_IN_URL.finditer(text)] if may_hold_secrets(text) else []
 
 
 def _repeats(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator[Span]:
@@ -313,7 +344,7 @@ def _halves(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator
 def _secrets_of(stored_arguments: str) -> list[str]:
     """Each also as an exception, JSON and a page show it. If they are too many, the longest."""
     found: set[str] = set()
-    if _HINT.search(stored_arguments.lower()):
+    if may_hold_secrets(stored_arguments):
         with suppress(msgspec.DecodeError, RecursionError):
             decoded, is_tagged = codec.decode(stored_arguments), '"__type__"' in stored_arguments
             for secret in _secrets_in([decoded, readable(decoded)] if is_tagged else decoded):

@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from tasks_app.core import codec, progress, registry
-from tasks_app.core.masking import named_json
+from tasks_app.core.masking import named_json, without_repeats
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.core.task_log import TaskLog
@@ -122,6 +122,10 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
         self.reported = done, total
         self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS
 
+    def stored_output(self) -> str | None:
+        """The history may not keep the arguments by which pages could tell their secrets in it."""
+        return self.output and without_repeats(self.output, named_json(self.type, self.data))
+
     def add_to_log(self, line: str) -> None:
         self.logged = self.logged or TaskLog(named_json(self.type, self.data))
         self.logged.add(line)
@@ -181,7 +185,7 @@ def store_output(tasks: Iterable[ClaimedTask]) -> None:
         db.query(
             f"""UPDATE {TASKS} SET output = %(output)s, log = %(log)s, progress = %(progress)s
                 WHERE {still_held([task])}""",
-            output=task.output and codec.storable(str(task.output)),
+            output=task.stored_output() if isinstance(task.output, str) else None,
             log=task.logged and task.logged.text(),
             progress=task.reported and progress.as_stored(*task.reported),
         )

@@ -11,15 +11,26 @@ from django.db.models.functions import Now
 
 from tasks_app.core import codec, features
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, checkpoints, claimed, db, future, hooks, outcomes, shrinking, wakeups
+from tasks_app.engine import (
+    bulk,
+    checkpoints,
+    claimed,
+    db,
+    future,
+    history,
+    hooks,
+    outcomes,
+    shrinking,
+    wakeups,
+)
 from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.gate import unused_turns, waking
 from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import BelfryError, WrongState
-from tasks_app.models import CancelRequest, FutureTask, RunStatus, TaskRun, WorkerTask
-from tasks_app.models.runs import FAILURES
+from tasks_app.models import CancelRequest, FutureTask, TaskRun, WorkerTask
+from tasks_app.models.runs import FAILURES, UNREPEATABLE
 
 CANCEL_CHUNK = 2000
 RETRY_CHUNK = 900
@@ -263,6 +274,7 @@ def _retry_together(
                 answers[run_id] = refusal
         bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
         checkpoints.carry_over(made)
+        history.trim(made)
     return answers | made
 
 
@@ -280,7 +292,7 @@ def _take_back(runs: list[TaskRun]) -> None:
 def _task_to_repeat(run_id: int, run: TaskRun | None, for_owner: bool) -> NewTask:
     if run is None:
         raise WrongState(f"There is no run {run_id}.")
-    if run.status in (RunStatus.SUCCEEDED, RunStatus.FORWARDED) or not run.final:
+    if run.status in UNREPEATABLE or not run.final:
         raise WrongState(f"Run {run_id} is not the last run of a task that failed or was cancelled.")
     if run.owner_step is not None and not for_owner:
         raise WrongState(

@@ -29,10 +29,8 @@ WOKEN = "queue, priority, virtual_time, id"
 # For rows that are found by id. With the plain column, the planner may scan the index of their state instead.
 IS_PARKED, TOKEN = "coalesce(parked, false)", "coalesce(lock_token, 0)"
 
-_CALL = (
-    *("type", "name", "queue", "data", "options", "headers", "external_id"),
-    *("attempt", "owner_kind", "owner_id", "owner_step"),
-)
+_CALL = ("type", "name", "queue", "options", "external_id", "attempt", "owner_kind", "owner_id", "owner_step")
+_TRIMMED = ("data", "headers")  # An outcome has these if the history keeps less than the task has.
 _ATTEMPT = ("id", "create_time", "due_time", "lock_time", "worker", "output", "log", "progress", "cancelled")
 _OUTCOME = ("duration", "result", "error", "traceback", "exit_code", "external_result")
 # A short statement that the planner overrates would spend 20 ms being compiled.
@@ -44,15 +42,22 @@ def as_json(values: Any) -> str:
 
 
 def _insert_runs(now: str, started_at: str) -> str:
-    """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries."""
+    """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries.
+
+    That makes the run the task's last, from which somebody may retry it, so it keeps the real arguments.
+    """
+    is_cancelled = "t.cancelled AND o.status <> 'succeeded'"
+    kept = [
+        f"CASE WHEN {is_cancelled} THEN t.{name} ELSE coalesce(o.{name}, t.{name}) END" for name in _TRIMMED
+    ]
     return f"""
-        INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME)}, create_time, task_id, worker, output,
+        INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME + _TRIMMED)}, create_time, task_id, worker, output,
                             log, progress, due_at, started_at, finished_at, final, status)
-        SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME])},
+        SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME] + kept)},
                t.create_time, t.id, t.worker, coalesce(o.output, t.output),
                coalesce(o.log, t.log), coalesce(o.progress, t.progress),
                t.due_time, coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
-               CASE WHEN t.cancelled AND o.status <> 'succeeded' THEN 'cancelled' ELSE o.status END
+               CASE WHEN {is_cancelled} THEN 'cancelled' ELSE o.status END
     """
 
 
@@ -187,7 +192,7 @@ class PostgreSQL:
         return (
             f"""
             WITH t AS (
-                DELETE FROM {TASKS} WHERE {held} RETURNING {", ".join(_CALL + _ATTEMPT)}
+                DELETE FROM {TASKS} WHERE {held} RETURNING {", ".join(_CALL + _TRIMMED + _ATTEMPT)}
             )
             {_insert_runs(self.now, self.moment("o.started"))}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0

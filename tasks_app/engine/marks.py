@@ -48,7 +48,7 @@ class _Ended(msgspec.Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, o: Outcome) -> "_Ended":
-        task, output = o.task, o.task.output and codec.storable(o.task.output)
+        task, output = o.task, o.task.stored_output()
         attempt = o.status, o.result, o.error, o.traceback, o.next_attempt, o.started, o.duration
         shown = task.logged.text() if task.logged else None, task.reported and as_stored(*task.reported)
         follows = tuple(task.sends), task.external_result, task.awaited_batch

@@ -24,8 +24,8 @@ from django.db.models.functions import Now
 from msgspec.structs import asdict, replace
 
 from tasks_app import signals
-from tasks_app.core import codec, features
-from tasks_app.engine import bulk, db, db_errors, hooks, outcomes
+from tasks_app.core import features
+from tasks_app.engine import bulk, db, db_errors, history, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.outcomes import Outcome
@@ -270,17 +270,21 @@ def _first_stored(
 
 def _store(recipient: str, left: list[_Left]) -> None:
     rows = [
-        {"owner_id": _owner(recipient, outcome), "task_id": outcome.task.id, "outcome": _encode(outcome)}
-        for outcome, _ in left
+        {"owner_id": _owner(recipient, each), "task_id": each.task.id, "outcome": _encode(recipient, each)}
+        for each, _ in left
     ]
     bulk.insert_rows(PendingEnding, [{"recipient": recipient, **row} for row in rows])
 
 
-def _encode(outcome: Outcome) -> str:
+def _encode(recipient: str, outcome: Outcome) -> str:
     stored = _Stored(*(getattr(outcome, name) for name in _Stored.__struct_fields__))
-    output, code = outcome.task.output, outcome.task.exit_code  # Whatever the task made of them.
-    output, code = codec.storable(output) if output else None, code if type(code) is int else None
-    stored.task = replace(stored.task, sends=(), logged=None, reported=None, output=output, exit_code=code)
+    task = outcome.task
+    output = task.stored_output() or None
+    code = task.exit_code if type(task.exit_code) is int else None  # Whatever the task made of it.
+    stored.task = replace(task, sends=(), logged=None, reported=None, output=output, exit_code=code)
+    if recipient not in _failable:  # Such an owner may take a success for a failure, and pass its message on.
+        data, headers = history.kept_of(outcome)
+        stored.task.data, stored.task.stored_headers = data or task.data, headers or task.stored_headers
     return msgspec.json.encode(stored).decode()
 
 

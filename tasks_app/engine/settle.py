@@ -8,7 +8,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from tasks_app import signals
 from tasks_app.core import codec, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
-from tasks_app.engine import bulk, claimed, db, db_errors, future, hooks, outcomes, owners, prepared
+from tasks_app.engine import bulk, claimed, db, db_errors, future, history, hooks, outcomes, owners, prepared
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dialects import TOKEN
 from tasks_app.engine.enqueue import enqueue_all
@@ -117,6 +117,7 @@ def _schedule_next_attempts(ended: list[Outcome]) -> None:
 
 def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Outcome]:
     ids = [outcome.task.id for outcome in ended]
+    kept = history.kept_of_all(ended)
     given, parameters = bulk.select_values(
         {
             "id": ("bigint", ids),
@@ -128,11 +129,13 @@ def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Out
             "result": ("text", [outcome.result for outcome in ended]),
             "error": ("text", [outcome.error for outcome in ended]),
             "traceback": ("text", [outcome.traceback for outcome in ended]),
-            "output": ("text", [e.task.output and codec.storable(e.task.output) for e in ended]),
+            "output": ("text", [e.task.output and e.task.stored_output() for e in ended]),
             "log": ("text", [e.task.logged and e.task.logged.text() for e in ended]),
             "progress": ("text", [e.task.reported and progress.as_stored(*e.task.reported) for e in ended]),
             "exit_code": ("integer", [outcome.task.exit_code for outcome in ended]),
             "external_result": ("text", [outcome.task.external_result for outcome in ended]),
+            "data": ("text", [each.data for each in kept]),
+            "headers": ("text", [each.headers for each in kept]),
         }
     )
     if len({outcome.task.token for outcome in ended}) == 1:

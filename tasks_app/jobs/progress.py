@@ -11,7 +11,7 @@ from django.db.models import Model, Q
 
 from tasks_app.batches import waiting
 from tasks_app.core import registry
-from tasks_app.engine import bulk, control, db, hooks, owners, recurrence
+from tasks_app.engine import bulk, control, db, history, hooks, owners, recurrence
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import Owner
 from tasks_app.engine.outcomes import Outcome
@@ -243,6 +243,8 @@ def _store(runs: list[JobRun]) -> None:
     if counted:
         _save(Job, counted.values(), _COUNTERS)
         bookmarks.note_last_runs([*counted])
+    # Steps that succeeded were trimmed at once, so only a run that has failed before has more to let go.
+    history.trim_owned(JOB, [run.pk for run in over if run.was_resumed and run.status == Status.SUCCEEDED])
     _pass_on(over)
     start_waiting([run.job for run in over])
 

@@ -1,8 +1,12 @@
 """The history of tasks."""
 
+from functools import cached_property
+from typing import Any
+
 from django.db import models
 from django.db.models import Q
 
+from tasks_app.core.trimming import RESULT_HEADER
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.tasks import HAS_EXTERNAL_ID, Call
 
@@ -19,6 +23,7 @@ class RunStatus(models.TextChoices):
 
 SUCCEEDED = RunStatus.SUCCEEDED  # For loops over all outcomes: Python 3.11 is slow to look up a member.
 FAILURES = frozenset({RunStatus.FAILED, RunStatus.TIMED_OUT, RunStatus.LOST})
+UNREPEATABLE = frozenset({RunStatus.SUCCEEDED, RunStatus.FORWARDED})  # Nobody can retry a task that ended so.
 # Only a query that repeats this gets the index. PostgreSQL would read all of it for those that go by time.
 UNSUCCESSFUL_BY_TASK = ~Q(status="succeeded") & Q(task_id__gt=0)
 # A failure that somebody may yet retry or dismiss. That of a step is taken up with its run.
@@ -70,3 +75,13 @@ class TaskRun(Call):
 
     def __str__(self) -> str:
         return f"{self.type} #{self.task_id}, attempt {self.attempt}"
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """Only such a run is sure to have its real arguments. See `engine.history`."""
+        return self.final and self.status not in UNREPEATABLE and not self.retried_as
+
+    @cached_property
+    def shown_result(self) -> Any:
+        """The result for pages to mask. Where it repeats a secret that is gone, that is masked already."""
+        return self.headers.get(RESULT_HEADER, self.result) if isinstance(self.headers, dict) else self.result

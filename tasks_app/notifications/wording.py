@@ -133,7 +133,9 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
         key, exit_code = task.id if event.scope == type_scope(task.type) else key, task.exit_code
         arguments = masking.named_json(task.type, task.data)
         shown = masking.shown_json(task.type, task.data, task.stored_headers)
-        command = command or f"{task.type} {masking.preview(shown)}".removesuffix(" {}")
+        command = command or f"{task.type} {masking.preview(shown, stored_arguments=arguments)}".removesuffix(
+            " {}"
+        )
         output = outcome.traceback if task.output is None else masking.masked_text(task.output, arguments)
         if started is None and outcome.started:
             started = datetime.fromtimestamp(outcome.started, UTC)

@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.batches.batch import Batch
 from tasks_app.celery.canvases.handle import Canvas
-from tasks_app.engine import control, db
+from tasks_app.engine import control, db, history
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs import definitions
@@ -91,6 +91,7 @@ def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
     """Note that an edited task, enqueued in this transaction, takes the place of one that did not succeed."""
     if not TaskRun.objects.filter(pk=run.pk, retried_as=None).update(retried_as=task.pk):
         raise WrongState(f"Task {run.task_id} has been retried already, so nothing was enqueued.")
+    history.trim([run.pk])
     action_log.record(user, [run], f"Retried with edits, as task {task.pk}.")
 
 

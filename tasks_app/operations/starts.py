@@ -1,7 +1,7 @@
 """Actions that make something, and return it. As in `actions`, the caller asks `access` first."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, starmap
 
 from django.db.models import Max
 from msgspec.structs import replace
@@ -10,9 +10,11 @@ from tasks_app import jobs
 from tasks_app.api.tasks import Task
 from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
+from tasks_app.core.masking import refuse_masks
 from tasks_app.engine import db
 from tasks_app.engine.enqueue import enqueue as enqueue_one
 from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs.runs import Time
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun
@@ -23,6 +25,7 @@ from tasks_app.workflows import Workflow, WorkflowHandle
 
 def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: str = "") -> WorkerTask:
     """Return a stand-in for the task's row, which a worker may have taken already."""
+    refuse_masks(arguments)
     with db.transaction():
         row = WorkerTask(id=task.enqueue_data(arguments).id, type=task.type)
         action_log.record(user, [row], f"Enqueued{via}.", action_log.ADDITION)
@@ -32,8 +35,12 @@ def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: s
 def start_batch(
     user: User, batch: Batch, calls: Iterable[tuple[Task[..., object], codec.Object]], via: str = ""
 ) -> int:
+    def member(task: Task[..., object], arguments: codec.Object) -> NewTask:
+        refuse_masks(arguments)
+        return replace(task.call_for(arguments), owner=batch.owner)
+
     with db.transaction(), batch:
-        members = (replace(task.call_for(arguments), owner=batch.owner) for task, arguments in calls)
+        members = starmap(member, calls)
         for needs_admission, alike in groupby(members, lambda new: new.options.maximum_parallel_instances):
             if needs_admission:
                 for member in alike:

@@ -78,7 +78,7 @@ def attempt(run: TaskRun) -> Facts:
     return {
         **_fields(run, "task_id", "attempt", "status", "worker"),
         **_fields(run, "started_at", "finished_at", "duration", "exit_code"),
-        "result": masking.masked_value(run.result, arguments),
+        "result": masking.masked_value(run.shown_result, arguments),
         **{name: text and masking.masked_text(text, arguments) for name, text in texts.items()},
         "log": run.log,
         "progress": _progress(run),

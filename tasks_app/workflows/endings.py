@@ -8,7 +8,7 @@ from tasks_app.batches import members
 from tasks_app.batches.members import WAITER
 from tasks_app.core import codec
 from tasks_app.core.options import MAX_LABEL_LENGTH
-from tasks_app.engine import control, db, owners
+from tasks_app.engine import control, db, history, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
@@ -35,6 +35,9 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
     concerned = WorkflowRun.objects.filter(pk__in=db.listed(run_ids))
     runs = {run.pk: run for run in progress.lock(concerned, skip_locked=True)} if any(run_ids) else {}
     held = owners.held(WorkflowRun, run_ids, runs)
+    # A task may outlast its run, as a reply does. The others are trimmed when their run is done.
+    done = {run.pk for run in runs.values() if run.finished_at and run.status == Status.DONE}
+    history.trim([ending.run_id for ending in endings if ending.run_id and _is_spent(ending, done)])
     for ending, result, run_id in zip(endings, results, run_ids, strict=True):
         if run_id in held:
             continue
@@ -55,6 +58,11 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
             _failed(progress, run, ending, blame_run=bool(run and not (was_undoing or locks.holder_of(run))))
     progress.write()
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
+
+
+def _is_spent(ending: Outcome, done: set[int]) -> bool:
+    """A failed reply is no step, so somebody may yet retry it."""
+    return ending.task.owner_id in done and ending.status is RunStatus.SUCCEEDED
 
 
 def _result_of(ending: Outcome) -> TaskResult | None:

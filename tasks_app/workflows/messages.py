@@ -93,6 +93,13 @@ class _Meta(msgspec.Struct):
     wait_until: Annotated[float, msgspec.Meta(le=25 * 10**10)] | None = None
 
 
+def without_map(stored_result: str) -> str:
+    """For the history of a run that is done. The calls of a map have records of their own."""
+    if '"map":' in stored_result and isinstance(parts := codec.decode(stored_result), dict):
+        return as_json({name: value for name, value in parts.items() if name != "map"})
+    return stored_result
+
+
 def is_wake(task_type: str) -> bool:
     return task_type == WAKE or task_type.endswith(WAKE_SUFFIX)
 

@@ -15,7 +15,7 @@ from django.db.models.expressions import RawSQL
 from tasks_app import signals
 from tasks_app.batches import members, waiting
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, db
+from tasks_app.engine import bulk, db, history
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask, Owner
@@ -38,6 +38,7 @@ class Progress:
         self._waiting: list[WorkflowRun] = []
         self._undoing: dict[int, WorkflowRun] = {}
         self._deadlines_met: list[int] = []
+        self._done: list[int] = []
         self._callers: list[int] = []  # The tasks that stand for runs which have ended.
         self._tasks: list[tuple[NewTask, WorkflowRun | None]] = []  # Each with the run that it is to hold.
 
@@ -126,6 +127,8 @@ class Progress:
     def _finish(self, run: WorkflowRun, status: Status) -> None:
         self._set_status(run, status)
         self._undoing.pop(run.pk, None)
+        if status == Status.DONE:
+            self._done.append(run.pk)
         if not (workflow := run.meta.get("workflow")):
             return
         if isinstance(caller := run.meta.get(CALLER), int):
@@ -165,6 +168,7 @@ class Progress:
                 run.task_id = task_id
         if self._changed:
             store.save(list(self._changed.values()), self.now)
+        history.trim_owned(WORKFLOW, self._done, messages.without_map)
         if self._callers:
             members.wake(
                 FutureTask.objects.filter(id__in=db.listed(self._callers), type__endswith=CALL_SUFFIX)

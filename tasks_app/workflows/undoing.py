@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tasks_app.core import codec
+from tasks_app.core import codec, masking
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
@@ -118,7 +118,10 @@ def rewind(run: WorkflowRun) -> None:
     again = log[log.index(first) :]
     if kept := [step for step in again if step not in undone]:
         raise WrongState(f"that would repeat the step {kept[0]!r}, which has no undo; start another run")
-    run.message = last_attempt(run.pk, first).data["message"]
+    given = last_attempt(run.pk, first).data["message"]
+    if masking.has_masked_secret(given):  # The run was done once, and has been sent on since.
+        raise WrongState(f"the history no longer has the secrets of the step {first!r}; start another run")
+    run.message = given
     run.step, run.steps_ahead, run.undo = first, [*again, *(run.steps_ahead or ())], None
 
 

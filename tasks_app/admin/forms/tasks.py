@@ -10,9 +10,10 @@ from django.utils import timezone
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec
-from tasks_app.core.masking import editable, masked
+from tasks_app.core.masking import MASK, editable, masked
 from tasks_app.core.names import is_function
 from tasks_app.core.options import without_inherited
+from tasks_app.engine.dialects import as_json
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun
 from tasks_app.operations import access, clock, wording
@@ -155,6 +156,7 @@ class EnqueueForm(CallForm):
             earlier = None  # The form would show the secrets in its command.
         call = {"type": earlier.type, "data": editable(earlier.type, earlier.data)} if earlier else {}
         super().__init__(request, posted, call)
+        self._lacks_secrets = bool(earlier and not earlier.can_be_repeated)
         options = (
             {**without_inherited(earlier.options), **({"name": earlier.name} if earlier.name else {})}
             if earlier
@@ -166,6 +168,11 @@ class EnqueueForm(CallForm):
         if not access.may_enqueue(self.request.user, self.cleaned_data["type"]):
             raise ValidationError(access.NOT_PRIVILEGED)
         return str(self.cleaned_data["type"])
+
+    def clean_arguments(self) -> Any:
+        if self._lacks_secrets and MASK in as_json(self.cleaned_data["arguments"]):
+            raise ValidationError("The history no longer has what is masked here. Type it again.")
+        return super().clean_arguments()
 
     def clean_run_after(self) -> Any:
         text = self.cleaned_data["run_after"]

@@ -21,6 +21,7 @@ from tasks_app.celery.canvases.progress import Part, PartState, Progress
 from tasks_app.celery.endings import tell_celery
 from tasks_app.celery.routes import app
 from tasks_app.celery.serialized import from_text
+from tasks_app.core.trimming import CELERYS_JOIN
 from tasks_app.engine import control, db, db_errors, outcomes, owners
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import WrongState
@@ -28,7 +29,6 @@ from tasks_app.models import CanvasPart, Chord, FutureTask, TaskRun, WorkerTask
 from tasks_app.models.canvases import CANVAS
 
 LOOK_SECONDS = 2.0
-CELERYS_JOIN = "celery.chord_unlock"
 
 
 @task(type="belfry.join_chord", attempts=10)

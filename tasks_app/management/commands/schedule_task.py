@@ -18,6 +18,7 @@ from tasks_app.celery.periodic.schedulers import JOB_SCHEDULER
 from tasks_app.core import codec
 from tasks_app.core.durations import parse_duration
 from tasks_app.core.limits import Concurrency, Rate
+from tasks_app.core.masking import refuse_masks
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
@@ -250,15 +251,16 @@ class Command(BelfryCommand):
 
 def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.Step:
     if command is None and task_type is not None:
-        return jobs.Call(
-            task_type.strip(), **({} if data is None else json_input.read_object("--data", data))
-        )
+        arguments = {} if data is None else json_input.read_object("--data", data)
+        refuse_masks(arguments)
+        return jobs.Call(task_type.strip(), **arguments)
     if command is None:
         raise InvalidInput("Say what to run: a task's TYPE, such as tasks_app.hello, or --shell COMMAND.")
     if task_type is not None:
         raise InvalidInput("Give a TYPE or --shell, not both. Put quotes around a command of several words.")
     if data is not None:
         raise InvalidInput("--data holds the arguments of a TYPE, so it does not go with --shell.")
+    refuse_masks(command)
     return jobs.Shell(command)
 
 

@@ -1,0 +1,78 @@
+"""What the history keeps of a call that nothing will repeat: what pages show of it, and its ids."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tasks_app.core import codec, masking
+from tasks_app.core.masking import IN_DATA, MASK, SHOWN_HEADER
+
+RESULT_HEADER = "shown_result"  # The result as pages show it, if it repeats a secret that is gone.
+CELERYS_JOIN = "celery.chord_unlock"  # Its arguments are the rest of a canvas.
+
+# Of a Celery message, the history keeps these and the headers, which hold its ids and its trace.
+_PLACE_IN_CANVAS = ("canvas_id", "retried_at")
+_COPIES_OF_ARGUMENTS = ("argsrepr", "kwargsrepr")
+
+
+class Trimmed(NamedTuple):
+    """Both are stored JSON, or None if the stored value can stay as it is."""
+
+    data: str | None = None
+    headers: str | None = None
+
+
+UNCHANGED = Trimmed()
+
+
+def trimmed(task_type: str, data: str, headers: str | None, result: str | None = None) -> Trimmed:
+    """Take and return stored JSON. Trimming a call a second time changes nothing."""
+    has_secrets = masking.may_hold_secrets(data)
+    if not (has_secrets or headers or task_type == CELERYS_JOIN):
+        return UNCHANGED
+    try:
+        kept = codec.decode(headers) if headers else {}
+        if not isinstance(kept, dict):
+            return UNCHANGED
+        _trim_message(kept)
+        kept_data = data
+        if has_secrets or SHOWN_HEADER in kept or task_type == CELERYS_JOIN:
+            kept_data = _trim_arguments(task_type, data, kept, result)
+        kept_headers = _as_json(kept) if kept else headers
+    except (msgspec.DecodeError, RecursionError):  # A damaged row must still be able to end.
+        return UNCHANGED
+    return Trimmed(
+        None if kept_data == data else kept_data, None if kept_headers == headers else kept_headers
+    )
+
+
+def _trim_message(headers: codec.Object) -> None:
+    if isinstance(message := headers.get("celery"), dict):
+        headers["celery"] = kept = {name: message[name] for name in _PLACE_IN_CANVAS if name in message}
+        if own := message.get("headers"):
+            for name in _COPIES_OF_ARGUMENTS:
+                own.pop(name, None)
+            kept["headers"] = masking.masked_by_name(own)
+    elif isinstance(call := headers.get("django"), dict) and "args" in call:
+        # They did not fit the function's signature, so they have no names, and no page shows them.
+        call["args"] = [MASK] * len(call["args"])
+
+
+def _trim_arguments(task_type: str, data: str, headers: codec.Object, result: str | None) -> str:
+    """Return the data to keep, and note in the headers what pages need to show the same as before."""
+    real, arguments = codec.decode(data), masking.named_json(task_type, data)
+    shown = masking.shown(task_type, real, headers)
+    kept = masking.masked_value(shown, arguments)
+    if result is not None:
+        value = codec.decode(result)
+        if (shown_result := masking.masked_value(value, arguments)) != masking.masked(value):
+            headers.setdefault(RESULT_HEADER, shown_result)
+    if kept == shown and SHOWN_HEADER not in headers and task_type != CELERYS_JOIN:
+        return data
+    if shown is not real:
+        headers[SHOWN_HEADER] = IN_DATA
+    return _as_json(kept)
+
+
+def _as_json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
