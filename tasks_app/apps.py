@@ -27,6 +27,7 @@ PLUGGED_IN = (
     "operations.absences",
     "retention",
     "celery.backend",
+    "celery.canvases.sweep",
     "celery.endings",
     "celery.retrying",
     "celery.unknown",

@@ -16,6 +16,7 @@ if os.environ.get("BELFRY_TEST_SPAWN"):  # As on macOS, where Celery is not told
     billiard.set_start_method("spawn", force=True)
 CELERY_WORKER_PROC_ALIVE_TIMEOUT = 60  # On a busy machine, a spawned start takes longer than Celery waits.
 CELERY_WORKER_POOL_START_METHOD = os.environ.get("CELERY_WORKER_POOL_START_METHOD", "fork")
+CELERY_ACCEPT_CONTENT = ["json", "application/x-scrambled"]  # The second is from `sample.logins`.
 CELERY_TASK_ROUTES = {"tests.sample.adopted.render": {"queue": "gpu"}}
 _TASKS_API = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
 TASKS = {

@@ -21,7 +21,7 @@ from django.db.models.functions import Now
 from kombu.exceptions import EncodeError
 
 from tasks_app import conf
-from tasks_app.celery import attempts, chords, database, extended, publishing
+from tasks_app.celery import attempts, chords, database, publishing, redaction
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
 from tasks_app.celery.routes import app as project_app
@@ -72,7 +72,8 @@ class Backend(celery_internals.ResultStore):
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_: Any
     ) -> Any:
         result = self.encode_result(result, state)
-        meta = self._encoded(result, state, traceback, request)
+        kept = redaction.of_retry(result, traceback) if state == states.RETRY else (result, traceback)
+        meta = self._encoded(kept[0], state, kept[1], request)
         if not (attempt := _ending_attempt(str(task_id))):
             self._write_state(str(task_id), state, meta)
         elif attempt.report is None:
@@ -227,7 +228,7 @@ class Backend(celery_internals.ResultStore):
     def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
         if self._is_extended:
             meta = celery_internals.full_meta(self, result, state, traceback, request)
-            meta |= extended.shown_arguments(request) if "args" in meta else {}
+            meta |= redaction.shown_arguments(request) if "args" in meta else {}
         else:
             meta = {"result": result}
             for key, value in (

@@ -61,7 +61,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
     content_encoding: str = "utf-8"
     links_sent: bool = False
     canvas_id: int | None = None  # It is 0 until a new canvas has its row.
-    shares: bool = False  # Whether the canvas has references, which `sharing` resolves.
+    shares: list[str] = []  # The digests that the canvas refers to, which `sharing` resolves.
     refusal: str | None = None  # Why the call must fail without starting.
     retried_at: float = 0  # When somebody last retried it by hand, which lifts earlier revocations.
 
@@ -229,7 +229,10 @@ class Message(msgspec.Struct):
         canvas = self.carried
         if with_canvas and self.stored.shares and self.stored.canvas_id:
             self.shared = Shared()
-            canvas = self.shared.resolve(canvas, self.stored.canvas_id, app)
+            # A run that was trimmed has no canvas, but the body of its chord may share what it shared.
+            is_trimmed = not self.stored.canvas and self.stored.body is None
+            also = self.stored.shares if is_trimmed else ()
+            canvas = self.shared.resolve(canvas, self.stored.canvas_id, app, also)
         if self.stored.links_sent:
             canvas = canvas | {"callbacks": None, "chain": None}
         self.payload = args, kwargs, canvas

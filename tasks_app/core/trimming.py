@@ -11,7 +11,7 @@ RESULT_HEADER = "shown_result"  # The result as pages show it, if it repeats a s
 CELERYS_JOIN = "celery.chord_unlock"  # Its arguments are the rest of a canvas.
 
 # Of a Celery message, the history keeps these and the headers, which hold its ids and its trace.
-_PLACE_IN_CANVAS = ("canvas_id", "retried_at")
+_PLACE_IN_CANVAS = ("canvas_id", "retried_at", "shares")
 _COPIES_OF_ARGUMENTS = ("argsrepr", "kwargsrepr")
 
 
@@ -25,10 +25,15 @@ class Trimmed(NamedTuple):
 UNCHANGED = Trimmed()
 
 
+def may_need_masking(data: str) -> bool:
+    """Arguments by position, as in a signature, have no names that would give their secrets away."""
+    return '"args"' in data or masking.may_hold_secrets(data)
+
+
 def trimmed(task_type: str, data: str, headers: str | None, result: str | None = None) -> Trimmed:
     """Take and return stored JSON. Trimming a call a second time changes nothing."""
-    has_secrets = masking.may_hold_secrets(data)
-    if not (has_secrets or headers or task_type == CELERYS_JOIN):
+    has_secrets = may_need_masking(data)
+    if not (has_secrets or headers):
         return UNCHANGED
     try:
         kept = codec.decode(headers) if headers else {}
@@ -36,7 +41,7 @@ def trimmed(task_type: str, data: str, headers: str | None, result: str | None =
             return UNCHANGED
         _trim_message(kept)
         kept_data = data
-        if has_secrets or SHOWN_HEADER in kept or task_type == CELERYS_JOIN:
+        if has_secrets or SHOWN_HEADER in kept:
             kept_data = _trim_arguments(task_type, data, kept, result)
         kept_headers = _as_json(kept) if kept else headers
     except (msgspec.DecodeError, RecursionError):  # A damaged row must still be able to end.

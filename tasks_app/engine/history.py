@@ -6,18 +6,24 @@ only those that had to wait are rewritten later, by whoever ends their wait.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Now
 
 from tasks_app.core import masking
-from tasks_app.core.trimming import CELERYS_JOIN, UNCHANGED, Trimmed, trimmed
+from tasks_app.core.trimming import UNCHANGED, Trimmed, may_need_masking, trimmed
 from tasks_app.engine import bulk, db
 from tasks_app.engine.checkpoints import CHECKPOINTS
 from tasks_app.engine.dialects import RUNS
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.models import Notification, TaskRun
+from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
+from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import UNREPEATABLE
 from tasks_app.models.workflows import WORKFLOW
 
 READ_ROWS = 200  # Each may be megabytes.
+TOLD_WITHIN = timedelta(hours=1)  # By then Celery has heard of a call that another has absorbed.
 _TEXTS = ("error", "traceback", "output", "log")
 _COLUMNS = ("id", "data", "headers", "result", *_TEXTS)
 
@@ -26,12 +32,9 @@ ResultTrimmer = Callable[[str], str]
 
 def kept_of_all(ended: Sequence[Outcome]) -> list[Trimmed]:
     """This is on the hot path. One look at all the arguments together spares most sets a look at each."""
-    if masking.may_hold_secrets("".join([outcome.task.data for outcome in ended])):
+    if may_need_masking("".join([outcome.task.data for outcome in ended])):
         return [*map(kept_of, ended)]
-    return [
-        kept_of(outcome) if outcome.task.stored_headers or outcome.task.type == CELERYS_JOIN else UNCHANGED
-        for outcome in ended
-    ]
+    return [kept_of(outcome) if outcome.task.stored_headers else UNCHANGED for outcome in ended]
 
 
 def kept_of(outcome: Outcome) -> Trimmed:
@@ -47,6 +50,21 @@ def _is_needed_whole(ending: Outcome) -> bool:
         ending.status not in UNREPEATABLE
         or task.owner_kind == WORKFLOW  # After an undo, a run resumes with the message that a step was given.
         or bool(task.absorbed_by and task.external_id)  # Celery has yet to send what follows the call.
+    )
+
+
+def spent_runs() -> QuerySet[TaskRun]:
+    """The runs whose real arguments nothing can need, whether they still have them or not."""
+    owner = {"pk": OuterRef("owner_id"), "finished_at__isnull": False}
+    succeeded = Exists(JobRun.objects.filter(status=JobRun.Status.SUCCEEDED, **owner))
+    done = Exists(WorkflowRun.objects.filter(status=WorkflowRun.Status.DONE, **owner))
+    is_told = Q(absorbed_by=None) | Q(finished_at__lt=Now() - TOLD_WITHIN)
+    return TaskRun.objects.filter(
+        Q(final=False)
+        | Q(retried_as__isnull=False)
+        | Q(is_told, ~Q(owner_kind=WORKFLOW), status__in=sorted(UNREPEATABLE))
+        | Q(succeeded, owner_kind=JOB)
+        | Q(done, owner_kind=WORKFLOW)
     )
 
 

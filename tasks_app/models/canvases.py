@@ -46,7 +46,7 @@ class SharedSignatures(models.Model):
     """What many calls of a canvas would each carry, such as the rest of a chain or a chord's body.
 
     These rows hold all the arguments that a canvas has beside its tasks. Only a part that may yet run, or be
-    retried, reads them.
+    retried, reads them, so they go when there is none.
     """
 
     canvas = models.ForeignKey(
@@ -56,6 +56,7 @@ class SharedSignatures(models.Model):
     content = models.TextField(help_text="As the serializer wrote it.")
     content_type = models.TextField()
     content_encoding = models.TextField()
+    is_reserved = models.BooleanField(db_default=False, help_text="For a group that is still being sent.")
 
     class Meta:
         default_permissions = ()

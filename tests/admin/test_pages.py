@@ -292,9 +292,9 @@ def test_an_action_on_all_that_match_asks_first_and_logs_only_changes(admin_clie
 
 @pytest.mark.once
 def test_a_task_is_enqueued_again_with_edits_and_its_secret(admin_client):
-    sign_in.using(queue="auth", name="ada").enqueue("ada", "hunter2")
-    [run] = testing.run_due()
-    path = f"workertask/add/?like={run.pk}"
+    cancelled = sign_in.using(queue="auth", name="ada").enqueue("ada", "hunter2")
+    cancelled.cancel()
+    path = f"workertask/add/?like={cancelled.run.pk}"
     form = form_of(admin_client, path)
     form |= {"arguments": form["arguments"][0].replace("ada", "bob"), "run_after": "2090-03-01 09:00"}
 

@@ -374,7 +374,7 @@ def test_a_unique_call_takes_the_newest_headers_and_hides_what_the_newest_hid(ru
 
     seen = first.get(timeout=10)
     assert (seen["id"], seen["args"], seen["headers"]) == (first.id, ["secret"], {"tenant": "b"})
-    assert TaskHandle.of(first).run.headers["shown_arguments"] == {"args": "(hidden)"}
+    assert TaskHandle.of(first).run.data == {"args": "(hidden)"}
 
 
 @pytest.mark.once

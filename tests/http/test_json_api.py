@@ -187,7 +187,9 @@ def test_secrets_are_masked(root):
     run, flow = jobs.run(job), flows.plain.start({"token": "hunter2", "result": "hunter2"})
     flow.send_event("go", {"secret": "hunter2"})
     work()
-    TaskRun.objects.filter(task_id=task.id).update(output="Saw hunter2", result=["hunter2"])
+    # As 0.2.0 has stored it, with the real arguments.
+    whole = {"data": {"value": {"password": "hunter2", "note": "it is hunter2"}}, "headers": None}
+    TaskRun.objects.filter(task_id=task.id).update(output="Saw hunter2", result=["hunter2"], **whole)
     paths = [f"tasks/{task.id}", f"jobs/{job.pk}", f"job-runs/{run.pk}", f"workflow-runs/{flow.id}"]
 
     answers = [str(root.get(path)) for path in [*paths, "tasks", f"workflow-runs/{flow.id}/events"]]

@@ -50,6 +50,7 @@ class Recorder:
         self.is_sending_errbacks = False
         self.open_groups = 0  # While a group is being sent, the rows of its members are written in sets.
         self.shared = Shared()
+        self._has_reserved = False  # Whether signatures are stored for members that are still to come.
         self._sender: str | None = None
         self._inline_links = 0  # Of the chain that the sender carried in its own message.
         self._last: _Packed | None = None
@@ -85,7 +86,7 @@ class Recorder:
             self._outline.add_call(headers, last.packed, self._sender)
             self._note_outlined()
             return last.packed, last.marks
-        self.shared.has_referred = False
+        self.shared.referred.clear()
         new = {name: self.shared.without_known(value) for name, value in canvas.items()}
         ids.check_signatures(new.values())
         if not self._takes(headers, canvas):
@@ -96,7 +97,7 @@ class Recorder:
             name: value if self._is_short(name, value) else self.shared.pack(canvas[name], serializer)
             for name, value in new.items()
         }
-        marks |= {"canvas_id": 0} | ({"shares": True} if self.shared.has_referred else {})
+        marks |= {"canvas_id": 0} | ({"shares": sorted(self.shared.referred)} if self.shared.referred else {})
         self._last = _Packed(headers.get("group"), canvas, packed, marks) if self.open_groups else None
         return packed, marks
 
@@ -124,6 +125,8 @@ class Recorder:
     def must_write(self, calls: Sequence[NewTask]) -> bool:
         if self.canvas_id is None:
             return any(map(_is_part, calls))
+        if self._has_reserved and not self.open_groups:
+            return True
         return bool(self.shared.unsaved) or len(self._unsaved) >= (PART_ROWS if self.open_groups else 1)
 
     @contextmanager
@@ -134,10 +137,13 @@ class Recorder:
             return
         with transaction.atomic():
             canvas_id = self.canvas_id or bulk.insert_one(TaskCanvas, {"name": calls[0].type})
-            _write_signatures(canvas_id, self.shared)
+            _write_signatures(canvas_id, self.shared, is_reserved=bool(self.open_groups))
+            if self._has_reserved and not self.open_groups:
+                SharedSignatures.objects.filter(canvas=canvas_id, is_reserved=True).update(is_reserved=False)
             _write_parts(canvas_id, [*self._unsaved.values()])
             yield [_owned(call, canvas_id) for call in calls]
         self.canvas_id = canvas_id
+        self._has_reserved = bool(self.open_groups and (self._has_reserved or self.shared.unsaved))
         self._unsaved.clear()
         self.shared.unsaved.clear()
 
@@ -174,13 +180,14 @@ def _owned(call: NewTask, canvas_id: int) -> NewTask:
     return replace(call, headers=headers, owner=call.owner or Owner(CANVAS, canvas_id, None))
 
 
-def _write_signatures(canvas_id: int, shared: Shared) -> None:
+def _write_signatures(canvas_id: int, shared: Shared, *, is_reserved: bool) -> None:
     statement = f"""INSERT INTO {SharedSignatures._meta.db_table}
-                        (canvas_id, digest, content, content_type, content_encoding)
-                    VALUES (%(canvas)s, %(digest)s, %(content)s, %(content_type)s, %(content_encoding)s)
+                        (canvas_id, digest, content, content_type, content_encoding, is_reserved)
+                    VALUES (%(canvas)s, %(digest)s, %(content)s, %(content_type)s, %(content_encoding)s,
+                            %(is_reserved)s)
                     ON CONFLICT DO NOTHING"""
     for digest, stored in sorted(shared.unsaved.items()):
-        db.query(statement, canvas=canvas_id, digest=digest, **stored._asdict())
+        db.query(statement, canvas=canvas_id, digest=digest, is_reserved=is_reserved, **stored._asdict())
 
 
 def _write_parts(canvas_id: int, parts: list[Planned]) -> None:

@@ -4,7 +4,7 @@ A message then has a reference in its place. Celery keeps a chain in reverse ord
 end, so every later link refers to the same list, and only says how much of it is left.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -33,15 +33,20 @@ class Shared:
 
     def __init__(self) -> None:
         self.unsaved: dict[str, Serialized] = {}
-        self.has_referred = False
+        self.referred: set[str] = set()
         self.may_add = True
         self._read: dict[str, Serialized] = {}
         self._added: set[str] = set()
         self._values: dict[str, Any] = {}  # By digest, those that were last used at the end.
         self._read_again: Callable[[], None] | None = None
 
-    def resolve(self, canvas: Mapping[str, Any], canvas_id: int, app: Any) -> codec.Object:
-        """Return what a message carries, with its references replaced by what they stand for."""
+    def resolve(
+        self, canvas: Mapping[str, Any], canvas_id: int, app: Any, also: Iterable[str] = ()
+    ) -> codec.Object:
+        """Return what a message carries, with its references replaced by what they stand for.
+
+        What is sent next may refer to those, and to the digests in `also`.
+        """
 
         def whole(value: Any) -> Any:
             if not is_reference(value):
@@ -57,6 +62,8 @@ class Shared:
             is_flat = is_readable and REFERENCE not in stored.content
             return stored.load(app) if is_flat else _map_followers(stored.load(app), whole)
 
+        for digest in also:
+            load(digest)
         # The task may change the copy that it gets, so what it sends is compared with another.
         self._read_again = lambda: self._values.update({digest: load(digest) for digest in [*self._read]})
         return {name: whole(value) for name, value in canvas.items()}
@@ -93,7 +100,7 @@ class Shared:
         return self._reference(digest, value)
 
     def _reference(self, digest: str, value: Any) -> codec.Object:
-        self.has_referred = True
+        self.referred.add(digest)
         return {REFERENCE: digest} if isinstance(value, dict) else {REFERENCE: digest, "count": len(value)}
 
 

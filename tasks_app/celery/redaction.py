@@ -1,4 +1,4 @@
-"""The arguments that Belfry's result backend stores under `result_extended`: those that pages show."""
+"""What Belfry's result backend stores of a call's arguments, which is no more than pages show."""
 
 from typing import Any
 
@@ -9,8 +9,18 @@ from tasks_app.core import codec, masking
 from tasks_app.models import TaskRun
 
 
+def of_retry(error: Any, traceback: str | None) -> tuple[Any, str | None]:
+    """Return the encoded error of an attempt that another follows, without the secrets that it repeats."""
+    if not ((attempt := attempts.current.get()) and masking.may_hold_secrets(attempt.claimed.data)):
+        return error, traceback
+    arguments = masking.named_json(attempt.claimed.type, attempt.claimed.data)
+    if isinstance(error, dict):  # Under pickle it is the exception itself.
+        error = {**error, "exc_message": masking.masked_value(described(error.get("exc_message")), arguments)}
+    return error, traceback and masking.masked_repeats(traceback, arguments)
+
+
 def shown_arguments(request: Any) -> codec.Object:
-    """Return the `args` and `kwargs` for the result of a request. A hidden part is the text that hides it."""
+    """Return the `args` and `kwargs` for `result_extended`. A hidden part is the text that hides it."""
     task_type = getattr(request, "task", None) or ""
     args, kwargs = getattr(request, "args", None), getattr(request, "kwargs", None)
     if not (args or kwargs):

@@ -1,0 +1,164 @@
+"""Pages, retries and old rows, now that the history keeps only what is shown."""
+
+import json
+from hashlib import sha256
+from io import StringIO
+
+import pytest
+from django.contrib.auth.models import User
+from django.core.management import CommandError, call_command
+from django.db.models.functions import Now
+
+from tasks_app import testing
+from tasks_app.core.masking import MASK
+from tasks_app.engine import claimed, outcomes, owners
+from tasks_app.engine.settle import settle
+from tasks_app.exceptions import InvalidInput
+from tasks_app.models import ApiToken, IdempotencyKey, Notification, RunStatus, TaskRun, WorkerTask
+from tasks_app.operations import idempotency
+from tests.sample import logins
+from tests.sample.logins import log_in, pay
+from tests.support.dump import places_that_hold
+from tests.support.pages import form_of, post, read
+
+pytestmark = pytest.mark.django_db
+
+MARK = "x7-Marked-9f3q"
+
+
+def claim(handle):
+    return claimed.lock([handle.id], claimed.new_token(), key=0, worker="here")[0]
+
+
+def test_a_result_stays_whole_and_pages_still_mask_what_it_repeats(admin_client):
+    handle = logins.quote.enqueue(MARK)
+    [run] = testing.run_due()
+
+    assert handle.wait() == f"You said {MARK}"
+    assert places_that_hold(MARK) == {"tasks_app_taskrun.result"}
+    call_command("tasks", "show", str(handle.id), stdout=(shown := StringIO()))
+    for text in read(admin_client, f"taskrun/{run.pk}/change/"), shown.getvalue():
+        assert f"You said {MASK}" in text
+        assert MARK not in text
+
+
+def test_what_is_shown_of_a_hidden_call_is_still_found(admin_client, transactional_db):
+    pay.apply_async([MARK], argsrepr="(<Visa>,)")
+    [run] = testing.run_due()
+
+    for word, found in ("Visa", [run]), (MARK, []):
+        page = admin_client.get("/admin/tasks_app/taskrun/", {"q": word})
+        assert list(page.context["cl"].result_list) == found
+    assert "Edit and enqueue" not in read(admin_client, f"taskrun/{run.pk}/change/")
+
+
+@pytest.mark.parametrize("user", ["ada", f"named after {MARK}"])
+def test_a_copy_of_a_success_needs_its_secret_again(admin_client, user):
+    log_in.enqueue(user, MARK)
+    [run] = testing.run_due()
+    path = f"workertask/add/?like={run.pk}"
+    form = form_of(admin_client, path)
+    partly_typed = json.dumps({**json.loads(form["arguments"][0]), "password": MARK, "user": f"of {MASK}"})
+
+    for arguments in form["arguments"], partly_typed:
+        assert "Type it again" in post(admin_client, path, form | {"arguments": arguments}).text
+    assert not WorkerTask.objects.exists()
+
+    post(admin_client, path, form | {"arguments": form["arguments"][0].replace(MASK, MARK)})
+    testing.assert_enqueued(log_in, user, MARK)
+
+
+@pytest.mark.parametrize("arguments", [{"password": MASK}, {"user": f"https://ada:{MASK}@example.com"}])
+def test_no_face_enqueues_a_mask_in_the_place_of_a_secret(client, admin_user, arguments):
+    failed = log_in.enqueue("ada", MARK, "shut")
+    testing.run_due(allow_failures=True)
+    bearer = {"Authorization": f"Bearer {ApiToken(user=admin_user, name='test').issue()}"}
+    call = {"type": log_in.type, "arguments": {"user": "ada", "password": "real"} | arguments}
+
+    for path, body in ("tasks", call), (f"tasks/{failed.id}/retry", {"arguments": arguments}):
+        answer = client.post(f"/api/v1/{path}", body, "application/json", headers=bearer)
+        assert (answer.status_code, "real value" in answer.text) == (422, True)
+    with pytest.raises(InvalidInput, match="real value"):
+        failed.retry(**arguments)
+    with pytest.raises(CommandError, match="real value"):
+        call_command("schedule_task", log_in.type, "--data", json.dumps(call["arguments"]))
+    assert not WorkerTask.objects.exists()
+
+    call["arguments"] = {"user": f"{MASK} is just text here", "password": "real"}
+    assert client.post("/api/v1/tasks", call, "application/json", headers=bearer).status_code == 201
+
+
+def test_an_attempt_that_a_cancel_makes_the_last_can_be_retried():
+    handle = logins.log_in_at_last.enqueue("ada", MARK)
+    task = claim(handle)
+    WorkerTask.objects.update(cancelled=True)  # While it runs, and unknown to it.
+    settle([outcomes.failed(task, "Bad luck.")])
+
+    handle.retry()
+
+    testing.assert_enqueued(logins.log_in_at_last, "ada", MARK)
+    assert places_that_hold(MARK) == {"tasks_app_workertask.data"}
+
+
+def test_an_ending_that_has_to_wait_holds_no_secret_of_a_success(monkeypatch):
+    monkeypatch.setitem(owners._handlers, owners._observers[0], lambda endings: endings)
+    task = claim(log_in.enqueue("ada", MARK))
+    task.output = f"Got {MARK}"
+    settle([outcomes.Outcome(task, RunStatus.SUCCEEDED)])
+
+    assert "tasks_app_pendingending.outcome" in places_that_hold('"ada"')
+    assert places_that_hold(MARK) == set()
+
+
+def test_a_notification_has_no_secret_that_another_argument_repeats():
+    log_in.enqueue(f"named after {MARK}", MARK, "shut")
+    testing.run_due(allow_failures=True)
+
+    assert f"named after {MASK}" in Notification.objects.get().body
+    assert places_that_hold(MARK) == {"tasks_app_taskrun.data"}
+
+
+def test_an_idempotency_key_gives_no_way_to_test_a_guess(settings):
+    user, request = User.objects.create(username="ada"), {"password": MARK}
+    plain = sha256(json.dumps(request).encode()).hexdigest()
+    assert idempotency.once(user, "key", request, lambda: 7) == (7, True)
+    assert places_that_hold(plain) == set()
+
+    settings.SECRET_KEY, settings.SECRET_KEY_FALLBACKS = "rotated", [settings.SECRET_KEY]
+    assert idempotency.once(user, "key", request, lambda: 8) == (7, False)
+    with pytest.raises(idempotency.KeyReused):
+        idempotency.once(user, "key", {"password": "another"}, lambda: 8)
+
+    IdempotencyKey.objects.update(request=plain)  # As 0.2.0 has stored it.
+    assert idempotency.once(user, "key", request, lambda: 8) == (7, False)
+
+
+def test_old_rows_stay_as_they_are_until_they_are_trimmed_by_hand(transactional_db):
+    def old(task_id, status, **fields):
+        message = {"headers": {"argsrepr": repr(("ada", MARK)), "root_id": "root"}, "body": f" {MARK}"}
+        row = {"type": logins.log_in_with_celery.name, "final": True, "output": f"Saw {MARK}"}
+        row |= {"data": {"user": "ada", "password": MARK}, "headers": {"celery": message}} | fields
+        return TaskRun.objects.create(task_id=10**6 + task_id, status=status, finished_at=Now(), **row)
+
+    success = old(1, "succeeded")
+    old(1, "failed", final=False)
+    by_position = {"data": {"__celery__": {"args": ["ada", MARK]}}, "headers": None, "error": f"Not {MARK}"}
+    of_first_release = old(2, "failed", retried_as=1, **by_position)
+    Notification.objects.create(
+        run_model="taskrun", run_id=of_first_release.pk, body=f"Not {MARK}", facts={"error": f"Not {MARK}"}
+    )
+    needed = [old(3, "failed"), old(4, "succeeded", owner_kind="workflow", owner_id=1)]
+    log_in.enqueue("bob", "another")
+    testing.run_due()
+    assert TaskRun.objects.filter(data__contains=MARK).count() == 5
+
+    for expected in "3", "0":
+        call_command("trimhistory", stdout=(said := StringIO()))
+        assert said.getvalue() == f"Trimmed task runs: {expected}\n"
+
+    assert list(TaskRun.objects.filter(data__contains=MARK).order_by("id")) == needed
+    success.refresh_from_db()
+    assert success.data == {"user": "ada", "password": MASK}
+    assert success.headers == {"celery": {"headers": {"root_id": "root"}}}
+    TaskRun.objects.filter(pk__in=[run.pk for run in needed]).delete()
+    assert places_that_hold(MARK) == set()
