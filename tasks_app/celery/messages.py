@@ -103,7 +103,7 @@ class _Row(NamedTuple):
 
 def hides_arguments(serializer: str) -> bool:
     """Whether the serializer is the project's own. That may also have taken the name of one of Celery's."""
-    content_type = serialization.registry.name_to_type.get(serializer)
+    content_type = celery_internals.content_type_of(serializer)
     return serializer not in OPEN_SERIALIZERS or content_type not in OPEN_FORMATS
 
 

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from tasks_app.core import codec
 
 _state: Any = import_module("celery._state")
+_serializers: Any = import_module("kombu.serialization").registry
 _BaseBackend: Any = import_module("celery.backends.base").BaseBackend
 
 # Celery makes an app of this name when something asks for the current app too early.
@@ -41,11 +42,16 @@ def forget_backend(app: Any) -> None:
 
 
 def decoder_of(content_type: str) -> object:
-    return import_module("kombu.serialization").registry._decoders.get(content_type)
+    return _serializers._decoders.get(content_type)
 
 
 def serializer_of(content_type: str) -> str:
-    return str(import_module("kombu.serialization").registry.type_to_name[content_type])
+    return str(_serializers.type_to_name[content_type])
+
+
+def content_type_of(serializer: str) -> str | None:
+    found: str | None = _serializers.name_to_type.get(serializer)
+    return found
 
 
 def name_backend(name: str, path: str) -> None:

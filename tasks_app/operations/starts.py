@@ -35,12 +35,12 @@ def enqueue(user: User, task: Task[..., object], arguments: codec.Object, via: s
 def start_batch(
     user: User, batch: Batch, calls: Iterable[tuple[Task[..., object], codec.Object]], via: str = ""
 ) -> int:
-    def member(task: Task[..., object], arguments: codec.Object) -> NewTask:
+    def as_member(task: Task[..., object], arguments: codec.Object) -> NewTask:
         refuse_masks(arguments)
         return replace(task.call_for(arguments), owner=batch.owner)
 
     with db.transaction(), batch:
-        members = starmap(member, calls)
+        members = starmap(as_member, calls)
         for needs_admission, alike in groupby(members, lambda new: new.options.maximum_parallel_instances):
             if needs_admission:
                 for member in alike:
