@@ -6,6 +6,7 @@ from tasks_app.admin.base import BelfryAdmin, Context, answer
 from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import InvalidInput
+from tasks_app.models import WorkerTask
 from tasks_app.operations import access, limits, switches
 
 
@@ -18,7 +19,13 @@ class LimitAdmin(BelfryAdmin):
             require(may_override)
             return answer(request, lambda: _override(request.POST, request.user))
         require(self.has_view_permission(request))
-        context: Context = {"title": "Limits", "limits": limits.states(), "may_override": may_override}
+        with_keys = access.may_view(request.user, WorkerTask)
+        context: Context = {
+            "title": "Limits",
+            "limits": limits.states(with_keys=with_keys),
+            "with_keys": with_keys,
+            "may_override": may_override,
+        }
         return self.page(request, "limits.html", context)
 
 

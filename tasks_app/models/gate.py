@@ -10,6 +10,9 @@ class RateBucket(models.Model):
     limit_key = models.BigIntegerField()
     until = models.BigIntegerField(db_index=True, help_text="Microseconds since the epoch.")
     starts = models.IntegerField()
+    # A key is a digest, which does not say whose it is. Only the page of limits needs these two.
+    rate = models.BigIntegerField(null=True, blank=True, help_text="The digest of the rate's name.")
+    task_id = models.BigIntegerField(null=True, blank=True, help_text="One of the tasks that it counts.")
 
     class Meta:
         default_permissions = ()

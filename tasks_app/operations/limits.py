@@ -1,6 +1,7 @@
 """Limits as operators see them: what each allows, how much of it is in use, and what it holds."""
 
 from datetime import timedelta
+from itertools import islice
 from typing import NamedTuple
 
 from tasks_app.core.durations import format_duration
@@ -9,10 +10,16 @@ from tasks_app.engine.gate import inspection
 from tasks_app.engine.gate.rules import Kind, Rule
 from tasks_app.models import LimitOverride, WorkerTask
 from tasks_app.models.tasks import PARKED
-from tasks_app.operations import clock, counts
+from tasks_app.operations import clock, counts, limit_keys
 
 # The others have no size, and Celery's pace is changed by its `rate_limit` command.
 ADJUSTABLE = (Kind.CONCURRENCY, Kind.MAX_RUNNING, Kind.RATE)
+
+
+class FullKey(NamedTuple):
+    value: str | None  # None if it cannot be shown, or its tasks are gone.
+    task_id: int | None  # One that has it.
+    taken: int
 
 
 class LimitState(NamedTuple):
@@ -23,25 +30,42 @@ class LimitState(NamedTuple):
     taken: int  # By its busiest key.
     held: counts.Amount
     keys_held: int
+    full_keys: list[FullKey]  # The busiest few.
 
 
-def states() -> list[LimitState]:
-    found = {
-        use.rule.name: LimitState(
-            use.rule.name,
-            _in_words(use.rule),
-            None if use.override is None else _in_words(_overridden(use.rule, use.override)),
-            use.rule.kind in ADJUSTABLE,
-            use.taken,
-            _held(use.holding),
-            len(use.holding),
+def states(*, with_keys: bool = False) -> list[LimitState]:
+    """Keys are made of arguments, so ask for them only for somebody who may see tasks."""
+    uses, found = inspection.uses(), {}
+    full = {use.rule.name: _full_keys(use) if with_keys else [] for use in uses}
+    calls = limit_keys.calls([each.task.id for its_keys in full.values() for each in its_keys])
+    for rule, override, keys in uses:
+        holding = {each.key for each in keys if each.holds_tasks}
+        found[rule.name] = LimitState(
+            rule.name,
+            _in_words(rule),
+            None if override is None else _in_words(_overridden(rule, override)),
+            rule.kind in ADJUSTABLE,
+            keys[0].taken if keys else 0,
+            _held(holding),
+            len(holding),
+            [
+                FullKey(
+                    limit_keys.value(rule, each.key, calls.get(each.task.id)),
+                    each.task.id or None,
+                    each.taken,
+                )
+                for each in full[rule.name]
+            ],
         )
-        for use in inspection.uses()
-    }
     # No task has these at the moment, but the next that does will get them.
     for idle in LimitOverride.objects.exclude(name__in=found):
-        found[idle.name] = LimitState(idle.name, "", f"{idle.size:g}", False, 0, counts.Amount(0), 0)
+        found[idle.name] = LimitState(idle.name, "", f"{idle.size:g}", False, 0, counts.Amount(0), 0, [])
     return [*found.values()]
+
+
+def _full_keys(use: inspection.Use) -> list[inspection.KeyUse]:
+    full = (each for each in use.keys if each.is_full and limit_keys.is_own(use.rule, each.key, each.task))
+    return [*islice(full, inspection.BUSIEST_KEYS)]
 
 
 def why_held(task: WorkerTask) -> str:
@@ -53,6 +77,8 @@ def why_held(task: WorkerTask) -> str:
     if hold.rule.kind is Kind.PAUSE:
         return waited
     sentences = [f"It is held by the limit “{hold.rule.name}”, which allows {_in_words(hold.rule)}."]
+    if key := limit_keys.value(hold.rule, hold.key, task):
+        sentences.insert(0, f"Its key is “{key}”.")
     if hold.behind:
         sentences.append(f"Task {hold.behind} goes first.")
     if hold.seconds_left is not None:

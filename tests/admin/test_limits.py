@@ -2,11 +2,13 @@
 
 import pytest
 
-from tasks_app import Rate, scheduler_db
-from tasks_app.models import LimitOverride, LoggedAction
+from tasks_app import Concurrency, Rate, scheduler_db
+from tasks_app.models import LimitOverride, LoggedAction, TaskRun
 from tasks_app.operations import limits
 from tasks_app.testing import run_due
-from tests.sample.flow_control import sync, work
+from tests.sample.admin_pages import sign_in
+from tests.sample.flow_control import index, sync, work
+from tests.support import journal
 from tests.support.pages import post, read
 
 pytestmark = pytest.mark.django_db
@@ -74,3 +76,52 @@ def test_a_wrong_override_changes_nothing(admin_client, staff):
     ]:
         assert words in override(admin_client, **fields).text
     assert not LimitOverride.objects.exists()
+
+
+def use_of(name):
+    [state] = [each for each in limits.states(with_keys=True) if each.name == name]
+    return state.taken, [key.value for key in state.full_keys]
+
+
+def test_a_rate_that_is_used_up_shows_its_key_when_no_task_is_left(cluster, admin_client, staff):
+    cluster.worker(concurrency=1)
+    for handle in rated.enqueue_many({"customer": name} for name in ("<b>acme", "<b>acme", "zenith")):
+        handle.wait(60)
+
+    assert use_of(RATE) == (2, ["<b>acme"])
+    assert "“&lt;b&gt;acme”" in admin_client.get("/admin/tasks_app/limitoverride/").text
+    assert "acme" not in read(staff("view_limitoverride"), "limitoverride/")
+
+
+def test_a_declared_rate_counts_after_its_tasks_are_purged():
+    name = f"{index.name}: rate per 1 hour by {{customer}}"
+    for document in 1, 2:
+        index.delay("acme", document, 0)
+    assert len(run_due()) == len(journal.entries("index")) == 2
+    assert use_of(name) == (2, ["acme"])
+
+    TaskRun.objects.all().delete()
+
+    assert use_of(name) == (2, [None])
+
+
+def test_the_key_that_holds_a_task_is_named(admin_client):
+    first, second = work.using(ordered="{customer}").enqueue_many([{"customer": "acme"}] * 2)
+    assert scheduler_db.task_lock(first.id, 1, 1)
+    run_due()
+
+    assert use_of(f"{work.type}: ordered") == (1, ["acme"])
+    assert "Its key is “acme”." in read(admin_client, f"workertask/{second.id}/change/")
+
+
+def test_a_key_that_is_made_of_a_secret_is_not_shown(admin_client):
+    limited = sign_in.using(limits=[Concurrency(1, key="{password[0]}{password[1]}{password[2]}!")])
+    first, second = limited.enqueue("ada", "hunter2"), limited.enqueue("bob", "hunter2")
+    assert scheduler_db.task_lock(first.id, 1, 1)
+    run_due()
+
+    pages = read(admin_client, "limitoverride/") + read(admin_client, f"workertask/{second.id}/change/")
+
+    assert f"That of task {first.id}" in pages
+    assert "hun!" not in pages
+    assert "***!" not in pages

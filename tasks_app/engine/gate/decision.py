@@ -136,12 +136,12 @@ class Decision:
             if rule.kind is Kind.UNIQUE:
                 self._absorbing.add(task.id, key, usage.twins[key])
         if timed:
-            self.permits[task.id] = self._permit(timed)
+            self.permits[task.id] = self._permit(task.id, timed)
         if task.virtual_time and self._queue:
             self._clocks.add(self._queue, task)
             self._turns.note(task, has_started=True)
 
-    def _permit(self, timed: list[tuple[Rule, int]]) -> Permit:
+    def _permit(self, task_id: int, timed: list[tuple[Rule, int]]) -> Permit:
         usage = self._usage
         earliest = usage.next_start(timed[-1][1]) if timed[-1][0].kind is Kind.PACE else usage.now
         latest = earliest + rates.time_to_start(min([rule.seconds for rule, _ in timed]), usage.round_trip)
@@ -149,6 +149,7 @@ class Decision:
         for rule, key in timed:
             if rule.kind is Kind.RATE:
                 usage.starts[key] += 1
+                self._buckets.note_origin(key, rule.name, task_id)
                 until, window = rates.bucket_end(latest, rule.seconds), rule.seconds
             else:
                 usage.last_end[key] = next_start = earliest + rule.seconds

@@ -14,6 +14,7 @@ MICROSECONDS = 1_000_000
 BUCKETS_PER_WINDOW = 200
 # A paced task is claimed up to this long before its start, which is more than it takes to wake and claim it.
 PACE_LEAD_SECONDS = 0.05
+_COLUMNS = "limit_key, until, starts, rate, task_id"
 
 
 class _Margin:
@@ -51,6 +52,14 @@ class Permit(msgspec.Struct):
 class Buckets(Counter[tuple[int, int]]):
     """Changes to the starts in buckets, by key and end."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins: dict[int, tuple[int, int]] = {}  # By key: its `rate` and `task_id`. See `RateBucket`.
+
+    def note_origin(self, key: int, rate_name: str, task_id: int) -> None:
+        if key not in self.origins:
+            self.origins[key] = db.digest(rate_name), task_id
+
     def set_timer(self, key: int, moment: float) -> None:
         self[key, in_microseconds(moment)] += 0
 
@@ -69,11 +78,11 @@ class Buckets(Counter[tuple[int, int]]):
         if not self:
             return ()
         # In one order, so that two writers cannot deadlock.
-        rows = db.dialect().number_rows(
-            "limit_key, until, starts", [(*at, n) for at, n in sorted(self.items())]
-        )
+        changes = [(*at, n, *self.origins.get(at[0], (0, 0))) for at, n in sorted(self.items())]
+        rows = db.dialect().number_rows(_COLUMNS, changes)
         return (
-            f"""INSERT INTO {BUCKETS} (limit_key, until, starts) SELECT * FROM {rows} WHERE true
+            f"""INSERT INTO {BUCKETS} ({_COLUMNS})
+                SELECT limit_key, until, starts, nullif(rate, 0), nullif(task_id, 0) FROM {rows} WHERE true
                 ON CONFLICT (limit_key, until) DO UPDATE SET starts = {BUCKETS}.starts + excluded.starts""",
         )
 
@@ -95,8 +104,10 @@ def time_to_start(window: float, round_trip: float) -> float:
 def bring_nearer(seconds: float) -> None:
     """For tests, as if that much time had passed."""
     buckets = Buckets()
-    for key, until, starts in db.query(f"DELETE FROM {BUCKETS} RETURNING limit_key, until, starts"):
+    for key, until, starts, rate, task_id in db.query(f"DELETE FROM {BUCKETS} RETURNING {_COLUMNS}"):
         buckets[key, until - in_microseconds(seconds)] = starts
+        if rate:
+            buckets.origins[key] = rate, task_id
     for statement in buckets.statements():
         db.query(statement)
 

@@ -14,7 +14,7 @@ from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Input, ListQuery, Output, Page, Request
 from tasks_app.http.api.errors import blaming, or_refusal
-from tasks_app.operations import clock, counts, limits, switches
+from tasks_app.operations import access, clock, counts, limits, switches
 
 QueueName = Annotated[str, Path(max_length=MAX_LABEL_LENGTH)]
 Count = Annotated[int, Field(description=f"Counting stops at {counts.COUNT_CAP:,}.")]
@@ -25,12 +25,18 @@ router = Router(tags=["queues"])
 class Queue(Output):
     name: str
     paused: bool
-    workers: int
+    workers: int = Field(description="Those that would take its next task.")
     waiting: Count
     oldest: datetime | None
     held: Count
     running: Count
     failed: Count = Field(description="In the last day.")
+
+
+class FullKey(Output):
+    value: str | None = Field(description="Null if it is hidden, or its tasks have been purged.")
+    task_id: int | None = Field(description="A task that has this key.")
+    taken: int
 
 
 class Limit(Output):
@@ -41,6 +47,7 @@ class Limit(Output):
     taken: int = Field(description="By its busiest key.")
     held: Count
     keys_held: int
+    full_keys: list[FullKey] = Field(description="The busiest few, for an account that may view tasks.")
 
 
 class Done(BaseModel):
@@ -86,8 +93,12 @@ def resume_queue(request: Request, name: QueueName) -> Done:
 
 @router.get("/limits", response=or_refusal(Page[Limit]))
 def list_limits(request: Request, query: Query[ByName]) -> Page[Limit]:
-    base.viewer(request, models.LimitOverride)
-    items, rest = _page((Limit.of(each, held=each.held.number) for each in limits.states()), query)
+    user = base.viewer(request, models.LimitOverride)
+    found = limits.states(with_keys=access.may_view(user, models.WorkerTask))
+    shown = (
+        Limit.of(each, held=each.held.number, full_keys=[*map(FullKey.of, each.full_keys)]) for each in found
+    )
+    items, rest = _page(shown, query)
     return Page[Limit](items=items, next=rest)
 
 
