@@ -48,7 +48,7 @@ def remark(run: JobRun) -> str:
     if run.status != Status.SKIPPED:
         return brief(run.error)
     slots = f" ({run.slot_count:,} slots)" if run.slot_count > 1 else ""
-    return run.get_skip_reason_display() + slots
+    return run.why_skipped + slots
 
 
 class JobRunAdmin(BelfryAdmin):

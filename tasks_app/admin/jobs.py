@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from django import forms
 from django.contrib import admin
@@ -17,18 +18,22 @@ from tasks_app.admin.job_runs import remark, with_shown_status
 from tasks_app.admin.job_slots import JobSlots
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.core.durations import format_duration
-from tasks_app.core.notation import parse_id
-from tasks_app.jobs import links, slots
+from tasks_app.core.notation import parse_id, time_with_zone
+from tasks_app.jobs import links, open_slots, slots
 from tasks_app.jobs.slots import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import access, action_log, actions, diagnosis, job_rows, states, wording
+from tasks_app.schedules.after import ENDINGS
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, list_url, when
 
 STRIP_LENGTH = 10
 RUNS_SHOWN = 15
 FOLLOWERS_SHOWN = 50
 LOG_ROWS = 100
-DELETING = "A deleted job fires no more, and its name is free. Its runs go on, and stay until purged."
+DELETING = (
+    "A deleted job fires no more, and its name is free. A run that has begun goes on. Runs that still wait "
+    "for their turn are dropped, a backfill's too. Its history stays until it is purged."
+)
 MOVING = "The tenant's members will see a job's earlier runs and versions too."
 
 
@@ -120,13 +125,20 @@ class JobAdmin(JobEditing, JobSlots):
     def details(self, request: HttpRequest, job: Job) -> Context:
         runs = with_shown_status(list(job.runs.order_by("-id")[:RUNS_SHOWN]))
         offset = slots.offset(job.pk, job.spread)
+        after, awaited = links.after_of(job.schedule), open_slots.awaited(job)
+        followers = list(links.followers(job).only("name", "schedule", "is_active")[: FOLLOWERS_SHOWN + 1])
         return {
             "status": states.of_jobs([job])[job.pk],
             "schedule": wording.schedule(job.schedule),
             "next_times": wording.next_times(job.schedule, offset) if job.is_active else [],
             "offset": format_duration(offset),
             "spread": format_duration(timedelta(seconds=job.spread or 0)),
-            "followers": links.followers(job).only("name")[:FOLLOWERS_SHOWN],
+            "leaders": links.leaders(job).only("name") if after else [],
+            "waits_for_all": after and after.waits_for_all,
+            "followers": [(each, _condition(each)) for each in followers[:FOLLOWERS_SHOWN]],
+            "has_more_followers": len(followers) > FOLLOWERS_SHOWN,
+            "awaited": [(time_with_zone(each.slot, ZoneInfo(each.zone)), each.missing) for each in awaited],
+            "has_older_slots": len(awaited) == open_slots.SLOTS_SHOWN,
             "may_run": job.is_active and self.has_operate_permission(request),
             "has_slots": has_slots(job),
             "steps": wording.steps(job.steps),
@@ -134,5 +146,14 @@ class JobAdmin(JobEditing, JobSlots):
             "runs": [(run, remark(run)) for run in runs],
             "obstacles": list(diagnosis.of_job(job, request.user)),
             "may_change": self.has_change_permission(request, job),
-            "may_delete": self.has_delete_permission(request, job) and not links.followed_by_others([job]),
+            "may_delete": self.has_delete_permission(request, job) and not followers,
         }
+
+
+def _condition(follower: Job) -> str:
+    """When a follower runs, as the page of one of its jobs says it."""
+    if (after := links.after_of(follower.schedule)) is None:
+        return "whose schedule is not valid"
+    others = len(after.jobs) - 1 if after.waits_for_all else 0
+    too = "so does the other job" if others == 1 else f"so do the {others} other jobs"
+    return f"when this job {ENDINGS[after.on]}" + (f", and {too} that it waits for" if others else "")

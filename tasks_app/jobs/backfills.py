@@ -78,9 +78,8 @@ def cancel_backfill(backfill: Backfill | int) -> int:
 
 def _plan(job: Job, start: Time, end: Time, rerun: bool) -> Backfill:
     if followed := links.followed(job.schedule):
-        raise WrongState(
-            f"The job {job.name!r} has no slots of its own. Backfill {followed[0]!r}, which it follows."
-        )
+        names = f"{' and '.join(map(repr, followed)):.500}"
+        raise WrongState(f"The job {job.name!r} has no slots of its own. Backfill {names}, which it follows.")
     first, last = runs.read_time("start", start, job), runs.read_time("end", end, job, day_ends=True)
     if last < first:
         raise InvalidInput("The end of the backfill is before its start.")

@@ -12,7 +12,7 @@ from tasks_app.engine import db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
-from tasks_app.jobs import bookmarks, fields, launch, links, versions
+from tasks_app.jobs import bookmarks, fields, launch, links, references, versions
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.models.jobs import ChangeReason, Revision
@@ -111,7 +111,8 @@ def _upsert(
     chunks = (requests[start : start + CHUNK] for start in range(0, len(requests), CHUNK))
     freed: list[links.Key] = []
     jobs = [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged, freed)]
-    links.check(jobs, freed)
+    references.check(freed)
+    links.check(jobs)
     return jobs
 
 
@@ -230,8 +231,10 @@ def update(
         if _differs(current, columns):
             versions.revise([(current, columns)], Audit(by, reason, comment))
         updated = get(current)
+        if updated.name != current.name:
+            references.check([(current.tenant_id, current.name)])
         if updated.name != current.name or updated.schedule != current.schedule:
-            links.check([updated], [(current.tenant_id, current.name)])
+            links.check([updated])
         return updated
 
 
@@ -266,51 +269,49 @@ def restore(job: JobReference, version: int, **audit: Any) -> Job:
 
 
 def delete(job: JobReference, *, expected_version: int | None = None) -> None:
-    """End the job and free its name. Its versions and runs stay, and a run that is under way goes on."""
+    """End the job and free its name. Its history stays. A run that has begun goes on, and no other starts."""
     with transaction.atomic():
         current = lock(job)
         _expect(current, current.name, fields.version(expected_version))
         versions.end([current])
-        links.check([], [(current.tenant_id, current.name)])
+        references.check([(current.tenant_id, current.name)])
 
 
 @transaction.atomic
 def delete_many(jobs: Collection[Job]) -> dict[int, str]:
     """Like `delete`. Return why some were not deleted, by their ids."""
     locked, refusals = _lock_to_free(jobs)
-    if locked:
-        versions.end(locked)
-        links.check([], [(job.tenant_id, job.name) for job in locked])
+    references.must_stay(locked, refusals)
+    if going := [job for job in locked if job.pk not in refusals]:
+        versions.end(going)
     return refusals
 
 
 def _lock_to_free(jobs: Collection[Job]) -> tuple[list[Job], dict[int, str]]:
-    """Lock the jobs that can give up their names, and say why the others cannot."""
+    """Lock the jobs that are to give up their names, and say which of them are gone."""
     locked = list(lock_many([job.pk for job in jobs]).only(*bookmarks.JOB_FIELDS, "valid_from"))
-    refusals = dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
-    refusals |= {job.pk: "followed by another job" for job in links.followed_by_others(locked)}
-    return [job for job in locked if job.pk not in refusals], refusals
+    return locked, dict.fromkeys({job.pk for job in jobs} - {job.pk for job in locked}, "deleted meanwhile")
 
 
 @transaction.atomic
 def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dict[int, str]:
     """Give jobs, with their history, to a tenant or to the system. Return why some stay, by their ids."""
-    (locked, refusals), tenant_id, moving = _lock_to_free(jobs), fields.tenant_id(tenant), []
-    freed: list[links.Key] = []
-    namesakes = Job.objects.filter(tenant=tenant_id, name__in={job.name for job in locked})
-    taken = set(namesakes.values_list("name", flat=True))
+    (locked, refusals), tenant_id = _lock_to_free(jobs), fields.tenant_id(tenant)
+    names = {job.name for job in locked} | {each.name for job in locked for each in references.made_by(job)}
+    there = set(Job.objects.filter(tenant=tenant_id, name__in=names).values_list("name", flat=True))
+    taken = set(there)
     for job in locked:
         if job.name in taken:
             refusals[job.pk] = "there already" if job.tenant_id == tenant_id else "the name is taken there"
-        else:
-            taken.add(job.name)
-            freed.append((job.tenant_id, job.name))
-            job.tenant_id = tenant_id
-            moving.append(job)
+        taken.add(job.name)
+    references.must_stay(locked, refusals, names_there=there)
+    moving = [job for job in locked if job.pk not in refusals]
+    for job in moving:
+        job.tenant_id = tenant_id
     Job.objects.filter(id__in=db.listed([job.pk for job in moving])).update(tenant=tenant_id)
     comment = f"Moved to {f'the tenant {tenant}' if tenant else 'the system'}."
     versions.revise([(job, {}) for job in moving], Audit(comment=comment, **audit))
-    links.check(moving, freed)
+    links.check(moving)
     return refusals
 
 

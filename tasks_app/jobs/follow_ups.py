@@ -1,52 +1,77 @@
 """The runs that other jobs' runs set off as they end."""
 
 from collections import defaultdict
-from collections.abc import Collection
-
-from django.db.models import Q
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import NamedTuple
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine import bulk, db
-from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import slots
-from tasks_app.models import FollowUp, Job, JobRun
+from tasks_app.jobs import follow_up_skips, links, skips, slots
+from tasks_app.jobs.slots import Stretch
+from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import Missed, Overlap
 from tasks_app.schedules import After
 
 Status = JobRun.Status
 
 
+class Wanted(NamedTuple):
+    """A run of a follower, with the runs that it follows in the order in which they ended."""
+
+    job: Job
+    slot: datetime
+    zone: str
+    after: Sequence[JobRun]
+
+
 def request(ended: Collection[JobRun]) -> list[int]:
-    """Store a waiting run for each follower, without its lock, and return the ids of those jobs."""
-    by_name = defaultdict(list)
+    """Tell the followers, without their locks, and return the ids of those that may have a run to start."""
+    ended = sorted((run for run in ended if not run.job.deleted_at), key=lambda run: run.pk)
+    followers = links.followers_by_leader([run.job for run in ended])
+    wanted, news, skipped = [], [], []
     for run in ended:
-        if run.status in (Status.SUCCEEDED, Status.FAILED) and not run.job.deleted_at:
-            by_name[run.job.tenant_id, run.job.name].append(run)
-    if not by_name:
-        return []
-    tenants = Q(job__tenant=None) | Q(job__tenant__in={tenant_id for tenant_id, _ in by_name})
-    links = FollowUp.objects.filter(tenants, follows__in={name for _, name in by_name}, job__is_active=True)
-    pairs = [
-        (link.job, run)
-        for link in links.select_related("job")
-        for run in by_name.get((link.job.tenant_id, link.follows), ())
-        if _follows(link.job, run)
-    ]
+        for job, after in followers[run.job_id]:
+            if not after.is_in_force(run.finished_at or run.triggered_at):
+                continue
+            slot, zone = run.slot or run.triggered_at, run.slot_zone or slots.zone_of(run.job)
+            if after.waits_for_all:
+                news.append((job, slot, zone))
+            elif job.is_active and ends_as_asked(run, after):
+                wanted.append(Wanted(job, slot, zone, [run]))
+            else:
+                cause = follow_up_skips.of_own_slots(run.job, Stretch("", slot, slot), zone)
+                skipped.append(follow_up_skips.for_follower(job, cause, ending_in_words(run.job, run)))
+    store(wanted)
+    follow_up_skips.open_slots(news)
+    follow_up_skips.record(skipped)
+    return [each.job.pk for each in wanted] + [job.pk for job, _, _ in news]
+
+
+def ends_as_asked(run: JobRun, after: After) -> bool:
+    return run.status != Status.CANCELLED and after.accepts(succeeded=run.status == Status.SUCCEEDED)
+
+
+def ending_in_words(job: Job, run: JobRun) -> str:
+    return f"“{job.name}” {'was cancelled' if run.status == Status.CANCELLED else run.status}"
+
+
+def store(wanted: Sequence[Wanted]) -> None:
+    """Store them as waiting runs."""
     rows = [
         {
             "job_id": job.pk,
             "version": job.version,
             "status": str(Status.DUE),
             "trigger": str(JobRun.Trigger.FOLLOW_UP),
-            "triggered_by": str(run)[-MAX_LABEL_LENGTH:],
-            "slot": run.slot or run.triggered_at,
-            "slot_zone": run.slot_zone or slots.zone_of(run.job),
-            "backfill_id": run.backfill_id,
+            "triggered_by": ", ".join(f"{run.job.name} #{run.pk}" for run in after)[-MAX_LABEL_LENGTH:],
+            "slot": slot,
+            "slot_zone": zone,
+            "backfill_id": next((run.backfill_id for run in reversed(after) if run.backfill_id), None),
         }
-        for job, run in sorted(pairs, key=lambda pair: pair[1].pk)
+        for job, slot, zone, after in wanted
     ]
     bulk.insert_rows(JobRun, rows)
-    return [job.pk for job, _ in pairs]
 
 
 def skip_overlapping(jobs: Collection[Job]) -> None:
@@ -68,15 +93,4 @@ def skip_overlapping(jobs: Collection[Job]) -> None:
         else:
             surplus += line[slots.MAX_CATCH_UP :] if job.missed == Missed.ALL else line[:-1]
     if surplus:
-        JobRun.objects.filter(id__in=db.listed(surplus)).update(
-            status=Status.SKIPPED, skip_reason=JobRun.SkipReason.OVERLAP, finished_at=db.now()
-        )
-
-
-def _follows(job: Job, run: JobRun) -> bool:
-    try:
-        schedule = slots.schedule_of(job)
-    except InvalidInput:
-        return False
-    succeeded = run.status == Status.SUCCEEDED
-    return isinstance(schedule, After) and schedule.follows(succeeded, run.finished_at or run.triggered_at)
+        skips.drop(JobRun.objects.filter(id__in=db.listed(surplus)), JobRun.SkipReason.OVERLAP)

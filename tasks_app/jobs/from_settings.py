@@ -1,7 +1,7 @@
 """The cron entries of SCHEDULER_CRON_TASKS, kept in step with the jobs table."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -73,10 +73,23 @@ def keep_in_step(*, spare_faulty: bool = True) -> None:
                 logger.error("%s[%r] is skipped: %s", CRON_TASKS.name, key, error)
                 if spare_faulty:
                     faulty.add(names[key])
-        definitions.define_many(defined.values(), comment=f"From {CRON_TASKS.name}.")
+        _define(defined.values())
         for job in Job.objects.filter(origin=SETTINGS_ORIGIN).exclude(name__in={*defined, *faulty}):
             comment = f"It has no entry in {CRON_TASKS.name}."
             definitions.update(job, is_active=False, origin=REMOVED_ORIGIN, comment=comment)
+
+
+def _define(wanted: Collection[Columns]) -> None:
+    """An entry may be sound and yet be refused, as when a follower needs its old time. The rest go on."""
+    comment = f"From {CRON_TASKS.name}."
+    try:
+        definitions.define_many(wanted, comment=comment)
+    except InvalidInput:
+        for definition in wanted:
+            try:
+                definitions.define_many([definition], comment=comment)
+            except InvalidInput as error:
+                logger.error("The entry %r of %s is skipped: %s", definition["name"], CRON_TASKS.name, error)
 
 
 def _name(given: object) -> str:

@@ -16,8 +16,8 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, follow_ups, launch, reporting, slots, versions
-from tasks_app.models import Job, JobRun, JobVersion, RunStatus
+from tasks_app.jobs import bookmarks, follow_ups, launch, open_slots, reporting, skips, slots, versions
+from tasks_app.models import Job, JobRun, JobVersion, OpenSlot, RunStatus
 from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
 
@@ -25,6 +25,7 @@ Status = JobRun.Status
 
 UNATTENDED_SECONDS = 2
 
+_UNATTENDED = (JobRun.objects.filter(UNATTENDED), OpenSlot.objects.filter(has_news=True))
 _STATUSES = {RunStatus.SUCCEEDED: Status.SUCCEEDED, RunStatus.CANCELLED: Status.CANCELLED}
 # The columns that change as a run is admitted, as a step ends, and as a run counts for its job.
 _OUTCOME = ("status", "finished_at", "exit_code", "error")
@@ -75,13 +76,15 @@ def start_if_free(job_ids: Sequence[int]) -> None:
     chosen = Job.with_deleted.filter(id__in=db.listed(job_ids)).order_by("id")
     versions.record_external_changes(chosen.filter(deleted_at=None))
     jobs = list(chosen.select_for_update(skip_locked=True, no_key=True))
+    open_slots.review(jobs)
     start_waiting(jobs)
     follow_ups.skip_overlapping(jobs)
 
 
-@hooks.every(UNATTENDED_SECONDS, if_any=[JobRun.objects.filter(UNATTENDED)])
+@hooks.every(UNATTENDED_SECONDS, if_any=_UNATTENDED)
 def start_unattended() -> None:
-    if ids := list(JobRun.objects.filter(UNATTENDED).values_list("job", flat=True).distinct()):
+    runs, news = (rows.values_list("job", flat=True) for rows in _UNATTENDED)
+    if ids := list(runs.union(news)):
         with db.transaction():
             start_if_free(ids)
 
@@ -120,11 +123,10 @@ def _skip_unwanted(jobs: list[Job]) -> int:
     """Skip the waiting runs of jobs that are switched off, and waiting slots during a suspension."""
 
     def skip(of: list[Job], reason: str, *which: Q) -> int:
-        unwanted = JobRun.objects.waiting().filter(*which, job__in=of, was_resumed=False)
-        return unwanted.update(status=Status.SKIPPED, skip_reason=reason, finished_at=db.now())
+        return skips.drop(JobRun.objects.filter(*which, job__in=of), reason) if of else 0
 
-    off = [job for job in jobs if job.deleted_at or not job.is_active]
-    count = skip(off, JobRun.SkipReason.INACTIVE) if off else 0
+    count = skip([job for job in jobs if job.deleted_at], JobRun.SkipReason.DELETED)
+    count += skip([job for job in jobs if not job.is_active], JobRun.SkipReason.INACTIVE)
     if suspension := recurrence.suspension():
         suspended = [job for job in jobs if job.pk not in (suspension.exempt_jobs or ())]
         unasked = Q(trigger__in=[JobRun.Trigger.SCHEDULE, JobRun.Trigger.FOLLOW_UP], backfill_id=None)
@@ -253,6 +255,10 @@ def _pass_on(over: list[JobRun]) -> None:
     """Tell whoever follows runs, be it code or other jobs, that these have ended."""
     for run in over:
         reporting.changed(run.job, run.pk, run.status)
+    tell_followers(over)
+
+
+def tell_followers(over: Collection[JobRun]) -> None:
     if followers := follow_ups.request(over):
         start_if_free(followers)
 

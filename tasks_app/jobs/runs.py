@@ -205,7 +205,9 @@ def cancel_many(run_ids: Sequence[int]) -> set[int]:
         jobs = Job.with_deleted.filter(pk__in=db.listed([*runs.values_list("job", flat=True)]))
         list(jobs.order_by("id").select_for_update(no_key=True).values_list("id"))
         ids = set(runs.unfinished().values_list("id", flat=True))
-        runs.waiting().update(status=Status.CANCELLED, finished_at=db.now())
+        unstarted = JobRun.objects.filter(id__in=db.listed([*runs.waiting().values_list("id", flat=True)]))
+        if unstarted.update(status=Status.CANCELLED, finished_at=db.now()):
+            progress.tell_followers(unstarted.followed())
         control.cancel(control.owned_ids(JOB, *ids))
         if runs.unfinished().update(cancel_requested=True):  # Their steps are running, or gone.
             progress.end_abandoned(runs)

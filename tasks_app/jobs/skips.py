@@ -7,8 +7,10 @@ from typing import NamedTuple
 from django.db.models import OuterRef, Subquery
 
 from tasks_app.engine import bulk, db
+from tasks_app.jobs import follow_up_skips
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
+from tasks_app.models.job_runs import JobRunQuerySet
 
 
 class Skip(NamedTuple):
@@ -39,6 +41,30 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
             new.append({"job_id": job_id, "version": version, **why, **extent})
     bulk.update_rows(JobRun, list(longer.values()))
     bulk.insert_rows(JobRun, new)
+    followed = Job.objects.followed().filter(id__in=db.listed([skip.job_id for skip in skips]))
+    jobs = {job.pk: job for job in followed.only("name", "tenant", "schedule")}
+    follow_up_skips.pass_on(
+        [
+            follow_up_skips.of_own_slots(jobs[job_id], stretch)
+            for job_id, _, stretch in skips
+            if job_id in jobs
+        ]
+    )
+
+
+def drop(runs: JobRunQuerySet, reason: str) -> int:
+    """Skip those of the runs of locked jobs that have yet to start, and return their number."""
+    unstarted = runs.waiting().filter(was_resumed=False)
+    if not (ids := list(unstarted.values_list("id", flat=True))):
+        return 0
+    dropped = JobRun.objects.filter(id__in=db.listed(ids))
+    dropped.update(status=JobRun.Status.SKIPPED, skip_reason=reason, finished_at=db.now())
+    causes = []
+    for run in dropped.followed():
+        slot = run.slot or run.triggered_at
+        causes.append(follow_up_skips.of_own_slots(run.job, Stretch(reason, slot, slot), run.slot_zone))
+    follow_up_skips.pass_on(causes)
+    return len(ids)
 
 
 def last_slot_on_record(job: Job) -> datetime | None:

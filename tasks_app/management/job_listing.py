@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from tasks_app import jobs
 from tasks_app.core import codec
 from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.notation import time_with_zone
 from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs import open_slots
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
@@ -52,6 +54,11 @@ def details(job: Job) -> Facts:
         **summaries([job])[0],
         **{name: getattr(job, name) for name in plain + further},
         "steps": _steps(job),
+        "waits_for": [
+            f"{time_with_zone(slot, ZoneInfo(zone))}: {each.words}"
+            for slot, zone, missing in open_slots.awaited(job)
+            for each in missing
+        ],
     }
 
 
@@ -69,6 +76,7 @@ def of_run(run: JobRun) -> Facts:
         "exit_code": run.exit_code,
         "error": run.error,
         "skip_reason": run.skip_reason or None,
+        "skip_detail": run.skip_detail or None,
         "skipped_slots": run.slot_count if skipped else None,
         "last_slot": run.last_slot,
     }

@@ -16,7 +16,7 @@ from tasks_app.models.celery import CeleryResult, Chord, ChordPart, Revocation
 from tasks_app.models.counters import ArmedCounter, CounterShare
 from tasks_app.models.endings import PendingEnding
 from tasks_app.models.gate import AbsorbedCall, DeclaredLimits, FairClock, LimitOverride, RateBucket
-from tasks_app.models.job_runs import JobRun, Ping
+from tasks_app.models.job_runs import JobRun, OpenSlot, Ping
 from tasks_app.models.jobs import Departure, FollowUp, Job, JobVersion, Tenant
 from tasks_app.models.notifications import AlertCounter, Notification, Recipient
 from tasks_app.models.periodic import DeclaredRow
@@ -55,6 +55,7 @@ __all__ = [
     "LimitOverride",
     "LoggedAction",
     "Notification",
+    "OpenSlot",
     "PendingEnding",
     "Ping",
     "Queue",

@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.endings import PendingEnding
-from tasks_app.models.jobs import JOB, Job, JobVersion
+from tasks_app.models.jobs import JOB, FollowUp, Job, JobVersion
 from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import FutureTask, WorkerTask
@@ -47,6 +47,11 @@ class JobRunQuerySet(models.QuerySet["JobRun"]):
         """Runs that were asked for and have yet to start. Each stands for any later request too."""
         for_slots = Q(slot__in=[*filter(None, slots)]) | (Q(slot=None) if None in slots else Q())
         return self.waiting().filter(for_slots, was_resumed=False)
+
+    def followed(self) -> Self:
+        """Those whose jobs may have followers, with their jobs. It does not tell tenants apart."""
+        names = FollowUp.objects.values("follows")
+        return self.filter(job__name__in=names, job__deleted_at=None).select_related("job")
 
     def abandoned(self) -> Self:
         """Runs that are under way, yet have neither a task nor its ending."""
@@ -85,6 +90,8 @@ class JobRun(LoadedInBulk):
         INACTIVE = "inactive", "The job was inactive"
         HOLIDAY = "holiday", "It was a holiday"
         ERROR = "error", "An error kept the job from firing"
+        UNMET = "unmet", "A job that it follows did not end as asked"
+        DELETED = "deleted", "The job was deleted"
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="runs", db_index=False)
     version = models.PositiveIntegerField()
@@ -98,6 +105,9 @@ class JobRun(LoadedInBulk):
     last_slot = models.DateTimeField(null=True, blank=True)
     slot_count = models.BigIntegerField(db_default=1)
     skip_reason = models.CharField(max_length=10, choices=SkipReason, db_default="", blank=True)
+    skip_detail = models.TextField(
+        db_default="", blank=True, help_text="What became of a job that it follows."
+    )
     step = models.IntegerField(db_default=0, help_text="The step that it is at or ended at, counted from 0.")
     awaited_batch = models.BigIntegerField(null=True, blank=True, help_text="That step has run, and waits.")
     admitted_at = models.DateTimeField(null=True, blank=True, help_text="If it was held back or resumed.")
@@ -133,6 +143,12 @@ class JobRun(LoadedInBulk):
             models.Index(
                 name="belfry_runs_unreported", fields=["id"], condition=Q(unreported_slots__isnull=False)
             ),
+            models.Index(name="belfry_runs_for_slot", fields=["job", "slot"], condition=~SCHEDULED),
+            models.Index(
+                name="belfry_skipped_stretches",
+                fields=["job", "last_slot"],
+                condition=Q(last_slot__isnull=False),
+            ),
             models.Index(name="belfry_backfills", fields=["id"], condition=FIRST_OF_A_BACKFILL),
             models.Index(name="belfry_runs_unattended", fields=["job"], condition=UNATTENDED),
             models.Index(
@@ -144,6 +160,10 @@ class JobRun(LoadedInBulk):
         return f"{self.job} #{self.pk}"
 
     @property
+    def why_skipped(self) -> str:
+        return self.skip_detail or self.get_skip_reason_display()
+
+    @property
     def definition(self) -> JobVersion:
         """The version that it runs, whatever has become of the job since."""
         return JobVersion.objects.get(job=self.job_id, version=self.version)
@@ -152,6 +172,26 @@ class JobRun(LoadedInBulk):
     def step_runs(self) -> models.QuerySet[TaskRun]:
         """Every finished attempt at its steps, in order. `owner_step` says which step."""
         return TaskRun.objects.filter(owner_kind=JOB, owner_id=self.pk).order_by("id")
+
+
+class OpenSlot(models.Model):
+    """A slot for which a job waits until all that it follows have ended. See `jobs.open_slots`."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="open_slots", db_index=False)
+    slot = models.DateTimeField()
+    slot_zone = models.TextField()
+    has_news = models.BooleanField(db_default=True, help_text="Something has happened since its last review.")
+    noted_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        default_permissions = ()
+        indexes = [
+            models.Index(name="belfry_open_slots", fields=["job", "slot"]),
+            models.Index(name="belfry_open_slot_news", fields=["job"], condition=Q(has_news=True)),
+        ]
+
+    def __str__(self) -> str:
+        return f"An open slot of job {self.job_id}"
 
 
 class Ping(models.Model):

@@ -109,6 +109,10 @@ class JobQuerySet(models.QuerySet["Job"]):
         bookmark = RecurrentTask.objects.filter(owner_kind=JOB, owner_id=OuterRef("pk"))
         return self.annotate(next_run_at=Subquery(bookmark.values("next_execution_time")))
 
+    def followed(self) -> Self:
+        """Those that may have followers. To be quick, it does not tell tenants apart."""
+        return self.filter(name__in=FollowUp.objects.values("follows"))
+
     def visible_to(self, user: Any) -> Self:
         tenants = tenants_of(user)
         return self if tenants is None else self.filter(tenant__in=tenants)

@@ -215,7 +215,7 @@ def test_the_pages_of_jobs_that_follow_each_other(admin_client):
     assert "Followed by" in text(read(admin_client, f"job/{leader.pk}/change/"))
     assert "which this one follows, is inactive" in text(read(admin_client, f"job/{follower.pk}/change/"))
     answer = confirm(admin_client, read(admin_client, f"job/{leader.pk}/delete/"))
-    assert "Skipped “extract”: followed by another job." in answer
+    assert "Skipped “extract”: the job “load” follows it, and stays." in answer
     assert jobs.get("extract")
 
 

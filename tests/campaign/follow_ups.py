@@ -31,7 +31,8 @@ def not_exactly_once():
     wrong = []
     for name, (followed, _, statuses) in FOLLOWERS.items():
         endings = Counter((str(run), run.slot) for run in _runs(followed, statuses))
-        follow_ups = Counter(_runs([name], JobRun.Status.values).values_list("triggered_by", "slot"))
+        set_off = _runs([name], JobRun.Status.values).exclude(skip_reason=JobRun.SkipReason.UNMET)
+        follow_ups = Counter(set_off.values_list("triggered_by", "slot"))
         steps = Counter(map(datetime.fromisoformat, noted(name)))
         least, most = (
             Counter(run.slot for run in _runs([name], each))

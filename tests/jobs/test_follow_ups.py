@@ -51,7 +51,60 @@ def test_it_follows_the_ending_that_it_names_of_any_of_its_jobs(clock):
 
     months = {on: [slot[:7] for slot in noted(on)] for on in ("success", "failure", "either")}
     assert months == {"success": ["2026-01"], "failure": ["2026-02"], "either": ["2026-01", "2026-02"]}
-    assert not JobRun.objects.filter(job__name__in=["off", "ended", "theirs"]).exists()
+    assert not JobRun.objects.filter(job__name__in=["ended", "theirs"]).exists()
+    reasons = {
+        name: [run.why_skipped for run in skipped_runs(name)] for name in ("success", "failure", "off")
+    }
+    assert reasons == {
+        "success": ["“bad” failed", "“good” was cancelled"],
+        "failure": ["“good” succeeded", "“good” was cancelled"],
+        "off": ["The job was inactive"] * 2,
+    }
+    assert not noted("off")
+
+
+def skipped_runs(name):
+    return jobs.get(name).runs.filter(status="skipped").order_by("id")
+
+
+def test_slots_that_it_does_not_run_for_make_one_row_for_each_cause(clock):
+    for name in "a", "b":
+        jobs.define(name, schedule="* * * * *", steps=STEPS)
+    cleaner = follower("clean up", "a", "b", on="failure")
+
+    for minute in 1, 2, 3:
+        clock.fire_at(f"12:0{minute}")
+        work()
+
+    assert history(cleaner) == ["12:01-12:03 unmet x3"] * 2
+    assert {run.why_skipped for run in cleaner.runs.all()} == {"“a” succeeded", "“b” succeeded"}
+
+
+def test_a_skipped_slot_is_on_record_all_down_the_chain(clock):
+    jobs.define("a", schedule="* * * * *", steps=STEPS)
+    second, third = follower("b", "a"), follower("c", "b")
+
+    clock.fire_at("12:05")
+    work()
+
+    assert history(second) == history(third) == ["12:01-12:04 unmet x4", "12:05 succeeded"]
+    assert skipped_runs("b").get().why_skipped == "“a” was skipped: no scheduler was running"
+    assert skipped_runs("c").get().why_skipped.startswith("“b” was skipped: a job that it follows")
+
+
+def test_a_run_that_is_cancelled_or_dropped_while_it_waits_leaves_a_reason(clock):
+    jobs.define("a", steps=STEPS)
+    follower("b", "a")
+    _, cancelled, _ = (jobs.run("a", slot=f"2026-01-0{day}") for day in (1, 2, 3))
+
+    jobs.cancel(cancelled)
+    jobs.deactivate("a")
+    work()
+
+    assert [(run.slot.day, run.why_skipped) for run in skipped_runs("b")] == [
+        (2, "“a” was cancelled"),
+        (3, "“a” was skipped: the job was inactive"),
+    ]
 
 
 def test_it_runs_after_each_of_its_jobs_even_for_one_slot(clock):

@@ -10,9 +10,10 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 
 from tasks_app.admin.forms.fields import Lines, Seconds, refusals_as_errors, show_by_choice
+from tasks_app.jobs import links
 from tasks_app.operations import clock
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once, Schedule
-from tasks_app.schedules.after import ENDINGS
+from tasks_app.schedules.after import ALL, ANY, ENDINGS
 from tasks_app.schedules.calendars import REPEATS, WEEKDAYS
 from tasks_app.schedules.days_off import WEEKENDS
 from tasks_app.schedules.observance import SKIP
@@ -130,9 +131,17 @@ class ScheduleForm(forms.Form):
     minutes = _ticks([(minute, f"{minute:02}") for minute in range(0, 60, 5)])
     hours = _ticks([(hour, f"{hour:02}") for hour in range(24)])
     weekdays = _ticks([(number % 7, name[:3]) for number, name in enumerate(WEEKDAYS.values(), start=1)])
-    jobs = Lines(label="After the jobs", help_text="One name on each line. Any of them sets it off.")
+    jobs = Lines(label="After the jobs", help_text="One name on each line.")
     on = forms.ChoiceField(
-        label="When one", choices=[(key, words.capitalize()) for key, words in ENDINGS.items()]
+        label="When a job", choices=[(key, words.capitalize()) for key, words in ENDINGS.items()]
+    )
+    wait_for = forms.ChoiceField(
+        label="With several jobs",
+        choices=[
+            ("", "Choose…"),
+            (ALL, "Wait for all, and run once for each slot"),
+            (ANY, "Run after any, once for each of them"),
+        ],
     )
     start = forms.CharField(
         label="From", help_text="Such as 2027-03-01. A calendar counts from this day, or else from today."
@@ -158,6 +167,8 @@ class ScheduleForm(forms.Form):
         if initial.get("kind") == Calendar.kind and "start" in initial:
             initial["start"], initial["time_of_day"] = _day_and_time(initial["start"])
         initial |= _on_working_day(self.stored)
+        if len(links.followed(self.stored)) > 1:
+            initial.setdefault("wait_for", ANY)  # That choice has been made. It is not stored.
         if as_ticks:
             initial |= _ticked(initial.get("expression"))
         if isinstance(holidays := initial.get("holidays"), list):
@@ -205,6 +216,8 @@ class ScheduleForm(forms.Form):
                 faults["time_of_day"] = "Give whole minutes, such as 09:00."
         if given.get("on_holiday", SKIP) != SKIP and "holidays" not in given:
             faults["holidays"] = "Say which days are holidays, or choose “Skip the slot” below."
+        if len({*given.get("jobs", ())}) > 1 and "wait_for" not in given:
+            faults["wait_for"] = "Choose whether it waits for all these jobs, or runs after any."
         if faults:
             raise ValidationError(faults)
 

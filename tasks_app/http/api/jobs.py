@@ -15,6 +15,7 @@ from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
+from tasks_app.jobs import open_slots
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows, wording
 from tasks_app.operations.bulk_action import Action
@@ -42,6 +43,11 @@ class JobSummary(Output):
     average_duration: float | None
 
 
+class OpenSlot(Output):
+    slot: datetime
+    waits_for: dict[str, str] = Field(description="By a job's name, where it stands.")
+
+
 class Job(JobSummary):
     description: str
     schedule_in_words: str
@@ -54,6 +60,9 @@ class Job(JobSummary):
     expect_success_every: float | None
     last_error: str
     obstacles: list[str] = Field(description="Why it does not run.")
+    open_slots: list[OpenSlot] = Field(
+        description=f"The newest {open_slots.SLOTS_SHOWN} for which it waits until all its jobs have ended."
+    )
 
 
 class JobRunSummary(Output):
@@ -69,6 +78,7 @@ class JobRunSummary(Output):
     last_slot: datetime | None = Field(description="Of a stretch of skipped slots.")
     slot_count: int
     skip_reason: str
+    skip_detail: str = Field(description="What became of a job that it follows.")
     step: int
     started_at: datetime | None
     finished_at: datetime | None
@@ -117,6 +127,10 @@ def read_job(request: Request, id: Id) -> Job:
         schedule_in_words=wording.schedule(job.schedule),
         steps=masking.masked_value(job.steps),
         obstacles=list(diagnosis.of_job(job, request.auth)),
+        open_slots=[
+            OpenSlot(slot=slot, waits_for={each.job.name: each.words for each in missing})
+            for slot, _, missing in open_slots.awaited(job)
+        ],
     )
 
 
