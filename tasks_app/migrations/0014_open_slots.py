@@ -16,7 +16,7 @@ SKIP_REASONS = [
 
 
 class Migration(migrations.Migration):
-    dependencies = [("tasks_app", "0011_canvases")]
+    dependencies = [("tasks_app", "0013_rate_origins")]
     operations = altering(
         ["job", "jobrun"],
         [

@@ -2,7 +2,7 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("tasks_app", "0011_canvases")]
+    dependencies = [("tasks_app", "0012_reserved_signatures")]
     operations = [
         migrations.AddField(
             "ratebucket",
