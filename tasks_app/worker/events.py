@@ -67,7 +67,8 @@ def announce(ended: list[Outcome]) -> None:
     if _hostname and ended:
         now = time.time()
         # Flower counts a task as processed when it hears that it was received.
-        counted = [each.task for each in ended if len(ended) <= MOST_COUNTED or each.task.external_id]
+        taken = [each.task for each in ended if not _is_passed_on_unstarted(each)]
+        counted = [task for task in taken if len(ended) <= MOST_COUNTED or task.external_id]
         unannounced = [task for task in counted if task.id not in _announced]
         _send(
             [
@@ -80,10 +81,17 @@ def announce(ended: list[Outcome]) -> None:
 hooks.announcers.append(announce)
 
 
+def _is_passed_on_unstarted(outcome: Outcome) -> bool:
+    """Such a call is received and started by the worker that takes it from the broker, if one ever does."""
+    return outcome.status is RunStatus.FORWARDED and not outcome.started
+
+
 def _kind(outcome: Outcome) -> str:
     if outcome.status is RunStatus.FORWARDED:
-        # A Celery call goes on under its id. A task that only had to send a call has done its work.
-        return "task-sent" if outcome.task.external_id else "task-succeeded"
+        if not outcome.task.external_id:  # It only had to send a call, and has done its work.
+            return "task-succeeded"
+        # A Celery call goes on under its id. Once Flower has heard that it started, it ignores "task-sent".
+        return "task-sent" if _is_passed_on_unstarted(outcome) else "task-retried"
     return _KINDS.get(outcome.status) or ("task-retried" if outcome.next_attempt else "task-failed")
 
 
@@ -92,7 +100,7 @@ def _last_event(outcome: Outcome, now: float) -> Event:
     event = _event(_kind(outcome), task, now)
     if task.id in _announced:
         _announced.discard(task.id)
-    else:
+    elif event.type != "task-sent":
         event.received = event.started = now - (outcome.duration or 0)
     arguments = named_json(task.type, task.data)
     output = masked_text(task.output, arguments)[-SHOWN_OUTPUT:] if task.output else None

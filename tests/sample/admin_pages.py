@@ -1,4 +1,5 @@
 from celery import shared_task
+from kombu import Exchange, Queue
 
 from tasks_app import task
 
@@ -16,3 +17,9 @@ def connect(user, password):
 @shared_task
 def export(**details):
     pass
+
+
+@shared_task(bind=True)
+def retry_through_the_broker(self):
+    """What is routed to a topic is never stored."""
+    raise self.retry(countdown=0, queue=Queue("theirs", Exchange("theirs", "topic"), "#"))
