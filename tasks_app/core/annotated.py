@@ -22,6 +22,13 @@ def task_type_for(name: str, function: Callable[..., Any], options: TaskOptions)
     return TaskType(name, function, options) if is_complete and not conversions else annotated
 
 
+def resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Evaluate one annotation of a function, so that another that cannot be resolved does not matter."""
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    alone = SimpleNamespace(__annotations__={"value": annotation})
+    return get_type_hints(alone, scope, include_extras=True)["value"]
+
+
 class _SortedSet(frozenset[object]):
     """In a key, a set must read the same in every process."""
 
@@ -34,14 +41,12 @@ class AnnotatedTaskType(TaskType):
         """Return the conversions by name, and whether every annotation could be resolved."""
         written = {name: each.annotation for name, each in self.signature.parameters.items()}
         written[_RESULT] = self.signature.return_annotation
-        scope = getattr(inspect.unwrap(self.function), "__globals__", {})
         conversions, is_complete = {}, True
         for name, annotation in written.items():
             if annotation is Parameter.empty:
                 continue
             try:
-                alone = SimpleNamespace(__annotations__={name: annotation})
-                hint = get_type_hints(alone, scope, include_extras=True)[name]
+                hint = resolved(annotation, self.function)
                 conversion = Conversion.of(GenericAlias(list, hint) if name == self._rest else hint)
             except Exception:  # An annotation in quotes is any expression.
                 conversion, is_complete = None, False

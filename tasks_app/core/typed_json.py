@@ -1,11 +1,19 @@
-"""JSON that people type. Parsers keep only the last value of a repeated key, so here that is refused."""
+"""JSON that people type, and the slips that they make: a repeated key, or a value of the wrong type."""
 
 import json
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from inspect import Parameter
+from types import GenericAlias
+from typing import Any, NoReturn
 
 import msgspec
 
+from tasks_app.core.annotated import resolved
+from tasks_app.core.conversions import Conversion
+from tasks_app.core.notation import readable
+from tasks_app.core.registry import TaskType
 from tasks_app.exceptions import InvalidInput
 
 
@@ -21,9 +29,47 @@ def decode(text: str, kind: Any = Any) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers keep only the last value of a repeated key."""
     if len(mapping := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise InvalidInput(
             f"The JSON has the key {key!r:.80} twice, and only one of its values could be kept."
         )
     return mapping
+
+
+def check_arguments(task_type: TaskType, arguments: Mapping[str, Any]) -> None:
+    """Refuse a value that contradicts its annotation, such as "abc" for an `int`.
+
+    Calls in code are spared this: an annotation that is slightly off must not stop a program that works.
+    """
+    parameters = task_type.signature.parameters
+    others = next((each for each in parameters.values() if each.kind is Parameter.VAR_KEYWORD), None)
+    for name, value in arguments.items():
+        parameter = parameters.get(name, others)
+        if parameter is None or parameter.annotation is Parameter.empty:
+            continue
+        if value is None and parameter.default is None:
+            continue
+        try:
+            hint = resolved(parameter.annotation, task_type.function)
+        except Exception:  # An annotation in quotes is any expression.
+            continue
+        hint = GenericAlias(list, hint) if parameter.kind is Parameter.VAR_POSITIONAL else hint
+        _check_value(value, hint, f"The argument {name!r} of {task_type.name}")
+
+
+def _check_value(value: Any, hint: Any, place: str) -> None:
+    if conversion := Conversion.of(hint):
+        conversion.dump(readable(value), place)
+    elif readable(value) == value:  # Whoever writes one of Celery's tags means that type.
+        try:
+            # JSON cannot tell what fits a class of the project's own, or a union of two kinds of list.
+            with suppress(NotImplementedError, TypeError, NameError):
+                msgspec.json.decode(msgspec.json.encode(value), type=hint, dec_hook=_unknown_class)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"{place} does not fit its annotation: {error}.") from None
+
+
+def _unknown_class(*_: Any) -> NoReturn:
+    raise NotImplementedError

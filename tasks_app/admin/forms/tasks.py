@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
-from tasks_app.core import codec
+from tasks_app.core import codec, typed_json
 from tasks_app.core.masking import MASK, editable, masked
 from tasks_app.core.names import is_function
 from tasks_app.core.options import without_inherited
@@ -139,7 +139,15 @@ class CallForm(forms.Form):
     def clean(self) -> None:
         if not self.errors:
             with refusals_as_errors():
-                Task.named(self.cleaned_data["type"]).task_type.encode(self.cleaned_data["arguments"])
+                task_type = Task.named(self.cleaned_data["type"]).task_type
+                task_type.encode(self.cleaned_data["arguments"])
+                typed_json.check_arguments(task_type, self._changed_arguments())
+
+    def _changed_arguments(self) -> codec.Object:
+        """What code has passed may stay as it is, whatever its annotation says."""
+        stored = self.stored.get("data") if self.cleaned_data["type"] == self.stored.get("type") else None
+        before = stored.items() if isinstance(stored, dict) else ()
+        return dict(pair for pair in self.cleaned_data["arguments"].items() if pair not in before)
 
     def call(self) -> codec.Object:
         return {"type": self.cleaned_data["type"], "data": self.cleaned_data["arguments"]}

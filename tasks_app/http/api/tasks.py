@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tasks_app.api import tasks as api
 from tasks_app.api.edits import edited_call
-from tasks_app.core import codec
+from tasks_app.core import codec, registry, typed_json
 from tasks_app.exceptions import WrongState
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
@@ -102,6 +102,7 @@ class NewTask(Input):
             task = api.Task.named(self.type)
         with blaming(f"{within}arguments"):
             task.task_type.encode(self.arguments)
+            typed_json.check_arguments(task.task_type, self.arguments)
         for option, value in self.options.items():
             with blaming(f"{within}options.{option}"):
                 task.options.replace(**{option: value})
@@ -177,6 +178,7 @@ def retry_task(request: Request, id: Id, body: Edits | None = None) -> Status[Ta
         check_types(request, [row.type])
         with blaming("arguments"):
             call = edited_call(row, body.arguments)
+            typed_json.check_arguments(registry.require(row.type), body.arguments)
         actions.retry_edited(user, row, call, base.VIA)
     else:
         base.act(user, actions.retry_tasks, row)
