@@ -5,6 +5,8 @@ from django.apps import apps as global_apps
 from django.conf import settings
 from django.db.models.signals import post_migrate
 
+BRINGS_THE_GROUPS = ("tasks_app", "0005_history")
+
 
 class ProjectConfig(AppConfig):
     name = "scheduler_project"
@@ -18,8 +20,10 @@ class ProjectConfig(AppConfig):
             old_broker.keep_emptying(folder)
 
 
-def _create_groups(using: str, apps: Any = None, **_: Any) -> None:
+def _create_groups(using: str, plan: Any = None, **_: Any) -> None:
+    """Only once, so that a group stays renamed or deleted. `flush`, which leaves no group, has no plan."""
     from tasks_app.operations import roles
 
-    if apps is None or {"auth", "tasks_app"} <= {app.label for app in apps.get_app_configs()}:
+    applied = [(each.app_label, each.name) for each, is_backwards in plan or () if not is_backwards]
+    if plan is None or BRINGS_THE_GROUPS in applied:
         roles.create_groups(using)

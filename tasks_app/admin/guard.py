@@ -2,6 +2,7 @@
 
 A page is for operators, unless it confines others to their own rows. Seeing a page allows none of its
 actions. Whatever is changed on a page is in the action log. A form acts once, and a refusal gets a page.
+No link leads to a page that the account may not open.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.core.exceptions import PermissionDenied
 from django.db import connection, transaction
@@ -21,9 +22,11 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, reverse
 from django.utils.text import capfirst
 
+from tasks_app.admin import changes
 from tasks_app.admin.catalogue import ROUTES
-from tasks_app.admin.once import once
+from tasks_app.admin.once import once, pending_messages
 from tasks_app.operations import access, action_log
+from tasks_app.templatetags.belfry_navigation import without_closed_links
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -83,8 +86,14 @@ class Guarded(ModelAdmin):
                     return self.refusal(request, 404, "That is not here", str(refusal))
 
             if request.method == "POST" and self.admin_site.has_permission(request):
-                return once(request, answer, home=reverse("admin:index", current_app=self.admin_site.name))
-            return answer()
+                response = once(
+                    request, answer, home=reverse("admin:index", current_app=self.admin_site.name)
+                )
+            else:
+                response = answer()
+            if isinstance(response, TemplateResponse):
+                response.add_post_render_callback(_remove_closed_links)
+            return response
 
         return guarded
 
@@ -134,18 +143,32 @@ class Guarded(ModelAdmin):
                 actions[name] = _with_function(action, _logged(function, f"{label}."))
         return actions
 
+    def construct_change_message(self, request: HttpRequest, form: Any, *args: Any, **kwargs: Any) -> Any:
+        """Django calls this just before it logs, and only this gets the form."""
+        vars(request)["belfry_changes"] = [*changes.described(form)]
+        return super().construct_change_message(request, form, *args, **kwargs)
+
     def log_addition(self, request: HttpRequest, obj: Model, message: Any) -> LogEntry:
-        action_log.append(request.user, [obj], "Added.")
+        action_log.append(request.user, [obj], _with_changes(request, "Added."))
         return super().log_addition(request, obj, message)
 
     def log_change(self, request: HttpRequest, obj: Model, message: Any) -> LogEntry:
         entry = super().log_change(request, obj, message)
-        action_log.append(request.user, [obj], entry.get_change_message())
+        action_log.append(request.user, [obj], _with_changes(request, entry.get_change_message()))
         return entry
 
     def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
         action_log.append(request.user, queryset, "Deleted.")
         return super().log_deletions(request, queryset)
+
+
+def _remove_closed_links(response: Any) -> None:
+    if (apps := (response.context_data or {}).get("available_apps")) is not None:
+        response.content = without_closed_links(response.text, apps)
+
+
+def _with_changes(request: HttpRequest, message: str) -> str:
+    return " ".join([message, *vars(request).pop("belfry_changes", ())])
 
 
 def guard(site: admin.AdminSite, models: Iterable[type[Model]]) -> None:
@@ -170,7 +193,12 @@ def _logged(action: AdminAction, message: str) -> AdminAction:
     @wraps(action)
     def logged(page: Any, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponseBase | None:
         with transaction.atomic():
-            action_log.record(request.user, queryset.all(), message)
-            return action(page, request, queryset)
+            # The action may delete its rows, or change what the list's filters find them by.
+            subjects, earlier = list(queryset.all()), len(pending_messages(request))
+            response = action(page, request, queryset)
+            # One that answers with nothing but errors has refused.
+            if {level for level, _ in pending_messages(request)[earlier:]} != {messages.ERROR}:
+                action_log.record(request.user, subjects, message)
+        return response
 
     return logged

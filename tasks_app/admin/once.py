@@ -44,7 +44,7 @@ def once(request: HttpRequest, view: Callable[[], HttpResponseBase], home: str) 
     if acted := vars(response).get("belfry_acted"):
         stored.update(**acted)
     elif response.has_header("Location"):
-        stored.update(location=response["Location"], messages=_pending_messages(request))
+        stored.update(location=response["Location"], messages=pending_messages(request))
     else:
         stored.delete()
     Submission.objects.filter(created_at__lt=Now() - KEPT).delete()
@@ -65,7 +65,7 @@ def _begin(key: str) -> bool:
     return True
 
 
-def _pending_messages(request: HttpRequest) -> list[tuple[int, str]]:
+def pending_messages(request: HttpRequest) -> list[tuple[int, str]]:
     """As HTML, since some of Django's hold links."""
     storage = messages.get_messages(request)
     pending = [(each.level, _html(each.message)) for each in storage]
@@ -79,7 +79,7 @@ def _html(text: str) -> str:
 
 def _repeat(request: HttpRequest, first: Submission, home: str) -> HttpResponseBase:
     """After a double click the browser shows only this answer, so it says what the first one said."""
-    pending = _pending_messages(request)
+    pending = pending_messages(request)
     for level, text in first.messages:
         if (level, text) not in pending:
             messages.add_message(request, level, mark_safe(text))

@@ -8,7 +8,7 @@ from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import column
 from tasks_app.admin.once import has_acted
 from tasks_app.models import ApiToken
-from tasks_app.operations import access, actions
+from tasks_app.operations import access, action_log, actions
 from tasks_app.templatetags.belfry_admin import badge, list_url, url_of
 
 SHOWN_ONCE = "A token is shown only once. If you did not copy it, revoke it and issue another."
@@ -43,6 +43,11 @@ class ApiTokenAdmin(BelfryAdmin):
     def save_model(self, request: HttpRequest, obj: ApiToken, form: Any, change: bool) -> None:
         obj.user = form.cleaned_data.get("user", request.user)
         vars(request)["belfry_secret"] = obj.issue()
+
+    def construct_change_message(self, request: HttpRequest, form: Any, *args: Any, **kwargs: Any) -> Any:
+        message = super().construct_change_message(request, form, *args, **kwargs)
+        vars(request)["belfry_changes"] = [action_log.whose(form.instance)]
+        return message
 
     def response_add(
         self, request: HttpRequest, obj: ApiToken, post_url_continue: Any = None

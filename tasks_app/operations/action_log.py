@@ -8,7 +8,7 @@ from django.db.models import Model
 from django.utils import timezone
 
 from tasks_app.engine import bulk
-from tasks_app.models import LoggedAction
+from tasks_app.models import ApiToken, LoggedAction
 from tasks_app.operations.access import User
 
 # The flags of Django's own log, which cannot be imported without the admin.
@@ -43,6 +43,10 @@ def append(user: User, subjects: Iterable[Model], message: str) -> None:
         account = "the command line" if user is None else str(user.get_username())
         shared = {"account": account, "kind": kind, "message": message}
         bulk.insert(LoggedAction, {"subject": _names(subjects)}, shared)
+
+
+def whose(token: ApiToken) -> str:
+    return f"It acts as {token.user.get_username()}."
 
 
 def _names(subjects: Iterable[Model]) -> list[str]:

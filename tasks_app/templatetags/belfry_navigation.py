@@ -1,12 +1,17 @@
 """The admin's sections, by what people look for. A user gets the pages that are open to it."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from django import template
 from django.conf import settings
+from django.http import HttpRequest
 
 register = template.Library()
+
+App = dict[str, Any]  # An item of `AdminSite.get_app_list`.
 
 
 class Tab(NamedTuple):
@@ -51,6 +56,13 @@ SECTIONS = {
 # A search for a task goes along from one state to the next.
 CARRIED = ("q", "type", "queue", "name")
 _STATES = SECTIONS["Tasks"][:4]
+# A link to a page of one of our models. Those in notifications begin with the site's own address.
+_LINK = re.compile(
+    r'<a(?P<before>(?: [^>]*?)?) href="(?:https?://[^/"]+)?'
+    r'(?P<path>(?:/[^"?]*?)?/(?:tasks_app|django_celery_beat)/\w+/[^"?]*)[^"]*"'
+    r"(?P<after>[^>]*)>(?P<text>.*?)</a>",
+    re.DOTALL,
+)
 
 
 class Link(NamedTuple):
@@ -59,18 +71,71 @@ class Link(NamedTuple):
     is_current: bool
 
 
-@register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
-def belfry_tabs(context: template.Context) -> dict[str, list[Link]]:
+def pages_in(apps: list[App]) -> list[dict[str, Any]]:
+    """Django's entry for each of the user's models, also where sections stand in their place."""
+    return [page for app in apps for page in app.get("pages", app["models"])]
+
+
+def _open_tabs(request: HttpRequest, apps: list[App]) -> dict[Tab, str]:
     from tasks_app.operations import access
 
-    request, apps = context["request"], context.get("available_apps") or []
-    lists = {page["model"]._meta.label: page["admin_url"] for app in apps for page in app["models"]}
-    paths = {
+    lists = {page["model"]._meta.label: page["admin_url"] for page in pages_in(apps)}
+    return {
         tab: lists[tab.model] + tab.below
         for tabs in SECTIONS.values()
         for tab in tabs
         if lists.get(tab.model) and (tab.below != "actions/" or access.may_read_log(request.user))
     }
+
+
+def listing_sections(get_app_list: Callable[..., list[App]]) -> Callable[..., list[App]]:
+    """Wrap that method of an admin site, so that its home page lists Belfry's sections, not its tables."""
+
+    def with_sections(request: HttpRequest, *args: Any, **kwargs: Any) -> list[App]:
+        apps = get_app_list(request, *args, **kwargs)
+        for app in apps:
+            if app["app_label"] == "tasks_app":
+                paths, urls = _open_tabs(request, [app]), {"Overview": app["app_url"]}
+                for label, tabs in SECTIONS.items():
+                    if offered := [tab for tab in tabs if tab in paths]:
+                        urls[label] = paths[offered[0]]
+                # Themes of the admin expect every key that Django gives an entry.
+                usual = app["models"][0] | {"add_url": None, "view_only": True}
+                app["pages"], app["models"] = (
+                    app["models"],
+                    [
+                        usual | {"name": label, "object_name": label.replace(" ", ""), "admin_url": url}
+                        for label, url in urls.items()
+                    ],
+                )
+        return apps
+
+    return with_sections
+
+
+@register.filter
+def without_closed_links(html: str, apps: list[App]) -> str:
+    """Leave only the text of each link to one of our lists that the user may not open, or to a row of it.
+
+    Such a button goes altogether. Users' text is escaped by now, so each `<a` is one that a page has written.
+    """
+    pages = pages_in(apps)
+    opened = tuple(url for page in pages for url in (page["admin_url"], page["add_url"]) if url)
+    sees_tasks = any(page["model"]._meta.label in (tab.model for tab in _STATES) for page in pages)
+
+    def if_open(link: re.Match[str]) -> str:
+        if link["path"].startswith(opened) or (sees_tasks and link["path"].endswith("/workertask/all/")):
+            return link[0]
+        attributes = link["before"] + link["after"]
+        return "" if 'class="button' in attributes else f"<a{attributes}>{link['text']}</a>"
+
+    return _LINK.sub(if_open, html)
+
+
+@register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
+def belfry_tabs(context: template.Context) -> dict[str, list[Link]]:
+    request, apps = context["request"], context.get("available_apps") or []
+    paths = _open_tabs(request, apps)
     here = max(
         (tab for tab in paths if request.path.startswith(paths[tab])), key=paths.__getitem__, default=None
     )

@@ -2,6 +2,8 @@
 
 from django import template
 
+from tasks_app.templatetags.belfry_navigation import pages_in
+
 register = template.Library()
 
 
@@ -9,5 +11,5 @@ register = template.Library()
 def belfry_overview(context: template.Context) -> object:
     from tasks_app.overview import Overview
 
-    listed = [page for app in context["app_list"] for page in app["models"]]
+    listed = pages_in(context["app_list"])
     return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})

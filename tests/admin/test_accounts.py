@@ -47,7 +47,7 @@ def test_a_refusal_says_why_and_leads_on(admin_client, staff):
 @pytest.mark.once
 def test_each_group_allows_more_than_the_one_before(staff):
     job = jobs.define("nightly", steps=STEPS)
-    call_command("migrate", verbosity=0)
+    call_command("scheduler", "groups")
     allowed = []
     for name in "Viewer", "Operator", "Author":
         member = staff()
@@ -60,6 +60,24 @@ def test_each_group_allows_more_than_the_one_before(staff):
     Group.objects.get(name="Belfry Author").permissions.clear()
     call_command("scheduler", "groups")
     assert not Group.objects.get(name="Belfry Author").permissions.exists()
+
+
+@pytest.mark.once
+def test_migrate_makes_the_groups_once_so_that_they_stay_renamed_or_deleted(cluster, tmp_path):
+    program = """
+import scheduler_project.setup
+from django.contrib.auth.models import Group
+from django.core.management import call_command
+
+call_command("migrate", verbosity=0)
+Group.objects.filter(name="Belfry Viewer").update(name="Support")
+Group.objects.filter(name="Belfry Author").delete()
+call_command("migrate", verbosity=0)
+print(*Group.objects.order_by("name"), sep=", ")
+"""
+    ran = cluster.python(program, {"SCHEDULER_HOME": tmp_path, "DATABASE_URL": None})
+
+    assert ran.stdout == "Belfry Operator, Support\n", ran.stderr
 
 
 @pytest.mark.quick_on_sqlite

@@ -86,12 +86,13 @@ def test_a_viewer_sees_every_page_and_changes_nothing(pages, staff):
 def test_a_member_with_every_permission_reaches_nothing_outside_its_tenant(pages, staff):
     member = staff(*Permission.objects.values_list("codename", flat=True), tenant="acme")
     before = everything_stored()
+    offered = read(member, "/admin/") + read(member, "job/")  # The latter has the tabs of its section.
 
     for page, url in pages.items():
         is_open = page.opts.model_name in OPEN_TO_MEMBERS
-        assert (member.get(url).status_code, url in read(member, "/admin/")) == (
-            (200, True) if is_open else (403, False)
-        ), url
+        assert (member.get(url).status_code, url in offered) == ((200, True) if is_open else (403, False)), (
+            url
+        )
         for pk in page.model._base_manager.values_list("pk", flat=True)[:1]:
             for verb in "change", "history", "delete":
                 assert member.get(f"{url}{pk}/{verb}/").status_code != 200, url
@@ -133,7 +134,7 @@ def test_the_log_has_changes_to_accounts_and_outlives_them(admin_client, staff):
     assert list(LoggedAction.objects.order_by("id").values_list("account", "kind", "message")) == [
         (leaver.username, "suspension", "Suspended the scheduler."),
         ("admin", "group", "Added."),
-        ("admin", "group", "Changed Permissions."),
+        ("admin", "group", f"Changed Permissions. Permissions added: {permission.name}."),
         ("admin", "user", "Deleted."),
     ]
     assert f"<td>{leaver.username}</td>" in read(admin_client, "job/actions/")

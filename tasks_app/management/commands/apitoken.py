@@ -8,21 +8,23 @@ from django.core.management import CommandError
 from tasks_app.core import accounts
 from tasks_app.core.notation import time_with_zone
 from tasks_app.core.options import checked_label
+from tasks_app.engine import db
 from tasks_app.exceptions import NotFound
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import ApiToken
+from tasks_app.operations import action_log, actions
 
 
 class Command(BelfryCommand):
     help = "Create, list and revoke the tokens for the APIs, /healthz and /metrics."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        actions = parser.add_subparsers(dest="action", required=True)
-        create = actions.add_parser("create", help="print a new token, which is shown only this once")
+        verbs = parser.add_subparsers(dest="action", required=True)
+        create = verbs.add_parser("create", help="print a new token, which is shown only this once")
         create.add_argument("login", help="the account whose permissions it has")
         create.add_argument("--name", default="unnamed", help="what will use it")
-        actions.add_parser("list", help="list the tokens that are valid")
-        actions.add_parser("revoke", help="revoke a token").add_argument("id", type=int)
+        verbs.add_parser("list", help="list the tokens that are valid")
+        verbs.add_parser("revoke", help="revoke a token").add_argument("id", type=int)
 
     def handle(self, *, action: str, **options: Any) -> None:
         if not accounts.exist():
@@ -39,11 +41,16 @@ class Command(BelfryCommand):
         user = users._default_manager.filter(**{users.USERNAME_FIELD: checked_label("login", login)}).first()
         if user is None or not user.is_active:
             raise NotFound(f"There is no active account {login!r}.")
-        self.stdout.write(ApiToken(user=user, name=name).issue())
+        token = ApiToken(user=user, name=name)
+        with db.transaction():
+            secret = token.issue()
+            action_log.record(None, [token], f"Added. {action_log.whose(token)}")
+        self.stdout.write(secret)
 
     def revoke(self, token_id: int) -> None:
-        if not ApiToken.objects.filter(pk=token_id).revoke():
+        if not (tokens := list(ApiToken.objects.valid().filter(pk=token_id))):
             raise NotFound(f"There is no valid token {token_id}. `apitoken list` shows their ids.")
+        actions.revoke_tokens.perform(None, tokens)
         self.stdout.write(f"Revoked token {token_id}.")
 
     def show(self) -> None:

@@ -66,7 +66,7 @@ def main():
     }
     for page, text in pages.items():
         assert text in client.get(root + page).text, page
-    assert "Belfry" in client.get("/office/").text
+    assert f'{root}queue/">Queues and workers</a>' in client.get("/office/").text
 
 
 if __name__ == "__main__":
