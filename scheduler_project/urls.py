@@ -18,7 +18,9 @@ def change_own_password(request: HttpRequest) -> HttpResponse:
     """Django's page, which belongs to no model and so escapes the guard's log."""
     response = admin.site.password_change(request)
     if response.has_header("Location"):
-        action_log.record(request.user, User.objects.filter(pk=request.user.pk), "Changed password.")
+        action_log.record(
+            request.user, User.objects.filter(username=request.user.get_username()), "Changed password."
+        )
     return response
 
 

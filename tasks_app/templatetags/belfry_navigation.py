@@ -73,7 +73,7 @@ class Link(NamedTuple):
 
 def pages_in(apps: list[App]) -> list[dict[str, Any]]:
     """Django's entry for each of the user's models, also where sections stand in their place."""
-    return [page for app in apps for page in app.get("pages", app["models"])]
+    return [page for app in apps for page in app.get("pages") or app["models"]]
 
 
 def _open_tabs(request: HttpRequest, apps: list[App]) -> dict[Tab, str]:
