@@ -1,12 +1,14 @@
 import os
+import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection, transaction
 
 from tasks_app.engine import db, rings, wakeups
 from tasks_app.engine.connection import own_connection
-from tasks_app.engine.rings import pipes, words
+from tasks_app.engine.rings import pipes, sending, words
 from tests.sample.basics import add
 from tests.support.servers import PgBouncer
 from tests.support.statements import round_trips
@@ -14,7 +16,8 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def listener(transactional_db):
+def listener(transactional_db, monkeypatch):
+    monkeypatch.setattr(sending, "_throttle", words.Throttle())
     with closing(wakeups.listen()) as listener:
         listener.open()
         assert listener.hears
@@ -80,17 +83,35 @@ def test_the_engine_rings_on_its_own_connection(listener):
     assert heard_so_far(listener) == {"mail"}
 
 
-def test_a_burst_is_cut_short_and_reported_once_more_when_it_is_over(listener, monkeypatch):
-    monkeypatch.setattr(words, "PERIOD_SECONDS", 3600)
-    throttle = words.Throttle()
-    sent = [word for _ in range(100) for word in throttle.words("any", ["mail"])]
-    assert sent == ["mail"] * 4 + ["+mail"]
+def rings_in_each_period(monkeypatch, calls, seconds_each):
+    clock, throttle = SimpleNamespace(monotonic=None), words.Throttle()
+    monkeypatch.setattr(words, "time", clock)
+    for number, count in enumerate(calls):
+        clock.monotonic = lambda now=number * words.PERIOD_SECONDS: now
+        yield [word for _ in range(count) for word in throttle.words("any", ["mail"], seconds_each)]
 
-    monkeypatch.setattr("tasks_app.engine.rings.sending._throttle", words.Throttle())
-    for _ in range(100):
+
+def test_a_process_that_stays_busy_rings_once_in_a_period(monkeypatch):
+    first, *rest = rings_in_each_period(monkeypatch, [1000, 1000, 2, 2, 1000, 0, 1], 0)
+    assert 100 < len(first) < 130 and set(first[:-1]) == {"mail"} and first[-1] == "+mail"
+    assert rest == [["+mail"], ["+mail"], ["mail", "mail"], first, [], ["mail"]]
+
+
+def test_slow_rings_are_cut_short_sooner_but_a_few_never_are(monkeypatch):
+    few, many = rings_in_each_period(monkeypatch, [4, 100], 60)
+    assert few == ["mail"] * 4
+    assert len(many) <= 6 and many[-1] == "+mail"
+
+
+def test_a_listener_reports_a_burst_again_and_again_until_its_period_is_over(listener, monkeypatch):
+    monkeypatch.setattr(words, "PERIOD_SECONDS", 3600)
+    for _ in range(200):
         wakeups.ring("mail")
-    monkeypatch.setattr(words, "PERIOD_SECONDS", 2)
     assert heard_so_far(listener) == {"mail"}
+    assert [listener.wait(60) for _ in range(3)] == [{"mail"}] * 3
+
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+    monkeypatch.setattr("tasks_app.engine.rings.listener.time", later)
     assert listener.wait(60) == {"mail"}
     assert listener.wait(0.05) == set()
 

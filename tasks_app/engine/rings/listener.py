@@ -27,7 +27,8 @@ class Listener:
         self._line = pipes.Pipe(channel) if is_sqlite else notify.Session(new_connection(), channel)
         self.hears = False
         self._next_try = 0.0
-        self._repeats: dict[str, float] = {}  # When to report the names of a burst once more.
+        self._repeats: dict[str, float] = {}  # Until when to report each name of a burst again and again.
+        self._next_repeat = 0.0
 
     def open(self) -> None:
         """Begin to listen. Look for work after this, since earlier rings are not heard."""
@@ -49,7 +50,7 @@ class Listener:
 
     def _seconds_until_due(self) -> float:
         """When `read` will have something to do even if no ring arrives."""
-        due = min(self._repeats.values(), default=math.inf)
+        due = self._next_repeat if self._repeats else math.inf
         return min(due, math.inf if self.hears else self._next_try) - time.monotonic()
 
     def read(self) -> set[str]:
@@ -62,9 +63,10 @@ class Listener:
             except (Error, OSError) as error:
                 self._lose(error)
         now = time.monotonic()
-        names = {name for name, due in self._repeats.items() if due <= now}
-        for name in names:
-            del self._repeats[name]
+        names: set[str] = set()
+        if now >= self._next_repeat:
+            names, self._next_repeat = {*self._repeats}, now + words.REPEAT_SECONDS
+            self._repeats = {name: until for name, until in self._repeats.items() if until > now}
         for word in heard:
             names.add(name := words.name_in(word))
             if word.startswith(words.MORE_MAY_FOLLOW):

@@ -1,6 +1,7 @@
 """Sending a ring after the commit, on the connection that has committed, with no thread of its own."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import filterfalse, islice
@@ -30,8 +31,9 @@ class Ring:
     def __call__(self) -> None:
         """Never raise: the work is committed, and polling will find it."""
         names = filterfalse(self.unless, self.names) if self.unless else self.names
-        if not (to_send := _throttle.words(self.channel, names)):
+        if not (to_send := _throttle.words(self.channel, names, _throttle.sending_seconds)):
             return
+        began = time.monotonic()
         try:
             if self.connection.vendor == "postgresql":
                 db.script_on(self.connection, notify.statements(self.channel, to_send), {})
@@ -39,6 +41,7 @@ class Ring:
                 pipes.send(self.channel, to_send)
         except (Error, OSError) as error:
             logger.debug("A ring was lost: %s", error)
+        _throttle.note_sending(time.monotonic() - began)
 
 
 def ring(channel: str, names: Iterable[str], *, unless: Callable[[str], bool] | None = None) -> None:
