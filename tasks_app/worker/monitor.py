@@ -89,16 +89,17 @@ class Monitor:
         elif (is_slow or self.is_main_thread_lent) and self._slots.unsettled:
             self._write(self._settle_slots)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
-            self._write(partial(claimed.store_output, published))
+            self._write(partial(_store_output, published))
         elif self._rows.stuck and self.tasks_in_hand.acquire(blocking=False):
             self._end_if_only_stuck_tasks_are_left()
             self.tasks_in_hand.release()
 
     def _write(self, write: Callable[[], None]) -> None:
+        """`write` takes its connection only once it is its turn, or the loop would open a second."""
+
         def contained() -> None:
             try:
-                with own_connection():
-                    db.persistently(write)
+                db.persistently(write)
             except Exception:
                 logger.exception("Cannot store what has happened beside a slow task.")
 
@@ -152,3 +153,8 @@ class Monitor:
         paused, self._paused = self._paused, []
         for slot in paused:
             slot.row.resume()
+
+
+def _store_output(tasks: list[claimed.ClaimedTask]) -> None:
+    with own_connection():
+        claimed.store_output(tasks)
