@@ -101,7 +101,7 @@ class Upkeep:
         sweep = time.monotonic() >= self._next_sweep
         if sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
-        now, next_due, any_ready, any_running = self._survey()
+        now, next_due, *for_waker, any_ready, any_running = self._survey()
         self._pass_on_orders()
         if self._watchdog.dead() or (sweep and any_running):
             self._rescue_own()
@@ -109,7 +109,7 @@ class Upkeep:
             rescue.free_expired_hand_locks()
             if self._heartbeat.may_judge_others:
                 rescue.rescue_from_silent_workers(judge=self._worker.id)
-        pause = min(self._waker.tend(), ROUND_SECONDS)
+        pause = min(self._waker.tend(*for_waker), ROUND_SECONDS)
         if any_ready:
             self._served.line_up(queues.with_ready_tasks())  # A ring can be lost.
         if next_due is None:
@@ -121,7 +121,8 @@ class Upkeep:
 
     def _survey(self) -> db.Row:
         """One look at the head of each index, which is all that an idle round costs."""
-        times = f"SELECT {db.dialect().now}, (SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1)"
+        next_due = f"SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1"
+        times = f"SELECT {db.dialect().now}, ({next_due}), {self._waker.survey()}"
         if not self._whole_reads.is_time:
             return *db.probe(times)[0], None, None
         ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"

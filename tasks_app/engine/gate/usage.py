@@ -70,7 +70,7 @@ class Usage:
         since = dead_rows.running.since([*product(covered, locks)]) if locks else dead_rows.running.roughly()
         statements += [_running(columns, condition, since) for columns, condition in counts]
         if Kind.ORDER in by_kind:
-            statements.append(_order(by_kind[Kind.ORDER]))
+            statements.append(f"SELECT 'order', k, {next_in_order()} FROM {_each(by_kind[Kind.ORDER])}")
         if unique_calls:
             statements += _twins(by_kind[Kind.UNIQUE]), _ended(unique_calls)
         if timed := by_kind[Kind.RATE] | by_kind[Kind.PACE]:
@@ -100,9 +100,8 @@ class Usage:
                         first_end / MICROSECONDS,
                         last_end / MICROSECONDS,
                     )
-                case "order", key, retrying, first, first_unmoved:
-                    known = [each for each in (first, first_unmoved) if each is not None]
-                    self.next_in_order[key] = retrying or min(known, default=0)
+                case "order", key, task_id:
+                    self.next_in_order[key] = task_id
                 case "names", task_type, name, place, claimed_at:
                     self._first_claimed = min(self._first_claimed, claimed_at or 0)
                     for counted in {name, None}:  # Under no name stand all of the type.
@@ -177,15 +176,17 @@ def _unstarted(column: str, way: str = "") -> str:
                 ORDER BY is_retry {way}, id {way} LIMIT 1)"""
 
 
-def _order(wanted: set[int]) -> str:
-    """With too many unmoved calls to find the first, it gives 0, and none starts until they are moved."""
+def next_in_order() -> str:
+    """An expression for the id of the task whose turn it is under the `ordered` key `k`.
+
+    With too many unmoved calls to find the first, it gives 0, and none starts until they are moved.
+    """
     unmoved = f"""SELECT id FROM {FUTURE}
                   WHERE order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})
                   ORDER BY is_retry, execution_time LIMIT {MOST_UNMOVED}"""
-    return f"""SELECT 'order', k, {_retrying("order_key")}, {_unstarted("order_key")},
-                      (SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END
-                       FROM ({unmoved}) AS unmoved)
-               FROM {_each(wanted)}"""
+    firsts = f"""SELECT {_unstarted("order_key")} AS id UNION ALL
+                 SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END FROM ({unmoved}) AS unmoved"""
+    return f"coalesce({_retrying('order_key')}, (SELECT min(id) FROM ({firsts}) AS firsts), 0)"
 
 
 def _twins(wanted: set[int]) -> str:

@@ -7,19 +7,19 @@ looks for room after its own, so one of the two sees both. A sweep makes up for 
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from django.db import Error, transaction
 
-from tasks_app.engine import bulk, db, db_errors, dead_rows, wakeups
+from tasks_app.engine import db, db_errors, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due, Entry, Kind
 from tasks_app.engine.gate.uniqueness import MOST_WOKEN
-from tasks_app.engine.gate.usage import Usage
+from tasks_app.engine.gate.usage import Usage, next_in_order
 from tasks_app.engine.outcomes import Outcome
 
 SWEPT_KEYS, EXPIRED_BUCKETS = 200, 5000  # At a time.
@@ -60,10 +60,12 @@ def release(ended: Sequence[Outcome]) -> None:
 
 def _release(ended: list[Outcome]) -> None:
     left: Counter[int] = Counter()
-    buckets, leaders = Buckets(), []
+    buckets, leaders, order_keys = Buckets(), [], set()
     for outcome in ended:
         task = outcome.task
         left.update(_keys_of(task))
+        if task.keys and task.options.ordered:
+            order_keys.update(keys.decode(task.keys)[len(task.options.limits) :][:1])
         if task.permit and task.permit.missed:
             buckets.refund([task.permit])
         elif task.permit and task.permit.started and task.limit_key:  # Worth a write only where tasks wait.
@@ -72,7 +74,9 @@ def _release(ended: list[Outcome]) -> None:
             leaders.append(task.id)
     if statements := (*buckets.statements(), *(uniqueness.after_ending(leaders) if leaders else ())):
         _ring(db.probe(*statements))
-    wake(left)
+    # An `ordered` key has one place, which is now free, so there is nothing to count.
+    _unpark(_next_in_order(order_keys))
+    wake({key: count for key, count in left.items() if key not in order_keys})
 
 
 def _keys_of(task: ClaimedTask) -> set[int]:
@@ -88,12 +92,11 @@ def _keys_of(task: ClaimedTask) -> set[int]:
 
 def wake(left: Mapping[int, int]) -> bool:
     """Wake tasks of the keys that have room, and return whether any were. `left` tasks just left each."""
-    heads = first_parked([*left])
-    if not heads:
+    if not (left and (heads := first_parked([*left]))):
         return False
     usage = Usage.of(entry for _, entry in heads)
     by_count: defaultdict[tuple[str, int], list[tuple[int]]] = defaultdict(list)
-    next_in_order, timers = [], Buckets()
+    order_keys, timers = set(), Buckets()
     for queue, entry in heads:
         key = entry.task.parked_on or 0
         # If the code has changed its limits, it is for a claim to give it the new ones.
@@ -101,7 +104,7 @@ def wake(left: Mapping[int, int]) -> bool:
         rule = next((rule for rule, its_key in bound if its_key == key), None)
         if rule and rule.kind is Kind.ORDER:
             if not usage.places[key]:
-                next_in_order.append(usage.next_in_order[key])
+                order_keys.add(key)
             continue
         room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # Its rule has been lifted.
         if room > 0 or entry.task.id in usage.ended_by:
@@ -110,21 +113,34 @@ def wake(left: Mapping[int, int]) -> bool:
             by_count[queue, min(count, MOST_WOKEN)].append((key,))
         elif rule and rule.kind is not Kind.RATE and (moment := usage.opens_at(entry, rule, key)):
             timers.set_timer(key, moment)
-    sql, parameters, chosen = db.dialect(), {}, []
+    sql, parameters, chosen = db.dialect(), {}, _next_in_order(order_keys)
     for number, ((queue, count), its_keys) in enumerate(by_count.items()):
         parameters[f"queue{number}"] = queue
         first = f"""SELECT id FROM {TASKS} WHERE parked AND limit_key = k AND queue = %(queue{number})s
                     ORDER BY {READY_ORDER} LIMIT {count} {sql.skip_locked}"""
         chosen.append(f"SELECT found.value FROM {sql.for_each(sql.number_rows('k', its_keys), first)}")
-    if next_in_order:
-        among, ids = bulk.among("next", next_in_order)
-        chosen.append(f"SELECT id FROM {TASKS} WHERE id {among} AND {IS_PARKED} {sql.skip_locked}")
-        parameters |= ids
+    return _unpark(chosen, timers.statements(), **parameters)
+
+
+def _next_in_order(order_keys: Collection[int]) -> list[str]:
+    """Return the query, if one is needed, that locks the parked task whose turn it is under each key."""
+    if not order_keys:
+        return []
+    sql = db.dialect()
+    any_parked = f"SELECT id FROM {TASKS} WHERE parked AND limit_key = k ORDER BY queue LIMIT 1"
+    turns = f"""SELECT {next_in_order()} FROM {sql.number_rows("k", [(key,) for key in order_keys])}
+                WHERE ({any_parked}) IS NOT NULL"""
+    return [f"SELECT id FROM {TASKS} WHERE id {sql.among_results(turns)} AND {IS_PARKED} {sql.skip_locked}"]
+
+
+def _unpark(chosen: Sequence[str], then: db.Statements = (), **parameters: object) -> bool:
+    """Wake the tasks whose ids the `chosen` queries give, and return whether there were any."""
+    sql = db.dialect()
     waking = [
         f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING {WOKEN}"
         for ids in chosen
     ]
-    statements = (*(sql.by_index(*map(db.Recurring, waking)) if waking else ()), *timers.statements())
+    statements = (*(sql.by_index(*map(db.Recurring, waking)) if waking else ()), *then)
     return _ring(db.probe(*statements, **parameters) if statements else [])
 
 
@@ -194,12 +210,14 @@ class Waker:
         self._next_sweep = self._watchful_until = 0.0
         self._swept_to: int | None = None
 
-    def tend(self) -> float:
+    @staticmethod
+    def survey() -> str:
+        """The columns that `tend` takes, for a `db.probe` that reads others too."""
+        return f"""{db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
+                   (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)"""
+
+    def tend(self, now: int, first_end: int | None, any_parked: int | None) -> float:
         """Do what is due, and return the seconds until more is."""
-        survey = f"""SELECT {db.dialect().now_in_microseconds},
-                            (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
-                            (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)"""
-        [(now, first_end, any_parked)] = db.probe(db.Recurring(survey))
         if any_parked and time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
             self._swept_to = _sweep(self._swept_to)
