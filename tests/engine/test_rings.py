@@ -93,14 +93,16 @@ def rings_in_each_period(monkeypatch, calls, seconds_each):
 
 def test_a_process_that_stays_busy_rings_once_in_a_period(monkeypatch):
     first, *rest = rings_in_each_period(monkeypatch, [1000, 1000, 2, 2, 1000, 0, 1], 0)
-    assert 100 < len(first) < 130 and set(first[:-1]) == {"mail"} and first[-1] == "+mail"
+    assert 100 < len(first) < 130
+    assert first == ["mail"] * (len(first) - 1) + ["+mail"]
     assert rest == [["+mail"], ["+mail"], ["mail", "mail"], first, [], ["mail"]]
 
 
 def test_slow_rings_are_cut_short_sooner_but_a_few_never_are(monkeypatch):
     few, many = rings_in_each_period(monkeypatch, [4, 100], 60)
     assert few == ["mail"] * 4
-    assert len(many) <= 6 and many[-1] == "+mail"
+    assert len(many) <= 6
+    assert many[-1] == "+mail"
 
 
 def test_a_listener_reports_a_burst_again_and_again_until_its_period_is_over(listener, monkeypatch):

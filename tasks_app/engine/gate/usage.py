@@ -185,7 +185,8 @@ def next_in_order() -> str:
                   WHERE order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})
                   ORDER BY is_retry, execution_time LIMIT {MOST_UNMOVED}"""
     firsts = f"""SELECT {_unstarted("order_key")} AS id UNION ALL
-                 SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END FROM ({unmoved}) AS unmoved"""
+                 SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END
+                 FROM ({unmoved}) AS unmoved"""
     return f"coalesce({_retrying('order_key')}, (SELECT min(id) FROM ({firsts}) AS firsts), 0)"
 
 
