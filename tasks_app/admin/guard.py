@@ -8,16 +8,19 @@ No link leads to a page that the account may not open.
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cache, cached_property, wraps
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db import connection, transaction
 from django.db.models import Model, QuerySet
 from django.forms import Script
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, reverse
 from django.utils.text import capfirst
@@ -43,6 +46,28 @@ FORBIDDEN = "Your account lacks the permission for this. Whoever manages the acc
 def require(permission: object) -> None:
     if not permission:
         raise PermissionDenied
+
+
+class ForgivingChangeList(ChangeList):
+    """An action may leave no rows for the page that it came from. Django would then drop every filter."""
+
+    def get_results(self, request: HttpRequest) -> None:
+        try:
+            super().get_results(request)
+        except IncorrectLookupParameters:
+            self.page_num = self.model_admin.get_paginator(
+                request, self.queryset, self.list_per_page
+            ).num_pages
+            super().get_results(request)
+
+
+@cache
+def _forgiving(theirs: Any) -> type[ChangeList]:
+    return (
+        ForgivingChangeList
+        if theirs is ChangeList
+        else type(theirs.__name__, (ForgivingChangeList, theirs), {})
+    )
 
 
 class Guarded(ModelAdmin):
@@ -85,6 +110,10 @@ class Guarded(ModelAdmin):
                 except Http404 as refusal:
                     return self.refusal(request, 404, "That is not here", str(refusal))
 
+            # forms.js asks before it sends what was typed. With no session, the view redirects to the login.
+            if "Belfry-Session-Check" in request.headers and self.admin_site.has_permission(request):
+                headers = {"Belfry-Token": get_token(request), "Cache-Control": "no-store"}
+                return HttpResponse(status=204, headers=headers)
             if request.method == "POST" and self.admin_site.has_permission(request):
                 response = once(
                     request, answer, home=reverse("admin:index", current_app=self.admin_site.name)
@@ -96,6 +125,9 @@ class Guarded(ModelAdmin):
             return response
 
         return guarded
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return _forgiving(super().get_changelist(request, **kwargs))
 
     def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
         request.current_app = self.admin_site.name

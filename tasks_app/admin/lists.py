@@ -17,7 +17,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from tasks_app.admin.guard import Guarded
+from tasks_app.admin.guard import ForgivingChangeList, Guarded
 from tasks_app.core.notation import parse_id
 from tasks_app.operations import counts, search
 from tasks_app.operations.search import Found, Position
@@ -118,7 +118,7 @@ def linked(
     return Linked
 
 
-class WindowedChangeList(ChangeList):
+class WindowedChangeList(ForgivingChangeList):
     model_admin: "BoundedList"
     window = 0  # How many rows it looked at, if there are more.
     has_stopped = False  # Whether a search found so many that it looked no further.

@@ -2,6 +2,7 @@
 
 Django masks the CSRF token anew for every page that it draws, so the token and the fields together tell a
 repeat from a second request that is meant. That takes nothing of a view or of its template.
+Where forms.js sends a newer token, that of the page comes along as `page_token`.
 """
 
 import time
@@ -29,7 +30,10 @@ def once(request: HttpRequest, view: Callable[[], HttpResponseBase], home: str) 
     """A view has acted if it redirects, or if it calls `has_acted`. Any other answer may be had again."""
     if "csrfmiddlewaretoken" not in request.POST:
         return view()
-    key = sha256(repr((request.user.pk, request.path, sorted(request.POST.lists()))).encode()).hexdigest()
+    fields = dict(request.POST.lists())
+    if page_token := fields.pop("page_token", None):
+        fields["csrfmiddlewaretoken"] = page_token
+    key = sha256(repr((request.user.pk, request.path, sorted(fields.items()))).encode()).hexdigest()
     stored, deadline = Submission.objects.filter(key=key), time.monotonic() + PATIENCE_SECONDS
     while not _begin(key):
         if (first := stored.first()) and (first.location or time.monotonic() > deadline):

@@ -20,6 +20,7 @@ from tasks_app.jobs.steps.base import Step, kinds
 from tasks_app.models.jobs import Job
 from tasks_app.operations import clock
 from tasks_app.schedules import Schedule
+from tasks_app.schedules.days_off import WEEKENDS
 from tasks_app.schedules.observance import Observing
 
 TIMES_PREVIEWED = 5
@@ -168,9 +169,10 @@ def next_times(stored: Any, offset: timedelta = slots.NO_OFFSET) -> list[tuple[s
     coming = schedule.upcoming(now, TIMES_PREVIEWED)
     remarks = dict.fromkeys(coming, "")
     if coming and isinstance(schedule, Observing):
-        remarks |= {slot: ", moved from a holiday" for slot in coming if schedule.is_moved(slot)}
+        day_off = "a day off" if WEEKENDS in schedule.holidays else "a holiday"
+        remarks |= {slot: f", moved from {day_off}" for slot in coming if schedule.is_moved(slot)}
         for first, _, count in schedule.skipped_for_holidays(now, coming[-1])[:TIMES_PREVIEWED]:
-            remarks[first] = f", skipped{f' with {count - 1:,} more' if count > 1 else ''}: a holiday"
+            remarks[first] = f", skipped{f' with {count - 1:,} more' if count > 1 else ''}: {day_off}"
     zone = ZoneInfo(schedule.zone) if schedule.zone else timezone.get_current_timezone()
     return [(_time(slot + offset, zone) + remarks[slot], slot + offset) for slot in sorted(remarks)]
 

@@ -54,7 +54,6 @@ def test_a_double_click_and_a_reload_act_once(in_browser):
     assert (hellos.count(), JobRun.objects.count(), ApiToken.objects.count()) == (1, 2, 1)
 
 
-@pytest.mark.once
 def test_back_brings_a_form_as_it_was_and_ticks_no_other_rows(in_browser):
     job = jobs.define("nightly", steps=[jobs.Shell("echo one"), jobs.Shell("echo two")])
     add.enqueue_many([{"a": 1}] * 2)

@@ -1,4 +1,3 @@
-import pytest
 from playwright.sync_api import expect
 
 from tasks_app import jobs
@@ -85,7 +84,6 @@ def test_an_operators_day(cluster, in_browser, tmp_path):
     in_browser(visit)
 
 
-@pytest.mark.once
 def test_a_job_with_more_fields_than_django_takes_is_saved(in_browser):
     steps = [jobs.Shell(f"echo 'é & {number}=%20+'\ndate") for number in range(80)]
     job = jobs.define("long", steps=steps)

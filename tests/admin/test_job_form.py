@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from html import unescape
@@ -145,6 +146,33 @@ def test_versions_tell_what_changed_and_can_be_restored(admin_client):
 
     post(admin_client, f"job/{job.pk}/restore/1/from/2/")
     assert (jobs.get(job).version, jobs.get(job).schedule) == (3, job.schedule)
+
+
+def test_versions_speak_in_the_words_of_the_form(admin_client):
+    def script(last):
+        return jobs.Shell(f"cd /srv\nmake clean\nmake\n{last}", env={"DB_PASSWORD": "hunter2"}, timeout=90)
+
+    job = jobs.define("build", steps=[jobs.Call(add, a=1), script("make test")])
+    changes = {"overlap": "skip", "spread": 600, "is_active": False, "max_backoff": 30}
+    jobs.update(job, steps=[jobs.Call(add, a=1), script("make check")], **changes)
+    save(
+        admin_client,
+        job,
+        schedule__kind="lists",
+        schedule__minutes=0,
+        schedule__hours=4,
+        schedule__weekdays=1,
+    )
+
+    page = read(admin_client, f"job/{job.pk}/history/")
+
+    lines = re.findall(r'<span class="(?:added|removed|)">([^<]*)', page)
+    change = [" Shell", "   …", "     make clean", "     make", "-    make test", "+    make check"]
+    assert "\n".join(change) in "\n".join(lines)
+    assert {"+Skip the slot", "+10 minutes", "+No", "+Longest wait before a retry: 30 seconds"} < {*lines}
+    assert {"+    a: 1", f'+    DB_PASSWORD: "{MASK}"', "+  Timeout: 1 minute 30 seconds"} < {*lines}
+    assert "<h3>While a run is going</h3>" in page
+    assert not re.search(r"ticks|hunter2|belfry\.shell|[{}]", "".join(lines))
 
 
 def test_deleting_keeps_the_history(admin_client):

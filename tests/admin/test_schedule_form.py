@@ -118,6 +118,8 @@ AGENT = {"steps": "a belfry.generic_agent", "step-a-model": "auth.Group", "step-
         ({"max_parallel_runs": 10**10}, "“Runs at once” cannot be"),
         ({"ping_urls": '{"end": 1}'}, "“Ping URL” is one URL"),
         ({"options-max_backoff": "0"}, "“Longest wait before a retry” cannot be"),
+        ({"options-limits": "5"}, 'is a list such as [{"size": 10'),
+        ({"options-limits": "[5]"}, 'is written like {"size": 10'),
         ({"notify": "max_backoff x"}, "'max_backoff x' is not a mail address"),
         ({"steps": "a belfry.command", "step-a-command": "check --deploy"}, "go in “Arguments”"),
         (AGENT | {"step-a-action": "update"}, "needs “Changes”"),

@@ -23,6 +23,10 @@ _EXPECTED = re.compile(
     r"Expected `(?P<type>[^`]+)`(?: (?P<bound>[<>]=?) (?P<number>-?[\d.e+]*\d)|, got `\w+`)?"
 )
 _QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
+_LIMITS = {
+    "a list of Concurrency and Rate": 'a list such as [{"size": 10, "per": 1}]',
+    "a Concurrency or a Rate": 'written like {"size": 10, "per": 1}',
+}
 _BOUNDS = {">": "more than", ">=": "at least", "<": "less than", "<=": "at most"}
 _TYPES = {
     "int": "a whole number",
@@ -57,7 +61,8 @@ def in_plain_words(refusal: str, phrases: Mapping[str, str] = {}) -> str:
 
     What stands in quotes is the user's own text, and stays.
     """
-    phrases = {**as_labelled({name: wording.option_label(name) for name in OPTION_NAMES}), **phrases}
+    options = as_labelled({name: wording.option_label(name) for name in OPTION_NAMES})
+    phrases = {**options, **_LIMITS, **phrases}
     known = "|".join(map(re.escape, phrases))
     refusal = re.sub(
         rf"(?<![\w.])(?:{known})(?!\w)|{_QUOTED}", lambda found: phrases.get(found[0], found[0]), refusal

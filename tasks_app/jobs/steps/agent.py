@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from django.apps import apps
-from django.core.exceptions import FieldError, ValidationError
-from django.db import DataError, IntegrityError, router, transaction
+from django.db import DatabaseError, DataError, IntegrityError, router, transaction
 from django.db.models import Model, Q, QuerySet
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
-from tasks_app.engine import db
+from tasks_app.core.notation import first_line
+from tasks_app.engine import db, db_errors
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.steps import criteria as stored
 from tasks_app.jobs.steps.base import Arguments, Step, StepFailed
@@ -86,15 +86,9 @@ class GenericAgent(Step, type="belfry.generic_agent"):
         """Return every row that matches, each once, in the order of their keys."""
         model, now = self._model(), now or db.now()
         rows = model._default_manager.using(router.db_for_write(model))
-        try:
-            found = rows.filter(*stored.lookups(model, self.criteria, now))
-            for lookup in stored.lookups(model, self.exclude, now):
-                found = found.exclude(Q(lookup))
-        except InvalidInput:
-            raise
-        except (FieldError, TypeError, ValueError, ValidationError) as error:
-            cause = error.messages[0] if isinstance(error, ValidationError) else error
-            raise InvalidInput(f"The criteria do not fit {self.model}: {cause}") from None
+        found = rows.filter(*stored.lookups(model, self.criteria, now))
+        for lookup in stored.lookups(model, self.exclude, now):
+            found = found.exclude(Q(lookup))
         if len(found.query.alias_map) > 1:  # A join can repeat a row.
             found = rows.filter(pk__in=found.values("pk"))
         return found.order_by("pk")
@@ -102,7 +96,13 @@ class GenericAgent(Step, type="belfry.generic_agent"):
     def preview(self, limit: int = 20) -> Preview:
         """Return the number of matches and the first few. Nothing changes."""
         matches = self.matches()
-        return Preview(matches.count(), list(matches[:limit]))
+        try:
+            with stored.savepoint(matches.db):
+                return Preview(matches.count(), list(matches[:limit]))
+        except (DatabaseError, OverflowError, ValueError) as error:  # The last two are the drivers'.
+            if isinstance(error, DatabaseError) and db_errors.is_transient(error):
+                raise
+            raise InvalidInput(f"The database refuses these criteria: {first_line(error)}") from None
 
     def run(self) -> dict[str, int]:
         self.check()

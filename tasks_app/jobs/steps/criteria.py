@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import date, datetime
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.core.exceptions import EmptyResultSet, FieldDoesNotExist, FieldError, ValidationError
 from django.db import (
     Error,
     connections,
@@ -16,6 +16,7 @@ from django.db import (
     transaction,
 )
 from django.utils import timezone
+from django.utils.text import capfirst
 
 from tasks_app.core.durations import parse_duration
 from tasks_app.engine import db_errors
@@ -27,6 +28,8 @@ Changes = dict[str, Any]  # New values by field.
 # The kinds of field whose one value may be a list or a mapping.
 _CONTAINERS = ("JSONField", "ArrayField", "HStoreField", "RangeField")
 _PLAIN_LOOKUPS = frozenset(models.Field().get_lookups())
+# What a field or a lookup raises for a value that it cannot convert.
+_MISFITS = (ArithmeticError, AttributeError, FieldError, TypeError, ValidationError, ValueError)
 _AGE = re.compile(r"(older|newer) than (.+)")
 _MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
 
@@ -34,7 +37,8 @@ _MOMENT = re.compile(r"now|in (?P<ahead>.+)|(?P<ago>.+) ago")
 def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> list[tuple[str, Any]]:
     """Return lookups with their values. Only a date or time field reads text as a relative time."""
     resolved = []
-    for path, value in criteria.items():
+    for typed_path, typed in criteria.items():
+        path, value = typed_path, typed
         field, rest = _follow(model, path)
         if isinstance(field, models.DateField):
             if not rest and (age := _AGE.fullmatch(_words(value))):
@@ -55,8 +59,31 @@ def lookups(model: type[models.Model], criteria: Criteria, now: datetime) -> lis
             _check_pattern(model, path, value)
         if rest[-1:] == ["isnull"] and not isinstance(value, bool):
             raise InvalidInput(f"The criterion {path!r} is True or False, not {value!r:.80}.")
+        try:
+            # Django converts some values, such as a year, only as it writes the SQL.
+            with suppress(EmptyResultSet):
+                query = model._default_manager.filter(models.Q((path, value))).values("pk").query
+                query.get_compiler(router.db_for_write(model)).as_sql()
+        except _MISFITS as error:
+            raise InvalidInput(
+                f"The criteria do not fit {model._meta.label}: {typed_path!r} cannot be {typed!r:.80}. "
+                + _cause(error, None if rest and _is_transform(field, rest[0]) else field)
+            ) from None
         resolved.append((path, value))
     return resolved
+
+
+def _cause(error: Exception, field: object) -> str:
+    if isinstance(error, ValidationError):
+        return error.messages[0]
+    if isinstance(error, TypeError) and isinstance(field, models.DateField):
+        return 'Write a time as text, such as "2027-03-01" or "30 days ago".'
+    return f"{capfirst(str(error).removesuffix('.'))}."
+
+
+def savepoint(alias: str) -> AbstractContextManager[object]:
+    """For a query that the database may refuse. It keeps the caller's transaction usable."""
+    return transaction.atomic(alias) if connections[alias].in_atomic_block else nullcontext()
 
 
 def _is_transform(field: Any, word: str) -> bool:
@@ -73,9 +100,7 @@ def _check_pattern(model: type[models.Model], path: str, pattern: object) -> Non
     """Each database has its own syntax, and would find a fault only when it comes to a row."""
     connection: Any = connections[router.db_for_write(model)]
     try:
-        # A savepoint keeps the caller's transaction usable.
-        guard = transaction.atomic(connection.alias) if connection.in_atomic_block else nullcontext()
-        with guard, connection.cursor() as cursor:
+        with savepoint(connection.alias), connection.cursor() as cursor:
             cursor.execute(f"SELECT '' {connection.operators['regex']}", [str(pattern)])
     except Error as error:
         if db_errors.is_transient(error):
@@ -99,8 +124,11 @@ def assignments(model: type[models.Model], changes: Changes, now: datetime) -> C
         try:
             resolved[field.attname] = field.to_python(value)
             field.run_validators(resolved[field.attname])
-        except ValidationError as error:
-            raise InvalidInput(f"The field {name!r} cannot be {value!r:.80}: {error.messages[0]}") from None
+            field.get_db_prep_save(resolved[field.attname], connections[router.db_for_write(model)])
+        except _MISFITS as error:
+            raise InvalidInput(
+                f"The field {name!r} cannot be {value!r:.80}: {_cause(error, field)}"
+            ) from None
     return resolved
 
 

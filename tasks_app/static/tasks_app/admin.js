@@ -1,11 +1,53 @@
 "use strict";
 
+const LONGEST_UNBROKEN = 30;
+
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 
 // Pages that refresh themselves
 
+const IN_USE = ":is(input, textarea, select):focus, :active, form[aria-busy]";
+const LAST_SENT = "belfry.last-sent";
+const edited = new WeakSet();
+document.addEventListener("input", ({ target }) => edited.add(target));
+
 function isBusy(page) {
-  return document.hidden || page.querySelector("input:focus, :active, form[aria-busy]") || !getSelection().isCollapsed;
+  return document.hidden || page.querySelector(IN_USE) || !getSelection().isCollapsed;
+}
+
+// Rows come and go, so a control is known by its name and by what its form acts on, and not by its position.
+function controlsByPurpose(page) {
+  const purpose = ({ form, name, type, defaultValue }) => {
+    const subject = form ? all("[type=hidden]:not([name=csrfmiddlewaretoken])", form).map(({ value }) => value) : [];
+    const choice = ["checkbox", "radio"].includes(type) ? defaultValue : null;
+    return JSON.stringify([form?.getAttribute("action"), subject, name, choice]);
+  };
+  return new Map(all("input:not([type=hidden]), textarea, select", page).map((each) => [purpose(each), each]));
+}
+
+function keepEdits(page, fresh) {
+  const successors = controlsByPurpose(fresh);
+  for (const [purpose, control] of controlsByPurpose(page)) {
+    if (edited.has(control)) successors.get(purpose)?.replaceWith(control);
+  }
+}
+
+// A switch that is refused leads back to a fresh page. With "Except these jobs" empty there, a second click
+// would suspend them all.
+function rememberForRefusal({ target: form }) {
+  if (!form.matches("#page form[method=post]:not([data-draft])")) return;
+  const typed = [...controlsByPurpose(form)].filter(([, control]) => control.type === "text");
+  sessionStorage.setItem(LAST_SENT, JSON.stringify(typed.map(([purpose, { value }]) => [purpose, value])));
+}
+
+function restoreAfterRefusal() {
+  const typed = JSON.parse(sessionStorage.getItem(LAST_SENT)) ?? [];
+  sessionStorage.removeItem(LAST_SENT);
+  if (!document.querySelector(".messagelist .warning")) return;
+  const controls = controlsByPurpose(document);
+  for (const [purpose, value] of typed) {
+    if (controls.has(purpose)) edited.add(Object.assign(controls.get(purpose), { value }));
+  }
 }
 
 function replaceKeepingPlace(page, fresh) {
@@ -16,7 +58,9 @@ function replaceKeepingPlace(page, fresh) {
   const sideways = all(".scroll", page).map((box) => box.scrollLeft);
   const focused = all("a, button, summary", page).indexOf(document.activeElement);
   const focusedText = document.activeElement.textContent;
+  keepEdits(page, fresh);
   page.replaceWith(fresh);
+  breakLongCells(fresh);
   for (const { id, open } of folds) document.getElementById(id)?.toggleAttribute("open", open);
   followOutput();
   makeScrollable(fresh);
@@ -24,6 +68,15 @@ function replaceKeepingPlace(page, fresh) {
   all(".scroll", fresh).forEach((box, index) => box.scrollTo(sideways[index] ?? 0, 0));
   const successor = all("a, button, summary", fresh)[focused];
   if (successor?.textContent === focusedText) successor.focus({ preventScroll: true });
+}
+
+// A long name would widen its column until others leave the screen. If every cell could break anywhere,
+// a narrow table would break short words too.
+function breakLongCells(root) {
+  const tooWide = all("table", root).filter(({ parentElement: box }) => box.scrollWidth > box.clientWidth);
+  for (const cell of tooWide.flatMap((table) => all("tbody :is(td, th)", table))) {
+    cell.classList.toggle("long", cell.textContent.trim().replace(/\s+/g, " ").length > LONGEST_UNBROKEN);
+  }
 }
 
 // The keyboard can scroll only what it can reach.
@@ -68,15 +121,18 @@ function showChosenKinds() {
 async function preview(section, extra = {}) {
   const body = new FormData(section.closest("form"));
   for (const [name, value] of Object.entries(extra)) body.set(name, value);
-  // With its token in a header, it is no submission that has to be kept from repeating.
-  const headers = { "X-CSRFToken": body.get("csrfmiddlewaretoken") };
-  body.delete("csrfmiddlewaretoken");
   const asked = (section.asked = Symbol());
-  const response = await fetch(section.dataset.preview, { method: "POST", body, headers }).catch(() => null);
-  let html = "The preview is not available.";
-  if (response?.redirected) html = "Your session has ended. Log in again in another tab, and go on here.";
-  else if (response?.ok) html = await response.text();
-  if (section.asked === asked) section.querySelector(".preview").innerHTML = html;
+  const html = await fetchPreview(section.dataset.preview, body).catch(() => null);
+  if (section.asked === asked) section.querySelector(".preview").innerHTML = html ?? "The preview is not available.";
+}
+
+async function fetchPreview(url, body) {
+  const { obstacle, token } = await belfry.checkSession();
+  if (obstacle) return obstacle;
+  // With its token in a header, it is no submission that has to be kept from repeating.
+  body.delete("csrfmiddlewaretoken");
+  const response = await fetch(url, { method: "POST", body, headers: { "X-CSRFToken": token } });
+  return response.ok && !response.redirected ? response.text() : null;
 }
 
 // A backfill's slots and an agent's matches from before an edit say nothing about the form as it is now.
@@ -139,8 +195,11 @@ if (schedule) {
   preview(schedule);
 }
 
+document.addEventListener("submit", rememberForRefusal);
+restoreAfterRefusal();
 showChosenKinds();
 followOutput();
 for (const tab of all(".tabs [aria-current]")) tab.parentElement.scrollLeft = tab.offsetLeft - 80;
+breakLongCells(document);
 makeScrollable(document);
 keepFresh();
