@@ -22,6 +22,13 @@ def schedule(db, capsys):
     return run
 
 
+@pytest.mark.parametrize("options", [[], ["--every", "1h"]])
+def test_text_for_an_int_is_refused(schedule, options):
+    with pytest.raises(CommandError, match=r"The argument 'a' of .* Expected `int`, got `str`"):
+        schedule(add.type, "--data", '{"a": "abc"}', *options)
+    assert (WorkerTask.objects.count(), Job.objects.count()) == (0, 0)
+
+
 def test_a_task_is_stored_with_its_options(schedule):
     options = "--name n --queue mail --priority -3 --attempts 4 --timeout 10m --max-running 2 --json"
     printed = schedule(add.type, "--data", '{"a": 1}', *options.split())

@@ -15,7 +15,7 @@ from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import wait_for
 from tasks_app.celery.periodic.schedulers import JOB_SCHEDULER
-from tasks_app.core import codec
+from tasks_app.core import codec, typed_json
 from tasks_app.core.durations import parse_duration
 from tasks_app.core.limits import Concurrency, Rate
 from tasks_app.core.masking import refuse_masks
@@ -253,7 +253,9 @@ def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.
     if command is None and task_type is not None:
         arguments = {} if data is None else json_input.read_object("--data", data)
         refuse_masks(arguments)
-        return jobs.Call(task_type.strip(), **arguments)
+        step = jobs.Call(task_type.strip(), **arguments)
+        typed_json.check_arguments(step.as_task().task_type, arguments)
+        return step
     if command is None:
         raise InvalidInput("Say what to run: a task's TYPE, such as tasks_app.hello, or --shell COMMAND.")
     if task_type is not None:
