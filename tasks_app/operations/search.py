@@ -218,7 +218,7 @@ def _may_show(word: Word, fields: list[str]) -> Q:
     if len(word.text) >= SHORTEST_ID_START:  # Digits that begin a UUID are stored with more after them.
         word = word._replace(is_whole_number=False)
     places = [word.in_field(field) for field in fields]
-    places.append(Q(headers__contains=f'"{SHOWN_HEADER}":') & word.in_field("headers"))
+    places.append(Q(headers__contains=f'"{SHOWN_HEADER}":{{') & word.in_field("headers"))
     if len(word.text) >= SHORTEST_ID_START:
         places.append(Q(external_id__istartswith=word.text))
     if word.is_name:  # What is stored by position gets its name only when it is shown.
