@@ -202,9 +202,8 @@ def _switch(request: Request, job_id: int, *, is_active: bool) -> Job:
 
 
 def _act_on_run(request: Request, run_id: int, action: Action[models.JobRun]) -> JobRun:
-    user = base.operator(request, models.JobRun)
-    base.act(user, action, base.find(user, models.JobRun.objects.all(), pk=run_id))
-    return _run_details(user, run_id)
+    base.act_on(request, models.JobRun, run_id, action)
+    return _run_details(request.auth, run_id)
 
 
 def _run_details(user: access.User, run_id: int) -> JobRun:
