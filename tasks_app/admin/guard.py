@@ -127,7 +127,8 @@ class Guarded(ModelAdmin):
         return guarded
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return _forgiving(super().get_changelist(request, **kwargs))
+        theirs: Any = super().get_changelist(request, **kwargs)
+        return _forgiving(theirs)
 
     def page(self, request: HttpRequest, template: str, context: Context) -> HttpResponse:
         request.current_app = self.admin_site.name

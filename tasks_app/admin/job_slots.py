@@ -1,5 +1,7 @@
 """The pages that run a job for slots of one's choice."""
 
+from typing import Any
+
 from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -74,7 +76,10 @@ def _start(request: HttpRequest, job: Job, form: BackfillForm) -> HttpResponse:
     """Run the slots that were shown. An end such as "now" may take in more by the time of the click."""
     if request.POST.get("previewed_answers") != form.fingerprint:
         raise WrongState("Nothing was started, since the form was changed after its preview.")
-    shown = {"start": request.POST.get("first_slot", ""), "end": request.POST.get("last_slot", "")}
+    shown: dict[str, Any] = {
+        "start": request.POST.get("first_slot", ""),
+        "end": request.POST.get("last_slot", ""),
+    }
     backfill = starts.backfill_job(
         request.user, job, **form.cleaned_data | shown, previewed=request.POST["previewed"]
     )
