@@ -79,21 +79,20 @@ _BARE_VALUE = r"""(?(query)[^\s&]*|(?:\\ |&(?!&)|[^\s&])*)[^\s&"';]"""
 # Compiled when it is first needed, which spares every command several milliseconds.
 _INTRODUCED = rf"(?i)(?:{'|'.join(_INTRODUCTIONS)})(?P<secret>{_QUOTED_VALUE}|{_BARE_VALUE})"
 _IN_URL = re.compile(r"://[^\s:/@]{0,200}:(?P<secret>[^\s/]{1,500})(?=@)")
-_SECRET_NAME = re.compile(rf"{_WORD}|(?:{_ENDING})$", re.I)
+_SECRET_NAME = re.compile(rf"{_WORD}|(?:{_ENDING})\Z", re.I)
 # A value under such a name tells of a secret without being one, as `token_type="bearer"` does.
 _ABOUT_A_SECRET = re.compile(r"(?:type|name|field|file|path|count|length|limit|ttl)$", re.I)
 _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 _SHORT_WORD = r"(?:pass|pwd?|auth|key)(?:[\d_-][\w-]{0,44})?"
-# Every introduction matches one of these patterns, in lower case. Most text matches none, and is spared the
-# slower ones above. Each comes after words of which a match must have one, since those are found far faster.
-_HINTS = {
-    ("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified"): re.compile(
-        rf"""{_WORD}|{_SHORT_WORD}\\*+["']? *+[:=]|--[\w-]{{0,80}}{_SHORT_WORD}\b|identified"""
-    ),
-    (" -",): re.compile(rf"(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -"),
-    ("://",): re.compile(r"://[^\s:/@]{0,200}:"),
-}
+# Every introduction and every secret's name has one of these hints, in lower case. Most text has none, and is
+# spared the slower patterns above. Even these are tried only where a plain search has found their first word.
+_HINT_WORDS = ("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified", "://")
+_HINT = re.compile(
+    rf"""{_WORD}|_urls|identified|{_SHORT_WORD}\\*+["']? *+[:=]|(?<=[\w-])(?:key|{_SHORT_WORD}\b)"""
+    r"|://[^\s:/@]{0,200}:"
+)
+_PROGRAM_HINT = re.compile(rf"(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -")
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")
 _EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")
 
@@ -101,7 +100,12 @@ _EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")
 def may_hold_secrets(text: str) -> bool:
     """A quick test of any text, also of JSON. If it says no, there is nothing to mask."""
     text = text.lower()
-    return any(any(map(text.__contains__, words)) and hint.search(text) for words, hint in _HINTS.items())
+    for word in _HINT_WORDS:
+        position = -1
+        while (position := text.find(word, position + 1)) >= 0:
+            if _HINT.match(text, position):
+                return True
+    return " -" in text and bool(_PROGRAM_HINT.search(text))
 
 
 def masked(value: Any) -> Any:

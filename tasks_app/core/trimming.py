@@ -12,7 +12,7 @@ CELERYS_JOIN = "celery.chord_unlock"  # Its arguments are the rest of a canvas.
 
 # Of a Celery message, the history keeps these and the headers, which hold its ids and its trace.
 _PLACE_IN_CANVAS = ("canvas_id", "retried_at", "shares")
-_COPIES_OF_ARGUMENTS = ("argsrepr", "kwargsrepr")
+_SPENT_HEADERS = ("argsrepr", "kwargsrepr", "origin")
 
 
 class Trimmed(NamedTuple):
@@ -54,9 +54,9 @@ def trimmed(task_type: str, data: str, headers: str | None, result: str | None =
 def _trim_message(headers: codec.Object) -> None:
     if isinstance(message := headers.get("celery"), dict):
         headers["celery"] = kept = {name: message[name] for name in _PLACE_IN_CANVAS if name in message}
-        if own := message.get("headers"):
-            for name in _COPIES_OF_ARGUMENTS:
-                own.pop(name, None)
+        if own := {
+            name: value for name, value in message.get("headers", {}).items() if name not in _SPENT_HEADERS
+        }:
             kept["headers"] = masking.masked_by_name(own)
     elif isinstance(call := headers.get("django"), dict) and "args" in call:
         # They did not fit the function's signature, so they have no names, and no page shows them.
@@ -67,7 +67,7 @@ def _trim_arguments(task_type: str, data: str, headers: codec.Object, result: st
     """Return the data to keep, and note in the headers what pages need to show the same as before."""
     real, arguments = codec.decode(data), masking.named_json(task_type, data)
     shown = masking.shown(task_type, real, headers)
-    kept = masking.masked_value(shown, arguments)
+    kept = masking.masked_value(shown, "" if shown is real else arguments)
     if result is not None:
         value = codec.decode(result)
         if (shown_result := masking.masked_value(value, arguments)) != masking.masked(value):

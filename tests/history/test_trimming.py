@@ -1,6 +1,7 @@
 """Pages, retries and old rows, now that the history keeps only what is shown."""
 
 import json
+import random
 from hashlib import sha256
 from io import StringIO
 
@@ -10,6 +11,7 @@ from django.core.management import CommandError, call_command
 from django.db.models.functions import Now
 
 from tasks_app import testing
+from tasks_app.core import masking
 from tasks_app.core.masking import MASK
 from tasks_app.engine import claimed, outcomes, owners
 from tasks_app.engine.settle import settle
@@ -28,6 +30,37 @@ MARK = "x7-Marked-9f3q"
 
 def claim(handle):
     return claimed.lock([handle.id], claimed.new_token(), key=0, worker="here")[0]
+
+
+def test_the_quick_look_misses_nothing_that_pages_mask():
+    """It decides whether arguments are masked at all before they are stored."""
+    pieces = [
+        *(
+            "pass",
+            "PASS",
+            "word",
+            "pw",
+            "d",
+            "auth",
+            "KEY",
+            "key",
+            "api",
+            "token",
+            "secret",
+            "ping_urls",
+            "db",
+        ),
+        *("_", "-", "--", " ", "=", ":", ": ", '"', "'", "\\", '\\"', "\n", "\t", "1", "x", "?", "&"),
+        *("mysql", " -p", "curl", " -u ", "ftp://", "@", "identified by ", "x-"),
+    ]
+    choose, masked_ones = random.Random(1), 0
+    for _ in range(5000):
+        text = "".join(choose.choices(pieces, k=choose.randint(1, 7)))
+        for value in {text: "abcd"}, [text, "abcd"], f"{text}abcd", f'{text}"abcd"':
+            if masking.masked(value) != value:
+                masked_ones += 1
+                assert masking.may_hold_secrets(json.dumps(value)), value
+    assert masked_ones > 1000
 
 
 def test_a_result_stays_whole_and_pages_still_mask_what_it_repeats(admin_client):
