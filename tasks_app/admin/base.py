@@ -147,7 +147,7 @@ class BelfryAdmin(BoundedList):
     def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
         """The rows for an action, whether or not the list's filters still find them."""
         rows = access.visible(request.user, self.model._default_manager.filter(pk__in=db.listed(ids)))
-        if related := {field.partition("__")[0] for field in self.action_fields if "__" in field}:
+        if related := {field.rpartition("__")[0] for field in self.action_fields if "__" in field}:
             rows = rows.select_related(*related)
         rows = rows.order_by(*self.get_ordering(request))
         return list(rows.only(*self.action_fields) if self.action_fields else rows)

@@ -64,7 +64,7 @@ class JobRunAdmin(BelfryAdmin):
     actions = ["resume", "resume_as_mended", "run_again", "cancel", "cancel_backfill"]
     action_fields = (
         *("status", "finished_at", "cancel_requested", "version", "step", "slot", "backfill_id"),
-        *("job__name", "job__is_active", "job__deleted_at", "job__version"),
+        *("job__name", "job__is_active", "job__deleted_at", "job__version", "job__tenant__name"),
     )
     detail_template = "job_run.html"
     empty_text = "No job has run yet."
@@ -102,8 +102,8 @@ class JobRunAdmin(BelfryAdmin):
     @admin.display(description="job")
     def job_link(self, run: JobRun) -> str:
         if run.job.deleted_at:
-            return f"{run.job} (deleted)"
-        return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job)
+            return f"{run.job.name} (deleted)"
+        return format_html('<a href="{}">{}</a>', url_of("job", run.job_id), run.job.name)
 
     def buttons(self, request: HttpRequest, run: JobRun) -> Buttons:
         buttons = super().buttons(request, run)

@@ -55,7 +55,7 @@ class JobAdmin(JobEditing, JobSlots):
     move = offer(actions.move_jobs, permission="move", form=MoveForm, note=MOVING)
     delete = offer(actions.delete_jobs, permission="delete", confirm=True, note=DELETING)
     actions = ["run_now", "activate", "deactivate", "move", "delete"]
-    action_fields = ("name", "is_active", "deleted_at", "origin", "steps")
+    action_fields = ("name", "is_active", "deleted_at", "origin", "steps", "tenant__name")
     detail_template = "job.html"
     empty_text = "There are no jobs yet. A job is a list of steps with a schedule."
     list_defer = ("description", "last_error")

@@ -29,6 +29,7 @@ from tasks_app.operations import (
     actions,
     diagnosis,
     failures,
+    job_rows,
     search,
     starts,
     states,
@@ -93,8 +94,9 @@ def number(row: TaskRow) -> str:
 
 @admin.display(description="type")
 def type_and_name(row: Any) -> str:
-    name = format_html('<br><span class="muted">{}</span>', narrowing("name")(row)) if row.name else ""
-    return format_html("{}{}", narrowing("type")(row), name)
+    name, tenant = narrowing("name")(row) if row.name else "", f" ({row.tenant})" if row.tenant else ""
+    below = format_html('<br><span class="muted">{}{}</span>', name, tenant) if name or tenant else ""
+    return format_html("{}{}", narrowing("type")(row), below)
 
 
 @admin.display
@@ -121,6 +123,7 @@ class TaskPages(BelfryAdmin):
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
         task_rows.describe_calls(rows)
         states.note_silent_workers(rows)
+        job_rows.note_tenants(rows)
 
     def details(self, request: HttpRequest, row: TaskRow) -> Context:
         """Whichever attempt led here, the page is about the task as it stands."""

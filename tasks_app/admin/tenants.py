@@ -81,7 +81,9 @@ class TenantAdmin(BoundedList):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         """Name a few of the jobs that keep a tenant from being deleted, where Django would list them all."""
-        in_the_way = [f"Job: {job}" for job in Job.objects.filter(tenant__in=objs)[:10]]
+        in_the_way = [
+            f"Job: {job}" for job in Job.objects.filter(tenant__in=objs).select_related("tenant")[:10]
+        ]
         # Its further steps would run as those of a system job.
         under_way = JobRun.objects.unfinished().filter(job__tenant__in=objs, job__deleted_at__isnull=False)
         in_the_way += [f"Run that is not over: {run}" for run in under_way[:10]]

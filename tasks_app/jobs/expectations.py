@@ -39,7 +39,8 @@ def _watch_successes(now: datetime) -> None:
 
 
 def some_jobs(ids: set[int]) -> list[Job]:
-    return list(Job.with_deleted.filter(id__in=db.listed(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
+    jobs = Job.with_deleted.select_related("tenant")
+    return list(jobs.filter(id__in=db.listed(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
 
 
 def _overdue(now: datetime) -> set[int]:
@@ -59,23 +60,23 @@ def _overdue(now: datetime) -> set[int]:
 def _is_overdue(job: Job) -> Notice:
     period = format_duration(timedelta(seconds=job.expect_success_every or 0))
     last = f"Its last success was at {time_with_zone(job.last_success_at)}." if job.last_success_at else ""
-    return subject_for(job), f"{job.name} has not succeeded for {period}. {last or 'It never has.'}"
+    return subject_for(job), f"{job} has not succeeded for {period}. {last or 'It never has.'}"
 
 
 def _is_overdue_no_more(job: Job, now: datetime) -> Notice:
     if job.last_success_at and (now - job.last_success_at).total_seconds() < (job.expect_success_every or 0):
-        return subject_for(job), f"{job.name} has succeeded, at {time_with_zone(job.last_success_at)}."
-    return subject_for(job), f"{job.name} has been changed, and no success is overdue now."
+        return subject_for(job), f"{job} has succeeded, at {time_with_zone(job.last_success_at)}."
+    return subject_for(job), f"{job} has been changed, and no success is overdue now."
 
 
 def subject_for(job: Job) -> Subject:
-    return Subject(job.pk, job.name, recipients=job.notify, tenant_id=job.tenant_id, run=job)
+    return Subject(job.pk, str(job), recipients=job.notify, tenant_id=job.tenant_id, run=job)
 
 
 def _report_missed_slots() -> None:
     while _UNREPORTED.exists():
         with db.transaction():
-            free = _UNREPORTED.select_related("job").select_for_update(
+            free = _UNREPORTED.select_related("job__tenant").select_for_update(
                 skip_locked=True, of=["self"], no_key=True
             )
             if not (stretches := list(free[:REPORTS_AT_ONCE])):

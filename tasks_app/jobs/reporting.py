@@ -42,7 +42,7 @@ def missed(stretches: list[JobRun]) -> None:
     def text(run: JobRun) -> str:
         slots = f"{run.unreported_slots:,} slot{'' if run.unreported_slots == 1 else 's'}"
         last = time_with_zone(run.last_slot or run.triggered_at, ZoneInfo(zone_of(run.job)))
-        return f"{run.job.name} missed {slots}, up to {last}, since no beat fired in time."
+        return f"{run.job} missed {slots}, up to {last}, since no beat fired in time."
 
     notifications.report_warnings(JOB, [(_subject(run), text(run)) for run in stretches])
 
@@ -60,7 +60,7 @@ def damaged(run: JobRun) -> None:
 
 @notifications.describer(JOB)
 def _describe(endings: list[Outcome]) -> dict[int, notifications.Subject]:
-    pairs = run_steps.with_runs(endings, JobRun.objects.select_related("job"))
+    pairs = run_steps.with_runs(endings, JobRun.objects.select_related("job__tenant"))
     return {ending.task.id: _subject_of_step(run, ending) for ending, run in pairs}
 
 
@@ -73,7 +73,7 @@ def _subject_of_step(run: JobRun, ending: Outcome) -> notifications.Subject:
 def _subject(run: JobRun, *, command: str = "", succeeded: bool = False) -> notifications.Subject:
     return notifications.Subject(
         key=run.job_id,
-        name=run.job.name,
+        name=str(run.job),
         command=command,
         recipients=run.job.notify,
         tenant_id=run.job.tenant_id,

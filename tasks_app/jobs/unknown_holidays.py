@@ -57,5 +57,5 @@ def watch() -> None:
     notifications.report_lasting(
         SCOPE,
         [(expectations.subject_for(job), warnings[job.pk]) for job in begun],
-        [(expectations.subject_for(job), f"{job.name} no longer needs unknown holidays.") for job in over],
+        [(expectations.subject_for(job), f"{job} no longer needs unknown holidays.") for job in over],
     )

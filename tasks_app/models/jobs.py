@@ -194,7 +194,8 @@ class Job(Revision):
         ]
 
     def __str__(self) -> str:
-        return self.name
+        """Two tenants may use one name. Load many jobs with `select_related("tenant")` to show them."""
+        return f"{self.name} ({self.tenant})" if self.tenant_id else self.name
 
     @property
     def average_duration(self) -> float | None:

@@ -97,7 +97,9 @@ def overdue_schedules(now: datetime) -> Iterator[str]:
         return
     # The bookmark of a tenant's job goes by the job's UUID.
     jobs = Job.objects.filter(id__in=[each.owner_id for each in earliest if each.owner_kind == JOB])
-    job_names = {(JOB, pk): name for pk, name in jobs.values_list("id", "name")}
+    job_names = {
+        (JOB, job.pk): str(job) for job in jobs.select_related("tenant").only("name", "tenant__name")
+    }
     names = [repr(job_names.get((each.owner_kind or "", each.owner_id or 0), each.name)) for each in earliest]
     cause = "Beat is not keeping up." if Beat.objects.alive().exists() else "No beat is running."
     if not (schedulers.project_has_ours() or Beat.objects.alive().exists()):

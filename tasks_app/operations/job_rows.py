@@ -1,13 +1,16 @@
 """Finding jobs and their runs for people to read."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
 from tasks_app.exceptions import NotFound
 from tasks_app.models import Job, JobRun, Suspension
+from tasks_app.models.jobs import JOB
 from tasks_app.operations import states
 
 
@@ -38,4 +41,14 @@ def job_as_typed(given: str, tenant: str | None = None) -> Job:
 
 def exempt_jobs(suspension: Suspension | None) -> list[str]:
     ids = (suspension and suspension.exempt_jobs) or []
-    return list(Job.objects.filter(id__in=ids).order_by("name").values_list("name", flat=True))
+    exempt = Job.objects.filter(id__in=ids).select_related("tenant").only("name", "tenant__name")
+    return [*map(str, exempt.order_by("name"))]
+
+
+def note_tenants(tasks: Sequence[Any]) -> None:
+    """Give the rows of tasks their `tenant`: the name of that of the job whose step they are, if any."""
+    run_ids = [task.owner_id for task in tasks if task.owner_kind == JOB]
+    runs = JobRun.objects.filter(id__in=db.listed(run_ids)).values_list("id", "job__tenant__name")
+    tenants = dict(runs) if run_ids else {}
+    for task in tasks:
+        task.tenant = tenants.get(task.owner_id) if task.owner_kind == JOB else None

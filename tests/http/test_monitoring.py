@@ -52,7 +52,7 @@ def test_overdue_jobs_are_named_but_not_all_of_them(db):
     RecurrentTask.objects.filter(owner_id=first.pk).update(next_execution_time=ago(hours=1))
     [problem] = health.check()
     assert problem.startswith("Schedules overdue by up to 1:00:")
-    assert "(8 in all): 'job 0', " in problem
+    assert "(8 in all): 'job 0 (acme)', " in problem
     assert (problem.count("'job "), problem.endswith("No beat is running.")) == (5, True)
 
 

@@ -53,7 +53,9 @@ def test_a_job_that_does_not_succeed_in_time_is_reported_once_and_so_is_its_succ
     [(kind, text)] = news()
 
     assert kind == "warning"
-    assert text.startswith("load has not succeeded for 1 day 1 hour. Its last success was at 2027-01-04")
+    assert text.startswith(
+        "load (acme) has not succeeded for 1 day 1 hour. Its last success was at 2027-01-04"
+    )
     warning = Notification.objects.get()
     assert (warning.tenant, warning.extra_recipients) == (tenant, ["dba@example.com"])
     assert warning.link == f"/admin/tasks_app/job/{job.pk}/change/"
@@ -61,7 +63,7 @@ def test_a_job_that_does_not_succeed_in_time_is_reported_once_and_so_is_its_succ
     assert news() == []
     jobs.run(job)
     work()
-    assert [(kind, text[:18]) for kind, text in news()] == [("recovery", "load has succeeded")]
+    assert [(kind, text[:25]) for kind, text in news()] == [("recovery", "load (acme) has succeeded")]
 
 
 def test_a_failure_is_no_success_and_time_spent_inactive_does_not_count(clock):

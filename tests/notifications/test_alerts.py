@@ -251,7 +251,7 @@ def test_a_tenant_sees_only_its_own_notifications():
     happen("Not theirs.")
 
     assert [each.title for each in access.visible(member, Notification.objects.all())] == [
-        "Scheduler Run Failed: theirs"
+        "Scheduler Run Failed: theirs (acme)"
     ]
     assert (
         access.visible(
