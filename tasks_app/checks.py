@@ -14,8 +14,10 @@ from tasks_app import conf
 from tasks_app.celery.database import cannot_take_writes
 from tasks_app.celery.periodic import rows, schedulers
 from tasks_app.celery.routes import app
+from tasks_app.core import encryption
 from tasks_app.engine import rights
 from tasks_app.engine.dialects import VENDORS
+from tasks_app.exceptions import MissingKey
 from tasks_app.jobs.from_settings import CRON_TASKS
 from tasks_app.models import Beat, RecurrentTask
 from tasks_app.models.jobs import JOB
@@ -169,6 +171,17 @@ def _settings() -> Messages:
 def _alert_urls() -> Messages:
     with suppress(conf.InvalidSetting):  # That is E006.
         yield from (Error(fault, id="belfry.E009") for fault in alert_urls.faults())
+
+
+@_check
+def _encryption_keys() -> Messages:
+    with suppress(conf.InvalidSetting):  # That is E006.
+        try:
+            if conf.ENCRYPTION_KEYS.value:
+                encryption.require_keys()
+        except MissingKey as error:
+            hint = "Make a key with cryptography.fernet.Fernet.generate_key().decode()."
+            yield Error(str(error), hint=hint, id="belfry.E010")
 
 
 @_check

@@ -98,6 +98,7 @@ FLOWER_URL = Setting("SCHEDULER_FLOWER_URL", str, "")
 HOST_NAME = Setting("SCHEDULER_HOST_NAME", Annotated[str, msgspec.Meta(max_length=255)], "")
 # A secret setting is declared here, so that it is hidden at start, whatever else the process loads.
 ALERT_URLS: Setting[str | list[str]] = Setting("SCHEDULER_ALERT_URLS", str | list[str], [], is_secret=True)
+ENCRYPTION_KEYS: Setting[list[str]] = Setting("SCHEDULER_ENCRYPTION_KEYS", list[str], [], is_secret=True)
 
 _HOST_AT_START = socket.gethostname()
 

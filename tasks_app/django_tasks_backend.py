@@ -18,6 +18,7 @@ from django.db import Error, transaction
 from django.utils import timezone
 
 from tasks_app import conf
+from tasks_app.api import context
 from tasks_app.api.context import current_task
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.notation import parse_id
@@ -25,6 +26,7 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.engine import control, db_errors, outcomes
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.new_tasks import NewTask
+from tasks_app.exceptions import InvalidInput
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
 
 if TYPE_CHECKING or django.VERSION < (6, 0):
@@ -74,7 +76,7 @@ class BelfryBackend(BaseTaskBackend):
             run_after=task.run_after,
             headers={HEADER: call},
         )
-        task_id = enqueue(new)
+        task_id = enqueue(_encrypted_if_asked(new, call))
         result = _new_result(task, task_id, args, kwargs, timezone.now())
         transaction.on_commit(partial(signals.task_enqueued.send_robust, type(self), task_result=result))
         return result
@@ -196,6 +198,7 @@ def _read_result(task_id: int) -> Result:
     if row is None or not isinstance(task_type, DjangoTaskType):
         raise exceptions.TaskResultDoesNotExist(str(task_id))
 
+    row, runs = row.decrypted(), [run.decrypted() for run in runs]
     kwargs = dict(row.data)
     call = (row.headers or {}).get(HEADER) or kwargs.pop(FORMAT_1_KEY, {})
     args, kwargs = task_type.join_call(kwargs, call)
@@ -227,6 +230,15 @@ def _read_result(task_id: int) -> Result:
     if runs[-1].status == RunStatus.SUCCEEDED:
         return _succeeded(result, runs[-1].result, runs[-1].finished_at)
     return replace(result, status=Status.FAILED, finished_at=runs[-1].finished_at)
+
+
+def _encrypted_if_asked(new: NewTask, call: codec.Object) -> NewTask:
+    new = context.inheriting(new)
+    if new.options.encrypt and "args" in call:  # They would be stored in the header.
+        raise InvalidInput(
+            f"This call of {new.type} cannot be encrypted, since it does not fit the signature."
+        )
+    return new
 
 
 def _succeeded(result: Result, value: Any, finished_at: datetime) -> Result:

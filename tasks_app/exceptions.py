@@ -18,6 +18,10 @@ class UnknownTaskType(InvalidInput):
     """No function is registered under this type."""
 
 
+class MissingKey(InvalidInput):
+    """This process has no key in SCHEDULER_ENCRYPTION_KEYS with which to encrypt or decrypt a value."""
+
+
 class WrongState(BelfryError):
     """The action does not apply to the task, run or job as it now stands."""
 

@@ -154,7 +154,8 @@ def _may_copy(request: HttpRequest, row: TaskRow) -> bool:
 
 def _can_be_copied(run: TaskRun) -> bool:
     """A copy cannot stand for a step or a batch's member, nor show arguments that were hidden."""
-    return run.owner_kind not in OWNER_PAGES and SHOWN_HEADER not in (run.headers or {})
+    is_hidden = run.is_encrypted or SHOWN_HEADER in (run.headers or {})
+    return run.owner_kind not in OWNER_PAGES and not is_hidden
 
 
 def _enqueue(request: HttpRequest, form: EnqueueForm, earlier: TaskRun | None) -> WorkerTask:

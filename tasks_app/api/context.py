@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.new_tasks import NewTask, with_encryption
 from tasks_app.exceptions import WrongState
 
 
@@ -24,6 +25,18 @@ class SyncThread(Protocol):
 
 sync_thread: ContextVar[SyncThread] = ContextVar("sync_thread")
 running: ContextVar[ClaimedTask | None] = ContextVar("running", default=None)
+
+
+def is_encrypted(chosen: bool | None) -> bool:
+    """Whether a call with this option `encrypt` is. Without a choice, it takes after the running task."""
+    if chosen is not None:
+        return chosen
+    return (task := running.get()) is not None and bool(task.options.encrypt)
+
+
+def inheriting(call: NewTask) -> NewTask:
+    """Return the call with the encryption that it gets from the running task."""
+    return with_encryption(call) if call.options.encrypt is None and is_encrypted(None) else call
 
 
 def current_task() -> ClaimedTask:

@@ -1,6 +1,7 @@
 """Following a task from the outside."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar, overload
@@ -11,7 +12,7 @@ from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.edits import edited_call
 from tasks_app.api.waiting import Update
-from tasks_app.core import codec, features, registry
+from tasks_app.core import codec, encryption, features, registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
@@ -20,7 +21,7 @@ from tasks_app.engine import control, db, hooks
 from tasks_app.engine.control import TaskStatus
 from tasks_app.engine.dialects import FUTURE, TASKS
 from tasks_app.engine.watching import SELDOM, Watch
-from tasks_app.exceptions import InvalidInput, TaskCancelled, TaskFailed, WrongState
+from tasks_app.exceptions import InvalidInput, MissingKey, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun
 from tasks_app.models.runs import FAILURES
 
@@ -103,8 +104,10 @@ class TaskHandle(Generic[R]):
                 f"Task {self.id} was handed to the broker. Ask Celery for the result of {run.result}."
             )
         if run.status != RunStatus.SUCCEEDED:
+            with suppress(MissingKey):  # That it failed is news even so.
+                run = run.decrypted()
             raise TaskFailed(f"Task {self.id} failed: {run.error}")
-        known = registry.lookup(run.type)
+        known, run = registry.lookup(run.type), run.decrypted()
         result: R = known.result_in(run.result) if known else run.result
         return result
 
@@ -172,7 +175,7 @@ def _last_runs(ids: Collection[int], *only: str) -> dict[int, TaskRun]:
 
 def _endings(ids: set[int]) -> dict[int, TaskRun | None]:
     over = ids - control.still_live(ids)
-    runs = _last_runs(over, "type", "status", "result", "error")
+    runs = _last_runs(over, "type", "options", "status", "result", "error", "traceback")
     if runs:
         registry.discover()  # Not on the event loop, since a module may use the ORM as it is imported.
     return {task_id: runs.get(task_id) for task_id in over}
@@ -181,17 +184,20 @@ def _endings(ids: set[int]) -> dict[int, TaskRun | None]:
 def _updates(ids: set[int]) -> dict[int, Update | None]:
     # One statement, so that a task on its way from one table to the other is found in one of them.
     live = db.query(
-        f"""SELECT id, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END, progress, output
+        f"""SELECT id, CASE WHEN lock_token IS NULL THEN 'waiting' ELSE 'running' END,
+                   progress, output, options
             FROM {TASKS} WHERE id {(among := db.among(ids))}
-            UNION ALL SELECT id, 'scheduled', progress, NULL FROM {FUTURE} WHERE id {among}"""
+            UNION ALL SELECT id, 'scheduled', progress, NULL, NULL FROM {FUTURE} WHERE id {among}"""
     )
-    found = {
-        task_id: Update(TaskStatus(status), Progress.of(progress and codec.decode(progress)), output)
-        for task_id, status, progress, output in live
-    }
-    for task_id, run in _last_runs(ids - found.keys(), "status", "progress", "output").items():
+    found = {}
+    for task_id, status, progress, output, options in live:
+        if output and encryption.IN_OPTIONS in options:
+            output = encryption.decrypt_if_possible(output)
+        found[task_id] = Update(TaskStatus(status), Progress.of(progress and codec.decode(progress)), output)
+    for task_id, run in _last_runs(ids - found.keys(), "options", "status", "progress", "output").items():
         status = TaskStatus.FAILED if run.status in FAILURES else TaskStatus(run.status)
-        found[task_id] = Update(status, Progress.of(run.progress), run.output, is_over=True)
+        output = encryption.decrypt_if_possible(run.output) if run.is_encrypted else run.output
+        found[task_id] = Update(status, Progress.of(run.progress), output, is_over=True)
     return {task_id: found.get(task_id) for task_id in ids}
 
 

@@ -10,7 +10,7 @@ import celery
 from django.db import transaction
 from msgspec.structs import replace
 
-from tasks_app.api import asynchronous
+from tasks_app.api import asynchronous, context
 from tasks_app.api.handles import TaskHandle, TaskHandles
 from tasks_app.core import registry
 from tasks_app.core.annotated import task_type_for
@@ -118,7 +118,8 @@ class Task(Generic[P, R]):
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
         """Store one task for each mapping of arguments by name: all of them, or none."""
         if not self.task_type.has_router:
-            return TaskHandles(enqueue_many(self.template, map(self.task_type.encode, calls)))
+            template = context.inheriting(self.template)
+            return TaskHandles(enqueue_many(template, map(self.task_type.encode, calls)))
         ids: list[int] = []
         with transaction.atomic():
             for options, alike in groupby(map(self.call_for, calls), lambda call: call.options):
@@ -127,7 +128,7 @@ class Task(Generic[P, R]):
 
     def call_for(self, data: Mapping[str, Any]) -> NewTask:
         """Return what `enqueue_data` would store."""
-        call = replace(self.template, data=self.task_type.encode(data))
+        call = context.inheriting(replace(self.template, data=self.task_type.encode(data)))
         if not self.task_type.has_router:
             return call
         return replace(call, options=call.options.replace(**self.task_type.route(call.data, self.chosen)))

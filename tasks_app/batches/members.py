@@ -18,12 +18,12 @@ from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
 from tasks_app.engine import control, db, hooks, owners
 from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner, with_encryption
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, RunStatus, TaskBatch, TaskRun, WorkerTask
 from tasks_app.models.batches import CANCELLING
-from tasks_app.models.tasks import BATCH
+from tasks_app.models.tasks import BATCH, ENCRYPTED
 
 Status = TaskBatch.Status
 
@@ -104,9 +104,16 @@ def _end(ended_key: str) -> bool:
     if status == Status.SUCCEEDED:
         due["on_success"] = batch.on_success
     row.update(status=status, finished_at=Now(), **dict.fromkeys(due))
-    enqueue_all([msgspec.json.decode(stored, type=NewTask) for stored in due.values() if stored])
+    enqueue_all([_callback(batch, stored) for stored in due.values() if stored])
     wake(FutureTask.objects.filter(type=WAITER, name=key(pk)))
     return True
+
+
+def _callback(batch: TaskBatch, stored: str) -> NewTask:
+    """It is there to read what the members made, so it is encrypted if any of them was."""
+    call = msgspec.json.decode(stored, type=NewTask)
+    inherits = call.options.encrypt is None and batch.member_runs.filter(ENCRYPTED).exists()
+    return with_encryption(call) if inherits else call
 
 
 def _final_status(batch: TaskBatch, total: Counts) -> Status:

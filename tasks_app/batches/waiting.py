@@ -14,13 +14,14 @@ from tasks_app.api.tasks import task
 from tasks_app.batches import members
 from tasks_app.batches.batch import Batch
 from tasks_app.batches.members import WAITER, Status
-from tasks_app.core import codec
+from tasks_app.core import codec, encryption
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db, db_errors, outcomes, owners
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import NextAttempt, Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskBatch
+from tasks_app.models.tasks import ENCRYPTED
 
 SHORTEST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 60
@@ -52,7 +53,10 @@ def look_again_by_age(age: timedelta) -> NoReturn:
 
 def results_of(batch: TaskBatch) -> list[object]:
     numbered = batch.member_runs.filter(owner_step__isnull=False).order_by("owner_step")
-    return list(numbered.values_list("result", flat=True))
+    return [
+        encryption.decrypt_value(result) if is_encrypted else result
+        for result, is_encrypted in numbered.annotate(hidden=ENCRYPTED).values_list("result", "hidden")
+    ]
 
 
 @task(type=WAITER)
@@ -71,7 +75,7 @@ def _look(batch: Batch, retry: bool, any_ending: bool) -> list[object] | int | N
     if not row.finished_at:
         look_again_by_age(db.now() - row.created_at)
     if row.status != Status.SUCCEEDED and retry and batch.retry_failed(cancelled=True):
-        look_again(SHORTEST_PAUSE_SECONDS, codec.decode(current_task().data) | {"retry": False})
+        look_again(SHORTEST_PAUSE_SECONDS, codec.decode(current_task().clear_data) | {"retry": False})
     if any_ending:
         return row.pk
     if row.status == Status.SUCCEEDED:
@@ -89,7 +93,7 @@ def _cancel_with_their_steps(endings: list[Outcome]) -> list[Outcome]:
     cancelled = [each for each in endings if each.task.type == WAITER and each.status is RunStatus.CANCELLED]
     held = []
     for ending in cancelled:
-        row = TaskBatch.objects.filter(pk=codec.decode(ending.task.data).get("batch_id"))
+        row = TaskBatch.objects.filter(pk=codec.decode(ending.task.clear_data).get("batch_id"))
         if free := row.select_for_update(skip_locked=True, no_key=True).first():
             members.cancel(free.pk)
         elif row.exists():

@@ -21,12 +21,13 @@ from django.db.models.functions import Now
 from kombu.exceptions import EncodeError
 
 from tasks_app import conf
+from tasks_app.api import context
 from tasks_app.celery import attempts, chords, database, publishing, redaction
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.serialized import JSON, from_text, to_text
-from tasks_app.core import celery_internals, codec
+from tasks_app.core import celery_internals, codec, encryption, registry
 from tasks_app.engine import bulk, db, hooks, shrinking
 from tasks_app.engine.dialects import RUNS, as_json
 from tasks_app.models import CeleryResult
@@ -201,6 +202,9 @@ class Backend(celery_internals.ResultStore):
         if not chords.begin(self.app, header_result_args[0], header_result_args[1], body):
             self.fallback_chord_unlock(self.app.GroupResult(*header_result_args), body, **options)
 
+    def encrypt_chord(self, group_id: str) -> None:
+        chords.encrypt_body(group_id)
+
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         chords.set_size(group_id, chord_size)
 
@@ -226,6 +230,12 @@ class Backend(celery_internals.ResultStore):
             shrinking.delete(CeleryResult.objects.filter(stored_at__lt=long_ago))
 
     def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
+        """An encrypted task stores its own states, and also the failures of the calls that were to follow."""
+        text = self._serialized(result, state, traceback, request)
+        is_encrypted = context.is_encrypted(None) or _is_encrypted_eager_call(request)
+        return encryption.encrypt(text) if is_encrypted else text
+
+    def _serialized(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
         if self._is_extended:
             meta = celery_internals.full_meta(self, result, state, traceback, request)
             meta |= redaction.shown_arguments(request) if "args" in meta else {}
@@ -258,6 +268,12 @@ class Backend(celery_internals.ResultStore):
         usual: codec.Object = {"task_id": task_id, "traceback": None, "children": [], "date_done": done}
         meta: codec.Object = {**usual, **self.decode(from_text(found.meta)), "status": found.state}
         return self.meta_from_decoded(meta)  # type: ignore[no-any-return]
+
+
+def _is_encrypted_eager_call(request: Any) -> bool:
+    """It has no row, but `task_store_eager_result` stores its result."""
+    known = registry.lookup(request.task) if getattr(request, "is_eager", False) and request.task else None
+    return bool(known and known.options.encrypt)
 
 
 def _ending_attempt(task_id: str) -> attempts.Attempt | None:

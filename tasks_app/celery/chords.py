@@ -11,13 +11,14 @@ from celery import shared_task, states
 from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.db import transaction
-from django.db.models import F, Subquery
+from django.db.models import F, Q, Subquery
 from django.db.models.functions import Now
 from kombu.utils.functional import LRUCache
 
+from tasks_app.api import context
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
-from tasks_app.celery import database, ids, transactions
+from tasks_app.celery import database, encrypted_calls, ids, transactions
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.holding import Successors, context_in, holding
@@ -25,7 +26,7 @@ from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.celery.serialized import Serialized, from_text
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.engine import bulk, db, db_errors, owners, shrinking
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import NewTask
@@ -65,16 +66,29 @@ def begin(app: Any, group_id: str, results: Sequence[Any], body: Any) -> bool:
     return is_stored
 
 
-def new_chord(app: Any, group_id: str, body: Any) -> Chord:
+def new_chord(app: Any, group_id: str, body: Any, *, is_encrypted: bool = False) -> Chord:
     stored = Serialized.of(body, _serializer_of(app, body))
+    is_encrypted = is_encrypted or context.is_encrypted(None) or encrypted_calls.holds_encrypted(body)
     routed = app.amqp.router.route({"queue": body.options.get("queue")}, body.name).get("queue")
     return Chord(
         group_id=group_id,
-        body=stored.content,
+        body=encryption.encrypt(stored.content) if is_encrypted else stored.content,
         content_type=stored.content_type,
         content_encoding=stored.content_encoding,
         queue=belfry_queue(routed.name if routed else app.conf.task_default_queue),
     )
+
+
+def encrypt_body(group_id: str) -> None:
+    """For a chord with an encrypted member. Celery tells of a chord's body before it sends any member."""
+
+    def store() -> None:
+        chord = Chord.objects.filter(group_id=group_id).exclude(body__startswith=encryption.PREFIX)
+        if body := chord.values_list("body", flat=True).first():
+            chord.update(body=encryption.encrypt(body))
+
+    if group_id not in _unstored:
+        database.as_caller(store)
 
 
 def _serializer_of(app: Any, body: Any) -> str:
@@ -140,16 +154,20 @@ def _ended(key: str) -> bool:
     if (
         chord := Chord.objects.filter(group_id=key.removeprefix(f"{KIND}:"), repaired_at=None)
         .only("queue")
+        .annotate(is_encrypted=Q(body__startswith=encryption.PREFIX))
         .first()
     ):
         queue = served_queue(chord.queue, list(Worker.objects.alive()))
-        options = registry.require(FINISH).options.replace(queue=queue)
-        member = ChordPart.objects.filter(group_id=chord.group_id).values("member_id")[:1]
+        parts = ChordPart.objects.filter(group_id=chord.group_id)
+        # The body gets the members' results, and inherits from the task that sends it.
+        is_encrypted = chord.is_encrypted or parts.filter(meta__startswith=encryption.PREFIX).exists()
+        options = registry.require(FINISH).options.replace(queue=queue, encrypt=is_encrypted or None)
+        member = parts.values("member_id")[:1]
         headers = TaskRun.objects.filter(external_id=Subquery(member)).values_list("headers", flat=True)
         found = headers.order_by("external_id").first() or {}
         # The body is sent in a member's context, as it is on Celery.
-        data, context = codec.encode({"group_id": chord.group_id}), context_in(found)
-        finish = NewTask(FINISH, data, options, headers=context, has_met_middleware=True)
+        data, inherited = codec.encode({"group_id": chord.group_id}), context_in(found)
+        finish = NewTask(FINISH, data, options, headers=inherited, has_met_middleware=True)
         enqueue_all([*tracing.following(found, [finish])])
     return True
 

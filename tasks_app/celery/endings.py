@@ -51,13 +51,17 @@ def _observe(endings: list[Outcome]) -> None:
             _trim_absorbed(ending)
         is_unheard = (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending)
         if is_unheard or _is_unsent(ending.task.external_result):
-            alike[ending.task.options.queue, _company_of(ending), _context_of(ending)].append(ending.run_id)
+            options = ending.task.options
+            kind = options.queue, options.encrypt, _company_of(ending), _context_of(ending)
+            alike[kind].append(ending.run_id)
         if ending.task.failed_as_expected and not is_unheard:
             TaskRun.objects.filter(pk=ending.run_id or 0).update(dismissed_at=Now())
     if alike:
         workers, calls = list(Worker.objects.alive()), []
-        for (queue, company, context), ids in alike.items():
-            placed = tell_celery.using(queue=served_queue(queue, workers), per_process=company)
+        for (queue, encrypt, company, context), ids in alike.items():
+            placed = tell_celery.using(
+                queue=served_queue(queue, workers), per_process=company, encrypt=encrypt
+            )
             for start in range(0, len(ids), RUNS_PER_TASK):
                 call = placed.call_for({"run_ids": ids[start : start + RUNS_PER_TASK]})
                 calls.append(replace(call, headers=codec.decode(context), has_met_middleware=True))
@@ -67,7 +71,7 @@ def _observe(endings: list[Outcome]) -> None:
 def _trim_absorbed(telling: Outcome) -> None:
     """They were kept whole until what follows them had been stored. The first attempt names them all."""
     attempts = TaskRun.objects.filter(task_id=telling.task.id).order_by("id")
-    run_ids = attempts.values_list("data", flat=True)[0]["run_ids"]
+    run_ids = attempts.only("data", "options")[0].decrypted().data["run_ids"]
     told = TaskRun.objects.filter(id__in=run_ids, status=SUCCEEDED, absorbed_by__isnull=False)
     history.trim([*told.values_list("id", flat=True)])
 
@@ -161,7 +165,9 @@ def _announce(run: TaskRun, message: Message) -> None:
     requeued: list[bool] = []
     request = worker_request(known.task, message, on_reject=lambda *args: requeued.append(args[-1]))
     if run.status == RunStatus.SUCCEEDED:
-        _share_result(known.task, celery_internals.context_of(request), untagged({"": run.result})[""])
+        _share_result(
+            known.task, celery_internals.context_of(request), untagged({"": run.decrypted().result})[""]
+        )
     elif run.status == RunStatus.CANCELLED:
         is_expired = run.error == outcomes.EXPIRED
         terminated = bool(run.traceback)  # Of where it was interrupted.

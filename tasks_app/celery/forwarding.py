@@ -20,7 +20,7 @@ from tasks_app.engine.gate import overrides
 from tasks_app.engine.queues import with_ready_tasks
 from tasks_app.engine.settle import settle_surely
 from tasks_app.models import Worker, WorkerTask
-from tasks_app.models.tasks import READY
+from tasks_app.models.tasks import ENCRYPTED, READY
 
 LOOK_SECONDS = 2.0
 OWN_LOOK_SECONDS = 0.2
@@ -97,9 +97,9 @@ def _unclaimed_queues() -> list[str]:
 
 
 def _calls(queue: str) -> list[int]:
-    """The ids of the Celery calls among the next tasks of a queue. Those of a paused type stay here."""
+    """The ids of the Celery calls among the next tasks of a queue. Paused and encrypted ones stay here."""
     ready = WorkerTask.objects.filter(READY, queue=queue).exclude(type__in=overrides.paused_types())
-    ready = ready.order_by("-priority", "id")
+    ready = ready.exclude(ENCRYPTED).order_by("-priority", "id")
     return [task_id for task_id, name in ready.values_list("id", "type")[:ROWS] if is_celery_task(name)]
 
 

@@ -12,11 +12,14 @@ from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.messages import HEADER, Message
 from tasks_app.core import codec
 from tasks_app.core.masking import SHOWN_HEADER, masked_text, named_json
+from tasks_app.engine.encrypted_outcomes import public_error
 from tasks_app.engine.enqueue import past_middleware
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.new_tasks import NewTask, encrypted_now
 
 
 class Holder:
+    is_encrypted = False  # Whether the calls that it is offered inherit encryption from one another.
+
     def __init__(self) -> None:
         self.calls: list[NewTask] = []
 
@@ -71,12 +74,13 @@ class Successors(Holder):
             call = past_middleware(call)
         except Exception as error:
             call = _refused(call, error)
-        return super().take(call, headers)
+        return super().take(encrypted_now(call), headers)
 
 
 def _refused(call: NewTask, error: Exception) -> NewTask:
     """No caller is there to hear of a refusal. So the call is stored, and fails with it without starting."""
-    reason = masked_text(f"Middleware refused this call: {error!r}", named_json(call.type, call.data), 1000)
+    cause = public_error(error) if call.options.encrypt else repr(error)
+    reason = masked_text(f"Middleware refused this call: {cause}", named_json(call.type, call.data), 1000)
     headers = {**call.headers, HEADER: {**call.headers[HEADER], "refusal": reason}}
     return replace(call, headers=headers, has_met_middleware=True)
 

@@ -86,7 +86,7 @@ def _info(row: WorkerTask | FutureTask, start: Start | None = None, *, safe: boo
     with suppress(Exception):  # A call that cannot be read is listed all the same.
         message.decode(app, with_canvas=False)
     headers = message.headers
-    is_plain = message.payload and not safe and message.content_type == JSON
+    is_plain = message.payload and not (safe or row.is_encrypted) and message.content_type == JSON
     arguments = masking.arguments_json(row.type, row.data)
     if is_plain and masking.SHOWN_HEADER not in (row.headers or {}):
         args, kwargs = _masked(row.type, message.payload[0], message.payload[1], arguments)

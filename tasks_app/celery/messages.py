@@ -14,7 +14,7 @@ from kombu.utils import json as celery_json
 from tasks_app.celery.canvases.sharing import Shared
 from tasks_app.celery.routes import belfry_priority, celery_queue
 from tasks_app.celery.serialized import JSON, TAG, accepted_content, from_text, reads_as_is, to_text
-from tasks_app.core import celery_internals, codec, registry
+from tasks_app.core import celery_internals, codec, encryption, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db_errors
@@ -29,6 +29,7 @@ FORMAT_1_KEY = "__celery__"  # Where release 0.1 kept positional arguments and h
 OPEN_FORMATS = {JSON, "application/x-python-serialize", "application/x-msgpack", "application/x-yaml"}
 OPEN_SERIALIZERS = {"json", "pickle", "msgpack", "yaml"}
 NO_REPRS = {"argsrepr": "(...)", "kwargsrepr": "{...}"}
+ENCRYPTED_REPRS = dict.fromkeys(NO_REPRS, encryption.PLACEHOLDER)
 SHOWN_LENGTH = 1024
 
 _USUAL_HEADERS: codec.Object = {
@@ -77,7 +78,25 @@ _decode_headers = msgspec.json.Decoder(_Headers).decode
 def stored_places(headers: str | None) -> codec.Object | None:
     """The header for `TaskType.join_call`, or None if the task's data only describes its call."""
     stored = (_decode_headers(headers).celery if headers else None) or Stored()
-    return stored.places if stored.body is None else None
+    return _decrypted(stored).places if stored.body is None else None
+
+
+def encrypted_header(header: codec.Object) -> codec.Object:
+    """Return a header from `pack` with all that holds arguments encrypted, each part in its own place."""
+    changed: codec.Object = {}
+    if "canvas" in header:
+        changed["canvas"] = encryption.encrypt_value(header["canvas"])
+    if "args" in header["places"]:  # They do not fit the task, so its data cannot have them by name.
+        changed["places"] = encryption.encrypt_value(header["places"])
+    if "body" in header:
+        changed["body"] = encryption.encrypt(header["body"])
+    return header | changed
+
+
+def _decrypted(stored: Stored) -> Stored:
+    """`from_text` sees to the body."""
+    stored.canvas, stored.places = map(encryption.decrypt_value, (stored.canvas, stored.places))
+    return stored
 
 
 def canvas_id_in(headers: object) -> int | None:
@@ -154,6 +173,7 @@ class Message(msgspec.Struct):
     was_published: bool = True  # Or else enqueued through Belfry's own interface.
     stored: Stored = msgspec.field(default_factory=Stored)
     has_tags: bool = True
+    is_encrypted: bool = False
     # These are set by `decode`.
     payload: Any = None
     carried: codec.Object = {}  # The canvas as it is stored, with its references.
@@ -164,6 +184,8 @@ class Message(msgspec.Struct):
         stored = _decode_headers(task.stored_headers).celery if task.stored_headers else None
         was_published = stored is not None
         has_tags = TAG in task.data or TAG in str(task.stored_headers)
+        if task.options.encrypt:
+            stored, has_tags = stored and _decrypted(stored), True
         if stored is None:
             stored = _made_up(task, data)
         elif has_tags:
@@ -181,7 +203,9 @@ class Message(msgspec.Struct):
         content = (*call, stored.canvas or {**_NO_CANVAS}) if stored.body is None else from_text(stored.body)
         properties = {"correlation_id": task_id, "reply_to": "", **stored.properties}
         kind = stored.content_type, stored.content_encoding
-        return cls(headers, properties, delivery_info, content, *kind, was_published, stored, has_tags)
+        message = cls(headers, properties, delivery_info, content, *kind, was_published, stored, has_tags)
+        message.is_encrypted = bool(task.options.encrypt)
+        return message
 
     @property
     def body(self) -> str | bytes:
@@ -200,7 +224,7 @@ class Message(msgspec.Struct):
             row.external_id,
             TaskOptions.from_json(as_json(row.options)),
         )
-        return cls.of(task, registry.lookup(row.type), dict(row.data))
+        return cls.of(task, registry.lookup(row.type), dict(row.decrypted().data))
 
     def whole_body(self, app: Any) -> str | bytes:
         """Return the body with all of its canvas, for a worker that does not read the database."""
@@ -225,6 +249,8 @@ class Message(msgspec.Struct):
                 "argsrepr": saferepr(tuple(body[0]), SHOWN_LENGTH),
                 "kwargsrepr": saferepr(body[1], SHOWN_LENGTH),
             }
+            if self.is_encrypted:
+                self.headers |= ENCRYPTED_REPRS
         args, kwargs, self.carried = body
         canvas = self.carried
         if with_canvas and self.stored.shares and self.stored.canvas_id:

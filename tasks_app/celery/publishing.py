@@ -15,12 +15,13 @@ from kombu.exceptions import OperationalError
 from msgspec.structs import replace
 
 from tasks_app import conf
-from tasks_app.celery import ids, messages, redis_outages, transactions
+from tasks_app.api import context
+from tasks_app.celery import encrypted_calls, ids, messages, redis_outages, transactions
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.holding import Holder, holder
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
-from tasks_app.core import celery_internals, codec, django_internals, masking, registry
+from tasks_app.core import celery_internals, codec, django_internals, encryption, masking, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
@@ -115,7 +116,7 @@ class _Interceptor:
     def __init__(self, producer: Any, app: Any, name: str, headers: Mapping[str, Any]) -> None:
         self._producer, self._app, self._name = producer, app, name
         self._usual_reprs = [headers.get(key) for key in REPRS]
-        self._is_stored = False
+        self._is_stored = self._is_encrypted = False
         self._task: NewTask | None = None
         self._blanks: dict[str, str] = {}
 
@@ -137,11 +138,14 @@ class _Interceptor:
             chosen = self._chosen(headers, options)
             self._blanks = {key: text for key, text in messages.NO_REPRS.items() if key not in chosen}
         recorder = _recorder_for(headers, call[2])
+        self._is_encrypted = _is_encrypted(self._name, call, headers, options)
         if sizes := redis_outages.take_unsent_sizes():
             headers = {**headers, redis_outages.CHORD_SIZES: sizes}
         if self._store(call, headers, options, recorder):
             self._is_stored = True
             return None
+        if self._is_encrypted:
+            raise encrypted_calls.not_for_broker(self._name)
         if sizes:  # The worker that gets the message may not have Belfry.
             redis_outages.send_sizes(self._app.backend, sizes)
         if options.get("batch") is not None:
@@ -170,10 +174,20 @@ class _Interceptor:
         own_options = task_type.options
         if chosen := {key: options[key] for key in OWN_OPTIONS.intersection(options)}:
             task_type.check_keys(own_options := own_options.replace(**chosen))
+        if self._is_encrypted:
+            encryption.require_keys()
+            encrypted_calls.check_backend(task_type.task, headers, body[2])
+            own_options, self._blanks = replace(own_options, encrypt=True), messages.ENCRYPTED_REPRS
+            if recorder:
+                recorder.shared.is_encrypted = True
+        elif own_options.encrypt:  # It is the retry of a task that is older than the option.
+            own_options = replace(own_options, encrypt=None)
         canvas, marks = recorder.add(headers, body[2], options["serializer"]) if recorder else (body[2], {})
         try:
             call = self._call(task_type, own_options, (*body[:2], canvas), headers, options)
         except InvalidInput as error:
+            if self._is_encrypted:
+                raise encrypted_calls.not_for_broker(self._name, error) from None
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             return False
         call.headers[messages.HEADER].update(marks)
@@ -192,6 +206,8 @@ class _Interceptor:
         properties = {key: options[key] for key in options.keys() - _NO_PROPERTIES}
         hidden, headers = self._chosen(headers, options), {**headers, **self._blanks}
         data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
+        if own.encrypt:
+            stored = {messages.HEADER: messages.encrypted_header(stored[messages.HEADER])}
         codec.encode(stored, "message")
         time_limit = (headers.get("timelimit") or [None])[0]
         placed = _placed(own, belfry_queue(options["routing_key"]), options.get("priority"), time_limit)
@@ -222,6 +238,12 @@ class _Interceptor:
         return maybe_make_aware(maybe_iso8601(text), self._app.timezone) if text else None  # type: ignore[arg-type]
 
 
+def _is_encrypted(name: str, call: Any, headers: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    if (keeper := holder.get()) and keeper.continues(headers):
+        return context.is_encrypted(None)  # A retry keeps its row.
+    return bool(keeper and keeper.is_encrypted) or encrypted_calls.is_encrypted(name, options, call)
+
+
 def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
     if (keeper := holder.get()) and keeper.claims(headers, canvas):
         return keeper.recorder_for(headers, canvas)
@@ -230,7 +252,7 @@ def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Reco
 
 def _without_secrets(event: codec.Object, task: NewTask | None) -> codec.Object:
     """Flower shows the event's arguments. If they hold a secret, it gets them as the admin shows them."""
-    if task is None:
+    if task is None or task.options.encrypt:  # The event of an encrypted call has been blanked.
         return event
     shown = masking.shown(task.type, codec.decode(task.data), task.headers)
     if masking.masked(shown) == shown:
@@ -261,11 +283,14 @@ def _from_protocol_1(
 class _Group(Holder):
     """Stores the members of a group a set at a time, once the database has taken the first."""
 
-    def __init__(self, outer: Holder | None, set_size: int) -> None:
+    def __init__(self, outer: Holder | None, set_size: int, on_encrypted_member: Callable[[], None]) -> None:
         super().__init__()
+        self.is_encrypted = bool(outer and outer.is_encrypted)
+        self._on_encrypted_member = on_encrypted_member
         self._outer, self._set_size = outer, set_size
         self._is_stored = False
         self._recorder: Recorder | None = None
+        self._has_encrypted_member = False
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
         if self._outer and self._outer.claims(headers, canvas):
@@ -278,6 +303,9 @@ class _Group(Holder):
         return recorder
 
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
+        if call.options.encrypt and not self._has_encrypted_member:
+            self._has_encrypted_member = True
+            self._on_encrypted_member()
         if self._outer and self._outer.take(call, headers):
             return True
         if not self._is_stored or self._set_size == 1:
@@ -304,13 +332,21 @@ class _Group(Holder):
             raise OperationalError("The database has stopped taking the calls of a group.")
 
 
+def _encrypt_chord(app: Any, options: Mapping[str, Any]) -> None:
+    """A chord sends its header under the id by which the result backend has its body."""
+    if (group_id := options.get("task_id")) and hasattr(app.backend, "encrypt_chord"):
+        app.backend.encrypt_chord(str(group_id))
+
+
 def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     # A generator may be slow, or wait for the members that it has yielded.
     is_listed = type(group.tasks) in (list, tuple)
     app = group.app.amqp.app  # The app itself, where the group has only a proxy.
     if is_listed and _is_still_on(app):  # Now, or the members before a bad one would have been sent.
         ids.check_signatures([group])
-    result, outer = None, holder.set(members := _Group(holder.get(), GROUP_ROWS if is_listed else 1))
+    members = _Group(holder.get(), GROUP_ROWS if is_listed else 1, partial(_encrypt_chord, app, kwargs))
+    members.is_encrypted |= is_listed and encrypted_calls.holds_encrypted(group.tasks)
+    result, outer = None, holder.set(members)
     try:
         result = send(group, *args, **kwargs)
     finally:

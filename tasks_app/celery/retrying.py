@@ -13,7 +13,7 @@ from tasks_app.celery.holding import context_in
 from tasks_app.celery.messages import HEADER, short_repr, untagged
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import is_celery_task
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.engine import db, hooks
 from tasks_app.engine.enqueue import past_middleware
@@ -86,11 +86,11 @@ def _take_edits(stored: codec.Object, run: TaskRun, call: NewTask) -> None:
     if not is_celery_task(call.type):
         raise WrongState(f"{call.type} is no Celery task, so it cannot take the place of a Celery call.")
     places = stored.get("places", {})
-    if (
-        call.type != run.type or "args" in places
+    if call.type != run.type or "args" in encryption.decrypt_value(
+        places
     ):  # The latter did not fit the task, and have been given anew.
         stored["places"] = places = {}
-    if SHOWN_HEADER in call.headers:
+    if SHOWN_HEADER in call.headers or call.options.encrypt:
         return  # Its caller has chosen what to show of the arguments, and the rest must stay hidden.
     args, kwargs = registry.require(call.type).join_call(untagged(codec.decode(call.data)), places)
     stored["headers"] |= {"argsrepr": short_repr(tuple(args)), "kwargsrepr": short_repr(kwargs)}

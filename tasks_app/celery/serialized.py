@@ -9,7 +9,7 @@ import msgspec
 from kombu import serialization
 from kombu.utils import json as celery_json
 
-from tasks_app.core import celery_internals, codec
+from tasks_app.core import celery_internals, codec, encryption
 
 JSON = "application/json"
 TAG = '"__type__"'  # How Celery's JSON marks a datetime, a Decimal and their like.
@@ -55,4 +55,7 @@ def to_text(serialized: str | bytes) -> str:
 
 
 def from_text(text: str) -> str | bytes:
+    """It also undoes `encryption.encrypt`, whose text begins as none from `to_text` does."""
+    if text.startswith("{"):
+        text = encryption.decrypt(text)
     return text[1:] if text.startswith(" ") else b64decode(text)

@@ -8,6 +8,7 @@ import msgspec
 from django.db.models import Model
 
 from tasks_app import conf
+from tasks_app.core import encryption
 from tasks_app.exceptions import InvalidInput
 
 Object = dict[str, Any]  # A decoded JSON object.
@@ -80,8 +81,8 @@ def _slice(text: str, start: int, end: int) -> str:
 def storable(text: str, edge: int | None = None, part: Callable[[str, int, int], str] = _slice) -> str:
     """Return text that every database takes, keeping `edge` characters at each end of a long one."""
     edge, length = edge or conf.OUTPUT_EDGE_BYTES.value, len(text)
-    # The margin spares text that was cut already.
-    if (surplus := length - 2 * edge) > 100:
+    # The margin spares text that was cut already. Encrypted text was too, and must stay whole.
+    if (surplus := length - 2 * edge) > 100 and not encryption.is_encrypted(text):
         head, tail = part(text, 0, edge), part(text, length - edge, length)
         text = f"{head}\n[… {surplus:,} characters left out …]\n{tail}"
     else:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.core.notation import readable
 from tasks_app.exceptions import InvalidInput
 
@@ -33,6 +33,7 @@ Span = tuple[int, int]
 _WORD = (
     r"passw(?!ordless)|passphrase|secret(?!ar[iy])|token(?!i[sz])|credential|authorization"
     r"|(?:api|private|access|signing|encryption)[-_]?key|(?:alert|ping)_urls"
+    rf"|{encryption.MARKER}"  # A token tells a reader nothing.
 )
 # A key of any other kind, such as `stripe_key`, is taken for a secret.
 _PLAIN_KEYS = (
@@ -87,7 +88,10 @@ _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 _SHORT_WORD = r"(?:pass|pwd?|auth|key)(?:[\d_-][\w-]{0,44})?"
 # Every introduction and every secret's name has one of these hints, in lower case. Most text has none, and is
 # spared the slower patterns above. Even these are tried only where a plain search has found their first word.
-_HINT_WORDS = ("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified", "://")
+_HINT_WORDS = (
+    *("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified", "://"),
+    encryption.MARKER,
+)
 _HINT = re.compile(
     rf"""{_WORD}|_urls|identified|{_SHORT_WORD}\\*+["']? *+[:=]|(?<=[\w-])(?:key|{_SHORT_WORD}\b)"""
     r"|://[^\s:/@]{0,200}:"
@@ -160,6 +164,8 @@ def masked_text(text: str, stored_arguments: str = "", edge: int | None = None) 
     Those of a task's arguments are masked wherever the text repeats them. Pass the whole text: what
     is cut away costs no time, and a secret that the cut splits is still recognised.
     """
+    if encryption.is_encrypted(text):
+        return encryption.PLACEHOLDER
     return codec.storable(text, edge, partial(_masked_part, _secrets_of(stored_arguments)))
 
 
@@ -177,6 +183,8 @@ def masked_repeats(text: str, stored_arguments: str) -> str:
 
 def without_repeats(text: str, stored_arguments: str) -> str:
     """Return output or an error to be stored. Pages mask the rest, but will lack the real arguments."""
+    if encryption.is_encrypted(text):
+        return text
     return codec.storable(text, part=partial(_part_without_repeats, _secrets_of(stored_arguments)))
 
 

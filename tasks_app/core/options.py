@@ -49,7 +49,7 @@ class OptionArguments(TypedDict, total=False):
     unique: Key | bool
     debounce: Duration | None
     max_debounce: Duration | None
-    encrypt: bool
+    encrypt: bool | None
 
 
 class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -74,7 +74,7 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     unique: str | bool = False
     debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     max_debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
-    encrypt: bool = False
+    encrypt: bool | None = None  # With None, a call is encrypted if the task that makes it is.
     # Not an option: those of `LIMIT_OPTIONS` that the call did not choose, and that so follow the code.
     inherited: tuple[str, ...] = ()
 

@@ -4,12 +4,13 @@ import threading
 from collections import deque
 
 from tasks_app import conf
+from tasks_app.core import encryption
 from tasks_app.core.masking import masked_text
 
 
 class TaskLog:
-    def __init__(self, stored_arguments: str, earlier: str | None = None) -> None:
-        self._arguments = stored_arguments
+    def __init__(self, stored_arguments: str, earlier: str | None = None, *, encrypt: bool = False) -> None:
+        self._arguments, self._encrypts = stored_arguments, encrypt
         self._head = [earlier] if earlier else []
         self._tail: deque[str] = deque()
         self._edge = self._room_in_head = self._room_in_tail = conf.OUTPUT_EDGE_BYTES.value
@@ -35,4 +36,7 @@ class TaskLog:
         with self._lock:
             gap = [f"[… {self._left_out:,} lines left out …]"] if self._left_out else []
             lines = [*self._head, *gap, *self._tail]
-        return masked_text("\n".join(lines), self._arguments)
+        if encryption.is_encrypted(text := "\n".join(lines)):  # It has come back from a start mark.
+            return text
+        text = masked_text(text, self._arguments)
+        return encryption.encrypt(text) if self._encrypts else text

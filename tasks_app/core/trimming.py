@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tasks_app.core import codec, masking
+from tasks_app.core import codec, encryption, masking
 from tasks_app.core.masking import IN_DATA, MASK, SHOWN_HEADER
 
 RESULT_HEADER = "shown_result"  # The result as pages show it, if it repeats a secret that is gone.
@@ -65,6 +65,9 @@ def _trim_message(headers: codec.Object) -> None:
 
 def _trim_arguments(task_type: str, data: str, headers: codec.Object, result: str | None) -> str:
     """Return the data to keep, and note in the headers what pages need to show the same as before."""
+    if encryption.is_encrypted(data):
+        # Pages show nothing of it. Belfry's own tasks take only ids, and are encrypted for what they send.
+        return data if task_type.startswith("belfry.") else _as_json({encryption.MARKER: MASK})
     real, arguments = codec.decode(data), masking.named_json(task_type, data)
     shown = masking.shown(task_type, real, headers)
     kept = masking.masked_value(shown, "" if shown is real else arguments)

@@ -12,12 +12,12 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.asyncio import async_unsafe
 
-from tasks_app.core import registry
+from tasks_app.core import encryption, registry
 from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.engine import db, hooks
 from tasks_app.engine.connection import own_connection
 from tasks_app.engine.dialects import ABSORBED, FUTURE, RUNS, TASKS, TOKEN
-from tasks_app.exceptions import Interrupted, WrongState
+from tasks_app.exceptions import Interrupted, MissingKey, WrongState
 from tasks_app.models import Worker
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import Checkpoint
@@ -63,6 +63,18 @@ class HandOver(BaseException):
     """Ends a task at a checkpoint, for another worker to go on. `except Exception` does not catch it."""
 
 
+class LacksKey(HandOver):
+    """Ends a task whose earlier attempts have saved their place under a key that this worker lacks."""
+
+
+def decrypted(saved: str) -> str:
+    """Return what an earlier attempt at an encrypted task has saved for this one."""
+    try:
+        return encryption.decrypt(saved)
+    except MissingKey as error:
+        raise LacksKey(str(error)) from None
+
+
 def is_hand_over(error: object) -> bool:
     """A task group wraps what its members raise."""
     if isinstance(error, BaseExceptionGroup):
@@ -78,7 +90,8 @@ class _Answer(NamedTuple):
 @_not_in_a_coroutine
 def load(task: "ClaimedTask", name: str) -> str | None:
     """Return a checkpoint as JSON, as the task's own transaction sees it."""
-    return _exchange(task, name, None).value
+    value = _exchange(task, name, None).value
+    return decrypted(value) if value and task.options.encrypt else value
 
 
 @_not_in_a_coroutine
@@ -111,6 +124,8 @@ def _exchange(task: "ClaimedTask", name: str, value: str | None) -> _Answer:
     if (kept := task.unstored_checkpoints) is not None:
         kept.update({} if value is None else {name: value})
         return _Answer(kept.get(name), False)
+    if value is not None and task.options.encrypt:
+        value = encryption.encrypt(value)
     if _is_in_transaction(connections[DEFAULT_DB_ALIAS]):
         rows = _send(task, name, value)
     else:

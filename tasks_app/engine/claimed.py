@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tasks_app.core import codec, progress, registry
+from tasks_app.core import codec, encryption, progress, registry
 from tasks_app.core.masking import named_json, without_repeats
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import TimesItsSteps
@@ -75,6 +75,11 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
         return TaskOptions.from_json(self.stored_options)
 
     @property
+    def clear_data(self) -> str:
+        """`data`, decrypted if the task is encrypted. It is not kept, since a pending ending stores tasks."""
+        return encryption.decrypt(self.data) if self.options.encrypt else self.data
+
+    @property
     def headers(self) -> codec.Object:
         headers: codec.Object = codec.decode(self.stored_headers) if self.stored_headers else {}
         return headers
@@ -124,10 +129,16 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
 
     def stored_output(self) -> str | None:
         """The history may not keep the arguments by which pages could tell their secrets in it."""
+        if self.options.encrypt and self.output:
+            if encryption.is_encrypted(output := str(self.output)):
+                return output
+            return encryption.encrypt(without_repeats(output, named_json(self.type, self.clear_data)))
         return self.output and without_repeats(self.output, named_json(self.type, self.data))
 
     def add_to_log(self, line: str) -> None:
-        self.logged = self.logged or TaskLog(named_json(self.type, self.data))
+        self.logged = self.logged or TaskLog(
+            named_json(self.type, self.clear_data), encrypt=bool(self.options.encrypt)
+        )
         self.logged.add(line)
         self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS
 

@@ -9,7 +9,7 @@ import msgspec
 from django.db import connection, transaction
 from django.db.models.functions import Now
 
-from tasks_app.core import codec, features
+from tasks_app.core import features
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import (
     bulk,
@@ -23,7 +23,7 @@ from tasks_app.engine import (
     shrinking,
     wakeups,
 )
-from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
+from tasks_app.engine.dialects import FUTURE, RUNS, TASKS, as_json
 from tasks_app.engine.enqueue import enqueue, enqueue_all
 from tasks_app.engine.gate import unused_turns, waking
 from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
@@ -301,7 +301,7 @@ def _task_to_repeat(run_id: int, run: TaskRun | None, for_owner: bool) -> NewTas
     if run.retried_as:
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
     options = msgspec.convert(run.options, TaskOptions)
-    data, headers = codec.encode(run.data), run.headers or {}
+    data, headers = as_json(run.data), run.headers or {}
     is_member = run.owner_kind in hooks.memberships
     owner = Owner(run.owner_kind or "", run.owner_id or 0, run.owner_step) if is_member else None
     return with_keys(NewTask(run.type, data, options, run.name, None, owner, headers, run.external_id))

@@ -133,4 +133,4 @@ def _usual_name(task: "ClaimedTask", model: str) -> str:
         raise InvalidInput(
             f"This task has a loop over {model} already, whose cursor another would share. Give each a name=."
         )
-    return f"rows of {model} for {db.digest(task.data)}"
+    return f"rows of {model} for {db.digest(task.clear_data)}"

@@ -15,7 +15,7 @@ from tasks_app.engine import outcomes, storing
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import NextAttempt, Outcome
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, MissingKey
 from tasks_app.models import RunStatus, Worker
 
 HEADER = "belfry_draft"
@@ -40,11 +40,13 @@ def completed(task: ClaimedTask) -> Outcome:
     headers, kind = task.headers, task.owner_kind or ""
     try:
         made = makers[kind](task.type, task.data, headers.pop(HEADER))
+    except MissingKey as error:
+        return outcomes.left_to_others(task, str(error))
     except InvalidInput as error:
         return outcomes.given_up(task, error)
     made = msgspec.structs.replace(
         made, owner=Owner(kind, task.owner_id or 0, task.owner_step), headers=headers
     )
     # It has not started, so it must not pass the calls before it under `ordered`, as a retry would.
-    columns = storing.columns_of(made) | {"is_retry": False}
+    columns = storing.columns_of(made) | {"is_retry": False, "data": made.data}
     return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(0, on_record=False, columns=columns))

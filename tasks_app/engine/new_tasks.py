@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from tasks_app.core import codec
+from tasks_app.core import codec, encryption
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import Moment, TaskOptions
 from tasks_app.engine.gate import keys
@@ -40,6 +40,10 @@ class NewTask(msgspec.Struct, frozen=True):
     def keys_for(self, data: str) -> keys.Keys:
         return self.known_keys or keys.of_call(self.type, data, self.options)
 
+    def stored(self, data: str) -> str:
+        """Return arguments as the column `data` holds them."""
+        return encryption.encrypt_once(data) if self.options.encrypt else data
+
 
 class _Batch(Protocol):
     @property
@@ -56,6 +60,18 @@ def batch_owner(batch: object) -> Owner:
     if (batch_id := parse_id(str(batch))) is None:
         raise InvalidInput(f"Expected a Batch or its id, not {batch!r}.")
     return Owner(BATCH, batch_id, None)
+
+
+def with_encryption(task: NewTask) -> NewTask:
+    """Give the task the option `encrypt`. Its arguments are encrypted when it is stored."""
+    return msgspec.structs.replace(task, options=msgspec.structs.replace(task.options, encrypt=True))
+
+
+def encrypted_now(task: NewTask) -> NewTask:
+    """For a task that is stored later. A start mark may hold it until then, and no caller hears of errors."""
+    if not task.options.encrypt:
+        return task
+    return msgspec.structs.replace(with_keys(task), data=task.stored(task.data))
 
 
 def with_keys(task: NewTask) -> NewTask:

@@ -28,8 +28,9 @@ from tasks_app.core import features
 from tasks_app.engine import bulk, db, db_errors, history, hooks, outcomes
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import own_connection
+from tasks_app.engine.encrypted_outcomes import public_error
 from tasks_app.engine.outcomes import Outcome
-from tasks_app.exceptions import BelfryError
+from tasks_app.exceptions import BelfryError, MissingKey
 from tasks_app.models import PendingEnding, RunStatus
 
 # It returns the endings that it has left alone because somebody else holds their owner's row.
@@ -331,13 +332,16 @@ def _after_fault(row: PendingEnding, outcome: Outcome, fault: Exception) -> bool
     """Put the ending off, and report it if that has gone on too long. Return whether it is done with."""
     is_done = False
     # Belfry's own errors name bad input, which no further try will mend.
-    if row.faults + 1 >= FAULTS_BEFORE_REPORT or isinstance(fault, BelfryError):
-        cause = outcomes.given_up(outcome.task, fault)
+    # But another process may have the key that this one lacks.
+    lacks_key = isinstance(fault, MissingKey)
+    if row.faults + 1 >= FAULTS_BEFORE_REPORT or (isinstance(fault, BelfryError) and not lacks_key):
+        is_hidden = outcome.task.options.encrypt and not lacks_key
+        cause = outcomes.given_up(outcome.task, public_error(fault) if is_hidden else fault)
         text = f"Its outcome is {outcome.status}, but the {row.recipient} cannot take it: {cause.error}"
         failure = replace(
             outcome, status=RunStatus.FAILED, result=None, error=text, traceback=cause.traceback
         )
-        if row.recipient in _failable and not db_errors.is_transient(fault):
+        if row.recipient in _failable and not (lacks_key or db_errors.is_transient(fault)):
             is_done = not _offer(row.recipient, [failure])
         row.reported = row.reported or _report(failure)
     _put_off(row)

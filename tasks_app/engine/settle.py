@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from tasks_app import signals
-from tasks_app.core import codec, masking, progress
+from tasks_app.core import codec, encryption, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
 from tasks_app.engine import bulk, claimed, db, db_errors, future, history, hooks, outcomes, owners, prepared
 from tasks_app.engine.connection import own_connection
@@ -14,6 +14,7 @@ from tasks_app.engine.dialects import TOKEN
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import MissingKey
 from tasks_app.models import RunStatus, WorkerTask
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import held_with
@@ -178,15 +179,27 @@ def _announce(recorded: list[Outcome]) -> None:
                 final=not outcome.next_attempt,
             )
         elif signals.task_succeeded.receivers and outcome.status is RunStatus.SUCCEEDED:
-            result = outcome.result and codec.decode(outcome.result)
+            result = outcome.result and _result_for_receivers(outcome)
             signals.task_succeeded.send_robust(
                 task.type, task_id=task.id, attempt=task.attempt, result=result
             )
         outcome.exception = None  # Its frames hold the task's variables, and often this outcome.
 
 
+def _result_for_receivers(outcome: Outcome) -> object:
+    """A process that rescues a task may lack its key."""
+    result = codec.decode(outcome.result or "null")
+    try:
+        return encryption.decrypt_value(result) if outcome.task.options.encrypt else result
+    except MissingKey:
+        return None
+
+
 def _log_failure(outcome: Outcome) -> None:
     task = outcome.task
+    if task.options.encrypt:
+        logger.warning(FAILURE_LINE, task.type, task.id, outcome.error)
+        return
     # A handler would write the exception out whole, with any secret that was masked or cut away.
     if outcome.exception is not None and masking.is_untouched(outcome.traceback):
         logger.warning(FAILURE_LINE, task.type, task.id, outcome.error, exc_info=outcome.exception)

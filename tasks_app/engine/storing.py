@@ -23,7 +23,7 @@ _COLUMN_DEFAULTS = {field.name: field.db_default for field in LiveTask._meta.fie
 
 def store_alike(task: NewTask, payloads: list[str]) -> list[int]:
     """Store a task for each payload, and return their ids."""
-    varying: Varying = {"data": payloads}
+    varying: Varying = {"data": [*map(task.stored, payloads)] if task.options.encrypt else payloads}
     if task.options.has_keys:
         varying |= _key_columns([*map(task.keys_for, payloads)])
     if task.run_after is None:
@@ -88,7 +88,7 @@ def _execution_time(task: NewTask, now: datetime) -> datetime:
 
 
 def _all_columns(tasks: list[NewTask]) -> Varying:
-    columns = bulk.transposed([{"data": task.data, **_columns(task)} for task in tasks])
+    columns = bulk.transposed([{"data": task.stored(task.data), **_columns(task)} for task in tasks])
     if any(task.options.has_keys for task in tasks):
         columns |= _key_columns([task.keys_for(task.data) for task in tasks])
     return columns

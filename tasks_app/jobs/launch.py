@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from tasks_app.core import codec, registry, retries
 from tasks_app.core.names import is_function
-from tasks_app.core.options import KEY_OPTIONS, TaskOptions
+from tasks_app.core.options import DEFAULT_QUEUE, KEY_OPTIONS, TaskOptions
 from tasks_app.engine import drafts
 from tasks_app.engine.claimed import SLOT_HEADER
 from tasks_app.engine.dialects import as_json
-from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
-from tasks_app.exceptions import InvalidInput
+from tasks_app.engine.new_tasks import NewTask, Owner, encrypted_now, with_keys
+from tasks_app.exceptions import InvalidInput, MissingKey
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
 from tasks_app.models.jobs import JOB
 
@@ -26,7 +26,11 @@ def task_for(
         step = steps[number]
         task_type, chosen = step["type"], {**job_options, **step["options"]}
         given = {"job": job_name, "tenant": tenant_id, "options": chosen}
-        task = _task(task_type, as_json(step["data"]), given)
+        task = _task(task_type, data := as_json(step["data"]), given)
+    except MissingKey:
+        # A worker that has the key completes it. Until then it shows no more than the job's definition does.
+        options = TaskOptions().replace(queue=chosen.get("queue", DEFAULT_QUEUE))
+        return NewTask(task_type, data, options, job_name, headers={drafts.HEADER: given})
     except (LookupError, TypeError, AttributeError) as error:
         raise InvalidInput(f"The job's steps are damaged: {error!r:.200}") from None
     return task if registry.lookup(task_type) else replace(task, headers={drafts.HEADER: given})
@@ -41,7 +45,7 @@ def _task(task_type: str, data: str, given: codec.Object) -> NewTask:
         name = given["job"]
     if given["tenant"] and not options.fair and "fair" not in chosen:
         options = replace(options, fair=f"tenant {given['tenant']}")
-    return with_keys(NewTask(task_type, data, options, name))
+    return encrypted_now(with_keys(NewTask(task_type, data, options, name)))
 
 
 drafts.makers[JOB] = _task

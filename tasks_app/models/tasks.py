@@ -1,10 +1,14 @@
 """The hot tables: tasks that are due or running, tasks for later, and the bookmarks of schedules."""
 
+from copy import copy
+from typing import Self
+
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Coalesce, Now
-from django.db.models.lookups import Exact
+from django.db.models.functions import Cast, Coalesce, Now
+from django.db.models.lookups import Contains, Exact
 
+from tasks_app.core import codec, encryption
 from tasks_app.core.options import DEFAULT_QUEUE, MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.loading import LoadedInBulk
@@ -15,6 +19,7 @@ READY = Q(lock_token__isnull=True, parked=False)
 RUNNING = Q(lock_token__isnull=False)
 PARKED = Q(parked=True)
 HAS_EXTERNAL_ID = Q(external_id__isnull=False)
+ENCRYPTED = Q(Contains(Cast("options", models.TextField()), encryption.IN_OPTIONS))
 
 
 def _has(column: str) -> Q:
@@ -44,6 +49,24 @@ class Call(LoadedInBulk):
 
     class Meta:
         abstract = True
+
+    @property
+    def is_encrypted(self) -> bool:
+        return isinstance(self.options, dict) and bool(self.options.get("encrypt"))
+
+    def decrypted(self) -> Self:
+        """Return the row to read, not to save. If it is encrypted, that is a copy, or MissingKey."""
+        if not self.is_encrypted:
+            return self
+        row = copy(self)
+        loaded = vars(row)  # Without the fields that the query left out.
+        for name in loaded.keys() & {"data", "result"}:
+            loaded[name] = encryption.decrypt_value(loaded[name])
+        for name in loaded.keys() & {"output", "log"}:
+            loaded[name] = encryption.decrypt(loaded[name])
+        if encryption.is_encrypted(loaded.get("traceback", "")):
+            loaded["error"], loaded["traceback"] = codec.decode(encryption.decrypt(loaded["traceback"]))
+        return row
 
 
 class LiveTask(Call):

@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tasks_app.core import codec, masking
+from tasks_app.core import codec, encryption, masking
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import Notification
@@ -136,7 +136,8 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
         command = command or f"{task.type} {masking.preview(shown, stored_arguments=arguments)}".removesuffix(
             " {}"
         )
-        output = outcome.traceback if task.output is None else masking.masked_text(task.output, arguments)
+        traceback = encryption.shown(outcome.traceback) or ""
+        output = traceback if task.output is None else masking.masked_text(task.output, arguments)
         if started is None and outcome.started:
             started = datetime.fromtimestamp(outcome.started, UTC)
     return {

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from celery.app.log import TaskFormatter
 
 from tasks_app.api.context import running
-from tasks_app.core import log_context, logging_internals, masking
+from tasks_app.core import encryption, log_context, logging_internals, masking
 
 CELERYS_ENDINGS = "celery.app.trace"
 # Celery's lines for a task's start and end name it already, and tell nothing that its record does not.
@@ -33,8 +33,13 @@ def watch_handlers(*, name_tasks: bool) -> None:
 def _mask_celerys_error(record: logging.LogRecord) -> bool:
     """Celery's line for an ending quotes the exception or the result, which may repeat the task's secrets."""
     if (task := running.get()) and isinstance(facts := record.args, dict):
+        quoting = facts.keys() & {"exc", "return_value", "traceback", "args", "kwargs"}
+        if task.options.encrypt:
+            facts.update(dict.fromkeys(quoting, encryption.PLACEHOLDER))
+            record.exc_info = record.exc_text = None
+            return True
         arguments = masking.named_json(task.type, task.data)
-        for name in facts.keys() & {"exc", "return_value", "traceback", "args", "kwargs"}:
+        for name in quoting:
             facts[name] = masking.masked_text(str(facts[name]), arguments)
         if record.exc_info and not masking.is_untouched(traceback := facts.get("traceback", "")):
             record.exc_info, record.exc_text = None, traceback
@@ -52,7 +57,7 @@ def _keep(record: logging.LogRecord) -> bool:
     ):
         with suppress(Exception):  # A filter's error would reach whoever logs. The handler reports it.
             task.add_to_log(_line(record))
-            _mask(record, masking.named_json(task.type, task.data))
+            _mask(record, masking.named_json(task.type, task.clear_data))
     return True
 
 

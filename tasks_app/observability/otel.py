@@ -9,6 +9,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from tasks_app.engine import outcomes
 from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.encrypted_outcomes import public_error
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.observability import tracing
 from tasks_app.observability.tracing import Carrier
@@ -97,7 +98,10 @@ def _attributes(operation: str, queue: str, task_type: str) -> dict[str, str | i
 
 def _record(span: Span, task: ClaimedTask, error: BaseException) -> None:
     """As `record_exception` does, but with the task's secrets masked."""
-    masked, kind = outcomes.given_up(task, error), type(error)
+    masked, kind = (
+        outcomes.given_up(task, public_error(error) if task.options.encrypt else error),
+        type(error),
+    )
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     event = {"type": name, "message": masked.error, "stacktrace": masked.traceback}
     span.add_event("exception", {f"exception.{key}": value for key, value in event.items()})

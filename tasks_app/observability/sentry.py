@@ -9,6 +9,7 @@ from uuid import uuid4
 import sentry_sdk
 from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
+from tasks_app.core import encryption
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.new_tasks import NewTask
@@ -141,7 +142,26 @@ def _scope_for(task: ClaimedTask) -> Iterator[sentry_sdk.Scope]:
         scope.set_tag("belfry.task.id", task.id)
         scope.set_tag("belfry.task.attempt", task.attempt)
         scope.add_event_processor(partial(_masked, task))
-        yield scope
+        if not task.options.encrypt:
+            yield scope
+            return
+        # The processors of the current scope come last, after the one that adds a Celery call's arguments.
+        with sentry_sdk.new_scope() as current:
+            current.add_event_processor(_without_values)
+            yield scope
+
+
+def _without_values(event: "Event", hint: "Hint") -> "Event":
+    """The event of an encrypted task says what was raised and where, and nothing that the task wrote."""
+    for exception in event.get("exception", {}).get("values", ()):
+        exception["value"] = encryption.PLACEHOLDER
+    for frame in _frames(event):
+        frame.pop("vars", None)
+    if "logentry" in event:
+        event["logentry"] = {"message": encryption.PLACEHOLDER}
+    event.pop("extra", None)
+    event.pop("breadcrumbs", None)
+    return event
 
 
 def _capture(error: BaseException) -> None:

@@ -68,7 +68,9 @@ def _stretches(run: JobRun, text: StepText, attempts: list[TaskRun]) -> list[Str
     def earlier_text(attempt: TaskRun) -> StepText | None:
         if not run.was_resumed or attempt.type == WAITER or attempt.task_id in passed:
             return None
-        is_same = (attempt.type, attempt.data) == (text.stored["type"], text.stored.get("data"))
+        # Pages decrypt nothing, so encrypted arguments cannot be compared.
+        has_same_data = attempt.is_encrypted or attempt.data == text.stored.get("data")
+        is_same = attempt.type == text.stored["type"] and has_same_data
         return None if is_same else _text(attempt)
 
     return [Stretch(earlier, list(alike)) for earlier, alike in groupby(attempts, earlier_text)]

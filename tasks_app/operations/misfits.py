@@ -17,7 +17,7 @@ from tasks_app.celery.messages import stored_places, untagged
 from tasks_app.celery.periodic import rows as periodic_rows
 from tasks_app.celery.periodic.lazy import PLACEHOLDER
 from tasks_app.celery.tasks import CeleryTaskType
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step
 from tasks_app.models import FutureTask, Job, WorkerTask
@@ -88,7 +88,7 @@ def _oldest(tasks: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _check_stored(name: str, data: str, headers: str | None = None) -> None:
-    task_type = registry.require(name)
+    task_type, data = registry.require(name), encryption.decrypt(data)
     if not isinstance(task_type, CeleryTaskType):
         task_type.check_stored(codec.decode(data))
     elif (places := stored_places(headers)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Q
 
 from tasks_app.celery.messages import canvas_id_in
-from tasks_app.core import masking
+from tasks_app.core import encryption, masking
 from tasks_app.engine.control import TaskStatus
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
@@ -68,7 +68,10 @@ def details(row: TaskRow) -> Facts:
         output = row.output if isinstance(row, WorkerTask) else None
         output = output and masking.masked_text(output, masking.arguments_json(row.type, row.data))
         facts |= {"result": None, "output": output, "obstacles": diagnosis.of_task(row)}
-    facts |= {"log": None if isinstance(row, FutureTask) else row.log, "progress": _progress(row)}
+    facts |= {
+        "log": None if isinstance(row, FutureTask) else encryption.shown(row.log),
+        "progress": _progress(row),
+    }
     return facts | {"attempts": [*map(attempt, task_rows.attempts(facts["id"], ATTEMPTS_SHOWN))]}
 
 
@@ -80,7 +83,7 @@ def attempt(run: TaskRun) -> Facts:
         **_fields(run, "started_at", "finished_at", "duration", "exit_code"),
         "result": masking.masked_value(run.shown_result, arguments),
         **{name: text and masking.masked_text(text, arguments) for name, text in texts.items()},
-        "log": run.log,
+        "log": encryption.shown(run.log),
         "progress": _progress(run),
     }
 

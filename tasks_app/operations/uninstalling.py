@@ -23,7 +23,7 @@ from tasks_app.engine.rings import pipes
 from tasks_app.exceptions import WrongState
 from tasks_app.models import Beat, Chord, FutureTask, Job, JobRun, TaskBatch, Worker, WorkerTask, WorkflowRun
 from tasks_app.models.jobs import JOB
-from tasks_app.models.tasks import BATCH, RUNNING
+from tasks_app.models.tasks import BATCH, ENCRYPTED, RUNNING
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.operations import roles
 from tasks_app.retention import daily
@@ -112,6 +112,11 @@ def _work_only_belfry_can_do() -> Iterator[str]:
     types = {name for tasks in _unowned_tasks() for name in tasks.values_list("type", flat=True).distinct()}
     if own := sorted(name for name in types if not is_celery_task(name)):
         yield f"Tasks that are not Celery's are not over: {_some(own)}. Let them run, or cancel them."
+    encrypted = [
+        tasks.filter(ENCRYPTED).values_list("type", flat=True).distinct() for tasks in _unowned_tasks()
+    ]
+    if calls := sorted({name for names in encrypted for name in names if is_celery_task(name)}):
+        yield f"Encrypted calls cannot go to the broker: {_some(calls)}. Let them run, or cancel them."
 
 
 def _some(things: list[Any]) -> str:
@@ -126,7 +131,7 @@ def _waiting_calls() -> Iterator[QuerySet[Any]]:
     due, later = _unowned_tasks()
     for tasks in due.exclude(RUNNING), later:
         types = tasks.values_list("type", flat=True).distinct()
-        yield tasks.filter(type__in=[name for name in types if is_celery_task(name)])
+        yield tasks.exclude(ENCRYPTED).filter(type__in=[name for name in types if is_celery_task(name)])
 
 
 def _has_broker() -> bool:

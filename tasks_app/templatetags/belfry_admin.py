@@ -11,6 +11,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
+from tasks_app.core import encryption
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
 from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.core.progress import Progress
@@ -120,6 +121,11 @@ def pretty(value: Any, arguments: Any = None) -> str:
     """JSON to read, with its own secrets masked, and those of the arguments that it came from."""
     shown = json.dumps(masked(readable(value)), indent=2, ensure_ascii=False)
     return masked_repeats(shown, as_json([value, arguments]))
+
+
+@register.filter
+def unless_encrypted(log: str) -> str | None:
+    return encryption.shown(log)
 
 
 @register.filter

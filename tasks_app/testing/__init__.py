@@ -14,7 +14,7 @@ from tasks_app import conf
 from tasks_app.api.context import running
 from tasks_app.api.tasks import AnyTask, Task
 from tasks_app.celery import publishing
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment, checked_queue
@@ -208,7 +208,7 @@ def _run_and_commit(queue: str | None) -> list[Outcome]:
 
 
 def _enqueued(task_id: int, type: str, data: codec.Object, *rest: Any) -> Enqueued:
-    known = registry.lookup(type)
+    known, data = registry.lookup(type), encryption.decrypt_value(data)
     return Enqueued(task_id, type, known.arguments_in(data) if known else data, *rest)
 
 

@@ -8,6 +8,7 @@ from celery import Celery
 from celery.events.event import get_exchange
 from kombu import Producer
 
+from tasks_app.core import encryption
 from tasks_app.core.masking import masked_text, named_json, preview, shown_json
 from tasks_app.core.notation import FLOWER_ID_PREFIX
 from tasks_app.engine import hooks
@@ -108,7 +109,7 @@ def _last_event(outcome: Outcome, now: float) -> Event:
         event.result = preview(outcome.result, stored_arguments=arguments) if outcome.result else output
         event.runtime = outcome.duration
     elif event.type != "task-revoked":
-        event.exception, event.traceback = outcome.error, output or outcome.traceback
+        event.exception, event.traceback = outcome.error, output or encryption.shown(outcome.traceback)
     return event
 
 

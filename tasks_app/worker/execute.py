@@ -19,17 +19,27 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import signals
 from tasks_app.api import context
-from tasks_app.core import codec, django_internals, registry
+from tasks_app.core import codec, django_internals, encryption, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.progress import as_stored
 from tasks_app.core.step_runner import RunsSteps, TimesItsSteps, step_runner
-from tasks_app.engine import checkpoints, clock, cursors, db, db_errors, drafts, hooks, outcomes
+from tasks_app.engine import (
+    checkpoints,
+    clock,
+    cursors,
+    db,
+    db_errors,
+    drafts,
+    encrypted_outcomes,
+    hooks,
+    outcomes,
+)
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.clock import set_clock as set_clock
 from tasks_app.engine.gate.rates import Permit
 from tasks_app.engine.outcomes import Ended, Outcome
 from tasks_app.engine.settle import settle_with_task
-from tasks_app.exceptions import Interrupted, Retry
+from tasks_app.exceptions import Interrupted, MissingKey, Retry
 from tasks_app.models.runs import SUCCEEDED, RunStatus
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import ONCE, WAITS, Reason, SlotRow
@@ -214,13 +224,18 @@ class Slot:
     def _succeeded(self, task: ClaimedTask, result: object) -> Outcome:
         if self.stopped_for:
             raise Interrupted  # The task swallowed it.
-        return Outcome(task, SUCCEEDED, None if result is None else codec.encode(result, "result"))
+        if result is None:
+            return Outcome(task, SUCCEEDED)
+        stored = codec.encode(result, "result")
+        return Outcome(task, SUCCEEDED, encryption.encrypt(stored) if task.options.encrypt else stored)
 
     def _outcome_of(self, task: ClaimedTask, error: BaseException) -> Outcome:
         if self.stopped_for:
             outcome = stopped(task, self.stopped_for)
             outcome.traceback = outcomes.given_up(task, error).traceback
             return outcome
+        if isinstance(error, checkpoints.LacksKey):
+            return outcomes.left_to_others(task, str(error))
         if checkpoints.is_hand_over(error):
             return outcomes.handed_over(task)
         return outcomes.postponed(task, error) if isinstance(error, Retry) else outcomes.failed(task, error)
@@ -231,6 +246,8 @@ class Slot:
             outcome = outcomes.failed(
                 outcome.task, "The task left a transaction open, which was rolled back."
             )
+        if outcome.task.options.encrypt:
+            encrypted_outcomes.encrypt(outcome)
         outcome.task.loops = ()  # They refer to the task, and the garbage collector does not look into tasks.
         if outcome.next_attempt and outcome.task.reported:
             outcome.next_attempt.progress = as_stored(*outcome.task.reported)
@@ -285,7 +302,22 @@ def _wait_for_permit(task: ClaimedTask, permit: Permit) -> float:
     return time.monotonic()
 
 
+def _decrypted_arguments(task: ClaimedTask, task_type: registry.TaskType) -> codec.Object:
+    """A worker that lacks the key is like one that lacks the type. If no other comes, a retry still works."""
+    try:
+        encryption.require_keys()
+        arguments = _decode_arguments(task.clear_data)
+        fits = task_type.misfit(arguments, task) is None
+    except MissingKey as error:
+        raise Ended(outcomes.left_to_others(task, str(error))) from None
+    if not fits:  # The reason may quote an argument.
+        raise Ended(outcomes.left_to_others(task, f"Its encrypted arguments do not fit {task.type}."))
+    return arguments
+
+
 def _arguments(task: ClaimedTask, task_type: registry.TaskType) -> codec.Object:
+    if task.options.encrypt:
+        return _decrypted_arguments(task, task_type)
     try:
         arguments = _decode_arguments(task.data)
     except msgspec.DecodeError as error:

@@ -30,8 +30,8 @@ class CallType(registry.TaskType):
     declares_rerun = True
 
     def __init__(self, plan: Plan) -> None:
-        self._arguments, self._first_message = plan.arguments, plan.first_message
-        options = TaskOptions(queue=plan.first_queue)
+        self._arguments, self._plan = plan.arguments, plan
+        options = TaskOptions(queue=plan.first_queue, encrypt=plan.is_encrypted or None)
         super().__init__(f"workflow.{plan.name}{CALL_SUFFIX}", plan.arguments.function, options)
 
     @property
@@ -70,7 +70,8 @@ class CallType(registry.TaskType):
         )
         with progressing() as progress:
             if not (found := progress.lock(store.named(store_name, key))):
-                message = self._first_message(options)
+                message = self._plan.first_message(options)
+                self._plan.note_encryption(message, task.options.encrypt)
                 message["meta"] |= {
                     CALLER: task.id,
                     **({SLOT_HEADER: task.headers[SLOT_HEADER]} if task.slot else {}),

@@ -77,11 +77,13 @@ class Workflow(HasTask):
         user: Any = None,
         account: Any = None,
         session: Any = None,
+        encrypt: bool | None = None,
     ) -> WorkflowHandle:
         """Start a run, as part of the caller's transaction if there is one. A `key` starts only once."""
         if priority not in (None, *PRIORITIES):
             raise InvalidInput(f"The priority of a run is 'high' or 'low', not {priority!r}.")
-        message = self._message(options, priority=priority, user=user, account=account, session=session)
+        meta = {"priority": priority, "user": user, "account": account, "session": session}
+        message = self._message(options, encrypt, **meta)
         return self._start_all({self._id_for(key): message})[0]
 
     @leaves_no_session
@@ -119,10 +121,13 @@ class Workflow(HasTask):
     def _id_for(self, key: Key | None) -> str:
         return secrets.token_hex(16) if key is None else self.id_for(self.name, key)
 
-    def _message(self, options: Mapping[str, Any] | None, **meta: Any) -> Message:
+    def _message(
+        self, options: Mapping[str, Any] | None, encrypt: bool | None = None, **meta: Any
+    ) -> Message:
         if not isinstance(options, Mapping | None):
             raise InvalidInput(f"The options of a run must be a mapping, not {type(options).__name__}.")
         given = {name: value for name, value in meta.items() if value is not None}
         message = self._plan.first_message(dict(options or {}))
         message["meta"] |= given
+        self._plan.note_encryption(message, encrypt)
         return messages.checked(message)

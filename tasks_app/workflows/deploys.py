@@ -5,7 +5,7 @@ from collections import defaultdict
 from tasks_app.core import registry
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import steps, undoing
+from tasks_app.workflows import encrypted, steps, undoing
 
 
 def stranded() -> dict[str, list[str]]:
@@ -21,7 +21,7 @@ def stranded() -> dict[str, list[str]]:
 
 def _check(run: WorkflowRun) -> None:
     plan = steps.plan_of(run.workflow)
-    plan.check_options(run)
+    plan.check_options(encrypted.decrypted(run))
     for step, task in undoing.record_of(run).tasks.items():
         if not registry.lookup(task.type):
             raise NotFound(f"The workflow {plan.name!r} has no undo for the step {step!r}.")

@@ -6,7 +6,7 @@ import msgspec
 
 from tasks_app.batches import members
 from tasks_app.batches.members import WAITER
-from tasks_app.core import codec
+from tasks_app.core import codec, encryption
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine import control, db, history, owners
 from tasks_app.engine.claimed import ClaimedTask
@@ -66,10 +66,15 @@ def _is_spent(ending: Outcome, done: set[int]) -> bool:
 
 
 def _result_of(ending: Outcome) -> TaskResult | None:
-    result = _decode_result(ending.result) if ending.result and ending.task.type != WAITER else None
+    result = _decode_result(_clear_result(ending)) if ending.result and ending.task.type != WAITER else None
     if result and ending.task.keys and ending.task.options.unique:
         result.save_to = ending.task.owner_id  # The step may have run for several runs.
     return result
+
+
+def _clear_result(ending: Outcome) -> str:
+    stored = ending.result or ""
+    return encryption.decrypt(stored) if ending.task.options.encrypt else stored
 
 
 def _own_message(run: WorkflowRun, shared: Message) -> Message:
@@ -113,7 +118,7 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
         _failed(progress, run, ending, blame_run=True)
     elif ending.task.type == WAITER:
         if ending.result:
-            messages.respond(run.message, result=codec.decode(ending.result))
+            messages.respond(run.message, result=codec.decode(_clear_result(ending)))
         progress.advance(run)
     elif result and result.reply_to == ROUTER and run.status == Status.FAILED:
         progress.end(run, Status.FAILED)

@@ -27,6 +27,14 @@ def forget_wait(meta: Meta) -> None:
         meta.pop(key, None)
 
 
+def require_encrypted_run(called: str) -> None:
+    if not current_task().options.encrypt:
+        raise InvalidInput(
+            f"{called} is encrypted, and this run would store its arguments or its result as they are. "
+            "Give the workflow encrypt=True."
+        )
+
+
 class Flow:
     """A run, as one step sees it. Its changes are saved if the step succeeds, and only then."""
 
@@ -107,7 +115,9 @@ class Flow:
             raise InvalidInput(f"flow.map takes a list of mappings, not {type(calls).__name__}.")
         if current_task().options.unique:
             raise WrongState("A unique step stands for several runs, so it cannot map.")
-        mapped, new_tasks = [], map(with_keys, map(Task.of(task).call_for, calls))
+        if (task := Task.of(task)).options.encrypt:
+            require_encrypted_run(task.type)
+        mapped, new_tasks = [], map(with_keys, map(task.call_for, calls))
         for like, group in groupby(new_tasks, lambda call: replace(call, data="{}", known_keys=None)):
             alike = list(group)
             keys = [call.known_keys for call in alike] if like.options.has_keys else []

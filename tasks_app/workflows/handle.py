@@ -1,6 +1,7 @@
 """Following a run from the outside, and what may be done to it."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,7 @@ from tasks_app import run_steps
 from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.waiting import Update
-from tasks_app.core import codec
+from tasks_app.core import codec, encryption
 from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
@@ -20,10 +21,10 @@ from tasks_app.engine import control, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.watching import SELDOM, Watch
-from tasks_app.exceptions import NotFound, TaskCancelled, TaskFailed, WrongState
+from tasks_app.exceptions import MissingKey, NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages, recorded, steps, undoing
+from tasks_app.workflows import encrypted, locks, messages, recorded, steps, undoing
 from tasks_app.workflows import store as documents
 from tasks_app.workflows.messages import WAKE, Options
 from tasks_app.workflows.progress import Progress, is_awaited, progressing
@@ -59,7 +60,7 @@ class WorkflowHandle:
     @property
     def options(self) -> Options:
         """The options as the last finished step left them."""
-        return _options_of(self.run)
+        return _options_of(encrypted.decrypted(self.run))
 
     @property
     def progress(self) -> reported.Progress | None:
@@ -72,7 +73,7 @@ class WorkflowHandle:
 
     def wait_until_over(self, timeout: Duration | None = None) -> WorkflowRun:
         waiting.wait_for(lambda: not self._rows().filter(finished_at=None).exists(), timeout, self._subject)
-        return self.run
+        return _with_failed_step(self.run)
 
     async def aresult(self, timeout: Duration | None = None) -> Any:
         """Like `wait`, for async code. It holds neither a thread nor a connection."""
@@ -101,7 +102,7 @@ class WorkflowHandle:
         in_callers_transaction = db.in_transaction()
         with progressing() as progress:
             # Locking a run that is at work would keep its step from ending until the caller commits.
-            at_work = self._rows().filter(finished_at=None, waits_for="").only("queue")
+            at_work = self._rows().filter(finished_at=None, waits_for="").only("key", "queue", "message")
             busy = at_work.first() if in_callers_transaction else None
             run = busy or self._only(progress.lock(self._rows()))
             is_done = not busy and run.status == Status.DONE
@@ -222,6 +223,7 @@ def cancel_many(ids: Sequence[int]) -> set[int]:
 
 def stored_result(run: WorkflowRun) -> Any:
     """What the function returned. For a list, what its last step did, or else the options."""
+    run = encrypted.decrypted(run)
     result = messages.result(run.message)
     return _options_of(run) if result is None and not recorded.is_function(run) else result
 
@@ -235,6 +237,15 @@ def _result_of(run: WorkflowRun) -> Any:
     return plan.arguments.result_in(stored_result(run)) if plan else stored_result(run)
 
 
+def _with_failed_step(run: WorkflowRun) -> WorkflowRun:
+    """Only the step that ended an encrypted run has the text of its error. Return a run that has it too."""
+    if run.error and messages.is_encrypted(run.message):
+        with suppress(MissingKey):
+            if failure := run.step_runs.filter(final=True, error=run.error).last():
+                run.message["error"] = failure.decrypted().error
+    return run
+
+
 def progress_of(run: WorkflowRun) -> reported.Progress | None:
     return _reports({run.pk: run.task_id})[run.pk][0]
 
@@ -242,7 +253,10 @@ def progress_of(run: WorkflowRun) -> reported.Progress | None:
 def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progress | None, str | None]]:
     """Given each run's present task, return the run's latest progress, and the output of that task."""
     tasks = WorkerTask.objects.filter(id__in=db.listed([*filter(None, task_ids.values())]))
-    live: dict[int, list[Any]] = {pk: report for pk, *report in tasks.values_list("id", "progress", "output")}
+    live: dict[int, list[Any]] = {
+        pk: [progress, encryption.decrypt_if_possible(output) if options.get("encrypt") else output]
+        for pk, progress, output, options in tasks.values_list("id", "progress", "output", "options")
+    }
     reports = {pk: live.get(task_id or 0, [None, None]) for pk, task_id in task_ids.items()}
     silent = db.listed([pk for pk, (progress, _) in reports.items() if not progress])
     ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
@@ -271,7 +285,7 @@ def _endings(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, WorkflowRun |
     endings: dict[WorkflowHandle, WorkflowRun | None] = dict.fromkeys(handles - found.keys())
     if over := [*filter(None, found.values())]:
         runs = WorkflowRun.objects.filter(pk__in=db.listed(over), finished_at__isnull=False)
-        endings |= {WorkflowHandle.of(run): run for run in runs}
+        endings |= {WorkflowHandle.of(run): _with_failed_step(run) for run in runs}
     return endings
 
 

@@ -9,12 +9,12 @@ from uuid import UUID
 
 import msgspec
 
-from tasks_app.core import codec, log_context
+from tasks_app.core import codec, encryption, log_context
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.gate.keys import Keys
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner, with_encryption
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 
@@ -30,6 +30,7 @@ WAKE = "jobqueue.workflow.wake"  # The task type that ends the wait of a job out
 WAKE_SUFFIX = ":wait"  # A workflow has one under its own name.
 CALL_SUFFIX = ":call"  # Of the task type that stands for a whole run.
 CALLER = "called_by_task"  # In `meta`: the id of that task.
+ENCRYPTED = "belfry_encrypted"  # In `meta`: the document is stored encrypted, and so is each task of the run.
 PRIORITIES = {"high": 1, "low": -1}
 DUPLICATE_WINDOW_SECONDS = 120
 
@@ -49,7 +50,7 @@ class Packet(msgspec.Struct, omit_defaults=True):
     @staticmethod
     def decode(data: str) -> "Packet":
         try:
-            return msgspec.json.decode(data, type=Packet)
+            return msgspec.json.decode(encryption.decrypt(data), type=Packet)
         except msgspec.DecodeError:
             return Packet()
 
@@ -141,6 +142,15 @@ def job_id(message: Any) -> str | None:
     return str(found) if found else None
 
 
+def is_encrypted(message: Any) -> bool:
+    return ENCRYPTED in part(message, "meta")
+
+
+def encrypted_like(message: Any, task: NewTask) -> NewTask:
+    """For a task that carries the message, or whose result becomes part of it."""
+    return with_encryption(task) if is_encrypted(message) else task
+
+
 def priority(message: Any) -> str | None:
     found = str(part(message, "meta").get("priority"))
     return found if found in PRIORITIES else None
@@ -179,7 +189,8 @@ def id_for(message: Message, epoch_seconds: float) -> str:
 
 
 def in_log_lines(meta: Meta) -> AbstractContextManager[None]:
-    return log_context.labelled(lambda: {label: meta.get(key) for label, key in _LOG_LABELS.items()})
+    labels = {"job": "id"} if ENCRYPTED in meta else _LOG_LABELS
+    return log_context.labelled(lambda: {label: meta.get(key) for label, key in labels.items()})
 
 
 def log_worker(message: Message, worker: str) -> None:
@@ -215,7 +226,7 @@ def task_for(
     if level := priority(packet.message):
         options = msgspec.structs.replace(options, priority=options.priority + PRIORITIES[level])
     owner = Owner(WORKFLOW, run_id, step) if run_id else Owner(MESSAGE, 0)
-    return NewTask(task_type, msgspec.json.encode(packet).decode(), options, owner=owner)
+    return encrypted_like(packet.message, NewTask(task_type, as_json(packet), options, owner=owner))
 
 
 def with_slot(task: NewTask, meta: Meta) -> NewTask:
@@ -240,7 +251,7 @@ def retrying_with_options(task: ClaimedTask) -> Iterator[None]:
         if retry.data is not None:
             if not isinstance(retry.data, Mapping):
                 raise InvalidInput("The data of a Retry must be a mapping of options.") from None
-            packet = codec.decode(task.data)
+            packet = codec.decode(task.clear_data)
             packet["message"]["data"]["options"] = dict(retry.data)
             retry.data = packet
         raise

@@ -22,7 +22,7 @@ from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import locks, messages, recorded, reporting, steps, store, undoing
+from tasks_app.workflows import encrypted, locks, messages, recorded, reporting, steps, store, undoing
 from tasks_app.workflows.flow import SLEEP, forget_wait
 from tasks_app.workflows.messages import CALL_SUFFIX, CALLER, ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
 from tasks_app.workflows.store import Status
@@ -153,7 +153,8 @@ class Progress:
         """Have a task look whether the run's wait is over."""
         data, options = as_json({"run_id": run.pk}), TaskOptions(queue=run.queue)
         task_type = steps.wake_type(str(run.meta.get("workflow")))
-        self._tasks.append((NewTask(task_type, data, options, None, at, Owner(WORKFLOW, run.pk)), None))
+        task = NewTask(task_type, data, options, None, at, Owner(WORKFLOW, run.pk))
+        self._tasks.append((messages.encrypted_like(run.message, task), None))
 
     def write(self) -> None:
         self._hand_out_events()
@@ -162,7 +163,9 @@ class Progress:
             # One that is skipped is falling due right now, and will find nothing to do.
             outdated = alarms(self._deadlines_met).select_for_update(skip_locked=True)
             FutureTask.objects.filter(id__in=outdated.values("id")).delete()
-        task_ids = enqueue_all([task for task, _ in self._tasks])
+        task_ids = enqueue_all(
+            [messages.encrypted_like(run.message, task) if run else task for task, run in self._tasks]
+        )
         for (_, run), task_id in zip(self._tasks, task_ids, strict=True):
             if run:
                 run.task_id = task_id
@@ -206,7 +209,7 @@ class Progress:
                 used.append({"id": event.pk, "used": True})
                 run.message.pop("error", None)
                 if event.name != SLEEP:
-                    messages.respond(run.message, event=event.data)
+                    messages.respond(run.message, event=encrypted.data_of_event(run, event.data))
                 self.advance(run)
             elif run.deadline is None and (deadline := self._deadline_for(run)):
                 run.deadline = deadline
@@ -232,8 +235,8 @@ def alarms(run_ids: list[int]) -> QuerySet[FutureTask]:
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:
     wanted_id = run.meta.get("event_id")
-    is_it = event.name == run.meta.get("wait_for") and (wanted_id is None or str(wanted_id) == event.event_id)
-    return is_it and not _is_late(event, run)
+    has_id = wanted_id is None or event.event_id in (str(wanted_id), encrypted.event_id(run, str(wanted_id)))
+    return event.name == run.meta.get("wait_for") and has_id and not _is_late(event, run)
 
 
 def _is_late(event: WorkflowEvent, run: WorkflowRun) -> bool:

@@ -1,14 +1,15 @@
 """The records of the calls that a workflow's function has made on its flow."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import starmap
 
 import msgspec
 from django.db.models import Count, Q
 
-from tasks_app.engine import db
+from tasks_app.core import encryption
+from tasks_app.engine import checkpoints, db
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.connection import on_own_connection
 from tasks_app.engine.dialects import TASKS, TOKEN
@@ -51,10 +52,19 @@ def is_function(run: WorkflowRun) -> bool:
     return CODE in run.meta
 
 
-def load(run_id: int) -> dict[tuple[str, int], Record]:
+def load(task: ClaimedTask) -> dict[tuple[str, int], Record]:
     statement = f"SELECT {', '.join(COLUMNS)} FROM {TABLE} WHERE run_id = %(run)s"
-    rows = _send(db.dialect().by_index(db.Recurring(statement)), {"run": run_id})
-    return {(record.name, record.number): record for record in starmap(Record, rows)}
+    rows = _send(db.dialect().by_index(db.Recurring(statement)), {"run": task.owner_id or 0})
+    records = [*starmap(Record, rows)]
+    if task.options.encrypt:
+        records = [_with_texts(record, checkpoints.decrypted) for record in records]
+    return {(record.name, record.number): record for record in records}
+
+
+def _with_texts(record: Record, change: Callable[[str], str]) -> Record:
+    """Return a copy in which all that comes from the step's own code is changed."""
+    texts = {name: getattr(record, name) for name in ("result", "error", "traceback")}
+    return msgspec.structs.replace(record, **{name: change(text) for name, text in texts.items() if text})
 
 
 def save(record: Record, task: ClaimedTask) -> bool:
@@ -64,7 +74,8 @@ def save(record: Record, task: ClaimedTask) -> bool:
     write learns of a cancel on its way, and notes it on the task.
     """
     record.task_id, record.task_attempt = task.id, task.attempt
-    values = {**msgspec.structs.asdict(record), "run": task.owner_id, "token": task.token}
+    stored = _with_texts(record, encryption.encrypt) if task.options.encrypt else record
+    values = {**msgspec.structs.asdict(stored), "run": task.owner_id, "token": task.token}
     rows = _send(_saving(), values)
     if task.crashes and record.status == Status.SUCCEEDED:
         # It has got past what killed it. A long run may meet more crashes than any one task is allowed.

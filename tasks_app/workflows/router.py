@@ -10,7 +10,7 @@ from tasks_app.api.tasks import task
 from tasks_app.engine import db, outcomes
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import locks, messages, reporting, steps, store, undoing
+from tasks_app.workflows import encrypted, locks, messages, reporting, steps, store, undoing
 from tasks_app.workflows.flow import SLEEP
 from tasks_app.workflows.messages import ROUTER, WAKE, Message, Packet, ResultJson, TaskResult
 from tasks_app.workflows.progress import Progress, is_awaited, progressing
@@ -51,7 +51,7 @@ def _begin(progress: Progress, store_name: str, message: Message, packet: Packet
         else:
             progress.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
         return run
-    run = store.named(store_name, key).get()
+    run = encrypted.decrypted(store.named(store_name, key).get())
     if reply_to:
         if not run.finished_at and current_task().attempt <= DUPLICATE_POLLS:
             raise Retry(locks.REQUEUE_DELAY)

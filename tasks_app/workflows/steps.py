@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from tasks_app.api import context
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.batches import waiting
@@ -98,6 +99,12 @@ class Plan:
                 f"The workflow {name!r} has the step {twice[0]!r} twice. Tell them apart with Step(name=...)."
             )
         self._options = [TaskOptions().replace(**{**shared, **step.options}) for step in steps]
+        # All steps share one document, so one that is encrypted decides for the workflow.
+        undos = [step.undo.options for step in steps if step.undo]
+        is_asked_for = any(options.get("encrypt") for options in (shared, *undos))
+        self._encrypt = is_asked_for or any(each.encrypt for each in self._options) or shared.get("encrypt")
+        if self.is_encrypted:
+            self._refuse_hooks()
         most = max(options.attempts for options in self._options)
         TaskOptions().replace(**{**shared, "attempts": most}).check_retries(shared, f"The workflow {name!r}")
         for step, options in zip(steps, self._options, strict=True):
@@ -119,6 +126,23 @@ class Plan:
         for step in (*self.steps, *(step.undo for step in self.steps if step.undo)):
             if not isinstance(step.action, str):
                 _check_signature(step.action)
+
+    @property
+    def is_encrypted(self) -> bool:
+        return bool(self._encrypt)
+
+    def note_encryption(self, message: Message, chosen: bool | None = None) -> None:
+        """Mark the first message of a run that is encrypted: as chosen, as declared, or as its caller is."""
+        if self.is_encrypted or context.is_encrypted(self._encrypt if chosen is None else chosen):
+            self._refuse_hooks()
+            message["meta"][messages.ENCRYPTED] = True
+
+    def _refuse_hooks(self) -> None:
+        if command := next((step for step in self.steps if isinstance(step.action, str)), None):
+            raise InvalidInput(
+                f"The workflow {self.name!r} cannot be encrypted, because its step {command.name!r} is a "
+                "message to a hook."
+            )
 
     def check_options(self, run: WorkflowRun) -> None:
         """Raise InvalidInput if this code cannot take the options that the run was started with."""
@@ -183,6 +207,8 @@ class Plan:
         run.steps_ahead, index = remaining, self.names.index(remaining[0])
         step, options = self.steps[index], self._options[index]
         run.step = run.meta["worker"] = step.name
+        if self.is_encrypted:  # The run may be older than the option, or have begun as a message.
+            run.meta[messages.ENCRYPTED] = True
         command, task_type = step.name, self.type_of(step.name)
         if isinstance(step.action, str):
             command, task_type = step.action, messages.type_for(options.queue)

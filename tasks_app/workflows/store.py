@@ -12,7 +12,7 @@ from tasks_app.core import codec
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
-from tasks_app.workflows import views
+from tasks_app.workflows import encrypted, views
 from tasks_app.workflows.messages import ROUTER, Message
 
 Status = WorkflowRun.Status
@@ -50,9 +50,10 @@ def named(store: str, key: Any) -> QuerySet[WorkflowRun]:
 
 
 def for_update(runs: QuerySet[WorkflowRun], *, skip_locked: bool = False) -> list[WorkflowRun]:
-    """Read runs, and keep other writers from their rows until the commit."""
+    """Read runs, decrypted, and keep other writers from their rows until the commit."""
     db.take_write_lock()
-    return list(runs.order_by("id").select_for_update(no_key=True, skip_locked=skip_locked))
+    locked = runs.order_by("id").select_for_update(no_key=True, skip_locked=skip_locked)
+    return [*map(encrypted.decrypted, locked)]
 
 
 def reserve(store: str, messages: Mapping[str, Message]) -> list[WorkflowRun]:
@@ -76,7 +77,8 @@ def add_event(event: WorkflowEvent) -> bool:
     """Store an event, unless its run has had one of that name and id."""
     statement = f"""INSERT INTO {WorkflowEvent._meta.db_table} (run_id, name, event_id, data)
                     VALUES (%(run)s, %(name)s, %(id)s, %(data)s) ON CONFLICT DO NOTHING RETURNING id"""
-    data = as_json(event.data)
+    event.event_id = encrypted.event_id(event.run, event.event_id)
+    data = encrypted.event_data(event.run, event.data)
     return bool(db.query(statement, run=event.run_id, name=event.name, id=event.event_id, data=data))
 
 
@@ -97,7 +99,7 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
     if not run.waits_for:
         run.deadline = None
     return {
-        "message": as_json(run.message),
+        "message": encrypted.document(run),
         "revision": run.revision,
         "status": _text(run.status),
         "workflow": run.workflow,

@@ -132,6 +132,6 @@ def result_of(run_id: int, step: str) -> object:
 def last_attempt(run_id: int, step: str) -> TaskRun:
     attempts = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id=run_id).exclude(type__endswith=SUFFIX)
     for attempt in attempts.order_by("-id").iterator(chunk_size=20):
-        if attempt.data.get("step") == step:
+        if (attempt := attempt.decrypted()).data.get("step") == step:
             return attempt
     raise WrongState(f"The history of the step {step!r} is gone.")

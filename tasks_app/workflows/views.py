@@ -12,6 +12,7 @@ from tasks_app.core.options import checked_label
 from tasks_app.engine import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
+from tasks_app.workflows import encrypted
 from tasks_app.workflows.messages import digest
 
 KeyOf = Callable[[codec.Object], Any]  # From a document.
@@ -53,7 +54,7 @@ def rebuild(store: str, view: str) -> None:
             db.take_write_lock()
             if not (chunk := list(runs.filter(id__gt=last)[:REBUILD_ROWS])):
                 break
-            update(chunk, rebuilding=True)
+            update([*map(encrypted.decrypted, chunk)], rebuilding=True)
         last = chunk[-1].pk
     WorkflowView.objects.get_or_create(store=store, name=view)
 

@@ -73,6 +73,11 @@ class OptionsForm(forms.Form):
     atomic = forms.NullBooleanField(
         required=False, widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")])
     )
+    encrypt = forms.NullBooleanField(
+        required=False,
+        widget=forms.Select(choices=[("", ""), (True, "Yes"), (False, "No")]),
+        help_text="Its results, logs and errors. The job's own definition stays readable.",
+    )
     per_process = forms.IntegerField(
         required=False, min_value=1, help_text="How many may run at once in a process."
     )

@@ -12,7 +12,7 @@ from tasks_app.celery import ids
 from tasks_app.celery.canvases.outline import Outline, Planned
 from tasks_app.celery.canvases.sharing import Shared, are_equal, is_reference
 from tasks_app.celery.messages import HEADER, Message, described
-from tasks_app.core import codec
+from tasks_app.core import codec, encryption
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.new_tasks import NewTask, Owner
@@ -187,6 +187,8 @@ def _write_signatures(canvas_id: int, shared: Shared, *, is_reserved: bool) -> N
                             %(is_reserved)s)
                     ON CONFLICT DO NOTHING"""
     for digest, stored in sorted(shared.unsaved.items()):
+        if shared.is_encrypted:
+            stored = stored._replace(content=encryption.encrypt(stored.content))
         db.query(statement, canvas=canvas_id, digest=digest, is_reserved=is_reserved, **stored._asdict())
 
 

@@ -23,8 +23,9 @@ from tasks_app.engine import db, db_errors
 from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import Owner
 from tasks_app.exceptions import BelfryError, WrongState
-from tasks_app.models import CanvasPart, Chord, TaskRun, Worker
+from tasks_app.models import CanvasPart, Chord, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.canvases import CANVAS
+from tasks_app.models.tasks import ENCRYPTED
 
 NOT_ON_RECORD = (
     "Its chord cannot go on, because not all its members are on record. It was sent before Belfry kept "
@@ -142,7 +143,12 @@ class Repair:
 
 
 def _take_over(canvas_id: int, group_id: str, body: Any, run: TaskRun, retried_at: float) -> None:
-    chord = chords.new_chord(app, group_id, body)
+    parts = CanvasPart.objects.filter(canvas=canvas_id).values("external_id")
+    is_encrypted = any(
+        table.objects.filter(ENCRYPTED, external_id__in=parts).exists()
+        for table in (WorkerTask, FutureTask, TaskRun)
+    )
+    chord = chords.new_chord(app, group_id, body, is_encrypted=is_encrypted)
     nested = CanvasPart.objects.get(canvas=canvas_id, external_id=group_id).nested_header
     table = Chord._meta.db_table
     db.query(
@@ -162,6 +168,7 @@ def _take_over(canvas_id: int, group_id: str, body: Any, run: TaskRun, retried_a
     )
     queue = served_queue(chord.queue, list(Worker.objects.alive()))
     arguments = {"canvas_id": canvas_id, "group_id": group_id, "repaired_at": retried_at}
-    call = joining.join_chord.using(queue=queue, run_after=joining.LOOK_SECONDS).call_for(arguments)
+    join = joining.join_chord.using(queue=queue, run_after=joining.LOOK_SECONDS, encrypt=is_encrypted or None)
+    call = join.call_for(arguments)
     owner, context = Owner(CANVAS, canvas_id, None), context_in(run.headers)
     enqueue_all([replace(call, owner=owner, headers=context, has_met_middleware=True)])

@@ -35,6 +35,7 @@ class Shared:
         self.unsaved: dict[str, Serialized] = {}
         self.referred: set[str] = set()
         self.may_add = True
+        self.is_encrypted = False  # Set once an encrypted call has been sent with them.
         self._read: dict[str, Serialized] = {}
         self._added: set[str] = set()
         self._values: dict[str, Any] = {}  # By digest, those that were last used at the end.

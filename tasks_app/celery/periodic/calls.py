@@ -25,7 +25,7 @@ from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
 from tasks_app.engine import db, outcomes
 from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.new_tasks import NewTask, Owner, encrypted_now
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
@@ -68,7 +68,7 @@ class Caller:
         # A name narrows a limit, which must go on counting every task of the type.
         return [
             replace(call, name=None if call.options.running_limit else row.name, owner=_owner(row))
-            for call in self._calls(row)
+            for call in map(encrypted_now, self._calls(row))
         ]
 
     def _calls(self, row: Row) -> list[NewTask]:

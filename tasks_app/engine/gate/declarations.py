@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tasks_app import conf
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.core.limits import Limit, key_value
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import bulk, db, hooks
@@ -145,6 +145,7 @@ def _renewed_keys(
 ) -> str | None:
     numbers = keys.decode(stored_keys or "[]")
     earlier = dict(zip(keys.named(task_type, stored), numbers, strict=False))
+    data = encryption.decrypt(data) if options.encrypt else data
     arguments = registry.require(task_type).key_arguments(codec.decode(data)) if data else {}
     of_limits = [
         earlier.get((name, key)) or db.digest(name, key_value(key, arguments) if key else None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tasks_app.core import codec, registry
+from tasks_app.core import codec, encryption, registry
 from tasks_app.core.conversions import canonical
 from tasks_app.core.limits import key_value
 from tasks_app.core.options import TaskOptions
@@ -38,7 +38,10 @@ def running_key(task_type: str, name: str | None) -> int:
 def of_call(task_type: str, data: str, options: TaskOptions) -> Keys:
     if not options.has_keys:
         return NO_KEYS
-    known, arguments = registry.lookup(task_type), codec.decode(data)
+    known, arguments = (
+        registry.lookup(task_type),
+        codec.decode(encryption.decrypt(data) if options.encrypt else data),
+    )
     return of_arguments(task_type, known.key_arguments(arguments) if known else arguments, options)
 
 
@@ -51,8 +54,10 @@ def of_arguments(task_type: str, arguments: codec.Object, options: TaskOptions) 
         keys.append(order_key := digest("order", task_type, _value(options.ordered, {}, arguments)))
     if options.unique:
         # With the order's key in it, a run takes no call out of another key's line.
+        # Calls that are absorbed share arguments and a result, so all or none of them must be encrypted.
+        kind = "unique, encrypted" if options.encrypt else "unique"
         keys.append(
-            unique_key := digest("unique", task_type, order_key, _value(options.unique, arguments, arguments))
+            unique_key := digest(kind, task_type, order_key, _value(options.unique, arguments, arguments))
         )
     if options.fair:
         fair_key = digest("fair", options.queue, options.priority, key_value(options.fair, arguments))

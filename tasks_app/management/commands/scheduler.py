@@ -11,7 +11,7 @@ from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.management.base import BelfryCommand
-from tasks_app.operations import health, job_rows, roles
+from tasks_app.operations import health, job_rows, reencryption, roles
 
 MAX_ROWS = 10_000
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
@@ -45,6 +45,7 @@ class Command(BelfryCommand):
         )
         actions.add_parser("resume", help="let schedules fire again, from their next slots on")
         actions.add_parser("groups", help="make the groups Belfry Viewer, Operator and Author")
+        actions.add_parser("reencrypt", help="encrypt all that is under an older key with the first key")
         tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
         tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
         tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
@@ -113,6 +114,16 @@ class Command(BelfryCommand):
         self.stdout.write(
             "Schedules fire again from their next slots." if resumed else "The scheduler was not suspended."
         )
+
+    def reencrypt(self, **_: Any) -> None:
+        report = reencryption.reencrypt()
+        self.stdout.write(f"Values encrypted anew: {report.rewritten:,}.")
+        if report.unreadable:
+            places = ", ".join(f"{count:,} in {table}" for table, count in report.unreadable.items())
+            raise CommandError(f"Some values are under a key that this process lacks: {places}.")
+        if not report.is_complete:
+            raise CommandError("A process still encrypts with an older key. Restart it, and try again.")
+        self.stdout.write("All that is stored is under the first key.")
 
     def tick(self, *, queues: str | None, quiet: bool, json: bool, **_: Any) -> None:
         from tasks_app.management.tick import tick  # Only a tick pays for importing the beat and the worker.

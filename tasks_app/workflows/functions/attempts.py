@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 from django.db import transaction
 
-from tasks_app.core import codec, retries
+from tasks_app.core import codec, encryption, retries
 from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.masking import masked_repeats, masked_text
 from tasks_app.core.options import TaskOptions
@@ -132,7 +132,7 @@ def _failed(
     if isinstance(error, Retry) and not error.counts:
         _pause(replay, record, error.when, f"The step {record.name!r} asked to run again.")
     record.traceback = call.without_secrets(outcomes.given_up(replay.task, error).traceback)
-    text = masked_text(call.without_secrets(str(error)), replay.task.data, edge=1000)
+    text = masked_text(call.without_secrets(str(error)), replay.task.clear_data, edge=1000)
     if may_repeat and (isinstance(error, Retry) or retries.is_retried(error, options.retry_on)):
         when = error.when if isinstance(error, Retry) else None
         _count_failure(replay, record, options, type(error).__name__, text, when)
@@ -151,6 +151,8 @@ def _count_failure(
     record.error_name, record.error = name, text
     if when is None:
         when = retries.pause(record.attempts, options.backoff, options.max_backoff)
+    if replay.task.options.encrypt:
+        text = encryption.PLACEHOLDER
     reason = f"Attempt {record.attempts} at the step {record.name!r} failed: {name}: {text}"
     logger.warning("%s", reason)
     _pause(replay, record, when, reason)

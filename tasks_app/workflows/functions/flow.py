@@ -16,6 +16,7 @@ from tasks_app.core import django_internals
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
 from tasks_app.exceptions import InvalidInput, WrongState
+from tasks_app.workflows.flow import require_encrypted_run
 from tasks_app.workflows.functions import attempts, identity, waits
 from tasks_app.workflows.functions.replay import Replay, Unwind
 from tasks_app.workflows.recorded import EVENT_PREFIX, Kind, Record, Status
@@ -225,7 +226,9 @@ def _undo(
 def _options(defaults: TaskOptions, step: Step) -> TaskOptions:
     if not step.options:
         return defaults
-    if unfit := step.own_options - STEP_OPTIONS:
+    if step.options.get("encrypt"):
+        require_encrypted_run(f"The step {step.name!r}")
+    if unfit := step.own_options - STEP_OPTIONS - {"encrypt"}:
         raise InvalidInput(
             f"flow.run runs the step {step.name!r} here and now, so it takes no {min(unfit)!r}. "
             "Make it a task, and use flow.call."

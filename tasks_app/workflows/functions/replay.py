@@ -31,7 +31,7 @@ class Replay:
         self.undos: list[Callable[[], str]] = []  # Of the steps that have been passed. Each returns its step.
         self.is_unwinding = False
         self.outcome: Outcome | None = None  # How the task ends, unless it succeeds and the run waits.
-        self.records = recorded.load(task.owner_id or 0)
+        self.records = recorded.load(task)
         self._calls: Counter[str] = Counter()
         self._last_answered: Record | None = None
         self._passed_over = 0

@@ -15,7 +15,7 @@ from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment
 from tasks_app.engine import clock, db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.models import RunStatus, TaskBatch
+from tasks_app.models import RunStatus, TaskBatch, TaskRun
 from tasks_app.workflows.functions.replay import Replay
 from tasks_app.workflows.recorded import AWAITED, Kind, Record, Status
 
@@ -70,9 +70,10 @@ def _take_results(record: Record) -> None:
     batch = db.persistently(lambda: TaskBatch.objects.get(pk=record.batch_id or 0))
     if batch.status != TaskBatch.Status.SUCCEEDED:
         unsuccessful = batch.member_runs.exclude(status=RunStatus.SUCCEEDED).order_by("owner_step")
-        first = db.persistently(unsuccessful.values_list("status", "error", "traceback").first)
-        status, error, record.traceback = first or (RunStatus.CANCELLED, "", "")
-        record.error_name, record.error = _name_and_text(status, error, record.traceback)
+        first = db.persistently(unsuccessful.only("options", "status", "error", "traceback").first)
+        first = first.decrypted() if first else TaskRun(status=RunStatus.CANCELLED, error="", traceback="")
+        record.traceback = first.traceback
+        record.error_name, record.error = _name_and_text(first.status, first.error, first.traceback)
         return
     results = db.persistently(lambda: waiting.results_of(batch))
     try:

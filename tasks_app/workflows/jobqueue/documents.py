@@ -15,7 +15,7 @@ from tasks_app.core import codec
 from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import locks, messages, reporting, store, views
+from tasks_app.workflows import encrypted, locks, messages, reporting, store, views
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
 from tasks_app.workflows.messages import Meta, Options, Packet
@@ -246,7 +246,7 @@ class Documents:
         revisions[run.key] = run.revision
         if len(revisions) > REMEMBERED_REVISIONS:
             del revisions[next(iter(revisions))]
-        return Document(run.document)
+        return Document(encrypted.decrypted(run).document)
 
     def _make_current(self, run: WorkflowRun) -> Document:
         self.job = document = self._read(run)

@@ -1,0 +1,231 @@
+"""What is refused, what inherits, and the edges of what is stored."""
+
+import asyncio
+import sys
+
+import pytest
+from celery import chord
+from celery.backends.cache import CacheBackend
+from django.core.management import CommandError, call_command
+from django.db import transaction
+
+from tasks_app import InvalidInput, MissingKey, TaskFailed, checks, conf, testing
+from tasks_app.celery import forwarding
+from tasks_app.core import encryption
+from tasks_app.engine import claimed, control, marks, owners
+from tasks_app.models import PendingEnding, TaskRun, WorkerTask
+from tasks_app.operations import uninstalling
+from tasks_app.worker.board import ProcessRows
+from tasks_app.worker.execute import Slot
+from tasks_app.workflows import Step, Workflow
+from tests.sample import encrypted as work
+from tests.sample.basics import echo
+from tests.support.dump import places_that_hold
+
+pytestmark = pytest.mark.django_db
+
+MARK = "patient-7f3a91"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: work.echo.enqueue(MARK),
+        lambda: work.echo.enqueue_many([{"value": MARK}]),
+        lambda: work.call.delay(MARK),
+        lambda: (work.link.s() | work.call.si(MARK)).delay(),
+        lambda: chord([work.link.s()], work.call.si(MARK)).delay(),
+        lambda: work.function.start({"value": MARK}),
+    ],
+)
+def test_a_call_without_a_key_raises(use_keys, call):
+    use_keys()
+    with pytest.raises(MissingKey, match="needs a key in SCHEDULER_ENCRYPTION_KEYS"):
+        call()
+    assert not WorkerTask.objects.exists()
+    assert places_that_hold(MARK) == set()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: work.call.apply_async((MARK,), durable=False),
+        lambda: work.call.apply_async((MARK,), exchange="fanout", routing_key="all"),
+        lambda: work.call.delay("x" * 2_000_000),
+        lambda: work.call.app.send_task("of.another.project", (MARK,), encrypt=True),
+        lambda: (work.link.s().set(durable=False) | work.call.si(MARK)).delay(),
+    ],
+)
+def test_a_call_for_the_broker_raises(call):
+    with pytest.raises(InvalidInput, match="cannot go to the broker"):
+        call()
+
+
+def test_a_call_in_a_broken_transaction_raises():
+    with transaction.atomic():
+        transaction.set_rollback(True)
+        with pytest.raises(InvalidInput, match="cannot go to the broker"):
+            work.call.delay(MARK)
+
+
+def test_a_stored_call_is_never_handed_to_the_broker():
+    work.call.delay(MARK)
+    work.link.delay()
+    plain = WorkerTask.objects.get(type=work.link.name)
+
+    assert forwarding._calls(plain.queue) == [plain.pk]
+    assert [row.pk for rows in uninstalling._waiting_calls() for row in rows] == [plain.pk]
+
+
+def test_another_result_backend_may_get_no_result(monkeypatch):
+    monkeypatch.setattr(
+        type(work.call.app.tasks[work.call.name]), "backend", CacheBackend(work.call.app, backend="memory")
+    )
+    with pytest.raises(InvalidInput, match="the result backend would store its result"):
+        work.call.delay(MARK)
+    work.call.apply_async((MARK,), ignore_result=True)
+    assert WorkerTask.objects.count() == 1
+
+
+def test_a_body_that_is_not_json_and_arguments_that_do_not_bind_are_encrypted():
+    work.link.apply_async((MARK,), encrypt=True, serializer="pickle", countdown=60)
+    work.call.app.send_task(work.call_unbound.name, (MARK, "surplus"))
+    assert places_that_hold(MARK) == set()
+
+    [run] = testing.run_due(allow_failures=True)
+    assert "2 were given" in run.decrypted().error
+
+
+def test_a_child_can_opt_out():
+    with testing.as_task(work.parent):
+        handles = [echo.enqueue(1), echo.using(encrypt=False).enqueue(2)]
+    handles.append(echo.enqueue(3))
+    assert [control.live_task(each.id).is_encrypted for each in handles] == [True, False, False]
+    assert [each.arguments for each in testing.enqueued(echo)] == [{"value": n} for n in (1, 2, 3)]
+
+
+def test_a_workflow_that_is_not_encrypted_cannot_call_a_task_that_is():
+    run = work.careless.start({"value": 1})
+    testing.run_due(allow_failures=True)
+    with pytest.raises(TaskFailed, match="Give the workflow encrypt=True"):
+        run.wait(0)
+
+
+def test_one_encrypted_step_encrypts_its_workflow():
+    flow = Workflow("one encrypted step", [work._wait, Step(work._note, encrypt=True)])
+    assert flow.start({"value": MARK}).options == {"value": MARK}
+    assert places_that_hold(MARK) == set()
+
+
+def test_an_encrypted_workflow_has_no_hooks():
+    with pytest.raises(InvalidInput, match="is a message to a hook"):
+        Workflow("encrypted hook", [Step("resize", queue="images")], encrypt=True)
+
+
+def test_a_task_that_is_not_encrypted_decrypts_nothing():
+    stolen = encryption.encrypt_value(MARK)
+    handle = echo.enqueue(stolen)
+    testing.run_due()
+    assert handle.wait(0) == stolen
+
+
+def test_the_largest_arguments_and_the_longest_output_come_back():
+    value = "x" * (conf.MAX_PAYLOAD_BYTES.value - 100)
+    handle = work.spread.enqueue(value, fails=True)
+    testing.run_due(allow_failures=True)
+
+    output = handle.run.decrypted().output
+    assert output.startswith("At xxx")
+    assert "characters left out" in output
+    assert control.live_task(handle.retry().id).decrypted().data["value"] == value
+
+
+def test_a_start_mark_holds_nothing_readable_and_loses_nothing():
+    (work.call.s(MARK) | work.link.s()).delay()
+    [running] = claimed.lock([WorkerTask.objects.get().pk], claimed.new_token(), 0, "test")
+    outcome = Slot(ProcessRows().new_slot()).execute(running, None)
+
+    mark = marks._Ended.of(outcome)
+    assert mark.sends
+    assert MARK not in marks._encode(mark).decode()
+    restored = mark.outcome(running).task
+    assert MARK in encryption.decrypt(restored.logged.text())
+    assert encryption.decrypt(restored.stored_output()) == f"At {MARK}"
+
+
+def test_a_checkpoint_under_a_newer_key_is_left_to_others(use_keys, key, new_key):
+    handle = work.again.enqueue(MARK, is_second=True)
+    use_keys(new_key, key)
+    [running] = claimed.lock([handle.id], claimed.new_token(), 0, "test")
+    running.checkpoint("newer")
+    claimed.unlock([handle.id], running.token)
+
+    use_keys(key)
+    with pytest.raises(TaskFailed, match="cannot start: It was encrypted with a key"):
+        testing.run_due()
+    assert handle.status == "scheduled"
+    use_keys(key, new_key)
+    testing.run_due(after="1m")
+    assert handle.wait(0) == [MARK, "newer"]
+
+
+def test_an_ending_waits_for_a_process_that_has_the_key(use_keys, key):
+    run = work.plain_function.start({"value": MARK}, encrypt=True)
+    use_keys()
+    control.cancel([run.run.task_id])
+    owners.take_up()
+    assert run.status == "pending"
+    assert not PendingEnding.objects.filter(reported=True).exists()
+
+    use_keys(key)
+    PendingEnding.objects.update(retry_at=run.run.created_at)
+    owners.take_up()
+    assert run.status == "cancelled"
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_async_forms_decrypt():
+    done, failed = work.spread.enqueue(MARK), work.spread.enqueue(MARK, fails=True)
+    testing.run_due(allow_failures=True)
+
+    async def read():
+        with pytest.raises(TaskFailed, match=MARK):
+            await failed.aresult(30)
+        return await done.aresult(30), [update.output async for update in done.updates()]
+
+    assert asyncio.run(read()) == ({"seen": MARK}, [f"At {MARK}"])
+
+
+def test_a_result_without_its_key_raises(use_keys, new_key):
+    handle = work.echo.enqueue(MARK)
+    testing.run_due()
+    use_keys(new_key)
+    with pytest.raises(MissingKey, match="a key that is not in"):
+        handle.wait(0)
+    with pytest.raises(CommandError, match=f"1 in {TaskRun._meta.db_table}"):
+        call_command("scheduler", "reencrypt")
+
+
+def test_a_bad_key_is_named_by_its_place_alone(use_keys, key):
+    assert not list(checks.registry.run_checks(tags=["belfry"]))
+    use_keys(key, "hunter2")
+    [error] = checks.registry.run_checks(tags=["belfry"])
+    assert (error.id, "Key 2 in" in error.msg, "hunter2" in str(error)) == ("belfry.E010", True, False)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography.fernet", None)
+    [error] = checks.registry.run_checks(tags=["belfry"])
+    assert "django-belfry[encryption]" in error.msg
+
+
+@pytest.mark.once
+def test_only_who_encrypts_imports_cryptography(cluster):
+    script = """
+import sys, scheduler_project.setup
+from tasks_app import testing
+from tests.sample.basics import add
+add.enqueue(1, 2)
+print(len(testing.run_due()), "cryptography.fernet" in sys.modules)
+"""
+    assert cluster.python(script, fresh=True).stdout.split() == ["1", "False"]
