@@ -39,8 +39,8 @@ def ring_statement(queues: Collection[str]) -> BestEffort | None:
     return BestEffort(";".join(statements)) if statements else None
 
 
-def listen() -> rings.Listener:
-    return rings.Listener(CHANNEL)
+def listen(serves: Callable[[str], bool]) -> rings.Listener:
+    return rings.Listener(CHANNEL, serves)
 
 
 def note_later_task() -> None:

@@ -181,6 +181,7 @@ class Board(_View):
         # A process that has become free for a message that waits writes to `vacancies`.
         self.ready_queues, self.vacancies = pipes or (ReadyQueues(), Pipe())
         self._processes = processes
+        self._views: dict[int, ProcessRows] = {}
         self._size = size = 8 * (_HEADER + processes * _PROCESS)  # Only pages that are used take memory.
         if handle:
             self._file = handle.detach()
@@ -284,7 +285,9 @@ class Board(_View):
         fcntl.lockf(self._file, operation, 1, self._processes + which)
 
     def _rows(self, index: int) -> ProcessRows:
-        return ProcessRows(self.cells[_HEADER + index * _PROCESS :][:_PROCESS], index)
+        if index not in self._views:
+            self._views[index] = ProcessRows(self.cells[_HEADER + index * _PROCESS :][:_PROCESS], index)
+        return self._views[index]
 
 
 boards: dict[str, Board] = {}  # Those that this process has, by their workers' ids.

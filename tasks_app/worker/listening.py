@@ -42,7 +42,7 @@ class ServedQueues:
 
 def listen(served: ServedQueues, leaving: threading.Event) -> None:
     """Upkeep's rounds poll in any case, for rings that were lost. Where none arrive, this polls faster."""
-    listener, polls = wakeups.listen(), WholeReads()
+    listener, polls = wakeups.listen(served.includes), WholeReads()
     while not leaving.is_set():
         served.line_up(listener.wait(LONGEST_WAIT if listener.hears else QUICK_POLL_SECONDS))
         if not listener.hears and polls.is_time:

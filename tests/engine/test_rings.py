@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 @pytest.fixture
 def listener(transactional_db, monkeypatch):
     monkeypatch.setattr(sending, "_throttle", words.Throttle())
-    with closing(wakeups.listen()) as listener:
+    with closing(rings.Listener(wakeups.CHANNEL)) as listener:
         listener.open()
         assert listener.hears
         yield listener
@@ -118,6 +118,15 @@ def test_a_listener_reports_a_burst_again_and_again_until_its_period_is_over(lis
     assert listener.wait(0.05) == set()
 
 
+def test_a_listener_passes_over_the_names_that_it_does_not_want(listener):
+    with closing(wakeups.listen(lambda name: name != "mail")) as choosy:
+        choosy.open()
+        for _ in range(200):
+            wakeups.ring("mail")
+        wakeups.ring("reports")
+        assert heard_so_far(choosy) == {"reports"}
+
+
 def test_another_descriptor_ends_a_wait(listener):
     reading, writing = os.pipe()
     os.write(writing, b"!")
@@ -149,7 +158,7 @@ def test_a_listener_comes_back_after_its_connection_is_cut(listener, backend):
 def test_behind_pgbouncer_a_listener_knows_that_it_cannot_hear(transactional_db, backend):
     with PgBouncer(backend.postgres) as bouncer, pytest.MonkeyPatch.context() as patch:
         patch.setitem(connection.settings_dict, "PORT", bouncer.port)
-        with closing(wakeups.listen()) as listener:
+        with closing(rings.Listener(wakeups.CHANNEL)) as listener:
             assert listener.wait(0.01) == set()
             assert not listener.hears
         with backend.postgres.session(bouncer.url) as cursor:

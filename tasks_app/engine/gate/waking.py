@@ -10,11 +10,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from django.db import Error, transaction
+from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 
 from tasks_app.engine import db, db_errors, dead_rows, wakeups
 from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN
+from tasks_app.engine.connection import is_own
+from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN, PostgreSQL
 from tasks_app.engine.gate import keys, overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
 from tasks_app.engine.gate.rules import Due, Entry, Kind
@@ -141,7 +142,15 @@ def _unpark(chosen: Sequence[str], then: db.Statements = (), **parameters: objec
         for ids in chosen
     ]
     statements = (*(sql.by_index(*map(db.Recurring, waking)) if waking else ()), *then)
+    if statements and isinstance(sql, PostgreSQL) and _commits_by_itself():
+        # It need not wait for the disk. If a crash of the database undoes it, the next sweep does it again.
+        statements = ("SET LOCAL synchronous_commit = off", *statements)
     return _ring(db.probe(*statements, **parameters) if statements else [])
+
+
+def _commits_by_itself() -> bool:
+    """Whether the next statement is surely a transaction of its own, and no part of a caller's."""
+    return is_own(connections[DEFAULT_DB_ALIAS]) and not db.in_transaction()
 
 
 def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:

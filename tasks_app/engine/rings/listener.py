@@ -4,6 +4,7 @@ import logging
 import math
 import select
 import time
+from collections.abc import Callable
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections
 
@@ -22,7 +23,9 @@ class Listener:
     Keep reading it: PostgreSQL stores every notification until the slowest listener has taken it.
     """
 
-    def __init__(self, channel: str) -> None:
+    def __init__(self, channel: str, wants: Callable[[str], bool] = lambda name: True) -> None:
+        """It reports only the names that its user `wants`, so that the bursts of others do not wake it."""
+        self._wants = wants
         is_sqlite = connections[DEFAULT_DB_ALIAS].vendor == "sqlite"
         self._line = pipes.Pipe(channel) if is_sqlite else notify.Session(new_connection(), channel)
         self.hears = False
@@ -68,7 +71,9 @@ class Listener:
             names, self._next_repeat = {*self._repeats}, now + words.REPEAT_SECONDS
             self._repeats = {name: until for name, until in self._repeats.items() if until > now}
         for word in heard:
-            names.add(name := words.name_in(word))
+            if not self._wants(name := words.name_in(word)):
+                continue
+            names.add(name)
             if word.startswith(words.MORE_MAY_FOLLOW):
                 self._repeats[name] = now + words.PERIOD_SECONDS
         return names
