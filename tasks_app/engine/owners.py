@@ -263,10 +263,11 @@ def _first_stored(
     """Return the id of the oldest stored ending of each of the owners that has one."""
     if not (ids := [owner for owner in owners if owner]):
         return {}
+    among, parameters = bulk.among("owners", ids)
     statement = f"""SELECT owner_id, min(id) FROM {PendingEnding._meta.db_table}
-                    WHERE recipient = %(recipient)s AND owner_id {db.among(ids)}
+                    WHERE recipient = %(recipient)s AND owner_id {among}
                     AND NOT id {db.among(besides)} GROUP BY owner_id"""
-    return dict(db.query(statement, recipient=recipient))
+    return dict(db.script(db.dialect().by_index(db.Recurring(statement)), recipient=recipient, **parameters))
 
 
 def _store(recipient: str, left: list[_Left]) -> None:
