@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tasks_app.batches.batch import Batch
     from tasks_app.celery.canvases.handle import Canvas
     from tasks_app.core.limits import Concurrency, Rate
+    from tasks_app.retention.erasing import erase
 
 __all__ = [
     "Batch",
@@ -49,6 +50,7 @@ __all__ = [
     "WaitTimeout",
     "backlog",
     "current_task",
+    "erase",
     "resource",
     "task",
 ]
@@ -68,6 +70,7 @@ _HOMES = {
     "TaskHandle": "api.handles",
     "backlog": "api.backlog",
     "current_task": "api.context",
+    "erase": "retention.erasing",
     "resource": "api.resources",
     "Middleware": "api.middleware",
 }

@@ -15,6 +15,7 @@ from tasks_app.exceptions import BelfryError, InvalidInput
 
 T = TypeVar("T")
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**9)]
+Months = Annotated[int, msgspec.Meta(ge=1, le=1200)]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 declared: dict[str, "Setting[Any]"] = {}
@@ -93,6 +94,7 @@ UNKNOWN_TYPE_GRACE = Setting("SCHEDULER_UNKNOWN_TYPE_GRACE", Seconds, 600.0)
 MAX_PAYLOAD_BYTES = Setting("SCHEDULER_MAX_PAYLOAD_BYTES", Positive, 1024 * 1024)
 MAX_PAYLOAD_DEPTH = Setting("SCHEDULER_MAX_PAYLOAD_DEPTH", Annotated[int, msgspec.Meta(ge=1, le=300)], 100)
 OUTPUT_EDGE_BYTES = Setting("SCHEDULER_OUTPUT_EDGE_BYTES", Positive, 128 * 1024)
+KEEP_LOGS = Setting("CN_KEEPLOGS", Months, 12)
 BASE_URL = Setting("SCHEDULER_BASE_URL", str, "")
 FLOWER_URL = Setting("SCHEDULER_FLOWER_URL", str, "")
 HOST_NAME = Setting("SCHEDULER_HOST_NAME", Annotated[str, msgspec.Meta(max_length=255)], "")

@@ -19,9 +19,13 @@ Run = TypeVar("Run", JobRun, WorkflowRun)
 # By primary key, why a run was left as it was, in words that suit one run or many.
 Refusals = dict[int, str]
 
+EMPTIED = "its contents are no longer kept"
+
 
 def why_not_resumable(run: JobRun | WorkflowRun) -> str | None:
-    return None if run.status in (run.Status.FAILED, run.Status.CANCELLED) else "neither failed nor cancelled"
+    if run.status not in (run.Status.FAILED, run.Status.CANCELLED):
+        return "neither failed nor cancelled"
+    return EMPTIED if run.emptied_at else None
 
 
 def resume(wanted: Iterable[int], locked: Iterable[Run], take_up: Callable[[Run], str | None]) -> Refusals:

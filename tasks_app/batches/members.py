@@ -41,9 +41,9 @@ def counts(batch_ids: Collection[int]) -> dict[int, Counts]:
     return dict(zip(batch_ids, counters.counts([*map(key, batch_ids)]), strict=True))
 
 
-def start_map(name: str, calls: Iterable[NewTask]) -> int:
+def start_map(name: str, run_id: int, calls: Iterable[NewTask]) -> int:
     """Store a batch whose members are numbered, in the caller's transaction, and return its id."""
-    pk = TaskBatch.objects.create(name=name, is_map=True).pk
+    pk = TaskBatch.objects.create(name=name, is_map=True, workflow_run_id=run_id).pk
     enqueue_all([msgspec.structs.replace(call, owner=Owner(BATCH, pk, n)) for n, call in enumerate(calls)])
     counters.arm(key(pk))
     return pk

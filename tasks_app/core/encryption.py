@@ -5,6 +5,7 @@ merely carries or shows values, such as settling, pages and mail, so never holds
 """
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, overload
 
@@ -88,6 +89,22 @@ def decrypt_if_possible(text: str | None) -> str | None:
 def shown(text: str | None) -> str | None:
     """Return a log or output for people, to whom a token would say nothing."""
     return PLACEHOLDER if text and is_encrypted(text) else text
+
+
+def readable_parts(stored: str) -> tuple[list[str], bool]:
+    """Return what this process can decrypt of all the tokens in a column's text, and whether that is all.
+
+    This is for an erasure, which shows none of it.
+    """
+    parts, is_all = [], True
+    for _, token in _WITHIN.findall(stored):
+        clear = None
+        with suppress(MissingKey):
+            clear = _decrypted(token, _cipher())
+        within, is_all_within = ([], False) if clear is None else readable_parts(clear)
+        parts += [*filter(None, [clear]), *within]
+        is_all &= is_all_within
+    return parts, is_all
 
 
 def reencrypt(stored: str) -> tuple[str, int]:

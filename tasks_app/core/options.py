@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from tasks_app.core import retries
 from tasks_app.core.durations import Duration, to_seconds
+from tasks_app.core.keeping import KEEP_OPTIONS, Keep
 from tasks_app.core.limits import Concurrency, Key, Limit, Rate, check_fit, checked_key, checked_limits
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
@@ -49,6 +50,8 @@ class OptionArguments(TypedDict, total=False):
     unique: Key | bool
     debounce: Duration | None
     max_debounce: Duration | None
+    keep: Duration | None
+    keep_failed: Duration | None
     encrypt: bool | None
 
 
@@ -74,6 +77,8 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     unique: str | bool = False
     debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     max_debounce: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    keep: Keep | None = None  # How long its record stays after a success.
+    keep_failed: Keep | None = None  # And after any other ending.
     encrypt: bool | None = None  # With None, a call is encrypted if the task that makes it is.
     # Not an option: those of `LIMIT_OPTIONS` that the call did not choose, and that so follow the code.
     inherited: tuple[str, ...] = ()
@@ -129,11 +134,15 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
         return msgspec.json.decode(text, type=TaskOptions)
 
 
-_DURATIONS = ("timeout", "expires", "backoff", "max_backoff", "debounce", "max_debounce")
+_DURATIONS = ("timeout", "expires", "backoff", "max_backoff", "debounce", "max_debounce", *KEEP_OPTIONS)
 _KINDS = {
     field.name: field.type for field in msgspec.structs.fields(TaskOptions) if field.name != "inherited"
 }
 OPTION_NAMES = tuple(_KINDS)
+_REASONS = {
+    "on_crash": "it is 'rerun' or 'fail'",
+    **dict.fromkeys(KEEP_OPTIONS, "it is a duration from a minute to 100 years"),
+}
 
 
 def without_inherited(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,7 +176,7 @@ def _checked(option: str, value: Any) -> Any:
     try:
         return msgspec.convert(value, _KINDS[option])
     except msgspec.ValidationError as error:
-        reason = "it is 'rerun' or 'fail'" if option == "on_crash" else error
+        reason = _REASONS.get(option, error)
         raise InvalidInput(f"The option {option} cannot be {value!r}: {reason}.") from None
 
 

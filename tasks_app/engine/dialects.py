@@ -41,7 +41,7 @@ def as_json(values: Any) -> str:
     return msgspec.json.encode(values).decode()
 
 
-def _insert_runs(now: str, started_at: str) -> str:
+def _insert_runs(now: str, started_at: str, keep_until: str) -> str:
     """Write the history of tasks `t` with outcomes `o`. A cancel that came in meanwhile ends the retries.
 
     That makes the run the task's last, from which somebody may retry it, so it keeps the real arguments.
@@ -52,11 +52,12 @@ def _insert_runs(now: str, started_at: str) -> str:
     ]
     return f"""
         INSERT INTO {RUNS} ({", ".join(_CALL + _OUTCOME + _TRIMMED)}, create_time, task_id, worker, output,
-                            log, progress, due_at, started_at, finished_at, final, status)
+                            log, progress, due_at, started_at, finished_at, final, keep_until, status)
         SELECT {", ".join([f"t.{name}" for name in _CALL] + [f"o.{name}" for name in _OUTCOME] + kept)},
                t.create_time, t.id, t.worker, coalesce(o.output, t.output),
                coalesce(o.log, t.log), coalesce(o.progress, t.progress),
                t.due_time, coalesce({started_at}, t.lock_time), {now}, o.final OR t.cancelled,
+               CASE WHEN o.final OR t.cancelled THEN {keep_until} END,
                CASE WHEN {is_cancelled} THEN 'cancelled' ELSE o.status END
     """
 
@@ -90,6 +91,9 @@ class PostgreSQL:
 
     def moment(self, seconds: str) -> str:
         return f"to_timestamp({seconds})"
+
+    def from_now(self, seconds: str) -> str:
+        return f"{self.now} + make_interval(secs => {seconds})"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         """Run the statements as one, and return all the rows that they give."""
@@ -194,7 +198,7 @@ class PostgreSQL:
             WITH t AS (
                 DELETE FROM {TASKS} WHERE {held} RETURNING {", ".join(_CALL + _TRIMMED + _ATTEMPT)}
             )
-            {_insert_runs(self.now, self.moment("o.started"))}
+            {_insert_runs(self.now, self.moment("o.started"), self.from_now("o.keep"))}
             FROM t FULL JOIN ({outcomes}) AS o ON o.id = t.id WHERE coalesce(t.id, 0) <> 0
             RETURNING task_id, id, status = 'cancelled'
             """,
@@ -233,6 +237,9 @@ class SQLite:
 
     def moment(self, seconds: str) -> str:
         return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f', {seconds}, 'unixepoch')"
+
+    def from_now(self, seconds: str) -> str:
+        return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f000', 'now', {seconds} || ' seconds')"
 
     def run(self, connection: Any, statements: Sequence[str], parameters: Mapping[str, Any]) -> list[Row]:
         with closing(connection.create_cursor()) as cursor:
@@ -305,7 +312,7 @@ class SQLite:
     def record_and_remove(self, outcomes: str, held: str) -> tuple[str, ...]:
         return (
             f"""
-            {_insert_runs(self.now, self.moment("o.started"))}
+            {_insert_runs(self.now, self.moment("o.started"), self.from_now("o.keep"))}
             FROM ({outcomes}) AS o CROSS JOIN {TASKS} AS t WHERE t.id = o.id AND t.lock_token = o.token
             RETURNING task_id, id, status = 'cancelled'
             """,

@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from tasks_app import signals
-from tasks_app.core import codec, encryption, masking, progress
+from tasks_app.core import codec, encryption, keeping, masking, progress
 from tasks_app.core.django_internals import savepoint_made_by_block
 from tasks_app.engine import bulk, claimed, db, db_errors, future, history, hooks, outcomes, owners, prepared
 from tasks_app.engine.connection import own_connection
@@ -16,7 +16,7 @@ from tasks_app.engine.gate import waking
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import MissingKey
 from tasks_app.models import RunStatus, WorkerTask
-from tasks_app.models.runs import FAILURES
+from tasks_app.models.runs import FAILURES, UNREPEATABLE
 from tasks_app.models.tasks import held_with
 
 FAILURE_LINE = "Task %s #%s failed: %s"
@@ -137,6 +137,7 @@ def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Out
             "external_result": ("text", [outcome.task.external_result for outcome in ended]),
             "data": ("text", [each.data for each in kept]),
             "headers": ("text", [each.headers for each in kept]),
+            "keep": ("float8", [_keep(e) if '"keep' in e.task.stored_options else None for e in ended]),
         }
     )
     if len({outcome.task.token for outcome in ended}) == 1:
@@ -154,6 +155,11 @@ def _record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Out
             outcome.status, outcome.next_attempt = RunStatus.CANCELLED, None
         recorded.append(outcome)
     return recorded
+
+
+def _keep(outcome: Outcome) -> float | None:
+    options, succeeded = outcome.task.options, outcome.status in UNREPEATABLE
+    return keeping.seconds_to_keep(options.keep, options.keep_failed, succeeded=succeeded)
 
 
 @lru_cache(maxsize=256)

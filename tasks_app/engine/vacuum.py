@@ -32,6 +32,10 @@ logger = logging.getLogger("belfry")
 
 @hooks.every(2.0)
 def vacuum_hot_tables() -> None:
+    vacuum_littered(HOT_TABLES)
+
+
+def vacuum_littered(tables: list[str]) -> None:
     if connection.vendor != "postgresql":
         return
     littered = db.query(
@@ -40,7 +44,7 @@ def vacuum_hot_tables() -> None:
         WHERE pg_stat_get_dead_tuples(name::regclass)
               > {DEAD_ROWS} + pg_stat_get_live_tuples(name::regclass) / 5
     """,
-        tables=HOT_TABLES,
+        tables=tables,
     )
     if not (littered and rights.may_vacuum()):
         return

@@ -2,7 +2,7 @@
 
 import logging
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,13 +11,13 @@ from rich.progress import Progress
 
 from tasks_app.engine import db
 from tasks_app.management.base import BelfryCommand
-from tasks_app.retention import Expired
+from tasks_app.retention import Expired, PastKeep
 
 logger = logging.getLogger("belfry")
 
 
 class PurgeCommand(BelfryCommand):
-    rule: Callable[[datetime], list[Expired]]
+    rule: Callable[[datetime], Sequence[Expired | PastKeep]]
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--dry-run", action="store_true", help="count what would go, and remove nothing")
@@ -32,7 +32,7 @@ class PurgeCommand(BelfryCommand):
             if verbosity:
                 self.stdout.write(summary)
 
-    def remove(self, expired: Expired, *, quiet: bool) -> int:
+    def remove(self, expired: Expired | PastKeep, *, quiet: bool) -> int:
         removed = 0
         hidden = quiet or not self.stderr.isatty()
         with Progress(console=Console(stderr=True), transient=True, disable=hidden) as bar:

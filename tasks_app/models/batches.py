@@ -23,6 +23,7 @@ class TaskBatch(models.Model):
     name = models.CharField(max_length=MAX_LABEL_LENGTH)
     status = models.CharField(max_length=10, choices=Status, default=Status.RUNNING)
     is_map = models.BooleanField(default=False, help_text="Its members are numbered, and their results kept.")
+    workflow_run_id = models.BigIntegerField(null=True, blank=True, help_text="The run whose map it is.")
     is_cancelled = models.BooleanField(default=False)
     on_finish = models.TextField(null=True, blank=True, help_text="A task as JSON, until it is enqueued.")
     on_success = models.TextField(null=True, blank=True, help_text="A task as JSON, until it is enqueued.")
@@ -32,6 +33,13 @@ class TaskBatch(models.Model):
     class Meta:
         verbose_name = "batch"
         verbose_name_plural = "batches"
+        indexes = [
+            models.Index(
+                name="belfry_maps_of_run",
+                fields=["workflow_run_id"],
+                condition=Q(workflow_run_id__isnull=False),
+            )
+        ]
 
     def __str__(self) -> str:
         return f"Batch {self.name} #{self.pk}"

@@ -13,7 +13,7 @@ from tasks_app.models.endings import PendingEnding
 from tasks_app.models.jobs import JOB, FollowUp, Job, JobVersion
 from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
-from tasks_app.models.tasks import FutureTask, WorkerTask
+from tasks_app.models.tasks import HAS_KEEP, FutureTask, WorkerTask
 
 UNFINISHED = Q(finished_at=None)
 SCHEDULED = Q(trigger="schedule")
@@ -123,6 +123,8 @@ class JobRun(LoadedInBulk):
         null=True, blank=True, help_text="Missed, and no alert has said so."
     )
     counted_duration = models.FloatField(null=True, blank=True, help_text="Its share of the job's counters.")
+    keep_until = models.DateTimeField(null=True, blank=True, help_text="From `keep` or `keep_failed`.")
+    emptied_at = models.DateTimeField(null=True, blank=True, help_text="Only its outcome is left.")
 
     objects = JobRunQuerySet.as_manager()
 
@@ -151,6 +153,7 @@ class JobRun(LoadedInBulk):
             ),
             models.Index(name="belfry_backfills", fields=["id"], condition=FIRST_OF_A_BACKFILL),
             models.Index(name="belfry_runs_unattended", fields=["job"], condition=UNATTENDED),
+            models.Index(name="belfry_job_run_keep", fields=["keep_until", "id"], condition=HAS_KEEP),
             models.Index(
                 name="belfry_runs_of_backfill", fields=["backfill_id"], condition=Q(backfill_id__isnull=False)
             ),

@@ -72,6 +72,7 @@ class Notification(models.Model):
         indexes = [
             models.Index(name="belfry_unsent", fields=["send_after"], condition=UNSENT),
             models.Index(name="belfry_notification_subject", fields=["subject_key", "delivery"]),
+            models.Index(name="belfry_notification_run", fields=["run_id"]),
         ]
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from tasks_app.core.trimming import RESULT_HEADER
 from tasks_app.models.fields import JSONTextField
-from tasks_app.models.tasks import HAS_EXTERNAL_ID, Call
+from tasks_app.models.tasks import HAS_EXTERNAL_ID, HAS_KEEP, Call
 
 
 class RunStatus(models.TextChoices):
@@ -56,6 +56,7 @@ class TaskRun(Call):
         null=True, blank=True, help_text="The task that was made to retry it."
     )
     dismissed_at = models.DateTimeField(null=True, blank=True, help_text="Its failure needs nothing more.")
+    keep_until = models.DateTimeField(null=True, blank=True, help_text="From `keep` or `keep_failed`.")
 
     class Meta:
         indexes = [
@@ -71,6 +72,7 @@ class TaskRun(Call):
             ),
             models.Index(name="belfry_run_owner", fields=["owner_id"], condition=Q(owner_id__isnull=False)),
             models.Index(name="belfry_run_external_id", fields=["external_id"], condition=HAS_EXTERNAL_ID),
+            models.Index(name="belfry_run_keep", fields=["keep_until", "id"], condition=HAS_KEEP),
         ]
 
     def __str__(self) -> str:

@@ -20,6 +20,7 @@ RUNNING = Q(lock_token__isnull=False)
 PARKED = Q(parked=True)
 HAS_EXTERNAL_ID = Q(external_id__isnull=False)
 ENCRYPTED = Q(Contains(Cast("options", models.TextField()), encryption.IN_OPTIONS))
+HAS_KEEP = Q(keep_until__isnull=False)
 
 
 def _has(column: str) -> Q:

@@ -10,6 +10,7 @@ from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.fields import JSONTextField
 from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
+from tasks_app.models.tasks import HAS_KEEP
 
 WORKFLOW = "workflow"  # The owner kind of the tasks that work on a run.
 
@@ -50,6 +51,9 @@ class WorkflowRun(LoadedInBulk):
     created_at = models.DateTimeField(db_default=Now())
     updated_at = models.DateTimeField(db_default=Now())
     finished_at = models.DateTimeField(null=True, blank=True)
+    caller_id = models.BigIntegerField(null=True, blank=True, help_text="The task that waits for its result.")
+    keep_until = models.DateTimeField(null=True, blank=True, help_text="From `keep` or `keep_failed`.")
+    emptied_at = models.DateTimeField(null=True, blank=True, help_text="Only its outcome is left.")
 
     objects = WorkflowRunQuerySet.as_manager()
 
@@ -58,7 +62,8 @@ class WorkflowRun(LoadedInBulk):
         indexes = [
             models.Index(
                 name="belfry_finished_flows", fields=["finished_at"], condition=Q(finished_at__isnull=False)
-            )
+            ),
+            models.Index(name="belfry_flow_keep", fields=["keep_until", "id"], condition=HAS_KEEP),
         ]
 
     def __str__(self) -> str:

@@ -45,6 +45,10 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
 
     def entry(bookmark: RecurrentTask) -> Entry:
         next_at, task_id = bookmark.next_execution_time, bookmark.last_worker_task_id or 0
+        if (
+            task_id not in live and bookmark.last_worker_status is not None
+        ):  # Its record may be past its keep.
+            ended.setdefault(task_id, "succeeded" if bookmark.last_worker_status else "failed")
         if bookmark.owner_kind == JOB and (job := jobs.get(bookmark.owner_id)):
             words, zone = wording.schedule(job.schedule), ZoneInfo(slots.zone_of(job))
             return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at, zone)

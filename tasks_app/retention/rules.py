@@ -1,4 +1,7 @@
-"""What has expired. Nothing that is live or current ever has, whatever its age."""
+"""What has expired by the settings. Nothing that is live or current ever has, whatever its age.
+
+Nor has a record with a `keep_until` of its own, which is left to `keep`.
+"""
 
 from datetime import datetime, timedelta
 from typing import Annotated
@@ -6,45 +9,53 @@ from typing import Annotated
 import msgspec
 from dateutil.relativedelta import relativedelta
 from django.apps import apps
-from django.db.models import Exists, F, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from tasks_app import conf
 from tasks_app.celery import chords
-from tasks_app.models import FutureTask, JobRun, JobVersion, LoggedAction, RunStatus, TaskRun, WorkerTask
+from tasks_app.models import (
+    FutureTask,
+    JobRun,
+    JobVersion,
+    LoggedAction,
+    OpenSlot,
+    RunStatus,
+    TaskRun,
+    WorkerTask,
+)
 from tasks_app.models.batches import TaskBatch
-from tasks_app.models.canvases import CANVAS, CanvasPart, TaskCanvas
 from tasks_app.models.celery import Chord, ChordPart
+from tasks_app.models.job_runs import UNFINISHED
 from tasks_app.models.jobs import JOB
 from tasks_app.models.notifications import UNSENT, AlertCounter, Notification
 from tasks_app.models.runs import UNSUCCESSFUL_BY_TASK
-from tasks_app.models.tasks import BATCH, HAS_EXTERNAL_ID
+from tasks_app.models.tasks import BATCH, HAS_EXTERNAL_ID, HAS_KEEP
 from tasks_app.models.tokens import IdempotencyKey
 from tasks_app.models.workflows import WORKFLOW, WorkflowRun
+from tasks_app.retention import needs
 from tasks_app.retention.sweep import Expired
 
-Months = Annotated[int, msgspec.Meta(ge=1, le=1200)]
 Days = Annotated[int, msgspec.Meta(ge=1, le=36500)]
 
-KEEP_LOGS = conf.Setting("CN_KEEPLOGS", Months, 12)
-KEEP_VERSIONS = conf.Setting("CN_VERSIONAGE", Months, 12)
-KEEP_MESSAGES = conf.Setting("KEEP_INBOX_MESSAGES", Months, 12)
+KEEP_VERSIONS = conf.Setting("CN_VERSIONAGE", conf.Months, 12)
+KEEP_MESSAGES = conf.Setting("KEEP_INBOX_MESSAGES", conf.Months, 12)
 KEEP_SUCCESSES = conf.Setting("SCHEDULER_KEEP_SUCCESSFUL_DAYS", Days, 7)
 
 
 def expired_logs(now: datetime) -> list[Expired]:
-    cutoff = _months_before(now, KEEP_LOGS)
+    cutoff = _months_before(now, conf.KEEP_LOGS)
     success_cutoff = max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))
+    workflow_runs = WorkflowRun.objects.filter(finished_at__lt=cutoff, keep_until=None)
     return [
         _job_runs(cutoff),
-        Expired(
-            "workflow runs", WorkflowRun.objects.filter(finished_at__lt=cutoff), WORKFLOW, may_revive=True
-        ),
-        _task_runs(cutoff, success_cutoff),
-        Expired("batches", TaskBatch.objects.filter(finished_at__lt=cutoff), BATCH, may_revive=True),
+        Expired("workflow runs", workflow_runs, WORKFLOW, may_revive=True),
+        _task_runs(now, cutoff, success_cutoff),
+        _batches(cutoff),
         _chords(cutoff),
         _canvases(success_cutoff),
+        Expired("open slots", OpenSlot.objects.filter(noted_at__lt=cutoff)),
         Expired("idempotency keys", IdempotencyKey.objects.filter(created_at__lt=success_cutoff)),
         Expired("logged actions", LoggedAction.objects.filter(time__lt=cutoff)),
         *([_admin_history(cutoff)] if apps.is_installed("django.contrib.admin") else []),
@@ -53,7 +64,7 @@ def expired_logs(now: datetime) -> list[Expired]:
 
 def expired_versions(now: datetime) -> list[Expired]:
     """A version ages from when it was replaced. A job keeps its newest, even when it has been deleted."""
-    in_use = JobRun.objects.unfinished().filter(job=OuterRef("job"), version=OuterRef("version"))
+    in_use = JobRun.objects.filter(UNFINISHED | HAS_KEEP, job=OuterRef("job"), version=OuterRef("version"))
     # The join also locks the job, so that no run is resumed in a version that is being deleted.
     replaced = JobVersion.objects.filter(version__lt=F("job__version"))
     old = replaced.filter(~Exists(in_use), valid_to__lt=_months_before(now, KEEP_VERSIONS))
@@ -68,44 +79,44 @@ def expired_messages(now: datetime) -> list[Expired]:
     ]
 
 
+def kept_failures(now: datetime) -> QuerySet[TaskRun]:
+    """Those that somebody may yet retry."""
+    by_setting = Q(keep_until=None, finished_at__gte=_months_before(now, conf.KEEP_LOGS))
+    failures = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, final=True, retried_as=None)
+    return failures.filter(by_setting | Q(keep_until__gt=now))
+
+
 def _job_runs(cutoff: datetime) -> Expired:
-    finished = JobRun.objects.filter(finished_at__isnull=False, triggered_at__lt=cutoff)
+    finished = JobRun.objects.filter(finished_at__isnull=False, triggered_at__lt=cutoff, keep_until=None)
     old = finished.alias(began=Coalesce("started_at", "triggered_at")).filter(began__lt=cutoff)
     # A stretch of skipped slots grows for as long as its cause lasts.
     over = old.exclude(status=JobRun.Status.SKIPPED, finished_at__gte=cutoff)
     return Expired("job runs", over, JOB, may_revive=True)
 
 
-def _task_runs(cutoff: datetime, success_cutoff: datetime) -> Expired:
+def _batches(cutoff: datetime) -> Expired:
+    """A run that is resumed reads the results of its maps again."""
+    runs = WorkflowRun.objects.filter(Q(finished_at=None) | HAS_KEEP, pk=OuterRef("workflow_run_id"))
+    old = TaskBatch.objects.filter(~Exists(runs), finished_at__lt=cutoff)
+    return Expired("batches", old, BATCH, may_revive=True)
+
+
+def _task_runs(now: datetime, cutoff: datetime, success_cutoff: datetime) -> Expired:
     """The attempts of tasks that are over. Steps stay for as long as the run that they belong to."""
     old = TaskRun.objects.filter(
         Q(status=RunStatus.SUCCEEDED) | Q(finished_at__lt=cutoff),
-        ~Exists(WorkerTask.objects.filter(pk=OuterRef("task_id"))),
-        ~Exists(FutureTask.objects.filter(pk=OuterRef("task_id"))),
+        ~needs.is_live("task_id"),
+        ~needs.has_keep(),
         finished_at__lt=success_cutoff,
     )
-    # A batch may yet retry its failures, or be asked for the results of a map.
-    needed = Q(owner_kind=BATCH) & (~Q(status=RunStatus.SUCCEEDED) | Q(owner_step__isnull=False))
-    # A canvas that is under way or may be repaired must know which of its parts have succeeded.
-    failures = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, final=True, retried_as=None)
-    is_part = Exists(CanvasPart.objects.filter(external_id=OuterRef("external_id")))
-    for tasks in failures.filter(finished_at__gte=cutoff), WorkerTask.objects.all(), FutureTask.objects.all():
-        needed |= Q(owner_kind=CANVAS, owner_id__in=tasks.filter(owner_kind=CANVAS).values("owner_id"))
-        # Within a batch, the batch owns the parts, so it is the batch that must have nothing left to do.
-        batches = tasks.filter(owner_kind=BATCH).values("owner_id")
-        needed |= Q(is_part, owner_kind=BATCH, owner_id__in=batches)
+    needed = needs.READ_BY_BATCH | needs.read_by_canvas(kept_failures(now))
     return Expired("task runs", old.exclude(owner_kind__in=(JOB, WORKFLOW)).exclude(needed))
 
 
 def _canvases(success_cutoff: datetime) -> Expired:
     """A canvas goes with the last record of its tasks."""
-    old = TaskCanvas.objects.filter(created_at__lt=success_cutoff)
-    for model in WorkerTask, FutureTask, TaskRun:
-        # A caller may give one id to a part of each new canvas, which must not keep the old ones for ever.
-        of_another = Q(owner_kind=CANVAS) & ~Q(owner_id=OuterRef("canvas"))
-        has_task = Exists(model.objects.filter(~of_another, external_id=OuterRef("external_id")))
-        old = old.filter(~Exists(CanvasPart.objects.filter(has_task, canvas=OuterRef("pk"))))
-    return Expired("canvases", old)
+    without_records = needs.canvases_without_tasks(*needs.LIVE_TABLES, TaskRun)
+    return Expired("canvases", without_records.filter(created_at__lt=success_cutoff))
 
 
 def _chords(cutoff: datetime) -> Expired:

@@ -11,6 +11,7 @@ from django.db.models import Count, Max, Model, Q, QuerySet
 
 from tasks_app.engine import db, db_errors, shrinking
 from tasks_app.models import TaskRun
+from tasks_app.retention import needs
 
 CHUNK_ROWS = 5000
 WIDEST_STRETCH = 100_000
@@ -91,7 +92,9 @@ class Expired:
         return by_model.get(self.rows.model._meta.label, 0)
 
     def _steps(self, owners: QuerySet[Model]) -> QuerySet[TaskRun]:
-        return TaskRun.objects.filter(owner_kind=self.owner_kind, owner_id__in=owners.values("pk"))
+        """Those with a `keep` of their own may outlive their owner."""
+        steps = TaskRun.objects.filter(owner_kind=self.owner_kind, owner_id__in=owners.values("pk"))
+        return steps.exclude(needs.has_keep())
 
     def _delete_steps_of_first(self, remaining: QuerySet[Model]) -> bool:
         """One row, such as a batch, may have more than a statement can delete. Return whether it had any."""

@@ -31,7 +31,7 @@ class CallType(registry.TaskType):
 
     def __init__(self, plan: Plan) -> None:
         self._arguments, self._plan = plan.arguments, plan
-        options = TaskOptions(queue=plan.first_queue, encrypt=plan.is_encrypted or None)
+        options = TaskOptions(queue=plan.first_queue, encrypt=plan.is_encrypted or None).replace(**plan.keep)
         super().__init__(f"workflow.{plan.name}{CALL_SUFFIX}", plan.arguments.function, options)
 
     @property

@@ -41,7 +41,8 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
     for ending, result, run_id in zip(endings, results, run_ids, strict=True):
         if run_id in held:
             continue
-        run = runs.get(run_id)
+        if (run := runs.get(run_id)) and run.emptied_at:
+            run = None  # A late message must not start it again from an empty log.
         was_undoing = run and undoing.is_under_way(run)
         if run and was_undoing:
             progress.undo(run)
@@ -98,7 +99,7 @@ def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result:
         if result.map is not None:
             name = f"{run.workflow}.{run.step}"[:MAX_LABEL_LENGTH]
             calls = tracing.following(ending.task.headers, chain(*result.map))
-            run.meta["wait_batch"] = members.start_map(name, calls)
+            run.meta["wait_batch"] = members.start_map(name, run.pk, calls)
         if not was_cancelled:
             reporting.set_status(run, result.status, ending.task.type)
         elif batch_id := run.meta.get("wait_batch"):

@@ -102,9 +102,17 @@ class WorkflowHandle:
         in_callers_transaction = db.in_transaction()
         with progressing() as progress:
             # Locking a run that is at work would keep its step from ending until the caller commits.
-            at_work = self._rows().filter(finished_at=None, waits_for="").only("key", "queue", "message")
+            at_work = (
+                self._rows()
+                .filter(finished_at=None, waits_for="")
+                .only("key", "queue", "message", "emptied_at")
+            )
             busy = at_work.first() if in_callers_transaction else None
             run = busy or self._only(progress.lock(self._rows()))
+            if run.emptied_at:
+                if reopen:
+                    raise WrongState(f"{run} cannot be reopened: {run_steps.EMPTIED}.")
+                return False
             is_done = not busy and run.status == Status.DONE
             if is_done and reopen and recorded.is_function(run):
                 raise WrongState(f"{run} is done, and a function cannot be reopened. Start another run.")
@@ -185,6 +193,8 @@ def take_up_if_free(progress: Progress, run: WorkflowRun) -> str | None:
 
 def _take_up(progress: Progress, run: WorkflowRun) -> str | None:
     """Return why not, if it cannot be. Then the run is not saved."""
+    if run.emptied_at:
+        return run_steps.EMPTIED
     run.message.pop("error", None)
     run.status, run.task_id = Status.PENDING.value, None
     try:
@@ -223,6 +233,7 @@ def cancel_many(ids: Sequence[int]) -> set[int]:
 
 def stored_result(run: WorkflowRun) -> Any:
     """What the function returned. For a list, what its last step did, or else the options."""
+    _require_contents(run)
     run = encrypted.decrypted(run)
     result = messages.result(run.message)
     return _options_of(run) if result is None and not recorded.is_function(run) else result
@@ -232,7 +243,7 @@ def _result_of(run: WorkflowRun) -> Any:
     if run.status == Status.CANCELLED:
         raise TaskCancelled(f"{run} was cancelled.")
     if run.status != Status.DONE:
-        raise TaskFailed(f"{run} failed: {run.error}")
+        raise TaskFailed(f"{run} failed: {run_steps.EMPTIED if run.emptied_at else run.error}")
     plan = steps.plans.get(run.workflow)
     return plan.arguments.result_in(stored_result(run)) if plan else stored_result(run)
 
@@ -302,7 +313,13 @@ _ENDINGS = Watch(_endings)
 _UPDATES = Watch(_updates, SELDOM)
 
 
+def _require_contents(run: WorkflowRun) -> None:
+    if run.emptied_at:
+        raise NotFound(f"{run} is {run.status}, but {run_steps.EMPTIED}.")
+
+
 def _options_of(run: WorkflowRun) -> Options:
+    _require_contents(run)
     return messages.part(messages.part(run.message, "data"), "options")
 
 

@@ -10,6 +10,7 @@ from uuid import UUID
 import msgspec
 
 from tasks_app.core import codec, encryption, log_context
+from tasks_app.core.keeping import Keep
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.engine.dialects import as_json
@@ -89,6 +90,8 @@ class _Meta(msgspec.Struct):
     """The keys of `meta` that Belfry computes with."""
 
     log: list[Any] = []
+    keep: Keep | None = None
+    keep_failed: Keep | None = None
     wait_batch: int | None = None
     wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**11)] | None = None
     wait_until: Annotated[float, msgspec.Meta(le=25 * 10**10)] | None = None

@@ -61,7 +61,7 @@ def _begin(progress: Progress, store_name: str, message: Message, packet: Packet
 
 def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Packet) -> WorkflowRun:
     is_latest = packet.revision in (None, run.revision)
-    is_over = run.status in (Status.DONE, Status.CANCELLED) or undoing.has_begun(run)
+    is_over = run.status in (Status.DONE, Status.CANCELLED) or undoing.has_begun(run) or run.emptied_at
     if is_over or (run.finished_at and not is_latest):
         return run
     _lock(run)

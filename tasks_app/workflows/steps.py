@@ -13,6 +13,7 @@ from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
+from tasks_app.core.keeping import KEEP_OPTIONS
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
 from tasks_app.core.step_runner import RunsSteps, step_runner
 from tasks_app.engine import db
@@ -105,6 +106,8 @@ class Plan:
         self._encrypt = is_asked_for or any(each.encrypt for each in self._options) or shared.get("encrypt")
         if self.is_encrypted:
             self._refuse_hooks()
+        of_runs = TaskOptions().replace(**shared)
+        self.keep = {name: seconds for name in KEEP_OPTIONS if (seconds := getattr(of_runs, name))}
         most = max(options.attempts for options in self._options)
         TaskOptions().replace(**{**shared, "attempts": most}).check_retries(shared, f"The workflow {name!r}")
         for step, options in zip(steps, self._options, strict=True):
@@ -204,6 +207,7 @@ class Plan:
 
     def send(self, run: WorkflowRun, remaining: list[str]) -> NewTask:
         """Address the run's message to the first of the steps, and return the task that takes it there."""
+        run.meta.update(self.keep)  # Whoever ends the run, as by a cancel, may not have this code.
         run.steps_ahead, index = remaining, self.names.index(remaining[0])
         step, options = self.steps[index], self._options[index]
         run.step = run.meta["worker"] = step.name

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, TypedDict
 
 from django.db.models import QuerySet
 
 from tasks_app import conf
-from tasks_app.core import codec
+from tasks_app.core import codec, keeping
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
 from tasks_app.workflows import encrypted, views
-from tasks_app.workflows.messages import ROUTER, Message
+from tasks_app.workflows.messages import CALLER, ROUTER, Message
 
 Status = WorkflowRun.Status
 
@@ -113,7 +113,18 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
         "locked_by": "" if run.task_id else run.locked_by,  # A lease that ran out must not come back to life.
         "updated_at": now,
         "finished_at": run.finished_at,
+        "caller_id": caller if isinstance(caller := run.meta.get(CALLER), int) else None,
+        "keep_until": _keep_until(run),
     }
+
+
+def _keep_until(run: WorkflowRun) -> datetime | None:
+    if not run.finished_at:
+        return None
+    seconds = keeping.seconds_to_keep(
+        run.meta.get("keep"), run.meta.get("keep_failed"), succeeded=run.status == Status.DONE
+    )
+    return run.finished_at + timedelta(seconds=seconds) if seconds else None
 
 
 def _text(value: Any) -> str:

@@ -212,6 +212,7 @@ def test_every_task_option_survives_an_edit(admin_client):
     options |= {"unique": True, "debounce": 0.5, "max_debounce": 60, "per_process": 5}
     options |= {"retry_on": ["OSError", "smtplib.SMTPException"], "max_backoff": 30}
     options |= {"encrypt": True}
+    options |= {"keep": 3600, "keep_failed": 3650 * 86400}
     assert options.keys() == set(OPTION_NAMES)
     job = jobs.define("tuned", steps=[jobs.Call(add, a=1).using(**options)], options=options)
 

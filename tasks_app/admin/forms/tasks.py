@@ -94,6 +94,8 @@ class OptionsForm(forms.Form):
     unique = KeyField(required=False, help_text="A key whose waiting calls become one run, or true for all.")
     debounce = Seconds(required=False, help_text="With unique, how long no further call must have come.")
     max_debounce = Seconds(required=False, help_text="The longest that a call waits for that.")
+    keep = Seconds(required=False, help_text="How long the record of a success stays, such as 1h or 2555d.")
+    keep_failed = Seconds(required=False, help_text="How long that of any other ending stays.")
 
     def __init__(self, request: HttpRequest, posted: Any, stored: Any, prefix: str) -> None:
         super().__init__(posted, initial=stored, prefix=prefix)

@@ -1,5 +1,8 @@
 import shutil
+import sys
 from argparse import ArgumentParser
+from dataclasses import asdict
+from itertools import starmap
 from typing import Any
 
 from django.core.management import CommandError
@@ -14,11 +17,12 @@ from tasks_app.management.base import BelfryCommand
 from tasks_app.operations import health, job_rows, reencryption, roles
 
 MAX_ROWS = 10_000
+NAMED_RECORDS = 20
 WIDTH_IN_A_PIPE = 1000  # Every row stays on one line, for grep.
 
 
 class Command(BelfryCommand):
-    help = "Look at the scheduler, suspend or resume it, run what is due, or uninstall Belfry."
+    help = "Look at the scheduler, suspend or resume it, run what is due, erase a value, or uninstall Belfry."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
@@ -49,6 +53,9 @@ class Command(BelfryCommand):
         tick = actions.add_parser("tick", help="fire and run what is due, send mail, and exit")
         tick.add_argument("--queues", "-Q", metavar="Q1,Q2", help="run the tasks of these queues only")
         tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
+        erase = actions.add_parser("erase", help="remove the finished records that hold a value")
+        erase.add_argument("text", metavar="TEXT", help="such as an address, or - to read standard input")
+        erase.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
         uninstall = actions.add_parser(
             "uninstall",
             help="hand the waiting Celery calls to the broker, and remove all that Belfry has stored",
@@ -61,7 +68,7 @@ class Command(BelfryCommand):
             choices=tuple(connections),
             help="only remove the unused tables from this other database",
         )
-        for action in (summary, check, tick):
+        for action in (summary, check, tick, erase):
             action.add_argument("--json", action="store_true", help="print one JSON object")
 
     def handle(self, *, action: str, **given: Any) -> None:
@@ -137,6 +144,24 @@ class Command(BelfryCommand):
                 f"Mails sent: {report.mailed}."
             )
 
+    def erase(self, *, text: str, dry_run: bool, json: bool, **_: Any) -> None:
+        from tasks_app.retention.erasing import erase
+
+        erasure = erase(sys.stdin.read() if text == "-" else text, dry_run=dry_run, by="the command line")
+        if json:
+            self.write_json({"dry_run": dry_run, "complete": erasure.is_complete, **asdict(erasure)})
+            return
+        for heading, records in (
+            ("Would erase" if dry_run else "Erased", erasure.erased),
+            ("Not over yet, or needed by work that is not. Erase again when that has ended", erasure.live),
+            ("Definitions, which only you can change", erasure.definitions),
+            ("Encrypted, and so not searched", erasure.encrypted),
+        ):
+            if records:
+                self.stdout.write("\n".join([f"{heading}:", *starmap(_named, records.items())]))
+        if erasure.is_complete and not erasure.erased:
+            self.stdout.write("No record holds that text.")
+
     def uninstall(self, *, yes: bool, force: bool, database: str, **_: Any) -> None:
         from tasks_app.operations import uninstalling
 
@@ -153,6 +178,11 @@ class Command(BelfryCommand):
             f"Calls handed to the broker: {handed_over:,}. Belfry's tables and permissions are gone.\n"
             "Now take tasks_app out of your settings, or the next `migrate` brings them back."
         )
+
+
+def _named(label: str, ids: list[int | str]) -> str:
+    more = f" and {len(ids) - NAMED_RECORDS:,} more, which --json lists" if len(ids) > NAMED_RECORDS else ""
+    return f"  {label} ({len(ids):,}): {', '.join(map(str, ids[:NAMED_RECORDS]))}{more}"
 
 
 def _is_confirmed(database: str) -> bool:

@@ -15,6 +15,7 @@ from tasks_app.core import codec
 from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
+from tasks_app.run_steps import EMPTIED
 from tasks_app.workflows import encrypted, locks, messages, reporting, store, views
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
@@ -232,6 +233,8 @@ class Documents:
         self._holder.release(self._named(key))
 
     def _obstacle(self, run: WorkflowRun) -> str | None:
+        if run.emptied_at:
+            return EMPTIED
         if not self._holder.may_write(run):
             return "another has its lock"
         if self._state.revisions.get(run.key, run.revision) != run.revision:
