@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tasks_app.batches.waiting import WAITER
+from tasks_app.batches.members import WAITER
 from tasks_app.models import FutureTask, JobRun, RunStatus, TaskRun, WorkerTask
 from tasks_app.operations import task_rows, wording
 from tasks_app.operations.task_rows import TaskRow

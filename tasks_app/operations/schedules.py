@@ -70,13 +70,14 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
     return [entry(bookmark) for bookmark in bookmarks]
 
 
-def _words(schedule: object) -> str:
+def _words(schedule: Any) -> str:
     """This process may not know the entry, since only a beat is sure to have run `add_periodic_task`."""
-    if isinstance(schedule, celery_schedules.crontab):
+    kind = type(schedule)  # A subclass may have other times than its fields say.
+    if kind is celery_schedules.crontab:
         return _crontab_words(schedule)
-    if isinstance(schedule, celery_schedules.solar):
+    if kind is celery_schedules.solar:
         return f"At {schedule.event.replace('_', ' ')} ({schedule.lat}, {schedule.lon})"
-    if isinstance(schedule, celery_schedules.schedule):
+    if kind is celery_schedules.schedule:
         schedule = schedule.run_every
     if isinstance(schedule, int | float):
         schedule = timedelta(seconds=schedule)
@@ -85,7 +86,7 @@ def _words(schedule: object) -> str:
     return beat_entries.TYPE if schedule is None else str(schedule)
 
 
-def _crontab_words(schedule: celery_schedules.crontab) -> str:
+def _crontab_words(schedule: Any) -> str:
     """Celery keeps each field as a set of numbers."""
 
     def field(numbers: set[int], lowest: int, highest: int) -> str:
