@@ -129,7 +129,8 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
 
     def stored_output(self) -> str | None:
         """The history may not keep the arguments by which pages could tell their secrets in it."""
-        if self.options.encrypt and self.output:
+        # Belfry writes that of an absorbed call, perhaps in a process that has no key.
+        if self.options.encrypt and self.output and not self.absorbed_by:
             if encryption.is_encrypted(output := str(self.output)):
                 return output
             return encryption.encrypt(without_repeats(output, named_json(self.type, self.clear_data)))

@@ -8,6 +8,7 @@ into the `traceback`, from where `TaskRun.decrypted` takes it.
 from tasks_app.core import encryption
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.outcomes import Outcome
+from tasks_app.exceptions import MissingKey
 
 
 def public_error(error: BaseException) -> str:
@@ -22,6 +23,9 @@ def encrypt(outcome: Outcome) -> None:
         following.data = encryption.encrypt_once(following.data)
     # An error with neither is Belfry's own, such as a timeout.
     if (outcome.exception or outcome.traceback) and not encryption.is_encrypted(outcome.traceback):
-        outcome.traceback = encryption.encrypt(as_json([outcome.error, outcome.traceback]))
+        try:
+            outcome.traceback = encryption.encrypt(as_json([outcome.error, outcome.traceback]))
+        except MissingKey:
+            return  # Then the error came before anything was decrypted, as from importing the task's module.
         if outcome.exception is not None:
             outcome.error = public_error(outcome.exception)

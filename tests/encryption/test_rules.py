@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from importlib import import_module
 
 import pytest
 from celery import chord
@@ -13,14 +14,18 @@ from tasks_app import InvalidInput, MissingKey, TaskFailed, checks, conf, testin
 from tasks_app.celery import forwarding
 from tasks_app.core import encryption
 from tasks_app.engine import claimed, control, marks, owners
-from tasks_app.models import PendingEnding, TaskRun, WorkerTask
+from tasks_app.models import ApiToken, PendingEnding, TaskRun, WorkerTask
 from tasks_app.operations import uninstalling
+from tasks_app.worker import execute
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.execute import Slot
+from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import Step, Workflow
+from tests.sample import django_api
 from tests.sample import encrypted as work
 from tests.sample.basics import echo
 from tests.support.dump import places_that_hold
+from tests.support.pages import read
 
 pytestmark = pytest.mark.django_db
 
@@ -167,6 +172,49 @@ def test_a_checkpoint_under_a_newer_key_is_left_to_others(use_keys, key, new_key
     use_keys(key, new_key)
     testing.run_due(after="1m")
     assert handle.wait(0) == [MARK, "newer"]
+
+
+def test_a_process_without_the_key_ends_absorbed_calls(use_keys):
+    leader, absorbed = work.limited.enqueue(MARK), work.limited.enqueue(MARK)
+    InlineRunner().run_claim("default")
+    assert (leader.status, absorbed.status) == ("succeeded", "waiting")
+
+    use_keys()
+    testing.run_due()
+    assert absorbed.status == "succeeded"
+
+
+def test_a_worker_without_the_key_records_an_error_of_its_own(use_keys, monkeypatch):
+    handle = work.echo.enqueue(MARK)
+    [running] = claimed.lock([handle.id], claimed.new_token(), 0, "test")
+    use_keys()
+    monkeypatch.setattr(execute, "_type_to_run", lambda task: import_module("no_such_module"))
+    assert "no_such_module" in Slot(ProcessRows().new_slot()).execute(running, None).error
+
+
+def test_the_api_and_search_show_none_of_it(admin_client, admin_user):
+    handles = [work.spread.enqueue(MARK, fails=fails) for fails in (False, True)]
+    run = work.function.start({"value": MARK})
+    testing.run_due(allow_failures=True)
+    bearer = {"Authorization": f"Bearer {ApiToken(user=admin_user, name='test').issue()}"}
+
+    for path in "tasks", *(f"tasks/{each.id}" for each in handles), f"workflow-runs/{run.id}":
+        response = admin_client.get(f"/api/v1/{path}", headers=bearer, follow=True)
+        assert response.status_code == 200, path
+        assert MARK not in response.text
+        assert "gAAAAA" not in response.text
+    assert work.spread.type in read(admin_client, "taskrun/?q=spread")
+    assert f"taskrun/{handles[1].run.pk}/" not in read(admin_client, f"taskrun/?q={MARK}")
+
+
+def test_a_task_of_djangos_api_inherits_it():
+    with testing.as_task(work.parent):
+        result = django_api.total.enqueue(MARK, "!")
+    assert places_that_hold(MARK) == set()
+    testing.run_due()
+    result.refresh()
+    assert result.return_value == {"total": [f"{MARK}!", "units"]}
+    assert places_that_hold(MARK) == set()
 
 
 def test_an_ending_waits_for_a_process_that_has_the_key(use_keys, key):
