@@ -105,11 +105,13 @@ def may_hold_secrets(text: str) -> bool:
     """A quick test of any text, also of JSON. If it says no, there is nothing to mask."""
     text = text.lower()
     for word in _HINT_WORDS:
+        if word[-1] not in text:
+            continue  # One character is found far faster than a word. Ids, digests and numbers lack most.
         position = -1
         while (position := text.find(word, position + 1)) >= 0:
             if _HINT.match(text, position):
                 return True
-    return " -" in text and bool(_PROGRAM_HINT.search(text))
+    return " " in text and " -" in text and bool(_PROGRAM_HINT.search(text))
 
 
 def masked(value: Any) -> Any:

@@ -22,6 +22,7 @@ from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import UNREPEATABLE
 from tasks_app.models.workflows import WORKFLOW
 
+LOOKED_AT_TOGETHER = 50  # Few enough for their text to stay in the processor's cache.
 READ_ROWS = 200  # Each may be megabytes.
 TOLD_WITHIN = timedelta(hours=1)  # By then Celery has heard of a call that another has absorbed.
 _TEXTS = ("error", "traceback", "output", "log")
@@ -31,10 +32,15 @@ ResultTrimmer = Callable[[str], str]
 
 
 def kept_of_all(ended: Sequence[Outcome]) -> list[Trimmed]:
-    """This is on the hot path. One look at all the arguments together spares most sets a look at each."""
-    if may_need_masking("".join([outcome.task.data for outcome in ended])):
-        return [*map(kept_of, ended)]
-    return [kept_of(outcome) if outcome.task.stored_headers else UNCHANGED for outcome in ended]
+    """This is on the hot path. One look at many calls' arguments together mostly spares a look at each."""
+    kept: list[Trimmed] = []
+    for start in range(0, len(ended), LOOKED_AT_TOGETHER):
+        some = ended[start : start + LOOKED_AT_TOGETHER]
+        if may_need_masking("".join([outcome.task.data for outcome in some])):
+            kept += map(kept_of, some)
+        else:
+            kept += [kept_of(outcome) if outcome.task.stored_headers else UNCHANGED for outcome in some]
+    return kept
 
 
 def kept_of(outcome: Outcome) -> Trimmed:
