@@ -12,7 +12,7 @@ from tasks_app.admin.lists import Choice, linked
 from tasks_app.batches import members
 from tasks_app.batches.counters import Counts
 from tasks_app.models import TaskBatch
-from tasks_app.operations import access, actions, states
+from tasks_app.operations import access, actions, batch_callbacks, states, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, list_url, when
 
 FAILURES_SHOWN = 10
@@ -83,6 +83,10 @@ class TaskBatchAdmin(BelfryAdmin):
             "status": status(batch),
             "bar": bar(batch.counts),
             "counts": batch.counts,
+            "callbacks": [
+                (each, each.task_id and task_rows.latest(each.task_id))
+                for each in batch_callbacks.of_batch(batch)
+            ],
             "failures": failures[:FAILURES_SHOWN] if may_see_runs else [],
             "urls": {
                 "due": list_url("workertask", batch=batch.pk),

@@ -103,8 +103,11 @@ def _end(ended_key: str) -> bool:
     due = {"on_finish": batch.on_finish}
     if status == Status.SUCCEEDED:
         due["on_success"] = batch.on_success
-    row.update(status=status, finished_at=Now(), **dict.fromkeys(due))
-    enqueue_all([_callback(batch, stored) for stored in due.values() if stored])
+    calls = {when: _callback(batch, stored) for when, stored in due.items() if stored}
+    enqueued = batch.enqueued_callbacks or {}
+    for (when, call), task_id in zip(calls.items(), enqueue_all([*calls.values()]), strict=True):
+        enqueued[when] = {"type": call.type, "task_id": task_id}
+    row.update(status=status, finished_at=Now(), enqueued_callbacks=enqueued or None, **dict.fromkeys(due))
     wake(FutureTask.objects.filter(type=WAITER, name=key(pk)))
     return True
 

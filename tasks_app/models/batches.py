@@ -5,6 +5,7 @@ from django.db.models import Q
 from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
+from tasks_app.models.fields import JSONTextField
 from tasks_app.models.runs import TaskRun
 from tasks_app.models.tasks import BATCH
 
@@ -27,6 +28,7 @@ class TaskBatch(models.Model):
     is_cancelled = models.BooleanField(default=False)
     on_finish = models.TextField(null=True, blank=True, help_text="A task as JSON, until it is enqueued.")
     on_success = models.TextField(null=True, blank=True, help_text="A task as JSON, until it is enqueued.")
+    enqueued_callbacks = JSONTextField(null=True, blank=True, help_text="The type and the id of each.")
     created_at = models.DateTimeField(db_default=Now())
     finished_at = models.DateTimeField(null=True, blank=True, db_index=True)
 

@@ -34,6 +34,7 @@ class WorkflowRun(LoadedInBulk):
     OVER = frozenset({Status.DONE, Status.FAILED, Status.CANCELLED})
 
     key = models.CharField("id", max_length=32)
+    given_key = models.TextField(null=True, blank=True, help_text="Masked, and null if it is encrypted.")
     store = models.CharField(max_length=MAX_LABEL_LENGTH)
     revision = models.IntegerField(db_default=1)
     status = models.TextField(help_text="A hook may set any text.")
@@ -67,7 +68,11 @@ class WorkflowRun(LoadedInBulk):
         ]
 
     def __str__(self) -> str:
-        return f"{self.workflow or 'Job'} {self.key}"
+        return f"{self.workflow or 'Job'} {self.id_with_key}"
+
+    @property
+    def id_with_key(self) -> str:
+        return f"{self.key} (key {self.given_key})" if self.given_key else self.key
 
     @property
     def meta(self) -> dict[str, Any]:

@@ -32,11 +32,12 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.models.runs import OPEN_FAILURE
-from tasks_app.operations import access, action_log, objections, wording
+from tasks_app.operations import access, action_log, consequences, objections, wording
 from tasks_app.operations.access import User
 from tasks_app.operations.bulk_action import Caveat, Remarks, action
 from tasks_app.run_steps import why_not_resumable
 from tasks_app.workflows import handle as workflow_runs
+from tasks_app.workflows import restarting
 
 OVER = "over already"
 
@@ -45,14 +46,22 @@ def _left_out(rows: Sequence[Model], changed: Collection[int], reason: str) -> R
     return {row.pk: reason for row in rows if row.pk not in changed}
 
 
-@action("Cancel", "Cancelled", objection=objections.to_cancelling_task)
+@action(
+    "Cancel",
+    "Cancelled",
+    objection=objections.to_cancelling_task,
+    consequences=consequences.of_cancelling_tasks,
+)
 def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remarks:
-    live = control.cancel_live([task.pk for task in tasks])
+    ids = [task.pk for task in tasks]
+    with_owners = consequences.ended_with_tasks(ids)
+    live = control.cancel_live(ids)
     # One that was running may have ended otherwise by now, so only the history can say which are cancelled.
     ended = TaskRun.objects.filter(task_id__in=db.listed([*live]), final=True, status=RunStatus.CANCELLED)
     running = live - {*ended.values_list("task_id", flat=True)}
     stopping = Caveat(", which had started and may yet finish")
-    return dict.fromkeys(running, stopping) | _left_out(tasks, live, OVER)
+    caveats: Remarks = {pk: Caveat(also.caveat) for pk, also in with_owners.items()}
+    return caveats | dict.fromkeys(running, stopping) | _left_out(tasks, live, OVER)
 
 
 @action("Run now", "Brought forward", objection=objections.to_hastening)
@@ -175,9 +184,26 @@ def cancel_backfills(user: User, runs: Sequence[JobRun]) -> Remarks:
     return {run.pk: "its backfill is over" for run in runs if run.backfill_id not in cancelled}
 
 
-@action("Resume", "Resumed", objection=why_not_resumable)
+@action("Resume", "Resumed", objection=why_not_resumable, consequences=consequences.of_resuming_workflow_runs)
 def resume_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
     return workflow_runs.resume_many([run.pk for run in runs])
+
+
+@action(
+    "Start again",
+    "Started a new run in the place of",
+    objection=why_not_resumable,
+    singly=True,
+    consequences=consequences.of_starting_again,
+)
+def restart_workflow_runs(user: User, runs: Sequence[WorkflowRun]) -> Remarks:
+    remarks = {}
+    for run in WorkflowRun.objects.filter(pk__in=[each.pk for each in runs]):
+        if reason := restarting.why_not(run):
+            remarks[run.pk] = reason
+        elif not restarting.start_again(run):
+            remarks[run.pk] = "started again already"
+    return remarks
 
 
 @action("Cancel", "Cancelled", objection=objections.to_cancelling_run)

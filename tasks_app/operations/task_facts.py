@@ -31,7 +31,8 @@ def find(task_id: int) -> TaskRow:
 def sources(status: str | None, wanted: Q) -> Iterator[Source]:
     """Where to look for the tasks that have this status, or any."""
     if status in (None, "scheduled", "retrying"):
-        yield Source(FutureTask.objects.all(), wanted & (Q(is_retry=status == "retrying") if status else Q()))
+        later: dict[str | None, Q] = {"retrying": states.RETRYING, "scheduled": ~states.RETRYING}
+        yield Source(FutureTask.objects.all(), wanted & later.get(status, Q()))
     if status == "running":
         yield Source(WorkerTask.objects.filter(states.DUE_TASKS[status].rows), wanted)
     elif status in (None, "waiting", "held"):
@@ -44,10 +45,16 @@ def sources(status: str | None, wanted: Q) -> Iterator[Source]:
         yield Source(TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK), wanted & ended, "task_id")
 
 
+def summaries(ids: list[int], error_edge: int) -> list[Facts]:
+    rows = task_rows.summaries(ids, error_edge)
+    states.note_silent_workers(rows)
+    return [*map(summary, rows)]
+
+
 def summary(row: TaskRow) -> Facts:
     """For a row from `task_rows.summaries`, which has masked its error."""
     facts = {"id": task_rows.id_of(row), **_fields(row, "type", "name", "queue", "attempt", "external_id")}
-    facts["enqueued_at"] = row.create_time
+    facts |= {"enqueued_at": row.create_time, "worker_is_silent": states.has_silent_worker(row)}
     if isinstance(row, TaskRun):
         status = TaskStatus.FAILED if row.status in FAILURES else row.status
         ending = _fields(row, "finished_at", "error", "retried_as")

@@ -46,7 +46,7 @@ CHUNK_ROWS = 5000
 
 EMPTY_RUN: dict[type[Model], dict[str, Any]] = {
     JobRun: {"error": ""},
-    WorkflowRun: {"message": {"meta": {}, "data": {}}, "undo": None, "locked_by": ""},
+    WorkflowRun: {"message": {"meta": {}, "data": {}}, "undo": None, "locked_by": "", "given_key": None},
 }
 
 

@@ -89,7 +89,7 @@ EXEMPT: dict[type[Model], tuple[str, ...]] = {
     models.StatisticsCursor: ("last_minute",),
     models.Submission: ("key",),
     models.Suspension: ("exempt_jobs",),
-    models.TaskBatch: ("status",),
+    models.TaskBatch: ("status", "enqueued_callbacks"),
     models.TaskCanvas: ("name",),
     models.TaskRun: (*_CALL, "status", "worker"),
     models.TypeStatistics: ("type", "numbers"),

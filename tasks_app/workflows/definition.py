@@ -11,7 +11,9 @@ from django.db import transaction
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
+from tasks_app.core.masking import masked_text
 from tasks_app.core.options import OptionArguments
+from tasks_app.engine.dialects import as_json
 from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages, router, store
@@ -84,7 +86,7 @@ class Workflow(HasTask):
             raise InvalidInput(f"The priority of a run is 'high' or 'low', not {priority!r}.")
         meta = {"priority": priority, "user": user, "account": account, "session": session}
         message = self._message(options, encrypt, **meta)
-        return self._start_all({self._id_for(key): message})[0]
+        return self._start_all({self._id_for(key): message}, key)[0]
 
     @leaves_no_session
     def start_many(self, each_options: Iterable[Mapping[str, Any]]) -> list[WorkflowHandle]:
@@ -111,10 +113,12 @@ class Workflow(HasTask):
     astart_many = async_form(start_many)
     aget = async_form(get)
 
-    def _start_all(self, by_id: Mapping[str, Message]) -> list[WorkflowHandle]:
+    def _start_all(self, by_id: Mapping[str, Message], key: Key | None = None) -> list[WorkflowHandle]:
         store_name = store.default()
         with progressing() as progress:
             for run in progress.create(store_name, by_id):
+                if key is not None and not messages.is_encrypted(run.message):
+                    run.given_key = masked_text(str(key), as_json(run.message))  # It is only ever shown.
                 progress.advance(run)
         return [WorkflowHandle(run_id, store_name) for run_id in by_id]
 

@@ -187,6 +187,20 @@ def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
         )
 
 
+def why_never_resumable(run: WorkflowRun) -> str | None:
+    """What `resume` would refuse with however long one waited. It changes nothing."""
+    if reason := run_steps.why_not_resumable(run):
+        return reason
+    try:
+        if undoing.is_complete(run):
+            undoing.first_to_repeat(run)
+        elif not (run.workflow or run.meta.get("wait_for") or run.meta.get("wait_batch")):
+            _last_message_again(run)
+    except (WrongState, MissingKey) as refusal:
+        return str(refusal).removesuffix(".")
+    return None
+
+
 def take_up_if_free(progress: Progress, run: WorkflowRun) -> str | None:
     return STILL_HELD if locks.holder_of(run) else _take_up(progress, run)
 

@@ -132,13 +132,21 @@ def _partly_failed_map(run: WorkflowRun, after_id: int) -> RecordedStep | None:
     return None
 
 
+def first_undone(run: WorkflowRun) -> RecordedStep:
+    """Return the step that a run which is undone would resume at, or raise WrongState if it must not."""
+    succeeded = (
+        run.recorded_steps.filter(status=Status.SUCCEEDED).only("run", "name", "number").order_by("id")
+    )
+    first = succeeded.filter(has_undo=True)[0]
+    kept = succeeded.filter(id__gt=first.pk, has_undo=False, kind__in=[Kind.RUN, Kind.CALL, Kind.MAP]).first()
+    if kept := kept or _partly_failed_map(run, first.pk):
+        raise WrongState(f"that would repeat the step {kept.name!r}, which has no undo; start another run")
+    return first
+
+
 def forget_undone(run: WorkflowRun) -> None:
     """Turn a run that is undone back to the first step that was."""
-    succeeded = run.recorded_steps.filter(status=Status.SUCCEEDED).order_by("id")
-    first = succeeded.filter(has_undo=True).values_list("id", flat=True)[0]
-    kept = succeeded.filter(id__gt=first, has_undo=False, kind__in=[Kind.RUN, Kind.CALL, Kind.MAP]).first()
-    if kept := kept or _partly_failed_map(run, first):
-        raise WrongState(f"that would repeat the step {kept.name!r}, which has no undo; start another run")
+    first, succeeded = first_undone(run).pk, run.recorded_steps.filter(status=Status.SUCCEEDED)
     # The events that have come since will not be sent again, so they end the same waits once more.
     ended_waits = succeeded.filter(id__gt=first, kind=Kind.EVENT, result__isnull=False)
     for name, count in Counter(ended_waits.values_list("name", flat=True)).items():

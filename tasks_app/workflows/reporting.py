@@ -46,7 +46,7 @@ def _subject(run: WorkflowRun, otherwise: str, part: str = "") -> Subject:
     return Subject(
         key=name,
         name=name,
-        command=f"{part} of {noun} {run.key}" if part else f"{noun} {run.key}",
+        command=f"{part} of {noun} {run.id_with_key}" if part else f"{noun} {run.id_with_key}",
         run=run,
         started_at=run.created_at,
         run_succeeded=run.status == WorkflowRun.Status.DONE,

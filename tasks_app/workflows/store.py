@@ -100,6 +100,7 @@ def _revise(run: WorkflowRun, now: datetime) -> dict[str, object]:
         run.deadline = None
     return {
         "message": encrypted.document(run),
+        "given_key": run.given_key,
         "revision": run.revision,
         "status": _text(run.status),
         "workflow": run.workflow,

@@ -58,6 +58,18 @@ def is_under_way(run: WorkflowRun) -> bool:
     return has_begun(run) and not run.finished_at
 
 
+def has_failed(run: WorkflowRun) -> bool:
+    """Whether the run is over with an undo still owed. A function notes its undos only when all are done."""
+    if not (run.finished_at and has_begun(run)):
+        return False
+    record = record_of(run)
+    return not record.undone or any(step in run.meta.get("log", ()) for step in record.tasks)
+
+
+def is_complete(run: WorkflowRun) -> bool:
+    return bool(run.finished_at) and has_begun(run) and not has_failed(run)
+
+
 def begin(run: WorkflowRun, ending: Status) -> None:
     with _changing(run) as record:
         record.ending, record.error = ending, run.error
@@ -113,6 +125,17 @@ def rewind(run: WorkflowRun) -> None:
         run.meta.pop("undone", None)
         run.meta["log"], run.undo = [], None
         return
+    again, run.message = _to_repeat(run)
+    run.step, run.steps_ahead, run.undo = again[0], [*again, *(run.steps_ahead or ())], None
+
+
+def first_to_repeat(run: WorkflowRun) -> str:
+    """Return the step that `rewind` would turn the run back to, or raise what that would raise."""
+    return str(recorded.first_undone(run)) if recorded.is_function(run) else _to_repeat(run)[0][0]
+
+
+def _to_repeat(run: WorkflowRun) -> tuple[list[str], messages.Message]:
+    """The steps of a list that has been undone, and the message for the first of them."""
     undone, log = record_of(run).undone, run.meta["log"]
     first = undone[-1]
     again = log[log.index(first) :]
@@ -121,8 +144,7 @@ def rewind(run: WorkflowRun) -> None:
     given = last_attempt(run.pk, first).data["message"]
     if masking.has_masked_secret(given):  # The run was done once, and has been sent on since.
         raise WrongState(f"the history no longer has the secrets of the step {first!r}; start another run")
-    run.message = given
-    run.step, run.steps_ahead, run.undo = first, [*again, *(run.steps_ahead or ())], None
+    return again, given
 
 
 def result_of(run_id: int, step: str) -> object:

@@ -85,6 +85,8 @@ def test_the_task_of_a_silent_worker_is_not_plainly_running(cluster, admin_clien
     wait_until(lambda: not Worker.objects.alive().exists() and shown_by_command(handle)["obstacles"])
 
     assert all("worker silent" in read(admin_client, path) for path in paths)
+    call_command("tasks", "list", stdout=(listed := StringIO()))
+    assert "running, worker silent" in listed.getvalue()
     assert "Its worker has gone silent" in shown_by_command(handle)["obstacles"][0]
 
 

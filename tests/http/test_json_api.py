@@ -11,7 +11,7 @@ from tasks_app import jobs
 from tasks_app.models import ApiToken, FutureTask, LoggedAction, TaskRun, Tenant, WorkerTask
 from tasks_app.operations import paging
 from tasks_app.testing import run_due
-from tests.sample import flow_control, flows, functions
+from tests.sample import batched, flow_control, flows, functions
 from tests.sample.basics import add, echo, fail
 from tests.support.jobs import STEPS, work
 from tests.support.statements import round_trips
@@ -299,6 +299,34 @@ def test_a_batch_takes_no_round_trip_for_each_member_and_still_admits_them(root)
     root.post("batches", {"tasks": [limited, {"type": echo.type}, limited]}, 429)
 
     assert (WorkerTask.objects.count(), FutureTask.objects.count()) == (20, 20)
+
+
+def test_a_batch_has_its_callbacks(root):
+    callbacks = {"on_finish": batched.finished.type, "on_success": batched.succeeded.name}
+    batch = root.post("batches", {"tasks": [{"type": fail.type}], **callbacks}, 201)["id"]
+
+    work()
+
+    called, uncalled = root.get(f"batches/{batch}")["callbacks"]
+    assert root.get(f"tasks/{called['task_id']}")["type"] == called["type"] == batched.finished.type
+    assert uncalled == {"when": "on_success", "type": batched.succeeded.name, "task_id": None}
+
+
+def test_a_run_that_cannot_resume_is_started_again(root):
+    run = batched.trip.start({"fails": ["pay"]}, key=77)
+    path = f"workflow-runs/{run.id}"
+    root.post(f"{path}/start-again", expect=409)
+    work()
+    assert (root.get(path)["key"], root.get(path)["undo"]) == ("77", "complete")
+
+    successor = root.post(f"{path}/start-again")
+
+    assert (successor["status"], successor["options"], successor["key"]) == (
+        "pending",
+        {"fails": ["pay"]},
+        None,
+    )
+    root.post(f"{path}/start-again", expect=409)
 
 
 def test_queues_and_limits(root):

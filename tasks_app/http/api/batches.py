@@ -1,6 +1,7 @@
 """Batches."""
 
 from datetime import datetime
+from typing import Literal
 
 from django.db.models import Q
 from ninja import Query, Router, Status
@@ -14,7 +15,7 @@ from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Output, Pa
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import NewTask, check_types
 from tasks_app.models import TaskBatch
-from tasks_app.operations import actions, starts, states
+from tasks_app.operations import actions, batch_callbacks, starts, states
 from tasks_app.operations.paging import Source
 
 MOST_TASKS = 1000
@@ -29,12 +30,19 @@ class Counts(Output):
     cancelled: int
 
 
+class Callback(Output):
+    when: Literal["on_finish", "on_success"]
+    type: str
+    task_id: int | None = Field(description="Null until it is enqueued.")
+
+
 class Batch(Output):
     id: int
     name: str
     status: TaskBatch.Status
     is_cancelled: bool
     counts: Counts
+    callbacks: list[Callback]
     created_at: datetime
     finished_at: datetime | None
 
@@ -75,9 +83,7 @@ def start_batch(request: Request, body: NewBatch, key: IdempotencyKey = None) ->
 def list_batches(request: Request, query: Query[BatchFilters]) -> Page[Batch]:
     base.viewer(request, TaskBatch)
     wanted = query.equal("name") & (states.BATCHES[query.status].rows if query.status else Q())
-    rows, rest = query.rows(
-        Source(TaskBatch.objects.all(), wanted), TaskBatch.objects.defer("on_finish", "on_success")
-    )
+    rows, rest = query.rows(Source(TaskBatch.objects.all(), wanted), TaskBatch.objects.all())
     return Page[Batch](items=_counted(rows), next=rest)
 
 
@@ -102,4 +108,11 @@ def retry_batch(request: Request, id: Id) -> Batch:
 
 def _counted(rows: list[TaskBatch]) -> list[Batch]:
     counts = members.counts([row.pk for row in rows])
-    return [Batch.of(row, counts=Counts.of(counts[row.pk])) for row in rows]
+    return [
+        Batch.of(
+            row,
+            counts=Counts.of(counts[row.pk]),
+            callbacks=[*map(Callback.of, batch_callbacks.of_batch(row))],
+        )
+        for row in rows
+    ]

@@ -19,7 +19,7 @@ from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import access, actions, starts, task_facts, task_rows
+from tasks_app.operations import access, actions, starts, task_facts
 from tasks_app.operations.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
 from tasks_app.operations.task_rows import TaskRow
 
@@ -61,6 +61,7 @@ class TaskSummary(Output):
     name: str | None
     queue: str
     status: LiveStatus | Literal["cancelling"] | FinalStatus
+    worker_is_silent: bool = Field(description="It counts as running, but its worker no longer reports.")
     attempt: int
     external_id: str | None = Field(description="Its id in Celery.")
     enqueued_at: datetime
@@ -147,8 +148,8 @@ def list_tasks(request: Request, query: Query[TaskFilters]) -> Page[TaskSummary]
     if not (allowed := [each for each in sources if access.may_view(request.auth, each.rows.model)]):
         base.viewer(request, sources[0].rows.model)
     ids, rest = query.ids(*allowed)
-    rows = task_rows.summaries(ids, base.ERROR_EDGE)
-    return Page[TaskSummary](items=[TaskSummary(**task_facts.summary(row)) for row in rows], next=rest)
+    found = task_facts.summaries(ids, base.ERROR_EDGE)
+    return Page[TaskSummary](items=[TaskSummary(**facts) for facts in found], next=rest)
 
 
 @router.get("/tasks/{id}", response=or_refusal(Task))

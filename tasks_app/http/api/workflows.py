@@ -19,7 +19,7 @@ from tasks_app.models.workflows import WORKFLOW
 from tasks_app.operations import access, actions, diagnosis, recorded_steps, starts, states, task_rows
 from tasks_app.operations.bulk_action import Action
 from tasks_app.operations.paging import Source
-from tasks_app.workflows import Workflow, messages, store
+from tasks_app.workflows import Workflow, messages, restarting, store, undoing
 
 RunId = Annotated[str, Path(max_length=32, pattern=base.ONE_LINE)]
 
@@ -30,6 +30,7 @@ router = Router(tags=["workflows"])
 
 class WorkflowRunSummary(Output):
     id: str
+    key: str | None = Field(description="What it was started with, masked. Null for an encrypted run.")
     workflow: str
     status: str
     step: str
@@ -58,6 +59,9 @@ class WorkflowRun(WorkflowRunSummary):
     options: Any
     result: Any
     error: str
+    undo: Literal["complete", "failed"] | None = Field(
+        description="For a run that is over, and was being undone."
+    )
     obstacles: list[str]
     attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} at its steps, oldest first.")
     recorded_steps: list[RecordedStep] = Field(description=f"A function's last {STEPS_SHOWN}, oldest first.")
@@ -123,7 +127,9 @@ def list_workflow_runs(request: Request, query: Query[WorkflowRunFilters]) -> Pa
     rows, rest = query.rows(
         Source(found, wanted), models.WorkflowRun.objects.defer("message", "steps_ahead", "undo")
     )
-    return Page[WorkflowRunSummary](items=[WorkflowRunSummary.of(run, id=run.key) for run in rows], next=rest)
+    return Page[WorkflowRunSummary](
+        items=[WorkflowRunSummary.of(run, id=run.key, key=run.given_key) for run in rows], next=rest
+    )
 
 
 @router.get("/workflow-runs/{id}", response=or_refusal(WorkflowRun))
@@ -138,8 +144,16 @@ def cancel_workflow_run(request: Request, id: RunId) -> WorkflowRun:
 
 @router.post("/workflow-runs/{id}/resume", response=or_refusal(WorkflowRun))
 def resume_workflow_run(request: Request, id: RunId) -> WorkflowRun:
-    """Take up a failed or cancelled run at the step where it ended."""
+    """Take up a failed or cancelled run at the step where it ended. An undone one repeats those steps."""
     return _act(request, id, actions.resume_workflow_runs)
+
+
+@router.post("/workflow-runs/{id}/start-again", response=or_refusal(WorkflowRun))
+def restart_workflow_run(request: Request, id: RunId) -> WorkflowRun:
+    """For a run that can never resume: start another with the same options, and return that."""
+    user = base.operator(request, models.WorkflowRun)
+    base.act(user, actions.restart_workflow_runs, run := _find(user, id))
+    return _details(_find(user, restarting.next_id(run)))
 
 
 @router.post("/workflow-runs/{id}/events", response=or_refusal(Delivery))
@@ -179,6 +193,8 @@ def _details(run: models.WorkflowRun) -> WorkflowRun:
     return WorkflowRun.of(
         run,
         id=run.key,
+        key=run.given_key,
+        undo="failed" if undoing.has_failed(run) else "complete" if undoing.is_complete(run) else None,
         options=messages.part(messages.part(message, "data"), "options"),
         result=messages.result(message),
         error=masking.masked_text(run.error, json.dumps(run.message)),

@@ -61,10 +61,12 @@ class Command(BelfryCommand):
         while position and len(ids) < limit:  # One look tests only so many rows, and older ones may match.
             older, position = paging.ids(sources, position, limit - len(ids))
             ids += older
-        tasks = [*map(task_facts.summary, task_rows.summaries(ids, ERROR_EDGE))]
+        tasks = task_facts.summaries(ids, ERROR_EDGE)
         if json:
             self.write_json(tasks)
         else:
+            for task in tasks:
+                task["status"] += ", worker silent" if task["worker_is_silent"] else ""
             self.stdout.write(_table(tasks, COLUMNS) if tasks else "There are no such tasks.")
         if position and not json:
             self.warn(f"There may be more. --before {position} lists them.")

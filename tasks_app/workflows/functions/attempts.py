@@ -18,6 +18,7 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import step_runner
 from tasks_app.engine import db_errors, outcomes
 from tasks_app.exceptions import InvalidInput, Retry
+from tasks_app.models import RunStatus
 from tasks_app.workflows.functions.replay import Replay
 from tasks_app.workflows.recorded import Record, Status
 
@@ -155,7 +156,7 @@ def _count_failure(
         text = encryption.PLACEHOLDER
     reason = f"Attempt {record.attempts} at the step {record.name!r} failed: {name}: {text}"
     logger.warning("%s", reason)
-    _pause(replay, record, when, reason)
+    _pause(replay, record, when, reason, has_failed=True)
 
 
 def _give_up(replay: Replay, record: Record, name: str, text: str) -> None:
@@ -163,9 +164,11 @@ def _give_up(replay: Replay, record: Record, name: str, text: str) -> None:
     replay.save(record, Status.FAILED)
 
 
-def _pause(replay: Replay, record: Record, when: Any, reason: str) -> NoReturn:
+def _pause(replay: Replay, record: Record, when: Any, reason: str, *, has_failed: bool = False) -> NoReturn:
     replay.save(record, Status.RETRYING)
     outcome = outcomes.postponed(replay.task, Retry(when))
     if outcome.next_attempt:
         outcome.error = reason
+        if has_failed:  # That costs the function's task no attempt, and is in the log already.
+            outcome.status, replay.task.failed_as_expected = RunStatus.FAILED, True
     replay.unwind(outcome)
