@@ -1,13 +1,15 @@
-"""The pages that run a job for slots of one's choice."""
+"""The pages that run a job for slots, or with parameters, of one's choice."""
 
 from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
+from tasks_app.admin.forms.params import ParamsForm
 from tasks_app.admin.guard import require
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError, WrongState
@@ -19,13 +21,32 @@ from tasks_app.templatetags.belfry_admin import list_url, url_of
 SLOTS_SHOWN = 50
 
 
-class SlotForm(forms.Form):
+class RequestForm(forms.Form):
+    """Its cleaned data have `params`, from a form of their own."""
+
+    def __init__(self, request: HttpRequest, job: Job) -> None:
+        super().__init__(request.POST or None)
+        self.params = ParamsForm(request.POST or None, job)
+
+    def clean(self) -> None:
+        if not self.params.is_valid():
+            raise ValidationError("Please correct the parameters below.")
+        self.cleaned_data["params"] = self.params.cleaned_data
+
+
+class SlotForm(RequestForm):
     slot = forms.CharField(
         help_text="The time that the run stands for, such as 2027-03-01 09:00. 09:00 is the last such time."
     )
 
+    def __init__(self, request: HttpRequest, job: Job) -> None:
+        super().__init__(request, job)
+        if job.params:
+            self.fields["slot"].required = False
+            self.fields["slot"].help_text += " Empty: the time of the request."
 
-class BackfillForm(forms.Form):
+
+class BackfillForm(RequestForm):
     start = forms.CharField(label="From", help_text="Such as 2027-03-01, or 2027-03-01 09:00.")
     end = forms.CharField(label="Until", initial="now", help_text="A date includes all of that day.")
     rerun = forms.BooleanField(label="Repeat what has succeeded", required=False)
@@ -33,22 +54,26 @@ class BackfillForm(forms.Form):
     @property
     def fingerprint(self) -> str:
         """The same for the same answers."""
-        return str(db.digest(*(field.data for field in self)))
+        return str(db.digest(*(field.data for form in (self, self.params) for field in form)))
 
 
 class JobSlots(BelfryAdmin):
     def run_for_slot_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
-        job, form = self._operable(request, job_id), SlotForm(request.POST or None)
+        job = self._operable(request, job_id)
+        form = SlotForm(request, job)
         if form.is_valid():
             try:
-                run = starts.run_job(request.user, job, slot=form.cleaned_data["slot"])
+                slot, params = form.cleaned_data["slot"] or None, form.cleaned_data["params"]
+                run = starts.run_job(request.user, job, slot=slot, params=params)
                 return HttpResponseRedirect(url_of("jobrun", run.pk))
             except BelfryError as refusal:
                 form.add_error(None, str(refusal))
-        return self._form_page(request, job, {"title": f"Run {job} for a slot", "form": form, "verb": "Run"})
+        title = f"Run {job} {'with parameters' if job.params else 'for a slot'}"
+        return self._form_page(request, job, {"title": title, "form": form, "verb": "Run"})
 
     def backfill_view(self, request: HttpRequest, job_id: int) -> HttpResponse:
-        job, form = self._operable(request, job_id), BackfillForm(request.POST or None)
+        job = self._operable(request, job_id)
+        form = BackfillForm(request, job)
         context: Context = {"title": f"Backfill {job}", "form": form, "verb": "Preview"}
         if form.is_valid():
             try:

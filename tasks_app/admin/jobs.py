@@ -19,7 +19,7 @@ from tasks_app.admin.job_slots import JobSlots
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id, time_with_zone
-from tasks_app.jobs import links, open_slots, slots
+from tasks_app.jobs import links, open_slots, params, slots
 from tasks_app.jobs.slots import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import access, action_log, actions, diagnosis, job_rows, states, wording
@@ -89,7 +89,7 @@ class JobAdmin(JobEditing, JobSlots):
     def buttons(self, request: HttpRequest, row: Job) -> Buttons:
         buttons = super().buttons(request, row)
         buttons.labels.pop("delete", None)  # Its page has a link, which leads back to the list afterwards.
-        if row.runs.requested().exists():
+        if row.runs.requested().filter(given_params=None).exists():
             buttons.labels.pop("run_now", None)
         return buttons
 
@@ -143,6 +143,7 @@ class JobAdmin(JobEditing, JobSlots):
             "has_slots": has_slots(job),
             "steps": wording.steps(job.steps),
             "options": wording.job_options(job),
+            "params": params.shown(job.params),
             "runs": [(run, remark(run)) for run in runs],
             "obstacles": list(diagnosis.of_job(job, request.user)),
             "may_change": self.has_change_permission(request, job),

@@ -18,6 +18,7 @@ from tasks_app.exceptions import InvalidInput
 
 MASK = "********"
 SHOWN_HEADER = "shown_arguments"
+PARAMS_HEADER = "belfry_params"  # On the steps of a job: the parameters of their run.
 IN_DATA = True  # As that header's value: the real arguments are gone, and the data is what is shown of them.
 # Anything shorter turns up in ordinary text, which masking its repeats would only garble.
 SHORTEST_SECRET = 4
@@ -261,6 +262,15 @@ def named_json(task_type: str, stored: str) -> str:
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.encode(named(task_type, codec.decode(stored))).decode()
     return stored
+
+
+def inputs_json(task_type: str, data: str, headers: str | None) -> str:
+    """As `named_json`, with the parameters that a job's step has. A task may repeat the secrets of both."""
+    arguments = named_json(task_type, data)
+    if headers and f'"{PARAMS_HEADER}":' in headers:
+        with suppress(msgspec.DecodeError):
+            return f"[{arguments},{msgspec.json.encode(codec.decode(headers).get(PARAMS_HEADER)).decode()}]"
+    return arguments
 
 
 def _parameter_names(task_type: str, count: int) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tasks_app.core import codec, encryption, masking
-from tasks_app.core.masking import IN_DATA, MASK, SHOWN_HEADER
+from tasks_app.core.masking import IN_DATA, MASK, PARAMS_HEADER, SHOWN_HEADER
 
 RESULT_HEADER = "shown_result"  # The result as pages show it, if it repeats a secret that is gone.
 CELERYS_JOIN = "celery.chord_unlock"  # Its arguments are the rest of a canvas.
@@ -40,6 +40,9 @@ def trimmed(task_type: str, data: str, headers: str | None, result: str | None =
         if not isinstance(kept, dict):
             return UNCHANGED
         _trim_message(kept)
+        if PARAMS_HEADER in kept:
+            _note_shown_result(kept, result, masking.inputs_json(task_type, data, headers))
+            kept[PARAMS_HEADER] = masking.masked_value(kept[PARAMS_HEADER])
         kept_data = data
         if has_secrets or SHOWN_HEADER in kept:
             kept_data = _trim_arguments(task_type, data, kept, result)
@@ -71,15 +74,19 @@ def _trim_arguments(task_type: str, data: str, headers: codec.Object, result: st
     real, arguments = codec.decode(data), masking.named_json(task_type, data)
     shown = masking.shown(task_type, real, headers)
     kept = masking.masked_value(shown, "" if shown is real else arguments)
-    if result is not None:
-        value = codec.decode(result)
-        if (shown_result := masking.masked_value(value, arguments)) != masking.masked(value):
-            headers.setdefault(RESULT_HEADER, shown_result)
+    _note_shown_result(headers, result, arguments)
     if kept == shown and SHOWN_HEADER not in headers and task_type != CELERYS_JOIN:
         return data
     if shown is not real:
         headers[SHOWN_HEADER] = IN_DATA
     return _as_json(kept)
+
+
+def _note_shown_result(headers: codec.Object, result: str | None, inputs: str) -> None:
+    if result is not None:
+        value = codec.decode(result)
+        if (shown := masking.masked_value(value, inputs)) != masking.masked(value):
+            headers.setdefault(RESULT_HEADER, shown)
 
 
 def _as_json(value: Any) -> str:

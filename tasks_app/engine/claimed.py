@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from tasks_app.core import codec, encryption, progress, registry
-from tasks_app.core.masking import named_json, without_repeats
+from tasks_app.core.masking import PARAMS_HEADER, inputs_json, without_repeats
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.core.task_log import TaskLog
@@ -110,6 +110,12 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
         time, zone = headers[SLOT_HEADER].split()
         return datetime.fromisoformat(time).astimezone(ZoneInfo(zone))
 
+    @property
+    def params(self) -> codec.Object:
+        """For a step of a job, the parameters of its run."""
+        params: codec.Object = self.headers.get(PARAMS_HEADER, {})
+        return params
+
     def publish_output(self, output: str) -> None:
         """Set `output`, and show it in the admin while the task still runs."""
         if not isinstance(output, str):
@@ -133,12 +139,16 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
         if self.options.encrypt and self.output and not self.absorbed_by:
             if encryption.is_encrypted(output := str(self.output)):
                 return output
-            return encryption.encrypt(without_repeats(output, named_json(self.type, self.clear_data)))
-        return self.output and without_repeats(self.output, named_json(self.type, self.data))
+            return encryption.encrypt(
+                without_repeats(output, inputs_json(self.type, self.clear_data, self.stored_headers))
+            )
+        return self.output and without_repeats(
+            self.output, inputs_json(self.type, self.data, self.stored_headers)
+        )
 
     def add_to_log(self, line: str) -> None:
         self.logged = self.logged or TaskLog(
-            named_json(self.type, self.clear_data), encrypt=bool(self.options.encrypt)
+            inputs_json(self.type, self.clear_data, self.stored_headers), encrypt=bool(self.options.encrypt)
         )
         self.logged.add(line)
         self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS

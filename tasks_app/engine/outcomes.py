@@ -12,7 +12,7 @@ import msgspec
 
 from tasks_app import conf
 from tasks_app.core import annotated, codec, registry, retries
-from tasks_app.core.masking import masked_text, named_json
+from tasks_app.core.masking import PARAMS_HEADER, inputs_json, masked_text
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine import clock, db
 from tasks_app.engine.checkpoints import is_hand_over
@@ -110,7 +110,7 @@ def _pause(task: ClaimedTask) -> float:
 def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
     """An ending that no other attempt follows, however many are left."""
     # An error is copied to many places, so it is rid of the task's secrets here, before it is stored.
-    arguments = named_json(task.type, task.data)
+    arguments = inputs_json(task.type, task.data, task.stored_headers)
     if isinstance(error, str):
         return Outcome(task, status, error=masked_text(error, arguments))
     trace = traceback.TracebackException.from_exception(_without_callers(error))
@@ -167,7 +167,11 @@ def handed_over(task: ClaimedTask) -> Outcome:
 
 
 def postponed(task: ClaimedTask, request: Retry) -> Outcome:
-    kept = {SLOT_HEADER: task.headers[SLOT_HEADER]} if task.slot else {}
+    kept = {
+        name: task.headers[name]
+        for name in (SLOT_HEADER, PARAMS_HEADER)
+        if task.slot and name in task.headers
+    }
     try:
         when = checked_moment("The time of a Retry", request.when)
         data = None if request.data is None else _encoded(task, request.data)

@@ -1,5 +1,6 @@
 """Running a job for past slots. A backfill is a set of runs, and has the id of its first."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
@@ -11,6 +12,7 @@ from django.db.models import QuerySet
 from tasks_app.engine import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import bookmarks, definitions, fields, links, progress, runs, slots
+from tasks_app.jobs import params as job_params
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.jobs.runs import Time
 from tasks_app.models import Job, JobRun
@@ -48,17 +50,26 @@ def runs_of(backfill_id: int) -> QuerySet[JobRun]:
 
 
 def backfill(
-    job: JobReference, start: Time, end: Time, *, rerun: bool = False, dry_run: bool = False, by: Any = None
+    job: JobReference,
+    start: Time,
+    end: Time,
+    *,
+    rerun: bool = False,
+    dry_run: bool = False,
+    params: Mapping[str, Any] | None = None,
+    by: Any = None,
 ) -> Backfill:
     """Run the past slots from start to end, both included. With `rerun`, also those that have succeeded."""
     if dry_run:
-        return _plan(definitions.get(job), start, end, rerun)
+        job_params.checked(current := definitions.get(job), params)
+        return _plan(current, start, end, rerun)
     request = {"status": Status.DUE, "trigger": JobRun.Trigger.BACKFILL, "triggered_by": fields.username(by)}
     with transaction.atomic():
         current = runs.lock_active(job)
+        given = job_params.columns(current, job_params.checked(current, params))
         if not (plan := _plan(current, start, end, rerun)).slots:
             return plan
-        shared = {"job_id": current.pk, "version": current.version, **request}
+        shared = {"job_id": current.pk, "version": current.version, **request, **given}
         ids = bulk.insert(JobRun, {"slot": plan.slots}, shared)
         JobRun.objects.filter(id__in=db.listed(ids)).update(backfill_id=ids[0])
         progress.start_waiting([current])

@@ -20,7 +20,7 @@ from tasks_app.core import accounts, codec, registry
 from tasks_app.core.durations import LONGEST_DURATION, to_seconds
 from tasks_app.core.options import MAX_LABEL_LENGTH, OPTION_NAMES, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.jobs import launch, pings
+from tasks_app.jobs import launch, params, pings
 from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
 from tasks_app.models import Tenant
 from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
@@ -147,6 +147,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "schedule": _schedule,
     "steps": _steps,
     "options": lambda value: checked_options(_typed("options", codec.Object, value)),
+    "params": params.checked_defaults,
     "is_active": partial(_typed, "is_active", bool),
     "missed": partial(choice, "missed", Missed),
     "overlap": partial(choice, "overlap", Overlap),

@@ -16,7 +16,7 @@ from tasks_app.engine import bulk, db, owners, recurrence
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import launch, progress, reporting, skips, slots, versions
+from tasks_app.jobs import launch, params, progress, reporting, skips, slots, versions
 from tasks_app.jobs.skips import Skip
 from tasks_app.jobs.slots import Stretch
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
@@ -47,6 +47,7 @@ class DueJob(NamedTuple):
     tenant_id: int | None
     spread: float | None
     ping_urls: object
+    params: object
 
 
 def _could_not_fire(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:
@@ -97,6 +98,7 @@ class _Firing:
         self._read_unfinished([job for job in jobs if job.overlap != Overlap.ALLOW])
         self._first_tasks: dict[int, NewTask] = {}
         self._zones: dict[int, str] = {}
+        self._params: dict[int, params.Values] = {}
         self._new: list[tuple[DueJob, datetime, str]] = []
         self._skipped: list[Skip] = []
         self._superseded: list[int] = []
@@ -124,6 +126,7 @@ class _Firing:
         try:
             schedule = slots.schedule_from(job.schedule_text)
             self._first_tasks[job.id] = launch.task_for(job.name, job.steps, job.options, 0, job.tenant_id)
+            self._params[job.id] = params.complete(job.params, None)
         except MissingExtra as error:
             return self._put_off(job, bookmark, str(error))
         except InvalidInput as error:
@@ -186,15 +189,24 @@ class _Firing:
         if self._superseded:
             JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
         skips.record(self._skipped, self._now)
+        shown = {job_id: params.stored(params.shown(values)) for job_id, values in self._params.items()}
         rows = [
-            {"job_id": job.id, "version": job.version, "slot": slot, "status": str(status)}
+            {
+                "job_id": job.id,
+                "version": job.version,
+                "slot": slot,
+                "status": str(status),
+                "params": shown[job.id],
+            }
             for job, slot, status in self._new
         ]
         tasks = defaultdict(list)
         for (job, slot, status), run_id in zip(self._new, bulk.insert_rows(JobRun, rows), strict=True):
             if status == Status.RUNNING:
                 first, zone = self._first_tasks[job.id], self._zones[job.id]
-                tasks[job.id].append(launch.for_run(first, Owner(JOB, run_id), slot, zone))
+                tasks[job.id].append(
+                    launch.for_run(first, Owner(JOB, run_id), slot, zone, self._params[job.id])
+                )
                 reporting.changed(job, run_id, status)
         return tasks
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine import bulk, db
-from tasks_app.jobs import follow_up_skips, links, skips, slots
+from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs import follow_up_skips, links, params, skips, slots
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import Missed, Overlap
@@ -57,21 +58,30 @@ def ending_in_words(job: Job, run: JobRun) -> str:
 
 
 def store(wanted: Sequence[Wanted]) -> None:
-    """Store them as waiting runs."""
-    rows = [
-        {
-            "job_id": job.pk,
-            "version": job.version,
-            "status": str(Status.DUE),
-            "trigger": str(JobRun.Trigger.FOLLOW_UP),
-            "triggered_by": ", ".join(f"{run.job.name} #{run.pk}" for run in after)[-MAX_LABEL_LENGTH:],
-            "slot": slot,
-            "slot_zone": zone,
-            "backfill_id": next((run.backfill_id for run in reversed(after) if run.backfill_id), None),
-        }
-        for job, slot, zone, after in wanted
-    ]
+    """Store them as waiting runs, or as skipped ones if the parameters that they inherit do not fit."""
+    rows, refused = [], []
+    for job, slot, zone, after in wanted:
+        try:
+            given = params.inherited(job, after)
+        except InvalidInput as error:
+            stretch = Stretch(JobRun.SkipReason.UNMET, slot, slot)
+            refused.append(follow_up_skips.Skipped(job, stretch, zone, None, str(error).removesuffix(".")))
+            continue
+        rows.append(
+            {
+                "job_id": job.pk,
+                "version": job.version,
+                "status": str(Status.DUE),
+                "trigger": str(JobRun.Trigger.FOLLOW_UP),
+                "triggered_by": ", ".join(f"{run.job.name} #{run.pk}" for run in after)[-MAX_LABEL_LENGTH:],
+                "slot": slot,
+                "slot_zone": zone,
+                "backfill_id": next((run.backfill_id for run in reversed(after) if run.backfill_id), None),
+                **params.columns(job, given),
+            }
+        )
     bulk.insert_rows(JobRun, rows)
+    follow_up_skips.record(refused)
 
 
 def skip_overlapping(jobs: Collection[Job]) -> None:

@@ -43,6 +43,7 @@ class Entry(msgspec.Struct):
     params: list[Any] | Arguments | None = None
     maximum_parallel_instances: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tz: str | None = None
+    job_params: Any = None  # The job's `params`, since here that name stands for the function's arguments.
 
 
 def five_field_cron(expression: str, tz: str | None = None) -> Cron:
@@ -112,6 +113,7 @@ def _definition(given: Any, origin: str | None) -> Columns:
         "name": name,
         "schedule": five_field_cron(entry.schedule, entry.tz),
         "steps": [_step(entry)],
+        "params": entry.job_params,
         "origin": SETTINGS_ORIGIN,
     }
     fields.checked(definition)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from tasks_app.core import codec, registry, retries
+from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.core.names import is_function
 from tasks_app.core.options import DEFAULT_QUEUE, KEY_OPTIONS, TaskOptions
 from tasks_app.engine import drafts
@@ -51,10 +52,11 @@ def _task(task_type: str, data: str, given: codec.Object) -> NewTask:
 drafts.makers[JOB] = _task
 
 
-def for_run(task: NewTask, owner: Owner, slot: datetime, zone: str) -> NewTask:
+def for_run(task: NewTask, owner: Owner, slot: datetime, zone: str, params: codec.Object) -> NewTask:
     if (draft := task.headers.get(drafts.HEADER)) and "queue" not in draft["options"]:
         task = replace(task, options=task.options.replace(queue=drafts.queue()))
-    return replace(task, owner=owner, headers=task.headers | slot_headers(slot, zone))
+    headers = task.headers | slot_headers(slot, zone) | ({PARAMS_HEADER: params} if params else {})
+    return replace(task, owner=owner, headers=headers)
 
 
 def slot_headers(slot: datetime, zone: str) -> codec.Object:

@@ -32,7 +32,7 @@ SLOTS_AT_ONCE = 1000
 SLOTS_SHOWN = 20
 _RUN_FIELDS = (
     *("job", "status", "trigger", "slot", "last_slot", "skip_reason"),
-    *("triggered_at", "started_at", "finished_at", "backfill_id"),
+    *("triggered_at", "started_at", "finished_at", "backfill_id", "given_params"),
 )
 
 

@@ -16,7 +16,17 @@ from tasks_app.engine.enqueue import enqueue_all
 from tasks_app.engine.new_tasks import Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import bookmarks, follow_ups, launch, open_slots, reporting, skips, slots, versions
+from tasks_app.jobs import (
+    bookmarks,
+    follow_ups,
+    launch,
+    open_slots,
+    params,
+    reporting,
+    skips,
+    slots,
+    versions,
+)
 from tasks_app.models import Job, JobRun, JobVersion, OpenSlot, RunStatus
 from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap
@@ -38,11 +48,11 @@ _COUNTERS = (
 # All that starting its runs reads of a job. Loading the rest would take as long again.
 JOB_FIELDS = (
     *("name", "tenant", "version", "is_active", "deleted_at", "steps", "options", "schedule"),
-    *("overlap", "missed", "max_parallel_runs", "ping_urls"),
+    *("overlap", "missed", "max_parallel_runs", "ping_urls", "params"),
 )
 _RUN_FIELDS = (
     *(*_PROGRESS, "job", "version", "was_resumed", "cancel_requested"),
-    *("slot", "slot_zone", "triggered_at", "backfill_id"),
+    *("slot", "slot_zone", "triggered_at", "backfill_id", "params", "given_params"),
 )
 
 
@@ -217,23 +227,27 @@ def _definitions(runs: list[JobRun]) -> Mapping[int, Definition]:
 
 def _launch(runs: list[JobRun], now: datetime, *, retry_batches: bool = False) -> None:
     """Enqueue the step that each run is at, or its waiter. If the step is damaged, the run fails."""
-    tasks, definitions = [], _definitions(runs)
+    tasks, outdated, definitions = [], [], _definitions(runs)
     for run in runs:
         definition, owner = definitions[run.pk], Owner(JOB, run.pk, run.step)
         try:
             task = launch.task_for(
                 definition.name, definition.steps, definition.options, run.step, run.job.tenant_id
             )
+            values = params.complete(definition.params, run.given_params)
         except InvalidInput as error:
             run.status, run.error, run.finished_at = Status.FAILED, str(error), now
             run.exit_code = COULD_NOT_RUN
             reporting.fault(run)
             continue
+        if (shown := params.shown(values)) != run.params:  # It starts or resumes in a later version.
+            outdated.append({"id": run.pk, "params": params.stored(shown)})
         if run.awaited_batch:
             tasks.append(waiting.waiter(run.awaited_batch, owner, task.options.queue, retry=retry_batches))
         else:
             zone = run.slot_zone or slots.zone_of(definition)
-            tasks.append(launch.for_run(task, owner, run.slot or run.triggered_at, zone))
+            tasks.append(launch.for_run(task, owner, run.slot or run.triggered_at, zone, values))
+    bulk.update_rows(JobRun, outdated)
     enqueue_all(tasks)
 
 
@@ -247,6 +261,9 @@ def _store(runs: list[JobRun]) -> None:
         bookmarks.note_last_runs([*counted])
     # Steps that succeeded were trimmed at once, so only a run that has failed before has more to let go.
     history.trim_owned(JOB, [run.pk for run in over if run.was_resumed and run.status == Status.SUCCEEDED])
+    unresumable = (run for run in over if run.status == Status.SUCCEEDED or run.job.deleted_at)
+    if spent := [run.pk for run in unresumable if run.given_params]:
+        params.forget_secrets(JobRun.objects.filter(id__in=db.listed(spent)))
     _pass_on(over)
     start_waiting([run.job for run in over])
 

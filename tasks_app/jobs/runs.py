@@ -1,8 +1,8 @@
 """What users can ask of a run, and do to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import transaction
 from django.db.models import OuterRef, QuerySet, Subquery
@@ -10,10 +10,13 @@ from django.db.models import OuterRef, QuerySet, Subquery
 from tasks_app import run_steps
 from tasks_app.api.waiting import wait_for
 from tasks_app.core.durations import Duration
+from tasks_app.core.masking import MASK
 from tasks_app.engine import bulk, control, db
+from tasks_app.engine.dialects import as_json
 from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import definitions, fields, progress, slots, versions
+from tasks_app.jobs import params as job_params
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import JOB
@@ -36,51 +39,82 @@ _RESUMED = {
 }
 
 
+class Request(NamedTuple):
+    job: Job
+    slot: datetime | None = None
+    params: job_params.Values | None = None
+
+    @property
+    def key(self) -> tuple[int, datetime | None, str | None]:
+        return self.job.pk, self.slot, job_params.stored(self.params)
+
+
+class Granted(NamedTuple):
+    run_id: int
+    is_new: bool
+
+
 @leaves_no_session
 def run(
-    job: JobReference, *, slot: Time | None = None, by: Any = None, trigger: str = Trigger.MANUAL
+    job: JobReference,
+    *,
+    slot: Time | None = None,
+    params: Mapping[str, Any] | None = None,
+    by: Any = None,
+    trigger: str = Trigger.MANUAL,
 ) -> JobRun:
-    """Run an active job as soon as it has room. Asking again while that run is held back adds no other.
+    """Run an active job as soon as it has room. Asking for the same while it is held back adds no other.
 
     The steps get the `slot` as their logical time. Without one, they get the time of the request.
+    `params` take the place of the job's defaults.
     """
-    request = {"trigger": fields.choice("The trigger", Trigger, trigger), "triggered_by": fields.username(by)}
+    origin = {"trigger": fields.choice("The trigger", Trigger, trigger), "triggered_by": fields.username(by)}
     with transaction.atomic():
         current = lock_active(job)
         moment = None if slot is None else read_time("slot", slot, current)
         if moment and trigger != Trigger.MANUAL:
             raise InvalidInput("Only a run by hand has a slot of your choice.")
-        [(run_id, _)] = _request([(current, moment)], request)
-        return get_run(run_id)
+        [granted] = _grant([Request(current, moment, job_params.checked(current, params))], origin)
+        return get_run(granted.run_id)
 
 
 @transaction.atomic
-def run_many(
-    wanted: Sequence[tuple[Job, datetime | None]], *, by: Any = None
-) -> list[tuple[int, bool] | None]:
-    """Like `run`. Return each run's id and whether it is new, or None if its job is inactive."""
-    active = {job.pk: job for job in _lock_on_record([job.pk for job, _ in wanted]) if job.is_active}
-    possible = [(active[job.pk], slot) for job, slot in wanted if job.pk in active]
-    made = iter(_request(possible, {"trigger": Trigger.MANUAL.value, "triggered_by": fields.username(by)}))
-    return [next(made) if job.pk in active else None for job, _ in wanted]
+def run_many(wanted: Sequence[Request], *, by: Any = None) -> list[Granted | str]:
+    """Like `run`. Return for each request its run, or why it has none."""
+    active = {job.pk: job for job in _lock_on_record([each.job.pk for each in wanted]) if job.is_active}
+
+    def checked(request: Request) -> Request | str:
+        if (job := active.get(request.job.pk)) is None:
+            return "the job is inactive"
+        if MASK in as_json(request.params):
+            return "its secret parameters are no longer stored, so run the job with parameters"
+        try:
+            return Request(job, request.slot, request.params and job_params.checked(job, request.params))
+        except InvalidInput as refusal:
+            return str(refusal)
+
+    answers = [*map(checked, wanted)]
+    origin = {"trigger": Trigger.MANUAL.value, "triggered_by": fields.username(by)}
+    granted = iter(_grant([each for each in answers if isinstance(each, Request)], origin))
+    return [each if isinstance(each, str) else next(granted) for each in answers]
 
 
-def _request(wanted: list[tuple[Job, datetime | None]], request: dict[str, str]) -> list[tuple[int, bool]]:
-    locked, keys = {job.pk: job for job, _ in wanted}, [(job.pk, slot) for job, slot in wanted]
-    requested = JobRun.objects.requested({slot for _, slot in keys}).filter(job__in=db.listed([*locked]))
+def _grant(wanted: list[Request], origin: dict[str, str]) -> list[Granted]:
+    locked = {each.job.pk: each.job for each in wanted}
+    waiting = JobRun.objects.requested({each.slot for each in wanted}).filter(job__in=db.listed([*locked]))
     # In order of id, the database would be invited to walk through a job's whole history.
-    ids = {
-        (job, slot): pk for pk, job, slot in sorted(requested.values_list("id", "job", "slot"), reverse=True)
-    }
-    new = [key for key in dict.fromkeys(keys) if key not in ids]
+    newest_first = sorted(waiting.values_list("id", "job", "slot", "given_params"), reverse=True)
+    ids = {Request(locked[job], slot, given).key: pk for pk, job, slot, given in newest_first}
+    new = {each.key: each for each in wanted if each.key not in ids}
     rows = [
-        {"job_id": job, "version": locked[job].version, "status": Status.DUE.value, "slot": slot, **request}
-        for job, slot in new
+        {"job_id": job.pk, "version": job.version, "status": Status.DUE.value, "slot": slot, **origin}
+        | job_params.columns(job, given)
+        for job, slot, given in new.values()
     ]
     unclaimed = dict(zip(new, bulk.insert_rows(JobRun, rows), strict=True))
     ids |= unclaimed
     progress.start_waiting(locked.values())
-    return [(ids[key], unclaimed.pop(key, None) is not None) for key in keys]
+    return [Granted(ids[each.key], unclaimed.pop(each.key, None) is not None) for each in wanted]
 
 
 def _lock_on_record(job_ids: Sequence[int]) -> list[Job]:

@@ -9,7 +9,7 @@ from django.db.models.expressions import RawSQL
 
 from tasks_app.engine import bulk, db
 from tasks_app.engine.dialects import as_json
-from tasks_app.jobs import bookmarks, fields, links, skips
+from tasks_app.jobs import bookmarks, fields, links, params, skips
 from tasks_app.jobs.fields import Audit, Columns
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.fields import JSONTextField
@@ -88,7 +88,9 @@ def end(jobs: Sequence[Job]) -> None:
     bulk.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
     db.query(_close_versions(ids, at="deleted_at"))
     bookmarks.of(*ids).delete()
-    skips.drop(JobRun.objects.filter(job__in=db.listed(ids)), JobRun.SkipReason.DELETED)
+    runs = JobRun.objects.filter(job__in=db.listed(ids))
+    skips.drop(runs, JobRun.SkipReason.DELETED)
+    params.forget_secrets(runs.filter(finished_at__isnull=False))
     links.remove(ids)
 
 

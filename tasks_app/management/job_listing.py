@@ -10,7 +10,7 @@ from tasks_app.core import codec
 from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.notation import time_with_zone
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import open_slots
+from tasks_app.jobs import open_slots, params
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import Definition
@@ -53,6 +53,7 @@ def details(job: Job) -> Facts:
     return {
         **summaries([job])[0],
         **{name: getattr(job, name) for name in plain + further},
+        "params": params.shown(job.params),
         "steps": _steps(job),
         "waits_for": [
             f"{time_with_zone(slot, ZoneInfo(zone))}: {each.words}"
@@ -71,6 +72,7 @@ def of_run(run: JobRun) -> Facts:
         "version": run.version,
         "slot": run.slot,
         "backfill": run.backfill_id,
+        "params": run.params,
         "started_at": run.started_at,
         "duration": run.duration,
         "exit_code": run.exit_code,

@@ -10,6 +10,7 @@ from django.db.models.functions import Now
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.models.endings import PendingEnding
+from tasks_app.models.fields import JSONTextField
 from tasks_app.models.jobs import JOB, FollowUp, Job, JobVersion
 from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.runs import TaskRun
@@ -102,6 +103,8 @@ class JobRun(LoadedInBulk):
     slot = models.DateTimeField(null=True, blank=True, help_text="For a skipped stretch, its first slot.")
     slot_zone = models.TextField(null=True, blank=True, help_text="If the slot is another job's.")
     backfill_id = models.BigIntegerField(null=True, blank=True, help_text="The backfill's first run.")
+    params = JSONTextField(null=True, blank=True, help_text="Every parameter's value, masked.")
+    given_params = JSONTextField(null=True, blank=True, help_text="Those that were chosen for it.")
     last_slot = models.DateTimeField(null=True, blank=True)
     slot_count = models.BigIntegerField(db_default=1)
     skip_reason = models.CharField(max_length=10, choices=SkipReason, db_default="", blank=True)

@@ -73,6 +73,7 @@ class Definition(LoadedInBulk):
     schedule = JSONTextField()
     steps = JSONTextField()
     options = JSONTextField(default=dict, blank=True, help_text="Task options for every step.")
+    params = JSONTextField("parameters", null=True, blank=True, help_text="Their defaults, by name.")
     is_active = models.BooleanField(default=True)
     missed = models.CharField("missed slots", max_length=10, choices=Missed, default=Missed.LATEST)
     overlap = models.CharField(max_length=10, choices=Overlap, default=Overlap.WAIT)

@@ -131,7 +131,7 @@ def _facts(event: Event, now: datetime) -> dict[str, str]:
     if outcome := event.outcome:
         task = outcome.task
         key, exit_code = task.id if event.scope == type_scope(task.type) else key, task.exit_code
-        arguments = masking.named_json(task.type, task.data)
+        arguments = masking.inputs_json(task.type, task.data, task.stored_headers)
         shown = masking.shown_json(task.type, task.data, task.stored_headers)
         command = command or f"{task.type} {masking.preview(shown, stored_arguments=arguments)}".removesuffix(
             " {}"

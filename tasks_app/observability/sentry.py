@@ -10,7 +10,7 @@ import sentry_sdk
 from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core import encryption
-from tasks_app.core.masking import masked_text, named_json
+from tasks_app.core.masking import inputs_json, masked_text
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.engine.outcomes import Ended, Outcome
@@ -179,7 +179,7 @@ def _is_dealt_with(ending: Outcome) -> bool:
 
 def _masked(task: ClaimedTask, event: "Event", hint: "Hint") -> "Event":
     """Sentry knows a secret only by a variable's name."""
-    arguments = named_json(task.type, task.data)
+    arguments = inputs_json(task.type, task.data, task.stored_headers)
     _attach_bare_stack(event)
     for exception in event.get("exception", {}).get("values", ()):
         exception["value"] = masked_text(exception.get("value") or "", arguments)

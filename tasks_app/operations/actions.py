@@ -106,18 +106,18 @@ def retry_as(user: User, run: TaskRun, task: WorkerTask) -> None:
 
 @action("Run now", "Queued", objection=objections.to_running_job)
 def run_jobs(user: User, rows: Sequence[Job]) -> Remarks:
-    return _requested(rows, job_runs.run_many([(job, None) for job in rows], by=user))
+    return _requested(rows, job_runs.run_many([job_runs.Request(job) for job in rows], by=user))
 
 
-def _requested(rows: Sequence[Model], runs: list[tuple[int, bool] | None]) -> Remarks:
-    held, remarks = _held([run[0] for run in runs if run]), {}
-    for row, run in zip(rows, runs, strict=True):
-        if run is None:
-            remarks[row.pk] = "the job is inactive"
-        elif not run[1]:
+def _requested(rows: Sequence[Model], answers: list[job_runs.Granted | str]) -> Remarks:
+    held, remarks = _held([each.run_id for each in answers if not isinstance(each, str)]), {}
+    for row, answer in zip(rows, answers, strict=True):
+        if isinstance(answer, str):
+            remarks[row.pk] = answer
+        elif not answer.is_new:
             remarks[row.pk] = "such a run is waiting already"
-        elif run[0] in held:
-            remarks[row.pk] = held[run[0]]
+        elif answer.run_id in held:
+            remarks[row.pk] = held[answer.run_id]
     return remarks
 
 
@@ -170,7 +170,8 @@ def _resumed(runs: Sequence[JobRun], *, current_version: bool) -> Remarks:
 
 @action("Run the job again", "Repeated", objection=objections.to_repeating_job_run)
 def repeat_job_runs(user: User, runs: Sequence[JobRun]) -> Remarks:
-    return _requested(runs, job_runs.run_many([(run.job, run.slot) for run in runs], by=user))
+    wanted = [job_runs.Request(run.job, run.slot, run.given_params) for run in runs]
+    return _requested(runs, job_runs.run_many(wanted, by=user))
 
 
 @action("Cancel", "Cancelled", objection=objections.to_cancelling_run)

@@ -51,13 +51,15 @@ def start_batch(
     return batch.id
 
 
-def run_job(user: User, job: Job, via: str = "", slot: Time | None = None) -> JobRun:
+def run_job(
+    user: User, job: Job, via: str = "", slot: Time | None = None, params: codec.Object | None = None
+) -> JobRun:
     with db.transaction():
         newest_waiting = job.runs.waiting().aggregate(id=Max("id"))["id"] or 0
-        run = jobs.run(job, slot=slot, by=user)
+        run = jobs.run(job, slot=slot, params=params, by=user)
         purpose = f"for the slot {wording.slot(job, run.slot)}" if run.slot else "to run"
         if run.pk > newest_waiting:  # Otherwise such a run was waiting already, and no other was queued.
-            action_log.record(user, [job], f"Queued {purpose}{via}.")
+            action_log.record(user, [job], f"Queued {purpose}{_setting(params)}{via}.")
     return run
 
 
@@ -69,19 +71,24 @@ def backfill_job(
     rerun: bool = False,
     previewed: str | None = None,
     via: str = "",
+    params: codec.Object | None = None,
 ) -> jobs.Backfill:
     """With the `fingerprint` of a preview, run those very slots or none."""
     with db.transaction():
-        backfill = jobs.backfill(job, start, end, rerun=rerun, by=user)
+        backfill = jobs.backfill(job, start, end, rerun=rerun, params=params, by=user)
         if previewed not in (None, backfill.fingerprint):
             raise WrongState(
                 "Nothing was started, since the slots to run are no longer those of the preview."
             )
         if backfill.id:
-            action_log.record(
-                user, [job], f"Started backfill {backfill.id}{via}. {wording.backfill(job, backfill)[0]}"
-            )
+            started = f"Started backfill {backfill.id}{_setting(params)}{via}."
+            action_log.record(user, [job], f"{started} {wording.backfill(job, backfill)[0]}")
     return backfill
+
+
+def _setting(params: codec.Object | None) -> str:
+    """The log outlasts a run and is not erased with it, so it has only their names."""
+    return f" with other values of {', '.join(params)}" if params else ""
 
 
 def start_workflow(

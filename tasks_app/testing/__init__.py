@@ -17,6 +17,7 @@ from tasks_app.celery import publishing
 from tasks_app.core import codec, encryption, registry
 from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
+from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.core.options import checked_moment, checked_queue
 from tasks_app.engine import checkpoints, db
 from tasks_app.engine.claimed import ClaimedTask
@@ -121,6 +122,7 @@ def as_task(
     name: str | None = None,
     headers: codec.Object | None = None,
     slot: datetime | None = None,
+    params: codec.Object | None = None,
     checkpoint: Any = None,
 ) -> Iterator[ClaimedTask]:
     """Within the block, `current_task()` works, so that a task that uses it can be called directly."""
@@ -128,6 +130,8 @@ def as_task(
     if slot is not None:
         checked_moment("The slot", slot)
         headers = {**(headers or {}), **slot_headers(slot, getattr(slot.tzinfo, "key", "UTC"))}
+    if params:
+        headers = {**(headers or {}), PARAMS_HEADER: params}
     current = ClaimedTask(
         id=0,
         type=task.type,

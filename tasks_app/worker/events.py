@@ -9,7 +9,7 @@ from celery.events.event import get_exchange
 from kombu import Producer
 
 from tasks_app.core import encryption
-from tasks_app.core.masking import masked_text, named_json, preview, shown_json
+from tasks_app.core.masking import inputs_json, masked_text, preview, shown_json
 from tasks_app.core.notation import FLOWER_ID_PREFIX
 from tasks_app.engine import hooks
 from tasks_app.engine.claimed import ClaimedTask
@@ -103,7 +103,7 @@ def _last_event(outcome: Outcome, now: float) -> Event:
         _announced.discard(task.id)
     elif event.type != "task-sent":
         event.received = event.started = now - (outcome.duration or 0)
-    arguments = named_json(task.type, task.data)
+    arguments = inputs_json(task.type, task.data, task.stored_headers)
     output = masked_text(task.output, arguments)[-SHOWN_OUTPUT:] if task.output else None
     if event.type == "task-succeeded":
         event.result = preview(outcome.result, stored_arguments=arguments) if outcome.result else output

@@ -14,7 +14,7 @@ from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import db, outcomes, owners
-from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
+from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import Retry, WrongState
 from tasks_app.models import RunStatus, WorkflowRun
@@ -74,7 +74,7 @@ class CallType(registry.TaskType):
                 self._plan.note_encryption(message, task.options.encrypt)
                 message["meta"] |= {
                     CALLER: task.id,
-                    **({SLOT_HEADER: task.headers[SLOT_HEADER]} if task.slot else {}),
+                    **messages.from_job(task),
                 }
                 for run in progress.create(store_name, {key: message}):
                     progress.advance(run)

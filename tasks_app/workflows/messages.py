@@ -9,7 +9,7 @@ from uuid import UUID
 
 import msgspec
 
-from tasks_app.core import codec, encryption, log_context
+from tasks_app.core import codec, encryption, log_context, masking
 from tasks_app.core.keeping import Keep
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
@@ -232,10 +232,19 @@ def task_for(
     return encrypted_like(packet.message, NewTask(task_type, as_json(packet), options, owner=owner))
 
 
+def from_job(task: ClaimedTask) -> Meta:
+    """What a run notes of the job that starts it. Its document is kept whole, so it gets no secret."""
+    if not task.slot:
+        return {}
+    shown = masking.masked_value(task.params)
+    params = {name: value for name, value in task.params.items() if shown.get(name) == value}
+    return {SLOT_HEADER: task.headers[SLOT_HEADER], **({masking.PARAMS_HEADER: params} if params else {})}
+
+
 def with_slot(task: NewTask, meta: Meta) -> NewTask:
-    """If a job has started the run, let the task see that job's slot."""
-    slot = meta.get(SLOT_HEADER)
-    return msgspec.structs.replace(task, headers={SLOT_HEADER: slot}) if slot else task
+    """If a job has started the run, let the task see that job's slot and parameters."""
+    headers = {name: meta[name] for name in (SLOT_HEADER, masking.PARAMS_HEADER) if meta.get(name)}
+    return msgspec.structs.replace(task, headers=headers) if headers else task
 
 
 def task_to(address: str, packet: Packet, run_id: int | None, via: str | None = None) -> NewTask:

@@ -17,13 +17,15 @@ from tasks_app.admin.forms.fields import (
     as_labelled,
     in_plain_words,
     refusals_as_errors,
+    restored,
+    text_area,
 )
 from tasks_app.admin.forms.schedules import LISTS, ScheduleForm
 from tasks_app.admin.forms.steps import CALL, KindForm, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
-from tasks_app.jobs import fields, pings
+from tasks_app.jobs import fields, params, pings
 from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Pause, Resume, Shell
 from tasks_app.jobs.steps.base import kinds
@@ -37,6 +39,7 @@ MOST_STEP_FIELDS = 50_000
 COLUMNS = (
     "name",
     "description",
+    "params",
     "is_active",
     "missed",
     "overlap",
@@ -83,6 +86,12 @@ class JobForm(forms.Form):
         help_text="Such as 25h. Without one, an alert goes out.",
     )
     ping_urls = PingUrls(label="Ping URL", required=False)
+    params = Structured(
+        label="Defaults",
+        required=False,
+        widget=text_area(3, placeholder='{"region": "us", "dry_run": false}'),
+        help_text="As JSON. Steps read $BELFRY_PARAM_REGION, :region in SQL, or current_task().params.",
+    )
     reason = forms.ChoiceField(required=False, choices=[("", "Changed"), *REASONS])
     comment = Text(required=False, help_text="Kept with this version.")
     expected_version = forms.IntegerField(widget=forms.HiddenInput, min_value=0)
@@ -90,6 +99,7 @@ class JobForm(forms.Form):
     sections = {
         "about": ("name", "description", "tenant", "is_active"),
         "timing": ("spread",),
+        "params": ("params",),
         "policy": ("missed", "overlap", "max_parallel_runs", "notify", "expect_success_every", "ping_urls"),
         "audit": ("reason", "comment"),
     }
@@ -100,6 +110,7 @@ class JobForm(forms.Form):
         stored = {name: getattr(job, name) for name in fields.NAMES} if job else fields.defaults()
         initial = stored | {
             "notify": ", ".join(stored["notify"]),
+            "params": params.shown(stored["params"]),
             "expected_version": job.version if job else 0,
         }
         super().__init__(posted, initial=initial, use_required_attribute=False)
@@ -140,6 +151,11 @@ class JobForm(forms.Form):
         calls = [CALL] if access.suggested_types(self.request.user) else []
         offered = calls + [kind for kind in in_order if access.may_write(self.request.user, [kind])]
         return [StepForm(self.request, NEW_KEY, kind) for kind in offered]
+
+    def clean_params(self) -> Any:
+        typed = restored(self.cleaned_data["params"], self.job and self.job.params, self.initial["params"])
+        with refusals_as_errors():
+            return params.checked_defaults(typed)
 
     def clean(self) -> None:
         parts: list[Any] = [self.schedule, self.options, *self.steps]

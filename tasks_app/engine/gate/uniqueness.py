@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tasks_app.core import codec
+from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.engine import bulk, db
 from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
 from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN, as_json
@@ -16,7 +17,7 @@ from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 
 # These tie a task to its own job run, or to its own result and canvas.
-_OWN_HEADERS = (SLOT_HEADER, "celery")
+_OWN_HEADERS = (SLOT_HEADER, PARAMS_HEADER, "celery")
 MOST_ABSORBED = 5000  # By one statement.
 MOST_WOKEN = 2000  # For one key. Their ends wake more.
 

@@ -1,6 +1,7 @@
 """Running a job for past slots."""
 
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Count
 from ninja import Query, Router, Status
@@ -10,6 +11,7 @@ from tasks_app import jobs, models
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
+from tasks_app.jobs import params
 from tasks_app.jobs.runs import read_time
 from tasks_app.operations import access, actions, starts
 from tasks_app.operations.paging import Source
@@ -23,6 +25,7 @@ class NewBackfill(Input):
     end: Label = Field(description="A date includes all of that day.")
     rerun: StrictBool = Field(False, description="Also run the slots that have succeeded.")
     dry_run: StrictBool = False
+    params: dict[str, Any] = Field({}, description="For each run, in the place of the job's defaults.")
 
 
 class Plan(Output):
@@ -51,11 +54,15 @@ def start_backfill(request: Request, body: NewBackfill) -> Status[Plan]:
     job = base.find(user, models.Job.objects.all(), pk=body.job)
     with blaming("start"):
         read_time("start", body.start, job)
+    with blaming("params"):
+        params.checked(job, body.params)
     with blaming("end"):
         if body.dry_run:
             plan = jobs.backfill(job, body.start, body.end, rerun=body.rerun, dry_run=True)
         else:
-            plan = starts.backfill_job(user, job, body.start, body.end, body.rerun, via=base.VIA)
+            plan = starts.backfill_job(
+                user, job, body.start, body.end, body.rerun, via=base.VIA, params=body.params
+            )
     return Status(201 if plan.id else 200, Plan.of(plan))
 
 

@@ -12,10 +12,11 @@ from pydantic import Field
 from tasks_app import jobs, models
 from tasks_app.core import masking
 from tasks_app.http.api import base
-from tasks_app.http.api.base import Id, IdempotencyKey, Label, Number, Output, Page, Paging, Request
-from tasks_app.http.api.errors import or_refusal
+from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
+from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
-from tasks_app.jobs import open_slots
+from tasks_app.jobs import open_slots, params
+from tasks_app.jobs.runs import read_time
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows, wording
 from tasks_app.operations.bulk_action import Action
@@ -53,6 +54,7 @@ class Job(JobSummary):
     schedule_in_words: str
     steps: Any
     options: Any
+    params: dict[str, Any] = Field(description="The defaults of its parameters, masked.")
     missed: str
     overlap: str
     max_parallel_runs: int
@@ -79,6 +81,7 @@ class JobRunSummary(Output):
     slot_count: int
     skip_reason: str
     skip_detail: str = Field(description="What became of a job that it follows.")
+    params: dict[str, Any] | None = Field(description="Masked. Null if its job has none.")
     step: int
     started_at: datetime | None
     finished_at: datetime | None
@@ -90,6 +93,14 @@ class JobRunSummary(Output):
 class JobRun(JobRunSummary):
     obstacles: list[str]
     attempts: list[Attempt] = Field(description=f"The last {ATTEMPTS_SHOWN} at its steps, oldest first.")
+
+
+class NewRun(Input):
+    slot: Label | None = Field(None, description="The time that it stands for, by default in the job's zone.")
+    params: dict[str, Any] = Field({}, description="In the place of the job's defaults.")
+
+
+AS_USUAL = NewRun(slot=None, params={})  # For a request with no body.
 
 
 class JobFilters(Paging):
@@ -125,6 +136,7 @@ def read_job(request: Request, id: Id) -> Job:
         status=jobs.statuses([job])[job.pk],
         tenant=job.tenant and job.tenant.name,
         schedule_in_words=wording.schedule(job.schedule),
+        params=params.shown(job.params) if isinstance(job.params, dict) else {},
         steps=masking.masked_value(job.steps),
         obstacles=list(diagnosis.of_job(job, request.auth)),
         open_slots=[
@@ -135,13 +147,20 @@ def read_job(request: Request, id: Id) -> Job:
 
 
 @router.post("/jobs/{id}/run", response=or_refusal(JobRun, 200, 201))
-def run_job(request: Request, id: Id, key: IdempotencyKey = None) -> Status[JobRun]:
+def run_job(request: Request, id: Id, body: NewRun = AS_USUAL, key: IdempotencyKey = None) -> Status[JobRun]:
     """Run it as soon as it has room. While such a run is held back, asking again gives the same run."""
     user = base.operator(request, models.Job)
     base.viewer(request, models.JobRun)  # The answer is the run.
     job = base.find(user, _jobs(), pk=id)
-    show = partial(_run_details, user)
-    return base.once(request, key, ["run", id], lambda: starts.run_job(user, job, base.VIA).pk, show)
+
+    def start() -> int:
+        with blaming("slot"):
+            slot = read_time("slot", body.slot, job) if body.slot else None
+        with blaming("params"):
+            return starts.run_job(user, job, base.VIA, slot, body.params).pk
+
+    what = ["run", id] if body == AS_USUAL else ["run", id, body.slot, body.params]
+    return base.once(request, key, what, start, partial(_run_details, user))
 
 
 @router.post("/jobs/{id}/activate", response=or_refusal(Job))

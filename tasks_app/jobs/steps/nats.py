@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from tasks_app import conf
+from tasks_app.api.context import current_task
 from tasks_app.core import codec
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import Step, StepFailed
@@ -60,7 +61,10 @@ class NatsPublish(Step, type="belfry.nats"):
         if not URL.value:
             raise StepFailed("There is no NATS server to publish to. Set NATS_URL.")
         ids = {"report_definition_id": self.report_definition_id, "tenant_id": self.tenant_id}
-        body = {**ids, "job_instance_id": run.pk if run else None} if self.body is None else self.body
+        usual: codec.Object = {**ids, "job_instance_id": run.pk if run else None}
+        if params := current_task().params:
+            usual["params"] = params
+        body = usual if self.body is None else self.body
         message = body if isinstance(body, str) else codec.encode(body, "body")
         # The client reports a refused connection or a forbidden subject only through its callback.
         reported: list[Exception] = []

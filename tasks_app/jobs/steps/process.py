@@ -21,6 +21,8 @@ from typing import IO, TypedDict
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
+from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.dialects import as_json
 from tasks_app.jobs.steps import process_tree
 from tasks_app.jobs.steps.base import StepFailed
 from tasks_app.models.job_runs import COULD_NOT_RUN
@@ -156,7 +158,7 @@ def run(
 ) -> None:
     """Put the program's output and exit code on the running task's record. Raise unless the code is 0."""
     task, identity = current_task(), _identity(run_as)
-    env = {**env, "BELFRY_SLOT": slot.isoformat()} if (slot := task.slot) else env
+    env = {**env, **_variables_of_run(task)}
     marker = secrets.token_hex(8)
     # In a session of its own, the watchdog survives a signal to the worker's whole group.
     with subprocess.Popen(
@@ -199,6 +201,15 @@ def run(
         raise StepFailed(f"The command exited with code {code}.")
     if code < 0:
         raise StepFailed(f"The command was ended by signal {-code} ({signal.strsignal(-code)}).")
+
+
+def _variables_of_run(task: ClaimedTask) -> dict[str, str]:
+    """With their prefix, no parameter can stand in for a variable such as PATH."""
+    variables = {"BELFRY_SLOT": slot.isoformat()} if (slot := task.slot) else {}
+    for name, value in task.params.items():
+        text = value if isinstance(value, str) else "" if value is None else as_json(value)
+        variables[f"BELFRY_PARAM_{name.upper()}"] = text
+    return variables
 
 
 def _identity(run_as: str) -> _Identity:

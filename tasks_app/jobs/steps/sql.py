@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,8 +17,9 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from tasks_app import conf
 from tasks_app.api.context import current_task
 from tasks_app.engine import drivers
-from tasks_app.engine.dialects import VENDORS
+from tasks_app.engine.dialects import VENDORS, as_json
 from tasks_app.exceptions import InvalidInput
+from tasks_app.jobs.steps import placeholders
 from tasks_app.jobs.steps.base import Step, StepFailed
 
 DATABASES: conf.Setting[list[str]] = conf.Setting("SCHEDULER_SQL_DATABASES", list[str], [])
@@ -74,15 +76,19 @@ class SQL(Step, type="belfry.sql"):
 
     def _on_postgresql(self, connection: BaseDatabaseWrapper) -> str:
         driver, session = drivers.of(connection), connection.connection
+        command, values = self.command, _values_to_bind()
+        if values and (template := placeholders.for_psycopg(command, values)):
+            # The driver binds on the client, as for every query of Django's, so a script stays one.
+            command = connection.ops.compose_sql(template, values)  # type: ignore[attr-defined]
         if self.transaction:
             milliseconds = math.ceil(self.statement_timeout * 1000)
             driver.run(connection, ["BEGIN", f"SET LOCAL statement_timeout = {milliseconds}"], {})
-            lines = driver.run_text(session, self.command)
+            lines = driver.run_text(session, command)
             driver.run(connection, ["COMMIT"], {})
         else:
             # Behind PgBouncer, a setting for the whole session would reach other clients.
             with _called_when_overdue(self.statement_timeout, partial(driver.cancel, session)):
-                lines = driver.run_text(session, self.command)
+                lines = driver.run_text(session, command)
         return "".join(f"{line}\n" for line in lines)
 
     def _on_sqlite(self, connection: BaseDatabaseWrapper) -> str:
@@ -90,14 +96,26 @@ class SQL(Step, type="belfry.sql"):
         deadline = time.monotonic() + self.statement_timeout
         # Calling into Python also lets a cancel's signal through.
         session.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+        script = f"BEGIN IMMEDIATE; {self.command}" if self.transaction else self.command
         try:
-            session.executescript(f"BEGIN IMMEDIATE; {self.command}" if self.transaction else self.command)
+            if values := _values_to_bind():
+                for statement in placeholders.sqlite_statements(script):
+                    deque(session.execute(statement, values), maxlen=0)  # It runs as its rows are read.
+            else:
+                session.executescript(script)
         except session.OperationalError as error:
             if time.monotonic() > deadline:
                 raise session.OperationalError("cancelled by the statement timeout") from error
             raise
         session.commit()
         return f"Rows changed: {session.total_changes}\n"
+
+
+def _values_to_bind() -> dict[str, object]:
+    params = current_task().params
+    return {
+        name: as_json(value) if isinstance(value, list | dict) else value for name, value in params.items()
+    }
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import fields, files
+from tasks_app.jobs import fields, files, params
 from tasks_app.management import job_listing as listing
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
@@ -54,6 +54,8 @@ class Options(TypedDict, total=False):
     limit: int
     wait: bool
     slot: str | None
+    param: list[str]
+    params: str | None
     current_version: bool
     start: str
     end: str
@@ -110,7 +112,8 @@ class Command(BelfryCommand):
         self._say({"id": job.pk, "name": job.name, "deleted": True}, f"Deleted the job {job.name!r}.")
 
     def _run(self, options: Options) -> None:
-        self._started(jobs.run(_job(options), slot=options["slot"]), options)
+        job = _job(options)
+        self._started(jobs.run(job, slot=options["slot"], params=_params(job, options)), options)
 
     def _resume(self, options: Options) -> None:
         self._started(jobs.resume(options["run"], current_version=options["current_version"]), options)
@@ -123,7 +126,12 @@ class Command(BelfryCommand):
     def _backfill(self, options: Options) -> None:
         job, dry_run = _job(options), options["dry_run"]
         backfill = jobs.backfill(
-            job, options["start"], options["end"], rerun=options["rerun"], dry_run=dry_run
+            job,
+            options["start"],
+            options["end"],
+            rerun=options["rerun"],
+            dry_run=dry_run,
+            params=_params(job, options),
         )
         lines = wording.backfill(job, backfill)
         if backfill.succeeded:
@@ -207,6 +215,15 @@ def _add_options(name: str, action: ArgumentParser) -> None:
         add("--wait", action="store_true", help="Wait for the end, and exit with 1 unless it succeeds.")
     if name in ("backfill", "load"):
         add("--dry-run", action="store_true", help="Show what would happen, and store nothing.")
+    if name in ("run", "backfill"):
+        add(
+            "--param",
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="Set one of the job's parameters.",
+        )
+        add("--params", metavar="JSON", help="Set several: a JSON object, @FILE, or - for standard input.")
     match name:
         case "restore":
             add("number", type=int, help="The version.")
@@ -231,6 +248,17 @@ def _add_options(name: str, action: ArgumentParser) -> None:
 
 def _job(options: Options) -> Job:
     return job_rows.job_as_typed(options["job"], options["tenant"])
+
+
+def _params(job: Job, options: Options) -> params.Values:
+    given = json_input.read_object("--params", options["params"]) if options["params"] else {}
+    for name, equals, text in (pair.partition("=") for pair in options["param"]):
+        if not equals:
+            raise InvalidInput("Write --param NAME=VALUE.")
+        if name in given:
+            raise InvalidInput(f"The parameter {name!r:.80} is given twice.")
+        given[name] = params.read(job, name, text)
+    return given
 
 
 def _limit(options: Options) -> int:
