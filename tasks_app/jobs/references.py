@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
+from uuid import UUID
 
 from django.db.models import Q, TextField
 from django.db.models.functions import Cast
@@ -52,6 +53,24 @@ def made_to(keys: Collection[Key]) -> dict[Key, list[Reference]]:
             if key := spelt.get(reference.key):
                 found[key].append(reference)
     return found
+
+
+def switches_of_no_job(job: Job) -> list[Reference]:
+    """Code may name a job that is yet to come, and earlier releases let one be renamed from under a step."""
+    switches = [each for each in made_by(job) if each.verb != "follows" and not _is_uuid(each.name)]
+    if not switches:
+        return []
+    spelt = {spelling for each in switches for spelling in fields.spellings(each.name)}
+    existing = set(Job.objects.filter(tenant=job.tenant_id, name__in=spelt).values_list("name", flat=True))
+    return [each for each in dict.fromkeys(switches) if existing.isdisjoint(fields.spellings(each.name))]
+
+
+def _is_uuid(text: str) -> bool:
+    try:
+        UUID(text)
+    except ValueError:
+        return False
+    return True
 
 
 def check(freed: Collection[Key]) -> None:

@@ -11,7 +11,7 @@ from tasks_app.core import registry
 from tasks_app.core.durations import format_duration
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
-from tasks_app.jobs import links, unknown_holidays
+from tasks_app.jobs import links, references, unknown_holidays
 from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
@@ -124,6 +124,8 @@ def of_job(job: Job, user: access.User) -> Iterator[str]:
     active = Job.objects.filter(tenant=job.tenant_id, name__in=followed, is_active=True)
     for name in sorted({*followed} - {*active.values_list("name", flat=True)}):
         yield f"The job “{name}”, which this one follows, is inactive or gone."
+    for _, verb, name in references.switches_of_no_job(job):
+        yield f"A step {verb} the job “{name}”, which does not exist."
     for task_type in wording.step_types(job.steps):
         if registry.lookup(task_type) is None:
             yield f"There is no task type “{task_type}” here. It may have been renamed or removed."

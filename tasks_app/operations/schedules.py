@@ -51,7 +51,7 @@ def entries(bookmarks: Sequence[RecurrentTask]) -> list[Entry]:
             ended.setdefault(task_id, "succeeded" if bookmark.last_worker_status else "failed")
         if bookmark.owner_kind == JOB and (job := jobs.get(bookmark.owner_id)):
             words, zone = wording.schedule(job.schedule), ZoneInfo(slots.zone_of(job))
-            return Entry(job, job.name, words, statuses[job.pk], job.last_status, next_at, zone)
+            return Entry(job, str(job), words, statuses[job.pk], job.last_status, next_at, zone)
         if bookmark.owner_kind == PERIODIC and (row := periodic.get(bookmark.owner_id)):
             status = _status(row.enabled, live.get(task_id), next_at)
             words = (

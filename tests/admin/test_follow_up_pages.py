@@ -87,3 +87,12 @@ def test_the_form_makes_one_choose_between_any_and_all(transactional_db, leaders
 
     in_browser(edit)
     assert (jobs.get(job).version, jobs.get(job).schedule["wait_for"]) == (2, "all")
+
+
+def test_a_step_that_pauses_no_job_is_pointed_out(admin_client, leaders):
+    steps = [jobs.Pause("orders"), jobs.Pause("renamed"), jobs.Resume(str(leaders[0].uuid))]
+
+    page = read(admin_client, f"job/{jobs.define('nightly', steps=steps).pk}/change/")
+
+    assert "A step pauses the job “renamed”, which does not exist." in page
+    assert page.count("which does not exist") == 1

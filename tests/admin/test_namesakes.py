@@ -39,7 +39,7 @@ def test_mail_and_rows_name_the_tenant(admin_client):
         act(admin_client, "job", "delete", *both),
         act(admin_client, "jobrun", "cancel", *JobRun.objects.all()),
     )
-    for page in (*asked, *(read(admin_client, path) for path in ["notification/"])):
+    for page in (*asked, *(read(admin_client, path) for path in ("", "notification/", "recurrenttask/"))):
         assert all(name in page for name in names)
     assert "nightly</a> (globex)" in read(admin_client, "taskrun/")
 
