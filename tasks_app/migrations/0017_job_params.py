@@ -5,7 +5,7 @@ from tasks_app.models.fields import JSONTextField
 
 
 class Migration(migrations.Migration):
-    dependencies = [("tasks_app", "0015_keep")]
+    dependencies = [("tasks_app", "0016_keys_and_callbacks")]
     operations = altering(
         ["job", "jobversion", "jobrun"],
         [
