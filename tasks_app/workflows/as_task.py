@@ -69,7 +69,7 @@ class CallType(registry.TaskType):
             store.default(),
         )
         with progressing() as progress:
-            if not (found := progress.lock(store.named(store_name, key))):
+            if not (found := progress.lock_named(store_name, key)):
                 message = self._plan.first_message(options)
                 self._plan.note_encryption(message, task.options.encrypt)
                 message["meta"] |= {

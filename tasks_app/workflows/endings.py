@@ -8,7 +8,7 @@ from tasks_app.batches import members
 from tasks_app.batches.members import WAITER
 from tasks_app.core import codec, encryption
 from tasks_app.core.options import MAX_LABEL_LENGTH
-from tasks_app.engine import control, db, history, owners
+from tasks_app.engine import control, history, owners
 from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
@@ -32,8 +32,7 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
         for ending, result in zip(endings, results, strict=True)
     ]
     progress = Progress()
-    concerned = WorkflowRun.objects.filter(pk__in=db.listed(run_ids))
-    runs = {run.pk: run for run in progress.lock(concerned, skip_locked=True)} if any(run_ids) else {}
+    runs = {run.pk: run for run in progress.lock(run_ids, skip_locked=True)} if any(run_ids) else {}
     held = owners.held(WorkflowRun, run_ids, runs)
     # A task may outlast its run, as a reply does. The others are trimmed when their run is done.
     done = {run.pk for run in runs.values() if run.finished_at and run.status == Status.DONE}

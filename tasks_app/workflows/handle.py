@@ -108,7 +108,7 @@ class WorkflowHandle:
                 .only("key", "queue", "message", "emptied_at")
             )
             busy = at_work.first() if in_callers_transaction else None
-            run = busy or self._only(progress.lock(self._rows()))
+            run = busy or self._only(progress.lock_named(self.store, self.id))
             if run.emptied_at:
                 if reopen:
                     raise WrongState(f"{run} cannot be reopened: {run_steps.EMPTIED}.")
@@ -180,7 +180,7 @@ class WorkflowHandle:
 def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
     """Like `WorkflowHandle.resume`, by primary key."""
     with progressing() as progress:
-        runs = progress.lock(WorkflowRun.objects.filter(id__in=db.listed(ids)))
+        runs = progress.lock(ids)
         held = locks.holders(runs)
         return run_steps.resume(
             ids, runs, lambda run: STILL_HELD if run.pk in held else _take_up(progress, run)
@@ -235,7 +235,7 @@ def cancel_many(ids: Sequence[int]) -> set[int]:
     """Like `WorkflowHandle.cancel`, by primary key. Return those that were cancelled."""
     with transaction.atomic():
         with progressing() as progress:
-            locked = progress.lock(WorkflowRun.objects.filter(id__in=db.listed(ids)))
+            locked = progress.lock(ids)
             runs = [run for run in locked if not (run.finished_at or undoing.has_begun(run))]
             # Before the first undo is among them.
             at_work = control.owned_ids(WORKFLOW, *(run.pk for run in runs))

@@ -2,15 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import Any
 
 from django.db import transaction
-from django.db.models import BigIntegerField, Q, QuerySet
-from django.db.models.expressions import RawSQL
+from django.db.models import Q, QuerySet
 
 from tasks_app import signals
 from tasks_app.batches import members, waiting
@@ -22,7 +21,17 @@ from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import encrypted, locks, messages, recorded, reporting, steps, store, undoing
+from tasks_app.workflows import (
+    encrypted,
+    locking,
+    locks,
+    messages,
+    recorded,
+    reporting,
+    steps,
+    store,
+    undoing,
+)
 from tasks_app.workflows.flow import SLEEP, forget_wait
 from tasks_app.workflows.messages import CALL_SUFFIX, CALLER, ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
 from tasks_app.workflows.store import Status
@@ -55,14 +64,16 @@ class Progress:
             self.touch(run)
         return runs
 
-    def lock(self, wanted: QuerySet[WorkflowRun], *, skip_locked: bool = False) -> list[WorkflowRun]:
-        # Django is slow to read times: this one comes as a number, and `updated_at` is about to be replaced.
-        clock = RawSQL(db.dialect().now_in_microseconds, (), BigIntegerField())
-        if runs := store.for_update(
-            wanted.defer("updated_at").annotate(read_at=clock), skip_locked=skip_locked
-        ):
-            self.now = datetime.fromtimestamp(vars(runs[0])["read_at"] / 1e6, UTC)
-        return runs
+    def lock(self, ids: Sequence[int], *, skip_locked: bool = False) -> list[WorkflowRun]:
+        return self._noting_time(locking.by_id(ids, skip_locked=skip_locked))
+
+    def lock_named(self, store_name: str, key: Any) -> list[WorkflowRun]:
+        return self._noting_time(locking.by_name(store_name, key))
+
+    def _noting_time(self, locked: locking.Locked) -> list[WorkflowRun]:
+        if locked.read_at:
+            self.now = locked.read_at
+        return locked.runs
 
     def touch(self, run: WorkflowRun) -> None:
         self._changed[run.pk] = run

@@ -119,7 +119,7 @@ class Documents:
         if not isinstance(status, str | None):
             raise InvalidInput(f"A status must be text, not {type(status).__name__}.")
         with progressing() as progress:
-            run = next(iter(progress.lock(self._named(key))), None)
+            run = next(iter(progress.lock_named(self.jobqueue_db, key)), None)
             if run is None or (obstacle := self._obstacle(run)):
                 logger.warning("Job %r was not saved: %s.", key, obstacle if run else "it is unknown")
                 _let_go()
