@@ -282,7 +282,9 @@ class Attempt(Successors):
 
     def _refuse_if_barred(self) -> None:
         headers, stored = self.message.headers, self.message.stored
-        if revocations.covers(headers, self.claimed.token, since=stored.retried_at):
+        if self.claimed.may_be_revoked and revocations.covers(
+            headers, self.claimed.token, since=stored.retried_at
+        ):
             raise outcomes.Ended(outcomes.cancelled(self.claimed))
         if stored.refusal:
             raise outcomes.Ended(outcomes.given_up(self.claimed, stored.refusal))

@@ -26,7 +26,7 @@ AN_ID = ""
 
 
 class _Known:
-    """What this process has read. It reads on once for each claim."""
+    """What this process has read. It reads on once for each claim that has seen any revocation."""
 
     def __init__(self) -> None:
         self.since: datetime | None = None

@@ -24,7 +24,7 @@ from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.engine.pipeline import Pipeline
 from tasks_app.engine.resuming import Resumable
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.models import WorkerTask
+from tasks_app.models import Revocation, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import BATCH, held_with
 from tasks_app.models.workflows import WORKFLOW
@@ -56,6 +56,7 @@ class ClaimedTask(Resumable, msgspec.Struct, gc=False):
     external_id: str | None = None
     keys: str | None = None
     max_running: int | None = None
+    may_be_revoked: bool = True  # False if its claim saw no revocation of any Celery call.
     output: str | None = None
     exit_code: int | None = None
     logged: TaskLog | None = None
@@ -163,8 +164,9 @@ class Lock(NamedTuple):
 
 
 _HALF = 31  # Bits of a token.
-COLUMNS = """id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
-             limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running"""
+COLUMNS = f"""id, type, name, data, options, attempt, attempts, crashes, owner_kind, owner_id, owner_step,
+             limit_key, unknown_since, cancelled, lock_token, headers, external_id, keys, max_running,
+             EXISTS (SELECT 1 FROM {Revocation._meta.db_table})"""
 
 
 def new_holder() -> int:

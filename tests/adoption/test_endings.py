@@ -22,6 +22,7 @@ from tests.sample import adopted, endings
 from tests.sample.adopted import plus
 from tests.sample.endings import speak
 from tests.support import journal
+from tests.support.statements import round_trips
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
@@ -88,6 +89,20 @@ def test_a_retry_outlasts_an_earlier_revocation_but_not_a_later_one(run_due):
     revocations.Revocation.objects.create(stamp="shop", value="north")
     run_due()
     assert (early.status, late.status) == ("succeeded", "cancelled")
+
+
+def test_a_call_asks_for_revocations_only_if_there_are_any(run_due):
+    plus.delay(1, 2)
+    with round_trips() as sent:
+        run_due()
+    assert not any("revoked_at" in each for each in sent)
+
+    revocations.revoke(["unwanted"], terminate=False)
+    plus.apply_async((1, 2), task_id="unwanted")
+    with round_trips() as sent:
+        run_due()
+    assert any("revoked_at" in each for each in sent)
+    assert TaskHandle.of("unwanted").status == "cancelled"
 
 
 @pytest.mark.once
