@@ -66,7 +66,7 @@ def insert(
 
 
 @lru_cache(maxsize=256)
-def _insertion(model: type[models.Model], names: tuple[str, ...]) -> db.Recurring:
+def _insertion(model: type[models.Model], names: tuple[str, ...]) -> str:
     values = ", ".join(f"%({name})s" for name in names)
     return db.Recurring(
         f"INSERT INTO {model._meta.db_table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
