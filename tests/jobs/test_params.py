@@ -13,7 +13,7 @@ from tasks_app.jobs.steps import placeholders
 from tasks_app.models import Job
 from tasks_app.operations import actions
 from tasks_app.schedules import After
-from tests.sample.with_params import note_params, noted, noting, repeat_token, return_token
+from tests.sample.with_params import celerys_note, note_params, noted, noting, repeat_token, return_token
 from tests.support import dump
 from tests.support.jobs import STEPS, work
 
@@ -181,6 +181,13 @@ def test_an_error_rolls_back_sql_with_parameters():
 )
 def test_what_postgresql_takes_for_quoted_holds_no_placeholder(quoted):
     assert placeholders.for_psycopg(f"{quoted} :a::date", {"a"}) == f"{quoted} %(a)s::date"
+
+
+def test_a_celery_task_gets_them_too():
+    jobs.run(export([jobs.Call(celerys_note)]), params={"region": "eu"})
+    work()
+
+    assert noted("celery") == [DEFAULTS | {"region": "eu"}]
 
 
 def test_a_workflow_gets_those_that_are_not_secret():

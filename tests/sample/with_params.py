@@ -1,5 +1,7 @@
 from datetime import timedelta
 
+from celery import shared_task
+
 from tasks_app import Retry, current_task, task
 from tasks_app.workflows import workflow
 from tests.support import journal
@@ -24,6 +26,11 @@ def repeat_token(fails=False):
 @task
 def return_token():
     return [f"Used {current_task().params['token']}"]
+
+
+@shared_task
+def celerys_note():
+    note_params("celery")
 
 
 @workflow

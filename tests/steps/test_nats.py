@@ -9,6 +9,7 @@ import pytest
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import Tenant
+from tests.support.jobs import work
 from tests.support.servers import Nats
 from tests.support.waiting import wait_until
 
@@ -51,6 +52,16 @@ def test_the_message_is_the_body_or_else_the_ids(run_step, received):
     assert [text for _, text in received[:3]] == ["Grüße", '{"a":[1]}', ""]
     ids = {"report_definition_id": "", "tenant_id": "t1", "job_instance_id": run.owner_id}
     assert json.loads(received[3][1]) == ids
+
+
+def test_a_message_with_no_body_has_the_parameters_of_its_run(run_step, received):
+    job = jobs.define("announce", steps=[jobs.NatsPublish("heard.params")], params={"region": "us"})
+
+    jobs.run(job, params={"region": "eu"})
+    work()
+
+    [(_, text)] = wait_until(lambda: received)
+    assert json.loads(text)["params"] == {"region": "eu"}
 
 
 def test_a_report_waits_for_its_reply(run_step, received):
