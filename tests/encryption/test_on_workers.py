@@ -214,6 +214,7 @@ def test_a_worker_without_the_key_leaves_the_work_to_one_that_has_it(cluster):
     wait_until(lambda: FutureTask.objects.exclude(unknown_since=None).count() == 4)
     assert add.enqueue(1, 2).wait(60) == 3
     worker.wait_for_log("SCHEDULER_ENCRYPTION_KEYS")
+    worker.stop()  # Beside the next one it might claim a task again, and each time the pause would be longer.
     assert not TaskRun.objects.exclude(type=add.type).exists()
 
     cluster.worker(1)
