@@ -53,10 +53,14 @@ def look_again_by_age(age: timedelta) -> NoReturn:
 
 def results_of(batch: TaskBatch) -> list[object]:
     numbered = batch.member_runs.filter(owner_step__isnull=False).order_by("owner_step")
-    return [
+    results = [
         encryption.decrypt_value(result) if is_encrypted else result
         for result, is_encrypted in numbered.annotate(hidden=ENCRYPTED).values_list("result", "hidden")
     ]
+    # A map from before 0.3.0 does not name its run, so an erasure cannot tell that the run still needs it.
+    if batch.workflow_run_id is None and len(results) < members.counts([batch.pk])[batch.pk].members:
+        raise TaskFailed(f"{batch} has succeeded, but some of its results are no longer kept.")
+    return results
 
 
 @task(type=WAITER)

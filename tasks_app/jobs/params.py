@@ -96,6 +96,8 @@ def inherited(follower: Definition, runs: Iterable[JobRun]) -> Values | None:
     """
     values: Values = {}
     for run in runs if follower.params else ():
+        if run.given_params == {}:  # As `retention` leaves a run that had some. With none it is None.
+            raise InvalidInput("The parameters of a run that it follows are no longer kept.")
         for name, value in (shown(run.given_params) or {}).items():
             is_passed_on = name in _declared(follower.params) and MASK not in as_json(value)
             if is_passed_on and values.setdefault(name, value) != value:

@@ -19,6 +19,7 @@ from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import (
     bookmarks,
     follow_ups,
+    keeping,
     launch,
     open_slots,
     params,
@@ -270,6 +271,7 @@ def _store(runs: list[JobRun]) -> None:
 
 def _pass_on(over: list[JobRun]) -> None:
     """Tell whoever follows runs, be it code or other jobs, that these have ended."""
+    keeping.note_ends([run.pk for run in over if keeping.may_have_keep(run)])
     for run in over:
         reporting.changed(run.job, run.pk, run.status)
     tell_followers(over)

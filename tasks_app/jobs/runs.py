@@ -15,7 +15,7 @@ from tasks_app.engine import bulk, control, db
 from tasks_app.engine.dialects import as_json
 from tasks_app.engine.loading import leaves_no_session
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
-from tasks_app.jobs import definitions, fields, progress, slots, versions
+from tasks_app.jobs import definitions, fields, keeping, progress, slots, versions
 from tasks_app.jobs import params as job_params
 from tasks_app.jobs.definitions import JobReference
 from tasks_app.models import Job, JobRun, JobVersion
@@ -34,6 +34,7 @@ _RESUMED = {
     "was_resumed": True,
     "cancel_requested": False,
     "finished_at": None,
+    "keep_until": None,
     "exit_code": None,
     "error": "",
 }
@@ -206,7 +207,7 @@ def can_resume(run: JobRun, *, current_version: bool) -> bool:
 def _with_own_steps(run_ids: list[int]) -> QuerySet[JobRun]:
     own_version = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
     runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
-    return runs.only("job", "status", "version", "step", "awaited_batch").annotate(
+    return runs.only("job", "status", "version", "step", "awaited_batch", "emptied_at").annotate(
         own_steps=Subquery(own_version.values("steps"))
     )
 
@@ -241,6 +242,7 @@ def cancel_many(run_ids: Sequence[int]) -> set[int]:
         ids = set(runs.unfinished().values_list("id", flat=True))
         unstarted = JobRun.objects.filter(id__in=db.listed([*runs.waiting().values_list("id", flat=True)]))
         if unstarted.update(status=Status.CANCELLED, finished_at=db.now()):
+            keeping.note_ends([*unstarted.values_list("id", flat=True)])
             progress.tell_followers(unstarted.followed())
         control.cancel(control.owned_ids(JOB, *ids))
         if runs.unfinished().update(cancel_requested=True):  # Their steps are running, or gone.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django.db.models import OuterRef, Subquery
 
 from tasks_app.engine import bulk, db
-from tasks_app.jobs import follow_up_skips, params
+from tasks_app.jobs import follow_up_skips, keeping, params
 from tasks_app.jobs.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.job_runs import JobRunQuerySet
@@ -59,6 +59,7 @@ def drop(runs: JobRunQuerySet, reason: str) -> int:
         return 0
     dropped = JobRun.objects.filter(id__in=db.listed(ids))
     dropped.update(status=JobRun.Status.SKIPPED, skip_reason=reason, finished_at=db.now())
+    keeping.note_ends(ids)
     params.forget_secrets(dropped)
     causes = []
     for run in dropped.followed():

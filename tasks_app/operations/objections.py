@@ -19,7 +19,7 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.run_steps import why_not_resumable
+from tasks_app.run_steps import EMPTIED, why_not_resumable
 
 
 def to_cancelling_task(task: WorkerTask | FutureTask) -> str | None:
@@ -75,6 +75,8 @@ def to_cancelling_run(run: JobRun | WorkflowRun) -> str | None:
 
 
 def to_repeating_job_run(run: JobRun) -> str | None:
+    if run.emptied_at and run.given_params is not None:
+        return EMPTIED
     return to_running_job(run.job) if run.finished_at else "not over yet"
 
 

@@ -150,6 +150,8 @@ def _option(name: str, value: Any) -> str:
             return "run it again" if value == "rerun" else "fail"
         case "timeout" | "expires" | "backoff" | "max_backoff" | "debounce" | "max_debounce", int() | float():
             return format_duration(timedelta(seconds=value))
+        case "keep" | "keep_failed", int() | float():
+            return format_duration(timedelta(seconds=value))
         case "limits", list():
             return "; ".join(map(_limit, value))
     return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -14,6 +14,7 @@ from tasks_app.models import (
     FutureTask,
     JobRun,
     Notification,
+    OpenSlot,
     PendingEnding,
     RunStatus,
     SharedSignatures,
@@ -77,7 +78,11 @@ def free_tasks(kept_failures: QuerySet[TaskRun]) -> QuerySet[TaskRun]:
 
 
 def free_job_runs() -> QuerySet[JobRun]:
-    return JobRun.objects.filter(_is_settled(JobRun, JOB))
+    """A job that waits for several others takes its parameters from their runs when the last has ended."""
+    # SQLite compares times as text, and writes its own with fewer digits, so the slot is found by a range.
+    slot, margin = Coalesce(OuterRef("slot"), OuterRef("triggered_at")), timedelta(seconds=1)
+    awaited = Exists(OpenSlot.objects.filter(slot__gt=slot - margin, slot__lt=slot + margin))
+    return JobRun.objects.filter(_is_settled(JobRun, JOB), Q(given_params__isnull=True) | ~awaited)
 
 
 def free_workflow_runs() -> QuerySet[WorkflowRun]:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from django.db import Error
-from django.db.models import CharField, Exists, F, Model, OuterRef, Q, QuerySet, Value
+from django.db.models import Case, CharField, Exists, F, Model, OuterRef, Q, QuerySet, TextField, Value, When
 from django.db.models.functions import Cast, Concat, Now
 
 from tasks_app.celery import backend
@@ -44,8 +44,10 @@ K = TypeVar("K")
 
 CHUNK_ROWS = 5000
 
+# That a run was given parameters stays on record, so that nobody repeats it with the defaults.
+_NO_VALUES = Case(When(given_params__isnull=False, then=Value("{}")), output_field=TextField())
 EMPTY_RUN: dict[type[Model], dict[str, Any]] = {
-    JobRun: {"error": ""},
+    JobRun: {"error": "", "params": None, "given_params": _NO_VALUES},
     WorkflowRun: {"message": {"meta": {}, "data": {}}, "undo": None, "locked_by": "", "given_key": None},
 }
 

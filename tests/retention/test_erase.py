@@ -27,6 +27,7 @@ from tasks_app.models import (
     LoggedAction,
     Notification,
     Submission,
+    TaskBatch,
     TaskRun,
     TypeStatistics,
     WorkerTask,
@@ -42,6 +43,7 @@ from tests.sample import kept
 from tests.sample.basics import add, echo, fail
 from tests.support import journal
 from tests.support.dump import places_that_hold
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -305,3 +307,16 @@ def test_every_column_of_text_is_searched_or_listed_as_exempt():
                 return self.text
 
     assert neither_searched_nor_exempt([Note]) == {"Note.text"}
+
+
+def test_a_map_from_an_earlier_release_that_has_lost_a_result_fails_and_gives_no_shorter_list():
+    run = kept.welcome.start({"to": OTHER, "fails": True})
+    run_all()
+    TaskBatch.objects.update(workflow_run_id=None)
+    TaskRun.objects.filter(owner_kind="batch", owner_step=0).update(result=ADDRESS)
+    assert len(erase(ADDRESS).erased["tasks"]) == 1
+
+    journal.note("mended")
+    run.resume()
+    wait_until(lambda: run_all() or run.status == "failed")
+    assert "results are no longer kept" in run.run.error

@@ -8,12 +8,14 @@ from celery import chain, chord
 from cryptography.fernet import Fernet
 from django.core.management import call_command
 from django.db.models import F
+from django.utils import timezone
 
-from tasks_app import Batch, Canvas, InvalidInput, TaskFailed, TaskHandle, notifications
+from tasks_app import Batch, Canvas, InvalidInput, TaskFailed, TaskHandle, jobs, notifications
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import (
     AbsorbedCall,
     JobRun,
+    JobVersion,
     Notification,
     RecurrentTask,
     TaskBatch,
@@ -25,8 +27,9 @@ from tasks_app.models import (
 )
 from tasks_app.models.periodic import ENTRY
 from tasks_app.observability import numbers, rollup
-from tasks_app.operations import schedules
+from tasks_app.operations import objections, schedules
 from tasks_app.retention import keep, removal
+from tasks_app.schedules import After
 from tasks_app.worker import inline
 from tests.retention.test_purges import few_rows_in_time  # noqa: F401
 from tests.sample import kept
@@ -371,3 +374,106 @@ def test_a_worker_removes_records_with_no_beat(cluster):
     assert brief.run.keep_until - brief.run.finished_at == timedelta(minutes=1)
     age(minutes=1)
     wait_until(lambda: on_record() == {usual.id})
+
+
+def nightly(**options):
+    return jobs.define("nightly", schedule="0 3 * * *", steps=[jobs.Call(kept.greet, to="a")], **options)
+
+
+def test_a_job_run_is_emptied_and_its_slot_is_not_run_again():
+    job, period = nightly(keep="1h"), (timezone.now() - timedelta(days=2), timezone.now())
+    slots = jobs.backfill(job, *period).slots
+    inline.run_due()
+    after(minutes=59)
+    assert len(on_record()) == len(slots)
+
+    after(minutes=2)
+    assert (on_record(), jobs.get(job).run_count) == (set(), len(slots))
+    assert jobs.backfill(job, *period).succeeded == slots
+    after(days=370)
+    assert not JobRun.objects.exists()
+
+
+def test_a_failed_job_run_keeps_its_steps_until_its_own_time_and_is_then_not_resumed():
+    steps = [jobs.Call(add, a=1), jobs.Call(fail, message=ADDRESS)]
+    run = jobs.run(jobs.define("job", steps=steps, keep="1h", keep_failed="30d"))
+    inline.run_due()
+    after(days=29)
+    jobs.resume(run)
+    assert jobs.get_run(run).keep_until is None
+    inline.run_due()
+    after(days=29)
+    assert run.step_runs.count() == 3
+
+    after(days=2)
+    assert places_that_hold(ADDRESS) == {"tasks_app_job.steps", "tasks_app_jobversion.steps"}
+    assert (jobs.get_run(run).status, on_record()) == ("failed", set())
+    with pytest.raises(WrongState, match="no longer kept"):
+        jobs.resume(run)
+
+
+def test_a_job_run_goes_by_its_own_version_which_stays_with_it():
+    run = jobs.run(job := nightly(keep="2555d"))
+    jobs.update(job, keep="1h")
+    inline.run_due()
+    long_ago = timezone.now() - timedelta(days=2000)
+    JobVersion.objects.filter(version=1).update(valid_from=long_ago, valid_to=long_ago + timedelta(days=1))
+    after(days=2000)
+    call_command("purgeversions", stdout=StringIO())
+    assert (run.step_runs.count(), run.definition.options) == (1, {"keep": 2555 * 86400})
+
+    after(days=600)
+    call_command("purgeversions", stdout=StringIO())
+    assert (on_record(), JobRun.objects.count(), JobVersion.objects.get().version) == (set(), 0, 2)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "skipped"])
+def test_a_job_run_that_never_started_goes_by_keep_failed(ending):
+    job = nightly(keep_failed="1h")
+    jobs.run(job)
+    waiting = jobs.run(job)
+    jobs.cancel(waiting) if ending == "cancelled" else jobs.deactivate(job)
+    inline.run_due()
+    after(hours=2)
+    assert JobRun.objects.exclude(emptied_at=None).values_list("pk", "status").get() == (waiting.pk, ending)
+
+
+def test_parameters_stay_until_the_jobs_that_follow_have_them_and_no_repeat_goes_without():
+    def define(name, **more):
+        return jobs.define(name, params={"to": "nobody"}, steps=[jobs.Call(add, a=1)], **more)
+
+    define("orders", schedule="0 3 * * *", keep="1h")
+    define("customers", schedule="0 3 * * *")
+    report = define("report", schedule=After("orders", "customers", wait_for="all"), keep="1h")
+    slot = "2026-03-01 03:00"
+    first = jobs.run("orders", slot=slot, params={"to": ADDRESS})
+    inline.run_due()
+    after(hours=2)
+    jobs.run("customers", slot=slot)
+    inline.run_due()
+    assert report.runs.get().params == {"to": ADDRESS}
+
+    after(hours=2)
+    assert places_that_hold(ADDRESS) == set()
+    assert objections.to_repeating_job_run(jobs.get_run(first)) == "its contents are no longer kept"
+
+
+def test_a_job_that_follows_an_emptied_run_does_not_fall_back_on_its_defaults():
+    for name in "orders", "customers":
+        jobs.define(name, schedule="0 3 * * *", params={"to": "a"}, steps=[jobs.Call(add, a=1)], keep="1h")
+    both = After("orders", "customers", wait_for="all")
+    report = jobs.define("report", schedule=both, params={"to": "a"}, steps=[jobs.Call(add, a=1)])
+    for name, params in ("orders", {"to": ADDRESS}), ("customers", None):
+        jobs.run(name, slot="2026-03-01 12:34", params=params)
+        inline.run_due()
+        after(hours=2)
+    assert {*report.runs.values_list("status", flat=True)} == {"skipped"}
+
+
+def test_the_pages_of_an_emptied_run_say_so(admin_client):
+    workflow_run, job_run = finished(kept.welcome), jobs.run(nightly(keep="1h"))
+    inline.run_due()
+    after(hours=2)
+    for page in f"workflowrun/{workflow_run.run.pk}", f"jobrun/{job_run.pk}":
+        assert "no longer kept" in admin_client.get(f"/admin/tasks_app/{page}/change/").text
+    assert "<dd>1 hour</dd>" in admin_client.get(f"/admin/tasks_app/job/{job_run.job_id}/change/").text
