@@ -46,17 +46,18 @@ def insert(
     columns: Mapping[str, Sequence[Any]],
     shared: Mapping[str, Any] = {},
     *,
+    computed: Mapping[str, str] = {},
     then: db.Statements = (),
 ) -> list[int]:
     """Insert rows, given as columns plus the values that all of them share. Return their ids in order.
 
     Values are as the database holds them, so JSON is text. Omitted columns get their `db_default`.
-    The statements in `then` share the round trip.
+    A single row may have `computed` columns, from SQL. The statements in `then` share the round trip.
     """
     kinds, row = _column_kinds(model), dict(shared)
     if len(next(iter(columns.values()))) == 1:
         row.update((name, values[0]) for name, values in columns.items())
-        statement, parameters = _insertion(model, (*row,)), _as_stored(row)
+        statement, parameters = _insertion(model, (*row,), (*computed.items(),)), _as_stored(row)
     else:
         constants = {name: (kinds[name], value) for name, value in _as_stored(row).items()}
         select, parameters = select_values(_typed(model, columns), constants)
@@ -66,11 +67,15 @@ def insert(
 
 
 @lru_cache(maxsize=256)
-def _insertion(model: type[models.Model], names: tuple[str, ...]) -> str:
-    values = ", ".join(f"%({name})s" for name in names)
-    return db.Recurring(
-        f"INSERT INTO {model._meta.db_table} ({', '.join(names)}) VALUES ({values}) RETURNING id"
+def _insertion(
+    model: type[models.Model], names: tuple[str, ...], computed: tuple[tuple[str, str], ...]
+) -> str:
+    values = {name: f"%({name})s" for name in names} | dict(computed)
+    table = model._meta.db_table
+    statement = (
+        f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())}) RETURNING id"
     )
+    return statement if computed else db.Recurring(statement)
 
 
 def insert_rows(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> list[int]:

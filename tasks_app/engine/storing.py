@@ -46,11 +46,15 @@ def columns_of(task: NewTask) -> bulk.Values:
 
 def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     queues, priorities = (varying.get(name) or repeat(shared[name]) for name in ("queue", "priority"))
-    if places := [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]:
+    places = [*zip(varying.get("fair_key", ()), queues, priorities, strict=False)]
+    computed = {}
+    if len(places) == 1:  # A caller's `enqueue` stays one round trip, with every option.
+        computed["virtual_time"] = fairness.next_virtual_time("%(fair_key)s", fairness.lane(*places[0][1:]))
+    elif places:
         varying = varying | {"virtual_time": fairness.virtual_times(places)}
     with_work = {*varying.get("queue", ())} or {shared["queue"]}
     ring = wakeups.ring_statement(with_work)
-    ids = bulk.insert(WorkerTask, varying, _given(shared), then=(ring,) if ring else ())
+    ids = bulk.insert(WorkerTask, varying, _given(shared), computed=computed, then=(ring,) if ring else ())
     if not ring:
         for queue in with_work:
             wakeups.ring(queue)

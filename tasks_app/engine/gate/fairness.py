@@ -15,8 +15,8 @@ def lane(queue: str, priority: int) -> int:
     return db.digest("lane", queue, priority)
 
 
-def _next_virtual_time(key: str, in_lane: str) -> str:
-    """An expression in SQL, over these columns."""
+def next_virtual_time(key: int | str, in_lane: int | str) -> str:
+    """An expression in SQL, over numbers or columns."""
     last = f"""SELECT virtual_time FROM {TASKS} WHERE fair_key = {key} AND limit_key IS NULL
                ORDER BY limit_key DESC, virtual_time DESC LIMIT 1"""
     clock = f"SELECT virtual_time FROM {CLOCKS} WHERE lane = {in_lane}"
@@ -30,7 +30,7 @@ def virtual_times(tasks: Iterable[tuple[int | None, str, int]]) -> list[int]:
     if not lanes:
         return [0] * len(tasks)
     given = db.dialect().number_rows("k, of_lane", lanes)
-    times: dict[int, int] = dict(db.probe(f"SELECT k, {_next_virtual_time('k', 'of_lane')} FROM {given}"))
+    times: dict[int, int] = dict(db.probe(f"SELECT k, {next_virtual_time('k', 'of_lane')} FROM {given}"))
     assigned = []
     for key, _, _ in tasks:
         assigned.append(times[key] if key else 0)
