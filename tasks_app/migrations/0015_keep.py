@@ -3,13 +3,15 @@ from django.db import migrations, models
 from tasks_app.migrations._shared import altering
 
 
-def keep_until(model: str, index: str) -> list[migrations.operations.base.Operation]:
+def keep_until(model: str) -> migrations.AddField:
     field = models.DateTimeField(null=True, blank=True, help_text="From `keep` or `keep_failed`.")
+    return migrations.AddField(model, "keep_until", field)
+
+
+def keep_index(model: str, name: str) -> migrations.AddIndex:
     has_keep = models.Q(keep_until__isnull=False)
-    return [
-        migrations.AddField(model, "keep_until", field),
-        migrations.AddIndex(model, models.Index(name=index, fields=["keep_until", "id"], condition=has_keep)),
-    ]
+    index = models.Index(name=name, fields=["keep_until", "id"], condition=has_keep)
+    return migrations.AddIndex(model, index)
 
 
 def emptied_at(model: str) -> migrations.AddField:
@@ -22,9 +24,11 @@ class Migration(migrations.Migration):
     operations = altering(
         ["taskrun", "jobrun", "workflowrun", "taskbatch", "notification"],
         [
-            *keep_until("taskrun", "belfry_run_keep"),
-            *keep_until("jobrun", "belfry_job_run_keep"),
-            *keep_until("workflowrun", "belfry_flow_keep"),
+            keep_until("taskrun"),
+            keep_until("jobrun"),
+            keep_index("jobrun", "belfry_job_run_keep"),
+            keep_until("workflowrun"),
+            keep_index("workflowrun", "belfry_flow_keep"),
             emptied_at("jobrun"),
             emptied_at("workflowrun"),
             migrations.AddField(
