@@ -22,7 +22,7 @@ class ProjectConfig(AppConfig):
 
 def _create_groups(using: str, plan: Any = None, **_: Any) -> None:
     """Only once, so that a group stays renamed or deleted. `flush`, which leaves no group, has no plan."""
-    from tasks_app.operations import roles
+    from tasks_app.operations.accounts import roles
 
     applied = [(each.app_label, each.name) for each, is_backwards in plan or () if not is_backwards]
     if plan is None or BRINGS_THE_GROUPS in applied:

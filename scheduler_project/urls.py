@@ -6,7 +6,7 @@ from django.urls import include, path
 from django.views.generic import RedirectView
 
 from tasks_app.admin.guard import guard
-from tasks_app.operations import action_log
+from tasks_app.operations.acting import action_log
 
 admin.autodiscover()
 guard(admin.site, apps.get_models())

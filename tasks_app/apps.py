@@ -12,7 +12,7 @@ from tasks_app.core import features, private_parts
 
 # Importing a module registers its handlers, duties and task types. These are for every process: they wrap
 # the enqueueing, or listen to signals of Django and Celery.
-LOADED_AT_START = ("observability.tracing", "operations.departures", "celery.forwarding")
+LOADED_AT_START = ("observability.tracing", "operations.accounts.departures", "celery.running.forwarding")
 # These wait for `features.load`.
 PLUGGED_IN = (
     "engine.marks",
@@ -24,13 +24,13 @@ PLUGGED_IN = (
     "workflows",
     "observability.monitors",
     "observability.rollup",
-    "operations.absences",
+    "operations.monitoring.absences",
     "retention",
     "celery.backend",
     "celery.canvases.sweep",
-    "celery.endings",
-    "celery.retrying",
-    "celery.unknown",
+    "celery.running.endings",
+    "celery.controlling.retrying",
+    "celery.running.unknown",
     "celery.periodic.declared",
     "celery.periodic.firing",
 )

@@ -16,7 +16,7 @@ from tasks_app.celery.periodic.bookmarks import Watcher
 from tasks_app.core import registry
 from tasks_app.engine import recurrence
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat
 from tasks_app.worker.duties import contained
 

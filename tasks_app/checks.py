@@ -18,11 +18,11 @@ from tasks_app.core import encryption
 from tasks_app.engine import rights
 from tasks_app.engine.dialects import VENDORS
 from tasks_app.exceptions import MissingKey
-from tasks_app.jobs.from_settings import CRON_TASKS
+from tasks_app.jobs.importing.from_settings import CRON_TASKS
 from tasks_app.models import Beat, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.notifications import alert_urls
-from tasks_app.operations import misfits
+from tasks_app.operations.maintenance import misfits
 
 OLDEST_SQLITE = (3, 35)
 MOST_MISFITS = 20

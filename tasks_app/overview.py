@@ -11,8 +11,11 @@ from tasks_app import conf, notifications, summaries
 from tasks_app.engine import recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Beat, FutureTask, Job, Notification, Worker
-from tasks_app.operations import access, clock, counts, diagnosis, health, schedules, states, statistics
-from tasks_app.operations.counts import Amount
+from tasks_app.operations import clock, states
+from tasks_app.operations.accounts import access
+from tasks_app.operations.monitoring import counts, diagnosis, health, statistics
+from tasks_app.operations.monitoring.counts import Amount
+from tasks_app.operations.reading import schedules
 from tasks_app.templatetags.belfry_admin import list_url
 
 ROWS = 6

@@ -8,7 +8,7 @@ A few things are changed elsewhere. `celery/cli` extends the command `celery pur
 names the transport `belfry://` to kombu: both are needed before Django is set up.
 `admin` wraps `get_app_list` of the default site, for Belfry's own entry on its home page.
 `worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool. Where tasks run,
-`celery/attempts` and `celery/coroutines` wrap the `run` and the hooks of the task objects, and
+`celery/attempts` and `celery/running/coroutines` wrap the `run` and the hooks of the task objects, and
 `observability/logs` adds filters to the log's handlers.
 """
 
@@ -31,33 +31,33 @@ IN_EVERY_PROCESS = {
     # A project with no Celery app gets one that reads its settings.
     "celery.app.base:Celery.on_init": "celery.default_app:on_init",
     # A stored call does not wait for a Redis result backend that is down.
-    "celery.backends.asynchronous:BaseResultConsumer.__init__": "celery.redis_results:guard",
+    "celery.backends.asynchronous:BaseResultConsumer.__init__": "celery.results.redis_results:guard",
     # To wait for a call inside the transaction that made it would never end, so that raises.
-    "celery.result:AsyncResult.get": "celery.transactions:wait_unless_uncommitted",
-    "celery.result:AsyncResult.wait": "celery.transactions:wait_unless_uncommitted",
-    "celery.result:ResultSet.join_native": "celery.transactions:wait_unless_uncommitted",
-    "celery.result:ResultSet.iter_native": "celery.transactions:wait_unless_uncommitted",
-    "celery.result:AsyncResult._get_task_meta": "celery.transactions:read_state",
+    "celery.result:AsyncResult.get": "celery.calling.transactions:wait_unless_uncommitted",
+    "celery.result:AsyncResult.wait": "celery.calling.transactions:wait_unless_uncommitted",
+    "celery.result:ResultSet.join_native": "celery.calling.transactions:wait_unless_uncommitted",
+    "celery.result:ResultSet.iter_native": "celery.calling.transactions:wait_unless_uncommitted",
+    "celery.result:AsyncResult._get_task_meta": "celery.calling.transactions:read_state",
     # Revoking and purging reach stored calls, even while no worker runs.
-    "celery.app.control:Control.revoke": "celery.control:revoke",
-    "celery.app.control:Control.revoke_by_stamped_headers": "celery.control:revoke_by_stamps",
-    "celery.app.control:Control.purge": "celery.control:purge",
-    "celery.app.control:Control.discard_all": "celery.control:purge",
+    "celery.app.control:Control.revoke": "celery.controlling.control:revoke",
+    "celery.app.control:Control.revoke_by_stamped_headers": "celery.controlling.control:revoke_by_stamps",
+    "celery.app.control:Control.purge": "celery.controlling.control:purge",
+    "celery.app.control:Control.discard_all": "celery.controlling.control:purge",
     # What a task's ending sends is stored before anybody can see its result. Tests run tasks too.
     "celery.backends.base:Backend.mark_as_done": "celery.attempts:mark_as_done",
     "celery.backends.base:Backend.mark_as_failure": "celery.attempts:mark_as_failure",
     # Celery closes the connections around each task, which would end an atomic task's transaction.
-    "celery.fixups.django:DjangoWorkerFixup.close_database": "celery.fixup:close_database",
+    "celery.fixups.django:DjangoWorkerFixup.close_database": "celery.running.fixup:close_database",
     # A task that is `async def` is awaited, whether it is stored, sent through the broker or called eagerly.
-    "celery.app.trace:build_tracer": "celery.coroutines:build_tracer",
+    "celery.app.trace:build_tracer": "celery.running.coroutines:build_tracer",
     # What a task says of its state is its progress.
-    "celery.app.task:Task.update_state": "celery.progress:update_state",
+    "celery.app.task:Task.update_state": "celery.running.progress:update_state",
 }
 IN_WORKERS = {
     # A worker's heartbeat counts the stored tasks too.
     "celery.events.dispatcher:EventDispatcher.send": "worker.remote_control:with_our_counts",
     # The consumer may have imported this function by name before it was wrapped.
-    "celery.worker.consumer.consumer:build_tracer": "celery.coroutines:build_tracer",
+    "celery.worker.consumer.consumer:build_tracer": "celery.running.coroutines:build_tracer",
 }
 _ON_RESULTS = ("get", "ready", "successful", "failed", "revoke", "forget")
 # These methods and properties get an async twin, whose name begins with an "a", unless Celery has one.
@@ -113,7 +113,7 @@ def _add_async_forms() -> None:
 def _async_form(verb: str) -> Callable[..., Any]:
     async def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if verb == "get":  # It alone waits, which must take no thread.
-            return await _ours("celery.awaiting:aget")(self, *args, **kwargs)
+            return await _ours("celery.results.awaiting:aget")(self, *args, **kwargs)
         if isinstance(getattr(type(self), verb), property):
             return await _ours("api.asynchronous:call")(getattr, self, verb)
         return await _ours("api.asynchronous:call")(getattr(self, verb), *args, **kwargs)

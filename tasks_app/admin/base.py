@@ -1,7 +1,7 @@
 """What every page builds on.
 
 To let operators do something to a page's rows, from the list and from a row's own page alike, write it
-in `operations.actions`, and name it in the page's `actions`:
+in `operations.acting.actions`, and name it in the page's `actions`:
 
     cancel = offer(actions.cancel_job_runs, confirm=True)
 """
@@ -23,8 +23,9 @@ from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError
-from tasks_app.operations import access, counts
-from tasks_app.operations.bulk_action import Action, Report
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting.bulk_action import Action, Report
+from tasks_app.operations.monitoring import counts
 from tasks_app.templatetags.belfry_admin import list_url
 
 REASONS_SHOWN = 6

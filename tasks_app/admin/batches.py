@@ -12,7 +12,10 @@ from tasks_app.admin.lists import Choice, linked
 from tasks_app.batches import members
 from tasks_app.batches.counters import Counts
 from tasks_app.models import TaskBatch
-from tasks_app.operations import access, actions, batch_callbacks, states, task_rows
+from tasks_app.operations import states
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions
+from tasks_app.operations.reading import batch_callbacks, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, list_url, when
 
 FAILURES_SHOWN = 10

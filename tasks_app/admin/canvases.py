@@ -13,7 +13,9 @@ from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import linked
 from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
 from tasks_app.models import TaskCanvas, TaskRun
-from tasks_app.operations import access, actions, search
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions
+from tasks_app.operations.reading import search
 from tasks_app.templatetags.belfry_admin import badge, list_url, when
 
 FAILURES_SHOWN = 10

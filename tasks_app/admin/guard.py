@@ -28,7 +28,8 @@ from django.utils.text import capfirst
 from tasks_app.admin import changes
 from tasks_app.admin.catalogue import ROUTES
 from tasks_app.admin.once import once, pending_messages
-from tasks_app.operations import access, action_log
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import action_log
 from tasks_app.templatetags.belfry_navigation import without_closed_links
 
 if TYPE_CHECKING:

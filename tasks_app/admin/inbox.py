@@ -15,7 +15,8 @@ from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.models import Notification
-from tasks_app.operations import access, action_log, actions
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import action_log, actions
 from tasks_app.operations.states import Condition
 from tasks_app.templatetags.belfry_admin import badge, list_url, when
 

@@ -10,12 +10,16 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
 from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.lists import Choice, as_id, linked
-from tasks_app.jobs import slots
-from tasks_app.jobs.runs import can_resume
+from tasks_app.jobs.running.runs import can_resume
+from tasks_app.jobs.scheduling import slots
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, actions, diagnosis, states, task_rows
-from tasks_app.operations.job_timeline import timeline_of
+from tasks_app.operations import states
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import task_rows
+from tasks_app.operations.reading.job_timeline import timeline_of
 from tasks_app.templatetags.belfry_admin import badge, duration, exactly, url_of, when
 
 Status = JobRun.Status

@@ -13,9 +13,10 @@ from tasks_app.admin.forms.params import ParamsForm
 from tasks_app.admin.guard import require
 from tasks_app.engine import db
 from tasks_app.exceptions import BelfryError, WrongState
-from tasks_app.jobs import slots
+from tasks_app.jobs.scheduling import slots
 from tasks_app.models import Job
-from tasks_app.operations import starts, wording
+from tasks_app.operations import wording
+from tasks_app.operations.acting import starts
 from tasks_app.templatetags.belfry_admin import list_url, url_of
 
 SLOTS_SHOWN = 50

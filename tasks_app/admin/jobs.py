@@ -19,10 +19,16 @@ from tasks_app.admin.job_slots import JobSlots
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id, time_with_zone
-from tasks_app.jobs import links, open_slots, params, slots
-from tasks_app.jobs.slots import has_slots
+from tasks_app.jobs.defining import params
+from tasks_app.jobs.following import links, open_slots
+from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.scheduling.slots import has_slots
 from tasks_app.models import Job, Tenant
-from tasks_app.operations import access, action_log, actions, diagnosis, job_rows, states, wording
+from tasks_app.operations import states, wording
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import action_log, actions
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import job_rows
 from tasks_app.schedules.after import ENDINGS
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, list_url, when
 

@@ -7,7 +7,9 @@ from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkerTask
-from tasks_app.operations import access, limits, switches
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import switches
+from tasks_app.operations.reading import limits
 
 
 class LimitAdmin(BelfryAdmin):

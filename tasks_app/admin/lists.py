@@ -19,8 +19,9 @@ from django.utils.safestring import SafeString
 
 from tasks_app.admin.guard import ForgivingChangeList, Guarded
 from tasks_app.core.notation import parse_id
-from tasks_app.operations import counts, search
-from tasks_app.operations.search import Found, Position
+from tasks_app.operations.monitoring import counts
+from tasks_app.operations.reading import search
+from tasks_app.operations.reading.search import Found, Position
 from tasks_app.operations.states import Condition
 from tasks_app.templatetags.belfry_admin import exactly
 

@@ -18,7 +18,7 @@ from tasks_app.celery.periodic import calls
 from tasks_app.core import registry, typed_json
 from tasks_app.core.masking import MASK, masked, masked_by_position
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.operations import access
+from tasks_app.operations.accounts import access
 
 JSON_FIELDS = ("args", "kwargs", "headers")
 

@@ -10,8 +10,9 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin
 from tasks_app.admin.columns import column
 from tasks_app.models.periodic import ENTRY
-from tasks_app.operations import counts, schedules
-from tasks_app.operations.search import Found
+from tasks_app.operations.monitoring import counts
+from tasks_app.operations.reading import schedules
+from tasks_app.operations.reading.search import Found
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url, when
 
 

@@ -14,7 +14,11 @@ from tasks_app.core.options import DEFAULT_QUEUE
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import Worker
-from tasks_app.operations import access, clock, counts, job_rows, switches
+from tasks_app.operations import clock
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import switches
+from tasks_app.operations.monitoring import counts
+from tasks_app.operations.reading import job_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, list_url, state, when
 
 

@@ -7,8 +7,10 @@ from django.http import HttpRequest, HttpResponse
 from tasks_app.admin.base import BelfryAdmin, Context, answer
 from tasks_app.admin.guard import require
 from tasks_app.engine.gate import overrides
-from tasks_app.operations import access, statistics, switches
-from tasks_app.operations.statistics import Numbers, Period
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import switches
+from tasks_app.operations.monitoring import statistics
+from tasks_app.operations.monitoring.statistics import Numbers, Period
 
 MOST_TYPES = 200
 

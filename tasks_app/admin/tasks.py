@@ -15,8 +15,8 @@ from tasks_app.admin.guard import require
 from tasks_app.admin.lists import Choice, Filter, as_id, as_time, linked
 from tasks_app.admin.task_types import task_types
 from tasks_app.admin.triage import all_tasks, failure_groups
+from tasks_app.celery.controlling.retrying import has_followers
 from tasks_app.celery.messages import canvas_id_in
-from tasks_app.celery.retrying import has_followers
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import BelfryError
@@ -24,20 +24,13 @@ from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.canvases import CanvasPart
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import (
-    access,
-    actions,
-    diagnosis,
-    failures,
-    job_rows,
-    search,
-    starts,
-    states,
-    task_rows,
-    wording,
-)
-from tasks_app.operations.search import Found, Position
-from tasks_app.operations.task_rows import TaskRow
+from tasks_app.operations import states, wording
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions, starts
+from tasks_app.operations.monitoring import diagnosis, failures
+from tasks_app.operations.reading import job_rows, search, task_rows
+from tasks_app.operations.reading.search import Found, Position
+from tasks_app.operations.reading.task_rows import TaskRow
 from tasks_app.templatetags.belfry_admin import duration, outcome, state, url_of, when
 
 ATTEMPTS_SHOWN = 50

@@ -12,7 +12,7 @@ from django.utils.html import format_html
 from tasks_app.admin.lists import BoundedList
 from tasks_app.models import Job, JobRun, Tenant
 from tasks_app.models.jobs import ALL_TENANTS
-from tasks_app.operations import access
+from tasks_app.operations.accounts import access
 from tasks_app.templatetags.belfry_admin import list_url
 
 MEMBERS_HELP = "One account on each line. Each sees only the jobs, runs and notifications of its tenants."

@@ -8,7 +8,8 @@ from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import column
 from tasks_app.admin.once import has_acted
 from tasks_app.models import ApiToken
-from tasks_app.operations import access, action_log, actions
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import action_log, actions
 from tasks_app.templatetags.belfry_admin import badge, list_url, url_of
 
 SHOWN_ONCE = "A token is shown only once. If you did not copy it, revoke it and issue another."

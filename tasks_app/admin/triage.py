@@ -10,7 +10,10 @@ from tasks_app.admin.guard import require
 from tasks_app.core.notation import parse_id
 from tasks_app.models import FutureTask, TaskCanvas, TaskRun, WorkerTask
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import access, failures, search, states, task_rows
+from tasks_app.operations import states
+from tasks_app.operations.accounts import access
+from tasks_app.operations.monitoring import failures
+from tasks_app.operations.reading import search, task_rows
 from tasks_app.templatetags.belfry_admin import list_url
 
 ROWS = 8

@@ -10,7 +10,7 @@ from django.utils.text import capfirst
 from tasks_app.admin.forms.jobs import TICKED, JobForm
 from tasks_app.core.durations import format_duration
 from tasks_app.core.masking import MASK, masked_value
-from tasks_app.jobs.fields import NAMES, defaults
+from tasks_app.jobs.defining.fields import NAMES, defaults
 from tasks_app.models import Job, JobVersion
 from tasks_app.operations import wording
 

@@ -17,7 +17,10 @@ from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.tasks import Call
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import actions, diagnosis, job_timeline, recorded_steps, search, states, task_rows
+from tasks_app.operations import states
+from tasks_app.operations.acting import actions
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import job_timeline, recorded_steps, search, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
 from tasks_app.workflows import handle, locks, messages, recorded, restarting, steps, undoing
 

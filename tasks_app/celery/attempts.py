@@ -23,13 +23,16 @@ from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import connection
 
-from tasks_app.celery import coroutines, database, redis_outages, revocations
+from tasks_app.celery import database
+from tasks_app.celery.calling.holding import Successors, holder
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
-from tasks_app.celery.holding import Successors, holder
+from tasks_app.celery.controlling import revocations
 from tasks_app.celery.messages import HEADER, Message, described
+from tasks_app.celery.results import redis_outages
+from tasks_app.celery.running import coroutines
+from tasks_app.celery.running.soft_limits import soft_time_limit
 from tasks_app.celery.serialized import to_text
-from tasks_app.celery.soft_limits import soft_time_limit
 from tasks_app.core import celery_internals, codec
 from tasks_app.core.masking import masked_text, named_json
 from tasks_app.engine import claimed as claims

@@ -22,9 +22,10 @@ from kombu.exceptions import EncodeError
 
 from tasks_app import conf
 from tasks_app.api import context
-from tasks_app.celery import attempts, chords, database, publishing, redaction
+from tasks_app.celery import attempts, database, publishing
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
+from tasks_app.celery.results import chords, redaction
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.serialized import JSON, from_text, to_text
 from tasks_app.core import celery_internals, codec, encryption, registry

@@ -21,7 +21,7 @@ def _purge(queues: list[str] | None, exclude_queues: list[str] | None, **options
 
     django.setup()
     if apps.is_installed("tasks_app"):
-        from tasks_app.celery import control
+        from tasks_app.celery.controlling import control
 
         app = click.get_current_context().obj.app
         count = control.purge_stored(app, {*(queues or app.amqp.queues)} - {*(exclude_queues or ())})

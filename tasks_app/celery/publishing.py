@@ -16,9 +16,11 @@ from msgspec.structs import replace
 
 from tasks_app import conf
 from tasks_app.api import context
-from tasks_app.celery import encrypted_calls, ids, messages, redis_outages, transactions
+from tasks_app.celery import messages
+from tasks_app.celery.calling import encrypted_calls, ids, transactions
+from tasks_app.celery.calling.holding import Holder, holder
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
-from tasks_app.celery.holding import Holder, holder
+from tasks_app.celery.results import redis_outages
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
 from tasks_app.core import celery_internals, codec, django_internals, encryption, masking, registry

@@ -11,9 +11,10 @@ from celery.utils.time import rate
 from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
-from tasks_app.celery import attempts, coroutines
+from tasks_app.celery import attempts
 from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
+from tasks_app.celery.running import coroutines
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OPTION_NAMES, TaskOptions
 from tasks_app.exceptions import InvalidInput

@@ -18,7 +18,8 @@ from tasks_app.http import callers
 from tasks_app.http.callers import Credentials, Forbidden
 from tasks_app.http.replies import reply
 from tasks_app.models import Job
-from tasks_app.operations import access, actions, starts, switches
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions, starts, switches
 
 MODULE = "875"
 VIA = " through the control API"

@@ -11,7 +11,7 @@ from tasks_app.engine import db_errors
 from tasks_app.exceptions import InvalidInput
 from tasks_app.http import callers
 from tasks_app.jobs import records
-from tasks_app.operations import access
+from tasks_app.operations.accounts import access
 
 
 @callers.endpoint

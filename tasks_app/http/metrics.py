@@ -15,7 +15,7 @@ from tasks_app.engine import db, queues, recurrence
 from tasks_app.models import Beat, Queue, RecurrentTask, RunStatus, Worker
 from tasks_app.models.runs import FAILURES
 from tasks_app.observability.numbers import BOUNDS, Histogram
-from tasks_app.operations import counts, health, statistics
+from tasks_app.operations.monitoring import counts, health, statistics
 from tasks_app.operations.states import TaskState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -11,7 +11,8 @@ from django.views.decorators.http import require_safe
 from tasks_app.engine import db_errors
 from tasks_app.http import callers
 from tasks_app.http.deadline import promptly
-from tasks_app.operations import access, health
+from tasks_app.operations.accounts import access
+from tasks_app.operations.monitoring import health
 
 TEXT = "text/plain; charset=utf-8"
 

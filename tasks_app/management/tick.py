@@ -10,7 +10,7 @@ from tasks_app import conf, notifications
 from tasks_app.core import registry
 from tasks_app.engine import db, db_errors, hooks, owners, recurrence, rescue
 from tasks_app.engine.queues import with_ready_tasks
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import FutureTask
 from tasks_app.models.runs import FAILURES, RunStatus
 from tasks_app.worker import hosts, inline

@@ -181,7 +181,7 @@ class JobRun(LoadedInBulk):
 
 
 class OpenSlot(models.Model):
-    """A slot for which a job waits until all that it follows have ended. See `jobs.open_slots`."""
+    """A slot for which a job waits until all that it follows have ended. See `jobs.following.open_slots`."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="open_slots", db_index=False)
     slot = models.DateTimeField()
@@ -201,7 +201,7 @@ class OpenSlot(models.Model):
 
 
 class Ping(models.Model):
-    """A request that an outside monitor has yet to get. See `jobs.pings`."""
+    """A request that an outside monitor has yet to get. See `jobs.monitoring.pings`."""
 
     job_id = models.BigIntegerField(db_index=True)
     url = models.TextField()

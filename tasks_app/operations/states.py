@@ -10,7 +10,7 @@ from tasks_app import conf, jobs
 from tasks_app.batches.members import WAITER
 from tasks_app.core import registry
 from tasks_app.engine import db, rescue
-from tasks_app.jobs.slots import has_slots
+from tasks_app.jobs.scheduling.slots import has_slots
 from tasks_app.models import (
     Beat,
     FutureTask,

@@ -10,7 +10,7 @@ from django.utils import timezone
 from tasks_app import conf, jobs
 from tasks_app.engine import db, hooks
 from tasks_app.exceptions import AlreadyExists
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.jobs.steps import Command
 from tasks_app.models import Job, RecurrentTask
 from tasks_app.models.jobs import JOB

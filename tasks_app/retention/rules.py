@@ -14,7 +14,7 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from tasks_app import conf
-from tasks_app.celery import chords
+from tasks_app.celery.results import chords
 from tasks_app.models import (
     FutureTask,
     JobRun,

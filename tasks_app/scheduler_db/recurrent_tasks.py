@@ -15,7 +15,7 @@ from tasks_app.engine import admission, db, owners, recurrence
 from tasks_app.engine.new_tasks import NewTask, Owner
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs.from_settings import five_field_cron
+from tasks_app.jobs.importing.from_settings import five_field_cron
 from tasks_app.models import RecurrentTask, RunStatus
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment

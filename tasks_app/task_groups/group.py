@@ -13,8 +13,9 @@ from tasks_app.core import codec, xml_text
 from tasks_app.core.durations import Duration
 from tasks_app.engine import db, recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import bookmarks, definitions, slots
-from tasks_app.jobs.fields import Columns
+from tasks_app.jobs.defining import definitions
+from tasks_app.jobs.defining.fields import Columns
+from tasks_app.jobs.scheduling import bookmarks, slots
 from tasks_app.models import Job, JobRun
 from tasks_app.schedules import Autorun, Schedule
 from tasks_app.task_groups import constants

@@ -90,7 +90,7 @@ def state(row: WorkerTask | FutureTask | Worker | Beat) -> str:
 
 @register.filter
 def progress(row: Any) -> Progress | None:
-    from tasks_app.operations import task_rows
+    from tasks_app.operations.reading import task_rows
 
     return task_rows.progress_of(row)
 

@@ -11,7 +11,7 @@ from tasks_app.observability.numbers import Numbers
 from tasks_app.templatetags.belfry_admin import NOTHING, duration, list_url, share
 
 if TYPE_CHECKING:
-    from tasks_app.operations.statistics import Stretch
+    from tasks_app.operations.monitoring.statistics import Stretch
 
 register = template.Library()
 

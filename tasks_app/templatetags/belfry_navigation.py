@@ -77,7 +77,7 @@ def pages_in(apps: list[App]) -> list[dict[str, Any]]:
 
 
 def _open_tabs(request: HttpRequest, apps: list[App]) -> dict[Tab, str]:
-    from tasks_app.operations import access
+    from tasks_app.operations.accounts import access
 
     lists = {page["model"]._meta.label: page["admin_url"] for page in pages_in(apps)}
     return {

@@ -24,7 +24,7 @@ from tasks_app.engine.claimed import ClaimedTask
 from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.publisher import publisher
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.jobs.launch import slot_headers
+from tasks_app.jobs.running.launch import slot_headers
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES

@@ -16,7 +16,7 @@ from tasks_app.core.options import Moment
 from tasks_app.engine import db, recurrence
 from tasks_app.engine.gate import rates
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import from_settings
+from tasks_app.jobs.importing import from_settings
 from tasks_app.models import FutureTask, RecurrentTask, WorkerTask, WorkflowRun
 
 # The time that was reached is kept in a bookmark, so that it goes with the test's other rows.

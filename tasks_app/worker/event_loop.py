@@ -21,7 +21,7 @@ from kombu.utils.compat import detect_environment
 
 from tasks_app import conf
 from tasks_app.api.context import Promise, sync_thread
-from tasks_app.celery import coroutines
+from tasks_app.celery.running import coroutines
 from tasks_app.core import django_internals
 from tasks_app.worker.board import SlotRow
 from tasks_app.worker.sessions import Session, Sessions

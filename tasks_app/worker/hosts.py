@@ -13,7 +13,7 @@ from typing import Any
 
 from celery.signals import worker_process_shutdown
 
-from tasks_app.celery import workers
+from tasks_app.celery.running import workers
 from tasks_app.core import registry
 from tasks_app.engine import connection, db, receivers, wakeups
 from tasks_app.engine.publisher import publisher

@@ -10,8 +10,9 @@ from celery.apps.worker import Worker as CommandLineWorker
 from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
-from tasks_app.celery import publishing, workers
+from tasks_app.celery import publishing
 from tasks_app.celery.routes import belfry_queue
+from tasks_app.celery.running import workers
 from tasks_app.core import django_internals, registry
 from tasks_app.observability import tracing
 from tasks_app.worker import hosts, pool_internals

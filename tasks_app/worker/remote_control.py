@@ -12,9 +12,11 @@ from celery.utils.functional import maybe_list
 from celery.utils.time import rate
 from django.db import Error
 
-from tasks_app.celery import database, forwarding, inspection, revocations
+from tasks_app.celery import database
 from tasks_app.celery.backend import Backend
+from tasks_app.celery.controlling import inspection, revocations
 from tasks_app.celery.routes import belfry_queue
+from tasks_app.celery.running import forwarding
 from tasks_app.core.notation import FLOWER_ID_PREFIX, parse_id
 from tasks_app.engine import control, db_errors
 from tasks_app.engine.connection import close_idle, own_connection

@@ -10,7 +10,7 @@ from tasks_app import jobs, testing
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.engine import control
 from tasks_app.models import ApiToken, FutureTask, JobRun, TaskRun, WorkerTask
-from tasks_app.operations import task_rows
+from tasks_app.operations.reading import task_rows
 from tests.sample.basics import add, fail
 from tests.support.browser import meanwhile, press
 from tests.support.pages import act, confirm, form_of, post, read

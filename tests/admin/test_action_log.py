@@ -9,7 +9,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs
 from tasks_app.models import ApiToken, LoggedAction, Tenant
-from tasks_app.operations import starts
+from tasks_app.operations.acting import starts
 from tests.sample.basics import add
 from tests.support.pages import post
 

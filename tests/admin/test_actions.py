@@ -4,7 +4,7 @@ from django.contrib.admin.models import LogEntry
 from tasks_app import jobs, testing
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
-from tasks_app.operations import action_log, bulk_action
+from tasks_app.operations.acting import action_log, bulk_action
 from tests.sample.basics import add, fail
 from tests.support.pages import act
 from tests.support.statements import round_trips

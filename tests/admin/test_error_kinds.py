@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tasks_app import testing
-from tasks_app.operations.error_kinds import ErrorKinds
+from tasks_app.operations.monitoring.error_kinds import ErrorKinds
 from tests.sample.basics import fail
 from tests.support.pages import ROOT, read
 

@@ -10,7 +10,7 @@ from tasks_app.celery.periodic import bookmarks
 from tasks_app.engine import recurrence, rescue
 from tasks_app.models import TaskRun, Tenant, Worker, WorkerTask, WorkflowRun
 from tasks_app.observability import rollup
-from tasks_app.operations import search
+from tasks_app.operations.reading import search
 from tasks_app.schedules import Once
 from tasks_app.workflows import Workflow
 from tests.sample.admin_pages import sign_in

@@ -4,7 +4,7 @@ import pytest
 
 from tasks_app import Concurrency, Rate, scheduler_db
 from tasks_app.models import LimitOverride, LoggedAction, TaskRun
-from tasks_app.operations import limits
+from tasks_app.operations.reading import limits
 from tasks_app.testing import run_due
 from tests.sample.admin_pages import sign_in
 from tests.sample.flow_control import index, sync, work

@@ -11,7 +11,8 @@ from tasks_app import jobs, summaries, testing
 from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
 from tasks_app.observability import rollup
-from tasks_app.operations import counts, search
+from tasks_app.operations.monitoring import counts
+from tasks_app.operations.reading import search
 from tests.sample.admin_pages import sign_in
 from tests.sample.basics import add, fail
 from tests.support.pages import ROOT, act, confirm, form_of, post, read

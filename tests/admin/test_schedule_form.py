@@ -8,7 +8,8 @@ import pytest
 from celery import schedules as celery_schedules
 
 from tasks_app import jobs
-from tasks_app.operations import clock, schedules
+from tasks_app.operations import clock
+from tasks_app.operations.reading import schedules
 from tasks_app.schedules import Calendar, Cron
 from tests.support.jobs import STEPS, utc
 from tests.support.pages import form_of, post, read

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tasks_app import Batch, jobs, testing
 from tasks_app.models import TaskRun, Tenant, WorkerTask
-from tasks_app.operations import search
+from tasks_app.operations.reading import search
 from tasks_app.workflows import Workflow
 from tests.sample.admin_pages import connect, export
 from tests.sample.basics import add, fail

@@ -8,9 +8,10 @@ from django.db.models.functions import Now
 
 from tasks_app import jobs, notifications, testing
 from tasks_app.engine import recurrence
-from tasks_app.jobs.definitions import move_many
+from tasks_app.jobs.defining.definitions import move_many
 from tasks_app.models import ApiToken, Notification, Recipient, Tenant, Worker, WorkerTask
-from tasks_app.operations import access, health
+from tasks_app.operations.accounts import access
+from tasks_app.operations.monitoring import health
 from tests.sample.basics import add, fail
 from tests.support.pages import act, post, read
 

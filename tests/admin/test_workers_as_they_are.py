@@ -12,7 +12,7 @@ from django.utils import timezone
 from tasks_app import TaskHandle
 from tasks_app.models import Worker, WorkerTask
 from tasks_app.observability import rollup
-from tasks_app.operations import counts, health
+from tasks_app.operations.monitoring import counts, health
 from tests.sample import adopted
 from tests.sample.basics import add, mark
 from tests.support import journal

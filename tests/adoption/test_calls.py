@@ -14,7 +14,9 @@ from django.db import DatabaseError, connection, transaction
 from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
-from tasks_app.celery import inspection, messages, publishing, transactions
+from tasks_app.celery import messages, publishing
+from tasks_app.celery.calling import transactions
+from tasks_app.celery.controlling import inspection
 from tasks_app.engine.enqueue import enqueue
 from tasks_app.engine.new_tasks import NewTask
 from tasks_app.exceptions import WrongState

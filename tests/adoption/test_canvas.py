@@ -8,7 +8,8 @@ from celery.result import GroupResult
 
 from tasks_app import TaskHandle, testing
 from tasks_app.batches import counters
-from tasks_app.celery import endings, publishing
+from tasks_app.celery import publishing
+from tasks_app.celery.running import endings
 from tasks_app.engine import claimed, outcomes, settle
 from tasks_app.models import ArmedCounter, Chord, ChordPart, CounterShare, TaskRun, WorkerTask
 from tests.sample import adopted

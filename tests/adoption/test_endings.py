@@ -11,8 +11,10 @@ from django.utils import timezone, translation
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskFailed, TaskHandle
-from tasks_app.celery import forwarding, publishing, revocations
+from tasks_app.celery import publishing
+from tasks_app.celery.controlling import revocations
 from tasks_app.celery.periodic import calls
+from tasks_app.celery.running import forwarding
 from tasks_app.core.masking import MASK, editable
 from tasks_app.engine import claimed, outcomes, settle
 from tasks_app.engine.gate import overrides

@@ -26,7 +26,7 @@ get_wsgi_application()
 """
 NOT_FOR_CALLERS = (
     *("admin.base", "checks", "http", "jobs", "management", "notifications", "retention", "scheduler_db"),
-    *("schedules", "worker", "workflows", "celery.periodic", "engine.claim", "operations.access"),
+    *("schedules", "worker", "workflows", "celery.periodic", "engine.claim", "operations.accounts.access"),
 )
 LIBRARIES = ("celery.beat", "celery.apps.worker", "cronsim", "rich", "smtplib", "urllib.request")
 
@@ -96,7 +96,7 @@ def test_what_is_loaded_late_misses_no_signal_and_shows_no_secret(web):
 
     assert late == [
         "tasks_app.batches.members",  # Only Belfry's purges delete a batch.
-        "tasks_app.celery.unknown",  # Only a worker sends that signal.
+        "tasks_app.celery.running.unknown",  # Only a worker sends that signal.
         "tasks_app.operations.clock",  # It forgets only what it has been asked.
     ]
 

@@ -12,10 +12,10 @@ from django.core.management import call_command
 from django.db import OperationalError, ProgrammingError, connection, transaction
 
 from tasks_app import InvalidInput
-from tasks_app.celery import ids, transactions
+from tasks_app.celery.calling import ids, transactions
 from tasks_app.engine import db
 from tasks_app.models import Chord, FutureTask, WorkerTask
-from tasks_app.operations import health
+from tasks_app.operations.monitoring import health
 from tests.sample import adopted
 from tests.sample.basics import echo
 

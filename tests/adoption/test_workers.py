@@ -7,7 +7,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 from kombu import Queue
 
 from tasks_app import TaskHandle
-from tasks_app.celery import workers
+from tasks_app.celery.running import workers
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.models import TaskRun, Worker
 from tasks_app.worker import lifecycle, remote_control

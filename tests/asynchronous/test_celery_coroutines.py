@@ -124,7 +124,7 @@ def test_an_eager_call_is_awaited_in_async_code_and_a_direct_one_is_a_coroutine(
 @pytest.mark.once
 def test_an_eager_call_needs_no_worker_code(cluster):
     code = """import scheduler_project.setup
-from tasks_app.celery import coroutines
+from tasks_app.celery.running import coroutines
 from tests.sample import awaited
 coroutines.await_on_event_loop = None
 print(awaited.flaky.apply([1]).get())"""

@@ -11,7 +11,7 @@ from tasks_app import Batch, InvalidInput, TaskHandle, WaitTimeout, jobs, testin
 from tasks_app.batches import counters, members
 from tasks_app.engine import db as engine_db
 from tasks_app.exceptions import NotFound, WrongState
-from tasks_app.jobs import progress
+from tasks_app.jobs.running import progress
 from tasks_app.models import CounterShare, FutureTask, JobRun, TaskBatch, TaskRun, WorkerTask
 from tests.sample.batched import bill, celery_charge, charge, finished, report, split, succeeded
 from tests.support import journal

@@ -9,7 +9,7 @@ from celery import Celery
 
 from tasks_app import conf
 from tasks_app.models import Notification, TaskRun, WorkerTask
-from tasks_app.operations import absences, broker_health
+from tasks_app.operations.monitoring import absences, broker_health
 from tasks_app.worker import lifecycle
 from tests.sample.adopted import divide, double
 from tests.sample.basics import add, mark

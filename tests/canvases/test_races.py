@@ -9,8 +9,8 @@ from django.core.management import call_command
 from django.utils import timezone
 
 from tasks_app import Batch, Canvas, TaskHandle
-from tasks_app.celery import revocations
-from tasks_app.celery.endings import tell_celery
+from tasks_app.celery.controlling import revocations
+from tasks_app.celery.running.endings import tell_celery
 from tasks_app.engine import control
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, TaskCanvas, TaskRun, WorkerTask
@@ -134,7 +134,7 @@ def test_a_canvas_whose_part_was_absorbed_is_running_until_it_has_gone_on(run_du
     reindex.delay(1, 1)
     canvas = Canvas.of(chain(reindex.si(1, 2), sound("z")).delay())
     with monkeypatch.context() as patch:
-        patch.setattr("tasks_app.celery.endings.served_queue", lambda *_: "slow")
+        patch.setattr("tasks_app.celery.running.endings.served_queue", lambda *_: "slow")
         inline.run_due(lambda queue: queue != "slow")
     assert (canvas.counts, canvas.status) == ({"succeeded": 1, "unsent": 1}, "running")
 

@@ -5,7 +5,7 @@ from django.core.management import CommandError, call_command
 
 from tasks_app import task
 from tasks_app.models import LoggedAction, WorkerTask
-from tasks_app.operations import paging
+from tasks_app.operations.reading import paging
 from tasks_app.testing import run_due
 from tests.sample.adopted import plus
 from tests.sample.basics import add, echo

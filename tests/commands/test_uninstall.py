@@ -13,9 +13,10 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import Batch, jobs
 from tasks_app.broker import store
-from tasks_app.celery import forwarding
+from tasks_app.celery.running import forwarding
 from tasks_app.models import Worker, WorkerTask
-from tasks_app.operations import roles, uninstalling
+from tasks_app.operations.accounts import roles
+from tasks_app.operations.maintenance import uninstalling
 from tasks_app.retention import daily
 from tasks_app.schedules import Every
 from tests.sample.adopted import plus, total
@@ -156,7 +157,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from store.celery import add
 from tasks_app import Task, jobs
 from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.operations import roles
+from tasks_app.operations.accounts import roles
 from tasks_app.schedules import Every
 
 roles.create_groups()

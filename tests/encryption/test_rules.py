@@ -11,11 +11,11 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 
 from tasks_app import InvalidInput, MissingKey, TaskFailed, checks, conf, testing
-from tasks_app.celery import forwarding
+from tasks_app.celery.running import forwarding
 from tasks_app.core import encryption
 from tasks_app.engine import claimed, control, marks, owners
 from tasks_app.models import ApiToken, PendingEnding, TaskRun, WorkerTask
-from tasks_app.operations import uninstalling
+from tasks_app.operations.maintenance import uninstalling
 from tasks_app.worker import execute
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.execute import Slot

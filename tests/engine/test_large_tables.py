@@ -5,12 +5,12 @@ from django.db import connection
 from django.db.models.functions import Now
 
 from tasks_app import TaskHandle
-from tasks_app.celery import revocations
+from tasks_app.celery.controlling import revocations
 from tasks_app.engine import claimed, control, db, future, shrinking
 from tasks_app.engine.claim import Claimer, OneTask
 from tasks_app.engine.gate import usage, waking
 from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.operations import counts
+from tasks_app.operations.monitoring import counts
 from tests.sample.adopted import plus
 from tests.sample.basics import echo
 from tests.support.statements import round_trips

@@ -17,7 +17,7 @@ from tasks_app.engine import claimed, outcomes, owners
 from tasks_app.engine.settle import settle
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import ApiToken, IdempotencyKey, Notification, RunStatus, TaskRun, WorkerTask
-from tasks_app.operations import idempotency
+from tasks_app.operations.acting import idempotency
 from tests.sample import logins
 from tests.sample.logins import log_in, pay
 from tests.support.dump import places_that_hold

@@ -9,7 +9,7 @@ from django.test import Client
 
 from tasks_app import jobs
 from tasks_app.models import ApiToken, FutureTask, LoggedAction, TaskRun, Tenant, WorkerTask
-from tasks_app.operations import paging
+from tasks_app.operations.reading import paging
 from tasks_app.testing import run_due
 from tests.sample import batched, flow_control, flows, functions
 from tests.sample.basics import add, echo, fail

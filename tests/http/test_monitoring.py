@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tasks_app import jobs
 from tasks_app.engine import future, queues
 from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
-from tasks_app.operations import health
+from tasks_app.operations.monitoring import health
 from tasks_app.schedules import Cron, Every
 from tasks_app.worker import inline
 from tests.sample.basics import add, fail, mark

@@ -12,7 +12,7 @@ from tasks_app import jobs
 from tasks_app.beat import Scheduler
 from tasks_app.engine import db
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat, JobRun, RecurrentTask, WorkerTask
 from tasks_app.schedules import Autorun, Every, Once
 from tests.sample.basics import mark

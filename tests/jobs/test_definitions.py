@@ -11,7 +11,7 @@ from django.db import IntegrityError, connection, transaction
 
 from tasks_app import InvalidInput, jobs
 from tasks_app.exceptions import AlreadyExists, NotFound, VersionConflict
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, JobVersion, RecurrentTask, Tenant
 from tasks_app.schedules import Every
 from tests.sample.basics import add

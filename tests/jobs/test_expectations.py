@@ -12,9 +12,9 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import expectations, pings, unknown_holidays
+from tasks_app.jobs.monitoring import expectations, pings, unknown_holidays
 from tasks_app.models import Beat, Job, Notification, Ping, Tenant, Worker
-from tasks_app.operations import absences, diagnosis
+from tasks_app.operations.monitoring import absences, diagnosis
 from tasks_app.schedules import Cron
 from tests.sample.basics import echo, fail
 from tests.support.jobs import STEPS, Clock, work

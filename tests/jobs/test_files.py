@@ -6,7 +6,7 @@ import pytest
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import fields
+from tasks_app.jobs.defining import fields
 from tasks_app.models import Job, JobVersion, Tenant
 from tasks_app.schedules import After, Cron
 from tests.support.jobs import STEPS

@@ -6,7 +6,8 @@ from django.db import connection, transaction
 from tasks_app import jobs
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import definitions, progress
+from tasks_app.jobs.defining import definitions
+from tasks_app.jobs.running import progress
 from tasks_app.models import Job, JobRun, Tenant
 from tasks_app.schedules import After, Cron
 from tasks_app.worker import inline

@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from tasks_app import jobs
 from tasks_app.engine import owners
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat, Notification, PendingEnding, TaskRun, WorkerTask
 from tasks_app.schedules import Autorun
 from tests.sample.basics import add, mark

@@ -8,10 +8,11 @@ from django.core.management import CommandError, call_command
 from tasks_app import jobs, testing
 from tasks_app.core.masking import MASK
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import from_settings, service
+from tasks_app.jobs.importing import from_settings
+from tasks_app.jobs.scheduling import service
 from tasks_app.jobs.steps import placeholders
 from tasks_app.models import Job
-from tasks_app.operations import actions
+from tasks_app.operations.acting import actions
 from tasks_app.schedules import After
 from tests.sample.with_params import celerys_note, note_params, noted, noting, repeat_token, return_token
 from tests.support import dump

@@ -4,7 +4,7 @@ import pytest
 
 from tasks_app import jobs
 from tasks_app.exceptions import WrongState
-from tasks_app.jobs import definitions
+from tasks_app.jobs.defining import definitions
 from tasks_app.models import Job, Tenant
 from tasks_app.schedules import After
 from tests.support.jobs import STEPS, work

@@ -6,7 +6,7 @@ import pytest
 
 from tasks_app import InvalidInput, WaitTimeout, jobs
 from tasks_app.exceptions import WrongState
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.models.loading import LoadedInBulk
 from tasks_app.worker.inline import InlineRunner

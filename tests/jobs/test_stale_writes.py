@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from tasks_app import jobs
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job
 from tests.support.jobs import STEPS, history, work
 

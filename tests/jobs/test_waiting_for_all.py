@@ -6,7 +6,9 @@ from django.db import connection, transaction
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs import from_settings, open_slots, progress
+from tasks_app.jobs.following import open_slots
+from tasks_app.jobs.importing import from_settings
+from tasks_app.jobs.running import progress
 from tasks_app.models import Job, JobVersion, OpenSlot
 from tasks_app.schedules import After, Cron, Every, Manual, Once
 from tasks_app.worker import inline

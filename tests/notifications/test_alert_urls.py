@@ -21,7 +21,7 @@ from tasks_app.notifications import (
     send_pending,
     send_test_mail,
 )
-from tasks_app.operations import health
+from tasks_app.operations.monitoring import health
 from tests.sample.basics import fail
 from tests.support.jobs import work
 from tests.support.waiting import wait_until

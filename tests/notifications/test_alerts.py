@@ -25,7 +25,7 @@ from tasks_app.models import (
     WorkerTask,
 )
 from tasks_app.notifications.observer import _observe
-from tasks_app.operations import access
+from tasks_app.operations.accounts import access
 from tasks_app.schedules import Every
 from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, fail

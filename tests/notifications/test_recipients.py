@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification, Recipient
 from tasks_app.notifications import Subject, report_failure, send_pending, send_test_mail
-from tasks_app.operations import health
+from tasks_app.operations.monitoring import health
 
 pytestmark = pytest.mark.django_db
 

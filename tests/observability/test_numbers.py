@@ -11,8 +11,8 @@ from tasks_app.http.metrics import exposition
 from tasks_app.models import TaskRun, TypeStatistics, WorkerTask
 from tasks_app.observability import rollup
 from tasks_app.observability.numbers import Histogram
-from tasks_app.operations import statistics
-from tasks_app.operations.statistics import Period
+from tasks_app.operations.monitoring import statistics
+from tasks_app.operations.monitoring.statistics import Period
 from tasks_app.worker.inline import run_due
 from tests.sample.basics import add, fail
 from tests.support.waiting import wait_until

@@ -138,7 +138,7 @@ PING_WITHIN_A_TRACE = """
 import scheduler_project.setup, sys, sentry_sdk, tests.sample.observed
 from opentelemetry.instrumentation.utils import is_http_instrumentation_enabled
 from urllib.request import urlopen
-from tasks_app.jobs import pings
+from tasks_app.jobs.monitoring import pings
 from tests.support import journal
 
 def as_opentelemetry_would(event, details):

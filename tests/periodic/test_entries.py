@@ -16,7 +16,7 @@ from tasks_app.beat import JobScheduler
 from tasks_app.celery.periodic import bookmarks, declared, entries, rows
 from tasks_app.engine import db, recurrence
 from tasks_app.models import Beat, Notification, TaskRun, WorkerTask
-from tasks_app.operations import diagnosis, health
+from tasks_app.operations.monitoring import diagnosis, health
 from tasks_app.schedules import Cron
 from tasks_app.worker import inline
 from tests.sample import adopted

@@ -19,7 +19,7 @@ from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
 from tasks_app.engine import db, recurrence
 from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
-from tasks_app.operations import misfits
+from tasks_app.operations.maintenance import misfits
 from tasks_app.worker import inline
 from tests.sample import adopted
 from tests.sample.basics import add

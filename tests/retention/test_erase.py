@@ -34,7 +34,7 @@ from tasks_app.models import (
     WorkflowRun,
 )
 from tasks_app.observability import numbers
-from tasks_app.operations import action_log
+from tasks_app.operations.acting import action_log
 from tasks_app.retention import searching, sources
 from tasks_app.retention.matching import Wanted
 from tasks_app.worker import inline

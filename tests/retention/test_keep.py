@@ -27,7 +27,8 @@ from tasks_app.models import (
 )
 from tasks_app.models.periodic import ENTRY
 from tasks_app.observability import numbers, rollup
-from tasks_app.operations import objections, schedules
+from tasks_app.operations.acting import objections
+from tasks_app.operations.reading import schedules
 from tasks_app.retention import keep, removal
 from tasks_app.schedules import After
 from tasks_app.worker import inline

@@ -19,7 +19,7 @@ from django.utils import timezone
 
 from tasks_app import jobs, retention
 from tasks_app.engine import bulk
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, JobRun, JobVersion, RecurrentTask, TaskRun
 from tasks_app.models.notifications import AlertCounter, Notification
 from tasks_app.models.workflows import WORKFLOW, WorkflowEvent, WorkflowRun

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from tasks_app import jobs
 from tasks_app import scheduler_db as tasks
-from tasks_app.jobs import service
+from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.schedules import Cron
 from tests.sample.basics import echo

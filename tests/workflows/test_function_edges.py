@@ -10,7 +10,7 @@ from django.db import connection
 from tasks_app import Batch, Fail, Retry, TaskCancelled, TaskFailed, current_task, jobs, task
 from tasks_app.exceptions import WrongState
 from tasks_app.models import Notification, RecordedStep, Worker, WorkflowRun
-from tasks_app.operations import recorded_steps
+from tasks_app.operations.reading import recorded_steps
 from tasks_app.retention import rules
 from tasks_app.testing import advance, run_due
 from tasks_app.worker import execute

@@ -7,7 +7,7 @@ from cryptography.fernet import Fernet
 from django.db.models import Q
 
 from tasks_app.models import FutureTask, Notification, WorkflowRun
-from tasks_app.operations import paging, task_facts
+from tasks_app.operations.reading import paging, task_facts
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, restarting
 from tests.sample import functions
 from tests.sample.batched import do, trip, undo, undone_mapping

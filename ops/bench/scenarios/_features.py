@@ -15,7 +15,8 @@ from tasks_app.engine import control
 from tasks_app.engine.gate import overrides, waking
 from tasks_app.models import FutureTask, Job, JobRun, RunStatus, TaskBatch, TaskRun, WorkerTask
 from tasks_app.observability.rollup import roll_up
-from tasks_app.operations import limits, statistics
+from tasks_app.operations.monitoring import statistics
+from tasks_app.operations.reading import limits
 from tasks_app.schedules import After, Cron
 from tasks_app.worker.inline import InlineRunner
 from tasks_app.workflows import Flow, Step, Workflow

@@ -53,7 +53,7 @@ def fill(count: int) -> None:
 
 def add_up(count: int) -> float:
     from tasks_app.observability.rollup import roll_up
-    from tasks_app.operations import statistics
+    from tasks_app.operations.monitoring import statistics
 
     began = time.perf_counter()
     roll_up()
@@ -64,7 +64,7 @@ def add_up(count: int) -> float:
 
 
 def read() -> dict[str, float]:
-    from tasks_app.operations.statistics import Period, by_type, over_time
+    from tasks_app.operations.monitoring.statistics import Period, by_type, over_time
 
     return {
         subject: max(milliseconds(partial(reader, period), 3) for period in Period)

@@ -4,7 +4,7 @@ from typing import Any
 from django.contrib.auth.management.commands import changepassword
 from django.contrib.auth.models import User
 
-from tasks_app.operations import action_log
+from tasks_app.operations.acting import action_log
 
 
 class Command(changepassword.Command):

@@ -3,7 +3,7 @@ from typing import Any
 from django.contrib.auth.management.commands import createsuperuser
 from django.contrib.auth.models import User
 
-from tasks_app.operations import action_log
+from tasks_app.operations.acting import action_log
 
 
 class Command(createsuperuser.Command):

@@ -25,13 +25,15 @@ from tasks_app.admin.forms.steps import CALL, KindForm, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
-from tasks_app.jobs import fields, params, pings
-from tasks_app.jobs.bookmarks import GENERIC_AGENT_STEP
+from tasks_app.jobs.defining import fields, params
+from tasks_app.jobs.monitoring import pings
+from tasks_app.jobs.scheduling.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.jobs.steps import SQL, Command, Pause, Resume, Shell
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
-from tasks_app.operations import access, wording
+from tasks_app.operations import wording
+from tasks_app.operations.accounts import access
 
 TICKED = "schedule_made_with_ticks"  # In a job's metadata. The schedule itself is a cron expression.
 NEW_KEY = "__key__"

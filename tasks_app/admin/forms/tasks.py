@@ -16,7 +16,8 @@ from tasks_app.core.options import without_inherited
 from tasks_app.engine.dialects import as_json
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun
-from tasks_app.operations import access, clock, wording
+from tasks_app.operations import clock, wording
+from tasks_app.operations.accounts import access
 from tasks_app.schedules.parsing import parse_time
 
 

@@ -9,8 +9,8 @@ from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import Update, wait_for
-from tasks_app.celery import retrying, revocations
 from tasks_app.celery.canvases.progress import CanvasStatus, Part, PartState, Progress, id_for
+from tasks_app.celery.controlling import retrying, revocations
 from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id

@@ -14,12 +14,12 @@ from celery.result import GroupResult, result_from_tuple
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery import chords
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.canvases.outline import Outline
 from tasks_app.celery.canvases.progress import Part, PartState, Progress
-from tasks_app.celery.endings import tell_celery
+from tasks_app.celery.results import chords
 from tasks_app.celery.routes import app
+from tasks_app.celery.running.endings import tell_celery
 from tasks_app.celery.serialized import from_text
 from tasks_app.core.trimming import CELERYS_JOIN
 from tasks_app.engine import control, db, db_errors, outcomes, owners

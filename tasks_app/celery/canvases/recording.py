@@ -8,7 +8,7 @@ from celery.result import GroupResult
 from django.db import transaction
 from msgspec.structs import replace
 
-from tasks_app.celery import ids
+from tasks_app.celery.calling import ids
 from tasks_app.celery.canvases.outline import Outline, Planned
 from tasks_app.celery.canvases.sharing import Shared, are_equal, is_reference
 from tasks_app.celery.messages import HEADER, Message, described

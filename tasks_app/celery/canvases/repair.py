@@ -10,12 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tasks_app.celery import chords, publishing
+from tasks_app.celery import publishing
+from tasks_app.celery.calling.holding import context_in
 from tasks_app.celery.canvases import joining
 from tasks_app.celery.canvases.outline import Outline, Signature
 from tasks_app.celery.canvases.progress import PartState, Progress
-from tasks_app.celery.holding import context_in
 from tasks_app.celery.messages import Message
+from tasks_app.celery.results import chords
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry

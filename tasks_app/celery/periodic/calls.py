@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery import publishing
-from tasks_app.celery.holding import holding
+from tasks_app.celery.calling.holding import holding
 from tasks_app.celery.messages import tagged, untagged
 from tasks_app.celery.periodic import lazy
 from tasks_app.celery.periodic.rows import Row, read

@@ -13,8 +13,10 @@ from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.http.api.errors import blaming
 from tasks_app.http.callers import Forbidden
-from tasks_app.operations import access, idempotency, paging
-from tasks_app.operations.bulk_action import Action
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import idempotency
+from tasks_app.operations.acting.bulk_action import Action
+from tasks_app.operations.reading import paging
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")

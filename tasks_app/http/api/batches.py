@@ -15,8 +15,10 @@ from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Output, Pa
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import NewTask, check_types
 from tasks_app.models import TaskBatch
-from tasks_app.operations import actions, batch_callbacks, starts, states
-from tasks_app.operations.paging import Source
+from tasks_app.operations import states
+from tasks_app.operations.acting import actions, starts
+from tasks_app.operations.reading import batch_callbacks
+from tasks_app.operations.reading.paging import Source
 
 MOST_TASKS = 1000
 

@@ -12,8 +12,8 @@ from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, Label, Output, Page, Paging, Request
 from tasks_app.http.api.errors import or_refusal
 from tasks_app.models import TaskCanvas
-from tasks_app.operations import actions
-from tasks_app.operations.paging import Source
+from tasks_app.operations.acting import actions
+from tasks_app.operations.reading.paging import Source
 
 router = Router(tags=["canvases"])
 

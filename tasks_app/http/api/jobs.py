@@ -15,12 +15,17 @@ from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
-from tasks_app.jobs import open_slots, params
-from tasks_app.jobs.runs import read_time
+from tasks_app.jobs.defining import params
+from tasks_app.jobs.following import open_slots
+from tasks_app.jobs.running.runs import read_time
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import access, actions, diagnosis, starts, states, task_rows, wording
-from tasks_app.operations.bulk_action import Action
-from tasks_app.operations.paging import Source
+from tasks_app.operations import states, wording
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions, starts
+from tasks_app.operations.acting.bulk_action import Action
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import task_rows
+from tasks_app.operations.reading.paging import Source
 
 RunStatus = Literal["due", "running", "succeeded", "failed", "cancelled", "skipped"]
 

@@ -14,7 +14,11 @@ from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Input, ListQuery, Output, Page, Request
 from tasks_app.http.api.errors import blaming, or_refusal
-from tasks_app.operations import access, clock, counts, limits, switches
+from tasks_app.operations import clock
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import switches
+from tasks_app.operations.monitoring import counts
+from tasks_app.operations.reading import limits
 
 QueueName = Annotated[str, Path(max_length=MAX_LABEL_LENGTH)]
 Count = Annotated[int, Field(description=f"Counting stops at {counts.COUNT_CAP:,}.")]

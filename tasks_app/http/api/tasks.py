@@ -19,9 +19,11 @@ from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.callers import Forbidden
 from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.tasks import BATCH
-from tasks_app.operations import access, actions, starts, task_facts
-from tasks_app.operations.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
-from tasks_app.operations.task_rows import TaskRow
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions, starts
+from tasks_app.operations.reading import task_facts
+from tasks_app.operations.reading.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
+from tasks_app.operations.reading.task_rows import TaskRow
 
 LiveStatus = Literal["scheduled", "retrying", "waiting", "held", "running"]
 FinalStatus = Literal["succeeded", "failed", "cancelled", "forwarded"]

@@ -13,7 +13,7 @@ from ninja.security import HttpBearer
 from tasks_app.core import typed_json
 from tasks_app.http import callers
 from tasks_app.http.api import backfills, batches, canvases, errors, jobs, queues, tasks, workflows
-from tasks_app.operations.access import User
+from tasks_app.operations.accounts.access import User
 
 
 class Token(HttpBearer):

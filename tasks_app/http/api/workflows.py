@@ -16,9 +16,13 @@ from tasks_app.http.api.base import IdempotencyKey, Input, Label, Output, Page, 
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.operations import access, actions, diagnosis, recorded_steps, starts, states, task_rows
-from tasks_app.operations.bulk_action import Action
-from tasks_app.operations.paging import Source
+from tasks_app.operations import states
+from tasks_app.operations.accounts import access
+from tasks_app.operations.acting import actions, starts
+from tasks_app.operations.acting.bulk_action import Action
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import recorded_steps, task_rows
+from tasks_app.operations.reading.paging import Source
 from tasks_app.workflows import Workflow, messages, restarting, store, undoing
 
 RunId = Annotated[str, Path(max_length=32, pattern=base.ONE_LINE)]

@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, TypedDict
 
-from tasks_app.jobs import versions
+from tasks_app.jobs.defining import versions
 from tasks_app.jobs.records.reading import PAGE_SIZE, sliced
 from tasks_app.jobs.records.record import Action, schedule_of
 from tasks_app.models import Job, JobRun, JobVersion

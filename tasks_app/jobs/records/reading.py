@@ -7,8 +7,8 @@ from uuid import UUID
 from django.db.models import Model, QuerySet
 
 from tasks_app.exceptions import InvalidInput, NotFound
-from tasks_app.jobs import fields
-from tasks_app.jobs.definitions import TenantReference, find
+from tasks_app.jobs.defining import fields
+from tasks_app.jobs.defining.definitions import TenantReference, find
 from tasks_app.jobs.records.record import JobRecord, record_of
 from tasks_app.models import Job, JobVersion
 from tasks_app.models.jobs import JobVersionQuerySet

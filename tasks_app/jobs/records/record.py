@@ -6,8 +6,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import slots
-from tasks_app.jobs.fields import Columns
+from tasks_app.jobs.defining.fields import Columns
+from tasks_app.jobs.scheduling import slots
 from tasks_app.jobs.steps import SQL, NatsPublish, Step
 from tasks_app.jobs.steps.base import Arguments
 from tasks_app.models import Job

@@ -12,9 +12,9 @@ from django.db import transaction
 from tasks_app.core import codec, typed_json
 from tasks_app.engine import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.jobs import definitions, fields, versions
-from tasks_app.jobs.definitions import TenantReference
-from tasks_app.jobs.fields import Audit, Columns
+from tasks_app.jobs.defining import definitions, fields, versions
+from tasks_app.jobs.defining.definitions import TenantReference
+from tasks_app.jobs.defining.fields import Audit, Columns
 from tasks_app.jobs.records import reading
 from tasks_app.jobs.records.record import EXECUTE_SQL, Action, JobRecord, record_of
 from tasks_app.jobs.steps.base import Arguments

@@ -22,7 +22,7 @@ class _Switch(Step):
         return f"{type(self).__name__} {self.job}"
 
     def run(self) -> None:
-        from tasks_app.jobs import definitions  # It imports the steps.
+        from tasks_app.jobs.defining import definitions  # It imports the steps.
 
         if (run := current_run()) is None:
             raise StepFailed(

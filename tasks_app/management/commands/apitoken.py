@@ -12,7 +12,7 @@ from tasks_app.engine import db
 from tasks_app.exceptions import NotFound
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import ApiToken
-from tasks_app.operations import action_log, actions
+from tasks_app.operations.acting import action_log, actions
 
 
 class Command(BelfryCommand):

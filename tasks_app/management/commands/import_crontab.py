@@ -16,8 +16,8 @@ from tasks_app.core.masking import masked_text
 from tasks_app.core.options import DEFAULT_QUEUE, checked_label, checked_queue
 from tasks_app.engine import queues
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import crontabs
-from tasks_app.jobs.crontabs import Crontab, Plan
+from tasks_app.jobs.importing import crontabs
+from tasks_app.jobs.importing.crontabs import Crontab, Plan
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job

@@ -10,13 +10,16 @@ from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs import fields, files, params
+from tasks_app.jobs.defining import fields, params
+from tasks_app.jobs.importing import files
 from tasks_app.management import job_listing as listing
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
-from tasks_app.operations import diagnosis, job_rows, task_rows, wording
+from tasks_app.operations import wording
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.reading import job_rows, task_rows
 
 ON_A_JOB = {
     "show": "Show a job's definition and state.",

@@ -25,8 +25,8 @@ from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import Job, RunStatus, TaskRun
-from tasks_app.operations import diagnosis
-from tasks_app.operations.diagnosis import Obstacle
+from tasks_app.operations.monitoring import diagnosis
+from tasks_app.operations.monitoring.diagnosis import Obstacle
 from tasks_app.schedules import After, Cron, Every, Schedule
 from tasks_app.schedules.after import ENDINGS
 from tasks_app.schedules.observance import SKIP, WAYS

@@ -14,7 +14,10 @@ from tasks_app.core.options import checked_queue
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.management.base import BelfryCommand
-from tasks_app.operations import health, job_rows, reencryption, roles
+from tasks_app.operations.accounts import roles
+from tasks_app.operations.maintenance import reencryption
+from tasks_app.operations.monitoring import health
+from tasks_app.operations.reading import job_rows
 
 MAX_ROWS = 10_000
 NAMED_RECORDS = 20
@@ -163,7 +166,7 @@ class Command(BelfryCommand):
             self.stdout.write("No record holds that text.")
 
     def uninstall(self, *, yes: bool, force: bool, database: str, **_: Any) -> None:
-        from tasks_app.operations import uninstalling
+        from tasks_app.operations.maintenance import uninstalling
 
         if database == DEFAULT_DB_ALIAS:
             uninstalling.check(force=force)

@@ -14,10 +14,11 @@ from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.management import job_listing as listing
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import TaskRun
-from tasks_app.operations import actions, paging, task_facts, task_rows
-from tasks_app.operations.bulk_action import Action
-from tasks_app.operations.task_facts import Facts
-from tasks_app.operations.task_rows import TaskRow
+from tasks_app.operations.acting import actions
+from tasks_app.operations.acting.bulk_action import Action
+from tasks_app.operations.reading import paging, task_facts, task_rows
+from tasks_app.operations.reading.task_facts import Facts
+from tasks_app.operations.reading.task_rows import TaskRow
 
 MOST_LISTED = 10_000
 ERROR_EDGE = 250

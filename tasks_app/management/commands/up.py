@@ -13,7 +13,7 @@ from tasks_app.celery.routes import app
 from tasks_app.management.base import NOT_MIGRATED, lacks_migrations
 from tasks_app.management.up import changes, project
 from tasks_app.management.up.supervisor import Supervisor
-from tasks_app.operations import broker_health
+from tasks_app.operations.monitoring import broker_health
 
 EVERY_QUEUE = "tasks_app.management.up.every_queue"
 LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")

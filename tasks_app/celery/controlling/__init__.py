@@ -1,0 +1,1 @@
+"""Acting on calls that are stored: inspecting, revoking, purging and retrying them."""

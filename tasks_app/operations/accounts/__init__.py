@@ -1,0 +1,1 @@
+"""Which accounts may see and do what."""

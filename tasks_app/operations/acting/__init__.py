@@ -1,0 +1,1 @@
+"""What operators can do, whether it applies, and the log of what they did."""

@@ -1,0 +1,1 @@
+"""Work on the whole installation: checking a deploy, changing keys and uninstalling."""

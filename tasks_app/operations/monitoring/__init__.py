@@ -1,0 +1,1 @@
+"""Whether the installation is doing its work, and if it is not, why."""
