@@ -39,6 +39,7 @@ QUERIES = {
     "taskrun/failures/": "type=shop.task1",
     "taskrun/types/": "period=hour period=month type=shop.task1",
     "taskbatch/": "q=absent",
+    "taskcanvas/": "q=absent",
     "workflowrun/": "q=absent status=unfinished status=waiting",
     "notification/": "q=absent read=no mail=refused",
     "recurrenttask/": "q=absent q=job p={last_page}",

@@ -13,6 +13,7 @@ BULK = Measure("Finish the slowest action on 10,000 rows", "ms", (Target(2000),)
 CALL = Measure("Answer the slowest control API call", "ms", (Target(300),))
 
 REPEATS = 3
+NAMED = 25  # So many of the slowest are listed.
 # In an order in which each finds rows that it applies to.
 ACTIONS = [
     ("taskrun/?outcome=open", "dismiss"),
@@ -39,9 +40,12 @@ def run(lab: Lab) -> Iterator[Figure]:
             pages = _web.open_pages(operator, [*chain(*_web.PAGES.values())], filled, REPEATS)
             own = _web.open_pages(_web.Visitor(operator.url, "member"), _web.MEMBERS_PAGES, filled, REPEATS)
             pages |= {f"{url} as a member": value for url, value in own.items()}
-            calls = _web.call_the_api(operator, filled, filled.token, _web.CALLS)
-            actions = {" ".join(each): _web.act_on_all(operator, *each) for each in ACTIONS}
-            for measure, times in (PAGE, pages), (CALL, calls), (BULK, actions):
-                for name in sorted(times, key=times.__getitem__)[-5:]:
-                    print(f"{times[name]:6.0f} ms  {name}", file=sys.stderr)
-                yield measure.of("belfry", max(times.values()))
+            yield _slowest(PAGE, pages)
+            yield _slowest(CALL, _web.call_the_api(operator, filled, filled.token, _web.CALLS))
+            yield _slowest(BULK, {" ".join(each): _web.act_on_all(operator, *each) for each in ACTIONS})
+
+
+def _slowest(measure: Measure, times: dict[str, float]) -> Figure:
+    for name in sorted(times, key=times.__getitem__)[-NAMED:]:
+        print(f"{times[name]:6.0f} ms  {name}", file=sys.stderr)
+    return measure.of("belfry", max(times.values()))
