@@ -11,7 +11,7 @@ from kombu.transport.virtual import Base64
 from kombu.utils.json import loads
 
 from tasks_app.core.celery_internals import project_app
-from tasks_app.engine import hooks
+from tasks_app.engine import duties
 
 LOOK_SECONDS = 2
 
@@ -20,7 +20,7 @@ logger = logging.getLogger("belfry")
 
 def keep_emptying(folder: Path) -> None:
     """The folder stays, since callers of 0.2 write to it until they are restarted, after the workers."""
-    hooks.every(LOOK_SECONDS)(lambda: send_leftovers(folder, project_app()))
+    duties.every(LOOK_SECONDS)(lambda: send_leftovers(folder, project_app()))
 
 
 def send_leftovers(folder: Path, app: Any) -> None:

@@ -15,8 +15,8 @@ from tasks_app.core import features, private_parts
 LOADED_AT_START = ("observability.tracing", "operations.accounts.departures", "celery.running.forwarding")
 # These wait for `features.load`.
 PLUGGED_IN = (
-    "engine.marks",
-    "engine.vacuum",
+    "engine.claiming.marks",
+    "engine.database.vacuum",
     "notifications",
     "batches.waiting",
     "jobs",

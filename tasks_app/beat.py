@@ -18,7 +18,7 @@ from tasks_app.engine import recurrence
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat
-from tasks_app.worker.duties import contained
+from tasks_app.worker.duty_threads import run_and_log_errors
 
 # How soon a beat notices a schedule that is due earlier than any it knew of.
 LOOK_SECONDS = 0.5
@@ -55,7 +55,7 @@ class Scheduler(beat.Scheduler):
             raise SystemExit
         self._is_ticking = True
         try:
-            wait = contained(self._tick)
+            wait = run_and_log_errors(self._tick)
         finally:
             self._is_ticking = False
         return 2 * LOOK_SECONDS if wait is None else wait
@@ -100,7 +100,7 @@ class Scheduler(beat.Scheduler):
         # Celery calls this from its signal handler, perhaps in the middle of a statement, and then again.
         self._is_closed = True
         if self._signed_on and not self._is_ticking:
-            contained(self._heartbeat.sign_off)
+            run_and_log_errors(self._heartbeat.sign_off)
 
     @property
     def info(self) -> str:

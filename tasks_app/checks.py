@@ -15,8 +15,8 @@ from tasks_app.celery.database import cannot_take_writes
 from tasks_app.celery.periodic import rows, schedulers
 from tasks_app.celery.routes import app
 from tasks_app.core import encryption
-from tasks_app.engine import rights
-from tasks_app.engine.dialects import VENDORS
+from tasks_app.engine.database import privileges
+from tasks_app.engine.database.dialects import VENDORS
 from tasks_app.exceptions import MissingKey
 from tasks_app.jobs.importing.from_settings import CRON_TASKS
 from tasks_app.models import Beat, RecurrentTask
@@ -104,7 +104,7 @@ def _stored_work(databases: Sequence[str] | None = None, **_: object) -> list[Ch
     """Only a warning, since the migration that an error would stop may be the one that mends it."""
     if DEFAULT_DB_ALIAS not in (databases or ()) or connections[DEFAULT_DB_ALIAS].vendor not in VENDORS:
         return []
-    if lacks := rights.missing():
+    if lacks := privileges.missing():
         return [Warning(lack, id="belfry.W020") for lack in lacks]
     return [
         *_misfits(

@@ -23,9 +23,11 @@ from tasks_app.api.context import current_task
 from tasks_app.core import codec, django_internals, registry
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import control, db_errors, outcomes
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine import control
+from tasks_app.engine.database import db_errors
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import RunStatus, TaskRun, WorkerTask
 

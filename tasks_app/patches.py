@@ -8,7 +8,7 @@ A few things are changed elsewhere. `celery/cli` extends the command `celery pur
 names the transport `belfry://` to kombu: both are needed before Django is set up.
 `admin` wraps `get_app_list` of the default site, for Belfry's own entry on its home page.
 `worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool. Where tasks run,
-`celery/attempts` and `celery/running/coroutines` wrap the `run` and the hooks of the task objects, and
+`celery/tracer` and `celery/running/coroutines` wrap the `run` and the hooks of the task objects, and
 `observability/logs` adds filters to the log's handlers.
 """
 
@@ -44,8 +44,8 @@ IN_EVERY_PROCESS = {
     "celery.app.control:Control.purge": "celery.controlling.control:purge",
     "celery.app.control:Control.discard_all": "celery.controlling.control:purge",
     # What a task's ending sends is stored before anybody can see its result. Tests run tasks too.
-    "celery.backends.base:Backend.mark_as_done": "celery.attempts:mark_as_done",
-    "celery.backends.base:Backend.mark_as_failure": "celery.attempts:mark_as_failure",
+    "celery.backends.base:Backend.mark_as_done": "celery.tracer:mark_as_done",
+    "celery.backends.base:Backend.mark_as_failure": "celery.tracer:mark_as_failure",
     # Celery closes the connections around each task, which would end an atomic task's transaction.
     "celery.fixups.django:DjangoWorkerFixup.close_database": "celery.running.fixup:close_database",
     # A task that is `async def` is awaited, whether it is stored, sent through the broker or called eagerly.

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from django.db.models import QuerySet
 
-from tasks_app.engine import db
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import WrongState
 from tasks_app.models import JobRun, WorkflowRun
 
@@ -42,5 +42,5 @@ def require_resumed(run: JobRun | WorkflowRun, refusals: Refusals) -> None:
 def with_runs(endings: Sequence[Outcome], among: QuerySet[Run]) -> Iterator[tuple[Outcome, Run]]:
     """Pair the endings of steps with their runs, as far as those still exist."""
     ids = [ending.task.owner_id or 0 for ending in endings]
-    runs = {run.pk: run for run in among.filter(pk__in=db.listed(ids))}
+    runs = {run.pk: run for run in among.filter(pk__in=db.id_list(ids))}
     return ((ending, runs[pk]) for ending, pk in zip(endings, ids, strict=True) if pk in runs)

@@ -8,7 +8,7 @@ from typing import TypedDict, TypeVar
 from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
 
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.scheduling.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask

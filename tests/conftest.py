@@ -8,7 +8,7 @@ from hypothesis.internal.conjecture import providers
 from tasks_app.celery import publishing
 from tasks_app.core import features
 from tasks_app.core.celery_internals import project_app
-from tasks_app.engine.connection import close_idle
+from tasks_app.engine.database.connection import close_idle
 from tests.support import journal
 from tests.support.cluster import Cluster
 from tests.support.plugin import BACKEND

@@ -157,7 +157,7 @@ def test_a_long_workflow(db, mailoutbox):
 
 
 SLOW_ROWS = """
-from tasks_app.engine import cursors
+from tasks_app.engine.tasks import cursors
 from tests.support import journal
 
 def note_done(cursor, key, note_done=cursors.Cursor._note_done):

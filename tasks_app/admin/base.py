@@ -21,7 +21,7 @@ from tasks_app.admin.guard import Context as Context
 from tasks_app.admin.guard import action_parts, require
 from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting.bulk_action import Action, Report
@@ -147,7 +147,7 @@ class BelfryAdmin(BoundedList):
 
     def rows(self, request: HttpRequest, ids: list[int]) -> list[Any]:
         """The rows for an action, whether or not the list's filters still find them."""
-        rows = access.visible(request.user, self.model._default_manager.filter(pk__in=db.listed(ids)))
+        rows = access.visible(request.user, self.model._default_manager.filter(pk__in=db.id_list(ids)))
         if related := {field.rpartition("__")[0] for field in self.action_fields if "__" in field}:
             rows = rows.select_related(*related)
         rows = rows.order_by(*self.get_ordering(request))

@@ -11,7 +11,7 @@ from tasks_app import jobs
 from tasks_app.admin.base import BelfryAdmin, Context
 from tasks_app.admin.forms.params import ParamsForm
 from tasks_app.admin.guard import require
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs.scheduling import slots
 from tasks_app.models import Job

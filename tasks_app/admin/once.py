@@ -17,7 +17,7 @@ from django.http import HttpRequest, HttpResponseBase, HttpResponseRedirect
 from django.utils.html import conditional_escape
 from django.utils.safestring import mark_safe
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import Submission
 
 KEPT = timedelta(days=7)

@@ -2,8 +2,8 @@
 
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, checked_queue
-from tasks_app.engine import db
-from tasks_app.engine.dialects import TASKS
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import TASKS
 from tasks_app.exceptions import InvalidInput
 
 MOST_COUNTED = 10**9

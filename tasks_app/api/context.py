@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.new_tasks import NewTask, with_encryption
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask, with_encryption
 from tasks_app.exceptions import WrongState
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tasks_app.core import codec, registry
 from tasks_app.core.masking import refuse_masks
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.models import TaskRun
 
 

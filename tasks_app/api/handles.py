@@ -17,10 +17,11 @@ from tasks_app.core.celery_internals import project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.core.progress import Progress
-from tasks_app.engine import control, db, hooks
+from tasks_app.engine import control, hooks
 from tasks_app.engine.control import TaskStatus
-from tasks_app.engine.dialects import FUTURE, TASKS
-from tasks_app.engine.watching import SELDOM, Watch
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import FUTURE, TASKS
+from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import InvalidInput, MissingKey, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun
 from tasks_app.models.runs import FAILURES
@@ -48,7 +49,7 @@ class TaskHandle(Generic[R]):
         """
         celery_id = str(getattr(result, "id", result))
         features.load()
-        found = (find(celery_id) for find in (control.id_for, *hooks.stand_ins))
+        found = (find(celery_id) for find in (control.id_for, *hooks.upstream_failure_finders))
         if (task_id := next(filter(None, found), None)) is None:
             raise WrongState(
                 f"There is no task for the Celery call {celery_id}: it is not sent, or not stored."
@@ -167,7 +168,7 @@ def _last_runs(ids: Collection[int], *only: str) -> dict[int, TaskRun]:
     """Return the last runs of those tasks that are over, with all their fields or `only` some."""
     if not ids:
         return {}
-    found = TaskRun.objects.filter(task_id__in=db.listed([*ids]), final=True)
+    found = TaskRun.objects.filter(task_id__in=db.id_list([*ids]), final=True)
     runs = {run.task_id: run for run in (found.only("task_id", "absorbed_by", *only) if only else found)}
     leaders = _last_runs({run.absorbed_by for run in runs.values() if run.absorbed_by}, *only)
     return {task_id: leaders.get(run.absorbed_by or 0, run) for task_id, run in runs.items()}
@@ -202,4 +203,4 @@ def _updates(ids: set[int]) -> dict[int, Update | None]:
 
 
 _ENDINGS = Watch(_endings)
-_UPDATES = Watch(_updates, SELDOM)
+_UPDATES = Watch(_updates, SLOW_POLL_SECONDS)

@@ -9,8 +9,8 @@ from django.utils.module_loading import import_string
 
 from tasks_app import conf
 from tasks_app.engine import hooks
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
 
 MIDDLEWARE: conf.Setting[list[str]] = conf.Setting("SCHEDULER_MIDDLEWARE", list[str], [])
 

@@ -17,9 +17,9 @@ from tasks_app.core.annotated import task_type_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
-from tasks_app.engine.enqueue import enqueue, enqueue_many
-from tasks_app.engine.loading import leaves_no_session
-from tasks_app.engine.new_tasks import BatchReference, NewTask, batch_owner
+from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.enqueueing.enqueue import enqueue, enqueue_many
+from tasks_app.engine.tasks.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput
 
 AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | HasTask | str"
@@ -114,7 +114,7 @@ class Task(Generic[P, R]):
         """Like `enqueue`, with the arguments as a mapping by name."""
         return TaskHandle(enqueue(self.call_for(data)))
 
-    @leaves_no_session
+    @fork_safe
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> Sequence[TaskHandle[R]]:
         """Store one task for each mapping of arguments by name: all of them, or none."""
         if not self.task_type.has_router:

@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeVar
 from tasks_app.api import asynchronous, context
 from tasks_app.core.durations import Duration, to_seconds
 from tasks_app.core.progress import Progress
-from tasks_app.engine import db, db_errors, queues, wakeups
+from tasks_app.engine import queues
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.rings import wakeups
 from tasks_app.engine.watching import NOTHING, Waiter, Watch
 from tasks_app.exceptions import BelfryError, WaitTimeout, WrongState
 

@@ -19,9 +19,12 @@ from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.core.options import checked_label
 from tasks_app.core.progress import Progress
-from tasks_app.engine import control, db, hooks, wakeups
-from tasks_app.engine.new_tasks import Owner, with_keys
-from tasks_app.engine.watching import SELDOM, Watch
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.rings import wakeups
+from tasks_app.engine.tasks import memberships
+from tasks_app.engine.tasks.new_tasks import Owner, with_keys
+from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.models.runs import FAILURES
@@ -233,7 +236,7 @@ class Batch:
 
 
 def _statuses(ids: set[int]) -> dict[int, str]:
-    return dict(TaskBatch.objects.filter(pk__in=db.listed([*ids])).values_list("pk", "status"))
+    return dict(TaskBatch.objects.filter(pk__in=db.id_list([*ids])).values_list("pk", "status"))
 
 
 def _endings(ids: set[int]) -> dict[int, Counts | None]:
@@ -253,7 +256,7 @@ def _updates(ids: set[int]) -> dict[int, Update | None]:
 
 
 _ENDINGS = Watch(_endings)
-_UPDATES = Watch(_updates, SELDOM)
+_UPDATES = Watch(_updates, SLOW_POLL_SECONDS)
 
 
-hooks.memberships[BATCH] = hooks.Membership(members.join, members.take_back, Batch._with_id)
+memberships.by_owner_kind[BATCH] = memberships.Membership(members.join, members.take_back, Batch._with_id)

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from django.db import Error, transaction
 from django.db.models import Sum
 
-from tasks_app.engine import bulk, db, db_errors, hooks
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine import duties
+from tasks_app.engine.database import bulk, db, db_errors
+from tasks_app.engine.database.connection import engine_connection_as_default
 from tasks_app.models import ArmedCounter, CounterShare
 
 # It returns whether the counter is done with. If not, it is offered the key again.
@@ -114,7 +115,7 @@ def end_finished(key: str | None = None) -> int:
     return ended
 
 
-@hooks.every(SWEEP_SECONDS, if_any=[ArmedCounter.objects.all()])
+@duties.every(SWEEP_SECONDS, if_any=[ArmedCounter.objects.all()])
 def _sweep() -> None:
     end_finished()
 
@@ -143,7 +144,7 @@ def _look(key: str) -> None:
     if db.in_transaction():  # A test, which only pretends to commit.
         end_finished(key)
         return
-    with own_connection():
+    with engine_connection_as_default():
         try:
             end_finished(key)
         except Error as error:

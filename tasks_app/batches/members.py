@@ -16,10 +16,12 @@ from django.dispatch import receiver
 
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
-from tasks_app.engine import control, db, hooks, owners
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask, Owner, with_encryption
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import control, duties
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, with_encryption
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, RunStatus, TaskBatch, TaskRun, WorkerTask
 from tasks_app.models.batches import CANCELLING
@@ -141,7 +143,7 @@ def cancel(batch_id: int) -> bool:
     return True
 
 
-@hooks.every(counters.SWEEP_SECONDS, if_any=[TaskBatch.objects.filter(CANCELLING)])
+@duties.every(counters.SWEEP_SECONDS, if_any=[TaskBatch.objects.filter(CANCELLING)])
 def _finish_cancelling() -> None:
     """The caller may have died half-way, and a member may have added another just then."""
     for batch_id in TaskBatch.objects.filter(CANCELLING).values_list("id", flat=True):

@@ -16,9 +16,11 @@ from tasks_app.batches.batch import Batch
 from tasks_app.batches.members import WAITER, Status
 from tasks_app.core import codec, encryption
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, db_errors, outcomes, owners
-from tasks_app.engine.new_tasks import NewTask, Owner
-from tasks_app.engine.outcomes import NextAttempt, Outcome
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
+from tasks_app.engine.tasks.outcomes import NextAttempt, Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskBatch
 from tasks_app.models.tasks import ENCRYPTED

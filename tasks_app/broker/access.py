@@ -18,8 +18,9 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app.core.django_internals import force_close, is_in_test_case
-from tasks_app.engine import connection as engine
-from tasks_app.engine import db, db_errors, loading
+from tasks_app.engine.database import connection as engine
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.connection import project_is_loading
 from tasks_app.engine.rings import pipes
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ def _run(action: Action[T], *, may_borrow: bool) -> T:
 def _is_free(callers: BaseDatabaseWrapper) -> bool:
     if callers.connection is None:
         return bool(callers.settings_dict["AUTOCOMMIT"]) and not (
-            callers.in_atomic_block or loading.is_loading()
+            callers.in_atomic_block or project_is_loading()
         )
     return callers.autocommit and not callers.in_atomic_block
 

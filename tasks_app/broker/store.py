@@ -12,8 +12,9 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from tasks_app import conf
 from tasks_app.broker import access
 from tasks_app.broker.access import BINDINGS, MESSAGES
-from tasks_app.engine import db, rings
-from tasks_app.engine.dialects import PostgreSQL
+from tasks_app.engine import rings
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import PostgreSQL
 
 CHANNEL = "belfry_messages"
 SWEPT_ROWS = 5000

@@ -1,45 +1,40 @@
 """One attempt at a Celery task: its message in Celery's own tracer, and what came of it as an outcome."""
 
-import inspect
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import copy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any, NoReturn
 
 import msgspec
 from billiard.einfo import ExceptionInfo
-from celery import exceptions, signals, states
+from celery import exceptions, signals
 from celery.app.trace import LOG_RECEIVED
-from celery.backends.base import DisabledBackend
 from celery.utils.imports import symbol_by_name
 from celery.utils.nodenames import gethostname
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import connection
 
 from tasks_app.celery import database
-from tasks_app.celery.calling.holding import Successors, holder
+from tasks_app.celery.calling.collecting import SuccessorCollector, current_collector
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.controlling import revocations
 from tasks_app.celery.messages import HEADER, Message, described
 from tasks_app.celery.results import redis_outages
-from tasks_app.celery.running import coroutines
 from tasks_app.celery.running.soft_limits import soft_time_limit
-from tasks_app.celery.serialized import to_text
 from tasks_app.core import celery_internals, codec
 from tasks_app.core.masking import masked_text, named_json
-from tasks_app.engine import claimed as claims
-from tasks_app.engine import outcomes
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.enqueueing.enqueue import enqueue_before_settling
 from tasks_app.engine.gate import uniqueness
-from tasks_app.engine.new_tasks import NewTask, batch_owner
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask, batch_owner
 from tasks_app.exceptions import Fail, Retry
 from tasks_app.models import RunStatus
 
@@ -74,67 +69,7 @@ class Report(msgspec.Struct, omit_defaults=True):
     is_unsent: bool = False  # It is for the project's own backend, which was down.
 
 
-class Tracer:
-    """Celery's tracer for one task, which also tells the attempt when the task's own code is over."""
-
-    def __init__(self, task: Any) -> None:
-        self._task = task
-        self._run: object = None
-
-    def current(self) -> Callable[..., Any]:
-        task = self._task
-        if self._run is None or vars(task).get("run") is not self._run:  # A test may have replaced it.
-            coroutines.prepare(task)
-            task.run = _watched(task, task.run)
-            self._trace = celery_internals.build_tracer(task, this_worker.hostname)
-            self._run = task.run
-        return self._trace
-
-
-def _watched(task: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(run)
-    def body(*args: Any, **kwargs: Any) -> Any:
-        attempt = current.get()
-        if attempt is None or attempt.task is not task or attempt.in_body:
-            return run(*args, **kwargs)
-        with _InBody(attempt):
-            result = run(*args, **kwargs)
-            if inspect.isasyncgen(result):  # Celery would take it for the result of code that has not run.
-                raise Fail(f"{task.name} is an `async def` that yields, which a task cannot be.")
-            if not inspect.iscoroutine(result):
-                return result
-            if not coroutines.is_awaited_by_own_call(task):
-                return coroutines.wait(result)
-        return rest_of_body(attempt, result)
-
-    async def rest_of_body(attempt: Attempt, coroutine: coroutines.AnyCoroutine) -> Any:
-        with _InBody(attempt):
-            return await coroutine
-
-    return body
-
-
-class _InBody:
-    """Around a task's own code."""
-
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
-
-    def __enter__(self) -> None:
-        attempt = self._attempt
-        attempt.in_body, attempt.is_ending, attempt.body_is_over = True, False, False
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        attempt = self._attempt
-        attempt.in_body, attempt.is_ending, attempt.body_is_over = False, True, True
-        if isinstance(error, Exception):
-            meant = attempt.withdraw_retry(error)
-            attempt.consider_retry(meant or error)
-            if meant:
-                raise meant from meant.__cause__
-
-
-class Attempt(Successors):
+class Attempt(SuccessorCollector):
     """It holds the calls that its ending sends. Those of the task's own code are stored at once."""
 
     in_body = body_is_over = False
@@ -149,7 +84,7 @@ class Attempt(Successors):
         self._retry: NewTask | None = None
         self._decided: outcomes.Outcome | None = None
 
-    def run(self, tracer: Tracer) -> Any:
+    def run(self, get_trace: Callable[[], Callable[..., Any]]) -> Any:
         """Return the result for the history, or raise what ends the attempt otherwise."""
         task, message = self.task, self.message
         self._refuse_if_barred()
@@ -173,9 +108,9 @@ class Attempt(Successors):
             signals.task_received.send(sender=this_worker.consumer, request=self.request)
             request = {**self.request.request_dict, **canvas, "is_eager": False}
             self.request.on_accepted(os.getpid(), time.monotonic())
-        outer, outer_holder = current.set(self), holder.set(self)
+        outer, outer_holder = current.set(self), current_collector.set(self)
         try:
-            trace = self._in_soft_limit(tracer.current())
+            trace = self._in_soft_limit(get_trace())
             result, trouble, runtime, shown = trace(message.headers["id"], args, kwargs, request)
             error = trouble.retval if trouble else None
             if is_followed or isinstance(error, exceptions.Reject):
@@ -185,7 +120,7 @@ class Attempt(Successors):
             self.request.on_failure(ExceptionInfo())
         finally:
             current.reset(outer)
-            holder.reset(outer_holder)
+            current_collector.reset(outer_holder)
         self.claimed.sends = self.release()
         if self.report:
             self.claimed.external_result = msgspec.json.encode(self.report).decode()
@@ -253,8 +188,12 @@ class Attempt(Successors):
         headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
         calls = self.release()
         # An atomic task's links commit with its writes.
-        act = database.as_caller if self.claimed.options.atomic else database.apart
-        act(lambda: claims.send_early(self.claimed, calls, headers))
+        act = (
+            database.in_callers_transaction
+            if self.claimed.options.atomic
+            else database.outside_task_transaction
+        )
+        act(lambda: enqueue_before_settling(self.claimed, calls, headers))
 
     @contextmanager
     def telling_backend(self) -> Iterator[None]:
@@ -267,7 +206,7 @@ class Attempt(Successors):
     def is_in_repaired_chord(self, backend: Any, request: Any) -> bool:
         """Another backend must not count the members of such a chord. Belfry's own may, and to no effect."""
         stored = self.message.stored
-        if not (stored.canvas_id and request and request.chord) or _is_ours(backend):
+        if not (stored.canvas_id and request and request.chord) or is_belfry_backend(backend):
             return False
         return repaired.is_repaired(str(request.group), must_know=bool(stored.retried_at))
 
@@ -298,7 +237,7 @@ class Attempt(Successors):
 
     def _take_newest_arguments(self) -> None:
         """The claim copied the newest call's data, which only describes a pickled body."""
-        newest = database.apart(lambda: uniqueness.newest_absorbed(self.claimed.id))
+        newest = database.outside_task_transaction(lambda: uniqueness.newest_absorbed(self.claimed.id))
         if newest and newest.data == codec.decode(self.claimed.data):  # Unless a retry has chosen others.
             twin = Message.of_row(newest)
             twin.decode(self.task.app)
@@ -370,43 +309,5 @@ def _delay(retry: Any) -> datetime | timedelta:
     )
 
 
-def _is_ours(backend: Any) -> bool:
+def is_belfry_backend(backend: Any) -> bool:
     return isinstance(backend, celery_internals.ResultStore)
-
-
-def _without_chord(request: Any) -> Any:
-    request = copy(request)
-    request.chord = None
-    return request
-
-
-def mark_as_done(
-    mark: Callable[..., Any],
-    backend: Any,
-    task_id: str,
-    result: Any,
-    request: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not ((attempt := current.get()) and attempt.id == str(task_id) and attempt.is_ending):
-        return mark(backend, task_id, result, request, *args, **kwargs)
-    attempt.is_ending = False
-    if _is_ours(backend) or isinstance(backend, DisabledBackend):
-        return mark(backend, task_id, result, request, *args, **kwargs)
-    if attempt.calls:  # Nobody may see a success whose next link could still be lost.
-        attempt.commit_links()
-    if attempt.is_in_repaired_chord(backend, request):
-        meta = backend.encode({"result": backend.encode_result(result, states.SUCCESS)})
-        attempt.report, request = Report(states.SUCCESS, to_text(meta)), _without_chord(request)
-    with attempt.telling_backend():
-        return mark(backend, task_id, result, request, *args, **kwargs)
-
-
-def mark_as_failure(mark: Callable[..., Any], backend: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
-    if not ((attempt := current.get()) and attempt.id == str(task_id)):
-        return mark(backend, task_id, *args, **kwargs)
-    if attempt.is_in_repaired_chord(backend, kwargs.get("request")):
-        kwargs["request"] = _without_chord(kwargs["request"])
-    with attempt.telling_backend():
-        return mark(backend, task_id, *args, **kwargs)

@@ -29,8 +29,9 @@ from tasks_app.celery.results import chords, redaction
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.serialized import JSON, from_text, to_text
 from tasks_app.core import celery_internals, codec, encryption, registry
-from tasks_app.engine import bulk, db, hooks, shrinking
-from tasks_app.engine.dialects import RUNS, as_json
+from tasks_app.engine import duties
+from tasks_app.engine.database import bulk, chunked, db
+from tasks_app.engine.database.dialects import RUNS, as_json
 from tasks_app.models import CeleryResult
 
 NAME = "belfry"
@@ -87,7 +88,7 @@ class Backend(celery_internals.ResultStore):
     @contextmanager
     def together(self, task_ids: Collection[str]) -> Iterator[None]:
         """For code of Celery's that goes through many calls: read their states first, and write them last."""
-        ahead = _read_ahead.set(({*task_ids}, database.apart(lambda: _read([*task_ids]))))
+        ahead = _read_ahead.set(({*task_ids}, database.outside_task_transaction(lambda: _read([*task_ids]))))
         states_by_key: dict[str, tuple[str, str]] = {}
         unwritten = _unwritten.set(states_by_key)
         try:
@@ -96,14 +97,14 @@ class Backend(celery_internals.ResultStore):
             _read_ahead.reset(ahead)
             _unwritten.reset(unwritten)
         if states_by_key:
-            database.apart(lambda: _write(states_by_key))
+            database.outside_task_transaction(lambda: _write(states_by_key))
 
     def _write_state(self, task_id: str, state: str, meta: str) -> None:
         if (unwritten := _unwritten.get()) is not None:
             unwritten[TASK + task_id] = state, meta
             return
         try:
-            database.apart(lambda: _write({TASK + task_id: (state, meta)}))
+            database.outside_task_transaction(lambda: _write({TASK + task_id: (state, meta)}))
         except DatabaseError as error:
             if self._was_chosen or not database.cannot_take_writes(error):
                 raise
@@ -113,13 +114,13 @@ class Backend(celery_internals.ResultStore):
         if (ahead := _read_ahead.get()) and ahead[0].issuperset(task_ids):
             found = ahead[1]
         else:
-            found = database.apart(lambda: _read(list(task_ids)))
+            found = database.outside_task_transaction(lambda: _read(list(task_ids)))
         if (attempt := attempts.current.get()) and (own := attempt.report) and own.is_result:
             found[attempt.id] = _Found(str(own.state), str(own.meta), self.app.now())
         return {task_id: self._meta(task_id, found.get(task_id)) for task_id in task_ids}
 
     def erase(self, task_id: str) -> None:
-        database.apart(lambda: self.erase_all([task_id]))
+        database.outside_task_transaction(lambda: self.erase_all([task_id]))
 
     def erase_all(self, task_ids: Collection[str]) -> None:
         """It acts in the caller's transaction."""
@@ -134,15 +135,15 @@ class Backend(celery_internals.ResultStore):
 
     def write_group(self, group_id: str, result: Any) -> None:
         meta = to_text(self.encode({"result": result.as_tuple()}))
-        database.apart(lambda: _write({GROUP + group_id: ("SAVED", meta)}))
+        database.outside_task_transaction(lambda: _write({GROUP + group_id: ("SAVED", meta)}))
 
     def read_group(self, group_id: str) -> codec.Object | None:
-        if row := database.apart(CeleryResult.objects.filter(key=GROUP + group_id).first):
+        if row := database.outside_task_transaction(CeleryResult.objects.filter(key=GROUP + group_id).first):
             return {"result": result_from_tuple(self.decode(from_text(row.meta))["result"], self.app)}
         return None
 
     def erase_group(self, group_id: str) -> None:
-        database.apart(CeleryResult.objects.filter(key=GROUP + group_id).delete)
+        database.outside_task_transaction(CeleryResult.objects.filter(key=GROUP + group_id).delete)
 
     def wait_for_pending(
         self,
@@ -223,12 +224,12 @@ class Backend(celery_internals.ResultStore):
         if attempt:
             attempt.report = report
         else:
-            database.apart(lambda: chords.record({str(request.id): report}))
+            database.outside_task_transaction(lambda: chords.record({str(request.id): report}))
 
     def cleanup(self) -> None:
         if self.expires:
             long_ago = Now() - timedelta(seconds=self.expires)
-            shrinking.delete(CeleryResult.objects.filter(stored_at__lt=long_ago))
+            chunked.delete(CeleryResult.objects.filter(stored_at__lt=long_ago))
 
     def _encoded(self, result: Any, state: str, traceback: str | None, request: Any) -> str:
         """An encrypted task stores its own states, and also the failures of the calls that were to follow."""
@@ -338,7 +339,9 @@ def _reading_parents_together(result: Any) -> Iterator[None]:
     while (result := result.parent) is not None:
         if isinstance(result, ResultSet) and type(result.results) is list:
             open_ids += [str(each.id) for each in result.results if celery_internals.is_unread(each)]
-    outer = _read_ahead.set((set(open_ids), database.apart(lambda: _read(open_ids))) if open_ids else None)
+    outer = _read_ahead.set(
+        (set(open_ids), database.outside_task_transaction(lambda: _read(open_ids))) if open_ids else None
+    )
     try:
         yield
     finally:
@@ -351,7 +354,7 @@ def choose(usual_choice: Callable[..., Any], app: Any) -> Any:
     return Backend(app, was_chosen=False)
 
 
-@hooks.every(CLEANUP_SECONDS)
+@duties.every(CLEANUP_SECONDS)
 def _clean_up() -> None:
     if isinstance(backend := project_app.backend, Backend):
         backend.cleanup()

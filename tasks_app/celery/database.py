@@ -12,8 +12,14 @@ from typing import TypeVar
 from django.db import DatabaseError, Error
 
 from tasks_app.api.context import running
-from tasks_app.engine import db, db_errors, loading
-from tasks_app.engine.connection import close_idle, own_connection
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.connection import (
+    close_idle,
+    engine_connection_as_default,
+    fork_safe,
+    on_temporary_thread,
+    project_is_loading,
+)
 
 T = TypeVar("T")
 
@@ -21,11 +27,11 @@ in_worker = False
 forking_pid: int | None = None  # Of a worker's main process, whose children must inherit no connection.
 
 
-def as_caller(action: Callable[[], T]) -> T:
+def in_callers_transaction(action: Callable[[], T]) -> T:
     """Act in the caller's transaction, if it has one."""
     if _in_coroutine():
-        if not in_worker and loading.is_loading():
-            return loading.on_passing_thread(action)
+        if not in_worker and project_is_loading():
+            return on_temporary_thread(action)
         return _thread(os.getpid()).submit(copy_context().run, _on_thread, action).result()
     if in_worker and not db.in_transaction():
         with _engines_connection():  # Django's would be opened, and closed again, for each task.
@@ -33,27 +39,27 @@ def as_caller(action: Callable[[], T]) -> T:
     return _on_callers_connection(action)
 
 
-@loading.leaves_no_session
+@fork_safe
 def _on_callers_connection(action: Callable[[], T]) -> T:
     return action()
 
 
-def apart(action: Callable[[], T]) -> T:
+def outside_task_transaction(action: Callable[[], T]) -> T:
     """In a worker, act outside the task's transaction, as a server of results would, and through outages."""
     if not in_worker or _in_coroutine():
-        return as_caller(lambda: _again_if_stale(action))
+        return in_callers_transaction(lambda: _again_if_stale(action))
     with _engines_connection():
-        return db.persistently(action) if running.get() else _again_if_stale(action)
+        return db.retry_through_outages(action) if running.get() else _again_if_stale(action)
 
 
 def _again_if_stale(action: Callable[[], T]) -> T:
-    return action() if db.in_transaction() else db.twice(action)
+    return action() if db.in_transaction() else db.retry_once(action)
 
 
 @contextmanager
 def _engines_connection() -> Iterator[None]:
     try:
-        with own_connection(for_task=running.get() is not None):
+        with engine_connection_as_default(for_task=running.get() is not None):
             try:
                 yield
             except Error as error:

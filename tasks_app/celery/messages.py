@@ -17,9 +17,9 @@ from tasks_app.celery.serialized import JSON, TAG, accepted_content, from_text, 
 from tasks_app.core import celery_internals, codec, encryption, registry
 from tasks_app.core.masking import SHOWN_HEADER
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db_errors
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import db_errors
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 

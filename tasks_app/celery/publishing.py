@@ -18,15 +18,15 @@ from tasks_app import conf
 from tasks_app.api import context
 from tasks_app.celery import messages
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
-from tasks_app.celery.calling.holding import Holder, holder
+from tasks_app.celery.calling.collecting import CallCollector, current_collector
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.results import redis_outages
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
 from tasks_app.core import celery_internals, codec, django_internals, encryption, masking, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.engine.publisher import publisher
+from tasks_app.engine.tasks.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.exceptions import InvalidInput
 
 GROUP_ROWS = 500
@@ -152,7 +152,7 @@ class _Interceptor:
             redis_outages.send_sizes(self._app.backend, sizes)
         if options.get("batch") is not None:
             raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
-        if recorder and holder.get():
+        if recorder and current_collector.get():
             recorder.add_broker_call(headers, call[2])
         if self._blanks and has_no_broker(self._app) and not isinstance(body, dict):
             options["headers"] = {**options["headers"], **self._blanks}
@@ -161,7 +161,7 @@ class _Interceptor:
     def _store(
         self, body: Any, headers: codec.Object, options: codec.Object, recorder: Recorder | None
     ) -> bool:
-        keeper = holder.get()
+        keeper = current_collector.get()
         task_type = registry.lookup(self._name)
         if not (isinstance(task_type, CeleryTaskType) and _names_one_queue(options)):
             return False
@@ -241,13 +241,13 @@ class _Interceptor:
 
 
 def _is_encrypted(name: str, call: Any, headers: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    if (keeper := holder.get()) and keeper.continues(headers):
+    if (keeper := current_collector.get()) and keeper.continues(headers):
         return context.is_encrypted(None)  # A retry keeps its row.
     return bool(keeper and keeper.is_encrypted) or encrypted_calls.is_encrypted(name, options, call)
 
 
 def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-    if (keeper := holder.get()) and keeper.claims(headers, canvas):
+    if (keeper := current_collector.get()) and keeper.claims(headers, canvas):
         return keeper.recorder_for(headers, canvas)
     return Recorder() if is_canvas(headers, canvas) else None
 
@@ -282,10 +282,12 @@ def _from_protocol_1(
     return (rest.pop("args"), rest.pop("kwargs"), canvas), rest
 
 
-class _Group(Holder):
+class _Group(CallCollector):
     """Stores the members of a group a set at a time, once the database has taken the first."""
 
-    def __init__(self, outer: Holder | None, set_size: int, on_encrypted_member: Callable[[], None]) -> None:
+    def __init__(
+        self, outer: CallCollector | None, set_size: int, on_encrypted_member: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.is_encrypted = bool(outer and outer.is_encrypted)
         self._on_encrypted_member = on_encrypted_member
@@ -346,13 +348,15 @@ def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) 
     app = group.app.amqp.app  # The app itself, where the group has only a proxy.
     if is_listed and _is_still_on(app):  # Now, or the members before a bad one would have been sent.
         ids.check_signatures([group])
-    members = _Group(holder.get(), GROUP_ROWS if is_listed else 1, partial(_encrypt_chord, app, kwargs))
+    members = _Group(
+        current_collector.get(), GROUP_ROWS if is_listed else 1, partial(_encrypt_chord, app, kwargs)
+    )
     members.is_encrypted |= is_listed and encrypted_calls.holds_encrypted(group.tasks)
-    result, outer = None, holder.set(members)
+    result, outer = None, current_collector.set(members)
     try:
         result = send(group, *args, **kwargs)
     finally:
-        holder.reset(outer)
+        current_collector.reset(outer)
         members.close(kwargs.get("task_id") or group.options.get("task_id"), result)
     return result
 

@@ -11,7 +11,7 @@ from celery.utils.time import rate
 from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
-from tasks_app.celery import attempts
+from tasks_app.celery import attempts, tracer
 from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.celery.running import coroutines
@@ -28,7 +28,7 @@ class CeleryTaskType(registry.TaskType):
 
     def __init__(self, task: Any) -> None:
         self.task = task
-        self._tracer = attempts.Tracer(task)
+        self._tracer = tracer.Tracer(task)
         if (per_second := rate(task.rate_limit)) and not task.app.conf.worker_disable_rate_limits:
             self.interval = timedelta(seconds=1 / per_second)
         # Only what the decorator was given, and only if a base class has no meaning of its own for it.
@@ -95,8 +95,8 @@ class CeleryTaskType(registry.TaskType):
         claimed = current_task()
         attempt = attempts.Attempt(self.task, claimed, Message.of(claimed, self, data))
         if self.is_coroutine:
-            return coroutines.run(partial(attempt.run, self._tracer))
-        return attempt.run(self._tracer)
+            return coroutines.run(partial(attempt.run, self._tracer.current))
+        return attempt.run(self._tracer.current)
 
 
 def is_celery_task(name: str) -> bool:

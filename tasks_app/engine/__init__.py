@@ -1,8 +1,8 @@
-"""Storing tasks, in the order of a task's life.
+"""Storing tasks, handing them out and recording how they end. docs/architecture.md follows one through.
 
-`enqueue` has `storing` write `new_tasks`, due now or in the `future`, and `wakeups` tells the workers. A
-`claim` locks what the `gate` allows, with start `marks` if need be. The `outcomes` of attempts are
-`settle`d, and `owners` hear of them. `rescue` ends the attempts of the dead, `recurrence` turns the slots
-of schedules into tasks, and `control` holds what users may do to a task. Beneath them all, `connection`,
-`db`, `bulk` and `dialects` speak SQL.
+A task's life:  `enqueueing` writes it, `claiming` locks it once the `gate` allows, and `settling` records it.
+Beneath those:  `tasks` has the values that they share, `rings` wakes the workers, and `database` speaks SQL.
+Above them:     `control` cancels and retries tasks, `queues` pauses queues, and `recurrence` fires schedules.
+
+The engine imports no feature. Features register with it, through `hooks`, `duties` and `settling.owners`.
 """

@@ -11,23 +11,17 @@ from django.db.models.functions import Now
 
 from tasks_app.core import features
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import (
-    bulk,
-    checkpoints,
-    claimed,
-    db,
-    future,
-    history,
-    hooks,
-    outcomes,
-    shrinking,
-    wakeups,
-)
-from tasks_app.engine.dialects import FUTURE, RUNS, TASKS, as_json
-from tasks_app.engine.enqueue import enqueue, enqueue_all
+from tasks_app.engine import duties, hooks
+from tasks_app.engine.database import bulk, chunked, db
+from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS, as_json
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.enqueueing.enqueue import enqueue, enqueue_all
 from tasks_app.engine.gate import unused_turns, waking
-from tasks_app.engine.new_tasks import NewTask, Owner, with_keys
-from tasks_app.engine.settle import settle
+from tasks_app.engine.rings import wakeups
+from tasks_app.engine.settling import history
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import checkpoints, memberships, outcomes, task_locks
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, with_keys
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CancelRequest, FutureTask, TaskRun, WorkerTask
 from tasks_app.models.runs import FAILURES, UNREPEATABLE
@@ -125,10 +119,10 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
 
 def owned_ids(kind: str, *owner_ids: int) -> list[int]:
     """Return the ids of owners' live tasks, from both tables at one moment."""
-    owned = {"owner_kind": kind, "owner_id__in": db.listed(owner_ids)}
+    owned = {"owner_kind": kind, "owner_id__in": db.id_list(owner_ids)}
     due, later = WorkerTask.objects.filter(**owned), FutureTask.objects.filter(**owned)
     ids = due.values_list("id", flat=True).union(later.values_list("id", flat=True), all=True)
-    return sorted(shrinking.at_one_moment(ids))
+    return sorted(chunked.read_in_one_snapshot(ids))
 
 
 def _is_in_callers_transaction() -> bool:
@@ -138,7 +132,7 @@ def _is_in_callers_transaction() -> bool:
 
 def _request_where_running(ids: set[int]) -> set[int]:
     """Marking a running task would lock its row, and its worker would wait for the caller's commit."""
-    running = WorkerTask.objects.filter(id__in=db.listed([*ids]), worker__isnull=False)
+    running = WorkerTask.objects.filter(id__in=db.id_list([*ids]), worker__isnull=False)
     return _request_cancel([*running.values_list("id", flat=True)])
 
 
@@ -150,26 +144,26 @@ def _request_cancel(running: list[int]) -> set[int]:
 
 
 # In case the caller dies right after its commit.
-@hooks.every(REQUEST_SECONDS, if_any=[CancelRequest.objects.all()])
+@duties.every(REQUEST_SECONDS, if_any=[CancelRequest.objects.all()])
 def _grant_requests() -> None:
     if requests := dict(CancelRequest.objects.values_list("id", "task_id")):
         cancel([*requests.values()])
-        CancelRequest.objects.filter(id__in=db.listed([*requests])).delete()
+        CancelRequest.objects.filter(id__in=db.id_list([*requests])).delete()
 
 
 def _cancel_where_found(ids: set[int]) -> set[int]:
     """Cancel some or all of the tasks, and return those."""
     would_keep_locks = _is_in_callers_transaction()
     with db.transaction():
-        later = FutureTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
+        later = FutureTask.objects.filter(id__in=db.id_list([*ids])).order_by("id").select_for_update()
         if later_ids := list(later.values_list("id", flat=True)):
             future.move_in(later_ids)
-        due = WorkerTask.objects.filter(id__in=db.listed([*ids])).order_by("id").select_for_update()
+        due = WorkerTask.objects.filter(id__in=db.id_list([*ids])).order_by("id").select_for_update()
         rows = list(due.values_list("id", "worker"))
         attended = [task_id for task_id, worker in rows if worker is not None]
         if not (attended and would_keep_locks):
             if attended:
-                WorkerTask.objects.filter(id__in=db.listed(attended)).update(cancelled=True)
+                WorkerTask.objects.filter(id__in=db.id_list(attended)).update(cancelled=True)
             # No worker will ever answer for a task that is free or locked by hand.
             _end_as_cancelled([task_id for task_id, worker in rows if worker is None])
             return {task_id for task_id, _ in rows}
@@ -182,13 +176,13 @@ def _cancel_where_found(ids: set[int]) -> set[int]:
 
 def _end_as_cancelled(ids: list[int]) -> None:
     if ids:
-        token = claimed.new_token()
-        taken = WorkerTask.objects.filter(id__in=db.listed(ids))
+        token = task_locks.new_token()
+        taken = WorkerTask.objects.filter(id__in=db.id_list(ids))
         fair = taken.filter(virtual_time__gt=0).values_list("fair_key", "limit_key", "virtual_time")
         if turns := [(unused_turns.Line(key or 0, limit), time) for key, limit, time in fair]:
             waking.after_commit(partial(unused_turns.pass_on, turns))
         taken.update(cancelled=True, lock_token=token, parked=False)
-        settle([outcomes.cancelled(task) for task in claimed.held(ids, token)])
+        settle([outcomes.cancelled(task) for task in task_locks.held(ids, token)])
 
 
 def still_live(ids: set[int]) -> set[int]:
@@ -201,10 +195,10 @@ def still_live(ids: set[int]) -> set[int]:
 def hasten(task_ids: Collection[int]) -> set[int]:
     """Make tasks for later due now, and return those that were still for later."""
     with db.transaction():
-        later = FutureTask.objects.filter(id__in=db.listed([*task_ids]))
+        later = FutureTask.objects.filter(id__in=db.id_list([*task_ids]))
         queues = dict(later.order_by("id").select_for_update().values_list("id", "queue"))
         if queues:
-            FutureTask.objects.filter(id__in=db.listed([*queues])).update(execution_time=Now())
+            FutureTask.objects.filter(id__in=db.id_list([*queues])).update(execution_time=Now())
             future.move_in([*queues])
         for queue in {*queues.values()}:
             wakeups.ring(queue)
@@ -242,7 +236,7 @@ def _retry_together(
     tasks = {}
     with db.transaction():
         runs = (
-            TaskRun.objects.filter(id__in=db.listed(ids))
+            TaskRun.objects.filter(id__in=db.id_list(ids))
             .order_by("id")
             .defer("result", "traceback", "output", "log")
         )
@@ -285,7 +279,7 @@ def _in_place_of(old: NewTask, edited: NewTask) -> NewTask:
 
 
 def _take_back(runs: list[TaskRun]) -> None:
-    for kind, membership in hooks.memberships.items():
+    for kind, membership in memberships.by_owner_kind.items():
         membership.take_back([run for run in runs if run.owner_kind == kind])
 
 
@@ -302,6 +296,6 @@ def _task_to_repeat(run_id: int, run: TaskRun | None, for_owner: bool) -> NewTas
         raise WrongState(f"Run {run_id} has been retried already, as task {run.retried_as}.")
     options = msgspec.convert(run.options, TaskOptions)
     data, headers = as_json(run.data), run.headers or {}
-    is_member = run.owner_kind in hooks.memberships
+    is_member = run.owner_kind in memberships.by_owner_kind
     owner = Owner(run.owner_kind or "", run.owner_id or 0, run.owner_step) if is_member else None
     return with_keys(NewTask(run.type, data, options, run.name, None, owner, headers, run.external_id))

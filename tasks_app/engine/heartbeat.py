@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models.services import Service
 from tasks_app.models.tasks import RUNNING, WorkerTask
 

@@ -14,7 +14,7 @@ from django.db import connections
 from kombu import Producer
 
 from tasks_app.core import celery_internals
-from tasks_app.engine import loading
+from tasks_app.engine.database.connection import project_is_loading
 
 Delivery = Callable[[Celery, Producer], None]
 
@@ -50,7 +50,7 @@ class Publisher:
         self._failing = False
 
     def send(self, delivery: Delivery) -> None:
-        if self._thread is None and loading.is_loading():
+        if self._thread is None and project_is_loading():
             self._deliver_without_thread(delivery)
             return
         with self._changed:

@@ -1,8 +1,9 @@
 """Questions about queues, and pausing them."""
 
 from tasks_app.core.options import checked_queue
-from tasks_app.engine import db, wakeups
-from tasks_app.engine.dialects import QUEUES, TASKS
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import QUEUES, TASKS
+from tasks_app.engine.rings import wakeups
 from tasks_app.models import Queue, Worker
 
 
@@ -26,12 +27,12 @@ def claiming_workers() -> list[Worker]:
     return list(Worker.objects.alive().filter(is_stopping=False))
 
 
-def takers(queue: str, *, is_celery_call: bool = False) -> list[Worker]:
+def workers_for(queue: str, *, is_celery_call: bool = False) -> list[Worker]:
     return [each for each in claiming_workers() if each.would_take(queue, is_celery_call=is_celery_call)]
 
 
 def is_served(queue: str) -> bool:
-    return bool(takers(queue))
+    return bool(workers_for(queue))
 
 
 def is_paused(queue: str) -> bool:

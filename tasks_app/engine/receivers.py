@@ -18,7 +18,7 @@ from django.db import close_old_connections
 from tasks_app import conf, signals
 
 # Receivers that stay slower than the tasks must slow the work down in the end, or they would fill the memory.
-MOST_WAITING = 10_000
+MAX_WAITING = 10_000
 THREAD_NAME = "belfry-receivers"
 
 logger = logging.getLogger("belfry")
@@ -29,7 +29,7 @@ class _Thread:
 
     def __init__(self) -> None:
         self.executor = ThreadPoolExecutor(1, THREAD_NAME)
-        self._room = threading.Semaphore(MOST_WAITING)
+        self._room = threading.Semaphore(MAX_WAITING)
 
     def hand_over(self, send: Callable[[], object]) -> None:
         self._room.acquire()
@@ -53,7 +53,7 @@ def _hand_over(send: Callable[[], object]) -> None:
 
 
 @contextmanager
-def set_aside() -> Iterator[None]:
+def deferring_signals() -> Iterator[None]:
     """Within the block, Belfry's signals are left to the receivers' thread."""
     # A receiver may itself commit something. Its thread must not wait for room that only it can make.
     is_here = threading.current_thread().name.startswith(THREAD_NAME)

@@ -15,10 +15,10 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from tasks_app.core import features
-from tasks_app.engine import bulk, db, db_errors
-from tasks_app.engine.dialects import BOOKMARKS
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.database import bulk, db, db_errors
+from tasks_app.engine.database.dialects import BOOKMARKS
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.models import RecurrentTask, Suspension
 
 FIRE_ROWS = 2500

@@ -16,14 +16,14 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-from tasks_app.engine import db, db_errors
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.connection import engine_connection_as_default
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 NOTHING: Any = object()  # What a waiter has seen before its first answer.
-OFTEN, SELDOM = 0.02, 0.1
+FAST_POLL_SECONDS, SLOW_POLL_SECONDS = 0.02, 0.1
 REST_PER_EFFORT = 2  # So that the looks take about a third of the time, however many wait.
 LONGEST_PAUSE_IN_OUTAGE = 1.0
 LINGER_SECONDS = 1.0  # For how long the thread and its connection outlast the last waiter.
@@ -37,7 +37,7 @@ class Watch(Generic[K, V]):
     """A question about many things at once. `look` leaves out those of which it has nothing to say yet."""
 
     look: Callable[[set[K]], Mapping[K, V]]
-    seconds: float = OFTEN  # The least time between two looks.
+    seconds: float = FAST_POLL_SECONDS  # The least time between two looks.
 
 
 class Waiter(Generic[K, V]):
@@ -62,7 +62,7 @@ class Waiter(Generic[K, V]):
         await asyncio.wait([self.answer], timeout=seconds)
         give_up_at = time.monotonic() + FIRST_LOOK_SECONDS
         while not (self.answer.done() or self.was_looked_for) and time.monotonic() < give_up_at:
-            await asyncio.wait([self.answer], timeout=OFTEN)
+            await asyncio.wait([self.answer], timeout=FAST_POLL_SECONDS)
         return self.answer.done()
 
 
@@ -95,7 +95,7 @@ class _Watcher:
     def _run(self) -> None:
         due: dict[Watch[Any, Any], float] = defaultdict(float)
         last_effort: dict[Watch[Any, Any], float] = defaultdict(float)
-        with own_connection():
+        with engine_connection_as_default():
             while waiters := self._next_due(due):
                 watch, began = waiters[0].watch, time.monotonic()
                 self._serve(watch, waiters)
@@ -119,13 +119,15 @@ class _Watcher:
     def _serve(self, watch: Watch[Any, Any], waiters: list[Waiter[Any, Any]]) -> None:
         """A waiter that comes during the look is left for the next, since this one may be older than it."""
         try:
-            answers = _news(waiters, db.twice(lambda: watch.look({waiter.key for waiter in waiters})))
+            answers = _news(waiters, db.retry_once(lambda: watch.look({waiter.key for waiter in waiters})))
         except Exception as error:
             if db_errors.is_transient(error):
                 db.disconnect()
                 if not self._outage_pause:
                     logger.warning("The database is not available. Those who wait go on waiting: %s", error)
-                self._outage_pause = min(2 * (self._outage_pause or OFTEN), LONGEST_PAUSE_IN_OUTAGE)
+                self._outage_pause = min(
+                    2 * (self._outage_pause or FAST_POLL_SECONDS), LONGEST_PAUSE_IN_OUTAGE
+                )
                 return
             # One result that cannot be read must fail only those who wait for it, so the keys are halved.
             keys = [*{waiter.key for waiter in waiters}]

@@ -12,7 +12,7 @@ from django.http.multipartparser import MultiPartParserError
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import db_errors
+from tasks_app.engine.database import db_errors
 from tasks_app.exceptions import BelfryError, InvalidInput, NotFound, WrongState, did_you_mean
 from tasks_app.http import callers
 from tasks_app.http.callers import Credentials, Forbidden

@@ -10,8 +10,8 @@ from typing import TypeVar
 from django.db import OperationalError, connection, connections
 
 from tasks_app import conf
-from tasks_app.engine import db
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import engine_connection_as_default
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def promptly(work: Callable[[], T]) -> T:
 def _answer(outcome: Future[T], work: Callable[[], T]) -> None:
     try:
         # Belfry hangs up on a server that stays silent, so the thread does not keep its place for ever.
-        with own_connection(), closing(connection):
+        with engine_connection_as_default(), closing(connection):
             outcome.set_result(work())
     except Exception as error:
         outcome.set_exception(error)

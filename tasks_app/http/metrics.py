@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine import db, queues, recurrence
+from tasks_app.engine import queues, recurrence
+from tasks_app.engine.database import db
 from tasks_app.models import Beat, Queue, RecurrentTask, RunStatus, Worker
 from tasks_app.models.runs import FAILURES
 from tasks_app.observability.numbers import BOUNDS, Histogram

@@ -8,7 +8,7 @@ from django.db import Error
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from tasks_app.engine import db_errors
+from tasks_app.engine.database import db_errors
 from tasks_app.http import callers
 from tasks_app.http.deadline import promptly
 from tasks_app.operations.accounts import access

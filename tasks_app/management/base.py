@@ -11,7 +11,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error, connection
 
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db_errors
+from tasks_app.engine.database import db_errors
 from tasks_app.exceptions import BelfryError
 
 NOT_MIGRATED = "Belfry's tables are missing or out of date. Run the `migrate` command first."

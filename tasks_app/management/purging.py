@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.management.base import BelfryCommand
 from tasks_app.retention import Expired, PastKeep
 

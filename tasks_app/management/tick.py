@@ -8,15 +8,18 @@ from django.db.models.functions import Now
 
 from tasks_app import conf, notifications
 from tasks_app.core import registry
-from tasks_app.engine import db, db_errors, hooks, owners, recurrence, rescue
+from tasks_app.engine import duties, hooks, recurrence
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.database import db, db_errors
 from tasks_app.engine.queues import with_ready_tasks
+from tasks_app.engine.settling import pending_endings
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import FutureTask
 from tasks_app.models.runs import FAILURES, RunStatus
 from tasks_app.worker import hosts, inline
 from tasks_app.worker.board import Board
 from tasks_app.worker.loop import Loop
-from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.supervisor import UpkeepSupervisor
 
 LOOK_SECONDS = 0.25
 LONGEST_STAY = 5  # In lock timeouts. A gap in the heartbeats makes upkeep start counting again.
@@ -39,7 +42,7 @@ def tick(queues: Sequence[str] = ()) -> Report:
     rescue.free_expired_hand_locks()
     # Upkeep would be cut short in the middle of a duty, such as sending a mail, so those are done below.
     with (
-        Supervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor,
+        UpkeepSupervisor(f"tick@{conf.host_name()}", queues=queues, does_duties=False) as supervisor,
         hosts.open_loop(board := supervisor.board, hosts.UntilIdle(board)) as loop,
     ):
         ran = _run_due(loop, board)
@@ -47,7 +50,7 @@ def tick(queues: Sequence[str] = ()) -> Report:
         ran += _run_due(loop, board)
     hosts.close_process()
     mailed = notifications.send_pending()
-    for duty in hooks.duties:
+    for duty in duties.registered:
         duty()
     return Report(fired, len(ran), sum(status in FAILURES for status in ran), mailed)
 
@@ -55,16 +58,16 @@ def tick(queues: Sequence[str] = ()) -> Report:
 def _run_due(loop: Loop, board: Board) -> list[RunStatus]:
     """Run what is due, and all that it makes due, and return how each attempt ended."""
     ran: list[RunStatus] = []
-    hooks.announcers.append(lambda endings: ran.extend(ending.status for ending in endings))
+    hooks.after_settling.append(lambda endings: ran.extend(ending.status for ending in endings))
     try:
         while True:
             before = len(ran)
             board.ready_queues.add(_due_queues())
             loop.run()
-            if len(ran) == before and not owners.take_up():
+            if len(ran) == before and not pending_endings.redeliver():
                 return ran
     finally:
-        hooks.announcers.pop()
+        hooks.after_settling.pop()
 
 
 def _due_queues() -> list[str]:

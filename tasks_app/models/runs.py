@@ -80,7 +80,7 @@ class TaskRun(Call):
 
     @property
     def can_be_repeated(self) -> bool:
-        """Only such a run is sure to have its real arguments. See `engine.history`."""
+        """Only such a run is sure to have its real arguments. See `engine.settling.history`."""
         return self.final and self.status not in UNREPEATABLE and not self.retried_as
 
     @cached_property

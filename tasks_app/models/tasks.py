@@ -174,7 +174,7 @@ class FutureTask(LiveTask):
 
 
 class StartMark(models.Model):
-    """How far a claim has got. See `engine.marks`."""
+    """How far a claim has got. See `engine.claiming.marks`."""
 
     pk = models.CompositePrimaryKey("token", "position")
     token = models.BigIntegerField()
@@ -190,7 +190,7 @@ class StartMark(models.Model):
 
 
 class Checkpoint(models.Model):
-    """See `engine.checkpoints`. It has no foreign key, which would lock its task's row until the commit."""
+    """See `engine.tasks.checkpoints`. It has no foreign key, which would lock its task's row."""
 
     pk = models.CompositePrimaryKey("task_id", "name")
     task_id = models.BigIntegerField()

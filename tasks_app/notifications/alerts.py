@@ -10,7 +10,7 @@ from django.db import transaction
 from django.db.models import Subquery
 
 from tasks_app import conf
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import AlertCounter, Notification
 from tasks_app.notifications import counters, wording
 from tasks_app.notifications.wording import Event

@@ -9,7 +9,8 @@ from functools import partial
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from tasks_app import conf
-from tasks_app.engine import db, hooks
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
 from tasks_app.models import Notification, Recipient
 from tasks_app.notifications import alert_urls, mail, recipients, sender
 from tasks_app.notifications.mailer import Mailer, Refused, ServerUnavailable, describe
@@ -34,12 +35,12 @@ def send_pending() -> int:
 
 
 # Each duty has a thread, so a service that does not answer holds up no mail.
-@hooks.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
+@duties.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
 def _poll_for_mail() -> None:
     _send_due(~TO_A_URL)
 
 
-@hooks.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
+@duties.every(POLL_SECONDS, if_any=[Notification.objects.unsent()])
 def _poll_for_urls() -> None:
     _send_due(TO_A_URL)
 
@@ -87,7 +88,7 @@ def _send_all(due: QuerySet[Recipient]) -> Iterator[int]:
                 _note_failure(recipient, error)
             else:
                 recipient.delivery, recipient.error = Delivery.SENT, ""
-            db.persistently(partial(_save, recipient))
+            db.retry_through_outages(partial(_save, recipient))
             if recipient.delivery == Delivery.SENT:
                 yield recipient.notification_id
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from tasks_app.core.masking import masked_text
-from tasks_app.engine import bulk, db, owners
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import AlertCounter, Notification, RunStatus
 from tasks_app.models.runs import FAILURES
 from tasks_app.models.tasks import BATCH
@@ -75,7 +76,7 @@ def _failing(scopes: Collection[str]) -> set[str]:
     given, parameters = bulk.select_values({"scope": ("text", [*scopes])})
     failing = f"SELECT 1 FROM {AlertCounter._meta.db_table} WHERE failing AND scope = seen.scope LIMIT 1"
     statement = f"SELECT scope FROM ({given}) AS seen WHERE ({failing}) IS NOT NULL"
-    return {row[0] for row in db.query(db.Recurring(statement), **parameters)}
+    return {row[0] for row in db.query(db.Preparable(statement), **parameters)}
 
 
 def _events(scope: str, endings: list[Outcome]) -> list[Event]:

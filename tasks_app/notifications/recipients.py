@@ -7,7 +7,7 @@ from datetime import datetime
 from django.db.models import Max
 
 from tasks_app import conf
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import AlertCounter, Notification, Recipient
 from tasks_app.notifications import alert_urls, counters, mail, sender, wording
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from django.db.models import Model
 
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.tasks.outcomes import Outcome
 
 
 @dataclass(frozen=True, slots=True)

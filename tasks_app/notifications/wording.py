@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tasks_app.core import codec, encryption, masking
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import Notification
 from tasks_app.notifications.subjects import Subject, type_scope
 

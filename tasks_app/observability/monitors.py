@@ -18,10 +18,11 @@ from django.db import transaction
 from django.utils.text import slugify
 
 from tasks_app import conf
-from tasks_app.engine import db, owners
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.connection import own_connection
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import Job, JobRun, RecurrentTask, RunStatus
 from tasks_app.models.jobs import JOB
 from tasks_app.models.periodic import ENTRY, PERIODIC
@@ -77,8 +78,8 @@ def check_in_at_start(task: ClaimedTask) -> None:
 
 
 def _start(task: ClaimedTask) -> None:
-    with own_connection():
-        for each in db.twice(lambda: _monitored([task])):
+    with engine_connection_as_default():
+        for each in db.retry_once(lambda: _monitored([task])):
             each.check_in("in_progress")
 
 
@@ -122,7 +123,7 @@ def _monitored(tasks: list[ClaimedTask]) -> list[_Monitored]:
 def _of_jobs(steps: list[ClaimedTask]) -> Iterator[_Monitored]:
     by_run = {task.owner_id or 0: task for task in steps}
     # A run by hand must not hide that a slot was missed.
-    runs = JobRun.objects.filter(pk__in=db.listed([*by_run]), trigger=JobRun.Trigger.SCHEDULE)
+    runs = JobRun.objects.filter(pk__in=db.id_list([*by_run]), trigger=JobRun.Trigger.SCHEDULE)
     for run in runs.filter(was_resumed=False).select_related("job"):
         if _is_asked_for((job := run.job).name):
             check_in_id, has_more = uuid5(job.uuid, str(run.pk)).hex, run.status != JobRun.Status.SUCCEEDED

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
-from tasks_app.engine import outcomes
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.encrypted_outcomes import public_error
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import public_error
 from tasks_app.observability import tracing
 from tasks_app.observability.tracing import Carrier
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from tasks_app import conf
-from tasks_app.engine import bulk, db, hooks
-from tasks_app.engine.dialects import RUNS, as_json
+from tasks_app.engine import duties
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import RUNS, as_json
 from tasks_app.models import StatisticsCursor, TypeStatistics
 from tasks_app.observability import numbers
 from tasks_app.observability.numbers import BOUNDS, Numbers, Period
@@ -46,7 +47,7 @@ class _Key(NamedTuple):
     type: str
 
 
-@hooks.every(ROLL_UP_SECONDS)
+@duties.every(ROLL_UP_SECONDS)
 def roll_up() -> None:
     """Count the runs that have not been counted."""
     cursor, _ = StatisticsCursor.objects.get_or_create(pk=1)

@@ -11,10 +11,10 @@ from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core import encryption
 from tasks_app.core.masking import inputs_json, masked_text
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Ended, Outcome
-from tasks_app.engine.settle import FAILURE_LINE
+from tasks_app.engine.settling.settle import FAILURE_LINE
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Ended, Outcome
 from tasks_app.models import RunStatus
 from tasks_app.models.runs import FAILURES
 from tasks_app.observability import monitors, tracing

@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from tasks_app.api import middleware
 from tasks_app.core import codec, registry
-from tasks_app.engine import checkpoints, hooks, outcomes, owners
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import hooks
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks import checkpoints, outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import Retry
 from tasks_app.models.runs import FAILURES
 
@@ -80,7 +82,7 @@ class _Predecessors:
     _index: tuple[Sequence[Outcome], dict[tuple[object, ...], ClaimedTask]] = (), {}
 
     def of(self, call: NewTask) -> ClaimedTask | None:
-        if not (call.owner and (endings := owners.at_hand())):
+        if not (call.owner and (endings := owners.current_endings())):
             return None
         indexed, tasks = self._index
         if indexed is not endings:
@@ -148,4 +150,4 @@ def _announce(recorded: list[Outcome]) -> None:
 
 
 hooks.before_enqueue.append(join_sdks)
-hooks.announcers.append(_announce)
+hooks.after_settling.append(_announce)

@@ -7,7 +7,7 @@ from django.core.signals import request_started
 from django.dispatch import receiver
 from django.utils import timezone
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 
 _request = Local()
 

@@ -13,7 +13,7 @@ from tasks_app.core import codec
 from tasks_app.core.durations import format_duration
 from tasks_app.core.masking import arguments_json, masked, masked_repeats, masked_value, shown
 from tasks_app.core.notation import readable, time_with_zone
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import Backfill
 from tasks_app.jobs.running import launch

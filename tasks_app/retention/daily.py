@@ -8,7 +8,8 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from tasks_app import conf, jobs
-from tasks_app.engine import db, hooks
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
 from tasks_app.exceptions import AlreadyExists
 from tasks_app.jobs.scheduling import service
 from tasks_app.jobs.steps import Command
@@ -47,7 +48,7 @@ def declare_purges() -> None:
             )
 
 
-@hooks.every(3600)
+@duties.every(3600)
 def purge_without_beat() -> None:
     """Do the purges that no beat starts: none has ever made their jobs, or the last one has been removed."""
     if not ENABLED.value:

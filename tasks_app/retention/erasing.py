@@ -8,7 +8,9 @@ from typing import Any
 
 from django.db.models import Max, OuterRef, Q, QuerySet
 
-from tasks_app.engine import checkpoints, control, db
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import checkpoints
 from tasks_app.models import CanvasPart, JobRun, LoggedAction, TaskBatch, TaskRun, WorkflowRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import BATCH
@@ -128,7 +130,7 @@ class _Eraser:
             self._note(label, records[label], emptied)
         if not self._dry_run:
             self._blank_rest_of_runs()
-            checkpoints.remove_spent()
+            checkpoints.remove_unneeded()
 
     def _blank_rest_of_runs(self) -> None:
         """Emptying leaves the columns that tell a run's outcome, in which the value is rare but possible."""
@@ -145,7 +147,7 @@ class _Eraser:
         alone: dict[int, int] = {}
 
         def sort_out(task_ids: Sequence[int]) -> list[int]:
-            attempts = TaskRun.objects.filter(task_id__in=db.listed(task_ids))
+            attempts = TaskRun.objects.filter(task_id__in=db.id_list(task_ids))
             last = TaskRun.objects.filter(
                 pk__in=attempts.values("task_id").annotate(last=Max("pk")).values("last")
             )

@@ -11,8 +11,9 @@ from typing import Any
 from django.db import Error
 from django.db.models import Q, QuerySet
 
-from tasks_app.engine import db, hooks, shrinking, vacuum
-from tasks_app.engine.dialects import RUNS
+from tasks_app.engine import duties
+from tasks_app.engine.database import chunked, db, vacuum
+from tasks_app.engine.database.dialects import RUNS
 from tasks_app.models import JobRun, TaskRun, WorkflowRun
 from tasks_app.retention import needs, removal, rules
 
@@ -49,7 +50,7 @@ class PastKeep:
                 with db.transaction(on_indexes=True):
                     found = [*rest.order_by("keep_until", "pk").values_list("keep_until", "pk")[:size]]
             except Error as error:
-                size = shrinking.halved(size, error)
+                size = chunked.smaller_size(size, error)
                 continue
             if found:
                 yield [pk for _, pk in found]
@@ -128,5 +129,5 @@ def _any_is_due() -> bool:
 
 
 sweeper = Sweeper()
-hooks.every(LOOK_SECONDS)(sweeper.sweep)
-hooks.every(LOOK_SECONDS)(sweeper.vacuum)
+duties.every(LOOK_SECONDS)(sweeper.sweep)
+duties.every(LOOK_SECONDS)(sweeper.vacuum)

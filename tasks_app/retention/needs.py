@@ -6,7 +6,7 @@ from django.db.models import CharField, Exists, Model, OuterRef, Q, QuerySet, Su
 from django.db.models.functions import Cast, Coalesce
 
 from tasks_app.celery.attempts import TELL_CELERY
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import (
     AbsorbedCall,
     CanvasPart,
@@ -153,7 +153,7 @@ def _is_untold_to_celery() -> Q:
         for rows in (WorkerTask.objects.filter(READY), WorkerTask.objects.filter(RUNNING), FutureTask.objects)
     )
     tasks = [*ready.union(running, later, all=True)]
-    named = Q(pk__in=db.listed([run_id for data, _ in tasks for run_id in data.get("run_ids", ())]))
+    named = Q(pk__in=db.id_list([run_id for data, _ in tasks for run_id in data.get("run_ids", ())]))
     newest_unread = max((created for data, created in tasks if "run_ids" not in data), default=None)
     # SQLite's times have three decimals or six, and are compared as text.
     return (

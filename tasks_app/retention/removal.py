@@ -16,8 +16,8 @@ from django.db.models import Case, CharField, Exists, F, Model, OuterRef, Q, Que
 from django.db.models.functions import Cast, Concat, Now
 
 from tasks_app.celery import backend
-from tasks_app.engine import db, shrinking
-from tasks_app.engine.dialects import RUNS
+from tasks_app.engine.database import chunked, db
+from tasks_app.engine.database.dialects import RUNS
 from tasks_app.models import (
     CanvasPart,
     CeleryResult,
@@ -61,7 +61,7 @@ def in_parts(act: Callable[[Sequence[K]], list[K]], ids: Sequence[K]) -> list[K]
             with db.transaction(on_indexes=True):
                 found = act(part)
         except Error as error:
-            size = shrinking.halved(len(part), error)
+            size = chunked.smaller_size(len(part), error)
             continue
         done, ids = done + found, ids[size:]
     return done
@@ -96,7 +96,7 @@ def empty_job_runs(ids: Sequence[int], steps: Q) -> list[int]:
         return _empty(runs)
 
     emptied = in_parts(empty, ids)
-    _delete_steps(TaskRun.objects.filter(steps, owner_kind=JOB, owner_id__in=db.listed(emptied)))
+    _delete_steps(TaskRun.objects.filter(steps, owner_kind=JOB, owner_id__in=db.id_list(emptied)))
     return in_parts(partial(_conclude, JobRun), emptied)
 
 
@@ -108,12 +108,12 @@ def empty_workflow_runs(ids: Sequence[int], steps: Q) -> list[int]:
         locked = [*free.values_list("pk", flat=True)]
         return _empty(_with_ids(needs.free_workflow_runs(), locked))
 
-    listed = db.listed(emptied := in_parts(empty, ids))
+    listed = db.id_list(emptied := in_parts(empty, ids))
     maps = TaskBatch.objects.filter(workflow_run_id__in=listed).values("pk")
     _delete_steps(TaskRun.objects.filter(steps, owner_kind=WORKFLOW, owner_id__in=listed))
     _delete_steps(TaskRun.objects.filter(steps, owner_kind=BATCH, owner_id__in=maps))
     for model in RecordedStep, WorkflowEvent:
-        shrinking.delete(model.objects.filter(run__in=listed))
+        chunked.delete(model.objects.filter(run__in=listed))
     return in_parts(partial(_conclude, WorkflowRun), emptied)
 
 
@@ -122,8 +122,8 @@ def delete_canvases(canvases: QuerySet[TaskCanvas], ids: Sequence[int]) -> list[
     found = among(canvases.all, ids)
     for part in chunks(iter(found)):
         for model in SharedSignatures, CanvasPart:
-            shrinking.delete(model.objects.filter(canvas__in=db.listed(part)))
-        shrinking.delete(_with_ids(TaskCanvas.objects.all(), part))
+            chunked.delete(model.objects.filter(canvas__in=db.id_list(part)))
+        chunked.delete(_with_ids(TaskCanvas.objects.all(), part))
     return found
 
 
@@ -133,7 +133,7 @@ def chunks(ids: Iterator[int]) -> Iterator[list[int]]:
 
 
 def _with_ids(rows: QuerySet[Any], ids: Sequence[int]) -> QuerySet[Any]:
-    return rows.filter(pk__in=db.listed(ids))
+    return rows.filter(pk__in=db.id_list(ids))
 
 
 def _empty(runs: QuerySet[Any]) -> list[int]:
@@ -156,7 +156,7 @@ def _conclude(model: type[JobRun | WorkflowRun], ids: Sequence[int]) -> list[int
 
 def _delete_steps(steps: QuerySet[TaskRun]) -> None:
     # With a plain `id`, the planner might search the whole history by its primary key.
-    ids = shrinking.at_one_moment(steps.annotate(own_id=F("id") + 0).values_list("own_id", flat=True))
+    ids = chunked.read_in_one_snapshot(steps.annotate(own_id=F("id") + 0).values_list("own_id", flat=True))
     _delete_tasks(ids, partial(_with_ids, TaskRun.objects.all()))
 
 

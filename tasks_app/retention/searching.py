@@ -14,7 +14,7 @@ from django.db.models.functions import Cast
 
 from tasks_app.celery.messages import OPEN_FORMATS
 from tasks_app.core import encryption
-from tasks_app.engine import shrinking
+from tasks_app.engine.database import chunked
 from tasks_app.retention.matching import Wanted
 from tasks_app.retention.sources import Source, text_columns
 
@@ -69,7 +69,7 @@ def _rows(source: Source) -> Iterator[tuple[Key, str | None, list[str | None]]]:
         try:
             page = [*rest[:size]]
         except Error as error:
-            size = shrinking.halved(size, error)
+            size = chunked.smaller_size(size, error)
             continue
         for _, key, *values in page:
             yield key, values.pop() if has_format else None, values

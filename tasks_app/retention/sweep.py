@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from django.db import Error, connection
 from django.db.models import Count, Max, Model, Q, QuerySet
 
-from tasks_app.engine import db, db_errors, shrinking
+from tasks_app.engine.database import chunked, db, db_errors
 from tasks_app.models import TaskRun
 from tasks_app.retention import needs
 
@@ -65,7 +65,7 @@ class Expired:
                 if not (
                     size == 1 and db_errors.is_too_slow(error) and self._delete_steps_of_first(remaining)
                 ):
-                    size = shrinking.halved(size, error)
+                    size = chunked.smaller_size(size, error)
                 continue
             yield deleted
             if last in (None, stretch.last):
@@ -81,7 +81,7 @@ class Expired:
     def _locked_chunk(self, remaining: QuerySet[Model], size: int) -> Chunk:
         keys = list(_keys(remaining.select_for_update(skip_locked=True, no_key=True))[:size])
         # The rule is applied again, to see whatever was committed just before the locks were taken.
-        return self.rows.filter(pk__in=db.listed([*map(int, keys)])), keys[-1] if keys else None
+        return self.rows.filter(pk__in=db.id_list([*map(int, keys)])), keys[-1] if keys else None
 
     def _delete(self, chunk: QuerySet[Model]) -> int:
         if self.owner_kind:
@@ -102,7 +102,7 @@ class Expired:
             return False
         steps = self._steps(self.rows.filter(pk=_keys(remaining).first()))
         had_steps = steps.exists()
-        shrinking.delete(steps)
+        chunked.delete(steps)
         return had_steps
 
     @cached_property
@@ -117,7 +117,7 @@ class Expired:
                 rows = self.rows.filter(beyond, Q() if end is None else Q(pk__lte=end))
                 found = rows.aggregate(size=Count("*"), last=Max("pk"))
             except Error as error:
-                width = shrinking.halved(width or 2 * WIDEST_STRETCH, error)
+                width = chunked.smaller_size(width or 2 * WIDEST_STRETCH, error)
                 continue
             if found["size"]:
                 stretches.append(Stretch(rows.filter(pk__lte=found["last"]), **found))

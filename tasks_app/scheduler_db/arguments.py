@@ -11,8 +11,9 @@ from django.utils import timezone
 
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_moment
-from tasks_app.engine import claimed, db
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput
 from tasks_app.schedules.errors import shown
 from tasks_app.schedules.parsing import parse_time
@@ -55,7 +56,7 @@ def seconds(what: str, value: object) -> float:
 
 
 def holder(node_id: object, pid: object) -> int:
-    return claimed.lock_key(positive("node_id", node_id, 999), positive("pid", pid, 99_999_999))
+    return task_locks.lock_key(positive("node_id", node_id, 999), positive("pid", pid, 99_999_999))
 
 
 def of_type(type: str | None) -> dict[str, str]:

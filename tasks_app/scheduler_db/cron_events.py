@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.jobs.importing.from_settings import five_field_cron
 from tasks_app.scheduler_db import arguments
 from tasks_app.scheduler_db.arguments import Moment

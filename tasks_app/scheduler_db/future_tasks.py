@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import control, db, future
-from tasks_app.engine.admission import Scope
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.enqueueing.admission import Scope
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.models import FutureTask
 from tasks_app.scheduler_db import arguments, worker_tasks
 from tasks_app.scheduler_db.arguments import Moment

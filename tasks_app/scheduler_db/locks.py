@@ -8,9 +8,12 @@ from datetime import timedelta
 from django.db.models import Q
 from django.db.models.functions import Now
 
-from tasks_app.engine import claimed, control, db, outcomes, rescue
-from tasks_app.engine.claim import Claimer
-from tasks_app.engine.settle import settle
+from tasks_app.engine import control
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.claim import Claimer
+from tasks_app.engine.database import db
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import FutureTask, RunStatus, Worker, WorkerTask
 from tasks_app.models.tasks import RUNNING
@@ -49,7 +52,7 @@ def task_lock_update(task_ids: Collection[int], node_id: int | None = None, pid:
     for task_id in ids:
         by_holder[_callers_key(task_id, node_id, pid)].append(task_id)
     for key, held in by_holder.items():
-        by_hand = WorkerTask.objects.filter(RUNNING, id__in=db.listed(held), worker=None)
+        by_hand = WorkerTask.objects.filter(RUNNING, id__in=db.id_list(held), worker=None)
         (by_hand if key is None else by_hand.filter(lock_key=key)).update(lock_update_time=Now())
     return True
 
@@ -105,7 +108,7 @@ def _take(task_id: int, key: int) -> bool:
 
 
 def _give_up(task_id: int, token: int, cause: str) -> None:
-    [task] = claimed.held([task_id], token)
+    [task] = task_locks.held([task_id], token)
     settle([outcomes.given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)])
 
 

@@ -11,9 +11,12 @@ from msgspec.structs import replace
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
 from tasks_app.core.options import checked_label
-from tasks_app.engine import admission, db, owners, recurrence
-from tasks_app.engine.new_tasks import NewTask, Owner
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing import admission
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.importing.from_settings import five_field_cron
 from tasks_app.models import RecurrentTask, RunStatus
@@ -116,7 +119,7 @@ def recurrent_task_unlock_expired(type: str) -> bool:
 def _record_results(endings: list[Outcome]) -> list[Outcome]:
     # Whoever runs a task by hand records its result, and then deletes it.
     ran = {ending.task.id: ending for ending in endings if ending.status is not RunStatus.CANCELLED}
-    latest = RecurrentTask.objects.filter(last_worker_task_id__in=db.listed([*ran]))
+    latest = RecurrentTask.objects.filter(last_worker_task_id__in=db.id_list([*ran]))
     task_ids = latest.values_list("last_worker_task_id", flat=True)
     for task_id in filter(None, task_ids.select_for_update(skip_locked=True)):
         ending = ran.pop(task_id)

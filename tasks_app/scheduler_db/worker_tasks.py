@@ -7,9 +7,9 @@ from django.db.models import QuerySet
 
 from tasks_app import summaries
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine.admission import Scope
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.enqueueing.admission import Scope
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import LimitReached
 from tasks_app.models import CancelRequest, WorkerTask
 from tasks_app.scheduler_db import arguments

@@ -11,7 +11,8 @@ from django.conf import settings
 from tasks_app import jobs
 from tasks_app.core import codec, xml_text
 from tasks_app.core.durations import Duration
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions
 from tasks_app.jobs.defining.fields import Columns

@@ -15,7 +15,7 @@ from tasks_app.core import encryption
 from tasks_app.core.masking import masked, masked_repeats, masked_text, named, shown
 from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.core.progress import Progress
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.models import Beat, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import Call
 from tasks_app.operations import clock

@@ -19,10 +19,11 @@ from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
 from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.core.options import checked_moment, checked_queue
-from tasks_app.engine import checkpoints, db
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
 from tasks_app.engine.publisher import publisher
+from tasks_app.engine.tasks import checkpoints
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
 from tasks_app.jobs.running.launch import slot_headers
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
@@ -149,7 +150,7 @@ def as_task(
         cancelled=False,
         token=0,
         stored_headers=codec.encode(headers) if headers else None,
-        unstored_checkpoints={checkpoints.OWN: codec.encode(checkpoint, "checkpoint")},
+        unstored_checkpoints={checkpoints.DEFAULT_NAME: codec.encode(checkpoint, "checkpoint")},
     )
     token = running.set(current)
     try:
@@ -202,7 +203,7 @@ def _runs_of(endings: list[Outcome], allow_failures: bool) -> list[TaskRun]:
                 raise TaskFailed(f"Task {ending.task.type} #{ending.task.id} cannot start: {ending.error}")
     # An atomic task's record is written before those of the tasks that ran before it in its claim.
     places = {ending.run_id: place for place, ending in enumerate(endings) if ending.run_id}
-    return sorted(TaskRun.objects.filter(pk__in=db.listed([*places])), key=lambda run: places[run.pk])
+    return sorted(TaskRun.objects.filter(pk__in=db.id_list([*places])), key=lambda run: places[run.pk])
 
 
 def _run_and_commit(queue: str | None) -> list[Outcome]:

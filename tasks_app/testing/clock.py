@@ -13,7 +13,8 @@ from tasks_app.celery.periodic import declared
 from tasks_app.celery.routes import app
 from tasks_app.core import registry
 from tasks_app.core.options import Moment
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.engine.gate import rates
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.importing import from_settings
@@ -33,7 +34,7 @@ def bring_nearer(step: timedelta) -> None:
     # No further than to now, or a task would expire for want of a worker that the test never had.
     FutureTask.objects.update(execution_time=Greatest(F("execution_time") - step, Now()))
     WorkerTask.objects.exclude(unique_key=None).update(due_time=F("due_time") - step)
-    rates.bring_nearer(step.total_seconds())
+    rates.advance_clock(step.total_seconds())
     WorkflowRun.objects.exclude(deadline=None).update(deadline=F("deadline") - step)
 
 

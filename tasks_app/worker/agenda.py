@@ -3,9 +3,9 @@
 import math
 import time
 
-from tasks_app.engine import wakeups
-from tasks_app.engine.claim import Claim, Rest
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.claiming.claim import Claim, Remainder
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.rings import wakeups
 from tasks_app.worker.board import Board
 from tasks_app.worker.ready_queues import BACKLOG, Ranks, merge
 
@@ -22,7 +22,7 @@ class Agenda:
         self._line = board.ready_queues
         self._ready: Ranks = {}
         self._unannounced: set[str] = set()  # Nobody else has been rung for these.
-        self._without_room: dict[str, Rest] = {}
+        self._without_room: dict[str, Remainder] = {}
         self._rank = BACKLOG  # Of the queue that was chosen last.
         self._rung_at = self._deaf_until = -math.inf
 
@@ -58,8 +58,10 @@ class Agenda:
         for queue, rank in self._ready.items():
             merge(ranks, queue, rank)
         choices = [*ranks]
-        if for_main_thread and Rest.NEEDS_MAIN_THREAD in self._without_room.values():
-            choices = [queue for queue in ranks if self._without_room.get(queue) is Rest.NEEDS_MAIN_THREAD]
+        if for_main_thread and Remainder.NEEDS_MAIN_THREAD in self._without_room.values():
+            choices = [
+                queue for queue in ranks if self._without_room.get(queue) is Remainder.NEEDS_MAIN_THREAD
+            ]
         if (chosen := min(choices, key=lambda queue: ranks[queue] >= BACKLOG, default=None)) is not None:
             self._rank = ranks.pop(chosen)
             self._without_room.pop(chosen, None)
@@ -75,9 +77,9 @@ class Agenda:
         """Act on what a claim has left, before its tasks begin: they may take long."""
         is_unannounced = queue in self._unannounced
         self._unannounced.discard(queue)
-        if claim.rest is Rest.NOTHING:
+        if claim.rest is Remainder.NOTHING:
             return
-        if claim.rest in (Rest.MORE, Rest.CONTENDED):
+        if claim.rest in (Remainder.MORE, Remainder.CONTENDED):
             self._ready[queue] = BACKLOG
         else:
             self._without_room[queue] = claim.rest
@@ -108,5 +110,5 @@ class Agenda:
     def _announce(self, queues: set[str]) -> None:
         if queues:
             self._unannounced -= queues
-            with own_connection():
+            with engine_connection_as_default():
                 wakeups.broadcast(tuple(queues))

@@ -74,7 +74,7 @@ class Running(NamedTuple):
     traits: int
 
 
-class SlotRow(_View):
+class RunnerRow(_View):
     def begin(self, task_id: int, token: int, began: float, timeout: float | None, traits: int) -> None:
         cells = self.cells
         cells[_TOKEN] = token
@@ -128,10 +128,10 @@ class ProcessRows(_View):
         super().__init__(cells or memoryview(bytearray(8 * (_HEADER + _SLOT))).cast("q"))
         self.index = index
 
-    def slot(self, number: int) -> SlotRow:
-        return SlotRow(self.cells[_HEADER + number * _SLOT :][:_SLOT])
+    def slot(self, number: int) -> RunnerRow:
+        return RunnerRow(self.cells[_HEADER + number * _SLOT :][:_SLOT])
 
-    def new_slot(self) -> SlotRow:
+    def new_slot(self) -> RunnerRow:
         self.slots_used += 1
         return self.slot(self.slots_used - 1)
 

@@ -16,7 +16,7 @@ from tasks_app.worker import hosts, pool_internals
 from tasks_app.worker.board import Board
 from tasks_app.worker.loop import Loop
 from tasks_app.worker.pipes import is_readable
-from tasks_app.worker.slots import PoolSlots
+from tasks_app.worker.runners import PoolRunners
 
 LOOK_SECONDS = 0.25
 SOLO_SECONDS = 0.05
@@ -155,7 +155,7 @@ class SharedProcess(_Step):
 
     def _run(self) -> None:
         pool = self._worker.pool
-        slots = partial(PoolSlots, pool=pool, free_places=lambda: pool.limit - len(state.reserved_requests))
+        slots = partial(PoolRunners, pool=pool, free_places=lambda: pool.limit - len(state.reserved_requests))
         with hosts.open_loop(self._board, hosts.OwnThread(self._board), slots) as self._loop:
             self._loop.run()
 

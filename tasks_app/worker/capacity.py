@@ -9,10 +9,10 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from tasks_app.core import registry
 from tasks_app.core.options import MAX_PER_PROCESS, TaskOptions
-from tasks_app.engine.claim import Claim, Rest
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.heads import SMALLEST_LOOK
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.claiming.claim import Claim, Remainder
+from tasks_app.engine.claiming.heads import MIN_ROWS_TO_READ
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 
 CLAIM_SECONDS = 0.05
 CLAIM_ROWS = 2000
@@ -72,7 +72,7 @@ class Capacity:
     def __init__(
         self,
         durations: Durations,
-        look: int = SMALLEST_LOOK,
+        look: int = MIN_ROWS_TO_READ,
         *,
         most: int = CLAIM_ROWS,
         busy: Counter[str] | None = None,
@@ -83,7 +83,7 @@ class Capacity:
 
         One that `gives_way` takes nothing from behind a task that needs the main thread.
         """
-        self.look = min(max(look, SMALLEST_LOOK), CLAIM_ROWS)
+        self.look = min(max(look, MIN_ROWS_TO_READ), CLAIM_ROWS)
         self.is_full = self.needs_mark = False
         self.in_slots = self._lacks_slots = self._lacks_main_thread = False
         self._durations = durations
@@ -129,13 +129,13 @@ class Capacity:
         if not self._main_thread_is_free:
             return None
         # Only quick tasks that need no start marks come together. Any others go alone.
-        is_quick = self._durations.get(task_type, math.inf) < CLAIM_SECONDS / SMALLEST_LOOK
-        return 1 / SMALLEST_LOOK if is_quick and not needs.once and self._most >= SMALLEST_LOOK else 1
+        is_quick = self._durations.get(task_type, math.inf) < CLAIM_SECONDS / MIN_ROWS_TO_READ
+        return 1 / MIN_ROWS_TO_READ if is_quick and not needs.once and self._most >= MIN_ROWS_TO_READ else 1
 
-    def shortage(self) -> Rest | None:
+    def shortage(self) -> Remainder | None:
         if self._lacks_main_thread and (self._lacks_slots or not self._count):
-            return Rest.NEEDS_MAIN_THREAD
-        return Rest.NEEDS_SLOT if self._lacks_slots else None
+            return Remainder.NEEDS_MAIN_THREAD
+        return Remainder.NEEDS_SLOT if self._lacks_slots else None
 
     def _take_slot(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
         if (count := busy.get(task_type, 0)) >= needs.slots:
@@ -170,17 +170,17 @@ class Planner:
 
     def __init__(self) -> None:
         self.durations = Durations()
-        self._look = SMALLEST_LOOK
+        self._look = MIN_ROWS_TO_READ
         self._last_in_slots: ClaimedTask | None = None
 
     def look(self, busy: Counter[str]) -> int:
         """How many rows the next claim should read."""
         if last := self._last_in_slots:  # More of its type are likely to follow.
-            self._look = needs_of(last.type, last.stored_options).slots - busy[last.type] + SMALLEST_LOOK
-        self._look = min(max(self._look, SMALLEST_LOOK), CLAIM_ROWS)
+            self._look = needs_of(last.type, last.stored_options).slots - busy[last.type] + MIN_ROWS_TO_READ
+        self._look = min(max(self._look, MIN_ROWS_TO_READ), CLAIM_ROWS)
         return self._look
 
     def note(self, claim: Claim) -> None:
         self._last_in_slots = claim.tasks[-1] if claim.tasks and claim.in_slots else None
         # With room for nothing that it saw, it looks further for a task of another type.
-        self._look = 2 * (claim.handled or self._look * (claim.rest is not Rest.NOTHING))
+        self._look = 2 * (claim.handled or self._look * (claim.rest is not Remainder.NOTHING))

@@ -23,7 +23,7 @@ from tasks_app import conf
 from tasks_app.api.context import Promise, sync_thread
 from tasks_app.celery.running import coroutines
 from tasks_app.core import django_internals
-from tasks_app.worker.board import SlotRow
+from tasks_app.worker.board import RunnerRow
 from tasks_app.worker.sessions import Session, Sessions
 
 ORM_THREADS = conf.Setting("SCHEDULER_ASYNC_ORM_THREADS", conf.Positive, 4)
@@ -92,12 +92,14 @@ class _Lane:
 
     def __init__(self) -> None:
         self.users = 0
-        self.serving: SlotRow | None = None
-        self.callers: dict[Promise, SlotRow] = {}  # Of the calls that have not returned.
-        self._calls: SimpleQueue[tuple[Callable[[], object], Promise, SlotRow | None] | None] = SimpleQueue()
+        self.serving: RunnerRow | None = None
+        self.callers: dict[Promise, RunnerRow] = {}  # Of the calls that have not returned.
+        self._calls: SimpleQueue[tuple[Callable[[], object], Promise, RunnerRow | None] | None] = (
+            SimpleQueue()
+        )
         self._thread: threading.Thread | None = None
 
-    def start(self, call: Callable[[], object], outcome: Promise, row: SlotRow | None = None) -> None:
+    def start(self, call: Callable[[], object], outcome: Promise, row: RunnerRow | None = None) -> None:
         """The clock of the task with that `row` stands still while it waits for the calls of others."""
         if self._thread is None:
             thread = threading.Thread(target=self._serve, name="belfry-orm", daemon=True)
@@ -114,7 +116,7 @@ class _Lane:
     def close(self) -> None:
         self._calls.put(None)
 
-    def held_up(self) -> set[SlotRow]:
+    def held_up(self) -> set[RunnerRow]:
         """The tasks that wait behind the call of one that has been told to stop."""
         row = self.serving
         return {*self.callers.copy().values()} - {row} if row and row.stop_order() else set()
@@ -124,7 +126,7 @@ class _Lane:
             self._make(*given)
             del given  # Or the last call's arguments would live until the next.
 
-    def _make(self, call: Callable[[], object], outcome: Promise, row: SlotRow | None) -> None:
+    def _make(self, call: Callable[[], object], outcome: Promise, row: RunnerRow | None) -> None:
         def serving() -> object:
             self.serving = row
             if row:
@@ -150,7 +152,7 @@ class SyncCalls:
 
     __slots__ = ("_is_over", "_lane", "_private", "_returned", "_row", "_started")
 
-    def __init__(self, row: SlotRow) -> None:
+    def __init__(self, row: RunnerRow) -> None:
         self._row = row
         self._started = self._returned = 0  # Calls. One thread counts each.
         self._is_over = False

@@ -12,9 +12,9 @@ from tasks_app.core import encryption
 from tasks_app.core.masking import inputs_json, masked_text, preview, shown_json
 from tasks_app.core.notation import FLOWER_ID_PREFIX
 from tasks_app.engine import hooks
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
 from tasks_app.engine.publisher import publisher
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus
 
 SHOWN_OUTPUT = 1024
@@ -79,7 +79,7 @@ def announce(ended: list[Outcome]) -> None:
         )
 
 
-hooks.announcers.append(announce)
+hooks.after_settling.append(announce)
 
 
 def _is_passed_on_unstarted(outcome: Outcome) -> bool:

@@ -23,28 +23,20 @@ from tasks_app.core import codec, django_internals, encryption, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.progress import as_stored
 from tasks_app.core.step_runner import RunsSteps, TimesItsSteps, step_runner
-from tasks_app.engine import (
-    checkpoints,
-    clock,
-    cursors,
-    db,
-    db_errors,
-    drafts,
-    encrypted_outcomes,
-    hooks,
-    outcomes,
-)
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.clock import set_clock as set_clock
-from tasks_app.engine.gate.rates import Permit
-from tasks_app.engine.outcomes import Ended, Outcome
-from tasks_app.engine.settle import settle_with_task
+from tasks_app.engine import hooks
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.db import sync_clock as sync_clock
+from tasks_app.engine.enqueueing import drafts
+from tasks_app.engine.settling.settle import settle_in_task_transaction
+from tasks_app.engine.tasks import checkpoints, cursors, outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Ended, Outcome
+from tasks_app.engine.tasks.permits import Permit
 from tasks_app.exceptions import Interrupted, MissingKey, Retry
 from tasks_app.models.runs import SUCCEEDED, RunStatus
 from tasks_app.worker import event_loop
-from tasks_app.worker.board import ONCE, WAITS, Reason, SlotRow
+from tasks_app.worker.board import ONCE, WAITS, Reason, RunnerRow
 from tasks_app.worker.sessions import Sessions
-from tasks_app.worker.steps import SlotSteps
 
 # On SQLite an atomic task keeps every other writer waiting.
 SQLITE_ATOMIC_TIMEOUT = 10.0
@@ -56,12 +48,12 @@ def interrupt_here() -> NoReturn:
     raise Interrupted
 
 
-class Slot:
+class Runner:
     """A place in which one task runs at a time, on a thread or as a coroutine, with its row on the board."""
 
     __slots__ = ("_lock", "_pid", "interrupt", "is_interruptible", "row", "stopped_for", "task")
 
-    def __init__(self, row: SlotRow, interrupt: Callable[[], object] = interrupt_here) -> None:
+    def __init__(self, row: RunnerRow, interrupt: Callable[[], object] = interrupt_here) -> None:
         self.row = row
         self.interrupt = interrupt
         self.task: ClaimedTask | None = None
@@ -114,7 +106,7 @@ class Slot:
             if signals.task_started.receivers:
                 await sync_to_async(_signal_start)(task)
             if hooks.around_attempt:
-                with hooks.wrapped(hooks.around_attempt, task):
+                with hooks.enter_chain(hooks.around_attempt, task):
                     result = await task_type.call(arguments)
             else:
                 result = await task_type.call(arguments)
@@ -139,7 +131,7 @@ class Slot:
             if signals.task_started.receivers:
                 _signal_start(task)
             if hooks.around_attempt:
-                with hooks.wrapped(hooks.around_attempt, task):
+                with hooks.enter_chain(hooks.around_attempt, task):
                     result = self.result_of(task_type.call(arguments))
             elif (result := task_type.call(arguments)) is not None:
                 result = self.result_of(result)
@@ -186,7 +178,7 @@ class Slot:
                 has_returned = not (
                     transaction.get_rollback() or db.dialect().transaction_has_failed(session)
                 )
-                if not settle_with_task(self._concluded(outcome, began, False)):
+                if not settle_in_task_transaction(self._concluded(outcome, began, False)):
                     transaction.set_rollback(True)
                 elif outcome.status is RunStatus.CANCELLED:
                     # It was cancelled just before its Retry. The record keeps the old arguments, so with
@@ -211,7 +203,7 @@ class Slot:
         traits = (options.on_crash == "fail") * ONCE + task_type.only_waits * WAITS
         context.running.set(task)
         if isinstance(task_type, RunsSteps):
-            step_runner.set(SlotSteps(self, timeout_of))
+            step_runner.set(_InlineSteps(self))
         self.task, self.is_interruptible = task, True
         self.row.begin(task.id, task.token, began, timeout_of(options, task_type), traits)
 
@@ -247,11 +239,11 @@ class Slot:
                 outcome.task, "The task left a transaction open, which was rolled back."
             )
         if outcome.task.options.encrypt:
-            encrypted_outcomes.encrypt(outcome)
+            outcomes.encrypt_outcome(outcome)
         outcome.task.loops = ()  # They refer to the task, and the garbage collector does not look into tasks.
         if outcome.next_attempt and outcome.task.reported:
             outcome.next_attempt.progress = as_stored(*outcome.task.reported)
-        outcome.started, outcome.duration = began + clock.offset, time.monotonic() - began
+        outcome.started, outcome.duration = began + db.clock_offset, time.monotonic() - began
         return outcome
 
 
@@ -352,3 +344,29 @@ def _ends_the_process(error: BaseException) -> bool:
         type(error) is KeyboardInterrupt and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
     return ctrl_c or isinstance(error, WorkerShutdown | WorkerTerminate)
+
+
+class _InlineSteps:
+    """The `StepRunner` of one attempt. It is made, and used, on the task's thread."""
+
+    def __init__(self, slot: Runner) -> None:
+        self._slot = slot
+        self._interrupt_thread = slot.interrupt
+
+    def call(self, step: Callable[[], object]) -> object:
+        # While an `async def` workflow runs, an order to stop cancels its coroutine. That would not reach a
+        # plain step, which runs on this thread.
+        slot, outer = self._slot, self._slot.interrupt
+        try:
+            slot.interrupt = self._interrupt_thread
+            if slot.stopped_for:  # The order is given only once, and has come just before.
+                raise Interrupted
+            return slot.result_of(step())
+        finally:
+            slot.interrupt = outer
+
+    def timeout_of(self, options: TaskOptions) -> float | None:
+        return timeout_of(options)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._slot.row.set_timeout(seconds)

@@ -15,14 +15,16 @@ from celery.signals import worker_process_shutdown
 
 from tasks_app.celery.running import workers
 from tasks_app.core import registry
-from tasks_app.engine import connection, db, receivers, wakeups
+from tasks_app.engine import receivers
+from tasks_app.engine.database import connection, db
 from tasks_app.engine.publisher import publisher
+from tasks_app.engine.rings import wakeups
 from tasks_app.worker import event_loop
 from tasks_app.worker.board import STOP_SIGNAL, Board, ProcessRows
 from tasks_app.worker.loop import Host, Loop
 from tasks_app.worker.pipes import is_readable
 from tasks_app.worker.pool_internals import EX_RECYCLE, JobPipe, PoolSettings
-from tasks_app.worker.slots import Slots
+from tasks_app.worker.runners import ConcurrentRunners
 
 RSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # How long a process with a backlog waits for a message that the main process has announced.
@@ -30,7 +32,9 @@ OFFER_SECONDS = 0.01
 
 
 @contextmanager
-def open_loop(board: Board, host: Host, make_slots: Callable[[ProcessRows], Slots] = Slots) -> Iterator[Loop]:
+def open_loop(
+    board: Board, host: Host, make_slots: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners
+) -> Iterator[Loop]:
     """Give this process its loop, on the thread that will run it."""
     loop = Loop(board, host, make_slots)
 
@@ -40,11 +44,11 @@ def open_loop(board: Board, host: Host, make_slots: Callable[[ProcessRows], Slot
     if threading.current_thread() is threading.main_thread():
         signal.signal(STOP_SIGNAL, lambda *_: loop.main.obey())
     db.stop_checks.append(is_stopping)
-    wakeups.nearby.append(loop.hear)
+    wakeups.local_listeners.append(loop.hear)
     try:
         yield loop
     finally:
-        wakeups.nearby.remove(loop.hear)
+        wakeups.local_listeners.remove(loop.hear)
         loop.finish()
         db.stop_checks.remove(is_stopping)
 

@@ -6,32 +6,37 @@ from django.db import DatabaseError, transaction
 
 from tasks_app import observability
 from tasks_app.batches import counters
-from tasks_app.engine import claimed, db, future, owners, queues
-from tasks_app.engine.claim import Claimer, Rest
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine import queues
+from tasks_app.engine.claiming.claim import Claimer, Remainder
+from tasks_app.engine.database import db
+from tasks_app.engine.database.db import sync_clock
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate import waking
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.settling import pending_endings
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.worker.board import ProcessRows
 from tasks_app.worker.capacity import Capacity, Durations
-from tasks_app.worker.execute import Slot, set_clock
+from tasks_app.worker.execute import Runner
 from tasks_app.worker.sequence import TaskSequence
 
 
-class InlineRunner:
+class InlineWorker:
     def __init__(self) -> None:
         self._claimer = Claimer("inline")
         self._durations = Durations()
-        self._slot = Slot(ProcessRows().new_slot())
+        self._slot = Runner(ProcessRows().new_slot())
         self._look = 0
-        set_clock()
+        sync_clock()
 
     def run_claim(self, queue: str) -> list[Outcome] | None:
         """Run one claim and return its outcomes, or None if the queue has nothing ready."""
         capacity = Capacity(self._durations, self._look)
-        claim = self._claimer.claim(queue, claimed.new_token(), capacity)
+        claim = self._claimer.claim(queue, task_locks.new_token(), capacity)
         self._look = 2 * claim.handled
         if not claim.tasks:
-            return None if claim.rest is Rest.NOTHING else claim.ended
+            return None if claim.rest is Remainder.NOTHING else claim.ended
         observability.prepare(name_tasks=False)
         sequence = TaskSequence(queue, claim, inline=True)
         ended = sequence.run(self._execute, lambda: False)
@@ -52,11 +57,11 @@ class InlineRunner:
 
 def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:
     """Run due tasks, and those that they make due, until none is left. Return the outcomes in order."""
-    runner = InlineRunner()
+    runner = InlineWorker()
     ended: list[Outcome] = []
     while True:
         claims = [runner.run_claim(queue) for queue in due_queues() if serves(queue)]
-        if all(claim is None for claim in claims) and not owners.take_up():
+        if all(claim is None for claim in claims) and not pending_endings.redeliver():
             return ended
         ended.extend(outcome for claim in claims for outcome in claim or ())
 

@@ -18,7 +18,7 @@ from tasks_app.observability import tracing
 from tasks_app.worker import hosts, pool_internals
 from tasks_app.worker.board import Stopping
 from tasks_app.worker.bootsteps import Prefork, SharedProcess, Solo
-from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.supervisor import UpkeepSupervisor
 
 # The modules of the pools that can run Belfry's tasks, besides prefork and solo.
 SHARING_POOLS = ("celery.concurrency.thread", "celery.concurrency.gevent")
@@ -44,7 +44,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
         SharedProcess if shares_process else Solo if issubclass(pool, solo.TaskPool) else Prefork
     )
     worker.app.steps["worker"].update([Presence, worker.belfry_step])
-    worker.belfry = Supervisor(
+    worker.belfry = UpkeepSupervisor(
         worker.hostname,
         queues=_queue_names(options.get("queues")),
         excluded=_queue_names(options.get("exclude_queues")),
@@ -73,7 +73,7 @@ class Presence(bootsteps.StartStopStep):
         return hasattr(parent, "belfry")
 
     def create(self, parent: Any) -> None:
-        supervisor: Supervisor = parent.belfry
+        supervisor: UpkeepSupervisor = parent.belfry
         supervisor.worker.concurrency = parent.max_concurrency or parent.concurrency
         self._board = supervisor.make_board()
         if parent.task_events:

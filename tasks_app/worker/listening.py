@@ -8,9 +8,10 @@ import threading
 from collections.abc import Iterable
 
 from tasks_app import conf
-from tasks_app.engine import queues, wakeups
-from tasks_app.engine.connection import own_connection
-from tasks_app.engine.dead_rows import WholeReads
+from tasks_app.engine import queues
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.database.dead_rows import FullScans
+from tasks_app.engine.rings import wakeups
 from tasks_app.models import Worker
 from tasks_app.worker.board import Board
 
@@ -42,12 +43,12 @@ class ServedQueues:
 
 def listen(served: ServedQueues, leaving: threading.Event) -> None:
     """Upkeep's rounds poll in any case, for rings that were lost. Where none arrive, this polls faster."""
-    listener, polls = wakeups.listen(served.includes), WholeReads()
+    listener, polls = wakeups.listen(served.includes), FullScans()
     while not leaving.is_set():
         served.line_up(listener.wait(LONGEST_WAIT if listener.hears else QUICK_POLL_SECONDS))
         if not listener.hears and polls.is_time:
             try:
-                with own_connection():
+                with engine_connection_as_default():
                     served.line_up(polls.query(queues.with_ready_tasks))
             except Exception:  # The rounds ask the same question, and report what is wrong.
                 leaving.wait(LONGEST_WAIT)

@@ -11,21 +11,23 @@ from collections.abc import Callable
 from functools import partial
 
 from tasks_app import observability
-from tasks_app.engine import claimed, db, db_errors
-from tasks_app.engine.claim import Claim, Claimer, Rest
-from tasks_app.engine.connection import own_connection
-from tasks_app.engine.settle import settle_surely
+from tasks_app.engine.claiming.claim import Claim, Claimer, Remainder
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.database.db import sync_clock
+from tasks_app.engine.settling.settle import settle_with_retries
+from tasks_app.engine.tasks import task_locks
 from tasks_app.worker import events
 from tasks_app.worker.agenda import BACKLOG_SECONDS, Agenda
 from tasks_app.worker.board import Board, ProcessRows
 from tasks_app.worker.capacity import Planner
-from tasks_app.worker.execute import Slot, set_clock
+from tasks_app.worker.execute import Runner
 from tasks_app.worker.listening import ServedQueues
 from tasks_app.worker.monitor import Monitor
 from tasks_app.worker.pipes import Sleeper
+from tasks_app.worker.runners import ConcurrentRunners
 from tasks_app.worker.sequence import TaskSequence, popped
 from tasks_app.worker.sessions import Sessions
-from tasks_app.worker.slots import Slots
 
 # Once slots have kept the main thread from other work for so long, they are left to empty for it.
 GIVE_WAY_SECONDS = 1.0
@@ -62,10 +64,15 @@ class Host:
 class Loop:
     """There is one in each process that runs tasks."""
 
-    def __init__(self, board: Board, host: Host, make_slots: Callable[[ProcessRows], Slots] = Slots) -> None:
+    def __init__(
+        self,
+        board: Board,
+        host: Host,
+        make_slots: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners,
+    ) -> None:
         self._board, self._host = board, host
         self._rows = rows = board.join()
-        self.main = Slot(rows.new_slot())
+        self.main = Runner(rows.new_slot())
         self._slots = make_slots(rows)
         self._monitor = Monitor(rows, self.main, self._slots, self._settle_slots)
         self._served = ServedQueues(board)
@@ -120,7 +127,7 @@ class Loop:
             sequence = self._start(queue, claim) if claim.tasks else None
         if sequence:
             self._run_sequence(sequence)
-        elif claim.rest is Rest.CONTENDED:
+        elif claim.rest is Remainder.CONTENDED:
             time.sleep(PAUSE_WHEN_CONTENDED)
 
     @property
@@ -182,14 +189,14 @@ class Loop:
     def _claim(self, queue: str) -> Claim:
         """If it fails, the queue waits until upkeep's polling finds it again."""
         if not self._rows.holder:
-            self._rows.holder = claimed.new_holder()
+            self._rows.holder = task_locks.new_holder()
             events.speak_as(self._board.hostname if self._board.is_monitored else None)
         self._rows.beat()
-        token = claimed.new_token(self._rows.holder)
+        token = task_locks.new_token(self._rows.holder)
 
         def claim() -> Claim:
             if time.monotonic() > self._clock_set_at + CLOCK_SECONDS:
-                set_clock()
+                sync_clock()
                 self._clock_set_at = time.monotonic()
             most = self._host.tasks_left(self._started)
             capacity = self._slots.capacity(self._planner, most, gives_way=self._gives_way())
@@ -197,8 +204,8 @@ class Loop:
             return self._claimer.claim(queue, token, capacity, with_celery_calls=takes_calls)
 
         try:
-            with own_connection():
-                return db.twice(claim)  # The connection may have gone stale while this process was idle.
+            with engine_connection_as_default():
+                return db.retry_once(claim)  # The connection may have gone stale while this process was idle.
         except Exception as error:
             if db_errors.is_transient(error):
                 logger.warning("Cannot claim tasks, because the database is not available: %s", error)
@@ -238,8 +245,8 @@ class Loop:
         return bool(has_backlog) and time.monotonic() < self._settled_at + BACKLOG_SECONDS
 
     def _settle_slots(self) -> None:
-        with self._monitor.tasks_in_hand, own_connection():
-            settle_surely(list(popped(self._slots.unsettled)))
+        with self._monitor.tasks_in_hand, engine_connection_as_default():
+            settle_with_retries(list(popped(self._slots.unsettled)))
         self._settled_at = time.monotonic()
 
     def _let_go(self) -> None:

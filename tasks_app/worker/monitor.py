@@ -12,13 +12,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from tasks_app.engine import claimed, db
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.tasks import claimed, task_locks
 from tasks_app.worker import event_loop, events
 from tasks_app.worker.board import ProcessRows
-from tasks_app.worker.execute import Slot
+from tasks_app.worker.execute import Runner
+from tasks_app.worker.runners import ConcurrentRunners
 from tasks_app.worker.sequence import TaskSequence
-from tasks_app.worker.slots import Slots
 
 LOOK_SECONDS = 0.05
 SLOW_SECONDS = 0.1
@@ -31,7 +32,9 @@ logger = logging.getLogger("belfry")
 class Monitor:
     """It never uses the database itself, so that no outage keeps it from stopping a task."""
 
-    def __init__(self, rows: ProcessRows, main: Slot, slots: Slots, settle_slots: Callable[[], None]) -> None:
+    def __init__(
+        self, rows: ProcessRows, main: Runner, slots: ConcurrentRunners, settle_slots: Callable[[], None]
+    ) -> None:
         self.sequence: TaskSequence | None = None
         self.tasks_in_hand = threading.RLock()  # Held while the loop claims or settles.
         self.is_main_thread_lent = False  # To Celery, as for a message from the broker.
@@ -45,7 +48,7 @@ class Monitor:
         self._writing: Future[None] | None = None
         self._loop_answered = self._loop_asked = 0.0
         self._blocker: asyncio.Task[object] | None = None
-        self._paused: list[Slot] = []
+        self._paused: list[Runner] = []
         threading.Thread(target=self._run, name="belfry-monitor", daemon=True).start()
 
     def wake(self) -> None:
@@ -99,7 +102,7 @@ class Monitor:
 
         def contained() -> None:
             try:
-                db.persistently(write)
+                db.retry_through_outages(write)
             except Exception:
                 logger.exception("Cannot store what has happened beside a slow task.")
 
@@ -136,7 +139,7 @@ class Monitor:
             self._report_blocker(self._slots.coroutines.copy())
         return now - self._loop_asked > BLOCKED_SECONDS
 
-    def _report_blocker(self, coroutines: dict[Slot, asyncio.Task[None]]) -> None:
+    def _report_blocker(self, coroutines: dict[Runner, asyncio.Task[None]]) -> None:
         culprit = "Something that a task has started"
         for slot, coroutine in coroutines.items():
             if coroutine is not self._blocker:
@@ -156,5 +159,5 @@ class Monitor:
 
 
 def _store_output(tasks: list[claimed.ClaimedTask]) -> None:
-    with own_connection():
-        claimed.store_output(tasks)
+    with engine_connection_as_default():
+        task_locks.store_output(tasks)

@@ -18,8 +18,9 @@ from tasks_app.celery.controlling import inspection, revocations
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.celery.running import forwarding
 from tasks_app.core.notation import FLOWER_ID_PREFIX, parse_id
-from tasks_app.engine import control, db_errors
-from tasks_app.engine.connection import close_idle, own_connection
+from tasks_app.engine import control
+from tasks_app.engine.database import db_errors
+from tasks_app.engine.database.connection import close_idle, engine_connection_as_default
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Worker
 from tasks_app.worker.board import boards
@@ -120,7 +121,7 @@ def _with_states_together(state: Any, ids: list[str], celerys: Command) -> Any:
 def _on_a_kept_session(state: Any) -> Iterator[None]:
     """A main process closes its session after each use. But revocations may come by the thousand."""
     global _is_closing_due
-    with own_connection():
+    with engine_connection_as_default():
         yield
     if os.getpid() == database.forking_pid and not _is_closing_due:
         _is_closing_due = True
@@ -160,22 +161,24 @@ def _revoke_by_stamps(celerys: Command, worker: Worker, state: Any, headers: Any
 
 @_extends("active", "dump_active")
 def _active(celerys: Command, worker: Worker, state: Any, safe: bool = False, **more: Any) -> Any:
-    return celerys(safe=safe, **more) + database.apart(lambda: inspection.active(_started(state), safe=safe))
+    return celerys(safe=safe, **more) + database.outside_task_transaction(
+        lambda: inspection.active(_started(state), safe=safe)
+    )
 
 
 @_extends("reserved", "dump_reserved")
 def _reserved(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any:
-    return celerys(**more) + database.apart(lambda: inspection.waiting(worker))
+    return celerys(**more) + database.outside_task_transaction(lambda: inspection.waiting(worker))
 
 
 @_extends("scheduled", "dump_schedule")
 def _scheduled(celerys: Command, worker: Worker, state: Any, **more: Any) -> Any:
-    return celerys(**more) + database.apart(lambda: inspection.scheduled(worker))
+    return celerys(**more) + database.outside_task_transaction(lambda: inspection.scheduled(worker))
 
 
 @_extends("query_task")
 def _query_task(celerys: Command, worker: Worker, state: Any, ids: Any, **more: Any) -> Any:
-    return celerys(ids=ids, **more) | database.apart(
+    return celerys(ids=ids, **more) | database.outside_task_transaction(
         lambda: inspection.find(worker, _started(state), maybe_list(ids) or ())
     )
 
@@ -187,7 +190,9 @@ def _rate_limit(
     answer = celerys(task_name=task_name, rate_limit=rate_limit, **more)
     if "ok" in answer:
         per_second = rate(rate_limit)
-        database.apart(lambda: overrides.set_pace(task_name, 1 / per_second if per_second else 0))
+        database.outside_task_transaction(
+            lambda: overrides.set_pace(task_name, 1 / per_second if per_second else 0)
+        )
     return answer
 
 
@@ -245,7 +250,7 @@ def _save_queues(worker: Worker) -> None:
 def _unless_outage(action: Callable[[], T], otherwise: T) -> T:
     """The rest of a command, which concerns the broker's messages, must work all the same."""
     try:
-        return database.apart(action)
+        return database.outside_task_transaction(action)
     except Error as error:
         if not db_errors.is_transient(error):
             raise

@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from tasks_app.engine import db, db_errors, wakeups
-from tasks_app.engine.claim import Claim, hand_back
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.connection import on_own_connection, own_connection
-from tasks_app.engine.marks import Marker
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle_surely
+from tasks_app.engine.claiming.claim import Claim, hand_back
+from tasks_app.engine.claiming.marks import Marker
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.connection import engine_connection_as_default, on_own_connection
+from tasks_app.engine.rings import wakeups
+from tasks_app.engine.settling.settle import settle_with_retries
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class TaskSequence:
         self._queue = queue
         self._inline = inline
         self._connection: Callable[[], AbstractContextManager[object]] = (
-            nullcontext if inline else own_connection
+            nullcontext if inline else engine_connection_as_default
         )
         self._marker = Marker(claim.token) if claim.is_marked else None
         self._unstarted = deque(claim.tasks)
@@ -64,23 +65,25 @@ class TaskSequence:
             self.release(suspects=0)
             if marker:
                 with self._connection():
-                    db.persistently(marker.remove)
+                    db.retry_through_outages(marker.remove)
         return ended
 
     def release(self, suspects: int = SUSPECTS) -> None:
         """Hand back what has not started, and settle what has finished."""
         with self._releasing, self._connection():
             if tasks := list(popped(self._unstarted)):
-                db.persistently(lambda: hand_back(tasks, alone=[task.id for task in tasks[:suspects]]))
+                db.retry_through_outages(
+                    lambda: hand_back(tasks, alone=[task.id for task in tasks[:suspects]])
+                )
                 wakeups.ring(self._queue)
-            settle_surely(list(popped(self._finished)))
+            settle_with_retries(list(popped(self._finished)))
 
     def _mark(self, marker: Marker, task: ClaimedTask) -> bool:
         if not self._inline:
             with db_errors.suppress_transient():
                 return on_own_connection(partial(marker.mark, task))
         with self._connection():
-            return db.persistently(lambda: marker.mark(task, connections[DEFAULT_DB_ALIAS]))
+            return db.retry_through_outages(lambda: marker.mark(task, connections[DEFAULT_DB_ALIAS]))
 
 
 def popped(items: deque[T]) -> Iterator[T]:

@@ -12,8 +12,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
 from tasks_app.core import django_internals
-from tasks_app.engine.connection import is_own
-from tasks_app.engine.dialects import VENDORS, dialect_of
+from tasks_app.engine.database.connection import is_engine_connection
+from tasks_app.engine.database.dialects import VENDORS, dialect_of
 
 # What outlasts a transaction: settings, temporary tables, session locks, and code that may make any of them.
 _CHANGES_SESSION = re.compile(
@@ -115,7 +115,7 @@ class Sessions:
 
 
 def _opened(connection: BaseDatabaseWrapper, **_: Any) -> None:
-    if (sessions := getattr(_thread, "sessions", None)) and not is_own(connection):
+    if (sessions := getattr(_thread, "sessions", None)) and not is_engine_connection(connection):
         sessions.add(connection)
 
 

@@ -16,7 +16,7 @@ from kombu.utils.compat import detect_environment
 
 from tasks_app import conf
 from tasks_app.core import celery_internals, django_internals
-from tasks_app.engine import connection
+from tasks_app.engine.database import connection
 from tasks_app.models import Worker
 from tasks_app.worker import pool_internals, upkeep_process
 from tasks_app.worker.board import Board
@@ -30,7 +30,7 @@ logger = logging.getLogger("belfry")
 os.register_at_fork(after_in_child=django_internals.forget_connection_pools)
 
 
-class Supervisor:
+class UpkeepSupervisor:
     def __init__(
         self,
         name: str,

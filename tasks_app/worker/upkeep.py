@@ -9,17 +9,20 @@ import threading
 import time
 from collections.abc import Callable
 
-from tasks_app.engine import db, future, queues, rescue
-from tasks_app.engine.connection import own_connection
-from tasks_app.engine.dead_rows import WholeReads
-from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine import queues
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.rescue import Crash
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.database.dead_rows import FullScans
+from tasks_app.engine.database.dialects import FUTURE, TASKS
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate.waking import Waker
 from tasks_app.engine.heartbeat import Heartbeat
-from tasks_app.engine.rescue import Crash
 from tasks_app.models import Worker
-from tasks_app.worker import duties, listening
+from tasks_app.worker import duty_threads, listening
 from tasks_app.worker.board import WAITS, Board, ProcessRows, Reason
-from tasks_app.worker.duties import contained
+from tasks_app.worker.duty_threads import run_and_log_errors
 from tasks_app.worker.execute import stopped
 from tasks_app.worker.watchdog import Watchdog
 
@@ -42,7 +45,7 @@ class Upkeep:
         self._has_beaten = threading.Event()  # Since the last round.
         self._next_sweep = 0.0
         self._waker = Waker()
-        self._whole_reads = WholeReads()
+        self._whole_reads = FullScans()
 
     def run(self, is_needed: Callable[[], bool], is_orphan: Callable[[], bool], *, does_duties: bool) -> None:
         heartbeats = threading.Thread(target=self._send_heartbeats, name="belfry-heartbeat", daemon=True)
@@ -52,7 +55,7 @@ class Upkeep:
         for thread in threads:
             thread.start()
         if does_duties:
-            threading.Thread(target=duties.keep_doing, args=[self._leaving], daemon=True).start()
+            threading.Thread(target=duty_threads.run_duties, args=[self._leaving], daemon=True).start()
         while is_needed() and not is_orphan() and all(thread.is_alive() for thread in threads):
             if self._watchdog.look() or bool(self._board.stopping) != self._worker.is_stopping:
                 self._wake.set()
@@ -71,10 +74,10 @@ class Upkeep:
     def _send_heartbeats(self) -> None:
         """If anything else delayed this thread, other workers would take over tasks that are doing well."""
         # It keeps one connection throughout, since a server that has run out would not give it another.
-        with own_connection():
-            while not self._has_left.wait(contained(self._beat) or ROUND_SECONDS * 4):
+        with engine_connection_as_default():
+            while not self._has_left.wait(run_and_log_errors(self._beat) or ROUND_SECONDS * 4):
                 pass
-            contained(self._heartbeat.sign_off)
+            run_and_log_errors(self._heartbeat.sign_off)
 
     def _beat(self) -> float:
         """Return the seconds until the next heartbeat."""
@@ -86,8 +89,8 @@ class Upkeep:
     def _do_rounds(self) -> None:
         while not self._leaving.is_set():
             self._wake.clear()
-            self._wake.wait(contained(self._round) or ROUND_SECONDS * 4)
-        contained(self._rescue_own)
+            self._wake.wait(run_and_log_errors(self._round) or ROUND_SECONDS * 4)
+        run_and_log_errors(self._rescue_own)
 
     def _round(self) -> float:
         """Do what is due, and return the seconds until the next round."""
@@ -127,7 +130,7 @@ class Upkeep:
             return *db.probe(times)[0], None, None
         ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"
         running = f"SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1"
-        return self._whole_reads.query(lambda: db.probe(db.Recurring(f"{times}, ({ready}), ({running})")))[0]
+        return self._whole_reads.query(lambda: db.probe(db.Preparable(f"{times}, ({ready}), ({running})")))[0]
 
     def _pass_on_orders(self) -> None:
         """Stop the running tasks that have been cancelled, or whose locks are no longer theirs."""

@@ -41,7 +41,8 @@ def main(app: Celery, orders: Orders) -> None:
 
 
 def run_here(orders: Orders) -> None:
-    from tasks_app.engine import connection, receivers
+    from tasks_app.engine import receivers
+    from tasks_app.engine.database import connection
     from tasks_app.engine.publisher import publisher
     from tasks_app.models import Worker
     from tasks_app.worker import events

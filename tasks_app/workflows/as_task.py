@@ -13,9 +13,11 @@ from tasks_app.api.context import current_task
 from tasks_app.batches import waiting
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, outcomes, owners
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import Retry, WrongState
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.workflows import handle, messages, store
@@ -49,7 +51,7 @@ class CallType(registry.TaskType):
 
     def call(self, data: codec.Object) -> Any:
         task = current_task()
-        run = db.persistently(lambda: self._follow(task, data))
+        run = db.retry_through_outages(lambda: self._follow(task, data))
         if not run.finished_at:
             waiting.look_again_by_age(run.updated_at - run.created_at)
         if run.status == WorkflowRun.Status.CANCELLED:
@@ -58,7 +60,7 @@ class CallType(registry.TaskType):
             task.failed_as_expected = True  # The run has reported its failure itself.
             outcome = outcomes.given_up(task, run.error or f"{run} failed.")
             tracebacks = run.step_runs.filter(final=True, error=run.error).values_list("traceback", flat=True)
-            outcome.traceback = db.persistently(tracebacks.last) or ""
+            outcome.traceback = db.retry_through_outages(tracebacks.last) or ""
             raise outcomes.Ended(outcome)
         return handle.stored_result(run)
 
@@ -113,6 +115,6 @@ def _cancel_with_their_tasks(endings: Sequence[Outcome]) -> list[Outcome]:
     runs = WorkflowRun.objects.unfinished().filter(key__in=by_key, store=store.default())
     with transaction.atomic():
         free = dict(runs.select_for_update(skip_locked=True, no_key=True).values_list("id", "key"))
-        held = [by_key[key] for key in runs.exclude(id__in=db.listed([*free])).values_list("key", flat=True)]
+        held = [by_key[key] for key in runs.exclude(id__in=db.id_list([*free])).values_list("key", flat=True)]
         handle.cancel_many([*free])
     return held

@@ -13,8 +13,8 @@ from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import OptionArguments
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.loading import leaves_no_session
+from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages, router, store
 from tasks_app.workflows.as_task import CallType
@@ -69,7 +69,7 @@ class Workflow(HasTask):
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"
 
-    @leaves_no_session
+    @fork_safe
     def start(
         self,
         options: Mapping[str, Any] | None = None,
@@ -88,7 +88,7 @@ class Workflow(HasTask):
         message = self._message(options, encrypt, **meta)
         return self._start_all({self._id_for(key): message}, key)[0]
 
-    @leaves_no_session
+    @fork_safe
     def start_many(self, each_options: Iterable[Mapping[str, Any]]) -> list[WorkflowHandle]:
         """Start a run for each mapping: all of them, or none."""
         if not isinstance(each_options, Iterable) or isinstance(each_options, Mapping):

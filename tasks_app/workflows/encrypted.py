@@ -8,7 +8,7 @@ from copy import copy
 from typing import Any
 
 from tasks_app.core import encryption
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import messages, recorded
 

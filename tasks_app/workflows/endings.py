@@ -8,9 +8,10 @@ from tasks_app.batches import members
 from tasks_app.batches.members import WAITER
 from tasks_app.core import codec, encryption
 from tasks_app.core.options import MAX_LABEL_LENGTH
-from tasks_app.engine import control, history, owners
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import control
+from tasks_app.engine.settling import history, owners
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.observability import tracing
@@ -33,7 +34,7 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
     ]
     progress = Progress()
     runs = {run.pk: run for run in progress.lock(run_ids, skip_locked=True)} if any(run_ids) else {}
-    held = owners.held(WorkflowRun, run_ids, runs)
+    held = owners.locked_elsewhere(WorkflowRun, run_ids, runs)
     # A task may outlast its run, as a reply does. The others are trimmed when their run is done.
     done = {run.pk for run in runs.values() if run.finished_at and run.status == Status.DONE}
     history.trim([ending.run_id for ending in endings if ending.run_id and _is_spent(ending, done)])

@@ -13,7 +13,7 @@ from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_label, checked_moment
-from tasks_app.engine.new_tasks import with_keys
+from tasks_app.engine.tasks.new_tasks import with_keys
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.workflows import messages
 from tasks_app.workflows.messages import Calls, Message, Meta, Options

@@ -17,10 +17,11 @@ from tasks_app.core import codec, encryption
 from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import TaskOptions, checked_label
-from tasks_app.engine import control, db
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.new_tasks import NewTask, Owner
-from tasks_app.engine.watching import SELDOM, Watch
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
+from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import MissingKey, NotFound, TaskCancelled, TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
@@ -277,13 +278,13 @@ def progress_of(run: WorkflowRun) -> reported.Progress | None:
 
 def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progress | None, str | None]]:
     """Given each run's present task, return the run's latest progress, and the output of that task."""
-    tasks = WorkerTask.objects.filter(id__in=db.listed([*filter(None, task_ids.values())]))
+    tasks = WorkerTask.objects.filter(id__in=db.id_list([*filter(None, task_ids.values())]))
     live: dict[int, list[Any]] = {
         pk: [progress, encryption.decrypt_if_possible(output) if options.get("encrypt") else output]
         for pk, progress, output, options in tasks.values_list("id", "progress", "output", "options")
     }
     reports = {pk: live.get(task_id or 0, [None, None]) for pk, task_id in task_ids.items()}
-    silent = db.listed([pk for pk, (progress, _) in reports.items() if not progress])
+    silent = db.id_list([pk for pk, (progress, _) in reports.items() if not progress])
     ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
     latest = ended.values("owner_id").annotate(latest=Max("id")).values("latest")
     earlier = dict(TaskRun.objects.filter(id__in=latest).values_list("owner_id", "progress"))
@@ -309,7 +310,7 @@ def _endings(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, WorkflowRun |
     found = {handle: pk if is_over else None for handle, pk, _, _, is_over in _standings(handles)}
     endings: dict[WorkflowHandle, WorkflowRun | None] = dict.fromkeys(handles - found.keys())
     if over := [*filter(None, found.values())]:
-        runs = WorkflowRun.objects.filter(pk__in=db.listed(over), finished_at__isnull=False)
+        runs = WorkflowRun.objects.filter(pk__in=db.id_list(over), finished_at__isnull=False)
         endings |= {WorkflowHandle.of(run): _with_failed_step(run) for run in runs}
     return endings
 
@@ -324,7 +325,7 @@ def _updates(handles: set[WorkflowHandle]) -> dict[WorkflowHandle, Update | None
 
 
 _ENDINGS = Watch(_endings)
-_UPDATES = Watch(_updates, SELDOM)
+_UPDATES = Watch(_updates, SLOW_POLL_SECONDS)
 
 
 def _require_contents(run: WorkflowRun) -> None:

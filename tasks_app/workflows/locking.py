@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from django.db import DEFAULT_DB_ALIAS
 from django.db.models import DateTimeField
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import encrypted, store
 
@@ -45,7 +45,7 @@ def _read(wanted: str, parameters: bulk.Values, *, skip_locked: bool = False) ->
     sql = db.dialect()
     row_lock = sql.for_update and f"FOR NO KEY UPDATE {'SKIP LOCKED' if skip_locked else ''}"
     columns, table = ", ".join(_CONVERTERS), WorkflowRun._meta.db_table
-    statement = db.Recurring(f"SELECT {sql.now}, {columns} FROM {table} WHERE {wanted} {row_lock}")
+    statement = db.Preparable(f"SELECT {sql.now}, {columns} FROM {table} WHERE {wanted} {row_lock}")
     rows = db.script(sql.by_index(statement), **parameters)
     return Locked([_run_of(row[1:]) for row in rows], db.to_datetime(rows[0][0]) if rows else None)
 

@@ -15,8 +15,11 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from tasks_app import conf
-from tasks_app.engine import claimed, control, db, owners
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.settling import owners, pending_endings
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import store
@@ -33,14 +36,14 @@ def holders(runs: Sequence[WorkflowRun]) -> dict[int, str]:
     """Who has each of the runs that are locked."""
     task_ids = {run.task_id for run in runs if run.task_id}
     at_work = control.still_live(task_ids)
-    at_work |= owners.pending([*task_ids - at_work])
+    at_work |= pending_endings.undelivered([*task_ids - at_work])
     leased = {run.pk: run.locked_by for run in runs if run.locked_until and run.locked_until > db.now()}
     return leased | {run.pk: f"task {run.task_id}" for run in runs if run.task_id in at_work}
 
 
 def for_update_or_retry(wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
     """Read one run for a task, which comes back later rather than wait for somebody's open transaction."""
-    for _ in owners.patience():
+    for _ in owners.lock_attempts():
         if (found := store.for_update(wanted, skip_locked=True)) or not wanted.exists():
             return found
     raise Retry(REQUEUE_DELAY)
@@ -84,4 +87,4 @@ class Holder(NamedTuple):
 
     def _is_current(self) -> bool:
         """False for a process that was given up for dead, and whose task has gone to another."""
-        return self.task is None or bool(claimed.held([self.task.id], self.task.token))
+        return self.task is None or bool(task_locks.held([self.task.id], self.task.token))

@@ -12,10 +12,10 @@ import msgspec
 from tasks_app.core import codec, encryption, log_context, masking
 from tasks_app.core.keeping import Keep
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
-from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.gate.keys import Keys
-from tasks_app.engine.new_tasks import NewTask, Owner, with_encryption
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.tasks.claimed import SLOT_HEADER, ClaimedTask
+from tasks_app.engine.tasks.keys import Keys
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, with_encryption
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models.workflows import WORKFLOW
 

@@ -14,10 +14,11 @@ from django.db.models import Q, QuerySet
 from tasks_app import signals
 from tasks_app.batches import members, waiting
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, db, history
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.settling import history
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
@@ -185,7 +186,7 @@ class Progress:
         history.trim_owned(WORKFLOW, self._done, messages.without_map)
         if self._callers:
             members.wake(
-                FutureTask.objects.filter(id__in=db.listed(self._callers), type__endswith=CALL_SUFFIX)
+                FutureTask.objects.filter(id__in=db.id_list(self._callers), type__endswith=CALL_SUFFIX)
             )
 
     def _set_status(self, run: WorkflowRun, status: Status) -> None:
@@ -209,7 +210,7 @@ class Progress:
         if not self._waiting:
             return
         unused = WorkflowEvent.objects.filter(
-            run__in=db.listed([run.pk for run in self._waiting]), used=False
+            run__in=db.id_list([run.pk for run in self._waiting]), used=False
         )
         inboxes = defaultdict(list)
         for each in unused.order_by("id"):
@@ -241,7 +242,7 @@ class Progress:
 def alarms(run_ids: list[int]) -> QuerySet[FutureTask]:
     """The tasks that act on the deadlines of runs."""
     wakes = Q(type=WAKE) | Q(type__endswith=WAKE_SUFFIX)
-    return FutureTask.objects.filter(wakes, owner_kind=WORKFLOW, owner_id__in=db.listed(run_ids))
+    return FutureTask.objects.filter(wakes, owner_kind=WORKFLOW, owner_id__in=db.id_list(run_ids))
 
 
 def is_awaited(event: WorkflowEvent, run: WorkflowRun) -> bool:

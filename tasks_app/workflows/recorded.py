@@ -9,10 +9,11 @@ import msgspec
 from django.db.models import Count, Q
 
 from tasks_app.core import encryption
-from tasks_app.engine import checkpoints, db
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.connection import on_own_connection
-from tasks_app.engine.dialects import TASKS, TOKEN
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import on_own_connection
+from tasks_app.engine.database.dialects import TASKS, TOKEN
+from tasks_app.engine.tasks import checkpoints
+from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import RecordedStep, RunStatus, TaskBatch, WorkflowRun
 
@@ -54,7 +55,7 @@ def is_function(run: WorkflowRun) -> bool:
 
 def load(task: ClaimedTask) -> dict[tuple[str, int], Record]:
     statement = f"SELECT {', '.join(COLUMNS)} FROM {TABLE} WHERE run_id = %(run)s"
-    rows = _send(db.dialect().by_index(db.Recurring(statement)), {"run": task.owner_id or 0})
+    rows = _send(db.dialect().by_index(db.Preparable(statement)), {"run": task.owner_id or 0})
     records = [*starmap(Record, rows)]
     if task.options.encrypt:
         records = [_with_texts(record, checkpoints.decrypted) for record in records]
@@ -101,7 +102,7 @@ def _saving() -> db.Statements:
                     ON CONFLICT (run_id, name, number) DO UPDATE SET {changes}, updated_at = {now}
                     WHERE {TABLE}.status <> '{Status.SUCCEEDED}'
                     RETURNING (SELECT cancelled {task})"""
-    return db.dialect().by_index(db.Recurring(statement))
+    return db.dialect().by_index(db.Preparable(statement))
 
 
 def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
@@ -109,7 +110,7 @@ def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
     if db.in_transaction():
         return db.script(statements, **values)
     send = partial(db.script_on, statements=statements, parameters=values)
-    return db.persistently(partial(on_own_connection, send, for_task=True))
+    return db.retry_through_outages(partial(on_own_connection, send, for_task=True))
 
 
 def may_need_undoing(run: WorkflowRun) -> bool:

@@ -1,8 +1,8 @@
 """Telling how a run ended. Failures are reported under their workflow, with a link to the run."""
 
 from tasks_app import run_steps
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.notifications import Subject, describer, report_failure

@@ -7,7 +7,8 @@ from django.db import transaction
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.engine import db, outcomes
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import outcomes
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
 from tasks_app.workflows import encrypted, locks, messages, reporting, steps, store, undoing
@@ -102,7 +103,7 @@ def _check_code(run: WorkflowRun) -> None:
 @task(type=WAKE, queue=ROUTER)
 def wake(run_id: int) -> ResultJson | None:
     """End a wait whose deadline has passed, or whose event came while the run was in other hands."""
-    return db.persistently(lambda: _wake(run_id))  # An outage must not fail the run.
+    return db.retry_through_outages(lambda: _wake(run_id))  # An outage must not fail the run.
 
 
 def _wake(run_id: int) -> ResultJson | None:

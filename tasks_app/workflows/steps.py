@@ -16,9 +16,9 @@ from tasks_app.core import codec, registry
 from tasks_app.core.keeping import KEEP_OPTIONS
 from tasks_app.core.options import KEY_OPTIONS, OptionArguments, TaskOptions, checked_label
 from tasks_app.core.step_runner import RunsSteps, step_runner
-from tasks_app.engine import db
-from tasks_app.engine.gate import keys
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import keys
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState, did_you_mean
 from tasks_app.models import TaskBatch, WorkflowRun
 from tasks_app.workflows import messages, undoing
@@ -296,7 +296,7 @@ def result_of(flow: Flow) -> ResultJson:
 def wait_for_children(meta: Meta) -> None:
     """Put an undo off while the last calls of a map are still being stopped."""
     batch_id = meta.get("wait_batch")
-    if batch_id and db.persistently(TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists):
+    if batch_id and db.retry_through_outages(TaskBatch.objects.filter(pk=batch_id, finished_at=None).exists):
         waiting.look_again(PAUSE_FOR_BATCH_SECONDS)
 
 
@@ -304,7 +304,9 @@ def _as_undo(function: StepFunction) -> Callable[..., ResultJson]:
     def undo_step(message: Message, step: str, **_: Any) -> ResultJson:
         flow, task = Flow(message), current_task()
         wait_for_children(flow.meta)
-        messages.respond(message, result=db.persistently(lambda: undoing.result_of(task.owner_id or 0, step)))
+        messages.respond(
+            message, result=db.retry_through_outages(lambda: undoing.result_of(task.owner_id or 0, step))
+        )
         _call(function, flow)
         if flow.stopped or task.awaited_batch:
             raise WrongState("An undo cannot sleep, map or wait.")

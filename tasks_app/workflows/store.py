@@ -9,8 +9,8 @@ from django.db.models import QuerySet
 
 from tasks_app import conf
 from tasks_app.core import codec, keeping
-from tasks_app.engine import bulk, db
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
 from tasks_app.workflows import encrypted, views
 from tasks_app.workflows.messages import CALLER, ROUTER, Message

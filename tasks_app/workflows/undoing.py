@@ -13,7 +13,7 @@ import msgspec
 
 from tasks_app.core import codec, masking
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import TaskRun, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW

@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from tasks_app.core import codec, registry
 from tasks_app.core.options import checked_label
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
 from tasks_app.workflows import encrypted
@@ -67,7 +67,7 @@ def update(runs: Sequence[WorkflowRun], *, rebuilding: bool = False) -> None:
     if not wanted:
         return
     older = [run.pk for run in runs if rebuilding or run.revision > 1]
-    stored = WorkflowKey.objects.filter(run__in=db.listed(older)) if older else WorkflowKey.objects.none()
+    stored = WorkflowKey.objects.filter(run__in=db.id_list(older)) if older else WorkflowKey.objects.none()
     outdated = []
     for key_id, run_id, view, old in stored.values_list("id", "run", "view", "digest"):
         if wanted.get((run_id, view), old) == old:
@@ -75,7 +75,7 @@ def update(runs: Sequence[WorkflowRun], *, rebuilding: bool = False) -> None:
         else:
             outdated.append(key_id)
     if outdated:
-        WorkflowKey.objects.filter(id__in=db.listed(outdated)).delete()
+        WorkflowKey.objects.filter(id__in=db.id_list(outdated)).delete()
     rows = [{"run_id": run_id, "view": view, "digest": new} for (run_id, view), new in wanted.items() if new]
     bulk.insert_rows(WorkflowKey, rows)
 

@@ -7,7 +7,8 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs, testing
 from tasks_app.celery.periodic import bookmarks
-from tasks_app.engine import recurrence, rescue
+from tasks_app.engine import recurrence
+from tasks_app.engine.claiming import rescue
 from tasks_app.models import TaskRun, Tenant, Worker, WorkerTask, WorkflowRun
 from tasks_app.observability import rollup
 from tasks_app.operations.reading import search

@@ -6,8 +6,8 @@ from django.utils import timezone
 from django_celery_beat.models import ClockedSchedule, IntervalSchedule, PeriodicTask
 
 from tasks_app import testing
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.models import Notification, TaskRun
 from tests.sample.admin_pages import connect
 from tests.sample.basics import add

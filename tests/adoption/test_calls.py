@@ -17,8 +17,8 @@ from tasks_app import InvalidInput, TaskHandle, notifications, testing
 from tasks_app.celery import messages, publishing
 from tasks_app.celery.calling import transactions
 from tasks_app.celery.controlling import inspection
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tests.sample import adopted

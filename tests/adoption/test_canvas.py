@@ -10,7 +10,8 @@ from tasks_app import TaskHandle, testing
 from tasks_app.batches import counters
 from tasks_app.celery import publishing
 from tasks_app.celery.running import endings
-from tasks_app.engine import claimed, outcomes, settle
+from tasks_app.engine.settling import settle
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.models import ArmedCounter, Chord, ChordPart, CounterShare, TaskRun, WorkerTask
 from tests.sample import adopted
 from tests.sample.adopted import divide, plus, total
@@ -72,7 +73,7 @@ def test_the_errback_of_a_lost_call_is_sent_once_though_celery_is_told_twice(mon
     tell = endings._tell
     lost = plus.s(1, 1).on_error(adopted.note_failed_id.s()).delay()
     WorkerTask.objects.update(lock_token=1)
-    [held] = claimed.held([WorkerTask.objects.get().pk], 1)
+    [held] = task_locks.held([WorkerTask.objects.get().pk], 1)
     settle.settle([outcomes.crashed(held, "its process died", own=True)])
     with monkeypatch.context() as patch:
         patch.setattr(endings, "_tell", tell_and_crash)

@@ -16,8 +16,9 @@ from tasks_app.celery.controlling import revocations
 from tasks_app.celery.periodic import calls
 from tasks_app.celery.running import forwarding
 from tasks_app.core.masking import MASK, editable
-from tasks_app.engine import claimed, outcomes, settle
 from tasks_app.engine.gate import overrides
+from tasks_app.engine.settling import settle
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.models import CeleryResult, Notification, TaskRun, WorkerTask
 from tasks_app.models.runs import OPEN_FAILURE
 from tests.sample import adopted, endings
@@ -40,7 +41,7 @@ def test_links_bodies_and_errbacks_get_the_caller_s_context(run_due, settings):
     with translation.override("fi"):
         speak.s().on_error(endings.speak_later.s()).delay()
     WorkerTask.objects.update(lock_token=1)
-    [held] = claimed.held([WorkerTask.objects.get().pk], 1)
+    [held] = task_locks.held([WorkerTask.objects.get().pk], 1)
     settle.settle([outcomes.crashed(held, "its process died", own=True)])
     run_due()
     assert languages() == ["fi"]

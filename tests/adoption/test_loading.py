@@ -26,7 +26,14 @@ get_wsgi_application()
 """
 NOT_FOR_CALLERS = (
     *("admin.base", "checks", "http", "jobs", "management", "notifications", "retention", "scheduler_db"),
-    *("schedules", "worker", "workflows", "celery.periodic", "engine.claim", "operations.accounts.access"),
+    *(
+        "schedules",
+        "worker",
+        "workflows",
+        "celery.periodic",
+        "engine.claiming.claim",
+        "operations.accounts.access",
+    ),
 )
 LIBRARIES = ("celery.beat", "celery.apps.worker", "cronsim", "rich", "smtplib", "urllib.request")
 

@@ -13,7 +13,7 @@ from django.db import OperationalError, ProgrammingError, connection, transactio
 
 from tasks_app import InvalidInput
 from tasks_app.celery.calling import ids, transactions
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import Chord, FutureTask, WorkerTask
 from tasks_app.operations.monitoring import health
 from tests.sample import adopted

@@ -11,7 +11,7 @@ from tasks_app.celery.running import workers
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.models import TaskRun, Worker
 from tasks_app.worker import lifecycle, remote_control
-from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.supervisor import UpkeepSupervisor
 from tests.sample import adopted, concurrent
 from tests.sample.basics import add
 from tests.support import journal
@@ -166,7 +166,7 @@ def test_a_process_with_busy_slots_leaves_a_queue_that_is_cancelled(cluster):
 
 
 def test_a_queue_can_be_cancelled_before_the_first_heartbeat(transactional_db):
-    supervisor = Supervisor("new@test")
+    supervisor = UpkeepSupervisor("new@test")
     supervisor.make_board()
 
     for queue in "scans", "sums":

@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from tasks_app import Batch, InvalidInput, TaskHandle, WaitTimeout, jobs, testing
 from tasks_app.batches import counters, members
-from tasks_app.engine import db as engine_db
+from tasks_app.engine.database import db as engine_db
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.jobs.running import progress
 from tasks_app.models import CounterShare, FutureTask, JobRun, TaskBatch, TaskRun, WorkerTask

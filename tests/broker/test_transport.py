@@ -15,7 +15,7 @@ from kombu import Connection, Consumer, Exchange, Producer, Queue
 from kombu.exceptions import OperationalError
 
 from tasks_app.broker import access, store, watcher
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import Queue as QueueRow
 from tests.support.waiting import wait_until
 

@@ -12,7 +12,8 @@ from django.conf import settings
 from django.test import Client
 
 from tasks_app import jobs
-from tasks_app.engine import control, db, db_errors
+from tasks_app.engine import control
+from tasks_app.engine.database import db, db_errors
 from tasks_app.models import FutureTask, TaskRun
 from tests.sample import campaign
 from tests.support import pages

@@ -7,7 +7,8 @@ import psutil
 from django.db import Error, connections
 
 from tasks_app import conf
-from tasks_app.engine import claimed, db, db_errors
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import WorkerTask
 from tests.campaign.fleet import LOCK_TIMEOUT
 
@@ -158,7 +159,7 @@ class Faults:
                 raise
             db.disconnect()
             return []
-        return [each for each in processes if claimed.lock_key(conf.NODE_ID.value, each.pid) in keys]
+        return [each for each in processes if task_locks.lock_key(conf.NODE_ID.value, each.pid) in keys]
 
     def _signal(self, process, number):
         if process:

@@ -8,7 +8,7 @@ from itertools import cycle
 from django.db import Error, connection, transaction
 
 from tasks_app import LimitReached, Task, jobs
-from tasks_app.engine import db, db_errors
+from tasks_app.engine.database import db, db_errors
 from tasks_app.schedules import Every
 from tests.campaign import batches, canvases, checkpoints, follow_ups, functions
 from tests.sample import campaign

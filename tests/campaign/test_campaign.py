@@ -11,7 +11,8 @@ from django.db import transaction
 from tasks_app import TaskFailed, WaitTimeout, jobs
 from tasks_app.admin import once
 from tasks_app.admin.forms.jobs import JobForm
-from tasks_app.engine import control, db
+from tasks_app.engine import control
+from tasks_app.engine.database import db
 from tasks_app.models import (
     ArmedCounter,
     Beat,
@@ -75,7 +76,7 @@ def rage(faults, load, fault_count, task_count):
 
 def kill_until_a_task_is_caught(faults, load):
     """By chance, all the crashes so far may have hit idle processes."""
-    while not db.persistently(TaskRun.objects.filter(status="lost").exists):
+    while not db.retry_through_outages(TaskRun.objects.filter(status="lost").exists):
         faults.fleet.replace_the_dead()
         load.feed(1)
         time.sleep(SECONDS_BETWEEN_FAULTS)
@@ -91,8 +92,8 @@ def come_to_rest(load, fleet):
 
     def left():
         fleet.replace_the_dead()
-        db.persistently(batches.cancel_sleepers)
-        db.persistently(admin.hasten_the_rest)
+        db.retry_through_outages(batches.cancel_sleepers)
+        db.retry_through_outages(admin.hasten_the_rest)
         ending = fleet.told_to_end.intersection([*fleet.workers, *fleet.beats])
         return len(ending) + sum(each.count() for each in unfinished())
 
@@ -101,10 +102,10 @@ def come_to_rest(load, fleet):
         return [*rows, JobRun.objects.unfinished()]
 
     db.disconnect()
-    load.ended_at = db.persistently(db.now)
+    load.ended_at = db.retry_through_outages(db.now)
     wait_until(has_caught_up, PATIENCE)
     for job in load.first_slots:
-        db.persistently(lambda job=job: jobs.deactivate(job))
+        db.retry_through_outages(lambda job=job: jobs.deactivate(job))
     while before := left() or left():  # One look can miss a task that is moving between tables.
         time.sleep(min(0.2 + before / 1000, 2))  # Counting takes time from the workers.
         try:

@@ -7,7 +7,9 @@ from celery import chain, chord, current_app, group
 from celery.exceptions import ChordError
 
 from tasks_app import Batch, Canvas, TaskHandle
-from tasks_app.engine import claimed, control, outcomes, settle
+from tasks_app.engine import control
+from tasks_app.engine.settling import settle
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.exceptions import WrongState
 from tasks_app.models import (
     CanvasPart,
@@ -154,7 +156,7 @@ def test_a_lost_member_is_repaired(run_due, results):
     result = chord([sound("x"), sound("a")])(sound("z"))
     first = TaskHandle.of(result.parent[0])
     WorkerTask.objects.filter(pk=first.id).update(lock_token=1)
-    settle.settle([outcomes.crashed(claimed.held([first.id], 1)[0], "its process died", own=True)])
+    settle.settle([outcomes.crashed(task_locks.held([first.id], 1)[0], "its process died", own=True)])
     run_due()
     assert fresh(result).state == "FAILURE"
 

@@ -6,8 +6,8 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from tasks_app import jobs
-from tasks_app.engine import db as engine_db
 from tasks_app.engine import queues
+from tasks_app.engine.database import db as engine_db
 from tasks_app.models import FutureTask, Job, WorkerTask
 from tests.sample.basics import add, echo, fail
 from tests.support.cluster import MANAGE

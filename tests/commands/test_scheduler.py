@@ -8,7 +8,9 @@ from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import jobs, scheduler_db
-from tasks_app.engine import claimed, future, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import RecurrentTask, Tenant, WorkerTask
 from tasks_app.schedules import Every
 from tests.sample.basics import add, die, echo, fail, mark
@@ -95,7 +97,7 @@ def test_a_tick_alone_fires_runs_stops_rescues_and_mails(cluster, smtp):
     later = echo.using(run_after=timedelta(hours=1)).enqueue()
     elsewhere = echo.using(queue="other").enqueue()
     orphan = echo.enqueue("rescued")
-    claimed.lock([orphan.id], claimed.new_token(), 1, "a worker that has died")
+    task_locks.lock([orphan.id], task_locks.new_token(), 1, "a worker that has died")
     WorkerTask.objects.filter(id=orphan.id).update(lock_time=timezone.now() - timedelta(hours=1))
     env = {
         "SCHEDULER_LOCK_TIMEOUT": 3,

@@ -13,13 +13,16 @@ from django.db import transaction
 from tasks_app import InvalidInput, MissingKey, TaskFailed, checks, conf, testing
 from tasks_app.celery.running import forwarding
 from tasks_app.core import encryption
-from tasks_app.engine import claimed, control, marks, owners
+from tasks_app.engine import control
+from tasks_app.engine.claiming import marks
+from tasks_app.engine.settling import pending_endings
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import ApiToken, PendingEnding, TaskRun, WorkerTask
 from tasks_app.operations.maintenance import uninstalling
 from tasks_app.worker import execute
 from tasks_app.worker.board import ProcessRows
-from tasks_app.worker.execute import Slot
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.execute import Runner
+from tasks_app.worker.inline import InlineWorker
 from tasks_app.workflows import Step, Workflow
 from tests.sample import django_api
 from tests.sample import encrypted as work
@@ -147,8 +150,8 @@ def test_the_largest_arguments_and_the_longest_output_come_back():
 
 def test_a_start_mark_holds_nothing_readable_and_loses_nothing():
     (work.call.s(MARK) | work.link.s()).delay()
-    [running] = claimed.lock([WorkerTask.objects.get().pk], claimed.new_token(), 0, "test")
-    outcome = Slot(ProcessRows().new_slot()).execute(running, None)
+    [running] = task_locks.lock([WorkerTask.objects.get().pk], task_locks.new_token(), 0, "test")
+    outcome = Runner(ProcessRows().new_slot()).execute(running, None)
 
     mark = marks._Ended.of(outcome)
     assert mark.sends
@@ -161,9 +164,9 @@ def test_a_start_mark_holds_nothing_readable_and_loses_nothing():
 def test_a_checkpoint_under_a_newer_key_is_left_to_others(use_keys, key, new_key):
     handle = work.again.enqueue(MARK, is_second=True)
     use_keys(new_key, key)
-    [running] = claimed.lock([handle.id], claimed.new_token(), 0, "test")
+    [running] = task_locks.lock([handle.id], task_locks.new_token(), 0, "test")
     running.checkpoint("newer")
-    claimed.unlock([handle.id], running.token)
+    task_locks.unlock([handle.id], running.token)
 
     use_keys(key)
     with pytest.raises(TaskFailed, match="cannot start: It was encrypted with a key"):
@@ -176,7 +179,7 @@ def test_a_checkpoint_under_a_newer_key_is_left_to_others(use_keys, key, new_key
 
 def test_a_process_without_the_key_ends_absorbed_calls(use_keys):
     leader, absorbed = work.limited.enqueue(MARK), work.limited.enqueue(MARK)
-    InlineRunner().run_claim("default")
+    InlineWorker().run_claim("default")
     assert (leader.status, absorbed.status) == ("succeeded", "waiting")
 
     use_keys()
@@ -186,10 +189,10 @@ def test_a_process_without_the_key_ends_absorbed_calls(use_keys):
 
 def test_a_worker_without_the_key_records_an_error_of_its_own(use_keys, monkeypatch):
     handle = work.echo.enqueue(MARK)
-    [running] = claimed.lock([handle.id], claimed.new_token(), 0, "test")
+    [running] = task_locks.lock([handle.id], task_locks.new_token(), 0, "test")
     use_keys()
     monkeypatch.setattr(execute, "_type_to_run", lambda task: import_module("no_such_module"))
-    assert "no_such_module" in Slot(ProcessRows().new_slot()).execute(running, None).error
+    assert "no_such_module" in Runner(ProcessRows().new_slot()).execute(running, None).error
 
 
 def test_the_api_and_search_show_none_of_it(admin_client, admin_user):
@@ -221,13 +224,13 @@ def test_an_ending_waits_for_a_process_that_has_the_key(use_keys, key):
     run = work.plain_function.start({"value": MARK}, encrypt=True)
     use_keys()
     control.cancel([run.run.task_id])
-    owners.take_up()
+    pending_endings.redeliver()
     assert run.status == "pending"
     assert not PendingEnding.objects.filter(reported=True).exists()
 
     use_keys(key)
     PendingEnding.objects.update(retry_at=run.run.created_at)
-    owners.take_up()
+    pending_endings.redeliver()
     assert run.status == "cancelled"
 
 

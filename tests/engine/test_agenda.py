@@ -2,8 +2,8 @@
 
 import pytest
 
-from tasks_app.engine import wakeups
-from tasks_app.engine.claim import Claim, Rest
+from tasks_app.engine.claiming.claim import Claim, Remainder
+from tasks_app.engine.rings import wakeups
 from tasks_app.worker.agenda import Agenda
 from tasks_app.worker.board import Board
 
@@ -32,21 +32,21 @@ def serve(agenda, rest, tasks=("task",)):
 def test_backlogs_take_turns_and_a_queue_that_has_just_got_work_goes_first(board, rung):
     agenda = Agenda(board)
     board.ready_queues.add(["a", "b"])
-    assert [serve(agenda, Rest.MORE) for _ in range(4)] == ["a", "b", "a", "b"]
+    assert [serve(agenda, Remainder.MORE) for _ in range(4)] == ["a", "b", "a", "b"]
 
     board.ready_queues.add(["b", "with space\n"])
 
-    assert [serve(agenda, Rest.NOTHING) for _ in range(4)] == ["with space\n", "a", "b", None]
+    assert [serve(agenda, Remainder.NOTHING) for _ in range(4)] == ["with space\n", "a", "b", None]
 
 
 def test_a_process_rings_for_its_own_work_only_if_it_does_not_take_all_of_it(board, rung):
     agenda = Agenda(board)
     agenda.add_own("next step")
-    assert serve(agenda, Rest.NOTHING) == "next step"
+    assert serve(agenda, Remainder.NOTHING) == "next step"
     assert not rung
 
     agenda.add_own("fan-out")
-    serve(agenda, Rest.MORE)
+    serve(agenda, Remainder.MORE)
     agenda.add_own("left")
     agenda.leave_to_others()
 
@@ -58,8 +58,8 @@ def test_a_queue_is_offered_to_each_process_once_if_none_has_room(board, rung):
     first, second = Agenda(board), Agenda(board)
     board.ready_queues.add(["full"])
 
-    assert [serve(each, Rest.NEEDS_SLOT, tasks=()) for each in (first, second)] == ["full", "full"]
+    assert [serve(each, Remainder.NEEDS_SLOT, tasks=()) for each in (first, second)] == ["full", "full"]
     assert not board.ready_queues.take_all()
 
     first.note_free_slots()
-    assert serve(first, Rest.NOTHING) == "full"
+    assert serve(first, Remainder.NOTHING) == "full"

@@ -20,7 +20,7 @@ from tasks_app import InvalidInput, Retry, Task, TaskHandle, current_task, jobs,
 from tasks_app.core import codec, masking, registry
 from tasks_app.core.annotated import task_type_for
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine.gate import keys
+from tasks_app.engine.tasks import keys
 from tasks_app.models import WorkerTask
 from tasks_app.testing import assert_enqueued, run_due
 from tests.support.pages import form_of, post

@@ -7,7 +7,8 @@ from threading import Event
 import pytest
 from django.db import connections, transaction
 
-from tasks_app.engine import claimed, control
+from tasks_app.engine import control
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import WorkerTask
 from tests.sample.basics import echo
 from tests.support.waiting import wait_until
@@ -30,7 +31,7 @@ def test_a_task_that_is_claimed_during_the_cancel_stays_free_to_be_settled(trans
     with ThreadPoolExecutor(1) as caller:
         try:
             with transaction.atomic():
-                claimed.lock([running.id], claimed.new_token(), 1, "a worker")
+                task_locks.lock([running.id], task_locks.new_token(), 1, "a worker")
                 cancelling = caller.submit(cancel)
                 wait_until(lambda: backend.postgres.execute(WAITING_FOR_A_LOCK))
             assert has_cancelled.wait(60)

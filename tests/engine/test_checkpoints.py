@@ -12,9 +12,12 @@ from django.contrib.auth.models import Group
 from django.db import connections, transaction
 
 from tasks_app import TaskFailed, TaskHandle, current_task, jobs
-from tasks_app.engine import checkpoints, claimed, control, future, outcomes, rescue
-from tasks_app.engine.claim import Claimer, OneTask
-from tasks_app.engine.settle import settle
+from tasks_app.engine import control
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.claim import Claimer, OneTask
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import checkpoints, outcomes, task_locks
 from tasks_app.exceptions import Interrupted, InvalidInput
 from tasks_app.models import FutureTask, JobRun, TaskRun, Worker, WorkerTask
 from tasks_app.models.tasks import Checkpoint
@@ -40,12 +43,14 @@ def statuses():
 
 def claim_one():
     future.move_due()
-    [task] = Claimer("gone").claim("default", claimed.new_token(), OneTask()).tasks
+    [task] = Claimer("gone").claim("default", task_locks.new_token(), OneTask()).tasks
     return task
 
 
 def take_for_dead(task):
-    assert rescue.rescue(rescue.held_by("gone"), claimed.holder_of(task.token), rescue.Crash("it was tried"))
+    assert rescue.rescue(
+        rescue.held_by("gone"), task_locks.holder_of(task.token), rescue.Crash("it was tried")
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +66,7 @@ def take_for_dead(task):
 def test_a_checkpoint_and_the_progress_outlast_a_retry(start):
     start()
 
-    inline.InlineRunner().run_claim("default")
+    inline.InlineWorker().run_claim("default")
     assert FutureTask.objects.get().progress == [1, 3]
     future.move_due()
     assert TaskHandle(WorkerTask.objects.get().id).progress == (1, 3)
@@ -73,15 +78,15 @@ def test_a_checkpoint_and_the_progress_outlast_a_retry(start):
 def test_a_checkpoint_and_the_progress_outlast_a_retry_by_hand_and_then_go():
     failed = counting.enqueue("fail")
     run_due(allow_failures=True)
-    checkpoints.remove_spent()
+    checkpoints.remove_unneeded()
 
     again = failed.retry()
-    checkpoints.remove_spent()
+    checkpoints.remove_unneeded()
     assert again.progress == (1, 3)
     run_due()
     assert (again.wait(0), counted()) == (3, [1, 2, 2, 3])
 
-    checkpoints.remove_spent()
+    checkpoints.remove_unneeded()
     assert not Checkpoint.objects.exists()
 
 
@@ -156,7 +161,7 @@ def test_a_workflow_that_is_a_function_is_told_to_call_a_task_which_then_works()
 def test_a_unique_task_that_absorbs_a_newer_call_does_all_of_the_work_again():
     unique = counting.using(unique=True)
     unique.enqueue("retry")
-    inline.InlineRunner().run_claim("default")
+    inline.InlineWorker().run_claim("default")
     newer = unique.enqueue("retry")
 
     run_due()
@@ -206,7 +211,7 @@ def test_a_task_that_was_handed_over_does_not_expire():
     Worker.objects.create(id="inline", pid=1, is_stopping=True)
     counting.using(expires="1h").enqueue()
     celery_counting.apply_async(expires=3600)
-    runner = inline.InlineRunner()
+    runner = inline.InlineWorker()
     for _ in range(2):
         runner.run_claim("default")
     assert statuses() == ["postponed"] * 2

@@ -7,8 +7,8 @@ import sqlite3
 import pytest
 from django.db import Error, OperationalError, connection, transaction
 
-from tasks_app.engine import db, db_errors, shrinking
-from tasks_app.engine.db_errors import Meaning
+from tasks_app.engine.database import chunked, db, db_errors
+from tasks_app.engine.database.db_errors import Meaning
 from tasks_app.models import WorkerTask
 from tests.sample.basics import mark
 from tests.support import journal
@@ -84,16 +84,16 @@ def test_a_permanent_error_is_not_waited_out():
         db.script(too_long)
 
     with pytest.raises(OperationalError):
-        db.persistently(action)
+        db.retry_through_outages(action)
 
 
 @pytest.mark.postgres
 def test_a_slow_statement_is_repeated_unless_the_caller_can_shrink_it():
     scripts = iter([TOO_SLOW, ["SELECT 1"], TOO_SLOW])
 
-    assert db.persistently(lambda: db.script(next(scripts))) == [(1,)]
+    assert db.retry_through_outages(lambda: db.script(next(scripts))) == [(1,)]
     with pytest.raises(OperationalError):
-        db.persistently(lambda: db.script(next(scripts)), can_shrink=True)
+        db.retry_through_outages(lambda: db.script(next(scripts)), can_shrink=True)
 
 
 def test_a_process_that_is_told_to_stop_does_not_wait_for_ever(settings, monkeypatch):
@@ -107,7 +107,7 @@ def test_a_process_that_is_told_to_stop_does_not_wait_for_ever(settings, monkeyp
         raise OperationalError("The server is away.")
 
     with pytest.raises(OperationalError):
-        db.persistently(action)
+        db.retry_through_outages(action)
     assert sum(pauses[50:]) == 10
 
 
@@ -127,13 +127,13 @@ def test_a_worker_obeys_sigterm_during_an_outage(cluster):
 
 @pytest.mark.parametrize("count", [0, 6, 7])
 def test_rows_are_read_and_deleted_in_pieces(monkeypatch, count):
-    monkeypatch.setattr(shrinking, "READ_ROWS", 3)
-    monkeypatch.setattr(shrinking, "DELETED_ROWS", 3)
+    monkeypatch.setattr(chunked, "READ_ROWS", 3)
+    monkeypatch.setattr(chunked, "DELETED_ROWS", 3)
     ids, other = [each.id for each in mark.enqueue_many([{}] * count)], mark.using(queue="other").enqueue()
     rows = WorkerTask.objects.filter(queue="default")
 
     with round_trips() as sent:
-        assert [*shrinking.ids_of(rows)] == ids
-    shrinking.delete(rows)
+        assert [*chunked.ids_of(rows)] == ids
+    chunked.delete(rows)
 
     assert (len(sent), WorkerTask.objects.get().id) == (count // 3 + 1, other.id)

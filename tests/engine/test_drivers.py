@@ -4,8 +4,8 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import DataError, IntegrityError, connection, transaction
 
-from tasks_app.engine import db, db_errors
-from tasks_app.engine.drivers import BestEffort
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.database.drivers import BestEffort
 
 pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
 

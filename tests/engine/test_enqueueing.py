@@ -7,7 +7,7 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from tasks_app import InvalidInput, Task, TaskHandle, signals, task
-from tasks_app.engine.enqueue import enqueue_all
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.testing import enqueued
 from tasks_app.worker.inline import run_due

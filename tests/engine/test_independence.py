@@ -10,9 +10,11 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from tasks_app import scheduler_db
-from tasks_app.engine import bulk, db, queues
-from tasks_app.engine.gate import keys, waking
+from tasks_app.engine import queues
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.gate import waking
 from tasks_app.engine.publisher import publisher
+from tasks_app.engine.tasks import keys
 from tasks_app.models import FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.worker import inline
 from tasks_app.worker.board import Board

@@ -20,7 +20,7 @@ from django.db import DataError, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 
 from tasks_app.core import celery_internals, django_internals, logging_internals
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.worker import pool_internals
 
 

@@ -7,7 +7,7 @@ from django.contrib.auth.models import Group, Permission, User
 from django.contrib.sessions.models import Session
 from django.utils import timezone
 
-from tasks_app.engine import cursors
+from tasks_app.engine.tasks import cursors
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import StartMark, TaskRun, Worker
 from tasks_app.testing import as_task, run_due

@@ -6,9 +6,12 @@ from django.db.models.functions import Now
 
 from tasks_app import TaskHandle
 from tasks_app.celery.controlling import revocations
-from tasks_app.engine import claimed, control, db, future, shrinking
-from tasks_app.engine.claim import Claimer, OneTask
+from tasks_app.engine import control
+from tasks_app.engine.claiming.claim import Claimer, OneTask
+from tasks_app.engine.database import chunked, db
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate import usage, waking
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import FutureTask, WorkerTask
 from tasks_app.operations.monitoring import counts
 from tests.sample.adopted import plus
@@ -20,8 +23,8 @@ pytestmark = pytest.mark.usefixtures("transactional_db")
 
 @pytest.fixture(autouse=True)
 def small_statements(monkeypatch):
-    monkeypatch.setattr(shrinking, "READ_ROWS", 3)
-    monkeypatch.setattr(usage, "MOST_UNMOVED", 3)
+    monkeypatch.setattr(chunked, "READ_ROWS", 3)
+    monkeypatch.setattr(usage, "MAX_UNMOVED", 3)
 
 
 def test_the_metrics_count_a_stretch_at_a_time():
@@ -58,7 +61,7 @@ def test_stamps_are_looked_for_a_stretch_at_a_time():
 
 def test_an_ordered_call_waits_until_many_earlier_ones_have_been_moved():
     def claim():
-        return Claimer(None).claim("default", claimed.new_token(), OneTask()).tasks
+        return Claimer(None).claim("default", task_locks.new_token(), OneTask()).tasks
 
     in_order = echo.using(ordered=True)
     first = in_order.using(run_after=60).enqueue_many([{}] * 5)[0]

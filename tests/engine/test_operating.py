@@ -9,7 +9,8 @@ from django.db.models import F
 
 from tasks_app import LimitReached, jobs
 from tasks_app.api.handles import TaskHandle
-from tasks_app.engine import control, queues, wakeups
+from tasks_app.engine import control, queues
+from tasks_app.engine.rings import wakeups
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, Notification, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, run_due

@@ -13,9 +13,10 @@ from django.db.models.functions import Now
 
 from tasks_app import jobs
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, owners
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.settling import owners, pending_endings
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.models import Notification, PendingEnding, TaskRun, WorkerTask
 from tests.sample.basics import add
 from tests.support.jobs import STEPS, work
@@ -45,7 +46,7 @@ class Follower:
 
 @pytest.fixture
 def follower(monkeypatch):
-    monkeypatch.setitem(owners._handlers, "follower", follower := Follower())
+    monkeypatch.setitem(owners.handlers, "follower", follower := Follower())
     return follower
 
 
@@ -61,7 +62,7 @@ def taken():
 def try_again(times=1):
     for _ in range(times):
         PendingEnding.objects.update(retry_at=Now())
-        owners.take_up()
+        pending_endings.redeliver()
 
 
 def statuses():
@@ -111,17 +112,17 @@ def test_an_unknown_kind_is_kept_and_reported_once_until_a_worker_knows_it(db, m
     work()
     assert (statuses(), Notification.objects.count()) == ({"succeeded"}, 0)
 
-    try_again(owners.FAULTS_BEFORE_REPORT + 2)
+    try_again(pending_endings.FAULTS_BEFORE_REPORT + 2)
     assert "No worker knows a 'newer'" in Notification.objects.get().body
 
     TaskRun.objects.all().delete()
-    monkeypatch.setitem(owners._handlers, "newer", Follower())
+    monkeypatch.setitem(owners.handlers, "newer", Follower())
     try_again()
     assert (taken(), PendingEnding.objects.count()) == ([1], 0)
 
 
 def test_an_observer_that_raises_misses_nothing_and_repeats_nothing(db, follower, monkeypatch):
-    monkeypatch.setattr(owners, "_observers", ["follower", *owners._observers])
+    monkeypatch.setattr(owners, "observers", ["follower", *owners.observers])
     follower.bad = {"2"}
     run = jobs.run(jobs.define("job", steps=[jobs.Call(add, a=2)]))
     add.enqueue(3)
@@ -153,7 +154,7 @@ def test_an_ending_that_the_first_release_stored_is_taken_up(transactional_db):
         if connection.vendor == "postgresql":
             editor.execute(migration.REFUSING_VIEW)
 
-    owners.take_up()
+    pending_endings.redeliver()
 
     run = jobs.get_run(run)
     assert (run.status, run.started_at, run.duration, run.exit_code, run.error) == (

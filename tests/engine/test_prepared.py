@@ -6,9 +6,10 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection, transaction
 
-from tasks_app.engine import claimed, db, prepared
-from tasks_app.engine.claim import Claimer, OneTask
-from tasks_app.engine.connection import own_connection
+from tasks_app.engine.claiming.claim import Claimer, OneTask
+from tasks_app.engine.database import db, prepared
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import TaskRun, WorkerTask
 from tasks_app.worker.inline import run_due
 from tests.sample.basics import add, create_group
@@ -61,19 +62,19 @@ def test_a_claim_goes_on_with_a_new_session():
     ids = [add.enqueue(number).id for number in range(OFTEN + 1)]
 
     def claim():
-        return db.twice(lambda: claimer.claim("default", claimed.new_token(), OneTask())).tasks[0].id
+        return db.retry_once(lambda: claimer.claim("default", task_locks.new_token(), OneTask())).tasks[0].id
 
-    with own_connection():
+    with engine_connection_as_default():
         taken = [claim() for _ in range(OFTEN)]
         drop_prepared("SKIP LOCKED")
         assert [*taken, claim()] == ids
 
 
 def test_a_session_keeps_only_the_statements_that_it_used_last(monkeypatch):
-    monkeypatch.setattr(prepared, "MOST_PREPARED", 2)
+    monkeypatch.setattr(prepared, "MAX_PREPARED", 2)
 
     for number in 1, 2, 1, 3:
-        assert {db.query(db.Recurring(f"SELECT {number}"))[0] for _ in range(OFTEN)} == {(number,)}
+        assert {db.query(db.Preparable(f"SELECT {number}"))[0] for _ in range(OFTEN)} == {(number,)}
 
     kept = db.query("SELECT right(statement, 1) FROM pg_prepared_statements")
     assert sorted(kept) == [("1",), ("3",)]

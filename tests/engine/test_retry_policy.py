@@ -13,7 +13,9 @@ from django.utils import timezone
 
 from tasks_app import Fail, InvalidInput, Retry, TaskFailed, current_task, jobs, task
 from tasks_app.core import registry
-from tasks_app.engine import claimed, db, rescue
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.testing import assert_enqueued, enqueued, run_due
 from tasks_app.worker.board import Reason
@@ -254,9 +256,9 @@ def test_a_backoff_that_hangs_does_not_hold_up_a_rescue(transactional_db):
     pauses = {}
     for name, backoff in backoffs.items():
         handle = echo.using(attempts=2, backoff=backoff).enqueue()
-        WorkerTask.objects.update(lock_token=(token := claimed.new_token()))
+        WorkerTask.objects.update(lock_token=(token := task_locks.new_token()))
         killed = rescue.Crash("it was killed", stopped=lambda task: stopped(task, Reason.TIMEOUT))
-        rescue.rescue(WorkerTask.objects.all(), claimed.holder_of(token), killed)
+        rescue.rescue(WorkerTask.objects.all(), task_locks.holder_of(token), killed)
         pauses[name] = (FutureTask.objects.get(id=handle.id).execution_time - db.now()).total_seconds()
     may_answer.set()
 

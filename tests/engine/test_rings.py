@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 from django.db import connection, transaction
 
-from tasks_app.engine import db, rings, wakeups
-from tasks_app.engine.connection import own_connection
-from tasks_app.engine.rings import pipes, sending, words
+from tasks_app.engine import rings
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import engine_connection_as_default
+from tasks_app.engine.rings import pipes, sending, wakeups
 from tests.sample.basics import add
 from tests.support.servers import PgBouncer
 from tests.support.statements import round_trips
@@ -17,7 +18,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def listener(transactional_db, monkeypatch):
-    monkeypatch.setattr(sending, "_throttle", words.Throttle())
+    monkeypatch.setattr(sending, "_throttle", sending.Throttle())
     with closing(rings.Listener(wakeups.CHANNEL)) as listener:
         listener.open()
         assert listener.hears
@@ -68,7 +69,7 @@ def test_a_transaction_rings_once_and_after_its_commit(listener):
 
 
 def test_a_queue_that_is_taken_nearby_is_rung_for_only_by_a_broadcast(listener, monkeypatch):
-    monkeypatch.setattr(wakeups, "nearby", [lambda queue: queue == "near"])
+    monkeypatch.setattr(wakeups, "local_listeners", [lambda queue: queue == "near"])
     wakeups.ring(("near", "far"))
     assert heard_so_far(listener) == {"far"}
     wakeups.broadcast("near")
@@ -77,17 +78,17 @@ def test_a_queue_that_is_taken_nearby_is_rung_for_only_by_a_broadcast(listener, 
 
 def test_the_engine_rings_on_its_own_connection(listener):
     connection.close()
-    with own_connection(), db.transaction():
+    with engine_connection_as_default(), db.transaction():
         wakeups.ring("mail")
     assert connection.connection is None
     assert heard_so_far(listener) == {"mail"}
 
 
 def rings_in_each_period(monkeypatch, calls, seconds_each):
-    clock, throttle = SimpleNamespace(monotonic=None), words.Throttle()
-    monkeypatch.setattr(words, "time", clock)
+    clock, throttle = SimpleNamespace(monotonic=None), sending.Throttle()
+    monkeypatch.setattr(sending, "time", clock)
     for number, count in enumerate(calls):
-        clock.monotonic = lambda now=number * words.PERIOD_SECONDS: now
+        clock.monotonic = lambda now=number * sending.PERIOD_SECONDS: now
         yield [word for _ in range(count) for word in throttle.words("any", ["mail"], seconds_each)]
 
 
@@ -106,7 +107,7 @@ def test_slow_rings_are_cut_short_sooner_but_a_few_never_are(monkeypatch):
 
 
 def test_a_listener_reports_a_burst_again_and_again_until_its_period_is_over(listener, monkeypatch):
-    monkeypatch.setattr(words, "PERIOD_SECONDS", 3600)
+    monkeypatch.setattr(sending, "PERIOD_SECONDS", 3600)
     for _ in range(200):
         wakeups.ring("mail")
     assert heard_so_far(listener) == {"mail"}

@@ -3,10 +3,13 @@
 import pytest
 from django.db import connections
 
-from tasks_app.engine import claimed, db, future, marks, outcomes, rescue
-from tasks_app.engine.claim import Claimer
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine.claiming import marks, rescue
+from tasks_app.engine.claiming.claim import Claimer
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import outcomes, task_locks
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, StartMark, TaskRun
 from tasks_app.worker.capacity import Capacity, Durations
 from tasks_app.worker.sequence import TaskSequence
@@ -18,11 +21,13 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 
 def claim_all():
-    return Claimer("gone").claim("default", claimed.new_token(), Capacity(Durations({once.type: 0.0})))
+    return Claimer("gone").claim("default", task_locks.new_token(), Capacity(Durations({once.type: 0.0})))
 
 
 def take_for_dead(claim):
-    assert rescue.rescue(rescue.held_by("gone"), claimed.holder_of(claim.token), rescue.Crash("it was tried"))
+    assert rescue.rescue(
+        rescue.held_by("gone"), task_locks.holder_of(claim.token), rescue.Crash("it was tried")
+    )
 
 
 def test_a_crash_loses_only_the_task_that_was_running(cluster):
@@ -101,7 +106,7 @@ def test_a_mark_says_nothing_of_the_next_attempt_in_another_claim():
     assert marker.mark(second, connections["default"])
     settle([put_off])
     future.move_due()
-    token = claimed.new_token(claimed.holder_of(claim.token))
+    token = task_locks.new_token(task_locks.holder_of(claim.token))
     assert Claimer("gone").claim("default", token, Capacity(Durations())).tasks
 
     take_for_dead(claim)

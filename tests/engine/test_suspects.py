@@ -4,8 +4,10 @@ from collections import Counter
 
 import pytest
 
-from tasks_app.engine import claimed, future, rescue
-from tasks_app.engine.claim import Claimer
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.claim import Claimer
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.tasks import task_locks
 from tasks_app.worker.capacity import Capacity, Durations
 from tests.sample.attempts import one_of_a_crowd
 
@@ -16,11 +18,13 @@ def claim(busy=0):
     while future.move_due():
         pass
     room = Capacity(Durations(), 500, busy=Counter({one_of_a_crowd.type: busy}))
-    return Claimer("gone").claim("default", claimed.new_token(), room)
+    return Claimer("gone").claim("default", task_locks.new_token(), room)
 
 
 def crash(taken):
-    assert rescue.rescue(rescue.held_by("gone"), claimed.holder_of(taken.token), rescue.Crash("it was tried"))
+    assert rescue.rescue(
+        rescue.held_by("gone"), task_locks.holder_of(taken.token), rescue.Crash("it was tried")
+    )
     return len(taken.tasks)
 
 

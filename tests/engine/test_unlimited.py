@@ -3,9 +3,11 @@
 import pytest
 from django.db import OperationalError, connection
 
-from tasks_app.engine import claimed, db, dead_rows, queues
-from tasks_app.engine.claim import Claimer, Rest
+from tasks_app.engine import queues
+from tasks_app.engine.claiming.claim import Claimer, Remainder
+from tasks_app.engine.database import db, dead_rows
 from tasks_app.engine.gate import overrides
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import WorkerTask
 from tasks_app.worker.capacity import Capacity, Durations
 from tests.sample.basics import add, echo
@@ -22,7 +24,7 @@ def claim(monkeypatch):
     claimer, durations = Claimer("test"), Durations({echo.type: 0.0})
 
     def claim():
-        return claimer.claim("default", claimed.new_token(), Capacity(durations))
+        return claimer.claim("default", task_locks.new_token(), Capacity(durations))
 
     echo.enqueue()
     claim()
@@ -42,7 +44,7 @@ def test_they_are_claimed_in_one_round_trip_and_in_order(claim, monkeypatch, cou
 
     taken, scripts = scripts_of(claim, monkeypatch)
 
-    assert ([task.id for task in taken.tasks], taken.rest, scripts) == (ids, Rest.NOTHING, 1)
+    assert ([task.id for task in taken.tasks], taken.rest, scripts) == (ids, Remainder.NOTHING, 1)
     assert WorkerTask.objects.filter(lock_token=taken.token, worker="test").count() == count
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tasks_app.engine import vacuum
+from tasks_app.engine.database import vacuum
 from tasks_app.models import WorkerTask
 from tests.sample.basics import echo
 from tests.support.programs import require

@@ -9,17 +9,18 @@ from unittest.mock import MagicMock
 import pytest
 from django.utils import timezone
 
-from tasks_app.engine import claimed, rescue
-from tasks_app.engine.claim import Claimer, OneTask
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle_surely
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.claim import Claimer, OneTask
+from tasks_app.engine.settling.settle import settle_with_retries
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, Worker, WorkerTask
 from tasks_app.worker.board import Board, Reason
 from tasks_app.worker.execute import stopped
 from tasks_app.worker.hosts import OwnThread
 from tasks_app.worker.loop import Loop
-from tasks_app.worker.supervisor import Supervisor
+from tasks_app.worker.supervisor import UpkeepSupervisor
 from tasks_app.worker.watchdog import Watchdog
 from tests.sample.basics import add
 
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.once
 
 
 def claim_one():
-    [task] = Claimer("test").claim("default", claimed.new_token(), OneTask()).tasks
+    [task] = Claimer("test").claim("default", task_locks.new_token(), OneTask()).tasks
     return task
 
 
@@ -67,7 +68,7 @@ def test_a_process_whose_stuck_task_ended_with_its_turn_may_work_again():
 
 
 def test_an_upkeep_process_that_cannot_be_replaced_at_once_is_replaced_later():
-    supervisor = Supervisor("test")
+    supervisor = UpkeepSupervisor("test")
     replacement = SimpleNamespace(is_alive=bool, join=supervisor._closing.set)
     supervisor._start_upkeep = MagicMock(side_effect=[BlockingIOError(), replacement])
 
@@ -100,7 +101,7 @@ def test_an_outcome_that_cannot_be_stored_sends_nothing(db):
     task.sends, task.exit_code = [NewTask(add.type, "{}", task.options)], "no number"
     task.output = object()
 
-    settle_surely([Outcome(task, RunStatus.SUCCEEDED)])
+    settle_with_retries([Outcome(task, RunStatus.SUCCEEDED)])
 
     assert handle.status == "failed"
     assert not WorkerTask.objects.exists()

@@ -13,8 +13,9 @@ from django.db.models.functions import Now
 from tasks_app import testing
 from tasks_app.core import masking
 from tasks_app.core.masking import MASK
-from tasks_app.engine import claimed, outcomes, owners
-from tasks_app.engine.settle import settle
+from tasks_app.engine.settling import owners
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import ApiToken, IdempotencyKey, Notification, RunStatus, TaskRun, WorkerTask
 from tasks_app.operations.acting import idempotency
@@ -29,7 +30,7 @@ MARK = "x7-Marked-9f3q"
 
 
 def claim(handle):
-    return claimed.lock([handle.id], claimed.new_token(), key=0, worker="here")[0]
+    return task_locks.lock([handle.id], task_locks.new_token(), key=0, worker="here")[0]
 
 
 def test_the_quick_look_misses_nothing_that_pages_mask():
@@ -134,7 +135,7 @@ def test_an_attempt_that_a_cancel_makes_the_last_can_be_retried():
 
 
 def test_an_ending_that_has_to_wait_holds_no_secret_of_a_success(monkeypatch):
-    monkeypatch.setitem(owners._handlers, owners._observers[0], lambda endings: endings)
+    monkeypatch.setitem(owners.handlers, owners.observers[0], lambda endings: endings)
     task = claim(log_in.enqueue("ada", MARK))
     task.output = f"Got {MARK}"
     settle([outcomes.Outcome(task, RunStatus.SUCCEEDED)])

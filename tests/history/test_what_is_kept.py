@@ -9,7 +9,7 @@ from tasks_app import Batch, TaskHandle, jobs
 from tasks_app.celery.backend import Backend
 from tasks_app.celery.canvases import sharing, sweep
 from tasks_app.celery.canvases.handle import Canvas
-from tasks_app.engine import checkpoints
+from tasks_app.engine.tasks import checkpoints
 from tasks_app.models import (
     FutureTask,
     Notification,
@@ -42,7 +42,7 @@ def finish(cluster):
 
 def left_after_upkeep():
     """Workers do these once a minute."""
-    checkpoints.remove_spent()
+    checkpoints.remove_unneeded()
     sweep.remove_spent()
     return places_that_hold(MARK)
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tasks_app import jobs
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.models import Job, JobRun, RecurrentTask, Tenant, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Manual, Once
 from tasks_app.worker import inline

@@ -8,7 +8,8 @@ from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
 from tasks_app import jobs
-from tasks_app.engine import future, queues
+from tasks_app.engine import queues
+from tasks_app.engine.enqueueing import future
 from tasks_app.models import FutureTask, RecurrentTask, TaskRun, Tenant, Worker, WorkerTask
 from tasks_app.operations.monitoring import health
 from tasks_app.schedules import Cron, Every

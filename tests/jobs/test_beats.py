@@ -10,7 +10,7 @@ from django.db import connection, transaction
 from scheduler_project import celery_app
 from tasks_app import jobs
 from tasks_app.beat import Scheduler
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat, JobRun, RecurrentTask, WorkerTask

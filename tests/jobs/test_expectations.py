@@ -10,7 +10,7 @@ from django.db.models import F
 from django.db.models.functions import Now
 
 from tasks_app import jobs
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.monitoring import expectations, pings, unknown_holidays
 from tasks_app.models import Beat, Job, Notification, Ping, Tenant, Worker

@@ -6,8 +6,8 @@ import pytest
 from django.db import connection, transaction
 
 from tasks_app import jobs
-from tasks_app.engine import owners
 from tasks_app.engine.heartbeat import Heartbeat
+from tasks_app.engine.settling import pending_endings
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import Beat, Notification, PendingEnding, TaskRun, WorkerTask
 from tasks_app.schedules import Autorun
@@ -43,10 +43,10 @@ def test_only_the_job_s_own_next_step_waits_for_the_commit(clock, hold):
 
     with transaction.atomic():
         hold(held)
-        elsewhere(lambda: clock.fire_at("12:01"), work, owners.take_up, lambda: service.review(0))
+        elsewhere(lambda: clock.fire_at("12:01"), work, pending_endings.redeliver, lambda: service.review(0))
         assert (plain.status, history(other)) == ("succeeded", ["12:01 succeeded"])
         assert (jobs.get_run(run).status, run.step_runs.count()) == ("running", 1)
-    owners.take_up()
+    pending_endings.redeliver()
     work()
 
     assert (jobs.get_run(run).status, run.step_runs.count()) == ("succeeded", 2)
@@ -63,7 +63,7 @@ def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
             jobs.update(job, description="Rolled back.")
             elsewhere(work)
             transaction.set_rollback(True)
-        owners.take_up()
+        pending_endings.redeliver()
 
         ended, job = jobs.get_run(run), jobs.get(job)
         assert (ended.status, job.last_status, job.run_count) == (ending, ending, count)
@@ -72,7 +72,7 @@ def test_a_failure_and_a_recovery_meanwhile_are_reported_and_counted(settings):
 
 
 def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_other(monkeypatch):
-    monkeypatch.setattr(owners, "FAULTS_BEFORE_REPORT", 1)
+    monkeypatch.setattr(pending_endings, "FAULTS_BEFORE_REPORT", 1)
     broken, sound = (jobs.run(jobs.define(name, steps=STEPS)) for name in ("broken", "sound"))
     with transaction.atomic():
         for run in broken, sound:
@@ -80,7 +80,7 @@ def test_a_stored_ending_that_cannot_be_taken_up_fails_its_run_and_stops_no_othe
         elsewhere(work)
     broken.definition.delete()
 
-    owners.take_up()
+    pending_endings.redeliver()
     service.review(0)
 
     assert [jobs.get_run(run).status for run in (broken, sound)] == ["failed", "succeeded"]

@@ -9,7 +9,7 @@ from tasks_app.exceptions import WrongState
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.models.loading import LoadedInBulk
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.inline import InlineWorker
 from tests.sample.basics import add, fail, mark
 from tests.sample.resumable import fail_once
 from tests.support import journal
@@ -233,7 +233,7 @@ def test_the_end_of_a_run_reads_no_more_for_a_longer_backlog(clock, monkeypatch)
         clock.fire_at(slot)
         read.clear()
         with round_trips() as queries:
-            InlineRunner().run_claim(name)
+            InlineWorker().run_claim(name)
         spent = len(queries), len(read)
         assert [run.status for run in job.runs.order_by("id")[:3]] == ["succeeded", "running", "due"]
         return spent
@@ -248,7 +248,7 @@ def test_waiting_runs_start_as_far_as_there_is_room(clock):
     clock.fire_at("12:06")
     jobs.update(job, max_parallel_runs=3)
 
-    InlineRunner().run_claim("default")
+    InlineWorker().run_claim("default")
 
     assert [run.status for run in job.runs.order_by("id")] == ["succeeded", *["running"] * 3, "due", "due"]
 

@@ -11,8 +11,9 @@ import pytest
 from django.db import connection, connections, transaction
 
 from tasks_app import LimitReached
-from tasks_app.engine import admission, claimed
-from tasks_app.engine import db as engine_db
+from tasks_app.engine.database import db as engine_db
+from tasks_app.engine.enqueueing import admission
+from tasks_app.engine.tasks import task_locks
 from tasks_app.exceptions import BelfryError
 from tasks_app.testing import enqueued, run_due
 from tests.sample.basics import add, echo, fail
@@ -33,7 +34,7 @@ def test_waiting_running_later_and_retrying_tasks_all_count():
     limited.using(attempts=2, backoff=3600).enqueue()
     run_due()
     limited.using(run_after=timedelta(hours=1)).enqueue()
-    claimed.lock([limited.enqueue().id], 1, 1, "worker")
+    task_locks.lock([limited.enqueue().id], 1, 1, "worker")
     waiting = limited.enqueue()
 
     with pytest.raises(LimitReached, match="limited to 4"):
@@ -59,7 +60,7 @@ def test_a_name_narrows_the_limit_and_no_name_counts_the_whole_type():
 
 @pytest.mark.django_db
 def test_many_are_admitted_all_or_none(monkeypatch):
-    monkeypatch.setattr("tasks_app.engine.enqueue.CHUNK_ROWS", 2)
+    monkeypatch.setattr("tasks_app.engine.enqueueing.enqueue.CHUNK_ROWS", 2)
     limited = add.using(maximum_parallel_instances=3)
 
     with pytest.raises(LimitReached):

@@ -12,11 +12,12 @@ from django.db.models import F
 
 from tasks_app import Concurrency, Rate, TaskHandle
 from tasks_app.core import codec
-from tasks_app.engine import claimed, future, outcomes
-from tasks_app.engine.claim import Claimer, OneTask, Rest, hand_back
+from tasks_app.engine.claiming.claim import Claimer, OneTask, Remainder, hand_back
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate import rates, waking
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import outcomes, task_locks
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import AbsorbedCall, FutureTask, RunStatus, TaskRun, WorkerTask
 from tests.sample.flow_control import work
 
@@ -123,7 +124,7 @@ class History:
 
     def claim(self, queue):
         capacity = Slots(self.random.randint(1, 4), look=self.random.choice([2, 8]))
-        claim = self.claimer.claim(queue, claimed.new_token(), capacity)
+        claim = self.claimer.claim(queue, task_locks.new_token(), capacity)
         for task in claim.tasks:
             fresh = [each for each in self.model.waiting if each not in self.model.begun]
             newest = max(self.model.alike(task.id, fresh), default=None)
@@ -131,7 +132,7 @@ class History:
             if self.model.unique and newest:
                 assert codec.decode(task.data)["value"] >= [*self.model.customer].index(newest)
             self.in_hand[task.id] = task
-        return claim.tasks or claim.rest is not Rest.NOTHING
+        return claim.tasks or claim.rest is not Remainder.NOTHING
 
     def claim_some(self):
         self.claim(self.random.choice(QUEUES))
@@ -180,7 +181,7 @@ class History:
         self.model.backing_off.clear()
         FutureTask.objects.update(execution_time=F("create_time"))
         WorkerTask.objects.update(due_time=F("due_time") - timedelta(seconds=STEP))
-        rates.bring_nearer(STEP)
+        rates.advance_clock(STEP)
         future.move_due()
         if expired := rates.take_expired(1000):
             waking.wake(dict.fromkeys(expired, 0))

@@ -3,8 +3,9 @@
 import pytest
 
 from tasks_app import Concurrency
-from tasks_app.engine import claimed, dead_rows
-from tasks_app.engine.claim import Claimer, OneTask, hand_back
+from tasks_app.engine.claiming.claim import Claimer, OneTask, hand_back
+from tasks_app.engine.database import dead_rows
+from tasks_app.engine.tasks import task_locks
 from tests.sample.basics import add, echo
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -13,13 +14,13 @@ pytestmark = pytest.mark.django_db(transaction=True)
 @pytest.fixture
 def take(monkeypatch):
     """Claim one task, in a process whose every whole read has been slow."""
-    monkeypatch.setattr(dead_rows, "are_the_cause", lambda seconds: True)
+    monkeypatch.setattr(dead_rows, "slowed_by_dead_tuples", lambda seconds: True)
     for name, value in {"ready": {}, "running": dead_rows.RunningFloor()}.items():
         monkeypatch.setattr(dead_rows, name, value)
     for name, value in {"PAUSE_FACTOR": 10**6, "LATE_IDS": 0, "CLOCK_MARGIN": 0.002}.items():
         monkeypatch.setattr(dead_rows, name, value)
     claimer = Claimer(None)
-    return lambda: next(iter(claimer.claim("default", claimed.new_token(), OneTask()).tasks), None)
+    return lambda: next(iter(claimer.claim("default", task_locks.new_token(), OneTask()).tasks), None)
 
 
 def test_priorities_hold_and_a_row_below_the_floor_waits_only_for_the_next_whole_read(take, monkeypatch):
@@ -30,7 +31,7 @@ def test_priorities_hold_and_a_row_below_the_floor_waits_only_for_the_next_whole
 
     assert [take().id for _ in range(3)] == [high, plain[2], low]
     assert take() is None
-    monkeypatch.setattr(dead_rows.WholeReads, "is_time", True)
+    monkeypatch.setattr(dead_rows.FullScans, "is_time", True)
     assert take().id == first.id
 
 

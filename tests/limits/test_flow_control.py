@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, jobs, scheduler_db, task
 from tasks_app.core.limits import MOST_LIMITS
-from tasks_app.engine import claimed, future
-from tasks_app.engine import db as engine_db
-from tasks_app.engine.claim import Claimer, OneTask
-from tasks_app.engine.enqueue import enqueue
+from tasks_app.engine.claiming.claim import Claimer, OneTask
+from tasks_app.engine.database import db as engine_db
+from tasks_app.engine.enqueueing import future
+from tasks_app.engine.enqueueing.enqueue import enqueue
 from tasks_app.engine.gate import uniqueness
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import FutureTask, Notification, TaskRun, Tenant, WorkerTask
 from tasks_app.testing import enqueued, run_due
 from tasks_app.workflows import Step, Workflow
@@ -154,7 +155,7 @@ def test_a_few_tasks_do_not_wait_behind_another_key_s_many(run_after):
 
     def next_customers(count):
         future.move_due()
-        claims = [claimer.claim("default", claimed.new_token(), OneTask()) for _ in range(count)]
+        claims = [claimer.claim("default", task_locks.new_token(), OneTask()) for _ in range(count)]
         return "".join(WorkerTask.objects.get(id=each.tasks[0].id).data["customer"] for each in claims)
 
     fair.enqueue_many([{"customer": "x"}] * 200)
@@ -386,8 +387,8 @@ def test_a_task_with_the_most_limits_starts_and_more_are_refused():
 
 
 def test_long_lines_of_duplicates_are_absorbed_and_ended_in_pieces(monkeypatch):
-    monkeypatch.setattr(uniqueness, "MOST_ABSORBED", 6)
-    monkeypatch.setattr(uniqueness, "MOST_WOKEN", 6)
+    monkeypatch.setattr(uniqueness, "MAX_ABSORBED", 6)
+    monkeypatch.setattr(uniqueness, "MAX_WOKEN", 6)
     handles = work.using(unique=CUSTOMER).enqueue_many({"customer": n % 2, "value": n} for n in range(60))
 
     with round_trips() as sent:

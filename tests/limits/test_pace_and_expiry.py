@@ -10,8 +10,8 @@ from django.db.models import F
 from django.utils import timezone
 
 from tasks_app import Rate, scheduler_db
-from tasks_app.engine import claimed
 from tasks_app.engine.gate import overrides, rates
+from tasks_app.engine.tasks import permits, task_locks
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.testing import run_due
 from tests.sample.basics import add, echo
@@ -72,14 +72,14 @@ def test_a_pace_is_changed_and_lifted_while_tasks_wait():
 
 
 def test_a_start_that_is_late_asks_again_and_gets_more_time(monkeypatch):
-    lock, time_to_start, claims = claimed.lock, rates.time_to_start, []
+    lock, time_to_start, claims = task_locks.lock, rates.time_to_start, []
 
     def commit_slowly(*arguments, **named):
         claims.append(time.sleep(0.05))
         return lock(*arguments, **named)
 
-    monkeypatch.setattr(claimed, "lock", commit_slowly)
-    monkeypatch.setattr(rates._Margin, "seconds", 0)
+    monkeypatch.setattr(task_locks, "lock", commit_slowly)
+    monkeypatch.setattr(permits.StartMargin, "seconds", 0)
     # A slow round trip would earn the first claim more time than it loses.
     monkeypatch.setattr(rates, "time_to_start", lambda window, round_trip: time_to_start(window, 0))
     handle = echo.using(limits=[Rate(1, "100ms")]).enqueue()

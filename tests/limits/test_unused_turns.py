@@ -5,11 +5,12 @@ from itertools import count
 import pytest
 
 from tasks_app import Concurrency, Rate
-from tasks_app.engine import claimed, control
-from tasks_app.engine.claim import Claimer, OneTask, Rest
+from tasks_app.engine import control
+from tasks_app.engine.claiming.claim import Claimer, OneTask, Remainder
 from tasks_app.engine.gate import parking_ahead, unused_turns, waking
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 from tests.sample.flow_control import work
 
@@ -28,8 +29,8 @@ def starts():
     """Run one task after another, and yield each one's arguments."""
     claimer = Claimer(None)
     while (
-        claim := claimer.claim("default", claimed.new_token(), OneTask())
-    ).tasks or claim.rest is not Rest.NOTHING:
+        claim := claimer.claim("default", task_locks.new_token(), OneTask())
+    ).tasks or claim.rest is not Remainder.NOTHING:
         for task in claim.tasks:
             arguments = WorkerTask.objects.get(id=task.id).data
             settle([Outcome(task, RunStatus.SUCCEEDED)])
@@ -54,7 +55,7 @@ def test_after_a_cancel_the_key_has_a_start_in_each_round(monkeypatch, spared):
 @pytest.mark.parametrize("stuck", [hourly, fair.using(unique=True)], ids=["held", "absorbed"])
 @pytest.mark.parametrize("in_a_claim", [MANY, MANY // 3])
 def test_the_first_claims_pass_over_many_calls_that_cannot_start(monkeypatch, stuck, in_a_claim):
-    monkeypatch.setattr(parking_ahead, "MOST_IN_A_CLAIM", in_a_claim)
+    monkeypatch.setattr(parking_ahead, "MAX_IN_A_CLAIM", in_a_claim)
     stuck.enqueue_many(calls("a", MANY))
     fair.enqueue_many(calls("a", 1, "wanted") + calls("b", MANY))
     assert place_of_wanted() <= 3 + MANY // in_a_claim
@@ -94,7 +95,7 @@ def test_the_calls_behind_held_ones_take_turns_again():
 def test_held_calls_keep_their_order_and_their_turns():
     single = fair.using(limits=[Concurrency(1)])
     single.enqueue("c")
-    [holder] = Claimer(None).claim("default", claimed.new_token(), OneTask()).tasks
+    [holder] = Claimer(None).claim("default", task_locks.new_token(), OneTask()).tasks
     for first in 0, 30:
         single.enqueue_many({"customer": key, "value": first + n} for key in "ab" for n in range(30))
         assert [*starts()] == []

@@ -11,9 +11,11 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from tasks_app import jobs, notifications
-from tasks_app.engine import claimed, db, outcomes, recurrence
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import outcomes, task_locks
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import (
     AlertCounter,
     Job,
@@ -54,8 +56,8 @@ def an_hour_passes():
 
 def claim(handles):
     ids = [handle.id for handle in handles]
-    claimed.lock(ids, 1, 1, "worker")
-    return claimed.held(ids, 1)
+    task_locks.lock(ids, 1, 1, "worker")
+    return task_locks.held(ids, 1)
 
 
 FAILURE, RECOVERY = ("failure", "pending", 1), ("recovery", "pending", 1)

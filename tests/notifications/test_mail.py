@@ -7,7 +7,7 @@ import pytest
 from django.db.models.functions import Now
 
 from tasks_app import jobs
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import Notification, Recipient
 from tasks_app.notifications import (

@@ -13,10 +13,11 @@ from django.urls import reverse
 from tasks_app import TaskFailed, TaskHandle, signals
 from tasks_app.core import log_context
 from tasks_app.core.progress import Progress
-from tasks_app.engine import claimed, marks
-from tasks_app.engine import db as engine_db
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle
+from tasks_app.engine.claiming import marks
+from tasks_app.engine.database import db as engine_db
+from tasks_app.engine.settling.settle import settle
+from tasks_app.engine.tasks import task_locks
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import ApiToken, RunStatus, WorkerTask
 from tasks_app.worker.inline import run_due
 from tests.sample import adopted, observed
@@ -83,7 +84,7 @@ def test_a_lost_task_keeps_what_was_stored(cluster):
 
 def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     ids = [observed.talk.enqueue(word).id for word in ("first", "second")]
-    first, second = claimed.lock(ids, token := claimed.new_token(), 1, "worker")
+    first, second = task_locks.lock(ids, token := task_locks.new_token(), 1, "worker")
     engine_db.query(marks.first_mark(token))
     first.add_to_log("A line")
     first.progress(Decimal("1.5"), 3)
@@ -91,7 +92,7 @@ def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     marker.note(Outcome(first, RunStatus.SUCCEEDED))
     marker.mark(second, connection)
 
-    settle(marks.take_over(claimed.held(ids, token)).ended)
+    settle(marks.take_over(task_locks.held(ids, token)).ended)
     assert (TaskHandle(ids[0]).run.log, TaskHandle(ids[0]).progress) == ("A line", (1.5, 3))
 
 

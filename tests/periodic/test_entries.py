@@ -14,7 +14,8 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from tasks_app import jobs
 from tasks_app.beat import JobScheduler
 from tasks_app.celery.periodic import bookmarks, declared, entries, rows
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.models import Beat, Notification, TaskRun, WorkerTask
 from tasks_app.operations.monitoring import diagnosis, health
 from tasks_app.schedules import Cron

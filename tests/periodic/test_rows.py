@@ -17,7 +17,8 @@ from django_celery_beat.schedulers import ModelEntry
 
 from tasks_app import TaskHandle, jobs, notifications
 from tasks_app.celery.periodic import bookmarks, declared
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.models import RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.operations.maintenance import misfits
 from tasks_app.worker import inline

@@ -19,7 +19,7 @@ from django.test.utils import CaptureQueriesContext, isolate_apps
 from django.utils import timezone
 
 from tasks_app import Batch, InvalidInput, TaskHandle, erase, jobs, notifications
-from tasks_app.engine import bulk
+from tasks_app.engine.database import bulk
 from tasks_app.exceptions import WrongState
 from tasks_app.models import (
     CeleryResult,

@@ -18,7 +18,7 @@ from django.db.models.expressions import RawSQL
 from django.utils import timezone
 
 from tasks_app import jobs, retention
-from tasks_app.engine import bulk
+from tasks_app.engine.database import bulk
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import Job, JobRun, JobVersion, RecurrentTask, TaskRun
 from tasks_app.models.notifications import AlertCounter, Notification

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from tasks_app import InvalidInput, TaskHandle
 from tasks_app import scheduler_db as tasks
-from tasks_app.engine import claimed
+from tasks_app.engine.tasks import task_locks
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.scheduler_db import locks
 from tests.sample.basics import add, echo, fail
@@ -151,7 +151,7 @@ def test_a_former_holder_neither_renews_nor_deletes(holder):
     task_id = tasks.task_add("T", {}, attempts=2)
     tasks.task_lock(task_id, 1, 1)
     expire(task_id)
-    claimed.lock([task_id], claimed.new_token(), claimed.lock_key(2, 2), worker=None)
+    task_locks.lock([task_id], task_locks.new_token(), task_locks.lock_key(2, 2), worker=None)
     backdate(task_id, lock_update_time=100)
     successors = tasks.task_get(task_id)
 
@@ -162,7 +162,7 @@ def test_a_former_holder_neither_renews_nor_deletes(holder):
 
 def test_a_task_that_is_deleted_while_it_runs_keeps_its_place_until_it_stops():
     task_id = tasks.task_add("T", {})
-    claimed.lock([task_id], claimed.new_token(), 1, "worker")
+    task_locks.lock([task_id], task_locks.new_token(), 1, "worker")
     assert tasks.task_delete(task_id)
     assert (tasks.task_get(task_id), tasks.task_list()) == ({}, [])
     assert tasks.task_add("T", {}, maximum_parallel_instances=1) == -1
@@ -173,7 +173,7 @@ def test_cleanup_spares_what_is_free_young_or_still_beating():
     week = 7 * 86400 + 1
     for task_id in (young, beating, dead):
         tasks.task_lock(task_id, 1, 1)
-    claimed.lock([at_work], claimed.new_token(), 1, Worker.objects.create(id="w", host="h", pid=1).id)
+    task_locks.lock([at_work], task_locks.new_token(), 1, Worker.objects.create(id="w", host="h", pid=1).id)
     backdate(free, create_time=week)
     backdate(young, lock_time=week - 3600, lock_update_time=week - 3600)
     backdate(beating, lock_time=week)

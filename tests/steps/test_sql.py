@@ -6,7 +6,7 @@ from django.contrib.auth.models import Group
 from django.db import connection
 
 from tasks_app import jobs
-from tasks_app.engine import drivers
+from tasks_app.engine.database import drivers
 from tasks_app.exceptions import InvalidInput
 from tasks_app.worker.hosts import RSS_BYTES
 

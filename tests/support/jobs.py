@@ -3,7 +3,8 @@
 from datetime import UTC, datetime, timedelta
 
 from tasks_app import jobs
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.worker import inline
 from tests.sample.basics import add, mark
 

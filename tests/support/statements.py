@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 
-from tasks_app.engine import db, dead_rows
+from tasks_app.engine.database import db, dead_rows
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from django.db import connection
 from django.db.models.functions import Now
 
 from tasks_app import InvalidInput
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import NotFound
 from tasks_app.models import Notification, WorkflowRun
 from tasks_app.workflows import JobQueue, views

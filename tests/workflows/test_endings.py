@@ -2,7 +2,7 @@
 
 import pytest
 
-from tasks_app.engine import owners
+from tasks_app.engine.settling import pending_endings
 from tasks_app.models import Notification, WorkerTask, WorkflowRun
 from tasks_app.workflows import JobQueue, Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, fragile, last, mixed, plain
@@ -194,7 +194,7 @@ def test_a_run_that_keeps_failing_to_go_on_fails_and_resumes_while_its_step_stay
 ):
     handle = Workflow("stuck", [first, last]).start()
     with monkeypatch.context() as patch:
-        patch.setattr(owners, "FAULTS_BEFORE_REPORT", 1)
+        patch.setattr(pending_endings, "FAULTS_BEFORE_REPORT", 1)
         patch.setattr(steps.Plan, "send", lambda *_: 1 / 0)
         work()
 

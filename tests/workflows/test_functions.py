@@ -14,7 +14,7 @@ from django.db.models.functions import Now
 
 from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, jobs
 from tasks_app.core import registry
-from tasks_app.engine import outcomes
+from tasks_app.engine.tasks import outcomes
 from tasks_app.exceptions import WrongState
 from tasks_app.models import FutureTask, RecordedStep, TaskRun, Worker, WorkerTask, WorkflowRun
 from tasks_app.testing import advance, run_due

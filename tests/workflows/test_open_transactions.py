@@ -8,9 +8,10 @@ from django.db import connections, transaction
 from django.db.models.functions import Now
 
 from tasks_app import jobs, scheduler_db
-from tasks_app.engine import control, owners
+from tasks_app.engine import control
+from tasks_app.engine.settling import pending_endings, settle
 from tasks_app.models import FutureTask, PendingEnding, TaskRun, WorkflowRun
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.inline import InlineWorker
 from tasks_app.workflows import JobQueue, Workflow
 from tests.sample.basics import add, echo, mark
 from tests.sample.flows import first, mixed, park, patient, woken
@@ -84,13 +85,13 @@ def test_a_run_stays_locked_until_it_has_taken_the_ending_of_its_step(elsewhere)
         elsewhere().result(60)
 
     assert queue.job_done(handle.run.message) is None
-    assert (owners.take_up(), handle.run.step, PendingEnding.objects.count()) == (1, "park", 0)
+    assert (pending_endings.redeliver(), handle.run.step, PendingEnding.objects.count()) == (1, "park", 0)
 
 
 @pytest.mark.parametrize("due", ["deadline", "hook", "router"])
 def test_a_task_for_a_run_that_is_being_edited_comes_back_later(elsewhere, work, due):
     handle = (mixed if due == "hook" else patient).start({"seconds": 0.001} if due == "deadline" else {})
-    InlineRunner().run_claim("default")
+    InlineWorker().run_claim("default")
     if due == "router":
         JobQueue().queue("workflow", handle.run.message)
     if due == "deadline":
@@ -116,14 +117,14 @@ def test_a_cancel_that_meets_the_ending_of_its_step_does_not_deadlock(
     else:
         handle = gated.start({"gate": "open"})
         cancel, status = handle.cancel, lambda: handle.status
-    settling, tell, cancel_tasks = Event(), owners.tell, control.cancel
+    settling, tell, cancel_tasks = Event(), settle.notify_owners, control.cancel
 
     def cancel_while_settling(ids):
         journal.open_gate("open")
         assert settling.wait(60)
         return cancel_tasks(ids)
 
-    monkeypatch.setattr(owners, "tell", lambda *given, **how: settling.set() or tell(*given, **how))
+    monkeypatch.setattr(settle, "notify_owners", lambda *given, **how: settling.set() or tell(*given, **how))
     monkeypatch.setattr(control, "cancel", cancel_while_settling)
     monkeypatch.setattr(control, "_request_where_running", lambda ids: set())  # As if claimed a moment later.
     worker = elsewhere()

@@ -14,7 +14,7 @@ from tasks_app import InvalidInput, Retry, TaskCancelled, TaskFailed, current_ta
 from tasks_app.core import registry
 from tasks_app.exceptions import NotFound, WrongState
 from tasks_app.models import FutureTask, Notification, WorkerTask, WorkflowRun
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.inline import InlineWorker
 from tasks_app.workflows import Step, Workflow, WorkflowHandle, steps
 from tests.sample.flows import billing, first, last, mixed, patient, plain
 from tests.support import journal
@@ -59,7 +59,7 @@ def test_only_a_key_makes_two_starts_one_run():
 
 def test_a_batch_of_steps_costs_no_more_statements_than_a_few(monkeypatch):
     monkeypatch.setattr("tasks_app.worker.capacity.CLAIM_SECONDS", 1000)
-    runner = InlineRunner()
+    runner = InlineWorker()
     patient.start_many({"order": number} for number in range(200))
     costs = {}
     while len(costs) < 4:

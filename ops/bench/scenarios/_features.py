@@ -18,7 +18,7 @@ from tasks_app.observability.rollup import roll_up
 from tasks_app.operations.monitoring import statistics
 from tasks_app.operations.reading import limits
 from tasks_app.schedules import After, Cron
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.inline import InlineWorker
 from tasks_app.workflows import Flow, Step, Workflow
 
 from ..sizes import milliseconds, on_each
@@ -183,7 +183,7 @@ def _calendar(size: int) -> Timings:
     yield "backfill: start all", milliseconds(lambda: made.append(jobs.backfill(*period)))
     yield (
         "backfill: carry out its next run",
-        milliseconds(partial(InlineRunner().run_claim, "default"), REPEATS),
+        milliseconds(partial(InlineWorker().run_claim, "default"), REPEATS),
     )
     yield "backfill: cancel all", milliseconds(partial(jobs.cancel_backfill, made[0]))
 

@@ -5,7 +5,8 @@ import time
 from datetime import UTC, date, datetime, timedelta
 
 from tasks_app import jobs
-from tasks_app.engine import db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.models import RecurrentTask, WorkerTask
 from tasks_app.schedules import Cron
 
@@ -32,7 +33,7 @@ def define(due: int, total: int) -> None:
     for number, job in enumerate(defined[:due]):
         by_schedule.setdefault(_schedule(expressions[number], number, now.date()), []).append(job.pk)
     for schedule, ids in by_schedule.items():
-        RecurrentTask.objects.filter(owner_id__in=db.listed(ids)).update(
+        RecurrentTask.objects.filter(owner_id__in=db.id_list(ids)).update(
             next_execution_time=schedule.previous(now)
         )
 

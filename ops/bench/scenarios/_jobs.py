@@ -10,11 +10,12 @@ from django_celery_beat.models import CrontabSchedule, IntervalSchedule, Periodi
 
 from tasks_app import jobs, task_groups
 from tasks_app.celery.periodic import bookmarks
-from tasks_app.engine import bulk, db, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import bulk, db
 from tasks_app.jobs import records
 from tasks_app.models import Job, JobRun, RecurrentTask, WorkerTask
 from tasks_app.schedules import Calendar, Cron, Schedule
-from tasks_app.worker.inline import InlineRunner
+from tasks_app.worker.inline import InlineWorker
 
 from ..sizes import milliseconds, on_each
 from ..systems.belfry_app import tasks
@@ -54,7 +55,7 @@ def _all_jobs(size: int) -> Timings:
     yield "define all, unchanged", milliseconds(partial(define_all, "First."))
     yield "define all, changed", milliseconds(partial(define_all, "Second."))
     yield "fire all", _fire_slots(1)
-    runner = InlineRunner()
+    runner = InlineWorker()
     yield "carry out a run", milliseconds(partial(runner.run_claim, "default"), min(size, 3 * REPEATS))
     JobRun.objects.update(slot=None)  # So that the same slots can fire again.
     yield "fire all, late and overlapping", _fire_slots(3)

@@ -37,7 +37,7 @@ def commit_rate(seconds: float, *, rings: bool) -> float:
     before = client.unfinished()
     connection.close()
     begin = time.monotonic() + 0.6  # All have connected by then.
-    with nullcontext() if rings else patch("tasks_app.engine.wakeups.ring", lambda queue: None):
+    with nullcontext() if rings else patch("tasks_app.engine.rings.wakeups.ring", lambda queue: None):
         callers = [_fork_caller(begin, begin + seconds) for _ in range(CALLERS)]
     if sum(os.waitpid(pid, 0)[1] for pid in callers):
         raise RuntimeError("A caller has failed.")

@@ -15,7 +15,7 @@ from tasks_app.core import typed_json
 from tasks_app.core.durations import format_duration, parse_duration
 from tasks_app.core.masking import MASK
 from tasks_app.core.options import OPTION_NAMES
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import BelfryError
 from tasks_app.operations import wording
 

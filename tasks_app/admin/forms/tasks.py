@@ -13,7 +13,7 @@ from tasks_app.core import codec, typed_json
 from tasks_app.core.masking import MASK, editable, masked
 from tasks_app.core.names import is_function
 from tasks_app.core.options import without_inherited
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.jobs.steps.base import checked_options
 from tasks_app.models import TaskRun
 from tasks_app.operations import clock, wording

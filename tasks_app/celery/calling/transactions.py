@@ -15,9 +15,10 @@ from tasks_app.celery import database
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.messages import HEADER
 from tasks_app.core.django_internals import commit_callbacks, is_in_test_case
-from tasks_app.engine import control, db, db_errors
-from tasks_app.engine.enqueue import enqueue, enqueue_all
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine import control
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.enqueueing.enqueue import enqueue, enqueue_all
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.models import CanvasPart
 
@@ -59,7 +60,7 @@ def try_to_write(subject: str, write: Callable[[], object]) -> bool:
 
     In a transaction, `write` must use a savepoint if it could be refused.
     """
-    return database.as_caller(partial(_try_to_write, subject, write))
+    return database.in_callers_transaction(partial(_try_to_write, subject, write))
 
 
 def _try_to_write(subject: str, write: Callable[[], object]) -> bool:

@@ -15,7 +15,7 @@ from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
 from tasks_app.engine import control
-from tasks_app.engine.watching import SELDOM, Watch
+from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 
 
@@ -137,5 +137,5 @@ def _endings(ids: set[int]) -> dict[int, CanvasStatus | None]:
     return {pk: CanvasStatus(update.status) if update else None for pk, update in found.items()}
 
 
-_ENDINGS = Watch(_endings, SELDOM)
-_UPDATES = Watch(_updates, SELDOM)
+_ENDINGS = Watch(_endings, SLOW_POLL_SECONDS)
+_UPDATES = Watch(_updates, SLOW_POLL_SECONDS)

@@ -22,8 +22,11 @@ from tasks_app.celery.routes import app
 from tasks_app.celery.running.endings import tell_celery
 from tasks_app.celery.serialized import from_text
 from tasks_app.core.trimming import CELERYS_JOIN
-from tasks_app.engine import control, db, db_errors, outcomes, owners
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import control
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import WrongState
 from tasks_app.models import CanvasPart, Chord, FutureTask, TaskRun, WorkerTask
 from tasks_app.models.canvases import CANVAS
@@ -87,7 +90,7 @@ def needs_results(body: Any) -> bool:
 
 def results_of(members: Sequence[Part]) -> dict[str, Any]:
     """Return the results of members that have succeeded. Raise WrongState if one is no longer to be had."""
-    runs = TaskRun.objects.filter(id__in=db.listed([member.run_id or 0 for member in members]))
+    runs = TaskRun.objects.filter(id__in=db.id_list([member.run_id or 0 for member in members]))
     reports = dict(runs.exclude(external_result=None).values_list("id", "external_result"))
     backend, results = app.backend, {}
     for member in members:

@@ -10,8 +10,9 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from tasks_app.celery.attempts import NOTHING_STORED, TELL_CELERY
-from tasks_app.engine import db, hooks
-from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
+from tasks_app.engine import hooks
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS
 from tasks_app.exceptions import WrongState
 from tasks_app.models import CanvasPart, Chord, TaskCanvas, WorkerTask
 from tasks_app.models.canvases import CANVAS
@@ -197,7 +198,7 @@ def _task_in_the_way(celery_id: str) -> int | None:
     raise WrongState(f"{celery_id} is a group or an unsent call of canvas {canvas_id}. Use `Canvas.of`.")
 
 
-hooks.stand_ins.append(_task_in_the_way)
+hooks.upstream_failure_finders.append(_task_in_the_way)
 
 
 def _place(member: Part) -> tuple[bool, int]:

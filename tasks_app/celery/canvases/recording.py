@@ -13,9 +13,9 @@ from tasks_app.celery.canvases.outline import Outline, Planned
 from tasks_app.celery.canvases.sharing import Shared, are_equal, is_reference
 from tasks_app.celery.messages import HEADER, Message, described
 from tasks_app.core import codec, encryption
-from tasks_app.engine import bulk, db
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.models import CanvasPart, SharedSignatures, TaskCanvas
 from tasks_app.models.canvases import CANVAS
 

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tasks_app.celery import publishing
-from tasks_app.celery.calling.holding import context_in
+from tasks_app.celery.calling.collecting import context_in
 from tasks_app.celery.canvases import joining
 from tasks_app.celery.canvases.outline import Outline, Signature
 from tasks_app.celery.canvases.progress import PartState, Progress
@@ -20,9 +20,9 @@ from tasks_app.celery.results import chords
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
-from tasks_app.engine import db, db_errors
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import Owner
+from tasks_app.engine.database import db, db_errors
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.tasks.new_tasks import Owner
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import CanvasPart, Chord, FutureTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.canvases import CANVAS

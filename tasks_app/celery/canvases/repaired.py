@@ -17,5 +17,5 @@ def is_repaired(group_id: str, *, must_know: bool) -> bool:
     global _chords, _read_at
     if must_know or time.monotonic() > _read_at + FRESH_SECONDS:
         repaired = Chord.objects.filter(repaired_at__isnull=False).values_list("group_id", flat=True)
-        _chords, _read_at = database.apart(lambda: {*repaired.all()}), time.monotonic()
+        _chords, _read_at = database.outside_task_transaction(lambda: {*repaired.all()}), time.monotonic()
     return group_id in _chords

@@ -11,7 +11,7 @@ from typing import Any
 from tasks_app.celery import database
 from tasks_app.celery.serialized import JSON, Serialized
 from tasks_app.core import codec
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import WrongState
 from tasks_app.models import SharedSignatures
 
@@ -57,7 +57,7 @@ class Shared:
 
         def load(digest: str) -> Any:
             if digest not in self._read:
-                self._read[digest] = database.apart(lambda: _fetch(canvas_id, digest))
+                self._read[digest] = database.outside_task_transaction(lambda: _fetch(canvas_id, digest))
             stored = self._read[digest]
             is_readable = stored.content_type == JSON and stored.content.startswith(" ")
             is_flat = is_readable and REFERENCE not in stored.content

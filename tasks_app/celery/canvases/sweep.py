@@ -1,8 +1,9 @@
 """Removing a canvas's shared signatures, and so its last real arguments, once no part can read them."""
 
 from tasks_app.celery.attempts import TELL_CELERY
-from tasks_app.engine import db, hooks
-from tasks_app.engine.dialects import FUTURE, RUNS, TASKS
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS
 from tasks_app.models import CanvasPart, Chord, SharedSignatures
 
 SWEEP_SECONDS = 60.0
@@ -10,7 +11,7 @@ SWEEP_CANVASES = 100
 _SIGNATURES = SharedSignatures._meta.db_table
 
 
-@hooks.every(SWEEP_SECONDS, if_any=[SharedSignatures.objects.all()])
+@duties.every(SWEEP_SECONDS, if_any=[SharedSignatures.objects.all()])
 def remove_spent() -> None:
     last = 0
     canvases = SharedSignatures.objects.order_by("canvas_id").values_list("canvas_id", flat=True).distinct()

@@ -25,7 +25,7 @@ def in_database(app: Any, action: Callable[[], T]) -> T | None:
                 raise
         return None
 
-    return database.as_caller(attempt) if publishing.is_on(app) else None
+    return database.in_callers_transaction(attempt) if publishing.is_on(app) else None
 
 
 def revoke(send: Callable[..., Any], control: Any, task_id: Any, *args: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ from tasks_app.celery.routes import app
 from tasks_app.celery.serialized import JSON
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, masking
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import FutureTask, Worker, WorkerTask
 from tasks_app.models.tasks import READY
 
@@ -29,7 +29,7 @@ Started = Mapping[int, Start]  # The tasks that are running on this worker, by t
 
 
 def active(started: Started, *, safe: bool) -> list[codec.Object]:
-    rows = WorkerTask.objects.filter(id__in=db.listed([*started])).order_by("id")
+    rows = WorkerTask.objects.filter(id__in=db.id_list([*started])).order_by("id")
     return [_info(row, started[row.pk], safe=safe) for row in rows if is_celery_task(row.type)]
 
 

@@ -8,16 +8,17 @@ from contextvars import ContextVar
 from msgspec.structs import replace
 
 from tasks_app.celery.backend import Backend
-from tasks_app.celery.calling.holding import context_in
+from tasks_app.celery.calling.collecting import context_in
 from tasks_app.celery.canvases.repair import Repair
 from tasks_app.celery.messages import HEADER, short_repr, untagged
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, encryption, registry
 from tasks_app.core.masking import SHOWN_HEADER
-from tasks_app.engine import db, hooks
-from tasks_app.engine.enqueue import past_middleware
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine import hooks
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import apply_middleware
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import TaskRun
 from tasks_app.models.canvases import CANVAS
@@ -99,7 +100,7 @@ def _take_edits(stored: codec.Object, run: TaskRun, call: NewTask) -> None:
 def _past_middleware(call: NewTask) -> NewTask:
     """It may refuse the retry. But the call keeps its caller's context, and passes that on to its links."""
     try:
-        passed = past_middleware(call)
+        passed = apply_middleware(call)
     except Exception as error:
         raise WrongState(f"Middleware refused the retry: {error!r}") from error
     return replace(passed, headers={**passed.headers, **context_in(call.headers)})

@@ -13,8 +13,9 @@ from django.db.models.functions import Now
 
 from tasks_app.celery import database
 from tasks_app.celery.messages import HEADER
-from tasks_app.engine import control, db, hooks, shrinking
-from tasks_app.engine.dialects import FUTURE, RUNS, TASKS, as_json
+from tasks_app.engine import control, duties
+from tasks_app.engine.database import chunked, db
+from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS, as_json
 from tasks_app.models import FutureTask, Revocation, WorkerTask
 
 # As long as a Celery worker remembers.
@@ -59,7 +60,7 @@ def covers(headers: Mapping[str, Any], token: int, since: float) -> bool:
         with _known.lock:
             if not database.in_worker:
                 _known.since, _known.until = None, {}  # A test may have rolled back what was read.
-            database.apart(_known.refresh)
+            database.outside_task_transaction(_known.refresh)
             _known.tokens.append(token)
     revoked = _known.until
     return bool(revoked) and any(
@@ -106,7 +107,7 @@ def revoke_by_stamps(stamps: Mapping[str, Any], *, terminate: bool) -> set[str]:
     found = {
         external_id
         for table in (FutureTask, WorkerTask)
-        for external_id, headers in shrinking.scan(
+        for external_id, headers in chunked.scan(
             table,
             lambda rows: rows.filter(headers__contains='"stamps":').values_list("external_id", "headers"),
         )
@@ -119,7 +120,7 @@ def purge(queues: Collection[str]) -> int:
     """Cancel the calls that wait in these queues, and return how many there were."""
     calls = {"queue__in": queues, "external_id__isnull": False}
     later, due = FutureTask.objects.filter(**calls), WorkerTask.objects.filter(**calls, worker=None)
-    return control.cancel([*shrinking.ids_of(later), *shrinking.ids_of(due)])
+    return control.cancel([*chunked.ids_of(later), *chunked.ids_of(due)])
 
 
 def _stamps(stamps: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
@@ -128,6 +129,6 @@ def _stamps(stamps: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
             yield stamp, str(value)
 
 
-@hooks.every(600)
+@duties.every(600)
 def _forget_old() -> None:
-    shrinking.delete(Revocation.objects.filter(revoked_at__lt=Now() - LIFETIME))
+    chunked.delete(Revocation.objects.filter(revoked_at__lt=Now() - LIFETIME))

@@ -12,8 +12,8 @@ from django.db.models.functions import Cast, Concat, Now
 
 from tasks_app.celery.periodic import entries, rows, timing
 from tasks_app.celery.periodic.rows import Row, read
-from tasks_app.engine import bulk, db
-from tasks_app.engine.dialects import BOOKMARKS
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import BOOKMARKS
 from tasks_app.models import RecurrentTask
 from tasks_app.models.periodic import PERIODIC
 
@@ -71,19 +71,19 @@ def review(after_id: int) -> int:
     # and deletes the other in one transaction. Had we read these first, we might see neither, and mark anew.
     taken = set(entries.bookmarks().values_list("owner_id", flat=True))
     if taken and (of_entries := [row.pk for row in page if entries.id_of(row.name) in taken]):
-        ours.filter(owner_id__in=db.listed(of_entries)).delete()
+        ours.filter(owner_id__in=db.id_list(of_entries)).delete()
         page = [row for row in page if row.pk not in of_entries]
     if missing := [row for row in page if row.pk not in times]:
         _mark(missing)
     marked = [row for row in page if row.pk in times]
     if wrong := [row.pk for row in marked if not _is_right(row, *times[row.pk])]:
-        ours.filter(owner_id__in=db.listed(wrong)).update(next_execution_time=Now())
+        ours.filter(owner_id__in=db.id_list(wrong)).update(next_execution_time=Now())
     for row in marked:
         if names[row.pk] != _label(row):
             ours.filter(owner_id=row.pk).update(name=_label(row))
     if gone := times.keys() - {row.pk for row in page}:
         # Another beat may have marked a row that is newer than the page.
-        in_range.filter(owner_id__in=db.listed([*filter(None, gone)])).exclude(
+        in_range.filter(owner_id__in=db.id_list([*filter(None, gone)])).exclude(
             owner_id__in=rows.model().objects.values("id")
         ).delete()
     return last_id

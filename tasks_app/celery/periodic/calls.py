@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery import publishing
-from tasks_app.celery.calling.holding import holding
+from tasks_app.celery.calling.collecting import collecting_calls
 from tasks_app.celery.messages import tagged, untagged
 from tasks_app.celery.periodic import lazy
 from tasks_app.celery.periodic.rows import Row, read
@@ -23,9 +23,10 @@ from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import codec, registry
 from tasks_app.core.celery_internals import project_app
 from tasks_app.core.options import DEFAULT_QUEUE, TaskOptions
-from tasks_app.engine import db, outcomes
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask, Owner, encrypted_now
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, encrypted_now
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps.base import kinds
 from tasks_app.models import Worker
@@ -90,7 +91,7 @@ class Caller:
             call = untagged({"args": args, "kwargs": kwargs})
             if route(known.task, **call, **routing_of(row)):
                 # Beat awaits no result, so no result backend need hear of the call.
-                with holding() as calls, denied_join_result():
+                with collecting_calls() as calls, denied_join_result():
                     known.task.apply_async(call["args"], call["kwargs"], **options)
                 return calls
         message = {"task": row.task, "args": args, "kwargs": kwargs, "options": tagged(options)}

@@ -16,7 +16,7 @@ from django.db.models import Q
 from tasks_app.celery.periodic import bookmarks, entries, rows, schedulers, storing, timing
 from tasks_app.celery.periodic.lazy import Entry
 from tasks_app.celery.routes import app
-from tasks_app.engine import db, db_errors
+from tasks_app.engine.database import db, db_errors
 from tasks_app.jobs.scheduling import service
 from tasks_app.models import DeclaredRow, RecurrentTask
 from tasks_app.models.periodic import PERIODIC

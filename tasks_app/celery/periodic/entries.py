@@ -23,9 +23,11 @@ from tasks_app.celery.periodic.lazy import Entry
 from tasks_app.celery.periodic.rows import Row
 from tasks_app.celery.routes import app
 from tasks_app.core.options import MAX_LABEL_LENGTH
-from tasks_app.engine import db, owners, recurrence
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db
 from tasks_app.engine.recurrence import PAUSE_AFTER_ERROR, Bookmark, Move, Tick
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RecurrentTask
 from tasks_app.models.periodic import ENTRY
 from tasks_app.schedules import InvalidSchedule
@@ -59,7 +61,7 @@ def by_id() -> dict[int, tuple[str, Entry]]:
 
 def bookmarks(names: Collection[str] | None = None) -> QuerySet[RecurrentTask]:
     found = RecurrentTask.objects.filter(owner_kind=ENTRY)
-    return found if names is None else found.filter(owner_id__in=db.listed([*map(id_of, names)]))
+    return found if names is None else found.filter(owner_id__in=db.id_list([*map(id_of, names)]))
 
 
 def schedule_of(entry: Entry) -> Any:
@@ -106,7 +108,7 @@ def review() -> None:
         if entry_id in known and not _is_right(known[entry_id][1], counts_from(last_run, note), next_look)
     ]
     if wrong:
-        bookmarks().filter(owner_id__in=db.listed([*filter(None, wrong)])).update(next_execution_time=Now())
+        bookmarks().filter(owner_id__in=db.id_list([*filter(None, wrong)])).update(next_execution_time=Now())
 
 
 def _is_right(entry: Entry, passed: datetime, next_look: datetime | None) -> bool:
@@ -213,7 +215,7 @@ def _ended(endings: list[Outcome]) -> None:
 
 @notifications.describer(ENTRY)
 def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
-    found = bookmarks().filter(owner_id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
+    found = bookmarks().filter(owner_id__in=db.id_list([ending.task.owner_id or 0 for ending in endings]))
     names = dict(found.values_list("owner_id", "name"))
     return {
         task.id: notifications.Subject(task.owner_id or 0, names.get(task.owner_id, task.type))

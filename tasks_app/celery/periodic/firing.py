@@ -5,10 +5,12 @@ from datetime import timedelta
 from tasks_app import notifications
 from tasks_app.celery.periodic import calls, rows, timing
 from tasks_app.celery.periodic.rows import Row, read
-from tasks_app.engine import bulk, db, owners, recurrence
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import bulk, db
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models.periodic import PERIODIC
 
 LOOK_AGAIN = timedelta(seconds=1)
@@ -18,7 +20,7 @@ LOOK_AGAIN = timedelta(seconds=1)
 def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
     if not rows.are_installed():  # A beat that has django-celery-beat takes them up again.
         return [Move(bookmark, bookmark.last_execution_time, None) for bookmark in bookmarks]
-    wanted = rows.model().objects.filter(id__in=db.listed([bookmark.owner_id for bookmark in bookmarks]))
+    wanted = rows.model().objects.filter(id__in=db.id_list([bookmark.owner_id for bookmark in bookmarks]))
     # Somebody's open transaction may hold a row, and beat must not wait for it.
     free = {row.pk: row for row in read(wanted.select_for_update(skip_locked=True))}
     missing = [bookmark.owner_id for bookmark in bookmarks if bookmark.owner_id not in free]
@@ -84,7 +86,7 @@ def _ended(endings: list[Outcome]) -> None:
 def _subjects(endings: list[Outcome]) -> dict[int, notifications.Subject]:
     if not rows.are_installed():
         return {}
-    found = rows.model().objects.filter(id__in=db.listed([ending.task.owner_id or 0 for ending in endings]))
+    found = rows.model().objects.filter(id__in=db.id_list([ending.task.owner_id or 0 for ending in endings]))
     subjects = {
         row_id: notifications.Subject(row_id, name) for row_id, name in found.values_list("id", "name")
     }

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from tasks_app.celery.routes import app, belfry_queue
 from tasks_app.celery.tasks import is_celery_task
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models.periodic import PERIODIC
 
 APP = "django_celery_beat"

@@ -21,17 +21,18 @@ from tasks_app.batches.counters import Counts
 from tasks_app.celery import database
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
-from tasks_app.celery.calling.holding import Successors, context_in, holding
+from tasks_app.celery.calling.collecting import SuccessorCollector, collecting_calls, context_in
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.celery.serialized import Serialized, from_text
 from tasks_app.core import codec, encryption, registry
-from tasks_app.engine import bulk, db, db_errors, owners, shrinking
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import bulk, chunked, db, db_errors
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.settling import owners
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import Chord, ChordPart, TaskRun, Worker
 from tasks_app.observability import tracing
 
@@ -89,7 +90,7 @@ def encrypt_body(group_id: str) -> None:
             chord.update(body=encryption.encrypt(body))
 
     if group_id not in _unstored:
-        database.as_caller(store)
+        database.in_callers_transaction(store)
 
 
 def _serializer_of(app: Any, body: Any) -> str:
@@ -108,11 +109,11 @@ def set_size(group_id: str, size: int) -> None:
             counters.arm(_key(group_id))
 
     if group_id not in _unstored:
-        database.as_caller(store)
+        database.in_callers_transaction(store)
 
 
 def add_member(group_id: str) -> None:
-    database.as_caller(lambda: counters.add(_key(group_id), Counts(members=1)))
+    database.in_callers_transaction(lambda: counters.add(_key(group_id), Counts(members=1)))
 
 
 def record(reports: Mapping[str, Report]) -> None:
@@ -178,7 +179,7 @@ def _finish(group_id: str) -> None:
     """Send a chord's body with the results of its members, or fail it with the first of their errors."""
     unrepaired = Chord.objects.filter(group_id=group_id, repaired_at=None)
     members = ChordPart.objects.filter(group_id=group_id).values_list("member_id", flat=True)
-    chord, last = database.apart(lambda: (unrepaired.first(), members.last()))
+    chord, last = database.outside_task_transaction(lambda: (unrepaired.first(), members.last()))
     if chord is None:
         return
     with concluding(chord, last or group_id) as (body, family, recorder):
@@ -203,12 +204,12 @@ def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, 
     """
     app = project_app
     body = app.signature(Serialized(chord.body, chord.content_type, chord.content_encoding).load(app))
-    run = database.apart(TaskRun.objects.filter(external_id=last_member).last)
+    run = database.outside_task_transaction(TaskRun.objects.filter(external_id=last_member).last)
     message = Message.of_row(run) if run else None
     if message:
         message.decode_if_possible(app)
     family = {"parent_id": last_member, "root_id": message.headers["root_id"] if message else last_member}
-    with holding(successors := Successors(message)):
+    with collecting_calls(successors := SuccessorCollector(message)):
         yield body, family, successors.recorder
     calls = successors.release()
 
@@ -219,7 +220,7 @@ def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, 
                 forget_members([chord.group_id])
                 enqueue_all(calls)
 
-    database.apart(finish)
+    database.outside_task_transaction(finish)
 
 
 def _results(chord: Chord) -> list[Any]:
@@ -232,7 +233,9 @@ def _results(chord: Chord) -> list[Any]:
         F("position").asc(nulls_last=True), "id"
     )
     results = []
-    for member_id, state, meta in database.apart(lambda: [*parts.values_list("member_id", "state", "meta")]):
+    for member_id, state, meta in database.outside_task_transaction(
+        lambda: [*parts.values_list("member_id", "state", "meta")]
+    ):
         result = backend.decode(from_text(meta))["result"]
         if state in states.PROPAGATE_STATES:
             error = backend.exception_to_python(result)
@@ -256,7 +259,7 @@ def _forget(group_id: str) -> None:
 
 
 def forget_members(group_ids: Sequence[str]) -> None:
-    shrinking.delete(ChordPart.objects.filter(group_id__in=group_ids))
+    chunked.delete(ChordPart.objects.filter(group_id__in=group_ids))
     counters.forget([*map(_key, group_ids)])
 
 

@@ -52,4 +52,4 @@ def _stored_headers(task_id: str) -> codec.Object | None:
     if (attempt := attempts.current.get()) and attempt.id == task_id:
         return attempt.claimed.headers
     runs = TaskRun.objects.filter(external_id=task_id).values_list("headers", flat=True)
-    return database.apart(runs.last)
+    return database.outside_task_transaction(runs.last)

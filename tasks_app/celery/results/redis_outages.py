@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from tasks_app.celery import database
-from tasks_app.engine.loading import is_loading
+from tasks_app.engine.database.connection import project_is_loading
 from tasks_app.exceptions import Retry
 
 PATIENCE_SECONDS = 0.25
@@ -29,7 +29,9 @@ class Probe:
         if time.monotonic() < self._down_until:
             return False
         if self._client is None:
-            if not database.in_worker and is_loading():  # A socket that is opened now may be inherited.
+            if (
+                not database.in_worker and project_is_loading()
+            ):  # A socket that is opened now may be inherited.
                 return False
             quickly = {"socket_timeout": PATIENCE_SECONDS, "socket_connect_timeout": PATIENCE_SECONDS}
             pool = self._backend.ConnectionPool(

@@ -18,18 +18,20 @@ from msgspec.structs import replace
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery.attempts import TELL_CELERY, Report, worker_request
-from tasks_app.celery.calling.holding import Successors, context_in, holding
+from tasks_app.celery.calling.collecting import SuccessorCollector, collecting_calls, context_in
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.results import redis_outages
 from tasks_app.celery.routes import app, served_queue
 from tasks_app.celery.serialized import from_text
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry
-from tasks_app.engine import control, history, outcomes, owners
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import control
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.settling import history, owners
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import TaskFailed
 from tasks_app.models import RunStatus, TaskRun, Worker
 from tasks_app.models.runs import SUCCEEDED
@@ -134,7 +136,7 @@ def _tell(run: TaskRun) -> list[NewTask]:
         _send_result(msgspec.json.decode(run.external_result or "", type=Report), message)
         return []
     redis_outages.send_sizes(app.backend, message.headers.get(redis_outages.CHORD_SIZES))
-    with holding(successors := Successors(message)):
+    with collecting_calls(successors := SuccessorCollector(message)):
         successors.recorder.is_sending_errbacks = run.status != RunStatus.SUCCEEDED
         _announce(run, message)
     return successors.release()

@@ -15,10 +15,13 @@ from tasks_app.celery.messages import Message
 from tasks_app.celery.routes import app, belfry_queue
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, registry
-from tasks_app.engine import claimed, db, future, hooks, outcomes
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate import overrides
 from tasks_app.engine.queues import with_ready_tasks
-from tasks_app.engine.settle import settle_surely
+from tasks_app.engine.settling.settle import settle_with_retries
+from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.models import Worker, WorkerTask
 from tasks_app.models.tasks import ENCRYPTED, READY
 
@@ -34,7 +37,7 @@ HOLDER = "forwarding"
 logger = logging.getLogger("belfry")
 
 
-@hooks.every(LOOK_SECONDS)
+@duties.every(LOOK_SECONDS)
 def forward_to_other_workers() -> None:
     if not (stranded := [queue for queue in _unclaimed_queues() if _calls(queue)]):
         return
@@ -116,15 +119,15 @@ def _forward_all(queues: Collection[str]) -> None:
 
 def _forward_one(task_id: int, producer: Any) -> None:
     """Its lock is committed first, so that a crash here is that of any worker: it repeats nothing unsafe."""
-    token = claimed.new_token()
-    for task in claimed.lock([task_id], token, key=0, worker=HOLDER):
+    token = task_locks.new_token()
+    for task in task_locks.lock([task_id], token, key=0, worker=HOLDER):
         try:
             message = Message.of(task, registry.lookup(task.type), codec.decode(task.data))
             message_id = publish(message, producer)
         except Exception:
-            db.persistently(partial(claimed.unlock, [task_id], token))
+            db.retry_through_outages(partial(task_locks.unlock, [task_id], token))
             raise
-        settle_surely([outcomes.forwarded(task, message_id)])
+        settle_with_retries([outcomes.forwarded(task, message_id)])
 
 
 def publish(message: Message, producer: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from tasks_app.celery import attempts, database
 from tasks_app.celery.running import coroutines
 from tasks_app.core import celery_internals
-from tasks_app.engine.claimed import ClaimedTask
+from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import InvalidInput
 
 # The keys of `meta` that Celery's guide and the libraries for progress bars use.
@@ -29,7 +29,9 @@ def update_state(
         _note(attempt.claimed, state, meta if isinstance(meta, Mapping) else {"message": meta})
     store = partial(update, task, task_id, state, meta, **options)
     if celery_internals.borrowed_stack_key.get() and coroutines.is_on_event_loop():
-        return database.as_caller(store)  # A backend that uses the ORM would refuse to work here.
+        return database.in_callers_transaction(
+            store
+        )  # A backend that uses the ORM would refuse to work here.
     return store()
 
 

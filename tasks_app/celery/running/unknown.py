@@ -16,8 +16,8 @@ from tasks_app.celery import database
 from tasks_app.celery.routes import served_queue
 from tasks_app.core import codec
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import Fail
 from tasks_app.models import Worker
 
@@ -54,6 +54,6 @@ def _report(name: str, message: Any, **_: Any) -> None:
         enqueue_all([NewTask(_fail.type, data, options, has_met_middleware=True)])
 
     try:
-        database.apart(store)
+        database.outside_task_transaction(store)
     except Error as error:
         logger.error("Cannot report the discarded call of %r: %s", name, error)

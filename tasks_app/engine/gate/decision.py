@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import TASKS
-from tasks_app.engine.gate import declarations, fairness, rates, uniqueness
-from tasks_app.engine.gate.rates import Buckets, Permit
-from tasks_app.engine.gate.rules import LOCKS_PER_GROUP, Due, Entry, Kind, Rule, Rulebook
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import TASKS
+from tasks_app.engine.gate import fairness, rates, renewal, uniqueness
+from tasks_app.engine.gate.rates import Buckets
+from tasks_app.engine.gate.rules import LOCKS_PER_GROUP, DueTask, Entry, Kind, Rule, Rulebook
 from tasks_app.engine.gate.unused_turns import UnusedTurns
 from tasks_app.engine.gate.usage import Usage
+from tasks_app.engine.tasks.permits import Permit
 
-MOST_LOCKS = 128
+MAX_LOCKS = 128
 
 
 class Capacity(Protocol):
@@ -63,11 +64,11 @@ class Decision:
                 elif capacity.is_full:
                     break
             return
-        entries = _with_present_limits([rulebook.entry(Due(*row)) for row in rows], rulebook)
+        entries = _with_present_limits([rulebook.entry(DueTask(*row)) for row in rows], rulebook)
         locks = dict.fromkeys(_lock(rule, key) for entry in entries for rule, key in entry.bound)
         needs_usage = locks or any(entry.terms.options.expires for entry in entries)
         # The first task that needs locks gets all of them, or it could never start.
-        most = max(MOST_LOCKS, *(len(entry.bound) for entry in entries))
+        most = max(MAX_LOCKS, *(len(entry.bound) for entry in entries))
         self._usage = Usage.of(entries, [*locks][:most], self._queue) if needs_usage else Usage()
         for entry in entries:
             if not self._decide(entry, capacity) and capacity.is_full:
@@ -180,7 +181,7 @@ def _with_present_limits(entries: list[Entry], rulebook: Rulebook) -> list[Entry
     outdated = [(task, terms.options, terms.renewed) for task, terms, _ in entries if terms.renewed]
     if not outdated:
         return entries
-    declarations.renew(outdated)
+    renewal.renew(outdated)
     return [rulebook.entry(entry.task) for entry in entries]
 
 

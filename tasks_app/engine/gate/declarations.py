@@ -4,29 +4,23 @@ During a deploy, workers disagree about them. So each offers its own to the data
 the worker that started last. That worker renews them, and once it is gone, the next youngest takes over.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from tasks_app import conf
-from tasks_app.core import codec, encryption, registry
-from tasks_app.core.limits import Limit, key_value
+from tasks_app.core import registry
+from tasks_app.core.limits import Limit
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import bulk, db, hooks
-from tasks_app.engine.dialects import TASKS
-from tasks_app.engine.gate import keys
-from tasks_app.models import WorkerTask
+from tasks_app.engine import duties
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.tasks import keys
 from tasks_app.models.gate import DeclaredLimits
-
-if TYPE_CHECKING:
-    from tasks_app.engine.gate.rules import Due
 
 DECLARATIONS = DeclaredLimits._meta.db_table
 RENEW_SECONDS = 10
-PAYLOADS_AT_A_TIME = 100
 
 
 class Declaration(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -62,7 +56,7 @@ def _of_this_code(task_type: str) -> Declaration | None:
     return None
 
 
-@hooks.every(RENEW_SECONDS)
+@duties.every(RENEW_SECONDS)
 def publish() -> None:
     recorded = {task_type for (task_type,) in db.query(f"SELECT type FROM {DECLARATIONS}")}
     started = _start_of_this_worker()
@@ -102,7 +96,7 @@ def renewed(task_type: str, stored: TaskOptions, declared: Declaration | None) -
     options = msgspec.structs.replace(stored, **{name: getattr(declared, name) for name in stored.inherited})
     if options == stored:
         return None
-    if _needs_arguments(task_type, stored, options):
+    if needs_arguments(task_type, stored, options):
         try:
             registry.require(task_type).check_keys(options)
         except Exception:  # The key is a function of newer code, so it is left to a worker that has that.
@@ -110,46 +104,6 @@ def renewed(task_type: str, stored: TaskOptions, declared: Declaration | None) -
     return options
 
 
-def renew(tasks: Sequence[tuple["Due", TaskOptions, TaskOptions]]) -> None:
-    """Change tasks, whose rows the caller has locked, from their stored options to the `renewed` ones."""
-    rows = []
-    for start in range(0, len(tasks), PAYLOADS_AT_A_TIME):
-        some = tasks[start : start + PAYLOADS_AT_A_TIME]
-        ids = [task.id for task, stored, options in some if _needs_arguments(task.type, stored, options)]
-        reading_data = f"SELECT id, data FROM {TASKS} WHERE id {db.among(ids)}"
-        payloads: dict[int, str] = dict(db.query(reading_data)) if ids else {}
-        for task, stored, options in some:
-            try:
-                task.keys = _renewed_keys(task.type, task.keys, stored, options, payloads.get(task.id))
-            except Exception:  # Its arguments do not make the new key. Its old limits are better than none.
-                options = msgspec.structs.replace(stored, inherited=())
-            task.options = options.to_json()
-            rows.append(
-                {
-                    "id": task.id,
-                    "options": task.options,
-                    "keys": task.keys,
-                    "max_running": options.running_limit,
-                }
-            )
-    bulk.update_rows(WorkerTask, rows)
-
-
-def _needs_arguments(task_type: str, stored: TaskOptions, options: TaskOptions) -> bool:
+def needs_arguments(task_type: str, stored: TaskOptions, options: TaskOptions) -> bool:
     earlier = keys.named(task_type, stored)
     return any(key and (name, key) not in earlier for name, key in keys.named(task_type, options))
-
-
-def _renewed_keys(
-    task_type: str, stored_keys: str | None, stored: TaskOptions, options: TaskOptions, data: str | None
-) -> str | None:
-    numbers = keys.decode(stored_keys or "[]")
-    earlier = dict(zip(keys.named(task_type, stored), numbers, strict=False))
-    data = encryption.decrypt(data) if options.encrypt else data
-    arguments = registry.require(task_type).key_arguments(codec.decode(data)) if data else {}
-    of_limits = [
-        earlier.get((name, key)) or db.digest(name, key_value(key, arguments) if key else None)
-        for name, key in keys.named(task_type, options)
-    ]
-    numbers[: len(stored.limits)] = of_limits  # Those of `ordered` and `unique` follow, and stay.
-    return keys.encode(numbers) if numbers else None

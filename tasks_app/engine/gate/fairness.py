@@ -6,9 +6,9 @@ move the clock, so enqueueing locks nothing. Tasks that have been parked do not 
 
 from collections.abc import Iterable
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import CLOCKS, TASKS
-from tasks_app.engine.gate.rules import Due
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import CLOCKS, TASKS
+from tasks_app.engine.gate.rules import DueTask
 
 
 def lane(queue: str, priority: int) -> int:
@@ -45,7 +45,7 @@ class Clocks:
     def __init__(self) -> None:
         self._started: dict[tuple[str, int], list[int]] = {}
 
-    def add(self, queue: str, task: Due) -> None:
+    def add(self, queue: str, task: DueTask) -> None:
         self._started.setdefault((queue, task.priority), []).append(task.virtual_time)
 
     def statements(self) -> db.Statements:

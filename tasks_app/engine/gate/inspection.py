@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 from tasks_app.core import registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db
-from tasks_app.engine.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
-from tasks_app.engine.gate import keys, waking
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
+from tasks_app.engine.gate import waking
 from tasks_app.engine.gate.overrides import CurrentRules
-from tasks_app.engine.gate.rules import Due, Kind, Rule, Rulebook
+from tasks_app.engine.gate.rules import DueTask, Kind, Rule, Rulebook
 from tasks_app.engine.gate.usage import Usage
+from tasks_app.engine.tasks import keys
 
-MOST_KEYS = 1000
-MOST_RUNNING = 2000
-MOST_BUCKETS = 20_000
+MAX_KEYS = 1000
+MAX_RUNNING_READ = 2000
+MAX_BUCKETS = 20_000
 BUSIEST_KEYS = 5  # Of each rate.
 
 
@@ -27,7 +28,7 @@ class Hold(NamedTuple):
 
 class KeyUse(NamedTuple):
     key: int
-    task: Due  # One that has this key. Its id is 0 if none is known.
+    task: DueTask  # One that has this key. Its id is 0 if none is known.
     taken: int
     is_full: bool
     holds_tasks: bool
@@ -41,8 +42,8 @@ class Use(NamedTuple):
 
 def hold_on(task_id: int) -> Hold | None:
     rules = CurrentRules()
-    rows = rules.read_with((f"SELECT {Due.columns()} FROM {TASKS} WHERE id = {task_id:d}",))
-    for entry in (rules.book.entry(Due(*row)) for row in rows):
+    rows = rules.read_with((f"SELECT {DueTask.columns()} FROM {TASKS} WHERE id = {task_id:d}",))
+    for entry in (rules.book.entry(DueTask(*row)) for row in rows):
         for rule, key in entry.bound:
             if rule.kind is Kind.UNIQUE:
                 for (leader,) in db.query(f"SELECT leader_id FROM {ABSORBED} WHERE task_id = {task_id:d}"):
@@ -58,9 +59,9 @@ def hold_on(task_id: int) -> Hold | None:
 def uses() -> list[Use]:
     """Return the limits that types declare, that running or held tasks have, or that count past starts."""
     rules = CurrentRules()
-    running = f"SELECT {Due.columns()} FROM {TASKS} WHERE lock_token IS NOT NULL LIMIT {MOST_RUNNING}"
-    tasks = [Due(*row) for row in rules.read_with(db.dialect().in_index_order(running))]
-    parked = waking.parked_keys(None, MOST_KEYS)
+    running = f"SELECT {DueTask.columns()} FROM {TASKS} WHERE lock_token IS NOT NULL LIMIT {MAX_RUNNING_READ}"
+    tasks = [DueTask(*row) for row in rules.read_with(db.dialect().in_index_order(running))]
+    parked = waking.parked_keys(None, MAX_KEYS)
     tasks += [entry.task for _, entry in waking.first_parked(parked)] if parked else []
     known = filter(None, map(registry.lookup, registry.names()))
     examples = [_example(each.name, each.options) for each in known]
@@ -87,23 +88,25 @@ def _busiest_first(use: KeyUse) -> tuple[int, bool]:
     return -use.taken, not use.holds_tasks
 
 
-def _example(task_type: str, options: TaskOptions, task_id: int = 0, by_rate: Mapping[int, int] = {}) -> Due:
+def _example(
+    task_type: str, options: TaskOptions, task_id: int = 0, by_rate: Mapping[int, int] = {}
+) -> DueTask:
     """A call that has the keys `by_rate`, and otherwise finds the use of the limits that have no key."""
     names = [limit.name(task_type) for limit in options.limits]
     stored = keys.encode([by_rate.get(db.digest(name)) or db.digest(name, None) for name in names])
-    return Due(task_id, task_type, options.to_json(), False, 0, None, stored, None, 0, 0, None)
+    return DueTask(task_id, task_type, options.to_json(), False, 0, None, stored, None, 0, 0, None)
 
 
-def _counted_by_rates(examples: list[Due]) -> Iterator[Due]:
+def _counted_by_rates(examples: list[DueTask]) -> Iterator[DueTask]:
     """A call for each of every rate's busiest keys. A start still counts when its task is long over."""
     latest = f"""SELECT * FROM {BUCKETS} WHERE until > {db.dialect().now_in_microseconds}
-                 ORDER BY until DESC LIMIT {MOST_BUCKETS}"""
+                 ORDER BY until DESC LIMIT {MAX_BUCKETS}"""
     ranked = f"""SELECT max(rate) AS rate, limit_key, max(task_id) AS task_id,
                         row_number() OVER (PARTITION BY max(rate) ORDER BY sum(starts) DESC) AS place
                  FROM ({latest}) AS latest GROUP BY limit_key"""
     busiest = db.probe(f"""SELECT rate, limit_key, task_id FROM ({ranked}) AS ranked
                            WHERE rate IS NOT NULL AND place <= {BUSIEST_KEYS}
-                           ORDER BY place LIMIT {MOST_KEYS}""")
+                           ORDER BY place LIMIT {MAX_KEYS}""")
     if not busiest:
         return
     ids = db.among([task_id for _, _, task_id in busiest])

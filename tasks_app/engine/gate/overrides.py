@@ -2,8 +2,8 @@
 
 import time
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import OVERRIDES
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import OVERRIDES
 from tasks_app.engine.gate import declarations
 from tasks_app.engine.gate.rules import Rulebook, pace_name, pause_name
 from tasks_app.models import LimitOverride
@@ -24,7 +24,7 @@ class CurrentRules:
             return db.script(statements, **parameters)
         rules = f"""SELECT name, size, NULL FROM {OVERRIDES}
                     UNION ALL SELECT type, NULL, limits FROM ({declarations.reading()}) AS declared"""
-        rows = db.script((*statements, db.Recurring(rules)), **parameters)
+        rows = db.script((*statements, db.Preparable(rules)), **parameters)
         sizes, published = {}, {}
         while rows and len(rows[-1]) == 3:
             name, size, limits = rows.pop()

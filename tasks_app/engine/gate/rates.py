@@ -1,52 +1,18 @@
 """Counting starts. A claim comes before the start, so it counts the latest moment that it allows for one."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable
 
-import msgspec
-
-from tasks_app.engine import db
-from tasks_app.engine.dialects import BUCKETS
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import BUCKETS
+from tasks_app.engine.tasks.permits import Permit, StartMargin
 
 MICROSECONDS = 1_000_000
 BUCKETS_PER_WINDOW = 200
 # A paced task is claimed up to this long before its start, which is more than it takes to wake and claim it.
 PACE_LEAD_SECONDS = 0.05
 _COLUMNS = "limit_key, until, starts, rate, task_id"
-
-
-class _Margin:
-    """More time for a process whose tasks start late, as after slow commits. Or none of them ever would."""
-
-    seconds = 0.0
-
-
-class Permit(msgspec.Struct):
-    """When a task under a rate or a pace may start, in seconds since the epoch by the database's clock."""
-
-    earliest: float
-    latest: float
-    clock_offset: float  # Added to time.monotonic(), this gives that clock, and never less.
-    counted: list[tuple[int, int, float]]  # Each bucket's key and end, and its window if it is a rate's.
-    started: float | None = None
-    missed: bool = False
-
-    @property
-    def delay(self) -> float:
-        return max(self.earliest - time.monotonic() - self.clock_offset, 0)
-
-    def wait(self) -> bool:
-        """Call this just before the task's body. Return whether it may still start."""
-        if delay := self.delay:
-            time.sleep(delay)
-        self.started = time.monotonic() + self.clock_offset
-        self.missed = self.started > self.latest
-        _Margin.seconds = (
-            max(_Margin.seconds, self.latest - self.earliest) if self.missed else _Margin.seconds * 0.98
-        )
-        return not self.missed
 
 
 class Buckets(Counter[tuple[int, int]]):
@@ -98,10 +64,10 @@ def bucket_end(start: float, window: float) -> int:
 
 def time_to_start(window: float, round_trip: float) -> float:
     """How long a claimed task has. Its start counts as that late, so this is a small part of the window."""
-    return min(max(window * 0.08, 0.02), 1) + 3 * round_trip + _Margin.seconds
+    return min(max(window * 0.08, 0.02), 1) + 3 * round_trip + StartMargin.seconds
 
 
-def bring_nearer(seconds: float) -> None:
+def advance_clock(seconds: float) -> None:
     """For tests, as if that much time had passed."""
     buckets = Buckets()
     for key, until, starts, rate, task_id in db.query(f"DELETE FROM {BUCKETS} RETURNING {_COLUMNS}"):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db
-from tasks_app.engine.gate import declarations, keys
+from tasks_app.engine.database import db
+from tasks_app.engine.gate import declarations
+from tasks_app.engine.tasks import keys
 
 # PostgreSQL keeps all locks in one small table, so the keys of a type or a scope share this many.
 LOCKS_PER_GROUP = 32
@@ -34,7 +35,7 @@ class Rule(NamedTuple):
     is_shared: bool = False  # Whether tasks of other types may count against it.
 
 
-class Due(msgspec.Struct, gc=False):
+class DueTask(msgspec.Struct, gc=False):
     """A row of the worker table, as the gate reads it."""
 
     id: int
@@ -70,7 +71,7 @@ class Terms(NamedTuple):
 
 
 class Entry(NamedTuple):
-    task: Due
+    task: DueTask
     terms: Terms
     bound: list[tuple[Rule, int]]  # Its rules, each with its key.
 
@@ -82,7 +83,7 @@ class Rulebook(dict[tuple[str, str], Terms]):
         self.overrides = overrides
         self.published = published  # The stored `declarations`, by type.
 
-    def entry(self, task: Due) -> Entry:
+    def entry(self, task: DueTask) -> Entry:
         terms = self[task.type, task.options]
         bound = list(zip(terms.stored, keys.decode(task.keys), strict=False)) if task.keys else []
         if terms.max_running:

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from tasks_app.core import codec
 from tasks_app.core.masking import PARAMS_HEADER
-from tasks_app.engine import bulk, db
-from tasks_app.engine.claimed import SLOT_HEADER, ClaimedTask
-from tasks_app.engine.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN, as_json
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import ABSORBED, IS_PARKED, RUNS, TASKS, WOKEN, as_json
 from tasks_app.engine.gate.rules import Entry
-from tasks_app.engine.gate.usage import Twins, Usage, last_run_of_leader
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.gate.usage import Duplicates, Usage, last_run_of_leader
+from tasks_app.engine.tasks.claimed import SLOT_HEADER, ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkerTask
 
 # These tie a task to its own job run, or to its own result and canvas.
 _OWN_HEADERS = (SLOT_HEADER, PARAMS_HEADER, "celery")
-MOST_ABSORBED = 5000  # By one statement.
-MOST_WOKEN = 2000  # For one key. Their ends wake more.
+MAX_ABSORBED = 5000  # By one statement.
+MAX_WOKEN = 2000  # For one key. Their ends wake more.
 
 
 class _Line(NamedTuple):
@@ -53,7 +53,7 @@ class Absorbing:
             self._with_new_keys[task.id] = twins.newest
         return task.id in self._with_new_keys
 
-    def add(self, leader: int, key: int, twins: Twins) -> None:
+    def add(self, leader: int, key: int, twins: Duplicates) -> None:
         self._leaders.append(leader)
         if twins.newest and {twins.oldest, twins.newest} != {leader}:
             self._lines.append(_Line(leader, key, (twins.oldest or 1) - 1, twins.newest))
@@ -65,8 +65,8 @@ class Absorbing:
 
         It all happens in the claim's transaction, so the body starts only after the last piece.
         """
-        while sum(line.last - line.after for line in self._lines) > MOST_ABSORBED:
-            share = max(MOST_ABSORBED // len(self._lines), 1)
+        while sum(line.last - line.after for line in self._lines) > MAX_ABSORBED:
+            share = max(MAX_ABSORBED // len(self._lines), 1)
             # Compared as a row, so that the planner cannot walk the primary key instead.
             end = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND (is_retry, id) > (false, after_id)
                       AND is_retry <= false ORDER BY is_retry, id LIMIT 1 OFFSET {share - 1}"""
@@ -173,7 +173,7 @@ def record_leaders(endings: Sequence[Outcome]) -> None:
 def after_ending(ids: Collection[int]) -> db.Statements:
     """Wake calls that these tasks had absorbed, and forget that they were absorbed themselves."""
     sql = db.dialect()
-    some = f"SELECT task_id FROM {ABSORBED} WHERE leader_id {db.among(ids)} LIMIT {MOST_WOKEN}"
+    some = f"SELECT task_id FROM {ABSORBED} WHERE leader_id {db.among(ids)} LIMIT {MAX_WOKEN}"
     absorbed = sql.among_results(some)
     parked = f"SELECT id FROM {TASKS} WHERE id {absorbed} AND {IS_PARKED} {sql.skip_locked}"
     return (

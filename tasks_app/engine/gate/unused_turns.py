@@ -12,11 +12,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import TASKS
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import TASKS
 from tasks_app.engine.gate import parking_ahead
 from tasks_app.engine.gate.parking_ahead import Stuck
-from tasks_app.engine.gate.rules import Due, Rulebook
+from tasks_app.engine.gate.rules import DueTask, Rulebook
 
 MOVED_IN_A_LINE, MOVED_IN_ALL = 256, 5000  # By one claim.
 # So many tasks of a line that seems unable to start are tried in each round. More would delay the other keys.
@@ -41,15 +41,15 @@ class UnusedTurns:
     """Follows the fair tasks of one claim."""
 
     def __init__(self) -> None:
-        self._left: defaultdict[Line, list[Due]] = defaultdict(list)
+        self._left: defaultdict[Line, list[DueTask]] = defaultdict(list)
         self._started: set[Line] = set()
-        self._joining: defaultdict[Line, list[Due]] = defaultdict(list)
+        self._joining: defaultdict[Line, list[DueTask]] = defaultdict(list)
         self._last_stuck: dict[int, Stuck] = {}  # By fair key, if its latest task that was never parked is.
         self._cleared: set[Line] = set()  # Those of which tasks have been parked ahead.
 
     def note(
         self,
-        task: Due,
+        task: DueTask,
         *,
         has_started: bool = False,
         parked_on: int | None = None,

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from tasks_app.engine import db, dead_rows
-from tasks_app.engine.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
-from tasks_app.engine.gate import keys
+from tasks_app.engine.database import db, dead_rows
+from tasks_app.engine.database.dialects import ABSORBED, BUCKETS, FUTURE, RUNS, TASKS
 from tasks_app.engine.gate.rates import MICROSECONDS, PACE_LEAD_SECONDS
 from tasks_app.engine.gate.rules import Entry, Kind, Rule
+from tasks_app.engine.tasks import keys
 
-MOST_UNMOVED = 1000  # Of one `ordered` key's calls that are due and still in the future table.
+MAX_UNMOVED = 1000  # Of one `ordered` key's calls that are due and still in the future table.
 
 
-class Twins(NamedTuple):
+class Duplicates(NamedTuple):
     """The calls of one `unique` key. Those that have not started are described by the newest."""
 
     retrying: int | None
@@ -38,7 +38,7 @@ class Usage:
         self.first_end: dict[int, float] = {}
         self.last_end: dict[int, float] = {}
         self.next_in_order: dict[int, int] = {}
-        self.twins: dict[int, Twins] = {}
+        self.twins: dict[int, Duplicates] = {}
         self.ended_by: dict[int, int] = {}  # For an absorbed call, the run that has ended it.
         self.with_parked: set[int] = set()
 
@@ -79,7 +79,7 @@ class Usage:
             statements.append(_parked(of_newcomers))
         usage, asked = cls(), time.monotonic()
         # For a busy key they are the same each time. A queue's claim has told the planner to use indexes.
-        recurring = tuple(map(db.Recurring, (f"SELECT 'now', {sql.seconds(sql.now)}", *statements)))
+        recurring = tuple(map(db.Preparable, (f"SELECT 'now', {sql.seconds(sql.now)}", *statements)))
         rows = db.probe(*(recurring if queue else sql.by_index(*recurring)), queue=queue, **parameters)
         usage._read(rows)
         usage.clock_offset, usage.round_trip = usage.now - asked, time.monotonic() - asked
@@ -111,7 +111,7 @@ class Usage:
                 case "lock", lock:
                     self.locks.add(lock)
                 case "twins", key, *twins:
-                    self.twins[key] = Twins(*twins)
+                    self.twins[key] = Duplicates(*twins)
                 case "ended", task_id, run_id:
                     self.ended_by[task_id] = run_id
                 case "now", now:
@@ -183,9 +183,9 @@ def next_in_order() -> str:
     """
     unmoved = f"""SELECT id FROM {FUTURE}
                   WHERE order_key = k AND (is_retry, execution_time) <= (false, {db.dialect().now})
-                  ORDER BY is_retry, execution_time LIMIT {MOST_UNMOVED}"""
+                  ORDER BY is_retry, execution_time LIMIT {MAX_UNMOVED}"""
     firsts = f"""SELECT {_unstarted("order_key")} AS id UNION ALL
-                 SELECT CASE WHEN count(*) < {MOST_UNMOVED} THEN min(id) ELSE 0 END
+                 SELECT CASE WHEN count(*) < {MAX_UNMOVED} THEN min(id) ELSE 0 END
                  FROM ({unmoved}) AS unmoved"""
     return f"coalesce({_retrying('order_key')}, (SELECT min(id) FROM ({firsts}) AS firsts), 0)"
 

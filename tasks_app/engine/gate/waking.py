@@ -12,16 +12,18 @@ from functools import partial
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 
-from tasks_app.engine import db, db_errors, dead_rows, wakeups
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.connection import is_own
-from tasks_app.engine.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN, PostgreSQL
-from tasks_app.engine.gate import keys, overrides, rates, uniqueness
+from tasks_app.engine.database import db, db_errors, dead_rows
+from tasks_app.engine.database.connection import is_engine_connection
+from tasks_app.engine.database.dialects import BUCKETS, IS_PARKED, READY_ORDER, TASKS, WOKEN, PostgreSQL
+from tasks_app.engine.gate import overrides, rates, uniqueness
 from tasks_app.engine.gate.rates import Buckets
-from tasks_app.engine.gate.rules import Due, Entry, Kind
-from tasks_app.engine.gate.uniqueness import MOST_WOKEN
+from tasks_app.engine.gate.rules import DueTask, Entry, Kind
+from tasks_app.engine.gate.uniqueness import MAX_WOKEN
 from tasks_app.engine.gate.usage import Usage, next_in_order
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.rings import wakeups
+from tasks_app.engine.tasks import keys
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 
 SWEPT_KEYS, EXPIRED_BUCKETS = 200, 5000  # At a time.
 SWEEP_SECONDS = 1.0
@@ -32,12 +34,12 @@ logger = logging.getLogger("belfry")
 
 def after_commit(action: Callable[[], object]) -> None:
     if db.in_transaction():
-        transaction.on_commit(partial(if_possible, action))
+        transaction.on_commit(partial(unless_unavailable, action))
     else:
-        if_possible(action)
+        unless_unavailable(action)
 
 
-def if_possible(action: Callable[[], object]) -> None:
+def unless_unavailable(action: Callable[[], object]) -> None:
     """What has been committed stands even if this fails, and a later claim or sweep does it then."""
     try:
         action()
@@ -107,11 +109,11 @@ def wake(left: Mapping[int, int]) -> bool:
             if not usage.places[key]:
                 order_keys.add(key)
             continue
-        room = usage.room(entry, rule, key) if rule else MOST_WOKEN  # Its rule has been lifted.
+        room = usage.room(entry, rule, key) if rule else MAX_WOKEN  # Its rule has been lifted.
         if room > 0 or entry.task.id in usage.ended_by:
             # Quick tasks share a place, so a claim can use more than there is room for.
             count = room if rule and rule.kind in (Kind.RATE, Kind.PACE) else max(room, 2 * left[key], 1)
-            by_count[queue, min(count, MOST_WOKEN)].append((key,))
+            by_count[queue, min(count, MAX_WOKEN)].append((key,))
         elif rule and rule.kind is not Kind.RATE and (moment := usage.opens_at(entry, rule, key)):
             timers.set_timer(key, moment)
     sql, parameters, chosen = db.dialect(), {}, _next_in_order(order_keys)
@@ -141,7 +143,7 @@ def _unpark(chosen: Sequence[str], then: db.Statements = (), **parameters: objec
         f"UPDATE {TASKS} SET parked = false WHERE id {sql.among_results(ids)} RETURNING {WOKEN}"
         for ids in chosen
     ]
-    statements = (*(sql.by_index(*map(db.Recurring, waking)) if waking else ()), *then)
+    statements = (*(sql.by_index(*map(db.Preparable, waking)) if waking else ()), *then)
     if statements and isinstance(sql, PostgreSQL) and _commits_by_itself():
         # It need not wait for the disk. If a crash of the database undoes it, the next sweep does it again.
         statements = ("SET LOCAL synchronous_commit = off", *statements)
@@ -150,7 +152,7 @@ def _unpark(chosen: Sequence[str], then: db.Statements = (), **parameters: objec
 
 def _commits_by_itself() -> bool:
     """Whether the next statement is surely a transaction of its own, and no part of a caller's."""
-    return is_own(connections[DEFAULT_DB_ALIAS]) and not db.in_transaction()
+    return is_engine_connection(connections[DEFAULT_DB_ALIAS]) and not db.in_transaction()
 
 
 def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:
@@ -167,9 +169,9 @@ def first_parked(wanted: Sequence[int]) -> list[tuple[str, Entry]]:
         SELECT (SELECT id {parked} AND queue = in_queue ORDER BY {READY_ORDER} LIMIT 1)
         FROM lines WHERE in_queue IS NOT NULL"""
     rules = overrides.CurrentRules()
-    reading = f"SELECT queue, {Due.columns()} FROM {TASKS} WHERE id {sql.among_results(heads)}"
-    rows = rules.read_with(sql.in_index_order(*sql.by_index(db.Recurring(reading))))
-    return [(queue, rules.book.entry(Due(*columns))) for queue, *columns in rows]
+    reading = f"SELECT queue, {DueTask.columns()} FROM {TASKS} WHERE id {sql.among_results(heads)}"
+    rows = rules.read_with(sql.in_index_order(*sql.by_index(db.Preparable(reading))))
+    return [(queue, rules.book.entry(DueTask(*columns))) for queue, *columns in rows]
 
 
 def parked_keys(after: int | None, most: int) -> list[int]:

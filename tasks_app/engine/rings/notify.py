@@ -5,16 +5,13 @@ from collections.abc import Iterable
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app.core.django_internals import force_close
-from tasks_app.engine import drivers, prepared
-from tasks_app.engine.rings import words
+from tasks_app.engine.database import drivers, prepared
 
-LONGEST_PAYLOAD = 7999
+MAX_LINE = 7999  # PostgreSQL's limit on the payload of a NOTIFY.
 
 
-def statements(channel: str, to_send: Iterable[str]) -> list[str]:
-    return [
-        f"NOTIFY {channel}, '{line.replace('%', '%%')}'" for line in words.lines(to_send, LONGEST_PAYLOAD)
-    ]
+def statements(channel: str, lines: Iterable[str]) -> list[str]:
+    return [f"NOTIFY {channel}, '{line.replace('%', '%%')}'" for line in lines]
 
 
 class Session:

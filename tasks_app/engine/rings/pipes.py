@@ -4,16 +4,14 @@ import errno
 import os
 import select
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from tasks_app.engine.rings import words
-
 PIPE_CAPACITY = 65536
+MAX_LINE = select.PIPE_BUF  # Up to this length, writes by several processes are never interleaved.
 
 
 def _database() -> Path:
@@ -38,13 +36,11 @@ def make_folder() -> Path:
     return path
 
 
-def send(channel: str, to_send: Iterable[str]) -> None:
+def send(channel: str, lines: list[str]) -> None:
     try:
         listeners = [path for path in folder().iterdir() if path.stem == channel]
     except FileNotFoundError:
         return
-    # Up to this length, what several processes write to a pipe at once is not mixed up.
-    lines = words.lines(to_send, select.PIPE_BUF)
     for path in listeners:
         try:
             _write(path, lines)

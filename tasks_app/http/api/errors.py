@@ -14,7 +14,7 @@ from ninja import NinjaAPI
 from ninja.errors import AuthenticationError, HttpError, ValidationError
 from pydantic import BaseModel
 
-from tasks_app.engine import db_errors
+from tasks_app.engine.database import db_errors
 from tasks_app.exceptions import InvalidInput, LimitReached, NotFound, WrongState
 from tasks_app.http.callers import Forbidden
 

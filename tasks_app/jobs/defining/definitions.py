@@ -8,9 +8,9 @@ from uuid import UUID, uuid4
 from django.db import IntegrityError, transaction
 from django.db.models import Q, QuerySet
 
-from tasks_app.engine import db
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.loading import leaves_no_session
+from tasks_app.engine.database import db
+from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
 from tasks_app.jobs.defining import fields, references, versions
 from tasks_app.jobs.defining.fields import Audit, Columns
@@ -59,7 +59,7 @@ def define_many(
     return store(definitions, Audit(by, reason, comment))
 
 
-@leaves_no_session
+@fork_safe
 def store(
     definitions: Iterable[Mapping[str, Any]],
     audit: Audit,
@@ -155,7 +155,7 @@ def _upsert_chunk(
     created = versions.create(new, audit)
     versions.revise(changes, audit)
     if written := [*created, *changed]:
-        stored = Job.objects.with_next_run().filter(id__in=db.listed(written))
+        stored = Job.objects.with_next_run().filter(id__in=db.id_list(written))
         by_name |= {(job.tenant_id, job.name): job for job in stored}
     return [by_name[request.key] for request in requests]
 
@@ -178,7 +178,7 @@ def lock(job: JobReference) -> Job:
 def lock_many(ids: Sequence[int]) -> QuerySet[Job]:
     """Like `lock`, for the jobs that are read from this. It leaves out those that have been deleted."""
     db.take_write_lock()
-    return Job.objects.filter(id__in=db.listed(ids)).order_by("id").select_for_update(no_key=True)
+    return Job.objects.filter(id__in=db.id_list(ids)).order_by("id").select_for_update(no_key=True)
 
 
 def find(among: QuerySet[R], job: UUID | str, *named_within: Q) -> R | None:
@@ -311,7 +311,7 @@ def move_many(jobs: Collection[Job], tenant: Tenant | None, **audit: Any) -> dic
     moving = [job for job in locked if job.pk not in refusals]
     for job in moving:
         job.tenant_id = tenant_id
-    Job.objects.filter(id__in=db.listed([job.pk for job in moving])).update(tenant=tenant_id)
+    Job.objects.filter(id__in=db.id_list([job.pk for job in moving])).update(tenant=tenant_id)
     comment = f"Moved to {f'the tenant {tenant}' if tenant else 'the system'}."
     versions.revise([(job, {}) for job in moving], Audit(comment=comment, **audit))
     links.check(moving)

@@ -10,8 +10,9 @@ from typing import Any
 
 from tasks_app.core import codec, typed_json
 from tasks_app.core.masking import MASK, has_masked_secret, masked_value
-from tasks_app.engine import bulk, history
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import bulk
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.settling import history
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.models import JobRun
 from tasks_app.models.job_runs import JobRunQuerySet

@@ -7,8 +7,8 @@ from uuid import UUID
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
-from tasks_app.engine import bulk, db
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.jobs.defining import fields, params
 from tasks_app.jobs.defining.fields import Audit, Columns
 from tasks_app.jobs.following import links
@@ -90,7 +90,7 @@ def end(jobs: Sequence[Job]) -> None:
     bulk.update_rows(Job, [{"id": job.pk, "deleted_at": _after(job.valid_from, now)} for job in jobs])
     db.query(_close_versions(ids, at="deleted_at"))
     bookmarks.of(*ids).delete()
-    runs = JobRun.objects.filter(job__in=db.listed(ids))
+    runs = JobRun.objects.filter(job__in=db.id_list(ids))
     skips.drop(runs, JobRun.SkipReason.DELETED)
     params.forget_secrets(runs.filter(finished_at__isnull=False))
     links.remove(ids)
@@ -101,7 +101,7 @@ def of_runs(runs: Collection[JobRun]) -> dict[int, JobVersion]:
     if not runs:
         return {}
     candidates = JobVersion.objects.filter(
-        job__in=db.listed([run.job_id for run in runs]), version__in={run.version for run in runs}
+        job__in=db.id_list([run.job_id for run in runs]), version__in={run.version for run in runs}
     ).only("job", "version", *fields.NAMES)
     found = {(each.job_id, each.version): each for each in candidates}
     return {run.pk: own for run in runs if (own := found.get((run.job_id, run.version)))}

@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.following import links
 from tasks_app.jobs.scheduling import slots
@@ -96,7 +96,7 @@ def _store(skipped: Sequence[Skipped]) -> None:
     if not skipped:
         return
     earlier = JobRun.objects.filter(
-        job__in=db.listed([each.job.pk for each in skipped]),
+        job__in=db.id_list([each.job.pk for each in skipped]),
         trigger=JobRun.Trigger.FOLLOW_UP,
         last_slot__in={each.slot_before for each in skipped if each.slot_before},
     )

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from tasks_app.core.options import MAX_LABEL_LENGTH
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining import params
 from tasks_app.jobs.following import follow_up_skips, links
@@ -95,7 +95,7 @@ def skip_overlapping(jobs: Collection[Job]) -> None:
         trigger=JobRun.Trigger.FOLLOW_UP, was_resumed=False, backfill_id=None
     )
     waiting = defaultdict(list)
-    for job_id, run_id in runs.filter(job__in=db.listed([job.pk for job in jobs])).values_list("job", "id"):
+    for job_id, run_id in runs.filter(job__in=db.id_list([job.pk for job in jobs])).values_list("job", "id"):
         waiting[job_id].append(run_id)
     surplus = []
     for job in jobs:
@@ -105,4 +105,4 @@ def skip_overlapping(jobs: Collection[Job]) -> None:
         else:
             surplus += line[slots.MAX_CATCH_UP :] if job.missed == Missed.ALL else line[:-1]
     if surplus:
-        skips.drop(JobRun.objects.filter(id__in=db.listed(surplus)), JobRun.SkipReason.OVERLAP)
+        skips.drop(JobRun.objects.filter(id__in=db.id_list(surplus)), JobRun.SkipReason.OVERLAP)

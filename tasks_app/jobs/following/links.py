@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.defining.fields import Columns
 from tasks_app.jobs.scheduling import slots
@@ -132,7 +132,7 @@ def _by_tenant(jobs: Collection[Job]) -> Iterator[tuple[int | None, list[Job]]]:
 
 def _check_chains(tenant_id: int | None, jobs: list[Job]) -> None:
     peers = Job.objects.filter(tenant=tenant_id).values_list("name", flat=True)
-    links = FollowUp.objects.filter(job__in=db.listed([job.pk for job in jobs]))
+    links = FollowUp.objects.filter(job__in=db.id_list([job.pk for job in jobs]))
     existing = set(peers.filter(name__in=links.values("follows")))
     for job in jobs:
         if missing := next((name for name in followed(job.schedule) if name not in existing), None):
@@ -193,7 +193,7 @@ def _waiting_for_all(jobs: Collection[Job]) -> list[Job]:
             )
             SELECT id FROM found WHERE id IN (SELECT job_id FROM {FollowUp._meta.db_table})"""
     )
-    following = Job.objects.filter(id__in=db.listed([pk for (pk,) in rows])).only(
+    following = Job.objects.filter(id__in=db.id_list([pk for (pk,) in rows])).only(
         "name", "tenant", "schedule"
     )
     return [

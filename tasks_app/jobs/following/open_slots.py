@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from django.db.models import Max
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.following import follow_up_skips, follow_ups, links
 from tasks_app.jobs.following.follow_up_skips import Skipped
@@ -68,7 +68,7 @@ class _History:
             self._upstream = links.upstream(follower.tenant_id, [follower])
         self._schedules = self._upstream[follower.name].slots.schedules if self._upstream else set()
         jobs = [follower, *self._leaders, *(each.job for each in self._upstream.values())]
-        own = JobRun.objects.filter(job__in=db.listed([job.pk for job in jobs])).only(*_RUN_FIELDS)
+        own = JobRun.objects.filter(job__in=db.id_list([job.pk for job in jobs])).only(*_RUN_FIELDS)
         self._runs: dict[tuple[int, datetime], list[JobRun]] = defaultdict(list)
         # SQLite compares times as text, and writes its own with fewer digits, so they are found by a range.
         period = min(slots) - timedelta(seconds=1), max(slots) + timedelta(seconds=1)
@@ -138,7 +138,7 @@ def _is_an_ending(run: JobRun) -> bool:
 def review(jobs: Collection[Job]) -> None:
     """Deal with the news of locked jobs: store a waiting run for each slot that is complete."""
     by_id, news = {job.pk: job for job in jobs}, defaultdict(list)
-    rows = OpenSlot.objects.filter(job__in=db.listed([*by_id]), has_news=True).order_by("id")
+    rows = OpenSlot.objects.filter(job__in=db.id_list([*by_id]), has_news=True).order_by("id")
     for row in rows[:SLOTS_AT_ONCE]:
         news[row.job_id].append(row)
     for job_id, own in news.items():
@@ -152,8 +152,8 @@ def _review(job: Job, news: Sequence[OpenSlot]) -> None:
         still_open = [by_slot[slot].pk for slot in _decide(job, by_slot.values())]
     # Only the news that were read: any that have been committed since may tell of an ending not seen here.
     OpenSlot.objects.filter(job=job, slot__in=by_slot, has_news=False).delete()
-    OpenSlot.objects.filter(id__in=db.listed([*{row.pk for row in news} - {*still_open}])).delete()
-    OpenSlot.objects.filter(id__in=db.listed(still_open)).update(has_news=False)
+    OpenSlot.objects.filter(id__in=db.id_list([*{row.pk for row in news} - {*still_open}])).delete()
+    OpenSlot.objects.filter(id__in=db.id_list(still_open)).update(has_news=False)
 
 
 def _decide(job: Job, rows: Collection[OpenSlot]) -> list[datetime]:

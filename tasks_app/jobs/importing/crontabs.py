@@ -20,8 +20,8 @@ from django.utils.text import slugify
 from tasks_app import conf
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import HOST_QUEUE_PREFIX
-from tasks_app.engine import db
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining import definitions, fields
 from tasks_app.jobs.defining.fields import Columns

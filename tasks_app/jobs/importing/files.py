@@ -12,8 +12,8 @@ from django.db import transaction
 
 from tasks_app.core import codec
 from tasks_app.core.masking import MASK, masked
-from tasks_app.engine import db
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions, fields
 from tasks_app.jobs.defining.definitions import JobReference

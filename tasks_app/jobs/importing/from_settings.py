@@ -14,7 +14,7 @@ from tasks_app import conf
 from tasks_app.api.tasks import Task
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions, fields
 from tasks_app.jobs.defining.fields import Columns

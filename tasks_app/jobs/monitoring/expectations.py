@@ -9,7 +9,8 @@ from django.db.models.functions import Coalesce
 from tasks_app import notifications
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine import db, hooks
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
 from tasks_app.jobs.monitoring import reporting
 from tasks_app.models import AlertCounter, Job, JobRun, JobVersion
 from tasks_app.notifications import Notice, Subject
@@ -23,7 +24,7 @@ _REPORTED = AlertCounter.objects.filter(scope=OVERDUE, failing=True)
 _UNREPORTED = JobRun.objects.filter(unreported_slots__isnull=False)
 
 
-@hooks.every(LOOK_SECONDS, if_any=[_EXPECTING, _REPORTED, _UNREPORTED])
+@duties.every(LOOK_SECONDS, if_any=[_EXPECTING, _REPORTED, _UNREPORTED])
 def watch() -> None:
     _watch_successes(db.now())
     _report_missed_slots()
@@ -40,7 +41,7 @@ def _watch_successes(now: datetime) -> None:
 
 def some_jobs(ids: set[int]) -> list[Job]:
     jobs = Job.with_deleted.select_related("tenant")
-    return list(jobs.filter(id__in=db.listed(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
+    return list(jobs.filter(id__in=db.id_list(sorted(ids)[:REPORTS_AT_ONCE]))) if ids else []
 
 
 def _overdue(now: datetime) -> set[int]:
@@ -82,6 +83,6 @@ def _report_missed_slots() -> None:
             if not (stretches := list(free[:REPORTS_AT_ONCE])):
                 return
             reporting.missed(stretches)
-            JobRun.objects.filter(id__in=db.listed([each.pk for each in stretches])).update(
+            JobRun.objects.filter(id__in=db.id_list([each.pk for each in stretches])).update(
                 unreported_slots=None
             )

@@ -14,7 +14,8 @@ from urllib.request import Request, urlopen
 
 from django.db.models import Exists, OuterRef
 
-from tasks_app.engine import db, hooks
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import JobRun, Ping
 from tasks_app.observability import tracing
@@ -69,7 +70,7 @@ def store(urls: object, job_id: int, status: str) -> None:
         Ping.objects.create(job_id=job_id, url=url)
 
 
-@hooks.every(POLL_SECONDS, if_any=[Ping.objects.all()])
+@duties.every(POLL_SECONDS, if_any=[Ping.objects.all()])
 def send_due() -> None:
     while pings := _claim():
         with ThreadPoolExecutor(AT_ONCE) as threads:

@@ -9,7 +9,7 @@ from django.db import transaction
 
 from tasks_app import notifications, run_steps, signals
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.jobs.monitoring import pings
 from tasks_app.jobs.scheduling.slots import zone_of
 from tasks_app.jobs.steps.base import description

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.jobs.scheduling import bookmarks, slots
 from tasks_app.models import Job, JobRun
 
@@ -24,7 +24,7 @@ def statuses(jobs: Iterable[Job]) -> dict[int, JobStatus]:
         next_runs = dict(bookmarks.of(*bare).values_list("owner_id", "next_execution_time"))
         for job_id in bare:
             by_id[job_id].next_run_at = next_runs.get(job_id)
-    runs = JobRun.objects.filter(job__in=db.listed(list(by_id)))
+    runs = JobRun.objects.filter(job__in=db.id_list(list(by_id)))
     held = set(runs.unfinished().values_list("job", flat=True).distinct())
     running = {run.job_id for run in runs.under_way().with_progress().only("job") if run.has_begun}
     now = db.now()

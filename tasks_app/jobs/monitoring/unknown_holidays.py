@@ -7,8 +7,9 @@ from django.db.models import TextField
 from django.db.models.functions import Cast
 
 from tasks_app import notifications
-from tasks_app.engine import db, hooks
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.monitoring import expectations
 from tasks_app.jobs.scheduling import slots
@@ -44,7 +45,7 @@ def _warning(schedule_text: str, now: datetime) -> str | None:
     )
 
 
-@hooks.every(LOOK_SECONDS, if_any=[_OBSERVING, _REPORTED])
+@duties.every(LOOK_SECONDS, if_any=[_OBSERVING, _REPORTED])
 def watch() -> None:
     warning_of = cache(partial(_warning, now=db.now()))
     reported, warnings = set(map(int, notifications.ongoing(SCOPE))), {}

@@ -10,7 +10,7 @@ import msgspec
 from django.db import transaction
 
 from tasks_app.core import codec, typed_json
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.defining import definitions, fields, versions
 from tasks_app.jobs.defining.definitions import TenantReference

@@ -9,7 +9,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs.defining import definitions, fields
 from tasks_app.jobs.defining import params as job_params
@@ -74,7 +74,7 @@ def backfill(
             return plan
         shared = {"job_id": current.pk, "version": current.version, **request, **given}
         ids = bulk.insert(JobRun, {"slot": plan.slots}, shared)
-        JobRun.objects.filter(id__in=db.listed(ids)).update(backfill_id=ids[0])
+        JobRun.objects.filter(id__in=db.id_list(ids)).update(backfill_id=ids[0])
         progress.start_waiting([current])
         return replace(plan, id=ids[0])
 

@@ -7,7 +7,7 @@ import msgspec
 from django.db.models import OuterRef, Subquery
 
 from tasks_app.core.keeping import Keep, seconds_to_keep
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.models import JobRun, JobVersion
 
 
@@ -26,7 +26,7 @@ def note_ends(run_ids: Collection[int]) -> None:
     if not run_ids:
         return
     version = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
-    runs = JobRun.objects.filter(pk__in=db.listed([*run_ids]))
+    runs = JobRun.objects.filter(pk__in=db.id_list([*run_ids]))
     with_options = runs.annotate(options=Subquery(version.values("options")))
     rows = []
     for pk, status, finished_at, options in with_options.values_list(

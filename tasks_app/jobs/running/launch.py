@@ -10,10 +10,10 @@ from tasks_app.core import codec, registry, retries
 from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.core.names import is_function
 from tasks_app.core.options import DEFAULT_QUEUE, KEY_OPTIONS, TaskOptions
-from tasks_app.engine import drafts
-from tasks_app.engine.claimed import SLOT_HEADER
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.new_tasks import NewTask, Owner, encrypted_now, with_keys
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.enqueueing import drafts
+from tasks_app.engine.tasks.claimed import SLOT_HEADER
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, encrypted_now, with_keys
 from tasks_app.exceptions import InvalidInput, MissingKey
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
 from tasks_app.models.jobs import JOB

@@ -11,10 +11,12 @@ from django.db.models import Model, Q
 
 from tasks_app.batches import waiting
 from tasks_app.core import registry
-from tasks_app.engine import bulk, control, db, history, hooks, owners, recurrence
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import Owner
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine import control, duties, recurrence
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.settling import history, owners
+from tasks_app.engine.tasks.new_tasks import Owner
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining import params, versions
 from tasks_app.jobs.following import follow_ups, open_slots
@@ -62,7 +64,7 @@ def start_waiting(jobs: Collection[Job]) -> None:
         lines = _lines(by_id)
     while free := [(line, n) for line in lines if (n := line.room(by_id[line.job_id])) > 0]:
         ids = [run_id for line, count in free for run_id in line.first_runs(count)]
-        runs = list(JobRun.objects.filter(pk__in=db.listed(ids)).only(*_RUN_FIELDS).order_by("id"))
+        runs = list(JobRun.objects.filter(pk__in=db.id_list(ids)).only(*_RUN_FIELDS).order_by("id"))
         now = db.now()
         for run in runs:
             run.job, run.status, run.admitted_at = by_id[run.job_id], Status.RUNNING, now
@@ -77,7 +79,7 @@ def start_waiting(jobs: Collection[Job]) -> None:
 
 def start_if_free(job_ids: Sequence[int]) -> None:
     """Start the waiting runs of those jobs that nobody holds. `start_unattended` comes back for the rest."""
-    chosen = Job.with_deleted.filter(id__in=db.listed(job_ids)).order_by("id")
+    chosen = Job.with_deleted.filter(id__in=db.id_list(job_ids)).order_by("id")
     versions.record_external_changes(chosen.filter(deleted_at=None))
     jobs = list(chosen.select_for_update(skip_locked=True, no_key=True))
     open_slots.review(jobs)
@@ -85,7 +87,7 @@ def start_if_free(job_ids: Sequence[int]) -> None:
     follow_ups.skip_overlapping(jobs)
 
 
-@hooks.every(UNATTENDED_SECONDS, if_any=_UNATTENDED)
+@duties.every(UNATTENDED_SECONDS, if_any=_UNATTENDED)
 def start_unattended() -> None:
     runs, news = (rows.values_list("job", flat=True) for rows in _UNATTENDED)
     if ids := list(runs.union(news)):
@@ -150,7 +152,7 @@ def _steps_ended(endings: list[Outcome]) -> list[Outcome]:
     _store(going)
     if unwanted := [run.pk for run in going if run.cancel_requested and not run.finished_at]:
         control.cancel(control.owned_ids(JOB, *unwanted))  # Their waiters, and with those their batches.
-    return [by_run[pk] for pk in owners.held(JobRun, by_run, runs)]
+    return [by_run[pk] for pk in owners.locked_elsewhere(JobRun, by_run, runs)]
 
 
 def end_abandoned(among: JobRunQuerySet) -> None:
@@ -159,7 +161,7 @@ def end_abandoned(among: JobRunQuerySet) -> None:
         return
     with db.transaction():
         runs = _lock(ids)
-        still = JobRun.objects.filter(pk__in=db.listed([*runs])).abandoned()
+        still = JobRun.objects.filter(pk__in=db.id_list([*runs])).abandoned()
         ended, now = [runs[pk] for pk in still.values_list("id", flat=True)], db.now()
         for run in ended:
             run.status = Status.CANCELLED if run.cancel_requested else Status.FAILED
@@ -172,7 +174,7 @@ def end_abandoned(among: JobRunQuerySet) -> None:
 
 def _lock(run_ids: list[int]) -> dict[int, JobRun]:
     """Lock the runs with their jobs, leaving out those that are not free."""
-    runs = JobRun.objects.filter(pk__in=db.listed(run_ids)).select_related("job")
+    runs = JobRun.objects.filter(pk__in=db.id_list(run_ids)).select_related("job")
     runs = runs.only(*_RUN_FIELDS, *(f"job__{name}" for name in JOB_FIELDS + _COUNTERS))
     locked = runs.annotate(job_on_record=versions.ON_RECORD).select_for_update(skip_locked=True, no_key=True)
     jobs: dict[int, Job] = {}
@@ -257,7 +259,7 @@ def _store(runs: list[JobRun]) -> None:
     history.trim_owned(JOB, [run.pk for run in over if run.was_resumed and run.status == Status.SUCCEEDED])
     unresumable = (run for run in over if run.status == Status.SUCCEEDED or run.job.deleted_at)
     if spent := [run.pk for run in unresumable if run.given_params]:
-        params.forget_secrets(JobRun.objects.filter(id__in=db.listed(spent)))
+        params.forget_secrets(JobRun.objects.filter(id__in=db.id_list(spent)))
     _pass_on(over)
     start_waiting([run.job for run in over])
 

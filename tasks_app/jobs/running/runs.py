@@ -11,9 +11,10 @@ from tasks_app import run_steps
 from tasks_app.api.waiting import wait_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.masking import MASK
-from tasks_app.engine import bulk, control, db
-from tasks_app.engine.dialects import as_json
-from tasks_app.engine.loading import leaves_no_session
+from tasks_app.engine import control
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs.defining import definitions, fields, versions
 from tasks_app.jobs.defining import params as job_params
@@ -57,7 +58,7 @@ class Granted(NamedTuple):
     is_new: bool
 
 
-@leaves_no_session
+@fork_safe
 def run(
     job: JobReference,
     *,
@@ -104,7 +105,7 @@ def run_many(wanted: Sequence[Request], *, by: Any = None) -> list[Granted | str
 
 def _grant(wanted: list[Request], origin: dict[str, str]) -> list[Granted]:
     locked = {each.job.pk: each.job for each in wanted}
-    waiting = JobRun.objects.requested({each.slot for each in wanted}).filter(job__in=db.listed([*locked]))
+    waiting = JobRun.objects.requested({each.slot for each in wanted}).filter(job__in=db.id_list([*locked]))
     # In order of id, the database would be invited to walk through a job's whole history.
     newest_first = sorted(waiting.values_list("id", "job", "slot", "given_params"), reverse=True)
     ids = {Request(locked[job], slot, given).key: pk for pk, job, slot, given in newest_first}
@@ -208,7 +209,7 @@ def can_resume(run: JobRun, *, current_version: bool) -> bool:
 
 def _with_own_steps(run_ids: list[int]) -> QuerySet[JobRun]:
     own_version = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
-    runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
+    runs = JobRun.objects.filter(pk__in=db.id_list(run_ids))
     return runs.only("job", "status", "version", "step", "awaited_batch", "emptied_at").annotate(
         own_steps=Subquery(own_version.values("steps"))
     )
@@ -237,12 +238,12 @@ def cancel(run: RunReference) -> bool:
 
 def cancel_many(run_ids: Sequence[int]) -> set[int]:
     """Like `cancel`. Return those that were not over."""
-    runs = JobRun.objects.filter(pk__in=db.listed(run_ids))
+    runs = JobRun.objects.filter(pk__in=db.id_list(run_ids))
     with db.transaction():
-        jobs = Job.with_deleted.filter(pk__in=db.listed([*runs.values_list("job", flat=True)]))
+        jobs = Job.with_deleted.filter(pk__in=db.id_list([*runs.values_list("job", flat=True)]))
         list(jobs.order_by("id").select_for_update(no_key=True).values_list("id"))
         ids = set(runs.unfinished().values_list("id", flat=True))
-        unstarted = JobRun.objects.filter(id__in=db.listed([*runs.waiting().values_list("id", flat=True)]))
+        unstarted = JobRun.objects.filter(id__in=db.id_list([*runs.waiting().values_list("id", flat=True)]))
         if unstarted.update(status=Status.CANCELLED, finished_at=db.now()):
             keeping.note_ends([*unstarted.values_list("id", flat=True)])
             progress.tell_followers(unstarted.followed())

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 
-from tasks_app.engine import bulk, db
-from tasks_app.engine.dialects import BOOKMARKS, as_json
+from tasks_app.engine.database import bulk, db
+from tasks_app.engine.database.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining.fields import Columns
 from tasks_app.jobs.scheduling import skips, slots
@@ -90,7 +90,7 @@ def place(jobs: Sequence[Columns], now: datetime, earlier: Mapping[int, Timing] 
 
 
 def of(*job_ids: int) -> QuerySet[RecurrentTask]:
-    return RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=db.listed(job_ids))
+    return RecurrentTask.objects.filter(owner_kind=JOB, owner_id__in=db.id_list(job_ids))
 
 
 def note_last_runs(job_ids: Sequence[int]) -> None:
@@ -123,7 +123,7 @@ def record_holidays() -> None:
         locked = due.select_for_update(skip_locked=True)[:HOLIDAY_ROWS]
         rows: Iterable[Any] = locked.values_list("owner_id", "id", "holiday_check_time")
         by_job = {job_id: (bookmark_id, since) for job_id, bookmark_id, since in rows}
-        jobs = Job.objects.filter(id__in=db.listed([*by_job])).select_for_update(
+        jobs = Job.objects.filter(id__in=db.id_list([*by_job])).select_for_update(
             skip_locked=True, no_key=True
         )
         skipped, moved = [], []
@@ -180,4 +180,4 @@ def _make_way(labels: set[tuple[str, str]], own: Collection[int]) -> None:
         name__in={name for _, name in labels},
     ).values_list("pk", "owner_id", "type", "name")
     if taken := [pk for pk, owner, *label in namesakes if owner not in own and tuple(label) in labels]:
-        RecurrentTask.objects.filter(pk__in=db.listed(taken)).delete()
+        RecurrentTask.objects.filter(pk__in=db.id_list(taken)).delete()

@@ -12,9 +12,11 @@ from django.db.models.functions import Cast
 
 from tasks_app.core import codec
 from tasks_app.core.notation import time_with_zone
-from tasks_app.engine import bulk, db, owners, recurrence
-from tasks_app.engine.new_tasks import NewTask, Owner
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import bulk, db
 from tasks_app.engine.recurrence import Bookmark, Move, Tick
+from tasks_app.engine.settling import pending_endings
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining import params, versions
 from tasks_app.jobs.monitoring import reporting
@@ -74,7 +76,7 @@ def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
     by_job = {bookmark.owner_id: bookmark for bookmark in due}
     jobs = _lock(list(by_job))
     if edited := [job.id for job in jobs if not job.is_on_record]:
-        versions.record_external_changes(Job.objects.filter(id__in=db.listed(edited)))
+        versions.record_external_changes(Job.objects.filter(id__in=db.id_list(edited)))
     firing = _Firing(jobs, tick)
     moves = {job.id: firing.pass_slots(job, by_job.pop(job.id)) for job in jobs if job.is_on_record}
     tasks = firing.write()
@@ -87,7 +89,7 @@ def fire(due: list[Bookmark], tick: Tick) -> list[Move]:
 
 
 def _lock(ids: list[int]) -> list[DueJob]:
-    jobs = Job.objects.filter(id__in=db.listed(ids)).select_for_update(skip_locked=True, no_key=True)
+    jobs = Job.objects.filter(id__in=db.id_list(ids)).select_for_update(skip_locked=True, no_key=True)
     rows = jobs.annotate(schedule_text=Cast("schedule", TextField()), is_on_record=versions.ON_RECORD)
     return [DueJob(*row) for row in rows.values_list(*DueJob._fields)]
 
@@ -109,9 +111,9 @@ class _Firing:
 
     def _read_unfinished(self, jobs: list[DueJob]) -> None:
         """Runs that wait may be a hundred for each job, so they are only counted."""
-        runs = JobRun.objects.filter(job__in=db.listed([job.id for job in jobs]))
+        runs = JobRun.objects.filter(job__in=db.id_list([job.id for job in jobs]))
         under_way = list(runs.under_way())
-        if under_way and owners.take_up(JOB, [run.pk for run in under_way]):
+        if under_way and pending_endings.redeliver(JOB, [run.pk for run in under_way]):
             under_way = list(runs.under_way())
         self._under_way: dict[int, list[JobRun]] = defaultdict(list)
         for run in under_way:
@@ -120,7 +122,9 @@ class _Firing:
         self._waiting = {job_id: (count, backfilled) for job_id, count, backfilled in counts}
         self._replaceable: dict[int, list[JobRun]] = defaultdict(list)
         if ids := [job.id for job in jobs if job.missed != Missed.ALL and job.id in self._waiting]:
-            for run in JobRun.objects.waiting().scheduled().filter(job__in=db.listed(ids), was_resumed=False):
+            for run in (
+                JobRun.objects.waiting().scheduled().filter(job__in=db.id_list(ids), was_resumed=False)
+            ):
                 self._replaceable[run.job_id].append(run)
 
     def pass_slots(self, job: DueJob, bookmark: Bookmark) -> Move:
@@ -190,7 +194,7 @@ class _Firing:
     def write(self) -> dict[int, list[NewTask]]:
         """Store the runs and the skipped slots, and return the first tasks of the runs that start, by job."""
         if self._superseded:
-            JobRun.objects.filter(pk__in=db.listed(self._superseded)).delete()
+            JobRun.objects.filter(pk__in=db.id_list(self._superseded)).delete()
         skips.record(self._skipped, self._now)
         shown = {job_id: params.stored(params.shown(values)) for job_id, values in self._params.items()}
         rows = [

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from django.db.models import Exists, OuterRef
 
 from tasks_app.core import features
-from tasks_app.engine import db, db_errors, owners, recurrence
+from tasks_app.engine import recurrence
+from tasks_app.engine.database import db, db_errors
 from tasks_app.engine.heartbeat import Heartbeat
+from tasks_app.engine.settling import pending_endings
 from tasks_app.jobs.defining import fields, versions
 from tasks_app.jobs.running import progress
 from tasks_app.jobs.scheduling import bookmarks
@@ -59,7 +61,7 @@ def sign_on(beat: Beat, heartbeat: Heartbeat) -> None:
         hosts = [beat.host] if others else [beat.host, None]
         wanted = Job.objects.filter(is_active=True, schedule__in=[Autorun(host).to_json() for host in hosts])
         if suspension := recurrence.suspension():
-            wanted = wanted.filter(id__in=db.listed(suspension.exempt_jobs or ()))
+            wanted = wanted.filter(id__in=db.id_list(suspension.exempt_jobs or ()))
         # A request takes no lock, so a job that somebody's open transaction holds keeps no beat waiting.
         JobRun.objects.bulk_create(
             JobRun(job=job, version=job.version, status=JobRun.Status.DUE, **_AUTORUN)
@@ -81,7 +83,7 @@ def review(after_id: int) -> int:
             free = unmarked.select_for_update(skip_locked=True, no_key=True)
             bookmarks.place(list(free.values(*bookmarks.JOB_FIELDS)), db.now())
     of_these_jobs = {"job__gt": after_id, **({"job__lte": last_id} if last_id else {})}
-    owners.take_up()  # Upkeep does too, but may be busy with another duty.
+    pending_endings.redeliver()  # Upkeep does too, but may be busy with another duty.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     progress.start_unattended()
     contained(bookmarks.record_holidays)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.db.models import OuterRef, Subquery
 
-from tasks_app.engine import bulk, db
+from tasks_app.engine.database import bulk, db
 from tasks_app.jobs.defining import params
 from tasks_app.jobs.following import follow_up_skips
 from tasks_app.jobs.running import keeping
@@ -43,7 +43,7 @@ def record(skips: Sequence[Skip], now: datetime) -> None:
             new.append({"job_id": job_id, "version": version, **why, **extent})
     bulk.update_rows(JobRun, list(longer.values()))
     bulk.insert_rows(JobRun, new)
-    followed = Job.objects.followed().filter(id__in=db.listed([skip.job_id for skip in skips]))
+    followed = Job.objects.followed().filter(id__in=db.id_list([skip.job_id for skip in skips]))
     jobs = {job.pk: job for job in followed.only("name", "tenant", "schedule")}
     follow_up_skips.pass_on(
         [
@@ -59,7 +59,7 @@ def drop(runs: JobRunQuerySet, reason: str) -> int:
     unstarted = runs.waiting().filter(was_resumed=False)
     if not (ids := list(unstarted.values_list("id", flat=True))):
         return 0
-    dropped = JobRun.objects.filter(id__in=db.listed(ids))
+    dropped = JobRun.objects.filter(id__in=db.id_list(ids))
     dropped.update(status=JobRun.Status.SKIPPED, skip_reason=reason, finished_at=db.now())
     keeping.note_ends(ids)
     params.forget_secrets(dropped)
@@ -79,6 +79,6 @@ def last_slot_on_record(job: Job) -> datetime | None:
 
 def _last_rows_if_skipped(job_ids: list[int]) -> dict[int, JobRun]:
     newest = JobRun.objects.scheduled().filter(job=OuterRef("pk")).order_by("-slot")
-    latest = Job.objects.filter(id__in=db.listed(job_ids)).values_list(Subquery(newest.values("pk")[:1]))
-    rows = JobRun.objects.filter(pk__in=db.listed([pk for (pk,) in latest if pk]))
+    latest = Job.objects.filter(id__in=db.id_list(job_ids)).values_list(Subquery(newest.values("pk")[:1]))
+    rows = JobRun.objects.filter(pk__in=db.id_list([pk for (pk,) in latest if pk]))
     return {run.job_id: run for run in rows.filter(status=JobRun.Status.SKIPPED)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django.conf import settings
 
 from tasks_app.core import codec
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.engine.recurrence import Tick
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import JobRun

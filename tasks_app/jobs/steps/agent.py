@@ -16,7 +16,7 @@ from tasks_app import conf
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import Task
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db, db_errors
+from tasks_app.engine.database import db, db_errors
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.steps import criteria as stored
 from tasks_app.jobs.steps.base import Arguments, Step, StepFailed

@@ -21,8 +21,8 @@ from tasks_app.core.durations import to_seconds
 from tasks_app.core.masking import masked_text, preview
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label
 from tasks_app.core.subclasses import overridden
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
 
 Arguments = dict[str, Any]  # Of a task, by name, as JSON values.

@@ -1,7 +1,7 @@
 """What a step can know about the job that it is running for."""
 
 from tasks_app.api.context import current_task
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 
@@ -11,4 +11,4 @@ def current_run() -> JobRun | None:
     task = current_task()
     if task.owner_kind != JOB or task.owner_id is None:
         return None
-    return db.persistently(JobRun.objects.select_related("job").filter(pk=task.owner_id).get)
+    return db.retry_through_outages(JobRun.objects.select_related("job").filter(pk=task.owner_id).get)

@@ -19,7 +19,7 @@ from django.utils import timezone
 from django.utils.text import capfirst
 
 from tasks_app.core.durations import parse_duration
-from tasks_app.engine import db_errors
+from tasks_app.engine.database import db_errors
 from tasks_app.exceptions import InvalidInput, did_you_mean
 
 Criteria = dict[str, Any]  # Values by lookup, such as `order__created__lt`.

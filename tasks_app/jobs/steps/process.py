@@ -21,8 +21,8 @@ from typing import IO, TypedDict
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.jobs.steps import process_tree
 from tasks_app.jobs.steps.base import StepFailed
 from tasks_app.models.job_runs import COULD_NOT_RUN

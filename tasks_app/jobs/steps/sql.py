@@ -16,8 +16,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
-from tasks_app.engine import drivers
-from tasks_app.engine.dialects import VENDORS, as_json
+from tasks_app.engine.database import drivers
+from tasks_app.engine.database.dialects import VENDORS, as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.steps import placeholders
 from tasks_app.jobs.steps.base import Step, StepFailed

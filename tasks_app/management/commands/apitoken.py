@@ -8,7 +8,7 @@ from django.core.management import CommandError
 from tasks_app.core import accounts
 from tasks_app.core.notation import time_with_zone
 from tasks_app.core.options import checked_label
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import NotFound
 from tasks_app.management.base import BelfryCommand
 from tasks_app.models import ApiToken

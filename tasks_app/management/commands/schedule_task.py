@@ -20,7 +20,7 @@ from tasks_app.core.durations import parse_duration
 from tasks_app.core.limits import Concurrency, Rate
 from tasks_app.core.masking import refuse_masks
 from tasks_app.core.notation import time_to_string
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput, WaitTimeout, WrongState
 from tasks_app.management import json_input
 from tasks_app.management.base import BelfryCommand

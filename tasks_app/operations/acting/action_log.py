@@ -7,7 +7,7 @@ from django.db import connection
 from django.db.models import Model
 from django.utils import timezone
 
-from tasks_app.engine import bulk
+from tasks_app.engine.database import bulk
 from tasks_app.models import ApiToken, LoggedAction
 from tasks_app.operations.accounts.access import User
 

@@ -12,8 +12,10 @@ from django.db.models.functions import Now
 from tasks_app import jobs
 from tasks_app.batches.batch import Batch
 from tasks_app.celery.canvases.handle import Canvas
-from tasks_app.engine import control, db, history
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine import control
+from tasks_app.engine.database import db
+from tasks_app.engine.settling import history
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.jobs.defining import definitions
 from tasks_app.jobs.running import runs as job_runs
@@ -59,7 +61,7 @@ def cancel_tasks(user: User, tasks: Sequence[WorkerTask | FutureTask]) -> Remark
     with_owners = consequences.ended_with_tasks(ids)
     live = control.cancel_live(ids)
     # One that was running may have ended otherwise by now, so only the history can say which are cancelled.
-    ended = TaskRun.objects.filter(task_id__in=db.listed([*live]), final=True, status=RunStatus.CANCELLED)
+    ended = TaskRun.objects.filter(task_id__in=db.id_list([*live]), final=True, status=RunStatus.CANCELLED)
     running = live - {*ended.values_list("task_id", flat=True)}
     stopping = Caveat(", which had started and may yet finish")
     caveats: Remarks = {pk: Caveat(also.caveat) for pk, also in with_owners.items()}
@@ -80,13 +82,13 @@ def retry_tasks(user: User, runs: Sequence[TaskRun]) -> Remarks:
 @action("Dismiss", "Dismissed", objection=objections.to_dismissing)
 def dismiss_failures(user: User, runs: Sequence[TaskRun]) -> Remarks:
     locked = (
-        TaskRun.objects.filter(id__in=db.listed([run.pk for run in runs])).order_by("id").select_for_update()
+        TaskRun.objects.filter(id__in=db.id_list([run.pk for run in runs])).order_by("id").select_for_update()
     )
     # As a filter, the condition would have the database read the whole index of open failures.
     ids = [
         pk for pk, is_open in locked.annotate(is_open=OPEN_FAILURE).values_list("id", "is_open") if is_open
     ]
-    TaskRun.objects.filter(id__in=db.listed(ids)).update(dismissed_at=Now())
+    TaskRun.objects.filter(id__in=db.id_list(ids)).update(dismissed_at=Now())
     return _left_out(runs, {*ids}, "retried or dismissed meanwhile")
 
 
@@ -124,7 +126,7 @@ def _requested(rows: Sequence[Model], answers: list[job_runs.Granted | str]) -> 
 
 
 def _held(run_ids: Collection[int]) -> Remarks:
-    held = JobRun.objects.waiting().filter(id__in=db.listed([*run_ids])).values_list("id", flat=True)
+    held = JobRun.objects.waiting().filter(id__in=db.id_list([*run_ids])).values_list("id", flat=True)
     return dict.fromkeys(held, Caveat(" behind an earlier run"))
 
 
@@ -242,7 +244,7 @@ def cancel_canvases(user: User, rows: Sequence[TaskCanvas]) -> Remarks:
 @action("Mark as read", "Marked as read", objection=objections.to_marking_read)
 def mark_read(user: User, rows: Sequence[Notification]) -> None:
     """Only an operator's reading ends the health check's alarm for a mail that was refused."""
-    chosen = Notification.objects.filter(id__in=db.listed([row.pk for row in rows]))
+    chosen = Notification.objects.filter(id__in=db.id_list([row.pk for row in rows]))
     if access.is_operator(user):
         chosen.unread_by_operators().update(read_at=Now(), read_by_member=None)
     else:
@@ -251,4 +253,4 @@ def mark_read(user: User, rows: Sequence[Notification]) -> None:
 
 @action("Revoke", "Revoked", objection=objections.to_revoking)
 def revoke_tokens(user: User, tokens: Sequence[ApiToken]) -> None:
-    ApiToken.objects.filter(id__in=db.listed([each.pk for each in tokens])).revoke()
+    ApiToken.objects.filter(id__in=db.id_list([each.pk for each in tokens])).revoke()

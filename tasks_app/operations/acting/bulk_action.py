@@ -6,7 +6,7 @@ from typing import Concatenate, Generic, NamedTuple, TypeVar
 
 from django.db.models import Model
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.operations.accounts.access import User
 from tasks_app.operations.acting import action_log

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from tasks_app.batches.members import WAITER
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, WorkerTask, WorkflowRun
 from tasks_app.models.jobs import JOB
@@ -42,7 +42,7 @@ class AlsoEnds(Enum):
 
 
 def _owned(ids: Sequence[int]) -> list[tuple[int, str, str, int]]:
-    wanted = {"id__in": db.listed([*ids]), "owner_kind__in": (WORKFLOW, JOB, BATCH)}
+    wanted = {"id__in": db.id_list([*ids]), "owner_kind__in": (WORKFLOW, JOB, BATCH)}
     tables = FutureTask.objects.filter(**wanted), WorkerTask.objects.filter(**wanted)
     rows = (row for table in tables for row in table.values_list("id", "type", "owner_kind", "owner_id"))
     return [(pk, task_type, kind or "", owner_id or 0) for pk, task_type, kind, owner_id in rows]
@@ -50,7 +50,7 @@ def _owned(ids: Sequence[int]) -> list[tuple[int, str, str, int]]:
 
 def _ended_with(owned: list[tuple[int, str, str, int]]) -> dict[int, AlsoEnds]:
     run_ids = [owner_id for _, _, kind, owner_id in owned if kind == WORKFLOW]
-    runs = WorkflowRun.objects.unfinished().filter(id__in=db.listed(run_ids))
+    runs = WorkflowRun.objects.unfinished().filter(id__in=db.id_list(run_ids))
     holders = {*runs.values_list("task_id", flat=True)}
     with_deadline = {*runs.filter(deadline__isnull=False).values_list("id", flat=True)}
     found = {}
@@ -85,7 +85,7 @@ def of_cancelling_tasks(ids: Sequence[int]) -> list[str]:
 
 def of_resuming_workflow_runs(ids: Sequence[int]) -> list[str]:
     """Any other run goes on where it ended, as the label promises."""
-    ended = WorkflowRun.objects.filter(id__in=db.listed([*ids]), finished_at__isnull=False)
+    ended = WorkflowRun.objects.filter(id__in=db.id_list([*ids]), finished_at__isnull=False)
     with_undoing = [*ended.filter(undo__icontains="ending").order_by("-id").values_list("id", flat=True)]
     named = WorkflowRun.objects.filter(id__in=with_undoing[:RUNS_NAMED]).order_by("-id")
     warnings = [*filter(None, map(_of_resuming, named))]

@@ -7,7 +7,7 @@ from hashlib import sha256
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import IdempotencyKey
 from tasks_app.operations.accounts.access import User

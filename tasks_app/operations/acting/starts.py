@@ -11,10 +11,10 @@ from tasks_app.api.tasks import Task
 from tasks_app.batches.batch import Batch
 from tasks_app.core import codec
 from tasks_app.core.masking import refuse_masks
-from tasks_app.engine import db
-from tasks_app.engine.enqueue import enqueue as enqueue_one
-from tasks_app.engine.enqueue import enqueue_all
-from tasks_app.engine.new_tasks import NewTask
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import enqueue as enqueue_one
+from tasks_app.engine.enqueueing.enqueue import enqueue_all
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs.running.runs import Time
 from tasks_app.models import Job, JobRun, WorkerTask, WorkflowRun

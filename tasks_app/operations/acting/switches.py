@@ -6,7 +6,8 @@ from django.db.models import Model
 
 from tasks_app.core.limits import MOST
 from tasks_app.core.options import checked_label
-from tasks_app.engine import db, queues, recurrence
+from tasks_app.engine import queues, recurrence
+from tasks_app.engine.database import db
 from tasks_app.engine.gate import overrides, waking
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs.defining.fields import username

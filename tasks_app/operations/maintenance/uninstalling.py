@@ -17,8 +17,8 @@ from tasks_app.celery.routes import app
 from tasks_app.celery.running import forwarding
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import registry
-from tasks_app.engine import db
-from tasks_app.engine.dialects import FUTURE, TASKS
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import FUTURE, TASKS
 from tasks_app.engine.rings import pipes
 from tasks_app.exceptions import WrongState
 from tasks_app.models import Beat, Chord, FutureTask, Job, JobRun, TaskBatch, Worker, WorkerTask, WorkflowRun

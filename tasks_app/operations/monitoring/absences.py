@@ -4,7 +4,8 @@ import time
 from collections.abc import Collection
 
 from tasks_app import conf, notifications
-from tasks_app.engine import db, hooks
+from tasks_app.engine import duties
+from tasks_app.engine.database import db
 from tasks_app.models import Beat, Worker
 from tasks_app.notifications import Subject
 from tasks_app.operations.monitoring import broker_health, health
@@ -17,7 +18,7 @@ NO_BEAT, NO_WORKER, NO_BROKER = "no_beat", "no_worker", "no_broker"
 _first_seen: dict[str, dict[str, float]] = {}
 
 
-@hooks.every(LOOK_SECONDS)
+@duties.every(LOOK_SECONDS)
 def watch() -> None:
     _watch_beat()
     _watch_queues()
@@ -50,7 +51,7 @@ def _watch_queues() -> None:
     )
 
 
-@hooks.every(BROKER_LOOK_SECONDS)
+@duties.every(BROKER_LOOK_SECONDS)
 def watch_broker() -> None:
     """Each host speaks for itself, or one that reaches the broker would keep closing the alert of another."""
     host, problems = conf.host_name(), broker_health.problems()

@@ -11,7 +11,8 @@ from django.db import connection
 from django.db.models import Case, Count, Expression, QuerySet, Value, When
 
 from tasks_app.core.options import DEFAULT_QUEUE
-from tasks_app.engine import db, queues, shrinking
+from tasks_app.engine import queues
+from tasks_app.engine.database import chunked, db
 from tasks_app.models import FutureTask, Job, Queue, TaskRun, WorkerTask
 from tasks_app.models.tasks import PARKED, RUNNING
 from tasks_app.operations.monitoring import health
@@ -45,7 +46,7 @@ def tasks_by_queue() -> list[tuple[str, str, int]]:
     state = Case(*(When(each.rows, then=Value(str(name))) for name, each in DUE_TASKS.items()))
     found: Counter[tuple[str, str]] = Counter()
     for model, its_state in (WorkerTask, state), (FutureTask, Value(TaskState.SCHEDULED.value)):
-        for queue, name, number in shrinking.scan(model, partial(_count_by_queue, state=its_state)):
+        for queue, name, number in chunked.scan(model, partial(_count_by_queue, state=its_state)):
             found[queue, name] += number
     return [(queue, name, number) for (queue, name), number in found.items()]
 

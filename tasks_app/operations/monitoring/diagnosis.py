@@ -66,7 +66,7 @@ def of_queue(queue: str, *, is_celery_call: bool = False) -> Iterator[Obstacle]:
         yield Obstacle.PAUSED
     if not queues.is_served(queue):
         yield Obstacle.NO_WORKER
-    elif is_celery_call and not queues.takers(queue, is_celery_call=True):
+    elif is_celery_call and not queues.workers_for(queue, is_celery_call=True):
         yield Obstacle.NO_WORKER_FOR_CALLS
 
 
@@ -110,7 +110,7 @@ def of_task(task: WorkerTask | FutureTask | None, *, names_others: bool = True) 
 
 
 def _why_waiting(task: WorkerTask, names_others: bool) -> str:
-    workers = queues.takers(task.queue, is_celery_call=task.external_id is not None)
+    workers = queues.workers_for(task.queue, is_celery_call=task.external_id is not None)
     if (head := health.next_in_line([task.queue]).get(task.queue)) and not head.takers(workers):
         which = f"task {head.id}" if names_others else "another task"
         return f"It waits behind {which}, a Celery call that no worker takes from the queue “{task.queue}”."

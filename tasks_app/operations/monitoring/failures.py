@@ -6,7 +6,7 @@ from datetime import datetime
 from django.db.models import QuerySet
 from django.db.models.functions import Left
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import TaskRun
 from tasks_app.models.runs import OPEN_FAILURE
 from tasks_app.operations.monitoring import counts
@@ -40,7 +40,7 @@ def like(run_id: int) -> QuerySet[TaskRun]:
     ids: list[int] = []
     if run := TaskRun.objects.only("type", "error").filter(pk=run_id).first():
         ids = _members(TaskRun.objects.filter(type=run.type)).get((run.type, ErrorKinds().of(run.error)), [])
-    return TaskRun.objects.filter(pk__in=db.listed(ids))
+    return TaskRun.objects.filter(pk__in=db.id_list(ids))
 
 
 def _members(runs: QuerySet[TaskRun]) -> dict[tuple[str, ErrorKind], list[int]]:

@@ -10,8 +10,9 @@ from django.db.models import QuerySet
 from tasks_app import conf, notifications
 from tasks_app.celery.periodic import schedulers
 from tasks_app.core.notation import first_line
-from tasks_app.engine import db, queues, rights, vacuum
-from tasks_app.engine.dialects import READY_ORDER, TASKS
+from tasks_app.engine import queues
+from tasks_app.engine.database import db, privileges, vacuum
+from tasks_app.engine.database.dialects import READY_ORDER, TASKS
 from tasks_app.models import Beat, FutureTask, Job, RecurrentTask, TaskRun, Worker, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
@@ -46,7 +47,7 @@ def check() -> list[str]:
 def database_problems() -> list[str]:
     """All that the database can tell, which is everything but the state of the broker."""
     try:
-        if lacks := rights.missing():
+        if lacks := privileges.missing():
             return lacks
         now = db.now()
         return [problem for examine in _EXAMINATIONS for problem in examine(now)]
@@ -117,7 +118,7 @@ def _stalled_queues(now: datetime) -> Iterator[str]:
 
 
 def _why_stalled(head: NextTask) -> str:
-    if queues.takers(head.queue, is_celery_call=head.is_celery_call):
+    if queues.workers_for(head.queue, is_celery_call=head.is_celery_call):
         return "Its workers are busy or stuck."
     if queues.is_served(head.queue):
         return "That is a Celery call, and no worker takes those from this queue. Name the queue in -Q."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, QuerySet
 
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.models import StatisticsCursor, TaskRun, TypeStatistics
 from tasks_app.observability.numbers import Numbers as Numbers
 from tasks_app.observability.numbers import Period as Period

@@ -7,7 +7,7 @@ from typing import Any
 
 from tasks_app import jobs
 from tasks_app.core.notation import parse_id
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import NotFound
 from tasks_app.models import Job, JobRun, Suspension
 from tasks_app.models.jobs import JOB
@@ -48,7 +48,7 @@ def exempt_jobs(suspension: Suspension | None) -> list[str]:
 def note_tenants(tasks: Sequence[Any]) -> None:
     """Give the rows of tasks their `tenant`: the name of that of the job whose step they are, if any."""
     run_ids = [task.owner_id for task in tasks if task.owner_kind == JOB]
-    runs = JobRun.objects.filter(id__in=db.listed(run_ids)).values_list("id", "job__tenant__name")
+    runs = JobRun.objects.filter(id__in=db.id_list(run_ids)).values_list("id", "job__tenant__name")
     tenants = dict(runs) if run_ids else {}
     for task in tasks:
         task.tenant = tenants.get(task.owner_id) if task.owner_kind == JOB else None

@@ -13,9 +13,9 @@ from django.db.models.functions import Length
 from tasks_app.core import masking, registry
 from tasks_app.core.limits import key_value
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db
-from tasks_app.engine.gate import keys
-from tasks_app.engine.gate.rules import Due, Kind, Rule, Rulebook
+from tasks_app.engine.database import db
+from tasks_app.engine.gate.rules import DueTask, Kind, Rule, Rulebook
+from tasks_app.engine.tasks import keys
 from tasks_app.exceptions import BelfryError
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.models.tasks import Call
@@ -26,7 +26,7 @@ from tasks_app.workflows.messages import part
 LONGEST_SHOWN = 100
 
 
-def is_own(rule: Rule, key: int, task: Due) -> bool:
+def is_own(rule: Rule, key: int, task: DueTask) -> bool:
     """Whether it is one key among others, and not the one count of a limit that has no key."""
     match rule.kind:
         case Kind.CONCURRENCY | Kind.RATE:
@@ -44,7 +44,7 @@ def calls(task_ids: Sequence[int]) -> dict[int, Call]:
     tables: list[tuple[Any, str]] = [(WorkerTask, "id"), (FutureTask, "id"), (TaskRun, "task_id")]
     for model, column in tables:
         if missing := [*{*task_ids} - {0, *found}]:
-            rows = model.objects.filter(**{f"{column}__in": db.listed(missing)})
+            rows = model.objects.filter(**{f"{column}__in": db.id_list(missing)})
             small = rows.alias(size=Length("data")).filter(size__lte=LONGEST_DESCRIBED)
             wanted = small.only(column, "type", "name", "data", "headers", "options", "owner_kind")
             found |= {getattr(row, column): row for row in wanted}

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tasks_app.core.durations import format_duration
-from tasks_app.engine import db
+from tasks_app.engine.database import db
 from tasks_app.engine.gate import inspection
 from tasks_app.engine.gate.rules import Kind, Rule
 from tasks_app.models import LimitOverride, WorkerTask
@@ -89,7 +89,7 @@ def why_held(task: WorkerTask) -> str:
 
 
 def _held(keys: set[int]) -> counts.Amount:
-    parked = WorkerTask.objects.filter(PARKED, limit_key__in=db.listed([*keys]))
+    parked = WorkerTask.objects.filter(PARKED, limit_key__in=db.id_list([*keys]))
     return counts.capped(parked) if keys else counts.Amount(0)
 
 

@@ -21,8 +21,8 @@ from tasks_app.core.masking import (
     shown,
 )
 from tasks_app.core.notation import FLOWER_ID_PREFIX, parse_id, readable
-from tasks_app.engine import db
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.models import (
     CanvasPart,
     JobRun,
@@ -199,7 +199,7 @@ def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:
         if len(found) == most:
             stopped_at = position
             break
-    return Found(rows.filter(pk__in=db.listed(found)), stopped_at)
+    return Found(rows.filter(pk__in=db.id_list(found)), stopped_at)
 
 
 def _in_growing_pages(rows: QuerySet[Any, Any], size: int) -> Iterator[Any]:

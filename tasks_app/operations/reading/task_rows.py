@@ -8,7 +8,8 @@ from django.db.models.functions import Length
 
 from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.progress import Progress
-from tasks_app.engine import control, db
+from tasks_app.engine import control
+from tasks_app.engine.database import db
 from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.operations import wording
 
@@ -56,7 +57,7 @@ def live_tasks(ids: list[int]) -> list[WorkerTask | FutureTask]:
     """Those that are not over, with just what an action needs to know of them."""
     found: dict[int, WorkerTask | FutureTask] = {}
     while ids:
-        wanted, known = Q(id__in=db.listed(ids)), ("type", "owner_kind", "is_retry")
+        wanted, known = Q(id__in=db.id_list(ids)), ("type", "owner_kind", "is_retry")
         found |= {task.pk: task for task in FutureTask.objects.filter(wanted).only(*known)}
         found |= {task.pk: task for task in WorkerTask.objects.filter(wanted).only(*known, "cancelled")}
         ids = [*control.still_live({*ids} - found.keys())]  # One that was put off between the two looks.

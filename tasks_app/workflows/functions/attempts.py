@@ -16,7 +16,8 @@ from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.masking import masked_repeats, masked_text
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import step_runner
-from tasks_app.engine import db_errors, outcomes
+from tasks_app.engine.database import db_errors
+from tasks_app.engine.tasks import outcomes
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models import RunStatus
 from tasks_app.workflows.functions.replay import Replay

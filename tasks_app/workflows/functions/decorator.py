@@ -14,10 +14,11 @@ from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions
 from tasks_app.core.step_runner import TimesItsSteps
-from tasks_app.engine import db, outcomes
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.new_tasks import NewTask
-from tasks_app.engine.outcomes import Ended
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.outcomes import Ended
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models import Worker, WorkflowRun
 from tasks_app.workflows import messages, steps, undoing
@@ -162,7 +163,7 @@ def _leave_to_code_last_seen(task: ClaimedTask, last_seen: str | None, own: str)
     if last_seen in (None, own) or outcomes.grace_is_over(task):
         return
     others = Worker.objects.alive().filter(is_stopping=False, workflow_code__contains=last_seen)
-    if any(worker.serves(task.options.queue) for worker in db.persistently(lambda: list(others))):
+    if any(worker.serves(task.options.queue) for worker in db.retry_through_outages(lambda: list(others))):
         raise Ended(outcomes.left_to_others(task, "Another worker has the code that this run last saw."))
 
 

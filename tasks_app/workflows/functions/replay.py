@@ -6,9 +6,10 @@ from typing import NoReturn
 
 from tasks_app.core import codec
 from tasks_app.core.options import TaskOptions
-from tasks_app.engine import db, outcomes
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
+from tasks_app.engine.tasks import outcomes
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import CallFailed
 from tasks_app.workflows import recorded
 from tasks_app.workflows.flow import Flow

@@ -13,7 +13,7 @@ from tasks_app.batches import waiting
 from tasks_app.core import codec
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment
-from tasks_app.engine import clock, db
+from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import RunStatus, TaskBatch, TaskRun
 from tasks_app.workflows.functions.replay import Replay
@@ -28,7 +28,7 @@ def deadline_for(record: Record, deadline: datetime | Duration | None) -> dateti
     moment = None if deadline is None else checked_moment("The deadline", deadline)
     if not isinstance(moment, datetime):
         return deadline
-    seconds_left = (moment - clock.now()).total_seconds()
+    seconds_left = (moment - db.estimated_now()).total_seconds()
     if record.error_name and seconds_left <= 0:
         return record.duration or 0
     record.duration = max(seconds_left, 0)
@@ -67,15 +67,15 @@ def record_ended_wait(replay: Replay) -> None:
 
 
 def _take_results(record: Record) -> None:
-    batch = db.persistently(lambda: TaskBatch.objects.get(pk=record.batch_id or 0))
+    batch = db.retry_through_outages(lambda: TaskBatch.objects.get(pk=record.batch_id or 0))
     if batch.status != TaskBatch.Status.SUCCEEDED:
         unsuccessful = batch.member_runs.exclude(status=RunStatus.SUCCEEDED).order_by("owner_step")
-        first = db.persistently(unsuccessful.only("options", "status", "error", "traceback").first)
+        first = db.retry_through_outages(unsuccessful.only("options", "status", "error", "traceback").first)
         first = first.decrypted() if first else TaskRun(status=RunStatus.CANCELLED, error="", traceback="")
         record.traceback = first.traceback
         record.error_name, record.error = _name_and_text(first.status, first.error, first.traceback)
         return
-    results = db.persistently(lambda: waiting.results_of(batch))
+    results = db.retry_through_outages(lambda: waiting.results_of(batch))
     try:
         record.result = codec.encode(results if record.kind == Kind.MAP else results[0], "result")
     except InvalidInput as refusal:

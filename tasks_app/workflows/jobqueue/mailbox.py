@@ -7,13 +7,16 @@ from datetime import timedelta
 from django.db.models import F
 from django.db.models.functions import Now
 
-from tasks_app.engine import claimed, db, future, outcomes, rescue
-from tasks_app.engine.claim import Claimer, OneTask, Rest
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.dialects import FUTURE, READY_ORDER, TASKS
+from tasks_app.engine.claiming import rescue
+from tasks_app.engine.claiming.claim import Claimer, OneTask, Remainder
+from tasks_app.engine.database import db
+from tasks_app.engine.database.dialects import FUTURE, READY_ORDER, TASKS
+from tasks_app.engine.enqueueing import future
 from tasks_app.engine.gate import waking
-from tasks_app.engine.outcomes import Outcome
-from tasks_app.engine.settle import settle_surely
+from tasks_app.engine.settling.settle import settle_with_retries
+from tasks_app.engine.tasks import outcomes, task_locks
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import Retry
 from tasks_app.models import WorkerTask
 from tasks_app.workflows import messages
@@ -34,7 +37,7 @@ class Delivery:
         outcome.started, outcome.duration = self._started, time.monotonic() - self._began
         if again := outcome.next_attempt:  # It did not crash, so it gets back what `_claim` set aside.
             again.attempts, again.crashes = again.attempts or self.task.attempts, self.task.crashes
-        settle_surely([outcome])
+        settle_with_retries([outcome])
         self.drop()
 
     def fail(self, error: Exception) -> None:
@@ -53,7 +56,7 @@ class Delivery:
     def _renew(self) -> None:
         ours = WorkerTask.objects.filter(id=self.task.id, lock_token=self.task.token)
         while not self._over.wait(RENEW_SECONDS):
-            db.persistently(lambda: ours.update(lock_update_time=Now()))
+            db.retry_through_outages(lambda: ours.update(lock_update_time=Now()))
             db.disconnect()
 
 
@@ -98,12 +101,12 @@ def _claim(task_type: str, address: str) -> ClaimedTask | None:
     claimer = Claimer(worker=None, only_type=task_type)
     while True:
         with db.transaction(on_indexes=True):
-            claim = claimer.claim(address, claimed.new_token(), OneTask())
+            claim = claimer.claim(address, task_locks.new_token(), OneTask())
             for task in claim.tasks:
                 if task.options.on_crash == "rerun" and task.crashes + 1 < outcomes.MAX_CRASHES:
                     # A lock by hand that runs out costs an attempt, and a crash should cost none.
                     ours = WorkerTask.objects.filter(id=task.id)
                     ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
                 return task
-        if claim.rest is not Rest.MORE or not claim.handled:
+        if claim.rest is not Remainder.MORE or not claim.handled:
             return None

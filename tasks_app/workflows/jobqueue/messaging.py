@@ -15,10 +15,11 @@ from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import checked_timeout
 from tasks_app.core import codec, registry
 from tasks_app.core.options import TaskOptions, checked_label, checked_queue
-from tasks_app.engine import db, owners
-from tasks_app.engine.claimed import ClaimedTask
-from tasks_app.engine.enqueue import enqueue
-from tasks_app.engine.outcomes import Outcome
+from tasks_app.engine.database import db
+from tasks_app.engine.enqueueing.enqueue import enqueue
+from tasks_app.engine.settling import pending_endings
+from tasks_app.engine.tasks.claimed import ClaimedTask
+from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.workflows import locks, messages, reporting
@@ -159,12 +160,12 @@ class JobQueue(Documents):
         began = time.monotonic()
         while not self._stopping.is_set():
             if time.monotonic() >= self._next_take_up:  # There may be no worker whose upkeep does.
-                self._next_take_up = time.monotonic() + owners.TAKE_UP_SECONDS
-                db.persistently(owners.take_up)
-            if delivery := db.persistently(lambda: mailbox.receive(self.name)):
+                self._next_take_up = time.monotonic() + pending_endings.REDELIVER_SECONDS
+                db.retry_through_outages(pending_endings.redeliver)
+            if delivery := db.retry_through_outages(lambda: mailbox.receive(self.name)):
                 self._state.delivery = delivery
                 with suppress(Retry):
-                    return db.persistently(lambda: self._accept(delivery.task))
+                    return db.retry_through_outages(lambda: self._accept(delivery.task))
                 delivery.requeue(locks.REQUEUE_DELAY)
                 self._state.clear()
             elif timeout is not None and time.monotonic() - began >= timeout:

@@ -9,7 +9,7 @@ import msgspec
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import checked_timeout
 from tasks_app.core.durations import Duration
-from tasks_app.engine.dialects import as_json
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed
 from tasks_app.workflows import messages, reporting
 from tasks_app.workflows.handle import WorkflowHandle
