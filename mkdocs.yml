@@ -58,6 +58,7 @@ nav:
           - testing.md
       - Run:
           - operating.md
+          - rolling-deploys.md
           - no-broker.md
           - kubernetes.md
           - connections.md
