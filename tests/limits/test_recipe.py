@@ -3,6 +3,7 @@
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.error import HTTPError
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.cluster import ROOT
 from tests.support.servers import HOST
 from tests.support.waiting import wait_until
 from tests.test_docs import blocks
+from tests.test_guides import load
 
 pytestmark = pytest.mark.once
 
@@ -27,15 +29,20 @@ for event, body in ("a", "draft"), ("c", "gone"), ("b", "second"), ("a", "first"
 
 @pytest.fixture
 def receiver():
-    """It notes what it is sent, and answers "first" with an error once, and "gone" always."""
+    """It notes what it is sent. It refuses "first" once and "gone" always, and redirects "moved"."""
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             server.bodies.append(body)
             server.arrivals[body] = time.monotonic()
             is_busy = body == "first" and server.bodies.count(body) == 1
-            self.send_response(503 if is_busy else 410 if body == "gone" else 204)
+            self.send_response(503 if is_busy else {"gone": 410, "moved": 301}.get(body, 204))
+            self.send_header("Location", "/elsewhere")
             self.end_headers()
 
     with ThreadingHTTPServer((HOST, 0), Handler) as server:
@@ -67,3 +74,11 @@ def test_the_webhook_sender(cluster, receiver):
     assert min(later - earlier for earlier, later in zip(times, times[11:], strict=False)) >= 0.99
     # That would let eleven a second pass. This does not.
     assert min(at - resumed_at - 0.99 * (place // 10) for place, at in enumerate(times)) >= 0
+
+
+def test_a_redirect_does_not_pass_for_a_delivery(receiver, monkeypatch):
+    monkeypatch.setenv("no_proxy", HOST)
+
+    with pytest.raises(HTTPError, match="301") as raised:
+        load("webhooks").deliver(1, f"http://{HOST}:{receiver.server_port}", "a", "moved")
+    raised.value.close()
