@@ -84,6 +84,7 @@ nav:
       - commands.md
       - api.md
       - python-api.md
+      - docstrings.md
   - Explanation:
       - guarantees.md
       - architecture.md

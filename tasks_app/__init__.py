@@ -11,11 +11,13 @@ from tasks_app.exceptions import (
     InvalidInput,
     LimitReached,
     MissingKey,
+    NotFound,
     NotSetUp,
     Retry,
     TaskCancelled,
     TaskFailed,
     WaitTimeout,
+    WrongState,
 )
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ __all__ = [
     "LimitReached",
     "Middleware",
     "MissingKey",
+    "NotFound",
     "NotSetUp",
     "Rate",
     "Retry",
@@ -48,6 +51,7 @@ __all__ = [
     "TaskFailed",
     "TaskHandle",
     "WaitTimeout",
+    "WrongState",
     "backlog",
     "current_task",
     "erase",
