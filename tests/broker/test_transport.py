@@ -205,7 +205,7 @@ def test_a_consumer_whose_lease_ran_out_does_not_get_the_message_twice(connect):
     send(writer, 2)
 
     assert drain_until(reader, received, 2) == [1, 2]
-    reader.transport.renew_leases()
+    reader.transport.dispatcher.renew_leases()
     drain(reader)
     for message in received:
         message.ack()
@@ -219,7 +219,7 @@ def test_a_consumer_loses_its_connection_if_another_has_taken_its_message(connec
     end_leases()
     drain_until(other, listen(other, WORK), 1)
 
-    cut_off.transport.renew_leases()
+    cut_off.transport.dispatcher.renew_leases()
 
     with pytest.raises(cut_off.connection_errors, match="other consumers have taken them"):
         drain(cut_off)
@@ -228,7 +228,7 @@ def test_a_consumer_loses_its_connection_if_another_has_taken_its_message(connec
 
 
 def test_what_a_temporary_queue_does_not_take_in_time_is_swept(connect, monkeypatch):
-    monkeypatch.setattr("tasks_app.broker.transport.TEMPORARY_SECONDS", -1)
+    monkeypatch.setattr("tasks_app.broker.channel.TEMPORARY_SECONDS", -1)
     listen(connect(), Queue("slow", NEWS, auto_delete=True), no_ack=True)
     send(connect(), 1, to=NEWS)
     send(connect(), 2)
