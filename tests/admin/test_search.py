@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tasks_app import Batch, jobs, testing
 from tasks_app.models import TaskRun, Tenant, WorkerTask
-from tasks_app.operations.reading import search
+from tasks_app.operations.reading import search, searchable
 from tasks_app.workflows import Workflow
 from tests.sample.admin_pages import connect, export
 from tests.sample.basics import add, fail
@@ -114,6 +114,20 @@ def test_a_secret_uuid_is_neither_shown_nor_found_in_any_spelling(admin_client, 
     assert CUSTOMER.hex[:8] not in pages
     for guess in str(CUSTOMER), CUSTOMER.hex, CUSTOMER.hex[:8].upper():
         assert found(admin_client, "workertask", guess) == []
+
+
+def test_a_right_guess_at_a_common_secret_takes_no_more_work_than_a_wrong_one(admin_client, monkeypatch):
+    monkeypatch.setattr(searchable, "SAMPLE_EVERY", 1)
+    for number in range(4):
+        export.delay(token=f"sk_live_{number}", source="postgres://ada:hunter2@stock/shop")
+        export.apply_async(kwargs={"card": "4242424242"}, kwargsrepr="{'card': 'Visa'}")
+    export.delay(note="sk_live_ is a prefix, and hunter2 a joke")
+    looked_at, as_shown = [], search._as_shown
+    monkeypatch.setattr(search, "_as_shown", lambda *call: looked_at.append(call) or as_shown(*call))
+
+    for text, rows in {"sk_live": 1, "hunter2": 1, "4242424242": 0, "token": 4, "stock/shop": 4}.items():
+        looked_at.clear()
+        assert (len(found(admin_client, "workertask", text)), len(looked_at)) == (rows, rows), text
 
 
 @pytest.mark.parametrize(

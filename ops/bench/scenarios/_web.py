@@ -25,7 +25,7 @@ CALL = {
 }
 
 SEARCHES = (
-    "q=absent q=1 q=%231 q=order+77 q=example.org q=%C3%A9mile q=%D0%AF%D0%BD q=1b9d6bcd-bbfd "
+    "q=absent q=hunter2 q=1 q=%231 q=order+77 q=example.org q=%C3%A9mile q=%D0%AF%D0%BD q=1b9d6bcd-bbfd "
     "q=%22order%22:+77,+%22customer%22:+%22c77@example.org%22"
 )
 QUERIES = {

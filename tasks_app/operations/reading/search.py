@@ -13,7 +13,6 @@ from tasks_app.celery.serialized import TAG
 from tasks_app.core import registry
 from tasks_app.core.masking import (
     MASK,
-    SHOWN_HEADER,
     arguments_json,
     masked,
     masked_repeats,
@@ -33,6 +32,7 @@ from tasks_app.models import (
     WorkflowRun,
     WorkflowView,
 )
+from tasks_app.operations.reading import searchable
 from tasks_app.workflows import messages, steps
 
 # Arguments and errors have no index, which every task would pay for. So a search reads this many rows.
@@ -182,19 +182,22 @@ def tasks_by_id(rows: QuerySet[Any], text: str) -> QuerySet[Any] | None:
 def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:
     """The newest rows that have each word in their labels, arguments or error. Pass a window of them."""
     words = words_of(text)
-    fields = ["type", "name", "queue", "data", *(["error"] if rows.model is TaskRun else [])]
-    patterns = [(word, re.compile(word.pattern, re.IGNORECASE)) for word in words]
+    fields = ["type", "name", "queue", *(["error"] if rows.model is TaskRun else [])]
+    patterns = {word: re.compile(word.pattern, re.IGNORECASE) for word in words}
     # The database finds the candidates, and each is then held against what its page shows.
     # Names are the same in most calls, and what has a digit is mostly the rarest.
     rarest = sorted(words, key=lambda word: (word.is_name, not re.search(r"\d", word.text)))
-    candidates = rows.filter(*(_may_show(word, fields) for word in rarest[:MOST_WORDS_IN_SQL]))
+    candidates, arguments = rows, searchable.Arguments(rows)
+    for number, word in enumerate(rarest[:MOST_WORDS_IN_SQL]):
+        candidates = candidates.alias(**{(alias := f"arguments{number}"): arguments.text_for(patterns[word])})
+        candidates = candidates.filter(_may_show(word, [*fields, alias]))
     columns = candidates.order_by(f"-{cursor}", "-pk").values_list(
-        "pk", cursor, "external_id", "headers", *fields
+        "pk", cursor, "external_id", "headers", "data", *fields
     )
     found, stopped_at = [], None
     for pk, position, external_id, *call in _in_growing_pages(columns, most):
         visible = _as_shown(*call)
-        if all(pattern.search(visible) or _begins(external_id, word) for word, pattern in patterns):
+        if all(pattern.search(visible) or _begins(external_id, word) for word, pattern in patterns.items()):
             found.append(pk)
         if len(found) == most:
             stopped_at = position
@@ -218,7 +221,6 @@ def _may_show(word: Word, fields: list[str]) -> Q:
     if len(word.text) >= SHORTEST_ID_START:  # Digits that begin a UUID are stored with more after them.
         word = word._replace(is_whole_number=False)
     places = [word.in_field(field) for field in fields]
-    places.append(Q(headers__contains=f'"{SHOWN_HEADER}":{{') & word.in_field("headers"))
     if len(word.text) >= SHORTEST_ID_START:
         places.append(Q(external_id__istartswith=word.text))
     if word.is_name:  # What is stored by position gets its name only when it is shown.
@@ -230,7 +232,7 @@ def _begins(external_id: str | None, word: Word) -> bool:
     return len(word.text) >= SHORTEST_ID_START and (external_id or "").lower().startswith(word.text.lower())
 
 
-def _as_shown(headers: Any, task_type: str, name: str | None, queue: str, data: Any, error: str = "") -> str:
+def _as_shown(headers: Any, data: Any, task_type: str, name: str | None, queue: str, error: str = "") -> str:
     stored, given = arguments_json(task_type, data), masked(shown(task_type, data, headers))
     arguments = as_json(given)
     if TAG in arguments:  # The form that edits a call shows Celery's tags.
