@@ -69,7 +69,7 @@ class JobRunAdmin(BelfryAdmin):
     action_fields = (
         *("status", "finished_at", "cancel_requested", "version", "step", "slot", "backfill_id"),
         *("job__name", "job__is_active", "job__deleted_at", "job__version", "job__tenant__name"),
-        "given_params",
+        *("given_params", "emptied_at"),
     )
     detail_template = "job_run.html"
     empty_text = "No job has run yet."

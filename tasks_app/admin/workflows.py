@@ -52,7 +52,7 @@ class WorkflowRunAdmin(BelfryAdmin):
     cancel = offer(actions.cancel_workflow_runs, confirm=True)
     start_again = offer(actions.restart_workflow_runs, confirm=True)
     actions = ["resume", "start_again", "cancel"]
-    action_fields = ("key", "given_key", "workflow", "status", "finished_at")
+    action_fields = ("key", "given_key", "workflow", "status", "finished_at", "emptied_at")
     detail_template = "workflow_run.html"
     empty_text = "No workflow has been started yet."
     list_defer = ("message",)

@@ -1,10 +1,12 @@
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.db.models import Model
 
 from tasks_app import jobs, testing
 from tasks_app.engine import control
 from tasks_app.models import JobRun, TaskRun, WorkerTask
 from tasks_app.operations.acting import action_log, bulk_action
+from tasks_app.workflows import Workflow
 from tests.sample.basics import add, fail
 from tests.support.pages import act
 from tests.support.statements import round_trips
@@ -55,6 +57,27 @@ def test_retrying_more_runs_takes_no_more_statements(admin_client):
 
     few = statements_for(2)
     assert statements_for(20) <= few
+
+
+def stand_still(flow):
+    pass
+
+
+@pytest.mark.once
+def test_no_action_reads_its_rows_one_by_one(admin_client, monkeypatch):
+    """It would, for a field that `action_fields` lacks."""
+    job = jobs.define("a", steps=[jobs.Call(add, a=1)])
+    flow = Workflow("acted on", [stand_still]).start({}).run
+    rows = {"jobrun": jobs.run(job), "workflowrun": flow, "job": job}
+    monkeypatch.setattr(Model, "refresh_from_db", lambda row, **given: pytest.fail(f"{type(row)}: {given}"))
+
+    for page, actions in {
+        "jobrun": ["cancel", "resume", "cancel", "run_again"],
+        "workflowrun": ["cancel", "resume"],
+        "job": ["run_now", "deactivate", "activate", "delete"],
+    }.items():
+        for action in actions:
+            assert 'class="success"' in act(admin_client, page, action, rows[page], confirmed=""), action
 
 
 @pytest.mark.once
