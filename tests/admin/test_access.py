@@ -154,7 +154,7 @@ def test_a_members_job_belongs_to_its_tenant_and_pauses_no_other(staff):
     assert "There is no job" in post(member, "job/add/", form).text
     own_target = jobs.define("target", steps=[jobs.Call(add, a=1)], tenant="acme")
     post(member, "job/add/", form)
-    jobs.delete(own_target)
+    Job.objects.filter(pk=own_target.pk).update(name="gone")  # A delete is refused while a step names it.
     run = jobs.run(jobs.get("mine", tenant="acme"))
     testing.run_due(allow_failures=True)
 
@@ -286,8 +286,9 @@ def test_switches_work_and_are_logged(admin_client):
 def test_the_forms_for_a_call_hide_a_secret_inside_an_argument_and_keep_it(staff):
     writer, url = staff(*WRITER), "postgres://me:hunter2@db/shop"
     job = jobs.define("report", steps=[jobs.Call(echo, value={"url": url, "rows": 1})])
-    echo.enqueue(value={"url": url, "rows": 1})
-    [run] = testing.run_due()
+    cancelled = echo.enqueue(value={"url": url, "rows": 1})
+    cancelled.cancel()  # After a success the history would no longer have the secret.
+    run = cancelled.run
 
     for path, field in (
         (f"workertask/add/?like={run.pk}", "arguments"),

@@ -47,25 +47,49 @@ def test_jobs_that_name_each_other_move_together_or_stay():
 
 
 @pytest.mark.parametrize(("step", "verb"), [(jobs.Pause, "pauses"), (jobs.Resume, "resumes")])
-def test_a_job_that_a_step_switches_keeps_its_name(step, verb):
+def test_a_job_that_a_step_switches_cannot_be_deleted(step, verb):
     job = jobs.define("sync", steps=STEPS)
     nightly = jobs.define("nightly", steps=[step("sync")])
     theirs = jobs.define("sync", steps=STEPS, tenant=Tenant.objects.create(name="acme"))
 
-    for change in (
-        jobs.delete,
-        lambda job: jobs.update(job, name="z"),
-        lambda job: jobs.define("z", uuid=job.uuid, steps=STEPS),
-    ):
-        with pytest.raises(WrongState, match=f"'nightly' {verb} 'sync'. Change its steps first"):
-            change(job)
+    with pytest.raises(WrongState, match=f"'nightly' {verb} 'sync'. Change its steps first"):
+        jobs.delete(job)
     assert definitions.delete_many([job, theirs]) == {job.pk: f"the job “nightly” {verb} it, and stays"}
 
-    jobs.define_many(
-        [{"name": "z", "uuid": job.uuid, "steps": STEPS}, {"name": "nightly", "steps": [step("z")]}]
-    )
     assert definitions.delete_many([job, nightly]) == {}
     assert names() == []
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [lambda job: jobs.update(job, name="z"), lambda job: jobs.define("z", uuid=job.uuid, steps=STEPS)],
+)
+def test_a_step_follows_the_job_that_it_switches_to_its_new_name(rename):
+    job, acme = jobs.define("sync", steps=STEPS), Tenant.objects.create(name="acme")
+    steps = [jobs.Resume("sync"), *STEPS, jobs.Pause("sync").using(attempts=2)]
+    nightly, theirs = jobs.define("nightly", steps=steps), jobs.define("nightly", steps=steps, tenant=acme)
+
+    rename(job)
+    jobs.run(nightly)
+    work()
+
+    assert not jobs.get("z").is_active
+    assert (jobs.get(nightly).version, jobs.get(theirs).version) == (2, 1)
+    same = [jobs.Resume("z"), *STEPS, jobs.Pause("z").using(attempts=2)]
+    assert jobs.define("nightly", steps=same).version == 2
+
+
+def test_a_rename_is_refused_if_the_old_name_would_come_back_into_a_step():
+    job = jobs.define("sync", steps=STEPS)
+    nightly = {"name": "nightly", "steps": [jobs.Pause("sync")]}
+    jobs.define(**nightly)
+
+    with pytest.raises(WrongState, match="'nightly' pauses 'sync'"):
+        jobs.define_many([{"name": "z", "uuid": job.uuid, "steps": STEPS}, nightly])
+    Job.objects.filter(name="nightly").update(origin="a setting")
+    with pytest.raises(WrongState, match="'nightly' pauses 'sync'"):
+        jobs.update(job, name="z")
+    assert names() == ["nightly", "sync"]
 
 
 def test_a_delete_drops_the_runs_that_wait_at_once_and_says_why():

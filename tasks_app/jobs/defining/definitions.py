@@ -112,9 +112,9 @@ def _upsert(
 ) -> list[Job]:
     db.take_write_lock()
     chunks = (requests[start : start + CHUNK] for start in range(0, len(requests), CHUNK))
-    freed: list[links.Key] = []
-    jobs = [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged, freed)]
-    references.check(freed)
+    renamed: dict[links.Key, str] = {}
+    jobs = [job for chunk in chunks for job in _upsert_chunk(chunk, audit, kept, even_if_unchanged, renamed)]
+    references.follow(renamed, audit, just_defined=[job.pk for job in jobs])
     links.check(jobs)
     return jobs
 
@@ -124,9 +124,9 @@ def _upsert_chunk(
     audit: Audit,
     kept: Collection[str],
     even_if_unchanged: bool,
-    freed: list[links.Key],
+    renamed: dict[links.Key, str],
 ) -> list[Job]:
-    """Add to `freed` the names that jobs have given up."""
+    """Add to `renamed` the new names of jobs, by their old ones."""
     meant = Q(name__in={name for request in requests for name in fields.spellings(request.key[1])})
     meant |= Q(uuid__in={request.uuid for request in requests if request.uuid})
     locked = Job.objects.with_next_run().filter(meant).order_by("id").select_for_update(no_key=True)
@@ -151,7 +151,7 @@ def _upsert_chunk(
     changed = {job.pk for job, _ in changes}
     if len(changed) < len(changes):
         raise InvalidInput("A job is defined twice: once by its name, and once by its UUID.")
-    freed += [(job.tenant_id, job.name) for job, columns in changes if job.name != columns["name"]]
+    renamed |= {(job.tenant_id, job.name): to["name"] for job, to in changes if job.name != to["name"]}
     created = versions.create(new, audit)
     versions.revise(changes, audit)
     if written := [*created, *changed]:
@@ -233,9 +233,9 @@ def update(
             raise AlreadyExists(f"The job {name!r} exists already.")
         if _differs(current, columns):
             versions.revise([(current, columns)], Audit(by, reason, comment))
+        if name != current.name:
+            references.follow({(current.tenant_id, current.name): name}, Audit(by))
         updated = get(current)
-        if updated.name != current.name:
-            references.check([(current.tenant_id, current.name)])
         if updated.name != current.name or updated.schedule != current.schedule:
             links.check([updated])
         return updated

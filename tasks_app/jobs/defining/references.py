@@ -1,15 +1,19 @@
-"""Jobs name each other, in `After` and in Pause and Resume steps. A name in use cannot be given up."""
+"""Jobs name each other, in `After` and in Pause and Resume steps.
+
+A name in use cannot be given up, except that such a step follows a job that is renamed.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db.models import Q, TextField
 from django.db.models.functions import Cast
 
+from tasks_app.engine.database import db
 from tasks_app.exceptions import WrongState
-from tasks_app.jobs.defining import fields
+from tasks_app.jobs.defining import fields, versions
 from tasks_app.jobs.following import links
 from tasks_app.jobs.following.links import Key
 from tasks_app.jobs.steps import Pause, Resume
@@ -31,10 +35,18 @@ class Reference(NamedTuple):
 def made_by(job: Job) -> Iterator[Reference]:
     for name in links.followed(job.schedule):
         yield Reference(job, "follows", name)
-    for step in job.steps if isinstance(job.steps, list) else ():
-        match step:
-            case {"type": str(kind), "data": {"job": str(name)}} if kind in _SWITCHES:
-                yield Reference(job, _SWITCHES[kind], name.strip())
+    yield from filter(None, (_made_by_step(job, step) for step in _steps(job)))
+
+
+def _steps(job: Job) -> list[Any]:
+    return job.steps if isinstance(job.steps, list) else []  # The row may be damaged.
+
+
+def _made_by_step(job: Job, step: object) -> Reference | None:
+    match step:
+        case {"type": str(kind), "data": {"job": str(name)}} if kind in _SWITCHES:
+            return Reference(job, _SWITCHES[kind], name.strip())
+    return None
 
 
 def made_to(keys: Collection[Key]) -> dict[Key, list[Reference]]:
@@ -72,6 +84,33 @@ def _is_uuid(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def follow(renamed: Mapping[Key, str], audit: fields.Audit, just_defined: Collection[int] = ()) -> None:
+    """Give each Pause and Resume step its job's new name, as a new version. Refuse if a reference is left.
+
+    What the caller has `just_defined` or a setting maintains is left, since the old name would come back.
+    """
+    if not (references := made_to(renamed)):
+        return
+    freed = [key for key in references if not Job.objects.filter(tenant=key[0], name=key[1]).exists()]
+    new_names = {each.key: renamed[key] for key in freed for each in references[key]}
+    ids = {each.job.pk for key in freed for each in references[key]}.difference(just_defined)
+    jobs = Job.objects.filter(id__in=db.id_list([*ids])).order_by("id").select_for_update(no_key=True)
+    changes = [
+        (job, {"steps": steps})
+        for job in jobs
+        if not job.origin
+        and (steps := [_renamed(job, step, new_names) for step in _steps(job)]) != _steps(job)
+    ]
+    versions.revise(changes, fields.Audit(audit.by, None, "A job that its steps name was renamed."))
+    check(freed)
+
+
+def _renamed(job: Job, step: Any, new_names: Mapping[Key, str]) -> Any:
+    if (reference := _made_by_step(job, step)) and reference.key in new_names:
+        return step | {"data": step["data"] | {"job": new_names[reference.key]}}
+    return step
 
 
 def check(freed: Collection[Key]) -> None:
