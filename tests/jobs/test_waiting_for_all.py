@@ -258,6 +258,45 @@ def test_an_edit_decides_its_open_slots_anew(clock):
     assert not OpenSlot.objects.exists()
 
 
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"schedule": "0 3 * * MON"}, ["“customers” has no slot at that time"]),
+        ({"is_active": False}, ["“customers” is inactive"]),
+        ({"description": "Still nightly."}, []),
+    ],
+)
+def test_an_edit_of_a_job_that_it_waits_for_decides_its_open_slots_anew(clock, change, why):
+    _, customers, job = define("orders"), define("customers"), report()
+    jobs.backfill("orders", "2027-01-01", "2027-01-01")
+    work()
+
+    jobs.update(customers, **change)
+    settle()
+
+    assert (reasons(job), OpenSlot.objects.count()) == (why, 0 if why else 1)
+    jobs.run(jobs.activate(customers), slot="2027-01-01T03:00:00+00:00")
+    work()
+    assert len(noted()) == 1
+
+
+def test_a_resume_weeks_later_completes_its_slot_once(clock):
+    define("orders")
+    customers, job = define("customers", steps=FAILING), report()
+    clock.fire_at("2027-01-05 03:00")
+    work()
+    failed = customers.runs.get()
+    jobs.update(customers, steps=STEPS)
+    clock.fire_at("2027-01-25 03:00")
+    settle()
+
+    jobs.resume(failed, current_version=True)
+    settle()
+
+    assert [slot[:10] for slot in noted()] == ["2027-01-25", "2027-01-05"]
+    assert awaited(job) == []
+
+
 @pytest.mark.parametrize("schedule", [NIGHTLY, Manual()])
 def test_branches_of_one_job_meet_again_after_a_run_by_hand(clock, schedule):
     define("extract", schedule)
@@ -395,3 +434,15 @@ def test_workers_that_end_both_jobs_side_by_side_run_it_once_for_each_slot(clust
     wait_until(lambda: job.runs.filter(status="succeeded").count() >= 48 and not OpenSlot.objects.exists())
 
     assert sorted(job.runs.values_list("slot", flat=True)) == slots
+
+
+def test_two_beats_give_it_one_run_for_each_slot(cluster):
+    for name in "orders", "customers":
+        define(name, Every("1s"), overlap="allow", queue="default")
+    job = report(overlap="allow", queue="default")
+    cluster.beat(), cluster.beat(), cluster.worker(concurrency=2)
+
+    wait_until(lambda: job.runs.filter(status="succeeded").count() >= 4)
+
+    slots = list(job.runs.exclude(status="skipped").values_list("slot", flat=True))
+    assert len(slots) == len(set(slots))

@@ -60,11 +60,18 @@ def store(jobs: Sequence[Columns]) -> None:
 
 
 def remove(job_ids: Sequence[int]) -> None:
-    """What the jobs wait for may change with their links, so their open slots are looked at again."""
+    """The jobs are changing, so the slots that they wait for, or are awaited for, are looked at again."""
+    links, open_slots, among = FollowUp._meta.db_table, OpenSlot._meta.db_table, db.among(job_ids)
     db.script(
         (
-            f"DELETE FROM {FollowUp._meta.db_table} WHERE job_id {db.among(job_ids)}",
-            f"UPDATE {OpenSlot._meta.db_table} SET has_news = true WHERE job_id {db.among(job_ids)}",
+            f"DELETE FROM {links} WHERE job_id {among}",
+            f"UPDATE {open_slots} SET has_news = true WHERE job_id {among}",
+            # Their followers are not locked, so those get news in rows of their own, as from an ending.
+            f"""INSERT INTO {open_slots} (job_id, slot, slot_zone, noted_at, has_news)
+                SELECT DISTINCT job.id, awaited.slot, awaited.slot_zone, awaited.noted_at, true
+                FROM {open_slots} AS awaited, {_LINKED}, {_JOBS} AS leader
+                WHERE awaited.job_id = job.id AND leader.name = link.follows AND leader.id {among}
+                  AND coalesce(leader.tenant_id, 0) = coalesce(job.tenant_id, 0)""",
         )
     )
 
