@@ -139,6 +139,34 @@ def test_a_command_gets_them_as_variables():
     ]
 
 
+def test_a_command_gets_line_breaks_and_the_shells_own_signs_as_they_are(tmp_path):
+    text = "one\n`touch a` && touch b > c | * ${HOME} \\ %s\r\n\n"
+    job = export([jobs.Shell('printf %s "$BELFRY_PARAM_REGION" > got', cwd=str(tmp_path))])
+
+    jobs.run(job, params={"region": text})
+    work()
+
+    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"got": text.encode()}
+
+
+@pytest.mark.postgres
+def test_a_placeholder_can_be_cast():
+    text = "two\nlines $$ \\' %(limit)s"
+    job = export(
+        [
+            jobs.SQL("""INSERT INTO auth_group (name) VALUES (:region::text), (:limit::text || ':limit'),
+                        ((:ids::jsonb ->> 1) || (7 % 4)::text), ((:share::numeric * 2)::int::text)""")
+        ]
+    )
+    Group.objects.all().delete()
+
+    run = jobs.run(job, params={"region": text, "limit": -2, "ids": [1, "a"], "share": -1.5})
+    work()
+
+    assert jobs.get_run(run).error == ""
+    assert {*Group.objects.values_list("name", flat=True)} == {text, "-2:limit", "a3", "-3"}
+
+
 def test_sql_gets_them_bound():
     text = "O'Brien \\'; 100% :limit --"
     script = """INSERT INTO auth_group (name) VALUES (:region); -- Don't mind :this; or that.
@@ -181,7 +209,7 @@ def test_an_error_rolls_back_sql_with_parameters():
     ],
 )
 def test_what_postgresql_takes_for_quoted_holds_no_placeholder(quoted):
-    assert placeholders.for_psycopg(f"{quoted} :a::date", {"a"}) == f"{quoted} %(a)s::date"
+    assert placeholders.for_psycopg(f"{quoted} :a::date", {"a"}) == f"{quoted} (%(a)s)::date"
 
 
 def test_a_celery_task_gets_them_too():

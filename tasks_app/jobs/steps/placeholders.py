@@ -12,6 +12,7 @@ _TOKEN = re.compile(
       | (?<!\w):(?P<name>\w+)""",
     re.S | re.X,
 )
+_CAST = re.compile(r"\s*+::")
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 
@@ -21,7 +22,10 @@ def for_psycopg(sql: str, names: Container[str]) -> str | None:
     while token := _TOKEN.search(sql, position):
         position = _end_of_comment(sql, token.start()) if token["comment"] else token.end()
         if token["name"] and token["name"] in names:
-            pieces += [sql[copied : token.start()].replace("%", "%%"), f"%({token['name']})s"]
+            placeholder = f"%({token['name']})s"
+            if _CAST.match(sql, position):  # Of `-2::text`, only the 2 would be cast.
+                placeholder = f"({placeholder})"
+            pieces += [sql[copied : token.start()].replace("%", "%%"), placeholder]
             copied = position
     return "".join([*pieces, sql[copied:].replace("%", "%%")]) if pieces else None
 
