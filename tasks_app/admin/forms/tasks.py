@@ -149,7 +149,9 @@ class CallForm(forms.Form):
             with refusals_as_errors():
                 task_type = Task.named(self.cleaned_data["type"]).task_type
                 task_type.encode(self.cleaned_data["arguments"])
-                typed_json.check_arguments(task_type, self._changed_arguments())
+                self.cleaned_data["arguments"] |= typed_json.fitted_arguments(
+                    task_type, self._changed_arguments()
+                )
 
     def _changed_arguments(self) -> codec.Object:
         """What code has passed may stay as it is, whatever its annotation says."""

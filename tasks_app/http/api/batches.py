@@ -69,7 +69,7 @@ def start_batch(request: Request, body: NewBatch, key: IdempotencyKey = None) ->
     check_types(request, [*(each.type for each in body.tasks), *callbacks.values()])
 
     def start() -> int:
-        calls = [(each.task(f"tasks.{n}."), each.arguments) for n, each in enumerate(body.tasks)]
+        calls = [each.call(f"tasks.{n}.") for n, each in enumerate(body.tasks)]
         for field, task_type in callbacks.items():
             with blaming(field):
                 Task.named(task_type).call_for({"batch_id": 0})

@@ -100,12 +100,12 @@ class NewTask(Input):
     name: Label | None = None
     run_after: Any = Field(None, description="An ISO 8601 time with its offset, seconds, or text such as 5m.")
 
-    def task(self, within: str = "") -> api.Task[..., object]:
+    def call(self, within: str = "") -> tuple[api.Task[..., object], codec.Object]:
         with blaming(f"{within}type"):
             task = api.Task.named(self.type)
         with blaming(f"{within}arguments"):
             task.task_type.encode(self.arguments)
-            typed_json.check_arguments(task.task_type, self.arguments)
+            arguments = typed_json.fitted_arguments(task.task_type, self.arguments)
         for option, value in self.options.items():
             with blaming(f"{within}options.{option}"):
                 task.options.replace(**{option: value})
@@ -114,7 +114,7 @@ class NewTask(Input):
         with blaming(f"{within}name"):
             task = task.using(name=self.name)
         with blaming(f"{within}run_after"):
-            return task.using(run_after=_moment(self.run_after))
+            return task.using(run_after=_moment(self.run_after)), arguments
 
 
 class Edits(Input):
@@ -133,9 +133,9 @@ def enqueue_task(request: Request, body: NewTask, key: IdempotencyKey = None) ->
     check_types(request, [body.type])
 
     def enqueue() -> int:
-        task = body.task()
+        task, arguments = body.call()
         with blaming("arguments"):
-            return starts.enqueue(request.auth, task, body.arguments, base.VIA).pk
+            return starts.enqueue(request.auth, task, arguments, base.VIA).pk
 
     return base.once(
         request, key, ["enqueue", body.model_dump()], enqueue, lambda made: _details(task_facts.find(made))
@@ -180,8 +180,7 @@ def retry_task(request: Request, id: Id, body: Edits | None = None) -> Status[Ta
     if body and body.arguments:
         check_types(request, [row.type])
         with blaming("arguments"):
-            call = edited_call(row, body.arguments)
-            typed_json.check_arguments(registry.require(row.type), body.arguments)
+            call = edited_call(row, typed_json.fitted_arguments(registry.require(row.type), body.arguments))
         actions.retry_edited(user, row, call, base.VIA)
     else:
         base.act(user, actions.retry_tasks, row)

@@ -109,8 +109,8 @@ def start_workflow(request: Request, body: NewRun, key: IdempotencyKey = None) -
         with blaming("workflow", NotFound):
             workflow = Workflow.named(body.workflow)
         with blaming("options"):
-            typed_json.check_arguments(workflow.task.task_type, body.options)
-            return starts.start_workflow(user, workflow, body.options, body.key, base.VIA).pk
+            options = typed_json.fitted_arguments(workflow.task.task_type, body.options)
+            return starts.start_workflow(user, workflow, options, body.key, base.VIA).pk
 
     runs = models.WorkflowRun.objects.all()
     return base.once(

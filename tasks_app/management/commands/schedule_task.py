@@ -254,8 +254,9 @@ def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.
         arguments = {} if data is None else json_input.read_object("--data", data)
         refuse_masks(arguments)
         step = jobs.Call(task_type.strip(), **arguments)
-        typed_json.check_arguments(step.as_task().task_type, arguments)
-        return step
+        return jobs.Call(
+            task_type.strip(), **typed_json.fitted_arguments(step.as_task().task_type, arguments)
+        )
     if command is None:
         raise InvalidInput("Say what to run: a task's TYPE, such as tasks_app.hello, or --shell COMMAND.")
     if task_type is not None:
