@@ -11,7 +11,7 @@ from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import jobs
-from tasks_app.models import FutureTask, JobRun, TaskRun, WorkerTask
+from tasks_app.models import FutureTask, JobRun, Notification, TaskRun, WorkerTask
 from tasks_app.schedules import Cron, Every
 from tests.sample import observed
 from tests.sample.basics import add, die, fail, mark
@@ -115,6 +115,17 @@ def test_each_failure_is_one_event_with_its_own_user_and_no_secret(cluster):
     assert "hunter2!" not in json.dumps(events)
     others = sorted(event["fingerprint"] for event in events if "exception" not in event)
     assert (others, len(events)) == ([["belfry", "lost", die.type], ["belfry", "timed_out", mark.type]], 6)
+
+
+@pytest.mark.parametrize(("sdks", "events"), [("sentry celery", 1), ("sentry", 2)])
+def test_a_retry_of_celerys_alerts_nobody_and_repeats_no_event(cluster, sdks, events):
+    """Sentry's integration for Celery reports only the last attempt, and Belfry's each one."""
+    observed.celery_blurt.delay("hunter" + "2!")
+    finish(cluster.worker(1, env={"OBSERVED_BY": sdks}))
+
+    assert [*TaskRun.objects.values_list("status", flat=True)] == ["failed", "failed"]
+    assert len(bodies("event")) == events
+    assert Notification.objects.filter(kind="failure").count() == 1
 
 
 def test_no_secret_reaches_sentry_in_a_log_line_a_stack_or_a_command(cluster):
