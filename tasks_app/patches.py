@@ -6,7 +6,6 @@ loads only what it uses.
 
 A few things are changed elsewhere. `celery/cli` extends the command `celery purge`, and `tasks_app` itself
 names the transport `belfry://` to kombu: both are needed before Django is set up.
-`admin` wraps `get_app_list` of the default site, for Belfry's own entry on its home page.
 `worker/lifecycle` adjusts the objects of the one worker that it joins, such as its pool. Where tasks run,
 `celery/tracer` and `celery/running/coroutines` wrap the `run` and the hooks of the task objects, and
 `observability/logs` adds filters to the log's handlers.

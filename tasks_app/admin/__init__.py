@@ -7,7 +7,6 @@ from django.contrib import admin
 
 from tasks_app.admin.catalogue import CLASSES
 from tasks_app.admin.lazy import LazyPages
-from tasks_app.templatetags.belfry_navigation import listing_sections
 
 
 def guard_periodic_pages() -> None:
@@ -24,4 +23,3 @@ def guard_periodic_pages() -> None:
 for _model, _name in CLASSES.items():
     admin.site.register(_model, LazyPages, ours=_name)  # type: ignore[arg-type]
 guard_periodic_pages()
-admin.site.get_app_list = listing_sections(admin.site.get_app_list)  # type: ignore[method-assign]

@@ -8,7 +8,7 @@ No link leads to a page that the account may not open.
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
@@ -30,7 +30,7 @@ from tasks_app.admin.catalogue import ROUTES
 from tasks_app.admin.once import once, pending_messages
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting import action_log
-from tasks_app.templatetags.belfry_navigation import without_closed_links
+from tasks_app.templatetags.belfry_navigation import is_on_home_page, without_closed_links
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -122,9 +122,10 @@ class Guarded(ModelAdmin):
             else:
                 response = answer()
             if isinstance(response, TemplateResponse):
-                response.add_post_render_callback(_remove_closed_links)
+                response.add_post_render_callback(partial(_remove_closed_links, request))
             return response
 
+        vars(guarded)["model_admin"] = self  # As Django marks its own views.
         return guarded
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
@@ -161,6 +162,10 @@ class Guarded(ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.admits(request) and super().has_delete_permission(request, obj)
 
+    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
+        """With none, Django leaves the model off its home page and its sidebar."""
+        return super().get_model_perms(request) if is_on_home_page(request, self.opts.label) else {}
+
     def has_operate_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request) and access.may(request.user, access.OPERATE)
 
@@ -196,9 +201,9 @@ class Guarded(ModelAdmin):
         return super().log_deletions(request, queryset)
 
 
-def _remove_closed_links(response: Any) -> None:
-    if (apps := (response.context_data or {}).get("available_apps")) is not None:
-        response.content = without_closed_links(response.text, apps)
+def _remove_closed_links(request: HttpRequest, response: Any) -> None:
+    if response["Content-Type"].startswith("text/html"):
+        response.content = without_closed_links(response.text, request)
 
 
 def _with_changes(request: HttpRequest, message: str) -> str:

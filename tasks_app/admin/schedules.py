@@ -32,7 +32,6 @@ class ScheduleAdmin(BelfryAdmin):
         "next_slot",
     ]
     list_display_links = None
-    list_title = "Schedules"
     ordering = [F("next_execution_time").asc(nulls_last=True)]
     search_fields = ["name"]
     search_help_text = "Part of the name of a job or a periodic task."

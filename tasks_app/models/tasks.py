@@ -112,6 +112,7 @@ class WorkerTask(LiveTask):
     log = models.TextField(null=True, blank=True)
 
     class Meta:
+        verbose_name = "task"
         indexes = [
             models.Index(
                 name="belfry_ready", fields=["queue", "-priority", "virtual_time", "id"], condition=READY
@@ -233,6 +234,7 @@ class RecurrentTask(models.Model):
     change_time = models.DateTimeField(db_default=Now())
 
     class Meta:
+        verbose_name = "schedule"
         indexes = [
             models.Index(
                 name="belfry_holiday_checks",

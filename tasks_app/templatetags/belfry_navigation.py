@@ -1,17 +1,18 @@
 """The admin's sections, by what people look for. A user gets the pages that are open to it."""
 
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from django import template
+from django.apps import apps
 from django.conf import settings
+from django.contrib import admin
+from django.db.models import Model
 from django.http import HttpRequest
+from django.urls import NoReverseMatch, reverse
 
 register = template.Library()
-
-App = dict[str, Any]  # An item of `AdminSite.get_app_list`.
 
 
 class Tab(NamedTuple):
@@ -56,10 +57,9 @@ SECTIONS = {
 # A search for a task goes along from one state to the next.
 CARRIED = ("q", "type", "queue", "name")
 _STATES = SECTIONS["Tasks"][:4]
-# A link to a page of one of our models. Those in notifications begin with the site's own address.
+# Those in notifications begin with the site's own address.
 _LINK = re.compile(
-    r'<a(?P<before>(?: [^>]*?)?) href="(?:https?://[^/"]+)?'
-    r'(?P<path>(?:/[^"?]*?)?/(?:tasks_app|django_celery_beat)/\w+/[^"?]*)[^"]*"'
+    r'<a(?P<before>(?: [^>]*?)?) href="(?:https?://[^/"]+)?(?P<path>/[^"?]*)[^"]*"'
     r"(?P<after>[^>]*)>(?P<text>.*?)</a>",
     re.DOTALL,
 )
@@ -71,60 +71,80 @@ class Link(NamedTuple):
     is_current: bool
 
 
-def pages_in(apps: list[App]) -> list[dict[str, Any]]:
-    """Django's entry for each of the user's models, also where sections stand in their place."""
-    return [page for app in apps for page in app.get("pages") or app["models"]]
+class Pages(NamedTuple):
+    """A model's pages, and what the user may do with them."""
+
+    url: str  # Of the list. The others are below it.
+    may_view: bool
+    may_add: bool
 
 
-def _open_tabs(request: HttpRequest, apps: list[App]) -> dict[Tab, str]:
+def pages_of(request: HttpRequest) -> dict[str, Pages]:
+    """By their labels, the models that our pages link to, as far as the request's admin site has them."""
+    if "belfry_pages" not in vars(request):
+        view = getattr(request.resolver_match, "func", None)
+        site = getattr(getattr(view, "model_admin", view), "admin_site", admin.site)
+        models = filter(site.is_registered, filter(_is_linked_to, apps.get_models()))
+        found = {each._meta.label: _pages(request, site.get_model_admin(each)) for each in models}
+        vars(request)["belfry_pages"] = {label: pages for label, pages in found.items() if pages}
+    return dict(vars(request)["belfry_pages"])
+
+
+def _is_linked_to(model: type[Model]) -> bool:
+    in_a_section = any(tab.model == model._meta.label for tabs in SECTIONS.values() for tab in tabs)
+    return in_a_section or model._meta.app_label == "django_celery_beat"
+
+
+def _pages(request: HttpRequest, model_admin: Any) -> Pages | None:
+    name = f"admin:{model_admin.opts.app_label}_{model_admin.opts.model_name}_changelist"
+    try:
+        url = reverse(name, current_app=model_admin.admin_site.name)
+    except NoReverseMatch:
+        return None
+    return Pages(
+        url, model_admin.has_view_or_change_permission(request), model_admin.has_add_permission(request)
+    )
+
+
+def is_on_home_page(request: HttpRequest, label: str) -> bool:
+    """Of each section, the admin's home page lists only the first of Belfry's lists that the user has."""
+    usable = {each for each, pages in pages_of(request).items() if pages.may_view or pages.may_add}
+    for tabs in SECTIONS.values():
+        lists = [tab.model for tab in tabs if tab.model.startswith("tasks_app.") and not tab.below]
+        if label in lists:
+            return usable.isdisjoint(lists[: lists.index(label)])
+    return True
+
+
+def _open_tabs(request: HttpRequest) -> dict[Tab, str]:
     from tasks_app.operations.accounts import access
 
-    lists = {page["model"]._meta.label: page["admin_url"] for page in pages_in(apps)}
+    lists = {label: pages.url for label, pages in pages_of(request).items() if pages.may_view}
     return {
         tab: lists[tab.model] + tab.below
         for tabs in SECTIONS.values()
         for tab in tabs
-        if lists.get(tab.model) and (tab.below != "actions/" or access.may_read_log(request.user))
+        if tab.model in lists and (tab.below != "actions/" or access.may_read_log(request.user))
     }
 
 
-def listing_sections(get_app_list: Callable[..., list[App]]) -> Callable[..., list[App]]:
-    """Wrap that method of an admin site, so that its home page lists Belfry's sections, not its tables."""
-
-    def with_sections(request: HttpRequest, *args: Any, **kwargs: Any) -> list[App]:
-        apps = get_app_list(request, *args, **kwargs)
-        for app in apps:
-            if app["app_label"] == "tasks_app":
-                paths, urls = _open_tabs(request, [app]), {"Overview": app["app_url"]}
-                for label, tabs in SECTIONS.items():
-                    if offered := [tab for tab in tabs if tab in paths]:
-                        urls[label] = paths[offered[0]]
-                # Themes of the admin expect every key that Django gives an entry.
-                usual = app["models"][0] | {"add_url": None, "view_only": True}
-                app["pages"], app["models"] = (
-                    app["models"],
-                    [
-                        usual | {"name": label, "object_name": label.replace(" ", ""), "admin_url": url}
-                        for label, url in urls.items()
-                    ],
-                )
-        return apps
-
-    return with_sections
-
-
 @register.filter
-def without_closed_links(html: str, apps: list[App]) -> str:
+def without_closed_links(html: str, request: HttpRequest) -> str:
     """Leave only the text of each link to one of our lists that the user may not open, or to a row of it.
 
     Such a button goes altogether. Users' text is escaped by now, so each `<a` is one that a page has written.
+    This only spares the user a refusal: each page checks its own permissions.
     """
-    pages = pages_in(apps)
-    opened = tuple(url for page in pages for url in (page["admin_url"], page["add_url"]) if url)
-    sees_tasks = any(page["model"]._meta.label in (tab.model for tab in _STATES) for page in pages)
+    known = pages_of(request)
+    if not (closed := tuple(pages.url for pages in known.values() if not pages.may_view)):
+        return html
+    exceptions = {f"{pages.url}add/" for pages in known.values() if pages.may_add}
+    all_tasks = _STATES[0]
+    if all_tasks.model in known and any(tab in _STATES for tab in _open_tabs(request)):
+        exceptions.add(known[all_tasks.model].url + all_tasks.below)
 
     def if_open(link: re.Match[str]) -> str:
-        if link["path"].startswith(opened) or (sees_tasks and link["path"].endswith("/workertask/all/")):
+        if link["path"] in exceptions or not link["path"].startswith(closed):
             return link[0]
         attributes = link["before"] + link["after"]
         return "" if 'class="button' in attributes else f"<a{attributes}>{link['text']}</a>"
@@ -134,8 +154,8 @@ def without_closed_links(html: str, apps: list[App]) -> str:
 
 @register.inclusion_tag("admin/tasks_app/parts/tabs.html", takes_context=True)
 def belfry_tabs(context: template.Context) -> dict[str, list[Link]]:
-    request, apps = context["request"], context.get("available_apps") or []
-    paths = _open_tabs(request, apps)
+    request = context["request"]
+    paths = _open_tabs(request)
     here = max(
         (tab for tab in paths if request.path.startswith(paths[tab])), key=paths.__getitem__, default=None
     )
@@ -144,7 +164,7 @@ def belfry_tabs(context: template.Context) -> dict[str, list[Link]]:
     )
     sections = [
         Link("Overview", app["app_url"], request.path == app["app_url"])
-        for app in apps
+        for app in context.get("available_apps") or ()
         if app["app_label"] == "tasks_app"
     ]
     pages = []

@@ -2,7 +2,7 @@
 
 from django import template
 
-from tasks_app.templatetags.belfry_navigation import pages_in
+from tasks_app.templatetags.belfry_navigation import pages_of
 
 register = template.Library()
 
@@ -11,5 +11,6 @@ register = template.Library()
 def belfry_overview(context: template.Context) -> object:
     from tasks_app.overview import Overview
 
-    listed = pages_in(context["app_list"])
-    return Overview(context["request"], {page["object_name"] for page in listed if page["perms"]["view"]})
+    request = context["request"]
+    viewed = (label for label, pages in pages_of(request).items() if pages.may_view)
+    return Overview(request, {label.removeprefix("tasks_app.") for label in viewed})

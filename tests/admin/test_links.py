@@ -6,6 +6,7 @@ from html import unescape
 
 import pytest
 from celery import chain
+from django.contrib import admin
 from django.contrib.auth.models import Permission
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
@@ -86,7 +87,16 @@ def test_the_home_page_lists_sections_and_not_tables(admin_client, staff):
         return re.findall(r'<th scope="row"[^>]*>\s*<a href="/admin/tasks_app/([^"]*)"[^>]*>([^<]*)', ours)
 
     assert [name for _, name in listed(admin_client)] == [
-        *("Overview", "Tasks", "Schedules", "Workflows", "Batches", "Queues and workers", "Inbox"),
-        "Administration",
+        *("Batches", "Notifications", "Queues", "Schedules", "Tasks", "Tenants", "Workflow runs")
     ]
-    assert listed(staff("view_jobrun")) == [("", "Overview"), ("jobrun/", "Schedules")]
+    assert listed(staff("view_jobrun")) == [("jobrun/", "Job runs")]
+
+
+@pytest.mark.once
+def test_a_project_can_still_order_its_home_page_for_every_site(admin_client, monkeypatch):
+    usual = admin.AdminSite.get_app_list
+    monkeypatch.setattr(admin.AdminSite, "get_app_list", lambda *arguments: usual(*arguments)[::-1])
+
+    names = [app["name"].lower() for app in admin_client.get("/admin/").context["app_list"]]
+
+    assert names == sorted(names, reverse=True) != sorted(names)

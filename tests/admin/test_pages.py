@@ -264,9 +264,9 @@ def test_an_action_reports_what_it_did_and_what_it_skipped(admin_client):
     assert "attempt 1”: succeeded." in page
 
     waiting = list(WorkerTask.objects.all())
-    assert "Cancel: 2 worker tasks?" in act(admin_client, "workertask", "cancel", *waiting)
+    assert "Cancel: 2 tasks?" in act(admin_client, "workertask", "cancel", *waiting)
     assert WorkerTask.objects.count() == 2
-    assert "Cancelled 2 worker tasks" in act(admin_client, "workertask", "cancel", *waiting, confirmed="")
+    assert "Cancelled 2 tasks" in act(admin_client, "workertask", "cancel", *waiting, confirmed="")
     assert "cancelled" in read(admin_client, f"workertask/{waiting[0].pk}/change/")
 
 
