@@ -1,6 +1,5 @@
 """The examples on the pages about jobs and workflows, run as they are written."""
 
-
 import re
 from datetime import UTC, datetime
 
