@@ -183,21 +183,20 @@ def tasks(rows: QuerySet[Any], text: str, cursor: str, most: int) -> Found:
     """The newest rows that have each word in their labels, arguments or error. Pass a window of them."""
     words = words_of(text)
     fields = ["type", "name", "queue", *(["error"] if rows.model is TaskRun else [])]
-    patterns = {word: re.compile(word.pattern, re.IGNORECASE) for word in words}
+    patterns = [(word, re.compile(word.pattern, re.IGNORECASE)) for word in words]
     # The database finds the candidates, and each is then held against what its page shows.
     # Names are the same in most calls, and what has a digit is mostly the rarest.
     rarest = sorted(words, key=lambda word: (word.is_name, not re.search(r"\d", word.text)))
-    candidates, arguments = rows, searchable.Arguments(rows)
-    for number, word in enumerate(rarest[:MOST_WORDS_IN_SQL]):
-        candidates = candidates.alias(**{(alias := f"arguments{number}"): arguments.text_for(patterns[word])})
-        candidates = candidates.filter(_may_show(word, [*fields, alias]))
+    candidates = rows.alias(arguments=searchable.arguments(rows)).filter(
+        *(_may_show(word, [*fields, "arguments"]) for word in rarest[:MOST_WORDS_IN_SQL])
+    )
     columns = candidates.order_by(f"-{cursor}", "-pk").values_list(
         "pk", cursor, "external_id", "headers", "data", *fields
     )
     found, stopped_at = [], None
     for pk, position, external_id, *call in _in_growing_pages(columns, most):
         visible = _as_shown(*call)
-        if all(pattern.search(visible) or _begins(external_id, word) for word, pattern in patterns.items()):
+        if all(pattern.search(visible) or _begins(external_id, word) for word, pattern in patterns):
             found.append(pk)
         if len(found) == most:
             stopped_at = position
