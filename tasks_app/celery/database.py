@@ -1,6 +1,5 @@
 """Reaching the database from wherever calls are made: in a task, in a coroutine, before a migration."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import TypeVar
 from django.db import DatabaseError, Error
 
 from tasks_app.api.context import running
+from tasks_app.core.event_loops import is_on_event_loop
 from tasks_app.engine.database import db, db_errors
 from tasks_app.engine.database.connection import (
     close_idle,
@@ -78,11 +78,7 @@ def cannot_take_writes(error: DatabaseError) -> bool:
 
 def _in_coroutine() -> bool:
     """Django refuses queries on the thread of an event loop, where `delay()` has always worked."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return "DJANGO_ALLOW_ASYNC_UNSAFE" not in os.environ
+    return is_on_event_loop() and "DJANGO_ALLOW_ASYNC_UNSAFE" not in os.environ
 
 
 @lru_cache(maxsize=1)

@@ -5,11 +5,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from http import HTTPStatus
 from importlib.util import find_spec
 from urllib.parse import parse_qs, urlencode
 
 from tasks_app import conf
+from tasks_app.core import http_statuses
 from tasks_app.models import Notification
 from tasks_app.notifications import apprise_call
 from tasks_app.notifications.mailer import NotTaken, Refused, ServerUnavailable
@@ -69,11 +69,8 @@ def send(notification: Notification, name: str) -> None:
     if failure == apprise_call.BAD_URL:
         raise Refused("Apprise cannot read the URL")
     if failure.isdecimal():
-        may_pass = int(failure) >= 500 or int(failure) in (
-            HTTPStatus.REQUEST_TIMEOUT,
-            HTTPStatus.TOO_MANY_REQUESTS,
-        )
-        raise (NotTaken if may_pass else Refused)(f"The service answered {failure}")
+        is_temporary = http_statuses.is_temporary(int(failure))
+        raise (NotTaken if is_temporary else Refused)(f"The service answered {failure}")
     if failure:
         raise NotTaken("The service could not be reached, or did not take the message")
 

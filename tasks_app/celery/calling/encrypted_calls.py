@@ -6,10 +6,9 @@ from typing import Any
 from celery.backends.base import DisabledBackend
 
 from tasks_app.api import context
+from tasks_app.celery.signatures import FOLLOWER_OPTIONS
 from tasks_app.core import celery_internals, registry
 from tasks_app.exceptions import InvalidInput
-
-_FOLLOWERS = ("chord", "chain", "link", "link_error")  # The options that hold further signatures.
 
 
 def is_encrypted(name: str, options: Mapping[str, Any], body: Any) -> bool:
@@ -43,7 +42,7 @@ def _signatures_in(value: Any) -> Iterator[Mapping[str, Any]]:
         elif isinstance(value, dict) and "subtask_type" in value and isinstance(value.get("task"), str):
             yield value
             options = value.get("options") or {}
-            unvisited += [options[name] for name in _FOLLOWERS if name in options]
+            unvisited += [options[name] for name in FOLLOWER_OPTIONS if name in options]
             if value["task"].startswith("celery."):
                 unvisited += (value.get("kwargs") or {}).values()
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tasks_app.celery.signatures import FOLLOWER_OPTIONS, MEMBER_ARGUMENTS
 from tasks_app.exceptions import InvalidInput
 
 # An entry of an index has at most 2,704 bytes in PostgreSQL, and that of a chord's member holds two ids.
 LONGEST_ID_BYTES = 1000
 
 _ID_OPTIONS = ("task_id", "group_id")
-_LINK_OPTIONS = ("link", "link_error", "chain", "chord")
-_PARTS_OF_A_CANVAS = ("tasks", "header", "body")
 
 
 def check_id(given: object) -> None:
@@ -37,6 +36,6 @@ def check_signatures(signatures: Iterable[Any]) -> None:
             options = item.get("options") or {}
             for name in _ID_OPTIONS:
                 check_id(options.get(name))
-            unchecked += map(options.get, _LINK_OPTIONS)
+            unchecked += map(options.get, FOLLOWER_OPTIONS)
             if item.get("subtask_type"):
-                unchecked += map((item.get("kwargs") or {}).get, _PARTS_OF_A_CANVAS)
+                unchecked += map((item.get("kwargs") or {}).get, MEMBER_ARGUMENTS)

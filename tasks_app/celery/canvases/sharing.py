@@ -10,6 +10,7 @@ from typing import Any
 
 from tasks_app.celery import database
 from tasks_app.celery.serialized import JSON, Serialized
+from tasks_app.celery.signatures import FOLLOWER_OPTIONS, MEMBER_ARGUMENTS
 from tasks_app.core import codec
 from tasks_app.engine.database import db
 from tasks_app.exceptions import WrongState
@@ -19,9 +20,6 @@ from tasks_app.models import SharedSignatures
 LONGEST_INLINE = 2000
 MOST_REMEMBERED = 16
 REFERENCE = "__shared__"
-
-_FOLLOWERS = frozenset({"chord", "chain", "link", "link_error"})  # The options that hold further signatures.
-_MEMBERS = ("tasks", "header", "body")  # Where a chain, a group and a chord keep theirs.
 
 
 def is_reference(value: object) -> bool:
@@ -124,12 +122,14 @@ def _map_followers(value: Any, change: Callable[[Any], Any]) -> Any:
         return [_map_followers(each, change) for each in value]
     if not isinstance(value, dict):
         return value
-    if not _FOLLOWERS.isdisjoint(options := value.get("options") or {}):
-        followers = {name: change(options[name]) for name in options if name in _FOLLOWERS and options[name]}
+    if not FOLLOWER_OPTIONS.isdisjoint(options := value.get("options") or {}):
+        followers = {
+            name: change(options[name]) for name in options if name in FOLLOWER_OPTIONS and options[name]
+        }
         value = {**value, "options": {**options, **followers}}
     if value.get("subtask_type") in ("chain", "group", "chord"):
         kwargs = value["kwargs"]
-        members = {name: _map_followers(kwargs[name], change) for name in _MEMBERS if name in kwargs}
+        members = {name: _map_followers(kwargs[name], change) for name in MEMBER_ARGUMENTS if name in kwargs}
         value = {**value, "kwargs": {**kwargs, **members}}
     return value
 

@@ -25,6 +25,7 @@ from kombu.utils.compat import detect_environment
 
 from tasks_app.api import context
 from tasks_app.core import celery_internals, django_internals
+from tasks_app.core.event_loops import is_on_event_loop
 from tasks_app.exceptions import Fail
 
 HOOKS = ("before_start", "on_success", "on_retry", "on_failure", "after_return")
@@ -171,12 +172,6 @@ def wait(coroutine: AnyCoroutine) -> Any:
         return await_on_event_loop(run()) if await_on_event_loop else async_to_sync(run)()
     except asyncio.CancelledError as error:  # It is no `Exception`, and would end the pool's process.
         raise RuntimeError("The task's coroutine was cancelled.") from error
-
-
-def is_on_event_loop() -> bool:
-    with suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
 
 
 def _on_new_loop(run: Callable[[], AnyCoroutine]) -> Any:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from tasks_app.celery import attempts, database
-from tasks_app.celery.running import coroutines
 from tasks_app.core import celery_internals
+from tasks_app.core.event_loops import is_on_event_loop
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import InvalidInput
 
@@ -28,10 +28,9 @@ def update_state(
     if (attempt := attempts.current.get()) and attempt.id == str(task_id or task.request.id):
         _note(attempt.claimed, state, meta if isinstance(meta, Mapping) else {"message": meta})
     store = partial(update, task, task_id, state, meta, **options)
-    if celery_internals.borrowed_stack_key.get() and coroutines.is_on_event_loop():
-        return database.in_callers_transaction(
-            store
-        )  # A backend that uses the ORM would refuse to work here.
+    if celery_internals.borrowed_stack_key.get() and is_on_event_loop():
+        # A result backend that uses the ORM would refuse to work on the thread of the event loop.
+        return database.in_callers_transaction(store)
     return store()
 
 

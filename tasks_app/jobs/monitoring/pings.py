@@ -14,6 +14,7 @@ from urllib.request import Request, urlopen
 
 from django.db.models import Exists, OuterRef
 
+from tasks_app.core import http_statuses
 from tasks_app.engine import duties
 from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
@@ -75,10 +76,10 @@ def send_due() -> None:
     while pings := _claim():
         with ThreadPoolExecutor(AT_ONCE) as threads:
             failures = list(threads.map(_failure_to_send, [ping.url for ping in pings]))
-        for ping, (cause, may_pass) in zip(pings, failures, strict=True):
+        for ping, (cause, is_temporary) in zip(pings, failures, strict=True):
             if cause:
                 logger.warning("A ping of job %s failed: %s", ping.job_id, cause)
-            if not may_pass:
+            if not is_temporary:
                 Ping.objects.filter(pk=ping.pk).delete()
 
 
@@ -103,7 +104,7 @@ def _failure_to_send(url: str) -> tuple[str, bool]:
             urlopen(request, timeout=TIMEOUT_SECONDS).close()
     except HTTPError as answer:
         answer.close()
-        return f"the monitor answered {answer.code}", answer.code >= 500 or answer.code in (408, 429)
+        return f"the monitor answered {answer.code}", http_statuses.is_temporary(answer.code)
     except (OSError, HTTPException, ValueError) as error:
         return type(getattr(error, "reason", error)).__name__, not isinstance(error, ValueError)
     return "", False
