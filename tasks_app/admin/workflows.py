@@ -80,7 +80,7 @@ class WorkflowRunAdmin(BelfryAdmin):
     def buttons(self, request: HttpRequest, run: WorkflowRun) -> Buttons:
         buttons = super().buttons(request, run)
         # These take queries, which the actions' own objections could not afford for each of 10,000 rows.
-        if "resume" in buttons.labels and (locks.holder_of(run) or handle.why_never_resumable(run)):
+        if "resume" in buttons.labels and (locks.who_has_lock(run) or handle.why_never_resumable(run)):
             del buttons.labels["resume"]
         if "start_again" in buttons.labels and restarting.why_not(run):
             del buttons.labels["start_again"]
@@ -105,7 +105,7 @@ class WorkflowRunAdmin(BelfryAdmin):
             "successor": is_unsuccessful and restarting.successor_of(run),
             "batch_url": (batch_id := run.meta.get("wait_batch")) and url_of("taskbatch", batch_id),
             "live": live,
-            "holder": locks.holder_of(run),
+            "holder": locks.who_has_lock(run),
             "obstacles": diagnosis.of_task(live),
             "timeline": _timeline(run, live if live and not messages.is_wake(live.type) else None),
             "recorded": recorded_steps.of_run(run, ENTRIES_SHOWN),

@@ -137,7 +137,7 @@ class _Interceptor:
             call, headers = _from_protocol_1(body, headers)
         if messages.hides_arguments(options["serializer"]):
             # Celery has put a readable copy of the arguments among the headers, which must not be stored.
-            chosen = self._chosen(headers, options)
+            chosen = self._callers_reprs(headers, options)
             self._blanks = {key: text for key, text in messages.NO_REPRS.items() if key not in chosen}
         recorder = _recorder_for(headers, call[2])
         self._is_encrypted = _is_encrypted(self._name, call, headers, options)
@@ -161,13 +161,13 @@ class _Interceptor:
     def _store(
         self, body: Any, headers: codec.Object, options: codec.Object, recorder: Recorder | None
     ) -> bool:
-        keeper = current_collector.get()
+        collector = current_collector.get()
         task_type = registry.lookup(self._name)
         if not (isinstance(task_type, CeleryTaskType) and _names_one_queue(options)):
             return False
         owner = None if options.get("batch") is None else batch_owner(options["batch"])
-        is_stored_already = keeper is not None and keeper.continues(headers)
-        if not (owner or is_stored_already or self._is_wanted(task_type.task, headers, options)):
+        is_stored_already = collector is not None and collector.continues(headers)
+        if not (owner or is_stored_already or self._should_store(task_type.task, headers, options)):
             return False
         ids.check_id(headers["id"])
         ids.check_id(headers.get("group"))
@@ -186,7 +186,7 @@ class _Interceptor:
             own_options = replace(own_options, encrypt=None)
         canvas, marks = recorder.add(headers, body[2], options["serializer"]) if recorder else (body[2], {})
         try:
-            call = self._call(task_type, own_options, (*body[:2], canvas), headers, options)
+            call = self._new_task(task_type, own_options, (*body[:2], canvas), headers, options)
         except InvalidInput as error:
             if self._is_encrypted:
                 raise encrypted_calls.not_for_broker(self._name, error) from None
@@ -194,9 +194,11 @@ class _Interceptor:
             return False
         call.headers[messages.HEADER].update(marks)
         self._task = call = replace(call, owner=owner) if owner else call
-        return bool(keeper and keeper.take(with_keys(call), headers)) or transactions.store([call], recorder)
+        return bool(collector and collector.take(with_keys(call), headers)) or transactions.store(
+            [call], recorder
+        )
 
-    def _call(
+    def _new_task(
         self,
         task_type: CeleryTaskType,
         own: TaskOptions,
@@ -206,19 +208,21 @@ class _Interceptor:
     ) -> NewTask:
         """Raise InvalidInput if the message is more than a task can hold."""
         properties = {key: options[key] for key in options.keys() - _NO_PROPERTIES}
-        hidden, headers = self._chosen(headers, options), {**headers, **self._blanks}
+        hidden, headers = self._callers_reprs(headers, options), {**headers, **self._blanks}
         data, stored = messages.pack(task_type, body, headers, properties, options["serializer"], hidden)
         if own.encrypt:
             stored = {messages.HEADER: messages.encrypted_header(stored[messages.HEADER])}
         codec.encode(stored, "message")
         time_limit = (headers.get("timelimit") or [None])[0]
-        placed = _placed(own, belfry_queue(options["routing_key"]), options.get("priority"), time_limit)
+        routed = _routed_options(
+            own, belfry_queue(options["routing_key"]), options.get("priority"), time_limit
+        )
         eta = self._time(headers.get("eta"))
         return NewTask(
-            task_type.name, data, placed, run_after=eta, headers=stored, external_id=str(headers["id"])
+            task_type.name, data, routed, run_after=eta, headers=stored, external_id=str(headers["id"])
         )
 
-    def _chosen(self, headers: Mapping[str, Any], options: codec.Object) -> dict[str, str]:
+    def _callers_reprs(self, headers: Mapping[str, Any], options: codec.Object) -> dict[str, str]:
         """The `argsrepr` and `kwargsrepr` that the caller has given in the place of Celery's."""
         return {
             key: str(headers.get(key))
@@ -226,7 +230,7 @@ class _Interceptor:
             if options.get(key) is not None or headers.get(key) != usual
         }
 
-    def _is_wanted(self, task: Any, headers: Mapping[str, Any], options: codec.Object) -> bool:
+    def _should_store(self, task: Any, headers: Mapping[str, Any], options: codec.Object) -> bool:
         is_retry = headers.get("retries") and task.request.id == headers["id"]
         if is_retry and (task.request.properties or {}).get("durable") is False:
             options.setdefault("durable", False)  # A call that opted out stays out.
@@ -241,14 +245,14 @@ class _Interceptor:
 
 
 def _is_encrypted(name: str, call: Any, headers: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    if (keeper := current_collector.get()) and keeper.continues(headers):
+    if (collector := current_collector.get()) and collector.continues(headers):
         return context.is_encrypted(None)  # A retry keeps its row.
-    return bool(keeper and keeper.is_encrypted) or encrypted_calls.is_encrypted(name, options, call)
+    return bool(collector and collector.is_encrypted) or encrypted_calls.is_encrypted(name, options, call)
 
 
 def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-    if (keeper := current_collector.get()) and keeper.claims(headers, canvas):
-        return keeper.recorder_for(headers, canvas)
+    if (collector := current_collector.get()) and collector.claims(headers, canvas):
+        return collector.recorder_for(headers, canvas)
     return Recorder() if is_canvas(headers, canvas) else None
 
 
@@ -268,7 +272,9 @@ def _names_one_queue(options: codec.Object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _placed(options: TaskOptions, queue: str, priority: int | None, time_limit: float | None) -> TaskOptions:
+def _routed_options(
+    options: TaskOptions, queue: str, priority: int | None, time_limit: float | None
+) -> TaskOptions:
     return options.replace(
         queue=queue, priority=belfry_priority(priority), timeout=time_limit or options.timeout
     )
@@ -282,7 +288,7 @@ def _from_protocol_1(
     return (rest.pop("args"), rest.pop("kwargs"), canvas), rest
 
 
-class _Group(CallCollector):
+class _GroupCollector(CallCollector):
     """Stores the members of a group a set at a time, once the database has taken the first."""
 
     def __init__(
@@ -348,7 +354,7 @@ def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) 
     app = group.app.amqp.app  # The app itself, where the group has only a proxy.
     if is_listed and _is_still_on(app):  # Now, or the members before a bad one would have been sent.
         ids.check_signatures([group])
-    members = _Group(
+    members = _GroupCollector(
         current_collector.get(), GROUP_ROWS if is_listed else 1, partial(_encrypt_chord, app, kwargs)
     )
     members.is_encrypted |= is_listed and encrypted_calls.holds_encrypted(group.tasks)

@@ -63,9 +63,9 @@ def routed_queues() -> set[str]:
     return {usual_route(task).get("queue", DEFAULT_QUEUE) for task in all_tasks().values()}
 
 
-def routing_of(holder: object) -> codec.Object:
+def routing_of(task_or_row: object) -> codec.Object:
     """Return the routing options that are set on a Celery task, or on a row of django-celery-beat."""
-    given = {key: getattr(holder, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
+    given = {key: getattr(task_or_row, key, None) for key in ("queue", "exchange", "routing_key", "priority")}
     return {key: value for key, value in given.items() if value not in (None, "")}
 
 

@@ -55,7 +55,7 @@ def seconds(what: str, value: object) -> float:
     raise InvalidInput(f"{what} must be a number of seconds, not {shown(value)}.")
 
 
-def holder(node_id: object, pid: object) -> int:
+def lock_key(node_id: object, pid: object) -> int:
     return task_locks.lock_key(positive("node_id", node_id, 999), positive("pid", pid, 99_999_999))
 
 

@@ -88,7 +88,7 @@ def future_task_list(type: str | None = None) -> list[Row]:
 
 def future_task_to_execute(node_id: int, pid: int) -> bool:
     """Make every due future task a worker task, under the same id. Workers do this too."""
-    arguments.holder(node_id, pid)
+    arguments.lock_key(node_id, pid)
     while future.move_due():
         pass
     return True

@@ -32,7 +32,7 @@ def task_lock(task_id: int, node_id: int, pid: int) -> bool:
 
     A task with no attempt left fails, on record. One whose limit is full cannot be taken.
     """
-    key = arguments.holder(node_id, pid)
+    key = arguments.lock_key(node_id, pid)
     tasks = WorkerTask.objects.filter(id=arguments.identifier("task_id", task_id), cancelled=False)
     with db.transaction():
         # A worker's row is left unlocked, or the worker would wait for the caller's commit.
@@ -48,10 +48,10 @@ def task_lock_update(task_ids: Collection[int], node_id: int | None = None, pid:
     if not isinstance(task_ids, Collection) or isinstance(task_ids, str | bytes) or not task_ids:
         raise InvalidInput(f"task_ids must be a list of at least one id, not {shown(task_ids)}.")
     ids = [arguments.identifier("A task id", task_id) for task_id in task_ids]
-    by_holder = defaultdict(list)
+    by_key = defaultdict(list)
     for task_id in ids:
-        by_holder[_callers_key(task_id, node_id, pid)].append(task_id)
-    for key, held in by_holder.items():
+        by_key[_callers_key(task_id, node_id, pid)].append(task_id)
+    for key, held in by_key.items():
         by_hand = WorkerTask.objects.filter(RUNNING, id__in=db.id_list(held), worker=None)
         (by_hand if key is None else by_hand.filter(lock_key=key)).update(lock_update_time=Now())
     return True
@@ -113,4 +113,4 @@ def _give_up(task_id: int, token: int, cause: str) -> None:
 
 
 def _callers_key(task_id: int, node_id: int | None, pid: int | None) -> int | None:
-    return _keys_used.get(task_id) if node_id is None and pid is None else arguments.holder(node_id, pid)
+    return _keys_used.get(task_id) if node_id is None and pid is None else arguments.lock_key(node_id, pid)

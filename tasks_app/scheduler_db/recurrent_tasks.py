@@ -42,7 +42,7 @@ def recurrent_task_execute(
 
     The first call only makes the bookmark. At the limit it stays where it is, so a later call tries again.
     """
-    arguments.holder(node_id, pid)
+    arguments.lock_key(node_id, pid)
     name = checked_label("task name", task_name)
     task = arguments.new_task(task_type, data, name, 1, maximum_parallel_instances)
     event = arguments.event("previous_event_timestamp", previous_event_timestamp)

@@ -11,7 +11,7 @@ from tasks_app.scheduler_db import arguments
 
 def cron_task_to_execute(node_id: int, pid: int) -> bool:
     """Bring the jobs of SCHEDULER_CRON_TASKS up to date, and fire those that are due."""
-    arguments.holder(node_id, pid)
+    arguments.lock_key(node_id, pid)
     from_settings.keep_in_step()
     recurrence.fire_all_due(RecurrentTask.objects.filter(owner_kind=JOB, type=CRON))
     return True
@@ -32,7 +32,7 @@ def cron_task_summary() -> list[summaries.Table]:
 
 def generic_agent_task_to_execute(node_id: int, pid: int) -> bool:
     """Fire the generic agents that are due."""
-    arguments.holder(node_id, pid)
+    arguments.lock_key(node_id, pid)
     recurrence.fire_all_due(RecurrentTask.objects.filter(owner_kind=JOB, type=GENERIC_AGENT))
     return True
 

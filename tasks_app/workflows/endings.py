@@ -49,14 +49,16 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
         if run and run.task_id == ending.task.id:
             run.task_id = None
             is_undo = was_undoing and ending.task.type.endswith(undoing.SUFFIX)
-            (_undo_ended if is_undo else _holder_ended)(progress, run, ending, result)
+            (_undo_ended if is_undo else _locking_task_ended)(progress, run, ending, result)
         elif result:
             _pass_on(progress, run, result)
         elif ending.status is RunStatus.CANCELLED:
             if run and not (run.finished_at or was_undoing):
                 _other_cancelled(progress, run, ending.task)
         elif ending.status is not RunStatus.SUCCEEDED:
-            _failed(progress, run, ending, blame_run=bool(run and not (was_undoing or locks.holder_of(run))))
+            _failed(
+                progress, run, ending, blame_run=bool(run and not (was_undoing or locks.who_has_lock(run)))
+            )
     progress.write()
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
@@ -89,7 +91,9 @@ def _own_message(run: WorkflowRun, shared: Message) -> Message:
     return own
 
 
-def _holder_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
+def _locking_task_ended(
+    progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None
+) -> None:
     was_cancelled = run.status == Status.CANCELLED or undoing.is_under_way(run)
     if result and result.save_to:
         progress.touch(run)
@@ -150,12 +154,12 @@ def _other_cancelled(progress: Progress, run: WorkflowRun, task: ClaimedTask) ->
     """A task that did not hold the run may yet have been all that would ever move it."""
     if not run.waits_for:
         was_for_router = task.type == messages.type_for(ROUTER) or Packet.decode(task.data).reply_to == ROUTER
-        if was_for_router and not locks.holder_of(run) and not control.owned_ids(WORKFLOW, run.pk):
+        if was_for_router and not locks.who_has_lock(run) and not control.owned_ids(WORKFLOW, run.pk):
             progress.end(run, Status.CANCELLED)
     elif messages.is_wake(task.type):
         if run.deadline and not alarms([run.pk]).exists():
             progress.end(run, Status.CANCELLED)
-        elif locks.holder_of(run):
+        elif locks.who_has_lock(run):
             progress.wake(run)  # It was to hand over an event, which must not be lost.
         else:
             progress.wait(run)

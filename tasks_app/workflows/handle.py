@@ -128,7 +128,7 @@ class WorkflowHandle:
                 run.status = Status.PENDING.value
                 progress.touch(run)
             if is_awaited(event, run) and run.status not in WorkflowRun.OVER and not undoing.has_begun(run):
-                if locks.holder_of(run):
+                if locks.who_has_lock(run):
                     progress.wake(run)
                 else:
                     progress.wait(run)
@@ -182,7 +182,7 @@ def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
     """Like `WorkflowHandle.resume`, by primary key."""
     with progressing() as progress:
         runs = progress.lock(ids)
-        held = locks.holders(runs)
+        held = locks.who_has_locks(runs)
         return run_steps.resume(
             ids, runs, lambda run: STILL_HELD if run.pk in held else _take_up(progress, run)
         )
@@ -203,7 +203,7 @@ def why_never_resumable(run: WorkflowRun) -> str | None:
 
 
 def take_up_if_free(progress: Progress, run: WorkflowRun) -> str | None:
-    return STILL_HELD if locks.holder_of(run) else _take_up(progress, run)
+    return STILL_HELD if locks.who_has_lock(run) else _take_up(progress, run)
 
 
 def _take_up(progress: Progress, run: WorkflowRun) -> str | None:

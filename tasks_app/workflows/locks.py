@@ -28,11 +28,11 @@ LEASE = timedelta(seconds=600)
 REQUEUE_DELAY = timedelta(seconds=1)
 
 
-def holder_of(run: WorkflowRun) -> str | None:
-    return holders([run]).get(run.pk)
+def who_has_lock(run: WorkflowRun) -> str | None:
+    return who_has_locks([run]).get(run.pk)
 
 
-def holders(runs: Sequence[WorkflowRun]) -> dict[int, str]:
+def who_has_locks(runs: Sequence[WorkflowRun]) -> dict[int, str]:
     """Who has each of the runs that are locked."""
     task_ids = {run.task_id for run in runs if run.task_id}
     at_work = control.still_live(task_ids)
@@ -49,7 +49,7 @@ def for_update_or_retry(wanted: QuerySet[WorkflowRun]) -> list[WorkflowRun]:
     raise Retry(REQUEUE_DELAY)
 
 
-class Holder(NamedTuple):
+class Locker(NamedTuple):
     """Whoever wants a lock. A run that it is given must have been read for update."""
 
     name: str
@@ -65,7 +65,7 @@ class Holder(NamedTuple):
         return run.locked_by == self.signature
 
     def may_write(self, run: WorkflowRun) -> bool:
-        return self.holds(run) or (holder_of(run) is None and self._is_current())
+        return self.holds(run) or (who_has_lock(run) is None and self._is_current())
 
     def take(self, run: WorkflowRun) -> bool:
         if not self.may_write(run):

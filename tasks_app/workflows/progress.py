@@ -199,7 +199,7 @@ class Progress:
     def _hand_out_undos(self) -> None:
         if not self._undoing:
             return
-        held = locks.holders([run for run in self._undoing.values() if run.task_id])
+        held = locks.who_has_locks([run for run in self._undoing.values() if run.task_id])
         for run in [run for run in self._undoing.values() if run.pk not in held]:
             if owed := undoing.owed(run):
                 self._tasks.append((undoing.task_for(run, owed[0]), run))

@@ -124,5 +124,5 @@ def _wake(run_id: int) -> ResultJson | None:
 
 
 def _lock(run: WorkflowRun) -> None:
-    if not locks.Holder(ROUTER, current_task()).take(run):
+    if not locks.Locker(ROUTER, current_task()).take(run):
         raise Retry(locks.REQUEUE_DELAY)

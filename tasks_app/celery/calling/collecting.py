@@ -90,7 +90,7 @@ def context_in(headers: codec.Object | None) -> codec.Object:
     return {name: value for name, value in (headers or {}).items() if name not in (HEADER, SHOWN_HEADER)}
 
 
-current_collector: ContextVar[CallCollector | None] = ContextVar("holder", default=None)
+current_collector: ContextVar[CallCollector | None] = ContextVar("collector", default=None)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ FAREWELL_SECONDS = 5
 ROWS = 500
 # In a reply to `inspect active_queues`, this key marks a queue whose stored calls the worker claims.
 CLAIMS = "belfry"
-HOLDER = "forwarding"
+WORKER_NAME = "forwarding"
 
 logger = logging.getLogger("belfry")
 
@@ -120,7 +120,7 @@ def _forward_all(queues: Collection[str]) -> None:
 def _forward_one(task_id: int, producer: Any) -> None:
     """Its lock is committed first, so that a crash here is that of any worker: it repeats nothing unsafe."""
     token = task_locks.new_token()
-    for task in task_locks.lock([task_id], token, key=0, worker=HOLDER):
+    for task in task_locks.lock([task_id], token, key=0, worker=WORKER_NAME):
         try:
             message = Message.of(task, registry.lookup(task.type), codec.decode(task.data))
             message_id = publish(message, producer)

@@ -89,8 +89,8 @@ def shut_out_by_a_tenant(most: int = 50) -> list[User]:
         return []
     ours = Permission.objects.filter(content_type__app_label="tasks_app")
     all_tenants = ours.filter(codename=ALL_TENANTS.partition(".")[2])
-    holders = users._default_manager.filter(Q(user_permissions__in=ours) | Q(groups__permissions__in=ours))
-    others = holders.exclude(user_permissions__in=all_tenants).exclude(groups__permissions__in=all_tenants)
+    permitted = users._default_manager.filter(Q(user_permissions__in=ours) | Q(groups__permissions__in=ours))
+    others = permitted.exclude(user_permissions__in=all_tenants).exclude(groups__permissions__in=all_tenants)
     return [user for user in others.exclude(is_superuser=True).distinct()[:most] if user.is_active]
 
 

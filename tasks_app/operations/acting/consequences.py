@@ -51,7 +51,7 @@ def _owned(ids: Sequence[int]) -> list[tuple[int, str, str, int]]:
 def _ended_with(owned: list[tuple[int, str, str, int]]) -> dict[int, AlsoEnds]:
     run_ids = [owner_id for _, _, kind, owner_id in owned if kind == WORKFLOW]
     runs = WorkflowRun.objects.unfinished().filter(id__in=db.id_list(run_ids))
-    holders = {*runs.values_list("task_id", flat=True)}
+    locking_tasks = {*runs.values_list("task_id", flat=True)}
     with_deadline = {*runs.filter(deadline__isnull=False).values_list("id", flat=True)}
     found = {}
     for pk, task_type, kind, owner_id in owned:
@@ -60,7 +60,7 @@ def _ended_with(owned: list[tuple[int, str, str, int]]) -> dict[int, AlsoEnds]:
         elif messages.is_wake(task_type):
             if owner_id in with_deadline:
                 found[pk] = AlsoEnds.TIMER
-        elif pk in holders:  # Any other, such as a reply, ends alone.
+        elif pk in locking_tasks:  # Any other, such as a reply, ends alone.
             found[pk] = AlsoEnds.UNDO if task_type.endswith(undoing.SUFFIX) else AlsoEnds.WORKFLOW_STEP
     return found
 

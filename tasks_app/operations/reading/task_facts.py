@@ -101,5 +101,5 @@ def _progress(row: TaskRow) -> Facts | None:
     return _fields(progress, "done", "total") if (progress := task_rows.progress_of(row)) else None
 
 
-def _fields(holder: object, *names: str) -> Facts:
-    return {name: getattr(holder, name) for name in names}
+def _fields(row: object, *names: str) -> Facts:
+    return {name: getattr(row, name) for name in names}

@@ -127,7 +127,7 @@ class Documents:
             run.message = message
             reporting.set_status(run, status, messages.type_for(self.name))
             progress.touch(run)
-            task = self._holder.task
+            task = self._locker.task
             is_our_step = task and task.id == run.task_id and messages.is_step(task)
             if run.status in WorkflowRun.OVER and not run.finished_at and not is_our_step:
                 progress.end(run, Status(run.status))
@@ -169,7 +169,7 @@ class Documents:
         if self._lock(key):
             return True
         run = self._named(key).first()
-        reason = f"{locks.holder_of(run) or 'another'} has its lock" if run else "it is unknown"
+        reason = f"{locks.who_has_lock(run) or 'another'} has its lock" if run else "it is unknown"
         msg["error"] = f"Job {key} cannot be locked: {reason}."
         return False
 
@@ -208,9 +208,9 @@ class Documents:
         return messages.part(self.job.get("message"), "meta")
 
     @property
-    def _holder(self) -> locks.Holder:
+    def _locker(self) -> locks.Locker:
         delivery = self._state.delivery
-        return locks.Holder(self.name, delivery.task if delivery else context.running.get())
+        return locks.Locker(self.name, delivery.task if delivery else context.running.get())
 
     def _named(self, key: Any) -> QuerySet[WorkflowRun]:
         return store.named(self.jobqueue_db, key)
@@ -224,22 +224,22 @@ class Documents:
         return key in self._state.locked
 
     def _take(self, run: WorkflowRun) -> bool:
-        if taken := self._holder.take(run):
+        if taken := self._locker.take(run):
             self._state.locked[run.key] = run.pk
         return taken
 
     def _unlock(self, key: str) -> None:
         self._state.locked.pop(key, None)
-        self._holder.release(self._named(key))
+        self._locker.release(self._named(key))
 
     def _obstacle(self, run: WorkflowRun) -> str | None:
         if run.emptied_at:
             return EMPTIED
-        if not self._holder.may_write(run):
+        if not self._locker.may_write(run):
             return "another has its lock"
         if self._state.revisions.get(run.key, run.revision) != run.revision:
             return "it has changed since it was read"
-        if run.status in (Status.CANCELLED, Status.UNDOING) and run.task_id and self._holder.holds(run):
+        if run.status in (Status.CANCELLED, Status.UNDOING) and run.task_id and self._locker.holds(run):
             return "it has been cancelled"
         return None
 
