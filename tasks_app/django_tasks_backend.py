@@ -12,6 +12,7 @@ from traceback import format_exception
 from typing import TYPE_CHECKING, Any
 
 import django
+import msgspec
 from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.db import Error, transaction
@@ -166,7 +167,7 @@ def _options(task: Task, backend: BaseTaskBackend) -> TaskOptions:
     options = usual.replace(queue=task.queue_name, priority=int(task.priority))
     # A call that was given another backend has chosen that one's limits.
     is_as_defined = _defined.get(task.module_path, task).backend == backend.alias
-    return options.as_declared() if is_as_defined else options
+    return options.as_declared() if is_as_defined else msgspec.structs.replace(options, inherited=())
 
 
 def _new_result(

@@ -81,17 +81,25 @@ class TaskOptions(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=Tr
     keep_failed: Keep | None = None  # And after any other ending.
     encrypt: bool | None = None  # With None, a call is encrypted if the task that makes it is.
     # Not an option: those of `LIMIT_OPTIONS` that the call did not choose, and that so follow the code.
-    inherited: tuple[str, ...] = ()
+    # None stands for all that are empty, so that a task with no limits need store nothing.
+    inherited: tuple[str, ...] | None = None
 
     def replace(self, /, **changes: Any) -> Self:
         checked = {key: _checked(key, value) for key, value in changes.items()}
-        inherited = tuple(name for name in self.inherited if name not in changes)
+        inherited = self.inherited and tuple(name for name in self.inherited if name not in changes)
         return msgspec.structs.replace(self, **checked, inherited=inherited)
 
     def as_declared(self) -> Self:
         """Mark these as a task type's own options. With no limits there is no mark: it slows claims."""
         has_limits = self.limits or self.running_limit
         return msgspec.structs.replace(self, inherited=LIMIT_OPTIONS) if has_limits else self
+
+    @property
+    def following_the_code(self) -> tuple[str, ...]:
+        """The names of the limits that a deploy changes for a waiting task with these options."""
+        if self.inherited is None:
+            return tuple(name for name in LIMIT_OPTIONS if not getattr(self, name))
+        return self.inherited
 
     @property
     def running_limit(self) -> int | None:

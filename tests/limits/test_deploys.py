@@ -78,6 +78,27 @@ def test_a_limit_that_replaces_another_holds(deploy, options, started):
     assert lock(handles) == started
 
 
+@pytest.mark.parametrize("chosen", [{}, {"priority": 1}, {"max_running": 9}], ids=str)
+def test_a_first_limit_holds_for_waiting_tasks_until_it_is_removed_again(deploy, chosen):
+    deploy().using(**chosen).enqueue_many({"customer": number} for number in (1, 1, 1, 2))
+    deploy(limits=[Rate(1, "1h", key=CUSTOMER)])
+    assert len(run_due()) == 2
+    deploy()
+    assert len(run_due()) == 2
+
+
+def test_a_call_that_chose_no_limit_gets_none(deploy):
+    unlimited = {"limits": [], "max_running": None, "maximum_parallel_instances": None}
+    deploy(limits=HOURLY).using(**unlimited).enqueue_many([{}] * 3)
+    assert len(run_due()) == 3
+
+
+def test_a_first_limit_that_the_arguments_cannot_key_holds_no_task_up(deploy):
+    deploy().enqueue_many([{"customer": 1}] * 2)
+    deploy(limits=[Rate(1, "1h", key="{customer[id]}")])
+    assert len(run_due()) == 2
+
+
 def test_order_and_uniqueness_stay_when_a_limit_goes(deploy):
     declared = deploy(limits=[Concurrency(9)], ordered=CUSTOMER, unique="{value}")
     declared.enqueue_many({"value": value} for value in "aab")

@@ -91,11 +91,13 @@ def _all_of_this_code() -> dict[str, str]:
 
 def renewed(task_type: str, stored: TaskOptions, declared: Declaration | None) -> TaskOptions | None:
     """Return a waiting task's options with the limits that are declared now, or None if nothing changes."""
-    if declared is None or not stored.inherited:
+    if declared is None:
         return None
-    options = msgspec.structs.replace(stored, **{name: getattr(declared, name) for name in stored.inherited})
-    if options == stored:
+    following = stored.following_the_code
+    limits = {name: getattr(declared, name) for name in following}
+    if all(getattr(stored, name) == limit for name, limit in limits.items()):
         return None
+    options = msgspec.structs.replace(stored, **limits, inherited=following)
     if needs_arguments(task_type, stored, options):
         try:
             registry.require(task_type).check_keys(options)

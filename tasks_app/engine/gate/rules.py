@@ -118,10 +118,9 @@ class Rulebook(dict[tuple[str, str], Terms]):
             # Starts that were spaced by another interval do not count against this one.
             key = db.digest("pace", task_type, interval)
             of_type.append((Rule(Kind.PACE, pace_name(task_type), group, seconds=interval), key))
-        is_free = not (
-            stored or max_running or of_type or options.expires or options.fair or options.inherited
-        )
         renewed = declarations.renewed(task_type, options, declared)
+        has_limits = stored or max_running or of_type or options.inherited or renewed
+        is_free = not (has_limits or options.expires or options.fair)
         self[subject] = terms = Terms(options, tuple(stored), max_running, tuple(of_type), is_free, renewed)
         return terms
 
