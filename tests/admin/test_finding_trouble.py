@@ -120,10 +120,10 @@ def test_periodic_tasks_stand_among_the_jobs(admin_client):
     rows = admin_client.get(ROOT + "recurrenttask/").context["cl"].result_list
     assert {(row.entry.name, row.entry.status) for row in rows} == {
         ("report", "waiting"),
-        ("yearly", "waiting"),
+        ("yearly (acme)", "waiting"),
     }
     assert ">report</a>" in read(admin_client, "").partition("What runs next")[2]
-    assert ">yearly</a>" in read(admin_client, "recurrenttask/?q=year")
+    assert ">yearly (acme)</a>" in read(admin_client, "recurrenttask/?q=year")
 
 
 @pytest.mark.once

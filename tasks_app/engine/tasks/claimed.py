@@ -169,16 +169,15 @@ class ClaimedTask(msgspec.Struct, gc=False):
 
     def stored_output(self) -> str | None:
         """The history may not keep the arguments by which pages could tell their secrets in it."""
+        if not (output := self.output):
+            return output
+        if not isinstance(output, str):
+            raise TypeError(f"A task's output must be text, not {type(output).__name__}.")
         # Belfry writes that of an absorbed call, perhaps in a process that has no key.
-        if self.options.encrypt and self.output and not self.absorbed_by:
-            if encryption.is_encrypted(output := str(self.output)):
-                return output
-            return encryption.encrypt(
-                without_repeats(output, inputs_json(self.type, self.clear_data, self.stored_headers))
-            )
-        return self.output and without_repeats(
-            self.output, inputs_json(self.type, self.data, self.stored_headers)
-        )
+        if not self.options.encrypt or self.absorbed_by or encryption.is_encrypted(output):
+            return without_repeats(output, inputs_json(self.type, self.data, self.stored_headers))
+        arguments = inputs_json(self.type, self.clear_data, self.stored_headers)
+        return encryption.encrypt(without_repeats(output, arguments))
 
     def add_to_log(self, line: str) -> None:
         self.logged = self.logged or TaskLog(
