@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from tasks_app.admin.base import BelfryAdmin, Context, offer
 from tasks_app.admin.columns import column, narrowing
 from tasks_app.admin.lists import linked
-from tasks_app.celery.canvases.progress import LIVE, CanvasStatus, Part, PartState, Progress, id_for
+from tasks_app.celery.canvases.snapshot import LIVE, CanvasSnapshot, CanvasStatus, Part, PartState, id_for
 from tasks_app.models import TaskCanvas, TaskRun
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting import actions
@@ -94,15 +94,15 @@ class TaskCanvasAdmin(BelfryAdmin):
         return super().change_view(request, str(found or object_id), *args, **kwargs)
 
     def details(self, request: HttpRequest, canvas: TaskCanvas) -> Context:
-        progress = Progress.of(canvas)
-        run_ids = [part.run_id or 0 for part in progress.failures]
+        snapshot = CanvasSnapshot.of(canvas)
+        run_ids = [part.run_id or 0 for part in snapshot.failures]
         failures = TaskRun.objects.filter(id__in=run_ids[:FAILURES_SHOWN]).only("task_id", "type", "error")
-        counts = Counter(part.state for part in progress.parts.values())
+        counts = Counter(part.state for part in snapshot.parts.values())
         return {
-            "status": badge(progress.status),
-            "is_running": progress.status is CanvasStatus.RUNNING,
+            "status": badge(snapshot.status),
+            "is_running": snapshot.status is CanvasStatus.RUNNING,
             "counts": [(_LABELS.get(state, state), counts[state]) for state in PartState if counts[state]],
-            "boxes": [*boxes(progress.stages())],
+            "boxes": [*boxes(snapshot.stages())],
             "failures": failures.order_by("id"),
             "other_failures": max(len(run_ids) - FAILURES_SHOWN, 0),
             "urls": {

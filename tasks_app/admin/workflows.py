@@ -22,7 +22,9 @@ from tasks_app.operations.acting import actions
 from tasks_app.operations.monitoring import diagnosis
 from tasks_app.operations.reading import job_timeline, recorded_steps, search, task_rows
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url_of, when
-from tasks_app.workflows import handle, locks, messages, recorded, restarting, steps, undoing
+from tasks_app.workflows import handle, messages, recorded, steps, undoing
+from tasks_app.workflows.running import control, restarting
+from tasks_app.workflows.storage import locks
 
 ENTRIES_SHOWN = 100
 Status = WorkflowRun.Status
@@ -80,7 +82,7 @@ class WorkflowRunAdmin(BelfryAdmin):
     def buttons(self, request: HttpRequest, run: WorkflowRun) -> Buttons:
         buttons = super().buttons(request, run)
         # These take queries, which the actions' own objections could not afford for each of 10,000 rows.
-        if "resume" in buttons.labels and (locks.who_has_lock(run) or handle.why_never_resumable(run)):
+        if "resume" in buttons.labels and (locks.who_has_lock(run) or control.why_never_resumable(run)):
             del buttons.labels["resume"]
         if "start_again" in buttons.labels and restarting.why_not(run):
             del buttons.labels["start_again"]
@@ -101,7 +103,7 @@ class WorkflowRunAdmin(BelfryAdmin):
             "awaits_batch": not (run.finished_at or undoing.has_begun(run)),
             "undo": undoing.record_of(run),
             "undo_failed": undoing.has_failed(run),
-            "refusal": is_unsuccessful and handle.why_never_resumable(run),
+            "refusal": is_unsuccessful and control.why_never_resumable(run),
             "successor": is_unsuccessful and restarting.successor_of(run),
             "batch_url": (batch_id := run.meta.get("wait_batch")) and url_of("taskbatch", batch_id),
             "live": live,

@@ -2,15 +2,13 @@
 
 The life of a run, in reading order:
 
-    definition `start` stores a message as a new run, and asks `progress` for its first step.
-    progress   The moves of a run: advance, wait and end. Saving it and enqueueing what follows is one write.
-    steps      Each step is a task that carries the message. It hands its function a `flow`.
-    endings    In the transaction that settles that task, its result becomes the run's next move.
-    router     The tasks for what cannot be decided on the spot: a message from outside, a wait that is over.
-    undoing    What a run that fails or is cancelled has to undo.
-    handle     From the outside: follow a run, send it an event, cancel it, resume it.
+    definition  `start` stores a message as a new run, and asks `running` for its first step.
+    steps       Each step is a task that carries the message. It hands its function a `flow`.
+    running     When that task ends, the run advances, waits or ends, in the same transaction.
+    undoing     What a run that fails or is cancelled has to undo.
+    handle      From the outside: follow a run, send it an event, cancel it, resume it.
 
-Beneath them lie `messages` (their shape), `store` and `views` (the rows), `locks` and `reporting`.
+Beneath them lie `messages` (their shape) and `storage` (the rows).
 `functions` makes a workflow of a plain function, and `as_task` a task of a workflow.
 `deploys` checks new code against the runs that are under way.
 `jobqueue` is a second face on all of this, with messages and hooks in the place of functions.
@@ -20,12 +18,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tasks_app.exceptions import CallFailed
-from tasks_app.workflows import endings as endings
-from tasks_app.workflows import router as router
 from tasks_app.workflows.definition import Workflow
 from tasks_app.workflows.flow import Flow
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.jobqueue import JobQueue
+from tasks_app.workflows.running import endings as endings
+from tasks_app.workflows.running import router as router
 from tasks_app.workflows.steps import Step
 
 if TYPE_CHECKING:

@@ -20,10 +20,12 @@ from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import Retry, WrongState
 from tasks_app.models import RunStatus, WorkflowRun
-from tasks_app.workflows import handle, messages, store
+from tasks_app.workflows import handle, messages
 from tasks_app.workflows.messages import CALL_SUFFIX, CALLER
-from tasks_app.workflows.progress import progressing
+from tasks_app.workflows.running import control
+from tasks_app.workflows.running.changes import changing_runs
 from tasks_app.workflows.steps import Plan
+from tasks_app.workflows.storage import store
 
 
 class CallType(registry.TaskType):
@@ -70,28 +72,28 @@ class CallType(registry.TaskType):
             run_key(task.type, task.owner_kind, task.owner_id, task.owner_step, task.id),
             store.default(),
         )
-        with progressing() as progress:
-            if not (found := progress.lock_named(store_name, key)):
+        with changing_runs() as changes:
+            if not (found := changes.lock_named(store_name, key)):
                 message = self._plan.first_message(options)
                 self._plan.note_encryption(message, task.options.encrypt)
                 message["meta"] |= {
                     CALLER: task.id,
                     **messages.from_job(task),
                 }
-                for run in progress.create(store_name, {key: message}):
-                    progress.advance(run)
+                for run in changes.create(store_name, {key: message}):
+                    changes.advance(run)
                     return run
                 raise Retry(1)  # A worker that has lost this task's lock has just started it.
             [run] = found
             if run.meta.get(CALLER) != task.id and run.status != WorkflowRun.Status.DONE:
-                refusal = handle.take_up_if_free(progress, run) if run.finished_at else None
-                if refusal == handle.STILL_HELD:
+                refusal = control.take_up_if_free(changes, run) if run.finished_at else None
+                if refusal == control.STILL_HELD:
                     raise Retry(1)
                 if refusal:
                     raise WrongState(f"{run} cannot resume: {refusal}.")
                 run.meta[CALLER] = task.id
-                progress.touch(run)
-            run.updated_at = progress.now
+                changes.touch(run)
+            run.updated_at = changes.now
         return run
 
 
@@ -116,5 +118,5 @@ def _cancel_with_their_tasks(endings: Sequence[Outcome]) -> list[Outcome]:
     with transaction.atomic():
         free = dict(runs.select_for_update(skip_locked=True, no_key=True).values_list("id", "key"))
         held = [by_key[key] for key in runs.exclude(id__in=db.id_list([*free])).values_list("key", flat=True)]
-        handle.cancel_many([*free])
+        control.cancel_many([*free])
     return held

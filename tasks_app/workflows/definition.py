@@ -16,12 +16,14 @@ from tasks_app.core.options import OptionArguments
 from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, NotFound
-from tasks_app.workflows import messages, router, store
+from tasks_app.workflows import messages
 from tasks_app.workflows.as_task import CallType
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import PRIORITIES, Message
-from tasks_app.workflows.progress import progressing
+from tasks_app.workflows.running import router
+from tasks_app.workflows.running.changes import changing_runs
 from tasks_app.workflows.steps import Plan, Step, StepFunction, plan_of, wake_type
+from tasks_app.workflows.storage import store
 
 Key = str | int | UUID
 
@@ -115,11 +117,11 @@ class Workflow(HasTask):
 
     def _start_all(self, by_id: Mapping[str, Message], key: Key | None = None) -> list[WorkflowHandle]:
         store_name = store.default()
-        with progressing() as progress:
-            for run in progress.create(store_name, by_id):
+        with changing_runs() as changes:
+            for run in changes.create(store_name, by_id):
                 if key is not None and not messages.is_encrypted(run.message):
                     run.given_key = masked_text(str(key), as_json(run.message))  # It is only ever shown.
-                progress.advance(run)
+                changes.advance(run)
         return [WorkflowHandle(run_id, store_name) for run_id in by_id]
 
     def _id_for(self, key: Key | None) -> str:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from tasks_app.core import registry
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import encrypted, steps, undoing
+from tasks_app.workflows import steps, undoing
+from tasks_app.workflows.storage import encrypted
 
 
 def stranded() -> dict[str, list[str]]:

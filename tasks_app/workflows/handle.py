@@ -1,12 +1,10 @@
 """Following a run from the outside, and what may be done to it."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-import msgspec
-from django.db import transaction
 from django.db.models import Max, QuerySet
 
 from tasks_app import run_steps
@@ -14,26 +12,24 @@ from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.waiting import Update
 from tasks_app.core import codec, encryption
-from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
-from tasks_app.core.options import TaskOptions, checked_label
-from tasks_app.engine import control
+from tasks_app.core.options import checked_label
+from tasks_app.core.progress import Progress
 from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import as_json
-from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import MissingKey, NotFound, TaskCancelled, TaskFailed, WrongState
-from tasks_app.models import RunStatus, TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
+from tasks_app.models import TaskRun, WorkerTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import encrypted, locks, messages, recorded, steps, undoing
-from tasks_app.workflows import store as documents
-from tasks_app.workflows.messages import WAKE, Options
-from tasks_app.workflows.progress import Progress, is_awaited, progressing
-from tasks_app.workflows.store import Status
+from tasks_app.workflows import messages, recorded, steps, undoing
+from tasks_app.workflows.messages import Options
+from tasks_app.workflows.running import control
+from tasks_app.workflows.running.changes import changing_runs, is_awaited
+from tasks_app.workflows.storage import encrypted, locks
+from tasks_app.workflows.storage import store as documents
+from tasks_app.workflows.storage.store import Status
 
 T = TypeVar("T")
-
-STILL_HELD = "still locked, as by a step that is stopping; try again in a moment"
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class WorkflowHandle:
         return _options_of(encrypted.decrypted(self.run))
 
     @property
-    def progress(self) -> reported.Progress | None:
+    def progress(self) -> Progress | None:
         """What the run's function, or one of its steps, has last reported."""
         return progress_of(self.run)
 
@@ -101,7 +97,7 @@ class WorkflowHandle:
         data = {} if data is None else codec.decode(codec.encode(data, "event"))
         identity = messages.digest(data) if event_id is None else messages.identity("event id", event_id)
         in_callers_transaction = db.in_transaction()
-        with progressing() as progress:
+        with changing_runs() as changes:
             # Locking a run that is at work would keep its step from ending until the caller commits.
             at_work = (
                 self._rows()
@@ -109,7 +105,7 @@ class WorkflowHandle:
                 .only("key", "queue", "message", "emptied_at")
             )
             busy = at_work.first() if in_callers_transaction else None
-            run = busy or self._only(progress.lock_named(self.store, self.id))
+            run = busy or self._only(changes.lock_named(self.store, self.id))
             if run.emptied_at:
                 if reopen:
                     raise WrongState(f"{run} cannot be reopened: {run_steps.EMPTIED}.")
@@ -117,21 +113,21 @@ class WorkflowHandle:
             is_done = not busy and run.status == Status.DONE
             if is_done and reopen and recorded.is_function(run):
                 raise WrongState(f"{run} is done, and a function cannot be reopened. Start another run.")
-            event = WorkflowEvent(run=run, name=name, event_id=identity, data=data, received_at=progress.now)
+            event = WorkflowEvent(run=run, name=name, event_id=identity, data=data, received_at=changes.now)
             if (is_done and not reopen) or not documents.add_event(event):
                 return False
             if busy:
-                progress.wake(run)  # In case it is parked before the event can be seen.
+                changes.wake(run)  # In case it is parked before the event can be seen.
                 return True
             if is_done:
                 run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name, event_id=identity)
                 run.status = Status.PENDING.value
-                progress.touch(run)
+                changes.touch(run)
             if is_awaited(event, run) and run.status not in WorkflowRun.OVER and not undoing.has_begun(run):
                 if locks.who_has_lock(run):
-                    progress.wake(run)
+                    changes.wake(run)
                 else:
-                    progress.wait(run)
+                    changes.wait(run)
         return True
 
     def resume(self) -> None:
@@ -140,11 +136,11 @@ class WorkflowHandle:
         If an undo failed, the undoing goes on. A run that is undone starts again at the first step that was.
         """
         run = self.run
-        run_steps.require_resumed(run, resume_many([run.pk]))
+        run_steps.require_resumed(run, control.resume_many([run.pk]))
 
     def cancel(self) -> bool:
         """End the run, interrupting its step. Return False if it was over, or being undone, already."""
-        return bool(cancel_many([self._only(list(self._rows().values_list("id", flat=True)))]))
+        return bool(control.cancel_many([self._only(list(self._rows().values_list("id", flat=True)))]))
 
     async def arun(self) -> WorkflowRun:
         return await asynchronous.call(lambda: self.run)
@@ -155,7 +151,7 @@ class WorkflowHandle:
     async def aoptions(self) -> Options:
         return await asynchronous.call(lambda: self.options)
 
-    async def aprogress(self) -> reported.Progress | None:
+    async def aprogress(self) -> Progress | None:
         return await asynchronous.call(lambda: self.progress)
 
     asend_event = async_form(send_event)
@@ -176,74 +172,6 @@ class WorkflowHandle:
         if not found:
             raise self._missing()
         return found[0]
-
-
-def resume_many(ids: Sequence[int]) -> run_steps.Refusals:
-    """Like `WorkflowHandle.resume`, by primary key."""
-    with progressing() as progress:
-        runs = progress.lock(ids)
-        held = locks.who_has_locks(runs)
-        return run_steps.resume(
-            ids, runs, lambda run: STILL_HELD if run.pk in held else _take_up(progress, run)
-        )
-
-
-def why_never_resumable(run: WorkflowRun) -> str | None:
-    """What `resume` would refuse with however long one waited. It changes nothing."""
-    if reason := run_steps.why_not_resumable(run):
-        return reason
-    try:
-        if undoing.is_complete(run):
-            undoing.first_to_repeat(run)
-        elif not (run.workflow or run.meta.get("wait_for") or run.meta.get("wait_batch")):
-            _last_message_again(run)
-    except (WrongState, MissingKey) as refusal:
-        return str(refusal).removesuffix(".")
-    return None
-
-
-def take_up_if_free(progress: Progress, run: WorkflowRun) -> str | None:
-    return STILL_HELD if locks.who_has_lock(run) else _take_up(progress, run)
-
-
-def _take_up(progress: Progress, run: WorkflowRun) -> str | None:
-    """Return why not, if it cannot be. Then the run is not saved."""
-    if run.emptied_at:
-        return run_steps.EMPTIED
-    run.message.pop("error", None)
-    run.status, run.task_id = Status.PENDING.value, None
-    try:
-        if undoing.has_begun(run) and undoing.owed(run):
-            undoing.restore_error(run)
-            progress.undo(run)
-        elif undoing.has_begun(run):
-            undoing.rewind(run)
-            progress.advance(run)
-        elif run.meta.get("wait_for"):
-            progress.wait(run)
-        elif run.meta.get("wait_batch"):
-            progress.wait_for_batch(run, retry=True)
-        elif run.workflow:
-            progress.advance(run)
-        else:
-            progress.hand_to(run, _last_message_again(run))
-    except WrongState as refusal:
-        return str(refusal)
-    return None
-
-
-def cancel_many(ids: Sequence[int]) -> set[int]:
-    """Like `WorkflowHandle.cancel`, by primary key. Return those that were cancelled."""
-    with transaction.atomic():
-        with progressing() as progress:
-            locked = progress.lock(ids)
-            runs = [run for run in locked if not (run.finished_at or undoing.has_begun(run))]
-            # Before the first undo is among them.
-            at_work = control.owned_ids(WORKFLOW, *(run.pk for run in runs))
-            for run in runs:
-                progress.end(run, Status.CANCELLED)
-        control.cancel(at_work)
-    return {run.pk for run in runs}
 
 
 def stored_result(run: WorkflowRun) -> Any:
@@ -272,11 +200,11 @@ def _with_failed_step(run: WorkflowRun) -> WorkflowRun:
     return run
 
 
-def progress_of(run: WorkflowRun) -> reported.Progress | None:
+def progress_of(run: WorkflowRun) -> Progress | None:
     return _reports({run.pk: run.task_id})[run.pk][0]
 
 
-def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progress | None, str | None]]:
+def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[Progress | None, str | None]]:
     """Given each run's present task, return the run's latest progress, and the output of that task."""
     tasks = WorkerTask.objects.filter(id__in=db.id_list([*filter(None, task_ids.values())]))
     live: dict[int, list[Any]] = {
@@ -288,9 +216,7 @@ def _reports(task_ids: dict[int, int | None]) -> dict[int, tuple[reported.Progre
     ended = TaskRun.objects.filter(owner_kind=WORKFLOW, owner_id__in=silent, progress__isnull=False)
     latest = ended.values("owner_id").annotate(latest=Max("id")).values("latest")
     earlier = dict(TaskRun.objects.filter(id__in=latest).values_list("owner_id", "progress"))
-    return {
-        pk: (reported.Progress.of(now or earlier.get(pk)), output) for pk, (now, output) in reports.items()
-    }
+    return {pk: (Progress.of(now or earlier.get(pk)), output) for pk, (now, output) in reports.items()}
 
 
 def _standings(handles: set[WorkflowHandle]) -> Iterator[tuple[WorkflowHandle, int, str, int | None, bool]]:
@@ -336,12 +262,3 @@ def _require_contents(run: WorkflowRun) -> None:
 def _options_of(run: WorkflowRun) -> Options:
     _require_contents(run)
     return messages.part(messages.part(run.message, "data"), "options")
-
-
-def _last_message_again(run: WorkflowRun) -> NewTask:
-    """For a job outside any workflow, the step is the message that was not handled."""
-    last = run.step_runs.filter(final=True).exclude(status=RunStatus.SUCCEEDED).exclude(type=WAKE).last()
-    if last is None:
-        raise WrongState("part of no workflow, and no hook failed, so there is no step to resume")
-    options = msgspec.convert(last.options, TaskOptions)
-    return NewTask(last.type, codec.encode(last.data), options, owner=Owner(WORKFLOW, run.pk))

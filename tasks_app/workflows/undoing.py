@@ -1,7 +1,7 @@
 """What a run remembers so that its steps can be undone, by any process and after any deploy.
 
 When a step with an `undo` is sent, the task that would undo it is noted on the run. When the run fails or is
-cancelled, it is `undoing` until those of its finished steps have run, the last first. See `progress.end`.
+cancelled, it is `undoing` until those of its finished steps have run, the last first. See `RunChanges.end`.
 
 The steps of a function say in their own records whether they have an undo, and one task runs all of those.
 """
@@ -20,7 +20,7 @@ from tasks_app.models.workflows import WORKFLOW
 from tasks_app.workflows import messages, recorded
 from tasks_app.workflows.flow import forget_wait
 from tasks_app.workflows.messages import Packet
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.storage.store import Status
 
 SUFFIX = ":undo"  # Of a step's task type.
 

@@ -12,7 +12,8 @@ from tasks_app import InvalidInput
 from tasks_app.engine.database import db
 from tasks_app.exceptions import NotFound
 from tasks_app.models import Notification, WorkflowRun
-from tasks_app.workflows import JobQueue, views
+from tasks_app.workflows import JobQueue
+from tasks_app.workflows.storage import views
 
 pytestmark = pytest.mark.django_db
 

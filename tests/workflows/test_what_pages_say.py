@@ -8,7 +8,8 @@ from django.db.models import Q
 
 from tasks_app.models import FutureTask, Notification, WorkflowRun
 from tasks_app.operations.reading import paging, task_facts
-from tasks_app.workflows import Step, Workflow, WorkflowHandle, restarting
+from tasks_app.workflows import Step, Workflow, WorkflowHandle
+from tasks_app.workflows.running import restarting
 from tests.sample import functions
 from tests.sample.batched import do, trip, undo, undone_mapping
 from tests.sample.flows import patient, plain

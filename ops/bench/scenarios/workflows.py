@@ -58,7 +58,7 @@ def start_chains(numbers: range) -> None:
 
 def store_orders(numbers: range) -> None:
     from tasks_app.workflows import messages
-    from tasks_app.workflows.progress import progressing
+    from tasks_app.workflows.running.changes import changing_runs
 
     from ._workflows import orders
 
@@ -68,8 +68,8 @@ def store_orders(numbers: range) -> None:
             messages.digest(number): {"meta": {}, "data": {"command": "order", "options": {"order": number}}}
             for number in numbers[start : start + FILL_ROWS]
         }
-        with progressing() as progress:
-            progress.create(orders.jobqueue_db, documents)
+        with changing_runs() as changes:
+            changes.create(orders.jobqueue_db, documents)
 
 
 def time_look_ups(size: int) -> float:

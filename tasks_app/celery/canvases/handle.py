@@ -9,11 +9,11 @@ from tasks_app.api import asynchronous, waiting
 from tasks_app.api.asynchronous import async_form
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import Update, wait_for
-from tasks_app.celery.canvases.progress import CanvasStatus, Part, PartState, Progress, id_for
+from tasks_app.celery.canvases.snapshot import CanvasSnapshot, CanvasStatus, Part, PartState, id_for
 from tasks_app.celery.controlling import retrying, revocations
-from tasks_app.core import progress as reported
 from tasks_app.core.durations import Duration
 from tasks_app.core.notation import parse_id
+from tasks_app.core.progress import Progress
 from tasks_app.engine import control
 from tasks_app.engine.watching import SLOW_POLL_SECONDS, Watch
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
@@ -40,21 +40,21 @@ class Canvas:
 
     @property
     def status(self) -> CanvasStatus:
-        return self._progress().status
+        return self._snapshot().status
 
     @property
     def parts(self) -> list[Part]:
         """Its calls in the order of their turns, with those that have not been sent."""
-        return [part for stage in self._progress().stages() for part in stage]
+        return [part for stage in self._snapshot().stages() for part in stage]
 
     @property
     def counts(self) -> Counter[PartState]:
-        return Counter(part.state for part in self._progress().parts.values())
+        return Counter(part.state for part in self._snapshot().parts.values())
 
     @property
     def failures(self) -> list[TaskHandle[Any]]:
         """The tasks that failed or were cancelled, and have not been retried. Errbacks do not count."""
-        return [TaskHandle(part.task_id or 0) for part in self._progress().failures]
+        return [TaskHandle(part.task_id or 0) for part in self._snapshot().failures]
 
     def wait(self, timeout: Duration | None = None) -> CanvasStatus:
         """Return the status once it is no longer `running`. Raise WaitTimeout after `timeout`."""
@@ -64,7 +64,7 @@ class Canvas:
     def resume(self) -> int:
         """Retry all its failures, or none if one is refused. Return how many."""
         with retrying.all_or_none():
-            answers = control.retry_many([part.run_id or 0 for part in self._progress().failures])
+            answers = control.retry_many([part.run_id or 0 for part in self._snapshot().failures])
             for answer in answers.values():
                 if isinstance(answer, BelfryError):
                     raise answer
@@ -72,14 +72,14 @@ class Canvas:
 
     def cancel(self) -> bool:
         """Stop the parts that wait or run, and keep the rest from starting. Return False if it was over."""
-        if not (progress := self._progress()).is_under_way():
+        if not (snapshot := self._snapshot()).is_under_way():
             return False
         stopped: set[tuple[str, int | None]] = set()
         # Since we looked, somebody may have retried a part, or a part may have replaced itself with others.
-        while unfinished := {(part.id, part.task_id) for part in progress.unfinished} - stopped:
+        while unfinished := {(part.id, part.task_id) for part in snapshot.unfinished} - stopped:
             revocations.revoke((part_id for part_id, _ in unfinished), terminate=True)
             stopped |= unfinished
-            progress = Progress(self.id)
+            snapshot = CanvasSnapshot(self.id)
         return True
 
     async def aresult(self, timeout: Duration | None = None) -> CanvasStatus:
@@ -114,17 +114,17 @@ class Canvas:
     def _missing(self) -> WrongState:
         return WrongState(f"There is no canvas {self.id}: it was rolled back, or its history was purged.")
 
-    def _progress(self) -> Progress:
-        if not (progress := Progress(self.id)).parts:
+    def _snapshot(self) -> CanvasSnapshot:
+        if not (snapshot := CanvasSnapshot(self.id)).parts:
             raise self._missing()
-        return progress
+        return snapshot
 
 
 def _update_of(canvas_id: int) -> Update | None:
-    if not (progress := Progress(canvas_id)).parts:
+    if not (snapshot := CanvasSnapshot(canvas_id)).parts:
         return None
-    states, status = [part.state for part in progress.parts.values() if not part.is_errback], progress.status
-    done = reported.Progress(states.count(PartState.SUCCEEDED), len(states))
+    states, status = [part.state for part in snapshot.parts.values() if not part.is_errback], snapshot.status
+    done = Progress(states.count(PartState.SUCCEEDED), len(states))
     return Update(status, done, is_over=status is not CanvasStatus.RUNNING)
 
 

@@ -16,7 +16,7 @@ from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.canvases.outline import Outline
-from tasks_app.celery.canvases.progress import Part, PartState, Progress
+from tasks_app.celery.canvases.snapshot import CanvasSnapshot, Part, PartState
 from tasks_app.celery.results import chords
 from tasks_app.celery.routes import app
 from tasks_app.celery.running.endings import tell_celery
@@ -43,15 +43,15 @@ def join_chord(canvas_id: int, group_id: str, repaired_at: float) -> None:
     if _has_live_members(canvas_id, group_id):
         raise _later()
     is_celery_busy = _is_celery_busy(group_id)  # Asked first, so that what it has sent by now is seen below.
-    progress = Progress(canvas_id)
-    is_complete = progress.is_complete(group_id)
-    if is_celery_busy or (not is_complete and progress.is_under_way()):
+    snapshot = CanvasSnapshot(canvas_id)
+    is_complete = snapshot.is_complete(group_id)
+    if is_celery_busy or (not is_complete and snapshot.is_under_way()):
         raise _later()
-    members = progress.members[group_id]
+    members = snapshot.members[group_id]
     last = max(members, key=lambda member: member.run_id or 0)
     with chords.concluding(chord, last.id) as (body, family, recorder):
         recorder.canvas_id, recorder.retried_at = canvas_id, repaired_at
-        if progress.has_sent_body(group_id, body_ids(body)):
+        if snapshot.has_sent_body(group_id, body_ids(body)):
             return
         try:
             body.apply_async((_results(chord, body, members),), **family)

@@ -14,7 +14,7 @@ from tasks_app.celery import publishing
 from tasks_app.celery.calling.collecting import context_in
 from tasks_app.celery.canvases import joining
 from tasks_app.celery.canvases.outline import Outline, Signature
-from tasks_app.celery.canvases.progress import PartState, Progress
+from tasks_app.celery.canvases.snapshot import CanvasSnapshot, PartState
 from tasks_app.celery.messages import Message
 from tasks_app.celery.results import chords
 from tasks_app.celery.routes import app, served_queue
@@ -71,7 +71,7 @@ class Repair:
 
     def __init__(self, canvas_id: int | None) -> None:
         self._canvas_id = canvas_id
-        self._progress = Progress(canvas_id) if canvas_id else None
+        self._snapshot = CanvasSnapshot(canvas_id) if canvas_id else None
         self._later_ids: set[str] = set()
         self._waiting_chords: dict[str, tuple[Any, TaskRun]] = {}
         # Thousands of members may have the same canvas after them, so these are worked out once.
@@ -89,13 +89,13 @@ class Repair:
 
     def carry_out(self, retried_at: float) -> set[str]:
         """Take over the chords. Return the ids to which the backend has passed the failures on."""
-        if not (self._canvas_id and self._progress):
+        if not (self._canvas_id and self._snapshot):
             return self._later_ids
         for group_id, (body, run) in sorted(self._waiting_chords.items()):
-            if not self._progress.has_sent_body(group_id, joining.body_ids(body)):
+            if not self._snapshot.has_sent_body(group_id, joining.body_ids(body)):
                 _take_over(self._canvas_id, group_id, app.signature(body), run, retried_at)
         without_ending = PartState.UNSENT, PartState.IGNORED
-        return self._later_ids & {p.id for p in self._progress.parts.values() if p.state in without_ending}
+        return self._later_ids & {p.id for p in self._snapshot.parts.values() if p.state in without_ending}
 
     def _admit(self, run: TaskRun) -> None:
         message = Message.of_row(run)
@@ -121,12 +121,12 @@ class Repair:
         self._waiting_chords |= {group_id: (body, run) for group_id, body in outline.bodies.items()}
 
     def _objection(self, group_id: str, body: Mapping[str, Any]) -> str | None:
-        progress = self._progress
-        if progress is None or group_id not in progress.groups:
+        snapshot = self._snapshot
+        if snapshot is None or group_id not in snapshot.groups:
             return NOT_ON_RECORD
-        if progress.has_sent_body(group_id, joining.body_ids(body)):
+        if snapshot.has_sent_body(group_id, joining.body_ids(body)):
             return None
-        for part in progress.parts.values():
+        for part in snapshot.parts.values():
             if part.state is PartState.FORWARDED and not part.is_errback:
                 return (
                     f"Its chord cannot go on, because {part.type}[{part.id}] went to the broker, "
@@ -136,7 +136,7 @@ class Repair:
                 return NOT_ON_RECORD
         try:
             if joining.needs_results(body):
-                members = progress.members.get(group_id, ())
+                members = snapshot.members.get(group_id, ())
                 joining.results_of([member for member in members if member.state is PartState.SUCCEEDED])
         except WrongState as refusal:
             return str(refusal)

@@ -7,7 +7,7 @@ from django.db.models import Q
 from ninja import Query, Router
 from pydantic import Field
 
-from tasks_app.celery.canvases.progress import CanvasStatus, PartState, Progress, id_for
+from tasks_app.celery.canvases.snapshot import CanvasSnapshot, CanvasStatus, PartState, id_for
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, Label, Output, Page, Paging, Request
 from tasks_app.http.api.errors import or_refusal
@@ -58,13 +58,13 @@ def list_canvases(request: Request, query: Query[CanvasFilters]) -> Page[CanvasS
 @router.get("/canvases/{id}", response=or_refusal(Canvas))
 def read_canvas(request: Request, id: Id) -> Canvas:
     row = base.find(base.viewer(request, TaskCanvas), TaskCanvas.objects.all(), pk=id)
-    progress = Progress(row.pk)
+    snapshot = CanvasSnapshot(row.pk)
     return Canvas.of(
         row,
-        status=progress.status,
-        counts=Counter(part.state for part in progress.parts.values()),
-        failures=[part.task_id for part in progress.failures],
-        parts=[CanvasPart.of(part) for stage in progress.stages() for part in stage],
+        status=snapshot.status,
+        counts=Counter(part.state for part in snapshot.parts.values()),
+        failures=[part.task_id for part in snapshot.failures],
+        parts=[CanvasPart.of(part) for stage in snapshot.stages() for part in stage],
     )
 
 

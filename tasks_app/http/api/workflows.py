@@ -23,7 +23,9 @@ from tasks_app.operations.acting.bulk_action import Action
 from tasks_app.operations.monitoring import diagnosis
 from tasks_app.operations.reading import recorded_steps, task_rows
 from tasks_app.operations.reading.paging import Source
-from tasks_app.workflows import Workflow, messages, restarting, store, undoing
+from tasks_app.workflows import Workflow, messages, undoing
+from tasks_app.workflows.running import restarting
+from tasks_app.workflows.storage import store
 
 RunId = Annotated[str, Path(max_length=32, pattern=base.ONE_LINE)]
 

@@ -40,8 +40,8 @@ from tasks_app.operations.accounts.access import User
 from tasks_app.operations.acting import action_log, consequences, objections
 from tasks_app.operations.acting.bulk_action import Caveat, Remarks, action
 from tasks_app.run_steps import why_not_resumable
-from tasks_app.workflows import handle as workflow_runs
-from tasks_app.workflows import restarting
+from tasks_app.workflows.running import control as workflow_runs
+from tasks_app.workflows.running import restarting
 
 OVER = "over already"
 

@@ -4,7 +4,7 @@ A reason follows "Skipped 3 runs:" as well as "Skipped “nightly”:".
 """
 
 from tasks_app.batches.batch import Batch
-from tasks_app.celery.canvases.progress import Progress
+from tasks_app.celery.canvases.snapshot import CanvasSnapshot
 from tasks_app.models import (
     ApiToken,
     FutureTask,
@@ -101,11 +101,11 @@ def to_cancelling_batch(batch: TaskBatch) -> str | None:
 
 
 def to_resuming_canvas(canvas: TaskCanvas) -> str | None:
-    return None if Progress.of(canvas).failures else "nothing to retry"
+    return None if CanvasSnapshot.of(canvas).failures else "nothing to retry"
 
 
 def to_cancelling_canvas(canvas: TaskCanvas) -> str | None:
-    return None if Progress.of(canvas).is_under_way() else "over already"
+    return None if CanvasSnapshot.of(canvas).is_under_way() else "over already"
 
 
 def to_marking_read(notification: Notification) -> str | None:

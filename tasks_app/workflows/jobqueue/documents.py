@@ -16,12 +16,14 @@ from tasks_app.core.options import checked_label, checked_queue
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import WorkflowRun
 from tasks_app.run_steps import EMPTIED
-from tasks_app.workflows import encrypted, locks, messages, reporting, store, views
+from tasks_app.workflows import messages
 from tasks_app.workflows.jobqueue import items
 from tasks_app.workflows.jobqueue.mailbox import Delivery
 from tasks_app.workflows.messages import Meta, Options, Packet
-from tasks_app.workflows.progress import progressing
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.running import reporting
+from tasks_app.workflows.running.changes import changing_runs
+from tasks_app.workflows.storage import encrypted, locks, store, views
+from tasks_app.workflows.storage.store import Status
 
 REMEMBERED_REVISIONS = 10_000
 
@@ -103,8 +105,8 @@ class Documents:
             messages.options(msg)["testmode"] = 1
         message = messages.checked(msg)
         key = messages.id_for(message, time.time())
-        with progressing() as progress:
-            if created := progress.create(self.jobqueue_db, {key: message}):
+        with changing_runs() as changes:
+            if created := changes.create(self.jobqueue_db, {key: message}):
                 msg.setdefault("meta", {})["id"] = key
                 self._take(created[0])
         document = self._make_current(created[0] if created else self._named(key).get())
@@ -118,19 +120,19 @@ class Documents:
         message = messages.checked(msg)
         if not isinstance(status, str | None):
             raise InvalidInput(f"A status must be text, not {type(status).__name__}.")
-        with progressing() as progress:
-            run = next(iter(progress.lock_named(self.jobqueue_db, key)), None)
+        with changing_runs() as changes:
+            run = next(iter(changes.lock_named(self.jobqueue_db, key)), None)
             if run is None or (obstacle := self._obstacle(run)):
                 logger.warning("Job %r was not saved: %s.", key, obstacle if run else "it is unknown")
                 _let_go()
                 return None
             run.message = message
             reporting.set_status(run, status, messages.type_for(self.name))
-            progress.touch(run)
+            changes.touch(run)
             task = self._locker.task
             is_our_step = task and task.id == run.task_id and messages.is_step(task)
             if run.status in WorkflowRun.OVER and not run.finished_at and not is_our_step:
-                progress.end(run, Status(run.status))
+                changes.end(run, Status(run.status))
         return self._make_current(run)
 
     def job_done(self, msg: Any) -> Document | None:

@@ -22,13 +22,15 @@ from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, NotFound, Retry
 from tasks_app.models import RunStatus, WorkflowRun
-from tasks_app.workflows import locks, messages, reporting
+from tasks_app.workflows import messages
 from tasks_app.workflows.jobqueue import mailbox
 from tasks_app.workflows.jobqueue.documents import Documents
 from tasks_app.workflows.jobqueue.tag import Tag
 from tasks_app.workflows.messages import PRIORITIES, ROUTER, Message, Packet, ResultJson, TaskResult
-from tasks_app.workflows.router import WorkflowFailed
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.running import reporting
+from tasks_app.workflows.running.router import WorkflowFailed
+from tasks_app.workflows.storage import locks
+from tasks_app.workflows.storage.store import Status
 
 Hook = Callable[[Message], Any]
 

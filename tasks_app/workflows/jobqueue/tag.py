@@ -11,9 +11,10 @@ from tasks_app.api.waiting import checked_timeout
 from tasks_app.core.durations import Duration
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import TaskCancelled, TaskFailed
-from tasks_app.workflows import messages, reporting
+from tasks_app.workflows import messages
 from tasks_app.workflows.handle import WorkflowHandle
 from tasks_app.workflows.messages import ROUTER, Message, Packet, TaskResult
+from tasks_app.workflows.running import reporting
 
 
 @dataclass(frozen=True)

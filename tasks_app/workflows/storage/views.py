@@ -12,8 +12,8 @@ from tasks_app.core.options import checked_label
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.models import WorkflowKey, WorkflowRun, WorkflowView
-from tasks_app.workflows import encrypted
 from tasks_app.workflows.messages import digest
+from tasks_app.workflows.storage import encrypted
 
 KeyOf = Callable[[codec.Object], Any]  # From a document.
 

@@ -7,9 +7,11 @@ from tasks_app import run_steps
 from tasks_app.core import masking
 from tasks_app.exceptions import BelfryError, WrongState
 from tasks_app.models import TaskRun, WorkflowRun
-from tasks_app.workflows import handle, messages, recorded, steps, store
+from tasks_app.workflows import messages, recorded, steps
 from tasks_app.workflows.messages import CALLER, Message
-from tasks_app.workflows.progress import progressing
+from tasks_app.workflows.running import control
+from tasks_app.workflows.running.changes import changing_runs
+from tasks_app.workflows.storage import store
 
 # In `meta`. The old run has answered whoever started it, and the new one takes the present code.
 _NOT_CARRIED_OVER = (CALLER, "reply_to", recorded.CODE)
@@ -22,7 +24,7 @@ def successor_of(run: WorkflowRun) -> WorkflowRun | None:
 def why_not(run: WorkflowRun) -> str | None:
     if reason := run_steps.why_not_resumable(run):
         return reason
-    if not handle.why_never_resumable(run):
+    if not control.why_never_resumable(run):
         return "it can be resumed instead"
     if successor_of(run):
         return "started again already"
@@ -36,10 +38,10 @@ def why_not(run: WorkflowRun) -> str | None:
 def start_again(run: WorkflowRun) -> bool:
     """Start a run with the options that this one began with. Return False if that has been done before."""
     message = _first_message(run)
-    with progressing() as progress:
-        started = progress.create(run.store, {next_id(run): message})
+    with changing_runs() as changes:
+        started = changes.create(run.store, {next_id(run): message})
         for successor in started:
-            progress.advance(successor)
+            changes.advance(successor)
     return bool(started)
 
 

@@ -22,25 +22,17 @@ from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.exceptions import NotFound
 from tasks_app.models import FutureTask, WorkflowEvent, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
-from tasks_app.workflows import (
-    encrypted,
-    locking,
-    locks,
-    messages,
-    recorded,
-    reporting,
-    steps,
-    store,
-    undoing,
-)
+from tasks_app.workflows import messages, recorded, steps, undoing
 from tasks_app.workflows.flow import SLEEP, forget_wait
 from tasks_app.workflows.messages import CALL_SUFFIX, CALLER, ROUTER, WAKE, WAKE_SUFFIX, Message, Packet
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.running import reporting
+from tasks_app.workflows.storage import encrypted, locked_reads, locks, store
+from tasks_app.workflows.storage.store import Status
 
 logger = logging.getLogger("belfry")
 
 
-class Progress:
+class RunChanges:
     """Changes to runs that were read for update, gathered so that a set of them costs a few statements."""
 
     def __init__(self) -> None:
@@ -66,12 +58,12 @@ class Progress:
         return runs
 
     def lock(self, ids: Sequence[int], *, skip_locked: bool = False) -> list[WorkflowRun]:
-        return self._noting_time(locking.by_id(ids, skip_locked=skip_locked))
+        return self._noting_time(locked_reads.by_id(ids, skip_locked=skip_locked))
 
     def lock_named(self, store_name: str, key: Any) -> list[WorkflowRun]:
-        return self._noting_time(locking.by_name(store_name, key))
+        return self._noting_time(locked_reads.by_name(store_name, key))
 
-    def _noting_time(self, locked: locking.Locked) -> list[WorkflowRun]:
+    def _noting_time(self, locked: locked_reads.Locked) -> list[WorkflowRun]:
         if locked.read_at:
             self.now = locked.read_at
         return locked.runs
@@ -261,9 +253,9 @@ def _is_late(event: WorkflowEvent, run: WorkflowRun) -> bool:
 
 
 @contextmanager
-def progressing() -> Iterator[Progress]:
+def changing_runs() -> Iterator[RunChanges]:
     with transaction.atomic():
         db.take_write_lock()
-        progress = Progress()
-        yield progress
-        progress.write()
+        changes = RunChanges()
+        yield changes
+        changes.write()

@@ -11,11 +11,13 @@ from tasks_app.engine.database import db
 from tasks_app.engine.tasks import outcomes
 from tasks_app.exceptions import BelfryError, NotFound, Retry
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import encrypted, locks, messages, reporting, steps, store, undoing
+from tasks_app.workflows import messages, steps, undoing
 from tasks_app.workflows.flow import SLEEP
 from tasks_app.workflows.messages import ROUTER, WAKE, Message, Packet, ResultJson, TaskResult
-from tasks_app.workflows.progress import Progress, is_awaited, progressing
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.running import reporting
+from tasks_app.workflows.running.changes import RunChanges, changing_runs, is_awaited
+from tasks_app.workflows.storage import encrypted, locks, store
+from tasks_app.workflows.storage.store import Status
 
 DUPLICATE_POLLS = 20
 
@@ -29,38 +31,38 @@ def route(**parts: Any) -> ResultJson:
     """Make a job of a new message, or take a job to the step after the last one in its log."""
     packet = msgspec.convert(parts, Packet)
     message, store_name = messages.checked(packet.message), packet.store or store.default()
-    with progressing() as progress:
+    with changing_runs() as changes:
         if key := messages.job_id(message):
             if not (found := locks.for_update_or_retry(store.named(store_name, key))):
                 raise NotFound(f"There is no job {key!r}.")
-            run = _take_up(progress, found[0], message, packet)
+            run = _take_up(changes, found[0], message, packet)
         else:
-            run = _begin(progress, store_name, message, packet)
+            run = _begin(changes, store_name, message, packet)
     return TaskResult(run.message).as_json()
 
 
-def _begin(progress: Progress, store_name: str, message: Message, packet: Packet) -> WorkflowRun:
-    key = messages.id_for(message, packet.sent_at or progress.now.timestamp())
+def _begin(changes: RunChanges, store_name: str, message: Message, packet: Packet) -> WorkflowRun:
+    key = messages.id_for(message, packet.sent_at or changes.now.timestamp())
     meta = message["meta"]
     meta["workflow"] = meta.get("workflow") or messages.part(message, "data").get("command")
     if reply_to := packet.reply_to or meta.get("reply_to"):
         meta["reply_to"] = reply_to
-    if created := progress.create(store_name, {key: message}):
+    if created := changes.create(store_name, {key: message}):
         [run] = created
         if meta["workflow"] and not message.get("error"):
-            progress.advance(run)
+            changes.advance(run)
         else:
-            progress.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
+            changes.hand_to_router(run)  # To fail there, now that there is a document to keep the reason.
         return run
     run = encrypted.decrypted(store.named(store_name, key).get())
     if reply_to:
         if not run.finished_at and current_task().attempt <= DUPLICATE_POLLS:
             raise Retry(locks.REQUEUE_DELAY)
-        progress.reply(reply_to, reporting.answer(run))
+        changes.reply(reply_to, reporting.answer(run))
     return run
 
 
-def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Packet) -> WorkflowRun:
+def _take_up(changes: RunChanges, run: WorkflowRun, message: Message, packet: Packet) -> WorkflowRun:
     is_latest = packet.revision in (None, run.revision)
     is_over = run.status in (Status.DONE, Status.CANCELLED) or undoing.has_begun(run) or run.emptied_at
     if is_over or (run.finished_at and not is_latest):
@@ -70,13 +72,13 @@ def _take_up(progress: Progress, run: WorkflowRun, message: Message, packet: Pac
     if is_latest:
         run.message = message
     elif run.waits_for:
-        progress.wait(run)  # The job has moved on since this was sent, and its wait is not this one's to end.
+        changes.wait(run)  # The job has moved on since this was sent, and its wait is not this one's to end.
         return run
     if run.error:
         raise WorkflowFailed(run.error)
     run.meta["workflow"] = run.meta.get("workflow") or messages.command(run.message)
     _check_code(run)
-    progress.advance(run)
+    changes.advance(run)
     return run
 
 

@@ -12,8 +12,8 @@ from tasks_app.core import codec, keeping
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.models import WorkflowEvent, WorkflowRun
-from tasks_app.workflows import encrypted, views
 from tasks_app.workflows.messages import CALLER, ROUTER, Message
+from tasks_app.workflows.storage import encrypted, views
 
 Status = WorkflowRun.Status
 

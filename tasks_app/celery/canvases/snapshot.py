@@ -69,7 +69,7 @@ class _Task(NamedTuple):
     was_absorbed: bool = False
 
 
-class Progress:
+class CanvasSnapshot:
     """A canvas as it stood at one moment."""
 
     def __init__(self, canvas_id: int) -> None:
@@ -97,12 +97,12 @@ class Progress:
                 self.parts[part_id] = Part(part_id, task.type, *place, task.state, task.id, task.run_id)
 
     @classmethod
-    def of(cls, canvas: TaskCanvas) -> "Progress":
+    def of(cls, canvas: TaskCanvas) -> "CanvasSnapshot":
         """It is kept with the row, since a page and each of its buttons ask."""
-        if "progress" not in vars(canvas):
-            vars(canvas)["progress"] = cls(canvas.pk)
-        progress: Progress = vars(canvas)["progress"]
-        return progress
+        if "snapshot" not in vars(canvas):
+            vars(canvas)["snapshot"] = cls(canvas.pk)
+        snapshot: CanvasSnapshot = vars(canvas)["snapshot"]
+        return snapshot
 
     @cached_property
     def members(self) -> dict[str, list[Part]]:
@@ -193,7 +193,7 @@ def id_for(celery_id: str) -> int | None:
 def _task_in_the_way(celery_id: str) -> int | None:
     if (canvas_id := id_for(celery_id)) is None:
         return None
-    if failure := Progress(canvas_id).failure_before(celery_id):
+    if failure := CanvasSnapshot(canvas_id).failure_before(celery_id):
         return failure.task_id
     raise WrongState(f"{celery_id} is a group or an unsent call of canvas {canvas_id}. Use `Canvas.of`.")
 

@@ -22,7 +22,7 @@ from tasks_app.engine.tasks import task_locks
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import Retry
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import store
+from tasks_app.workflows.storage import store
 
 LEASE = timedelta(seconds=600)
 REQUEUE_DELAY = timedelta(seconds=1)

@@ -15,11 +15,13 @@ from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import RunStatus, WorkflowRun
 from tasks_app.models.workflows import WORKFLOW
 from tasks_app.observability import tracing
-from tasks_app.workflows import locks, messages, recorded, reporting, undoing
+from tasks_app.workflows import messages, recorded, undoing
 from tasks_app.workflows.flow import WAIT_KEYS, forget_wait
 from tasks_app.workflows.messages import MESSAGE, ROUTER, Message, Packet, TaskResult
-from tasks_app.workflows.progress import Progress, alarms
-from tasks_app.workflows.store import Status
+from tasks_app.workflows.running import reporting
+from tasks_app.workflows.running.changes import RunChanges, alarms
+from tasks_app.workflows.storage import locks
+from tasks_app.workflows.storage.store import Status
 
 _decode_result = msgspec.json.Decoder(TaskResult).decode
 
@@ -32,8 +34,8 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
         (result and result.save_to) or ending.task.owner_id or 0
         for ending, result in zip(endings, results, strict=True)
     ]
-    progress = Progress()
-    runs = {run.pk: run for run in progress.lock(run_ids, skip_locked=True)} if any(run_ids) else {}
+    changes = RunChanges()
+    runs = {run.pk: run for run in changes.lock(run_ids, skip_locked=True)} if any(run_ids) else {}
     held = owners.locked_elsewhere(WorkflowRun, run_ids, runs)
     # A task may outlast its run, as a reply does. The others are trimmed when their run is done.
     done = {run.pk for run in runs.values() if run.finished_at and run.status == Status.DONE}
@@ -45,21 +47,21 @@ def _tasks_ended(endings: list[Outcome]) -> list[Outcome]:
             run = None  # A late message must not start it again from an empty log.
         was_undoing = run and undoing.is_under_way(run)
         if run and was_undoing:
-            progress.undo(run)
+            changes.undo(run)
         if run and run.task_id == ending.task.id:
             run.task_id = None
             is_undo = was_undoing and ending.task.type.endswith(undoing.SUFFIX)
-            (_undo_ended if is_undo else _locking_task_ended)(progress, run, ending, result)
+            (_undo_ended if is_undo else _locking_task_ended)(changes, run, ending, result)
         elif result:
-            _pass_on(progress, run, result)
+            _pass_on(changes, run, result)
         elif ending.status is RunStatus.CANCELLED:
             if run and not (run.finished_at or was_undoing):
-                _other_cancelled(progress, run, ending.task)
+                _other_cancelled(changes, run, ending.task)
         elif ending.status is not RunStatus.SUCCEEDED:
             _failed(
-                progress, run, ending, blame_run=bool(run and not (was_undoing or locks.who_has_lock(run)))
+                changes, run, ending, blame_run=bool(run and not (was_undoing or locks.who_has_lock(run)))
             )
-    progress.write()
+    changes.write()
     return [ending for ending, run_id in zip(endings, run_ids, strict=True) if run_id in held]
 
 
@@ -92,11 +94,11 @@ def _own_message(run: WorkflowRun, shared: Message) -> Message:
 
 
 def _locking_task_ended(
-    progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None
+    changes: RunChanges, run: WorkflowRun, ending: Outcome, result: TaskResult | None
 ) -> None:
     was_cancelled = run.status == Status.CANCELLED or undoing.is_under_way(run)
     if result and result.save_to:
-        progress.touch(run)
+        changes.touch(run)
         if ending.task.options.unique and messages.job_id(result.message) != messages.job_id(run.message):
             result.message = _own_message(run, result.message)
         run.message = result.message
@@ -112,72 +114,72 @@ def _locking_task_ended(
         if run.finished_at and recorded.is_function(run) and undoing.owed(run):
             # A step with an undo began while the cancel had yet to commit, so neither saw the other.
             run.finished_at = None
-            progress.end(run, Status.CANCELLED)
+            changes.end(run, Status.CANCELLED)
         return
     if ending.status is RunStatus.CANCELLED:
         if not run.finished_at:
-            progress.end(run, Status.CANCELLED)
+            changes.end(run, Status.CANCELLED)
     elif ending.status is not RunStatus.SUCCEEDED:
         if run.status == Status.DONE and messages.is_step(ending.task):
-            progress.end(run, Status.DONE)
-        _failed(progress, run, ending, blame_run=True)
+            changes.end(run, Status.DONE)
+        _failed(changes, run, ending, blame_run=True)
     elif ending.task.type == WAITER:
         if ending.result:
             messages.respond(run.message, result=codec.decode(_clear_result(ending)))
-        progress.advance(run)
+        changes.advance(run)
     elif result and result.reply_to == ROUTER and run.status == Status.FAILED:
-        progress.end(run, Status.FAILED)
+        changes.end(run, Status.FAILED)
     elif result and result.reply_to == ROUTER and result.save_to and not result.stopped:
-        progress.advance(run)  # The usual way from one step to the next.
+        changes.advance(run)  # The usual way from one step to the next.
     else:
         if run.status in WorkflowRun.OVER:
             if not run.finished_at or messages.is_step(ending.task):
-                progress.end(run, Status(run.status))
+                changes.end(run, Status(run.status))
         elif run.meta.get("wait_for") and not _reply_address(result):
-            progress.wait(run)
+            changes.wait(run)
         elif run.meta.get("wait_batch") and not _reply_address(result):
-            progress.wait_for_batch(run)
-        _pass_on(progress, run, result)
+            changes.wait_for_batch(run)
+        _pass_on(changes, run, result)
 
 
-def _undo_ended(progress: Progress, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
+def _undo_ended(changes: RunChanges, run: WorkflowRun, ending: Outcome, result: TaskResult | None) -> None:
     step = Packet.decode(ending.task.data).step or ""
     if result:
         run.message["data"] = result.message.get("data")
         undoing.mark_undone(run, *(result.message["meta"]["undone"] if recorded.is_function(run) else [step]))
     else:
         run.message["error"] = f"The undo of the step {step!r} did not succeed: {ending.error}"
-        progress.end(run, Status.FAILED)
+        changes.end(run, Status.FAILED)
 
 
-def _other_cancelled(progress: Progress, run: WorkflowRun, task: ClaimedTask) -> None:
+def _other_cancelled(changes: RunChanges, run: WorkflowRun, task: ClaimedTask) -> None:
     """A task that did not hold the run may yet have been all that would ever move it."""
     if not run.waits_for:
         was_for_router = task.type == messages.type_for(ROUTER) or Packet.decode(task.data).reply_to == ROUTER
         if was_for_router and not locks.who_has_lock(run) and not control.owned_ids(WORKFLOW, run.pk):
-            progress.end(run, Status.CANCELLED)
+            changes.end(run, Status.CANCELLED)
     elif messages.is_wake(task.type):
         if run.deadline and not alarms([run.pk]).exists():
-            progress.end(run, Status.CANCELLED)
+            changes.end(run, Status.CANCELLED)
         elif locks.who_has_lock(run):
-            progress.wake(run)  # It was to hand over an event, which must not be lost.
+            changes.wake(run)  # It was to hand over an event, which must not be lost.
         else:
-            progress.wait(run)
+            changes.wait(run)
 
 
 def _reply_address(result: TaskResult | None) -> str | None:
     return result.reply_to if result and not result.stopped else None
 
 
-def _pass_on(progress: Progress, run: WorkflowRun | None, result: TaskResult | None) -> None:
+def _pass_on(changes: RunChanges, run: WorkflowRun | None, result: TaskResult | None) -> None:
     if result and (address := _reply_address(result)):
-        progress.reply(address, result.message, run)
+        changes.reply(address, result.message, run)
 
 
-def _failed(progress: Progress, run: WorkflowRun | None, ending: Outcome, *, blame_run: bool) -> None:
+def _failed(changes: RunChanges, run: WorkflowRun | None, ending: Outcome, *, blame_run: bool) -> None:
     if run and blame_run and run.status not in (Status.DONE, Status.CANCELLED):
         run.message["error"] = ending.error
-        progress.end(run, Status.FAILED)
+        changes.end(run, Status.FAILED)
     packet = Packet.decode(ending.task.data)
     if packet.reply_to and packet.step is None:
-        progress.reply(packet.reply_to, messages.with_error(packet.message, ending.error), run)
+        changes.reply(packet.reply_to, messages.with_error(packet.message, ending.error), run)

@@ -12,7 +12,7 @@ from django.db.models import DateTimeField
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.models import WorkflowRun
-from tasks_app.workflows import encrypted, store
+from tasks_app.workflows.storage import encrypted, store
 
 
 class Locked(NamedTuple):
