@@ -57,6 +57,7 @@ SECTIONS = {
 # A search for a task goes along from one state to the next.
 CARRIED = ("q", "type", "queue", "name")
 _STATES = SECTIONS["Tasks"][:4]
+_OUR_APPS = ("tasks_app.", "django_celery_beat.")
 # Those in notifications begin with the site's own address.
 _LINK = re.compile(
     r'<a(?P<before>(?: [^>]*?)?) href="(?:https?://[^/"]+)?(?P<path>/[^"?]*)[^"]*"'
@@ -133,9 +134,10 @@ def without_closed_links(html: str, request: HttpRequest) -> str:
     """Leave only the text of each link to one of our lists that the user may not open, or to a row of it.
 
     Such a button goes altogether. Users' text is escaped by now, so each `<a` is one that a page has written.
-    This only spares the user a refusal: each page checks its own permissions.
+    This only spares the user a refusal: each page checks its own permissions. Links to a project's accounts
+    stay, as in its header: an account that may not see their list may still have a page of its own there.
     """
-    known = pages_of(request)
+    known = {label: pages for label, pages in pages_of(request).items() if label.startswith(_OUR_APPS)}
     if not (closed := tuple(pages.url for pages in known.values() if not pages.may_view)):
         return html
     exceptions = {f"{pages.url}add/" for pages in known.values() if pages.may_add}

@@ -8,6 +8,7 @@ import pytest
 from celery import chain
 from django.contrib import admin
 from django.contrib.auth.models import Permission
+from django.utils.safestring import mark_safe
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import Batch, jobs, testing
@@ -78,6 +79,15 @@ def test_a_tile_keeps_its_number_where_it_cannot_lead_on(staff):
 
     assert '<a class="card"><strong>1</strong> Waiting</a>' in read(staff("view_queue"), "")
     assert '?state=waiting"><strong>1</strong>' in read(staff("view_queue", "view_workertask"), "")
+
+
+@pytest.mark.once
+def test_a_project_s_own_links_stay(staff, monkeypatch):
+    link = '<a href="/admin/auth/user/me/">My profile</a>'
+    monkeypatch.setattr(admin.site, "site_header", mark_safe(link))
+    client = staff("view_queue")
+
+    assert [path for path in ("", "queue/") if link not in read(client, path)] == []
 
 
 @pytest.mark.once

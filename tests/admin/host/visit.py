@@ -2,7 +2,7 @@
 
 import django
 from django.conf import settings
-from django.core.management import call_command
+from django.core.management import call_command, get_commands
 from django.test import Client
 from django.urls import path
 
@@ -66,7 +66,9 @@ def main():
     }
     for page, text in pages.items():
         assert text in client.get(root + page).text, page
-    assert f'{root}queue/">Queues and workers</a>' in client.get("/office/").text
+    assert f'{root}queue/">Queues</a>' in client.get("/office/").text
+    # Only where Belfry runs alone does it put commands of its own in their place.
+    assert get_commands()["changepassword"] == get_commands()["createsuperuser"] == "django.contrib.auth"
 
 
 if __name__ == "__main__":
