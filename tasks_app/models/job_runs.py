@@ -121,6 +121,9 @@ class JobRun(LoadedInBulk):
     error = models.TextField(db_default="", blank=True)
     cancel_requested = models.BooleanField(db_default=False)
     was_resumed = models.BooleanField(db_default=False)
+    follows_request = models.BooleanField(
+        db_default=False, help_text="It follows a resume or a run for a slot."
+    )
     overrun_reported = models.BooleanField(db_default=False)
     unreported_slots = models.BigIntegerField(
         null=True, blank=True, help_text="Missed, and no alert has said so."

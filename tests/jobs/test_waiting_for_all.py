@@ -297,6 +297,47 @@ def test_a_resume_weeks_later_completes_its_slot_once(clock):
     assert awaited(job) == []
 
 
+@pytest.mark.parametrize("overlap", ["wait", "skip"])
+@pytest.mark.parametrize("way", ["resumed", "run by hand"])
+def test_nights_that_are_made_up_for_together_each_get_their_run(clock, way, overlap):
+    define("orders")
+    customers, job = define("customers", steps=FAILING), report(overlap=overlap)
+    mail = define("mail", After("report"), overlap=overlap)
+    for day in 5, 6, 7:
+        clock.fire_at(f"2027-01-0{day} 03:00")
+        work()
+    jobs.update(customers, steps=STEPS)
+    clock.advance(minutes=1)
+
+    for run in customers.runs.order_by("id"):
+        if way == "resumed":
+            jobs.resume(run, current_version=True)
+        else:
+            jobs.run(customers, slot=run.slot)
+    for queue in "customers", "report", "mail":
+        work_on(queue)
+
+    assert history(job) == history(mail) == ["03:00 succeeded"] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (jobs.deactivate, "can be resumed once it is active"),
+        (lambda job: job.runs.update(emptied_at=utc("2027-01-06")), "needs a new run for this slot"),
+    ],
+)
+def test_it_promises_no_resume_that_would_be_refused(clock, change, words):
+    define("orders")
+    customers, job = define("customers", steps=FAILING), report()
+    clock.fire_at("2027-01-05 03:00")
+    work()
+
+    change(customers)
+
+    assert awaited(job) == [f"“customers” failed, and {words}"]
+
+
 @pytest.mark.parametrize("schedule", [NIGHTLY, Manual()])
 def test_branches_of_one_job_meet_again_after_a_run_by_hand(clock, schedule):
     define("extract", schedule)

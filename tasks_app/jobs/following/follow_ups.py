@@ -79,6 +79,7 @@ def store(wanted: Sequence[Wanted]) -> None:
                 "slot": slot,
                 "slot_zone": zone,
                 "backfill_id": next((run.backfill_id for run in reversed(after) if run.backfill_id), None),
+                "follows_request": any(map(_slot_was_requested, after)),
                 **params.columns(job, given),
             }
         )
@@ -86,13 +87,18 @@ def store(wanted: Sequence[Wanted]) -> None:
     follow_up_skips.record(refused)
 
 
+def _slot_was_requested(run: JobRun) -> bool:
+    by_hand = run.trigger == JobRun.Trigger.MANUAL and run.slot is not None
+    return by_hand or run.was_resumed or run.follows_request
+
+
 def skip_overlapping(jobs: Collection[Job]) -> None:
     """Apply to the follow-ups that locked jobs have had no room for what `overlap` and `missed` say.
 
-    A backfill's follow-ups all wait, since each stands for a slot that somebody asked for.
+    Those of a backfill, a resume or a run for a slot all wait, since somebody asked for each of their slots.
     """
     runs = JobRun.objects.waiting().filter(
-        trigger=JobRun.Trigger.FOLLOW_UP, was_resumed=False, backfill_id=None
+        trigger=JobRun.Trigger.FOLLOW_UP, was_resumed=False, follows_request=False, backfill_id=None
     )
     waiting = defaultdict(list)
     for job_id, run_id in runs.filter(job__in=db.id_list([job.pk for job in jobs])).values_list("job", "id"):

@@ -32,7 +32,8 @@ SLOTS_AT_ONCE = 1000
 SLOTS_SHOWN = 20
 _RUN_FIELDS = (
     *("job", "status", "trigger", "slot", "last_slot", "skip_reason"),
-    *("triggered_at", "started_at", "finished_at", "backfill_id", "given_params"),
+    *("triggered_at", "started_at", "finished_at", "emptied_at"),
+    *("backfill_id", "was_resumed", "follows_request", "given_params"),
 )
 
 
@@ -115,7 +116,7 @@ class _History:
                 return Standing(job, Verdict.MET, words, latest)
             if latest.status == Status.SUCCEEDED:
                 return Standing(job, Verdict.NEVER, words, latest)
-            return Standing(job, Verdict.OPEN, f"{words}, and can be resumed", latest)
+            return Standing(job, Verdict.OPEN, f"{words}, and {_remedy(job, latest)}", latest)
         if not self._can_have(job, slot):
             return Standing(job, Verdict.NEVER, f"{name} has no slot at that time")
         if skip := self.skip(job, slot):
@@ -133,6 +134,12 @@ class _History:
 
 def _is_an_ending(run: JobRun) -> bool:
     return run.status != Status.CANCELLED or run.started_at is not None
+
+
+def _remedy(job: Job, run: JobRun) -> str:
+    if run.emptied_at:
+        return "needs a new run for this slot"
+    return "can be resumed" if job.is_active else "can be resumed once it is active"
 
 
 def review(jobs: Collection[Job]) -> None:

@@ -47,7 +47,7 @@ JOB_FIELDS = (
     *("overlap", "missed", "max_parallel_runs", "ping_urls", "params"),
 )
 _RUN_FIELDS = (
-    *(*_PROGRESS, "job", "version", "was_resumed", "cancel_requested"),
+    *(*_PROGRESS, "job", "version", "trigger", "was_resumed", "follows_request", "cancel_requested"),
     *("slot", "slot_zone", "triggered_at", "backfill_id", "params", "given_params"),
 )
 
