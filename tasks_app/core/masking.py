@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from heapq import nlargest
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import msgspec
@@ -87,32 +88,67 @@ _ABOUT_A_SECRET = re.compile(r"(?:type|name|field|file|path|count|length|limit|t
 _LONE_OPTION = re.compile(_OPTION, re.I)
 _OPTION_WITH_VALUE = re.compile(rf"({_OPTION}=)(.*)", re.I | re.S)
 _SHORT_WORD = r"(?:pass|pwd?|auth|key)(?:[\d_-][\w-]{0,44})?"
-# Every introduction and every secret's name has one of these hints, in lower case. Most text has none, and is
-# spared the slower patterns above. Even these are tried only where a plain search has found their first word.
-_HINT_WORDS = (
-    *("pass", "pw", "secret", "token", "credential", "auth", "key", "_urls", "identified", "://"),
-    encryption.MARKER,
-)
-_HINT = re.compile(
+# The patterns above take a third of a millisecond for each kilobyte, so they are tried only at hints. Every
+# introduction and every secret's name has one of these words. They are listed by their rarest character.
+_HINT_WORDS = {
+    "p": ("pass", "pw"),
+    "k": ("key", "token"),
+    "c": ("secret", "credential"),
+    "u": ("auth",),
+    "f": ("identified",),
+    "_": ("_urls", encryption.MARKER),
+    "/": ("://",),
+}
+# A search is quickest if its pattern begins with one rare character. So each looks back for the whole word.
+_HINT_SEARCHES = {
+    rare: re.compile(f"{rare}(?:{'|'.join(f'{word.partition(rare)[2]}(?<=({word}))' for word in words)})")
+    for rare, words in _HINT_WORDS.items()
+}
+_HINT_OF_NAME = re.compile(
     rf"""{_WORD}|_urls|identified|{_SHORT_WORD}\\*+["']? *+[:=]|(?<=[\w-])(?:key|{_SHORT_WORD}\b)"""
-    r"|://[^\s:/@]{0,200}:"
 )
-_PROGRAM_HINT = re.compile(rf"(?:{'|'.join(_PROGRAMS)}|sshpass|curl){_SAME_COMMAND} -")
+# In prose, such a word as "secret" introduces nothing. Here, a value follows: after a sign, in SQL, or after
+# the end of a JSON key, which may hold any characters.
+_HINT_OF_VALUE = re.compile(
+    r"""[\w\\-]{0,300}+["']? *+[:=]|(?:password|identified by)(?:\s|\\\w+)++'"""
+    r"""|(?:[^"]{0,1000}+(?<=\\)"){0,20}[^"]{0,1000}+" *:"""
+)
+_HINT_OF_URL = re.compile(r"://[^\s:/@]{0,200}:")
+_HINT_OF_OPTION = re.compile(r"-(?<= -)-?[a-z]")
+_HINT_OF_PROGRAM = re.compile(rf"(?:{'|'.join(_PROGRAMS)}|sshpass|curl|echo)")
+_LONGEST_LEAD = 70  # How far before its hint an introduction may begin.
+# Lower case that keeps every position, unlike `str.lower`. What is not ASCII counts as part of a word.
+_FOLDING = bytes.maketrans(f"{ascii_uppercase}?".encode(), f"{ascii_lowercase}_".encode())
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}|[0-9]{,8}")
 _EARLIER_CUT = re.compile(r"\n\[… [\d,]+ \w+ left out …\]\n")
 
 
 def may_hold_secrets(text: str) -> bool:
     """A quick test of any text, also of JSON. If it says no, there is nothing to mask."""
-    text = text.lower()
-    for word in _HINT_WORDS:
-        if word[-1] not in text:
-            continue  # One character is found far faster than a word. Ids, digests and numbers lack most.
-        position = -1
-        while (position := text.find(word, position + 1)) >= 0:
-            if _HINT.match(text, position):
-                return True
-    return " " in text and " -" in text and bool(_PROGRAM_HINT.search(text))
+    return next(hints_in(text), None) is not None
+
+
+def hints_in(text: str) -> Iterator[int]:
+    """Yield, in no order, the positions of the words that may introduce a secret or be the name of one."""
+    text = text.encode("ascii", "replace").translate(_FOLDING).decode()
+    for rare, search in _HINT_SEARCHES.items():
+        # One character is found far faster than a word. Ids, digests and numbers lack most.
+        is_possible = rare in text and any(all(map(text.__contains__, each)) for each in _HINT_WORDS[rare])
+        for word in search.finditer(text) if is_possible else ():
+            if _is_hint(text, position := word.start(word.lastindex or 0)):
+                yield position
+    searched = 0
+    for option in _HINT_OF_OPTION.finditer(text) if "-" in text else ():
+        # An escape makes a command in JSON longer than it is.
+        start, searched = max(searched, option.start() - 1000), option.start()
+        yield from (program.start() for program in _HINT_OF_PROGRAM.finditer(text, start, searched))
+
+
+def _is_hint(text: str, position: int) -> bool:
+    if not _HINT_OF_NAME.match(text, position):
+        return bool(_HINT_OF_URL.match(text, position))
+    may_be_an_option = "--" in text[max(position - _LONGEST_LEAD, 0) : position]
+    return may_be_an_option or bool(_HINT_OF_VALUE.match(text, position))
 
 
 def masked(value: Any) -> Any:
@@ -129,7 +165,7 @@ def masked(value: Any) -> Any:
 
 def masked_value(value: Any, stored_arguments: str = "") -> Any:
     """As `masked`, and wherever it repeats a secret of its own or of the arguments that it came from."""
-    secrets = [*_secrets_of(msgspec.json.encode(value).decode()), *_secrets_of(stored_arguments)]
+    secrets = [*secrets_of(msgspec.json.encode(value).decode()), *secrets_of(stored_arguments)]
     return _without(secrets, masked(value)) if secrets else masked(value)
 
 
@@ -169,7 +205,7 @@ def masked_text(text: str, stored_arguments: str = "", edge: int | None = None) 
     """
     if encryption.is_encrypted(text):
         return encryption.PLACEHOLDER
-    return codec.storable(text, edge, partial(_masked_part, _secrets_of(stored_arguments)))
+    return codec.storable(text, edge, partial(_masked_part, secrets_of(stored_arguments)))
 
 
 def is_untouched(text: str) -> bool:
@@ -179,16 +215,14 @@ def is_untouched(text: str) -> bool:
 
 def masked_repeats(text: str, stored_arguments: str) -> str:
     """Mask only the secrets of a task's arguments, under whatever name the text repeats them."""
-    return _with_masks(
-        text, 0, len(text), sorted(_repeats(_secrets_of(stored_arguments), text, 0, len(text)))
-    )
+    return _with_masks(text, 0, len(text), sorted(_repeats(secrets_of(stored_arguments), text, 0, len(text))))
 
 
 def without_repeats(text: str, stored_arguments: str) -> str:
     """Return output or an error to be stored. Pages mask the rest, but will lack the real arguments."""
     if encryption.is_encrypted(text):
         return text
-    return codec.storable(text, part=partial(_part_without_repeats, _secrets_of(stored_arguments)))
+    return codec.storable(text, part=partial(_part_without_repeats, secrets_of(stored_arguments)))
 
 
 def has_masked_secret(value: Any) -> bool:
@@ -331,7 +365,18 @@ def _with_masks(text: str, start: int, end: int, spans: list[Span]) -> str:
 
 
 def _introduced(text: str) -> list[re.Match[str]]:
-    return [*re.finditer(_INTRODUCED, text), *_IN_URL.finditer(text)] if may_hold_secrets(text) else []
+    """Return what a search of the whole text would find. An introduction begins in the word of its hint."""
+    if not (hints := sorted(hints_in(text))):
+        return []
+    found, match, position = [], re.compile(_INTRODUCED).match, 0
+    for hint in hints:
+        earliest = max(position, hint - _LONGEST_LEAD)
+        position = max(earliest, text.rfind(" ", earliest, hint))
+        while position <= hint:
+            if introduced := match(text, position):
+                found.append(introduced)
+            position = introduced.end() if introduced else position + 1
+    return [*found, *_IN_URL.finditer(text)]
 
 
 def _repeats(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator[Span]:
@@ -365,8 +410,8 @@ def _halves(secrets: Sequence[str], text: str, start: int, end: int) -> Iterator
                 yield right, last + SHORTEST_SECRET
 
 
-def _secrets_of(stored_arguments: str) -> list[str]:
-    """Each also as an exception, JSON and a page show it. If they are too many, the longest."""
+def secrets_of(stored_arguments: str) -> list[str]:
+    """Each secret, also as an exception, JSON and a page show it. If they are too many, the longest."""
     found: set[str] = set()
     if may_hold_secrets(stored_arguments):
         with suppress(msgspec.DecodeError, RecursionError):

@@ -1,5 +1,9 @@
 """What the history keeps of a call that nothing will repeat: what pages show of it, and its ids."""
 
+import re
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +17,8 @@ CELERYS_JOIN = "celery.chord_unlock"  # Its arguments are the rest of a canvas.
 # Of a Celery message, the history keeps these and the headers, which hold its ids and its trace.
 _PLACE_IN_CANVAS = ("canvas_id", "retried_at", "shares")
 _SPENT_HEADERS = ("argsrepr", "kwargsrepr", "origin")
+# Arguments by position, as in a signature, have no names that would give their secrets away.
+_BY_POSITION = re.compile('gs"(?<="args")')  # It begins with its rarest character, which is quickest.
 
 
 class Trimmed(NamedTuple):
@@ -25,14 +31,18 @@ class Trimmed(NamedTuple):
 UNCHANGED = Trimmed()
 
 
-def may_need_masking(data: str) -> bool:
-    """Arguments by position, as in a signature, have no names that would give their secrets away."""
-    return '"args"' in data or masking.may_hold_secrets(data)
+def suspects_among(calls: Sequence[str]) -> set[int]:
+    """Return the indexes of the calls whose data may hold secrets. One search of all is the quickest."""
+    joined = "".join(calls)
+    hints = [*masking.hints_in(joined), *(key.start() for key in _BY_POSITION.finditer(joined))]
+    ends = [*accumulate(map(len, calls))] if hints else []
+    return {bisect(ends, hint) for hint in hints}
 
 
-def trimmed(task_type: str, data: str, headers: str | None, result: str | None = None) -> Trimmed:
+def trimmed(
+    task_type: str, data: str, headers: str | None, result: str | None, *, has_secrets: bool = True
+) -> Trimmed:
     """Take and return stored JSON. Trimming a call a second time changes nothing."""
-    has_secrets = may_need_masking(data)
     if not (has_secrets or headers):
         return UNCHANGED
     try:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from hashlib import sha256
 from io import StringIO
 
@@ -13,6 +14,7 @@ from django.db.models.functions import Now
 from tasks_app import testing
 from tasks_app.core import masking
 from tasks_app.core.masking import MASK
+from tasks_app.core.trimming import suspects_among
 from tasks_app.engine.settling import owners
 from tasks_app.engine.settling.settle import settle
 from tasks_app.engine.tasks import outcomes, task_locks
@@ -62,6 +64,38 @@ def test_the_quick_look_misses_nothing_that_pages_mask():
                 masked_ones += 1
                 assert masking.may_hold_secrets(json.dumps(value)), value
     assert masked_ones > 1000
+
+
+def test_looking_only_at_hints_finds_what_a_whole_search_would():
+    introductions = [
+        *("?api_key=", "&key=", "Authorization: Bearer ", "X-Auth-Token: ", "DB_PASS_PROD=", "PGPASSWORD="),
+        *("--client-secret ", "--pw\t", '"token": ', "'password': 1", "password: ", "PASSWORD\n'", "é_key="),
+        *(
+            "identified by '",
+            "mysql -u x -p",
+            "sshpass -p ",
+            "curl -s -u a:",
+            "unzip \\\n -P ",
+            "credentials=",
+        ),
+        *("echo -n ", " | docker login --password-stdin", "ping_urls=", "PWD=/", "redis-cli -a ", "ftp://a:"),
+    ]
+    others = ["abcd", '"a b"', "'", '"', "\\", " ", "\n", "-", "_", "x" * 50, "İ", "a secret ", "@", "&", ";"]
+    choose, found = random.Random(2), 0
+    for _ in range(3000):
+        text = "".join(choose.choices(introductions + others * 2, k=choose.randint(1, 8)))
+        whole = [*re.finditer(masking._INTRODUCED, text), *masking._IN_URL.finditer(text)]
+        assert [each.span() for each in masking._introduced(text)] == [each.span() for each in whole], text
+        if masking.masked([text]) != [text]:
+            found += 1
+            assert masking.may_hold_secrets(json.dumps([text], ensure_ascii=False)), text
+    assert found > 1000
+
+
+def test_among_many_calls_only_those_with_a_secret_are_looked_into():
+    prose = {"text": "A secret key opens the pass - a token of “trust”."}
+    calls = [prose, {"İİİ": "İİİ", "pw": 1}, {}, {"text": "so password=abcd"}, prose, {"args": []}, prose]
+    assert suspects_among([json.dumps(each, ensure_ascii=False) for each in calls]) == {1, 3, 5}
 
 
 def test_a_result_stays_whole_and_pages_still_mask_what_it_repeats(admin_client):

@@ -12,7 +12,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 
 from tasks_app.core import masking
-from tasks_app.core.trimming import UNCHANGED, Trimmed, may_need_masking, trimmed
+from tasks_app.core.trimming import UNCHANGED, Trimmed, suspects_among, trimmed
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.dialects import RUNS
 from tasks_app.engine.tasks.checkpoints import CHECKPOINTS
@@ -32,22 +32,22 @@ ResultTrimmer = Callable[[str], str]
 
 
 def trimmed_calls(ended: Sequence[Outcome]) -> list[Trimmed]:
-    """This is on the hot path. One look at many calls' arguments together mostly spares a look at each."""
-    kept: list[Trimmed] = []
+    """This is on the hot path, where most calls have neither a secret nor headers."""
+    kept = [UNCHANGED] * len(ended)
     for start in range(0, len(ended), LOOKED_AT_TOGETHER):
         some = ended[start : start + LOOKED_AT_TOGETHER]
-        if may_need_masking("".join([outcome.task.data for outcome in some])):
-            kept += map(trimmed_call, some)
-        else:
-            kept += [trimmed_call(outcome) if outcome.task.stored_headers else UNCHANGED for outcome in some]
+        suspects = suspects_among([outcome.task.data for outcome in some])
+        for index, outcome in enumerate(some):
+            if outcome.task.stored_headers or index in suspects:
+                kept[start + index] = trimmed_call(outcome, has_secrets=index in suspects)
     return kept
 
 
-def trimmed_call(outcome: Outcome) -> Trimmed:
+def trimmed_call(outcome: Outcome, *, has_secrets: bool = True) -> Trimmed:
     task = outcome.task
     if not outcome.next_attempt and _is_needed_whole(outcome):
         return UNCHANGED
-    return trimmed(task.type, task.data, task.stored_headers, outcome.result)
+    return trimmed(task.type, task.data, task.stored_headers, outcome.result, has_secrets=has_secrets)
 
 
 def _is_needed_whole(ending: Outcome) -> bool:
