@@ -10,7 +10,7 @@ from tasks_app.core.masking import masked_text
 
 class TaskLog:
     def __init__(self, stored_arguments: str, earlier: str | None = None, *, encrypt: bool = False) -> None:
-        self._arguments, self._encrypts = stored_arguments, encrypt
+        self.arguments, self._encrypts = stored_arguments, encrypt
         self._head = [earlier] if earlier else []
         self._tail: deque[str] = deque()
         self._edge = self._room_in_head = self._room_in_tail = conf.OUTPUT_EDGE_BYTES.value
@@ -19,7 +19,7 @@ class TaskLog:
 
     def add(self, line: str) -> None:
         if len(line) > self._edge // 2:
-            line = masked_text(line, self._arguments, edge=self._edge // 4 + 1)
+            line = masked_text(line, self.arguments, edge=self._edge // 4 + 1)
         with self._lock:
             self._room_in_head -= len(line) + 1
             if self._room_in_head >= 0:
@@ -38,5 +38,5 @@ class TaskLog:
             lines = [*self._head, *gap, *self._tail]
         if encryption.is_encrypted(text := "\n".join(lines)):  # It has come back from a start mark.
             return text
-        text = masked_text(text, self._arguments)
+        text = masked_text(text, self.arguments)
         return encryption.encrypt(text) if self._encrypts else text

@@ -38,7 +38,7 @@ def _mask_celerys_error(record: logging.LogRecord) -> bool:
             facts.update(dict.fromkeys(quoting, encryption.PLACEHOLDER))
             record.exc_info = record.exc_text = None
             return True
-        arguments = masking.inputs_json(task.type, task.data, task.stored_headers)
+        arguments = task.inputs
         for name in quoting:
             facts[name] = masking.masked_text(str(facts[name]), arguments)
         if record.exc_info and not masking.is_untouched(traceback := facts.get("traceback", "")):
@@ -57,7 +57,7 @@ def _keep(record: logging.LogRecord) -> bool:
     ):
         with suppress(Exception):  # A filter's error would reach whoever logs. The handler reports it.
             task.add_to_log(_line(record))
-            _mask(record, masking.inputs_json(task.type, task.clear_data, task.stored_headers))
+            _mask(record, task.inputs)
     return True
 
 

@@ -10,7 +10,7 @@ import sentry_sdk
 from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core import encryption
-from tasks_app.core.masking import inputs_json, masked_text
+from tasks_app.core.masking import masked_text
 from tasks_app.engine.settling.settle import FAILURE_LINE
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.new_tasks import NewTask
@@ -179,7 +179,7 @@ def _is_dealt_with(ending: Outcome) -> bool:
 
 def _masked(task: ClaimedTask, event: "Event", hint: "Hint") -> "Event":
     """Sentry knows a secret only by a variable's name."""
-    arguments = inputs_json(task.type, task.data, task.stored_headers)
+    arguments = task.inputs
     _attach_bare_stack(event)
     for exception in event.get("exception", {}).get("values", ()):
         exception["value"] = masked_text(exception.get("value") or "", arguments)

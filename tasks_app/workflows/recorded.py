@@ -63,8 +63,8 @@ def load(task: ClaimedTask) -> dict[tuple[str, int], Record]:
 
 
 def _with_texts(record: Record, change: Callable[[str], str]) -> Record:
-    """Return a copy in which all that comes from the step's own code is changed."""
-    texts = {name: getattr(record, name) for name in ("result", "error", "traceback")}
+    """Return a copy in which all that tells of the step's arguments or of its outcome is changed."""
+    texts = {name: getattr(record, name) for name in ("digest", "result", "error", "traceback")}
     return msgspec.structs.replace(record, **{name: change(text) for name, text in texts.items() if text})
 
 
@@ -111,6 +111,16 @@ def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
         return db.script(statements, **values)
     send = partial(db.script_on, statements=statements, parameters=values)
     return db.retry_through_outages(partial(on_own_connection, send, for_task=True))
+
+
+def forget_digests(run_ids: Sequence[int]) -> None:
+    """For runs that are done, and so are never replayed. A digest would let a copy's holder test guesses."""
+    if run_ids:
+        sql = db.dialect()
+        statement = (
+            f"UPDATE {TABLE} SET digest = '' WHERE run_id {sql.among_numbers('runs')} AND digest <> ''"
+        )
+        db.script(sql.by_index(db.Preparable(statement)), runs=sql.number_list(run_ids))
 
 
 def may_need_undoing(run: WorkflowRun) -> bool:

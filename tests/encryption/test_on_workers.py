@@ -8,12 +8,14 @@ from django.core.management import call_command
 from django.db.models import Q
 
 from tasks_app import Batch, TaskFailed, TaskHandle, jobs
+from tasks_app.core import encryption
 from tasks_app.engine import control
 from tasks_app.models import (
     Chord,
     FutureTask,
     JobRun,
     PendingEnding,
+    RecordedStep,
     SharedSignatures,
     TaskRun,
     WorkerTask,
@@ -184,6 +186,8 @@ def test_workflows_leave_nothing_readable(cluster, admin_client):
     for run in *functions, *lists:
         wait_for_approval(run)
     assert places_that_hold(MARK) == set()
+    digests = RecordedStep.objects.exclude(digest="").values_list("digest", flat=True)
+    assert {encryption.is_encrypted(digest) for digest in digests} == {True}
     for run in *functions, *lists:
         assert run.send_event("approval", {"by": MARK}, event_id=MARK)
         assert not run.send_event("approval", {"by": MARK}, event_id=MARK)

@@ -13,6 +13,7 @@ from tasks_app.engine.tasks import checkpoints
 from tasks_app.models import (
     FutureTask,
     Notification,
+    RecordedStep,
     TaskRun,
     WorkerTask,
 )
@@ -137,6 +138,7 @@ def test_a_workflow_keeps_what_its_steps_were_given_until_it_is_done(finish):
     runs = logins.log_in_in_steps.start({"password": MARK}), logins.log_in_from_a_function.start({})
     finish()
     assert [run.status for run in runs] == ["failed", "failed"]
+    assert RecordedStep.objects.exclude(digest="").count() == 3
 
     journal.open_gate("steps")
     journal.open_gate("map")
@@ -148,6 +150,7 @@ def test_a_workflow_keeps_what_its_steps_were_given_until_it_is_done(finish):
     # The first step was undone, and has got its password again although the document had dropped it.
     assert [entry.user for entry in journal.entries("used")].count("steps") == 2
     assert users_who_gave_the_password() == {"steps", "run", "call", "map"}
+    assert not RecordedStep.objects.exclude(digest="").exists()
     assert left_after_upkeep() == set()
 
 

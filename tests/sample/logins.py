@@ -85,10 +85,6 @@ def _forget_password(flow):
     journal.note("used", user="steps", password=flow.options.pop("password"))
 
 
-def _note_password(user, password):
-    journal.note("used", user=user, password=password)
-
-
 def _pass_gate(flow):
     if not journal.is_open("steps"):
         raise PermissionError("Not yet.")
@@ -102,6 +98,7 @@ log_in_in_steps = Workflow(
 @workflow
 def log_in_from_a_function(flow):
     password = journal.entries("password")[0].value
-    flow.run(_note_password, "run", password)
+    logger.warning("Beginning")
+    flow.run(use, "run", password)
     flow.call(log_in, "call", password)
     flow.map(log_in, [{"user": "map", "password": password, "gate": "map"}])

@@ -13,8 +13,7 @@ def of_retry(error: Any, traceback: str | None) -> tuple[Any, str | None]:
     """Return the encoded error of an attempt that another follows, without the secrets that it repeats."""
     if not ((attempt := attempts.current.get()) and masking.may_hold_secrets(attempt.claimed.data)):
         return error, traceback
-    task = attempt.claimed
-    arguments = masking.inputs_json(task.type, task.data, task.stored_headers)
+    arguments = attempt.claimed.inputs
     if isinstance(error, dict):  # Under pickle it is the exception itself.
         error = {**error, "exc_message": masking.masked_value(described(error.get("exc_message")), arguments)}
     return error, traceback and masking.masked_repeats(traceback, arguments)

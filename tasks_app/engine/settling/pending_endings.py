@@ -135,7 +135,9 @@ def _encode(recipient: str, outcome: Outcome) -> str:
     task = outcome.task
     output = task.stored_output() or None
     code = task.exit_code if type(task.exit_code) is int else None  # Whatever the task made of it.
-    stored.task = replace(task, sends=(), logged=None, reported=None, output=output, exit_code=code)
+    stored.task = replace(
+        task, sends=(), logged=None, reported=None, step_secrets=(), output=output, exit_code=code
+    )
     if (
         recipient not in failable_kinds
     ):  # Such an owner may take a success for a failure, and pass its message on.

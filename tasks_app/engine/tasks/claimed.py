@@ -11,10 +11,11 @@ from asgiref.sync import sync_to_async
 from django.db.models import Model, QuerySet
 
 from tasks_app.core import codec, encryption, registry
-from tasks_app.core.masking import PARAMS_HEADER, inputs_json, without_repeats
+from tasks_app.core.masking import MAX_SECRETS, PARAMS_HEADER, inputs_json, secrets_of, without_repeats
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.core.task_log import TaskLog
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.engine.tasks import checkpoints, memberships
 from tasks_app.engine.tasks.cursors import PAGE_ROWS, Cursor
 from tasks_app.engine.tasks.new_tasks import BatchReference, NewTask, batch_owner
@@ -68,6 +69,7 @@ class ClaimedTask(msgspec.Struct, gc=False):
     failed_as_expected: bool = False  # As with Celery's `throws`. It goes on record, and alerts nobody.
     loops: tuple[Any, ...] = ()  # The `Cursor`s of this attempt.
     unstored_checkpoints: dict[str, str] | None = None  # Only for a test's stand-in, which has no row.
+    step_secrets: tuple[str, ...] = ()  # Among the arguments that a workflow's function has given its steps.
 
     @property
     def options(self) -> TaskOptions:
@@ -77,6 +79,20 @@ class ClaimedTask(msgspec.Struct, gc=False):
     def clear_data(self) -> str:
         """`data`, decrypted if the task is encrypted. It is not kept, since a pending ending stores tasks."""
         return encryption.decrypt(self.data) if self.options.encrypt else self.data
+
+    @property
+    def inputs(self) -> str:
+        """All that the task was given, as JSON. Its secrets are masked wherever the task repeats them."""
+        data = encryption.decrypt_if_possible(self.data) if self.options.encrypt else self.data
+        inputs = inputs_json(self.type, data or "", self.stored_headers)
+        return f"[{inputs},{as_json({'secrets': self.step_secrets})}]" if self.step_secrets else inputs
+
+    def note_step_arguments(self, arguments: str) -> None:
+        """They are not stored, so only this attempt can tell their secrets in its log, output and errors."""
+        if new := [secret for secret in secrets_of(arguments) if secret not in self.step_secrets]:
+            self.step_secrets = (*self.step_secrets, *new)[-MAX_SECRETS:]
+            if self.logged:
+                self.logged.arguments = self.inputs
 
     @property
     def headers(self) -> codec.Object:
@@ -175,13 +191,10 @@ class ClaimedTask(msgspec.Struct, gc=False):
             raise TypeError(f"A task's output must be text, not {type(output).__name__}.")
         # Belfry writes that of an absorbed call, perhaps in a process that has no key.
         if not self.options.encrypt or self.absorbed_by or encryption.is_encrypted(output):
-            return without_repeats(output, inputs_json(self.type, self.data, self.stored_headers))
-        arguments = inputs_json(self.type, self.clear_data, self.stored_headers)
-        return encryption.encrypt(without_repeats(output, arguments))
+            return without_repeats(output, self.inputs)
+        return encryption.encrypt(without_repeats(output, self.inputs))
 
     def add_to_log(self, line: str) -> None:
-        self.logged = self.logged or TaskLog(
-            inputs_json(self.type, self.clear_data, self.stored_headers), encrypt=bool(self.options.encrypt)
-        )
+        self.logged = self.logged or TaskLog(self.inputs, encrypt=bool(self.options.encrypt))
         self.logged.add(line)
         self.publish_at = self.publish_at or time.monotonic() + PUBLISH_SECONDS

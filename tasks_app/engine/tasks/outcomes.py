@@ -12,7 +12,7 @@ import msgspec
 
 from tasks_app import conf
 from tasks_app.core import annotated, codec, encryption, registry, retries
-from tasks_app.core.masking import PARAMS_HEADER, inputs_json, masked_text
+from tasks_app.core.masking import PARAMS_HEADER, masked_text
 from tasks_app.core.options import Moment, checked_moment
 from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import as_json
@@ -111,7 +111,7 @@ def _pause(task: ClaimedTask) -> float:
 def given_up(task: ClaimedTask, error: BaseException | str, status: RunStatus = RunStatus.FAILED) -> Outcome:
     """An ending that no other attempt follows, however many are left."""
     # An error is copied to many places, so it is rid of the task's secrets here, before it is stored.
-    arguments = inputs_json(task.type, task.data, task.stored_headers)
+    arguments = task.inputs
     if isinstance(error, str):
         return Outcome(task, status, error=masked_text(error, arguments))
     trace = traceback.TracebackException.from_exception(_without_callers(error))

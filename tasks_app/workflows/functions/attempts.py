@@ -13,7 +13,7 @@ from django.db import transaction
 
 from tasks_app.core import codec, encryption, retries
 from tasks_app.core.annotated import AnnotatedTaskType
-from tasks_app.core.masking import masked_repeats, masked_text
+from tasks_app.core.masking import masked_text
 from tasks_app.core.options import TaskOptions
 from tasks_app.core.step_runner import step_runner
 from tasks_app.engine.database import db_errors
@@ -44,16 +44,16 @@ class Call(NamedTuple):
     def result_in(self, stored: object) -> Any:
         return typed.result_in(stored) if (typed := self._result_type()) else stored
 
-    def without_secrets(self, text: str) -> str:
-        """The arguments are not stored, so only now can the secrets among them be told in an error."""
-        arguments = dict(self.kwargs)
-        with suppress(TypeError, ValueError):  # Some functions have no signature.
-            arguments |= inspect.signature(self.function).bind_partial(*self.args).arguments
+    def arguments_json(self) -> str:
+        """The arguments by name, as far as JSON can hold them."""
+        arguments, parts = dict(self.kwargs), []
+        if self.args:
+            with suppress(TypeError, ValueError):  # Some functions have no signature.
+                arguments |= inspect.signature(self.function).bind_partial(*self.args).arguments
         for name, value in arguments.items():
             with suppress(TypeError, ValueError, RecursionError):
-                as_json = msgspec.json.encode({name: value}, enc_hook=lambda unknown: None).decode()
-                text = masked_repeats(text, as_json)
-        return text
+                parts.append(msgspec.json.encode({name: value}, enc_hook=lambda unknown: None).decode())
+        return f"[{','.join(parts)}]"
 
     def _result_type(self) -> AnnotatedTaskType | None:
         is_annotated = "return" in getattr(self.function, "__annotations__", ())
@@ -90,6 +90,7 @@ def carry_out(replay: Replay, record: Record, options: TaskOptions, call: Call) 
 
 
 def _attempt(replay: Replay, record: Record, options: TaskOptions, call: Call, timeout: float | None) -> None:
+    replay.task.note_step_arguments(call.arguments_json())
     began, has_returned, attempts_before = time.monotonic(), False, record.attempts
     try:
         with transaction.atomic() if options.atomic else nullcontext():
@@ -103,7 +104,7 @@ def _attempt(replay: Replay, record: Record, options: TaskOptions, call: Call, t
         if db_errors.is_transient(error) and (has_returned or (options.atomic and _is_outage(error))):
             # Its writes and its record were committed together or not at all. The next pass finds out which.
             replay.unwind(outcomes.without_database(replay.task, error))
-        _failed(replay, record, options, call, error, may_repeat=not has_returned)
+        _failed(replay, record, options, error, may_repeat=not has_returned)
 
 
 def _is_outage(error: Exception) -> bool:
@@ -127,14 +128,14 @@ def _within_timeout(replay: Replay, timeout: float | None, body: Callable[[], ob
 
 
 def _failed(
-    replay: Replay, record: Record, options: TaskOptions, call: Call, error: Exception, *, may_repeat: bool
+    replay: Replay, record: Record, options: TaskOptions, error: Exception, *, may_repeat: bool
 ) -> None:
     if isinstance(error, Retry) and error.data is not None:
         error, may_repeat = InvalidInput("A step's Retry takes no data. Write a loop in the workflow."), False
     if isinstance(error, Retry) and not error.counts:
         _pause(replay, record, error.when, f"The step {record.name!r} asked to run again.")
-    record.traceback = call.without_secrets(outcomes.given_up(replay.task, error).traceback)
-    text = masked_text(call.without_secrets(str(error)), replay.task.clear_data, edge=1000)
+    record.traceback = outcomes.given_up(replay.task, error).traceback
+    text = masked_text(str(error), replay.task.inputs, edge=1000)
     if may_repeat and (isinstance(error, Retry) or retries.is_retried(error, options.retry_on)):
         when = error.when if isinstance(error, Retry) else None
         _count_failure(replay, record, options, type(error).__name__, text, when)

@@ -40,7 +40,7 @@ class RunChanges:
         self._waiting: list[WorkflowRun] = []
         self._undoing: dict[int, WorkflowRun] = {}
         self._deadlines_met: list[int] = []
-        self._done: list[int] = []
+        self._done: list[WorkflowRun] = []
         self._callers: list[int] = []  # The tasks that stand for runs which have ended.
         self._tasks: list[tuple[NewTask, WorkflowRun | None]] = []  # Each with the run that it is to hold.
 
@@ -132,7 +132,7 @@ class RunChanges:
         self._set_status(run, status)
         self._undoing.pop(run.pk, None)
         if status == Status.DONE:
-            self._done.append(run.pk)
+            self._done.append(run)
         if not (workflow := run.meta.get("workflow")):
             return
         if isinstance(caller := run.meta.get(CALLER), int):
@@ -175,7 +175,8 @@ class RunChanges:
                 run.task_id = task_id
         if self._changed:
             store.save(list(self._changed.values()), self.now)
-        history.trim_owned(WORKFLOW, self._done, messages.without_map)
+        history.trim_owned(WORKFLOW, [run.pk for run in self._done], messages.without_map)
+        recorded.forget_digests([run.pk for run in self._done if recorded.is_function(run)])
         if self._callers:
             members.wake(
                 FutureTask.objects.filter(id__in=db.id_list(self._callers), type__endswith=CALL_SUFFIX)
