@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tasks_app.engine.database import vacuum
-from tasks_app.models import WorkerTask
+from tasks_app.models import TaskRun, WorkerTask
 from tests.sample.basics import echo
 from tests.support.programs import require
 from tests.support.servers import Postgres
@@ -81,3 +81,18 @@ def test_it_waits_while_a_replicas_slot_keeps_the_rows(slot_of_a_stopped_replica
         counts.update(backend.postgres.execute(VACUUMS))
 
     assert len(counts) == 1
+
+
+@pytest.mark.postgres
+def test_a_quiet_queue_is_vacuumed_long_before_a_busy_one_would_be(cluster, backend):
+    table = WorkerTask._meta.db_table
+    backend.postgres.execute(f"VACUUM FULL {table}")  # Earlier tests may have left large indexes.
+    cluster.worker(1)
+    [(before,)] = backend.postgres.execute(VACUUMS)
+
+    def has_vacuumed():
+        echo.enqueue_many([{}] * 20)[-1].wait(60)
+        return backend.postgres.execute(VACUUMS)[0][0] > before
+
+    wait_until(has_vacuumed)
+    assert TaskRun.objects.count() < vacuum.DEAD_ROWS / 4  # Each task leaves two dead rows.

@@ -27,7 +27,6 @@ CALL = Measure("A Celery call starts, p50", "ms", _targets(1.5, CELERY, SHOP))
 DISTANT = Measure("A task starts with the database 1 ms away, p50", "ms", (Target(1, PGQUEUER),))
 POOLED = Measure("A task starts behind PgBouncer with no broker, p50", "ms", (Target(50),))
 DISK = Measure("A successful task leaves on disk", "bytes", (Target(1010, subject=SHOP),))
-UNVACUUMED = Measure("The same before the first vacuum, with its dead rows", "bytes")
 DISK_TASKS = 2000
 
 
@@ -42,26 +41,22 @@ def run(lab: Lab) -> Iterator[Figure]:
     for system in lab.systems("belfry"):
         yield POOLED.of(system.name, _load(lab, system, SECONDS / 2, pooled=True, **NO_BROKER).p50)
     for system in lab.systems("belfry", SHOP):
-        at_first, lasting = _growth_on_disk(lab, system)
-        yield from (DISK.of(system.name, lasting), UNVACUUMED.of(system.name, at_first))
+        yield DISK.of(system.name, _growth_on_disk(lab, system))
 
 
-def _growth_on_disk(lab: Lab, system: System) -> list[float]:
-    """The bytes by which all tables and indexes grow for each task, in two rounds with a vacuum between.
+def _growth_on_disk(lab: Lab, system: System) -> float:
+    """The bytes by which all tables and indexes grow for each task, from a new database on.
 
-    In the first, the table of live tasks grows too. In the second it has the room that the vacuum has freed,
-    as it has in any database that has been up for a minute.
+    That includes the dead rows of the live tasks' table, as far as the worker has not made room by itself.
     """
-    size, growths = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables", []
+    size = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
     with lab.site(system) as site:
-        trial, count = Trial(site), max(lab.scaled(DISK_TASKS), 500)  # Tables grow by pages of 8 kB.
-        for _ in range(2):
-            [(before,)] = site.sql(size)
-            trial.run(count, client.enqueue_each)
-            [(after,)] = site.sql(size)
-            growths.append(float(after - before) / count)
-            site.sql("VACUUM (TRUNCATE OFF)")
-    return growths
+        trial = Trial(site)
+        [(before,)] = site.sql(size)
+        site.call(client.enqueue_at_random, numbers := trial.numbers(DISK_TASKS), RATE, together=False)
+        trial.wait_until_finished(numbers)
+        [(after,)] = site.sql(size)
+    return float(after - before) / DISK_TASKS
 
 
 def _with_and_without_broker(lab: Lab, ours: str, peer: str) -> Iterator[tuple[str, System, dict[str, str]]]:

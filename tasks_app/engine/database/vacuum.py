@@ -9,7 +9,12 @@ from tasks_app.engine import duties
 from tasks_app.engine.database import db, db_errors, privileges
 from tasks_app.engine.database.dialects import ABSORBED, BOOKMARKS, BUCKETS, CLOCKS, FUTURE, MARKS, TASKS
 
-DEAD_ROWS = 50_000
+# A vacuum reads every page of the indexes, which stay as large as the longest backlog has made them. So it
+# waits for more dead rows the larger they are. With small ones it comes early, and a quiet queue reuses a few
+# pages.
+FEWEST_DEAD_ROWS = 400
+DEAD_ROWS_PER_INDEX_PAGE = 2
+DEAD_ROWS = 50_000  # The most that it waits for, beside a fifth of the live rows.
 PAUSE_AFTER_TIMEOUT_SECONDS = 120
 HOT_TABLES = [TASKS, FUTURE, BOOKMARKS, BUCKETS, ABSORBED, CLOCKS, MARKS]
 # What keeps dead rows from being removed: the oldest snapshot here, or on a replica that has a slot.
@@ -42,8 +47,10 @@ def vacuum_littered(tables: list[str]) -> None:
     littered = db.query(
         f"""
         SELECT name FROM unnest(%(tables)s::text[]) AS name
-        WHERE pg_stat_get_dead_tuples(name::regclass)
-              > {DEAD_ROWS} + pg_stat_get_live_tuples(name::regclass) / 5
+        WHERE pg_stat_get_dead_tuples(name::regclass) > pg_stat_get_live_tuples(name::regclass) / 5 + (
+            SELECT least({DEAD_ROWS}, {FEWEST_DEAD_ROWS} + {DEAD_ROWS_PER_INDEX_PAGE} * sum(relpages))
+            FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = name::regclass
+        )
     """,
         tables=tables,
     )
