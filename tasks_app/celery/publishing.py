@@ -11,6 +11,7 @@ from weakref import WeakSet
 import celery
 import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu import serialization
 from kombu.exceptions import OperationalError
 from msgspec.structs import replace
 
@@ -118,7 +119,7 @@ class _Interceptor:
     def __init__(self, producer: Any, app: Any, name: str, headers: Mapping[str, Any]) -> None:
         self._producer, self._app, self._name = producer, app, name
         self._usual_reprs = [headers.get(key) for key in REPRS]
-        self._is_stored = self._is_encrypted = False
+        self._is_stored = self._is_encrypted = self._is_too_large = False
         self._task: NewTask | None = None
         self._blanks: dict[str, str] = {}
 
@@ -156,7 +157,22 @@ class _Interceptor:
             recorder.add_broker_call(headers, call[2])
         if self._blanks and has_no_broker(self._app) and not isinstance(body, dict):
             options["headers"] = {**options["headers"], **self._blanks}
-        return self._producer.publish(body, **{k: v for k, v in options.items() if k not in OWN_OPTIONS})
+        options = {key: value for key, value in options.items() if key not in OWN_OPTIONS}
+        if self._is_too_large and _is_in_callers_transaction(headers, call[2]):
+            transactions.send_on_commit(self._name, str(headers["id"]), self._for_later(body, options))
+            self._is_too_large = False  # The event that it was sent may follow.
+            return None
+        return self._producer.publish(body, **options)
+
+    def _for_later(self, body: Any, options: codec.Object) -> Callable[[], None]:
+        """The body is written now, since the caller may go on to change its arguments."""
+        content_type, encoding, content = serialization.dumps(body, options["serializer"])
+
+        def send() -> None:
+            with self._app.producer_or_acquire() as producer:
+                producer.publish(content, content_type=content_type, content_encoding=encoding, **options)
+
+        return send
 
     def _store(
         self, body: Any, headers: codec.Object, options: codec.Object, recorder: Recorder | None
@@ -191,6 +207,7 @@ class _Interceptor:
             if self._is_encrypted:
                 raise encrypted_calls.not_for_broker(self._name, error) from None
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
+            self._is_too_large = True
             return False
         call.headers[messages.HEADER].update(marks)
         self._task = call = replace(call, owner=owner) if owner else call
@@ -250,6 +267,11 @@ def _is_encrypted(name: str, call: Any, headers: Mapping[str, Any], options: Map
     return bool(collector and collector.is_encrypted) or encrypted_calls.is_encrypted(name, options, call)
 
 
+def _is_in_callers_transaction(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+    collector = current_collector.get()
+    return transactions.may_commit() and (collector is None or collector.is_callers_own(headers, canvas))
+
+
 def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
     if (collector := current_collector.get()) and collector.claims(headers, canvas):
         return collector.recorder_for(headers, canvas)
@@ -301,6 +323,9 @@ class _GroupCollector(CallCollector):
         self._is_stored = False
         self._recorder: Recorder | None = None
         self._has_encrypted_member = False
+
+    def is_callers_own(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+        return self._outer is None or self._outer.is_callers_own(headers, canvas)
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
         if self._outer and self._outer.claims(headers, canvas):

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-from celery import Celery, chord, current_app, signals
+from celery import Celery, chord, current_app, group, signals
 from celery.exceptions import TaskRevokedError
 from django.db import DatabaseError, connection, transaction
 from kombu import Producer
@@ -145,6 +145,34 @@ def test_what_this_project_cannot_run_goes_to_the_broker(broker, settings, monke
 
     assert len(broker) == 8
     assert not WorkerTask.objects.exists()
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+def test_a_call_that_is_too_large_goes_to_the_broker_only_with_the_commit(broker, settings, in_group):
+    settings.SCHEDULER_MAX_PAYLOAD_BYTES = 2000
+    call = adopted.plus.s("a" * 2000, "b")
+    send = group([call]).delay if in_group else call.delay
+
+    with transaction.atomic():
+        send()
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        result = send()
+        with pytest.raises(WrongState, match="before the transaction"):
+            result.get(timeout=5)
+        assert broker == []
+
+    assert broker == [adopted.plus.name]
+
+
+def test_a_call_that_is_too_large_arrives_as_it_was_made(cluster, settings):
+    settings.SCHEDULER_MAX_PAYLOAD_BYTES = 2000
+    cluster.worker()
+    with transaction.atomic():
+        result = adopted.total.delay(numbers := [1] * 2000)
+        numbers.clear()
+
+    assert result.get(timeout=60) == 2000
 
 
 @pytest.mark.once

@@ -31,6 +31,10 @@ class CallCollector:
         """Whether it decides which canvas a message belongs to. It must, for all that it will take."""
         return True
 
+    def is_callers_own(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+        """Whether a rollback should drop the message. It must not drop the retry of a task that failed."""
+        return not self.claims(headers, canvas)
+
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
         """For a message that it claims. Without one, the message carries its canvas as it does on Celery."""
         return None

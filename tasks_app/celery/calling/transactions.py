@@ -87,13 +87,30 @@ def _store(calls: Sequence[NewTask], recorder: Recorder | None) -> None:
         return
     # A refusal must not break the caller's transaction. But a savepoint costs two round trips, and a
     # transaction that has taken a call will take more that need the same tables and rights.
-    earlier = next(_uncommitted(connection), None)
-    taken, kinds = earlier.kinds_taken if earlier else set(), {*map(_kind, calls)}
+    taken, kinds = _kinds_taken(connection), {*map(_kind, calls)}
     with nullcontext() if kinds <= taken else transaction.atomic():
         _enqueue(calls, recorder)
     taken |= kinds
     for call in calls:
         transaction.on_commit(_Uncommitted(call, taken, is_in_test=is_in_test_case(connection)))
+
+
+def may_commit() -> bool:
+    """Whether the caller is in a transaction that is neither broken nor the one around a test."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    return connection.in_atomic_block and _is_sound(connection) and not is_in_test_case(connection)
+
+
+def send_on_commit(task_type: str, call_id: str, send: Callable[[], None]) -> None:
+    """For a call that is too large to be stored. Its caller counts on the transaction, as for any other."""
+    call = NewTask(task_type, external_id=call_id, headers={HEADER: {}})
+    transaction.on_commit(_Uncommitted(call, _kinds_taken(connections[DEFAULT_DB_ALIAS]), is_in_test=False))
+    transaction.on_commit(send)
+
+
+def _kinds_taken(connection: Any) -> set[_Kind]:
+    earlier = next(_uncommitted(connection), None)
+    return earlier.kinds_taken if earlier else set()
 
 
 def _kind(call: NewTask) -> _Kind:
