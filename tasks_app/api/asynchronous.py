@@ -1,17 +1,23 @@
 """The async form of a verb: the verb itself, on the thread and connection of Django's async ORM."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections
 
+from tasks_app.api.context import running
+
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
+
+# An asyncio task keeps its copy of this after the block that started it has ended, hence the event.
+_transaction_ended: ContextVar[asyncio.Event | None] = ContextVar("transaction_ended", default=None)
 
 
 def async_form(verb: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
@@ -36,6 +42,23 @@ async def call(verb: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
             usage.is_only_ours = is_only_ours
 
     return await sync_to_async(noting_who_connects)()
+
+
+@contextmanager
+def noting_transaction() -> Iterator[None]:
+    """For a block during which the thread of the async verbs has a transaction open."""
+    outer = _transaction_ended.set(ended := asyncio.Event())
+    try:
+        yield
+    finally:
+        ended.set()
+        _transaction_ended.reset(outer)
+
+
+def has_transaction() -> bool:
+    """Whether this coroutine's async verbs are part of a batch's transaction, or of an atomic task's."""
+    ended, task = _transaction_ended.get(), running.get()
+    return bool((ended and not ended.is_set()) or (task and task.options.atomic))
 
 
 def release_connection() -> None:

@@ -91,6 +91,7 @@ class Batch:
         async with AsyncExitStack() as block:
             # Outside a request, coroutines share one thread, and others would write in our transaction.
             await block.enter_async_context(ThreadSensitiveContext())
+            block.enter_context(asynchronous.noting_transaction())
             entered = ExitStack()
 
             def leave(*error: Any) -> None:

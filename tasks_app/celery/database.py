@@ -29,7 +29,7 @@ forking_pid: int | None = None  # Of a worker's main process, whose children mus
 
 def in_callers_transaction(action: Callable[[], T]) -> T:
     """Act in the caller's transaction, if it has one."""
-    if _in_coroutine():
+    if in_coroutine():
         if not in_worker and project_is_loading():
             return on_temporary_thread(action)
         return _thread(os.getpid()).submit(copy_context().run, _on_thread, action).result()
@@ -46,7 +46,7 @@ def _on_callers_connection(action: Callable[[], T]) -> T:
 
 def outside_task_transaction(action: Callable[[], T]) -> T:
     """In a worker, act outside the task's transaction, as a server of results would, and through outages."""
-    if not in_worker or _in_coroutine():
+    if not in_worker or in_coroutine():
         return in_callers_transaction(lambda: _again_if_stale(action))
     with _engines_connection():
         return db.retry_through_outages(action) if running.get() else _again_if_stale(action)
@@ -76,7 +76,7 @@ def cannot_take_writes(error: DatabaseError) -> bool:
     return db_errors.meaning(error) is db_errors.Meaning.TABLES_MISSING or db_errors.is_read_only(error)
 
 
-def _in_coroutine() -> bool:
+def in_coroutine() -> bool:
     """Django refuses queries on the thread of an event loop, where `delay()` has always worked."""
     return is_on_event_loop() and "DJANGO_ALLOW_ASYNC_UNSAFE" not in os.environ
 

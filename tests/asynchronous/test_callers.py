@@ -214,6 +214,33 @@ def test_a_batch(transactional_db):
     run(test)
 
 
+def test_a_plain_call_is_refused_while_it_would_miss_the_transaction_of_a_batch(transactional_db):
+    async def call_after(block_has_ended):
+        await block_has_ended.wait()
+        awaited.add.delay(3, 4)
+
+    async def test():
+        async with Batch() as batch:
+            for options in ({}, {"batch": batch}):
+                with pytest.raises(WrongState, match="Await adelay"):
+                    awaited.add.apply_async((1, 2), **options)
+            later = asyncio.create_task(call_after(has_ended := asyncio.Event()))
+        has_ended.set()
+        await later
+
+    run(test)
+    assert WorkerTask.objects.count() == 1
+
+
+@pytest.mark.parametrize(("is_awaited", "error"), [(True, "ValueError"), (False, "Await adelay")])
+def test_no_call_outlasts_the_rollback_of_an_atomic_coroutine(transactional_db, is_awaited, error):
+    awaited.call_then_fail.delay(is_awaited)
+
+    [only] = run_due(allow_failures=True)
+
+    assert error in only.error
+
+
 @pytest.mark.postgres  # On SQLite, the bystander would wait for the batch's write lock.
 def test_a_cancelled_batch_block_stores_nothing_and_takes_no_other_write_with_it(transactional_db):
     async def fill(is_filling):

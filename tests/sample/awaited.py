@@ -144,6 +144,15 @@ async def write_then_fail(name):
     raise ValueError(name)
 
 
+@shared_task(atomic=True)
+async def call_then_fail(is_awaited):
+    if is_awaited:
+        await add.adelay(1, 2)
+    else:
+        add.delay(1, 2)
+    raise ValueError
+
+
 class RunsItsOwnLoop(celery.Task):
     def __call__(self, *args, **kwargs):
         return asyncio.run(self.run(*args, **kwargs))

@@ -11,6 +11,7 @@ from celery import states
 from celery.result import ResultSet
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, Error, connections, transaction
 
+from tasks_app.api import asynchronous
 from tasks_app.celery import database
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.messages import HEADER
@@ -60,6 +61,11 @@ def try_to_write(subject: str, write: Callable[[], object]) -> bool:
 
     In a transaction, `write` must use a savepoint if it could be refused.
     """
+    if database.in_coroutine() and asynchronous.has_transaction():
+        raise WrongState(
+            f"{subject} cannot reach the transaction of this batch or atomic task from a coroutine, "
+            "so a rollback would not drop it. Await adelay() or aapply_async()."
+        )
     return database.in_callers_transaction(partial(_try_to_write, subject, write))
 
 
