@@ -1,7 +1,9 @@
 """The examples on the pages about jobs and workflows, run as they are written."""
 
 import re
-from datetime import UTC, datetime
+import sys
+from datetime import UTC, datetime, timedelta
+from types import ModuleType
 
 import pytest
 from django.core.management import call_command
@@ -99,11 +101,44 @@ def test_the_page_on_jobs(tmp_path, capsys):
 
     assert len(names["backfill"].slots) == 7
     assert jobs.get("nightly").version == 3
-    assert [job.schedule["kind"] for job in Job.objects.all()].count("after") == 3
+    assert [job.schedule["kind"] for job in Job.objects.all()].count("after") == 4
     call_command("jobs", "export")
     (tmp_path / "jobs.json").write_text(capsys.readouterr().out)
     call_command("jobs", "load", str(tmp_path / "jobs.json"))
     assert jobs.get("nightly").version == 3
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_report_waits_for_both_imports_and_for_its_time(is_late):
+    define, *others = blocks("docs/jobs.md", "python")
+    [example] = [block for block in others if "morning report" in block]
+    names = execute(define, "from tasks_app.schedules import After", re.sub(r'"\w+\.sh"', '"true"', example))
+    weekdays, now = names["weekdays"], datetime.now(UTC)
+    slot = weekdays.previous(now - timedelta(days=1)) if is_late else weekdays.next_after(now)
+
+    def reports(runs):
+        return [run for run in runs if run.type == "manual.send_report"]
+
+    if is_late:
+        jobs.run("import sales", slot=slot)
+        assert not reports(run_due())
+        jobs.run("import stock", slot=slot)
+        assert len(reports(run_due())) == 1
+    else:
+        assert not reports(advance(slot + timedelta(minutes=89)))
+        assert len(reports(advance("2m"))) == 1
+
+
+def test_the_test_of_a_workflow_that_fails(monkeypatch):
+    declare, test = [block for block in blocks("docs/testing.md", "python") if block.startswith("# shop/")]
+    shop, tasks = ModuleType("shop"), ModuleType("shop.tasks")
+    shop.tasks = tasks
+    monkeypatch.setitem(sys.modules, "shop", shop)
+    monkeypatch.setitem(sys.modules, "shop.tasks", tasks)
+    functions = [f"def {name}(order): ..." for name in ("reserve", "release", "charge", "refund", "ship")]
+    execute(*functions, declare, names=vars(tasks))
+
+    execute(test)["FulfilTests"]().test_an_order_that_cannot_ship_is_undone()
 
 
 def test_the_page_on_steps(tmp_path):
