@@ -119,12 +119,13 @@ def test_the_report_waits_for_both_imports_and_for_its_time(is_late):
     def reports(runs):
         return [run for run in runs if run.type == "manual.send_report"]
 
+    jobs.run("import sales", slot=slot)
+    assert [run.status for run in run_due()] == ["succeeded"]
+    jobs.run("import stock", slot=slot)
     if is_late:
-        jobs.run("import sales", slot=slot)
-        assert not reports(run_due())
-        jobs.run("import stock", slot=slot)
         assert len(reports(run_due())) == 1
     else:
+        assert not reports(run_due())
         assert not reports(advance(slot + timedelta(minutes=89)))
         assert len(reports(advance("2m"))) == 1
 
