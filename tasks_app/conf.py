@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
+from tasks_app.core import typed_json
 from tasks_app.exceptions import BelfryError, InvalidInput
 
 T = TypeVar("T")
@@ -65,8 +66,6 @@ class Setting(Generic[T]):
         if get_origin(self.kind) is list or (self.kind == bool | list[str] and not is_a_flag):
             return [item.strip() for item in raw.split(",") if item.strip()]
         if get_origin(self.kind) is dict or isinstance(self.default, msgspec.Struct):
-            from tasks_app.core import typed_json  # It imports modules that import this one.
-
             return typed_json.decode(raw)
         return raw.strip()
 

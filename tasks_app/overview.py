@@ -11,10 +11,10 @@ from tasks_app import conf, notifications, summaries
 from tasks_app.engine import recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.models import Beat, FutureTask, Job, Notification, Worker
-from tasks_app.operations import clock, states
+from tasks_app.operations import amounts, clock, states
 from tasks_app.operations.accounts import access
+from tasks_app.operations.amounts import Amount
 from tasks_app.operations.monitoring import counts, diagnosis, health, statistics
-from tasks_app.operations.monitoring.counts import Amount
 from tasks_app.operations.reading import schedules
 from tasks_app.templatetags.belfry_admin import list_url
 
@@ -72,7 +72,7 @@ class Overview:
         tiles = []
         if self.queues:
             waiting, running, failed = (
-                counts.total([getattr(each, part) for each in self.queues])
+                amounts.total([getattr(each, part) for each in self.queues])
                 for part in ("waiting", "running", "failed")
             )
             failures = list_url("taskrun", outcome="failures", since=self.since.isoformat())
@@ -82,16 +82,16 @@ class Overview:
                 Tile("Failed in 24 hours", failed, failures, is_bad=True),
             ]
         if "FutureTask" in self.pages:
-            tiles.append(Tile("For later", counts.capped(FutureTask.objects.all()), list_url("futuretask")))
+            tiles.append(Tile("For later", amounts.capped(FutureTask.objects.all()), list_url("futuretask")))
         if "Job" in self.pages:
             failing = access.visible(self.user, Job.objects.filter(states.JOBS["failing"].rows))
             tiles.append(
-                Tile("Failing jobs", counts.capped(failing), list_url("job", state="failing"), is_bad=True)
+                Tile("Failing jobs", amounts.capped(failing), list_url("job", state="failing"), is_bad=True)
             )
         if "Notification" in self.pages:
             unread = access.visible(self.user, Notification.objects.unread())
             tiles.append(
-                Tile("Unread notifications", counts.capped(unread), list_url("notification", read="no"))
+                Tile("Unread notifications", amounts.capped(unread), list_url("notification", read="no"))
             )
         return tiles
 
@@ -110,7 +110,7 @@ class Overview:
         return schedules.coming(self.user, ROWS)
 
     def tables(self) -> Iterator[tuple[summaries.Table, list[list[str | int]], Amount]]:
-        for table in summaries.everything(SUMMARY_ROWS, counts.COUNT_CAP):
+        for table in summaries.everything(SUMMARY_ROWS, amounts.COUNT_CAP):
             cells = [[row[column["key"]] for column in table["columns"]] for row in table["rows"]]
             yield table, cells, Amount.up_to_cap(table["left_out"])
 

@@ -24,7 +24,7 @@ from tasks_app.core import celery_internals, private_parts
 IN_EVERY_PROCESS = {
     # A call is stored in the place of being published, and the members of a group are stored together.
     "celery.app.amqp:AMQP._create_task_sender": "celery.publishing:make_sender",
-    "celery.canvas:group.apply_async": "celery.publishing:send_group",
+    "celery.canvas:group.apply_async": "celery.calling.groups:send_group",
     # A project with no result backend gets Belfry's.
     "celery.app.base:Celery._get_backend": "celery.backend:choose",
     # A project with no Celery app gets one that reads its settings.

@@ -10,7 +10,7 @@ from django.db.models import Case, Model, OuterRef, QuerySet, Subquery, When
 from tasks_app.core.notation import time_to_string
 from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.scheduling.bookmarks import CRON, GENERIC_AGENT
+from tasks_app.jobs.timetable.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import FutureTask, Job, RecurrentTask, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.operations.states import DUE_TASKS, TaskState

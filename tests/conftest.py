@@ -5,7 +5,7 @@ from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 from hypothesis.internal.conjecture import providers
 
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.core import features
 from tasks_app.core.celery_internals import project_app
 from tasks_app.engine.database.connection import close_idle
@@ -18,7 +18,7 @@ FILLED_BY_MIGRATE = {"auth_permission", "django_content_type"}
 SHOWN_LOG_LENGTH = 20_000
 
 features.load()  # So that no test depends on whether an earlier one has needed them.
-publishing.is_asked_by_test = True  # These tests are about stored calls, unlike those of a project.
+durability.is_asked_by_test = True  # These tests are about stored calls, unlike those of a project.
 
 
 @pytest.fixture(scope="session")

@@ -23,9 +23,9 @@ from tasks_app.admin.lists import BoundedList
 from tasks_app.core.notation import parse_id
 from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError
+from tasks_app.operations import amounts
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting.bulk_action import Action, Report
-from tasks_app.operations.monitoring import counts
 from tasks_app.templatetags.belfry_admin import list_url
 
 REASONS_SHOWN = 6
@@ -72,9 +72,9 @@ def offer(
         takes_unseen_rows = request.POST.get("select_across") == "1"
         is_confirmed = "confirmed" in request.POST and not takes_unseen_rows
         if counted is not None:
-            ids = [pk for text in counted.split(",", counts.COUNT_CAP) if (pk := parse_id(text)) is not None]
+            ids = [pk for text in counted.split(",", amounts.COUNT_CAP) if (pk := parse_id(text)) is not None]
         elif takes_unseen_rows:
-            ids = list(queryset.values_list("pk", flat=True)[: counts.COUNT_CAP])
+            ids = list(queryset.values_list("pk", flat=True)[: amounts.COUNT_CAP])
         else:
             ids = [int(pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)]
         details = form(request.POST if is_confirmed else None) if form else forms.Form({})
@@ -162,7 +162,7 @@ class BelfryAdmin(BoundedList):
             "label": action.label,
             "sample": self.rows(request, ids[:SAMPLE_ROWS]),
             "others": max(len(ids) - SAMPLE_ROWS, 0),
-            "is_capped": len(ids) == counts.COUNT_CAP,
+            "is_capped": len(ids) == amounts.COUNT_CAP,
             "counted": ",".join(map(str, ids)),
             "next": back(request)["Location"],
         }

@@ -19,7 +19,7 @@ from tasks_app.admin.guard import require
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id
 from tasks_app.exceptions import AlreadyExists, BelfryError, VersionConflict
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job
 from tasks_app.operations import wording
 from tasks_app.operations.accounts import access

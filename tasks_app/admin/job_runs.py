@@ -11,7 +11,7 @@ from tasks_app.admin.base import BelfryAdmin, Buttons, Context, offer
 from tasks_app.admin.columns import brief, column, tenant_column
 from tasks_app.admin.lists import Choice, as_id, linked
 from tasks_app.jobs.running.runs import can_resume
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.operations import states

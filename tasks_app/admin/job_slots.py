@@ -13,7 +13,7 @@ from tasks_app.admin.forms.params import ParamsForm
 from tasks_app.admin.guard import require
 from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError, WrongState
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job
 from tasks_app.operations import wording
 from tasks_app.operations.acting import starts

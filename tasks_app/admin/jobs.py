@@ -19,10 +19,10 @@ from tasks_app.admin.job_slots import JobSlots
 from tasks_app.admin.lists import Choice, linked
 from tasks_app.core.durations import format_duration
 from tasks_app.core.notation import parse_id, time_with_zone
-from tasks_app.jobs.defining import params
-from tasks_app.jobs.following import links, open_slots
-from tasks_app.jobs.scheduling import slots
-from tasks_app.jobs.scheduling.slots import has_slots
+from tasks_app.jobs import params
+from tasks_app.jobs.following import open_slots
+from tasks_app.jobs.timetable import links, slots
+from tasks_app.jobs.timetable.slots import has_slots
 from tasks_app.models import Job, Tenant
 from tasks_app.operations import states, wording
 from tasks_app.operations.accounts import access

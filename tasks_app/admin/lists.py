@@ -19,7 +19,7 @@ from django.utils.safestring import SafeString
 
 from tasks_app.admin.guard import ForgivingChangeList, Guarded
 from tasks_app.core.notation import parse_id
-from tasks_app.operations.monitoring import counts
+from tasks_app.operations import amounts
 from tasks_app.operations.reading import search
 from tasks_app.operations.reading.search import Found, Position
 from tasks_app.operations.states import Condition
@@ -40,7 +40,7 @@ class CappedPaginator(AnyPaginator):
 
     @cached_property
     def keys(self) -> list[Any]:
-        return list(self.object_list.values_list("pk", flat=True)[: counts.COUNT_CAP])
+        return list(self.object_list.values_list("pk", flat=True)[: amounts.COUNT_CAP])
 
     @cached_property
     def count(self) -> int:
@@ -156,7 +156,7 @@ class WindowedChangeList(ForgivingChangeList):
         if self._is_action(request):
             return
         super().get_results(request)
-        self.is_capped = self.result_count == counts.COUNT_CAP
+        self.is_capped = self.result_count == amounts.COUNT_CAP
         paginator: Any = self.paginator
         shown = self.root_queryset.filter(pk__in=paginator.keys_of(self.page_num if self.multi_page else 1))
         shown = shown.defer(*self.model_admin.list_defer).order_by(*self.get_ordering(request, shown))

@@ -10,7 +10,7 @@ from django.utils.html import format_html
 from tasks_app.admin.base import BelfryAdmin
 from tasks_app.admin.columns import column
 from tasks_app.models.periodic import ENTRY
-from tasks_app.operations.monitoring import counts
+from tasks_app.operations import amounts
 from tasks_app.operations.reading import schedules
 from tasks_app.operations.reading.search import Found
 from tasks_app.templatetags.belfry_admin import NOTHING, badge, url, when
@@ -60,4 +60,4 @@ class ScheduleAdmin(BelfryAdmin):
         return str(row.type) if row.owner_kind == ENTRY else "bookmark"
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return super().changelist_view(request, {"unseen": counts.capped(schedules.unseen_periodic_tasks())})
+        return super().changelist_view(request, {"unseen": amounts.capped(schedules.unseen_periodic_tasks())})

@@ -22,7 +22,7 @@ from kombu.exceptions import EncodeError
 
 from tasks_app import conf
 from tasks_app.api import context
-from tasks_app.celery import attempts, database, publishing
+from tasks_app.celery import attempts, database, durability
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
 from tasks_app.celery.results import chords, redaction
@@ -349,7 +349,7 @@ def _reading_parents_together(result: Any) -> Iterator[None]:
 
 
 def choose(usual_choice: Callable[..., Any], app: Any) -> Any:
-    if app.backend_cls or app.conf.result_backend or not publishing.is_on(app):
+    if app.backend_cls or app.conf.result_backend or not durability.is_on(app):
         return usual_choice(app)
     return Backend(app, was_chosen=False)
 

@@ -3,34 +3,28 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakSet
 
-import celery
 import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
-from kombu.exceptions import OperationalError
 from msgspec.structs import replace
 
-from tasks_app import conf
 from tasks_app.api import context
-from tasks_app.celery import messages
+from tasks_app.celery import durability, messages
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
-from tasks_app.celery.calling.collecting import CallCollector, current_collector
+from tasks_app.celery.calling.collecting import current_collector
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
 from tasks_app.celery.results import redis_outages
 from tasks_app.celery.routes import belfry_priority, belfry_queue
 from tasks_app.celery.tasks import OWN_OPTIONS, CeleryTaskType
-from tasks_app.core import celery_internals, codec, django_internals, encryption, masking, registry
+from tasks_app.core import codec, encryption, masking, registry
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine.publisher import publisher
 from tasks_app.engine.tasks.new_tasks import NewTask, batch_owner, with_keys
 from tasks_app.exceptions import InvalidInput
 
-GROUP_ROWS = 500
 REPRS = ("argsrepr", "kwargsrepr")
 # What `Producer.publish` gets that is no property of the message.
 _NO_PROPERTIES = {
@@ -40,77 +34,6 @@ _NO_PROPERTIES = {
 }
 
 logger = logging.getLogger("belfry")
-
-is_asked_by_test = False  # Within `testing.storing_celery_calls`.
-_apps_found_on: WeakSet[Any] = WeakSet()
-
-
-def is_off_for_tests(app: Any) -> bool:
-    """A test suite with a broker in memory may have no database."""
-    if _is_in_unaware_test() and not has_no_broker(app):
-        return True
-    return conf.DURABLE_CELERY.value is None and _has_memory_broker(app)
-
-
-def _is_in_unaware_test() -> bool:
-    """A project's tests count queries, forbid the database and mock the broker as they did without Belfry."""
-    return django_internals.is_under_test() and not (is_asked_by_test or conf.DURABLE_CELERY.value is True)
-
-
-def is_on(app: Any) -> bool:
-    """Whether any of an app's calls are stored."""
-    if _is_in_unaware_test() and not has_no_broker(app):
-        return False
-    chosen = conf.DURABLE_CELERY.value
-    if chosen is None and (_has_memory_broker(app) or app.conf.task_always_eager):
-        return False
-    return (
-        chosen is not False and chosen != [] and _broker_of(app) == _broker_of(celery_internals.project_app())
-    )
-
-
-def _is_still_on(app: Any) -> bool:
-    """Celery takes long to read a setting. Only tests switch storing off for an app that has had it on."""
-    if app in _apps_found_on and not django_internals.is_under_test():
-        return True
-    if found := is_on(app):
-        _apps_found_on.add(app)
-    return found
-
-
-def is_durable(task: Any, chosen_for_call: bool | None = None) -> bool:
-    if task.Strategy != celery.Task.Strategy:  # It wants the broker's messages, as to gather them in batches.
-        return False
-    if (chosen := getattr(task, "durable", None) if chosen_for_call is None else chosen_for_call) is not None:
-        return bool(chosen)
-    patterns = conf.DURABLE_CELERY.value
-    return not isinstance(patterns, list) or any(fnmatchcase(task.name, pattern) for pattern in patterns)
-
-
-@lru_cache(maxsize=8)
-def _broker_of(app: Any) -> tuple[object, ...]:
-    """A clone has the transport's default host and port filled in, as the connections of the pool do."""
-    return _address(app.connection_for_write().clone())
-
-
-@lru_cache(maxsize=8)
-def _addresses_of(app: Any) -> set[tuple[object, ...]]:
-    """A caller may also bring a connection that it has made from the app's URL."""
-    return {_broker_of(app), _address(app.connection_for_write())}
-
-
-def _address(connection: Any) -> tuple[object, ...]:
-    return tuple(connection.alt) or (connection.hostname, connection.port, connection.virtual_host)
-
-
-@lru_cache(maxsize=8)
-def _has_memory_broker(app: Any) -> bool:
-    return bool(app.connection_for_write().transport_cls == "memory")
-
-
-@lru_cache(maxsize=8)
-def has_no_broker(app: Any) -> bool:
-    return bool(app.connection_for_write().transport_cls == "belfry")
 
 
 class _Interceptor:
@@ -127,7 +50,9 @@ class _Interceptor:
         return getattr(self._producer, name)
 
     def publish(self, body: Any, **options: Any) -> Any:
-        if self._blanks and (self._is_stored or has_no_broker(self._app)):  # The event that it was sent.
+        if self._blanks and (
+            self._is_stored or durability.has_no_broker(self._app)
+        ):  # The event that it was sent.
             body = {**body, **{key.removesuffix("repr"): text for key, text in self._blanks.items()}}
         if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
             event, options = _without_secrets(body, self._task), {**options, "retry": False}
@@ -155,7 +80,7 @@ class _Interceptor:
             raise InvalidInput(f"This call of {self._name} goes to the broker, so no batch can follow it.")
         if recorder and current_collector.get():
             recorder.add_broker_call(headers, call[2])
-        if self._blanks and has_no_broker(self._app) and not isinstance(body, dict):
+        if self._blanks and durability.has_no_broker(self._app) and not isinstance(body, dict):
             options["headers"] = {**options["headers"], **self._blanks}
         options = {key: value for key, value in options.items() if key not in OWN_OPTIONS}
         if self._is_too_large and _is_in_callers_transaction(headers, call[2]):
@@ -252,9 +177,9 @@ class _Interceptor:
         if is_retry and (task.request.properties or {}).get("durable") is False:
             options.setdefault("durable", False)  # A call that opted out stays out.
         return (
-            _is_still_on(self._app)
-            and is_durable(task, options.get("durable"))
-            and _address(self._producer.connection) in _addresses_of(self._app)
+            durability.is_still_on(self._app)
+            and durability.is_durable(task, options.get("durable"))
+            and durability.is_to_own_broker(self._producer.connection, self._app)
         )
 
     def _time(self, text: str | None) -> datetime | None:
@@ -308,88 +233,6 @@ def _from_protocol_1(
     rest = {**body, **headers}
     canvas = {key: rest.pop(key, None) for key in ("callbacks", "errbacks", "chain", "chord")}
     return (rest.pop("args"), rest.pop("kwargs"), canvas), rest
-
-
-class _GroupCollector(CallCollector):
-    """Stores the members of a group a set at a time, once the database has taken the first."""
-
-    def __init__(
-        self, outer: CallCollector | None, set_size: int, on_encrypted_member: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self.is_encrypted = bool(outer and outer.is_encrypted)
-        self._on_encrypted_member = on_encrypted_member
-        self._outer, self._set_size = outer, set_size
-        self._is_stored = False
-        self._recorder: Recorder | None = None
-        self._has_encrypted_member = False
-
-    def is_callers_own(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
-        return self._outer is None or self._outer.is_callers_own(headers, canvas)
-
-    def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-        if self._outer and self._outer.claims(headers, canvas):
-            recorder = self._outer.recorder_for(headers, canvas)
-        else:
-            recorder = (self._recorder or Recorder()) if is_canvas(headers, canvas) else None
-        if recorder and not self._recorder:
-            self._recorder = recorder
-            recorder.open_groups += 1
-        return recorder
-
-    def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
-        if call.options.encrypt and not self._has_encrypted_member:
-            self._has_encrypted_member = True
-            self._on_encrypted_member()
-        if self._outer and self._outer.take(call, headers):
-            return True
-        if not self._is_stored or self._set_size == 1:
-            self._is_stored = transactions.store([call], self._recorder)
-            return self._is_stored
-        self.calls.append(call)
-        if len(self.calls) >= self._set_size:
-            self._flush()
-        return True
-
-    def close(self, group_id: object, result: Any) -> None:
-        """Store what is left. Without a result, the group has been sent only in part."""
-        if recorder := self._recorder:
-            recorder.open_groups -= 1
-            if result is not None:
-                recorder.add_group(str(group_id or result.id), result)
-        self._flush()
-        if recorder and self._is_stored and recorder.must_write(()):
-            transactions.try_to_write("The rest of a group", recorder.save)
-
-    def _flush(self) -> None:
-        calls, self.calls = self.calls, []
-        if calls and not transactions.store(calls, self._recorder):
-            raise OperationalError("The database has stopped taking the calls of a group.")
-
-
-def _encrypt_chord(app: Any, options: Mapping[str, Any]) -> None:
-    """A chord sends its header under the id by which the result backend has its body."""
-    if (group_id := options.get("task_id")) and hasattr(app.backend, "encrypt_chord"):
-        app.backend.encrypt_chord(str(group_id))
-
-
-def send_group(send: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-    # A generator may be slow, or wait for the members that it has yielded.
-    is_listed = type(group.tasks) in (list, tuple)
-    app = group.app.amqp.app  # The app itself, where the group has only a proxy.
-    if is_listed and _is_still_on(app):  # Now, or the members before a bad one would have been sent.
-        ids.check_signatures([group])
-    members = _GroupCollector(
-        current_collector.get(), GROUP_ROWS if is_listed else 1, partial(_encrypt_chord, app, kwargs)
-    )
-    members.is_encrypted |= is_listed and encrypted_calls.holds_encrypted(group.tasks)
-    result, outer = None, current_collector.set(members)
-    try:
-        result = send(group, *args, **kwargs)
-    finally:
-        current_collector.reset(outer)
-        members.close(kwargs.get("task_id") or group.options.get("task_id"), result)
-    return result
 
 
 def _send(send: Callable[..., Any], app: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:

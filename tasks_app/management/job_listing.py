@@ -10,7 +10,7 @@ from tasks_app.core import codec
 from tasks_app.core.masking import arguments_json, masked_text
 from tasks_app.core.notation import time_with_zone
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining import params
+from tasks_app.jobs import params
 from tasks_app.jobs.following import open_slots
 from tasks_app.jobs.steps.base import one_line
 from tasks_app.models import Job, JobRun, JobVersion

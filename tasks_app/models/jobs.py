@@ -16,6 +16,7 @@ from tasks_app.models.loading import LoadedInBulk
 from tasks_app.models.tasks import RecurrentTask
 
 JOB = "job"  # The owner kind of a job's bookmark and of its steps' tasks.
+Columns = dict[str, Any]  # Some or all of a job's fields by name, as they are stored.
 ALL_TENANTS = "tasks_app.access_all_tenants"
 
 

@@ -11,7 +11,7 @@ from tasks_app.batches.members import WAITER
 from tasks_app.core import registry
 from tasks_app.engine.claiming import rescue
 from tasks_app.engine.database import db
-from tasks_app.jobs.scheduling.slots import has_slots
+from tasks_app.jobs.timetable.slots import has_slots
 from tasks_app.models import (
     Beat,
     FutureTask,

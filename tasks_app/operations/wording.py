@@ -16,9 +16,9 @@ from tasks_app.core.notation import readable, time_with_zone
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import BelfryError
 from tasks_app.jobs import Backfill
-from tasks_app.jobs.running import launch
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.steps import launch
 from tasks_app.jobs.steps.base import Step, kinds
+from tasks_app.jobs.timetable import slots
 from tasks_app.models.jobs import Job
 from tasks_app.operations import clock
 from tasks_app.schedules import Schedule

@@ -3,7 +3,7 @@
 from tasks_app import summaries
 from tasks_app.engine import recurrence
 from tasks_app.jobs.importing import from_settings
-from tasks_app.jobs.scheduling.bookmarks import CRON, GENERIC_AGENT
+from tasks_app.jobs.timetable.bookmarks import CRON, GENERIC_AGENT
 from tasks_app.models import RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.scheduler_db import arguments

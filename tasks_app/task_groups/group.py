@@ -15,9 +15,9 @@ from tasks_app.engine import recurrence
 from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions
-from tasks_app.jobs.defining.fields import Columns
-from tasks_app.jobs.scheduling import bookmarks, slots
+from tasks_app.jobs.timetable import bookmarks, slots
 from tasks_app.models import Job, JobRun
+from tasks_app.models.jobs import Columns
 from tasks_app.schedules import Autorun, Schedule
 from tasks_app.task_groups import constants
 from tasks_app.task_groups.group_tasks import TAKES, GroupTask

@@ -13,7 +13,7 @@ from django.test import TestCase, override_settings
 from tasks_app import conf
 from tasks_app.api.context import running
 from tasks_app.api.tasks import AnyTask, Task
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.core import codec, encryption, registry
 from tasks_app.core.celery_internals import forget_backend, project_app
 from tasks_app.core.durations import Duration
@@ -25,7 +25,7 @@ from tasks_app.engine.tasks import checkpoints
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput, TaskFailed
-from tasks_app.jobs.running.launch import slot_headers
+from tasks_app.jobs.steps.launch import slot_headers
 from tasks_app.models import FutureTask, TaskRun, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES
@@ -168,7 +168,7 @@ def storing_celery_calls() -> Iterator[None]:
     not_eager = dict.fromkeys(("task_always_eager", f"{project_app().namespace}_TASK_ALWAYS_EAGER"), False)
     with (
         patch.dict(settings.changes, not_eager),
-        patch.object(publishing, "is_asked_by_test", True),
+        patch.object(durability, "is_asked_by_test", True),
         override_settings(SCHEDULER_DURABLE_CELERY=chosen or True),
     ):
         _choose_backend_again()
@@ -219,7 +219,7 @@ def _enqueued(task_id: int, type: str, data: codec.Object, *rest: Any) -> Enqueu
 
 def _type_of(task: AnyTask) -> registry.TaskType:
     if isinstance(task, celery.Task) and not (
-        publishing.is_on(project_app()) and publishing.is_durable(task)
+        durability.is_on(project_app()) and durability.is_durable(task)
     ):
         raise InvalidInput(
             f"The calls of {task.name} are not stored here. A test stores them within "

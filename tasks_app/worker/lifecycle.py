@@ -10,7 +10,7 @@ from celery.apps.worker import Worker as CommandLineWorker
 from celery.concurrency import get_implementation, prefork, solo
 from celery.utils.text import str_to_list
 
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.celery.routes import belfry_queue
 from tasks_app.celery.running import workers
 from tasks_app.core import django_internals, registry
@@ -29,7 +29,7 @@ def join(worker: Any, options: dict[str, Any]) -> None:
     """Make a Celery worker, started with these command-line options, serve Belfry's queues."""
     # A broker in memory is a sign of a test too, but not in a worker that was started by its command.
     may_be_test = django_internals.is_under_test() or not isinstance(worker, CommandLineWorker)
-    if may_be_test and publishing.is_off_for_tests(worker.app):
+    if may_be_test and durability.is_off_for_tests(worker.app):
         return
     registry.discover()
     pool = get_implementation(worker.pool_cls)

@@ -11,6 +11,7 @@ from tasks_app import jobs, summaries, testing
 from tasks_app.engine import queues
 from tasks_app.models import Beat, Job, TaskRun, WorkerTask
 from tasks_app.observability import rollup
+from tasks_app.operations import amounts
 from tasks_app.operations.monitoring import counts
 from tasks_app.operations.reading import search
 from tests.sample.admin_pages import sign_in
@@ -156,7 +157,7 @@ def test_a_task_has_the_same_state_in_its_list_and_on_its_page(admin_client):
 
 
 def test_counts_stop_at_a_cap_and_say_so(admin_client, monkeypatch):
-    monkeypatch.setattr(counts, "COUNT_CAP", 3)
+    monkeypatch.setattr(amounts, "COUNT_CAP", 3)
     add.enqueue_many([{"a": 1}] * 5)
 
     assert "<strong>3+</strong> Waiting" in read(admin_client, "")

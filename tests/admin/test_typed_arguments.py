@@ -10,7 +10,7 @@ from celery import shared_task
 
 from tasks_app import task, testing
 from tasks_app.api.tasks import Task
-from tasks_app.core.typed_json import fitted_arguments
+from tasks_app.core.typed_arguments import fitted_arguments
 from tasks_app.exceptions import InvalidInput
 from tasks_app.models import ApiToken, TaskRun, WorkerTask, WorkflowRun
 from tasks_app.workflows import messages, workflow

@@ -14,7 +14,7 @@ from django.db import DatabaseError, connection, transaction
 from kombu import Producer
 
 from tasks_app import InvalidInput, TaskHandle, notifications, testing
-from tasks_app.celery import messages, publishing
+from tasks_app.celery import durability, messages
 from tasks_app.celery.calling import transactions
 from tasks_app.celery.controlling import inspection
 from tasks_app.engine.enqueueing.enqueue import enqueue
@@ -194,7 +194,7 @@ def test_a_project_s_tests_store_nothing_unless_they_ask(broker, settings, monke
         assert adopted.plus.delay(1, 2).get() == 3
         with pytest.warns(match="task_always_eager"):
             current_app.send_task(adopted.plus.name, (1, 2))
-    monkeypatch.setattr(publishing, "_has_memory_broker", lambda app: True)
+    monkeypatch.setattr(durability, "_has_memory_broker", lambda app: True)
     adopted.plus.delay(1, 2)
     with pytest.raises(InvalidInput, match="SCHEDULER_DURABLE_CELERY"):
         testing.assert_not_enqueued(adopted.plus)

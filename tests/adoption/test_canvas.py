@@ -8,7 +8,7 @@ from celery.result import GroupResult
 
 from tasks_app import TaskHandle, testing
 from tasks_app.batches import counters
-from tasks_app.celery import publishing
+from tasks_app.celery.calling import groups
 from tasks_app.celery.running import endings
 from tasks_app.engine.settling import settle
 from tasks_app.engine.tasks import outcomes, task_locks
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("transactional_db")
     ],
 )
 def test_a_canvas_runs_from_the_database_and_leaves_nothing_behind(run_due, monkeypatch, canvas, expected):
-    monkeypatch.setattr(publishing, "GROUP_ROWS", 2)
+    monkeypatch.setattr(groups, "GROUP_ROWS", 2)
     result = canvas().delay()
     run_due()
 

@@ -11,7 +11,7 @@ from django.utils import timezone, translation
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskFailed, TaskHandle
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.celery.controlling import revocations
 from tasks_app.celery.periodic import calls
 from tasks_app.celery.running import forwarding
@@ -254,8 +254,8 @@ def test_the_app_s_own_broker_is_known_though_its_url_has_no_port(url):
     app = Celery(set_as_current=False, fixups=[])
     app.conf.broker_write_url = url
     with app.producer_or_acquire() as producer:  # It connects only when it publishes.
-        assert publishing._address(producer.connection) in publishing._addresses_of(app)
-    assert publishing._address(app.connection_for_write()) in publishing._addresses_of(app)
+        assert durability._address(producer.connection) in durability._addresses_of(app)
+    assert durability._address(app.connection_for_write()) in durability._addresses_of(app)
 
 
 @pytest.mark.once

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from celery import Celery
 
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tests.support.cluster import ROOT
 
 PROJECT = Path(__file__).parent / "unedited"
@@ -46,7 +46,7 @@ def test_they_pass(cluster, runner, new_apps, durable, summary):
 
 @pytest.mark.parametrize(("broker", "joins"), [("belfry://", True), ("pyamqp://", False)])
 def test_a_test_s_worker_runs_stored_tasks_if_there_is_no_other_broker(monkeypatch, broker, joins):
-    monkeypatch.setattr(publishing, "is_asked_by_test", False)
+    monkeypatch.setattr(durability, "is_asked_by_test", False)
     monkeypatch.setenv("CELERY_BROKER_URL", broker)
 
-    assert publishing.is_off_for_tests(Celery(set_as_current=False, fixups=[])) is not joins
+    assert durability.is_off_for_tests(Celery(set_as_current=False, fixups=[])) is not joins

@@ -8,7 +8,8 @@ import pytest
 from tasks_app import jobs, signals, testing
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, WrongState
-from tasks_app.jobs.scheduling import service, slots
+from tasks_app.jobs.scheduling import service
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.schedules import Cron, days_off
 from tests.sample.basics import fail

@@ -6,7 +6,8 @@ from django.db import connection
 from tasks_app import jobs
 from tasks_app.engine import recurrence
 from tasks_app.jobs.monitoring import reporting
-from tasks_app.jobs.scheduling import firing, service, slots
+from tasks_app.jobs.scheduling import firing, service
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job, JobRun, RecurrentTask, Suspension, WorkerTask
 from tasks_app.schedules import Cron, Every, Once
 from tests.support.jobs import STEPS, history, utc, work

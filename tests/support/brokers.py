@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from tasks_app.celery import publishing, routes
+from tasks_app.celery import durability, routes
 from tasks_app.core.celery_internals import project_app
 
 
@@ -23,9 +23,9 @@ def _forget_broker():
     app._pool = app.amqp._producer_pool = None
     # With an old address, calls would count as meant for another broker, and none would be stored.
     for cached in (
-        publishing._broker_of,
-        publishing._addresses_of,
-        publishing.has_no_broker,
+        durability._broker_of,
+        durability._addresses_of,
+        durability.has_no_broker,
         routes._lowest_first,
     ):
         cached.cache_clear()

@@ -7,7 +7,8 @@ from cryptography.fernet import Fernet
 from django.db.models import Q
 
 from tasks_app.models import FutureTask, Notification, WorkflowRun
-from tasks_app.operations.reading import paging, task_facts
+from tasks_app.operations.monitoring import task_facts
+from tasks_app.operations.reading import paging
 from tasks_app.workflows import Step, Workflow, WorkflowHandle
 from tasks_app.workflows.running import restarting
 from tests.sample import functions

@@ -140,7 +140,7 @@ def fill(count: int) -> Filled:
     from tasks_app import jobs, models, testing
     from tasks_app.admin.lists import BoundedList
     from tasks_app.observability import rollup
-    from tasks_app.operations.monitoring.counts import COUNT_CAP
+    from tasks_app.operations.amounts import COUNT_CAP
     from tasks_app.tasks import hello
 
     from ._rows import multiply

@@ -25,11 +25,13 @@ from tasks_app.admin.forms.steps import CALL, KindForm, StepForm, kind_of
 from tasks_app.admin.forms.tasks import OptionsForm
 from tasks_app.core import codec, registry
 from tasks_app.exceptions import BelfryError, InvalidInput, did_you_mean
-from tasks_app.jobs.defining import fields, params
+from tasks_app.jobs import params
+from tasks_app.jobs.defining import fields
+from tasks_app.jobs.defining.switches import Pause, Resume
 from tasks_app.jobs.monitoring import pings
-from tasks_app.jobs.scheduling.bookmarks import GENERIC_AGENT_STEP
-from tasks_app.jobs.steps import SQL, Command, Pause, Resume, Shell
+from tasks_app.jobs.steps import SQL, Command, Shell
 from tasks_app.jobs.steps.base import kinds
+from tasks_app.jobs.timetable.bookmarks import GENERIC_AGENT_STEP
 from tasks_app.models import Job, Tenant
 from tasks_app.models.jobs import ChangeReason, Missed, Overlap
 from tasks_app.operations import wording

@@ -6,7 +6,7 @@ from django import forms
 from django.core.exceptions import ValidationError
 
 from tasks_app.admin.forms.fields import field_for, refusals_as_errors, restored
-from tasks_app.jobs.defining import params
+from tasks_app.jobs import params
 from tasks_app.models import Job
 
 

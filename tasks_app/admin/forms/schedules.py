@@ -10,7 +10,7 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 
 from tasks_app.admin.forms.fields import Lines, Seconds, refusals_as_errors, show_by_choice
-from tasks_app.jobs.following import links
+from tasks_app.jobs.timetable import links
 from tasks_app.operations import clock
 from tasks_app.schedules import After, Autorun, Calendar, Cron, Every, Manual, Once, Schedule
 from tasks_app.schedules.after import ALL, ANY, ENDINGS

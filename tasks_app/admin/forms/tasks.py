@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from tasks_app.admin.forms.fields import Seconds, Structured, refusals_as_errors, restored, text_area
 from tasks_app.api.tasks import Task
-from tasks_app.core import codec, typed_json
+from tasks_app.core import codec, typed_arguments
 from tasks_app.core.masking import MASK, editable, masked
 from tasks_app.core.names import is_function
 from tasks_app.core.options import without_inherited
@@ -149,7 +149,7 @@ class CallForm(forms.Form):
             with refusals_as_errors():
                 task_type = Task.named(self.cleaned_data["type"]).task_type
                 task_type.encode(self.cleaned_data["arguments"])
-                self.cleaned_data["arguments"] |= typed_json.fitted_arguments(
+                self.cleaned_data["arguments"] |= typed_arguments.fitted_arguments(
                     task_type, self._changed_arguments()
                 )
 

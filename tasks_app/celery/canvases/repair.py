@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.celery.calling.collecting import context_in
 from tasks_app.celery.canvases import joining
 from tasks_app.celery.canvases.outline import Outline, Signature
@@ -46,7 +46,7 @@ class _Followers(Outline):
         if not signature.get("subtask_type"):
             known, options = registry.lookup(signature["task"]), signature.get("options") or {}
             task = known.task if isinstance(known, CeleryTaskType) else None
-            if not (task and publishing.is_durable(task, options.get("durable"))):
+            if not (task and durability.is_durable(task, options.get("durable"))):
                 self._for_broker[options.get("task_id")] = signature["task"]
         return last
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from celery.utils.functional import maybe_list
 from django.db import DatabaseError, transaction
 
-from tasks_app.celery import database, publishing
+from tasks_app.celery import database, durability
 from tasks_app.celery.controlling import revocations
 from tasks_app.celery.routes import belfry_queue
 
@@ -25,7 +25,7 @@ def in_database(app: Any, action: Callable[[], T]) -> T | None:
                 raise
         return None
 
-    return database.in_callers_transaction(attempt) if publishing.is_on(app) else None
+    return database.in_callers_transaction(attempt) if durability.is_on(app) else None
 
 
 def revoke(send: Callable[..., Any], control: Any, task_id: Any, *args: Any, **options: Any) -> Any:

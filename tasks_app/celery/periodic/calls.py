@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery import publishing
+from tasks_app.celery import durability
 from tasks_app.celery.calling.collecting import collecting_calls
 from tasks_app.celery.messages import tagged, untagged
 from tasks_app.celery.periodic import lazy
@@ -62,7 +62,7 @@ class Caller:
     def __init__(self, now: datetime) -> None:
         self._now = now
         self._known, self._options = cache(_known), cache(TaskOptions.replace)
-        self._entries, self._is_on = app.conf.beat_schedule, publishing.is_on(project_app())
+        self._entries, self._is_on = app.conf.beat_schedule, durability.is_on(project_app())
 
     def tasks_for(self, row: Row) -> list[NewTask]:
         """There may be none: an `apply_async` of the project's own can refuse the call."""
@@ -86,7 +86,7 @@ class Caller:
         if (
             isinstance(known, CeleryTaskType)
             and self._is_on
-            and publishing.is_durable(known.task, options.get("durable"))
+            and durability.is_durable(known.task, options.get("durable"))
         ):
             call = untagged({"args": args, "kwargs": kwargs})
             if route(known.task, **call, **routing_of(row)):

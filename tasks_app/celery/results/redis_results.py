@@ -11,7 +11,7 @@ from typing import Any
 
 from celery import states
 
-from tasks_app.celery import attempts, publishing
+from tasks_app.celery import attempts, durability
 from tasks_app.celery.results.redis_outages import Probe, unsent_sizes
 from tasks_app.celery.serialized import to_text
 
@@ -90,7 +90,7 @@ def guard(set_up: Callable[..., None], consumer: Any, backend: Any, *args: Any, 
     """Sentinel finds its server in a way of its own, and is left as it is."""
     set_up(consumer, backend, *args, **kwargs)
     classes = {each.__name__ for each in type(backend).__mro__ if each.__module__ == "celery.backends.redis"}
-    if classes == {"RedisBackend"} and publishing.is_on(backend.app):
+    if classes == {"RedisBackend"} and durability.is_on(backend.app):
         backend.belfry_probe = probe = Probe(backend)
         Subscriptions(backend, consumer, probe)
         Writes(backend, probe)

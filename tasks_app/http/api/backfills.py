@@ -11,7 +11,7 @@ from tasks_app import jobs, models
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
-from tasks_app.jobs.defining import params
+from tasks_app.jobs import params
 from tasks_app.jobs.running.runs import read_time
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting import actions, starts

@@ -15,7 +15,7 @@ from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
 from tasks_app.http.api.errors import blaming, or_refusal
 from tasks_app.http.api.tasks import ATTEMPTS_SHOWN, Attempt
-from tasks_app.jobs.defining import params
+from tasks_app.jobs import params
 from tasks_app.jobs.following import open_slots
 from tasks_app.jobs.running.runs import read_time
 from tasks_app.models.jobs import JOB

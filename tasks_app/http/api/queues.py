@@ -14,14 +14,14 @@ from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Input, ListQuery, Output, Page, Request
 from tasks_app.http.api.errors import blaming, or_refusal
-from tasks_app.operations import clock
+from tasks_app.operations import amounts, clock
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting import switches
 from tasks_app.operations.monitoring import counts
 from tasks_app.operations.reading import limits
 
 QueueName = Annotated[str, Path(max_length=MAX_LABEL_LENGTH)]
-Count = Annotated[int, Field(description=f"Counting stops at {counts.COUNT_CAP:,}.")]
+Count = Annotated[int, Field(description=f"Counting stops at {amounts.COUNT_CAP:,}.")]
 
 router = Router(tags=["queues"])
 
@@ -76,9 +76,9 @@ Named = TypeVar("Named", Queue, Limit)
 def list_queues(request: Request, query: Query[ByName]) -> Page[Queue]:
     base.viewer(request, models.Queue)
     found = counts.queue_states(failed_since=clock.now() - timedelta(days=1))
-    amounts = ("waiting", "held", "running", "failed")
+    counted = ("waiting", "held", "running", "failed")
     items, rest = _page(
-        (Queue.of(each, **{n: getattr(each, n).number for n in amounts}) for each in found), query
+        (Queue.of(each, **{n: getattr(each, n).number for n in counted}) for each in found), query
     )
     return Page[Queue](items=items, next=rest)
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tasks_app.api import tasks as api
 from tasks_app.api.edits import edited_call
-from tasks_app.core import codec, registry, typed_json
+from tasks_app.core import codec, registry, typed_arguments
 from tasks_app.exceptions import WrongState
 from tasks_app.http.api import base
 from tasks_app.http.api.base import Id, IdempotencyKey, Input, Label, Number, Output, Page, Paging, Request
@@ -21,8 +21,8 @@ from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
 from tasks_app.models.tasks import BATCH
 from tasks_app.operations.accounts import access
 from tasks_app.operations.acting import actions, starts
-from tasks_app.operations.reading import task_facts
-from tasks_app.operations.reading.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
+from tasks_app.operations.monitoring import task_facts
+from tasks_app.operations.monitoring.task_facts import ATTEMPTS_SHOWN as ATTEMPTS_SHOWN
 from tasks_app.operations.reading.task_rows import TaskRow
 
 LiveStatus = Literal["scheduled", "retrying", "waiting", "held", "running"]
@@ -105,7 +105,7 @@ class NewTask(Input):
             task = api.Task.named(self.type)
         with blaming(f"{within}arguments"):
             task.task_type.encode(self.arguments)
-            arguments = typed_json.fitted_arguments(task.task_type, self.arguments)
+            arguments = typed_arguments.fitted_arguments(task.task_type, self.arguments)
         for option, value in self.options.items():
             with blaming(f"{within}options.{option}"):
                 task.options.replace(**{option: value})
@@ -180,7 +180,9 @@ def retry_task(request: Request, id: Id, body: Edits | None = None) -> Status[Ta
     if body and body.arguments:
         check_types(request, [row.type])
         with blaming("arguments"):
-            call = edited_call(row, typed_json.fitted_arguments(registry.require(row.type), body.arguments))
+            call = edited_call(
+                row, typed_arguments.fitted_arguments(registry.require(row.type), body.arguments)
+            )
         actions.retry_edited(user, row, call, base.VIA)
     else:
         base.act(user, actions.retry_tasks, row)

@@ -9,7 +9,7 @@ from ninja import Path, Query, Router, Status
 from pydantic import Field, StrictInt
 
 from tasks_app import models
-from tasks_app.core import codec, masking, typed_json
+from tasks_app.core import codec, masking, typed_arguments
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.http.api import base
 from tasks_app.http.api.base import IdempotencyKey, Input, Label, Output, Page, Paging, Request
@@ -111,7 +111,7 @@ def start_workflow(request: Request, body: NewRun, key: IdempotencyKey = None) -
         with blaming("workflow", NotFound):
             workflow = Workflow.named(body.workflow)
         with blaming("options"):
-            options = typed_json.fitted_arguments(workflow.task.task_type, body.options)
+            options = typed_arguments.fitted_arguments(workflow.task.task_type, body.options)
             return starts.start_workflow(user, workflow, options, body.key, base.VIA).pk
 
     runs = models.WorkflowRun.objects.all()

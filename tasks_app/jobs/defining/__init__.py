@@ -1,1 +1,1 @@
-"""What a job is: its fields, its parameters and its versions, and the verbs that change them."""
+"""What a job is: its fields and its versions, and the verbs that change them."""

@@ -13,12 +13,11 @@ from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
 from tasks_app.jobs.defining import fields, references, versions
-from tasks_app.jobs.defining.fields import Audit, Columns
-from tasks_app.jobs.following import links
-from tasks_app.jobs.running import launch
-from tasks_app.jobs.scheduling import bookmarks
+from tasks_app.jobs.defining.fields import Audit
+from tasks_app.jobs.steps import launch
+from tasks_app.jobs.timetable import bookmarks, links
 from tasks_app.models import Job, JobVersion, Tenant
-from tasks_app.models.jobs import ChangeReason, Revision
+from tasks_app.models.jobs import ChangeReason, Columns, Revision
 
 CHUNK = 5000
 # Operators set these, so a definition that leaves them out does not undo their work.

@@ -20,12 +20,12 @@ from tasks_app.core import accounts, codec, registry
 from tasks_app.core.durations import LONGEST_DURATION, to_seconds
 from tasks_app.core.options import MAX_LABEL_LENGTH, OPTION_NAMES, checked_label
 from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
-from tasks_app.jobs.defining import params
+from tasks_app.jobs import params
 from tasks_app.jobs.monitoring import pings
-from tasks_app.jobs.running import launch
+from tasks_app.jobs.steps import launch
 from tasks_app.jobs.steps.base import Step, StoredStep, checked_options
 from tasks_app.models import Tenant
-from tasks_app.models.jobs import ChangeReason, Definition, Missed, Overlap
+from tasks_app.models.jobs import ChangeReason, Columns, Definition, Missed, Overlap
 from tasks_app.schedules import Cron, Every, Manual, Schedule
 from tasks_app.schedules.base import StoredSchedule
 
@@ -33,7 +33,6 @@ MAX_STEPS = 1000
 LONGEST_SPREAD = timedelta(days=31)
 SYSTEM = "system"
 
-Columns = dict[str, Any]  # Some or all of a job's fields by name, as they are stored.
 
 NAMES = [field.name for field in Definition._meta.fields]
 

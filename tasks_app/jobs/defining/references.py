@@ -14,12 +14,12 @@ from django.db.models.functions import Cast
 from tasks_app.engine.database import db
 from tasks_app.exceptions import WrongState
 from tasks_app.jobs.defining import fields, versions
-from tasks_app.jobs.following import links
-from tasks_app.jobs.following.links import Key
-from tasks_app.jobs.steps import Pause, Resume
+from tasks_app.jobs.timetable import links
+from tasks_app.jobs.timetable.links import Key
 from tasks_app.models import FollowUp, Job
 
-_SWITCHES = {Pause.task_type: "pauses", Resume.task_type: "resumes"}
+PAUSE, RESUME = "belfry.pause", "belfry.resume"  # The task types of those steps.
+_SWITCHES = {PAUSE: "pauses", RESUME: "resumes"}
 
 
 class Reference(NamedTuple):

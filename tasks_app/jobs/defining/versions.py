@@ -9,13 +9,13 @@ from django.db.models.expressions import RawSQL
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.dialects import as_json
-from tasks_app.jobs.defining import fields, params
-from tasks_app.jobs.defining.fields import Audit, Columns
-from tasks_app.jobs.following import links
-from tasks_app.jobs.scheduling import bookmarks, skips
+from tasks_app.jobs import params
+from tasks_app.jobs.defining import fields
+from tasks_app.jobs.defining.fields import Audit
+from tasks_app.jobs.timetable import bookmarks, links, skips
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.fields import JSONTextField
-from tasks_app.models.jobs import ChangeReason, JobQuerySet, Revision
+from tasks_app.models.jobs import ChangeReason, Columns, JobQuerySet, Revision
 
 _JOBS, _VERSIONS = Job._meta.db_table, JobVersion._meta.db_table
 _REVISION = ", ".join(field.name for field in Revision._meta.fields)

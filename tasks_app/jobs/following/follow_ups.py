@@ -8,10 +8,9 @@ from typing import NamedTuple
 from tasks_app.core.options import MAX_LABEL_LENGTH
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining import params
-from tasks_app.jobs.following import follow_up_skips, links
-from tasks_app.jobs.scheduling import skips, slots
-from tasks_app.jobs.scheduling.slots import Stretch
+from tasks_app.jobs import params
+from tasks_app.jobs.timetable import follow_up_skips, links, skips, slots
+from tasks_app.jobs.timetable.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import Missed, Overlap
 from tasks_app.schedules import After

@@ -18,9 +18,10 @@ from django.db.models import Max
 
 from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.following import follow_up_skips, follow_ups, links
-from tasks_app.jobs.following.follow_up_skips import Skipped
-from tasks_app.jobs.scheduling.slots import Stretch
+from tasks_app.jobs.following import follow_ups
+from tasks_app.jobs.timetable import follow_up_skips, links
+from tasks_app.jobs.timetable.follow_up_skips import Skipped
+from tasks_app.jobs.timetable.slots import Stretch
 from tasks_app.models import Job, JobRun, OpenSlot
 from tasks_app.models.job_runs import SCHEDULED
 from tasks_app.schedules import After

@@ -24,11 +24,10 @@ from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.defining import definitions, fields
-from tasks_app.jobs.defining.fields import Columns
 from tasks_app.jobs.steps import Shell
 from tasks_app.jobs.steps.base import StoredStep
 from tasks_app.models import Job
-from tasks_app.models.jobs import ChangeReason, Missed
+from tasks_app.models.jobs import ChangeReason, Columns, Missed
 from tasks_app.schedules import Autorun
 from tasks_app.schedules.base import StoredSchedule
 from tasks_app.schedules.crontab import CrontabEntry, InvalidCrontab

@@ -17,9 +17,9 @@ from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions, fields
 from tasks_app.jobs.defining.definitions import JobReference
-from tasks_app.jobs.defining.fields import Audit, Columns
+from tasks_app.jobs.defining.fields import Audit
 from tasks_app.models import Job
-from tasks_app.models.jobs import ChangeReason
+from tasks_app.models.jobs import ChangeReason, Columns
 
 SECRET = "<secret>"
 FROM_ENVIRONMENT = "$env"

@@ -17,13 +17,12 @@ from tasks_app.core.options import TaskOptions
 from tasks_app.engine.database import db
 from tasks_app.exceptions import BelfryError, InvalidInput, WrongState
 from tasks_app.jobs.defining import definitions, fields
-from tasks_app.jobs.defining.fields import Columns
 from tasks_app.jobs.scheduling import service
-from tasks_app.jobs.scheduling.bookmarks import SETTINGS_ORIGIN
 from tasks_app.jobs.steps import Call
 from tasks_app.jobs.steps.base import Arguments
+from tasks_app.jobs.timetable.bookmarks import SETTINGS_ORIGIN
 from tasks_app.models import Job
-from tasks_app.models.jobs import Overlap
+from tasks_app.models.jobs import Columns, Overlap
 from tasks_app.schedules import Cron
 
 CRON_TASKS: conf.Setting[dict[Any, Any]] = conf.Setting("SCHEDULER_CRON_TASKS", dict[Any, Any], {})

@@ -11,8 +11,8 @@ from tasks_app import notifications, run_steps, signals
 from tasks_app.core.notation import time_with_zone
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.jobs.monitoring import pings
-from tasks_app.jobs.scheduling.slots import zone_of
 from tasks_app.jobs.steps.base import description
+from tasks_app.jobs.timetable.slots import zone_of
 from tasks_app.models import JobRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.runs import FAILURES

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from tasks_app.engine.database import db
-from tasks_app.jobs.scheduling import bookmarks, slots
+from tasks_app.jobs.timetable import bookmarks, slots
 from tasks_app.models import Job, JobRun
 
 

@@ -12,7 +12,7 @@ from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs.monitoring import expectations
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import AlertCounter, Job
 
 LOOK_SECONDS = 300.0

@@ -6,12 +6,11 @@ from typing import NamedTuple
 from uuid import UUID
 
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining.fields import Columns
-from tasks_app.jobs.scheduling import slots
 from tasks_app.jobs.steps import SQL, NatsPublish, Step
 from tasks_app.jobs.steps.base import Arguments
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job
-from tasks_app.models.jobs import Revision
+from tasks_app.models.jobs import Columns, Revision
 from tasks_app.schedules import Cron
 
 EXECUTE_SQL, NATS_PUBLISH = "execute_sql", "nats_publish"

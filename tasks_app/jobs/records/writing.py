@@ -14,12 +14,12 @@ from tasks_app.engine.database import db
 from tasks_app.exceptions import InvalidInput, did_you_mean
 from tasks_app.jobs.defining import definitions, fields, versions
 from tasks_app.jobs.defining.definitions import TenantReference
-from tasks_app.jobs.defining.fields import Audit, Columns
+from tasks_app.jobs.defining.fields import Audit
 from tasks_app.jobs.records import reading
 from tasks_app.jobs.records.record import EXECUTE_SQL, Action, JobRecord, record_of
 from tasks_app.jobs.steps.base import Arguments
 from tasks_app.models import Job
-from tasks_app.models.jobs import ChangeReason
+from tasks_app.models.jobs import ChangeReason, Columns
 from tasks_app.schedules import Cron
 
 MODES = ("upsert", "insert_only", "replace_all")

@@ -11,13 +11,12 @@ from django.db.models import QuerySet
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
+from tasks_app.jobs import params as job_params
 from tasks_app.jobs.defining import definitions, fields
-from tasks_app.jobs.defining import params as job_params
 from tasks_app.jobs.defining.definitions import JobReference
-from tasks_app.jobs.following import links
 from tasks_app.jobs.running import progress, runs
 from tasks_app.jobs.running.runs import Time
-from tasks_app.jobs.scheduling import bookmarks, slots
+from tasks_app.jobs.timetable import bookmarks, links, slots
 from tasks_app.models import Job, JobRun
 from tasks_app.models.jobs import Missed
 from tasks_app.schedules import Schedule

@@ -18,11 +18,12 @@ from tasks_app.engine.settling import history, owners
 from tasks_app.engine.tasks.new_tasks import Owner
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining import params, versions
+from tasks_app.jobs import keeping, params
+from tasks_app.jobs.defining import versions
 from tasks_app.jobs.following import follow_ups, open_slots
 from tasks_app.jobs.monitoring import reporting
-from tasks_app.jobs.running import keeping, launch
-from tasks_app.jobs.scheduling import bookmarks, skips, slots
+from tasks_app.jobs.steps import launch
+from tasks_app.jobs.timetable import bookmarks, skips, slots
 from tasks_app.models import Job, JobRun, JobVersion, OpenSlot, RunStatus
 from tasks_app.models.job_runs import COULD_NOT_RUN, CUT_OFF, UNATTENDED, JobRunQuerySet
 from tasks_app.models.jobs import JOB, Definition, Overlap

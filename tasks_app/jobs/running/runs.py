@@ -16,11 +16,12 @@ from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
+from tasks_app.jobs import keeping
+from tasks_app.jobs import params as job_params
 from tasks_app.jobs.defining import definitions, fields, versions
-from tasks_app.jobs.defining import params as job_params
 from tasks_app.jobs.defining.definitions import JobReference
-from tasks_app.jobs.running import keeping, progress
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.running import progress
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job, JobRun, JobVersion
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules.base import EARLIEST, LATEST

@@ -1,1 +1,1 @@
-"""The beat's side of jobs: which slots are due, and which of them become runs or are skipped."""
+"""What a beat does for jobs: `firing` turns due slots into runs, and `service` has its other duties."""

@@ -18,13 +18,15 @@ from tasks_app.engine.recurrence import Bookmark, Move, Tick
 from tasks_app.engine.settling import pending_endings
 from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining import params, versions
+from tasks_app.jobs import params
+from tasks_app.jobs.defining import versions
 from tasks_app.jobs.monitoring import reporting
-from tasks_app.jobs.running import launch, progress
-from tasks_app.jobs.scheduling import skips, slots
-from tasks_app.jobs.scheduling.skips import Skip
-from tasks_app.jobs.scheduling.slots import Stretch
+from tasks_app.jobs.running import progress
+from tasks_app.jobs.steps import launch
 from tasks_app.jobs.steps.base import ChosenOptions, StoredStep
+from tasks_app.jobs.timetable import skips, slots
+from tasks_app.jobs.timetable.skips import Skip
+from tasks_app.jobs.timetable.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.job_runs import COULD_NOT_RUN
 from tasks_app.models.jobs import JOB, Missed, Overlap

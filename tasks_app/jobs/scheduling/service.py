@@ -12,7 +12,8 @@ from tasks_app.engine.heartbeat import Heartbeat
 from tasks_app.engine.settling import pending_endings
 from tasks_app.jobs.defining import fields, versions
 from tasks_app.jobs.running import progress
-from tasks_app.jobs.scheduling import bookmarks
+from tasks_app.jobs.scheduling import holidays
+from tasks_app.jobs.timetable import bookmarks
 from tasks_app.models import Beat, Job, JobRun, RecurrentTask
 from tasks_app.models.jobs import JOB
 from tasks_app.schedules import Autorun
@@ -86,5 +87,5 @@ def review(after_id: int) -> int:
     pending_endings.redeliver()  # Upkeep does too, but may be busy with another duty.
     progress.end_abandoned(JobRun.objects.filter(**of_these_jobs))
     progress.start_unattended()
-    contained(bookmarks.record_holidays)
+    contained(holidays.record_holidays)
     return last_id or 0

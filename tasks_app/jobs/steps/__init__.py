@@ -1,11 +1,13 @@
-"""The kinds of step. Each is a task type of its own, so a step runs, retries and ends like any task."""
+"""The kinds of step. Each is a task type of its own, so a step runs, retries and ends like any task.
+
+`Pause` and `Resume` change other jobs, so they are in `defining.switches`.
+"""
 
 from tasks_app.jobs.steps.agent import GenericAgent
 from tasks_app.jobs.steps.base import Call, Step, StepFailed
 from tasks_app.jobs.steps.nats import NatsPublish
 from tasks_app.jobs.steps.programs import Command, Shell
 from tasks_app.jobs.steps.sql import SQL
-from tasks_app.jobs.steps.switches import Pause, Resume
 
 __all__ = [
     "SQL",
@@ -13,8 +15,6 @@ __all__ = [
     "Command",
     "GenericAgent",
     "NatsPublish",
-    "Pause",
-    "Resume",
     "Shell",
     "Step",
     "StepFailed",

@@ -10,7 +10,8 @@ from django.core.management import CommandError
 
 from tasks_app import jobs
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining import fields, params
+from tasks_app.jobs import params
+from tasks_app.jobs.defining import fields
 from tasks_app.jobs.importing import files
 from tasks_app.management import job_listing as listing
 from tasks_app.management import json_input

@@ -15,7 +15,7 @@ from tasks_app import jobs
 from tasks_app.api.handles import TaskHandle
 from tasks_app.api.waiting import wait_for
 from tasks_app.celery.periodic.schedulers import JOB_SCHEDULER
-from tasks_app.core import codec, typed_json
+from tasks_app.core import codec, typed_arguments
 from tasks_app.core.durations import parse_duration
 from tasks_app.core.limits import Concurrency, Rate
 from tasks_app.core.masking import refuse_masks
@@ -255,7 +255,7 @@ def _step(task_type: str | None, data: str | None, command: str | None) -> jobs.
         refuse_masks(arguments)
         step = jobs.Call(task_type.strip(), **arguments)
         return jobs.Call(
-            task_type.strip(), **typed_json.fitted_arguments(step.as_task().task_type, arguments)
+            task_type.strip(), **typed_arguments.fitted_arguments(step.as_task().task_type, arguments)
         )
     if command is None:
         raise InvalidInput("Say what to run: a task's TYPE, such as tasks_app.hello, or --shell COMMAND.")

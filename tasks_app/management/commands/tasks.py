@@ -16,8 +16,9 @@ from tasks_app.management.base import BelfryCommand
 from tasks_app.models import TaskRun
 from tasks_app.operations.acting import actions
 from tasks_app.operations.acting.bulk_action import Action
-from tasks_app.operations.reading import paging, task_facts, task_rows
-from tasks_app.operations.reading.task_facts import Facts
+from tasks_app.operations.monitoring import task_facts
+from tasks_app.operations.monitoring.task_facts import Facts
+from tasks_app.operations.reading import paging, task_rows
 from tasks_app.operations.reading.task_rows import TaskRow
 
 MOST_LISTED = 10_000

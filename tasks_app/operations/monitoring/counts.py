@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from django.db import connection
 from django.db.models import Case, Count, Expression, QuerySet, Value, When
@@ -15,30 +15,10 @@ from tasks_app.engine import queues
 from tasks_app.engine.database import chunked, db
 from tasks_app.models import FutureTask, Job, Queue, TaskRun, WorkerTask
 from tasks_app.models.tasks import PARKED, RUNNING
+from tasks_app.operations import amounts
+from tasks_app.operations.amounts import Amount
 from tasks_app.operations.monitoring import health
 from tasks_app.operations.states import DUE_TASKS, FAILED, JOBS, TaskState
-
-COUNT_CAP = 10_000
-
-
-class Amount(NamedTuple):
-    number: int
-    is_capped: bool = False
-
-    @classmethod
-    def up_to_cap(cls, number: int) -> Self:
-        return cls(number, number == COUNT_CAP)
-
-    def __str__(self) -> str:
-        return f"{self.number:,}{'+' if self.is_capped else ''}"
-
-
-def capped(rows: QuerySet[Any]) -> Amount:
-    return Amount.up_to_cap(rows.order_by().values("pk")[:COUNT_CAP].count())
-
-
-def total(counts: list[Amount]) -> Amount:
-    return Amount(sum(each.number for each in counts), any(each.is_capped for each in counts))
 
 
 def tasks_by_queue() -> list[tuple[str, str, int]]:
@@ -90,7 +70,10 @@ def queue_states(failed_since: datetime) -> list[QueueState]:
             name in paused,
             len(heads[name].takers(workers)) if name in heads else sum(each.serves(name) for each in workers),
             *ready.get(name, (Amount(0), None)),
-            *(Amount(counts[name], counts.total() == COUNT_CAP) for counts in (held, running, failed)),
+            *(
+                Amount(counts[name], counts.total() == amounts.COUNT_CAP)
+                for counts in (held, running, failed)
+            ),
         )
         for name in sorted({DEFAULT_QUEUE, *ready, *named, *running, *held, *failed})
     ]
@@ -98,7 +81,7 @@ def queue_states(failed_since: datetime) -> list[QueueState]:
 
 def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
     """The ORM cannot group a slice."""
-    head, parameters = rows.values("queue")[:COUNT_CAP].query.sql_with_params()
+    head, parameters = rows.values("queue")[: amounts.COUNT_CAP].query.sql_with_params()
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT queue, count(*) FROM ({head}) AS head GROUP BY queue", parameters)
         return Counter(dict(cursor.fetchall()))
@@ -106,7 +89,7 @@ def _by_queue(rows: QuerySet[WorkerTask] | QuerySet[TaskRun]) -> Counter[str]:
 
 def _ready(names: set[str]) -> dict[str, tuple[Amount, datetime | None]]:
     """How many tasks wait in each of these queues, and since when."""
-    head = f"{health.READY_IN_QUEUE} LIMIT {COUNT_CAP}"
+    head = f"{health.READY_IN_QUEUE} LIMIT {amounts.COUNT_CAP}"
     rows = health.ask_of_queues(
         names,
         f"""(SELECT count(*) FROM (SELECT 1 {head}) AS head),

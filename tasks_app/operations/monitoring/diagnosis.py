@@ -12,14 +12,14 @@ from tasks_app.core.durations import format_duration
 from tasks_app.engine import queues, recurrence
 from tasks_app.engine.gate import overrides
 from tasks_app.jobs.defining import references
-from tasks_app.jobs.following import links
 from tasks_app.jobs.monitoring import unknown_holidays
+from tasks_app.jobs.timetable import links
 from tasks_app.models import Beat, FutureTask, Job, WorkerTask
 from tasks_app.models.jobs import JOB
 from tasks_app.models.tasks import RUNNING
-from tasks_app.operations import clock, states, wording
+from tasks_app.operations import amounts, clock, states, wording
 from tasks_app.operations.accounts import access
-from tasks_app.operations.monitoring import counts, health
+from tasks_app.operations.monitoring import health
 from tasks_app.operations.reading import limits, schedules, task_rows
 from tasks_app.operations.states import TaskState
 
@@ -116,7 +116,7 @@ def _why_waiting(task: WorkerTask, names_others: bool) -> str:
         return f"It waits behind {which}, a Celery call that no worker takes from the queue “{task.queue}”."
     if not names_others:
         return "It waits for a free slot."
-    running = counts.capped(WorkerTask.objects.filter(RUNNING, worker__in=[each.pk for each in workers]))
+    running = amounts.capped(WorkerTask.objects.filter(RUNNING, worker__in=[each.pk for each in workers]))
     busy = f"are running {running} task{pluralize(running.number)}" if running.number else "take none"
     return f"It waits for a free slot. The workers of the queue “{task.queue}” {busy}."
 

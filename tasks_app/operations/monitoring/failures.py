@@ -9,7 +9,7 @@ from django.db.models.functions import Left
 from tasks_app.engine.database import db
 from tasks_app.models import TaskRun
 from tasks_app.models.runs import OPEN_FAILURE
-from tasks_app.operations.monitoring import counts
+from tasks_app.operations import amounts
 from tasks_app.operations.monitoring.error_kinds import COMPARED_LENGTH, ErrorKind, ErrorKinds
 
 
@@ -20,7 +20,7 @@ class Group:
     first_at: datetime
 
 
-def groups(runs: QuerySet[TaskRun], most: int) -> tuple[list[Group], counts.Amount]:
+def groups(runs: QuerySet[TaskRun], most: int) -> tuple[list[Group], amounts.Amount]:
     """The largest groups among the newest open failures, and how many failures those were."""
     members = sorted(_members(runs).values(), key=len, reverse=True)
     shown = members[:most]
@@ -32,7 +32,7 @@ def groups(runs: QuerySet[TaskRun], most: int) -> tuple[list[Group], counts.Amou
         for ids in shown
         if ids[0] in ends and ids[-1] in ends
     ]
-    return found, counts.Amount.up_to_cap(sum(map(len, members)))
+    return found, amounts.Amount.up_to_cap(sum(map(len, members)))
 
 
 def like(run_id: int) -> QuerySet[TaskRun]:
@@ -44,7 +44,7 @@ def like(run_id: int) -> QuerySet[TaskRun]:
 
 
 def _members(runs: QuerySet[TaskRun]) -> dict[tuple[str, ErrorKind], list[int]]:
-    newest = runs.filter(OPEN_FAILURE).order_by("-finished_at", "-id")[: counts.COUNT_CAP]
+    newest = runs.filter(OPEN_FAILURE).order_by("-finished_at", "-id")[: amounts.COUNT_CAP]
     members: dict[tuple[str, ErrorKind], list[int]] = {}
     kinds = ErrorKinds()
     for pk, task_type, error in newest.values_list("pk", "type", Left("error", COMPARED_LENGTH)):

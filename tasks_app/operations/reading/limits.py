@@ -10,8 +10,7 @@ from tasks_app.engine.gate import inspection
 from tasks_app.engine.gate.rules import Kind, Rule
 from tasks_app.models import LimitOverride, WorkerTask
 from tasks_app.models.tasks import PARKED
-from tasks_app.operations import clock
-from tasks_app.operations.monitoring import counts
+from tasks_app.operations import amounts, clock
 from tasks_app.operations.reading import limit_keys
 
 # The others have no size, and Celery's pace is changed by its `rate_limit` command.
@@ -30,7 +29,7 @@ class LimitState(NamedTuple):
     override: str | None
     is_adjustable: bool
     taken: int  # By its busiest key.
-    held: counts.Amount
+    held: amounts.Amount
     keys_held: int
     full_keys: list[FullKey]  # The busiest few.
 
@@ -61,7 +60,7 @@ def states(*, with_keys: bool = False) -> list[LimitState]:
         )
     # No task has these at the moment, but the next that does will get them.
     for idle in LimitOverride.objects.exclude(name__in=found):
-        found[idle.name] = LimitState(idle.name, "", f"{idle.size:g}", False, 0, counts.Amount(0), 0, [])
+        found[idle.name] = LimitState(idle.name, "", f"{idle.size:g}", False, 0, amounts.Amount(0), 0, [])
     return [*found.values()]
 
 
@@ -88,9 +87,9 @@ def why_held(task: WorkerTask) -> str:
     return " ".join([*sentences, waited])
 
 
-def _held(keys: set[int]) -> counts.Amount:
+def _held(keys: set[int]) -> amounts.Amount:
     parked = WorkerTask.objects.filter(PARKED, limit_key__in=db.id_list([*keys]))
-    return counts.capped(parked) if keys else counts.Amount(0)
+    return amounts.capped(parked) if keys else amounts.Amount(0)
 
 
 def _overridden(rule: Rule, size: float) -> Rule:

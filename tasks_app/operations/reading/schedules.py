@@ -11,7 +11,7 @@ from django.db.models import Model, Q, QuerySet
 
 from tasks_app.celery.periodic import entries as beat_entries
 from tasks_app.celery.periodic import rows, schedulers
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import Job, RecurrentTask, TaskRun
 from tasks_app.models.jobs import JOB
 from tasks_app.models.periodic import ENTRY, PERIODIC

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.following import links
-from tasks_app.jobs.scheduling import slots
-from tasks_app.jobs.scheduling.slots import Stretch
+from tasks_app.jobs.timetable import links, slots
+from tasks_app.jobs.timetable.slots import Stretch
 from tasks_app.models import Job, JobRun, OpenSlot
 from tasks_app.schedules.wallclock import TICK
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from django.db.models import OuterRef, Subquery
 
 from tasks_app.engine.database import bulk, db
-from tasks_app.jobs.defining import params
-from tasks_app.jobs.following import follow_up_skips
-from tasks_app.jobs.running import keeping
-from tasks_app.jobs.scheduling.slots import Stretch
+from tasks_app.jobs import keeping, params
+from tasks_app.jobs.timetable import follow_up_skips
+from tasks_app.jobs.timetable.slots import Stretch
 from tasks_app.models import Job, JobRun
 from tasks_app.models.job_runs import JobRunQuerySet
 

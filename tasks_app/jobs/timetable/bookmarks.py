@@ -1,27 +1,24 @@
 """Each job's bookmark, by which a beat finds it when it is due."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.dialects import BOOKMARKS, as_json
 from tasks_app.exceptions import InvalidInput
-from tasks_app.jobs.defining.fields import Columns
-from tasks_app.jobs.scheduling import skips, slots
+from tasks_app.jobs.timetable import skips, slots
 from tasks_app.models import Job, JobRun, RecurrentTask
-from tasks_app.models.jobs import JOB
-from tasks_app.schedules.errors import MissingExtra
+from tasks_app.models.jobs import JOB, Columns
 from tasks_app.schedules.wallclock import TICK
 
 # Bookmarks have the types under which `scheduler_db` knows them.
 CRON, GENERIC_AGENT, OTHER = "Cron", "GenericAgent", "Job"
 SETTINGS_ORIGIN = "settings"
 GENERIC_AGENT_STEP = "belfry.generic_agent"
-HOLIDAY_ROWS = 2500
 JOB_FIELDS = ("id", "uuid", "tenant_id", "name", "origin", "steps", "schedule", "spread", "is_active")
 
 
@@ -111,38 +108,6 @@ def rewind(job: Job, slot: datetime) -> None:
     due = slot + slots.offset(job.pk, job.spread)
     ahead = of(job.pk).exclude(last_execution_time__gte=slot).exclude(next_execution_time__lte=due)
     ahead.update(next_execution_time=due)
-
-
-def record_holidays() -> None:
-    """Put on record the slots that holidays have taken. No bookmark waits for those, so firing does not."""
-    now = db.now()
-    due = RecurrentTask.objects.filter(holiday_check_time__lte=now).order_by("holiday_check_time")
-    if not due.exists():
-        return
-    with db.transaction():
-        locked = due.select_for_update(skip_locked=True)[:HOLIDAY_ROWS]
-        rows: Iterable[Any] = locked.values_list("owner_id", "id", "holiday_check_time")
-        by_job = {job_id: (bookmark_id, since) for job_id, bookmark_id, since in rows}
-        jobs = Job.objects.filter(id__in=db.id_list([*by_job])).select_for_update(
-            skip_locked=True, no_key=True
-        )
-        skipped, moved = [], []
-        for job in jobs.only("version", "schedule"):
-            (bookmark_id, since), check = by_job[job.pk], None
-            try:
-                schedule = slots.schedule_of(job)
-                check = schedule.next_holiday_check(now)
-                for stretch in schedule.skipped_for_holidays(since - TICK, now):
-                    skipped.append(
-                        skips.Skip(job.pk, job.version, slots.Stretch(JobRun.SkipReason.HOLIDAY, *stretch))
-                    )
-            except MissingExtra:
-                continue
-            except InvalidInput:
-                pass  # Firing reports a damaged schedule.
-            moved.append({"id": bookmark_id, "holiday_check_time": check})
-        skips.record(skipped, now)
-        bulk.update_rows(RecurrentTask, moved)
 
 
 def _first_times(text: str, after: datetime, now: datetime) -> tuple[datetime | None, datetime | None]:

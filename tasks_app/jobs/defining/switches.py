@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tasks_app.core.options import checked_label
+from tasks_app.jobs.defining import definitions, references
 from tasks_app.jobs.steps.base import Step, StepFailed
 from tasks_app.jobs.steps.context import current_run
 
@@ -22,8 +23,6 @@ class _Switch(Step):
         return f"{type(self).__name__} {self.job}"
 
     def run(self) -> None:
-        from tasks_app.jobs.defining import definitions  # It imports the steps.
-
         if (run := current_run()) is None:
             raise StepFailed(
                 f"{type(self).__name__} works only as a step of a job, whose tenant it keeps to."
@@ -35,14 +34,14 @@ class _Switch(Step):
 
 
 @dataclass(frozen=True)
-class Pause(_Switch, type="belfry.pause"):
+class Pause(_Switch, type=references.PAUSE):
     """Deactivate a job. A run of it that is under way goes on."""
 
     activates = False
 
 
 @dataclass(frozen=True)
-class Resume(_Switch, type="belfry.resume"):
+class Resume(_Switch, type=references.RESUME):
     """Activate a job, from its next slot on."""
 
     activates = True

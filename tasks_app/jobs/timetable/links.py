@@ -10,9 +10,9 @@ from django.db.models import Q, QuerySet
 
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, did_you_mean
-from tasks_app.jobs.defining.fields import Columns
-from tasks_app.jobs.scheduling import slots
+from tasks_app.jobs.timetable import slots
 from tasks_app.models import FollowUp, Job, OpenSlot
+from tasks_app.models.jobs import Columns
 from tasks_app.schedules import After, Manual, Schedule
 from tasks_app.schedules.shared import SharedSlots
 
