@@ -27,6 +27,7 @@ CALL = Measure("A Celery call starts, p50", "ms", _targets(1.5, CELERY, SHOP))
 DISTANT = Measure("A task starts with the database 1 ms away, p50", "ms", (Target(1, PGQUEUER),))
 POOLED = Measure("A task starts behind PgBouncer with no broker, p50", "ms", (Target(50),))
 DISK = Measure("A successful task leaves on disk", "bytes", (Target(1010, subject=SHOP),))
+HISTORY = Measure("Of that, its row in the history", "bytes")
 DISK_TASKS = 2000
 
 
@@ -41,22 +42,24 @@ def run(lab: Lab) -> Iterator[Figure]:
     for system in lab.systems("belfry"):
         yield POOLED.of(system.name, _load(lab, system, SECONDS / 2, pooled=True, **NO_BROKER).p50)
     for system in lab.systems("belfry", SHOP):
-        yield DISK.of(system.name, _growth_on_disk(lab, system))
+        in_all, in_history = _growth_on_disk(lab, system)
+        yield from (DISK.of(system.name, in_all), HISTORY.of(system.name, in_history))
 
 
-def _growth_on_disk(lab: Lab, system: System) -> float:
-    """The bytes by which all tables and indexes grow for each task, from a new database on.
+def _growth_on_disk(lab: Lab, system: System) -> list[float]:
+    """The bytes by which all tables grow for each task, and the history alone, with their indexes.
 
-    That includes the dead rows of the live tasks' table, as far as the worker has not made room by itself.
+    The database is new, so the first includes the room that dead rows take until the worker has vacuumed.
     """
-    size = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+    size = """SELECT sum(pg_total_relation_size(relid)), pg_total_relation_size('tasks_app_taskrun')
+              FROM pg_stat_user_tables"""
     with lab.site(system) as site:
         trial = Trial(site)
-        [(before,)] = site.sql(size)
+        [before] = site.sql(size)
         site.call(client.enqueue_at_random, numbers := trial.numbers(DISK_TASKS), RATE, together=False)
         trial.wait_until_finished(numbers)
-        [(after,)] = site.sql(size)
-    return float(after - before) / DISK_TASKS
+        [after] = site.sql(size)
+    return [float(new - old) / DISK_TASKS for old, new in zip(before, after, strict=True)]
 
 
 def _with_and_without_broker(lab: Lab, ours: str, peer: str) -> Iterator[tuple[str, System, dict[str, str]]]:
