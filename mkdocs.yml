@@ -81,6 +81,8 @@ nav:
       - failure-mail.md
       - observability.md
       - stored-data.md
+      - retention.md
+      - encryption.md
       - commands.md
       - api.md
       - python-api.md
