@@ -160,6 +160,26 @@ def test_celery_calls_and_canvases_leave_nothing_readable(cluster, admin_client)
     assert not [line for line in own_lines(worker) if MARK in line]
 
 
+def test_a_canvas_of_plain_tasks_is_encrypted_by_an_option_of_its_call(cluster):
+    link = work.link
+    canvases = [
+        (chord([link.s(MARK)] * 2, link.s(MARK)), [[[MARK]] * 2, MARK]),
+        (group([link.s(MARK)] * 2), [[MARK]] * 2),
+        (link.s(MARK) | link.s(MARK), [[MARK], MARK]),
+        (group([link.s(MARK)] * 2) | link.s() | link.si(MARK), [MARK]),
+        (link.s(MARK) | group([link.s()] * 2) | link.si(MARK), [MARK]),
+    ]
+    results = []
+    for canvas, _ in canvases:
+        results.append(canvas.apply_async(encrypt=True))
+        assert places_that_hold(MARK) == set(), canvas
+
+    cluster.worker()
+    assert [each.get(60) for each in results] == [expected for _, expected in canvases]
+    wait_until_idle()
+    assert places_that_hold(MARK) == set()
+
+
 def test_a_repaired_chord_encrypts_its_body(cluster):
     cluster.worker()
     # A header that is read lazily is the one kind whose members do not all inherit.

@@ -8,17 +8,30 @@ import re
 import zlib
 from contextlib import suppress
 
+from cryptography.fernet import Fernet, InvalidToken
 from django.db import connection
 
 DEPTH = 4  # How many encodings may lie around one another.
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
 _ESCAPE = re.compile(rb'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
+_TOKEN = re.compile(rb"gAAAAA[\w=-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def places_that_hold(text):
     """Return "table.column" for each column that holds the text, also escaped, compressed or in base64."""
     return {place for place, value in _all_values() if _holds(value, text.encode(), DEPTH)}
+
+
+def places_that_need(key):
+    """Return "table.column" for each column that has a token under this encryption key."""
+    places, cipher = set(), Fernet(key)
+    for place, value in _all_values():
+        for token in _TOKEN.findall(value):
+            with suppress(InvalidToken):
+                cipher.decrypt(token)
+                places.add(place)
+    return places
 
 
 def _all_values():
