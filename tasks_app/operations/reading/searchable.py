@@ -54,7 +54,7 @@ def _common_secrets(rows: QuerySet[Any]) -> list[Replacement]:
             elif may_hold_secrets(pair[0]) and (shown := _masked_pair(pair[0])):
                 found[pair[0], shown] += 1
     for start, pairs in by_start.items():  # Keys that differ may begin alike, as with `sk_live_`.
-        if (beginning := commonprefix(pairs)) != start:
+        if (beginning := commonprefix(pairs)) != start:  # noqa: RUF071  These are no paths.
             found[beginning, start] = len(pairs)
     common = [replacement for replacement, count in found.most_common(MOST_REPLACED) if count > 1]
     return sorted(common, key=lambda replacement: -len(replacement[0]))
