@@ -22,7 +22,7 @@ def stranded() -> dict[str, list[str]]:
 
 def _check(run: WorkflowRun) -> None:
     plan = steps.plan_of(run.workflow)
-    plan.check_options(encrypted.decrypted(run))
+    plan.check_options(readable := encrypted.decrypted(run))
     for step, task in undoing.record_of(run).tasks.items():
         if not registry.lookup(task.type):
             raise NotFound(f"The workflow {plan.name!r} has no undo for the step {step!r}.")
@@ -30,3 +30,4 @@ def _check(run: WorkflowRun) -> None:
         if run.step and plan.present_name(run.step) not in plan.names:
             raise plan.lacks(run.step)
         plan.remaining(run)
+        plan.check_records(readable)

@@ -53,11 +53,11 @@ def is_function(run: WorkflowRun) -> bool:
     return CODE in run.meta
 
 
-def load(task: ClaimedTask) -> dict[tuple[str, int], Record]:
+def load(run_id: int, *, is_encrypted: bool) -> dict[tuple[str, int], Record]:
     statement = f"SELECT {', '.join(COLUMNS)} FROM {TABLE} WHERE run_id = %(run)s"
-    rows = _send(db.dialect().by_index(db.Preparable(statement)), {"run": task.owner_id or 0})
+    rows = _send(db.dialect().by_index(db.Preparable(statement)), {"run": run_id})
     records = [*starmap(Record, rows)]
-    if task.options.encrypt:
+    if is_encrypted:
         records = [_with_texts(record, checkpoints.decrypted) for record in records]
     return {(record.name, record.number): record for record in records}
 

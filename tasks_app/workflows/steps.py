@@ -150,6 +150,9 @@ class Plan:
     def check_options(self, run: WorkflowRun) -> None:
         """Raise InvalidInput if this code cannot take the options that the run was started with."""
 
+    def check_records(self, run: WorkflowRun) -> None:
+        """Raise NotFound if this code would repeat a step that the run has recorded under another name."""
+
     def first_message(self, options: codec.Object) -> Message:
         return {"meta": {"workflow": self.name}, "data": {"command": self.name, "options": options}}
 

@@ -221,6 +221,69 @@ def test_a_deploy_may_add_and_rename_steps_but_not_change_their_arguments(deploy
         finish(changed)
 
 
+def charge(order):
+    return act(f"charge {order}")
+
+
+def bill(order):
+    return act(f"bill {order}")
+
+
+def paid(flow):
+    return [flow.run(charge, 7), flow.wait_for("go")]
+
+
+def paid_renamed(flow):
+    flow.progress(1, 2)
+    return [flow.run(act, "added"), flow.run(bill, 7).upper(), flow.wait_for("go")]
+
+
+async def paid_renamed_async(flow):
+    return [await flow.run(bill, 7), await flow.wait_for("go")]
+
+
+@pytest.mark.parametrize("renamed", [paid_renamed, paid_renamed_async])
+def test_a_renamed_step_fails_the_check_and_does_not_run_again(deploy, no_grace, capsys, renamed):
+    run = deploy(paid).start()
+    run_due()
+
+    deploy(renamed)
+    with pytest.raises(CommandError):
+        call_command("workflows", "check")
+    assert "renamed_from='charge'" in capsys.readouterr().out
+    run.send_event("go", 1)
+    with pytest.raises(TaskFailed, match="The step 'charge' is gone, and 'bill' would run"):
+        finish(run)
+
+    deploy(lambda flow: [flow.run(Step(bill, renamed_from="charge"), 7), flow.wait_for("go")])
+    run.resume()
+    call_command("workflows", "check")
+    assert (finish(run), did()) == (["charge 7", 1], ["charge 7"])
+
+
+@pytest.mark.parametrize(
+    ("changed", "also_done"),
+    [
+        (lambda flow: [flow.run(bill, 7), paid(flow)], ["bill 7"]),
+        (lambda flow: flow.run(bill, 7).startswith("bill") and paid(flow), ["bill 7"]),
+        (lambda flow: [flow.wait_for("go"), flow.run(bill, 7)], ["bill 7"]),
+        (lambda flow: [flow.run(bill, 8), flow.wait_for("go")], ["bill 8"]),
+        (lambda flow: flow.wait_for("go"), []),
+    ],
+    ids=["added", "added as a condition", "added later", "other arguments", "removed"],
+)
+def test_other_changes_are_not_taken_for_a_rename(deploy, no_grace, changed, also_done):
+    run = deploy(paid).start()
+    run_due()
+
+    deploy(changed)
+    call_command("workflows", "check")
+    run.send_event("go", 1)
+    finish(run)
+
+    assert did() == ["charge 7", *also_done]
+
+
 def test_a_run_prefers_a_live_worker_with_the_code_that_it_last_saw(deploy):
     run = deploy(lambda flow: "new").start()
     other = Worker.objects.create(id="w", host="h", pid=1, workflow_code=run.run.meta[recorded.CODE])

@@ -3,28 +3,29 @@
 import inspect
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, Unpack, overload
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import async_to_sync, sync_to_async
 
 from tasks_app.api.context import current_task
 from tasks_app.core import codec, registry
 from tasks_app.core.annotated import AnnotatedTaskType
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions
-from tasks_app.core.step_runner import TimesItsSteps
+from tasks_app.core.step_runner import TimesItsSteps, step_runner
 from tasks_app.engine.database import db
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.engine.tasks.outcomes import Ended
-from tasks_app.exceptions import InvalidInput, Retry
+from tasks_app.exceptions import InvalidInput, NotFound, Retry
 from tasks_app.models import Worker, WorkflowRun
-from tasks_app.workflows import messages, steps, undoing
+from tasks_app.workflows import messages, recorded, steps, undoing
 from tasks_app.workflows.definition import Workflow
 from tasks_app.workflows.functions import identity, waits
 from tasks_app.workflows.functions.flow import STEP_OPTIONS, AsyncFunctionFlow, FunctionFlow
+from tasks_app.workflows.functions.renames import Rehearsal
 from tasks_app.workflows.functions.replay import Replay, Unwind
 from tasks_app.workflows.messages import Message, ResultJson, TaskResult
 from tasks_app.workflows.recorded import CODE
@@ -57,6 +58,19 @@ class FunctionPlan(Plan):
     def check_options(self, run: WorkflowRun) -> None:
         self.arguments.check_stored(messages.options(run.message))
 
+    def check_records(self, run: WorkflowRun) -> None:
+        records = recorded.load(run.pk, is_encrypted=messages.is_encrypted(run.message))
+        rehearsal = Rehearsal(self.function, run.message, records, self.defaults)
+        call = partial(self.call, messages.options(run.message))
+        if complaint := rehearsal.find_rename(call, lambda whole: async_to_sync(whole)()):
+            raise NotFound(f"In the workflow {self.name!r}: {complaint}")
+
+    def call(self, options: codec.Object, flow: FunctionFlow | AsyncFunctionFlow) -> Any:
+        # A copy, since every pass must begin with the options as they were given.
+        options = codec.decode(codec.encode(options))
+        args, kwargs = self.arguments.place_arguments(self.arguments.arguments_in(options))
+        return self.function(flow, *args, **kwargs)
+
     def task_types(self) -> Iterator[registry.TaskType]:
         yield _FunctionType(self, self.type_of(STEP), self._options[0], undoes=False)
         yield _FunctionType(self, self.type_of(STEP) + undoing.SUFFIX, TaskOptions(), undoes=True)
@@ -79,18 +93,21 @@ class _FunctionType(TimesItsSteps):
 
     def _take_a_pass(self, message: Message, **_: Any) -> ResultJson | Coroutine[Any, Any, ResultJson]:
         task, plan = current_task(), self._plan
-        _leave_to_code_last_seen(task, message["meta"].get(CODE), plan.code)
+        last_seen = message["meta"].get(CODE)
+        _leave_to_code_last_seen(task, last_seen, plan.code)
         message["meta"][CODE] = plan.code
         if self._undoes:
             steps.wait_for_children(message["meta"])
         replay = Replay(task, message, plan.defaults, undoing=self._undoes)
+        if last_seen != plan.code and not self._undoes:
+            self._refuse_renamed_step(replay)
         flow, result = FunctionFlow(replay), None
         if inspect.iscoroutinefunction(plan.function):
             return self._take_an_async_pass(replay, AsyncFunctionFlow(flow))
         try:
             with self._catching(replay):
                 self._begin(replay)
-                result = self._call(replay, flow)
+                result = self._plan.call(replay.document.options, flow)
         except Exception as error:
             return self._end(replay, None, error)
         return self._end(replay, result, None)
@@ -100,7 +117,7 @@ class _FunctionType(TimesItsSteps):
         try:
             with self._catching(replay):
                 await sync_to_async(self._begin)(replay)
-                result = await self._call(replay, flow)
+                result = await self._plan.call(replay.document.options, flow)
         except Exception as error:
             return await sync_to_async(self._end)(replay, None, error)
         return await sync_to_async(self._end)(replay, result, None)
@@ -114,12 +131,12 @@ class _FunctionType(TimesItsSteps):
         if not self._undoes:
             waits.record_ended_wait(replay)
 
-    def _call(self, replay: Replay, flow: FunctionFlow | AsyncFunctionFlow) -> Any:
-        arguments = self._plan.arguments
-        # A copy, since every pass must begin with the options as they were given.
-        options = codec.decode(codec.encode(replay.document.options))
-        args, kwargs = arguments.place_arguments(arguments.arguments_in(options))
-        return self._plan.function(flow, *args, **kwargs)
+    def _refuse_renamed_step(self, replay: Replay) -> None:
+        """It would repeat what is done. Until the grace is over, a worker with other code may yet come."""
+        plan, document = self._plan, replay.document
+        rehearsal = Rehearsal(plan.function, document.message, replay.records, plan.defaults)
+        if complaint := rehearsal.find_rename(partial(plan.call, document.options), step_runner.get().call):
+            raise Ended(outcomes.left_to_others(replay.task, complaint))
 
     def _end(self, replay: Replay, result: object, error: Exception | None) -> ResultJson:
         """Once it has begun to unwind, what the function returns or raises no longer counts."""

@@ -45,7 +45,7 @@ class _Facts:
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Say how far the run has got."""
-        self._replay.task.progress(done, total)
+        self._replay.progress(done, total)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

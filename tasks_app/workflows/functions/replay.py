@@ -32,7 +32,7 @@ class Replay:
         self.undos: list[Callable[[], str]] = []  # Of the steps that have been passed. Each returns its step.
         self.is_unwinding = False
         self.outcome: Outcome | None = None  # How the task ends, unless it succeeds and the run waits.
-        self.records = recorded.load(task)
+        self.records = recorded.load(task.owner_id or 0, is_encrypted=bool(task.options.encrypt))
         self._calls: Counter[str] = Counter()
         self._last_answered: Record | None = None
         self._passed_over = 0
@@ -84,6 +84,9 @@ class Replay:
         if len(self.undos) >= self.undos_owed or self._passed_over > MAX_STEPS:
             self.unwind()
         record.status, record.has_undo = Status.SUCCEEDED, False  # It is not saved.
+
+    def progress(self, done: float, total: float | None) -> None:
+        self.task.progress(done, total)
 
     def stop_if_cancelled(self) -> None:
         if self.task.cancelled:
