@@ -28,6 +28,10 @@ def task():
         yield task
 
 
+def seen(rows):
+    return [row for row in rows]  # noqa: C416
+
+
 def visited():
     return "".join(entry.name for entry in journal.entries("visited"))
 
@@ -89,30 +93,47 @@ def test_what_it_could_not_go_on_in_is_refused(letters, task, rows, complaint):
         next(task.iterate(rows()))
 
 
+@pytest.mark.parametrize("collect", [list, tuple, sorted, [].extend])
+def test_collecting_the_rows_is_refused_before_any_counts_as_done(letters, task, collect):
+    with pytest.raises(InvalidInput, match="cannot be collected"):
+        collect(task.iterate(Group.objects.all(), name="rows"))
+
+    assert len(seen(task.iterate(Group.objects.all(), name="rows"))) == 5
+
+
+def test_a_page_is_done_only_when_the_next_is_asked_for(letters, task, monkeypatch):
+    monkeypatch.setattr(cursors, "SAVE_SECONDS", 0)
+    first, again = (task.iterate(Group.objects.all(), name="rows", size=2).pages() for _ in range(2))
+
+    pages = [next(first), next(first), *again]
+
+    assert ["".join(row.name for row in page) for page in pages] == ["ab", "cd", "cd", "e"]
+
+
 def test_a_models_own_ordering_and_an_order_by_key_are_no_objection(letters, task):
     assert Permission._meta.ordering
-    assert list(task.iterate(Permission.objects.all())) == list(Permission.objects.order_by("pk"))
-    assert len(list(task.iterate(Group.objects.order_by("id")))) == 5
+    assert seen(task.iterate(Permission.objects.all())) == list(Permission.objects.order_by("pk"))
+    assert len(seen(task.iterate(Group.objects.order_by("id")))) == 5
 
 
 def test_each_loop_has_a_cursor_of_its_own(letters, task):
     User.objects.create(username="Ada")
     task.checkpoint("mine")
-    assert [len(list(task.iterate(model.objects.all()))) for model in (Group, User)] == [5, 1]
+    assert [len(seen(task.iterate(model.objects.all()))) for model in (Group, User)] == [5, 1]
 
     with pytest.raises(InvalidInput, match="Give each a name"):
         task.iterate(Group.objects.filter(name="a"))
 
-    assert [len(list(task.iterate(Group.objects.all(), name=name))) for name in "xyx"] == [5, 5, 0]
+    assert [len(seen(task.iterate(Group.objects.all(), name=name))) for name in "xyx"] == [5, 5, 0]
     assert task.last_checkpoint == "mine"
 
 
 def test_other_arguments_get_another_cursor(letters, task):
-    assert len(list(task.iterate(Group.objects.all()))) == 5
+    assert len(seen(task.iterate(Group.objects.all()))) == 5
 
     task.data, task.loops = '{"tenant":2}', ()
 
-    assert len(list(task.iterate(Group.objects.all()))) == 5
+    assert len(seen(task.iterate(Group.objects.all()))) == 5
 
 
 @pytest.mark.once

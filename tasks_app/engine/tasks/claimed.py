@@ -1,7 +1,7 @@
 """A task in the hands of whoever holds its lock, and the writes that take and return that lock."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
@@ -17,7 +17,7 @@ from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.core.task_log import TaskLog
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.engine.tasks import checkpoints, memberships
-from tasks_app.engine.tasks.cursors import PAGE_ROWS, Cursor
+from tasks_app.engine.tasks.cursors import PAGE_ROWS, Cursor, Rows
 from tasks_app.engine.tasks.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.engine.tasks.permits import Permit
 from tasks_app.exceptions import InvalidInput, WrongState
@@ -163,14 +163,12 @@ class ClaimedTask(msgspec.Struct, gc=False):
         """The value of the latest checkpoint, of this attempt or an earlier one. None before the first."""
         return codec.decode(checkpoints.load(self, checkpoints.DEFAULT_NAME) or "null")
 
-    def iterate(
-        self, queryset: QuerySet[M], *, name: str | None = None, size: int = PAGE_ROWS
-    ) -> Iterator[M]:
+    def iterate(self, queryset: QuerySet[M], *, name: str | None = None, size: int = PAGE_ROWS) -> Rows[M]:
         """Yield the rows by primary key, `size` at a time in memory, from where earlier attempts got to.
 
         About once a second it makes a checkpoint of its own. Loops over one model each need a `name`.
         """
-        return Cursor(self, queryset, name, size).rows()
+        return Rows(Cursor(self, queryset, name, size))
 
     async def acheckpoint(self, value: Any) -> None:
         await sync_to_async(self.checkpoint)(value)

@@ -60,6 +60,15 @@ class Cursor(Generic[M]):
                     self._save()
         self._finish()
 
+    def pages(self) -> Iterator[list[M]]:
+        connection = connections[self._rows.db]
+        while page := self._next_page():
+            yield [row for _, row in page]
+            self._depth = django_internals.atomic_depth(connection)
+            if self._note_done(page[-1][0]):
+                self._save()
+        self._finish()
+
     async def arows(self) -> AsyncIterator[M]:
         while page := await sync_to_async(self._next_page)():
             for key, row in page:
@@ -106,6 +115,27 @@ class Cursor(Generic[M]):
         if not self.usual_for:  # A task may have any number of loops with names.
             self._task.loops = tuple(loop for loop in self._task.loops if loop is not self)
         self._save()
+
+
+class Rows(Iterator[M]):
+    """What `iterate` returns."""
+
+    def __init__(self, cursor: Cursor[M]) -> None:
+        self._cursor, self._rows = cursor, cursor.rows()
+
+    def __next__(self) -> M:
+        return next(self._rows)
+
+    def __length_hint__(self) -> int:
+        """`list`, `tuple` and `sorted` ask for this before they read all the rows. A loop never does."""
+        raise InvalidInput(
+            "The rows of iterate cannot be collected, since each counts as done once the next is read, "
+            "and a restart would skip them. Loop over them, or over iterate(...).pages()."
+        )
+
+    def pages(self) -> Iterator[list[M]]:
+        """Yield lists of `size` rows. Those of a list are done once the loop has asked for the next."""
+        return self._cursor.pages()
 
 
 def save_loops(task: LoopingTask) -> None:
