@@ -32,9 +32,10 @@ IN_EVERY_PROCESS = {
     # A stored call does not wait for a Redis result backend that is down.
     "celery.backends.asynchronous:BaseResultConsumer.__init__": "celery.results.redis_results:guard",
     # To wait for a call inside the transaction that made it would never end, so that raises.
-    "celery.result:AsyncResult.get": "celery.calling.transactions:wait_unless_uncommitted",
-    "celery.result:AsyncResult.wait": "celery.calling.transactions:wait_unless_uncommitted",
-    "celery.result:ResultSet.join_native": "celery.calling.transactions:wait_unless_uncommitted",
+    # So does getting a result that was not stored.
+    "celery.result:AsyncResult.get": "celery.results.unstored:wait",
+    "celery.result:AsyncResult.wait": "celery.results.unstored:wait",
+    "celery.result:ResultSet.join_native": "celery.results.unstored:wait",
     "celery.result:ResultSet.iter_native": "celery.calling.transactions:wait_unless_uncommitted",
     "celery.result:AsyncResult._get_task_meta": "celery.calling.transactions:read_state",
     # Revoking and purging reach stored calls, even while no worker runs.

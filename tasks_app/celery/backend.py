@@ -6,7 +6,7 @@ How a stored call ended is written with its run, at no cost of its own. Every ot
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from itertools import count
@@ -25,7 +25,7 @@ from tasks_app.api import context
 from tasks_app.celery import attempts, database, durability
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
-from tasks_app.celery.results import chords, redaction
+from tasks_app.celery.results import chords, redaction, unstored
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.serialized import JSON, from_text, to_text
 from tasks_app.core import celery_internals, codec, encryption, registry
@@ -255,13 +255,17 @@ class Backend(celery_internals.ResultStore):
             return self._no_result
         if self._was_chosen or getattr(request, "chord", None):
             return to_text(self.encode(meta))
-        with suppress(EncodeError):
+        try:
             if len(text := to_text(self.encode(meta))) <= conf.MAX_PAYLOAD_BYTES.value:
                 return text
-        shown = short_repr(result)
+            reason = (
+                'It is over SCHEDULER_MAX_PAYLOAD_BYTES. CELERY_RESULT_BACKEND = "belfry" stores any size.'
+            )
+        except EncodeError:
+            reason = f"The result serializer cannot encode this {type(result).__name__}."
         if state in states.EXCEPTION_STATES and isinstance(result, dict):
-            return to_text(self.encode({"result": {**result, "exc_message": [shown]}}))
-        return to_text(self.encode({"result": shown}))
+            return to_text(self.encode({"result": {**result, "exc_message": [short_repr(result)]}}))
+        return to_text(self.encode({"result": None, unstored.KEY: reason}))
 
     def _meta(self, task_id: str, found: _Found | None) -> codec.Object:
         if found is None:
@@ -269,6 +273,8 @@ class Backend(celery_internals.ResultStore):
         done = found.at.isoformat() if found.state in states.READY_STATES else None
         usual: codec.Object = {"task_id": task_id, "traceback": None, "children": [], "date_done": done}
         meta: codec.Object = {**usual, **self.decode(from_text(found.meta)), "status": found.state}
+        if reason := meta.pop(unstored.KEY, None):
+            meta["result"] = unstored.ResultNotStored(f"The result of {task_id} was not stored. {reason}")
         return self.meta_from_decoded(meta)  # type: ignore[no-any-return]
 
 

@@ -12,12 +12,20 @@ from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
 from tasks_app.celery import attempts, tracer
-from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
+from tasks_app.celery.messages import (
+    FORMAT_1_KEY,
+    HEADER,
+    TOO_LARGE,
+    Message,
+    stored_places,
+    tagged,
+    untagged,
+)
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.celery.running import coroutines
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OPTION_NAMES, TaskOptions
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, WrongState
 
 # Celery has a meaning of its own for the first three, and `time_limit` for the last.
 OWN_OPTIONS = frozenset(OPTION_NAMES) - {"queue", "priority", "expires", "timeout"}
@@ -66,6 +74,14 @@ class CeleryTaskType(registry.TaskType):
     def arguments_in(self, data: codec.Object) -> codec.Object:
         kwargs = untagged(data)
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
+
+    def result_in(self, stored: Any) -> Any:
+        if isinstance(stored, dict) and TOO_LARGE in stored:
+            raise WrongState(
+                f"{self.name} has succeeded, but its result is over the payload limits "
+                "(SCHEDULER_MAX_PAYLOAD_BYTES), so the history has only its beginning."
+            )
+        return stored
 
     def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
         places = stored_places(task.stored_headers)

@@ -325,8 +325,13 @@ def test_a_result_that_nobody_asked_for_fails_no_task(run_due, settings):
     large = adopted.reprs.delay("\\" * 1500)
     run_due()
 
-    assert model.get(timeout=0) == "<Group: staff>"
-    assert (large.state, type(large.result), len(large.result) < 2100) == ("SUCCESS", str, True)
+    assert model.state == large.state == "SUCCESS"
+    with pytest.raises(WrongState, match="cannot encode this Group"):
+        model.get(timeout=0)
+    for wait in (large.get, TaskHandle.of(large).wait, current_app.GroupResult("both", [large]).get):
+        with pytest.raises(WrongState, match="SCHEDULER_MAX_PAYLOAD_BYTES"):
+            wait(timeout=0)
+    assert isinstance(large.get(timeout=0, propagate=False), WrongState)
 
 
 def test_an_expired_or_revoked_call_is_revoked_in_celery_too(run_due):
