@@ -5,7 +5,7 @@ counts again. So a batch cannot end while members are on their way, and nobody w
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -33,6 +33,9 @@ WAITER = "belfry.wait_for_batch"
 CANCEL_ROWS = 10_000
 
 _COUNTED_AS: dict[str, str] = {RunStatus.SUCCEEDED: "succeeded", RunStatus.CANCELLED: "cancelled"}
+
+# Each says whether a batch whose members have all succeeded is about to get another, such as a chord's body.
+expecting_member: list[Callable[[TaskBatch], bool]] = []
 
 
 def key(batch_id: int) -> str:
@@ -102,6 +105,8 @@ def _end(ended_key: str) -> bool:
     if (total := counts([pk])[pk]).pending:
         return False
     status = _final_status(batch, total)
+    if status == Status.SUCCEEDED and any(expects(batch) for expects in expecting_member):
+        return False
     due = {"on_finish": batch.on_finish}
     if status == Status.SUCCEEDED:
         due["on_success"] = batch.on_success

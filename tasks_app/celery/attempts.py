@@ -25,7 +25,7 @@ from tasks_app.celery.calling.collecting import SuccessorCollector, current_coll
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.controlling import revocations
-from tasks_app.celery.messages import HEADER, Message, described
+from tasks_app.celery.messages import HEADER, Message, described_result
 from tasks_app.celery.results import redis_outages
 from tasks_app.celery.running.soft_limits import soft_time_limit
 from tasks_app.core import celery_internals, codec
@@ -34,9 +34,10 @@ from tasks_app.engine.enqueueing.enqueue import enqueue_before_settling
 from tasks_app.engine.gate import uniqueness
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.claimed import ClaimedTask
-from tasks_app.engine.tasks.new_tasks import NewTask, batch_owner
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import Fail, Retry
 from tasks_app.models import RunStatus
+from tasks_app.models.tasks import BATCH
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
@@ -78,7 +79,7 @@ class Attempt(SuccessorCollector):
     report: Report | None = None
 
     def __init__(self, task: Any, claimed: ClaimedTask, message: Message) -> None:
-        super().__init__(message)
+        super().__init__(message, claimed.owner_id if claimed.owner_kind == BATCH else None)
         self.task, self.claimed, self.message = task, claimed, message
         self.id = str(message.headers["id"])
         self._retry: NewTask | None = None
@@ -127,7 +128,7 @@ class Attempt(SuccessorCollector):
         elif error is not None:
             self.claimed.external_result = NOTHING_STORED
         if error is None and self._retry is None:
-            return described(result)
+            return described_result(result)
         return self._end(error)
 
     @cached_property
@@ -159,8 +160,6 @@ class Attempt(SuccessorCollector):
         if self._retry is None and self.continues(headers):
             self._retry = call
             return True
-        if call.owner is None and (batch := self.claimed.batch):  # It waits for the rest of a chain too.
-            call = msgspec.structs.replace(call, owner=batch_owner(batch))
         return (self.is_ending or self._is_replaced_by(headers)) and super().take(call, headers)
 
     def withdraw_retry(self, error: Exception) -> Fail | Retry | None:

@@ -135,6 +135,7 @@ class _Interceptor:
             self._is_too_large = True
             return False
         call.headers[messages.HEADER].update(marks)
+        owner = owner or (collector.batch_for(headers, body[2]) if collector else None)
         self._task = call = replace(call, owner=owner) if owner else call
         return bool(collector and collector.take(with_keys(call), headers)) or transactions.store(
             [call], recorder

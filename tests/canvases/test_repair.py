@@ -6,7 +6,7 @@ import pytest
 from celery import chain, chord, current_app, group
 from celery.exceptions import ChordError
 
-from tasks_app import Batch, Canvas, TaskHandle
+from tasks_app import Batch, Canvas, TaskHandle, testing
 from tasks_app.engine import control
 from tasks_app.engine.settling import settle
 from tasks_app.engine.tasks import outcomes, task_locks
@@ -20,6 +20,7 @@ from tasks_app.models import (
     TaskRun,
     WorkerTask,
 )
+from tests.sample import batched
 from tests.sample.canvases import alarm, mend, part, split
 from tests.support import journal
 
@@ -277,6 +278,32 @@ def test_a_canvas_in_a_batch_is_repaired_through_the_batch(run_due):
         "succeeded",
         "z(x)",
     )
+
+
+@pytest.mark.parametrize("is_given_to_all", [False, True])
+def test_a_batch_waits_for_the_body_of_a_chord(run_due, results, is_given_to_all):
+    with Batch(on_finish=batched.finished) as batch:
+        if is_given_to_all:
+            chord([sound("a"), sound("b")], fragile("z")).apply_async(batch=batch)
+        else:
+            chord([sound(label).set(batch=batch.id) for label in "ab"], fragile("z")).delay()
+    run_due()
+
+    assert [entry.counts for entry in journal.entries("finished")] == [[3, 2, 1, 0]]
+
+
+@pytest.mark.once
+def test_a_batch_ends_with_a_chord_that_has_failed_and_waits_for_its_repair(run_due):
+    with Batch(on_success=batched.succeeded) as batch:
+        chord([fragile("x"), sound("a")], fragile("z")).apply_async(batch=batch)
+    run_due()
+    assert batch.status == "failed"
+
+    mend("x")
+    batch.retry_failed()
+    testing.advance("1m", allow_failures=True)
+
+    assert (batch.counts, journal.entries("succeeded")) == ((3, 2, 1, 0), [])
 
 
 @pytest.mark.once

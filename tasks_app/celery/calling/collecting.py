@@ -13,7 +13,7 @@ from tasks_app.celery.messages import HEADER, Message
 from tasks_app.core import codec
 from tasks_app.core.masking import SHOWN_HEADER, masked_text, named_json
 from tasks_app.engine.enqueueing.enqueue import apply_middleware
-from tasks_app.engine.tasks.new_tasks import NewTask, encrypted_now
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner, batch_owner, encrypted_now
 from tasks_app.engine.tasks.outcomes import public_error
 
 
@@ -39,6 +39,10 @@ class CallCollector:
         """For a message that it claims. Without one, the message carries its canvas as it does on Celery."""
         return None
 
+    def batch_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Owner | None:
+        """The batch that a message joins, because it follows one of that batch's members."""
+        return None
+
     def take(self, call: NewTask, headers: Mapping[str, Any]) -> bool:
         self.calls.append(call)
         return True
@@ -47,9 +51,9 @@ class CallCollector:
 class SuccessorCollector(CallCollector):
     """Holds the calls that follow a task's ending. The middleware sees them now, in that task's context."""
 
-    def __init__(self, sender: Message | None) -> None:
+    def __init__(self, sender: Message | None, batch_id: int | None = None) -> None:
         super().__init__()
-        self._sender = sender
+        self._sender, self._batch_id = sender, batch_id
         self._recorder: Recorder | None = None
 
     @property
@@ -61,6 +65,9 @@ class SuccessorCollector(CallCollector):
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
         return self.recorder
+
+    def batch_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Owner | None:
+        return batch_owner(self._batch_id) if self._batch_id and self.claims(headers, canvas) else None
 
     def release(self) -> list[NewTask]:
         """Give up the calls, ready to be stored. Whatever they need of their canvas is written now."""

@@ -10,7 +10,7 @@ from tasks_app.celery import durability
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
 from tasks_app.celery.calling.collecting import CallCollector, current_collector
 from tasks_app.celery.canvases.recording import Recorder, is_canvas
-from tasks_app.engine.tasks.new_tasks import NewTask
+from tasks_app.engine.tasks.new_tasks import NewTask, Owner
 
 GROUP_ROWS = 500
 
@@ -31,6 +31,9 @@ class _GroupCollector(CallCollector):
 
     def is_callers_own(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
         return self._outer is None or self._outer.is_callers_own(headers, canvas)
+
+    def batch_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Owner | None:
+        return self._outer.batch_for(headers, canvas) if self._outer else None
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
         if self._outer and self._outer.claims(headers, canvas):

@@ -11,13 +11,14 @@ from celery import shared_task, states
 from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.db import transaction
-from django.db.models import F, Q, Subquery
+from django.db.models import Exists, F, OuterRef, Q, Subquery
 from django.db.models.functions import Now
 from kombu.utils.functional import LRUCache
 
 from tasks_app.api import context
 from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
+from tasks_app.batches.members import expecting_member
 from tasks_app.celery import database
 from tasks_app.celery.attempts import Report
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
@@ -33,7 +34,8 @@ from tasks_app.engine.enqueueing.enqueue import enqueue_all
 from tasks_app.engine.settling import owners
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.engine.tasks.outcomes import Outcome
-from tasks_app.models import Chord, ChordPart, TaskRun, Worker
+from tasks_app.models import Chord, ChordPart, TaskBatch, TaskRun, Worker
+from tasks_app.models.tasks import BATCH
 from tasks_app.observability import tracing
 
 KIND = "chord"
@@ -209,7 +211,8 @@ def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, 
     if message:
         message.decode_if_possible(app)
     family = {"parent_id": last_member, "root_id": message.headers["root_id"] if message else last_member}
-    with collecting_calls(successors := SuccessorCollector(message)):
+    batch_id = run.owner_id if run and run.owner_kind == BATCH else None
+    with collecting_calls(successors := SuccessorCollector(message, batch_id)):
         yield body, family, successors.recorder
     calls = successors.release()
 
@@ -221,6 +224,15 @@ def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, 
                 enqueue_all(calls)
 
     database.outside_task_transaction(finish)
+
+
+def _owes_body(batch: TaskBatch) -> bool:
+    """A chord's row goes in the transaction that stores its body, which then keeps the batch open itself."""
+    waiting = ChordPart.objects.filter(group_id__in=Chord.objects.values("group_id"))
+    return waiting.filter(Exists(batch.member_runs.filter(external_id=OuterRef("member_id")))).exists()
+
+
+expecting_member.append(_owes_body)
 
 
 def _results(chord: Chord) -> list[Any]:
