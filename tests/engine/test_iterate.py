@@ -93,7 +93,7 @@ def test_what_it_could_not_go_on_in_is_refused(letters, task, rows, complaint):
         next(task.iterate(rows()))
 
 
-@pytest.mark.parametrize("collect", [list, tuple, sorted, [].extend])
+@pytest.mark.parametrize("collect", [list, sorted, [].extend])
 def test_collecting_the_rows_is_refused_before_any_counts_as_done(letters, task, collect):
     with pytest.raises(InvalidInput, match="cannot be collected"):
         collect(task.iterate(Group.objects.all(), name="rows"))

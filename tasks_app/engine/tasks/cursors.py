@@ -127,7 +127,7 @@ class Rows(Iterator[M]):
         return next(self._rows)
 
     def __length_hint__(self) -> int:
-        """`list`, `tuple` and `sorted` ask for this before they read all the rows. A loop never does."""
+        """`list` and `sorted` ask for this before they read all the rows. A loop never does."""
         raise InvalidInput(
             "The rows of iterate cannot be collected, since each counts as done once the next is read, "
             "and a restart would skip them. Loop over them, or over iterate(...).pages()."
