@@ -1,10 +1,11 @@
 """Counting the members of a set of tasks until the last has ended, on any number of workers.
 
-A counter is the sum of its shares, so no transaction waits for another. New members add a share, and endings
-change one that nobody holds. Two that end the last members cannot see each other, so the end is looked for
-after each commit, and by upkeep in case that process dies.
-
-A key is "kind:anything". Its kind says which handler hears of the end.
+A counter is the sum of several rows, its shares, so that no transaction waits for another. New members add a
+share, and an ending changes one that nobody has locked. Suppose that workers A and B settle the last two
+members at once. Neither sees the other's change, so within its transaction each would find one member
+pending, and the set would never end. So each looks after its commit, and the later one finds none. Upkeep
+looks too, in case that process dies first. A key is "kind:anything", and its kind says which handler hears of
+the end.
 """
 
 import logging

@@ -58,7 +58,8 @@ def join(batch_id: int, count: int, may_refuse: bool) -> None:
     """Count new members. If the batch is over and they may not be refused, it goes on."""
     db.take_write_lock()
     read = f"SELECT status, is_cancelled FROM {TaskBatch._meta.db_table} WHERE id = %(id)s"
-    # Read anew, since the lock may have waited for the batch to end.
+    # The row is read twice. Another transaction may be ending the batch, and the first read then waits for
+    # its commit. The second is sure to see that the batch is over.
     if not (found := db.script((f"{read} {db.dialect().keep_row}", read), id=batch_id)):
         if may_refuse:
             raise NotFound(f"There is no batch {batch_id}.")
@@ -133,7 +134,7 @@ def _final_status(batch: TaskBatch, total: Counts) -> Status:
 
 
 def wake(waiters: QuerySet[FutureTask]) -> None:
-    """One that somebody holds is falling due or being cancelled just now."""
+    """Make sleeping tasks due now. One that is locked is skipped: it is falling due or being cancelled."""
     if ids := list(waiters.select_for_update(skip_locked=True).values_list("id", flat=True)):
         control.hasten(ids)
 

@@ -49,7 +49,11 @@ def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:
 
 
 def look_again_by_age(age: timedelta) -> NoReturn:
-    """For a task that will be woken. It looks by itself only because it is not woken while it runs."""
+    """Put off a task that expects to be woken, for longer the longer it has waited.
+
+    It must still look by itself. It may read that its batch or run is under way just before that ends. The
+    ending then finds no sleeping task to wake, since this one is still running.
+    """
     look_again(min(max(age.total_seconds() / 10, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
 
 

@@ -31,7 +31,11 @@ from tasks_app.workflows.messages import CALL_SUFFIX
 
 
 class TaskState(StrEnum):
-    """The state of a task that is not over."""
+    """The state of a task that is not over, as pages show it.
+
+    It is finer than the `TaskStatus` that code gets: to that, a retrying task is scheduled, a held one is
+    waiting, and one that is being cancelled is running.
+    """
 
     SCHEDULED = "scheduled"
     RETRYING = "retrying"

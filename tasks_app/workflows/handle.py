@@ -98,7 +98,10 @@ class WorkflowHandle:
         identity = messages.digest(data) if event_id is None else messages.identity("event id", event_id)
         in_callers_transaction = db.in_transaction()
         with changing_runs() as changes:
-            # Locking a run that is at work would keep its step from ending until the caller commits.
+            # If we locked a run that is at work, its step could not end until the caller commits. So the
+            # event is stored without the lock. The step may then park the run before the event can be seen,
+            # and nothing would end that wait. So a task is enqueued with the event, and looks again after the
+            # commit.
             at_work = (
                 self._rows()
                 .filter(finished_at=None, waits_for="")
@@ -117,7 +120,7 @@ class WorkflowHandle:
             if (is_done and not reopen) or not documents.add_event(event):
                 return False
             if busy:
-                changes.wake(run)  # In case it is parked before the event can be seen.
+                changes.wake(run)
                 return True
             if is_done:
                 run.meta.update(log=run.meta.get("log", [])[:-1], wait_for=name, event_id=identity)

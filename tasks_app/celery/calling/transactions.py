@@ -91,8 +91,9 @@ def _store(calls: Sequence[NewTask], recorder: Recorder | None) -> None:
     if not connection.in_atomic_block:
         _enqueue_on_any_connection(calls, recorder, connection)
         return
-    # A refusal must not break the caller's transaction. But a savepoint costs two round trips, and a
-    # transaction that has taken a call will take more that need the same tables and rights.
+    # If the database refuses the call, as when a table is missing, the caller's transaction must stay usable,
+    # and that takes a savepoint. But a savepoint costs two round trips. So it is left out once this
+    # transaction has stored a call of the same kind, which needed the same tables and rights.
     taken, kinds = _kinds_taken(connection), {*map(_kind, calls)}
     with nullcontext() if kinds <= taken else transaction.atomic():
         _enqueue(calls, recorder)

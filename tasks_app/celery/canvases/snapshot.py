@@ -73,8 +73,10 @@ class CanvasSnapshot:
     """A canvas as it stood at one moment."""
 
     def __init__(self, canvas_id: int) -> None:
-        # A chord's row goes in the transaction that stores its body. By reading the rows first, and the
-        # tasks before the parts that they add, nothing that is on its way can be missed in both places.
+        # The order of these reads matters. A worker deletes a chord's row in the transaction that stores its
+        # body. If we read the tasks before that commit and the chords after it, we would see neither, and
+        # take a canvas that is under way for one that has stopped. So chords are read before tasks. Likewise
+        # the parts come last, since a task that we saw as ended may have added some.
         chords = CanvasPart.objects.filter(canvas=canvas_id, type=None).values("external_id")
         self._open_chords = {*Chord.objects.filter(group_id__in=chords).values_list("group_id", flat=True)}
         tasks = _latest_tasks(canvas_id)

@@ -56,7 +56,7 @@ def _prepare(tasks: dict[TaskRun, NewTask]) -> dict[TaskRun, NewTask | BelfryErr
     repairs: dict[int | None, Repair] = {}
     for run, call in calls.items():
         try:
-            answers[run] = _past_middleware(_afresh(run, call, now))
+            answers[run] = _through_middleware(_reset_for_retry(run, call, now))
             if has_followers(run):
                 if (canvas_id := call.headers[HEADER].get("canvas_id")) not in repairs:
                     repairs[canvas_id] = Repair(canvas_id)
@@ -68,7 +68,7 @@ def _prepare(tasks: dict[TaskRun, NewTask]) -> dict[TaskRun, NewTask | BelfryErr
     return answers
 
 
-def _afresh(run: TaskRun, call: NewTask, now: float) -> NewTask:
+def _reset_for_retry(run: TaskRun, call: NewTask, now: float) -> NewTask:
     stored = {**call.headers[HEADER], "retried_at": now}
     stored["headers"] = {k: v for k, v in stored.get("headers", {}).items() if k not in _SPENT_HEADERS}
     stored["properties"] = {k: v for k, v in stored.get("properties", {}).items() if k != "expiration"}
@@ -87,9 +87,10 @@ def _take_edits(stored: codec.Object, run: TaskRun, call: NewTask) -> None:
     if not is_celery_task(call.type):
         raise WrongState(f"{call.type} is no Celery task, so it cannot take the place of a Celery call.")
     places = stored.get("places", {})
-    if call.type != run.type or "args" in encryption.decrypt_value(
-        places
-    ):  # The latter did not fit the task, and have been given anew.
+    # `places` says which arguments were given by position, and the edited call may need it no longer. Another
+    # task has other parameters. And if the old arguments did not fit their task, `places` holds them itself,
+    # so keeping it would pass them beside the edited ones.
+    if call.type != run.type or "args" in encryption.decrypt_value(places):
         stored["places"] = places = {}
     if SHOWN_HEADER in call.headers or call.options.encrypt:
         return  # Its caller has chosen what to show of the arguments, and the rest must stay hidden.
@@ -97,8 +98,12 @@ def _take_edits(stored: codec.Object, run: TaskRun, call: NewTask) -> None:
     stored["headers"] |= {"argsrepr": short_repr(tuple(args)), "kwargsrepr": short_repr(kwargs)}
 
 
-def _past_middleware(call: NewTask) -> NewTask:
-    """It may refuse the retry. But the call keeps its caller's context, and passes that on to its links."""
+def _through_middleware(call: NewTask) -> NewTask:
+    """Let the middleware see the retry, which it may refuse.
+
+    The call keeps the headers of its first caller, and not those of whoever retries it, since it passes them
+    on to its links.
+    """
     try:
         passed = apply_middleware(call)
     except Exception as error:
@@ -107,7 +112,11 @@ def _past_middleware(call: NewTask) -> NewTask:
 
 
 def _forget_states(ids: Collection[str]) -> None:
-    """Have the calls be pending again. This precedes the commit, after which it might erase a new result."""
+    """Erase the old states of the calls from the result backend, so that they are pending again.
+
+    This must precede the commit. After it, a worker could finish a retry and store its result, and we would
+    erase that.
+    """
     if (later := _to_forget.get()) is not None:
         later.update(ids)
         return

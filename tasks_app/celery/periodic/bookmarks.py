@@ -67,8 +67,10 @@ def review(after_id: int) -> int:
     names = {row_id: name for row_id, name, *_ in found}
     times = {each[0]: each[2:] for each in found}
 
-    # An entry with a bookmark of its own fires by that, so its row must have none. Another beat makes the one
-    # and deletes the other in one transaction. Had we read these first, we might see neither, and mark anew.
+    # An entry that has a bookmark of its own fires by that, so its row must have none. Another beat may be
+    # giving it one just now, and deletes the row's bookmark in the same transaction. If we read the entries'
+    # bookmarks before that commit and the rows' after it, we would see neither, give the row a new one, and
+    # the entry would fire twice. So the entries' bookmarks are read last.
     taken = set(entries.bookmarks().values_list("owner_id", flat=True))
     if taken and (of_entries := [row.pk for row in page if entries.id_of(row.name) in taken]):
         ours.filter(owner_id__in=db.id_list(of_entries)).delete()

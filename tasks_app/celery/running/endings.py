@@ -51,18 +51,20 @@ def _observe(endings: list[Outcome]) -> None:
     for ending in endings:
         if ending.task.type == TELL_CELERY and ending.status is SUCCEEDED:
             _trim_absorbed(ending)
-        is_unheard = (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unheard(ending)
-        if is_unheard or _is_unsent(ending.task.external_result):
+        is_unknown = (ending.status is not SUCCEEDED or ending.task.absorbed_by) and _is_unknown_to_celery(
+            ending
+        )
+        if is_unknown or _is_unsent(ending.task.external_result):
             options = ending.task.options
-            kind = options.queue, options.encrypt, _company_of(ending), _context_of(ending)
+            kind = options.queue, options.encrypt, _per_process_for(ending), _context_of(ending)
             alike[kind].append(ending.run_id)
-        if ending.task.failed_as_expected and not is_unheard:
+        if ending.task.failed_as_expected and not is_unknown:
             TaskRun.objects.filter(pk=ending.run_id or 0).update(dismissed_at=Now())
     if alike:
         workers, calls = list(Worker.objects.alive()), []
-        for (queue, encrypt, company, context), ids in alike.items():
+        for (queue, encrypt, per_process, context), ids in alike.items():
             placed = tell_celery.using(
-                queue=served_queue(queue, workers), per_process=company, encrypt=encrypt
+                queue=served_queue(queue, workers), per_process=per_process, encrypt=encrypt
             )
             for start in range(0, len(ids), RUNS_PER_TASK):
                 call = placed.call_for({"run_ids": ids[start : start + RUNS_PER_TASK]})
@@ -71,14 +73,17 @@ def _observe(endings: list[Outcome]) -> None:
 
 
 def _trim_absorbed(telling: Outcome) -> None:
-    """They were kept whole until what follows them had been stored. The first attempt names them all."""
+    """Trim the runs of absorbed calls, which were kept whole until what follows them had been stored.
+
+    A later attempt of `tell_celery` names only the runs that failed before, so the ids come from its first.
+    """
     attempts = TaskRun.objects.filter(task_id=telling.task.id).order_by("id")
     run_ids = attempts.only("data", "options")[0].decrypted().data["run_ids"]
     told = TaskRun.objects.filter(id__in=run_ids, status=SUCCEEDED, absorbed_by__isnull=False)
     history.trim([*told.values_list("id", flat=True)])
 
 
-def _company_of(ending: Outcome) -> int:
+def _per_process_for(ending: Outcome) -> int:
     """A coroutine's hooks need no main thread, which is free only once the other coroutines have ended."""
     known = registry.lookup(ending.task.type)
     return BESIDE_COROUTINES if known and known.is_coroutine else 1
@@ -90,7 +95,7 @@ def _context_of(ending: Outcome) -> str:
     return as_json({name: value for name, value in context.items() if name not in _TRACE_HEADERS})
 
 
-def _is_unheard(ending: Outcome) -> bool:
+def _is_unknown_to_celery(ending: Outcome) -> bool:
     ended = ending.task
     if ended.absorbed_by:
         return bool(ended.external_id)
@@ -126,7 +131,7 @@ def tell_celery(run_ids: list[int]) -> None:
 
 def _tell(run: TaskRun) -> list[NewTask]:
     """Return the calls that Celery sends on hearing of the run."""
-    if _is_overtaken(run):
+    if _has_been_retried(run):
         return []
     message = Message.of_row(run)
     message.decode_if_possible(app)
@@ -142,7 +147,7 @@ def _tell(run: TaskRun) -> list[NewTask]:
     return successors.release()
 
 
-def _is_overtaken(run: TaskRun) -> bool:
+def _has_been_retried(run: TaskRun) -> bool:
     """Whether the call has been retried under the same id, as when a canvas is cancelled and resumed at once.
 
     The news would make the retry look revoked, fail its chord, and might replace its result.

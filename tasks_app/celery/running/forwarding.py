@@ -118,7 +118,12 @@ def _forward_all(queues: Collection[str]) -> None:
 
 
 def _forward_one(task_id: int, producer: Any) -> None:
-    """Its lock is committed first, so that a crash here is that of any worker: it repeats nothing unsafe."""
+    """Lock a task, publish its call, and settle it as forwarded.
+
+    The lock is committed before the broker gets the call. If this process dies in between, the task is
+    rescued like that of any lost worker, and is repeated only if that is safe. Without the lock it would be
+    sent again, and might run twice.
+    """
     token = task_locks.new_token()
     for task in task_locks.lock([task_id], token, key=0, worker=WORKER_NAME):
         try:

@@ -57,7 +57,8 @@ def revise(changes: Sequence[tuple[Job, Columns]], audit: Audit) -> None:
         return
     now, stamp = db.now(), audit.columns(ChangeReason.UPDATE)
     ids = [job.pk for job, _ in changes]
-    # The save() of an outdated copy takes a job's row back to an earlier number, so the history counts.
+    # The next version number comes from the history, and not from the job's row. Somebody may have called
+    # save() on an outdated copy of the job, which sets the row back to a number that has been used.
     newest = db.query(
         f"""SELECT job_id, valid_from, version, schedule, is_active, spread FROM {_VERSIONS} AS v
             WHERE job_id {db.among(ids)}

@@ -158,7 +158,8 @@ def _review(job: Job, news: Sequence[OpenSlot]) -> None:
     still_open: list[int] = []
     if not job.deleted_at:
         still_open = [by_slot[slot].pk for slot in _decide(job, by_slot.values())]
-    # Only the news that were read: any that have been committed since may tell of an ending not seen here.
+    # Only the rows with news that we have read are cleared. Another process may have committed an ending and
+    # its row since we read the runs. If we deleted that row, nobody would review the slot again.
     OpenSlot.objects.filter(job=job, slot__in=by_slot, has_news=False).delete()
     OpenSlot.objects.filter(id__in=db.id_list([*{row.pk for row in news} - {*still_open}])).delete()
     OpenSlot.objects.filter(id__in=db.id_list(still_open)).update(has_news=False)

@@ -1,6 +1,7 @@
 """Telling an outside monitor that a run has started or ended, so that it notices when Belfry falls silent.
 
-A ping is stored with the change that it tells of. Workers send each job's pings in order.
+A ping is stored with the change that it tells of. Workers send each job's pings in order. Pings do not use
+the outbox of `notifications`, whose hourly limits, digests and days of retries would mislead a monitor.
 """
 
 import logging

@@ -91,7 +91,11 @@ def _slots_within(stretch: Stretch, follower: Job) -> set[datetime]:
 
 
 def _store(skipped: Sequence[Skipped]) -> None:
-    """Nobody need hold the jobs. If another process is making a stretch longer, a new one begins."""
+    """Store skipped stretches, each as an extension of the row before it if it has the same cause.
+
+    The jobs need not be locked. If another process has locked that row to extend it, we begin a new row and
+    do not wait.
+    """
     if not skipped:
         return
     earlier = JobRun.objects.filter(

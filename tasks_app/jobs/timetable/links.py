@@ -128,7 +128,11 @@ def check(written: Collection[Job]) -> None:
 
 
 def _by_tenant(jobs: Collection[Job]) -> Iterator[tuple[int | None, list[Job]]]:
-    """Take each tenant's lock on the way. Two writers could each add half a circle."""
+    """Group the jobs by tenant, and take the lock on each tenant's links before yielding its jobs.
+
+    Without it, one transaction could make A follow B while another makes B follow A. Neither would see the
+    other's link, both checks would pass, and they would commit a circle.
+    """
     groups = defaultdict(list)
     for job in jobs:
         groups[job.tenant_id].append(job)

@@ -1,4 +1,8 @@
-"""Acting once on a request that its sender may repeat."""
+"""Acting once on a request that its sender may repeat.
+
+The key commits in one transaction with what the request made. The admin's forms need `admin.once` instead: an
+action on many rows commits in parts, so its form is noted before the work begins.
+"""
 
 import json
 from collections.abc import Callable

@@ -25,7 +25,10 @@ def watch() -> None:
 
 
 def _watch_beat() -> None:
-    """With no beat, `scheduler tick` may be firing. So it takes a dead beat, or an overdue slot."""
+    """Having no beat is no fault by itself, since `scheduler tick` may be firing the schedules.
+
+    So the alert needs an overdue slot, or a beat that has gone silent.
+    """
     trouble = ""
     if not Beat.objects.alive().exists():
         trouble = next(health.overdue_schedules(db.now()), "")
@@ -69,7 +72,11 @@ def watch_broker() -> None:
 
 
 def _changes(scope: str, troubled: Collection[str], patience: float) -> tuple[set[str], set[str]]:
-    """Which troubles to report, and which are over. A restart is none, so this worker must see one last."""
+    """Return the troubles to report now, and the reported ones that are over.
+
+    A trouble is reported only once this worker has seen it for `patience` seconds, so a restart raises no
+    alert.
+    """
     now, earlier = time.monotonic(), _first_seen.get(scope, {})
     since = _first_seen[scope] = {key: earlier.get(key, now) for key in troubled}
     reported = notifications.ongoing(scope)

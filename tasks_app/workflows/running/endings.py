@@ -112,7 +112,9 @@ def _locking_task_ended(
             members.cancel(batch_id)
     if was_cancelled:
         if run.finished_at and recorded.is_function(run) and undoing.owed(run):
-            # A step with an undo began while the cancel had yet to commit, so neither saw the other.
+            # The cancel saw no step to undo, and ended the run. But before it committed, the function began a
+            # step that has an undo, and could not yet see the cancel. So the run is ended again, and this
+            # time undoes that step.
             run.finished_at = None
             changes.end(run, Status.CANCELLED)
         return

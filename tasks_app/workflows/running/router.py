@@ -111,7 +111,9 @@ def wake(run_id: int) -> ResultJson | None:
 def _wake(run_id: int) -> ResultJson | None:
     with transaction.atomic():
         found = locks.for_update_or_retry(WorkflowRun.objects.filter(pk=run_id))
-        # Not as a filter, which would pass over a run that is just being parked.
+        # `waits_for` is tested after the row is locked, and not in the query. A step that is parking the run
+        # right now has not committed its wait. A filter would miss the row, and this task would end without
+        # handing over the event.
         if not found or not found[0].waits_for:
             return None
         _lock(run := found[0])
