@@ -196,35 +196,38 @@ def _statistics(size: int) -> Timings:
 
 def time_runs(size: int) -> Timings:
     """With a worker, from the call that enqueues until no task is left."""
-    _run(work.enqueue)
+    time_until_drained(work.enqueue)
     few = max(size // 10, 2)
     for name, kind in {"no limit": work, **CONTROLLED}.items():
-        yield f"{name}: run all", _run(partial(kind.enqueue_many, calls(size)))
+        yield f"{name}: run all", time_until_drained(partial(kind.enqueue_many, calls(size)))
     yield from _overrides(size)
-    yield "batch: run all", _run(partial(batch_of, calls(size)))
-    yield "batch: run a tenth, each adding a member", _run(partial(batch_of, calls(few), add_member))
+    yield "batch: run all", time_until_drained(partial(batch_of, calls(size)))
+    yield (
+        "batch: run a tenth, each adding a member",
+        time_until_drained(partial(batch_of, calls(few), add_member)),
+    )
     yield (
         "batch: run a tenth in batches of ten",
-        _run(lambda: [batch_of(calls(10)) for _ in range(few // 10)]),
+        time_until_drained(lambda: [batch_of(calls(10)) for _ in range(few // 10)]),
     )
-    yield "flow.map over all", _run(partial(mapping.start, {"count": size}))
+    yield "flow.map over all", time_until_drained(partial(mapping.start, {"count": size}))
     yield (
         "flow.map over ten, a tenth in all",
-        _run(partial(mapping.start_many, [{"count": 10}] * (few // 10))),
+        time_until_drained(partial(mapping.start_many, [{"count": 10}] * (few // 10))),
     )
-    yield "flow.sleep in a tenth as many runs", _run(partial(sleeping.start_many, [{}] * few))
+    yield "flow.sleep in a tenth as many runs", time_until_drained(partial(sleeping.start_many, [{}] * few))
     yield (
         "undo three steps in a tenth as many runs",
-        _run(partial(undoing.start_many, [{}] * few), failures=few),
+        time_until_drained(partial(undoing.start_many, [{}] * few), failures=few),
     )
     period = hourly_job("backfilled", few // 5 + 1)
-    yield "backfill: run a fiftieth", _run(partial(jobs.backfill, *period))
+    yield "backfill: run a fiftieth", time_until_drained(partial(jobs.backfill, *period))
     following = {"schedule": After("backfilled"), "steps": [jobs.Call(work)]}
     jobs.define_many({"name": f"follower-{n}", **following} for n in range(few))
-    yield "run a job that a tenth as many follow", _run(partial(jobs.run, "backfilled"))
-    yield "report progress a hundred times as often", _run(partial(report.enqueue, 100 * size))
-    yield "log ten times as many lines", _run(partial(log.enqueue, 10 * size))
-    yield "log a line in each of all", _run(partial(log.enqueue_many, [{"count": 1}] * size))
+    yield "run a job that a tenth as many follow", time_until_drained(partial(jobs.run, "backfilled"))
+    yield "report progress a hundred times as often", time_until_drained(partial(report.enqueue, 100 * size))
+    yield "log ten times as many lines", time_until_drained(partial(log.enqueue, 10 * size))
+    yield "log a line in each of all", time_until_drained(partial(log.enqueue_many, [{"count": 1}] * size))
     handle = log.enqueue(size)
     handle.wait(PATIENCE)
     yield "handle.run.log", milliseconds(lambda: handle.run and handle.run.log, REPEATS)
@@ -249,7 +252,7 @@ def _overrides(size: int) -> Timings:
     )
     overrides.set_size(name, None)
     time.sleep(overrides.FRESH_SECONDS)
-    yield "run all that an override has held", _run(waking.wake_all)
+    yield "run all that an override has held", time_until_drained(waking.wake_all)
 
 
 def _working_days(number: int) -> Cron:
@@ -257,7 +260,7 @@ def _working_days(number: int) -> Cron:
     return Cron(expression, "Europe/Berlin", holidays=[calendar, "weekends"], on_holiday="next")
 
 
-def _run(start: Callable[[], object], failures: int = 0) -> float:
+def time_until_drained(start: Callable[[], object], failures: int = 0) -> float:
     def run() -> None:
         start()
         _until_none(WorkerTask.objects.values("id").union(FutureTask.objects.values("id"), all=True))
