@@ -205,7 +205,7 @@ def _stored_data(size: int) -> Timings:
         start = partial(write_to.using(**options).enqueue_many, letters(size))
         yield f"run all with a secret and 1 kB of text, {name}", time_until_drained(start)
     yield "erase: a dry run", milliseconds(partial(erase, address(0), dry_run=True))
-    yield "erase an address", on_each(erase, [address(number) for number in range(3)])
+    yield "erase an address", milliseconds(partial(erase, address(0)))
 
 
 def _remote_control(size: int) -> Timings:
