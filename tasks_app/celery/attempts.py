@@ -109,7 +109,7 @@ class Attempt(SuccessorCollector):
             signals.task_received.send(sender=this_worker.consumer, request=self.request)
             request = {**self.request.request_dict, **canvas, "is_eager": False}
             self.request.on_accepted(os.getpid(), time.monotonic())
-        outer, outer_holder = current.set(self), current_collector.set(self)
+        outer, outer_collector = current.set(self), current_collector.set(self)
         try:
             trace = self._in_soft_limit(get_trace())
             result, trouble, runtime, shown = trace(message.headers["id"], args, kwargs, request)
@@ -121,7 +121,7 @@ class Attempt(SuccessorCollector):
             self.request.on_failure(ExceptionInfo())
         finally:
             current.reset(outer)
-            current_collector.reset(outer_holder)
+            current_collector.reset(outer_collector)
         self.claimed.sends = self.release()
         if self.report:
             self.claimed.external_result = msgspec.json.encode(self.report).decode()

@@ -3,6 +3,6 @@
 In its main process, `lifecycle` joins the worker, `bootsteps` start the `loop` in whichever pool `hosts` it,
 and the `supervisor` keeps `upkeep` alive, whose `listening` lines up the `ready_queues`. The loop claims from
 the next on its `agenda` what it has `capacity` for, and has each task `execute`d in a `sequence` on the main
-thread, or in `slots` on threads and the `event_loop`. Every running task shows on the `board`, from which
+thread, or by `runners` on threads and the `event_loop`. Every running task shows on the `board`, from which
 upkeep's `watchdog` stops what must stop.
 """

@@ -9,7 +9,7 @@ from tasks_app.engine.rings import wakeups
 from tasks_app.worker.board import Board
 from tasks_app.worker.ready_queues import BACKLOG, Ranks, merge
 
-# With a backlog, a process rings other workers only this often. If its slots are full, it also looks at the
+# With a backlog, a process rings other workers only this often. If its runners are full, it also looks at the
 # worker's line only this often, or it would take back at once each queue that it has left to the others.
 BACKLOG_SECONDS = 0.05
 
@@ -40,12 +40,12 @@ class Agenda:
         merge(self._ready, queue, BACKLOG)
         self._unannounced.add(queue)
 
-    def note_free_slots(self) -> None:
+    def note_free_runners(self) -> None:
         for queue in self._without_room:
             merge(self._ready, queue, BACKLOG)
 
     def forget_refusals(self) -> None:
-        """For a process whose slots are all free."""
+        """For a process whose runners are all free."""
         self._without_room.clear()
         self._deaf_until = -math.inf
 

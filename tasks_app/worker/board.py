@@ -25,14 +25,14 @@ from tasks_app.worker.ready_queues import ReadyQueues
 STOP_SIGNAL = signal.SIGUSR2
 
 _HEADER = 8
-_TASK, _TOKEN, _BEGAN, _DEADLINE, _TRAITS, _STOP_TASK, _STOP_TOKEN, _STOP_REASON = range(_SLOT := 8)
-_PROCESS = _HEADER + (MAX_PER_PROCESS + 1) * _SLOT
+_TASK, _TOKEN, _BEGAN, _DEADLINE, _TRAITS, _STOP_TASK, _STOP_TOKEN, _STOP_REASON = range(_ROW := 8)
+_PROCESS = _HEADER + (MAX_PER_PROCESS + 1) * _ROW
 
 # Locks are on bytes of the board's file. These follow the one for each process's rows.
 _JOINING, _READING_JOBS, _SERVED_QUEUES, _FIRST_PID = range(4)
 
-# A slot's traits.
-ONCE = 1  # Its task must not start twice.
+# The traits of a running task.
+ONCE = 1  # It must not start twice.
 WAITS = 2  # It only waits for another program, so it cannot have crashed the process.
 
 
@@ -66,7 +66,7 @@ class _View:
 
 
 class Running(NamedTuple):
-    slot: int
+    row_number: int
     id: int
     token: int
     began: float  # By time.monotonic(), like the deadline, which is 0 if there is none.
@@ -114,38 +114,39 @@ class RunnerRow(_View):
 
 
 class ProcessRows(_View):
-    """A process's part of the board. Slot 0 is its main thread."""
+    """A process's part of the board. It has a row for each runner, and row 0 is its main thread's."""
 
     pid = _Cell(0)
-    holder = _Cell(1)  # What the tokens of its claims begin with, while it may hold any.
-    slots_used = _Cell(2)
+    token_prefix = _Cell(1)  # What the tokens of its claims begin with, while it may hold any.
+    rows_used = _Cell(2)
     started = _Cell(3)  # Tasks so far, with those of the processes that had these rows before.
     pulse = _Cell(4)  # When its tasks could last make progress, in milliseconds.
     orders = _Cell(5)  # Upkeep changes this with every order to stop.
     stuck = _Cell(6)  # How many of its tasks have outlasted their grace.
 
     def __init__(self, cells: memoryview | None = None, index: int = 0) -> None:
-        super().__init__(cells or memoryview(bytearray(8 * (_HEADER + _SLOT))).cast("q"))
+        super().__init__(cells or memoryview(bytearray(8 * (_HEADER + _ROW))).cast("q"))
         self.index = index
 
-    def slot(self, number: int) -> RunnerRow:
-        return RunnerRow(self.cells[_HEADER + number * _SLOT :][:_SLOT])
+    def row(self, number: int) -> RunnerRow:
+        return RunnerRow(self.cells[_HEADER + number * _ROW :][:_ROW])
 
-    def new_slot(self) -> RunnerRow:
-        self.slots_used += 1
-        return self.slot(self.slots_used - 1)
+    def new_row(self) -> RunnerRow:
+        self.rows_used += 1
+        return self.row(self.rows_used - 1)
 
     def running(self) -> list[Running]:
         """Return each running task, with the cells that it had at one moment."""
-        used = self.cells[_HEADER : _HEADER + self.slots_used * _SLOT]
+        used = self.cells[_HEADER : _HEADER + self.rows_used * _ROW]
         columns = [
-            used[column::_SLOT].tolist() for column in (_TASK, _TOKEN, _BEGAN, _DEADLINE, _TRAITS, _TASK)
+            used[column::_ROW].tolist() for column in (_TASK, _TOKEN, _BEGAN, _DEADLINE, _TRAITS, _TASK)
         ]
+        rows = zip(*columns, strict=True)
+        # The process may go on to its next task while we read, and we would then give the old task the new
+        # one's token or deadline. So the id is read first and last, and the row counts only if they agree.
         return [
-            Running(slot, task_id, token, began / 1000, max(deadline, 0) / 1000, traits)
-            for slot, (task_id, token, began, deadline, traits, still) in enumerate(
-                zip(*columns, strict=True)
-            )
+            Running(number, task_id, token, began / 1000, max(deadline, 0) / 1000, traits)
+            for number, (task_id, token, began, deadline, traits, still) in enumerate(rows)
             if task_id and task_id == still
         ]
 
@@ -154,9 +155,9 @@ class ProcessRows(_View):
 
     def clear(self) -> None:
         """Free a dead process's rows for another."""
-        for number in range(self.slots_used):
-            self.slot(number).end()
-        self.holder = self.slots_used = self.stuck = self.pid = 0
+        for number in range(self.rows_used):
+            self.row(number).end()
+        self.token_prefix = self.rows_used = self.stuck = self.pid = 0
 
 
 class Board(_View):
@@ -225,7 +226,7 @@ class Board(_View):
         return sum(self._rows(index).started for index in range(self._processes_used))
 
     def holds_tasks(self, pid: int) -> bool:
-        return any(rows.holder for rows in self.processes() if rows.pid == pid)
+        return any(rows.token_prefix for rows in self.processes() if rows.pid == pid)
 
     @property
     def is_monitored(self) -> bool:

@@ -125,7 +125,7 @@ class Prefork(_Step):
 
     def _demand(self) -> int:
         """How many processes the stored tasks could use."""
-        busy = sum(bool(rows.holder) for rows in self._board.processes())
+        busy = sum(bool(rows.token_prefix) for rows in self._board.processes())
         return busy + is_readable(self._board.ready_queues.fileno())
 
     def _grow(self) -> None:
@@ -155,8 +155,10 @@ class SharedProcess(_Step):
 
     def _run(self) -> None:
         pool = self._worker.pool
-        slots = partial(PoolRunners, pool=pool, free_places=lambda: pool.limit - len(state.reserved_requests))
-        with hosts.open_loop(self._board, hosts.OwnThread(self._board), slots) as self._loop:
+        runners = partial(
+            PoolRunners, pool=pool, free_places=lambda: pool.limit - len(state.reserved_requests)
+        )
+        with hosts.open_loop(self._board, hosts.OwnThread(self._board), runners) as self._loop:
             self._loop.run()
 
 

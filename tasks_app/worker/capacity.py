@@ -1,4 +1,4 @@
-"""What a process has room for: tasks that should take a moment together, or as many as it has free slots."""
+"""What a process has room for: a sequence of tasks that should take a moment, or one for each free runner."""
 
 import math
 from collections import Counter, defaultdict
@@ -23,7 +23,7 @@ DEFAULT_PER_PROCESS = 20
 class Needs(NamedTuple):
     """How a task runs."""
 
-    slots: int  # How many of its type may run at once in a process. With none, it runs on the main thread.
+    runners: int  # How many of its type may run at once in a process. With 0, it runs on the main thread.
     is_coroutine: bool = False
     only_waits: bool = False
     once: bool = False
@@ -43,8 +43,8 @@ def needs_of(type_name: str, stored_options: str) -> Needs:
     if options.atomic and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
         return Needs(0, once=once, alone=True)
     usual = DEFAULT_PER_PROCESS if task_type.only_waits or (is_coroutine and not once) else 1
-    slots = options.per_process or task_type.options.per_process or usual
-    return Needs(slots if slots > 1 else 0, is_coroutine, task_type.only_waits, once)
+    runners = options.per_process or task_type.options.per_process or usual
+    return Needs(runners if runners > 1 else 0, is_coroutine, task_type.only_waits, once)
 
 
 class Durations(dict[str, float]):
@@ -67,7 +67,7 @@ class Durations(dict[str, float]):
 
 
 class Capacity:
-    """The room for one claim, whose first task decides whether it runs in sequence or in slots."""
+    """The room for one claim, whose first task decides whether it runs in sequence or concurrently."""
 
     def __init__(
         self,
@@ -79,13 +79,13 @@ class Capacity:
         main_thread_is_free: bool = True,
         gives_way: bool = False,
     ) -> None:
-        """`busy` counts the slots in use by type. Without it, every task runs in sequence.
+        """`busy` counts the runners in use by type. Without it, every task runs in sequence.
 
         One that `gives_way` takes nothing from behind a task that needs the main thread.
         """
         self.look = min(max(look, MIN_ROWS_TO_READ), CLAIM_ROWS)
         self.is_full = self.needs_mark = False
-        self.in_slots = self._lacks_slots = self._lacks_main_thread = False
+        self.is_concurrent = self._lacks_runner = self._lacks_main_thread = False
         self._durations = durations
         self._busy = None if busy is None else dict(busy)
         self._most = min(most, MAX_PER_PROCESS - (busy.total() if busy else 0))
@@ -95,13 +95,15 @@ class Capacity:
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         if self._count >= self._most or (self._count and self._size + size > CLAIM_BYTES):
-            self.is_full, self._lacks_slots = True, not self._count
+            self.is_full, self._lacks_runner = True, not self._count
             return False
         needs = needs_of(task_type, options)
-        if needs.slots and not alone and self._busy is not None:
-            if (self._count and not self.in_slots) or not self._take_slot(self._busy, task_type, needs):
+        if needs.runners and not alone and self._busy is not None:
+            if (self._count and not self.is_concurrent) or not self._take_runner(
+                self._busy, task_type, needs
+            ):
                 return False
-        elif self.in_slots or not self._main_thread_is_free:
+        elif self.is_concurrent or not self._main_thread_is_free:
             self._lacks_main_thread, self.is_full = True, self._gives_way
             return False
         else:
@@ -118,14 +120,14 @@ class Capacity:
         return True
 
     def starts_at_once(self, task_type: str, options: str) -> bool:
-        return self._busy is not None and needs_of(task_type, options).slots > 0
+        return self._busy is not None and needs_of(task_type, options).runners > 0
 
     def share(self, task_type: str, options: str) -> float | None:
         needs = needs_of(task_type, options)
         if self._most < 1:
             return None
-        if needs.slots and self._busy is not None:
-            return 1 if self._busy.get(task_type, 0) < needs.slots else None
+        if needs.runners and self._busy is not None:
+            return 1 if self._busy.get(task_type, 0) < needs.runners else None
         if not self._main_thread_is_free:
             return None
         # Only quick tasks that need no start marks come together. Any others go alone.
@@ -133,19 +135,19 @@ class Capacity:
         return 1 / MIN_ROWS_TO_READ if is_quick and not needs.once and self._most >= MIN_ROWS_TO_READ else 1
 
     def shortage(self) -> Remainder | None:
-        if self._lacks_main_thread and (self._lacks_slots or not self._count):
+        if self._lacks_main_thread and (self._lacks_runner or not self._count):
             return Remainder.NEEDS_MAIN_THREAD
-        return Remainder.NEEDS_SLOT if self._lacks_slots else None
+        return Remainder.NEEDS_RUNNER if self._lacks_runner else None
 
-    def _take_slot(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
-        if (count := busy.get(task_type, 0)) >= needs.slots:
-            self._lacks_slots = True
+    def _take_runner(self, busy: dict[str, int], task_type: str, needs: Needs) -> bool:
+        if (count := busy.get(task_type, 0)) >= needs.runners:
+            self._lacks_runner = True
             # Later tasks of the type may allow more company than this one, as after a crash.
-            # If they took each slot that came free, its turn would never come.
+            # If they took each runner that came free, its turn would never come.
             busy[task_type] = MAX_PER_PROCESS
             return False
         busy[task_type] = count + 1
-        self.in_slots = True
+        self.is_concurrent = True
         return True
 
 
@@ -153,8 +155,8 @@ class PoolCapacity(Capacity):
     """In a pool of threads or greenlets, every task takes one of the pool's places."""
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
-        self.in_slots = True
-        self.is_full = self._lacks_slots = self._count >= self._most
+        self.is_concurrent = True
+        self.is_full = self._lacks_runner = self._count >= self._most
         self._count += not self.is_full
         return not self.is_full
 
@@ -171,16 +173,16 @@ class Planner:
     def __init__(self) -> None:
         self.durations = Durations()
         self._look = MIN_ROWS_TO_READ
-        self._last_in_slots: ClaimedTask | None = None
+        self._last_concurrent: ClaimedTask | None = None
 
     def look(self, busy: Counter[str]) -> int:
         """How many rows the next claim should read."""
-        if last := self._last_in_slots:  # More of its type are likely to follow.
-            self._look = needs_of(last.type, last.stored_options).slots - busy[last.type] + MIN_ROWS_TO_READ
+        if last := self._last_concurrent:  # More of its type are likely to follow.
+            self._look = needs_of(last.type, last.stored_options).runners - busy[last.type] + MIN_ROWS_TO_READ
         self._look = min(max(self._look, MIN_ROWS_TO_READ), CLAIM_ROWS)
         return self._look
 
     def note(self, claim: Claim) -> None:
-        self._last_in_slots = claim.tasks[-1] if claim.tasks and claim.in_slots else None
+        self._last_concurrent = claim.tasks[-1] if claim.tasks and claim.is_concurrent else None
         # With room for nothing that it saw, it looks further for a task of another type.
         self._look = 2 * (claim.handled or self._look * (claim.rest is not Remainder.NOTHING))

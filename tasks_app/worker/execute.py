@@ -339,7 +339,7 @@ def _end_forked_child(error: BaseException) -> NoReturn:
 def _ends_the_process(error: BaseException) -> bool:
     """Tell an order to shut down from a task that merely calls sys.exit()."""
     if threading.current_thread() is not threading.main_thread():
-        return False  # It would end only this thread, whose slot would stay busy for ever.
+        return False  # It would end only this thread, whose runner would stay busy for ever.
     ctrl_c = (
         type(error) is KeyboardInterrupt and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
@@ -349,24 +349,24 @@ def _ends_the_process(error: BaseException) -> bool:
 class _InlineSteps:
     """The `StepRunner` of one attempt. It is made, and used, on the task's thread."""
 
-    def __init__(self, slot: Runner) -> None:
-        self._slot = slot
-        self._interrupt_thread = slot.interrupt
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._interrupt_thread = runner.interrupt
 
     def call(self, step: Callable[[], object]) -> object:
         # While an `async def` workflow runs, an order to stop cancels its coroutine. That would not reach a
         # plain step, which runs on this thread.
-        slot, outer = self._slot, self._slot.interrupt
+        runner, outer = self._runner, self._runner.interrupt
         try:
-            slot.interrupt = self._interrupt_thread
-            if slot.stopped_for:  # The order is given only once, and has come just before.
+            runner.interrupt = self._interrupt_thread
+            if runner.stopped_for:  # The order is given only once, and has come just before.
                 raise Interrupted
-            return slot.result_of(step())
+            return runner.result_of(step())
         finally:
-            slot.interrupt = outer
+            runner.interrupt = outer
 
     def timeout_of(self, options: TaskOptions) -> float | None:
         return timeout_of(options)
 
     def set_timeout(self, seconds: float | None) -> None:
-        self._slot.row.set_timeout(seconds)
+        self._runner.row.set_timeout(seconds)

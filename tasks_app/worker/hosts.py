@@ -33,10 +33,10 @@ OFFER_SECONDS = 0.01
 
 @contextmanager
 def open_loop(
-    board: Board, host: Host, make_slots: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners
+    board: Board, host: Host, make_runners: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners
 ) -> Iterator[Loop]:
     """Give this process its loop, on the thread that will run it."""
-    loop = Loop(board, host, make_slots)
+    loop = Loop(board, host, make_runners)
 
     def is_stopping() -> bool:
         return bool(board.stopping or loop.is_over)
@@ -78,7 +78,7 @@ class PoolProcess(Host):
         self._opening = open_loop(board, self)
         self._loop = self._opening.__enter__()
         worker_process_shutdown.connect(self._close, weak=False)
-        gc.freeze()  # Thousands of slots set off full collections, which need not walk through Django.
+        gc.freeze()  # Thousands of runners set off full collections, which need not walk through Django.
 
     def next_job(self) -> Any:
         """Stands in for the pool's own wait. With None, the pool asks again."""

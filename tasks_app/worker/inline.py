@@ -26,7 +26,7 @@ class InlineWorker:
     def __init__(self) -> None:
         self._claimer = Claimer("inline")
         self._durations = Durations()
-        self._slot = Runner(ProcessRows().new_slot())
+        self._runner = Runner(ProcessRows().new_row())
         self._look = 0
         sync_clock()
 
@@ -45,9 +45,9 @@ class InlineWorker:
 
     def _execute(self, task: ClaimedTask) -> Outcome:
         if not db.in_transaction():
-            return self._slot.execute(task, None)
+            return self._runner.execute(task, None)
         with transaction.atomic():  # The caller's transaction has to outlive a task whose query fails.
-            outcome = self._slot.execute(task, None)
+            outcome = self._runner.execute(task, None)
             try:
                 db.query("SELECT 1")
             except DatabaseError:
@@ -57,10 +57,10 @@ class InlineWorker:
 
 def run_due(serves: Callable[[str], bool] = lambda queue: True) -> list[Outcome]:
     """Run due tasks, and those that they make due, until none is left. Return the outcomes in order."""
-    runner = InlineWorker()
+    worker = InlineWorker()
     ended: list[Outcome] = []
     while True:
-        claims = [runner.run_claim(queue) for queue in due_queues() if serves(queue)]
+        claims = [worker.run_claim(queue) for queue in due_queues() if serves(queue)]
         if all(claim is None for claim in claims) and not pending_endings.redeliver():
             return ended
         ended.extend(outcome for claim in claims for outcome in claim or ())

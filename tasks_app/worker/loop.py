@@ -29,7 +29,7 @@ from tasks_app.worker.runners import ConcurrentRunners
 from tasks_app.worker.sequence import TaskSequence, popped
 from tasks_app.worker.sessions import Sessions
 
-# Once slots have kept the main thread from other work for so long, they are left to empty for it.
+# Once concurrent tasks have kept the main thread from other work for so long, no more of them start.
 GIVE_WAY_SECONDS = 1.0
 LONGEST_SLEEP = 1.0
 CLOCK_SECONDS = 10.0
@@ -68,13 +68,13 @@ class Loop:
         self,
         board: Board,
         host: Host,
-        make_slots: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners,
+        make_runners: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners,
     ) -> None:
         self._board, self._host = board, host
         self._rows = rows = board.join()
-        self.main = Runner(rows.new_slot())
-        self._slots = make_slots(rows)
-        self._monitor = Monitor(rows, self.main, self._slots, self._settle_slots)
+        self.main = Runner(rows.new_row())
+        self._runners = make_runners(rows)
+        self._monitor = Monitor(rows, self.main, self._runners, self._settle_concurrent)
         self._served = ServedQueues(board)
         self._agenda = Agenda(board)
         self._planner = Planner()
@@ -90,9 +90,9 @@ class Loop:
         try:
             while True:
                 is_idle = not self._step()
-                if self.is_over and not self._slots.busy:
+                if self.is_over and not self._runners.busy:
                     return
-                if self._slots.leave_main_thread_free and not self.is_over:
+                if self._runners.leave_main_thread_free and not self.is_over:
                     if self._host.offer_thread(self._sleep if is_idle else None):
                         return
                 elif is_idle:
@@ -102,20 +102,20 @@ class Loop:
             self._agenda.leave_to_others()
 
     def _step(self) -> bool:
-        """Claim once if a queue has work, and settle what slots have ended. Return whether it did either."""
+        """Claim once if a queue has work, and settle ended concurrent tasks. Return whether it did either."""
         try:
             self._collect()
             if (queue := self._choose()) is not None:
                 self._work_on(queue)
-            if self._slots.unsettled and not self._refilling_comes_first():
-                self._settle_slots()
+            if self._runners.unsettled and not self._refilling_comes_first():
+                self._settle_concurrent()
                 return True
         except Exception:
             logger.exception("Cannot work on the queues.")
             self.finish()
             return False
         finally:
-            if not self._slots.busy:
+            if not self._runners.busy:
                 self._let_go()
         return queue is not None
 
@@ -136,18 +136,18 @@ class Loop:
 
     @property
     def has_tasks(self) -> bool:
-        return bool(self._slots.busy)
+        return bool(self._runners.busy)
 
     def wake(self) -> None:
         """End its sleep, from any thread or a signal's handler."""
-        self._slots.wake.write()
+        self._runners.wake.write()
 
     def finish(self) -> None:
-        """Wait for the tasks in slots, and settle them. Until then, they must not be rescued."""
-        while self._slots.busy:
-            self._slots.wait(partial(self._sleeper.sleep, (self._slots.wake.fileno(),), LONGEST_SLEEP))
-            self._slots.collect()
-            self._settle_slots()
+        """Wait for the concurrent tasks, and settle them. Until then, they must not be rescued."""
+        while self._runners.busy:
+            self._runners.wait(partial(self._sleeper.sleep, (self._runners.wake.fileno(),), LONGEST_SLEEP))
+            self._runners.collect()
+            self._settle_concurrent()
         self._let_go()
 
     def hear(self, queue: str) -> bool:
@@ -161,11 +161,11 @@ class Loop:
         return False
 
     def _collect(self) -> None:
-        if self._slots.collect():
-            self._agenda.note_free_slots()
-        if not self._slots.busy:
+        if self._runners.collect():
+            self._agenda.note_free_runners()
+        if not self._runners.busy:
             self._agenda.forget_refusals()
-        if self._slots.leave_main_thread_free:
+        if self._runners.leave_main_thread_free:
             self._main_thread_free_at = time.monotonic()
 
     def _choose(self) -> str | None:
@@ -188,18 +188,18 @@ class Loop:
 
     def _claim(self, queue: str) -> Claim:
         """If it fails, the queue waits until upkeep's polling finds it again."""
-        if not self._rows.holder:
-            self._rows.holder = task_locks.new_holder()
+        if not self._rows.token_prefix:
+            self._rows.token_prefix = task_locks.new_prefix()
             events.speak_as(self._board.hostname if self._board.is_monitored else None)
         self._rows.beat()
-        token = task_locks.new_token(self._rows.holder)
+        token = task_locks.new_token(self._rows.token_prefix)
 
         def claim() -> Claim:
             if time.monotonic() > self._clock_set_at + CLOCK_SECONDS:
                 sync_clock()
                 self._clock_set_at = time.monotonic()
             most = self._host.tasks_left(self._started)
-            capacity = self._slots.capacity(self._planner, most, gives_way=self._gives_way())
+            capacity = self._runners.capacity(self._planner, most, gives_way=self._gives_way())
             takes_calls = self._served.worker.takes_celery_calls(queue)
             return self._claimer.claim(queue, token, capacity, with_celery_calls=takes_calls)
 
@@ -214,11 +214,11 @@ class Loop:
         return Claim(token)
 
     def _start(self, queue: str, claim: Claim) -> TaskSequence | None:
-        """Start the tasks in slots, or return them as a sequence for this thread."""
+        """Start the tasks concurrently, or return them as a sequence for this thread."""
         self._monitor.wake()
         observability.prepare(name_tasks=True)
-        if claim.in_slots:
-            self._slots.start(claim.tasks)
+        if claim.is_concurrent:
+            self._runners.start(claim.tasks)
             self._count(len(claim.tasks))
             return None
         if len(claim.tasks) == 1:
@@ -240,26 +240,26 @@ class Loop:
         self._rows.started += started
 
     def _refilling_comes_first(self) -> bool:
-        """With a backlog for its slots, a process settles in larger sets."""
-        has_backlog = self._agenda.waits_for_room and self._slots.busy and not self._slots.holds_once
+        """With a backlog for its runners, a process settles in larger sets."""
+        has_backlog = self._agenda.waits_for_room and self._runners.busy and not self._runners.holds_once
         return bool(has_backlog) and time.monotonic() < self._settled_at + BACKLOG_SECONDS
 
-    def _settle_slots(self) -> None:
+    def _settle_concurrent(self) -> None:
         with self._monitor.tasks_in_hand, engine_connection_as_default():
-            settle_with_retries(list(popped(self._slots.unsettled)))
+            settle_with_retries(list(popped(self._runners.unsettled)))
         self._settled_at = time.monotonic()
 
     def _let_go(self) -> None:
         with self._monitor.tasks_in_hand:  # The monitor may still be settling.
-            self._rows.holder = 0  # From here on, upkeep rescues whatever its tokens still hold.
+            self._rows.token_prefix = 0  # From here on, upkeep rescues whatever its tokens still hold.
 
     def _sleep(self, *others: int) -> None:
-        """Until a queue has work, a task in a slot ends, or one of the other descriptors is readable."""
-        descriptors, seconds = (self._slots.wake.fileno(), *others), LONGEST_SLEEP
-        if not self._may_claim() or self._slots.unsettled:
+        """Until a queue has work, a concurrent task ends, or one of the other descriptors is readable."""
+        descriptors, seconds = (self._runners.wake.fileno(), *others), LONGEST_SLEEP
+        if not self._may_claim() or self._runners.unsettled:
             seconds = BACKLOG_SECONDS
         if deaf_for := self._agenda.deaf_for:
             seconds = min(seconds, deaf_for)
         elif self._may_claim():
             descriptors += (self._board.ready_queues.fileno(),)
-        self._slots.wait(partial(self._sleeper.sleep, descriptors, seconds))
+        self._runners.wait(partial(self._sleeper.sleep, descriptors, seconds))

@@ -33,15 +33,19 @@ class Monitor:
     """It never uses the database itself, so that no outage keeps it from stopping a task."""
 
     def __init__(
-        self, rows: ProcessRows, main: Runner, slots: ConcurrentRunners, settle_slots: Callable[[], None]
+        self,
+        rows: ProcessRows,
+        main: Runner,
+        runners: ConcurrentRunners,
+        settle_concurrent: Callable[[], None],
     ) -> None:
         self.sequence: TaskSequence | None = None
         self.tasks_in_hand = threading.RLock()  # Held while the loop claims or settles.
         self.is_main_thread_lent = False  # To Celery, as for a message from the broker.
         self._rows = rows
         self._main = main
-        self._slots = slots
-        self._settle_slots = settle_slots
+        self._runners = runners
+        self._settle_concurrent = settle_concurrent
         self._orders = rows.orders
         self._awake = threading.Event()
         self._writer = ThreadPoolExecutor(1, "belfry-writer")
@@ -60,13 +64,13 @@ class Monitor:
             idle_looks = 0
             while idle_looks < IDLE_LOOKS:
                 time.sleep(self._pause())
-                idle_looks = 0 if self._rows.holder else idle_looks + 1
+                idle_looks = 0 if self._rows.token_prefix else idle_looks + 1
                 try:
                     self._look()
                 except Exception:
                     logger.exception("Cannot look after the running tasks.")
             self._awake.clear()
-            if self._rows.holder:
+            if self._rows.token_prefix:
                 self._awake.set()
 
     def _pause(self) -> float:
@@ -77,20 +81,20 @@ class Monitor:
     def _look(self) -> None:
         if self._orders != (orders := self._rows.orders):
             self._orders = orders
-            for slot in [slot for slot in self._slots.all if slot.row.stop_order()]:
-                self._slots.pass_on_order(slot)
+            for runner in [runner for runner in self._runners.all if runner.row.stop_order()]:
+                self._runners.pass_on_order(runner)
         if not (self._is_loop_blocked() or self._all_wait_for_stuck_tasks()):
             self._rows.beat()
         if self._writing and not self._writing.done():
             return
         sequence = self.sequence
         is_slow = bool(sequence and time.monotonic() - sequence.began > SLOW_SECONDS)
-        running = [task for slot in (*self._slots.all, *[self._main] * is_slow) if (task := slot.task)]
+        running = [task for runner in (*self._runners.all, *[self._main] * is_slow) if (task := runner.task)]
         events.started(running)
         if is_slow and sequence and sequence.holds_others:
             self._write(sequence.release)
-        elif (is_slow or self.is_main_thread_lent) and self._slots.unsettled:
-            self._write(self._settle_slots)
+        elif (is_slow or self.is_main_thread_lent) and self._runners.unsettled:
+            self._write(self._settle_concurrent)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
             self._write(partial(_store_output, published))
         elif self._rows.stuck and self.tasks_in_hand.acquire(blocking=False):
@@ -110,23 +114,23 @@ class Monitor:
 
     def _end_if_only_stuck_tasks_are_left(self) -> None:
         running = self._rows.running()
-        under_way = self._slots.unfinished + bool(self.sequence or self.is_main_thread_lent)
-        stuck = [task for task in running if self._rows.slot(task.slot).stop_order()]
-        if under_way == len(stuck) == self._rows.stuck and not self._slots.unsettled:
+        under_way = self._runners.unfinished + bool(self.sequence or self.is_main_thread_lent)
+        stuck = [task for task in running if self._rows.row(task.row_number).stop_order()]
+        if under_way == len(stuck) == self._rows.stuck and not self._runners.unsettled:
             logger.warning("Ending process %s: a task did not stop when it was told to.", os.getpid())
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _all_wait_for_stuck_tasks(self) -> bool:
         """A coroutine that is stuck in a synchronous call keeps the thread that others need for theirs."""
-        if not (self._rows.stuck and self._slots.coroutines) or self._slots.unsettled:
+        if not (self._rows.stuck and self._runners.coroutines) or self._runners.unsettled:
             return False
         held_up = {row for lane in event_loop.get().lanes for row in lane.held_up()}
-        others = {slot.row for slot in self._slots.all if slot.task and not slot.row.stop_order()}
+        others = {runner.row for runner in self._runners.all if runner.task and not runner.row.stop_order()}
         return bool(others) and others <= held_up
 
     def _is_loop_blocked(self) -> bool:
         """Name a coroutine that keeps the event loop to itself, and stop the others' clocks meanwhile."""
-        if not (self._slots.coroutines or self._paused):
+        if not (self._runners.coroutines or self._paused):
             self._loop_asked = 0.0
             return False
         loop, now = event_loop.get().loop, time.monotonic()
@@ -136,15 +140,15 @@ class Monitor:
             loop.call_soon_threadsafe(self._answer)
             return False
         if now - self._loop_asked > BLOCKED_SECONDS and not self._paused:
-            self._report_blocker(self._slots.coroutines.copy())
+            self._report_blocker(self._runners.coroutines.copy())
         return now - self._loop_asked > BLOCKED_SECONDS
 
     def _report_blocker(self, coroutines: dict[Runner, asyncio.Task[None]]) -> None:
         culprit = "Something that a task has started"
-        for slot, coroutine in coroutines.items():
+        for runner, coroutine in coroutines.items():
             if coroutine is not self._blocker:
-                slot.row.pause()
-            elif task := slot.task:
+                runner.row.pause()
+            elif task := runner.task:
                 culprit = f"Task {task.type} #{task.id}"
         self._paused = [*coroutines]  # Only now, or an answer could resume them before they are paused.
         frame = sys._current_frames()[event_loop.get().thread.ident or 0]
@@ -154,8 +158,8 @@ class Monitor:
     def _answer(self) -> None:
         self._loop_answered = time.monotonic()
         paused, self._paused = self._paused, []
-        for slot in paused:
-            slot.row.resume()
+        for runner in paused:
+            runner.row.resume()
 
 
 def _store_output(tasks: list[claimed.ClaimedTask]) -> None:

@@ -26,7 +26,7 @@ from tasks_app.worker.sessions import Sessions
 
 IDLE_THREAD_SECONDS = 60
 NO_THREAD_SECONDS = 1.0
-OBJECTS_PER_SLOT = 5
+OBJECTS_PER_RUNNER = 5
 
 logger = logging.getLogger("belfry")
 
@@ -71,23 +71,23 @@ class ConcurrentRunners:
         coroutines = []
         self.holds_once &= bool(self.busy)
         for task in tasks:
-            slot = self._free.pop() if self._free else self._new_slot()
+            runner = self._free.pop() if self._free else self._new_runner()
             needs = needs_of(task.type, task.stored_options)
             self.holds_once |= needs.once
             if needs.only_waits:
                 self._only_waiting.add(task.type)
             if needs.is_coroutine and self._has_event_loop():
-                coroutines.append((slot, task))
+                coroutines.append((runner, task))
             else:
-                self._start_thread(slot, task)
+                self._start_thread(runner, task)
         self.busy.update([task.type for task in tasks])
         if coroutines:
             event_loop.get().loop.call_soon_threadsafe(self._start_coroutines, coroutines)
 
     def collect(self) -> int:
-        """Free the slots of the tasks that have ended, and return how many."""
+        """Free the runners of the tasks that have ended, and return how many."""
         ended = list(popped(self._ended))
-        self._free += [slot for slot, _ in ended]
+        self._free += [runner for runner, _ in ended]
         self.busy -= Counter([task.type for _, task in ended])
         return len(ended)
 
@@ -98,17 +98,17 @@ class ConcurrentRunners:
             self.wake.read()
         self._is_awaited = False
 
-    def _new_slot(self) -> Runner:
-        self.all.append(slot := Runner(self._rows.new_slot()))
-        # A collection that comes before the slots have turned over would find only living objects.
-        if 0 < gc.get_threshold()[0] < OBJECTS_PER_SLOT * len(self.all):
-            gc.set_threshold(OBJECTS_PER_SLOT * len(self.all))
-        return slot
+    def _new_runner(self) -> Runner:
+        self.all.append(runner := Runner(self._rows.new_row()))
+        # A collection that comes before the runners have turned over would find only living objects.
+        if 0 < gc.get_threshold()[0] < OBJECTS_PER_RUNNER * len(self.all):
+            gc.set_threshold(OBJECTS_PER_RUNNER * len(self.all))
+        return runner
 
-    def _end(self, slot: Runner, outcome: Outcome) -> None:
+    def _end(self, runner: Runner, outcome: Outcome) -> None:
         if outcome.run_id is None:
             self.unsettled.append(outcome)
-        self._ended.append((slot, outcome.task))
+        self._ended.append((runner, outcome.task))
         if self._is_awaited:
             self._is_awaited = False
             self.wake.write()
@@ -119,24 +119,24 @@ class ConcurrentRunners:
     def _start_coroutines(self, starts: list[tuple[Runner, ClaimedTask]]) -> None:
         django_internals.route_sync_calls(event_loop.ROUTER)
         create_task = asyncio.get_running_loop().create_task
-        for slot, task in starts:
-            self.coroutines[slot] = create_task(self._run_coroutine(slot, task))
+        for runner, task in starts:
+            self.coroutines[runner] = create_task(self._run_coroutine(runner, task))
 
-    async def _run_coroutine(self, slot: Runner, task: ClaimedTask) -> None:
-        slot.interrupt = self.coroutines[slot].cancel
-        outcome = await slot.execute_async(task)
-        del self.coroutines[slot]
-        self._end(slot, outcome)
+    async def _run_coroutine(self, runner: Runner, task: ClaimedTask) -> None:
+        runner.interrupt = self.coroutines[runner].cancel
+        outcome = await runner.execute_async(task)
+        del self.coroutines[runner]
+        self._end(runner, outcome)
 
-    def pass_on_order(self, slot: Runner) -> None:
-        if slot in self.coroutines:
+    def pass_on_order(self, runner: Runner) -> None:
+        if runner in self.coroutines:
             event_loop.get().loop.call_soon_threadsafe(
-                lambda: slot.obey() if slot in self.coroutines else None
+                lambda: runner.obey() if runner in self.coroutines else None
             )
         else:
-            slot.obey()
+            runner.obey()
 
-    def _start_thread(self, slot: Runner, task: ClaimedTask) -> None:
+    def _start_thread(self, runner: Runner, task: ClaimedTask) -> None:
         try:
             # The last one to have worked, so that a light load keeps few threads and connections.
             inbox = self._idle_threads.pop()
@@ -146,24 +146,24 @@ class ConcurrentRunners:
                 threading.Thread(target=self._serve, args=[inbox], name="belfry-task", daemon=True).start()
             except RuntimeError as error:  # As at a container's limit of threads.
                 logger.warning("Task %s has to wait for a thread: %s", task.id, error)
-                self._end(slot, not_started(task, NO_THREAD_SECONDS))
+                self._end(runner, not_started(task, NO_THREAD_SECONDS))
                 return
-        inbox.put((slot, task))
+        inbox.put((runner, task))
 
     def _serve(self, inbox: SimpleQueue[tuple[Runner, ClaimedTask]]) -> None:
         sessions, thread = Sessions(), threading.get_ident()
         while True:
             try:
-                slot, task = inbox.get(timeout=IDLE_THREAD_SECONDS)
+                runner, task = inbox.get(timeout=IDLE_THREAD_SECONDS)
             except Empty:
                 with suppress(ValueError):  # It has just been given a task.
                     self._idle_threads.remove(inbox)
                     return sessions.close()
                 continue
-            slot.interrupt = partial(_raise_in_thread, thread)
-            outcome = slot.execute(task, sessions)
+            runner.interrupt = partial(_raise_in_thread, thread)
+            outcome = runner.execute(task, sessions)
             self._idle_threads.append(inbox)
-            self._end(slot, outcome)
+            self._end(runner, outcome)
 
 
 class PoolRunners(ConcurrentRunners):
@@ -181,21 +181,21 @@ class PoolRunners(ConcurrentRunners):
     def _has_event_loop(self) -> bool:
         return False  # A coroutine takes a thread like any other task, which then waits for it.
 
-    def _start_thread(self, slot: Runner, task: ClaimedTask) -> None:
-        self._pool.apply_async(self._run, args=(slot, task), callback=lambda _: None)
+    def _start_thread(self, runner: Runner, task: ClaimedTask) -> None:
+        self._pool.apply_async(self._run, args=(runner, task), callback=lambda _: None)
 
-    def _run(self, slot: Runner, task: ClaimedTask) -> None:
+    def _run(self, runner: Runner, task: ClaimedTask) -> None:
         sessions = Sessions.of_this_thread()
         if self._pool.is_green:
             from gevent import getcurrent
 
-            slot.interrupt = partial(_raise_in_greenlet, getcurrent(), slot, task)
+            runner.interrupt = partial(_raise_in_greenlet, getcurrent(), runner, task)
         else:
-            slot.interrupt = partial(_raise_in_thread, threading.get_ident())
-        outcome = slot.execute(task, sessions)
+            runner.interrupt = partial(_raise_in_thread, threading.get_ident())
+        outcome = runner.execute(task, sessions)
         if self._pool.is_green:
             sessions.close()  # The greenlet ends here.
-        self._end(slot, outcome)
+        self._end(runner, outcome)
 
 
 def _raise_in_thread(thread: int) -> None:
@@ -203,5 +203,5 @@ def _raise_in_thread(thread: int) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
 
 
-def _raise_in_greenlet(greenlet: Any, slot: Runner, task: ClaimedTask) -> None:
-    greenlet.parent.loop.run_callback(lambda: slot.task is task and greenlet.throw(Interrupted))
+def _raise_in_greenlet(greenlet: Any, runner: Runner, task: ClaimedTask) -> None:
+    greenlet.parent.loop.run_callback(lambda: runner.task is task and greenlet.throw(Interrupted))

@@ -147,25 +147,27 @@ class Upkeep:
         rows = db.query(f"SELECT id, lock_token, cancelled FROM {TASKS} WHERE id {among}")
         cancelled = {(token, task_id): flag for task_id, token, flag in rows}
         for watched, task in running:
-            if cancelled.get((task.token, task.id), True) and watched.rows.slot(task.slot).shows(task):
+            if cancelled.get((task.token, task.id), True) and watched.rows.row(task.row_number).shows(task):
                 watched.stop(task, Reason.CANCEL if (task.token, task.id) in cancelled else Reason.LOCK_LOST)
 
     def _rescue_own(self) -> None:
         dead = self._watchdog.dead()
-        crashes = {watched.rows.holder: self._crash_of(watched.rows) for watched in dead}
+        crashes = {watched.rows.token_prefix: self._crash_of(watched.rows) for watched in dead}
         mine = rescue.held_by(self._worker.id)
-        # In this order: a process shows its holder before it claims, and until it has settled.
-        holders = rescue.holders(mine)
-        holders -= {rows.holder for rows in self._board.processes()} - crashes.keys()
-        for holder in holders:
-            if not rescue.rescue(mine, holder, crashes.get(holder, Crash("its process died"))):
-                dead = [watched for watched in dead if watched.rows.holder != holder]
+        # The database is read first, and the board second. A process shows its prefix on the board from
+        # before it claims until it has settled. In the other order, it could claim between our two reads,
+        # and we would find its tasks without their prefix on the board, and take it for dead.
+        abandoned = rescue.token_prefixes(mine)
+        abandoned -= {rows.token_prefix for rows in self._board.processes()} - crashes.keys()
+        for prefix in abandoned:
+            if not rescue.rescue(mine, prefix, crashes.get(prefix, Crash("its process died"))):
+                dead = [watched for watched in dead if watched.rows.token_prefix != prefix]
         for watched in dead:
             self._watchdog.forget(watched)
 
     def _crash_of(self, rows: ProcessRows) -> Crash:
         running = rows.running()
-        orders = {task.id: reason for task in running if (reason := rows.slot(task.slot).stop_order())}
+        orders = {task.id: reason for task in running if (reason := rows.row(task.row_number).stop_order())}
         # A process that was ended for a task, or with its worker, was not crashed by any other.
         suspects = (
             set()

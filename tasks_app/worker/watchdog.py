@@ -46,9 +46,9 @@ class Watched:
         """Interrupt a task if it is still running."""
         if (task.token, task.id) not in self._grace_ends:
             self._grace_ends[task.token, task.id] = time.monotonic() + conf.STOP_GRACE.value
-            self.rows.slot(task.slot).order_stop(task, reason)
+            self.rows.row(task.row_number).order_stop(task, reason)
             self.rows.orders = time.monotonic_ns()
-            if task.slot == 0 and self._process:
+            if task.row_number == 0 and self._process:
                 with suppress(psutil.NoSuchProcess):
                     self._process.send_signal(STOP_SIGNAL)
 
@@ -89,10 +89,10 @@ class Watchdog:
         casualty = False
         for watched in self.living():
             if not self._board.is_alive(watched.rows):
-                casualty |= bool(watched.rows.holder)
+                casualty |= bool(watched.rows.token_prefix)
                 with self._lock:
                     self._dead[watched.rows.index] = self._living.pop(watched.rows.index)
-            elif watched.rows.holder or watched.rows.stuck:
+            elif watched.rows.token_prefix or watched.rows.stuck:
                 watched.look(self._board.stopping)
         return casualty
 

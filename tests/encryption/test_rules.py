@@ -151,7 +151,7 @@ def test_the_largest_arguments_and_the_longest_output_come_back():
 def test_a_start_mark_holds_nothing_readable_and_loses_nothing():
     (work.call.s(MARK) | work.link.s()).delay()
     [running] = task_locks.lock([WorkerTask.objects.get().pk], task_locks.new_token(), 0, "test")
-    outcome = Runner(ProcessRows().new_slot()).execute(running, None)
+    outcome = Runner(ProcessRows().new_row()).execute(running, None)
 
     mark = marks._Ended.of(outcome)
     assert mark.sends
@@ -192,7 +192,7 @@ def test_a_worker_without_the_key_records_an_error_of_its_own(use_keys, monkeypa
     [running] = task_locks.lock([handle.id], task_locks.new_token(), 0, "test")
     use_keys()
     monkeypatch.setattr(execute, "_type_to_run", lambda task: import_module("no_such_module"))
-    assert "no_such_module" in Runner(ProcessRows().new_slot()).execute(running, None).error
+    assert "no_such_module" in Runner(ProcessRows().new_row()).execute(running, None).error
 
 
 def test_the_api_and_search_show_none_of_it(admin_client, admin_user):

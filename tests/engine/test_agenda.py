@@ -58,8 +58,8 @@ def test_a_queue_is_offered_to_each_process_once_if_none_has_room(board, rung):
     first, second = Agenda(board), Agenda(board)
     board.ready_queues.add(["full"])
 
-    assert [serve(each, Remainder.NEEDS_SLOT, tasks=()) for each in (first, second)] == ["full", "full"]
+    assert [serve(each, Remainder.NEEDS_RUNNER, tasks=()) for each in (first, second)] == ["full", "full"]
     assert not board.ready_queues.take_all()
 
-    first.note_free_slots()
+    first.note_free_runners()
     assert serve(first, Remainder.NOTHING) == "full"

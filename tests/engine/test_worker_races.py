@@ -36,32 +36,32 @@ def test_a_loop_keeps_its_claims_until_the_monitor_has_settled_them():
     board = Board("test", 1)
     loop = Loop(board, OwnThread(board))
     [rows] = board.processes()
-    board.stopping, rows.holder = True, 1
+    board.stopping, rows.token_prefix = True, 1
     running = threading.Thread(target=loop.run)
 
     with loop._monitor.tasks_in_hand:
         running.start()
         running.join(0.2)
-        assert rows.holder
+        assert rows.token_prefix
     running.join()
 
-    assert not rows.holder
+    assert not rows.token_prefix
 
 
 def test_a_process_whose_stuck_task_ended_with_its_turn_may_work_again():
     board = Board("test", 1)
     rows, watchdog = board.join(), Watchdog(board)
-    slot = rows.new_slot()
-    rows.holder = 1
-    slot.begin(1, 1, time.monotonic(), None, 0)
+    row = rows.new_row()
+    rows.token_prefix = 1
+    row.begin(1, 1, time.monotonic(), None, 0)
     [watched] = watchdog.living()
     watched.kill = lambda why: None
     watched._grace_ends[1, 1] = 0
     watchdog.look()
     assert rows.stuck == 1
 
-    slot.end()
-    rows.holder = 0
+    row.end()
+    rows.token_prefix = 0
     watchdog.look()
 
     assert rows.stuck == 0

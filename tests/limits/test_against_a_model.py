@@ -27,7 +27,7 @@ HOUR, STEP = 3600, 1500  # No number of steps ends near the edge of a window, or
 QUEUES = ("a", "b")
 
 
-class Slots(OneTask):
+class Runners(OneTask):
     def __init__(self, free, look):
         self.free, self.look = free, look
 
@@ -123,7 +123,7 @@ class History:
             model.waiting.add(task_id)
 
     def claim(self, queue):
-        capacity = Slots(self.random.randint(1, 4), look=self.random.choice([2, 8]))
+        capacity = Runners(self.random.randint(1, 4), look=self.random.choice([2, 8]))
         claim = self.claimer.claim(queue, task_locks.new_token(), capacity)
         for task in claim.tasks:
             fresh = [each for each in self.model.waiting if each not in self.model.begun]

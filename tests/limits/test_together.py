@@ -1,4 +1,4 @@
-"""Flow control, batches, slots and start marks at once, on a real worker."""
+"""Flow control, batches, runners and start marks at once, on a real worker."""
 
 from tests.support.cluster import ROOT
 

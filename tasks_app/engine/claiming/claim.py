@@ -42,7 +42,7 @@ class Remainder(Enum):
     NOTHING = auto()
     MORE = auto()  # Another claim may well get some.
     CONTENDED = auto()  # Tasks under a limit that another claim is counting at this moment.
-    NEEDS_SLOT = auto()
+    NEEDS_RUNNER = auto()
     NEEDS_MAIN_THREAD = auto()
 
 
@@ -50,7 +50,7 @@ class Remainder(Enum):
 class Claim:
     token: int
     tasks: list[ClaimedTask] = field(default_factory=list)
-    in_slots: bool = False  # Whether the tasks start all at once. If not, they run in sequence.
+    is_concurrent: bool = False  # Whether the tasks all start at once. If not, they run in sequence.
     is_marked: bool = False  # Whether each needs a start mark.
     ended: list[Outcome] = field(default_factory=list)  # Of tasks that had expired. They are settled.
     handled: int = 0  # The rows that it took, parked or ended.
@@ -60,7 +60,7 @@ class Claim:
 class Capacity(gate.Capacity, Protocol):
     """What a claim asks of a claimer, beside what the gate does."""
 
-    in_slots: bool
+    is_concurrent: bool
 
     def share(self, task_type: str, options: str) -> float | None:
         """How much of the room one such task would fill, up to 1, or None if it would be refused."""
@@ -73,7 +73,7 @@ class OneTask:
     """The capacity of a claimer that is no worker."""
 
     look = MIN_ROWS_TO_READ
-    is_full = needs_mark = in_slots = False
+    is_full = needs_mark = is_concurrent = False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         had_room, self.is_full = not self.is_full, True
@@ -108,7 +108,7 @@ class Claimer:
         head.with_celery_calls = with_celery_calls
         lock = task_locks.Lock(token, task_locks.lock_key(conf.NODE_ID.value, os.getpid()), self.worker)
         claim = self._without_gate(head, lock, capacity) or self._through_gate(head, lock, capacity)
-        claim.in_slots, claim.is_marked = capacity.in_slots, capacity.needs_mark
+        claim.is_concurrent, claim.is_marked = capacity.is_concurrent, capacity.needs_mark
         if claim.rest is not Remainder.NOTHING:
             claim.rest = capacity.shortage() or claim.rest
             self._unlimited.forget(queue)

@@ -1,4 +1,4 @@
-"""Ending the attempts of holders that will never report."""
+"""Settling the attempts of processes that will never report. A process is known by its tokens' prefix."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -26,7 +26,7 @@ FEW_SUSPECTS = 16
 
 
 class Crash(NamedTuple):
-    """What is known of a holder's end."""
+    """What is known of how a process ended."""
 
     cause: str
     suspects: Collection[int] | None = None  # The tasks that can have caused it. None stands for any.
@@ -49,14 +49,14 @@ def rescue_from_silent_workers(judge: str) -> None:
     # If it has stalled since it made sure of that, the others may have too.
     orphans = held_by_silent_workers().filter(Exists(Worker.objects.alive().filter(id=judge)))
     stopping = orphans.filter(worker__in=Worker.objects.filter(is_stopping=True).values("id"))
-    told_to_stop = holders(stopping)
-    for holder in holders(orphans):
-        if holder in told_to_stop:
+    told_to_stop = token_prefixes(stopping)
+    for prefix in token_prefixes(orphans):
+        if prefix in told_to_stop:
             rescue(
-                orphans, holder, Crash("its worker was told to stop, and killed before it had", suspects=())
+                orphans, prefix, Crash("its worker was told to stop, and killed before it had", suspects=())
             )
         else:
-            rescue(orphans, holder, Crash("its worker fell silent"))
+            rescue(orphans, prefix, Crash("its worker fell silent"))
 
 
 def free_expired_hand_locks() -> None:
@@ -71,17 +71,18 @@ def free_expired_hand_locks() -> None:
             wakeups.ring(queue)
 
 
-def holders(tasks: QuerySet[WorkerTask]) -> set[int]:
+def token_prefixes(tasks: QuerySet[WorkerTask]) -> set[int]:
     with db.transaction(on_indexes=True):
         tokens = tasks.values_list("lock_token", flat=True).distinct()
-        return {task_locks.holder_of(token) for token in tokens if token}
+        return {task_locks.prefix_of(token) for token in tokens if token}
 
 
-def rescue(tasks: QuerySet[WorkerTask], holder: int, crash: Crash) -> bool:
-    """End the attempts of a holder, all or none. Return False if somebody has one of their rows locked."""
-    theirs = tasks.filter(lock_token__range=task_locks.tokens_of(holder))
+def rescue(tasks: QuerySet[WorkerTask], prefix: int, crash: Crash) -> bool:
+    """Settle the attempts of one process, all or none. Return False if one of their rows is locked."""
+    theirs = tasks.filter(lock_token__range=task_locks.tokens_with(prefix))
     with db.transaction():
-        # The condition is checked again under the lock, since the holder may just have come back.
+        # Since the caller chose these tasks, their worker may have sent a heartbeat or settled some. So the
+        # caller's condition is part of the statement that locks them, or we would take a living worker's.
         rows = theirs.select_for_update(skip_locked=True).values_list("lock_token", "id", "lock_time")
         locked, taken_at = defaultdict(list), {}
         for token, task_id, lock_time in rows:

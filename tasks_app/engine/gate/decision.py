@@ -27,7 +27,7 @@ class Capacity(Protocol):
         """Make room for a task, or refuse it. `options` is JSON, and `size` is that of its arguments."""
 
     def starts_at_once(self, task_type: str, options: str) -> bool:
-        """Whether such a task would get a slot, and not wait for the tasks before it in the claim."""
+        """Whether such a task would get a runner, and not wait for the tasks before it in the claim."""
 
 
 class Decision:

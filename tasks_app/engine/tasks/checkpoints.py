@@ -129,7 +129,7 @@ def _is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
 
 
 def _exchange(task: CheckpointedTask, name: str, value: str | None) -> _Answer:
-    """Store the value or, given None, read it. Only the holder of the task's lock can do either."""
+    """Store the value or, given None, read it. Either needs the task's lock."""
     if isinstance(registry.lookup(task.type), TimesItsSteps):  # Each would go on from another's place.
         raise WrongState(
             "The steps of a @workflow run in one task, and cannot share its checkpoints. "

@@ -1,4 +1,8 @@
-"""The lock on a task's row, which every write about an attempt must show."""
+"""The lock on a task: a token in its row, which every write about the attempt must show.
+
+Each claim has a new random token. A process that was taken for dead, and whose task has gone to another,
+still has the old token, so its writes match no row.
+"""
 
 import secrets
 from collections import defaultdict
@@ -30,21 +34,22 @@ COLUMNS = f"""id, type, name, data, options, attempt, attempts, crashes, owner_k
              EXISTS (SELECT 1 FROM {Revocation._meta.db_table})"""
 
 
-def new_holder() -> int:
+def new_prefix() -> int:
     return secrets.randbelow(2**_HALF - 1) + 1
 
 
-def new_token(holder: int | None = None) -> int:
-    """All tokens of one holder, a process while it has tasks in hand, begin alike."""
-    return (holder or new_holder()) << _HALF | secrets.randbits(_HALF)
+def new_token(prefix: int | None = None) -> int:
+    """A process keeps one prefix for as long as it has tasks, so that rescue can find all its claims."""
+    return (prefix or new_prefix()) << _HALF | secrets.randbits(_HALF)
 
 
-def holder_of(token: int) -> int:
+def prefix_of(token: int) -> int:
     return token >> _HALF
 
 
-def tokens_of(holder: int) -> tuple[int, int]:
-    return holder << _HALF, (holder + 1 << _HALF) - 1
+def tokens_with(prefix: int) -> tuple[int, int]:
+    """Return the first and the last."""
+    return prefix << _HALF, (prefix + 1 << _HALF) - 1
 
 
 def by_token(tasks: Iterable[ClaimedTask]) -> dict[int, list[int]]:
@@ -77,7 +82,7 @@ def store_output(tasks: Iterable[ClaimedTask]) -> None:
 
 
 def lock_key(node_id: int, pid: int) -> int:
-    """The holder as people read it: a 1, three digits of node id, and eight of pid."""
+    """Who has the lock, as people read it: a 1, three digits of node id, and eight of pid."""
     return int(f"1{node_id:03}{pid:08}")
 
 

@@ -45,23 +45,23 @@ def shell_at_gate(gate):
     return step.as_task().enqueue_data(step.data)
 
 
-def test_a_process_runs_as_many_at_once_as_it_has_slots(cluster):
+def test_a_process_runs_as_many_at_once_as_it_has_runners(cluster):
     cluster.worker(concurrency=1)
     chosen, not_to_be_repeated = coroutine.using(per_process=3), coroutine.using(on_crash="fail")
 
-    for task, slots in (coroutine, 20), (threaded, 5), (chosen, 3), (not_to_be_repeated, 1):
+    for task, runners in (coroutine, 20), (threaded, 5), (chosen, 3), (not_to_be_repeated, 1):
         journal.clear()
-        handles = task.enqueue_many([{"gate": "go"}] * (slots + 10))
-        journal.wait_for("start", slots)
-        assert WorkerTask.objects.exclude(lock_token=None).count() == slots
+        handles = task.enqueue_many([{"gate": "go"}] * (runners + 10))
+        journal.wait_for("start", runners)
+        assert WorkerTask.objects.exclude(lock_token=None).count() == runners
 
         journal.open_gate("go")
 
         assert [handle.wait(60) for handle in handles] == [handle.id for handle in handles]
-        assert most_at_once() == slots
+        assert most_at_once() == runners
 
 
-def test_a_limit_holds_over_all_slots(cluster):
+def test_a_limit_holds_over_all_runners(cluster):
     cluster.worker()
 
     for task in coroutine, threaded:
@@ -182,7 +182,7 @@ def test_a_plain_function_runs_alone_but_for_shell_steps(cluster, monkeypatch):
 
 @pytest.mark.quick_on_sqlite
 @BOTH
-def test_a_worker_that_stops_lets_its_slots_finish_and_starts_no_more(cluster, task):
+def test_a_worker_that_stops_lets_its_runners_finish_and_starts_no_more(cluster, task):
     worker = cluster.worker(concurrency=1)
     handles = task.using(per_process=2).enqueue_many([{"gate": "go"}] * 4)
     journal.wait_for("start", 2)
@@ -279,7 +279,7 @@ def test_a_task_that_gets_no_thread_waits_and_harms_no_neighbour(cluster):
 
 
 @pytest.mark.once
-def test_a_thread_that_asks_for_a_shutdown_fails_and_frees_its_slot(cluster):
+def test_a_thread_that_asks_for_a_shutdown_fails_and_frees_its_runner(cluster):
     cluster.worker(concurrency=1)
 
     with pytest.raises(TaskFailed, match="WorkerShutdown"):
