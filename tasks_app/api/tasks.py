@@ -17,7 +17,7 @@ from tasks_app.core.annotated import task_type_for
 from tasks_app.core.durations import Duration
 from tasks_app.core.names import module_name
 from tasks_app.core.options import OptionArguments, TaskOptions, checked_label, checked_moment
-from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.database.forking import fork_safe
 from tasks_app.engine.enqueueing.enqueue import enqueue, enqueue_many
 from tasks_app.engine.tasks.new_tasks import BatchReference, NewTask, batch_owner
 from tasks_app.exceptions import InvalidInput

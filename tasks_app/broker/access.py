@@ -20,7 +20,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from tasks_app.core.django_internals import force_close, is_in_test_case
 from tasks_app.engine.database import connection as engine
 from tasks_app.engine.database import db, db_errors
-from tasks_app.engine.database.connection import project_is_loading
+from tasks_app.engine.database.forking import project_is_loading
 from tasks_app.engine.rings import pipes
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _run(action: Action[T], *, may_borrow: bool) -> T:
         return action(callers)  # So that nothing outlasts the test.
     if _process.users:
         with _process.lock:
-            return _again_if_stale(lambda: engine.on_own_connection(action))
+            return _again_if_stale(lambda: _on_engine_connection(action))
     if may_borrow and _is_free(callers):
         try:
             return _again_if_stale(lambda: _on_borrowed(callers, action))
@@ -122,6 +122,11 @@ def _is_free(callers: BaseDatabaseWrapper) -> bool:
     return callers.autocommit and not callers.in_atomic_block
 
 
+def _on_engine_connection(action: Action[T]) -> T:
+    with engine.engine_connection() as connection:
+        return action(connection)
+
+
 def _on_borrowed(callers: BaseDatabaseWrapper, action: Action[T]) -> T:
     try:
         return action(callers)
@@ -132,6 +137,7 @@ def _on_borrowed(callers: BaseDatabaseWrapper, action: Action[T]) -> T:
 
 
 def _again_if_stale(attempt: Callable[[], T]) -> T:
+    """`db.retry_once` would close the default connection, which is not the one that has failed here."""
     try:
         return attempt()
     except Error as error:

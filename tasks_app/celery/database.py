@@ -13,13 +13,8 @@ from django.db import DatabaseError, Error
 from tasks_app.api.context import running
 from tasks_app.core.event_loops import is_on_event_loop
 from tasks_app.engine.database import db, db_errors
-from tasks_app.engine.database.connection import (
-    close_idle,
-    engine_connection_as_default,
-    fork_safe,
-    on_temporary_thread,
-    project_is_loading,
-)
+from tasks_app.engine.database.connection import close_idle, engine_connection_as_default
+from tasks_app.engine.database.forking import fork_safe, on_temporary_connection, project_is_loading
 
 T = TypeVar("T")
 
@@ -31,7 +26,8 @@ def in_callers_transaction(action: Callable[[], T]) -> T:
     """Act in the caller's transaction, if it has one."""
     if in_coroutine():
         if not in_worker and project_is_loading():
-            return on_temporary_thread(action)
+            with ThreadPoolExecutor(1, "belfry-calls") as thread:  # No thread may be left at a fork either.
+                return thread.submit(copy_context().run, on_temporary_connection, action).result()
         return _thread(os.getpid()).submit(copy_context().run, _on_thread, action).result()
     if in_worker and not db.in_transaction():
         with _engines_connection():  # Django's would be opened, and closed again, for each task.
@@ -47,13 +43,9 @@ def _on_callers_connection(action: Callable[[], T]) -> T:
 def outside_task_transaction(action: Callable[[], T]) -> T:
     """In a worker, act outside the task's transaction, as a server of results would, and through outages."""
     if not in_worker or in_coroutine():
-        return in_callers_transaction(lambda: _again_if_stale(action))
+        return in_callers_transaction(lambda: db.retry_once(action))
     with _engines_connection():
-        return db.retry_through_outages(action) if running.get() else _again_if_stale(action)
-
-
-def _again_if_stale(action: Callable[[], T]) -> T:
-    return action() if db.in_transaction() else db.retry_once(action)
+        return db.retry_through_outages(action) if running.get() else db.retry_once(action)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from django.db import connections
 from kombu import Producer
 
 from tasks_app.core import celery_internals
-from tasks_app.engine.database.connection import project_is_loading
+from tasks_app.engine.database.forking import project_is_loading
 
 Delivery = Callable[[Celery, Producer], None]
 

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -13,7 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from tasks_app.engine.claiming.claim import Claim, hand_back
 from tasks_app.engine.claiming.marks import Marker
 from tasks_app.engine.database import db, db_errors
-from tasks_app.engine.database.connection import engine_connection_as_default, on_own_connection
+from tasks_app.engine.database.connection import engine_connection, engine_connection_as_default
 from tasks_app.engine.rings import wakeups
 from tasks_app.engine.settling.settle import settle_with_retries
 from tasks_app.engine.tasks.claimed import ClaimedTask
@@ -80,8 +79,9 @@ class TaskSequence:
 
     def _mark(self, marker: Marker, task: ClaimedTask) -> bool:
         if not self._inline:
-            with db_errors.suppress_transient():
-                return on_own_connection(partial(marker.mark, task))
+            # Swapping the default connection would take as long as the mark, so that is left to a retry.
+            with db_errors.suppress_transient(), engine_connection() as connection:
+                return marker.mark(task, connection)
         with self._connection():
             return db.retry_through_outages(lambda: marker.mark(task, connections[DEFAULT_DB_ALIAS]))
 

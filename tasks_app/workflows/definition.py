@@ -13,8 +13,8 @@ from tasks_app.api.tasks import HasTask, Task
 from tasks_app.core import registry
 from tasks_app.core.masking import masked_text
 from tasks_app.core.options import OptionArguments
-from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.database.forking import fork_safe
 from tasks_app.exceptions import InvalidInput, NotFound
 from tasks_app.workflows import messages
 from tasks_app.workflows.as_task import CallType

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import starmap
 
 import msgspec
@@ -10,7 +10,7 @@ from django.db.models import Count, Q
 
 from tasks_app.core import encryption
 from tasks_app.engine.database import db
-from tasks_app.engine.database.connection import on_own_connection
+from tasks_app.engine.database.connection import engine_connection
 from tasks_app.engine.database.dialects import TASKS, TOKEN
 from tasks_app.engine.tasks import checkpoints
 from tasks_app.engine.tasks.claimed import ClaimedTask
@@ -109,8 +109,12 @@ def _send(statements: Sequence[str], values: dict[str, object]) -> list[db.Row]:
     """In the transaction of an atomic step, or of a test. Otherwise on a connection of the engine's."""
     if db.in_transaction():
         return db.script(statements, **values)
-    send = partial(db.script_on, statements=statements, parameters=values)
-    return db.retry_through_outages(partial(on_own_connection, send, for_task=True))
+
+    def send() -> list[db.Row]:
+        with engine_connection(for_task=True) as connection:
+            return db.script_on(connection, statements, values)
+
+    return db.retry_through_outages(send)
 
 
 def forget_digests(run_ids: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from tasks_app.celery import database
-from tasks_app.engine.database.connection import project_is_loading
+from tasks_app.engine.database.forking import project_is_loading
 from tasks_app.exceptions import Retry
 
 PATIENCE_SECONDS = 0.25

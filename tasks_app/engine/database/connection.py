@@ -1,35 +1,34 @@
-"""The engine's own connections, which no task can touch and no silent server can hold for ever."""
+"""The engine's own connections, which no task can touch and no silent server can hold for ever.
 
-import inspect
+There are two ways to get one. `engine_connection` lends it, for `db.script_on`, and changes nothing else.
+`engine_connection_as_default` also puts it in the place of Django's default connection on this thread, so
+that `db.query`, `Model.objects` and `atomic` use it.
+"""
+
 import logging
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
-from contextvars import copy_context
-from functools import partial, wraps
-from typing import ParamSpec, TypeVar
-from weakref import WeakSet
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
-from django.db import DEFAULT_DB_ALIAS, Error, connections
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.core import django_internals
 from tasks_app.engine import receivers
-
-T = TypeVar("T")
+from tasks_app.exceptions import BelfryError
 
 # libpq's settings for noticing a host that has vanished. The project's own OPTIONS win.
 KEEPALIVES = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 3, "keepalives_count": 3}
 MAX_FOR_TASKS = 2
 MAX_IDLE = MAX_FOR_TASKS + 2
-LEAST_PATIENCE_SECONDS = 5
-FORGIVE_SECONDS = 600
+LEAST_PATIENCE_SECONDS = 5  # Before a server that does not answer is hung up on.
+HANG_UP_MEMORY_SECONDS = 600
 
 logger = logging.getLogger("belfry")
 
@@ -54,13 +53,13 @@ class _Connection:
         self.wrapper = wrapper = new_connection()
         self.calls = django_internals.DriverCalls.of(wrapper)
         self.last_call = self.silent_seconds = 0
-        # What follows a commit may be users' code, such as a signal's receiver, so it gets their connection.
-        self.committed: list[Callable[[], object]] = []
+        # What follows a commit may be users' code, such as a signal's receiver, which must not get this
+        # connection. So when the commit comes, a callback is only noted, and its borrower runs it later.
         on_commit = wrapper.on_commit
         vars(wrapper)["on_commit"] = lambda func, robust=False: on_commit(partial(self._keep, func))
 
     def _keep(self, callback: Callable[[], object]) -> None:
-        self.committed.append(callback)
+        _after_commit[self.wrapper].append(callback)
 
     def hang_up(self) -> None:
         """Make the call that is waiting fail. Closing the connection would wait for that very call."""
@@ -93,12 +92,12 @@ class _Pool:
             self.idle.append(connection)
 
     def _watch(self) -> None:
-        """Keepalives cannot tell when a proxy still answers for a server that is gone."""
+        """Hang up on a silent server. Keepalives cannot tell when a proxy answers for one that is gone."""
         hang_ups: list[float] = []
         while True:
             time.sleep(1)
             # The statement may only be slow, so each hang-up doubles the time that the next one gets.
-            hang_ups = [moment for moment in hang_ups if moment > time.monotonic() - FORGIVE_SECONDS]
+            hang_ups = [moment for moment in hang_ups if moment > time.monotonic() - HANG_UP_MEMORY_SECONDS]
             patience = max(conf.LOCK_TIMEOUT.value / 2, LEAST_PATIENCE_SECONDS) * 2 ** len(hang_ups)
             with self._lock:
                 watched = list(self._all)
@@ -113,6 +112,7 @@ class _Pool:
 
 
 _pool = _Pool()
+_after_commit: WeakKeyDictionary[BaseDatabaseWrapper, list[Callable[[], object]]] = WeakKeyDictionary()
 _inherited: list[_Pool] = []  # A child must neither use nor close its parent's connections.
 
 
@@ -121,30 +121,41 @@ def is_engine_connection(connection: BaseDatabaseWrapper) -> bool:
 
 
 @contextmanager
+def engine_connection(*, for_task: bool = False) -> Iterator[BaseDatabaseWrapper]:
+    """Lend one for a block. Threads that ask `for_task` take turns, or hundreds would each open one."""
+    with _pool.for_tasks if for_task else nullcontext():
+        lent = _pool.take()
+        try:
+            yield lent.wrapper
+        except BaseException as error:
+            # It may be broken, or a signal's handler may have raised in the middle of a statement.
+            if not isinstance(error, BelfryError):
+                django_internals.force_close(lent.wrapper)
+            raise
+        finally:
+            _pool.give_back(lent)
+
+
+@contextmanager
 def engine_connection_as_default(*, for_task: bool = False) -> Iterator[None]:
     """Within the block, this thread's default connection is one of the engine's. Run no task in it.
 
-    What is done `for_task` takes turns, or hundreds of threads would each open one.
+    What the block gives to `on_commit` runs after the block, when the thread has its own connection back.
     """
     theirs = connections[DEFAULT_DB_ALIAS]
-    # SQLite has one writer, so another connection would wait for this very thread.
+    # SQLite has one writer. If this thread is in a transaction, a second connection would wait for it.
     if is_engine_connection(theirs) or (theirs.vendor == "sqlite" and theirs.in_atomic_block):
         yield
         return
     callbacks: list[Callable[[], object]] = []
     try:
-        with _pool.for_tasks if for_task else nullcontext():
-            ours = _pool.take()
+        with engine_connection(for_task=for_task) as ours:
             try:
-                connections[DEFAULT_DB_ALIAS], ours.committed = ours.wrapper, callbacks
+                _after_commit[ours] = callbacks
+                connections[DEFAULT_DB_ALIAS] = ours
                 yield
-            # It may be broken, or a signal may have struck in the middle of a statement.
-            except (Error, KeyboardInterrupt, SystemExit):
-                django_internals.force_close(ours.wrapper)
-                raise
             finally:
                 connections[DEFAULT_DB_ALIAS] = theirs
-                _pool.give_back(ours)
     finally:
         # A task's own thread can afford to wait for receivers. The engine's threads cannot.
         with nullcontext() if for_task or not callbacks else receivers.deferring_signals():
@@ -153,21 +164,6 @@ def engine_connection_as_default(*, for_task: bool = False) -> Iterator[None]:
                     callback()
                 except Exception:
                     logger.exception("Something that follows a commit has failed.")
-
-
-def on_own_connection(action: Callable[[BaseDatabaseWrapper], T], *, for_task: bool = False) -> T:
-    """For one statement of a hot path, which would spend as long on becoming the default connection."""
-    if for_task:
-        with _pool.for_tasks:
-            return on_own_connection(action)
-    ours = _pool.take()
-    try:
-        return action(ours.wrapper)
-    except BaseException:
-        django_internals.force_close(ours.wrapper)
-        raise
-    finally:
-        _pool.give_back(ours)
 
 
 def close_idle() -> None:
@@ -183,73 +179,3 @@ def _start_afresh() -> None:
 
 
 os.register_at_fork(after_in_child=_start_afresh)
-
-
-P = ParamSpec("P")
-
-GUNICORNS_LOADER = ("gunicorn.util", "import_app")
-
-
-def project_is_loading() -> bool:
-    """Whether a module is being imported, or a server that has yet to fork is calling an app factory.
-
-    It walks the stack, so ask only before opening something.
-    """
-    if _is_uwsgi_master():
-        return True
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller, module, function = frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name
-        if (module, function) == GUNICORNS_LOADER:
-            return True
-        is_module = function == "<module>" and module != "__main__"
-        # uWSGI and mod_wsgi run the file from C. Code that a shell runs with `exec` has neither caller.
-        if is_module and (caller is None or caller.f_globals.get("__name__") == "importlib._bootstrap"):
-            return True
-        frame = caller
-    return False
-
-
-def _is_uwsgi_master() -> bool:
-    """The module exists only inside uWSGI, which numbers its workers and mules from 1 as it forks them."""
-    uwsgi = sys.modules.get("uwsgi")
-    return uwsgi is not None and uwsgi.worker_id() == uwsgi.mule_id() == 0
-
-
-def fork_safe(function: Callable[P, T]) -> Callable[P, T]:
-    """Have it use a passing connection, if it would open the caller's while the project loads."""
-
-    @wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        callers = connections[DEFAULT_DB_ALIAS]
-        if callers.connection is None and _can_pass(callers):
-            return _on_passing_connection(partial(function, *args, **kwargs))
-        return function(*args, **kwargs)
-
-    return wrapper
-
-
-def _can_pass(callers: BaseDatabaseWrapper) -> bool:
-    is_in_memory = callers.vendor == "sqlite" and callers.is_in_memory_db()  # type: ignore[attr-defined]
-    return (
-        callers.settings_dict["AUTOCOMMIT"]
-        and not (callers.in_atomic_block or is_in_memory)
-        and project_is_loading()
-    )
-
-
-def _on_passing_connection(action: Callable[[], T]) -> T:
-    """Closing Django's own would not do: with a pool, its sessions and its threads would stay."""
-    callers = connections[DEFAULT_DB_ALIAS]
-    with closing(new_connection()) as passing:
-        connections[DEFAULT_DB_ALIAS] = passing
-        try:
-            return action()
-        finally:
-            connections[DEFAULT_DB_ALIAS] = callers
-
-
-def on_temporary_thread(action: Callable[[], T]) -> T:
-    """For a coroutine, on whose thread Django refuses queries."""
-    with ThreadPoolExecutor(1, "belfry-calls") as thread:
-        return thread.submit(copy_context().run, _on_passing_connection, action).result()

@@ -144,7 +144,12 @@ def process_is_stopping() -> bool:
 
 
 def retry_once(action: Callable[[], T]) -> T:
-    """Repeat an action once if it fails, since its connection may only have gone stale while it was idle."""
+    """Repeat an action once if it fails, since its connection may only have gone stale while it was idle.
+
+    This is for callers who must not wait, or who will come back anyway. Others `retry_through_outages`.
+    """
+    if in_transaction():
+        return action()  # The caller's transaction would not survive a new connection.
     try:
         return action()
     except Error as error:

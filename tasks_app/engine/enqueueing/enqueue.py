@@ -17,7 +17,7 @@ from tasks_app.core import codec, features
 from tasks_app.core.options import TaskOptions, resolved
 from tasks_app.engine import hooks
 from tasks_app.engine.database import bulk, db
-from tasks_app.engine.database.connection import fork_safe
+from tasks_app.engine.database.forking import fork_safe
 from tasks_app.engine.enqueueing import admission
 from tasks_app.engine.gate import fairness
 from tasks_app.engine.rings import wakeups

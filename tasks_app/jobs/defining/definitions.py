@@ -9,8 +9,8 @@ from django.db import IntegrityError, transaction
 from django.db.models import Q, QuerySet
 
 from tasks_app.engine.database import db
-from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.database.forking import fork_safe
 from tasks_app.exceptions import AlreadyExists, InvalidInput, NotFound, VersionConflict, did_you_mean
 from tasks_app.jobs.defining import fields, references, versions
 from tasks_app.jobs.defining.fields import Audit

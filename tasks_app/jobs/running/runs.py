@@ -13,8 +13,8 @@ from tasks_app.core.durations import Duration
 from tasks_app.core.masking import MASK
 from tasks_app.engine import control
 from tasks_app.engine.database import bulk, db
-from tasks_app.engine.database.connection import fork_safe
 from tasks_app.engine.database.dialects import as_json
+from tasks_app.engine.database.forking import fork_safe
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import keeping
 from tasks_app.jobs import params as job_params
