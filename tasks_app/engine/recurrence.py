@@ -15,6 +15,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from tasks_app.core import features
+from tasks_app.core.halving import Halving
 from tasks_app.engine.database import bulk, db, db_errors
 from tasks_app.engine.database.dialects import BOOKMARKS
 from tasks_app.engine.enqueueing.enqueue import enqueue_all
@@ -92,7 +93,7 @@ def fire_due(among: QuerySet[RecurrentTask] | None = None, now: datetime | None 
         if not owned:
             return []
         tick = _tick(now)
-        return [move for bookmarks in owned.values() for move in _fire_contained(bookmarks, tick)]
+        return [move for bookmarks in owned.values() for move in _fire(bookmarks, tick)]
 
 
 def fire_all_due(among: QuerySet[RecurrentTask] | None = None) -> int:
@@ -128,24 +129,27 @@ def advance(moves: Sequence[Move], now: datetime) -> None:
     bulk.update_rows(RecurrentTask, rows)
 
 
-def _fire_contained(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
-    """Halve a set that fails until the bookmark at fault stands alone, so that it stops no other."""
+def _fire(bookmarks: list[Bookmark], tick: Tick) -> list[Move]:
+    """Fire bookmarks of one kind. One that fails is singled out, so that it stops no other."""
     features.load()
-    try:
-        with transaction.atomic():
-            moves = _sources[bookmarks[0].owner_kind](bookmarks, tick)
+    made: list[Move] = []
+    parts = Halving(bookmarks)
+    for part in parts:
+        try:
+            with transaction.atomic():
+                moves = _sources[part[0].owner_kind](part, tick)
+                advance(moves, tick.now)
+        except Exception as error:
+            if db_errors.is_transient(error):
+                raise
+            if parts.split(part):
+                continue
+            [bookmark] = part
+            logger.exception("Cannot fire the %s %s.", bookmark.owner_kind, bookmark.owner_id)
+            moves = [_after_fault(bookmark, error, tick)]
             advance(moves, tick.now)
-            return moves
-    except Exception as error:
-        if db_errors.is_transient(error):
-            raise
-        if middle := len(bookmarks) // 2:
-            return _fire_contained(bookmarks[:middle], tick) + _fire_contained(bookmarks[middle:], tick)
-        [bookmark] = bookmarks
-        logger.exception("Cannot fire the %s %s.", bookmark.owner_kind, bookmark.owner_id)
-        moves = [_after_fault(bookmark, error, tick)]
-        advance(moves, tick.now)
-        return moves
+        made += moves
+    return made
 
 
 def _after_fault(bookmark: Bookmark, error: Exception, tick: Tick) -> Move:

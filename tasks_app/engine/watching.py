@@ -14,8 +14,10 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+from tasks_app.core.halving import Halving
 from tasks_app.engine.database import db, db_errors
 from tasks_app.engine.database.connection import engine_connection_as_default
 
@@ -118,29 +120,29 @@ class _Watcher:
 
     def _serve(self, watch: Watch[Any, Any], waiters: list[Waiter[Any, Any]]) -> None:
         """A waiter that comes during the look is left for the next, since this one may be older than it."""
-        try:
-            answers = _news(waiters, db.retry_once(lambda: watch.look({waiter.key for waiter in waiters})))
-        except Exception as error:
-            if db_errors.is_transient(error):
-                db.disconnect()
-                if not self._outage_pause:
-                    logger.warning("The database is not available. Those who wait go on waiting: %s", error)
-                self._outage_pause = min(
-                    2 * (self._outage_pause or FAST_POLL_SECONDS), LONGEST_PAUSE_IN_OUTAGE
-                )
-                return
-            # One result that cannot be read must fail only those who wait for it, so the keys are halved.
-            keys = [*{waiter.key for waiter in waiters}]
-            if half := {*keys[: len(keys) // 2]}:
-                self._serve(watch, [waiter for waiter in waiters if waiter.key in half])
-                self._serve(watch, [waiter for waiter in waiters if waiter.key not in half])
-                return
-            self._deliver(dict.fromkeys(waiters, error), asyncio.Future.set_exception)
-        else:
-            self._deliver(answers, asyncio.Future.set_result)
+        # A result that cannot be read must fail only those who wait for it, so its key is singled out.
+        parts = Halving([*{waiter.key for waiter in waiters}])
+        for part in parts:
+            keys = {*part}
+            asking = [waiter for waiter in waiters if waiter.key in keys]
+            try:
+                answers = _news(asking, db.retry_once(partial(watch.look, keys)))
+            except Exception as error:
+                if db_errors.is_transient(error):
+                    return self._note_outage(error)
+                if not parts.split(part):
+                    self._deliver(dict.fromkeys(asking, error), asyncio.Future.set_exception)
+            else:
+                self._deliver(answers, asyncio.Future.set_result)
         self._outage_pause = 0.0
         for waiter in waiters:
             waiter.was_looked_for = waiter.was_looked_for or waiter in self._waiters.get(watch, ())
+
+    def _note_outage(self, error: Exception) -> None:
+        db.disconnect()
+        if not self._outage_pause:
+            logger.warning("The database is not available. Those who wait go on waiting: %s", error)
+        self._outage_pause = min(2 * (self._outage_pause or FAST_POLL_SECONDS), LONGEST_PAUSE_IN_OUTAGE)
 
     def _deliver(self, answers: _Answers, resolve: Callable[[Any, Any], None]) -> None:
         self.remove([*answers])

@@ -117,14 +117,16 @@ def test_a_cancel_that_meets_the_ending_of_its_step_does_not_deadlock(
     else:
         handle = gated.start({"gate": "open"})
         cancel, status = handle.cancel, lambda: handle.status
-    settling, tell, cancel_tasks = Event(), settle.notify_owners, control.cancel
+    settling, notify, cancel_tasks = Event(), settle.notify_owners, control.cancel
 
     def cancel_while_settling(ids):
         journal.open_gate("open")
         assert settling.wait(60)
         return cancel_tasks(ids)
 
-    monkeypatch.setattr(settle, "notify_owners", lambda *given, **how: settling.set() or tell(*given, **how))
+    monkeypatch.setattr(
+        settle, "notify_owners", lambda *given, **how: settling.set() or notify(*given, **how)
+    )
     monkeypatch.setattr(control, "cancel", cancel_while_settling)
     monkeypatch.setattr(control, "_request_where_running", lambda ids: set())  # As if claimed a moment later.
     worker = elsewhere()

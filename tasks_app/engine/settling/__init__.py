@@ -1,5 +1,6 @@
-"""Storing how attempts ended.
+"""Storing how attempts ended. Begin with `settle`.
 
-`settle` moves a task to the `history` and, in the same transaction, notifies its `owners`. An ending that an
-owner cannot take yet is kept in `pending_endings` and delivered later.
+In one transaction, `recording` replaces a task's row with its history row, and `notifying` tells the `owners`
+that features have registered. `offering` contains their faults, and an ending that one cannot take yet is
+kept in `pending_endings`. After the commit comes `announcing`. `history` says how much of a run is kept.
 """

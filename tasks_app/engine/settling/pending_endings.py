@@ -17,32 +17,19 @@ from tasks_app.engine import duties
 from tasks_app.engine.database import bulk, db, db_errors
 from tasks_app.engine.database.connection import engine_connection_as_default
 from tasks_app.engine.settling import history, owners
-from tasks_app.engine.settling.owners import (
-    Undelivered,
-    failable_kinds,
-    offer,
-    ordered_by,
-    reporters,
-)
+from tasks_app.engine.settling.offering import Undelivered, offer, ordered_by
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.outcomes import Outcome, public_error
 from tasks_app.exceptions import BelfryError, MissingKey
 from tasks_app.models import PendingEnding, RunStatus
 
-logger = logging.getLogger("belfry")
-
-
 REDELIVER_SECONDS = 1.0
-
-
-TAKE_UP_ROWS = 1000
-
-
+REDELIVER_ROWS = 1000
 FAULTS_BEFORE_REPORT = 10  # With pauses that double, about four minutes.
-
-
 LONGEST_PAUSE_SECONDS = 60
+
+logger = logging.getLogger("belfry")
 
 
 class _Stored(msgspec.Struct):
@@ -58,10 +45,10 @@ class _Stored(msgspec.Struct):
     run_id: int | None = None
 
 
-def _take_up_soon(kind: str, endings: list[Outcome]) -> None:
-    """If this fails, or the receivers' thread is busy, upkeep takes them up within a second."""
+def redeliver_soon(kind: str, endings: list[Outcome]) -> None:
+    """If this fails, or the receivers' thread is busy, upkeep redelivers them within a second."""
 
-    def take_them_up() -> None:
+    def redeliver_them() -> None:
         try:
             with nullcontext() if db.in_transaction() else engine_connection_as_default(for_task=True):
                 redeliver(kind, [ending.task.owner_id or 0 for ending in endings])
@@ -69,9 +56,9 @@ def _take_up_soon(kind: str, endings: list[Outcome]) -> None:
             logger.warning("The next steps of a %s will be enqueued later: %s", kind, error)
 
     if hand_over := signals.sending.hand_over:
-        hand_over(take_them_up)
+        hand_over(redeliver_them)
     else:
-        take_them_up()
+        redeliver_them()
 
 
 def undelivered(task_ids: Sequence[int]) -> set[int]:
@@ -88,20 +75,20 @@ def redeliver(kind: str | None = None, owner_ids: Sequence[int] = ()) -> int:
     if kind:
         due = due.filter(recipient=kind, owner_id__in=db.id_list(owner_ids))
     taken = last = 0
-    while ids := list(due.filter(id__gt=last).values_list("id", flat=True)[:TAKE_UP_ROWS]):
-        taken += _take_up(due.filter(id__in=db.id_list(ids)))
+    while ids := list(due.filter(id__gt=last).values_list("id", flat=True)[:REDELIVER_ROWS]):
+        taken += _redeliver(due.filter(id__in=db.id_list(ids)))
         last = ids[-1]
     return taken
 
 
 @duties.every(REDELIVER_SECONDS, if_any=[PendingEnding.objects.all()])
-def _take_up_all() -> None:
+def _redeliver_all() -> None:
     redeliver()
 
 
-def notify_observers(final: list[Outcome], carefully: bool) -> None:
-    for name in owners.observers if final else ():
-        if left := offer(name, final, carefully):
+def offer_to_observers(endings: list[Outcome], *, with_savepoints: bool = True) -> None:
+    for name in owners.observers if endings else ():
+        if left := offer(name, endings, with_savepoints=with_savepoints):
             store(name, left)
 
 
@@ -138,9 +125,8 @@ def _encode(recipient: str, outcome: Outcome) -> str:
     stored.task = replace(
         task, sends=(), logged=None, reported=None, step_secrets=(), output=output, exit_code=code
     )
-    if (
-        recipient not in failable_kinds
-    ):  # Such an owner may take a success for a failure, and pass its message on.
+    # An owner that can fail may take a success for a failure, and then needs the real arguments.
+    if recipient not in owners.failable_kinds:
         data, headers = history.trimmed_call(outcome)
         stored.task.data, stored.task.stored_headers = data or task.data, headers or task.stored_headers
     return msgspec.json.encode(stored).decode()
@@ -162,7 +148,7 @@ def _put_off(row: PendingEnding) -> None:
     row.save(update_fields=["retry_at", "faults", "reported"])
 
 
-def _take_up(chosen: QuerySet[PendingEnding]) -> int:
+def _redeliver(chosen: QuerySet[PendingEnding]) -> int:
     with db.transaction():
         by_recipient = defaultdict(list)
         for row in chosen.select_for_update(skip_locked=True):
@@ -172,6 +158,8 @@ def _take_up(chosen: QuerySet[PendingEnding]) -> int:
 
 def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:
     readable = {row: outcome for row in rows if (outcome := _read(row))}
+    # An owner may have an older ending that we lack, because it is put off or another worker has locked it.
+    # Those of ours that are younger have to wait for that one.
     first = oldest_stored(recipient, {row.owner_id for row in readable}, besides=[row.pk for row in readable])
     if not (in_turn := {row.task_id: row for row in readable if row.pk <= first.get(row.owner_id, row.pk)}):
         return 0
@@ -181,7 +169,7 @@ def _offer_again(recipient: str, rows: list[PendingEnding]) -> int:
             del taken[outcome.task.id]
     PendingEnding.objects.filter(pk__in=db.id_list([in_turn[task_id].pk for task_id in taken])).delete()
     if recipient not in owners.observers:
-        notify_observers([each for each in taken.values() if each.status is RunStatus.SUCCEEDED], True)
+        offer_to_observers([each for each in taken.values() if each.status is RunStatus.SUCCEEDED])
     return len(taken)
 
 
@@ -198,7 +186,7 @@ def _after_fault(row: PendingEnding, outcome: Outcome, fault: Exception) -> bool
         failure = replace(
             outcome, status=RunStatus.FAILED, result=None, error=text, traceback=cause.traceback
         )
-        if row.recipient in failable_kinds and not (lacks_key or db_errors.is_transient(fault)):
+        if row.recipient in owners.failable_kinds and not (lacks_key or db_errors.is_transient(fault)):
             is_done = not offer(row.recipient, [failure])
         row.reported = row.reported or _report(failure)
     _put_off(row)
@@ -209,7 +197,7 @@ def _report(failure: Outcome) -> bool:
     logger.error("Task %s #%s: %s", failure.task.type, failure.task.id, failure.error)
     try:
         with transaction.atomic():
-            for report in reporters:
+            for report in owners.reporters:
                 report([failure])
     except Exception:
         if transaction.get_rollback():
