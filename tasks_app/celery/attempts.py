@@ -1,73 +1,42 @@
 """One attempt at a Celery task: its message in Celery's own tracer, and what came of it as an outcome."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 from billiard.einfo import ExceptionInfo
 from celery import exceptions, signals
-from celery.app.trace import LOG_RECEIVED
-from celery.utils.imports import symbol_by_name
-from celery.utils.nodenames import gethostname
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import connection
 
 from tasks_app.celery import database
 from tasks_app.celery.calling.collecting import SuccessorCollector, current_collector
 from tasks_app.celery.canvases import repaired
 from tasks_app.celery.canvases.recording import Recorder
-from tasks_app.celery.controlling import revocations
 from tasks_app.celery.messages import HEADER, Message, described_result
 from tasks_app.celery.results import redis_outages
+from tasks_app.celery.results.reports import NOTHING_STORED, Report, is_belfry_backend
+from tasks_app.celery.running import retries
+from tasks_app.celery.running.receiving import receive
 from tasks_app.celery.running.soft_limits import soft_time_limit
-from tasks_app.core import celery_internals, codec
-from tasks_app.core.masking import masked_text, named_json
+from tasks_app.celery.running.worker_settings import this_worker, worker_request
 from tasks_app.engine.enqueueing.enqueue import enqueue_before_settling
-from tasks_app.engine.gate import uniqueness
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import Fail, Retry
-from tasks_app.models import RunStatus
 from tasks_app.models.tasks import BATCH
 
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
-NOTHING_STORED = "{}"
-TELL_CELERY = "belfry.tell_celery"  # The task for the endings that no attempt has seen.
-
-_celerys_logger = logging.getLogger("celery.worker.strategy")
 
 
-@dataclass
-class WorkerSettings:
-    hostname: str = field(default_factory=gethostname)
-    time_limit: float | None = None
-    soft_time_limit: float | None = None
-    consumer: Any = None
-
-
-this_worker = WorkerSettings()
 current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
-
-
-class Report(msgspec.Struct, omit_defaults=True):
-    """What an attempt gave the `belfry` result backend. It is stored with the run, as its external result."""
-
-    state: str | None = None
-    meta: str | None = None  # As the result serializer wrote it.
-    is_result: bool = False  # Or else the result is ignored, and only a chord gets it.
-    chord: str | None = None
-    position: int | None = None
-    is_unsent: bool = False  # It is for the project's own backend, which was down.
 
 
 class Attempt(SuccessorCollector):
@@ -88,12 +57,7 @@ class Attempt(SuccessorCollector):
     def run(self, get_trace: Callable[[], Callable[..., Any]]) -> Any:
         """Return the result for the history, or raise what ends the attempt otherwise."""
         task, message = self.task, self.message
-        self._refuse_if_barred()
-        message.decode(task.app)
-        if _celerys_logger.isEnabledFor(logging.INFO):
-            self._log_receipt()
-        if self.claimed.options.unique:
-            self._take_newest_arguments()
+        receive(task, self.claimed, message)
         args, kwargs, canvas = message.payload
         if (sizes := message.headers.get(redis_outages.CHORD_SIZES)) or canvas.get("chord"):
             redis_outages.prepare_for_member(task.backend, sizes)
@@ -104,8 +68,9 @@ class Attempt(SuccessorCollector):
         request = message.request(this_worker.hostname)
         if not message.was_published:
             _know_queue(task.app, message.delivery_info["routing_key"])
-        is_followed = task.Request != USUAL_REQUEST or signals.task_received.receivers
-        if is_followed:
+        # Celery's `Request` is slow to make, so there is one only if the project's code would see it.
+        needs_request = task.Request != USUAL_REQUEST or signals.task_received.receivers
+        if needs_request:
             signals.task_received.send(sender=this_worker.consumer, request=self.request)
             request = {**self.request.request_dict, **canvas, "is_eager": False}
             self.request.on_accepted(os.getpid(), time.monotonic())
@@ -114,7 +79,7 @@ class Attempt(SuccessorCollector):
             trace = self._in_soft_limit(get_trace())
             result, trouble, runtime, shown = trace(message.headers["id"], args, kwargs, request)
             error = trouble.retval if trouble else None
-            if is_followed or isinstance(error, exceptions.Reject):
+            if needs_request or isinstance(error, exceptions.Reject):
                 self.request.on_success((1, result, runtime) if trouble else (0, shown, runtime))
         except exceptions.Reject as rejection:  # From a hook.
             result, error = None, rejection
@@ -129,7 +94,7 @@ class Attempt(SuccessorCollector):
             self.claimed.external_result = NOTHING_STORED
         if error is None and self._retry is None:
             return described_result(result)
-        return self._end(error)
+        return self._raise_ending(error)
 
     @cached_property
     def request(self) -> Any:
@@ -209,54 +174,22 @@ class Attempt(SuccessorCollector):
             return False
         return repaired.is_repaired(str(request.group), must_know=bool(stored.retried_at))
 
-    def _log_receipt(self) -> None:
-        """Log the line that a Celery worker has for each message, with the same fields."""
-        headers, arguments = self.message.headers, named_json(self.claimed.type, self.claimed.data)
-        facts = {
-            "id": self.id,
-            "name": headers["shadow"] or self.task.name,
-            "args": masked_text(str(headers["argsrepr"]), arguments),
-            "kwargs": masked_text(str(headers["kwargsrepr"]), arguments),
-            "eta": maybe_iso8601(headers["eta"]),
-        }
-        _celerys_logger.info(LOG_RECEIVED, facts, extra={"data": facts})
-
-    def _refuse_if_barred(self) -> None:
-        headers, stored = self.message.headers, self.message.stored
-        if self.claimed.may_be_revoked and revocations.covers(
-            headers, self.claimed.token, since=stored.retried_at
-        ):
-            raise outcomes.Ended(outcomes.cancelled(self.claimed))
-        if stored.refusal:
-            raise outcomes.Ended(outcomes.given_up(self.claimed, stored.refusal))
-        if headers["expires"]:
-            expires = maybe_make_aware(maybe_iso8601(headers["expires"]), self.task.app.timezone)  # type: ignore[arg-type]
-            if expires < datetime.now(UTC):
-                raise outcomes.Ended(outcomes.expired(self.claimed))
-
-    def _take_newest_arguments(self) -> None:
-        """The claim copied the newest call's data, which only describes a pickled body."""
-        newest = database.outside_task_transaction(lambda: uniqueness.newest_absorbed(self.claimed.id))
-        if newest and newest.data == codec.decode(self.claimed.data):  # Unless a retry has chosen others.
-            twin = Message.of_row(newest)
-            twin.decode(self.task.app)
-            self.message.take_call_of(twin)
-
     def _in_soft_limit(self, trace: Callable[..., Any]) -> Callable[..., Any]:
         given = (self.message.headers["timelimit"] or (None, None))[1]
         if seconds := given or self.task.soft_time_limit or this_worker.soft_time_limit:
             return soft_time_limit(seconds, lambda: self.request.on_timeout(True, seconds))(trace)
         return trace
 
-    def _end(self, error: Any) -> None:
+    def _raise_ending(self, error: Any) -> None:
+        """Raise what Celery's error or retry means for the stored task. `Ignore` counts as a success."""
         if self._retry:
-            self._postpone(self._retry, error)
+            raise outcomes.Ended(retries.outcome_of_retry(self.claimed, self.message, self._retry, error))
         if isinstance(error, exceptions.Retry):
             if self._decided:
                 raise outcomes.Ended(self._decided)
             if getattr(error, "sig", None):
                 raise outcomes.Ended(outcomes.forwarded(self.claimed, self.id))
-            raise Retry(_delay(error)) from error.exc
+            raise Retry(retries.time_of(error)) from error.exc
         if isinstance(error, exceptions.Reject) and getattr(error, "requeue", False):
             raise Retry(PAUSE_AFTER_REJECT) from error
         if not isinstance(error, exceptions.Ignore):
@@ -265,48 +198,8 @@ class Attempt(SuccessorCollector):
                 self.claimed.failed_as_expected, outcome.traceback = True, ""
             raise outcomes.Ended(outcome)
 
-    def _postpone(self, call: NewTask, error: Any) -> NoReturn:
-        """A retry keeps its row, and all that Belfry's own options and middleware gave it."""
-        is_retry = isinstance(error, exceptions.Retry)
-        when = _delay(error) if is_retry else call.run_after or timedelta(0)
-        headers = {**self.claimed.headers, **call.headers}
-        kept = {name: getattr(self.message.stored, name) for name in ("canvas_id", "retried_at")}
-        headers[HEADER] = {**headers[HEADER], **{name: value for name, value in kept.items() if value}}
-        request = Retry(when, data=codec.decode(call.data), headers=headers)
-        request.__cause__ = error.exc if is_retry else error
-        outcome = outcomes.postponed(self.claimed, request)
-        if following := outcome.next_attempt:
-            if request.__cause__ is not None:
-                # The attempt raised, as under `autoretry_for`. Celery counts and logs its retries itself.
-                outcome.status, self.claimed.failed_as_expected = RunStatus.FAILED, True
-            changed = {name: getattr(call.options, name) for name in ("queue", "priority", "timeout")}
-            following.queue, following.priority = call.options.queue, call.options.priority
-            following.options = msgspec.structs.replace(self.claimed.options, **changed).to_json()
-        raise outcomes.Ended(outcome)
-
 
 def _know_queue(app: Any, queue: str) -> None:
     """Or Celery might refuse to send a retry there."""
     if queue not in app.amqp.queues:
         app.amqp.queues.add(queue)
-
-
-def worker_request(task: Any, message: Message, **options: Any) -> Any:
-    """Return the task's `Request`, which in a Celery worker follows a message from outside the pool."""
-    kind = symbol_by_name(task.Request)
-    return kind(message, app=task.app, task=task, hostname=this_worker.hostname, **options)
-
-
-def _delay(retry: Any) -> datetime | timedelta:
-    """A countdown goes by the database's clock."""
-    if isinstance(retry.when, datetime):
-        return maybe_make_aware(retry.when, UTC)
-    return (
-        datetime.fromisoformat(retry.when)
-        if isinstance(retry.when, str)
-        else timedelta(seconds=retry.when or 0)
-    )
-
-
-def is_belfry_backend(backend: Any) -> bool:
-    return isinstance(backend, celery_internals.ResultStore)

@@ -23,9 +23,9 @@ from kombu.exceptions import EncodeError
 from tasks_app import conf
 from tasks_app.api import context
 from tasks_app.celery import attempts, database, durability
-from tasks_app.celery.attempts import Report
 from tasks_app.celery.messages import short_repr
 from tasks_app.celery.results import chords, redaction, unstored
+from tasks_app.celery.results.reports import NOTHING_STORED, Report
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.serialized import JSON, from_text, to_text
 from tasks_app.core import celery_internals, codec, encryption, registry
@@ -131,7 +131,7 @@ class Backend(celery_internals.ResultStore):
                 WHERE external_id {sql.among_texts("ids")} AND external_result <> %(nothing)s""",
         )
         keys = as_json([TASK + task_id for task_id in task_ids])
-        db.script(statements, keys=keys, ids=as_json([*task_ids]), nothing=attempts.NOTHING_STORED)
+        db.script(statements, keys=keys, ids=as_json([*task_ids]), nothing=NOTHING_STORED)
 
     def write_group(self, group_id: str, result: Any) -> None:
         meta = to_text(self.encode({"result": result.as_tuple()}))

@@ -23,6 +23,7 @@ from tasks_app.celery.messages import (
 )
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.celery.running import coroutines
+from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OPTION_NAMES, TaskOptions
 from tasks_app.exceptions import InvalidInput, WrongState
@@ -66,7 +67,7 @@ class CeleryTaskType(registry.TaskType):
 
     @property
     def default_timeout(self) -> float | None:
-        return self.task.time_limit or attempts.this_worker.time_limit
+        return self.task.time_limit or this_worker.time_limit
 
     def encode(self, data: Any) -> str:
         return super().encode(tagged(data) if isinstance(data, Mapping) else data)

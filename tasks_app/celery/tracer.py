@@ -9,8 +9,10 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 
-from tasks_app.celery.attempts import Attempt, Report, current, is_belfry_backend, this_worker
+from tasks_app.celery.attempts import Attempt, current
+from tasks_app.celery.results.reports import Report, is_belfry_backend
 from tasks_app.celery.running import coroutines
+from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.celery.serialized import to_text
 from tasks_app.core import celery_internals
 from tasks_app.exceptions import Fail

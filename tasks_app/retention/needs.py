@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.db.models import CharField, Exists, Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Cast, Coalesce
 
-from tasks_app.celery.attempts import TELL_CELERY
+from tasks_app.celery.results.reports import TELL_CELERY
 from tasks_app.engine.database import db
 from tasks_app.models import (
     AbsorbedCall,

@@ -14,10 +14,10 @@ from celery.result import GroupResult, result_from_tuple
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery.attempts import Report
 from tasks_app.celery.canvases.outline import Outline
 from tasks_app.celery.canvases.snapshot import CanvasSnapshot, Part, PartState
 from tasks_app.celery.results import chords
+from tasks_app.celery.results.reports import Report
 from tasks_app.celery.routes import app
 from tasks_app.celery.running.endings import tell_celery
 from tasks_app.celery.serialized import from_text

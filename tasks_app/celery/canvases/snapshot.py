@@ -9,7 +9,7 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from tasks_app.celery.attempts import NOTHING_STORED, TELL_CELERY
+from tasks_app.celery.results.reports import NOTHING_STORED, TELL_CELERY
 from tasks_app.engine import hooks
 from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS

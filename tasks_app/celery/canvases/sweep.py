@@ -1,6 +1,6 @@
 """Removing a canvas's shared signatures, and so its last real arguments, once no part can read them."""
 
-from tasks_app.celery.attempts import TELL_CELERY
+from tasks_app.celery.results.reports import TELL_CELERY
 from tasks_app.engine import duties
 from tasks_app.engine.database import db
 from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS

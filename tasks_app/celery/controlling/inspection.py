@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q
 
-from tasks_app.celery.attempts import this_worker
 from tasks_app.celery.messages import Message, tagged, untagged
 from tasks_app.celery.routes import app
+from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.celery.serialized import JSON
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, masking

@@ -20,11 +20,11 @@ from tasks_app.batches import counters
 from tasks_app.batches.counters import Counts
 from tasks_app.batches.members import expecting_member
 from tasks_app.celery import database
-from tasks_app.celery.attempts import Report
 from tasks_app.celery.calling import encrypted_calls, ids, transactions
 from tasks_app.celery.calling.collecting import SuccessorCollector, collecting_calls, context_in
 from tasks_app.celery.canvases.recording import Recorder
 from tasks_app.celery.messages import Message
+from tasks_app.celery.results.reports import Report
 from tasks_app.celery.routes import app as project_app
 from tasks_app.celery.routes import belfry_queue, served_queue
 from tasks_app.celery.serialized import Serialized, from_text

@@ -13,6 +13,7 @@ from celery import states
 
 from tasks_app.celery import attempts, durability
 from tasks_app.celery.results.redis_outages import Probe, unsent_sizes
+from tasks_app.celery.results.reports import Report
 from tasks_app.celery.serialized import to_text
 
 
@@ -82,7 +83,7 @@ class Writes:
                 self._probe.note_failure()
         if state in states.READY_STATES:
             meta = {"result": self._backend.encode_result(result, state), "traceback": traceback}
-            attempt.report = attempts.Report(state, to_text(self._backend.encode(meta)), is_unsent=True)
+            attempt.report = Report(state, to_text(self._backend.encode(meta)), is_unsent=True)
         return result
 
 

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
-from tasks_app.celery.attempts import TELL_CELERY, Report, worker_request
 from tasks_app.celery.calling.collecting import SuccessorCollector, collecting_calls, context_in
 from tasks_app.celery.messages import Message, untagged
 from tasks_app.celery.results import redis_outages
+from tasks_app.celery.results.reports import TELL_CELERY, Report
 from tasks_app.celery.routes import app, served_queue
+from tasks_app.celery.running.worker_settings import worker_request
 from tasks_app.celery.serialized import from_text
 from tasks_app.celery.tasks import CeleryTaskType, is_celery_task
 from tasks_app.core import celery_internals, codec, registry

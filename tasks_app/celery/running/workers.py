@@ -9,10 +9,10 @@ from celery.concurrency import get_implementation, prefork
 from celery.local import Proxy
 
 from tasks_app.celery import database
-from tasks_app.celery.attempts import this_worker
 from tasks_app.celery.periodic import rows
 from tasks_app.celery.routes import OTHER_DEFAULT_QUEUE, belfry_queue, routed_queues
 from tasks_app.celery.running import forwarding
+from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
 from tasks_app.core.options import DEFAULT_QUEUE
