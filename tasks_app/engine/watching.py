@@ -129,7 +129,8 @@ class _Watcher:
                 answers = _news(asking, db.retry_once(partial(watch.look, keys)))
             except Exception as error:
                 if db_errors.is_transient(error):
-                    return self._note_outage(error)
+                    self._note_outage(error)
+                    return
                 if not parts.split(part):
                     self._deliver(dict.fromkeys(asking, error), asyncio.Future.set_exception)
             else:

@@ -1,4 +1,4 @@
-"""Offering endings to one owner's or observer's handler, and keeping its faults from harming other endings."""
+"""Offering endings to one handler, and keeping a fault with one ending from harming the others."""
 
 import logging
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ logger = logging.getLogger("belfry")
 
 
 class HandlerFailed(Exception):
-    """A handler has raised outside a savepoint. Roll the transaction back, and repeat it `with_savepoints`."""
+    """A handler has raised outside a savepoint. Roll back, and start over `with_savepoints`."""
 
 
 class Undelivered(NamedTuple):
