@@ -85,6 +85,7 @@ def was_stored_since(external_id: str, moment: float) -> bool:
 
 def live_task(task_id: int) -> WorkerTask | FutureTask | None:
     """Return the task's row, from whichever table has it, or None if the task is over."""
+    # It may become due between the two looks, and be found by neither. `still_live` reads both at once.
     while True:
         row = WorkerTask.objects.filter(id=task_id).first() or FutureTask.objects.filter(id=task_id).first()
         if row or not still_live({task_id}):
@@ -112,7 +113,8 @@ def cancel_live(task_ids: Collection[int]) -> set[int]:
         while remaining:
             found = _cancel_where_found(remaining)
             live |= found
-            # A task that was moving between the tables can be missed in both.
+            # We look in the future table first. If a running task is settled for a retry just after that, it
+            # moves there, and we miss it in the worker table too. So we go on until none is live.
             remaining = still_live(remaining - found)
     return live
 

@@ -48,12 +48,13 @@ class Heartbeat:
         self._due = time.monotonic() + timeout / 6
 
     @property
-    def may_judge_others(self) -> bool:
+    def may_rescue_others(self) -> bool:
         """After an outage every worker looks silent, so each first gives the rest a timeout to report."""
         if self._last is None or self._unbroken_since is None:
             return False
         timeout = conf.LOCK_TIMEOUT.value
-        # Another thread may ask just after an outage, before the next beat has found the gap.
+        # Only `beat` notices a gap, on its own thread. Just after an outage, upkeep's rounds may get here
+        # first, and would rescue the tasks of workers that have had no chance to report yet.
         is_overdue = time.monotonic() > self._due + timeout / 6
         return not is_overdue and (self._last - self._unbroken_since).total_seconds() >= timeout
 

@@ -4,7 +4,11 @@ from django.db import models
 
 
 class RateBucket(models.Model):
-    """The starts under one key of a rate that leave its window at the same time. With none, it is a timer."""
+    """The starts under one key of a rate that leave its window at the same time.
+
+    At `until`, upkeep deletes it and wakes the tasks that are parked on its key. So a bucket with no starts
+    is how a pace or a debounce asks to be woken at a time.
+    """
 
     pk = models.CompositePrimaryKey("limit_key", "until")
     limit_key = models.BigIntegerField()

@@ -24,16 +24,16 @@ class Agenda:
         self._unannounced: set[str] = set()  # Nobody else has been rung for these.
         self._without_room: dict[str, Remainder] = {}
         self._rank = BACKLOG  # Of the queue that was chosen last.
-        self._rung_at = self._deaf_until = -math.inf
+        self._rung_at = self._ignores_line_until = -math.inf
 
     @property
     def waits_for_room(self) -> bool:
         return bool(self._without_room)
 
     @property
-    def deaf_for(self) -> float:
+    def ignores_line_for(self) -> float:
         """The seconds until it looks at the worker's line again."""
-        return max(self._deaf_until - time.monotonic(), 0)
+        return max(self._ignores_line_until - time.monotonic(), 0)
 
     def add_own(self, queue: str) -> None:
         """For work that this process has just made, and will most likely take itself."""
@@ -47,14 +47,14 @@ class Agenda:
     def forget_refusals(self) -> None:
         """For a process whose runners are all free."""
         self._without_room.clear()
-        self._deaf_until = -math.inf
+        self._ignores_line_until = -math.inf
 
     def choose(self, *, for_main_thread: bool) -> str | None:
         """Return the queue to claim from, and leave all others to the worker's other processes.
 
         `for_main_thread`, queues that wait for that are the only choice, if there are any.
         """
-        ranks = {} if self.deaf_for else self._line.take_all()
+        ranks = {} if self.ignores_line_for else self._line.take_all()
         for queue, rank in self._ready.items():
             merge(ranks, queue, rank)
         choices = [*ranks]
@@ -66,9 +66,11 @@ class Agenda:
             self._rank = ranks.pop(chosen)
             self._without_room.pop(chosen, None)
         elif ranks:
-            self._turn_deaf()
+            self._ignore_line_briefly()
         # Queues for which it has just got room stay with it, since the others may have none.
-        self._ready = {queue: ranks.pop(queue) for queue in self._ready if queue in ranks and self.deaf_for}
+        self._ready = {
+            queue: ranks.pop(queue) for queue in self._ready if queue in ranks and self.ignores_line_for
+        }
         self._line.put(ranks)
         self._announce(self._unannounced - {chosen})
         return chosen
@@ -77,32 +79,34 @@ class Agenda:
         """Act on what a claim has left, before its tasks begin: they may take long."""
         is_unannounced = queue in self._unannounced
         self._unannounced.discard(queue)
-        if claim.rest is Remainder.NOTHING:
+        if claim.remainder is Remainder.NOTHING:
             return
-        if claim.rest in (Remainder.MORE, Remainder.CONTENDED):
+        if claim.remainder in (Remainder.MORE, Remainder.CONTENDED):
             self._ready[queue] = BACKLOG
         else:
-            self._without_room[queue] = claim.rest
-            self._turn_deaf()
+            self._without_room[queue] = claim.remainder
+            self._ignore_line_briefly()
         if claim.tasks:
             self._line.put({queue: BACKLOG})
         elif queue in self._without_room and (refusals := max(self._rank, BACKLOG)) < self._processes():
             self._line.put({queue: refusals + 1})
-        # Another worker may have skipped the rows that this claim had locked, and taken the queue for empty.
+        # This claim locked more rows than it took. If another worker claimed meanwhile, it skipped them all,
+        # took the queue for empty and went to sleep. Without a ring it would stay idle until it next polls.
         if is_unannounced or (claim.tasks and time.monotonic() > self._rung_at + BACKLOG_SECONDS):
             self._rung_at = time.monotonic()
             self._announce({queue})
 
     def leave_to_others(self) -> None:
         """Before the process does anything else than claim."""
-        # The line may have woken this process alone. Writing its entries again wakes the next.
+        # A write to the line wakes only one process. If that was this one, the others would sleep on beside a
+        # queue with work. Writing the entries again wakes the next.
         self._line.put(self._line.take_all() | self._ready)
         self._ready = {}
         self._announce({*self._unannounced})
 
-    def _turn_deaf(self) -> None:
-        if not self.deaf_for:
-            self._deaf_until = time.monotonic() + BACKLOG_SECONDS
+    def _ignore_line_briefly(self) -> None:
+        if not self.ignores_line_for:
+            self._ignores_line_until = time.monotonic() + BACKLOG_SECONDS
 
     def _processes(self) -> int:
         return sum(1 for _ in self._board.processes())

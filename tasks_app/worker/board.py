@@ -32,7 +32,7 @@ _PROCESS = _HEADER + (MAX_PER_PROCESS + 1) * _ROW
 _JOINING, _READING_JOBS, _SERVED_QUEUES, _FIRST_PID = range(4)
 
 # The traits of a running task.
-ONCE = 1  # It must not start twice.
+AT_MOST_ONCE = 1  # It must not start twice.
 WAITS = 2  # It only waits for another program, so it cannot have crashed the process.
 
 

@@ -100,7 +100,9 @@ class Prefork(_Step):
 
     def _give_out_messages(self, jobs: pool_internals.WaitingJobs) -> None:
         """Write each waiting message to a process that is free. One that becomes so ends the hub's sleep."""
-        # In this order: a process that frees its lock just after we tried it then sees that it must tell us.
+        # We set the flag and then try the locks, while a process frees its lock and then reads the flag. In
+        # the other order, a process could become free after our try, see no flag and not wake us, and the
+        # message would wait beside an idle process.
         self._board.messages_wait = bool(jobs)
         if not jobs:
             return

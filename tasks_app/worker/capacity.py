@@ -26,7 +26,7 @@ class Needs(NamedTuple):
     runners: int  # How many of its type may run at once in a process. With 0, it runs on the main thread.
     is_coroutine: bool = False
     only_waits: bool = False
-    once: bool = False
+    at_most_once: bool = False
     alone: bool = False
 
 
@@ -38,13 +38,13 @@ def needs_of(type_name: str, stored_options: str) -> Needs:
         return Needs(0)
     if task_type is None:
         return Needs(0)
-    once, is_coroutine = options.on_crash == "fail", task_type.is_coroutine and not options.atomic
+    at_most_once, is_coroutine = options.on_crash == "fail", task_type.is_coroutine and not options.atomic
     # On SQLite an atomic task holds the one write lock, which the engine needs for any task beside it.
     if options.atomic and connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
-        return Needs(0, once=once, alone=True)
-    usual = DEFAULT_PER_PROCESS if task_type.only_waits or (is_coroutine and not once) else 1
+        return Needs(0, at_most_once=at_most_once, alone=True)
+    usual = DEFAULT_PER_PROCESS if task_type.only_waits or (is_coroutine and not at_most_once) else 1
     runners = options.per_process or task_type.options.per_process or usual
-    return Needs(runners if runners > 1 else 0, is_coroutine, task_type.only_waits, once)
+    return Needs(runners if runners > 1 else 0, is_coroutine, task_type.only_waits, at_most_once)
 
 
 class Durations(dict[str, float]):
@@ -91,7 +91,7 @@ class Capacity:
         self._most = min(most, MAX_PER_PROCESS - (busy.total() if busy else 0))
         self._main_thread_is_free = main_thread_is_free
         self._gives_way = gives_way
-        self._count, self._seconds, self._size, self._has_once = 0, 0.0, 0, False
+        self._count, self._seconds, self._size, self._has_at_most_once_task = 0, 0.0, 0, False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
         if self._count >= self._most or (self._count and self._size + size > CLAIM_BYTES):
@@ -113,8 +113,8 @@ class Capacity:
                 self.is_full = True
                 return False
             self._seconds += estimate
-            self._has_once |= needs.once
-            self.needs_mark = self._has_once and self._count > 0
+            self._has_at_most_once_task |= needs.at_most_once
+            self.needs_mark = self._has_at_most_once_task and self._count > 0
         self._count += 1
         self._size += size
         return True
@@ -132,7 +132,8 @@ class Capacity:
             return None
         # Only quick tasks that need no start marks come together. Any others go alone.
         is_quick = self._durations.get(task_type, math.inf) < CLAIM_SECONDS / MIN_ROWS_TO_READ
-        return 1 / MIN_ROWS_TO_READ if is_quick and not needs.once and self._most >= MIN_ROWS_TO_READ else 1
+        may_share = is_quick and not needs.at_most_once and self._most >= MIN_ROWS_TO_READ
+        return 1 / MIN_ROWS_TO_READ if may_share else 1
 
     def shortage(self) -> Remainder | None:
         if self._lacks_main_thread and (self._lacks_runner or not self._count):
@@ -185,4 +186,4 @@ class Planner:
     def note(self, claim: Claim) -> None:
         self._last_concurrent = claim.tasks[-1] if claim.tasks and claim.is_concurrent else None
         # With room for nothing that it saw, it looks further for a task of another type.
-        self._look = 2 * (claim.handled or self._look * (claim.rest is not Remainder.NOTHING))
+        self._look = 2 * (claim.handled or self._look * (claim.remainder is not Remainder.NOTHING))

@@ -1,4 +1,4 @@
-"""Doing what features have registered with `hooks.every`, so that a slow duty delays no other."""
+"""Doing what features have registered with `duties.every`, so that a slow duty delays no other."""
 
 import logging
 import threading

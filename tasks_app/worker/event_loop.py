@@ -195,7 +195,9 @@ class SyncCalls:
         self._lane.start(self._end, outcome, self._row)
         ending = asyncio.wrap_future(outcome)
         while not ending.done():
-            with suppress(asyncio.CancelledError):  # The order to stop came just too late.
+            # A cancellation that was sent as the body ended arrives here. If it ended this wait, the task
+            # would be settled while its last call still runs.
+            with suppress(asyncio.CancelledError):
                 await asyncio.shield(ending)
         return ending.result()
 

@@ -50,7 +50,7 @@ _hostname: str | None = None
 _announced: set[int] = set()
 
 
-def speak_as(hostname: str | None) -> None:
+def set_hostname(hostname: str | None) -> None:
     """Send this process's events under a worker's name or, while no monitor listens, not at all."""
     global _hostname
     _hostname = hostname

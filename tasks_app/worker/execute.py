@@ -35,7 +35,7 @@ from tasks_app.engine.tasks.permits import Permit
 from tasks_app.exceptions import Interrupted, MissingKey, Retry
 from tasks_app.models.runs import SUCCEEDED, RunStatus
 from tasks_app.worker import event_loop
-from tasks_app.worker.board import ONCE, WAITS, Reason, RunnerRow
+from tasks_app.worker.board import AT_MOST_ONCE, WAITS, Reason, RunnerRow
 from tasks_app.worker.sessions import Sessions
 
 # On SQLite an atomic task keeps every other writer waiting.
@@ -60,9 +60,11 @@ class Runner:
         self.is_interruptible = False
         self.stopped_for: Reason | None = None
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # No interruption is sent after the task has taken it to end.
+        # The monitor's thread checks `is_interruptible` and then interrupts. If the task could end between
+        # the two, the interruption would hit the next task. So `_end` takes this lock too.
+        self._lock = threading.RLock()
 
-    def obey(self) -> None:
+    def interrupt_if_ordered(self) -> None:
         """Interrupt the task if upkeep has ordered that, and only once."""
         with self._lock:
             if self.is_interruptible and (reason := self.row.stop_order()):
@@ -83,14 +85,16 @@ class Runner:
             else:
                 outcome = self._call(task, task_type, arguments, began)
         except BaseException as error:
-            self._end()  # An interruption may have come just as the task ended.
+            # An interruption that was sent as the body returned is raised inside `_call`'s own `_end`, and
+            # cuts that short. The board would then go on showing the task.
+            self._end()
             if _ends_the_process(error):
                 raise
             outcome = self._outcome_of(task, error)
             if task.loops:
                 cursors.save_loops(task)
         left_open = sessions and sessions.open and sessions.end_task(interrupted=bool(self.stopped_for))
-        return self._concluded(outcome, began, left_open)
+        return self._complete_outcome(outcome, began, left_open)
 
     async def execute_async(self, task: ClaimedTask) -> Outcome:
         """Run a task as the event loop's current task."""
@@ -116,11 +120,13 @@ class Runner:
             self.is_interruptible = False
             outcome = self._outcome_of(task, error)
             if task.loops:
-                with suppress(asyncio.CancelledError):  # An order to stop came just too late.
+                # If the coroutine was cancelled just before its body raised, the cancellation arrives at this
+                # next `await`, and would take the outcome with it.
+                with suppress(asyncio.CancelledError):
                     await sync_to_async(cursors.save_loops)(task)
         left_open = sync_calls.close() and await sync_calls.end()
         self._end()
-        return self._concluded(outcome, began, left_open)
+        return self._complete_outcome(outcome, began, left_open)
 
     def _call(
         self, task: ClaimedTask, task_type: registry.TaskType, arguments: codec.Object, began: float
@@ -178,7 +184,7 @@ class Runner:
                 has_returned = not (
                     transaction.get_rollback() or db.dialect().transaction_has_failed(session)
                 )
-                if not settle_in_task_transaction(self._concluded(outcome, began, False)):
+                if not settle_in_task_transaction(self._complete_outcome(outcome, began, False)):
                     transaction.set_rollback(True)
                 elif outcome.status is RunStatus.CANCELLED:
                     # It was cancelled just before its Retry. The record keeps the old arguments, so with
@@ -190,7 +196,8 @@ class Runner:
                 if db_errors.is_transient(error):
                     return outcomes.without_database(task, error)
                 raise
-            # Either all of it was committed, and this outcome will be refused, or none of it was.
+            # If the connection broke during the COMMIT, we cannot know whether that took effect. If it did,
+            # the task's row is gone and this outcome is refused. If not, the task has to run again.
             if not (connection.connection is session and connection.is_usable()):
                 return outcomes.crashed(task, "its database connection broke", own=not has_returned)
             if has_returned and db_errors.is_transient(error) and not db_errors.is_read_only(error):
@@ -200,7 +207,7 @@ class Runner:
 
     def _begin(self, task: ClaimedTask, task_type: registry.TaskType, began: float) -> None:
         options = task.options
-        traits = (options.on_crash == "fail") * ONCE + task_type.only_waits * WAITS
+        traits = (options.on_crash == "fail") * AT_MOST_ONCE + task_type.only_waits * WAITS
         context.running.set(task)
         if isinstance(task_type, RunsSteps):
             step_runner.set(_InlineSteps(self))
@@ -232,7 +239,7 @@ class Runner:
             return outcomes.handed_over(task)
         return outcomes.postponed(task, error) if isinstance(error, Retry) else outcomes.failed(task, error)
 
-    def _concluded(self, outcome: Outcome, began: float, left_open: object) -> Outcome:
+    def _complete_outcome(self, outcome: Outcome, began: float, left_open: object) -> Outcome:
         self.stopped_for = None
         if left_open and not outcome.error:
             outcome = outcomes.failed(
@@ -359,7 +366,9 @@ class _InlineSteps:
         runner, outer = self._runner, self._runner.interrupt
         try:
             runner.interrupt = self._interrupt_thread
-            if runner.stopped_for:  # The order is given only once, and has come just before.
+            # An order that came just before this has cancelled the coroutine, and is not given again. The
+            # step would run to its end, however long that takes.
+            if runner.stopped_for:
                 raise Interrupted
             return runner.result_of(step())
         finally:

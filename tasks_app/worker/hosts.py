@@ -42,7 +42,7 @@ def open_loop(
         return bool(board.stopping or loop.is_over)
 
     if threading.current_thread() is threading.main_thread():
-        signal.signal(STOP_SIGNAL, lambda *_: loop.main.obey())
+        signal.signal(STOP_SIGNAL, lambda *_: loop.main.interrupt_if_ordered())
     db.stop_checks.append(is_stopping)
     wakeups.local_listeners.append(loop.hear)
     try:
@@ -83,7 +83,8 @@ class PoolProcess(Host):
     def next_job(self) -> Any:
         """Stands in for the pool's own wait. With None, the pool asks again."""
         with self._leaving_in_order():
-            # The main process may have written before this one first took its lock.
+            # A new process is idle for a moment before it takes its lock, and the main process may write a
+            # message to it then. If we ran the loop first, that message would wait behind a stored task.
             if self._jobs.is_shared or not is_readable(self._jobs.descriptor):
                 self._loop.run()
         if self._loop.is_over:

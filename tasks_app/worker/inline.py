@@ -36,7 +36,7 @@ class InlineWorker:
         claim = self._claimer.claim(queue, task_locks.new_token(), capacity)
         self._look = 2 * claim.handled
         if not claim.tasks:
-            return None if claim.rest is Remainder.NOTHING else claim.ended
+            return None if claim.remainder is Remainder.NOTHING else claim.ended
         observability.prepare(name_tasks=False)
         sequence = TaskSequence(queue, claim, inline=True)
         ended = sequence.run(self._execute, lambda: False)

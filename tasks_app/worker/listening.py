@@ -46,7 +46,7 @@ def listen(served: ServedQueues, leaving: threading.Event) -> None:
     listener, polls = wakeups.listen(served.includes), FullScans()
     while not leaving.is_set():
         served.line_up(listener.wait(LONGEST_WAIT if listener.hears else QUICK_POLL_SECONDS))
-        if not listener.hears and polls.is_time:
+        if not listener.hears and polls.is_due:
             try:
                 with engine_connection_as_default():
                     served.line_up(polls.query(queues.with_ready_tasks))

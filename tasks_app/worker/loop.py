@@ -116,18 +116,18 @@ class Loop:
             return False
         finally:
             if not self._runners.busy:
-                self._let_go()
+                self._drop_token_prefix()
         return queue is not None
 
     def _work_on(self, queue: str) -> None:
-        with self._monitor.tasks_in_hand:
+        with self._monitor.claim_lock:
             claim = self._claim(queue)
             self._planner.note(claim)
             self._agenda.note(queue, claim)
             sequence = self._start(queue, claim) if claim.tasks else None
         if sequence:
             self._run_sequence(sequence)
-        elif claim.rest is Remainder.CONTENDED:
+        elif claim.remainder is Remainder.CONTENDED:
             time.sleep(PAUSE_WHEN_CONTENDED)
 
     @property
@@ -148,7 +148,7 @@ class Loop:
             self._runners.wait(partial(self._sleeper.sleep, (self._runners.wake.fileno(),), LONGEST_SLEEP))
             self._runners.collect()
             self._settle_concurrent()
-        self._let_go()
+        self._drop_token_prefix()
 
     def hear(self, queue: str) -> bool:
         """Hear a ring of this very process. Return True if the loop is about to look, so nobody else need."""
@@ -190,7 +190,7 @@ class Loop:
         """If it fails, the queue waits until upkeep's polling finds it again."""
         if not self._rows.token_prefix:
             self._rows.token_prefix = task_locks.new_prefix()
-            events.speak_as(self._board.hostname if self._board.is_monitored else None)
+            events.set_hostname(self._board.hostname if self._board.is_monitored else None)
         self._rows.beat()
         token = task_locks.new_token(self._rows.token_prefix)
 
@@ -241,25 +241,29 @@ class Loop:
 
     def _refilling_comes_first(self) -> bool:
         """With a backlog for its runners, a process settles in larger sets."""
-        has_backlog = self._agenda.waits_for_room and self._runners.busy and not self._runners.holds_once
+        has_backlog = (
+            self._agenda.waits_for_room and self._runners.busy and not self._runners.has_at_most_once_task
+        )
         return bool(has_backlog) and time.monotonic() < self._settled_at + BACKLOG_SECONDS
 
     def _settle_concurrent(self) -> None:
-        with self._monitor.tasks_in_hand, engine_connection_as_default():
+        with self._monitor.claim_lock, engine_connection_as_default():
             settle_with_retries(list(popped(self._runners.unsettled)))
         self._settled_at = time.monotonic()
 
-    def _let_go(self) -> None:
-        with self._monitor.tasks_in_hand:  # The monitor may still be settling.
-            self._rows.token_prefix = 0  # From here on, upkeep rescues whatever its tokens still hold.
+    def _drop_token_prefix(self) -> None:
+        # Upkeep rescues any of this worker's tasks whose prefix no process shows. The monitor's thread may
+        # still be settling some, which would be recorded as lost if we did not wait for its lock.
+        with self._monitor.claim_lock:
+            self._rows.token_prefix = 0
 
     def _sleep(self, *others: int) -> None:
         """Until a queue has work, a concurrent task ends, or one of the other descriptors is readable."""
         descriptors, seconds = (self._runners.wake.fileno(), *others), LONGEST_SLEEP
         if not self._may_claim() or self._runners.unsettled:
             seconds = BACKLOG_SECONDS
-        if deaf_for := self._agenda.deaf_for:
-            seconds = min(seconds, deaf_for)
+        if ignores_line_for := self._agenda.ignores_line_for:
+            seconds = min(seconds, ignores_line_for)
         elif self._may_claim():
             descriptors += (self._board.ready_queues.fileno(),)
         self._runners.wait(partial(self._sleeper.sleep, descriptors, seconds))

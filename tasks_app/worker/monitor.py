@@ -40,7 +40,7 @@ class Monitor:
         settle_concurrent: Callable[[], None],
     ) -> None:
         self.sequence: TaskSequence | None = None
-        self.tasks_in_hand = threading.RLock()  # Held while the loop claims or settles.
+        self.claim_lock = threading.RLock()  # Held by whichever thread claims or settles.
         self.is_main_thread_lent = False  # To Celery, as for a message from the broker.
         self._rows = rows
         self._main = main
@@ -69,6 +69,8 @@ class Monitor:
                     self._look()
                 except Exception:
                     logger.exception("Cannot look after the running tasks.")
+            # The loop may claim after our last look, find the event still set, and not set it. After this
+            # `clear`, nobody would look after those tasks. So we check once more.
             self._awake.clear()
             if self._rows.token_prefix:
                 self._awake.set()
@@ -97,12 +99,16 @@ class Monitor:
             self._write(self._settle_concurrent)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
             self._write(partial(_store_output, published))
-        elif self._rows.stuck and self.tasks_in_hand.acquire(blocking=False):
+        elif self._rows.stuck and self.claim_lock.acquire(blocking=False):
             self._end_if_only_stuck_tasks_are_left()
-            self.tasks_in_hand.release()
+            self.claim_lock.release()
 
     def _write(self, write: Callable[[], None]) -> None:
-        """`write` takes its connection only once it is its turn, or the loop would open a second."""
+        """Have another thread write.
+
+        `write` must get its locks first and its connection second. If it took the idle connection and then
+        waited for the loop's lock, the loop would find none idle, and open another.
+        """
 
         def contained() -> None:
             try:
@@ -150,7 +156,9 @@ class Monitor:
                 runner.row.pause()
             elif task := runner.task:
                 culprit = f"Task {task.type} #{task.id}"
-        self._paused = [*coroutines]  # Only now, or an answer could resume them before they are paused.
+        # The event loop's thread may run `_answer` at any moment. If it found this list before the clocks
+        # were paused, it would resume them first, and they would then stay paused for good.
+        self._paused = [*coroutines]
         frame = sys._current_frames()[event_loop.get().thread.ident or 0]
         place = "".join(traceback.format_stack(frame, limit=3)).rstrip()
         logger.warning("%s blocks the event loop, and %d tasks with it:\n%s", culprit, len(coroutines), place)

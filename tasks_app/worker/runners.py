@@ -39,7 +39,9 @@ class ConcurrentRunners:
         self.busy: Counter[str] = Counter()
         self.coroutines: dict[Runner, asyncio.Task[None]] = {}
         self.unsettled: deque[Outcome] = deque()
-        self.holds_once = False  # Whether a task that must not start twice has been among those now busy.
+        self.has_at_most_once_task = (
+            False  # Whether a task that must not start twice has been among those now busy.
+        )
         self._rows = rows
         self._free: list[Runner] = []
         self._ended: deque[tuple[Runner, ClaimedTask]] = deque()
@@ -69,11 +71,11 @@ class ConcurrentRunners:
 
     def start(self, tasks: list[ClaimedTask]) -> None:
         coroutines = []
-        self.holds_once &= bool(self.busy)
+        self.has_at_most_once_task &= bool(self.busy)
         for task in tasks:
             runner = self._free.pop() if self._free else self._new_runner()
             needs = needs_of(task.type, task.stored_options)
-            self.holds_once |= needs.once
+            self.has_at_most_once_task |= needs.at_most_once
             if needs.only_waits:
                 self._only_waiting.add(task.type)
             if needs.is_coroutine and self._has_event_loop():
@@ -93,6 +95,8 @@ class ConcurrentRunners:
 
     def wait(self, sleep: Callable[[], list[int]]) -> None:
         """Sleep unless a task has ended. `sleep` waits for `wake` too, and returns what is readable."""
+        # We set the flag and then look at `_ended`, while `_end` adds to that and then looks at the flag. In
+        # the other order, a task could end between our two steps without a write, and we would sleep on.
         self._is_awaited = True
         if not self._ended and self.wake.fileno() in sleep():
             self.wake.read()
@@ -131,10 +135,10 @@ class ConcurrentRunners:
     def pass_on_order(self, runner: Runner) -> None:
         if runner in self.coroutines:
             event_loop.get().loop.call_soon_threadsafe(
-                lambda: runner.obey() if runner in self.coroutines else None
+                lambda: runner.interrupt_if_ordered() if runner in self.coroutines else None
             )
         else:
-            runner.obey()
+            runner.interrupt_if_ordered()
 
     def _start_thread(self, runner: Runner, task: ClaimedTask) -> None:
         try:
@@ -156,7 +160,9 @@ class ConcurrentRunners:
             try:
                 runner, task = inbox.get(timeout=IDLE_THREAD_SECONDS)
             except Empty:
-                with suppress(ValueError):  # It has just been given a task.
+                # The loop may have popped this inbox just as the wait ran out, and is then about to put a
+                # task in it. If this thread ended, that task would never run. So it waits again.
+                with suppress(ValueError):
                     self._idle_threads.remove(inbox)
                     return sessions.close()
                 continue

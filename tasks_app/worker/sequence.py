@@ -20,12 +20,16 @@ from tasks_app.engine.tasks.outcomes import Outcome
 
 T = TypeVar("T")
 
-# Slow tasks tend to come together, so this many of those that follow one get a claim each.
-SUSPECTS = 16
+# Slow tasks tend to come together. So when one holds up a sequence, this many after it get a claim each.
+LIKELY_SLOW = 16
 
 
 class TaskSequence:
-    """Another thread may `release` it meanwhile. Whichever thread pops an item deals with it."""
+    """The main thread `run`s it. If a task turns out slow, the monitor's thread `release`s it meanwhile.
+
+    Both pop from the same two deques, and a pop is atomic. So an unstarted task is either run by the one or
+    handed back by the other, never both, and each outcome is settled by only one of them.
+    """
 
     def __init__(self, queue: str, claim: Claim, *, inline: bool = False) -> None:
         """`inline`, it uses the caller's connection."""
@@ -61,18 +65,18 @@ class TaskSequence:
                     if marker:
                         marker.note(outcome)
         finally:
-            self.release(suspects=0)
+            self.release(likely_slow=0)
             if marker:
                 with self._connection():
                     db.retry_through_outages(marker.remove)
         return ended
 
-    def release(self, suspects: int = SUSPECTS) -> None:
+    def release(self, likely_slow: int = LIKELY_SLOW) -> None:
         """Hand back what has not started, and settle what has finished."""
         with self._releasing, self._connection():
             if tasks := list(popped(self._unstarted)):
                 db.retry_through_outages(
-                    lambda: hand_back(tasks, alone=[task.id for task in tasks[:suspects]])
+                    lambda: hand_back(tasks, alone=[task.id for task in tasks[:likely_slow]])
                 )
                 wakeups.ring(self._queue)
             settle_with_retries(list(popped(self._finished)))

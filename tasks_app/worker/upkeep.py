@@ -45,7 +45,7 @@ class Upkeep:
         self._has_beaten = threading.Event()  # Since the last round.
         self._next_sweep = 0.0
         self._waker = Waker()
-        self._whole_reads = FullScans()
+        self._full_scans = FullScans()
 
     def run(self, is_needed: Callable[[], bool], is_orphan: Callable[[], bool], *, does_duties: bool) -> None:
         heartbeats = threading.Thread(target=self._send_heartbeats, name="belfry-heartbeat", daemon=True)
@@ -108,11 +108,11 @@ class Upkeep:
         self._pass_on_orders()
         if self._watchdog.dead() or (sweep and any_running):
             self._rescue_own()
-        if just_beat and (any_running or self._whole_reads.are_slow):
+        if just_beat and (any_running or self._full_scans.are_slow):
             rescue.free_expired_hand_locks()
-            if self._heartbeat.may_judge_others:
+            if self._heartbeat.may_rescue_others:
                 rescue.rescue_from_silent_workers(judge=self._worker.id)
-        pause = min(self._waker.tend(*for_waker), ROUND_SECONDS)
+        pause = min(self._waker.wake_due(*for_waker), ROUND_SECONDS)
         if any_ready:
             self._served.line_up(queues.with_ready_tasks())  # A ring can be lost.
         if next_due is None:
@@ -126,11 +126,11 @@ class Upkeep:
         """One look at the head of each index, which is all that an idle round costs."""
         next_due = f"SELECT execution_time FROM {FUTURE} ORDER BY 1 LIMIT 1"
         times = f"SELECT {db.dialect().now}, ({next_due}), {self._waker.survey()}"
-        if not self._whole_reads.is_time:
+        if not self._full_scans.is_due:
             return *db.probe(times)[0], None, None
         ready = f"SELECT queue FROM {TASKS} WHERE lock_token IS NULL AND NOT parked ORDER BY 1 LIMIT 1"
         running = f"SELECT type FROM {TASKS} WHERE lock_token IS NOT NULL ORDER BY 1 LIMIT 1"
-        return self._whole_reads.query(lambda: db.probe(db.Preparable(f"{times}, ({ready}), ({running})")))[0]
+        return self._full_scans.query(lambda: db.probe(db.Preparable(f"{times}, ({ready}), ({running})")))[0]
 
     def _pass_on_orders(self) -> None:
         """Stop the running tasks that have been cancelled, or whose locks are no longer theirs."""
@@ -147,6 +147,8 @@ class Upkeep:
         rows = db.query(f"SELECT id, lock_token, cancelled FROM {TASKS} WHERE id {among}")
         cancelled = {(token, task_id): flag for task_id, token, flag in rows}
         for watched, task in running:
+            # A task may have ended and been settled since we read the board, and then has no row either. So
+            # we ask the board again, or the order would replace one that is meant for the runner's next task.
             if cancelled.get((task.token, task.id), True) and watched.rows.row(task.row_number).shows(task):
                 watched.stop(task, Reason.CANCEL if (task.token, task.id) in cancelled else Reason.LOCK_LOST)
 

@@ -50,7 +50,7 @@ def run_here(orders: Orders) -> None:
 
     worker, board = Worker(**orders.worker), orders.board
     if worker.pid != os.getpid():
-        events.speak_as(orders.name)
+        events.set_hostname(orders.name)
     Upkeep(worker, board, spares_worker=orders.spares_worker).run(
         is_needed=lambda: not board.is_closed,
         is_orphan=lambda: worker.pid not in (os.getppid(), os.getpid()),

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tasks_app import conf
-from tasks_app.worker.board import ONCE, STOP_SIGNAL, Board, ProcessRows, Reason, Running, Stopping
+from tasks_app.worker.board import AT_MOST_ONCE, STOP_SIGNAL, Board, ProcessRows, Reason, Running, Stopping
 
 STALLED_SECONDS = 1.0
 
@@ -70,7 +70,11 @@ class Watched:
                 logger.warning("Task %s has not stopped. It keeps its lock for as long as it runs.", task.id)
         self._reported = {*stuck}
         is_stalled = now - self.rows.pulse / 1000 > STALLED_SECONDS
-        if self.rows.stuck and is_stalled and not any(task.traits & ONCE for task in {*running} - {*stuck}):
+        if (
+            self.rows.stuck
+            and is_stalled
+            and not any(task.traits & AT_MOST_ONCE for task in {*running} - {*stuck})
+        ):
             self.kill(f"task {stuck[0].id} did not stop when it was told to")
 
 

@@ -25,7 +25,7 @@ def rung(monkeypatch):
 
 def serve(agenda, rest, tasks=("task",)):
     if (queue := agenda.choose(for_main_thread=False)) is not None:
-        agenda.note(queue, Claim(1, list(tasks), rest=rest))
+        agenda.note(queue, Claim(1, list(tasks), remainder=rest))
     return queue
 
 

@@ -109,7 +109,7 @@ def test_a_backlog_in_tables_that_were_vacuumed_while_empty_is_not_read_whole(tr
     for action in (
         Upkeep(Worker(), Board("test", 1))._survey,
         queues.with_ready_tasks,
-        lambda: waking.Waker().tend(*db.probe(f"SELECT {waking.Waker.survey()}")[0]),
+        lambda: waking.Waker().wake_due(*db.probe(f"SELECT {waking.Waker.survey()}")[0]),
         partial(waking.wake, {key: 2}),
     ):
         assert hot_rows_read_by(action) < 100, action

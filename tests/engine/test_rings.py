@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from tasks_app.engine import rings
 from tasks_app.engine.database import db
 from tasks_app.engine.database.connection import engine_connection_as_default
-from tasks_app.engine.rings import pipes, sending, wakeups
+from tasks_app.engine.rings import pipes, sending, throttle, wakeups
 from tests.sample.basics import add
 from tests.support.servers import PgBouncer
 from tests.support.statements import round_trips
@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def listener(transactional_db, monkeypatch):
-    monkeypatch.setattr(sending, "_throttle", sending.Throttle())
+    monkeypatch.setattr(sending, "_throttle", throttle.Throttle())
     with closing(rings.Listener(wakeups.CHANNEL)) as listener:
         listener.open()
         assert listener.hears
@@ -85,11 +85,11 @@ def test_the_engine_rings_on_its_own_connection(listener):
 
 
 def rings_in_each_period(monkeypatch, calls, seconds_each):
-    clock, throttle = SimpleNamespace(monotonic=None), sending.Throttle()
-    monkeypatch.setattr(sending, "time", clock)
+    clock, limiter = SimpleNamespace(monotonic=None), throttle.Throttle()
+    monkeypatch.setattr(throttle, "time", clock)
     for number, count in enumerate(calls):
-        clock.monotonic = lambda now=number * sending.PERIOD_SECONDS: now
-        yield [word for _ in range(count) for word in throttle.words("any", ["mail"], seconds_each)]
+        clock.monotonic = lambda now=number * throttle.PERIOD_SECONDS: now
+        yield [word for _ in range(count) for word in limiter.words("any", ["mail"], seconds_each)]
 
 
 def test_a_process_that_stays_busy_rings_once_in_a_period(monkeypatch):
@@ -107,7 +107,7 @@ def test_slow_rings_are_cut_short_sooner_but_a_few_never_are(monkeypatch):
 
 
 def test_a_listener_reports_a_burst_again_and_again_until_its_period_is_over(listener, monkeypatch):
-    monkeypatch.setattr(sending, "PERIOD_SECONDS", 3600)
+    monkeypatch.setattr(throttle, "PERIOD_SECONDS", 3600)
     for _ in range(200):
         wakeups.ring("mail")
     assert heard_so_far(listener) == {"mail"}

@@ -44,7 +44,7 @@ def test_they_are_claimed_in_one_round_trip_and_in_order(claim, monkeypatch, cou
 
     taken, scripts = scripts_of(claim, monkeypatch)
 
-    assert ([task.id for task in taken.tasks], taken.rest, scripts) == (ids, Remainder.NOTHING, 1)
+    assert ([task.id for task in taken.tasks], taken.remainder, scripts) == (ids, Remainder.NOTHING, 1)
     assert WorkerTask.objects.filter(lock_token=taken.token, worker="test").count() == count
 
 

@@ -39,7 +39,7 @@ def test_a_loop_keeps_its_claims_until_the_monitor_has_settled_them():
     board.stopping, rows.token_prefix = True, 1
     running = threading.Thread(target=loop.run)
 
-    with loop._monitor.tasks_in_hand:
+    with loop._monitor.claim_lock:
         running.start()
         running.join(0.2)
         assert rows.token_prefix

@@ -132,7 +132,7 @@ class History:
             if self.model.unique and newest:
                 assert codec.decode(task.data)["value"] >= [*self.model.customer].index(newest)
             self.in_hand[task.id] = task
-        return claim.tasks or claim.rest is not Remainder.NOTHING
+        return claim.tasks or claim.remainder is not Remainder.NOTHING
 
     def claim_some(self):
         self.claim(self.random.choice(QUEUES))

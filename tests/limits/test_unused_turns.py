@@ -30,7 +30,7 @@ def starts():
     claimer = Claimer(None)
     while (
         claim := claimer.claim("default", task_locks.new_token(), OneTask())
-    ).tasks or claim.rest is not Remainder.NOTHING:
+    ).tasks or claim.remainder is not Remainder.NOTHING:
         for task in claim.tasks:
             arguments = WorkerTask.objects.get(id=task.id).data
             settle([Outcome(task, RunStatus.SUCCEEDED)])

@@ -54,7 +54,7 @@ class Claim:
     is_marked: bool = False  # Whether each needs a start mark.
     ended: list[Outcome] = field(default_factory=list)  # Of tasks that had expired. They are settled.
     handled: int = 0  # The rows that it took, parked or ended.
-    rest: Remainder = Remainder.NOTHING
+    remainder: Remainder = Remainder.NOTHING
 
 
 class Capacity(gate.Capacity, Protocol):
@@ -109,8 +109,8 @@ class Claimer:
         lock = task_locks.Lock(token, task_locks.lock_key(conf.NODE_ID.value, os.getpid()), self.worker)
         claim = self._without_gate(head, lock, capacity) or self._through_gate(head, lock, capacity)
         claim.is_concurrent, claim.is_marked = capacity.is_concurrent, capacity.needs_mark
-        if claim.rest is not Remainder.NOTHING:
-            claim.rest = capacity.shortage() or claim.rest
+        if claim.remainder is not Remainder.NOTHING:
+            claim.remainder = capacity.shortage() or claim.remainder
             self._unlimited.forget(queue)
         return claim
 
@@ -122,7 +122,10 @@ class Claimer:
         for task in tasks:
             capacity.take(task.type, task.stored_options, False, len(task.data))
         return Claim(
-            lock.token, tasks, handled=len(tasks), rest=Remainder.MORE if may_have_more else Remainder.NOTHING
+            lock.token,
+            tasks,
+            handled=len(tasks),
+            remainder=Remainder.MORE if may_have_more else Remainder.NOTHING,
         )
 
     def _through_gate(self, head: Head, lock: task_locks.Lock, capacity: Capacity) -> Claim:
@@ -138,14 +141,14 @@ class Claimer:
                     decision.parked, self._refusals[queue] = decision.contended, MAX_CONTENDED_CLAIMS
                 claim.handled = decision.handled
                 if may_have_more or claim.handled < len(rows):
-                    claim.rest = Remainder.MORE if claim.handled else Remainder.CONTENDED
+                    claim.remainder = Remainder.MORE if claim.handled else Remainder.CONTENDED
                 if capacity.needs_mark:
                     statements.defer(marks.first_mark(lock.token))
                 claim.tasks = _lock(decision, lock, statements)
         except Error as error:
             if not (db_errors.is_transient(error) and decision.chosen) or db.in_transaction():
                 raise
-            claim.rest = Remainder.MORE
+            claim.remainder = Remainder.MORE
             claim.tasks = db.retry_through_outages(lambda: task_locks.recover(decision.chosen, lock.token))
         self._follow_up(claim, decision)
         return claim
@@ -169,10 +172,10 @@ class Claimer:
             for task in claim.tasks:
                 task.permit = decision.permits.get(task.id)
         if decision.ended:
-            claim.rest = Remainder.MORE
-            waking.unless_unavailable(partial(self._end, claim, decision.ended))
+            claim.remainder = Remainder.MORE
+            waking.ignoring_outages(partial(self._end, claim, decision.ended))
         if decision.to_wake:
-            claim.rest = Remainder.MORE
+            claim.remainder = Remainder.MORE
             waking.after_commit(partial(waking.wake, decision.to_wake))
 
     def _end(self, claim: Claim, ended: dict[int, int | None]) -> None:

@@ -11,7 +11,7 @@ from tasks_app.engine.gate.rules import DueTask
 
 LOOK_FOR_FAIR_SECONDS = 0.1
 MIN_ROWS_TO_READ = 8
-WHOLE = ("",)
+FULL_SCAN = ("",)
 
 
 class Head:
@@ -32,8 +32,8 @@ class Head:
         self._no_fair_until = 0.0
 
     @property
-    def whole_reads(self) -> dead_rows.FullScans:
-        return self._floor.whole_reads
+    def full_scans(self) -> dead_rows.FullScans:
+        return self._floor.full_scans
 
     def selection(self, columns: str, look: int, condition: str = "") -> str:
         """The statement that locks the first `look` ready rows. It takes `parameters`."""
@@ -65,16 +65,16 @@ class Head:
         return rows, len(rows) == look
 
     def _read_in_order(self, look: int, pipeline: Pipeline) -> list[db.Row]:
-        whole = self.whole_reads
-        # A task that has rung for an idle process is not kept waiting by a whole read.
-        if whole.are_slow and not (whole.is_time and self._found_some):
+        scans = self.full_scans
+        # A full scan is slow now. A process that was idle leaves it until it has started the new task.
+        if scans.are_slow and not (scans.is_due and self._found_some):
             rows = self._select(self._floor.ranges(), look, pipeline)
-            if rows or not whole.is_time:
+            if rows or not scans.is_due:
                 return rows[:look]
-        return whole.query(lambda: self._select(WHOLE, look, pipeline))
+        return scans.query(lambda: self._select(FULL_SCAN, look, pipeline))
 
     def _select(self, conditions: Iterable[str], look: int, pipeline: Pipeline) -> list[db.Row]:
         statements = [self.selection(DueTask.columns(), look, condition) for condition in conditions]
-        if conditions == WHOLE and look == MIN_ROWS_TO_READ:
+        if conditions == FULL_SCAN and look == MIN_ROWS_TO_READ:
             statements = [*map(db.Preparable, statements)]
         return self._rules.read_with(pipeline.followed_by(*statements), **self.parameters)

@@ -125,15 +125,15 @@ def take_over(tasks: list[ClaimedTask]) -> MarkedTasks:
         with suppress(msgspec.DecodeError):
             record = msgspec.json.decode(text or "", type=_Ended)
             ended[token, record.task_id] = record
-    progress = MarkedTasks([], [], [])
+    told = MarkedTasks([], [], [])
     for task in tasks:
         if (attempt := (task.token, task.id)) in ended:
-            progress.ended.append(ended[attempt].outcome(task))
+            told.ended.append(ended[attempt].outcome(task))
         elif task.token in marked and task.options.on_crash == "fail" and attempt not in started:
-            progress.unstarted.append(task)
+            told.unstarted.append(task)
         else:
-            progress.unknown.append(task)
-    return progress
+            told.unknown.append(task)
+    return told
 
 
 @duties.every(SWEEP_SECONDS)

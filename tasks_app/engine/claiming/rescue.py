@@ -46,7 +46,8 @@ def held_by_silent_workers() -> QuerySet[WorkerTask]:
 
 def rescue_from_silent_workers(judge: str) -> None:
     """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
-    # If it has stalled since it made sure of that, the others may have too.
+    # The judge may have checked its own heartbeats, and then been cut off from the database together with all
+    # the others. Once it is back, they would all look silent. So the query also requires that it looks alive.
     orphans = held_by_silent_workers().filter(Exists(Worker.objects.alive().filter(id=judge)))
     stopping = orphans.filter(worker__in=Worker.objects.filter(is_stopping=True).values("id"))
     told_to_stop = token_prefixes(stopping)
@@ -90,18 +91,18 @@ def rescue(tasks: QuerySet[WorkerTask], prefix: int, crash: Crash) -> bool:
             taken_at[task_id] = lock_time
         if sum(map(len, locked.values())) < theirs.count():
             return False
-        progress = marks.take_over(
+        marked = marks.take_over(
             [task for token, ids in locked.items() for task in task_locks.held(ids, token)]
         )
-        for token, ids in task_locks.by_token(progress.unstarted).items():
+        for token, ids in task_locks.by_token(marked.unstarted).items():
             task_locks.unlock(ids, token)
-        for queue in {task.options.queue for task in progress.unstarted}:
+        for queue in {task.options.queue for task in marked.unstarted}:
             wakeups.ring(queue)
-        lost, now = _outcomes(progress.unknown, crash), db.now()
+        lost, now = _outcomes(marked.unknown, crash), db.now()
         for outcome in lost:  # Nobody timed it, so it lasted from its claim until it was found out.
             if outcome.duration is None and (began := taken_at[outcome.task.id]):
                 outcome.started, outcome.duration = began.timestamp(), (now - began).total_seconds()
-        settle_with_retries(progress.ended + lost)
+        settle_with_retries(marked.ended + lost)
     return True
 
 
@@ -117,9 +118,8 @@ def _outcomes(lost: list[ClaimedTask], crash: Crash) -> list[Outcome]:
             return outcomes.crashed(task, crash.cause, own=False)
         return outcomes.crashed(task, crash.cause, own=count == 1, at_once=_next_at_once(task, count))
 
-    with (
-        retries.without_waiting_long()
-    ):  # A task that was killed for its timeout may have a backoff function.
+    # A task that was killed for its timeout may have a backoff function, which is users' code.
+    with retries.without_waiting_long():
         return [crash.stopped(task) or crashed(task) for task in lost]
 
 
@@ -132,9 +132,8 @@ def _next_at_once(task: ClaimedTask, suspects: int) -> int:
     if suspects <= FEW_SUSPECTS:
         return 1
     per_process = task.options.per_process
-    with suppress(
-        Exception
-    ):  # A type that cannot be loaded fails when it is run, and must not stop a rescue.
+    # A type that cannot be loaded fails when it is run, and must not stop a rescue.
+    with suppress(Exception):
         if not per_process and (known := registry.lookup(task.type)):
             per_process = known.options.per_process
     return max(min(per_process or 1, suspects) // 2, 1)

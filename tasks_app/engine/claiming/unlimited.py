@@ -62,7 +62,7 @@ class UnlimitedTasks:
 
         Return them and whether more may be ready, or None if the gate has to look at the queue.
         """
-        if head.queue not in self._queues or head.whole_reads.are_slow or db.in_transaction():
+        if head.queue not in self._queues or head.full_scans.are_slow or db.in_transaction():
             return None
         shares: defaultdict[str, dict[str, float | None]] = defaultdict(dict)
         for task_type, options in self._kinds:
@@ -70,7 +70,7 @@ class UnlimitedTasks:
         # From here on, a failure leaves it open whether the claim was committed.
         connections[DEFAULT_DB_ALIAS].ensure_connection()
         try:
-            rows = head.whole_reads.query(partial(_send, head, lock, as_json(shares)))
+            rows = head.full_scans.query(partial(_send, head, lock, as_json(shares)))
         except Error as error:
             if not db_errors.is_transient(error):
                 raise

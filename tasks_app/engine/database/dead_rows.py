@@ -38,7 +38,7 @@ class FullScans:
         self._next = 0.0
 
     @property
-    def is_time(self) -> bool:
+    def is_due(self) -> bool:
         return not self.are_slow or time.monotonic() >= self._next
 
     def query(self, read: Callable[[], T]) -> T:
@@ -50,11 +50,11 @@ class FullScans:
 
 
 class ReadyFloor:
-    """Where a queue's ready rows begin, by priority. One that appears below waits for the next whole read."""
+    """Where a queue's ready rows begin, by priority. One that appears below waits for the next full scan."""
 
     def __init__(self) -> None:
         self._at: dict[int, Position] = {}
-        self.whole_reads = FullScans()
+        self.full_scans = FullScans()
 
     def move_to(self, priority: int, virtual_time: int, task_id: int) -> None:
         if priority in self._at or len(self._at) < MAX_PRIORITIES:
@@ -96,7 +96,7 @@ class RunningFloor:
             self._until = time.monotonic() + max(RUNNING_SECONDS, PAUSE_FACTOR * seconds)
         self._since |= dict.fromkeys(locks, earliest - CLOCK_MARGIN)
 
-    def roughly(self) -> float:
+    def latest_of_any(self) -> float:
         """For a count that may be too low."""
         return max(self._since.values(), default=0) if time.monotonic() < self._until else 0
 

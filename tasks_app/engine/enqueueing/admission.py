@@ -53,9 +53,11 @@ def try_admit(task_type: str, name: str | None, limit: int, scope: Scope) -> boo
 
 
 def _locking(task_type: str, name: str | None) -> db.Statements:
-    """Whoever inserts the same key waits for this transaction, though the row is gone again.
+    """Lock a type and name until the commit, or two callers could both count one free place and take it.
 
-    Unlike an advisory lock that takes no shared memory, so a transaction may have any number.
+    The lock is a row that is inserted and deleted at once. Whoever inserts the same key waits for this
+    transaction all the same. Unlike an advisory lock it takes no shared memory, so a transaction may have any
+    number. Nobody ever sees the row, so it needs no table of its own: that of the rates has a fitting key.
     """
     key = db.digest("admission", task_type, name)
     return (

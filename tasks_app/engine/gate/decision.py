@@ -39,9 +39,7 @@ class Decision:
         self.parked: dict[int, int] = {}  # The key that each waits for.
         self.ended: dict[int, int | None] = {}  # The run that absorbed each, or None if it has expired.
         self.contended: dict[int, int] = {}  # For each, a key that somebody else is counting.
-        self.to_wake: Counter[int] = (
-            Counter()
-        )  # Keys that may have both room and parked tasks after the commit.
+        self.to_wake: Counter[int] = Counter()  # Keys that may have both room and parked tasks afterwards.
         self.in_sequence: list[int] = []  # Those of the chosen that take one place between them.
         self.token, self._queue = token, queue
         self._taken_whole: list[int] = []
@@ -135,7 +133,7 @@ class Decision:
             if rule.size == 1:
                 self._taken_whole.append(key)
             if rule.kind is Kind.UNIQUE:
-                self._absorbing.add(task.id, key, usage.twins[key])
+                self._absorbing.add(task.id, key, usage.duplicates[key])
         if timed:
             self.permits[task.id] = self._permit(task.id, timed)
         if task.virtual_time and self._queue:

@@ -17,6 +17,12 @@ LOCKS_PER_GROUP = 32
 
 
 class Kind(Enum):
+    """`max_running` is counted and enforced by the same code as a `Concurrency`. Only its key is another.
+
+    That comes from the columns `type` and `name`, and is not among the stored `keys`. So the limit also
+    counts running tasks of the type that were enqueued without it.
+    """
+
     CONCURRENCY = "concurrency"
     MAX_RUNNING = "max_running"
     RATE = "rate"

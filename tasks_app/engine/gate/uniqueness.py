@@ -42,23 +42,23 @@ class Absorbing:
 
     def needs_other_keys(self, entry: Entry, usage: Usage) -> bool:
         """The newest arguments may count against other limits. It takes their keys, and asks again."""
-        task, key = entry.task, next(key for rule, key in entry.bound if key in usage.twins)
-        twins = usage.twins[key]
+        task, key = entry.task, next(key for rule, key in entry.bound if key in usage.duplicates)
+        duplicates = usage.duplicates[key]
         if (
-            twins.newest
-            and twins.leader != task.id
-            and twins.options == task.options
-            and twins.keys != task.keys
+            duplicates.newest
+            and duplicates.leader != task.id
+            and duplicates.options == task.options
+            and duplicates.keys != task.keys
         ):
-            self._with_new_keys[task.id] = twins.newest
+            self._with_new_keys[task.id] = duplicates.newest
         return task.id in self._with_new_keys
 
-    def add(self, leader: int, key: int, twins: Duplicates) -> None:
+    def add(self, leader: int, key: int, duplicates: Duplicates) -> None:
         self._leaders.append(leader)
-        if twins.newest and {twins.oldest, twins.newest} != {leader}:
-            self._lines.append(_Line(leader, key, (twins.oldest or 1) - 1, twins.newest))
-            if leader not in (twins.newest, twins.leader):
-                self._with_new_data[leader] = twins.newest
+        if duplicates.newest and {duplicates.oldest, duplicates.newest} != {leader}:
+            self._lines.append(_Line(leader, key, (duplicates.oldest or 1) - 1, duplicates.newest))
+            if leader not in (duplicates.newest, duplicates.leader):
+                self._with_new_data[leader] = duplicates.newest
 
     def absorb_long_lines(self) -> None:
         """Absorb calls piece by piece, until so few are left that `statements` can take them at once.
@@ -119,10 +119,10 @@ def _as_table(lines: Sequence[_Line]) -> str:
 
 def _absorbing(lines: Sequence[_Line]) -> str:
     is_over = f"SELECT {last_run_of_leader()} FROM {ABSORBED} AS absorbed WHERE task_id = {TASKS}.id"
-    twins = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND is_retry = false
+    duplicates = f"""SELECT id FROM {TASKS} WHERE unique_key = k AND is_retry = false
                 AND id > after_id AND id <= last_id AND id <> leader AND ({is_over}) IS NULL"""
     return f"""INSERT INTO {ABSORBED} (task_id, leader_id) SELECT found.value, leader
-               FROM {db.dialect().for_each(_as_table(lines), twins)} WHERE true
+               FROM {db.dialect().for_each(_as_table(lines), duplicates)} WHERE true
                ON CONFLICT (task_id) DO UPDATE SET leader_id = excluded.leader_id"""
 
 

@@ -38,7 +38,7 @@ class Usage:
         self.first_end: dict[int, float] = {}
         self.last_end: dict[int, float] = {}
         self.next_in_order: dict[int, int] = {}
-        self.twins: dict[int, Duplicates] = {}
+        self.duplicates: dict[int, Duplicates] = {}
         self.ended_by: dict[int, int] = {}  # For an absorbed call, the run that has ended it.
         self.with_parked: set[int] = set()
 
@@ -59,7 +59,9 @@ class Usage:
         sql = db.dialect()
         parameters = {f"type{number}": name for number, name in enumerate(types)}
         of_types = f"type IN ({', '.join(f'%({name})s' for name in parameters)})"
-        # A task goes from running to retrying or to its end, and so do these, each with a newer snapshot.
+        # Each statement has a newer snapshot, and a running task may be settled between two of them. So the
+        # running tasks are read first, and retries and final runs after them. In the other order we could
+        # miss a task both times, and let the next under its key start while it waits for a retry.
         statements = [f"SELECT 'lock', value FROM {sql.free_locks(sorted(locks))}"] if locks else []
         counts = []
         if by_kind.keys() & {Kind.CONCURRENCY, Kind.ORDER, Kind.UNIQUE}:
@@ -67,12 +69,13 @@ class Usage:
         if Kind.MAX_RUNNING in by_kind:
             counts.append(("'names', type, name", of_types))
         covered = [columns for columns, _ in counts]
-        since = dead_rows.running.since([*product(covered, locks)]) if locks else dead_rows.running.roughly()
+        floor = dead_rows.running
+        since = floor.since([*product(covered, locks)]) if locks else floor.latest_of_any()
         statements += [_running(columns, condition, since) for columns, condition in counts]
         if Kind.ORDER in by_kind:
             statements.append(f"SELECT 'order', k, {next_in_order()} FROM {_each(by_kind[Kind.ORDER])}")
         if unique_calls:
-            statements += _twins(by_kind[Kind.UNIQUE]), _ended(unique_calls)
+            statements += _duplicates(by_kind[Kind.UNIQUE]), _ended(unique_calls)
         if timed := by_kind[Kind.RATE] | by_kind[Kind.PACE]:
             statements.append(_starts(timed))
         if queue is not None and of_newcomers:
@@ -84,7 +87,7 @@ class Usage:
         usage._read(rows)
         usage.clock_offset, usage.round_trip = usage.now - asked, time.monotonic() - asked
         if counts and usage.locks:
-            dead_rows.running.note([*product(covered, usage.locks)], usage._first_claimed, usage.round_trip)
+            floor.note([*product(covered, usage.locks)], usage._first_claimed, usage.round_trip)
         return usage
 
     def _read(self, rows: list[db.Row]) -> None:
@@ -110,8 +113,8 @@ class Usage:
                     self.with_parked.add(key)
                 case "lock", lock:
                     self.locks.add(lock)
-                case "twins", key, *twins:
-                    self.twins[key] = Duplicates(*twins)
+                case "duplicates", key, *duplicates:
+                    self.duplicates[key] = Duplicates(*duplicates)
                 case "ended", task_id, run_id:
                     self.ended_by[task_id] = run_id
                 case "now", now:
@@ -128,7 +131,7 @@ class Usage:
         if rule.kind is Kind.ORDER:
             return int(not taken and self.next_in_order[key] == entry.task.id)
         if rule.kind is Kind.UNIQUE:
-            is_free = not taken and self.twins[key].retrying in (None, entry.task.id)
+            is_free = not taken and self.duplicates[key].retrying in (None, entry.task.id)
             return int(is_free and not self.opens_at(entry, rule, key))
         return rule.size - len(taken) + (place in taken)
 
@@ -138,8 +141,12 @@ class Usage:
             return self.first_end.get(key)
         if rule.kind is Kind.PACE:
             return self.next_start(key) - PACE_LEAD_SECONDS
-        if rule.kind is Kind.UNIQUE and rule.seconds and (twins := self.twins[key]).retrying != entry.task.id:
-            quiet = (twins.due or 0) + rule.seconds
+        if (
+            rule.kind is Kind.UNIQUE
+            and rule.seconds
+            and (duplicates := self.duplicates[key]).retrying != entry.task.id
+        ):
+            quiet = (duplicates.due or 0) + rule.seconds
             if longest := entry.terms.options.max_debounce:
                 quiet = min(quiet, (entry.task.due or 0) + longest)
             return quiet if quiet > self.now else None
@@ -190,7 +197,7 @@ def next_in_order() -> str:
     return f"coalesce({_retrying('order_key')}, (SELECT min(id) FROM ({firsts}) AS firsts), 0)"
 
 
-def _twins(wanted: set[int]) -> str:
+def _duplicates(wanted: set[int]) -> str:
     of_newest = (db.dialect().seconds("due_time"), "options", "keys")
     return f"""
         WITH found AS MATERIALIZED (
@@ -198,7 +205,7 @@ def _twins(wanted: set[int]) -> str:
                    {_unstarted("unique_key", "DESC")} AS newest
             FROM {_each(wanted)}
         )
-        SELECT 'twins', k, retrying, oldest, newest,
+        SELECT 'duplicates', k, retrying, oldest, newest,
                {", ".join(f"(SELECT {column} FROM {TASKS} WHERE id = newest)" for column in of_newest)},
                (SELECT leader_id FROM {ABSORBED} WHERE task_id = newest)
         FROM found"""

@@ -1,7 +1,9 @@
 """Making parked tasks ready when their key has room, so that a claim looks at them again.
 
-It takes no lock. Whoever frees a place looks for parked tasks after its commit, and whoever parks a task
-looks for room after its own, so one of the two sees both. A sweep makes up for a process that died between.
+It takes no lock, so there is a race. A claim finds a limit full, and parks task B. Before that commits, task
+A under the same limit is settled, and its process finds nothing parked. B would now wait beside a free place.
+So each side looks after its own commit: the settling for parked tasks, and the claim for room. Whichever
+commits last sees both. If a process dies between its commit and its look, upkeep's sweep wakes the task.
 """
 
 import logging
@@ -34,12 +36,12 @@ logger = logging.getLogger("belfry")
 
 def after_commit(action: Callable[[], object]) -> None:
     if db.in_transaction():
-        transaction.on_commit(partial(unless_unavailable, action))
+        transaction.on_commit(partial(ignoring_outages, action))
     else:
-        unless_unavailable(action)
+        ignoring_outages(action)
 
 
-def unless_unavailable(action: Callable[[], object]) -> None:
+def ignoring_outages(action: Callable[[], object]) -> None:
     """What has been committed stands even if this fails, and a later claim or sweep does it then."""
     try:
         action()
@@ -223,11 +225,11 @@ class Waker:
 
     @staticmethod
     def survey() -> str:
-        """The columns that `tend` takes, for a `db.probe` that reads others too."""
+        """The columns that `wake_due` takes, for a `db.probe` that reads others too."""
         return f"""{db.dialect().now_in_microseconds}, (SELECT until FROM {BUCKETS} ORDER BY 1 LIMIT 1),
                    (SELECT limit_key FROM {TASKS} WHERE parked ORDER BY 1 LIMIT 1)"""
 
-    def tend(self, now: int, first_end: int | None, any_parked: int | None) -> float:
+    def wake_due(self, now: int, first_end: int | None, any_parked: int | None) -> float:
         """Do what is due, and return the seconds until more is."""
         if any_parked and time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from django.db import DEFAULT_DB_ALIAS, Error, connections
 
 from tasks_app.engine.database.connection import new_connection
-from tasks_app.engine.rings import notify, pipes, sending
+from tasks_app.engine.rings import notify, pipes, throttle
 
 RECONNECT_SECONDS = 1.0
 
@@ -68,14 +68,14 @@ class Listener:
         now = time.monotonic()
         names: set[str] = set()
         if now >= self._next_repeat:
-            names, self._next_repeat = {*self._repeats}, now + sending.REPEAT_SECONDS
+            names, self._next_repeat = {*self._repeats}, now + throttle.REPEAT_SECONDS
             self._repeats = {name: until for name, until in self._repeats.items() if until > now}
         for word in heard:
-            if not self._wants(name := sending.name_in(word)):
+            if not self._wants(name := throttle.name_in(word)):
                 continue
             names.add(name)
-            if word.startswith(sending.MORE_MAY_FOLLOW):
-                self._repeats[name] = now + sending.PERIOD_SECONDS
+            if word.startswith(throttle.MORE_MAY_FOLLOW):
+                self._repeats[name] = now + throttle.PERIOD_SECONDS
         return names
 
     def wait(self, timeout: float, *others: int) -> set[str]:

@@ -21,7 +21,7 @@ def ring(queue: str | tuple[str, ...]) -> None:
 
 
 def broadcast(queue: str | tuple[str, ...]) -> None:
-    """Like `ring`, for all workers whatever is `nearby`."""
+    """Like `ring`, for all workers even if one of the `local_listeners` would take the queue."""
     sending.ring(CHANNEL, (queue,) if isinstance(queue, str) else queue)
 
 

@@ -143,9 +143,8 @@ def _exchange(task: CheckpointedTask, name: str, value: str | None) -> _Answer:
     if _is_in_transaction(connections[DEFAULT_DB_ALIAS]):
         rows = _send(task, name, value)
     else:
-        with engine_connection_as_default(
-            for_task=True
-        ):  # It needs no session of the task's, and outlasts an outage.
+        # It needs no session of the task's, and so can outlast an outage.
+        with engine_connection_as_default(for_task=True):
             rows = db.retry_through_outages(partial(_send, task, name, value))
     if not rows:
         raise Interrupted(f"Task {task.id} has lost its lock, and with it its checkpoints.")

@@ -1,4 +1,4 @@
-"""A task in the hands of whoever holds its lock, and the writes that take and return that lock."""
+"""A task as the process that has its lock sees it."""
 
 import time
 from collections.abc import AsyncIterator, Sequence

@@ -133,7 +133,11 @@ def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:
 
 
 def recover(ids: Sequence[int], token: int) -> list[ClaimedTask]:
-    """Return what a `lock` took whose reply was lost. It may still be committing, so wait for its rows."""
+    """Return what a `lock` took whose reply was lost.
+
+    The server may still be committing it. If we looked now and found nothing, the tasks would get our token a
+    moment later, and be rescued as if they had started. So we first wait for the locks on their rows.
+    """
     with db.transaction():
         list(
             WorkerTask.objects.filter(id__in=db.id_list(ids)).order_by("id").select_for_update().values("id")

@@ -108,5 +108,5 @@ def _claim(task_type: str, address: str) -> ClaimedTask | None:
                     ours = WorkerTask.objects.filter(id=task.id)
                     ours.update(attempts=F("attempts") + 1, crashes=F("crashes") + 1)
                 return task
-        if claim.rest is not Remainder.MORE or not claim.handled:
+        if claim.remainder is not Remainder.MORE or not claim.handled:
             return None
