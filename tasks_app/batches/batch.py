@@ -260,4 +260,4 @@ _ENDINGS = Watch(_endings)
 _UPDATES = Watch(_updates, SLOW_POLL_SECONDS)
 
 
-memberships.by_owner_kind[BATCH] = memberships.Membership(members.join, members.take_back, Batch._with_id)
+memberships.by_owner_kind[BATCH] = memberships.Membership(members.join, members.take_back, Batch._with_id)  # noqa: SLF001

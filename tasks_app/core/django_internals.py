@@ -36,6 +36,11 @@ class DriverCalls(DatabaseErrorWrapper):
         super().__exit__(*exception)
 
 
+def driver_call(connection: BaseDatabaseWrapper) -> DatabaseErrorWrapper:
+    """A block in which the driver is used directly, and its errors become Django's."""
+    return connection.wrap_database_errors
+
+
 def commit_callbacks(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], object]]:
     """What `on_commit` has been given in the open transaction."""
     return (callback for _savepoints, callback, *_ in connection.run_on_commit)

@@ -48,7 +48,22 @@ class Scripts:
         return f"BEGIN ISOLATION LEVEL {level.name.replace('_', ' ')};".encode() if level else b"BEGIN;"
 
 
-def results_row_by_row(connection: Connection[Row], script: str) -> Iterator[PGresult]:
+def run_dropping_rows(connection: Connection[Row], script: str) -> list[str]:
+    """Return the status line of each statement."""
+    lines, failure = [], None
+    for result in _results_row_by_row(connection, script):
+        if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
+            raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            failure = failure or errors.error_from_result(result, connection.info.encoding)
+        elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
+            lines.append(result.command_status.decode())
+    if failure:
+        raise failure
+    return lines
+
+
+def _results_row_by_row(connection: Connection[Row], script: str) -> Iterator[PGresult]:
     """A cursor either keeps every row or takes only one statement."""
     libpq = connection.pgconn
     libpq.send_query(script.encode(connection.info.encoding))

@@ -157,7 +157,7 @@ class _AroundHolidays:
 def _moved(schedule: Observing, holiday: date, zone: tzinfo) -> tuple[datetime, ...]:
     """Where the slots of a holiday land, in order."""
     target = days_off.working_day(schedule.holidays, holiday, WAYS[schedule.on_holiday])
-    unmoved, landed = schedule._unmoved(zone), set()
+    unmoved, landed = schedule._unmoved(zone), set()  # noqa: SLF001
     slot = unmoved.after(_edge(holiday, -1, zone))
     while slot and slot <= _edge(holiday, 1, zone):
         landed.add(first_instant(datetime.combine(target, wall_time(slot, zone).time()), zone))

@@ -91,7 +91,7 @@ class Prefork(_Step):
         pool_internals.write_jobs_with(parent.pool, hub, self._give_out_messages)
         hub.add_reader(self._board.vacancies.fileno(), self._board.vacancies.read)
         if parent.autoscaler:
-            hub.call_repeatedly(LOOK_SECONDS, self._grow)
+            hub.call_repeatedly(LOOK_SECONDS, pool_internals.grow_if_needed, parent.autoscaler)
 
     def stop(self, parent: Any) -> None:
         self._entry.close()
@@ -129,11 +129,6 @@ class Prefork(_Step):
         """How many processes the stored tasks could use."""
         busy = sum(bool(rows.token_prefix) for rows in self._board.processes())
         return busy + is_readable(self._board.ready_queues.fileno())
-
-    def _grow(self) -> None:
-        autoscaler = self._worker.autoscaler
-        if autoscaler.qty > autoscaler.processes:  # It looks by itself when it is time to shrink.
-            autoscaler.maybe_scale()
 
 
 class SharedProcess(_Step):

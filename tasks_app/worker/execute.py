@@ -290,7 +290,7 @@ def _type_to_run(task: ClaimedTask) -> registry.TaskType:
 def _has_nothing_to_commit(connection: BaseDatabaseWrapper) -> bool:
     is_untouched = db.dialect().transaction_is_open(connection.connection) is False
     return is_untouched and not (
-        connection.needs_rollback or any(django_internals.commit_callbacks(connection))
+        connection.get_rollback() or any(django_internals.commit_callbacks(connection))
     )
 
 

@@ -105,6 +105,12 @@ def write_jobs_with(pool: Any, hub: Any, give_out: Callable[[WaitingJobs], None]
     hub.on_tick.add(WaitingJobs(pool._pool, hub, give_out))
 
 
+def grow_if_needed(autoscaler: Any) -> None:
+    """It looks by itself when it is time to shrink."""
+    if autoscaler.qty > autoscaler.processes:
+        autoscaler.maybe_scale()
+
+
 def count_as_active(pool: Any, is_active: Callable[[int], bool]) -> None:
     """Keep a pool that shrinks from ending these processes, which are given by pid."""
     has_job = pool._pool._worker_active

@@ -45,7 +45,7 @@ class Workflow(HasTask):
     @classmethod
     def of_plan(cls, plan: Plan) -> Self:
         workflow = cls.__new__(cls)
-        workflow._define(plan)
+        workflow._define(plan)  # noqa: SLF001
         return workflow
 
     def _define(self, plan: Plan) -> None:

@@ -1,8 +1,10 @@
 """Each private part of Django, psycopg, billiard and Celery's pools that Belfry uses is as it expects."""
 
+import ast
 import asyncio
 import inspect
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import current_thread
@@ -19,9 +21,10 @@ from celery.worker.components import Pool
 from django.db import DataError, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 
-from tasks_app.core import celery_internals, django_internals, logging_internals
+from tasks_app.core import celery_internals, django_internals, logging_internals, private_parts
 from tasks_app.engine.database import db
 from tasks_app.worker import pool_internals
+from tests.support.cluster import ROOT
 
 
 @pytest.fixture
@@ -145,3 +148,19 @@ def test_every_log_handler_can_be_found():
 
 def test_the_current_app_is_no_proxy():
     assert type(celery_internals.current_app()) is Celery
+
+
+def test_private_parts_are_used_only_in_the_internals_modules():
+    """Ruff sees to the attributes that begin with an underscore, but not to imports or undocumented names."""
+    ours_too = {"_pool", "build_tracer", "data", "execute", "fetch", "send", "wait"}
+    private = {re.split("[.:]", part)[-1] for part in private_parts.NEEDED} - ours_too
+    used = []
+    for path in (ROOT / "tasks_app").rglob("*.py"):
+        for node in () if path.stem.endswith("_internals") else ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr in private:
+                used.append((path.name, node.attr))
+            elif isinstance(node, ast.ImportFrom) and not node.module.startswith(("tasks_app", "__future__")):
+                names = [*node.module.split("."), *(each.name for each in node.names)]
+                used += [(path.name, name) for name in names if name in private or name.startswith("_")]
+
+    assert used == []

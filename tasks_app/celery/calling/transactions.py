@@ -150,7 +150,7 @@ def _enqueue_on_any_connection(calls: Sequence[NewTask], recorder: Recorder | No
 
 
 def _is_sound(connection: Any) -> bool:
-    if connection.needs_rollback or connection.connection is None:
+    if connection.get_rollback() or connection.connection is None:
         return False
     return not db.dialect().transaction_has_failed(connection.connection)
 

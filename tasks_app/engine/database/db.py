@@ -53,13 +53,13 @@ def script_on(connection: Any, statements: Sequence[str], parameters: Mapping[st
     connection.validate_no_broken_transaction()
     # The driver's own cursor: with DEBUG on, Django's would keep every statement in memory.
     try:
-        with connection.wrap_database_errors:
+        with django_internals.driver_call(connection):
             return dialect().run(connection, statements, parameters)
     except Error:
         # PostgreSQL has given up the transaction, and would answer a COMMIT with a quiet rollback. If the
         # caller catches this error, Django must not go on to run `on_commit` callbacks as after a commit.
         if connection.in_atomic_block and connection.vendor == "postgresql":
-            connection.needs_rollback = True
+            connection.set_rollback(True)
         raise
 
 

@@ -63,21 +63,9 @@ class Psycopg3:
 
     def run_text(self, raw: Any, text: str) -> list[str]:
         """Drop each row as it arrives, and return a line for each statement, such as `DELETE 3`."""
-        from psycopg import errors, pq
+        from tasks_app.core import psycopg_internals
 
-        from tasks_app.core.psycopg_internals import results_row_by_row
-
-        lines, failure = [], None
-        for result in results_row_by_row(raw, text):
-            if result.status in (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT):
-                raise errors.NotSupportedError("a step has no STDIN or STDOUT for COPY")
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                failure = failure or errors.error_from_result(result, raw.info.encoding)
-            elif result.status != pq.ExecStatus.SINGLE_TUPLE and result.command_status:
-                lines.append(result.command_status.decode())
-        if failure:
-            raise failure
-        return lines
+        return psycopg_internals.run_dropping_rows(raw, text)
 
 
 class Psycopg2:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from tasks_app.core.django_internals import force_close
+from tasks_app.core import django_internals
 from tasks_app.engine.database import drivers, prepared
 
 MAX_LINE = 7999  # PostgreSQL's limit on the payload of a NOTIFY.
@@ -24,7 +24,7 @@ class Session:
 
     def open(self) -> bool:
         """Begin to listen, and return whether rings can arrive here at all."""
-        with self._connection.wrap_database_errors:
+        with django_internals.driver_call(self._connection):
             self._connection.connect()
             # A pooler would leave the LISTEN on a session that it goes on to lend to other clients. They
             # would get our rings, and their drivers would keep each one in memory.
@@ -42,14 +42,14 @@ class Session:
         return descriptor
 
     def read(self) -> list[str]:
-        with self._connection.wrap_database_errors:
+        with django_internals.driver_call(self._connection):
             self._driver.read_notifications(self._connection.connection, self._payloads)
         heard = " ".join(self._payloads).split()
         self._payloads.clear()
         return heard
 
     def close(self) -> None:
-        force_close(self._connection)
+        django_internals.force_close(self._connection)
 
     def _run(self, statement: str) -> None:
         self._driver.run(self._connection, (statement,), {})

@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app import conf
 from tasks_app.api.context import current_task
+from tasks_app.core import django_internals
 from tasks_app.engine.database import drivers
 from tasks_app.engine.database.dialects import VENDORS, as_json
 from tasks_app.exceptions import InvalidInput
@@ -67,7 +68,7 @@ class SQL(Step, type="belfry.sql"):
         execute = self._on_sqlite if connection.vendor == "sqlite" else self._on_postgresql
         try:
             connection.ensure_connection()
-            with connection.wrap_database_errors:
+            with django_internals.driver_call(connection):
                 current_task().output = execute(connection)
         except Error as error:
             raise StepFailed(f"The SQL failed: {error}") from error

@@ -159,7 +159,7 @@ class AsyncFunctionFlow(_Facts):
     """The same for an `async def`. Each call is made on the thread of the function's task."""
 
     def __init__(self, flow: FunctionFlow) -> None:
-        super().__init__(flow._replay)
+        super().__init__(flow._replay)  # noqa: SLF001
         self._flow = flow
 
     @overload

@@ -96,7 +96,7 @@ class JobQueue(Documents):
             if wrong := [command for command, hook in table.items() if not callable(hook)]:
                 raise InvalidInput(f"The hook for {wrong[0]!r} is not callable.")
             # The same commands again are one file imported twice, as a script is.
-            if (other := _hooked.get(self.name, self)) is not self and other._hooks.keys() != table.keys():
+            if (other := _hooked.get(self.name, self)) is not self and other._hooks.keys() != table.keys():  # noqa: SLF001
                 raise InvalidInput(
                     f"Another JobQueue has the hooks of {self.name!r}. Use it, or another name."
                 )
