@@ -3,6 +3,8 @@
 The gate decides in Python, between reading a queue's head and locking it. For a task with no limits there is
 nothing to decide but whether the process has room. So the claimer tells the database beforehand which kinds
 of task it knows to have none, and what share of its room each would fill.
+
+This is only there for speed. With the database 1 ms away, tasks would take a quarter longer to start.
 """
 
 from collections import defaultdict

@@ -169,9 +169,9 @@ def _store_due(varying: Varying, shared: bulk.Values) -> list[int]:
     elif places:
         varying = varying | {"virtual_time": fairness.virtual_times(places)}
     with_work = {*varying.get("queue", ())} or {shared["queue"]}
-    ring = wakeups.ring_statement(with_work)
-    ids = bulk.insert(WorkerTask, varying, _given(shared), computed=computed, then=(ring,) if ring else ())
-    if not ring:
+    ring = wakeups.ring_statements(with_work)
+    ids = bulk.insert(WorkerTask, varying, _given(shared), computed=computed, then=ring or ())
+    if ring is None:
         for queue in with_work:
             wakeups.ring(queue)
     return ids
