@@ -64,3 +64,10 @@ def test_the_reference_lists_every_setting_and_command():
     commands = [path.stem for path in ROOT.glob("*/management/commands/[a-z]*.py")]
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in [*conf.declared, *commands] if f"`{name}" not in reference] == []
+
+
+def test_every_module_that_the_architecture_names_exists():
+    page = (ROOT / "docs/architecture.md").read_text().partition("## Working on Belfry")[0]
+    named = [ROOT / "tasks_app" / name for name in re.findall(r"`(\w+(?:/\w+)+)`", page)]
+    assert named
+    assert [path for path in named if not (path.is_dir() or path.with_suffix(".py").exists())] == []
