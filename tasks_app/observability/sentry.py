@@ -11,7 +11,7 @@ from sentry_sdk.utils import current_stacktrace, event_from_exception, safe_str
 
 from tasks_app.core import encryption
 from tasks_app.core.masking import masked_text
-from tasks_app.engine.settling.settle import FAILURE_LINE
+from tasks_app.engine.settling.announcing import FAILURE_LINE
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.engine.tasks.outcomes import Ended, Outcome

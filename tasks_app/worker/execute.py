@@ -25,7 +25,6 @@ from tasks_app.core.progress import as_stored
 from tasks_app.core.step_runner import RunsSteps, TimesItsSteps, step_runner
 from tasks_app.engine import hooks
 from tasks_app.engine.database import db, db_errors
-from tasks_app.engine.database.db import sync_clock as sync_clock
 from tasks_app.engine.enqueueing import drafts
 from tasks_app.engine.settling.settle import settle_in_task_transaction
 from tasks_app.engine.tasks import checkpoints, cursors, outcomes

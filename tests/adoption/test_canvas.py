@@ -119,9 +119,9 @@ def test_a_group_can_be_saved_and_restored(run_due):
 @pytest.fixture
 def waiting_at_settlement(monkeypatch):
     """How many tasks there were each time that some were about to be settled."""
-    counts, record = [], settle._record_and_remove
+    counts, record = [], settle.record_and_remove
     monkeypatch.setattr(
-        settle, "_record_and_remove", lambda *args: counts.append(WorkerTask.objects.count()) or record(*args)
+        settle, "record_and_remove", lambda *args: counts.append(WorkerTask.objects.count()) or record(*args)
     )
     return counts
 

@@ -258,7 +258,7 @@ def test_a_backoff_that_hangs_does_not_hold_up_a_rescue(transactional_db):
         handle = echo.using(attempts=2, backoff=backoff).enqueue()
         WorkerTask.objects.update(lock_token=(token := task_locks.new_token()))
         killed = rescue.Crash("it was killed", stopped=lambda task: stopped(task, Reason.TIMEOUT))
-        rescue.rescue(WorkerTask.objects.all(), task_locks.who_has_lock(token), killed)
+        rescue.rescue(WorkerTask.objects.all(), task_locks.prefix_of(token), killed)
         pauses[name] = (FutureTask.objects.get(id=handle.id).execution_time - db.now()).total_seconds()
     may_answer.set()
 

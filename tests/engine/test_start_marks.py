@@ -26,7 +26,7 @@ def claim_all():
 
 def take_for_dead(claim):
     assert rescue.rescue(
-        rescue.held_by("gone"), task_locks.who_has_lock(claim.token), rescue.Crash("it was tried")
+        rescue.held_by("gone"), task_locks.prefix_of(claim.token), rescue.Crash("it was tried")
     )
 
 
@@ -106,7 +106,7 @@ def test_a_mark_says_nothing_of_the_next_attempt_in_another_claim():
     assert marker.mark(second, connections["default"])
     settle([put_off])
     future.move_due()
-    token = task_locks.new_token(task_locks.who_has_lock(claim.token))
+    token = task_locks.new_token(task_locks.prefix_of(claim.token))
     assert Claimer("gone").claim("default", token, Capacity(Durations())).tasks
 
     take_for_dead(claim)

@@ -23,7 +23,7 @@ def claim(busy=0):
 
 def crash(taken):
     assert rescue.rescue(
-        rescue.held_by("gone"), task_locks.who_has_lock(taken.token), rescue.Crash("it was tried")
+        rescue.held_by("gone"), task_locks.prefix_of(taken.token), rescue.Crash("it was tried")
     )
     return len(taken.tasks)
 
