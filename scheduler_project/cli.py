@@ -7,7 +7,7 @@ from pathlib import Path
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, ManagementUtility
 
-VERSION = "0.2.0"  # Here and not in the package's metadata, which a plain checkout lacks.
+VERSION = "0.3.0"  # Here and not in the package's metadata, which a plain checkout lacks.
 
 
 def version() -> str:
