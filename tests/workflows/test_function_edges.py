@@ -132,6 +132,21 @@ def test_an_undone_run_that_is_resumed_gets_its_events_again(deploy):
     assert (finish(run), did()) == ([1, 2, "book"], ["room", "book", "undo room", "room", "book"])
 
 
+def test_an_undo_may_return_what_json_cannot_hold(deploy):
+    def refund(what, result) -> object:
+        take_back(what, result=result)
+        return object()
+
+    def function(flow):
+        flow.run(Step(act, undo=take_back), "room")
+        flow.run(Step(act, undo=refund), "card")
+        flow.run(act, "book", fails=True)
+
+    run = deploy(function).start()
+    run_due(allow_failures=True)
+    assert did() == ["room", "card", "book", "undo card", "undo room"]
+
+
 def test_a_run_is_undone_although_a_deploy_has_added_calls_before_the_step(deploy):
     def old(flow):
         flow.run(Step(act, undo=take_back), "room")

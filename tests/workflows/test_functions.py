@@ -361,7 +361,9 @@ def test_an_undo_that_fails_stops_the_undoing_until_the_run_is_resumed(db):
     run = sample.journey.start({"stops": ["flight", "stuck", "mail", "hotel"], "ends": "waits"})
     run_due()
     run.cancel()
-    with pytest.raises(TaskFailed, match="No undo stuck"):
+    with pytest.raises(
+        TaskFailed, match=r"An undo did not succeed: The step 'undo act' failed.*No undo stuck"
+    ):
         finish(run)
     journal.note("mended")
     run.resume()

@@ -21,7 +21,7 @@ from tasks_app.engine.tasks import outcomes
 from tasks_app.exceptions import InvalidInput, Retry
 from tasks_app.models import RunStatus
 from tasks_app.workflows.functions.replay import Replay
-from tasks_app.workflows.recorded import Record, Status
+from tasks_app.workflows.recorded import Kind, Record, Status
 
 logger = logging.getLogger("belfry")
 
@@ -96,7 +96,9 @@ def _attempt(replay: Replay, record: Record, options: TaskOptions, call: Call, t
         with transaction.atomic() if options.atomic else nullcontext():
             result = _within_timeout(replay, timeout, partial(call.function, *call.args, **call.kwargs))
             has_returned, record.duration = True, time.monotonic() - began
-            record.result, record.attempts = call.encoded_result(result), attempts_before + 1
+            # Nobody reads an undo's result, so a refund must not fail because it returns an SDK's object.
+            record.result = None if record.kind == Kind.UNDO else call.encoded_result(result)
+            record.attempts = attempts_before + 1
             record.error_name = record.error = record.traceback = ""
             replay.save(record, Status.SUCCEEDED)
     except Exception as error:

@@ -206,7 +206,8 @@ def _answer(
     if not replay.is_settled(record):
         record.has_undo = step.undo is not None and record.kind == Kind.RUN
         attempts.carry_out(replay, record, options, call)
-    return call.result_in(replay.answer(record))
+    stored = replay.answer(record)
+    return None if record.kind == Kind.UNDO else call.result_in(stored)
 
 
 def _undo(

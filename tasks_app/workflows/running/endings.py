@@ -150,7 +150,9 @@ def _undo_ended(changes: RunChanges, run: WorkflowRun, ending: Outcome, result: 
         run.message["data"] = result.message.get("data")
         undoing.mark_undone(run, *(result.message["meta"]["undone"] if recorded.is_function(run) else [step]))
     else:
-        run.message["error"] = f"The undo of the step {step!r} did not succeed: {ending.error}"
+        # One task runs all the undos of a function, and its error names the one that failed.
+        undo = "An undo" if recorded.is_function(run) else f"The undo of the step {step!r}"
+        run.message["error"] = f"{undo} did not succeed: {ending.error}"
         changes.end(run, Status.FAILED)
 
 
