@@ -268,7 +268,8 @@ def _offer() -> dict[str, Callable[[], registry.TaskType]]:
     # A task of another backend may reach this one by `using(backend=...)`, in some other process.
     packages = (*(config.name for config in apps.get_app_configs()), *conf.IMPORTS.value)
     prefixes = tuple(f"{package}." for package in packages)
-    homes = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(prefixes)]
+    # Another thread may be importing. Making a list of the items can let it run, but a copy is one step.
+    homes = [module for name, module in sys.modules.copy().items() if f"{name}.".startswith(prefixes)]
     members = [member for home in homes for member in list(vars(home).values())]
     found = {member.module_path: member for member in members if issubclass(type(member), base.Task)}
     return {name: partial(DjangoTaskType, task) for name, task in (_defined | found).items()}

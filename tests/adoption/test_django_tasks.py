@@ -1,6 +1,9 @@
 """Belfry as the backend of Django's Tasks API."""
 
+import gc
+import sys
 from datetime import timedelta
+from types import ModuleType
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -8,6 +11,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from tasks_app import Task, TaskFailed, TaskHandle, testing
+from tasks_app.core import registry
 from tasks_app.models import FutureTask, WorkerTask
 from tests.sample.basics import add
 from tests.sample.django_api import (
@@ -175,3 +179,22 @@ def test_keys_that_are_not_text_become_text(run_due):
     run_due()
 
     assert invert.get_result(result.id).return_value == {"2": "1"}
+
+
+def test_tasks_are_looked_for_while_modules_are_being_imported(monkeypatch):
+    """On Python 3.11 any allocation may collect garbage, and a finalizer lets an importing thread run."""
+
+    def import_another(phase, info):
+        name = f"late_{len(sys.modules)}"
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+
+    for _ in range(5000):  # Python has 2,000 spare pairs, and takes those without collecting.
+        import_another(None, None)
+    usual = gc.get_threshold()
+    gc.callbacks.append(import_another)
+    gc.set_threshold(500)
+    try:
+        assert registry.lookup("shop.no_such_task") is None
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(import_another)

@@ -11,7 +11,17 @@ from django.db.models import Q
 
 from tasks_app import TaskHandle
 from tasks_app.models import JobRun, Notification, TaskRun, WorkflowRun
-from tests.campaign import batches, canvases, checkpoints, follow_ups, functions
+from tests.campaign import (
+    batches,
+    canvases,
+    checkpoints,
+    follow_ups,
+    functions,
+    history,
+    project,
+    timing,
+    versions,
+)
 from tests.campaign.load import MIX, OVERDUE, SLOT
 from tests.sample import campaign
 from tests.support import journal
@@ -21,6 +31,7 @@ SCOPED = campaign.scoped, campaign.scoped_thread
 
 
 def findings(load, fleet, operator):
+    secrets, plaintexts = history.readable()
     found = {
         "lost tasks": lost_tasks(load),
         "ran though rolled back": journal.entries("rolled back"),
@@ -33,6 +44,10 @@ def findings(load, fleet, operator):
         "over a key's limit": over_the_limit(campaign.LIMIT_FOR_A_KEY, campaign.keyed),
         "over a scope's limit": over_the_limit(campaign.LIMIT_FOR_A_KEY, *SCOPED),
         "over the rate": over_the_rate(),
+        "started over the rate": timing.started_over_the_rate(),
+        "started ahead of a rate_limit": timing.started_ahead_of_the_pace(),
+        "debounced too briefly": timing.debounced_too_briefly(),
+        "unfair turns": timing.unfair_turns(),
         "out of order": out_of_order() + over_the_limit(1, campaign.ordered),
         "twins at once": over_the_limit(1, campaign.unique),
         "calls that no newer run followed": stale_runs(load),
@@ -40,6 +55,7 @@ def findings(load, fleet, operator):
         "runs of a job at once": over_the_limit(1, campaign.job_step),
         "slots not exactly once": slots(load),
         "follow-ups not exactly once": follow_ups.not_exactly_once(),
+        "follow-ups of two not exactly once": follow_ups.not_once_after_both(),
         "steps of no run": steps_of_no_run(),
         "jobs that stopped firing": stopped_firing(load),
         "workflows gone wrong": workflows(load),
@@ -54,6 +70,19 @@ def findings(load, fleet, operator):
         "forms that did not act once": operator.wrong_enqueues(),
         "cancels not as shown or told": operator.wrong_cancels(),
         "edits not as shown or told": operator.wrong_edits(),
+        "transactions that were split": project.split_transactions(),
+        "Celery's schedules that stopped": project.stopped_schedules(load.ended_at),
+        "calls that were not stored": project.calls_that_were_not_stored(),
+        "standstills without the broker": project.standstills_without_the_broker(),
+        "standstills behind receivers": project.standstills_behind_receivers(),
+        "rights that the role lacked": fleet.database and fleet.database.refused_rights(),
+        "tasks that old code failed": versions.failed_tasks(),
+        "runs that old code spoiled": versions.wrong_runs(),
+        "secrets that stayed": secrets,
+        "encrypted texts that are readable": plaintexts,
+        "encrypted work gone wrong": load.history.wrong_results(),
+        "records removed early": load.history.removed_early(),
+        "records kept too long": history.kept_too_long(load.ended_at),
         "unreported failures": unreported_failures(),
         "orphans": [process.pid for ended in fleet.ended for process in ended.family()],
         "ended unasked": [each.log_path.name for each in fleet.ended if each not in fleet.told_to_end],
@@ -71,6 +100,8 @@ def untested(load, operator):
     happened |= {name: True for name, result, _ in load.canvases if result.successful()}
     happened |= {"an errback": journal.entries("errback"), "a place held in a scope": holdings(*SCOPED)}
     happened |= batches.happened() | checkpoints.happened() | functions.happened() | operator.happened()
+    happened |= load.history.happened() | project.happened() | timing.happened()
+    happened |= versions.happened(load.left_by_old_code)
     happened["a timeout"] = TaskRun.objects.filter(status="timed_out").exists()
     happened["an absorbed call"] = TaskRun.objects.exclude(absorbed_by=None).exists()
     succeeded = JobRun.objects.filter(status="succeeded")

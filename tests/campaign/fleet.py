@@ -1,5 +1,9 @@
 """The workers and beats of a campaign. Like a service manager, it replaces those that have ended."""
 
+from tests.campaign.database import FEW_RIGHTS, OWNER
+from tests.sample.campaign_project import WITH_RECEIVERS
+from tests.sample.campaign_versions import OLD_CODE
+
 LOCK_TIMEOUT = 4
 POOL_PROCESSES = 2
 WORKERS = BEATS = 3
@@ -10,11 +14,17 @@ ENVIRONMENT = {
     "SCHEDULER_MAILS_PER_RECIPIENT_PER_HOUR": 1_000_000,
     "SCHEDULER_JOB_FAILURE_EMAIL_TO": "operators@example.com",
 }
+# What an earlier version of the project has: older code, and no key yet.
+BEHIND = {OLD_CODE: 1, "SCHEDULER_ENCRYPTION_KEYS": None}
 
 
 class Fleet:
-    def __init__(self, cluster, workers=WORKERS, beats=BEATS, proxy=None):
-        """The last worker and the last beat reach PostgreSQL through the proxy."""
+    def __init__(self, cluster, workers=WORKERS, beats=BEATS, proxy=None, database=None):
+        """The first worker and the first beat own the tables, and the others have few rights.
+
+        The second of each has an earlier version of the project, and the last goes through the proxy.
+        """
+        self.database = database
         self.cluster = cluster
         self.proxy = proxy
         self.workers = [None] * workers
@@ -40,6 +50,8 @@ class Fleet:
         return self.cluster.beat(self._environment(place), wait=False)
 
     def _environment(self, place):
-        if not self.proxy or place < WORKERS - 1:
-            return ENVIRONMENT
-        return ENVIRONMENT | {"DATABASE_URL": self.proxy.in_front_of(self.cluster.postgres.url)}
+        environment = ENVIRONMENT | (BEHIND if place == 1 else {WITH_RECEIVERS: 1})
+        if not self.database:
+            return environment
+        url = self.database.url_for(FEW_RIGHTS if place else OWNER)
+        return environment | {"DATABASE_URL": self.proxy.in_front_of(url) if place == WORKERS - 1 else url}

@@ -10,14 +10,16 @@ from django.db import Error, connection, transaction
 from tasks_app import LimitReached, Task, jobs
 from tasks_app.engine.database import db, db_errors
 from tasks_app.schedules import Every
-from tests.campaign import batches, canvases, checkpoints, follow_ups, functions
+from tests.campaign import batches, canvases, checkpoints, follow_ups, functions, project, timing, versions
+from tests.campaign.history import History
 from tests.sample import campaign
 from tests.sample.campaign_checkpoints import stepping, visiting
 
 SLOT = timedelta(seconds=1)
 # Each kind of task, with its share of the load.
 MIX = [
-    (campaign.plain, 62),
+    (campaign.plain, 60),
+    (campaign.plain.using(keep="1d"), 2),
     (campaign.threaded, 5),
     (campaign.coroutine, 5),
     (campaign.untidy, 1),
@@ -54,6 +56,8 @@ class Load:
         self.workflows = []
         self.canvases = []
         self.batches = {}
+        self.history = History(self)
+        self.left_by_old_code = set()
         self.first_slots = {}
         self.ended_at = None
         # These are still running when the next fault strikes. On SQLite an atomic one would stop the rest.
@@ -74,6 +78,8 @@ class Load:
             job = jobs.define(missed, schedule=Every(SLOT), steps=steps, missed=missed, overlap=overlap)
             self.first_slots[job.pk] = job.next_run_at
         follow_ups.define()
+        versions.define_job()
+        project.add_schedule()
         checkpoints.make_rows()
 
     def feed(self, count):
@@ -95,6 +101,10 @@ class Load:
             self.offer(next(self._overdue), [{}])
             self._offer_until_refused()
             self._roll_back()
+            project.sign_up()
+            timing.send_debounced(self, self._feeds // self.dilution)
+            self.left_by_old_code |= versions.left_by_old_code()
+            versions.send(self)
             while len(self.workflows) < len(self) // self.dilution // TASKS_PER_WORKFLOW:
                 number = next(self._numbers)
                 campaign.three_steps.start({"number": number})
@@ -114,6 +124,8 @@ class Load:
             self.canvases += canvases.send(seconds)
         self.batches |= batches.send(LINGER_SECONDS / 3)
         functions.send(LINGER_SECONDS / 3)
+        self.history.send(LINGER_SECONDS / 3)
+        timing.send(self, next(self._numbers))
 
     def _call(self, kind):
         call = {"key": self._random.randrange(KEYS)} if kind.options.has_keys else {}

@@ -6,6 +6,7 @@ from datetime import timedelta
 from pprint import pformat
 
 import pytest
+from cryptography.fernet import Fernet
 from django.db import transaction
 
 from tasks_app import TaskFailed, WaitTimeout, jobs
@@ -20,6 +21,7 @@ from tasks_app.models import (
     FutureTask,
     JobRun,
     Notification,
+    OpenSlot,
     PendingEnding,
     Recipient,
     TaskRun,
@@ -27,21 +29,24 @@ from tasks_app.models import (
     WorkerTask,
     WorkflowRun,
 )
-from tests.campaign import admin, batches, checker, functions
-from tests.campaign.faults import Faults
-from tests.campaign.fleet import ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
+from tests.campaign import admin, batches, checker, follow_ups, functions, history, project, timing, versions
+from tests.campaign.database import FEW_RIGHTS, Database
+from tests.campaign.faults import PATIENCE, Faults
+from tests.campaign.fleet import BEHIND, ENVIRONMENT, POOL_PROCESSES, WRONG_CLOCK_HOURS, Fleet
 from tests.campaign.load import Load
 from tests.sample import campaign
 from tests.sample.campaign_batches import on_finish
 from tests.sample.campaign_checkpoints import stepping, visiting
+from tests.sample.campaign_history import diagnose, fleeting, log_in
+from tests.sample.campaign_project import welcome
+from tests.sample.campaign_timing import DEBOUNCE_SECONDS, in_turn
 from tests.support import journal
 from tests.support.brokers import without_broker
 from tests.support.processes import Process
 from tests.support.silence import SilencingProxy
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 
 SECONDS_BETWEEN_FAULTS = 1.2
-PATIENCE = 150
 
 
 def rage(faults, load, fault_count, task_count):
@@ -68,7 +73,7 @@ def rage(faults, load, fault_count, task_count):
             struck[strike.__name__] += 1
             next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS / min(load.dilution, 2)
         # A frozen process may hold SQLite's write lock, and only this loop can thaw it.
-        if faults.postgres or lasting.keys() <= {"mail"}:
+        if faults.postgres or lasting.keys() <= {"mail", "receivers"}:
             load.feed(task_count * struck.total() // fault_count - len(load))
         time.sleep(0.1)
     return struck
@@ -83,12 +88,29 @@ def kill_until_a_task_is_caught(faults, load):
         next(faults.kill_a_pool_process())
 
 
+def feed_until_the_old_code_has_left_each_kind(load, fleet):
+    """By chance, the workers with the new code may have been first each time."""
+
+    def missing():
+        fleet.replace_the_dead()
+        load.left_by_old_code |= db.retry_through_outages(versions.left_by_old_code)
+        if not all(versions.happened(load.left_by_old_code).values()):
+            db.retry_through_outages(lambda: versions.send(load))
+        return [
+            what
+            for what, has_happened in versions.happened(load.left_by_old_code).items()
+            if not has_happened
+        ]
+
+    wait_while(missing, PATIENCE)
+
+
 def come_to_rest(load, fleet):
     """Wait for as long as the work that is left keeps shrinking, however slow the machine is."""
 
     def has_caught_up():
         fleet.replace_the_dead()
-        return not checker.stopped_firing(load)
+        return not (checker.stopped_firing(load) or project.stopped_schedules(load.ended_at))
 
     def left():
         fleet.replace_the_dead()
@@ -99,13 +121,14 @@ def come_to_rest(load, fleet):
 
     def unfinished():
         rows = [model.objects for model in (FutureTask, WorkerTask, Chord, ArmedCounter, PendingEnding)]
-        return [*rows, JobRun.objects.unfinished()]
+        return [*rows, OpenSlot.objects.filter(has_news=True), JobRun.objects.unfinished()]
 
     db.disconnect()
     load.ended_at = db.retry_through_outages(db.now)
     wait_until(has_caught_up, PATIENCE)
     for job in load.first_slots:
         db.retry_through_outages(lambda job=job: jobs.deactivate(job))
+    db.retry_through_outages(project.end_schedule)
     while before := left() or left():  # One look can miss a task that is moving between tables.
         time.sleep(min(0.2 + before / 1000, 2))  # Counting takes time from the workers.
         try:
@@ -142,6 +165,19 @@ def proxy(cluster):
 
 
 @pytest.fixture
+def database(cluster):
+    with Database(cluster.postgres) if cluster.postgres else nullcontext() as database:
+        yield database
+        cluster.close()  # A role cannot be dropped while processes connect as it.
+
+
+@pytest.fixture(autouse=True)
+def encryption_key(settings, monkeypatch):
+    settings.SCHEDULER_ENCRYPTION_KEYS = [key := Fernet.generate_key().decode()]
+    monkeypatch.setenv("SCHEDULER_ENCRYPTION_KEYS", key)
+
+
+@pytest.fixture
 def operator(cluster, admin_client, monkeypatch):
     monkeypatch.setattr(once, "PATIENCE_SECONDS", 2)  # For the twin of a form that an outage cut short.
     return admin.Operator(admin_client)
@@ -159,9 +195,9 @@ def broker(request, cluster):
 
 
 @pytest.mark.timeout(7200)
-def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, operator, pytestconfig):
+def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, database, operator, pytestconfig):
     seed, tasks, fault_count = (pytestconfig.getoption(name) for name in ("seed", "tasks", "faults"))
-    load, fleet = Load(seed, tasks), Fleet(cluster, proxy=proxy)
+    load, fleet = Load(seed, tasks), Fleet(cluster, proxy=proxy, database=database)
     load.define_jobs()
     if broker == "down":  # Celery never says that it is ready.
         wait_until(lambda: Worker.objects.alive().count() == len(fleet.workers))
@@ -173,6 +209,7 @@ def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, operator
     with operator:
         struck = rage(faults, load, fault_count or len(faults.menu()), tasks)
     kill_until_a_task_is_caught(faults, load)
+    feed_until_the_old_code_has_left_each_kind(load, fleet)
     come_to_rest(load, fleet)
 
     assert not_working(fleet) == []
@@ -183,11 +220,14 @@ def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, operator
     wait_until(lambda: not checker.unmailed(smtp))
     with suppress(AssertionError):
         wait_until(lambda: not any(map(Process.family, fleet.ended)))
+    with suppress(AssertionError):  # A short campaign may be over before the first record is due.
+        wait_until(lambda: load.history.removed() and not history.kept_too_long(load.ended_at), PATIENCE)
     if findings := checker.findings(load, fleet, operator):
         pytest.fail(pformat(findings, width=200, compact=True))  # An assertion would show only the first.
     assert checker.untested(load, operator) == []
     print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
     print(f"Forms sent twice: {operator}")
+    print(f"Turns of the calls that came after a flood: {dict(Counter(timing.turns_of_latecomers()))}")
     print(f"Faults: {dict(struck)}")
     print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
     print(f"Job runs: {dict(Counter(JobRun.objects.values_list('status', flat=True)))}")
@@ -204,11 +244,52 @@ def break_the_admin(monkeypatch):
     monkeypatch.setattr(JobForm, "clean_expected_version", lambda form: None, raising=False)
 
 
+def break_what_a_project_relies_on(load):
+    """Call this before the campaign comes to rest."""
+    welcome.delay("a customer who was rolled back")
+    campaign.count_on.apply_async([0], task_id="through the broker", queue="default", durable=False)
+    versions.send(load, queue="old-code")
+    with transaction.atomic():
+        versions.shipment.start({}).cancel()
+    load.offer(log_in, [{"password": history.made_up(history.SECRET), "returns_it": True}])
+    text = history.made_up(history.PLAINTEXT)
+    load.history.encrypted.append((diagnose.using(encrypt=False).enqueue(text), "another text"))
+    load.history.fleeting += [fleeting.using(keep=None).enqueue().id]
+    timing.flood(load, 0, in_turn.using(fair=None, ordered=True))
+    wait_until(lambda: any(entry.call == "through the broker" for entry in journal.entries("celery start")))
+
+
+def note_what_came_too_soon_or_not_at_all():
+    """Real tasks would not do, since on a busy machine they start late enough with no limit at all."""
+    for _ in range(campaign.RATE + 1):
+        journal.note("rated", not_before=None, at=0)
+    for _ in range(2):
+        journal.note("paced", not_before=None, at=0)
+    journal.note("debounced", id=0, called_at=0, at=DEBOUNCE_SECONDS * 0.9)
+    journal.note("broker away", began=(now := db.now().isoformat()), ended=now)
+    journal.note("slow receiver", began=1, at=2)
+    journal.note("slot", label="after its receiver", slot=None, at=2.1)
+    journal.note("receivers were slow", began=0, at=3)
+
+
+@pytest.mark.postgres
+def test_the_checker_finds_a_right_that_the_role_lacks(cluster, database):
+    with cluster.postgres.session(database.url_for(FEW_RIGHTS)) as cursor:
+        cursor.execute("DELETE FROM tasks_app_workertask")
+        assert database.refused_rights() == []
+        with pytest.raises(Exception, match="permission denied"):
+            cursor.execute("TRUNCATE tasks_app_workertask")
+
+    assert len(database.refused_rights()) == 1
+
+
 @pytest.mark.once
 def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smtp, operator, monkeypatch):
     load, fleet = Load(0), Fleet(cluster, workers=1, beats=1)
     load.define_jobs()
-    stray = cluster.worker(concurrency=campaign.LIMIT + 1, env=ENVIRONMENT)
+    stray = cluster.worker(concurrency=campaign.LIMIT + 1, queues="default", env=ENVIRONMENT)
+    impatient = ENVIRONMENT | BEHIND | {"SCHEDULER_UNKNOWN_TYPE_GRACE": 0.1}
+    cluster.worker(concurrency=1, queues="old-code", env=impatient, wait=False)
     for kind, calls in [
         (campaign.atomic.using(atomic=False), [{"fail_first": True}]),
         (campaign.unrepeatable.using(attempts=2, backoff=0), [{"then": "Once more."}]),
@@ -242,7 +323,12 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
     load.workflows.append(1)
     campaign.three_steps.start({"number": 2})
     wait_until(lambda: JobRun.objects.filter(job=min(load.first_slots)).count() > 1)
+    break_what_a_project_relies_on(load)
+    after_both = JobRun.objects.filter(job__name=follow_ups.AFTER_BOTH, status="succeeded")
+    wait_until(after_both.exists)
     come_to_rest(load, fleet)
+    after_both.first().delete()
+    note_what_came_too_soon_or_not_at_all()
     JobRun.objects.filter(job=min(load.first_slots)).earliest("slot").delete()
     journal.note("job step", run=0)
     journal.note("recorded step", run=functions.RUNS.first().key, number=0)
@@ -272,6 +358,10 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "over a key's limit",
         "over a scope's limit",
         "over the rate",
+        "started over the rate",
+        "started ahead of a rate_limit",
+        "debounced too briefly",
+        "unfair turns",
         "out of order",
         "twins at once",
         "calls that no newer run followed",
@@ -279,6 +369,7 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "runs of a job at once",
         "slots not exactly once",
         "follow-ups not exactly once",
+        "follow-ups of two not exactly once",
         "steps of no run",
         "jobs that stopped firing",
         "workflows gone wrong",
@@ -293,6 +384,18 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         "forms that did not act once",
         "cancels not as shown or told",
         "edits not as shown or told",
+        "transactions that were split",
+        "Celery's schedules that stopped",
+        "calls that were not stored",
+        "standstills without the broker",
+        "standstills behind receivers",
+        "tasks that old code failed",
+        "runs that old code spoiled",
+        "secrets that stayed",
+        "encrypted texts that are readable",
+        "encrypted work gone wrong",
+        "records removed early",
+        "records kept too long",
         "unreported failures",
         "orphans",
         "ended unasked",

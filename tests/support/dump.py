@@ -20,7 +20,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 def places_that_hold(text):
     """Return "table.column" for each column that holds the text, also escaped, compressed or in base64."""
-    return {place for place, value in _all_values() if _holds(value, text.encode(), DEPTH)}
+    wanted = text.encode()
+    return {place for place, value in _all_values() if any(wanted in each for each in _layers(value, DEPTH))}
 
 
 def places_that_need(key):
@@ -34,22 +35,35 @@ def places_that_need(key):
     return places
 
 
-def _all_values():
+def matches(pattern):
+    """Like that, for many texts in one pass over large tables. Return each "table.column" with its match."""
+    return {
+        (place, found.decode())
+        for place, value in set(_all_values(str | bytes | memoryview | dict | list))
+        for layer in _layers(value, DEPTH)
+        for found in re.findall(pattern.encode(), layer)
+    }
+
+
+def _all_values(of_type=object):
     with connection.cursor() as cursor:
         for table in connection.introspection.table_names(cursor):
             cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)}")
             places = [f"{table}.{column[0]}" for column in cursor.description]
             for row in cursor.fetchall():
                 for place, value in zip(places, row, strict=True):
-                    if value is not None:
+                    if value is not None and isinstance(value, of_type):
                         yield (
                             place,
                             bytes(value) if isinstance(value, bytes | memoryview) else str(value).encode(),
                         )
 
 
-def _holds(value, wanted, depth):
-    return wanted in value or (depth > 0 and any(_holds(each, wanted, depth - 1) for each in _decoded(value)))
+def _layers(value, depth):
+    yield value
+    if depth:
+        for each in _decoded(value):
+            yield from _layers(each, depth - 1)
 
 
 def _decoded(value):

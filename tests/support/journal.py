@@ -43,6 +43,10 @@ def open_gate(gate):
     (_folder() / f"gate-{gate}").touch()
 
 
+def close_gate(gate):
+    (_folder() / f"gate-{gate}").unlink()
+
+
 def clear():
     _folder().mkdir(mode=0o700, exist_ok=True)
     for path in _folder().iterdir():

@@ -27,8 +27,13 @@ def pytest_addoption(parser):
     )
     campaign = parser.getgroup("fault campaign")
     campaign.addoption("--seed", type=int, default=1)
-    campaign.addoption("--tasks", type=int, default=1500)
+    campaign.addoption("--tasks", type=int, help="by default 1,500, or 3,000 with --full")
     campaign.addoption("--faults", type=int, help="by default, one of each kind")
+
+
+def pytest_configure(config):
+    if config.option.tasks is None:
+        config.option.tasks = 3000 if config.option.full else 1500
 
 
 @pytest.hookimpl(wrapper=True)

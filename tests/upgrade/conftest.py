@@ -1,11 +1,13 @@
 import shutil
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
 from tests.support.cluster import ROOT
-from tests.upgrade.release import Version, install
+from tests.upgrade.release import RELEASES, Version, unpack
 
 
 def new_database(backend, folder, like=None):
@@ -23,24 +25,33 @@ def environment(database):
     return {"DATABASE_URL": database, "DJANGO_SETTINGS_MODULE": "tests.upgrade.shop.settings"}
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return install(tmp_path_factory.mktemp("release"))
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")
-def migrated_by_release(release, backend, tmp_path_factory):
-    backend.start()
-    folder = tmp_path_factory.mktemp("template")
-    database = new_database(backend, folder)
-    Version(backend, folder, release, environment(database)).migrate()
-    return database
+def installed(backend, tmp_path_factory):
+    """For a release, give the folder with its code and a database that it has migrated."""
+
+    @cache
+    def install(release):
+        backend.start()
+        root, folder = (
+            unpack(tmp_path_factory.mktemp("release"), release),
+            tmp_path_factory.mktemp("template"),
+        )
+        database = new_database(backend, folder)
+        Version(backend, folder, root, environment(database)).migrate()
+        return SimpleNamespace(root=root, database=database)
+
+    return install
 
 
 @pytest.fixture
-def version(migrated_by_release, cluster, backend, smtp, tmp_path_factory):
+def version(installed, release, cluster, backend, smtp, tmp_path_factory):
     """Make a `Version`. All share a database with the release's empty tables, and end with the test."""
-    database = new_database(backend, cluster.folder, like=migrated_by_release)
+    database = new_database(backend, cluster.folder, like=installed(release).database)
 
     def make(label, root):
         made = Version(backend, tmp_path_factory.mktemp(label), root, environment(database))
@@ -51,8 +62,8 @@ def version(migrated_by_release, cluster, backend, smtp, tmp_path_factory):
 
 
 @pytest.fixture
-def old(version, release):
-    return version("old", release)
+def old(version, installed, release):
+    return version("old", installed(release).root)
 
 
 @pytest.fixture

@@ -10,12 +10,19 @@ from tests.support import journal
 from tests.support.cluster import ROOT, Cluster
 from tests.support.programs import require
 
-COMMIT = "49fbbc6"
+RELEASES = {"0.1": "49fbbc6", "0.2.0": "7e676dd"}
+CODE = "manage.py", "scheduler_project", "tasks_app"
 
 
-def install(folder, commit=COMMIT):
-    """Unpack the release. It runs with the libraries of the present environment."""
-    command = [require("git"), "archive", commit, "manage.py", "scheduler_project", "tasks_app"]
+def only_from(release):
+    """Mark a test that is about one of the releases. Any other runs for each."""
+    return pytest.mark.parametrize("release", [release], scope="session")
+
+
+def unpack(folder, release, paths=CODE):
+    """A release runs with the libraries of the present environment."""
+    commit = RELEASES[release]
+    command = [require("git"), "archive", commit, *paths]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
         pytest.skip(f"The released commit {commit} is not in this clone: {archive.stderr.decode().strip()}")

@@ -1,13 +1,10 @@
 """In 0.2.0 each call carried the rest of its canvas, and no canvas had a row."""
 
-from tests.upgrade.release import install
-
-WITH_CANVASES = "7e676dd"
+from tests.upgrade.release import only_from
 
 
-def test_canvases_that_0_2_0_left_under_way_finish(version, new, tmp_path):
-    old = version("second", install(tmp_path, WITH_CANVASES))
-    old.migrate()
+@only_from("0.2.0")
+def test_canvases_that_0_2_0_left_under_way_finish(old, new):
     left = dict(old.call("canvases:leave"))
     assert [*left.values()] == ["PENDING", "PENDING"]
 

@@ -1,17 +1,9 @@
 """Each release wrote arguments in its own way, and an erasure finds them in all."""
 
-import pytest
-
-from tests.upgrade.release import COMMIT, install
-from tests.upgrade.test_canvases import WITH_CANVASES
-
 ADDRESS = "jürgen@example.com"
 
 
-@pytest.mark.parametrize("commit", [COMMIT, WITH_CANVASES], ids=["0.1", "0.2.0"])
-def test_a_value_is_erased_from_the_history_of_an_earlier_release(version, new, tmp_path, commit):
-    old = version("earlier", install(tmp_path, commit))
-    old.migrate()
+def test_a_value_is_erased_from_the_history_of_an_earlier_release(old, new):
     worker = old.worker(concurrency=1)
     before = old.call("history:leave", ADDRESS)
     worker.stop()

@@ -1,4 +1,4 @@
-"""From the release to the present code, with real processes of both."""
+"""From each release to the present code, with real processes of both."""
 
 import json
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import journal
 from tests.support.waiting import wait_until, wait_while
-from tests.upgrade.release import reached
+from tests.upgrade.release import only_from, reached
 
 VALUE = {"text": "Größe\0", "numbers": [1, 1.0, 2**60], "nothing": None}
 QUICK_RESCUE = {"SCHEDULER_LOCK_TIMEOUT": 3}
@@ -116,6 +116,21 @@ def test_all_that_the_release_leaves_or_is_asked_meanwhile_is_finished(old, new,
     wait_until(lambda: subjects <= {message["Subject"] for message in smtp.messages})
     assert sum("Failed" in message["Subject"] for message in smtp.messages) == 3
 
+    if left.since_0_2:
+        assert new.call("since_0_2:finish", left.since_0_2) == {
+            "chord": 2,
+            "batch": {"members": 2, "succeeded": 2},
+            "job": "succeeded",
+            "map": ["mapped 1", "mapped 2"],
+            "absorbed": ["unique 3"] * 3,
+            "slept on": True,
+            "woken": "done",
+            "undone": ["reserve"],
+            "held by the rate": True,
+        }
+        ordered = [entry.label for entry in journal.entries("sold") if entry.label.startswith("in line")]
+        assert ordered == ["in line 1", "in line 2", "in line 3"]
+
     called = Counter(label for entry in journal.entries("called") for label in entry.labels)
     wait_while(lambda: [*(called - sales())][:10], 60 + size / 200)
     assert new.call("after:close_shop") == {
@@ -123,9 +138,8 @@ def test_all_that_the_release_leaves_or_is_asked_meanwhile_is_finished(old, new,
         "succeeded": len(versions_that_ran()["often: job"]),
     }
     assert sales() == called  # No process that served them was killed, so each ran just once.
-    print(
-        f"\nCalls by the version that ran them: {Counter(each.version for each in journal.entries('sold'))}"
-    )
+    versions = Counter(each.version for each in journal.entries("sold"))
+    print(f"\n{called.total():,} calls, by the version that ran them: {dict(versions)}")
 
 
 def test_a_worker_of_the_release_loses_nothing_and_runs_nothing_wrongly_on_the_new_tables(old, new, smtp):
@@ -181,6 +195,7 @@ def test_the_release_s_database_has_a_whole_history_once_migrated(new):
         assert checked.returncode == 0, checked.stdout + checked.stderr
 
 
+@only_from("0.1")
 def test_ids_go_on_and_the_release_can_neither_lock_nor_move_a_newer_task(old, new):
     last_id = old.call("before:use_ids")
     new.migrate()
@@ -193,7 +208,7 @@ def test_ids_go_on_and_the_release_can_neither_lock_nor_move_a_newer_task(old, n
 
 
 @pytest.mark.postgres
-def test_a_worker_of_the_release_fails_no_step_whose_job_is_held(old, new):
+def test_a_worker_of_the_release_fails_no_step_whose_job_is_held(old, new, release):
     worker = old.worker(wait=False)
     tasks, runs = old.call("before:start_work")
     journal.wait_for("ran", 2)
@@ -201,7 +216,10 @@ def test_a_worker_of_the_release_fails_no_step_whose_job_is_held(old, new):
     reached(new.begin("after:hold_job", "job under way"), "holding")
 
     journal.open_gate("migrated")
-    worker.wait_for_log("tasks_app_stepending")
+    if release == "0.1":  # Its table for such endings is gone.
+        worker.wait_for_log("tasks_app_stepending")
+    else:
+        new.call("after:wait_for_a_pending_ending")
     journal.open_gate("commit")
     worker.stop()
     new.worker(env=QUICK_RESCUE, wait=False)

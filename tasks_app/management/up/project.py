@@ -20,7 +20,7 @@ def celery(*words: str) -> list[str]:
 def _app_path() -> str:
     registry.discover()  # The project may import its app only where it defines tasks.
     app = project_app()
-    for module_name, module in list(sys.modules.items()):
+    for module_name, module in sys.modules.copy().items():
         if module_name.partition(".")[0] not in _LIBRARIES:
             for name, value in getattr(module, "__dict__", {}).items():
                 if value is app:

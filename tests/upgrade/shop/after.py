@@ -9,7 +9,7 @@ from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from tasks_app import TaskHandle, jobs
-from tasks_app.models import FutureTask, JobVersion, WorkerTask, WorkflowRun
+from tasks_app.models import FutureTask, JobVersion, PendingEnding, WorkerTask, WorkflowRun
 from tests.support import journal
 from tests.support.waiting import wait_until
 from tests.upgrade.shop.tasks import SALES, checkout, fail, note, total
@@ -106,6 +106,10 @@ def add_row():
 
 def wait_for_row():
     wait_until(PeriodicTask.objects.filter(name="daily", total_run_count=1).exists)
+
+
+def wait_for_a_pending_ending():
+    wait_until(PendingEnding.objects.exists)
 
 
 def offer_ordered():

@@ -9,11 +9,18 @@ from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
-from tasks_app import Task, jobs, scheduler_db
-from tasks_app.models import ApiToken, FutureTask, Notification, StepEnding, WorkerTask
+from tasks_app import Task, jobs, models, scheduler_db
+from tasks_app.models import ApiToken, FutureTask, Notification, WorkerTask
 from tests.support import journal
 from tests.support.waiting import wait_until
-from tests.upgrade.shop.tasks import checkout, hold, mended, note, total
+from tests.upgrade.shop import IS_0_1
+from tests.upgrade.shop.tasks import checkout, count_on, hold, mended, note, total
+
+if not IS_0_1:
+    from tests.upgrade.shop import since_0_2
+
+# A release can fail to find such a task once its thread for rings has begun to import modules.
+Task.named(total.module_path)
 
 VALUE = {"text": "Größe\0", "numbers": [1, 1.0, 2**60], "nothing": None}
 
@@ -28,19 +35,22 @@ def leave_work():
     )
     order = checkout.start({"order": "order"}, key=42)
     wait_until(lambda: order.run.waits_for and runs["half-way"].step_runs.exists())
-    wait_until(WorkerTask.objects.filter(name="daily", data__contains="__celery__").exists)
+    wait_until(WorkerTask.objects.filter(name="daily", data__contains="__celery__" if IS_0_1 else "").exists)
+    _leave_a_chain_half_way()
+    newer = None if IS_0_1 else since_0_2.leave_work()
     runs["held"] = _run("held", jobs.Call(hold, label="held 1", gate="step"), _step("held 2"))
     tasks |= _start_celery_tasks()
     _stop_workers_with_an_ending_stored()
 
     tasks |= enqueue("waiting")
     tasks["next year"] = note.using(run_after=timedelta(days=365)).enqueue("next year").id
-    assert WorkerTask.objects.filter(data__contains="__django__").exists()
+    assert WorkerTask.objects.filter(data__contains="__django__").exists() == IS_0_1
     assert FutureTask.objects.filter(type="shop.note").count() == 2
     Notification.objects.filter(delivery="pending").update(send_after=timezone.now())
     assert Notification.objects.filter(delivery="pending", kind="failure").count() == 2
     token = ApiToken(user=User.objects.create_superuser("ada"), name="deploys").issue()
-    journal.note("left", tasks=tasks, runs={name: run.pk for name, run in runs.items()}, token=token)
+    runs = {name: run.pk for name, run in runs.items()}
+    journal.note("left", tasks=tasks, runs=runs, token=token, since_0_2=newer)
 
     journal.wait_at("migrated")
     journal.note("enqueued", tasks=enqueue("meanwhile"))
@@ -126,8 +136,18 @@ def _start_celery_tasks():
     tasks = {"retrying": Task.named("shop.poll").enqueue("retrying").id}
     journal.wait_for("polled")
     tasks |= {label: Task.named("shop.paced").enqueue(label).id for label in map("paced {}".format, range(4))}
-    wait_until(FutureTask.objects.filter(type="shop.paced").exists)
+    put_off = FutureTask.objects.all() if IS_0_1 else WorkerTask.objects.filter(parked=True)
+    wait_until(put_off.filter(type="shop.paced").exists)
     return tasks
+
+
+def _leave_a_chain_half_way():
+    """In 0.1 its next link then waits in the broker."""
+    labels = [f"half a chain {number}" for number in range(3)]
+    first, second, third = count_on.s(0, labels[0]), count_on.s(labels[1]), count_on.s(labels[2])
+    (first.set(queue="default") | second.set(queue="later") | third.set(queue="default")).delay()
+    journal.note("called", labels=labels)
+    wait_until(lambda: any(entry.label == labels[0] for entry in journal.entries("sold")))
 
 
 def _stop_workers_with_an_ending_stored():
@@ -140,7 +160,7 @@ def _stop_workers_with_an_ending_stored():
     with transaction.atomic():
         jobs.update("held", description="Held.")
         journal.open_gate("step")
-        wait_until(StepEnding.objects.exists)
+        wait_until((models.StepEnding if IS_0_1 else models.PendingEnding).objects.exists)
         _wait_for_stop()
 
 

@@ -9,7 +9,11 @@ from django.db import DatabaseError, transaction
 
 from tasks_app import Task
 from tests.support import journal
-from tests.upgrade.shop.tasks import SALES, sale, sell, sell_with_celery
+from tests.upgrade.shop import IS_0_1
+from tests.upgrade.shop.tasks import SALES, count_on, sale, sell, sell_with_celery
+
+if not IS_0_1:
+    from tests.upgrade.shop import since_0_2
 
 SOON = sell.using(run_after=timedelta(seconds=0.5))
 
@@ -22,7 +26,8 @@ def keep_calling(bulk, pause):
         labels = [f"bulk {turn}.{number}" for number in range(bulk)]
         sell.enqueue_many([{"label": label} for label in labels])
         labels += [f"{way} {turn}" for way in WAYS]
-        labels += _in_one_transaction(turn)
+        labels += _in_one_transaction(turn) + _in_a_chain(turn)
+        labels += [] if IS_0_1 else since_0_2.call_in_every_way(turn)
         with suppress(DatabaseError):
             sale.start({"label": f"run {turn}"})
             labels += [f"run {turn}: pack", f"run {turn}: post"]
@@ -30,6 +35,12 @@ def keep_calling(bulk, pause):
         if journal.is_open("restart"):
             return
         time.sleep(pause)
+
+
+def _in_a_chain(turn):
+    first, second = labels = [f"chain {turn}.{number}" for number in range(2)]
+    (count_on.s(0, first).set(queue=SALES) | count_on.s(second).set(queue=SALES)).delay()
+    return labels
 
 
 def _in_one_transaction(turn):

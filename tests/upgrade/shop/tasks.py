@@ -104,6 +104,12 @@ def sell_with_celery(label):
     sell(label)
 
 
+@shared_task(name="shop.count_on")
+def count_on(number, label):
+    sell(label)
+    return number + 1
+
+
 def pack(flow):
     sell(f"{flow.options['label']}: pack")
 
