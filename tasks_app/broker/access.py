@@ -4,7 +4,6 @@ A message never joins its sender's transaction. As with any broker, it leaves at
 back, so a view may ask the workers something and wait for their answers.
 """
 
-import asyncio
 import os
 import threading
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from tasks_app.core.django_internals import force_close, is_in_test_case
+from tasks_app.core.event_loops import is_on_event_loop
 from tasks_app.engine.database import connection as engine
 from tasks_app.engine.database import db, db_errors
 from tasks_app.engine.database.forking import project_is_loading
@@ -78,7 +78,8 @@ def _release_for_worker(**_: Any) -> None:
 def run(action: Action[T]) -> T:
     """Act on a connection that is in no transaction."""
     try:
-        if _is_in_coroutine():
+        # Django refuses to connect on the thread of an event loop, from which Flower sends its commands.
+        if is_on_event_loop():
             with ThreadPoolExecutor(1, "belfry-broker") as thread:
                 return thread.submit(_run, action, may_borrow=False).result()
         return _run(action, may_borrow=True)
@@ -86,13 +87,6 @@ def run(action: Action[T]) -> T:
         if db_errors.meaning(error) is db_errors.Meaning.PERMANENT:
             raise
         raise Unavailable(str(error)) from error
-
-
-def _is_in_coroutine() -> bool:
-    """Django refuses to connect on the thread of an event loop, from which Flower sends its commands."""
-    with suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
 
 
 def _run(action: Action[T], *, may_borrow: bool) -> T:

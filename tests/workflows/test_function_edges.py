@@ -142,7 +142,7 @@ def test_an_undo_may_return_what_json_cannot_hold(deploy):
         flow.run(Step(act, undo=refund), "card")
         flow.run(act, "book", fails=True)
 
-    run = deploy(function).start()
+    deploy(function).start()
     run_due(allow_failures=True)
     assert did() == ["room", "card", "book", "undo card", "undo room"]
 
