@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from datetime import timedelta
 from enum import StrEnum
 from functools import partial
 
@@ -9,6 +10,7 @@ import msgspec
 from django.db import connection, transaction
 from django.db.models.functions import Now
 
+from tasks_app import conf
 from tasks_app.core import features
 from tasks_app.core.options import TaskOptions
 from tasks_app.engine import duties, hooks
@@ -73,8 +75,16 @@ def id_for(external_id: str) -> int | None:
 
 
 def was_stored_since(external_id: str, moment: float) -> bool:
-    """Whether a task with this external id has been created since a moment of `time.monotonic`."""
+    """Whether a task with this external id has been created since a moment of `time.monotonic`.
+
+    It is for a caller whose connection broke. The server may still be committing that INSERT, as while it
+    waits for a synchronous replica. If we looked now, we would find nothing, and the caller would store the
+    task a second time. So we first wait for the writes that began since that moment.
+    """
     sql = db.dialect()
+    since = db.now() - timedelta(seconds=time.monotonic() - moment)
+    for table in TASKS, FUTURE:
+        db.wait_until_gone(sql.other_active_writers_since, conf.LOCK_TIMEOUT.value, table=table, since=since)
     looks = " UNION ALL ".join(
         f"SELECT create_time FROM {table} WHERE external_id = %(id)s" for table in (TASKS, FUTURE, RUNS)
     )

@@ -4,7 +4,6 @@ Each run counts once: a cursor passes over the history in order of id, and moves
 stores the sums.
 """
 
-import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -69,12 +68,7 @@ def _newest_id() -> int | None:
 
 def _earlier_writers_have_ended() -> bool:
     """Ids are given out before the commit, so whoever writes to the history now may still add a lower one."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    writers = set(db.query(db.dialect().other_writers, table=RUNS))
-    while writers and time.monotonic() < deadline:
-        time.sleep(0.02)
-        writers &= set(db.query(db.dialect().other_writers, table=RUNS))
-    return not writers
+    return db.wait_until_gone(db.dialect().other_writers, PATIENCE_SECONDS, table=RUNS)
 
 
 def _count(cursor: StatisticsCursor, last_id: int) -> bool:

@@ -1,6 +1,9 @@
 """Calls that the database refuses, or would: each is raised to its caller, or goes on without it."""
 
+import os
 import secrets
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import StringIO
 
@@ -18,6 +21,7 @@ from tasks_app.models import Chord, FutureTask, WorkerTask
 from tasks_app.operations.monitoring import health
 from tests.sample import adopted
 from tests.sample.basics import echo
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -173,3 +177,41 @@ def test_a_call_whose_reply_was_lost_is_stored_once(monkeypatch):
     monkeypatch.setattr(transactions, "enqueue", without_reply)
     adopted.plus.delay(1, 2)
     assert WorkerTask.objects.count() == 1
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize(("model", "options"), [(WorkerTask, {}), (FutureTask, {"countdown": 60})])
+def test_a_call_whose_connection_breaks_during_a_slow_commit_is_stored_once(backend, model, options):
+    """A deferred trigger holds up the commit, as a synchronous replica would."""
+    waiting = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+    looking = "SELECT 1 FROM pg_stat_activity WHERE query LIKE '%xact_start%' AND pid <> pg_backend_pid()"
+
+    def break_connection_and_let_commit(replica, callers_socket):
+        try:
+            wait_until(lambda: backend.postgres.execute(waiting))
+            callers_socket.shutdown(socket.SHUT_RDWR)
+            wait_until(lambda: backend.postgres.execute(looking) or backend.postgres.execute(waiting)[1:])
+        finally:
+            replica.execute("SELECT pg_advisory_unlock(1)")
+
+    backend.postgres.execute(
+        f"""CREATE FUNCTION replicate() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+            CREATE CONSTRAINT TRIGGER replicate AFTER INSERT ON {model._meta.db_table}
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION replicate()"""
+    )
+    connection.ensure_connection()
+    try:
+        with (
+            backend.postgres.session() as replica,
+            socket.socket(fileno=os.dup(connection.connection.fileno())) as callers_socket,
+            ThreadPoolExecutor(1) as thread,
+        ):
+            replica.execute("SELECT pg_advisory_lock(1)")
+            fault = thread.submit(break_connection_and_let_commit, replica, callers_socket)
+            adopted.plus.apply_async((1, 2), **options)
+            fault.result()
+    finally:
+        backend.postgres.execute("DROP FUNCTION replicate CASCADE")
+
+    assert model.objects.count() == 1

@@ -111,6 +111,16 @@ def lock_named(name: str) -> None:
     query(dialect().lock_named, key=digest("named", name))
 
 
+def wait_until_gone(statement: str, seconds: float, /, **parameters: Any) -> bool:
+    """Return whether all the rows that the query finds now have left its answer within that time."""
+    deadline = time.monotonic() + seconds
+    remaining = set(query(statement, **parameters))
+    while remaining and time.monotonic() < deadline:
+        time.sleep(0.02)
+        remaining &= set(query(statement, **parameters))
+    return not remaining
+
+
 def digest(*parts: object) -> int:
     """A number that fits a bigint, and stands for these parts in every process."""
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)

@@ -79,6 +79,8 @@ class PostgreSQL:
         WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
         AND relation = %(table)s::regclass AND mode = 'RowExclusiveLock'
         AND pid IS DISTINCT FROM pg_backend_pid()"""
+    other_active_writers_since = f"""{other_writers}
+        AND pid IN (SELECT pid FROM pg_stat_activity WHERE state = 'active' AND xact_start >= %(since)s)"""
 
     def __init__(self, driver: drivers.Driver) -> None:
         self._driver = driver
@@ -227,7 +229,7 @@ class SQLite:
     has_round_trips = False
     dead_rows = "SELECT 0"
     isolation = "'read committed'"
-    other_writers = "SELECT 0 WHERE false"
+    other_writers = other_active_writers_since = "SELECT 0 WHERE false"
 
     def seconds(self, moment: str) -> str:
         return f"round((julianday({moment}) - 2440587.5) * 86400, 3)"
