@@ -87,7 +87,7 @@ class Attempt(SuccessorCollector):
         finally:
             current.reset(outer)
             current_collector.reset(outer_collector)
-        self.claimed.sends = self.release()
+        self.claimed.sends = self.pop_calls()
         if self.report:
             self.claimed.external_result = msgspec.json.encode(self.report).decode()
         elif error is not None:
@@ -105,7 +105,7 @@ class Attempt(SuccessorCollector):
             str(headers["id"]) == self.id and headers.get("retries", 0) > self.message.headers["retries"]
         )
 
-    def claims(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+    def decides_canvas_of(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
         """What the task's own code sends is a new canvas, unless it replaces the task or joins its chord."""
         joins_chord = bool(canvas.get("chord")) and headers.get("group") == self.message.headers["group"]
         follows = self.is_ending or self.is_in_backend
@@ -150,7 +150,7 @@ class Attempt(SuccessorCollector):
         """Store the held calls now, with the note that a repeat of this task must not send them again."""
         headers = self.claimed.headers
         headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
-        calls = self.release()
+        calls = self.pop_calls()
         # An atomic task's links commit with its writes.
         act = (
             database.in_callers_transaction

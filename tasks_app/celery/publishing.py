@@ -50,11 +50,11 @@ class _Interceptor:
         return getattr(self._producer, name)
 
     def publish(self, body: Any, **options: Any) -> Any:
-        if self._blanks and (
-            self._is_stored or durability.has_no_broker(self._app)
-        ):  # The event that it was sent.
+        """Celery calls this for the task's message, and then for its task-sent event if those are on."""
+        # Only the first call sets `_blanks` and `_is_stored`, so the next two cases are the event's.
+        if self._blanks and (self._is_stored or durability.has_no_broker(self._app)):
             body = {**body, **{key.removesuffix("repr"): text for key, text in self._blanks.items()}}
-        if self._is_stored:  # The event that it was sent, which must not make the caller wait for the broker.
+        if self._is_stored:  # The event must not make the caller wait for the broker.
             event, options = _without_secrets(body, self._task), {**options, "retry": False}
             publisher.send(lambda _, producer: producer.publish(event, **options))
             return None
@@ -199,7 +199,7 @@ def _is_in_callers_transaction(headers: Mapping[str, Any], canvas: Mapping[str, 
 
 
 def _recorder_for(headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-    if (collector := current_collector.get()) and collector.claims(headers, canvas):
+    if (collector := current_collector.get()) and collector.decides_canvas_of(headers, canvas):
         return collector.recorder_for(headers, canvas)
     return Recorder() if is_canvas(headers, canvas) else None
 

@@ -72,7 +72,7 @@ class Capacity:
     def __init__(
         self,
         durations: Durations,
-        look: int = MIN_ROWS_TO_READ,
+        rows_to_read: int = MIN_ROWS_TO_READ,
         *,
         most: int = CLAIM_ROWS,
         busy: Counter[str] | None = None,
@@ -83,7 +83,7 @@ class Capacity:
 
         One that `gives_way` takes nothing from behind a task that needs the main thread.
         """
-        self.look = min(max(look, MIN_ROWS_TO_READ), CLAIM_ROWS)
+        self.rows_to_read = min(max(rows_to_read, MIN_ROWS_TO_READ), CLAIM_ROWS)
         self.is_full = self.needs_mark = False
         self.is_concurrent = self._lacks_runner = self._lacks_main_thread = False
         self._durations = durations
@@ -173,17 +173,21 @@ class Planner:
 
     def __init__(self) -> None:
         self.durations = Durations()
-        self._look = MIN_ROWS_TO_READ
+        self._rows_to_read = MIN_ROWS_TO_READ
         self._last_concurrent: ClaimedTask | None = None
 
-    def look(self, busy: Counter[str]) -> int:
+    def rows_to_read(self, busy: Counter[str]) -> int:
         """How many rows the next claim should read."""
         if last := self._last_concurrent:  # More of its type are likely to follow.
-            self._look = needs_of(last.type, last.stored_options).runners - busy[last.type] + MIN_ROWS_TO_READ
-        self._look = min(max(self._look, MIN_ROWS_TO_READ), CLAIM_ROWS)
-        return self._look
+            self._rows_to_read = (
+                needs_of(last.type, last.stored_options).runners - busy[last.type] + MIN_ROWS_TO_READ
+            )
+        self._rows_to_read = min(max(self._rows_to_read, MIN_ROWS_TO_READ), CLAIM_ROWS)
+        return self._rows_to_read
 
     def note(self, claim: Claim) -> None:
         self._last_concurrent = claim.tasks[-1] if claim.tasks and claim.is_concurrent else None
         # With room for nothing that it saw, it looks further for a task of another type.
-        self._look = 2 * (claim.handled or self._look * (claim.remainder is not Remainder.NOTHING))
+        self._rows_to_read = 2 * (
+            claim.handled or self._rows_to_read * (claim.remainder is not Remainder.NOTHING)
+        )

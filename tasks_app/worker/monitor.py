@@ -94,7 +94,7 @@ class Monitor:
         running = [task for runner in (*self._runners.all, *[self._main] * is_slow) if (task := runner.task)]
         events.started(running)
         if is_slow and sequence and sequence.holds_others:
-            self._write(sequence.release)
+            self._write(sequence.hand_back_and_settle)
         elif (is_slow or self.is_main_thread_lent) and self._runners.unsettled:
             self._write(self._settle_concurrent)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:

@@ -62,7 +62,7 @@ class ConcurrentRunners:
     def capacity(self, planner: Planner, most: float, *, gives_way: bool) -> Capacity:
         return Capacity(
             planner.durations,
-            planner.look(self.busy),
+            planner.rows_to_read(self.busy),
             most=int(min(most, CLAIM_ROWS)),
             busy=self.busy,
             main_thread_is_free=self.leave_main_thread_free,

@@ -25,7 +25,7 @@ LIKELY_SLOW = 16
 
 
 class TaskSequence:
-    """The main thread `run`s it. If a task turns out slow, the monitor's thread `release`s it meanwhile.
+    """The main thread runs it. If a task turns out slow, the monitor's thread lets go of the others.
 
     Both pop from the same two deques, and a pop is atomic. So an unstarted task is either run by the one or
     handed back by the other, never both, and each outcome is settled by only one of them.
@@ -65,13 +65,13 @@ class TaskSequence:
                     if marker:
                         marker.note(outcome)
         finally:
-            self.release(likely_slow=0)
+            self.hand_back_and_settle(likely_slow=0)
             if marker:
                 with self._connection():
                     db.retry_through_outages(marker.remove)
         return ended
 
-    def release(self, likely_slow: int = LIKELY_SLOW) -> None:
+    def hand_back_and_settle(self, likely_slow: int = LIKELY_SLOW) -> None:
         """Hand back what has not started, and settle what has finished."""
         with self._releasing, self._connection():
             if tasks := list(popped(self._unstarted)):

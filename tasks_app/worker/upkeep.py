@@ -155,7 +155,7 @@ class Upkeep:
     def _rescue_own(self) -> None:
         dead = self._watchdog.dead()
         crashes = {watched.rows.token_prefix: self._crash_of(watched.rows) for watched in dead}
-        mine = rescue.held_by(self._worker.id)
+        mine = rescue.claimed_by(self._worker.id)
         # The database is read first, and the board second. A process shows its prefix on the board from
         # before it claims until it has settled. In the other order, it could claim between our two reads,
         # and we would find its tasks without their prefix on the board, and take it for dead.

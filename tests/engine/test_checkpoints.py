@@ -49,7 +49,7 @@ def claim_one():
 
 def take_for_dead(task):
     assert rescue.rescue(
-        rescue.held_by("gone"), task_locks.prefix_of(task.token), rescue.Crash("it was tried")
+        rescue.claimed_by("gone"), task_locks.prefix_of(task.token), rescue.Crash("it was tried")
     )
 
 

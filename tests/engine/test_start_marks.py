@@ -26,7 +26,7 @@ def claim_all():
 
 def take_for_dead(claim):
     assert rescue.rescue(
-        rescue.held_by("gone"), task_locks.prefix_of(claim.token), rescue.Crash("it was tried")
+        rescue.claimed_by("gone"), task_locks.prefix_of(claim.token), rescue.Crash("it was tried")
     )
 
 

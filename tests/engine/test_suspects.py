@@ -23,7 +23,7 @@ def claim(busy=0):
 
 def crash(taken):
     assert rescue.rescue(
-        rescue.held_by("gone"), task_locks.prefix_of(taken.token), rescue.Crash("it was tried")
+        rescue.claimed_by("gone"), task_locks.prefix_of(taken.token), rescue.Crash("it was tried")
     )
     return len(taken.tasks)
 

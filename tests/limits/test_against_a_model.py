@@ -28,8 +28,8 @@ QUEUES = ("a", "b")
 
 
 class Runners(OneTask):
-    def __init__(self, free, look):
-        self.free, self.look = free, look
+    def __init__(self, free, rows_to_read):
+        self.free, self.rows_to_read = free, rows_to_read
 
     def take(self, *task):
         self.is_full, self.free = not self.free, max(self.free - 1, 0)
@@ -123,7 +123,7 @@ class History:
             model.waiting.add(task_id)
 
     def claim(self, queue):
-        capacity = Runners(self.random.randint(1, 4), look=self.random.choice([2, 8]))
+        capacity = Runners(self.random.randint(1, 4), rows_to_read=self.random.choice([2, 8]))
         claim = self.claimer.claim(queue, task_locks.new_token(), capacity)
         for task in claim.tasks:
             fresh = [each for each in self.model.waiting if each not in self.model.begun]

@@ -27,16 +27,16 @@ class CallCollector:
         """Whether the message is the next attempt of a stored task, which stays stored."""
         return False
 
-    def claims(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
+    def decides_canvas_of(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
         """Whether it decides which canvas a message belongs to. It must, for all that it will take."""
         return True
 
     def is_callers_own(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> bool:
         """Whether a rollback should drop the message. It must not drop the retry of a task that failed."""
-        return not self.claims(headers, canvas)
+        return not self.decides_canvas_of(headers, canvas)
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-        """For a message that it claims. Without one, the message carries its canvas as it does on Celery."""
+        """For a message whose canvas it decides. Without one, the message carries it, as on Celery."""
         return None
 
     def batch_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Owner | None:
@@ -67,9 +67,13 @@ class SuccessorCollector(CallCollector):
         return self.recorder
 
     def batch_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Owner | None:
-        return batch_owner(self._batch_id) if self._batch_id and self.claims(headers, canvas) else None
+        return (
+            batch_owner(self._batch_id)
+            if self._batch_id and self.decides_canvas_of(headers, canvas)
+            else None
+        )
 
-    def release(self) -> list[NewTask]:
+    def pop_calls(self) -> list[NewTask]:
         """Give up the calls, ready to be stored. Whatever they need of their canvas is written now."""
         calls, self.calls = self.calls, []
         if (recorder := self._recorder) is None:

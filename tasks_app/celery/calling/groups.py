@@ -36,7 +36,7 @@ class _GroupCollector(CallCollector):
         return self._outer.batch_for(headers, canvas) if self._outer else None
 
     def recorder_for(self, headers: Mapping[str, Any], canvas: Mapping[str, Any]) -> Recorder | None:
-        if self._outer and self._outer.claims(headers, canvas):
+        if self._outer and self._outer.decides_canvas_of(headers, canvas):
             recorder = self._outer.recorder_for(headers, canvas)
         else:
             recorder = (self._recorder or Recorder()) if is_canvas(headers, canvas) else None

@@ -214,7 +214,7 @@ def concluding(chord: Chord, last_member: str) -> Iterator[tuple[Any, dict[str, 
     batch_id = run.owner_id if run and run.owner_kind == BATCH else None
     with collecting_calls(successors := SuccessorCollector(message, batch_id)):
         yield body, family, successors.recorder
-    calls = successors.release()
+    calls = successors.pop_calls()
 
     def finish() -> None:
         with db.transaction():

@@ -145,7 +145,7 @@ def _tell(run: TaskRun) -> list[NewTask]:
     with collecting_calls(successors := SuccessorCollector(message)):
         successors.recorder.is_sending_errbacks = run.status != RunStatus.SUCCEEDED
         _announce(run, message)
-    return successors.release()
+    return successors.pop_calls()
 
 
 def _has_been_retried(run: TaskRun) -> bool:

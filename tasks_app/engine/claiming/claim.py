@@ -72,7 +72,7 @@ class Capacity(gate.Capacity, Protocol):
 class OneTask:
     """The capacity of a claimer that is no worker."""
 
-    look = MIN_ROWS_TO_READ
+    rows_to_read = MIN_ROWS_TO_READ
     is_full = needs_mark = is_concurrent = False
 
     def take(self, task_type: str, options: str, alone: bool, size: int) -> bool:
@@ -90,7 +90,10 @@ class OneTask:
 
 
 class Claimer:
-    """Claims for one process. With no worker, its locks are by hand. With a type, it takes only that."""
+    """Claims for one process. Given a type, it takes only tasks of that type.
+
+    With no worker, as in `scheduler_db.task_lock`, no heartbeat covers its locks, so they expire by age.
+    """
 
     def __init__(self, worker: str | None, only_type: str | None = None) -> None:
         self.worker = worker
@@ -132,7 +135,7 @@ class Claimer:
         claim, decision, queue = Claim(lock.token), Decision(lock.token, head.queue), head.queue
         try:
             with db.pipelined_transaction() as statements:
-                rows, may_have_more = head.read(capacity.look, statements)
+                rows, may_have_more = head.read(capacity.rows_to_read, statements)
                 self._unlimited.learn(queue, rows)
                 decision.decide(rows, self._rules.book, capacity)
                 is_refused = decision.contended and not decision.handled

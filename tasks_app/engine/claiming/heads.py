@@ -35,25 +35,27 @@ class Head:
     def full_scans(self) -> dead_rows.FullScans:
         return self._floor.full_scans
 
-    def selection(self, columns: str, look: int, condition: str = "") -> str:
-        """The statement that locks the first `look` ready rows. It takes `parameters`."""
+    def selection(self, columns: str, rows_to_read: int, condition: str = "") -> str:
+        """The statement that locks the first `rows_to_read` ready rows. It takes `parameters`."""
         if not self.with_celery_calls:
             foremost = f"SELECT external_id {self._ready} ORDER BY {READY_ORDER} LIMIT 1"
             condition += f" AND external_id IS NULL AND ({foremost}) IS NULL"
         return f"""SELECT {columns} {self._ready} {condition}
                      AND NOT EXISTS (SELECT 1 FROM {QUEUES} WHERE name = %(queue)s AND is_paused)
-                   ORDER BY {READY_ORDER} LIMIT {look} {db.dialect().skip_locked}"""
+                   ORDER BY {READY_ORDER} LIMIT {rows_to_read} {db.dialect().skip_locked}"""
 
-    def read(self, look: int, pipeline: Pipeline) -> tuple[list[db.Row], bool]:
-        """Lock up to `look` rows. Return them, and whether more may be ready."""
+    def read(self, rows_to_read: int, pipeline: Pipeline) -> tuple[list[db.Row], bool]:
+        """Lock up to `rows_to_read` rows. Return them, and whether more may be ready."""
         # Tasks that are not fair have virtual time 0. They get every second claim, so no others starve.
         if self._plain_went_last and time.monotonic() >= self._no_fair_until:
             self._plain_went_last = False
             higher, fair = f"> {self._last_priority}", f"= {self._last_priority} AND virtual_time > 0"
-            if rows := self._select([f"AND priority {higher}", f"AND priority {fair}"], look, pipeline):
-                return rows[:look], True
+            if rows := self._select(
+                [f"AND priority {higher}", f"AND priority {fair}"], rows_to_read, pipeline
+            ):
+                return rows[:rows_to_read], True
             self._no_fair_until = time.monotonic() + LOOK_FOR_FAIR_SECONDS
-        rows = self._read_in_order(look, pipeline)
+        rows = self._read_in_order(rows_to_read, pipeline)
         self._found_some = bool(rows)
         if rows:
             first = DueTask(*rows[0])
@@ -62,19 +64,19 @@ class Head:
                 len(rows) > 1 and not first.virtual_time,
                 first.priority,
             )
-        return rows, len(rows) == look
+        return rows, len(rows) == rows_to_read
 
-    def _read_in_order(self, look: int, pipeline: Pipeline) -> list[db.Row]:
+    def _read_in_order(self, rows_to_read: int, pipeline: Pipeline) -> list[db.Row]:
         scans = self.full_scans
         # A full scan is slow now. A process that was idle leaves it until it has started the new task.
         if scans.are_slow and not (scans.is_due and self._found_some):
-            rows = self._select(self._floor.ranges(), look, pipeline)
+            rows = self._select(self._floor.ranges(), rows_to_read, pipeline)
             if rows or not scans.is_due:
-                return rows[:look]
-        return scans.query(lambda: self._select(FULL_SCAN, look, pipeline))
+                return rows[:rows_to_read]
+        return scans.query(lambda: self._select(FULL_SCAN, rows_to_read, pipeline))
 
-    def _select(self, conditions: Iterable[str], look: int, pipeline: Pipeline) -> list[db.Row]:
-        statements = [self.selection(DueTask.columns(), look, condition) for condition in conditions]
-        if conditions == FULL_SCAN and look == MIN_ROWS_TO_READ:
+    def _select(self, conditions: Iterable[str], rows_to_read: int, pipeline: Pipeline) -> list[db.Row]:
+        statements = [self.selection(DueTask.columns(), rows_to_read, condition) for condition in conditions]
+        if conditions == FULL_SCAN and rows_to_read == MIN_ROWS_TO_READ:
             statements = [*map(db.Preparable, statements)]
         return self._rules.read_with(pipeline.followed_by(*statements), **self.parameters)

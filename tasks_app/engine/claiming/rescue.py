@@ -33,11 +33,11 @@ class Crash(NamedTuple):
     stopped: Callable[[ClaimedTask], Outcome | None] = lambda task: None  # For one that was told to stop.
 
 
-def held_by(worker: str) -> QuerySet[WorkerTask]:
+def claimed_by(worker: str) -> QuerySet[WorkerTask]:
     return WorkerTask.objects.filter(RUNNING, worker=worker)
 
 
-def held_by_silent_workers() -> QuerySet[WorkerTask]:
+def claimed_by_silent_workers() -> QuerySet[WorkerTask]:
     long_ago = Now() - timedelta(seconds=conf.LOCK_TIMEOUT.value)
     return WorkerTask.objects.filter(RUNNING, worker__isnull=False, lock_time__lt=long_ago).exclude(
         worker__in=Worker.objects.alive().values("id")
@@ -48,13 +48,15 @@ def rescue_from_silent_workers(judge: str) -> None:
     """Only for a worker whose own heartbeats have been getting through for a whole lock timeout."""
     # The judge may have checked its own heartbeats, and then been cut off from the database together with all
     # the others. Once it is back, they would all look silent. So the query also requires that it looks alive.
-    orphans = held_by_silent_workers().filter(Exists(Worker.objects.alive().filter(id=judge)))
+    orphans = claimed_by_silent_workers().filter(Exists(Worker.objects.alive().filter(id=judge)))
     stopping = orphans.filter(worker__in=Worker.objects.filter(is_stopping=True).values("id"))
     told_to_stop = token_prefixes(stopping)
     for prefix in token_prefixes(orphans):
         if prefix in told_to_stop:
             rescue(
-                orphans, prefix, Crash("its worker was told to stop, and killed before it had", suspects=())
+                orphans,
+                prefix,
+                Crash("its worker was told to stop, and was killed before it had stopped", suspects=()),
             )
         else:
             rescue(orphans, prefix, Crash("its worker fell silent"))

@@ -19,7 +19,7 @@ MAX_LOCKS = 128
 class Capacity(Protocol):
     """What a claimer has room for. It serves one claim, and is offered the tasks that may start, in order."""
 
-    look: int  # How many rows at the head of the queue are worth reading.
+    rows_to_read: int  # How many rows at the head of the queue are worth reading.
     is_full: bool
     needs_mark: bool  # Whether what it has taken needs start marks.
 

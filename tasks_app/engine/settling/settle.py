@@ -48,7 +48,7 @@ def _schedule_next_attempts(ended: list[Outcome]) -> None:
     next_attempts = {outcome.task.id: outcome.next_attempt for outcome in ended if outcome.next_attempt}
     for token, ids in task_locks.by_token(outcome.task for outcome in ended).items():
         future.copy_out({task_id: next_attempts[task_id] for task_id in ids}, token)
-        if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].on_record]:
+        if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].records_ending]:
             WorkerTask.objects.filter(held_with(token), id__in=unrecorded, cancelled=False).delete()
 
 
