@@ -115,8 +115,13 @@ def checked_key(key: object) -> str:
 
 
 def check_fit(key: str, arguments: Collection[str] | None, subject: str) -> None:
-    """Refuse a key that needs an argument which no call can have. None stands for any arguments."""
+    """Refuse a key that needs an unknown argument, or has lost its braces. None allows any argument."""
     needed = _reader(key).arguments
+    if key in (arguments or ()):
+        raise InvalidInput(
+            f"The key {key!r} is fixed text, so all calls of {subject} would count together. "
+            f"Write '{{{key}}}' to count by that argument, or choose other text."
+        )
     if arguments is not None and (unknown := [name for name in needed if name not in arguments]):
         hint = did_you_mean(unknown[0], arguments)
         raise InvalidInput(f"The key {key!r} needs {unknown[0]!r}, which is no argument of {subject}.{hint}")

@@ -82,5 +82,5 @@ def _due_queues() -> list[str]:
 def _stay_for_rescue() -> None:
     """Upkeep takes over from the dead only after a lock timeout on duty, which few ticks would last."""
     deadline = time.monotonic() + LONGEST_STAY * conf.LOCK_TIMEOUT.value
-    while rescue.held_by_silent_workers().exists() and time.monotonic() < deadline:
+    while rescue.claimed_by_silent_workers().exists() and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS)

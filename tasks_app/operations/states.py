@@ -115,7 +115,7 @@ def awaited_by(task: WorkerTask | FutureTask) -> str | None:
 def note_silent_workers(rows: Iterable[object]) -> None:
     """Answer `has_silent_worker` for the tasks of a list, in one statement."""
     running = [row for row in rows if isinstance(row, WorkerTask) and row.lock_token is not None]
-    held = rescue.held_by_silent_workers().filter(id__in=db.id_list([task.pk for task in running]))
+    held = rescue.claimed_by_silent_workers().filter(id__in=db.id_list([task.pk for task in running]))
     silent = {*held.values_list("id", flat=True)} if running else set()
     for task in running:
         vars(task)["has_silent_worker"] = task.pk in silent

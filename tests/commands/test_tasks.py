@@ -91,6 +91,7 @@ def test_a_failed_task_is_retried_once_and_that_is_logged(tasks):
 
     assert answer["retried_as"] == WorkerTask.objects.get().pk
     assert LoggedAction.objects.values_list("account", "message").get() == ("the command line", "Retried.")
+    assert "RETRIED AS" in tasks("list", "--status", "failed")
     with pytest.raises(CommandError, match="Nothing was done to 2 of 2"):
         tasks("retry", over.id, answer["retried_as"])
     assert WorkerTask.objects.count() == 1
@@ -114,7 +115,7 @@ def test_cancelling_goes_on_past_a_task_that_is_over(tasks, capsys):
 def test_a_wrong_id_is_refused_before_anything_is_done(tasks, wrong):
     due = add.enqueue(1)
 
-    with pytest.raises(CommandError, match="There is no task"):
+    with pytest.raises(CommandError, match=r"There is no task.*No task was changed"):
         tasks("cancel", due.id, wrong)
 
     assert due.status == "waiting"

@@ -50,6 +50,8 @@ def lock(*handles):
     ("options", "complaint"),
     [
         ({"limits": [Concurrency(1, key="{custmer}")]}, "no argument of .*Did you mean 'customer'"),
+        ({"limits": [Rate(1, "1h", key="customer")]}, "fixed text.* Write '{customer}'"),
+        ({"unique": "customer"}, "fixed text.* Write '{customer}'"),
         ({"fair": lambda client: client}, "needs 'client'"),
         ({"ordered": "{}"}, "must name an argument"),
         ({"ordered": "{customer.__class__}"}, "must name an argument"),

@@ -24,7 +24,7 @@ from tasks_app.operations.reading.task_rows import TaskRow
 MOST_LISTED = 10_000
 ERROR_EDGE = 250
 FILTERS = ("type", "name", "queue")
-COLUMNS = ("id", "type", "name", "queue", "status", "attempt", "due_at", "finished_at", "error")
+COLUMNS = ("id", "type", "name", "queue", "status", "attempt", "due_at", "finished_at", "retried_as", "error")
 ATTEMPT_COLUMNS = ("attempt", "status", "worker", "started_at", "duration", "error")
 AN_ID = "A task's number, or its id in Celery."
 
@@ -117,7 +117,10 @@ def _find(typed: str) -> TaskRow:
 
 def _find_all(typed: Sequence[str]) -> list[TaskRow]:
     """One wrong id is refused before anything is done to the others."""
-    return [*{task_rows.id_of(row): row for row in map(_find, typed)}.values()]
+    try:
+        return [*{task_rows.id_of(row): row for row in map(_find, typed)}.values()]
+    except NotFound as error:
+        raise NotFound(f"{error} No task was changed.") from None
 
 
 def _apply(
