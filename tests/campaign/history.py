@@ -7,6 +7,7 @@ from uuid import uuid4
 from django.db import transaction
 
 from tasks_app import TaskFailed
+from tasks_app.celery.canvases import sweep
 from tasks_app.models import TaskRun
 from tests.sample.campaign_history import (
     KEEP_SECONDS,
@@ -21,8 +22,6 @@ from tests.sample.campaign_history import (
 from tests.support import dump, journal
 
 SECRET, PLAINTEXT = "hunter", "diagnosis"
-# The rest of a canvas stays for a minute after its end, and a short campaign does not wait for that.
-KEPT_FOR_A_MINUTE = "tasks_app_sharedsignatures."
 
 
 def made_up(kind):
@@ -98,9 +97,10 @@ def kept_too_long(now):
 
 def readable():
     """Return where the secrets of successes are still to be found, and where any encrypted text is."""
+    sweep.remove_spent()  # Workers do so once a minute, and a short campaign does not wait for that.
     found, spent = dump.matches(rf"(?:{SECRET}|{PLAINTEXT})[0-9a-f]{{32}}"), _spent_secrets()
     return (
-        [(place, text) for place, text in found if text in spent and not place.startswith(KEPT_FOR_A_MINUTE)],
+        [(place, text) for place, text in found if text in spent],
         [(place, text) for place, text in found if text.startswith(PLAINTEXT)],
     )
 

@@ -1,7 +1,8 @@
 """Feeding the campaign's tasks, jobs and workflows in, and remembering what Belfry accepted."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import cycle
 
@@ -42,6 +43,7 @@ MOST_MIXED = 25_000
 KEYS = 5
 TASKS_PER_WORKFLOW = 100
 LINGER_SECONDS = 1.5
+REFUSALS = "too many connections", "read-only", "statement timeout"
 
 
 class Load:
@@ -53,6 +55,7 @@ class Load:
         self.tasks = defaultdict(list)
         self.versions = {}  # What each call of the unique task was given.
         self.refusals = 0
+        self.requests = Counter()
         self.workflows = []
         self.canvases = []
         self.batches = {}
@@ -113,6 +116,24 @@ class Load:
             if not db_errors.is_transient(error):
                 raise
             db.disconnect()
+
+    def call_as_a_request(self, role):
+        """A web process connects anew, and unlike the feed it is no superuser, so every fault reaches it."""
+
+        def call():
+            connection.settings_dict = connection.settings_dict | {"USER": role}
+            try:
+                self.accept(campaign.plain, [campaign.plain.enqueue()])
+                self.requests["accepted"] += 1
+            except Error as error:
+                if not db_errors.is_transient(error):
+                    raise
+                self.requests[next((each for each in REFUSALS if each in str(error)), "an outage")] += 1
+            finally:
+                connection.close()
+
+        with ThreadPoolExecutor(1) as thread:  # Each thread has a connection of its own.
+            thread.submit(call).result()
 
     def _offer_slow_ones(self):
         for kind in self._lingering:

@@ -72,6 +72,8 @@ def rage(faults, load, fault_count, task_count):
             lasting[target] = time.monotonic() + next(fault), fault
             struck[strike.__name__] += 1
             next_strike = time.monotonic() + SECONDS_BETWEEN_FAULTS / min(load.dilution, 2)
+        if "postgres" in lasting:
+            load.call_as_a_request(FEW_RIGHTS)
         # A frozen process may hold SQLite's write lock, and only this loop can thaw it.
         if faults.postgres or lasting.keys() <= {"mail", "receivers"}:
             load.feed(task_count * struck.total() // fault_count - len(load))
@@ -228,6 +230,7 @@ def test_the_guarantees_hold_under_faults(cluster, broker, smtp, proxy, database
     print(f"\nSeed {seed}: {len(load):,} tasks, {len(load.workflows):,} workflows, {struck.total()} faults")
     print(f"Forms sent twice: {operator}")
     print(f"Turns of the calls that came after a flood: {dict(Counter(timing.turns_of_latecomers()))}")
+    print(f"Requests during faults of the database: {dict(load.requests)}")
     print(f"Faults: {dict(struck)}")
     print(f"Attempts: {dict(Counter(TaskRun.objects.values_list('status', flat=True)))}")
     print(f"Job runs: {dict(Counter(JobRun.objects.values_list('status', flat=True)))}")
@@ -259,12 +262,26 @@ def break_what_a_project_relies_on(load):
     wait_until(lambda: any(entry.call == "through the broker" for entry in journal.entries("celery start")))
 
 
+def skip_a_step_and_purge_too_soon(load):
+    """Other breaks trip these two checks too, so each must find one more."""
+    versions.shipment.start({}).wait(PATIENCE)
+    (handle := fleeting.enqueue()).wait(PATIENCE)
+    load.history.fleeting.append(handle.id)
+    spoiled, removed = len(versions.wrong_runs()), len(load.history.removed_early())
+    run = versions.RUNS.latest("pk")
+    run.message["data"]["options"]["trail"].remove("insure")
+    run.save(update_fields=["message"])
+    TaskRun.objects.filter(task_id=handle.id).delete()
+    assert (len(versions.wrong_runs()), len(load.history.removed_early())) == (spoiled + 1, removed + 1)
+
+
 def note_what_came_too_soon_or_not_at_all():
     """Real tasks would not do, since on a busy machine they start late enough with no limit at all."""
+    permit = {"not_before": time.time(), "at": time.monotonic()}
     for _ in range(campaign.RATE + 1):
-        journal.note("rated", not_before=None, at=0)
+        journal.note("rated", **permit)
     for _ in range(2):
-        journal.note("paced", not_before=None, at=0)
+        journal.note("paced", **permit)
     journal.note("debounced", id=0, called_at=0, at=DEBOUNCE_SECONDS * 0.9)
     journal.note("broker away", began=(now := db.now().isoformat()), ended=now)
     journal.note("slow receiver", began=1, at=2)
@@ -273,14 +290,16 @@ def note_what_came_too_soon_or_not_at_all():
 
 
 @pytest.mark.postgres
-def test_the_checker_finds_a_right_that_the_role_lacks(cluster, database):
+def test_the_checker_finds_a_right_that_the_role_lacks(cluster, database, operator):
+    load, fleet = Load(0), Fleet(cluster, workers=0, beats=0, database=database)
+    load.ended_at = db.now()
     with cluster.postgres.session(database.url_for(FEW_RIGHTS)) as cursor:
         cursor.execute("DELETE FROM tasks_app_workertask")
         assert database.refused_rights() == []
         with pytest.raises(Exception, match="permission denied"):
             cursor.execute("TRUNCATE tasks_app_workertask")
 
-    assert len(database.refused_rights()) == 1
+    assert len(checker.findings(load, fleet, operator)["rights that the role lacked"]) == 1
 
 
 @pytest.mark.once
@@ -337,7 +356,8 @@ def test_the_checker_finds_each_guarantee_that_is_broken_on_purpose(cluster, smt
         journal.note("held", type=kind.type, key=None, began=0, ended=1)
     for key in range(1, campaign.RATE + 2):
         journal.note("held", type=campaign.keyed.type, key=key, began=0, ended=1)
-    WorkflowRun.objects.update(status="running", finished_at=None)
+    WorkflowRun.objects.exclude(workflow=versions.shipment.name).update(status="running", finished_at=None)
+    skip_a_step_and_purge_too_soon(load)
     load.ended_at += timedelta(hours=1)
     wait_until(lambda: smtp.messages and not checker.unmailed(smtp))
     first, second = (mail for mail in smtp.messages if campaign.doomed.type in mail["Subject"])
