@@ -44,7 +44,7 @@ def waiter(
 
 def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:
     """Put the current task off, at no cost and with no record."""
-    later = NextAttempt(seconds, records_ending=False, data=codec.encode(data) if data else None)
+    later = NextAttempt(seconds, writes_run=False, data=codec.encode(data) if data else None)
     raise outcomes.Ended(Outcome(current_task(), RunStatus.POSTPONED, next_attempt=later))
 
 

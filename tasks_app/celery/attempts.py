@@ -94,7 +94,7 @@ class Attempt(SuccessorCollector):
             self.claimed.external_result = NOTHING_STORED
         if error is None and self._retry is None:
             return described_result(result)
-        return self._raise_ending(error)
+        return self._raise_outcome(error)
 
     @cached_property
     def request(self) -> Any:
@@ -146,8 +146,11 @@ class Attempt(SuccessorCollector):
             self._decided = outcome
             raise exceptions.Retry(exc=error)
 
-    def commit_links(self) -> None:
-        """Store the held calls now, with the note that a repeat of this task must not send them again."""
+    def commit_links(self) -> bool:
+        """Store the collected calls now, with the note that a repeat of this task must not send them again.
+
+        Return False, and store nothing, if the task has been rescued meanwhile.
+        """
         headers = self.claimed.headers
         headers[HEADER] = {**headers.get(HEADER, {}), "links_sent": True}
         calls = self.pop_calls()
@@ -157,7 +160,7 @@ class Attempt(SuccessorCollector):
             if self.claimed.options.atomic
             else database.outside_task_transaction
         )
-        act(lambda: enqueue_before_settling(self.claimed, calls, headers))
+        return act(lambda: enqueue_before_settling(self.claimed, calls, headers))
 
     @contextmanager
     def telling_backend(self) -> Iterator[None]:
@@ -180,7 +183,7 @@ class Attempt(SuccessorCollector):
             return soft_time_limit(seconds, lambda: self.request.on_timeout(True, seconds))(trace)
         return trace
 
-    def _raise_ending(self, error: Any) -> None:
+    def _raise_outcome(self, error: Any) -> None:
         """Raise what Celery's error or retry means for the stored task. `Ignore` counts as a success."""
         if self._retry:
             raise outcomes.Ended(retries.outcome_of_retry(self.claimed, self.message, self._retry, error))

@@ -125,7 +125,9 @@ class _Interceptor:
                 recorder.shared.is_encrypted = True
         elif own_options.encrypt:  # It is the retry of a task that is older than the option.
             own_options = replace(own_options, encrypt=None)
-        canvas, marks = recorder.add(headers, body[2], options["serializer"]) if recorder else (body[2], {})
+        canvas, canvas_headers = (
+            recorder.add(headers, body[2], options["serializer"]) if recorder else (body[2], {})
+        )
         try:
             call = self._new_task(task_type, own_options, (*body[:2], canvas), headers, options)
         except InvalidInput as error:
@@ -134,7 +136,7 @@ class _Interceptor:
             logger.warning("The call of %s goes to the broker. %s", self._name, error)
             self._is_too_large = True
             return False
-        call.headers[messages.HEADER].update(marks)
+        call.headers[messages.HEADER].update(canvas_headers)
         owner = owner or (collector.batch_for(headers, body[2]) if collector else None)
         self._task = call = replace(call, owner=owner) if owner else call
         return bool(collector and collector.take(with_keys(call), headers)) or transactions.store(

@@ -98,8 +98,10 @@ def mark_as_done(
     attempt.is_ending = False
     if is_belfry_backend(backend) or isinstance(backend, DisabledBackend):
         return mark(backend, task_id, result, request, *args, **kwargs)
-    if attempt.calls:  # Nobody may see a success whose next link could still be lost.
-        attempt.commit_links()
+    # Nobody may see a success whose next link could still be lost. If this worker froze, and another has
+    # rescued the task, the links are refused. The rescue, or the next attempt, then writes the result.
+    if attempt.calls and not attempt.commit_links():
+        return None
     if attempt.is_in_repaired_chord(backend, request):
         meta = backend.encode({"result": backend.encode_result(result, states.SUCCESS)})
         attempt.report, request = Report(states.SUCCESS, to_text(meta)), _without_chord(request)

@@ -194,7 +194,7 @@ def _end_as_cancelled(ids: list[int]) -> None:
         if turns := [(unused_turns.Line(key or 0, limit), time) for key, limit, time in fair]:
             waking.after_commit(partial(unused_turns.pass_on, turns))
         taken.update(cancelled=True, lock_token=token, parked=False)
-        settle([outcomes.cancelled(task) for task in task_locks.held(ids, token)])
+        settle([outcomes.cancelled(task) for task in task_locks.read_claimed(ids, token)])
 
 
 def still_live(ids: set[int]) -> set[int]:

@@ -27,7 +27,7 @@ def _has(column: str) -> Q:
     return Q(**{f"{column}__isnull": False})
 
 
-def held_with(token: int) -> Exact:
+def claimed_with(token: int) -> Exact:
     """For rows that are found by id, like `dialects.TOKEN`."""
     return Exact(Coalesce("lock_token", 0, output_field=models.BigIntegerField()), token)
 

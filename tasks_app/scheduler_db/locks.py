@@ -108,7 +108,7 @@ def _take(task_id: int, key: int) -> bool:
 
 
 def _give_up(task_id: int, token: int, cause: str) -> None:
-    [task] = task_locks.held([task_id], token)
+    [task] = task_locks.read_claimed([task_id], token)
     settle([outcomes.given_up(task, f"Worker lost: {cause}.", RunStatus.LOST)])
 
 

@@ -197,7 +197,7 @@ def _runs_of(endings: list[Outcome], allow_failures: bool) -> list[TaskRun]:
         if ending.status in FAILURES and not ending.next_attempt and not allow_failures:
             task = ending.task
             raise TaskFailed(f"Task {task.type} #{task.id} failed: {ending.error}\n\n{ending.traceback}")
-        if ending.next_attempt and not ending.next_attempt.records_ending:
+        if ending.next_attempt and not ending.next_attempt.writes_run:
             registry.require(ending.task.type)  # A worker would wait for a deploy that brings the type.
             if ending.error and not allow_failures:  # Or for one whose function takes these arguments.
                 raise TaskFailed(f"Task {ending.task.type} #{ending.task.id} cannot start: {ending.error}")

@@ -1,4 +1,4 @@
-"""Finding out which of a worker's queues have work, and putting them in its line.
+"""Finding out which of a worker's queues have work, and telling its processes.
 
 One thread of the upkeep process listens for the whole worker. A listener in each pool process would save the
 write to a pipe, but cost a connection for each, and a LISTEN and an UNLISTEN around every long task.
@@ -37,7 +37,7 @@ class ServedQueues:
     def includes(self, queue: str) -> bool:
         return bool(self._board.queue_changes) and self.worker.serves(queue)
 
-    def line_up(self, ready: Iterable[str]) -> None:
+    def mark_ready(self, ready: Iterable[str]) -> None:
         self._board.ready_queues.add(filter(self.includes, ready))
 
 
@@ -45,11 +45,11 @@ def listen(served: ServedQueues, leaving: threading.Event) -> None:
     """Upkeep's rounds poll in any case, for rings that were lost. Where none arrive, this polls faster."""
     listener, polls = wakeups.listen(served.includes), FullScans()
     while not leaving.is_set():
-        served.line_up(listener.wait(LONGEST_WAIT if listener.hears else QUICK_POLL_SECONDS))
+        served.mark_ready(listener.wait(LONGEST_WAIT if listener.hears else QUICK_POLL_SECONDS))
         if not listener.hears and polls.is_due:
             try:
                 with engine_connection_as_default():
-                    served.line_up(polls.query(queues.with_ready_tasks))
+                    served.mark_ready(polls.query(queues.with_ready_tasks))
             except Exception:  # The rounds ask the same question, and report what is wrong.
                 leaving.wait(LONGEST_WAIT)
     listener.close()

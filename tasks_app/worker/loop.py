@@ -71,7 +71,7 @@ class Loop:
         make_runners: Callable[[ProcessRows], ConcurrentRunners] = ConcurrentRunners,
     ) -> None:
         self._board, self._host = board, host
-        self._rows = rows = board.join()
+        self._board_rows = rows = board.join()
         self.main = Runner(rows.new_row())
         self._runners = make_runners(rows)
         self._monitor = Monitor(rows, self.main, self._runners, self._settle_concurrent)
@@ -181,18 +181,18 @@ class Loop:
         return not (self._must_stop() or (self._gives_way() and self._host.needs_thread()))
 
     def _must_stop(self) -> bool:
-        return bool(self._board.stopping or self._rows.stuck or self.is_over)
+        return bool(self._board.stopping or self._board_rows.stuck or self.is_over)
 
     def _gives_way(self) -> bool:
         return time.monotonic() > self._main_thread_free_at + GIVE_WAY_SECONDS
 
     def _claim(self, queue: str) -> Claim:
         """If it fails, the queue waits until upkeep's polling finds it again."""
-        if not self._rows.token_prefix:
-            self._rows.token_prefix = task_locks.new_prefix()
+        if not self._board_rows.token_prefix:
+            self._board_rows.token_prefix = task_locks.new_prefix()
             events.set_hostname(self._board.hostname if self._board.is_monitored else None)
-        self._rows.beat()
-        token = task_locks.new_token(self._rows.token_prefix)
+        self._board_rows.beat()
+        token = task_locks.new_token(self._board_rows.token_prefix)
 
         def claim() -> Claim:
             if time.monotonic() > self._clock_set_at + CLOCK_SECONDS:
@@ -237,7 +237,7 @@ class Loop:
 
     def _count(self, started: int) -> None:
         self._started += started
-        self._rows.started += started
+        self._board_rows.started += started
 
     def _refilling_comes_first(self) -> bool:
         """With a backlog for its runners, a process settles in larger sets."""
@@ -255,15 +255,15 @@ class Loop:
         # Upkeep rescues any of this worker's tasks whose prefix no process shows. The monitor's thread may
         # still be settling some, which would be recorded as lost if we did not wait for its lock.
         with self._monitor.claim_lock:
-            self._rows.token_prefix = 0
+            self._board_rows.token_prefix = 0
 
     def _sleep(self, *others: int) -> None:
         """Until a queue has work, a concurrent task ends, or one of the other descriptors is readable."""
         descriptors, seconds = (self._runners.wake.fileno(), *others), LONGEST_SLEEP
         if not self._may_claim() or self._runners.unsettled:
             seconds = BACKLOG_SECONDS
-        if ignores_line_for := self._agenda.ignores_line_for:
-            seconds = min(seconds, ignores_line_for)
+        if ignores_ready_queues_for := self._agenda.ignores_ready_queues_for:
+            seconds = min(seconds, ignores_ready_queues_for)
         elif self._may_claim():
             descriptors += (self._board.ready_queues.fileno(),)
         self._runners.wait(partial(self._sleeper.sleep, descriptors, seconds))

@@ -42,7 +42,7 @@ class Monitor:
         self.sequence: TaskSequence | None = None
         self.claim_lock = threading.RLock()  # Held by whichever thread claims or settles.
         self.is_main_thread_lent = False  # To Celery, as for a message from the broker.
-        self._rows = rows
+        self._board_rows = rows
         self._main = main
         self._runners = runners
         self._settle_concurrent = settle_concurrent
@@ -64,7 +64,7 @@ class Monitor:
             idle_looks = 0
             while idle_looks < IDLE_LOOKS:
                 time.sleep(self._pause())
-                idle_looks = 0 if self._rows.token_prefix else idle_looks + 1
+                idle_looks = 0 if self._board_rows.token_prefix else idle_looks + 1
                 try:
                     self._look()
                 except Exception:
@@ -72,7 +72,7 @@ class Monitor:
             # The loop may claim after our last look, find the event still set, and not set it. After this
             # `clear`, nobody would look after those tasks. So we check once more.
             self._awake.clear()
-            if self._rows.token_prefix:
+            if self._board_rows.token_prefix:
                 self._awake.set()
 
     def _pause(self) -> float:
@@ -81,12 +81,12 @@ class Monitor:
         return left if 0 < left < LOOK_SECONDS else LOOK_SECONDS
 
     def _look(self) -> None:
-        if self._orders != (orders := self._rows.orders):
+        if self._orders != (orders := self._board_rows.orders):
             self._orders = orders
             for runner in [runner for runner in self._runners.all if runner.row.stop_order()]:
                 self._runners.pass_on_order(runner)
         if not (self._is_loop_blocked() or self._all_wait_for_stuck_tasks()):
-            self._rows.beat()
+            self._board_rows.beat()
         if self._writing and not self._writing.done():
             return
         sequence = self.sequence
@@ -99,7 +99,7 @@ class Monitor:
             self._write(self._settle_concurrent)
         elif published := [task for task in running if (at := task.publish_at) and at <= time.monotonic()]:
             self._write(partial(_store_output, published))
-        elif self._rows.stuck and self.claim_lock.acquire(blocking=False):
+        elif self._board_rows.stuck and self.claim_lock.acquire(blocking=False):
             self._end_if_only_stuck_tasks_are_left()
             self.claim_lock.release()
 
@@ -119,16 +119,16 @@ class Monitor:
         self._writing = self._writer.submit(contained)
 
     def _end_if_only_stuck_tasks_are_left(self) -> None:
-        running = self._rows.running()
+        running = self._board_rows.running()
         under_way = self._runners.unfinished + bool(self.sequence or self.is_main_thread_lent)
-        stuck = [task for task in running if self._rows.row(task.row_number).stop_order()]
-        if under_way == len(stuck) == self._rows.stuck and not self._runners.unsettled:
+        stuck = [task for task in running if self._board_rows.row(task.row_number).stop_order()]
+        if under_way == len(stuck) == self._board_rows.stuck and not self._runners.unsettled:
             logger.warning("Ending process %s: a task did not stop when it was told to.", os.getpid())
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _all_wait_for_stuck_tasks(self) -> bool:
         """A coroutine that is stuck in a synchronous call keeps the thread that others need for theirs."""
-        if not (self._rows.stuck and self._runners.coroutines) or self._runners.unsettled:
+        if not (self._board_rows.stuck and self._runners.coroutines) or self._runners.unsettled:
             return False
         held_up = {row for lane in event_loop.get().lanes for row in lane.held_up()}
         others = {runner.row for runner in self._runners.all if runner.task and not runner.row.stop_order()}

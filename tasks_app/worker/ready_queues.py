@@ -1,4 +1,4 @@
-"""The line of queues that have work and wait for one of a worker's processes."""
+"""The queues that have work and wait for one of a worker's processes."""
 
 from collections.abc import Iterable, Mapping
 

@@ -56,7 +56,9 @@ class TaskSequence:
         ended, marker = [], self._marker
         try:
             for task in popped(self._unstarted):
-                if must_stop() or (marker and marker.is_due(task) and not self._mark(marker, task)):
+                if must_stop() or (
+                    marker and marker.needs_mark_before(task) and not self._mark(marker, task)
+                ):
                     self._unstarted.appendleft(task)
                     break
                 ended.append(outcome := execute(task))

@@ -114,7 +114,7 @@ class Upkeep:
                 rescue.rescue_from_silent_workers(judge=self._worker.id)
         pause = min(self._waker.wake_due(*for_waker), ROUND_SECONDS)
         if any_ready:
-            self._served.line_up(queues.with_ready_tasks())  # A ring can be lost.
+            self._served.mark_ready(queues.with_ready_tasks())  # A ring can be lost.
         if next_due is None:
             return pause
         wait = (db.to_datetime(next_due) - db.to_datetime(now)).total_seconds()

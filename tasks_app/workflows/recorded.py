@@ -11,7 +11,7 @@ from django.db.models import Count, Q
 from tasks_app.core import encryption
 from tasks_app.engine.database import db
 from tasks_app.engine.database.connection import engine_connection
-from tasks_app.engine.database.dialects import TASKS, TOKEN
+from tasks_app.engine.database.dialects import TASKS, TOKEN_OR_ZERO
 from tasks_app.engine.tasks import checkpoints
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.exceptions import WrongState
@@ -81,7 +81,9 @@ def save(record: Record, task: ClaimedTask) -> bool:
     if task.crashes and record.status == Status.SUCCEEDED:
         # It has got past what killed it. A long run may meet more crashes than any one task is allowed.
         task.crashes = 0
-        _send([f"UPDATE {TASKS} SET crashes = 0 WHERE id = %(task_id)s AND {TOKEN} = %(token)s"], values)
+        _send(
+            [f"UPDATE {TASKS} SET crashes = 0 WHERE id = %(task_id)s AND {TOKEN_OR_ZERO} = %(token)s"], values
+        )
     task.cancelled = bool(rows and rows[0][0])
     return bool(rows)
 
@@ -98,7 +100,7 @@ def _saving() -> db.Statements:
     changes = ", ".join(f"{name} = excluded.{name}" for name in COLUMNS[2:])
     statement = f"""INSERT INTO {TABLE} (run_id, {", ".join(COLUMNS)}, created_at, updated_at)
                     SELECT %(run)s, {", ".join(f"%({name})s" for name in COLUMNS)}, {now}, {now}
-                    {task} AND {TOKEN} = %(token)s
+                    {task} AND {TOKEN_OR_ZERO} = %(token)s
                     ON CONFLICT (run_id, name, number) DO UPDATE SET {changes}, updated_at = {now}
                     WHERE {TABLE}.status <> '{Status.SUCCEEDED}'
                     RETURNING (SELECT cancelled {task})"""

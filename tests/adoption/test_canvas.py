@@ -5,6 +5,7 @@ from celery import chord, current_app, group
 from celery.backends.cache import CacheBackend
 from celery.exceptions import ChordError
 from celery.result import GroupResult
+from celery.signals import task_prerun
 
 from tasks_app import TaskHandle, testing
 from tasks_app.batches import counters
@@ -73,7 +74,7 @@ def test_the_errback_of_a_lost_call_is_sent_once_though_celery_is_told_twice(mon
     tell = endings._tell
     lost = plus.s(1, 1).on_error(adopted.note_failed_id.s()).delay()
     WorkerTask.objects.update(lock_token=1)
-    [held] = task_locks.held([WorkerTask.objects.get().pk], 1)
+    [held] = task_locks.read_claimed([WorkerTask.objects.get().pk], 1)
     settle.settle([outcomes.crashed(held, "its process died", own=True)])
     with monkeypatch.context() as patch:
         patch.setattr(endings, "_tell", tell_and_crash)
@@ -156,6 +157,25 @@ def test_another_backend_hears_of_a_success_after_its_link_is_stored_once(run_du
     TaskHandle.of(result.parent).retry()
     run_due()
     assert TaskRun.objects.filter(external_id=result.id).count() == 1
+
+
+def test_another_backend_hears_of_no_success_from_a_task_that_was_rescued(monkeypatch):
+    def rescue(**_):
+        row = WorkerTask.objects.get()
+        [task] = task_locks.read_claimed([row.pk], row.lock_token)
+        settle.settle([outcomes.crashed(task, "its worker fell silent", own=False)])
+
+    backend = CacheBackend(current_app._get_current_object(), backend="memory")
+    monkeypatch.setattr(plus, "_backend", backend)
+    first = (plus.s(1, 2) | plus.s(3)).delay().parent
+    task_prerun.connect(rescue, sender=plus._get_current_object())
+    try:
+        testing.run_due(allow_failures=True)
+    finally:
+        task_prerun.disconnect(rescue, sender=plus._get_current_object())
+
+    assert backend.get_state(first.id) == "FAILURE"
+    assert TaskRun.objects.get(type=plus.name).status == "lost"
 
 
 @pytest.mark.once

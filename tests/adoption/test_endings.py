@@ -41,7 +41,7 @@ def test_links_bodies_and_errbacks_get_the_caller_s_context(run_due, settings):
     with translation.override("fi"):
         speak.s().on_error(endings.speak_later.s()).delay()
     WorkerTask.objects.update(lock_token=1)
-    [held] = task_locks.held([WorkerTask.objects.get().pk], 1)
+    [held] = task_locks.read_claimed([WorkerTask.objects.get().pk], 1)
     settle.settle([outcomes.crashed(held, "its process died", own=True)])
     run_due()
     assert languages() == ["fi"]

@@ -157,7 +157,7 @@ def test_a_lost_member_is_repaired(run_due, results):
     result = chord([sound("x"), sound("a")])(sound("z"))
     first = TaskHandle.of(result.parent[0])
     WorkerTask.objects.filter(pk=first.id).update(lock_token=1)
-    settle.settle([outcomes.crashed(task_locks.held([first.id], 1)[0], "its process died", own=True)])
+    settle.settle([outcomes.crashed(task_locks.read_claimed([first.id], 1)[0], "its process died", own=True)])
     run_due()
     assert fresh(result).state == "FAILURE"
 

@@ -57,7 +57,7 @@ def an_hour_passes():
 def claim(handles):
     ids = [handle.id for handle in handles]
     task_locks.lock(ids, 1, 1, "worker")
-    return task_locks.held(ids, 1)
+    return task_locks.read_claimed(ids, 1)
 
 
 FAILURE, RECOVERY = ("failure", "pending", 1), ("recovery", "pending", 1)

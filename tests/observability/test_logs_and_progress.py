@@ -92,7 +92,7 @@ def test_a_start_mark_carries_the_log_and_progress_of_the_task_before(db):
     marker.note(Outcome(first, RunStatus.SUCCEEDED))
     marker.mark(second, connection)
 
-    settle(marks.take_over(task_locks.held(ids, token)).ended)
+    settle(marks.take_over(task_locks.read_claimed(ids, token)).ended)
     assert (TaskHandle(ids[0]).run.log, TaskHandle(ids[0]).progress) == ("A line", (1.5, 3))
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.result import ResultSet
@@ -28,9 +28,16 @@ POLLS_BEFORE_REFUSAL = 3
 SECONDS_BEFORE_REFUSAL = 2.0
 MOST_COMPARED = 10_000  # A statement takes only so many parameters.
 
-_Kind = tuple[bool, ...]  # Calls of one kind are stored by the same statements.
-
 logger = logging.getLogger("belfry")
+
+
+class _Kind(NamedTuple):
+    """Calls of one kind are stored by the same statements."""
+
+    is_for_later: bool
+    has_owner: bool
+    is_fair: bool
+    is_counted: bool
 
 
 class _Uncommitted:
@@ -122,7 +129,12 @@ def _kinds_taken(connection: Any) -> set[_Kind]:
 
 def _kind(call: NewTask) -> _Kind:
     options = call.options
-    return call.run_after is None, not call.owner, not options.fair, not options.maximum_parallel_instances
+    return _Kind(
+        is_for_later=call.run_after is not None,
+        has_owner=bool(call.owner),
+        is_fair=bool(options.fair),
+        is_counted=bool(options.maximum_parallel_instances),
+    )
 
 
 def _enqueue(calls: Sequence[NewTask], recorder: Recorder | None) -> None:

@@ -98,7 +98,7 @@ class Marker:
             with suppress(TypeError, ValueError):  # Settling names the value that cannot be stored.
                 self._ended = _encode(_Ended.of(outcome)).decode()
 
-    def is_due(self, task: ClaimedTask) -> bool:
+    def needs_mark_before(self, task: ClaimedTask) -> bool:
         return self._ended is not None or task.options.on_crash == "fail"
 
     def mark(self, task: ClaimedTask, connection: BaseDatabaseWrapper) -> bool:

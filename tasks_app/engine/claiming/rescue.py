@@ -94,7 +94,7 @@ def rescue(tasks: QuerySet[WorkerTask], prefix: int, crash: Crash) -> bool:
         if sum(map(len, locked.values())) < theirs.count():
             return False
         marked = marks.take_over(
-            [task for token, ids in locked.items() for task in task_locks.held(ids, token)]
+            [task for token, ids in locked.items() for task in task_locks.read_claimed(ids, token)]
         )
         for token, ids in task_locks.by_token(marked.unstarted).items():
             task_locks.unlock(ids, token)

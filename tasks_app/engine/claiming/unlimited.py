@@ -120,4 +120,4 @@ def _recover(token: int) -> list[ClaimedTask]:
     with db.transaction(on_indexes=True):
         db.query(db.dialect().lock_named, key=token)
         taken = db.query(f"SELECT id FROM {TASKS} WHERE lock_token = {token:d} ORDER BY {READY_ORDER}")
-    return task_locks.held([task_id for (task_id,) in taken], token)
+    return task_locks.read_claimed([task_id for (task_id,) in taken], token)

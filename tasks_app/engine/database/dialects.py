@@ -27,7 +27,7 @@ ABSORBED = "tasks_app_absorbedcall"
 READY_ORDER = "priority DESC, virtual_time, id"
 WOKEN = "queue, priority, virtual_time, id"
 # For rows that are found by id. With the plain column, the planner may scan the index of their state instead.
-IS_PARKED, TOKEN = "coalesce(parked, false)", "coalesce(lock_token, 0)"
+IS_PARKED, TOKEN_OR_ZERO = "coalesce(parked, false)", "coalesce(lock_token, 0)"
 
 _CALL = ("type", "name", "queue", "options", "external_id", "attempt", "owner_kind", "owner_id", "owner_step")
 _TRIMMED = ("data", "headers")  # An outcome has these if the history keeps less than the task has.

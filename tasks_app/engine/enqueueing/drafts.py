@@ -50,6 +50,4 @@ def completed(task: ClaimedTask) -> Outcome:
     )
     # It has not started, so it must not pass the calls before it under `ordered`, as a retry would.
     columns = columns_of(made) | {"is_retry": False, "data": made.data}
-    return Outcome(
-        task, RunStatus.POSTPONED, next_attempt=NextAttempt(0, records_ending=False, columns=columns)
-    )
+    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(0, writes_run=False, columns=columns))

@@ -25,7 +25,7 @@ from tasks_app.engine.tasks import keys, memberships
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.models import FutureTask, WorkerTask
-from tasks_app.models.tasks import LiveTask, held_with
+from tasks_app.models.tasks import LiveTask, claimed_with
 
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 4 * 1024 * 1024
@@ -247,12 +247,11 @@ def _given(columns: bulk.Values) -> bulk.Values:
     return {name: value for name, value in columns.items() if value != _COLUMN_DEFAULTS.get(name)}
 
 
-def enqueue_before_settling(task: ClaimedTask, sends: Sequence[NewTask], headers: codec.Object) -> None:
-    """Store what a running task sends, once, with new headers that note it. It must have its lock."""
+def enqueue_before_settling(task: ClaimedTask, sends: Sequence[NewTask], headers: codec.Object) -> bool:
+    """Store what a running task sends, once, with new headers that note it. False if its lock is gone."""
+    row = WorkerTask.objects.filter(claimed_with(task.token), id=task.id)
     with db.transaction():
-        if (
-            WorkerTask.objects.filter(held_with(task.token), id=task.id)
-            .exclude(headers=headers)
-            .update(headers=headers)
-        ):
+        if row.exclude(headers=headers).update(headers=headers):
             enqueue_all(sends)
+            return True
+        return row.exists()

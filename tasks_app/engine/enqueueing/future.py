@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tasks_app.core.options import resolved
 from tasks_app.engine.database import bulk, db
-from tasks_app.engine.database.dialects import FUTURE, TASKS, TOKEN
+from tasks_app.engine.database.dialects import FUTURE, TASKS, TOKEN_OR_ZERO
 from tasks_app.engine.gate import fairness
 from tasks_app.engine.rings import wakeups
 from tasks_app.engine.tasks.outcomes import NextAttempt
@@ -71,7 +71,7 @@ def copy_out(next_attempts: dict[int, NextAttempt], token: int) -> None:
     """Give the tasks that the token still holds their next attempt, unless they have been cancelled."""
     now, successors = db.now(), []
     going_on = f"""SELECT {", ".join(_CARRIED)} FROM {TASKS}
-                   WHERE id {db.among(next_attempts)} AND {TOKEN} = {token:d} AND NOT cancelled"""
+                   WHERE id {db.among(next_attempts)} AND {TOKEN_OR_ZERO} = {token:d} AND NOT cancelled"""
     for row in db.query(f"{going_on} {db.dialect().for_update}"):
         next_attempt = next_attempts[row[0]]
         when = max(resolved(next_attempt.when, now), now)

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from tasks_app.core import keeping, progress
 from tasks_app.engine.database import bulk, db
-from tasks_app.engine.database.dialects import TOKEN
+from tasks_app.engine.database.dialects import TOKEN_OR_ZERO
 from tasks_app.engine.settling import history
 from tasks_app.engine.tasks import task_locks
 from tasks_app.engine.tasks.outcomes import Outcome
@@ -45,7 +45,7 @@ def record_and_remove(ended: list[Outcome], opening: db.Statements) -> list[Outc
         recording, parameters = _recording_of_one_claim(given, among), parameters | of_ids
     else:
         recording = db.dialect().record_and_remove(
-            given, task_locks.still_held([each.task for each in ended])
+            given, task_locks.still_claimed([each.task for each in ended])
         )
     runs = db.script((*opening, *recording), **parameters)
     by_id = dict(zip(ids, ended, strict=True))
@@ -67,5 +67,5 @@ def _keep(outcome: Outcome) -> float | None:
 @lru_cache(maxsize=256)
 def _recording_of_one_claim(given: str, among: str) -> db.Statements:
     """With one token, the text recurs and can be prepared. Atomic tasks drain a quarter faster for it."""
-    statements = db.dialect().record_and_remove(given, f"id {among} AND {TOKEN} = %(token)s")
+    statements = db.dialect().record_and_remove(given, f"id {among} AND {TOKEN_OR_ZERO} = %(token)s")
     return db.dialect().by_index(*map(db.Preparable, statements))

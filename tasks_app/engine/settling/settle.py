@@ -24,7 +24,7 @@ from tasks_app.engine.tasks import outcomes, task_locks
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.engine.tasks.outcomes import Outcome
 from tasks_app.models import WorkerTask
-from tasks_app.models.tasks import held_with
+from tasks_app.models.tasks import claimed_with
 
 logger = logging.getLogger("belfry")
 
@@ -48,8 +48,8 @@ def _schedule_next_attempts(ended: list[Outcome]) -> None:
     next_attempts = {outcome.task.id: outcome.next_attempt for outcome in ended if outcome.next_attempt}
     for token, ids in task_locks.by_token(outcome.task for outcome in ended).items():
         future.copy_out({task_id: next_attempts[task_id] for task_id in ids}, token)
-        if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].records_ending]:
-            WorkerTask.objects.filter(held_with(token), id__in=unrecorded, cancelled=False).delete()
+        if unrecorded := [task_id for task_id in ids if not next_attempts[task_id].writes_run]:
+            WorkerTask.objects.filter(claimed_with(token), id__in=unrecorded, cancelled=False).delete()
 
 
 def settle(ended: list[Outcome], *, with_savepoints: bool = False) -> list[Outcome]:

@@ -18,7 +18,7 @@ from tasks_app.core.step_runner import TimesItsSteps
 from tasks_app.engine import duties
 from tasks_app.engine.database import db
 from tasks_app.engine.database.connection import engine_connection_as_default
-from tasks_app.engine.database.dialects import ABSORBED, FUTURE, RUNS, TASKS, TOKEN
+from tasks_app.engine.database.dialects import ABSORBED, FUTURE, RUNS, TASKS, TOKEN_OR_ZERO
 from tasks_app.exceptions import Interrupted, MissingKey, WrongState
 from tasks_app.models import Worker
 from tasks_app.models.jobs import JOB
@@ -36,7 +36,7 @@ CHECKPOINTS = Checkpoint._meta.db_table
 # committed. Whatever the first tries after that fails the check.
 _LOCK_ROW = f"""INSERT INTO {CHECKPOINTS} (task_id, name) VALUES (%(id)s, %(name)s)
                 ON CONFLICT (task_id, name) DO UPDATE SET name = excluded.name"""
-_HELD = f"FROM {TASKS} WHERE id = %(id)s AND {TOKEN} = %(token)s"
+_HELD = f"FROM {TASKS} WHERE id = %(id)s AND {TOKEN_OR_ZERO} = %(token)s"
 _EXCHANGE = f"""
     UPDATE {CHECKPOINTS} SET value = coalesce(%(value)s, value)
     WHERE task_id = %(id)s AND name = %(name)s AND EXISTS (SELECT 1 {_HELD})

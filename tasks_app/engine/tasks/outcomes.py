@@ -36,7 +36,7 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
     """When a task that is not over runs again, and its columns that change. Those of JSON are text."""
 
     when: Moment
-    records_ending: bool = True  # Whether the attempt that has just ended gets a history row.
+    writes_run: bool = True  # Whether the attempt that has just ended gets a history row.
     attempt: int | None = None
     attempts: int | None = None
     crashes: int | None = None
@@ -52,7 +52,7 @@ class NextAttempt(msgspec.Struct, omit_defaults=True):
 
     def changes(self) -> dict[str, object]:
         given = msgspec.structs.asdict(self)
-        del given["when"], given["records_ending"], given["columns"]
+        del given["when"], given["writes_run"], given["columns"]
         return {name: value for name, value in given.items() if value is not None} | (self.columns or {})
 
 
@@ -150,7 +150,7 @@ def forwarded(task: ClaimedTask, message_id: str) -> Outcome:
 
 def not_started(task: ClaimedTask, pause: float = 0) -> Outcome:
     """It was claimed and could not start, as when a rate's window has passed. It asks again, at no cost."""
-    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(pause, records_ending=False))
+    return Outcome(task, RunStatus.POSTPONED, next_attempt=NextAttempt(pause, writes_run=False))
 
 
 def without_database(task: ClaimedTask, error: Exception) -> Outcome:
@@ -237,9 +237,7 @@ def left_to_others(task: ClaimedTask, why: str | None = None) -> Outcome:
     if why and not task.unknown_since:
         logger.warning("Task %s #%s is left to workers with other code: %s", task.type, task.id, why)
     waited, since = _seconds_on_offer(task), db.to_datetime(task.unknown_since or db.estimated_now())
-    later = NextAttempt(
-        min(max(waited / 4, 1), 15, grace - waited), records_ending=False, unknown_since=since
-    )
+    later = NextAttempt(min(max(waited / 4, 1), 15, grace - waited), writes_run=False, unknown_since=since)
     return Outcome(task, RunStatus.POSTPONED, error=why or "", next_attempt=later)
 
 

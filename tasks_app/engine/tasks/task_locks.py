@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tasks_app.core import progress
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.db import Pipeline
-from tasks_app.engine.database.dialects import TASKS, TOKEN
+from tasks_app.engine.database.dialects import TASKS, TOKEN_OR_ZERO
 from tasks_app.engine.tasks.claimed import ClaimedTask
 from tasks_app.models import Revocation, WorkerTask
 
@@ -59,11 +59,11 @@ def by_token(tasks: Iterable[ClaimedTask]) -> dict[int, list[int]]:
     return ids
 
 
-def still_held(tasks: Sequence[ClaimedTask]) -> str:
+def still_claimed(tasks: Sequence[ClaimedTask]) -> str:
     """The condition on the rows of these tasks that each still has its token."""
     ids = by_token(tasks)
     if len(ids) == 1:
-        return f"id {db.among(ids[tasks[0].token])} AND {TOKEN} = {tasks[0].token:d}"
+        return f"id {db.among(ids[tasks[0].token])} AND {TOKEN_OR_ZERO} = {tasks[0].token:d}"
     cases = " ".join(f"WHEN {token:d} THEN id {db.among(each)}" for token, each in ids.items())
     return f"id {db.among([task.id for task in tasks])} AND CASE lock_token {cases} END"
 
@@ -74,7 +74,7 @@ def store_output(tasks: Iterable[ClaimedTask]) -> None:
         task.publish_at = None
         db.query(
             f"""UPDATE {TASKS} SET output = %(output)s, log = %(log)s, progress = %(progress)s
-                WHERE {still_held([task])}""",
+                WHERE {still_claimed([task])}""",
             output=task.stored_output() if isinstance(task.output, str) else None,
             log=task.logged and task.logged.text(),
             progress=task.reported and progress.as_stored(*task.reported),
@@ -111,7 +111,9 @@ def lock(
     is_mixed = 0 < len(in_sequence) < len(ids)
     is_in_sequence = f"id {db.among(in_sequence)}" if is_mixed else bool(in_sequence)
     changes = f"{lock_statement()}, in_sequence = {is_in_sequence}"
-    statements.defer(*db.dialect().by_index(db.Preparable(f"{changes} WHERE id {among} AND {TOKEN} = 0")))
+    statements.defer(
+        *db.dialect().by_index(db.Preparable(f"{changes} WHERE id {among} AND {TOKEN_OR_ZERO} = 0"))
+    )
     # Read after the commit, so that no row stays locked while a slow or frozen process receives its payloads.
     statements.commit()
     reading = db.dialect().by_index(db.Preparable(_reading(among)))
@@ -123,11 +125,11 @@ def unlock(ids: Sequence[int], token: int, alone: Sequence[int] = (), first: db.
     """Free tasks, after the statements in `first`. Those in `alone` will get a claim each."""
     unlocking = f"""UPDATE {TASKS} SET lock_token = NULL, lock_key = 0, worker = NULL, lock_time = NULL,
                                        lock_renewed_at = NULL, alone = alone OR id {db.among(alone)}
-                    WHERE id {db.among(ids)} AND {TOKEN} = %(token)s"""
+                    WHERE id {db.among(ids)} AND {TOKEN_OR_ZERO} = %(token)s"""
     db.script((*first, unlocking), token=token)
 
 
-def held(ids: Sequence[int], token: int) -> list[ClaimedTask]:
+def read_claimed(ids: Sequence[int], token: int) -> list[ClaimedTask]:
     """Return those of the tasks that the token holds, in the order given."""
     return _in_order(ids, db.query(_reading(db.among(ids)), token=token))
 
@@ -142,11 +144,11 @@ def recover(ids: Sequence[int], token: int) -> list[ClaimedTask]:
         list(
             WorkerTask.objects.filter(id__in=db.id_list(ids)).order_by("id").select_for_update().values("id")
         )
-    return held(ids, token)
+    return read_claimed(ids, token)
 
 
 def _reading(among: str) -> str:
-    return f"SELECT {COLUMNS} FROM {TASKS} WHERE id {among} AND {TOKEN} = %(token)s"
+    return f"SELECT {COLUMNS} FROM {TASKS} WHERE id {among} AND {TOKEN_OR_ZERO} = %(token)s"
 
 
 def _in_order(ids: Sequence[int], rows: list[db.Row]) -> list[ClaimedTask]:

@@ -87,4 +87,4 @@ class Locker(NamedTuple):
 
     def _is_current(self) -> bool:
         """False for a process that was given up for dead, and whose task has gone to another."""
-        return self.task is None or bool(task_locks.held([self.task.id], self.task.token))
+        return self.task is None or bool(task_locks.read_claimed([self.task.id], self.task.token))
