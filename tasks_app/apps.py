@@ -53,8 +53,8 @@ class TasksAppConfig(AppConfig):
         import_module(f"{self.name}.api.middleware").load()
         if pages := sys.modules.get(f"{self.name}.admin"):
             pages.guard_periodic_pages()  # Again, since a later app may have put its own in their place.
-        for tag in "belfry", Tags.database:
-            register(partial(_run_checks, tag), tag)
+        for tag, check in _CHECKS.items():
+            register(check, tag)
         beat_init.connect(_join_beat)
         celeryd_init.connect(_note_options)
         worker_init.connect(_join_worker)
@@ -65,6 +65,10 @@ def _run_checks(tag: str, databases: Any = None, **_: Any) -> list[CheckMessage]
     from tasks_app.checks import registry
 
     return registry.run_checks(tags=[tag], databases=databases)
+
+
+# They are made once, since a test that changes INSTALLED_APPS runs `ready` again, which must add no more.
+_CHECKS = {tag: partial(_run_checks, tag) for tag in ("belfry", Tags.database)}
 
 
 def _join_beat(sender: Any, **_: Any) -> None:

@@ -139,7 +139,8 @@ def test_time_zones_switched_off(settings):
     assert "USE_TZ = True" in found()["belfry.E005"]
 
 
-def test_every_bad_setting_is_named(settings):
+def test_every_bad_setting_is_named_once(settings):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS]  # Django makes each app ready again.
     names = [name for name in conf.declared if name != "SCHEDULER_MIDDLEWARE"]  # That one stops the start.
     for name in names:
         setattr(settings, name, object())

@@ -31,7 +31,7 @@ def test_priorities_hold_and_a_row_below_the_floor_waits_only_for_the_next_whole
 
     assert [take().id for _ in range(3)] == [high, plain[2], low]
     assert take() is None
-    monkeypatch.setattr(dead_rows.FullScans, "is_time", True)
+    monkeypatch.setattr(dead_rows.FullScans, "is_due", True)
     assert take().id == first.id
 
 

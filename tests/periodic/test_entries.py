@@ -14,6 +14,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from tasks_app import jobs
 from tasks_app.beat import JobScheduler
 from tasks_app.celery.periodic import bookmarks, declared, entries, rows
+from tasks_app.celery.running import forwarding
 from tasks_app.engine import recurrence
 from tasks_app.engine.database import db
 from tasks_app.models import Beat, Notification, TaskRun, WorkerTask
@@ -270,6 +271,7 @@ def test_going_back_to_another_beat_raises_no_alarm(start, monkeypatch, has_rows
     assert [*health.overdue_schedules(later)]
 
     monkeypatch.setitem(current_app.conf.changes, "CELERY_BEAT_SCHEDULER", "their:Scheduler")
+    monkeypatch.setattr(forwarding, "_repeat", lambda *_: None)  # Its thread would outlast this test.
     signals.beat_init.send(beat.Service(current_app, scheduler_cls="celery.beat:Scheduler"))
     PeriodicTask.objects.create(name="new", interval=IntervalSchedule.objects.create(every=1, period="days"))
 

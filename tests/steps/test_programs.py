@@ -57,7 +57,7 @@ def test_commands_on_threads_are_interrupted_one_by_one(monkeypatch, tmp_path):
 
     def run(number):
         tasks[get_ident()] = SimpleNamespace(
-            number=number, slot=None, publish_output=lambda _: followed.add(number)
+            number=number, slot=None, params={}, publish_output=lambda _: followed.add(number)
         )
         script = (
             f"trap 'echo stopped; exit' TERM; mkfifo {number}; echo ready; read word <{number}; echo $word"
