@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from django.db import Error
-from django.db.models import TextField
+from django.db.models import F, TextField
 from django.db.models.functions import Cast
 
 from tasks_app.celery.messages import OPEN_FORMATS
@@ -63,7 +63,8 @@ def _rows(source: Source) -> Iterator[tuple[Key, str | None, list[str | None]]]:
     has_format = "content_type" in text_columns(source.model)
     texts: list[Any] = [Cast(name, TextField()) for name in source.columns]
     texts += ["content_type"] if has_format else []
-    rows = source.rows.order_by("pk").values_list("pk", source.key, *texts)
+    # The key is often "pk" too, and Django 5.2.0 gives a column only once if it is named twice.
+    rows = source.rows.order_by("pk").values_list("pk", F(source.key), *texts)
     rest, size = rows, FIRST_PAGE_ROWS
     while True:
         try:

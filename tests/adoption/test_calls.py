@@ -46,7 +46,7 @@ def broker(monkeypatch):
 @pytest.fixture
 def accept_pickle(monkeypatch):
     accepted = [*current_app.conf.accept_content, "pickle"]
-    monkeypatch.setitem(current_app.conf.changes, "accept_content", accepted)
+    monkeypatch.setitem(current_app.conf.changes, "CELERY_ACCEPT_CONTENT", accepted)
     messages.accepted_content.cache_clear()
     yield
     messages.accepted_content.cache_clear()
