@@ -38,7 +38,8 @@ def _signatures_in(value: Any) -> Iterator[Mapping[str, Any]]:
     while unvisited:
         value = unvisited.pop()
         if isinstance(value, list | tuple):
-            unvisited += value
+            # A group keeps a generator in a lazy list, and `+=` would turn ours into one too.
+            unvisited.extend(value)
         elif isinstance(value, dict) and "subtask_type" in value and isinstance(value.get("task"), str):
             yield value
             options = value.get("options") or {}
