@@ -96,7 +96,7 @@ def unfair_turns():
     """
     turns = turns_of_latecomers()
     late = [turn for turn in turns if turn > FLOOD // 2]
-    return late if len(late) > len(turns) / 2 else []
+    return late if len(late) > len(turns) / 4 else []
 
 
 def turns_of_latecomers():
