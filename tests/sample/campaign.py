@@ -11,7 +11,7 @@ from django.contrib.auth.models import Group
 from django.db import connection
 
 from tasks_app import Canvas, Concurrency, Rate, current_task, task
-from tasks_app.engine.database import db
+from tasks_app.engine.database import db, db_errors
 from tasks_app.exceptions import WrongState
 from tasks_app.models import WorkerTask
 from tasks_app.workflows import Workflow
@@ -74,6 +74,13 @@ def untidy(inherits=False):
     note("done")
 
 
+def outlast_outages(action):
+    """Belfry's own retry gives up in a process that is told to stop, and that would fail the task."""
+    while True:
+        with db_errors.suppress_transient():
+            return db.retry_through_outages(action)
+
+
 def hold(seconds, key=None, together=None):
     """Take some time, or wait until so many run together. Note it if the task had its lock throughout."""
     me = current_task()
@@ -85,7 +92,7 @@ def hold(seconds, key=None, together=None):
         journal.wait_for(f"waiting in {me.type}", together)
     ended = time.monotonic()
     # A lock never comes back, so a task that has it now has had it all along.
-    if db.retry_through_outages(WorkerTask.objects.filter(id=me.id, lock_token=me.token).exists):
+    if outlast_outages(WorkerTask.objects.filter(id=me.id, lock_token=me.token).exists):
         note("held", type=me.type, key=key, began=began, ended=ended)
 
 
@@ -254,4 +261,4 @@ def count_on_once_repaired(number):
 def resume_canvas(failed_call):
     """An errback that does what an operator would, so that repairs happen amid the faults."""
     with suppress(WrongState):  # Another errback of the canvas has just done it.
-        db.retry_through_outages(lambda: Canvas.of(failed_call).resume())  # An operator would try again.
+        outlast_outages(lambda: Canvas.of(failed_call).resume())  # An operator would try again.

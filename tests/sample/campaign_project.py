@@ -7,7 +7,7 @@ from celery import shared_task
 from django.contrib.auth.models import User
 
 from tasks_app import signals
-from tasks_app.engine.database import db
+from tests.sample.campaign import outlast_outages
 from tests.support import journal
 
 WITH_RECEIVERS = "CAMPAIGN_RECEIVERS"
@@ -16,7 +16,7 @@ SLOW_RECEIVERS = "slow receivers"
 
 @shared_task(acks_late=True)
 def welcome(username):
-    is_known = db.retry_through_outages(User.objects.filter(username=username).exists)
+    is_known = outlast_outages(User.objects.filter(username=username).exists)
     journal.note("welcomed", username=username, is_known=is_known)
 
 
