@@ -28,7 +28,7 @@ def _has(column: str) -> Q:
 
 
 def claimed_with(token: int) -> Exact:
-    """For rows that are found by id, like `dialects.TOKEN`."""
+    """For rows that are found by id, like `dialects.TOKEN_OR_ZERO`."""
     return Exact(Coalesce("lock_token", 0, output_field=models.BigIntegerField()), token)
 
 
