@@ -64,6 +64,12 @@ def fresh_engine_connections():
 
 
 @pytest.fixture(autouse=True)
+def empty_file_broker(backend):
+    """Its messages are in a file of their own, so no rollback and no flush removes an earlier test's."""
+    backend.empty_file_broker()
+
+
+@pytest.fixture(autouse=True)
 def empty_journal():
     journal.clear()
 

@@ -78,8 +78,7 @@ def test_it_refuses_to_lose_work(transactional_db, leave_work, reason):
     uninstalling.check(force=True)
 
 
-def test_it_refuses_to_lose_a_message_of_belfry_s_own_broker(transactional_db, request):
-    request.addfinalizer(lambda: [store.purge(queue) for queue in ("mail", "replies")])
+def test_it_refuses_to_lose_a_message_of_belfry_s_own_broker(transactional_db):
     store.put({"mail": None, "replies": 60}, "{}", 0)
 
     with pytest.raises(CommandError, match=r"queues of belfry://: mail\. "):

@@ -66,6 +66,9 @@ class Backend:
                 for key in client.scan_iter():
                     if not key.startswith(b"_kombu.binding."):
                         client.delete(key)
+        self.empty_file_broker()
+
+    def empty_file_broker(self):
         for file in self.home.glob("*-belfry/broker.sqlite3"):
             with closing(sqlite3.connect(file, timeout=30)) as broker, broker:
                 broker.execute("DELETE FROM tasks_app_brokermessage")
