@@ -27,19 +27,30 @@ from tasks_app.models.tasks import ENCRYPTED
 
 SHORTEST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 60
+FIRST_PAUSE_SECONDS = 5  # For a new batch. Most end sooner, and then their waiter runs only once.
 
 
 def waiter(
-    batch_id: int, owner: Owner, queue: str, *, retry: bool = False, any_ending: bool = False
+    batch_id: int,
+    owner: Owner,
+    queue: str,
+    *,
+    retry: bool = False,
+    any_ending: bool = False,
+    is_new: bool = False,
 ) -> NewTask:
     """With `retry`, as for a run that is resumed, it first repeats the members that did not succeed.
 
     With `any_ending` it succeeds however the batch has ended, and leaves the judging to its run.
+
+    If the batch `is_new` in this very transaction, the waiter sleeps from the start. Were it to look first, a
+    quick batch could end while it does, find nothing to wake, and cost the run a whole pause.
     """
     data = codec.encode(
         {"batch_id": batch_id, "retry": retry, **({"any_ending": True} if any_ending else {})}
     )
-    return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), owner=owner)
+    pause = FIRST_PAUSE_SECONDS if is_new else None
+    return NewTask(WAITER, data, TaskOptions(queue=queue), members.key(batch_id), pause, owner)
 
 
 def look_again(seconds: float, data: codec.Object | None = None) -> NoReturn:

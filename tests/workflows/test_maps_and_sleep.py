@@ -4,6 +4,7 @@ import pytest
 from django.utils import timezone
 
 from tasks_app import Batch, Concurrency, TaskFailed, signals, testing
+from tasks_app.batches import waiting
 from tasks_app.models import FutureTask, TaskBatch
 from tasks_app.workflows import Step, Workflow
 from tests.sample.batched import charge, gather, mapping
@@ -24,6 +25,18 @@ def test_a_map_gives_its_results_in_order(work, customers, celery):
     run = mapping.start({"customers": customers, "celery": celery})
     work()
     assert run.wait(0) == {"results": [each * 10 for each in customers]}
+
+
+def test_a_map_is_looked_at_only_once_it_is_over(work, monkeypatch):
+    """A waiter that looked sooner could miss the end of the map, and sleep on."""
+    seen, look = [], waiting._look
+    monkeypatch.setattr(waiting, "_look", lambda batch, *how: seen.append(batch.status) or look(batch, *how))
+    run = mapping.start({"customers": [1]})
+
+    work(spare=["charges"])
+    work()
+
+    assert (run.wait(0), seen) == ({"results": [10]}, ["succeeded"])
 
 
 def test_a_failed_call_fails_the_step_and_resuming_repeats_only_that(work):

@@ -110,10 +110,10 @@ class RunChanges:
         self.touch(run)
         self._waiting.append(run)
 
-    def wait_for_batch(self, run: WorkflowRun, *, retry: bool = False) -> None:
+    def wait_for_batch(self, run: WorkflowRun, *, retry: bool = False, is_new: bool = False) -> None:
         owner = Owner(WORKFLOW, run.pk)
         options = {"retry": retry or "retry_batch" in run.meta, "any_ending": recorded.is_function(run)}
-        self.hand_to(run, waiting.waiter(run.meta["wait_batch"], owner, run.queue, **options))
+        self.hand_to(run, waiting.waiter(run.meta["wait_batch"], owner, run.queue, is_new=is_new, **options))
 
     def end(self, run: WorkflowRun, status: Status) -> None:
         """End the run, once it has undone what it must."""

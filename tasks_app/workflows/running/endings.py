@@ -140,7 +140,7 @@ def _locking_task_ended(
         elif run.meta.get("wait_for") and not _reply_address(result):
             changes.wait(run)
         elif run.meta.get("wait_batch") and not _reply_address(result):
-            changes.wait_for_batch(run)
+            changes.wait_for_batch(run, is_new=bool(result and result.map is not None))
         _pass_on(changes, run, result)
 
 
