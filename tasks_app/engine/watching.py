@@ -6,6 +6,7 @@ and workers do nothing for a task that somebody waits for.
 
 import asyncio
 import logging
+import math
 import os
 import threading
 import time
@@ -26,6 +27,7 @@ V = TypeVar("V")
 
 NOTHING: Any = object()  # What a waiter has seen before its first answer.
 FAST_POLL_SECONDS, SLOW_POLL_SECONDS = 0.02, 0.1
+EAGER_POLL_SECONDS = 0.002  # Where the pauses begin for a new waiter, since many tasks are over at once.
 REST_PER_EFFORT = 2  # So that the looks take about a third of the time, however many wait.
 LONGEST_PAUSE_IN_OUTAGE = 1.0
 LINGER_SECONDS = 1.0  # For how long the thread and its connection outlast the last waiter.
@@ -39,7 +41,7 @@ class Watch(Generic[K, V]):
     """A question about many things at once. `look` leaves out those of which it has nothing to say yet."""
 
     look: Callable[[set[K]], Mapping[K, V]]
-    seconds: float = FAST_POLL_SECONDS  # The least time between two looks.
+    seconds: float = FAST_POLL_SECONDS  # The time between two looks, once nobody is new.
 
 
 class Waiter(Generic[K, V]):
@@ -71,9 +73,30 @@ class Waiter(Generic[K, V]):
 _Answers = dict[Waiter[Any, Any], Any]
 
 
+@dataclass
+class _Pace:
+    """When to look for the waiters of one watch. Its times are those of `time.monotonic`."""
+
+    joined_at: float = -math.inf  # That of the newest waiter which has had no answer yet.
+    looked_at: float = -math.inf
+    effort: float = 0.0
+    rest: float = 0.0
+
+    def note_look(self, began: float, outage_pause: float) -> None:
+        self.looked_at = time.monotonic()
+        # One slow look may only have met a pause of the process, which a long rest would triple.
+        earlier, self.effort = self.effort, self.looked_at - began
+        self.rest = outage_pause or REST_PER_EFFORT * min(earlier, self.effort)
+
+    def due(self, watch: Watch[Any, Any]) -> float:
+        waited = self.looked_at - self.joined_at if self.looked_at > self.joined_at else 0.0
+        return self.looked_at + max(self.rest, min(EAGER_POLL_SECONDS + waited / 5, watch.seconds))
+
+
 class _Watcher:
     def __init__(self) -> None:
         self._waiters: dict[Watch[Any, Any], set[Waiter[Any, Any]]] = defaultdict(set)
+        self._paces: dict[Watch[Any, Any], _Pace] = defaultdict(_Pace)
         self._changed = threading.Condition()
         self._is_running = False
         self._outage_pause = 0.0
@@ -83,7 +106,11 @@ class _Watcher:
             if not self._is_running:
                 threading.Thread(target=self._run, name="belfry-waiters", daemon=True).start()
                 self._is_running = True
-            if waiter.watch not in self._waiters:
+            pace = self._paces[waiter.watch]
+            was_due = pace.due(waiter.watch)
+            if waiter.seen is NOTHING:  # One that follows updates comes back after each, and keeps its pace.
+                pace.joined_at = time.monotonic()
+            if waiter.watch not in self._waiters or pace.due(waiter.watch) < was_due:
                 self._changed.notify()
             self._waiters[waiter.watch].add(waiter)
 
@@ -95,23 +122,19 @@ class _Watcher:
                     del self._waiters[waiter.watch]
 
     def _run(self) -> None:
-        due: dict[Watch[Any, Any], float] = defaultdict(float)
-        last_effort: dict[Watch[Any, Any], float] = defaultdict(float)
         with engine_connection_as_default():
-            while waiters := self._next_due(due):
+            while waiters := self._next_due():
                 watch, began = waiters[0].watch, time.monotonic()
                 self._serve(watch, waiters)
-                now = time.monotonic()
-                # One slow look may only have met a pause of the process, which a long rest would triple.
-                effort, last_effort[watch] = min(now - began, last_effort[watch]), now - began
-                due[watch] = now + (self._outage_pause or max(watch.seconds, REST_PER_EFFORT * effort))
+                self._paces[watch].note_look(began, self._outage_pause)
             db.disconnect()
 
-    def _next_due(self, due: dict[Watch[Any, Any], float]) -> list[Waiter[Any, Any]]:
+    def _next_due(self) -> list[Waiter[Any, Any]]:
         """Sleep until a watch is due, and return its waiters. With none left, the thread is to end."""
         with self._changed:
             while self._waiters or self._changed.wait_for(lambda: self._waiters, LINGER_SECONDS):
-                watch = min(self._waiters, key=due.__getitem__)
+                due = {watch: self._paces[watch].due(watch) for watch in self._waiters}
+                watch = min(due, key=due.__getitem__)
                 if (left := due[watch] - time.monotonic()) <= 0:
                     return [*self._waiters[watch]]
                 self._changed.wait(left)

@@ -370,6 +370,18 @@ def test_a_waiter_outlasts_an_outage(cluster, through_pgbouncer):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(
+    ("joined_at", "rest", "pause"),
+    [(100.001, 0, 0.002), (99.99, 0, 0.004), (90, 0, 0.02), (100.001, 0.5, 0.5)],
+    ids=["a new waiter", "a recent one", "an old one", "after slow looks"],
+)
+def test_the_pause_between_looks_grows_with_the_wait(joined_at, rest, pause):
+    pace = watching._Pace(joined_at, looked_at=100, rest=rest)
+
+    assert pace.due(watching.Watch(dict)) - 100 == pytest.approx(pause)
+
+
+@pytest.mark.once
 def test_a_permanent_error_reaches_the_waiters(transactional_db):
     def look(keys):
         raise ProgrammingError("Not allowed.")
