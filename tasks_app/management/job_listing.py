@@ -7,13 +7,14 @@ from zoneinfo import ZoneInfo
 
 from tasks_app import jobs
 from tasks_app.core import codec
-from tasks_app.core.masking import arguments_json, masked_text
+from tasks_app.core.masking import arguments_json, masked_text, masked_value
 from tasks_app.core.notation import time_with_zone
+from tasks_app.engine.database.dialects import as_json
 from tasks_app.exceptions import InvalidInput
 from tasks_app.jobs import params
 from tasks_app.jobs.following import open_slots
 from tasks_app.jobs.steps.base import one_line
-from tasks_app.models import Job, JobRun, JobVersion
+from tasks_app.models import Job, JobRun, JobVersion, TaskRun
 from tasks_app.models.jobs import Definition
 from tasks_app.operations import wording
 
@@ -86,12 +87,17 @@ def of_run(run: JobRun) -> Facts:
 
 
 def step_runs(run: JobRun) -> list[Facts]:
-    shown = ("status", "attempt", "duration", "exit_code", "error")
-    return [
-        {"step": (each.owner_step or 0) + 1, **{name: getattr(each, name) for name in shown}}
-        | {"output": each.output and masked_text(each.output, arguments_json(each.type, each.data))}
-        for each in run.step_runs
-    ]
+    return [*map(_of_step, run.step_runs)]
+
+
+def _of_step(run: TaskRun) -> Facts:
+    arguments = arguments_json(run.type, run.data)
+    return {
+        "step": (run.owner_step or 0) + 1,
+        **{name: getattr(run, name) for name in ("status", "attempt", "duration", "exit_code", "error")},
+        "result": masked_value(run.shown_result, arguments),
+        "output": run.output and masked_text(run.output, arguments),
+    }
 
 
 def of_version(version: JobVersion) -> Facts:
@@ -114,6 +120,8 @@ def table(rows: Sequence[Facts]) -> str:
 
 
 def sheet(facts: Facts) -> str:
+    if (result := facts.get("result")) is not None:  # Any JSON, where a float is no duration.
+        facts = facts | {"result": as_json(result)}
     given = {_title(name): text(value) for name, value in facts.items() if value not in (None, "", [], {})}
     width = max(map(len, given)) + 2
     return "\n".join(

@@ -8,6 +8,7 @@ from django.core.management import CommandError, call_command
 
 from tasks_app import jobs
 from tasks_app.models import Job, Tenant
+from tests.sample.basics import echo
 from tests.sample.resumable import fail_once
 from tests.support.cluster import MANAGE
 from tests.support.jobs import STEPS, work
@@ -81,6 +82,17 @@ def test_waiting_for_a_run_shows_its_output_and_fails_with_it(cluster):
         (2, "failed"),
         (2, "succeeded"),
     ]
+
+
+def test_the_output_of_a_run_has_the_results_of_its_calls_masked():
+    results = [[1, 2], 0.5, {"password": "hunter22"}]
+    run = jobs.run(jobs.define("job", steps=[jobs.Call(echo, value=each) for each in results]))
+    work()
+
+    steps = json.loads(manage("output", run.pk, "--json"))["steps"]
+    assert [step["result"] for step in steps] == [[1, 2], 0.5, {"password": "********"}]
+    lines = [line.split(None, 1) for line in manage("output", run.pk).splitlines() if "Result" in line]
+    assert [text for _, text in lines] == ["[1,2]", "0.5", '{"password":"********"}']
 
 
 def test_a_terminal_that_knows_only_ascii_gets_escapes(cluster, monkeypatch):
