@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import update_wrapper
 from itertools import groupby
-from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import celery
 from django.db import transaction
@@ -25,6 +36,14 @@ from tasks_app.exceptions import InvalidInput
 AnyTask: TypeAlias = "Task[..., Any] | celery.Task[..., Any] | HasTask | str"
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_IN_PLACE_OF_CELERYS = {
+    "apply_async": "Write task.using(run_after=..., queue=...).enqueue(...).",
+    "delay_on_commit": "Use enqueue, which is part of your transaction.",
+    "retry": "Raise tasks_app.Retry.",
+    "request": "Use current_task().",
+    **dict.fromkeys(("s", "si", "signature"), "Use a workflow or a batch, or declare it with @shared_task."),
+}
 
 
 class HasTask:
@@ -71,6 +90,14 @@ class Task(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<Task {self.type}>"
+
+    if not TYPE_CHECKING:  # Or a type checker would accept every attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = (
+                f" That is Celery's. {_IN_PLACE_OF_CELERYS[name]}" if name in _IN_PLACE_OF_CELERYS else ""
+            )
+            raise AttributeError(f"A @task has no {name!r}.{advice}", name=name, obj=self)
 
     def using(
         self,

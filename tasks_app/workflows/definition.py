@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any, Self, Unpack
+from typing import Any, Never, Self, Unpack
 from uuid import UUID
 
 from django.db import transaction
@@ -82,8 +82,12 @@ class Workflow(HasTask):
         account: Any = None,
         session: Any = None,
         encrypt: bool | None = None,
+        **misplaced: Never,
     ) -> WorkflowHandle:
         """Start a run, as part of the caller's transaction if there is one. A `key` starts only once."""
+        if misplaced:
+            name = min(misplaced)
+            raise InvalidInput(f"A workflow's own arguments go in a mapping: start({{{name!r}: ...}}).")
         if priority not in (None, *PRIORITIES):
             raise InvalidInput(f"The priority of a run is 'high' or 'low', not {priority!r}.")
         meta = {"priority": priority, "user": user, "account": account, "session": session}

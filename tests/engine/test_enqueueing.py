@@ -131,3 +131,13 @@ def test_only_a_jobqueue_s_queue_is_served_together_with_its_priorities():
     assert list(filter(Worker(queues=["workflow"]).serves, queues)) == queues[:3]
     assert list(filter(Worker(queues=["workflow.high"]).serves, queues)) == ["workflow.high"]
     assert list(filter(Worker(excluded_queues=["workflow"]).serves, queues)) == ["workflow.other"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [("apply_async", r"Celery's. Write task.using\("), ("si", "@shared_task"), ("enque", r"no 'enque'\.$")],
+)
+def test_celerys_methods_say_what_takes_their_place(name, complaint):
+    with pytest.raises(AttributeError, match=complaint):
+        getattr(basics.add, name)

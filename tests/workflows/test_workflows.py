@@ -262,6 +262,7 @@ def test_a_step_has_its_own_options_before_the_workflows():
         (lambda: Workflow("w", [Step(first, atempts=2)]), "Did you mean 'attempts'"),
         (lambda: Workflow("plain", [last]), "already"),
         (lambda: plain.start([1]), "must be a mapping"),
+        (lambda: plain.start(order=1), r"in a mapping: start\(\{'order': "),
         (lambda: plain.start({"a": {1}}), "'a'"),
         (lambda: plain.start_many([{}, {"a": {1}}]), "'a'"),
         (lambda: plain.start(key=object()), "text, a whole number or a UUID"),
