@@ -42,15 +42,23 @@ class Erasure:
     live: Records = field(default_factory=dict)  # They hold the value, but are not over or are still needed.
     definitions: Records = field(default_factory=dict)  # They hold the value, and only an edit removes it.
     encrypted: Records = field(default_factory=dict)  # They could not be read, so they may hold it.
+    partial: Records = field(default_factory=dict)  # They have it only inside a longer word.
+
+    @property
+    def untreated(self) -> int:
+        return sum(map(_count, (self.live, self.definitions, self.encrypted, self.partial)))
 
     @property
     def is_complete(self) -> bool:
-        return not (self.live or self.definitions or self.encrypted)
+        return not self.untreated
 
 
-def erase(text: str, *, dry_run: bool = False, by: object = "code") -> Erasure:
-    """Remove the finished records that hold the text. `by` is the account or the name for the action log."""
-    wanted = Wanted(text)
+def erase(text: str, *, partial: bool = False, dry_run: bool = False, by: object = "code") -> Erasure:
+    """Remove the finished records that hold the text. `by` is the account or the name for the action log.
+
+    A record that has it only inside a longer word may be somebody else's, so it goes only with `partial`.
+    """
+    wanted = Wanted(text, partial=partial)
     findings = {source: search(source, wanted) for source in all_sources()}
     rollup.roll_up()  # A record stays until the statistics have counted it, and no worker may be running.
     if dry_run:
@@ -60,8 +68,8 @@ def erase(text: str, *, dry_run: bool = False, by: object = "code") -> Erasure:
         account=str(by), kind="erasure", subject="A value", message="Began to erase it from the history."
     )
     erasure = _Eraser(findings, dry_run=False).treat()
-    left = _count(erasure.live) + _count(erasure.definitions) + _count(erasure.encrypted)
-    entry.message = f"Erased it. Records treated: {_count(erasure.erased):,}. Not treated: {left:,}."
+    treated = _count(erasure.erased)
+    entry.message = f"Erased it. Records treated: {treated:,}. Not treated: {erasure.untreated:,}."
     entry.save(update_fields=["message"])
     return erasure
 
@@ -79,14 +87,16 @@ class _Eraser:
         self._treat_records(self._holding(Treatment.RECORD))
         for label, keys in self._holding(Treatment.LIVE).items():
             self._live[label] |= keys
-        unreadable = defaultdict[str, set[Any]](set)
+        unreadable, in_words = defaultdict[str, set[Any]](set), defaultdict[str, set[Any]](set)
         for source, found in self._findings.items():
             unreadable[source.label] |= found.unreadable - self._live[source.label]
+            in_words[source.label] |= found.partial - self._live[source.label]
         return Erasure(
             _listed(self._erased),
             _listed(self._live, but=self._erased),
             _listed(self._holding(Treatment.DEFINITION)),
             _listed(unreadable, but=self._erased),
+            _listed(in_words, but=self._erased),
         )
 
     def _holding(self, treatment: Treatment) -> defaultdict[str, set[Any]]:

@@ -17,13 +17,15 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{10,}={0,2}")
 _ESCAPE = re.compile(
     r"(?P<units>(?:\\u[0-9a-fA-F]{4})+)|(?P<bytes>(?:\\x[0-9a-fA-F]{2})+)|\\(?P<single>[\\\"'/nrt])"
 )
+# A letter or digit goes on with the text, also across the signs that join the parts of an address or an id.
+_AS_A_WHOLE = r"(?<![^\W_])(?<![^\W_][._-]){}(?![._-]?[^\W_])"
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 class Wanted:
-    """Text to look for, anywhere in a longer one and in any case."""
+    """Text to look for, in any case. With `partial`, a longer word that includes it counts too."""
 
-    def __init__(self, text: object) -> None:
+    def __init__(self, text: object, *, partial: bool = False) -> None:
         # No message repeats the text, since errors are logged.
         if not isinstance(text, str):
             raise InvalidInput(f"The value to erase must be text, not {type(text).__name__}.")
@@ -35,9 +37,14 @@ class Wanted:
                 "A shorter one would be found in records that have nothing to do with it."
             )
         self._folded = _folded(text.strip())
+        self._pattern = re.compile(("{}" if partial else _AS_A_WHOLE).format(re.escape(self._folded)))
+
+    def may_be_in(self, stored: str) -> bool:
+        """Whether it occurs at all, if only as `ann@example.com` does in `joann@example.com`."""
+        return any(self._folded in _folded(reading) for reading in readings(stored))
 
     def is_in(self, stored: str) -> bool:
-        return any(self._folded in _folded(reading) for reading in readings(stored))
+        return any(self._pattern.search(_folded(reading)) for reading in readings(stored))
 
 
 def readings(text: str, layers: int = MOST_LAYERS) -> Iterator[str]:

@@ -29,19 +29,23 @@ Key = int | str
 
 class Findings(NamedTuple):
     holding: dict[Key, set[str]]  # By record, the columns that hold the value.
+    partial: set[Key]  # They have the text only inside a longer word.
     unreadable: set[Key]
 
 
 def search(source: Source, wanted: Wanted) -> Findings:
-    found, columns = Findings(defaultdict(set), set()), source.columns
+    found, columns = Findings(defaultdict(set), set(), set()), source.columns
     for key, content_type, texts in _rows(source):
         whole, is_decrypted = _with_clear_text("\n".join(filter(None, texts)))
-        if wanted.is_in(whole):
+        if not wanted.may_be_in(whole):
+            if not (is_decrypted and OPEN_FORMATS.issuperset(_formats(content_type, whole))):
+                found.unreadable.add(key)
+        elif not wanted.is_in(whole):
+            found.partial.add(key)
+        else:
             for name, text in zip(columns, texts, strict=True):
-                if text and wanted.is_in(_with_clear_text(text)[0]):
+                if text and wanted.may_be_in(_with_clear_text(text)[0]):
                     found.holding[key].add(name)
-        elif not (is_decrypted and OPEN_FORMATS.issuperset(_formats(content_type, whole))):
-            found.unreadable.add(key)
     return found
 
 

@@ -215,7 +215,7 @@ def test_a_body_from_the_projects_own_serializer_is_named():
         lambda text: json.dumps(quote_plus(text)),
         lambda text: text.replace("ü", "u\u0308"),
         *(
-            lambda text, n=n: json.dumps(b64encode(pickle.dumps("x" * n + text.upper())).decode())
+            lambda text, n=n: json.dumps(b64encode(pickle.dumps(" " * n + text.upper())).decode())
             for n in range(3)
         ),
         lambda text: b64encode(json.dumps([text]).encode()).decode(),
@@ -223,7 +223,35 @@ def test_a_body_from_the_projects_own_serializer_is_named():
 )
 def test_a_value_is_found_however_it_was_written(value, write):
     assert Wanted(value).is_in(f"Before, {write(value)} and after")
-    assert not Wanted(value).is_in(f"Before, {write(value[:-2] + 'q' + value[-1])} and after")
+    assert not Wanted(value).may_be_in(f"Before, {write(value[:-2] + 'q' + value[-1])} and after")
+
+
+@pytest.mark.parametrize(
+    ("value", "own", "others"),
+    [
+        (
+            "ann@example.com",
+            [
+                "Ann <ann@example.com>",
+                "Write to ann@example.com.",
+                "to:\nann@example.com",
+                "?to=ann%40example.com",
+            ],
+            ["joann@example.com", "mary.ann@example.com", "éann@example.com", "ann@example.com.au"],
+        ),
+        ("customer-123", ["/customer-123/orders", "_customer-123_"], ["customer-1234", "customer-123-4"]),
+    ],
+)
+def test_a_longer_value_is_somebody_elses_unless_partial_is_given(value, own, others):
+    own, others = ([store(result=json.dumps(text))[0] for text in texts] for texts in (own, others))
+
+    erasure = erase(value)
+
+    assert (erasure.erased, erasure.partial) == ({"tasks": own}, {"tasks": others})
+    assert (TaskRun.objects.count(), erasure.is_complete) == (len(others), False)
+    assert command(value).startswith("Only inside a longer word, which --partial erases too:\n  tasks (")
+    assert json.loads(command(value, "--partial", "--json"))["erased"] == {"tasks": others}
+    assert not TaskRun.objects.exists()
 
 
 @pytest.mark.parametrize("text", ["", "     ", "ann", "@a.co", '{"":[]}', "x" * 1001, 123456, None])

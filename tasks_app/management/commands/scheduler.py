@@ -58,6 +58,7 @@ class Command(BelfryCommand):
         tick.add_argument("--quiet", action="store_true", help="print no report, as suits a crontab")
         erase = actions.add_parser("erase", help="remove the finished records that hold a value")
         erase.add_argument("text", metavar="TEXT", help="such as an address, or - to read standard input")
+        erase.add_argument("--partial", action="store_true", help="also where it is part of a longer word")
         erase.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
         uninstall = actions.add_parser(
             "uninstall",
@@ -147,10 +148,11 @@ class Command(BelfryCommand):
                 f"Mails sent: {report.mailed}."
             )
 
-    def erase(self, *, text: str, dry_run: bool, json: bool, **_: Any) -> None:
+    def erase(self, *, text: str, partial: bool, dry_run: bool, json: bool, **_: Any) -> None:
         from tasks_app.retention.erasing import erase
 
-        erasure = erase(sys.stdin.read() if text == "-" else text, dry_run=dry_run, by="the command line")
+        text = sys.stdin.read() if text == "-" else text
+        erasure = erase(text, partial=partial, dry_run=dry_run, by="the command line")
         if json:
             self.write_json({"dry_run": dry_run, "complete": erasure.is_complete, **asdict(erasure)})
             return
@@ -159,6 +161,7 @@ class Command(BelfryCommand):
             ("Not over yet, or needed by work that is not. Erase again when that has ended", erasure.live),
             ("Definitions, which only you can change", erasure.definitions),
             ("Encrypted, and so not searched", erasure.encrypted),
+            ("Only inside a longer word, which --partial erases too", erasure.partial),
         ):
             if records:
                 self.stdout.write("\n".join([f"{heading}:", *starmap(_named, records.items())]))
