@@ -1,7 +1,10 @@
 """For how long the record of finished work stays. `retention` removes it when that time is over."""
 
+from datetime import datetime
 from typing import Annotated
 
+from dateutil.relativedelta import relativedelta
+from django.utils import timezone
 from msgspec import Meta
 
 from tasks_app import conf
@@ -22,3 +25,7 @@ def seconds_to_keep(keep: float | None, keep_failed: float | None, *, succeeded:
     if succeeded:
         return keep
     return keep_failed or (keep if keep and keep > conf.KEEP_LOGS.value * SECONDS_PER_MONTH else None)
+
+
+def months_before(now: datetime, months: conf.Setting[int]) -> datetime:
+    return now.astimezone(timezone.get_default_timezone()) - relativedelta(months=months.value)

@@ -7,14 +7,13 @@ from datetime import datetime, timedelta
 from typing import Annotated
 
 import msgspec
-from dateutil.relativedelta import relativedelta
 from django.apps import apps
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
 from tasks_app import conf
 from tasks_app.celery.results import chords
+from tasks_app.core.keeping import months_before
 from tasks_app.models import (
     FutureTask,
     JobRun,
@@ -45,7 +44,7 @@ KEEP_SUCCESSES = conf.Setting("SCHEDULER_KEEP_SUCCESSFUL_DAYS", Days, 7)
 
 
 def expired_logs(now: datetime) -> list[Expired]:
-    cutoff = _months_before(now, conf.KEEP_LOGS)
+    cutoff = months_before(now, conf.KEEP_LOGS)
     success_cutoff = max(cutoff, now - timedelta(days=KEEP_SUCCESSES.value))
     workflow_runs = WorkflowRun.objects.filter(finished_at__lt=cutoff, keep_until=None)
     return [
@@ -67,12 +66,12 @@ def expired_versions(now: datetime) -> list[Expired]:
     in_use = JobRun.objects.filter(UNFINISHED | HAS_KEEP, job=OuterRef("job"), version=OuterRef("version"))
     # The join also locks the job, so that no run is resumed in a version that is being deleted.
     replaced = JobVersion.objects.filter(version__lt=F("job__version"))
-    old = replaced.filter(~Exists(in_use), valid_to__lt=_months_before(now, KEEP_VERSIONS))
+    old = replaced.filter(~Exists(in_use), valid_to__lt=months_before(now, KEEP_VERSIONS))
     return [Expired("job versions", old, may_revive=True)]
 
 
 def expired_messages(now: datetime) -> list[Expired]:
-    cutoff = _months_before(now, KEEP_MESSAGES)
+    cutoff = months_before(now, KEEP_MESSAGES)
     return [
         Expired("notifications", Notification.objects.filter(~UNSENT, created_at__lt=cutoff)),
         Expired("alert counters", AlertCounter.objects.filter(hour_ends_at__lt=cutoff)),
@@ -81,7 +80,7 @@ def expired_messages(now: datetime) -> list[Expired]:
 
 def kept_failures(now: datetime) -> QuerySet[TaskRun]:
     """Those that somebody may yet retry."""
-    by_setting = Q(keep_until=None, finished_at__gte=_months_before(now, conf.KEEP_LOGS))
+    by_setting = Q(keep_until=None, finished_at__gte=months_before(now, conf.KEEP_LOGS))
     failures = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, final=True, retried_as=None)
     return failures.filter(by_setting | Q(keep_until__gt=now))
 
@@ -136,7 +135,3 @@ def _admin_history(cutoff: datetime) -> Expired:
 
     ours = ContentType.objects.filter(app_label=TaskRun._meta.app_label)
     return Expired("admin history", LogEntry.objects.filter(content_type__in=ours, action_time__lt=cutoff))
-
-
-def _months_before(now: datetime, months: conf.Setting[int]) -> datetime:
-    return now.astimezone(timezone.get_default_timezone()) - relativedelta(months=months.value)

@@ -5,7 +5,7 @@ import pytest
 from tasks_app import jobs
 from tasks_app.engine import recurrence
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
-from tasks_app.models import JobRun, WorkerTask
+from tasks_app.models import Job, JobRun, WorkerTask
 from tasks_app.schedules import After, Cron
 from tasks_app.worker import inline
 from tests.sample.slots import note_slot, noted
@@ -38,6 +38,22 @@ def test_slots_run_in_order_and_those_that_succeeded_only_if_asked(clock):
     assert [run.status for run in first.runs] == ["succeeded", "failed", "succeeded"]
     assert (repeated.id, repeated.slots, repeated.unfinished) == (None, [], first.slots)
     assert second.succeeded == [utc("2026-09-01"), utc("2026-11-01")]
+
+
+def test_slots_whose_runs_may_have_been_purged_run_only_if_asked(clock):
+    job = monthly()
+    jobs.backfill(job, "2025-03-01", "2025-03-01")  # The job is new, so none of its runs can be gone.
+    work()
+    Job.objects.update(created_at=utc("2025-01-01"))
+
+    with pytest.raises(InvalidInput, match=r"before 2026-01-04 .* may have been purged"):
+        jobs.backfill(job, "2026-01-01", "2026-02-01")
+    assert jobs.backfill(job, "2025-03-01", "2025-03-01").succeeded == [utc("2025-03-01")]
+    jobs.backfill(job, "2026-02-01", "2026-02-01")
+    jobs.backfill(job, "2026-01-01", "2026-01-01", rerun=True)
+    work()
+
+    assert months() == [3, 2, 1]
 
 
 @pytest.mark.parametrize(

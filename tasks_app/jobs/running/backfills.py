@@ -9,6 +9,8 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
+from tasks_app import conf
+from tasks_app.core.keeping import months_before
 from tasks_app.engine.database import bulk, db
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import params as job_params
@@ -104,6 +106,8 @@ def _plan(job: Job, start: Time, end: Time, rerun: bool) -> Backfill:
     if len(wanted) > MOST_SLOTS:
         raise InvalidInput(f"A backfill has at most {MOST_SLOTS:,} slots. Choose a shorter period.")
     earlier = job.runs.filter(slot__range=(first, last)).values_list("slot", flat=True)
+    if not rerun:
+        _refuse_purged(job, {*wanted}.difference(earlier), now)
     unfinished = {*earlier.filter(finished_at=None), *_about_to_fire(job, schedule, now)}
     succeeded = set() if rerun else {*earlier.filter(status=Status.SUCCEEDED)} - unfinished
     return Backfill(
@@ -111,6 +115,16 @@ def _plan(job: Job, start: Time, end: Time, rerun: bool) -> Backfill:
         [slot for slot in wanted if slot in succeeded],
         [slot for slot in wanted if slot in unfinished],
     )
+
+
+def _refuse_purged(job: Job, without_run: set[datetime], now: datetime) -> None:
+    """A slot whose run has been purged looks like one that never ran, and a payroll would be paid twice."""
+    cutoff = months_before(now, conf.KEEP_LOGS)
+    if job.created_at < cutoff and any(slot < cutoff for slot in without_run):
+        raise InvalidInput(
+            f"The history of {job.name!r} before {cutoff:%Y-%m-%d %H:%M %Z} may have been purged "
+            "(CN_KEEPLOGS), so those slots may have succeeded already. Start later, or ask for a rerun."
+        )
 
 
 def _about_to_fire(job: Job, schedule: Schedule, now: datetime) -> list[datetime]:
