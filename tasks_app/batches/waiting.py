@@ -80,6 +80,12 @@ def results_of(batch: TaskBatch) -> list[object]:
     return results
 
 
+def _whole_results_of(batch: TaskBatch) -> list[object]:
+    if any(map(codec.is_only_repr, results := results_of(batch))):
+        raise TaskFailed(f"{batch} has succeeded, but one of its results {codec.NOT_STORED}.")
+    return results
+
+
 @task(type=WAITER)
 def _wait(batch_id: int, retry: bool = False, any_ending: bool = False) -> Any:
     """Return the results of a map or, for `any_ending`, the batch's id."""
@@ -100,7 +106,7 @@ def _look(batch: Batch, retry: bool, any_ending: bool) -> list[object] | int | N
     if any_ending:
         return row.pk
     if row.status == Status.SUCCEEDED:
-        return results_of(row) if row.is_map else None
+        return _whole_results_of(row) if row.is_map else None
     counts, unsuccessful = batch.counts, row.member_runs.exclude(status=RunStatus.SUCCEEDED)
     first = unsuccessful.order_by("id").values_list("type", "error").first()
     example = f" The first was {first[0]}: {first[1]}" if first else ""

@@ -31,7 +31,6 @@ OPEN_SERIALIZERS = {"json", "pickle", "msgpack", "yaml"}
 NO_REPRS = {"argsrepr": "(...)", "kwargsrepr": "{...}"}
 ENCRYPTED_REPRS = dict.fromkeys(NO_REPRS, encryption.PLACEHOLDER)
 SHOWN_LENGTH = 1024
-TOO_LARGE = "__too_large__"  # The one key of a result of which the history has only the beginning.
 
 _USUAL_HEADERS: codec.Object = {
     **dict.fromkeys(("shadow", "eta", "expires", "group", "group_index", "parent_id", "stamped_headers")),
@@ -345,17 +344,13 @@ def described(value: Any) -> Any:
 
 
 def described_result(result: Any) -> Any:
-    """Like `described`. A result that is cut only for its size is marked, or it could pass for the whole."""
+    """Like `described`, but a `repr` is marked, or it could pass for the result itself."""
     if result is None:
         return None
-    try:
-        plain = _as_plain(result)
-    except InvalidInput:
-        return codec.storable(short_repr(result))
     with suppress(InvalidInput):
-        codec.encode(plain)
+        codec.encode(plain := _as_plain(result))
         return plain
-    return {TOO_LARGE: codec.storable(short_repr(result))}
+    return {codec.REPR_KEY: codec.storable(short_repr(result))}
 
 
 def short_repr(value: object) -> str:

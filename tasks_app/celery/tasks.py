@@ -12,15 +12,7 @@ from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
 from tasks_app.celery import attempts, tracer
-from tasks_app.celery.messages import (
-    FORMAT_1_KEY,
-    HEADER,
-    TOO_LARGE,
-    Message,
-    stored_places,
-    tagged,
-    untagged,
-)
+from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.celery.running import coroutines
 from tasks_app.celery.running.worker_settings import this_worker
@@ -77,12 +69,9 @@ class CeleryTaskType(registry.TaskType):
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
 
     def result_in(self, stored: Any) -> Any:
-        if isinstance(stored, dict) and TOO_LARGE in stored:
-            raise WrongState(
-                f"{self.name} has succeeded, but its result is over the payload limits "
-                "(SCHEDULER_MAX_PAYLOAD_BYTES), so the history has only its beginning."
-            )
-        return stored
+        if codec.is_only_repr(stored):
+            raise WrongState(f"{self.name} has succeeded, but its result {codec.NOT_STORED}.")
+        return untagged({"result": stored})["result"]
 
     def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
         places = stored_places(task.stored_headers)

@@ -13,6 +13,10 @@ from tasks_app.exceptions import InvalidInput
 
 Object = dict[str, Any]  # A decoded JSON object.
 
+# The one key of what is stored for a Celery task's result that JSON cannot hold or that is too large.
+REPR_KEY = "__repr__"
+NOT_STORED = "is not JSON or is over SCHEDULER_MAX_PAYLOAD_BYTES, so only the start of its repr was stored"
+
 _encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 
@@ -59,6 +63,10 @@ def _first_fault(value: Any, what: str, path: tuple[str | int, ...] = ()) -> str
         f"{_place(what, path)} is of type {type(value).__name__}, "
         f"which would not come back the same from JSON. {advice(value)}"
     )
+
+
+def is_only_repr(result: object) -> bool:
+    return isinstance(result, dict) and result.keys() == {REPR_KEY}
 
 
 def advice(value: object) -> str:

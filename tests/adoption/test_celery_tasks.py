@@ -13,7 +13,17 @@ from django.core.management import call_command
 from django.utils import timezone
 from django_celery_beat.models import PeriodicTask
 
-from tasks_app import InvalidInput, LimitReached, Task, TaskFailed, jobs, scheduler_db, testing
+from tasks_app import (
+    InvalidInput,
+    LimitReached,
+    Task,
+    TaskFailed,
+    TaskHandle,
+    WrongState,
+    jobs,
+    scheduler_db,
+    testing,
+)
 from tasks_app.celery.routes import route
 from tasks_app.celery.tasks import CeleryTaskType
 from tasks_app.core import registry
@@ -44,6 +54,13 @@ def test_datetimes_decimals_and_uuids_arrive_as_they_were(run_due):
     assert TaskRun.objects.get(owner_kind="job").result == ["()", repr(RICH)]
 
 
+def test_a_handle_gives_the_same_result_as_celery(run_due):
+    result = adopted.give_back.delay(RICH)
+    run_due()
+
+    assert TaskHandle.of(result).wait(0) == result.get(timeout=0) == RICH
+
+
 @pytest.mark.once
 def test_schedule_task_takes_a_celery_task(run_due):
     call_command("schedule_task", adopted.double.name, "--data", '{"amount": 21}')
@@ -70,7 +87,9 @@ def test_a_result_that_is_not_json_is_no_failure(run_due):
     handle = durable(adopted.give_a_model).using(atomic=True).enqueue("staff")
     run_due()
 
-    assert handle.wait(0) == "<Group: staff>"
+    assert (handle.status, handle.run.result) == ("succeeded", {"__repr__": "<Group: staff>"})
+    with pytest.raises(WrongState, match="has succeeded, but its result is not JSON"):
+        handle.wait(0)
     assert Group.objects.count() == 1
 
 
@@ -263,7 +282,9 @@ def test_time_limits_crashes_and_routes_on_a_real_worker(cluster):
         early.wait(60)
     assert late.wait(60) == "survived"
     assert (len(journal.entries("die")), len(journal.entries("die late"))) == (1, 2)
-    assert atomic.wait(60) == "<Group: staff>"
+    with pytest.raises(WrongState, match="has succeeded"):
+        atomic.wait(60)
+    assert atomic.run.result == {"__repr__": "<Group: staff>"}
     assert past_the_soft_limit.wait(60) == "tidied up"
     with pytest.raises(TaskFailed, match="Timed out after 7 s"):
         past_the_hard_limit.wait(60)

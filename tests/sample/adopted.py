@@ -27,6 +27,11 @@ def double(amount: Decimal):
 
 
 @shared_task
+def give_back(value):
+    return value
+
+
+@shared_task
 def give_a_model(name):
     return Group.objects.create(name=name)
 

@@ -7,6 +7,7 @@ from tasks_app import Batch, Concurrency, TaskFailed, signals, testing
 from tasks_app.batches import waiting
 from tasks_app.models import FutureTask, TaskBatch
 from tasks_app.workflows import Step, Workflow
+from tests.sample import adopted
 from tests.sample.batched import charge, gather, mapping
 from tests.support import journal
 
@@ -25,6 +26,14 @@ def test_a_map_gives_its_results_in_order(work, customers, celery):
     run = mapping.start({"customers": customers, "celery": celery})
     work()
     assert run.wait(0) == {"results": [each * 10 for each in customers]}
+
+
+def test_a_map_does_not_pass_on_a_repr_as_a_result(work):
+    run = two_steps("models", lambda flow: flow.map(adopted.give_a_model, [{"name": "staff"}]))
+    work()
+
+    with pytest.raises(TaskFailed, match="one of its results is not JSON"):
+        run.wait(0)
 
 
 def test_a_map_is_looked_at_only_once_it_is_over(work, monkeypatch):
