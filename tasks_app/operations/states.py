@@ -106,10 +106,12 @@ def of_task(task: WorkerTask | FutureTask) -> TaskState:
 
 
 def awaited_by(task: WorkerTask | FutureTask) -> str | None:
-    """What a task that has put itself off is waiting for, if it is not a time."""
-    if not (isinstance(task, FutureTask) and task.is_retry):
+    """What a task that sleeps is waiting for, if it is not a time."""
+    if not isinstance(task, FutureTask):
         return None
-    return "its batch" if task.type == WAITER else "its run" if task.type.endswith(CALL_SUFFIX) else None
+    if task.type == WAITER:
+        return "its batch"
+    return "its run" if task.is_retry and task.type.endswith(CALL_SUFFIX) else None
 
 
 def note_silent_workers(rows: Iterable[object]) -> None:

@@ -128,6 +128,7 @@ def test_only_a_run_that_waits_for_its_batch_says_so(work, admin_client):
     run = undone_mapping.start({"customers": [1, -1]})
     work(spare=["charges"])
     assert "its batch</a> has succeeded" in page_of(admin_client, run)
+    assert badges(read(admin_client, "futuretask/")) == ["waiting for its batch"]
 
     work()
     work(hurry=True)
