@@ -15,7 +15,7 @@ from tasks_app.core.masking import masked_text
 from tasks_app.core.options import OptionArguments
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.engine.database.forking import fork_safe
-from tasks_app.exceptions import InvalidInput, NotFound
+from tasks_app.exceptions import InvalidInput, NotFound, did_you_mean
 from tasks_app.workflows import messages
 from tasks_app.workflows.as_task import CallType
 from tasks_app.workflows.handle import WorkflowHandle
@@ -87,7 +87,11 @@ class Workflow(HasTask):
         """Start a run, as part of the caller's transaction if there is one. A `key` starts only once."""
         if misplaced:
             name = min(misplaced)
-            raise InvalidInput(f"A workflow's own arguments go in a mapping: start({{{name!r}: ...}}).")
+            hint = did_you_mean(name, ("key", "priority", "user", "account", "session", "encrypt"))
+            raise InvalidInput(
+                f"start has no option {name!r}.{hint} "
+                f"A workflow's own arguments go in a mapping: start({{{name!r}: ...}})."
+            )
         if priority not in (None, *PRIORITIES):
             raise InvalidInput(f"The priority of a run is 'high' or 'low', not {priority!r}.")
         meta = {"priority": priority, "user": user, "account": account, "session": session}

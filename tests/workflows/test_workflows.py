@@ -263,6 +263,7 @@ def test_a_step_has_its_own_options_before_the_workflows():
         (lambda: Workflow("plain", [last]), "already"),
         (lambda: plain.start([1]), "must be a mapping"),
         (lambda: plain.start(order=1), r"in a mapping: start\(\{'order': "),
+        (lambda: plain.start({}, prority="high"), "Did you mean 'priority'"),
         (lambda: plain.start({"a": {1}}), "'a'"),
         (lambda: plain.start_many([{}, {"a": {1}}]), "'a'"),
         (lambda: plain.start(key=object()), "text, a whole number or a UUID"),
