@@ -123,9 +123,9 @@ def admin(operator: Visitor, given: dict[str, Any]) -> Timings:
     yield "admin: cancel a batch", milliseconds(partial(post, "taskbatch/", **cancel))
     path, period = f"job/{given['hourly']}/backfill/", {"start": given["start"], "end": given["end"]}
     preview = partial(operator.post, ADMIN + path, **period)
-    [previewed] = re.findall(r'name="previewed" value="([^"]*)"', preview())
+    shown = dict(re.findall(r'name="(previewed\w*|first_slot|last_slot)" value="([^"]*)"', preview()))
     yield "admin: preview a backfill", milliseconds(preview)
-    yield "admin: backfill", milliseconds(partial(post, path, **period, previewed=previewed))
+    yield "admin: backfill", milliseconds(partial(post, path, **period, **shown))
 
 
 def commands(site: Site, given: dict[str, Any]) -> Timings:
