@@ -93,18 +93,22 @@ def trim(run_ids: Collection[int], of_result: ResultTrimmer | None = None) -> in
     for start in range(0, len(ids), READ_ROWS):
         chosen = db.among(ids[start : start + READ_ROWS])
         rows = db.query(f"SELECT type, {', '.join(_COLUMNS)} FROM {RUNS} WHERE id {chosen}")
-        changed = [kept for row in rows if (kept := _trimmed_row(row, of_result))]
+        suspects = suspects_among([data for _, _, data, *_ in rows])
+        kept = [_trimmed_row(row, of_result, has_secrets=n in suspects) for n, row in enumerate(rows)]
+        changed = [*filter(None, kept)]
         bulk.update_rows(TaskRun, changed)
         count += len(changed)
     return count
 
 
-def _trimmed_row(row: db.Row, of_result: ResultTrimmer | None) -> bulk.Values | None:
+def _trimmed_row(row: db.Row, of_result: ResultTrimmer | None, *, has_secrets: bool) -> bulk.Values | None:
     task_type, stored = row[0], dict(zip(_COLUMNS, row[1:], strict=True))
     kept = dict(stored)
     if of_result and stored["result"]:
         kept["result"] = of_result(stored["result"])
-    data, headers = trimmed(task_type, stored["data"], stored["headers"], kept["result"])
+    data, headers = trimmed(
+        task_type, stored["data"], stored["headers"], kept["result"], has_secrets=has_secrets
+    )
     kept["headers"] = headers or stored["headers"]
     if data:
         # The first release stored these texts with secrets, which pages can mask only by the real arguments.
