@@ -18,7 +18,8 @@ _ESCAPE = re.compile(
     r"(?P<units>(?:\\u[0-9a-fA-F]{4})+)|(?P<bytes>(?:\\x[0-9a-fA-F]{2})+)|\\(?P<single>[\\\"'/nrt])"
 )
 # A letter or digit goes on with the text, also across the signs that join the parts of an address or an id.
-_AS_A_WHOLE = r"(?<![^\W_])(?<![^\W_][._-]){}(?![._-]?[^\W_])"
+# So it does across the apostrophe of o'brien, but not across the quote that opens Python's bytes.
+_AS_A_WHOLE = r"(?<![^\W_])(?<![^\W_][._-])(?<![^\W_b]['\u2019]){}(?![._-]?[^\W_])"
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 

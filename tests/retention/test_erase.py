@@ -239,6 +239,7 @@ def test_a_value_is_found_however_it_was_written(value, write):
             ],
             ["joann@example.com", "mary.ann@example.com", "éann@example.com", "ann@example.com.au"],
         ),
+        ("brien@example.com", ["b'brien@example.com'", "'brien@example.com'"], ["o'brien@example.com"]),
         ("customer-123", ["/customer-123/orders", "_customer-123_"], ["customer-1234", "customer-123-4"]),
     ],
 )
@@ -249,7 +250,7 @@ def test_a_longer_value_is_somebody_elses_unless_partial_is_given(value, own, ot
 
     assert (erasure.erased, erasure.partial) == ({"tasks": own}, {"tasks": others})
     assert (TaskRun.objects.count(), erasure.is_complete) == (len(others), False)
-    assert command(value).startswith("Only inside a longer word, which --partial erases too:\n  tasks (")
+    assert command(value).startswith("Only inside a longer word, which --partial counts too:\n  tasks (")
     assert json.loads(command(value, "--partial", "--json"))["erased"] == {"tasks": others}
     assert not TaskRun.objects.exists()
 

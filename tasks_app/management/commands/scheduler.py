@@ -161,7 +161,7 @@ class Command(BelfryCommand):
             ("Not over yet, or needed by work that is not. Erase again when that has ended", erasure.live),
             ("Definitions, which only you can change", erasure.definitions),
             ("Encrypted, and so not searched", erasure.encrypted),
-            ("Only inside a longer word, which --partial erases too", erasure.partial),
+            ("Only inside a longer word, which --partial counts too", erasure.partial),
         ):
             if records:
                 self.stdout.write("\n".join([f"{heading}:", *starmap(_named, records.items())]))
