@@ -18,7 +18,7 @@ from tasks_app.engine.database import bulk, chunked, db
 from tasks_app.engine.database.dialects import FUTURE, RUNS, TASKS, as_json
 from tasks_app.engine.enqueueing import future
 from tasks_app.engine.enqueueing.enqueue import enqueue, enqueue_all
-from tasks_app.engine.gate import unused_turns, waking
+from tasks_app.engine.gate import uniqueness, unused_turns, waking
 from tasks_app.engine.rings import wakeups
 from tasks_app.engine.settling import history
 from tasks_app.engine.settling.settle import settle
@@ -260,6 +260,13 @@ def _retry_together(
                     tasks[run_id] = _in_place_of(tasks[run_id], edited)
             except BelfryError as refusal:
                 answers[run_id] = refusal
+        if not edited:
+            for run, later in uniqueness.later_calls({found[n]: task for n, task in tasks.items()}).items():
+                answers[run.pk] = WrongState(
+                    f"Task {later} is a later call with the same `unique` key, and is not over. "
+                    "A retry would put the old arguments in the place of its own."
+                )
+                del tasks[run.pk]
         for prepare in hooks.before_retry:
             for run, answer in prepare({found[run_id]: task for run_id, task in tasks.items()}).items():
                 if isinstance(answer, BelfryError):
@@ -279,7 +286,8 @@ def _retry_together(
             except BelfryError as refusal:
                 answers[run_id] = refusal
         bulk.update_rows(TaskRun, [{"id": run_id, "retried_as": task_id} for run_id, task_id in made.items()])
-        checkpoints.carry_over(made)
+        if not edited:  # Checkpoints suit only the arguments that they were made for. `unique` changes those.
+            checkpoints.carry_over({run: task for run, task in made.items() if not tasks[run].options.unique})
         history.trim(made)
     return answers | made
 

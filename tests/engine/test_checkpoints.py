@@ -101,6 +101,29 @@ def test_a_resumed_job_goes_on_from_its_steps_checkpoint():
     assert counted() == [1, 2, 2, 3]
 
 
+@pytest.mark.parametrize(("then", "numbers"), [("fail", [2, 3]), (None, [1, 2, 3])])
+def test_a_step_whose_arguments_have_changed_starts_over(then, numbers):
+    run = jobs.run(jobs.define("count", steps=[jobs.Call(counting, then="fail")]))
+    run_due(allow_failures=True)
+    jobs.update("count", steps=[jobs.Call(counting, then=then), jobs.Shell("true")])
+
+    jobs.resume(run, current_version=True)
+    run_due()
+
+    assert counted() == [1, 2, *numbers]
+
+
+@pytest.mark.parametrize(("options", "changes"), [({}, {"then": None}), ({"unique": True}, {})])
+def test_a_retry_by_hand_starts_over_if_it_is_edited_or_unique(options, changes):
+    failed = counting.using(**options).enqueue("fail")
+    run_due(allow_failures=True)
+
+    failed.retry(**changes)
+    run_due()
+
+    assert counted() == [1, 2, 1, 2, 3]
+
+
 def test_a_checkpoint_outlasts_a_resume_whose_task_never_looked_at_it():
     run = WORKFLOWS["as it failed"].start()
     run_due(allow_failures=True)

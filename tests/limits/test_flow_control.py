@@ -13,7 +13,7 @@ from django.db import connections, transaction
 from django.db.models import F
 from msgspec.structs import replace
 
-from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, jobs, scheduler_db, task
+from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, WrongState, jobs, scheduler_db, task
 from tasks_app.core.limits import MOST_LIMITS
 from tasks_app.engine.claiming.claim import Claimer, OneTask
 from tasks_app.engine.database import db as engine_db
@@ -386,6 +386,26 @@ def test_a_task_with_the_most_limits_starts_and_more_are_refused():
     work.using(limits=limits[:1]).enqueue(value="one")
 
     assert values(run_due()) == ["many", "one"]
+
+
+def test_a_retry_by_hand_does_not_take_the_place_of_a_later_call():
+    unique = work.using(unique=CUSTOMER)
+    first, second, third = (unique.enqueue(customer=1, value=value) for value in range(3))
+    for handle in first, second, third:
+        handle.cancel()
+
+    again = second.retry()
+    with pytest.raises(WrongState, match=f"Task {again.id} is a later call"):
+        first.retry()
+    third.retry()
+    assert values(run_due()) == [2]
+
+    later = unique.enqueue(customer=1, value=3)
+    with pytest.raises(WrongState, match=f"Task {later.id} is a later call"):
+        first.retry()
+    assert (values(run_due()), later.wait(0)) == ([3], 3)
+    first.retry()
+    assert values(run_due()) == [0]
 
 
 def test_long_lines_of_duplicates_are_absorbed_and_ended_in_pieces(monkeypatch):

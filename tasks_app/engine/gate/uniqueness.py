@@ -6,6 +6,8 @@ They stay parked until it ends. Then a claim finds its last run, and ends each o
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from django.db.models import Max, Q
+
 from tasks_app.core import codec
 from tasks_app.core.masking import PARAMS_HEADER
 from tasks_app.engine.database import bulk, db
@@ -13,8 +15,10 @@ from tasks_app.engine.database.dialects import ABSORBED, IS_PARKED, RUNS, TASKS,
 from tasks_app.engine.gate.rules import Entry
 from tasks_app.engine.gate.usage import Duplicates, Usage, last_run_of_leader
 from tasks_app.engine.tasks.claimed import SLOT_HEADER, ClaimedTask
+from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.engine.tasks.outcomes import Outcome
-from tasks_app.models import RunStatus, WorkerTask
+from tasks_app.models import FutureTask, RunStatus, TaskRun, WorkerTask
+from tasks_app.models.runs import UNSUCCESSFUL_BY_TASK
 
 # These tie a task to its own job run, or to its own result and canvas.
 _OWN_HEADERS = (SLOT_HEADER, PARAMS_HEADER, "celery")
@@ -145,6 +149,26 @@ def newest_absorbed(leader: int) -> WorkerTask | None:
     """Return the newest of the calls that a task has absorbed, if it is newer than the task."""
     [(newest,)] = db.query(f"SELECT max(task_id) FROM {ABSORBED} WHERE leader_id = %(id)s", id=leader)
     return WorkerTask.objects.filter(id=newest).first() if newest and newest > leader else None
+
+
+def later_calls(retries: Mapping[TaskRun, NewTask]) -> dict[TaskRun, int]:
+    """For failed runs, return the id of an unfinished call of the same key that was made after theirs.
+
+    A retry is a new task, so it would count as the newest call and supply the arguments.
+    """
+    keyed = {run: task for run, task in retries.items() if isinstance(task.options.unique, str)}
+    if not (keys := {run: task.keys_for(task.data).unique_key for run, task in keyed.items()}):
+        return {}
+    of_keys = Q(unique_key__in=[*keys.values()])
+    newest: dict[int | None, int] = {}
+    for live in WorkerTask.objects.filter(of_keys), FutureTask.objects.filter(of_keys, is_retry=True):
+        for key, task_id in live.values_list("unique_key").annotate(Max("id")).order_by():
+            newest[key] = max(task_id, newest.get(key, 0))
+    # One that is a retry itself is as old as the call that it repeats.
+    repeated = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, retried_as__in=[*newest.values()])
+    originals = dict(repeated.values_list("retried_as", "task_id"))
+    calls = {run: newest[key] for run, key in keys.items() if key in newest}
+    return {run: call for run, call in calls.items() if originals.get(call, call) > run.task_id}
 
 
 def outcomes_like(runs: Mapping[int, int], tasks: Sequence[ClaimedTask]) -> list[Outcome]:

@@ -4,7 +4,7 @@ They have a table of their own. One that is made in the task's transaction stays
 on the task's row that would hold up a cancel or a rescue.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -154,10 +154,11 @@ def _exchange(task: CheckpointedTask, name: str, value: str | None) -> _Answer:
 def _send(task: CheckpointedTask, name: str, value: str | None) -> list[db.Row]:
     if task.options.unique:
         # An attempt that has absorbed a newer call owes it the whole work, so it starts with no checkpoints.
+        # Nor does it inherit any from an earlier task, which may have absorbed a call after making them.
         [(newest,)] = db.query(f"SELECT max(task_id) FROM {ABSORBED} WHERE leader_id = {task.id:d}")
         name = f"{name}, for task {newest}" if newest else name
     given = {"id": task.id, "token": task.token, "name": name, "value": value, "is_read": value is None}
-    if task.owner_kind not in (JOB, WORKFLOW) or task.owner_step is None:
+    if task.owner_kind not in (JOB, WORKFLOW) or task.owner_step is None or task.options.unique:
         return db.script((_LOCK_ROW, _EXCHANGE), **given)
     step = {"kind": task.owner_kind, "owner": task.owner_id, "step": task.owner_step, "type": task.type}
     return db.script((_INHERIT, _LOCK_ROW, _EXCHANGE), **given, **step)
@@ -179,6 +180,13 @@ def carry_over(new_tasks: Mapping[int, int]) -> None:
         for table in (TASKS, FUTURE)
     ]
     db.script((copying, *showing))
+
+
+def forget_owned(kind: str, owner_ids: Sequence[int]) -> None:
+    """Let the steps of these runs start over when they are resumed."""
+    if owner_ids:
+        owned = f"SELECT task_id FROM {RUNS} WHERE owner_id {db.among(owner_ids)} AND owner_kind = %(kind)s"
+        db.query(f"DELETE FROM {CHECKPOINTS} WHERE task_id IN ({owned})", kind=kind)
 
 
 @duties.every(SWEEP_SECONDS, if_any=[Checkpoint.objects.all()])

@@ -15,6 +15,7 @@ from tasks_app.engine import control
 from tasks_app.engine.database import bulk, db
 from tasks_app.engine.database.dialects import as_json
 from tasks_app.engine.database.forking import fork_safe
+from tasks_app.engine.tasks import checkpoints
 from tasks_app.exceptions import InvalidInput, NotFound, WrongState
 from tasks_app.jobs import keeping
 from tasks_app.jobs import params as job_params
@@ -28,6 +29,7 @@ from tasks_app.schedules.base import EARLIEST, LATEST
 from tasks_app.schedules.parsing import parse_date, parse_time, parse_zone
 from tasks_app.schedules.timed import resolve
 from tasks_app.schedules.wallclock import TICK
+from tasks_app.workflows.messages import CALL_SUFFIX
 
 Status, Trigger = JobRun.Status, JobRun.Trigger
 RunReference = JobRun | int
@@ -187,7 +189,7 @@ def resume(run: RunReference, *, current_version: bool = False) -> JobRun:
 @transaction.atomic
 def resume_many(runs: Sequence[JobRun], *, current_version: bool = False) -> run_steps.Refusals:
     jobs = {job.pk: job for job in _lock_on_record([run.job_id for run in runs])}
-    ids, rows = [run.pk for run in runs], []
+    ids, rows, changed = [run.pk for run in runs], [], []
 
     def take_up(run: JobRun) -> str | None:
         if not (job := jobs.get(run.job_id)):
@@ -195,10 +197,13 @@ def resume_many(runs: Sequence[JobRun], *, current_version: bool = False) -> run
         if obstacle := _obstacle(run, job if current_version else None):
             return obstacle
         rows.append({"id": run.pk, "version": job.version if current_version else run.version, **_RESUMED})
+        if current_version and _has_other_data(run, job):
+            changed.append(run.pk)
         return None
 
     refusals = run_steps.resume(ids, _with_own_steps(ids), take_up)
     bulk.update_rows(JobRun, rows)
+    checkpoints.forget_owned(JOB, changed)
     progress.start_waiting(jobs.values())
     return refusals
 
@@ -229,7 +234,15 @@ def _obstacle(run: JobRun, current: Job | None) -> str | None:
     for number, (done, now) in enumerate(zip(passed, current.steps, strict=False), start=1):
         if (done["type"], done["data"]) != (now["type"], now["data"]):
             return f"step {number} has changed since it ran; {advice}"
+    if _has_other_data(run, current) and own[run.step]["type"].endswith(CALL_SUFFIX):
+        return f"step {run.step + 1} would go on with a workflow run that has the earlier arguments; {advice}"
     return None
+
+
+def _has_other_data(run: JobRun, current: Job) -> bool:
+    """Whether the step at which the run stopped is now the same task with other arguments."""
+    new, own = current.steps[run.step], vars(run)["own_steps"][run.step : run.step + 1]
+    return any(old["type"] == new["type"] and old["data"] != new["data"] for old in own)
 
 
 def cancel(run: RunReference) -> bool:
