@@ -109,6 +109,8 @@ class TaskHandle(Generic[R]):
                 run = run.decrypted()
             raise TaskFailed(f"Task {self.id} failed: {run.error}")
         known, run = registry.lookup(run.type), run.decrypted()
+        if reason := codec.why_not_stored(run.result):
+            raise WrongState(f"Task {self.id} has succeeded, but its result was not stored. {reason}")
         result: R = known.result_in(run.result) if known else run.result
         return result
 

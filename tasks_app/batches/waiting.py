@@ -77,12 +77,8 @@ def results_of(batch: TaskBatch) -> list[object]:
     # A map from before 0.3.0 does not name its run, so an erasure cannot tell that the run still needs it.
     if batch.workflow_run_id is None and len(results) < members.counts([batch.pk])[batch.pk].members:
         raise TaskFailed(f"{batch} has succeeded, but some of its results are no longer kept.")
-    return results
-
-
-def _whole_results_of(batch: TaskBatch) -> list[object]:
-    if any(map(codec.is_only_repr, results := results_of(batch))):
-        raise TaskFailed(f"{batch} has succeeded, but one of its results {codec.NOT_STORED}.")
+    if reason := next(filter(None, map(codec.why_not_stored, results)), None):
+        raise TaskFailed(f"{batch} has succeeded, but one of its results was not stored. {reason}")
     return results
 
 
@@ -106,7 +102,7 @@ def _look(batch: Batch, retry: bool, any_ending: bool) -> list[object] | int | N
     if any_ending:
         return row.pk
     if row.status == Status.SUCCEEDED:
-        return _whole_results_of(row) if row.is_map else None
+        return results_of(row) if row.is_map else None
     counts, unsuccessful = batch.counts, row.member_runs.exclude(status=RunStatus.SUCCEEDED)
     first = unsuccessful.order_by("id").values_list("type", "error").first()
     example = f" The first was {first[0]}: {first[1]}" if first else ""

@@ -25,6 +25,7 @@ from tasks_app.celery.running import retries
 from tasks_app.celery.running.receiving import receive
 from tasks_app.celery.running.soft_limits import soft_time_limit
 from tasks_app.celery.running.worker_settings import this_worker, worker_request
+from tasks_app.core import codec
 from tasks_app.engine.enqueueing.enqueue import enqueue_before_settling
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.claimed import ClaimedTask
@@ -32,6 +33,7 @@ from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.exceptions import Fail, Retry
 from tasks_app.models.tasks import BATCH
 
+REPLACED = ("Replaced by new task",)  # All that tells the `Ignore` of `Task.replace` from any other.
 PAUSE_AFTER_REJECT = timedelta(seconds=1)
 USUAL_REQUEST = "celery.worker.request:Request"
 
@@ -93,7 +95,9 @@ class Attempt(SuccessorCollector):
         elif error is not None:
             self.claimed.external_result = NOTHING_STORED
         if error is None and self._retry is None:
-            return described_result(result)
+            return described_result(result, is_ignored=self.task.ignore_result)
+        if isinstance(error, exceptions.Ignore) and error.args == REPLACED and not self.task.ignore_result:
+            return {codec.REPLACED_KEY: self.id}
         return self._raise_outcome(error)
 
     @cached_property

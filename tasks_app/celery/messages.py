@@ -189,7 +189,10 @@ class Message(msgspec.Struct):
         if stored is None:
             stored = _made_up(task, data)
         elif has_tags:
-            stored.headers, stored.properties = untagged(stored.headers), untagged(stored.properties)
+            stored.headers, stored.properties = (
+                codec.untagged(stored.headers),
+                codec.untagged(stored.properties),
+            )
         task_id = task.external_id or str(uuid5(NAMESPACE_OID, f"{task.type}#{task.id}"))
         headers = {**_USUAL_HEADERS, "stamps": {}, "task": task.type, "id": task_id, "root_id": task_id}
         headers.update(stored.headers)
@@ -328,11 +331,6 @@ def tagged(data: Mapping[str, Any]) -> codec.Object:
     return plain
 
 
-def untagged(data: Mapping[str, Any]) -> codec.Object:
-    values: codec.Object = celery_json.loads(msgspec.json.encode(data))
-    return values
-
-
 def described(value: Any) -> Any:
     """Return any value as JSON that can be stored: Celery's or, failing that, the beginning of its `repr`."""
     if value is None:
@@ -343,14 +341,17 @@ def described(value: Any) -> Any:
     return codec.storable(short_repr(value))
 
 
-def described_result(result: Any) -> Any:
-    """Like `described`, but a `repr` is marked, or it could pass for the result itself."""
+def described_result(result: Any, *, is_ignored: bool) -> Any:
+    """Like `described`, but a `repr` is marked, or it could pass for the result itself.
+
+    Whoever waits for a task with `ignore_result` gets None from Celery, and so must not get an error here.
+    """
     if result is None:
         return None
     with suppress(InvalidInput):
         codec.encode(plain := _as_plain(result))
         return plain
-    return {codec.REPR_KEY: codec.storable(short_repr(result))}
+    return None if is_ignored else {codec.REPR_KEY: codec.storable(short_repr(result))}
 
 
 def short_repr(value: object) -> str:

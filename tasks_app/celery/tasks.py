@@ -12,13 +12,13 @@ from kombu.utils import json as celery_json
 
 from tasks_app.api.context import current_task
 from tasks_app.celery import attempts, tracer
-from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged, untagged
+from tasks_app.celery.messages import FORMAT_1_KEY, HEADER, Message, stored_places, tagged
 from tasks_app.celery.routes import all_tasks, route, usual_route
 from tasks_app.celery.running import coroutines
 from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.core import codec, registry
 from tasks_app.core.options import OPTION_NAMES, TaskOptions
-from tasks_app.exceptions import InvalidInput, WrongState
+from tasks_app.exceptions import InvalidInput
 
 # Celery has a meaning of its own for the first three, and `time_limit` for the last.
 OWN_OPTIONS = frozenset(OPTION_NAMES) - {"queue", "priority", "expires", "timeout"}
@@ -65,13 +65,11 @@ class CeleryTaskType(registry.TaskType):
         return super().encode(tagged(data) if isinstance(data, Mapping) else data)
 
     def arguments_in(self, data: codec.Object) -> codec.Object:
-        kwargs = untagged(data)
+        kwargs = codec.untagged(data)
         return self.name_arguments(kwargs.pop(FORMAT_1_KEY, {}).get("args", ()), kwargs)
 
     def result_in(self, stored: Any) -> Any:
-        if codec.is_only_repr(stored):
-            raise WrongState(f"{self.name} has succeeded, but its result {codec.NOT_STORED}.")
-        return untagged({"result": stored})["result"]
+        return codec.untagged(stored)
 
     def misfit(self, data: codec.Object, task: registry.StoredCall) -> str | None:
         places = stored_places(task.stored_headers)

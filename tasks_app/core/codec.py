@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from django.db.models import Model
+from kombu.utils import json as celery_json
 
 from tasks_app import conf
 from tasks_app.core import encryption
@@ -13,9 +14,8 @@ from tasks_app.exceptions import InvalidInput
 
 Object = dict[str, Any]  # A decoded JSON object.
 
-# The one key of what is stored for a Celery task's result that JSON cannot hold or that is too large.
-REPR_KEY = "__repr__"
-NOT_STORED = "is not JSON or is over SCHEDULER_MAX_PAYLOAD_BYTES, so only the start of its repr was stored"
+# In the place of a Celery task's result, the history may have an object with one of these keys.
+REPR_KEY, REPLACED_KEY = "__repr__", "__replaced__"
 
 _encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
@@ -65,8 +65,20 @@ def _first_fault(value: Any, what: str, path: tuple[str | int, ...] = ()) -> str
     )
 
 
-def is_only_repr(result: object) -> bool:
-    return isinstance(result, dict) and result.keys() == {REPR_KEY}
+def why_not_stored(result: object) -> str | None:
+    """Return the reason if what the history has as a task's result only stands in for it."""
+    if not (isinstance(result, dict) and len(result) == 1):
+        return None
+    if REPR_KEY in result:
+        return "It is not JSON or is over SCHEDULER_MAX_PAYLOAD_BYTES, so only the start of its repr is kept."
+    if REPLACED_KEY in result:
+        return f"The task replaced itself. Ask Celery for the result of {result[REPLACED_KEY]}."
+    return None
+
+
+def untagged(value: object) -> Any:
+    """Return a JSON value with a time, a decimal, a UUID or bytes in the place of each of Celery's tags."""
+    return celery_json.loads(_encode(value))
 
 
 def advice(value: object) -> str:

@@ -74,6 +74,7 @@ class Workflow(HasTask):
     @fork_safe
     def start(
         self,
+        /,
         options: Mapping[str, Any] | None = None,
         *,
         key: Key | None = None,

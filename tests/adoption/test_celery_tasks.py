@@ -88,7 +88,7 @@ def test_a_result_that_is_not_json_is_no_failure(run_due):
     run_due()
 
     assert (handle.status, handle.run.result) == ("succeeded", {"__repr__": "<Group: staff>"})
-    with pytest.raises(WrongState, match="has succeeded, but its result is not JSON"):
+    with pytest.raises(WrongState, match=r"its result was not stored\. It is not JSON"):
         handle.wait(0)
     assert Group.objects.count() == 1
 
@@ -288,7 +288,8 @@ def test_time_limits_crashes_and_routes_on_a_real_worker(cluster):
     assert past_the_soft_limit.wait(60) == "tidied up"
     with pytest.raises(TaskFailed, match="Timed out after 7 s"):
         past_the_hard_limit.wait(60)
-    assert replaced.wait(60) is None
+    with pytest.raises(WrongState, match="replaced itself"):
+        replaced.wait(60)
     journal.wait_for("stand-in")
     assert routed_away.status == "waiting"
     assert wait_until(Worker.objects.first).excluded_queues == ["gpu", "scans"]

@@ -1,7 +1,9 @@
 """Workflows that are functions: odd arguments, secrets, children's errors, deploys and stopping."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from uuid import UUID
 
 import pytest
 from django.contrib.auth.models import Group
@@ -16,6 +18,7 @@ from tasks_app.testing import advance, run_due
 from tasks_app.worker import execute
 from tasks_app.workflows import CallFailed, Step, Workflow, workflow
 from tasks_app.workflows.functions.identity import of_arguments
+from tests.sample import adopted
 from tests.sample import functions as sample
 from tests.sample.functions import act, take_back
 from tests.support import journal
@@ -54,6 +57,49 @@ def test_a_step_whose_result_does_not_fit_its_annotation_is_not_tried_again(depl
     with pytest.raises(TaskFailed, match="does not fit its annotation"):
         finish(deploy(lambda flow: flow.run(Step(pay, attempts=3))).start())
     assert did() == ["paid"]
+
+
+def test_a_step_without_an_annotation_gives_back_what_json_would_turn_into_text(deploy):
+    values = [Decimal("1.50"), datetime(2027, 3, 1, tzinfo=UTC), date(2027, 3, 1), UUID(int=7), b"\xff", b"a"]
+    seen = []
+
+    def function(flow):
+        seen.append(flow.run(Box, (1, *values)))
+        flow.sleep(1)
+
+    finish(deploy(function).start())
+    assert seen == [{"content": [1, *values]}] * 2
+
+
+@pytest.mark.parametrize(
+    ("called", "reason"), [(adopted.give_a_model, "is not JSON"), (adopted.delegate, "replaced itself")]
+)
+def test_a_call_whose_result_was_not_stored_fails_unless_it_is_ignored(deploy, monkeypatch, called, reason):
+    def function(flow, name):
+        try:
+            return flow.call(called, name)
+        except CallFailed as error:
+            return str(error)
+
+    calling = deploy(function)
+    assert reason in finish(calling.start({"name": "first"}))
+    monkeypatch.setattr(called, "ignore_result", True)
+    assert finish(calling.start({"name": "second"})) is None
+
+
+def test_a_job_is_not_resumed_into_a_run_that_has_other_arguments(deploy):
+    def function(flow, to):
+        raise Fail(f"No way to {to}.")
+
+    sending = deploy(function)
+    run = jobs.run(jobs.define("send", steps=[jobs.Call(sending, to="old")]))
+    advance("1m", allow_failures=True)
+    jobs.update("send", steps=[jobs.Call(sending, to="new")])
+
+    with pytest.raises(WrongState, match="a workflow run that has the earlier arguments"):
+        jobs.resume(run, current_version=True)
+    jobs.resume(run)
+    assert not jobs.get_run(run).finished_at
 
 
 def test_secrets_stay_out_of_errors_and_of_what_is_shown(deploy):

@@ -106,7 +106,7 @@ def test_the_first_pass_sees_what_a_replay_sees(deploy):
         flow.sleep(0)
 
     assert finish(deploy(function).start()) is None
-    assert seen == [[1, {"2": "2030-01-02"}]] * 2
+    assert seen == [[1, {"2": date(2030, 1, 2)}]] * 2
 
 
 def test_a_pause_between_attempts_holds_no_worker(deploy):

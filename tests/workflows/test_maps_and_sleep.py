@@ -32,7 +32,7 @@ def test_a_map_does_not_pass_on_a_repr_as_a_result(work):
     run = two_steps("models", lambda flow: flow.map(adopted.give_a_model, [{"name": "staff"}]))
     work()
 
-    with pytest.raises(TaskFailed, match="one of its results is not JSON"):
+    with pytest.raises(TaskFailed, match=r"was not stored\. It is not JSON"):
         run.wait(0)
 
 

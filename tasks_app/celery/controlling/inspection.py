@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q
 
-from tasks_app.celery.messages import Message, tagged, untagged
+from tasks_app.celery.messages import Message, tagged
 from tasks_app.celery.routes import app
 from tasks_app.celery.running.worker_settings import this_worker
 from tasks_app.celery.serialized import JSON
@@ -77,7 +77,7 @@ def _masked(task_type: str, args: list[Any], kwargs: codec.Object, arguments: st
     call = tagged({"args": args, "kwargs": kwargs})
     call["args"] = masking.masked_by_position(task_type, call["args"])
     call["kwargs"] = masking.masked(masking.named(task_type, call["kwargs"]))
-    shown = untagged(masking.masked_value(call, arguments))
+    shown = codec.untagged(masking.masked_value(call, arguments))
     return shown["args"], shown["kwargs"]
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tasks_app.celery.backend import Backend
 from tasks_app.celery.calling.collecting import context_in
 from tasks_app.celery.canvases.repair import Repair
-from tasks_app.celery.messages import HEADER, short_repr, untagged
+from tasks_app.celery.messages import HEADER, short_repr
 from tasks_app.celery.routes import app
 from tasks_app.celery.tasks import is_celery_task
 from tasks_app.core import codec, encryption, registry
@@ -94,7 +94,7 @@ def _take_edits(stored: codec.Object, run: TaskRun, call: NewTask) -> None:
         stored["places"] = places = {}
     if SHOWN_HEADER in call.headers or call.options.encrypt:
         return  # Its caller has chosen what to show of the arguments, and the rest must stay hidden.
-    args, kwargs = registry.require(call.type).join_call(untagged(codec.decode(call.data)), places)
+    args, kwargs = registry.require(call.type).join_call(codec.untagged(codec.decode(call.data)), places)
     stored["headers"] |= {"argsrepr": short_repr(tuple(args)), "kwargsrepr": short_repr(kwargs)}
 
 

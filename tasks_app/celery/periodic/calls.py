@@ -15,7 +15,7 @@ from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery import durability
 from tasks_app.celery.calling.collecting import collecting_calls
-from tasks_app.celery.messages import tagged, untagged
+from tasks_app.celery.messages import tagged
 from tasks_app.celery.periodic import lazy
 from tasks_app.celery.periodic.rows import Row, read
 from tasks_app.celery.routes import app, belfry_priority, belfry_queue, route, routing_of, served_queue
@@ -39,7 +39,7 @@ IN_THE_ROW = frozenset({"queue", "exchange", "routing_key", "priority", "headers
 @task(type="belfry.publish_to_celery", attempts=10, on_crash="fail")
 def publish(task: str, args: list[Any], kwargs: codec.Object, options: codec.Object) -> None:
     """Make a call that is for the broker, which beat must not wait for."""
-    call = untagged({"args": args, "kwargs": kwargs, **options, "durable": False})
+    call = codec.untagged({"args": args, "kwargs": kwargs, **options, "durable": False})
     sent = app.tasks[task].apply_async(**call) if task in app.tasks else app.send_task(task, **call)
     if sent:
         raise outcomes.Ended(outcomes.forwarded(current_task(), str(sent.id)))
@@ -88,7 +88,7 @@ class Caller:
             and self._is_on
             and durability.is_durable(known.task, options.get("durable"))
         ):
-            call = untagged({"args": args, "kwargs": kwargs})
+            call = codec.untagged({"args": args, "kwargs": kwargs})
             if route(known.task, **call, **routing_of(row)):
                 # Beat awaits no result, so no result backend need hear of the call.
                 with collecting_calls() as calls, denied_join_result():
@@ -107,7 +107,7 @@ class Caller:
             chosen["priority"] = belfry_priority(row.priority)
         if expires:
             chosen["expires"] = min((expires - self._now).total_seconds(), LONGEST_EXPIRY)
-        return NewTask(known.name, known.encode(untagged(data)), self._options(known.options, **chosen))
+        return NewTask(known.name, known.encode(codec.untagged(data)), self._options(known.options, **chosen))
 
     @cached_property
     def _publishing_options(self) -> TaskOptions:

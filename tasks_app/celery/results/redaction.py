@@ -3,7 +3,7 @@
 from typing import Any
 
 from tasks_app.celery import attempts, database
-from tasks_app.celery.messages import NO_REPRS, described, hides_arguments, untagged
+from tasks_app.celery.messages import NO_REPRS, described, hides_arguments
 from tasks_app.celery.routes import app
 from tasks_app.core import codec, masking
 from tasks_app.models import TaskRun
@@ -32,7 +32,8 @@ def shown_arguments(request: Any) -> codec.Object:
     }
     # In this form, each argument that came by position is under its parameter's name.
     by_name = masking.arguments_json(task_type, {"__celery__": {"args": args}, **kwargs})
-    return untagged(masking.masked_value(call | _hidden(request, task_type), by_name))
+    shown: codec.Object = codec.untagged(masking.masked_value(call | _hidden(request, task_type), by_name))
+    return shown
 
 
 def _hidden(request: Any, task_type: str) -> dict[str, str]:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from tasks_app.api.context import current_task
 from tasks_app.api.tasks import task
 from tasks_app.celery.calling.collecting import SuccessorCollector, collecting_calls, context_in
-from tasks_app.celery.messages import Message, untagged
+from tasks_app.celery.messages import Message
 from tasks_app.celery.results import redis_outages
 from tasks_app.celery.results.reports import TELL_CELERY, Report
 from tasks_app.celery.routes import app, served_queue
@@ -174,7 +174,7 @@ def _announce(run: TaskRun, message: Message) -> None:
     request = worker_request(known.task, message, on_reject=lambda *args: requeued.append(args[-1]))
     if run.status == RunStatus.SUCCEEDED:
         _share_result(
-            known.task, celery_internals.context_of(request), untagged({"": run.decrypted().result})[""]
+            known.task, celery_internals.context_of(request), codec.untagged(run.decrypted().result)
         )
     elif run.status == RunStatus.CANCELLED:
         is_expired = run.error == outcomes.EXPIRED

@@ -13,7 +13,7 @@ from django.db import connection
 from django.db.models import Count, TextField
 from django.db.models.functions import Cast
 
-from tasks_app.celery.messages import stored_places, untagged
+from tasks_app.celery.messages import stored_places
 from tasks_app.celery.periodic import rows as periodic_rows
 from tasks_app.celery.periodic.lazy import PLACEHOLDER
 from tasks_app.celery.tasks import CeleryTaskType
@@ -118,4 +118,4 @@ def _check_row(name: str, args_text: str | None, kwargs_text: str | None) -> Non
     if isinstance(task_type, CeleryTaskType):
         _check_celery_call(task_type, args, kwargs)
     elif PLACEHOLDER not in (named := task_type.name_arguments(args, kwargs)).values():
-        task_type.encode(untagged(named))
+        task_type.encode(codec.untagged(named))

@@ -1,15 +1,20 @@
 """Running one step of a function: its timeout, its transaction, and whether another attempt follows."""
 
+import datetime
 import inspect
+import json
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
+from uuid import UUID
 
 import msgspec
 from django.db import transaction
+from kombu.utils import json as celery_json
 
 from tasks_app.core import codec, encryption, retries
 from tasks_app.core.annotated import AnnotatedTaskType
@@ -23,6 +28,8 @@ from tasks_app.models import RunStatus
 from tasks_app.workflows.functions.replay import Replay
 from tasks_app.workflows.recorded import Kind, Record, Status
 
+_TAGGED = (datetime.datetime, datetime.date, datetime.time, Decimal, UUID, bytes)
+
 logger = logging.getLogger("belfry")
 
 
@@ -34,15 +41,20 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
     def encoded_result(self, result: object) -> str | None:
-        """The step's work is done, so a result that JSON merely changes, such as a tuple, is kept."""
+        """The step's work is done, so a result that JSON merely changes, such as a tuple, is kept.
+
+        What would come back as text gets Celery's tags, or twice a price of 1.50 would be "1.501.50".
+        """
         if typed := self._result_type():
             result = typed.stored_result(result)
         with suppress(TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-            result = codec.decode(msgspec.json.encode(result))
+            plain = msgspec.to_builtins(result, builtin_types=_TAGGED, str_keys=True)
+            result = json.loads(celery_json.dumps(plain))
         return None if result is None else codec.encode(result, "result")
 
     def result_in(self, stored: object) -> Any:
-        return typed.result_in(stored) if (typed := self._result_type()) else stored
+        result = codec.untagged(stored)
+        return typed.result_in(result) if (typed := self._result_type()) else result
 
     def arguments_json(self) -> str:
         """The arguments by name, as far as JSON can hold them."""

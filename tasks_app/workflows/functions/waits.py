@@ -14,7 +14,7 @@ from tasks_app.core import codec
 from tasks_app.core.durations import Duration
 from tasks_app.core.options import checked_moment
 from tasks_app.engine.database import db
-from tasks_app.exceptions import InvalidInput
+from tasks_app.exceptions import InvalidInput, TaskFailed
 from tasks_app.models import RunStatus, TaskBatch, TaskRun
 from tasks_app.workflows.functions.replay import Replay
 from tasks_app.workflows.recorded import AWAITED, Kind, Record, Status
@@ -75,10 +75,10 @@ def _take_results(record: Record) -> None:
         record.traceback = first.traceback
         record.error_name, record.error = _name_and_text(first.status, first.error, first.traceback)
         return
-    results = db.retry_through_outages(lambda: waiting.results_of(batch))
     try:
+        results = db.retry_through_outages(lambda: waiting.results_of(batch))
         record.result = codec.encode(results if record.kind == Kind.MAP else results[0], "result")
-    except InvalidInput as refusal:
+    except (InvalidInput, TaskFailed) as refusal:
         record.error_name, record.error = type(refusal).__name__, str(refusal)
 
 
