@@ -128,6 +128,25 @@ def test_a_repeat_that_is_cancelled_before_it_begins_changes_nothing(clock):
     assert noted() == [NIGHT]
 
 
+def test_a_follower_that_was_cancelled_before_it_began_runs_after_the_next_ending(clock):
+    orders, _, job = define("orders"), define("customers"), report()
+    jobs.run(job, slot="2020-01-01")  # The follow-up has to wait behind it.
+    for name in "orders", "customers":
+        jobs.run(name, slot="2027-01-03 03:00")
+    work_on("orders", "customers")
+    jobs.cancel(job.runs.get(slot__year=2027))
+
+    clock.advance(minutes=1)
+    jobs.run(orders, slot="2020-01-02")
+    jobs.cancel(jobs.run(orders, slot="2027-01-03 03:00"))
+    settle()
+    assert [slot[:10] for slot in noted()] == ["2020-01-01"]
+
+    jobs.run(orders, slot="2027-01-03 03:00")
+    settle()
+    assert [slot[:10] for slot in noted()] == ["2020-01-01", "2027-01-03"]
+
+
 def test_backfills_complete_each_slot_once(clock):
     define("orders"), define("customers")
     job = report()

@@ -88,6 +88,16 @@ class _History:
     def runs(self, job: Job, slot: datetime) -> list[JobRun]:
         return [run for run in self._runs.get((job.pk, slot), ()) if run.status != Status.SKIPPED]
 
+    def has_followed(self, follower: Job, slot: datetime) -> bool:
+        """A run that was cancelled before it began counts only until a job before it ends once more."""
+        endings = [run for job in self._leaders for run in self.runs(job, slot) if _is_an_ending(run)]
+        last_ending = max((run.finished_at for run in endings if run.finished_at), default=None)
+        return any(
+            _is_an_ending(run) or not (last_ending and run.finished_at and last_ending > run.finished_at)
+            for run in self.runs(follower, slot)
+            if run.trigger == JobRun.Trigger.FOLLOW_UP
+        )
+
     def skip(self, job: Job, slot: datetime) -> JobRun | None:
         exact = (run for run in self._runs.get((job.pk, slot), ()) if run.status == Status.SKIPPED)
         around = (
@@ -176,7 +186,7 @@ def _decide(job: Job, rows: Collection[OpenSlot]) -> list[datetime]:
     history, still_open = _History(job, after, [row.slot for row in rows]), []
     wanted, skipped = [], []
     for row in rows:
-        if any(run.trigger == JobRun.Trigger.FOLLOW_UP for run in history.runs(job, row.slot)):
+        if history.has_followed(job, row.slot):
             continue
         standings = history.standings(row.slot)
         if never := next((each for each in standings if each.verdict is Verdict.NEVER), None):
@@ -218,6 +228,6 @@ def awaited(job: Job) -> list[Awaited]:
     return [
         Awaited(slot, zone, missing)
         for slot, zone in zones.items()
-        if not any(run.trigger == JobRun.Trigger.FOLLOW_UP for run in history.runs(job, slot))
+        if not history.has_followed(job, slot)
         and (missing := [each for each in history.standings(slot) if each.verdict is not Verdict.MET])
     ]
