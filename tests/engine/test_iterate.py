@@ -1,10 +1,12 @@
 """`iterate` goes through a queryset once, over any number of attempts."""
 
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 from django.contrib.auth.models import Group, Permission, User
 from django.contrib.sessions.models import Session
+from django.db import connections, transaction
 from django.utils import timezone
 
 from tasks_app.engine.tasks import cursors
@@ -53,6 +55,20 @@ def test_the_next_attempt_goes_on_after_the_last_row_that_is_done(letters, start
     run_due()
 
     assert visited() == order
+
+
+def test_rows_from_a_replica_are_not_done_if_their_writes_were_rolled_back(letters, task, request):
+    connections["replica"] = replica = connections["default"].copy("replica")
+    request.addfinalizer(lambda: (replica.close(), connections.__delitem__("replica")))
+
+    with suppress(ValueError), transaction.atomic():
+        for group in task.iterate(Group.objects.using("replica")):
+            if group.name == "d":
+                raise ValueError
+    cursors.save_loops(task)
+
+    task.loops = ()
+    assert len(seen(task.iterate(Group.objects.using("replica")))) == 5
 
 
 def test_a_hand_over_repeats_no_row(letters, monkeypatch):

@@ -1,12 +1,13 @@
 """Going through a queryset by primary key, with a checkpoint as the cursor."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 
 from tasks_app.core import codec, django_internals
@@ -51,20 +52,19 @@ class Cursor(Generic[M]):
         task.loops = (*task.loops, self)
 
     def rows(self) -> Iterator[M]:
-        connection = connections[self._rows.db]
+        databases = connections.all()
         while page := self._next_page():
             for key, row in page:
                 yield row
-                self._depth = django_internals.atomic_depth(connection)
+                self._depth = _depth_in(databases)
                 if self._note_done(key):
                     self._save()
         self._finish()
 
     def pages(self) -> Iterator[list[M]]:
-        connection = connections[self._rows.db]
         while page := self._next_page():
             yield [row for _, row in page]
-            self._depth = django_internals.atomic_depth(connection)
+            self._depth = _depth_in(connections.all())
             if self._note_done(page[-1][0]):
                 self._save()
         self._finish()
@@ -79,7 +79,7 @@ class Cursor(Generic[M]):
 
     def save_as_attempt_ends(self) -> None:
         """Rows that were done in a transaction do not count, since the error may have rolled it back."""
-        if self._depth in (None, django_internals.atomic_depth(connections[self._rows.db])):
+        if self._depth in (None, _depth_in(connections.all())):
             self._save(may_hand_over=False)
 
     def _next_page(self) -> list[tuple[str, M]]:
@@ -148,6 +148,11 @@ def save_loops(task: LoopingTask) -> None:
         with suppress(Exception, Interrupted):
             for loop in task.loops:
                 loop.save_as_attempt_ends()
+
+
+def _depth_in(databases: Iterable[BaseDatabaseWrapper]) -> int:
+    """All of them count, since a loop may read from a replica and write to another database."""
+    return sum(map(django_internals.atomic_depth, databases))
 
 
 def _check(queryset: object, size: object) -> None:
