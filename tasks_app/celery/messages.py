@@ -344,14 +344,20 @@ def described(value: Any) -> Any:
 def described_result(result: Any, *, is_ignored: bool) -> Any:
     """Like `described`, but a `repr` is marked, or it could pass for the result itself.
 
-    Whoever waits for a task with `ignore_result` gets None from Celery, and so must not get an error here.
+    A task with `ignore_result` may return any object. That must not fail whoever only waits for its end.
     """
     if result is None:
         return None
-    with suppress(InvalidInput):
-        codec.encode(plain := _as_plain(result))
-        return plain
-    return None if is_ignored else {codec.REPR_KEY: codec.storable(short_repr(result))}
+    try:
+        plain = _as_plain(result)
+    except InvalidInput:
+        if is_ignored:
+            return None
+    else:
+        with suppress(InvalidInput):
+            codec.encode(plain)
+            return plain
+    return {codec.REPR_KEY: codec.storable(short_repr(result))}
 
 
 def short_repr(value: object) -> str:

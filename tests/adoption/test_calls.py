@@ -400,6 +400,16 @@ def test_a_unique_call_runs_with_the_newest_arguments(run_due, accept_pickle, se
     assert [result.get(timeout=10) for result in results] == [31, 31, 31]
 
 
+def test_an_absorbed_call_does_not_go_on_with_a_result_that_was_not_stored(run_due):
+    first = adopted.delegate.s("stand-in").set(unique="all")
+    ran, absorbed = ((first.clone() | adopted.reprs.s()).delay() for _ in range(2))
+    run_due()
+
+    assert ran.get(timeout=10) == ["(None,)", "{}"]
+    with pytest.raises(WrongState, match="replaced itself"):
+        absorbed.get(timeout=10)
+
+
 @pytest.mark.once
 def test_a_unique_call_takes_the_newest_headers_and_hides_what_the_newest_hid(run_due):
     call = partial(adopted.describe_request.apply_async, unique="all")

@@ -33,7 +33,7 @@ from tasks_app.engine.settling import history, owners
 from tasks_app.engine.tasks import outcomes
 from tasks_app.engine.tasks.new_tasks import NewTask
 from tasks_app.engine.tasks.outcomes import Outcome
-from tasks_app.exceptions import TaskFailed
+from tasks_app.exceptions import TaskFailed, WrongState
 from tasks_app.models import RunStatus, TaskRun, Worker
 from tasks_app.models.runs import SUCCEEDED
 
@@ -195,6 +195,10 @@ def _announce(run: TaskRun, message: Message) -> None:
 
 def _share_result(absorbed: Any, context: Any, result: Any) -> None:
     """A call that `unique` has absorbed goes on with the result of the one that ran for it."""
+    if reason := codec.why_not_stored(result):
+        error = WrongState(f"A call with the same `unique` key has succeeded, but left no result. {reason}")
+        absorbed.backend.mark_as_failure(context.id, error, request=context)
+        return
     family = {"parent_id": context.id, "root_id": context.root_id}
     for callback in context.callbacks or ():
         app.signature(callback).apply_async((result,), **family)
