@@ -274,7 +274,9 @@ def _retry_together(
                     del tasks[run.pk]
                 else:
                     tasks[run.pk] = answer
-        free = {run_id: task for run_id, task in tasks.items() if not task.options.maximum_parallel_instances}
+        # They may have ended in another order than they were called in, which `unique` and `ordered` go by.
+        in_order = sorted(tasks, key=lambda run_id: found[run_id].task_id)
+        free = {n: tasks[n] for n in in_order if not tasks[n].options.maximum_parallel_instances}
         _take_back([found[run_id] for run_id in free])
         made = dict(zip(free, enqueue_all([*free.values()]), strict=True))
         # Each of the rest must be admitted. In one order, so that two callers cannot deadlock.

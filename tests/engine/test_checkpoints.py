@@ -101,11 +101,16 @@ def test_a_resumed_job_goes_on_from_its_steps_checkpoint():
     assert counted() == [1, 2, 2, 3]
 
 
-@pytest.mark.parametrize(("then", "numbers"), [("fail", [2, 3]), (None, [1, 2, 3])])
-def test_a_step_whose_arguments_have_changed_starts_over(then, numbers):
-    run = jobs.run(jobs.define("count", steps=[jobs.Call(counting, then="fail")]))
+@pytest.mark.parametrize(
+    ("then", "params", "numbers"),
+    [("fail", {"given": 3}, [2, 3]), (None, {}, [1, 2, 3]), ("fail", {"default": 2}, [1, 2, 3])],
+)
+def test_a_step_whose_arguments_or_parameters_have_changed_starts_over(then, params, numbers):
+    defaults = {"default": 1, "given": 1}
+    job = jobs.define("count", steps=[jobs.Call(counting, then="fail")], params=defaults)
+    run = jobs.run(job, params={"given": 2})
     run_due(allow_failures=True)
-    jobs.update("count", steps=[jobs.Call(counting, then=then), jobs.Shell("true")])
+    jobs.update("count", steps=[jobs.Call(counting, then=then), jobs.Shell("true")], params=defaults | params)
 
     jobs.resume(run, current_version=True)
     run_due()

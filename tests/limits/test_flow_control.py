@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tasks_app import Concurrency, InvalidInput, Rate, TaskFailed, WrongState, jobs, scheduler_db, task
 from tasks_app.core.limits import MOST_LIMITS
+from tasks_app.engine import control
 from tasks_app.engine.claiming.claim import Claimer, OneTask
 from tasks_app.engine.database import db as engine_db
 from tasks_app.engine.enqueueing import future
@@ -406,6 +407,23 @@ def test_a_retry_by_hand_does_not_take_the_place_of_a_later_call():
     assert (values(run_due()), later.wait(0)) == ([3], 3)
     first.retry()
     assert values(run_due()) == [0]
+
+
+def test_retries_by_hand_are_as_old_as_their_first_calls():
+    old, new = (work.using(unique=CUSTOMER).enqueue(value=value) for value in ("old", "new"))
+    for handle in new, old:
+        handle.cancel()
+    (old := old.retry()).cancel()
+    new = new.retry()
+    with pytest.raises(WrongState, match="is a later call"):
+        old.retry()
+    new.cancel()
+
+    old, new = (work.using(unique=CUSTOMER).enqueue(value=value) for value in ("old", "new"))
+    for handle in new, old:
+        handle.cancel()
+    control.retry_many([new.run.pk, old.run.pk])
+    assert values(run_due()) == ["new"]
 
 
 def test_long_lines_of_duplicates_are_absorbed_and_ended_in_pieces(monkeypatch):

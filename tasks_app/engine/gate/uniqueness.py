@@ -164,11 +164,18 @@ def later_calls(retries: Mapping[TaskRun, NewTask]) -> dict[TaskRun, int]:
     for live in WorkerTask.objects.filter(of_keys), FutureTask.objects.filter(of_keys, is_retry=True):
         for key, task_id in live.values_list("unique_key").annotate(Max("id")).order_by():
             newest[key] = max(task_id, newest.get(key, 0))
-    # One that is a retry itself is as old as the call that it repeats.
-    repeated = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK, retried_as__in=[*newest.values()])
-    originals = dict(repeated.values_list("retried_as", "task_id"))
     calls = {run: newest[key] for run, key in keys.items() if key in newest}
-    return {run: call for run, call in calls.items() if originals.get(call, call) > run.task_id}
+    first = _first_calls({*calls.values(), *(run.task_id for run in calls)})
+    return {run: call for run, call in calls.items() if first[call] > first[run.task_id]}
+
+
+def _first_calls(task_ids: set[int]) -> dict[int, int]:
+    """A retry by hand is as old as the call that it repeats, which may have been a retry itself."""
+    first = {task_id: task_id for task_id in task_ids}
+    unsuccessful = TaskRun.objects.filter(UNSUCCESSFUL_BY_TASK).values_list("retried_as", "task_id")
+    while repeated := dict(unsuccessful.filter(retried_as__in=[*first.values()])):
+        first = {task_id: repeated.get(call, call) for task_id, call in first.items()}
+    return first
 
 
 def outcomes_like(runs: Mapping[int, int], tasks: Sequence[ClaimedTask]) -> list[Outcome]:

@@ -216,8 +216,9 @@ def can_resume(run: JobRun, *, current_version: bool) -> bool:
 def _with_own_steps(run_ids: list[int]) -> QuerySet[JobRun]:
     own_version = JobVersion.objects.filter(job=OuterRef("job"), version=OuterRef("version"))
     runs = JobRun.objects.filter(pk__in=db.id_list(run_ids))
-    return runs.only("job", "status", "version", "step", "awaited_batch", "emptied_at").annotate(
-        own_steps=Subquery(own_version.values("steps"))
+    runs = runs.only("job", "status", "version", "step", "awaited_batch", "emptied_at", "given_params")
+    return runs.annotate(
+        own_steps=Subquery(own_version.values("steps")), own_defaults=Subquery(own_version.values("params"))
     )
 
 
@@ -240,9 +241,11 @@ def _obstacle(run: JobRun, current: Job | None) -> str | None:
 
 
 def _has_other_data(run: JobRun, current: Job) -> bool:
-    """Whether the step at which the run stopped is now the same task with other arguments."""
+    """Whether the step at which the run stopped is now the same task with other arguments or parameters."""
+    given = run.given_params or {}
+    has_other_params = (vars(run)["own_defaults"] or {}) | given != (current.params or {}) | given
     new, own = current.steps[run.step], vars(run)["own_steps"][run.step : run.step + 1]
-    return any(old["type"] == new["type"] and old["data"] != new["data"] for old in own)
+    return any(old["type"] == new["type"] and (has_other_params or old["data"] != new["data"]) for old in own)
 
 
 def cancel(run: RunReference) -> bool:
