@@ -91,7 +91,14 @@ def kill_until_a_task_is_caught(faults, load):
 
 
 def feed_until_the_old_code_has_left_each_kind(load, fleet):
-    """By chance, the workers with the new code may have been first each time."""
+    """By chance, the workers with the new code may have been first each time.
+
+    What is sent now waits behind the backlog, so the patience lasts for as long as that keeps shrinking.
+    """
+    last = db.retry_through_outages(WorkerTask.objects.order_by("pk").last)
+
+    def backlog():
+        return db.retry_through_outages(WorkerTask.objects.filter(pk__lte=last.pk).count) if last else 0
 
     def missing():
         fleet.replace_the_dead()
@@ -104,7 +111,10 @@ def feed_until_the_old_code_has_left_each_kind(load, fleet):
             if not has_happened
         ]
 
-    wait_while(missing, PATIENCE)
+    while missing():
+        before = backlog()
+        time.sleep(min(before / 1000, 2))  # Counting takes time from the workers.
+        wait_while(lambda before=before: backlog() >= before and missing(), PATIENCE)
 
 
 def come_to_rest(load, fleet):
