@@ -1,5 +1,6 @@
 """The steps that start and stop the loop with a Celery worker. Each kind of pool has its own."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -72,7 +73,11 @@ class Prefork(_Step):
     def create(self, parent: Any) -> None:
         super().create(parent)
         settings = pool_internals.PoolSettings(
-            parent.time_limit, parent.soft_time_limit, parent.max_tasks_per_child, parent.max_memory_per_child
+            parent.time_limit,
+            parent.soft_time_limit,
+            parent.max_tasks_per_child,
+            parent.max_memory_per_child,
+            main_pid=os.getpid(),
         )
         self._entry = pool_internals.ProcessEntry(self._board, settings)
         if not pool_internals.forks(parent.pool):

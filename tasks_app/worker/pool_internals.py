@@ -1,5 +1,6 @@
 """Every use of a private part of Celery's pools and of billiard. Each has a test that fails if it changes."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class PoolSettings(NamedTuple):
     soft_time_limit: float | None
     most_tasks: int | None  # In the life of the process, like the kilobytes.
     most_kilobytes: int | None
+    main_pid: int
 
 
 class JobPipe:
@@ -58,6 +60,11 @@ class ProcessEntry:
     def _enter(self, **_: object) -> None:
         worker = billiard.current_process()._target  # type: ignore[attr-defined]
         jobs = JobPipe(worker)
+        # Celery has only just asked the system to kill this process when the main one dies. If that was
+        # killed between the fork and now, no signal will come, and we would stay behind for ever.
+        _board, settings = self._arguments
+        if os.getppid() != settings.main_pid:
+            os._exit(EX_FAILURE)
 
         @cache  # Not before the pool has set up its signals, and a spawned process Django.
         def host() -> Any:

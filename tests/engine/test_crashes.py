@@ -12,7 +12,7 @@ from tasks_app.models import TaskRun, WorkerTask
 from tests.sample.basics import add, create_group, die, mark
 from tests.support import journal
 from tests.support.processes import is_running
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_while
 
 # Only for a worker that takes over. Beside another that is at work, it would take a stall for a death.
 IMPATIENT = {"SCHEDULER_LOCK_TIMEOUT": 2}
@@ -86,6 +86,21 @@ def test_a_killed_main_process_takes_its_family_along_and_returns_its_task(clust
     wait_until(lambda: not worker.family())
     assert statuses(handle) == ["lost"]
     assert handle.status.is_live
+
+
+@pytest.mark.quick_on_sqlite
+def test_a_main_process_that_is_killed_as_its_pool_starts_leaves_no_process_behind(cluster):
+    worker = cluster.worker(2, env={"BELFRY_TEST_SLOW_FORKS": 1, "BELFRY_TEST_SPAWN": None}, wait=False)
+    upkeep, *pool = (entry.pid for entry in journal.wait_for("forked", 3))
+
+    worker.signal(signal.SIGKILL)
+    worker.wait()
+    journal.open_gate(upkeep)
+    wait_until(lambda: not is_running(upkeep))
+    for pid in pool:
+        journal.open_gate(pid)
+
+    wait_while(worker.family)
 
 
 @pytest.mark.quick_on_postgres

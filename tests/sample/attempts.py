@@ -38,6 +38,15 @@ if os.environ.get("BELFRY_TEST_SLOW_RECEIVER"):
     signals.task_failed.connect(dawdle)
 
 
+def start_slowly():
+    journal.note("forked")
+    journal.wait_at(os.getpid())
+
+
+if os.environ.get("BELFRY_TEST_SLOW_FORKS"):
+    os.register_at_fork(after_in_child=start_slowly)
+
+
 def write_a_page(after, **how):
     Group.objects.create(name=f"page {after}")
     if after < 2:

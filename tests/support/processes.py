@@ -70,6 +70,9 @@ class Process:
 
     def children(self, recursive=True):
         """Its living descendants, as psutil processes, but for the helper that spawning brings along."""
+        # In a long campaign its id may have gone to another process, whose children psutil would list.
+        if not is_running(self._main):
+            return []
         with suppress(psutil.NoSuchProcess):
             return [each for each in self._main.children(recursive) if is_running(each) and not _tracks(each)]
         return []
