@@ -25,8 +25,9 @@ def multiply(model: type[Model], copies: int, **expressions: str) -> None:
 
 def add_history(runs: int) -> None:
     """So many runs of other tasks and Celery calls, which no operation should have to read."""
-    hello.enqueue()
+    first = hello.enqueue()
     testing.run_due()
+    first.wait(timeout=60)  # If the scenario has a worker, that may have taken it.
     columns = {"type": "'shop.task' || n % 21", "external_id": "CASE n % 2 WHEN 0 THEN md5(n::text) END"}
     multiply(TaskRun, runs, task_id="-n", **columns)
     with connection.cursor() as cursor:
