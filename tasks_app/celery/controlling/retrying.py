@@ -127,7 +127,7 @@ def _forget_states(ids: Collection[str]) -> None:
         for each in ids:
             backend.forget(each)
     except NotImplementedError:
-        pass
+        pass  # A result backend need not be able to forget, and a warning would not help.
     except Exception as error:
         logger.warning("The result backend will show the old failures until the retries end: %r", error)
 
